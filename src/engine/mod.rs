@@ -1,0 +1,1 @@
+//! Threads, rings and sockets: everything that runs the protocol code on a real machine.
