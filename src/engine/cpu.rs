@@ -1,0 +1,55 @@
+//! Which CPUs a thread may use, and how much of them it has used.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The CPUs in this thread's affinity mask, ascending. Ask before pinning, which narrows the mask.
+pub fn allowed() -> io::Result<Vec<usize>> {
+    let mask = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
+}
+
+/// Keeps this thread, and any that it starts later, on one CPU.
+pub fn pin_this_thread(cpu: usize) -> io::Result<()> {
+    if cpu >= CpuSet::MAX_CPU {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut mask = CpuSet::new();
+    mask.set(cpu);
+    Ok(sched_setaffinity(None, &mask)?)
+}
+
+/// The CPU time of this thread, user and system together. It costs a system call.
+pub fn thread_time() -> Duration {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pinning_narrows_the_mask_of_one_thread() {
+        let before = allowed().unwrap();
+        let last = *before.last().unwrap();
+        let pinned = std::thread::spawn(move || {
+            pin_this_thread(last).unwrap();
+            allowed().unwrap()
+        });
+        assert_eq!(pinned.join().unwrap(), [last]);
+        assert_eq!(allowed().unwrap(), before);
+        assert!(pin_this_thread(usize::MAX).is_err());
+    }
+
+    #[test]
+    fn thread_time_leaves_out_sleep() {
+        let before = thread_time();
+        std::thread::sleep(Duration::from_millis(200));
+        let used = thread_time() - before;
+        assert!(used > Duration::ZERO && used < Duration::from_millis(200), "{used:?}");
+    }
+}

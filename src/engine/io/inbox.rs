@@ -1,0 +1,203 @@
+//! The receive buffers of both back ends, and the datagrams that wait in them.
+//!
+//! Any slot may get a 64 KiB GRO run, but most get a few hundred bytes. Every fill starts again
+//! at slot 0, so the same few cache lines are reused and untouched pages never become resident.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::ops::Range;
+
+use libc::c_int;
+
+use super::gather::Batch;
+use super::sys::{CONTROL_HEADER_BYTES, Pages, WORD_BYTES};
+use crate::net::Path;
+
+pub const SLOTS: usize = 128;
+
+// A slot has the layout that multishot `recvmsg` writes, with the payload on a cache line.
+pub const NAME: Range<usize> = 16..64;
+pub const CONTROL: Range<usize> = 64..128;
+pub const PAYLOAD: Range<usize> = 128..128 + (64 << 10);
+
+/// An odd number of cache lines, so that the starts of the slots fall in different cache sets.
+const STRIDE_BYTES: usize = PAYLOAD.end + 3 * 64;
+
+/// A batch ends with the run that reaches this, so timers and sends get their turn.
+const BATCH_DATAGRAMS: usize = 256;
+
+pub struct Inbox {
+    pages: Pages,
+    arrivals: Vec<Arrival>,
+    handed_out: usize,
+    batch: Batch,
+    /// Short tags of the last two different senders.
+    recent_peers: [u32; 2],
+}
+
+/// One datagram, or a GRO run from one peer.
+struct Arrival {
+    socket: usize,
+    slot: usize,
+    path: Path,
+    bytes: usize,
+    segment_bytes: usize,
+}
+
+/// What the kernel reported about a slot that it filled.
+pub struct Filled {
+    pub control_bytes: usize,
+    pub payload_bytes: usize,
+    pub flags: c_int,
+}
+
+impl Inbox {
+    pub fn new() -> io::Result<Inbox> {
+        Ok(Inbox {
+            pages: Pages::new(SLOTS * STRIDE_BYTES)?,
+            arrivals: Vec::with_capacity(SLOTS),
+            handed_out: 0,
+            batch: Batch::default(),
+            recent_peers: [0; 2],
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.handed_out == self.arrivals.len()
+    }
+
+    /// Frees every slot for the next fill.
+    pub fn reset(&mut self) {
+        self.arrivals.clear();
+        self.handed_out = 0;
+        self.batch = Batch::default();
+    }
+
+    /// What this fill has brought so far.
+    pub fn batch(&self) -> Batch {
+        self.batch
+    }
+
+    /// Notes that the fill stopped while the kernel may have had more.
+    pub fn mark_backlog(&mut self) {
+        self.batch.has_backlog = true;
+    }
+
+    /// Where the kernel is to write a slot.
+    #[inline]
+    pub fn slot_pointer(&self, slot: usize) -> *mut u8 {
+        assert!(slot < SLOTS);
+        self.pages.start().wrapping_add(slot * STRIDE_BYTES)
+    }
+
+    #[inline]
+    pub fn slot(&mut self, slot: usize) -> &mut [u8; PAYLOAD.end] {
+        // SAFETY: the slot lies within the mapping. The kernel writes to it only during a back
+        // end's system call, which holds the inbox mutably and so cannot overlap this borrow.
+        unsafe { &mut *self.slot_pointer(slot).cast() }
+    }
+
+    /// Queues a slot that the kernel filled. False if it was cut short, and so is left out.
+    #[inline]
+    pub fn accept(&mut self, socket: usize, slot: usize, filled: Filled) -> bool {
+        let memory = self.slot(slot);
+        let is_whole = filled.flags & (libc::MSG_TRUNC | libc::MSG_CTRUNC) == 0;
+        let Some(remote) = parse_name(&memory[NAME]).filter(|_| is_whole) else {
+            return false;
+        };
+        let bytes = filled.payload_bytes;
+        let mut arrival =
+            Arrival { socket, slot, path: remote.into(), bytes, segment_bytes: bytes };
+        arrival.read_control(&memory[CONTROL][..filled.control_bytes]);
+        self.arrivals.push(arrival);
+
+        self.batch.arrivals += 1;
+        self.batch.bytes += bytes;
+        let peer = tag(remote);
+        if !self.recent_peers.contains(&peer) {
+            self.batch.crowd_arrivals += 1;
+            self.recent_peers = [peer, self.recent_peers[0]];
+        }
+        true
+    }
+
+    #[inline]
+    pub fn hand_out(&mut self, mut handle: impl FnMut(usize, Path, &mut [u8])) -> usize {
+        let mut count = 0;
+        while count < BATCH_DATAGRAMS && !self.is_empty() {
+            let Arrival { socket, slot, path, bytes, segment_bytes } =
+                self.arrivals[self.handed_out];
+            self.handed_out += 1;
+            let mut rest = &mut self.slot(slot)[PAYLOAD][..bytes];
+            loop {
+                let (datagram, after) = rest.split_at_mut(segment_bytes.min(rest.len()));
+                handle(socket, path, datagram);
+                count += 1;
+                rest = after;
+                if rest.is_empty() {
+                    break;
+                }
+            }
+        }
+        count
+    }
+}
+
+impl Arrival {
+    /// Takes the GRO segment size and the called address from the control messages.
+    #[inline]
+    fn read_control(&mut self, mut control: &[u8]) {
+        while control.len() >= CONTROL_HEADER_BYTES {
+            let length = usize::from_ne_bytes(field(control, 0));
+            let level = c_int::from_ne_bytes(field(control, WORD_BYTES));
+            let kind = c_int::from_ne_bytes(field(control, WORD_BYTES + 4));
+            let Some(data) = control.get(CONTROL_HEADER_BYTES..length) else { return };
+            match (level, kind) {
+                (libc::SOL_UDP, libc::UDP_GRO) => {
+                    self.segment_bytes = u32::from_ne_bytes(field(data, 0)).max(1) as usize;
+                }
+                (libc::SOL_IP, libc::IP_PKTINFO) => {
+                    self.path.local = Some(IpAddr::from(field::<4>(data, 4)));
+                }
+                (libc::SOL_IPV6, libc::IPV6_PKTINFO) => {
+                    self.path.local = Some(Ipv6Addr::from(field::<16>(data, 0)).to_canonical());
+                }
+                _ => {}
+            }
+            control = control.get(length.next_multiple_of(WORD_BYTES)..).unwrap_or_default();
+        }
+    }
+}
+
+/// Reads a `sockaddr_in` or `sockaddr_in6`.
+#[inline]
+fn parse_name(name: &[u8]) -> Option<SocketAddr> {
+    let port = u16::from_be_bytes(field(name, 2));
+    match c_int::from(u16::from_ne_bytes(field(name, 0))) {
+        libc::AF_INET => Some((field::<4>(name, 4), port).into()),
+        libc::AF_INET6 => {
+            let ip = Ipv6Addr::from(field::<16>(name, 8));
+            let scope = u32::from_ne_bytes(field(name, 24));
+            Some(match ip.to_ipv4_mapped() {
+                Some(ip) => (ip, port).into(),
+                None => SocketAddrV6::new(ip, port, 0, scope).into(),
+            })
+        }
+        _ => None,
+    }
+}
+
+/// Tells peers apart well enough for the gathering policy, where a collision is harmless.
+#[inline]
+fn tag(peer: SocketAddr) -> u32 {
+    let low_bits = match peer.ip() {
+        IpAddr::V4(ip) => ip.to_bits(),
+        IpAddr::V6(ip) => ip.to_bits() as u32,
+    };
+    low_bits.rotate_left(16) ^ u32::from(peer.port())
+}
+
+#[inline]
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    *bytes[offset..].first_chunk().expect("the kernel writes whole structures")
+}

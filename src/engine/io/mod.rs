@@ -1,0 +1,194 @@
+//! A shard's UDP sockets. Its loop is [`Io::wait`], [`Io::receive`], [`Io::send`].
+//!
+//! A back end (`uring` or `portable`) fills the `inbox`, `gather` decides when to let datagrams
+//! pile up first, and `send` is common to both. Nothing here looks inside a datagram.
+
+#![allow(unsafe_code)]
+
+mod backend;
+mod counters;
+mod gather;
+mod inbox;
+mod portable;
+mod send;
+mod socket;
+mod sys;
+mod uring;
+mod waker;
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::num::NonZeroU64;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+pub use backend::{Backend, Choice, choose_backend};
+pub use counters::Counters;
+pub use socket::{Bound, bind};
+pub use waker::Waker;
+
+use crate::net::{Outbox, Path};
+use crate::time::Time;
+use gather::Gather;
+use inbox::Inbox;
+use portable::Portable;
+use send::Sender;
+use socket::Socket;
+use uring::Uring;
+
+/// Why the I/O layer could not start. Each reads as one line, with the remedy where there is one.
+#[derive(Debug, thiserror::Error)]
+pub enum IoError {
+    #[error("cannot listen on {address}: {cause}; {remedy}")]
+    Bind { address: SocketAddr, cause: io::Error, remedy: &'static str },
+    #[error("io_uring is unavailable: {cause}; {remedy}, or use --io portable")]
+    Uring { cause: io::Error, remedy: &'static str },
+    #[error("cannot {action}: {cause}")]
+    Setup { action: &'static str, cause: io::Error },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The longest that heavy traffic is left to pile up between wake-ups. Zero turns it off.
+    pub gather_window: Duration,
+    /// Never sleep: [`Io::wait`] looks once and returns.
+    pub busy_poll: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings { gather_window: Duration::from_micros(250), busy_poll: false }
+    }
+}
+
+/// One thread's sockets, addressed by their index.
+pub struct Io {
+    // Dropped first, since the kernel holds pointers into the inbox until then.
+    receiver: Receiver,
+    inbox: Inbox,
+    sender: Sender,
+    sockets: Vec<Socket>,
+    waker: Waker,
+    gather: Gather,
+    busy_poll: bool,
+    /// Whether `wait` has just asked the kernel, so that `receive` need not.
+    just_filled: bool,
+    counters: Counters,
+}
+
+enum Receiver {
+    Uring(Box<Uring>),
+    Portable(Portable),
+}
+
+impl Io {
+    /// Call this on the thread that will use it. A waker serves one `Io`.
+    pub fn new(
+        backend: Backend,
+        sockets: Vec<UdpSocket>,
+        waker: Waker,
+        settings: Settings,
+    ) -> Result<Io, IoError> {
+        let setup = |action| move |cause| IoError::Setup { action, cause };
+        let sockets: io::Result<Vec<_>> = sockets.into_iter().map(Socket::new).collect();
+        let sockets = sockets.map_err(setup("inspect a socket"))?;
+        let inbox = Inbox::new().map_err(setup("reserve receive buffers"))?;
+        let descriptors: Vec<_> = sockets.iter().map(|socket| socket.udp.as_raw_fd()).collect();
+        let backend = match backend {
+            Backend::Auto => choose_backend(backend)?.backend,
+            chosen => chosen,
+        };
+        let receiver = if backend == Backend::Uring {
+            let uring = Uring::new(descriptors, waker.clone()).map_err(backend::refusal)?;
+            Receiver::Uring(Box::new(uring))
+        } else {
+            Receiver::Portable(Portable::new(&descriptors, waker.clone()))
+        };
+        // The default slack would add 50 µs to every window. A refusal costs only that.
+        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+        let queue_bytes = sockets.iter().map(|socket| socket.receive_buffer_bytes).min();
+        Ok(Io {
+            receiver,
+            inbox,
+            sender: Sender::new(),
+            sockets,
+            waker,
+            gather: Gather::new(settings.gather_window, queue_bytes.unwrap_or(0), Time::now()),
+            busy_poll: settings.busy_poll,
+            just_filled: false,
+            counters: Counters::default(),
+        })
+    }
+
+    /// Blocks until there are datagrams, a wake or the timeout, unless `has_work` is true. It may
+    /// return early, and does so without calling `has_work` when it would not have slept anyway.
+    pub fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        has_work: impl FnOnce() -> bool,
+    ) -> io::Result<()> {
+        if !self.inbox.is_empty() {
+            return Ok(());
+        }
+        self.just_filled = true;
+        if self.busy_poll || timeout == Some(Duration::ZERO) {
+            return self.fill(Some(Duration::ZERO));
+        }
+        let result = if self.waker.announce_sleep() && !has_work() {
+            self.counters.wake_ups += 1;
+            self.sleep(timeout)
+        } else {
+            self.fill(Some(Duration::ZERO))
+        };
+        self.waker.announce_awake();
+        result
+    }
+
+    /// Hands a bounded batch to `handle`, one datagram at a time with the index of its socket,
+    /// and returns how many. It never blocks. Oversized and empty datagrams arrive as they are.
+    /// An IPv4 peer of a dual-stack socket has an IPv4 address.
+    #[inline]
+    pub fn receive(&mut self, handle: impl FnMut(usize, Path, &mut [u8])) -> io::Result<usize> {
+        if !std::mem::take(&mut self.just_filled) && self.inbox.is_empty() {
+            self.fill(Some(Duration::ZERO))?;
+        }
+        let count = self.inbox.hand_out(handle);
+        self.counters.datagrams_received += count as u64;
+        Ok(count)
+    }
+
+    /// Sends everything in `outbox` without blocking. What the kernel refuses is counted.
+    pub fn send(&mut self, socket: usize, outbox: &Outbox) {
+        self.sender.send(&mut self.sockets[socket], outbox, &mut self.counters);
+    }
+
+    /// Totals since the start. It costs a system call a socket.
+    pub fn counters(&self) -> Counters {
+        let kernel_drops = self.sockets.iter().map(Socket::kernel_drops).sum();
+        Counters { kernel_drops, ..self.counters }
+    }
+
+    fn sleep(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
+        if let Some(pause) = self.gather.pause(Time::now()) {
+            // No one waits on the sockets meanwhile, so an arrival wakes nothing on any kernel.
+            let pause = timeout.map_or(pause, |timeout| timeout.min(pause));
+            self.counters.gathers += 1;
+            timeout = match self.waker.sleep(pause)? {
+                true => Some(Duration::ZERO),
+                false => timeout.map(|timeout| timeout - pause),
+            };
+        }
+        self.fill(timeout)
+    }
+
+    fn fill(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.inbox.reset();
+        let (inbox, counters) = (&mut self.inbox, &mut self.counters);
+        match &mut self.receiver {
+            Receiver::Uring(uring) => uring.fill(inbox, timeout, counters)?,
+            Receiver::Portable(portable) => portable.fill(inbox, timeout, counters)?,
+        }
+        self.gather.record(Time::now(), self.inbox.batch());
+        Ok(())
+    }
+}

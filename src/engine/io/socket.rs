@@ -1,0 +1,159 @@
+//! Binding one socket a shard, and what is known about each.
+
+use std::cell::Cell;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+
+use libc::{SOL_SOCKET, SOL_UDP, c_int};
+use socket2::{Domain, SockRef, Type};
+
+use super::{IoError, sys};
+
+/// Asked for in each direction. The kernel doubles it, which holds about 10,000 small datagrams.
+const BUFFER_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub struct Bound {
+    /// One a shard, in order.
+    pub sockets: Vec<UdpSocket>,
+    /// With the real port, if 0 was asked for.
+    pub address: SocketAddr,
+    /// Names the setting to raise, if the receive buffers came out small.
+    pub buffer_warning: Option<String>,
+}
+
+/// Binds `shards` sockets (at least one) to one address. A datagram goes to the socket
+/// `payload[steering_offset] % shards`, or to the first if it is too short. With no offset the
+/// kernel chooses by the sender's address.
+pub fn bind(
+    address: SocketAddr,
+    shards: usize,
+    steering_offset: Option<usize>,
+) -> Result<Bound, IoError> {
+    bind_group(address, shards, steering_offset).map_err(|cause| {
+        let remedy = match cause.raw_os_error() {
+            Some(libc::EADDRINUSE) => "stop the program that holds the port, or choose another",
+            Some(libc::EACCES) => "choose a port above 1023, or grant CAP_NET_BIND_SERVICE",
+            Some(libc::EAFNOSUPPORT) => "enable IPv6, or choose an IPv4 address",
+            Some(libc::EMFILE | libc::ENFILE) => "raise the open-file limit (ulimit -n)",
+            _ => "choose an address that this machine has (ip address lists them)",
+        };
+        IoError::Bind { address, cause, remedy }
+    })
+}
+
+fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::Result<Bound> {
+    // The first socket binds without SO_REUSEPORT and gains it after. So it fails on a port that
+    // another hub holds, where it would otherwise join that group and take a share of its traffic.
+    let first = open(address)?;
+    first.bind(&address.into())?;
+    let buffer_warning = buffer_warning(first.recv_buffer_size()?);
+    let mut sockets = vec![UdpSocket::from(first)];
+    let address = sockets[0].local_addr()?;
+    if shards > 1 {
+        SockRef::from(&sockets[0]).set_reuse_port(true)?;
+        for _ in 1..shards {
+            let socket = open(address)?;
+            socket.set_reuse_port(true)?;
+            socket.bind(&address.into())?;
+            sockets.push(socket.into());
+        }
+        if let Some(offset) = offset {
+            steer(&sockets[0], offset, shards)?;
+        }
+    }
+    Ok(Bound { sockets, address, buffer_warning })
+}
+
+fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    socket.set_nonblocking(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // The FORCE options pass the sysctl limits, but need CAP_NET_ADMIN.
+    sys::set_option(&socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, BUFFER_BYTES as c_int)
+        .or_else(|_| socket.set_recv_buffer_size(BUFFER_BYTES))?;
+    sys::set_option(&socket, SOL_SOCKET, libc::SO_SNDBUFFORCE, BUFFER_BYTES as c_int)
+        .or_else(|_| socket.set_send_buffer_size(BUFFER_BYTES))?;
+    // Without GRO the same datagrams arrive one by one.
+    let _ = sys::set_option(&socket, SOL_UDP, libc::UDP_GRO, 1 as c_int);
+    if address.ip().to_canonical().is_unspecified() {
+        let (level, name) = match address {
+            SocketAddr::V4(_) => (libc::SOL_IP, libc::IP_PKTINFO),
+            SocketAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_RECVPKTINFO),
+        };
+        sys::set_option(&socket, level, name, 1 as c_int)?;
+    }
+    Ok(socket)
+}
+
+/// The program sees the UDP payload and returns an index, in the order that sockets were bound.
+fn steer(socket: &UdpSocket, offset: usize, shards: usize) -> io::Result<()> {
+    let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, offset as u32),
+        step(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, shards as u32),
+        step(libc::BPF_RET | libc::BPF_A, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    sys::set_option(socket, SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+}
+
+/// The kernel grants twice the smaller of the request and the sysctl, which gives the live value.
+fn buffer_warning(granted_bytes: usize) -> Option<String> {
+    let limit_bytes = granted_bytes / 2;
+    (limit_bytes < BUFFER_BYTES).then(|| {
+        format!(
+            "net.core.rmem_max is {limit_bytes}, so a burst may overflow the receive buffer; \
+             raise it with: sysctl -w net.core.rmem_max={BUFFER_BYTES}"
+        )
+    })
+}
+
+/// A socket in use by a shard.
+pub(super) struct Socket {
+    pub udp: UdpSocket,
+    pub is_ipv6: bool,
+    pub uses_gso: bool,
+    pub receive_buffer_bytes: usize,
+    drops: Cell<u64>,
+}
+
+impl Socket {
+    pub fn new(udp: UdpSocket) -> io::Result<Socket> {
+        Ok(Socket {
+            is_ipv6: udp.local_addr()?.is_ipv6(),
+            // A kernel that lacks GSO would ignore the request and send a run as one datagram.
+            uses_gso: sys::set_option(&udp, SOL_UDP, libc::UDP_SEGMENT, 0 as c_int).is_ok(),
+            receive_buffer_bytes: SockRef::from(&udp).recv_buffer_size()?,
+            drops: Cell::new(0),
+            udp,
+        })
+    }
+
+    /// The kernel's 32-bit count, widened.
+    pub fn kernel_drops(&self) -> u64 {
+        if let Some(count) = sys::socket_drops(&self.udp) {
+            let total = self.drops.get();
+            self.drops.set(total + u64::from(count.wrapping_sub(total as u32)));
+        }
+        self.drops.get()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn f20_a_small_buffer_names_the_setting_its_value_and_the_remedy() {
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let socket = SockRef::from(&socket);
+        socket.set_recv_buffer_size(100_000).unwrap();
+        let warning = buffer_warning(socket.recv_buffer_size().unwrap()).unwrap();
+        assert!(warning.starts_with("net.core.rmem_max is 100000,"), "{warning}");
+        assert!(warning.ends_with("sysctl -w net.core.rmem_max=4194304"), "{warning}");
+        assert_eq!(buffer_warning(2 * BUFFER_BYTES), None);
+    }
+}

@@ -1,0 +1,209 @@
+//! Receiving with io_uring: one multishot `recvmsg` a socket, on a provided-buffer ring.
+//!
+//! The ring defers its work (`DEFER_TASKRUN`), so the kernel takes and fills buffers only while
+//! this thread is inside `io_uring_enter`. Between two calls the buffer ring is ours to reorder.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
+
+use io_uring::types::{BufRingEntry, CancelBuilder, Fd, SubmitArgs, Timespec};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode};
+
+use super::inbox::{CONTROL, Filled, Inbox, NAME, PAYLOAD, SLOTS};
+use super::sys::{self, Pages};
+use super::{Counters, Waker};
+
+const BUFFER_GROUP: u16 = 0;
+
+/// A fill that holds this much asks for no more, so that it is still cached when it is handled.
+const FILL_BYTES: usize = 256 << 10;
+
+/// The kernel pauses a multishot receive every 32 datagrams, so filling every slot takes several.
+const MAX_ENTERS: usize = SLOTS / 32 + 1;
+
+pub struct Uring {
+    ring: IoUring,
+    buffer_ring: Pages,
+    /// How many buffers the kernel has ever taken, wrapping as its own count does.
+    buffers_taken: u16,
+    /// `buffers_taken` when the buffers were last put in order.
+    ordered_at: Option<u16>,
+    /// Tells the kernel how much of a slot is for the address and the control messages.
+    layout: Box<libc::msghdr>,
+    sockets: Vec<RawFd>,
+    waker: Waker,
+    /// Requests to start: a socket's index, or one past the last for the waker.
+    unarmed: VecDeque<usize>,
+}
+
+/// Fails unless this kernel, under this process's limits, does all that [`Uring`] needs.
+pub fn probe() -> io::Result<()> {
+    let (sender, receiver) = UnixDatagram::pair()?;
+    sender.send(&[0])?;
+    let mut inbox = Inbox::new()?;
+    let mut uring = Uring::new(vec![receiver.as_raw_fd()], Waker::new()?)?;
+    uring.fill(&mut inbox, Some(Duration::from_secs(1)), &mut Counters::default())?;
+    if uring.buffers_taken == 1 && uring.unarmed.is_empty() {
+        Ok(())
+    } else {
+        Err(io::Error::other("multishot receive does not work"))
+    }
+}
+
+impl Uring {
+    /// The sockets, and the inbox that `fill` is given, must outlive the result.
+    pub fn new(sockets: Vec<RawFd>, waker: Waker) -> io::Result<Uring> {
+        let requests = sockets.len() + 1;
+        let buffer_ring = Pages::new(SLOTS * size_of::<BufRingEntry>())?;
+        let ring = IoUring::builder()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .setup_submit_all()
+            // Room for every buffer and every request's end, so completions never overflow.
+            .setup_cqsize(2 * (SLOTS + requests) as u32)
+            .build(requests as u32)?;
+        let address = buffer_ring.start() as u64;
+        // SAFETY: the pages hold `SLOTS` entries, and are unregistered before they are unmapped.
+        unsafe {
+            ring.submitter().register_buf_ring_with_flags(
+                address,
+                SLOTS as u16,
+                BUFFER_GROUP,
+                0,
+            )?;
+        }
+        let mut layout = Box::new(sys::empty_header().msg_hdr);
+        layout.msg_namelen = NAME.len() as _;
+        layout.msg_controllen = CONTROL.len() as _;
+        let unarmed = (0..requests).collect();
+        let (buffers_taken, ordered_at) = (0, None);
+        Ok(Uring { ring, buffer_ring, buffers_taken, ordered_at, layout, sockets, waker, unarmed })
+    }
+
+    /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake.
+    pub fn fill(
+        &mut self,
+        inbox: &mut Inbox,
+        mut timeout: Option<Duration>,
+        counters: &mut Counters,
+    ) -> io::Result<()> {
+        self.provide_buffers(inbox);
+        self.arm();
+        for _ in 0..MAX_ENTERS {
+            self.enter(timeout)?;
+            self.reap(inbox, counters)?;
+            if self.unarmed.is_empty() && !self.ring.submission().taskrun() {
+                return Ok(());
+            }
+            if !self.unarmed.is_empty() || inbox.batch().bytes >= FILL_BYTES {
+                break;
+            }
+            timeout = Some(Duration::ZERO);
+        }
+        inbox.mark_backlog();
+        Ok(())
+    }
+
+    /// Offers every slot, lowest first. Returning used ones at the tail would instead walk through
+    /// all of them in turn, and a bulk stream would evict the whole cache on each lap.
+    fn provide_buffers(&mut self, inbox: &Inbox) {
+        let head = self.buffers_taken;
+        if self.ordered_at.replace(head) == Some(head) {
+            return;
+        }
+        let entries = self.buffer_ring.start().cast::<BufRingEntry>();
+        for slot in 0..SLOTS {
+            // SAFETY: the index is within the ring, which the kernel reads only during `enter`.
+            let entry = unsafe { &mut *entries.add((usize::from(head) + slot) % SLOTS) };
+            entry.set_addr(inbox.slot_pointer(slot) as u64);
+            entry.set_len(PAYLOAD.end as u32);
+            entry.set_bid(slot as u16);
+        }
+        // SAFETY: `entries` is the start of the registered ring.
+        unsafe { BufRingEntry::publish_tail(entries, head.wrapping_add(SLOTS as u16)) };
+    }
+
+    /// Last ended, first started: the socket that used up the buffers lets the others go ahead.
+    fn arm(&mut self) {
+        while let Some(request) = self.unarmed.pop_back() {
+            let entry = match self.sockets.get(request) {
+                Some(&socket) => {
+                    opcode::RecvMsgMulti::new(Fd(socket), &*self.layout, BUFFER_GROUP).build()
+                }
+                None => opcode::PollAdd::new(Fd(self.waker.descriptor()), libc::POLLIN as u32)
+                    .multi(true)
+                    .build(),
+            };
+            // SAFETY: the layout, the descriptors and the buffers outlive the request, which
+            // `drop` cancels.
+            let pushed = unsafe { self.ring.submission().push(&entry.user_data(request as u64)) };
+            pushed.expect("the queue has an entry for each request");
+        }
+    }
+
+    fn enter(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        let queued = self.ring.submission().len() as u32;
+        let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
+        // Otherwise an idle shard shows as a core that waits for the disk.
+        flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
+        let wanted = u32::from(timeout != Some(Duration::ZERO));
+        let longest = Duration::from_secs(i32::MAX as u64);
+        let timeout = timeout.map(|timeout| Timespec::from(timeout.min(longest)));
+        let arguments = match &timeout {
+            Some(timeout) => SubmitArgs::new().timespec(timeout),
+            None => SubmitArgs::new(),
+        };
+        // SAFETY: `EXT_ARG` takes a `SubmitArgs`, and the timeout in it outlives the call.
+        match unsafe { self.ring.submitter().enter(queued, wanted, flags.bits(), Some(&arguments)) }
+        {
+            Ok(_) => Ok(()),
+            Err(error) => match error.raw_os_error() {
+                Some(libc::ETIME | libc::EINTR | libc::EAGAIN | libc::EBUSY) => Ok(()),
+                _ => Err(error),
+            },
+        }
+    }
+
+    fn reap(&mut self, inbox: &mut Inbox, counters: &mut Counters) -> io::Result<()> {
+        for completion in self.ring.completion() {
+            let (request, result) = (completion.user_data() as usize, completion.result());
+            if !cqueue::more(completion.flags()) {
+                self.unarmed.push_back(request);
+            }
+            let slot = cqueue::buffer_select(completion.flags()).map(usize::from);
+            self.buffers_taken = self.buffers_taken.wrapping_add(slot.is_some().into());
+            match slot {
+                Some(slot) if result >= PAYLOAD.start as i32 => {
+                    // The slot starts with an `io_uring_recvmsg_out`.
+                    let (words, _) = inbox.slot(slot).as_chunks();
+                    let filled = Filled {
+                        control_bytes: u32::from_ne_bytes(words[1]) as usize,
+                        payload_bytes: result as usize - PAYLOAD.start,
+                        flags: i32::from_ne_bytes(words[3]),
+                    };
+                    counters.receive_failures += u64::from(!inbox.accept(request, slot, filled));
+                }
+                _ if sys::is_fatal(-result) => return Err(io::Error::from_raw_os_error(-result)),
+                _ if request == self.sockets.len() => self.waker.clear(),
+                _ if result == -libc::ENOBUFS => counters.buffer_exhaustions += 1,
+                _ => counters.receive_failures += 1,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Uring {
+    /// Closing a ring ends its requests only later, and until then they would hold the port.
+    fn drop(&mut self) {
+        let submitter = self.ring.submitter();
+        let _ = submitter.unregister_buf_ring(BUFFER_GROUP);
+        let patience = Timespec::from(Duration::from_secs(1));
+        let _ = submitter.register_sync_cancel(Some(patience), CancelBuilder::any());
+        let _ = self.enter(Some(Duration::ZERO));
+    }
+}
