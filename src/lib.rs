@@ -1,6 +1,11 @@
 //! A hub and client for high-rate robot fleets.
 
 #[cfg(feature = "hub")]
+pub mod cli;
+#[cfg(feature = "hub")]
 pub mod engine;
+pub mod identity;
 pub mod net;
+#[cfg(feature = "hub")]
+pub mod registry;
 pub mod time;

@@ -1,0 +1,64 @@
+//! Output that a peer's text cannot take over, and that does not panic on a closed pipe.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+/// Escapes whatever could move the cursor, start a line or reorder the text around it.
+pub fn safe(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_unsafe(character) {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped.into()
+}
+
+fn is_unsafe(character: char) -> bool {
+    // The rest are Unicode's line separators and direction controls.
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Writes one [`safe`] line of results to stdout.
+pub fn print(line: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", safe(&line.to_string()))
+}
+
+/// Writes one [`safe`] line to stderr. If that fails there is nowhere left to say so.
+pub fn note(line: impl Display) {
+    let _ = io::stderr().write_all(format!("{}\n", safe(&line.to_string())).as_bytes());
+}
+
+/// Whether `error` only means that stdout's reader has had enough, as `head` does.
+pub fn is_closed_stdout(error: &anyhow::Error) -> bool {
+    let broken_pipe = error.chain().any(|cause| {
+        let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind);
+        kind.or_else(|| cause.downcast_ref::<serde_json::Error>()?.io_error_kind())
+            == Some(io::ErrorKind::BrokenPipe)
+    });
+    // Any other broken pipe is a real failure.
+    let stdout = io::stdout();
+    let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
+    broken_pipe && poll(&mut polled, Some(&Timespec::default())) == Ok(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn controls_are_escaped_and_other_text_is_kept() {
+        assert_eq!(safe("größe \"5\" 温度"), "größe \"5\" 温度");
+        assert_eq!(safe("a\x1b[2J\r\n\u{9b}\u{202e}b"), r"a\u{1b}[2J\r\n\u{9b}\u{202e}b");
+    }
+}

@@ -1,0 +1,74 @@
+//! Each message is one line, with the cause and the remedy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rusqlite::ErrorCode;
+
+use crate::identity::{CredentialError, NameError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum RegistryError {
+    #[error(
+        "cannot use {path:?}: {cause}; give --state-dir a directory that this user can read \
+         and write"
+    )]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("there is no hub state in {path:?}; give the hub's --state-dir")]
+    NoState { path: PathBuf },
+    #[error("another hub is running on {path:?}; stop it, or give this one its own --state-dir")]
+    Locked { path: PathBuf },
+    #[error(
+        "the hub's key {path:?} is missing or damaged; restore it from a backup, or use a new \
+         --state-dir and enroll every client again"
+    )]
+    LostKey { path: PathBuf },
+    #[error(
+        "the registry {path:?} is missing or damaged; restore it from a backup, or use a new \
+         --state-dir and enroll every client again"
+    )]
+    LostRegistry { path: PathBuf },
+    #[error(
+        "the registry {path:?} has schema {found} and this flowhub knows schema {known}; \
+         upgrade flowhub"
+    )]
+    NewerSchema { path: PathBuf, found: u32, known: u32 },
+    #[error("another program keeps the registry {path:?} locked; close it and try again")]
+    Busy { path: PathBuf },
+    #[error("cannot use the registry {path:?}: {cause}; check its permissions and free space")]
+    Database { path: PathBuf, cause: rusqlite::Error },
+    #[error("the local operator credential {path:?} is damaged; remove it to get a new one")]
+    DamagedOperator { path: PathBuf },
+    #[error("cannot list this machine's addresses: {0}; give the hub's address with --hub")]
+    Interfaces(io::Error),
+    #[error("cannot enroll {name:?}: {cause}")]
+    Name { name: String, cause: NameError },
+    #[error("\"operator\" is the name of the hub's local credential; choose another")]
+    LocalOperator,
+    #[error(
+        "{name:?} is already enrolled; to replace its key, run `flowhub revoke '{name}'` first"
+    )]
+    AlreadyEnrolled { name: String },
+    #[error("this key has been enrolled before; generate a new one")]
+    KeyInUse,
+    #[error("{name:?} is not enrolled in {path:?}; check the name and --state-dir")]
+    NotEnrolled { name: String, path: PathBuf },
+    #[error(transparent)]
+    Credential(#[from] CredentialError),
+}
+
+impl RegistryError {
+    pub(super) fn io(path: &Path) -> impl Fn(io::Error) -> RegistryError {
+        move |cause| RegistryError::Io { path: path.into(), cause }
+    }
+
+    pub(super) fn database(path: &Path) -> impl Fn(rusqlite::Error) -> RegistryError + Copy {
+        move |cause| match cause.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
+                RegistryError::LostRegistry { path: path.into() }
+            }
+            Some(ErrorCode::DatabaseBusy) => RegistryError::Busy { path: path.into() },
+            _ => RegistryError::Database { path: path.into(), cause },
+        }
+    }
+}

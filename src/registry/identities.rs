@@ -1,0 +1,188 @@
+//! Enrolled identities. Only public keys are kept, so a copy of the registry lets no one in.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior};
+
+use super::{LOCAL_OPERATOR, RegistryError};
+use crate::identity::{DEFAULT_HUB, Enrollment, PublicKey, Role, check_enrolled_name};
+
+/// One connection to the registry, from [`StateDir::registry`](super::StateDir::registry).
+#[derive(Debug)]
+pub struct Registry {
+    connection: Connection,
+    path: PathBuf,
+    /// SQLite's `data_version` and this connection's own count of changes, at the last poll.
+    polled_at: Option<(i64, u64)>,
+}
+
+/// A row of [`Registry::list`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: PublicKey,
+    pub enrollment: Enrollment,
+    pub enrolled_at: SystemTime,
+}
+
+const SELECT_ENTRIES: &str = "
+    SELECT public_key, name, role, revoked_unix_seconds IS NOT NULL, enrolled_unix_seconds
+    FROM identities";
+
+const REVOKE: &str = "
+    UPDATE identities SET revoked_unix_seconds = unixepoch()
+    WHERE name = ? AND revoked_unix_seconds IS NULL";
+
+impl Registry {
+    pub(super) fn new(connection: Connection, path: &Path) -> Registry {
+        Registry { connection, path: path.into(), polled_at: None }
+    }
+
+    pub fn lookup(&self, key: &PublicKey) -> Result<Option<Enrollment>, RegistryError> {
+        let sql = format!("{SELECT_ENTRIES} WHERE public_key = ?");
+        Ok(self.first(&sql, [key.0], entry)?.map(|entry| entry.enrollment))
+    }
+
+    /// Every key ever enrolled, by name and then oldest first.
+    pub fn list(&self) -> Result<Vec<Entry>, RegistryError> {
+        self.all(&format!("{SELECT_ENTRIES} ORDER BY name, id"), entry)
+    }
+
+    /// The keys that may connect: on the first call, and then whenever the registry has changed.
+    pub fn poll_active_keys(&mut self) -> Result<Option<HashSet<PublicKey>>, RegistryError> {
+        // Read before the keys, so that a change between the two shows at the next poll.
+        let version = self.first("PRAGMA data_version", [], |row| row.get(0))?;
+        let now = version.map(|version| (version, self.connection.total_changes()));
+        if now == self.polled_at {
+            return Ok(None);
+        }
+        let sql = "SELECT public_key FROM identities WHERE revoked_unix_seconds IS NULL";
+        let keys = self.all(sql, |row| row.get(0).map(PublicKey))?;
+        self.polled_at = now;
+        Ok(Some(keys.into_iter().collect()))
+    }
+
+    /// Lets the holder of `key` in. [`StateDir`](super::StateDir) makes whole credentials.
+    pub fn enroll(&mut self, name: &str, role: Role, key: &PublicKey) -> Result<(), RegistryError> {
+        self.enroll_if(name, role, key, || Ok(()))
+    }
+
+    /// Shuts out the key of `name`, and says whether it was still active. For the local operator
+    /// use [`StateDir::revoke`](super::StateDir::revoke), which issues its successor at once.
+    pub fn revoke(&mut self, name: &str) -> Result<bool, RegistryError> {
+        if self.execute(REVOKE, [name])? > 0 {
+            return Ok(true);
+        }
+        self.first("SELECT 1 FROM identities WHERE name = ?", [name], |_| Ok(false))?.ok_or_else(
+            || RegistryError::NotEnrolled { name: name.into(), path: self.path.clone() },
+        )
+    }
+
+    /// Commits only if `deliver`, which is called once nothing else stands in the way, succeeds.
+    pub(super) fn enroll_if(
+        &mut self,
+        name: &str,
+        role: Role,
+        key: &PublicKey,
+        deliver: impl FnOnce() -> Result<(), RegistryError>,
+    ) -> Result<(), RegistryError> {
+        check_enrolled_name(name)
+            .map_err(|cause| RegistryError::Name { name: name.into(), cause })?;
+        if name == LOCAL_OPERATOR {
+            return Err(RegistryError::LocalOperator);
+        }
+        self.in_transaction(|| {
+            self.insert(name, role, key)?;
+            deliver()
+        })
+    }
+
+    /// Makes `key` the local operator's only active key.
+    pub(super) fn replace_operator(&self, key: &PublicKey) -> Result<(), RegistryError> {
+        self.in_transaction(|| {
+            self.execute(REVOKE, [LOCAL_OPERATOR])?;
+            self.insert(LOCAL_OPERATOR, Role::Operator, key)
+        })
+    }
+
+    /// Ties a new registry to `hub_key`, and says whether this one is tied to it.
+    pub(super) fn bind_to(&self, hub_key: &PublicKey) -> Result<bool, RegistryError> {
+        if let Some(bound) = self.first("SELECT public_key FROM hub", [], |row| row.get(0))? {
+            return Ok(PublicKey(bound) == *hub_key);
+        }
+        self.execute("INSERT INTO hub VALUES (1, ?, ?)", (hub_key.0, DEFAULT_HUB.to_string()))?;
+        Ok(true)
+    }
+
+    pub(super) fn listen_address(&self) -> Result<SocketAddr, RegistryError> {
+        self.first("SELECT listen FROM hub", [], |row| row.get::<_, String>(0))?
+            .and_then(|text| text.parse().ok())
+            .ok_or_else(|| RegistryError::LostRegistry { path: self.path.clone() })
+    }
+
+    pub(super) fn set_listen_address(&self, listen: SocketAddr) -> Result<(), RegistryError> {
+        self.execute("UPDATE hub SET listen = ?1 WHERE listen != ?1", [listen.to_string()])?;
+        Ok(())
+    }
+
+    fn insert(&self, name: &str, role: Role, key: &PublicKey) -> Result<(), RegistryError> {
+        if self.lookup(key)?.is_some() {
+            return Err(RegistryError::KeyInUse);
+        }
+        let sql = "INSERT INTO identities (public_key, name, role) VALUES (?, ?, ?)
+                   ON CONFLICT DO NOTHING";
+        match self.execute(sql, (key.0, name, role.as_str()))? {
+            0 => Err(RegistryError::AlreadyEnrolled { name: name.into() }),
+            _ => Ok(()),
+        }
+    }
+
+    fn in_transaction(
+        &self,
+        work: impl FnOnce() -> Result<(), RegistryError>,
+    ) -> Result<(), RegistryError> {
+        let failed = RegistryError::database(&self.path);
+        let transaction =
+            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)
+                .map_err(failed)?;
+        work()?;
+        transaction.commit().map_err(failed)
+    }
+
+    fn execute(&self, sql: &str, parameters: impl Params) -> Result<usize, RegistryError> {
+        self.connection.execute(sql, parameters).map_err(RegistryError::database(&self.path))
+    }
+
+    fn first<T>(
+        &self,
+        sql: &str,
+        parameters: impl Params,
+        read: impl FnOnce(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Option<T>, RegistryError> {
+        self.connection
+            .prepare_cached(sql)
+            .and_then(|mut statement| statement.query_row(parameters, read).optional())
+            .map_err(RegistryError::database(&self.path))
+    }
+
+    fn all<T>(
+        &self,
+        sql: &str,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, RegistryError> {
+        self.connection
+            .prepare_cached(sql)
+            .and_then(|mut statement| statement.query_map([], read)?.collect())
+            .map_err(RegistryError::database(&self.path))
+    }
+}
+
+fn entry(row: &Row) -> rusqlite::Result<Entry> {
+    Ok(Entry {
+        key: PublicKey(row.get(0)?),
+        enrollment: Enrollment { name: row.get(1)?, role: row.get(2)?, revoked: row.get(3)? },
+        enrolled_at: SystemTime::UNIX_EPOCH + Duration::from_secs(row.get(4)?),
+    })
+}

@@ -1,0 +1,14 @@
+//! What a hub keeps on disk: its key, and the identities that it lets in.
+
+mod addresses;
+mod error;
+mod identities;
+mod schema;
+mod state_dir;
+
+pub use error::RegistryError;
+pub use identities::{Entry, Registry};
+pub use state_dir::{Lock, StateDir};
+
+/// The name of the credential that commands on the hub's machine use.
+pub const LOCAL_OPERATOR: &str = "operator";

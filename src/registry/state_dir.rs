@@ -1,0 +1,253 @@
+//! The state directory: made on first use, and checked on every later one.
+//!
+//! Setup makes the hub's key, then the registry, then the operator's credential, each in one
+//! atomic step. So a missing file is an interrupted setup if no later one exists, and a loss if
+//! one does.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+
+use super::{LOCAL_OPERATOR, Registry, RegistryError, addresses, schema};
+use crate::identity::{
+    Credential, CredentialError, LOCAL_CREDENTIAL_FILE, Role, SecretKey, private_file,
+};
+
+const KEY_FILE: &str = "hub.key";
+const REGISTRY_FILE: &str = "registry.db";
+const LOCK_FILE: &str = "hub.lock";
+
+#[derive(Clone, Debug)]
+pub struct StateDir {
+    path: PathBuf,
+    hub_secret: SecretKey,
+}
+
+/// Keeps other hubs off a state directory until it is dropped or the process ends.
+#[derive(Debug)]
+#[must_use = "dropping the lock releases it"]
+pub struct Lock {
+    _file: File,
+}
+
+impl StateDir {
+    pub fn open(path: impl AsRef<Path>) -> Result<StateDir, RegistryError> {
+        let path = path.as_ref();
+        // Absolute, because SQLite takes a name that starts with `file:` for a URI.
+        let path = std::path::absolute(path).map_err(RegistryError::io(path))?;
+        make_directory(&path).map_err(RegistryError::io(&path))?;
+        let _setup = lock_for_setup(&path)?;
+        let state = StateDir { hub_secret: load_or_make_key(&path)?, path };
+        let registry = state.open_or_make_registry()?;
+        if !registry.bind_to(&state.hub_secret.public())? {
+            return Err(RegistryError::LostKey { path: state.path.join(KEY_FILE) });
+        }
+        state.ensure_operator(&registry)?;
+        Ok(state)
+    }
+
+    /// Like [`open`](StateDir::open), but a mistyped path is an error and not a new hub.
+    pub fn open_existing(path: impl AsRef<Path>) -> Result<StateDir, RegistryError> {
+        let path = path.as_ref();
+        if !exists(&path.join(KEY_FILE))? && !exists(&path.join(REGISTRY_FILE))? {
+            return Err(RegistryError::NoState { path: path.into() });
+        }
+        StateDir::open(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn hub_secret(&self) -> &SecretKey {
+        &self.hub_secret
+    }
+
+    /// Claims the directory for one hub. Enrolling and revoking need no claim.
+    pub fn lock(&self) -> Result<Lock, RegistryError> {
+        let path = self.path.join(LOCK_FILE);
+        let file = File::options().append(true).create(true).mode(0o600).open(&path);
+        let file = file.map_err(RegistryError::io(&path))?;
+        give_to_owner(&self.path, &path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Lock { _file: file }),
+            Err(TryLockError::WouldBlock) => Err(RegistryError::Locked { path: self.path.clone() }),
+            Err(TryLockError::Error(cause)) => Err(RegistryError::Io { path, cause }),
+        }
+    }
+
+    /// A new connection.
+    pub fn registry(&self) -> Result<Registry, RegistryError> {
+        let path = self.path.join(REGISTRY_FILE);
+        Ok(Registry::new(schema::connect(&path)?.0, &path))
+    }
+
+    /// Tells local commands and later enrollments the address that the hub has bound.
+    pub fn record_addresses(&self, listen: SocketAddr) -> Result<(), RegistryError> {
+        let _setup = lock_for_setup(&self.path)?;
+        let registry = self.registry()?;
+        registry.set_listen_address(listen)?;
+        self.ensure_operator(&registry)
+    }
+
+    /// The addresses at which enrolled clients reach the hub as it last listened.
+    pub fn addresses(&self) -> Result<Vec<String>, RegistryError> {
+        addresses::remote(self.registry()?.listen_address()?).map_err(RegistryError::Interfaces)
+    }
+
+    /// Enrolls a new key, for a client on this machine. The result holds its only copy.
+    pub fn enroll(&self, name: &str, role: Role) -> Result<Credential, RegistryError> {
+        let mut registry = self.registry()?;
+        let credential = self.issue(name, role, addresses::local(registry.listen_address()?));
+        registry.enroll(name, role, &credential.secret.public())?;
+        Ok(credential)
+    }
+
+    /// Enrolls a new key and writes its credential to a new file, or does neither.
+    pub fn enroll_to_file(
+        &self,
+        name: &str,
+        role: Role,
+        hubs: Vec<String>,
+        out: &Path,
+    ) -> Result<Credential, RegistryError> {
+        let credential = self.issue(name, role, hubs);
+        let mut written = false;
+        let result = self.registry()?.enroll_if(name, role, &credential.secret.public(), || {
+            credential.save(out)?;
+            written = true;
+            Ok(())
+        });
+        if result.is_err() && written {
+            // A file that stays behind holds a key that lets no one in.
+            let _ = fs::remove_file(out);
+        }
+        result.map(|()| credential)
+    }
+
+    /// Like [`Registry::revoke`], but the local operator gets a new key at once, so that whoever
+    /// owns the directory is never locked out.
+    pub fn revoke(&self, name: &str) -> Result<bool, RegistryError> {
+        let _setup = lock_for_setup(&self.path)?;
+        let mut registry = self.registry()?;
+        let was_active = registry.revoke(name)?;
+        self.ensure_operator(&registry)?;
+        Ok(was_active)
+    }
+
+    fn issue(&self, name: &str, role: Role, hubs: Vec<String>) -> Credential {
+        let (secret, hub_key) = (SecretKey::generate(), self.hub_secret.public());
+        Credential { name: name.into(), role, secret, hub_key, hubs }
+    }
+
+    fn open_or_make_registry(&self) -> Result<Registry, RegistryError> {
+        let path = self.path.join(REGISTRY_FILE);
+        let was_set_up = exists(&self.path.join(LOCAL_CREDENTIAL_FILE))?;
+        if !exists(&path)? {
+            if was_set_up {
+                return Err(RegistryError::LostRegistry { path });
+            }
+            // SQLite would make it readable by all. Its journals copy this file's mode.
+            private_file::create(&path, "").map_err(RegistryError::io(&path))?;
+            give_to_owner(&self.path, &path)?;
+        }
+        let (mut connection, version) = schema::connect(&path)?;
+        if version == 0 && was_set_up {
+            return Err(RegistryError::LostRegistry { path });
+        }
+        schema::migrate(&mut connection, version).map_err(RegistryError::database(&path))?;
+        Ok(Registry::new(connection, &path))
+    }
+
+    /// Leaves a local credential with an active key and the hub's address. Needs the setup lock.
+    fn ensure_operator(&self, registry: &Registry) -> Result<(), RegistryError> {
+        let path = self.path.join(LOCAL_CREDENTIAL_FILE);
+        let hubs = addresses::local(registry.listen_address()?);
+        let mut credential = self.issue(LOCAL_OPERATOR, Role::Operator, hubs);
+        let active = match Credential::local(&self.path) {
+            Ok(saved) => registry
+                .lookup(&saved.secret.public())?
+                .is_some_and(|enrollment| enrollment.name == LOCAL_OPERATOR && !enrollment.revoked)
+                .then_some(saved),
+            Err(CredentialError::NoLocal { .. }) => None,
+            Err(CredentialError::Read { cause, .. }) if cause.kind() != ErrorKind::InvalidData => {
+                return Err(RegistryError::Io { path, cause });
+            }
+            Err(newer @ CredentialError::Newer { .. }) => return Err(newer.into()),
+            Err(_) => return Err(RegistryError::DamagedOperator { path }),
+        };
+        match active {
+            Some(saved) if saved.hubs == credential.hubs && saved.hub_key == credential.hub_key => {
+                return Ok(());
+            }
+            Some(saved) => {
+                credential =
+                    Credential { hubs: credential.hubs, hub_key: credential.hub_key, ..saved }
+            }
+            // The registry goes first, so that no reader finds a key that the hub does not know.
+            None => registry.replace_operator(&credential.secret.public())?,
+        }
+        credential.replace(&path)?;
+        give_to_owner(&self.path, &path)
+    }
+}
+
+fn make_directory(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().recursive(true).mode(0o700).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            return Err(ErrorKind::NotADirectory.into());
+        }
+        result => result?,
+    }
+    // An empty directory was made for us. One with other files in it, or a volume that belongs
+    // to another user, keeps its mode; our files are private either way.
+    if fs::read_dir(path)?.next().is_none() {
+        let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
+    }
+    Ok(())
+}
+
+/// Waits for any other process that is setting the directory up.
+fn lock_for_setup(path: &Path) -> Result<File, RegistryError> {
+    let directory = File::open(path).map_err(RegistryError::io(path))?;
+    directory.lock().map_err(RegistryError::io(path))?;
+    Ok(directory)
+}
+
+fn load_or_make_key(directory: &Path) -> Result<SecretKey, RegistryError> {
+    let path = directory.join(KEY_FILE);
+    match private_file::read(&path) {
+        Ok(text) => text.parse().map_err(|_| RegistryError::LostKey { path }),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            if exists(&directory.join(REGISTRY_FILE))?
+                || exists(&directory.join(LOCAL_CREDENTIAL_FILE))?
+            {
+                return Err(RegistryError::LostKey { path });
+            }
+            let secret = SecretKey::generate();
+            private_file::create(&path, &format!("{}\n", secret.to_base64()))
+                .map_err(RegistryError::io(directory))?;
+            give_to_owner(directory, &path)?;
+            Ok(secret)
+        }
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            Err(RegistryError::LostKey { path })
+        }
+        Err(cause) => Err(RegistryError::Io { path, cause }),
+    }
+}
+
+fn exists(path: &Path) -> Result<bool, RegistryError> {
+    path.try_exists().map_err(RegistryError::io(path))
+}
+
+/// A command run under sudo must not leave a file that the hub's own user cannot read.
+fn give_to_owner(directory: &Path, file: &Path) -> Result<(), RegistryError> {
+    if !rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    let owner = fs::metadata(directory).map_err(RegistryError::io(directory))?.uid();
+    lchown(file, Some(owner), None).map_err(RegistryError::io(file))
+}
