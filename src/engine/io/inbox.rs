@@ -23,6 +23,9 @@ pub const PAYLOAD: Range<usize> = 128..128 + (64 << 10);
 /// An odd number of cache lines, so that the starts of the slots fall in different cache sets.
 const STRIDE_BYTES: usize = PAYLOAD.end + 3 * 64;
 
+/// About what a fill should hold at most, so that it is still cached when it is handled.
+const FILL_BYTES: usize = 256 << 10;
+
 /// A batch ends with the run that reaches this, so timers and sends get their turn.
 const BATCH_DATAGRAMS: usize = 256;
 
@@ -31,6 +34,7 @@ pub struct Inbox {
     arrivals: Vec<Arrival>,
     handed_out: usize,
     batch: Batch,
+    open_slots: usize,
     /// Short tags of the last two different senders.
     recent_peers: [u32; 2],
 }
@@ -58,6 +62,7 @@ impl Inbox {
             arrivals: Vec::with_capacity(SLOTS),
             handed_out: 0,
             batch: Batch::default(),
+            open_slots: SLOTS,
             recent_peers: [0; 2],
         })
     }
@@ -68,9 +73,18 @@ impl Inbox {
 
     /// Frees every slot for the next fill.
     pub fn reset(&mut self) {
+        self.open_slots = match self.batch.bytes {
+            bytes if bytes < FILL_BYTES / 2 => SLOTS,
+            bytes => (FILL_BYTES * self.batch.arrivals).div_ceil(bytes).min(SLOTS),
+        };
         self.arrivals.clear();
         self.handed_out = 0;
         self.batch = Batch::default();
+    }
+
+    /// How many slots this fill may use: few, while they are being filled with long runs.
+    pub fn open_slots(&self) -> usize {
+        self.open_slots
     }
 
     /// What this fill has brought so far.

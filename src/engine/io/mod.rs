@@ -188,7 +188,9 @@ impl Io {
             Receiver::Uring(uring) => uring.fill(inbox, timeout, counters)?,
             Receiver::Portable(portable) => portable.fill(inbox, timeout, counters)?,
         }
-        self.gather.record(Time::now(), self.inbox.batch());
+        let batch = self.inbox.batch();
+        self.counters.buffer_exhaustions += u64::from(batch.arrivals == inbox::SLOTS);
+        self.gather.record(Time::now(), batch);
         Ok(())
     }
 }

@@ -54,8 +54,7 @@ impl Portable {
             if !polls || self.watched[socket].revents != 0 {
                 self.read(socket, inbox, counters)?;
             }
-            if self.stale_headers == SLOTS {
-                counters.buffer_exhaustions += 1;
+            if self.stale_headers == inbox.open_slots() {
                 inbox.mark_backlog();
                 break;
             }
@@ -84,7 +83,7 @@ impl Portable {
         counters: &mut Counters,
     ) -> io::Result<()> {
         let first = self.stale_headers;
-        let free = &mut self.headers[first..];
+        let free = &mut self.headers[first..inbox.open_slots()];
         let (descriptor, flags) = (self.watched[socket].fd, libc::MSG_DONTWAIT as _);
         // SAFETY: each header points into its own slot of the inbox, which nothing else borrows.
         let count = unsafe {

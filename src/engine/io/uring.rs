@@ -18,9 +18,6 @@ use super::{Counters, Waker};
 
 const BUFFER_GROUP: u16 = 0;
 
-/// A fill that holds this much asks for no more, so that it is still cached when it is handled.
-const FILL_BYTES: usize = 256 << 10;
-
 /// The kernel pauses a multishot receive every 32 datagrams, so filling every slot takes several.
 const MAX_ENTERS: usize = SLOTS / 32 + 1;
 
@@ -29,8 +26,6 @@ pub struct Uring {
     buffer_ring: Pages,
     /// How many buffers the kernel has ever taken, wrapping as its own count does.
     buffers_taken: u16,
-    /// `buffers_taken` when the buffers were last put in order.
-    ordered_at: Option<u16>,
     /// Tells the kernel how much of a slot is for the address and the control messages.
     layout: Box<libc::msghdr>,
     sockets: Vec<RawFd>,
@@ -80,8 +75,7 @@ impl Uring {
         layout.msg_namelen = NAME.len() as _;
         layout.msg_controllen = CONTROL.len() as _;
         let unarmed = (0..requests).collect();
-        let (buffers_taken, ordered_at) = (0, None);
-        Ok(Uring { ring, buffer_ring, buffers_taken, ordered_at, layout, sockets, waker, unarmed })
+        Ok(Uring { ring, buffer_ring, buffers_taken: 0, layout, sockets, waker, unarmed })
     }
 
     /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake.
@@ -94,13 +88,15 @@ impl Uring {
         self.provide_buffers(inbox);
         self.arm();
         for _ in 0..MAX_ENTERS {
+            let taken_before = self.buffers_taken;
             self.enter(timeout)?;
             self.reap(inbox, counters)?;
-            if self.unarmed.is_empty() && !self.ring.submission().taskrun() {
-                return Ok(());
-            }
-            if !self.unarmed.is_empty() || inbox.batch().bytes >= FILL_BYTES {
+            if !self.unarmed.is_empty() {
                 break;
+            }
+            // The kernel can leave the flag set with no work behind it.
+            if self.buffers_taken == taken_before || !self.ring.submission().taskrun() {
+                return Ok(());
             }
             timeout = Some(Duration::ZERO);
         }
@@ -108,15 +104,12 @@ impl Uring {
         Ok(())
     }
 
-    /// Offers every slot, lowest first. Returning used ones at the tail would instead walk through
+    /// Offers the open slots, lowest first. Returning used ones at the tail would instead walk through
     /// all of them in turn, and a bulk stream would evict the whole cache on each lap.
     fn provide_buffers(&mut self, inbox: &Inbox) {
-        let head = self.buffers_taken;
-        if self.ordered_at.replace(head) == Some(head) {
-            return;
-        }
+        let (head, slots) = (self.buffers_taken, inbox.open_slots());
         let entries = self.buffer_ring.start().cast::<BufRingEntry>();
-        for slot in 0..SLOTS {
+        for slot in 0..slots {
             // SAFETY: the index is within the ring, which the kernel reads only during `enter`.
             let entry = unsafe { &mut *entries.add((usize::from(head) + slot) % SLOTS) };
             entry.set_addr(inbox.slot_pointer(slot) as u64);
@@ -124,7 +117,7 @@ impl Uring {
             entry.set_bid(slot as u16);
         }
         // SAFETY: `entries` is the start of the registered ring.
-        unsafe { BufRingEntry::publish_tail(entries, head.wrapping_add(SLOTS as u16)) };
+        unsafe { BufRingEntry::publish_tail(entries, head.wrapping_add(slots as u16)) };
     }
 
     /// Last ended, first started: the socket that used up the buffers lets the others go ahead.
@@ -189,7 +182,7 @@ impl Uring {
                 }
                 _ if sys::is_fatal(-result) => return Err(io::Error::from_raw_os_error(-result)),
                 _ if request == self.sockets.len() => self.waker.clear(),
-                _ if result == -libc::ENOBUFS => counters.buffer_exhaustions += 1,
+                _ if result == -libc::ENOBUFS => {}
                 _ => counters.receive_failures += 1,
             }
         }
