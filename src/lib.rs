@@ -4,8 +4,12 @@
 pub mod cli;
 #[cfg(feature = "hub")]
 pub mod engine;
+pub mod flow;
 pub mod identity;
+pub mod ledger;
 pub mod net;
 #[cfg(feature = "hub")]
 pub mod registry;
+pub mod session;
 pub mod time;
+pub mod wire;

@@ -76,9 +76,24 @@ impl Outbox {
         buffer: Vec<u8>,
         lengths: impl IntoIterator<Item = usize>,
     ) {
+        let mut lengths = lengths.into_iter();
+        self.push_sealing(path, urgent, buffer, |rest| lengths.next().unwrap_or(rest.len()));
+    }
+
+    /// As [`push`](Outbox::push), for datagrams that are not finished yet. `seal` gets the rest
+    /// of the buffer, finishes the datagram at its start, and returns that one's length.
+    #[inline]
+    pub fn push_sealing(
+        &mut self,
+        path: Path,
+        urgent: bool,
+        mut buffer: Vec<u8>,
+        mut seal: impl FnMut(&mut [u8]) -> usize,
+    ) {
         let index = self.filled.len();
         let mut start = 0;
-        for length in lengths {
+        while start < buffer.len() {
+            let length = seal(&mut buffer[start..]);
             let range = start..start + length;
             start = range.end;
             match self.runs.last_mut() {

@@ -1,0 +1,65 @@
+//! One flow at one endpoint: its name, its lifecycle, and the two kinds of FlowContext.
+
+pub mod budget;
+pub mod dedup;
+
+mod inbound;
+pub mod name;
+mod outbound;
+mod pending;
+mod piece;
+pub mod queue;
+pub mod rate;
+mod reliable;
+mod shedding;
+mod state;
+mod table;
+
+pub use inbound::{Inbound, Intake, Item, Verdict};
+pub use outbound::Outbound;
+pub use piece::{Body, Piece, Span};
+pub use queue::Payload;
+pub use reliable::Progress;
+pub use state::FlowState;
+pub use table::Table;
+
+use crate::time::{Time, nanos};
+
+/// How far a reliable flow's sender may run ahead of whoever consumes it, in [`cost`].
+pub const WINDOW_BYTES: u64 = 1 << 20;
+
+/// What a message counts for in credit and in queue bounds, so that empty ones are bounded too.
+#[inline]
+pub const fn cost(message_bytes: usize) -> u64 {
+    message_bytes as u64 + 32
+}
+
+/// A TTL in the form that the hot path tests.
+#[derive(Clone, Copy, Debug)]
+pub struct Ttl {
+    nanos: i64,
+}
+
+impl Ttl {
+    pub fn new(ttl: Option<std::time::Duration>) -> Ttl {
+        // A clock that runs slow must not stretch it.
+        Ttl { nanos: ttl.map_or(i64::MAX, |ttl| nanos(ttl) - (nanos(ttl) >> DRIFT_SHIFT)) }
+    }
+
+    #[inline]
+    pub fn has_expired(self, origin: Time, now: Time) -> bool {
+        now > self.expiry(origin)
+    }
+
+    #[inline]
+    pub fn expiry(self, origin: Time) -> Time {
+        origin.plus_nanos(self.nanos)
+    }
+
+    fn halved(self) -> Ttl {
+        Ttl { nanos: self.nanos / 2 }
+    }
+}
+
+/// Clocks are trusted to keep pace within one part in 2^11, or 488 ppm.
+pub const DRIFT_SHIFT: u32 = 11;

@@ -1,0 +1,53 @@
+//! What all the connections of one shard, or of one client, share.
+
+use crate::flow::budget::Budget;
+use crate::flow::{Inbound, Outbound, Table};
+use crate::ledger::Ledger;
+use crate::net::Outbox;
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::FlowId;
+
+pub struct Endpoint {
+    /// FlowContexts by the slot in their channel id.
+    pub inbound: Table<Inbound>,
+    pub outbound: Table<Outbound>,
+    pub ledger: Ledger,
+    pub outbox: Outbox,
+    pub reassembly: Budget,
+    /// For the owner to drain after each call into a session.
+    pub notices: Vec<(ConnectionId, FlowId, Notice)>,
+}
+
+/// Something that happened to a flow, and that its owner may have to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// An outbound flow became active, or its backlog shrank.
+    Progressed,
+    /// An outbound flow has sent its FLOW_CLOSE and is gone.
+    Finished,
+    /// An inbound flow's sender keeps going over its rate.
+    Flooded,
+    /// An inbound reliable message has stood incomplete for too long.
+    Stalled,
+}
+
+impl Endpoint {
+    pub fn for_shard(reassembly_bytes: usize) -> Endpoint {
+        Endpoint {
+            inbound: Table::dense(),
+            outbound: Table::dense(),
+            ..Endpoint::new(reassembly_bytes)
+        }
+    }
+
+    pub fn new(reassembly_bytes: usize) -> Endpoint {
+        Endpoint {
+            inbound: Table::sparse(),
+            outbound: Table::sparse(),
+            ledger: Ledger::default(),
+            outbox: Outbox::default(),
+            reassembly: Budget::new(reassembly_bytes),
+            notices: Vec::new(),
+        }
+    }
+}

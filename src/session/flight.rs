@@ -1,0 +1,259 @@
+//! The paced datagrams that await an ACK, and the reliable data that each carried.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::congestion::Congestion;
+use crate::flow::Span;
+use crate::time::Time;
+use crate::wire::frame::FlowId;
+use crate::wire::signal::Ack;
+
+/// Within the peer's replay window, from which its ACKs are made.
+const MAX_DATAGRAMS: usize = 3500;
+/// Tiny datagrams ask for an ACK by count, long before they would by bytes.
+const ACK_SPACING_DATAGRAMS: u32 = 256;
+/// Random loss is likelier than a dead link at first, so probes slow down only after this many.
+const EAGER_PROBES: u32 = 4;
+const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
+const SLOW_PROBE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub enum Cargo {
+    Data(Span),
+    Credit,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Acknowledged,
+    Lost,
+}
+
+struct Datagram {
+    counter: u64,
+    sent: Time,
+    /// Zero once its fate is known.
+    bytes: u16,
+    ack_wanted: bool,
+    cargo_count: u8,
+    first_cargo: u32,
+}
+
+pub struct Flight {
+    pub congestion: Congestion,
+    datagrams: VecDeque<Datagram>,
+    /// With the number of the datagram among those being packed, until it is sealed.
+    cargo: VecDeque<(FlowId, Cargo, u32)>,
+    cargo_start: u32,
+    cargo_sealed: u32,
+    unasked_bytes: u32,
+    unasked_datagrams: u32,
+    awaited_acks: u32,
+    last_asked: Time,
+    probes: u32,
+    acknowledged_end: u64,
+    pub sent_datagrams: u64,
+    pub lost_datagrams: u64,
+}
+
+impl Flight {
+    pub fn new(congestion: Congestion) -> Flight {
+        Flight {
+            congestion,
+            datagrams: VecDeque::new(),
+            cargo: VecDeque::new(),
+            cargo_start: 0,
+            cargo_sealed: 0,
+            unasked_bytes: 0,
+            unasked_datagrams: 0,
+            awaited_acks: 0,
+            last_asked: Time::LONG_AGO,
+            probes: 0,
+            acknowledged_end: 0,
+            sent_datagrams: 0,
+            lost_datagrams: 0,
+        }
+    }
+
+    #[inline]
+    pub fn allowance(&self, now: Time) -> usize {
+        if self.is_full() { 0 } else { self.congestion.allowance(now) }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.datagrams.len() >= MAX_DATAGRAMS
+    }
+
+    pub fn awaits_ack(&self) -> bool {
+        self.awaited_acks > 0
+    }
+
+    /// Notes what went into the `packed`th of the datagrams that are not sealed yet.
+    #[inline]
+    pub fn load(&mut self, packed: u32, flow: FlowId, cargo: Cargo) {
+        if self.has_unsealed_cargo()
+            && let Some((last_flow, Cargo::Data(last), last_packed)) = self.cargo.back_mut()
+            && let Cargo::Data(span) = cargo
+            && (*last_flow, *last_packed) == (flow, packed)
+            && last.absorb(span)
+        {
+            return;
+        }
+        self.cargo.push_back((flow, cargo, packed));
+    }
+
+    #[inline]
+    pub fn has_unsealed_cargo(&self) -> bool {
+        self.cargo_sealed != self.cargo_start.wrapping_add(self.cargo.len() as u32)
+    }
+
+    /// Whether `bytes` more would call for an ACK.
+    #[inline]
+    pub fn is_ack_due(&self, bytes: usize) -> bool {
+        self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
+            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS
+    }
+
+    /// Records the `packed`th datagram. `seal` is told whether to ask for an ACK, and gives the
+    /// counter. Plain telemetry asks rarely: an ACK costs the hub more than a message does.
+    #[inline]
+    pub fn launch(
+        &mut self,
+        now: Time,
+        (packed, bytes): (u32, usize),
+        probe: bool,
+        seal: impl FnOnce(bool) -> u64,
+    ) {
+        let first_cargo = self.cargo_sealed;
+        let unsealed = self.cargo.range(first_cargo.wrapping_sub(self.cargo_start) as usize..);
+        let cargo_count = unsealed.take_while(|cargo| cargo.2 == packed).count() as u8;
+        self.cargo_sealed = first_cargo.wrapping_add(cargo_count.into());
+        let ack_wanted = probe || cargo_count > 0 || self.is_ack_due(bytes);
+        if ack_wanted {
+            (self.unasked_bytes, self.unasked_datagrams, self.last_asked) = (0, 0, now);
+            self.awaited_acks += 1;
+        } else {
+            self.unasked_bytes += bytes as u32;
+            self.unasked_datagrams += 1;
+        }
+        let (counter, bytes) = (seal(ack_wanted), bytes as u16);
+        let datagram = Datagram { counter, sent: now, bytes, ack_wanted, cargo_count, first_cargo };
+        self.datagrams.push_back(datagram);
+        self.sent_datagrams += 1;
+        self.congestion.handle_sent(now, bytes.into());
+    }
+
+    /// False if the ACK is malformed. Round trips of datagrams sent before `trusted` are ignored.
+    pub fn handle_ack(
+        &mut self,
+        now: Time,
+        body: &[u8],
+        trusted: Time,
+        report: &mut impl FnMut(FlowId, Cargo, Fate),
+    ) -> bool {
+        let Some((ack, ranges)) = Ack::parse(body) else { return false };
+        let asked_by = self.index_of(ack.asked_by.get());
+        let timed = self.datagrams.get(asked_by).filter(|datagram| {
+            datagram.counter == ack.asked_by.get() && datagram.bytes > 0 && datagram.sent >= trusted
+        });
+        let timed = timed.map(|datagram| datagram.sent);
+        for range in ranges {
+            for index in self.index_of(*range.start())..self.index_of(range.end() + 1) {
+                self.acknowledged_end =
+                    self.acknowledged_end.max(self.datagrams[index].counter + 1);
+                if self.settle(index, Fate::Acknowledged, report) {
+                    self.probes = 0;
+                }
+            }
+        }
+        if let Some(sent) = timed {
+            let delay = Duration::from_micros(ack.delay_micros.get().into());
+            // A long delay is measured on the peer's clock, and its error would pass for a short trip.
+            if delay <= MAX_ACK_DELAY.min(now.since(sent)) {
+                self.congestion.handle_round_trip(now, sent, now.since(sent) - delay);
+            }
+        }
+        self.detect_losses(now, report);
+        true
+    }
+
+    /// A datagram is lost once a later one is acknowledged and it has had time to catch up.
+    pub fn detect_losses(&mut self, now: Time, report: &mut impl FnMut(FlowId, Cargo, Fate)) {
+        while let Some(oldest) = self.datagrams.front() {
+            // A peer that never acknowledges must not make probes pile up.
+            let crowded_out = self.datagrams.len() > 2 * MAX_DATAGRAMS;
+            if oldest.bytes > 0 && !crowded_out && now < self.loss_deadline() {
+                break;
+            }
+            let cargo_count = oldest.cargo_count;
+            self.settle(0, Fate::Lost, report);
+            self.datagrams.pop_front();
+            self.cargo.drain(..usize::from(cargo_count));
+            self.cargo_start = self.cargo_start.wrapping_add(cargo_count.into());
+        }
+    }
+
+    #[inline]
+    pub fn loss_deadline(&self) -> Time {
+        match self.datagrams.front() {
+            Some(oldest) if oldest.counter < self.acknowledged_end => {
+                oldest.sent + self.congestion.loss_delay()
+            }
+            _ => Time::NEVER,
+        }
+    }
+
+    /// When to send an empty datagram whose ACK will show what became of the tail.
+    #[inline]
+    pub fn probe_deadline(&self) -> Time {
+        if self.awaited_acks == 0 {
+            return Time::NEVER;
+        }
+        let delay = self.congestion.probe_delay();
+        let doublings = self.probes.saturating_sub(EAGER_PROBES).min(8);
+        self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay))
+    }
+
+    pub fn count_probe(&mut self) {
+        self.probes = self.probes.saturating_add(1);
+    }
+
+    /// Gives back what a burst made the records grow to.
+    pub fn trim(&mut self) {
+        self.datagrams.shrink_to(self.datagrams.len().max(32) * 2);
+        self.cargo.shrink_to(self.cargo.len() * 2);
+    }
+
+    fn index_of(&self, counter: u64) -> usize {
+        self.datagrams.partition_point(|datagram| datagram.counter < counter)
+    }
+
+    /// False if its fate was known already.
+    fn settle(
+        &mut self,
+        index: usize,
+        fate: Fate,
+        report: &mut impl FnMut(FlowId, Cargo, Fate),
+    ) -> bool {
+        let datagram = &mut self.datagrams[index];
+        let bytes = u32::from(std::mem::take(&mut datagram.bytes));
+        if bytes == 0 {
+            return false;
+        }
+        self.awaited_acks -= u32::from(datagram.ack_wanted);
+        let first = datagram.first_cargo.wrapping_sub(self.cargo_start) as usize;
+        for &(flow, cargo, _) in self.cargo.range(first..first + usize::from(datagram.cargo_count))
+        {
+            report(flow, cargo, fate);
+        }
+        match fate {
+            Fate::Acknowledged => self.congestion.handle_acknowledged(bytes),
+            Fate::Lost => {
+                self.lost_datagrams += 1;
+                self.congestion.handle_lost(bytes);
+            }
+        }
+        true
+    }
+}

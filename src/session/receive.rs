@@ -1,0 +1,329 @@
+//! A datagram's way in: replay check, opening in place, then one frame at a time.
+
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::flight::{Cargo, Fate};
+use super::roaming::Challenge;
+use super::{ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session};
+use crate::flow::budget::Budgets;
+use crate::flow::{Inbound, Intake, Item, Payload, Table, Verdict};
+use crate::ledger::{DropReason, Ledger};
+use crate::net::Path;
+use crate::time::Time;
+use crate::wire::datagram::{ConnectionId, Header};
+use crate::wire::expand;
+use crate::wire::frame::{ChannelId, FlowId, Frame, Frames, Kind};
+use crate::wire::hello::ConnectionClose;
+use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
+
+/// An authentic datagram, part of the way through its frames.
+pub struct Opened<'a> {
+    frames: Frames<'a>,
+    now: Time,
+    hub_now: Time,
+    path: Path,
+    counter: u64,
+    /// A flow that may hold items whose turn has now come.
+    draining: Option<FlowId>,
+}
+
+pub enum Arrival<'a> {
+    Data(FlowId, Item<'a>),
+    Control(Payload<'a>),
+}
+
+impl<'a> Arrival<'a> {
+    #[inline]
+    fn new(flow: FlowId, item: Item<'a>, ledger: &mut Ledger) -> Arrival<'a> {
+        match item {
+            item if flow != FlowId::CONTROL => Arrival::Data(flow, item),
+            Item::Message { payload, .. } => {
+                // The flow code counted it, but the ledger is for the application's messages.
+                ledger.received -= 1;
+                Arrival::Control(payload)
+            }
+            // The control stream has no gaps, so its owner will count this as malformed.
+            Item::Gap { .. } => Arrival::Control(Payload::Borrowed(&[])),
+        }
+    }
+}
+
+impl Session {
+    /// Authenticates a sealed datagram. Its frames are then read with [`next_arrival`].
+    ///
+    /// [`next_arrival`]: Session::next_arrival
+    #[inline]
+    pub fn open<'a>(
+        &mut self,
+        now: Time,
+        path: Path,
+        header: &Header,
+        datagram: &'a mut [u8],
+    ) -> Result<Opened<'a>, DropReason> {
+        let length = datagram.len();
+        let counter = expand(header.counter_low().into(), 32, self.replay.end() as i64);
+        let counter = u64::try_from(counter).map_err(|_| DropReason::Unauthentic)?;
+        if !self.replay.is_fresh(counter) {
+            return Err(DropReason::Replayed);
+        }
+        let frames = self.opener.open(counter, datagram).ok_or(DropReason::Unauthentic)?;
+        let is_newest = counter >= self.replay.end();
+        self.replay.commit(counter);
+        self.liveness.handle_heard(now);
+        if header.ack_wanted() {
+            self.asked_by = (counter, now);
+            (self.ack_due, self.needs_flush) = (true, true);
+        }
+        if !self.is_connected() || (path != self.path && is_newest) {
+            self.doubt_path(now, path, length);
+        }
+        let hub_now = self.clock.latest_hub(now);
+        Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
+    }
+
+    /// The next thing for the owner to handle. Frames for the connection itself are handled here.
+    #[inline]
+    pub fn next_arrival<'a>(
+        &mut self,
+        opened: &mut Opened<'a>,
+        endpoint: &mut Endpoint,
+    ) -> Option<Arrival<'a>> {
+        loop {
+            if let Some(flow) = opened.draining {
+                match self.poll_held(opened.now, flow, endpoint) {
+                    Some(item) => return Some(Arrival::new(flow, item, &mut endpoint.ledger)),
+                    None => opened.draining = None,
+                }
+            }
+            let Ok(frame) = opened.frames.next()? else {
+                endpoint.ledger.count(DropReason::MalformedFrame);
+                return None;
+            };
+            let flow = frame.header.flow();
+            let is_for_inbound = match frame.header.kind() {
+                Some(Kind::FlowData | Kind::FlowSkip) => true,
+                Some(Kind::FlowCredit) => false,
+                _ => flow.channel != ChannelId::CONTROL,
+            };
+            if !is_for_inbound {
+                if self.handle_signal(frame, opened, endpoint).is_none() {
+                    endpoint.ledger.count(DropReason::MalformedFrame);
+                }
+            } else if let Some(item) = self.handle_flow_frame(frame, opened, endpoint) {
+                return Some(Arrival::new(flow, item, &mut endpoint.ledger));
+            }
+        }
+    }
+
+    #[inline]
+    fn handle_flow_frame<'a>(
+        &mut self,
+        frame: Frame<'a>,
+        opened: &mut Opened<'a>,
+        endpoint: &mut Endpoint,
+    ) -> Option<Item<'a>> {
+        let id = frame.header.flow();
+        let Some(flow) = find(self.id, &mut self.control, &mut endpoint.inbound, id) else {
+            self.turn_away(id, opened.counter, endpoint);
+            return None;
+        };
+        let now = opened.now;
+        let origin = now - opened.hub_now.since(frame.header.origin(opened.hub_now));
+        let mut intake = Intake {
+            now,
+            connected: self.liveness.is_connected(),
+            ledger: &mut endpoint.ledger,
+            budgets: Budgets {
+                connection: &mut self.reassembly,
+                endpoint: &mut endpoint.reassembly,
+            },
+        };
+        let verdict = flow.handle_frame(frame, origin, &mut intake);
+        if flow.is_holding() {
+            opened.draining = Some(id);
+            if !std::mem::replace(&mut flow.watched, true) {
+                self.reassembling.push(id);
+                self.next_sweep = self.next_sweep.min(now + SWEEP_INTERVAL);
+                self.needs_flush = true;
+            }
+        }
+        if flow.is_flooded() {
+            endpoint.notices.push((self.id, id, Notice::Flooded));
+        }
+        match verdict {
+            Verdict::Ready(item) => return Some(item),
+            Verdict::Absorbed => {}
+            Verdict::Deferred => self.replay.withhold_ack(opened.counter),
+        }
+        None
+    }
+
+    /// The datagram goes unacknowledged, or a reliable sender would think its data delivered.
+    #[cold]
+    fn turn_away(&mut self, id: FlowId, counter: u64, endpoint: &mut Endpoint) {
+        self.replay.withhold_ack(counter);
+        let ours =
+            |flow: &&mut Inbound| (flow.id.channel, flow.connection) == (id.channel, self.id);
+        match endpoint.inbound.get_mut(id.channel.slot()).filter(ours) {
+            Some(flow) => flow.drops.count(&mut endpoint.ledger, DropReason::StaleEpoch, 1),
+            None => endpoint.ledger.count(DropReason::UnknownChannel),
+        }
+    }
+
+    fn poll_held(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        endpoint: &mut Endpoint,
+    ) -> Option<Item<'static>> {
+        let flow = find(self.id, &mut self.control, &mut endpoint.inbound, id)?;
+        let budgets =
+            Budgets { connection: &mut self.reassembly, endpoint: &mut endpoint.reassembly };
+        let connected = self.liveness.is_connected();
+        flow.poll_held(&mut Intake { now, connected, ledger: &mut endpoint.ledger, budgets })
+    }
+
+    /// `None` if the frame is malformed, or not one that this end takes.
+    fn handle_signal(
+        &mut self,
+        frame: Frame,
+        opened: &Opened,
+        endpoint: &mut Endpoint,
+    ) -> Option<()> {
+        let now = opened.now;
+        self.needs_flush = true;
+        match (frame.header.kind()?, &mut self.pulse) {
+            (Kind::Ack, _) => {
+                let trusted = self.liveness.since();
+                self.settle(now, endpoint, |flight, mut report| {
+                    flight.handle_ack(now, frame.body, trusted, &mut report)
+                })
+                .then_some(())?;
+            }
+            (Kind::FlowCredit, _) => {
+                let limit = Credit::read_from_bytes(frame.body).ok()?.get();
+                let flow = frame.header.flow();
+                self.scheduler
+                    .change(flow, &mut endpoint.outbound, |flow| flow.handle_credit(limit));
+            }
+            (Kind::Heartbeat, None) => {
+                let heartbeat = Heartbeat::ref_from_bytes(frame.body).ok()?;
+                self.heartbeat_to_answer = Some(heartbeat.client_nanos.get());
+                self.reported = PeerReport {
+                    round_trip: Duration::from_micros(heartbeat.round_trip_micros.get().into()),
+                    clock_offset_micros: heartbeat.clock_offset_micros.get(),
+                };
+            }
+            (Kind::HeartbeatReply, Some(pulse)) => {
+                let reply = HeartbeatReply::ref_from_bytes(frame.body).ok()?;
+                let sent =
+                    Some(Time::from_nanos(reply.client_nanos.get())).filter(|sent| *sent <= now)?;
+                pulse.handle_reply(now.since(sent));
+                self.clock.handle_exchange(sent, Time::from_nanos(reply.hub_nanos.get()), now);
+                self.liveness.handle_confirmed(now, sent);
+            }
+            (Kind::PathChallenge, Some(_)) => {
+                self.challenge_to_answer = Some(PathToken::read_from_bytes(frame.body).ok()?);
+            }
+            (Kind::PathResponse, None) => {
+                self.confirm_path(now, opened.path, PathToken::read_from_bytes(frame.body).ok()?);
+            }
+            (Kind::ConnectionClose, _) => {
+                let close: ConnectionClose = serde_json::from_slice(frame.body).ok()?;
+                self.liveness.handle_farewell(now, close.reason);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// Runs `decide`, and tells each flow what it decides about the cargo of past datagrams.
+    pub(super) fn settle<R>(
+        &mut self,
+        now: Time,
+        endpoint: &mut Endpoint,
+        decide: impl FnOnce(&mut super::Flight, &mut dyn FnMut(FlowId, Cargo, Fate)) -> R,
+    ) -> R {
+        let (flows, notices) = (&mut endpoint.outbound, &mut endpoint.notices);
+        decide(&mut self.flight, &mut |flow, cargo, fate| match (cargo, fate) {
+            (Cargo::Data(span), Fate::Acknowledged) => {
+                self.scheduler.handle_acknowledged(now, (flow, span), flows, notices);
+            }
+            (Cargo::Data(span), Fate::Lost) => {
+                self.scheduler.change(flow, flows, |flow| flow.handle_lost(span));
+            }
+            (Cargo::Credit, Fate::Lost) => self.credits.handle_lost(flow),
+            (Cargo::Credit, Fate::Acknowledged) => {}
+        })
+    }
+
+    #[cold]
+    fn doubt_path(&mut self, now: Time, path: Path, length: usize) {
+        let is_hub = self.pulse.is_none();
+        self.needs_flush |= is_hub || !self.is_connected();
+        if !is_hub || self.state() == ConnectionState::Closing {
+            return;
+        }
+        let since = self.liveness.since();
+        self.challenge.take_if(|challenge| challenge.path != path || challenge.started < since);
+        self.challenge
+            .get_or_insert_with(|| Box::new(Challenge::new(now, path)))
+            .handle_datagram(length);
+    }
+
+    fn confirm_path(&mut self, now: Time, path: Path, token: PathToken) {
+        let answers =
+            |challenge: &mut Box<Challenge>| (challenge.path, challenge.token) == (path, token);
+        let Some(challenge) = self.challenge.take_if(answers) else { return };
+        // A new port on the same address is a NAT's doing, and the link is as it was.
+        if path.remote.ip() != self.path.remote.ip() {
+            self.flight.congestion.handle_new_path(now);
+        }
+        self.path = path;
+        self.liveness.handle_confirmed(now, challenge.started);
+    }
+
+    /// Frees reassemblies that have stopped, and memory that a burst left behind.
+    #[cold]
+    pub(super) fn sweep(&mut self, now: Time, endpoint: &mut Endpoint) {
+        self.reassembling.retain(|&id| {
+            let Some(flow) = find(self.id, &mut self.control, &mut endpoint.inbound, id) else {
+                return false;
+            };
+            let budgets =
+                Budgets { connection: &mut self.reassembly, endpoint: &mut endpoint.reassembly };
+            if !flow.sweep(&mut Intake {
+                now,
+                connected: false,
+                ledger: &mut Ledger::default(),
+                budgets,
+            }) {
+                endpoint.notices.push((self.id, id, Notice::Stalled));
+            }
+            flow.watched = flow.is_holding();
+            flow.watched
+        });
+        let again =
+            self.scheduler.sweep(now, &mut endpoint.outbound) || !self.reassembling.is_empty();
+        if !again {
+            self.flight.trim();
+        }
+        self.next_sweep = if again { now + SWEEP_INTERVAL } else { Time::NEVER };
+    }
+}
+
+/// The FlowContext of `channel_id` and `flow_epoch`, if it belongs to this connection.
+#[inline]
+pub(super) fn find<'a>(
+    connection: ConnectionId,
+    control: &'a mut Inbound,
+    flows: &'a mut Table<Inbound>,
+    id: FlowId,
+) -> Option<&'a mut Inbound> {
+    if id == FlowId::CONTROL {
+        return Some(control);
+    }
+    flows.get_mut(id.channel.slot()).filter(|flow| flow.id == id && flow.connection == connection)
+}

@@ -1,0 +1,96 @@
+//! Which datagram counters have been accepted: the guard against replay, and the source of ACKs.
+
+use crate::wire::signal::{AckRun, MAX_ACK_RUNS};
+
+/// How far behind the newest counter a datagram may lag.
+pub const WIDTH: u64 = 4096;
+/// One word more than the width, since the newest word is only partly in use.
+const WORDS: u64 = WIDTH / 64 + 1;
+
+type Bitmap = [u64; WORDS as usize];
+
+#[repr(C)]
+pub struct ReplayWindow {
+    /// One past the newest counter.
+    end: u64,
+    /// Accepted, but with a frame that was turned away, and so never acknowledged.
+    deferred: Option<Box<Bitmap>>,
+    seen: Bitmap,
+}
+
+fn word(counter: u64) -> usize {
+    (counter / 64 % WORDS) as usize
+}
+
+impl Default for ReplayWindow {
+    fn default() -> ReplayWindow {
+        ReplayWindow { end: 0, deferred: None, seen: [0; WORDS as usize] }
+    }
+}
+
+impl ReplayWindow {
+    /// The counter that would come next.
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    #[inline]
+    pub fn is_fresh(&self, counter: u64) -> bool {
+        counter >= self.end
+            || (self.end - counter <= WIDTH && self.seen[word(counter)] >> (counter % 64) & 1 == 0)
+    }
+
+    /// Call only once the datagram has proved authentic.
+    #[inline]
+    pub fn commit(&mut self, counter: u64) {
+        if counter >= self.end {
+            let first_new = self.end.div_ceil(64);
+            for index in (first_new..=counter / 64).take(WORDS as usize) {
+                self.seen[word(index * 64)] = 0;
+                if let Some(deferred) = &mut self.deferred {
+                    deferred[word(index * 64)] = 0;
+                }
+            }
+            self.end = counter + 1;
+        }
+        self.seen[word(counter)] |= 1 << (counter % 64);
+    }
+
+    pub fn withhold_ack(&mut self, counter: u64) {
+        let deferred = self.deferred.get_or_insert_with(|| Box::new([0; WORDS as usize]));
+        deferred[word(counter)] |= 1 << (counter % 64);
+    }
+
+    /// The runs of an ACK whose newest counter is `end() - 1`.
+    pub fn ack_runs(&self) -> impl Iterator<Item = AckRun> + '_ {
+        let mut above = self.end;
+        std::iter::from_fn(move || {
+            let missing = self.run_below(above, false);
+            let received = self.run_below(above - missing, true);
+            above -= missing + received;
+            let run =
+                AckRun { missing: (missing as u16).into(), received: (received as u16).into() };
+            (received > 0).then_some(run)
+        })
+        .take(MAX_ACK_RUNS)
+    }
+
+    /// How many counters directly below `above` are all acknowledged, or all not.
+    fn run_below(&self, above: u64, acknowledged: bool) -> u64 {
+        let floor = self.end.saturating_sub(WIDTH);
+        let mut edge = above;
+        while edge > floor {
+            let index = word(edge - 1);
+            let bits = self.seen[index] & !self.deferred.as_ref().map_or(0, |bits| bits[index]);
+            let available = (edge - 1) % 64 + 1;
+            let matching = if acknowledged { bits } else { !bits };
+            let run = u64::from((matching << (64 - available)).leading_ones());
+            edge -= run;
+            if run < available {
+                break;
+            }
+        }
+        above - edge.max(floor)
+    }
+}

@@ -1,0 +1,41 @@
+//! The hub's check that an address answers, before a connection moves to it or resumes on it.
+
+use ring::rand::{SystemRandom, generate};
+
+use super::liveness::PROBE_INTERVAL;
+use crate::net::Path;
+use crate::time::Time;
+use crate::wire::signal::PathToken;
+use crate::wire::{datagram, frame};
+
+/// An unproven address gets one challenge for a datagram at least this long, and nothing else.
+pub const CHALLENGE_BYTES: usize =
+    datagram::HEADER_BYTES + frame::HEADER_BYTES + size_of::<PathToken>() + datagram::TAG_BYTES;
+
+pub struct Challenge {
+    pub path: Path,
+    pub token: PathToken,
+    pub started: Time,
+    last_sent: Time,
+    earned: bool,
+}
+
+impl Challenge {
+    pub fn new(now: Time, path: Path) -> Challenge {
+        let token = generate(&SystemRandom::new()).expect("the kernel gives random bytes").expose();
+        Challenge { path, token, started: now, last_sent: Time::LONG_AGO, earned: false }
+    }
+
+    pub fn handle_datagram(&mut self, length: usize) {
+        self.earned |= length >= CHALLENGE_BYTES;
+    }
+
+    /// `proven` says that the address is the connection's own, which may be asked again unearned.
+    pub fn deadline(&self, proven: bool) -> Time {
+        if self.earned || proven { self.last_sent + PROBE_INTERVAL } else { Time::NEVER }
+    }
+
+    pub fn handle_sent(&mut self, now: Time) {
+        (self.last_sent, self.earned) = (now, false);
+    }
+}

@@ -1,0 +1,255 @@
+//! A connection's outbound flows: which sends next, and when one starts and finishes.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::endpoint::{Endpoint, Notice};
+use crate::flow::{FlowState, Outbound, Payload, Piece, Span, Table};
+use crate::ledger::Ledger;
+use crate::time::Time;
+use crate::wire::control::{Control, FlowClose};
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::{Codec, FlowId};
+use crate::wire::qos::{Priority, Qos};
+
+/// Past this backlog, a best-effort flow drops an old message for each new one.
+const CROWDED_BYTES: u64 = 32 << 20;
+/// How many frames a flow sends before the next of its priority gets a turn.
+const TURN_FRAMES: usize = 16;
+/// How long an empty reliable log keeps its memory.
+const IDLE_LOG: Duration = Duration::from_secs(5);
+
+type Notices = Vec<(ConnectionId, FlowId, Notice)>;
+
+pub struct Scheduler {
+    connection: ConnectionId,
+    backlog: u64,
+    ready_count: usize,
+    /// Urgent flows, the control stream, then the other priorities.
+    ready: [VecDeque<FlowId>; 5],
+    control: Box<Outbound>,
+    /// Flows that start once the control stream is confirmed up to a position.
+    starting: VecDeque<(u64, FlowId)>,
+    /// Reliable flows whose logs have memory to give back.
+    watched: Vec<FlowId>,
+}
+
+fn rank(flow: &Outbound) -> usize {
+    match flow.priority {
+        _ if flow.id == FlowId::CONTROL => 1,
+        Priority::Urgent => 0,
+        priority => priority as usize + 1,
+    }
+}
+
+impl Scheduler {
+    pub fn new(connection: ConnectionId) -> Scheduler {
+        let mut control = Outbound::new(FlowId::CONTROL, connection, Codec::Json, &Qos::reliable());
+        control.state = FlowState::Active;
+        Scheduler {
+            connection,
+            backlog: 0,
+            ready_count: 0,
+            ready: Default::default(),
+            control: Box::new(control),
+            starting: VecDeque::new(),
+            watched: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn backlog(&self) -> u64 {
+        self.backlog
+    }
+
+    #[inline]
+    pub fn has_ready(&self) -> bool {
+        self.ready_count > 0
+    }
+
+    pub fn control_positions(&self) -> (u64, u64) {
+        self.control.positions()
+    }
+
+    pub fn add(&mut self, flow: Outbound, endpoint: &mut Endpoint) {
+        self.backlog += flow.backlog();
+        endpoint.outbound.insert(flow.id.channel.slot(), flow);
+    }
+
+    pub fn remove(&mut self, id: FlowId, flows: &mut Table<Outbound>) -> Option<Outbound> {
+        let slot = id.channel.slot();
+        flows.get(slot).filter(|flow| (flow.id, flow.connection) == (id, self.connection))?;
+        let flow = flows.remove(slot)?;
+        self.backlog -= flow.backlog();
+        Some(flow)
+    }
+
+    pub fn push_control(&mut self, now: Time, message: Vec<u8>) -> u64 {
+        let payload = Payload::Shared(message.into());
+        // Control messages are not the application's, so they stay out of the ledger.
+        self.change(FlowId::CONTROL, &mut Table::sparse(), |control| {
+            control.push(now, now, &payload, false, &mut Ledger::default());
+        });
+        self.control.positions().1
+    }
+
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.backlog > CROWDED_BYTES
+    }
+
+    /// Changes one of this connection's flows, and schedules it if that leaves it a backlog.
+    #[inline]
+    pub fn change<R>(
+        &mut self,
+        id: FlowId,
+        flows: &mut Table<Outbound>,
+        change: impl FnOnce(&mut Outbound) -> R,
+    ) -> Option<R> {
+        let flow = find(self.connection, &mut self.control, flows, id)?;
+        let before = flow.backlog();
+        let result = change(flow);
+        let after = flow.backlog();
+        self.backlog = self.backlog + after - before;
+        if after > 0 && !flow.scheduled && flow.state == FlowState::Active {
+            flow.scheduled = true;
+            self.ready[rank(flow)].push_back(id);
+            self.ready_count += 1;
+        }
+        Some(result)
+    }
+
+    pub fn activate_at(&mut self, control_position: u64, flow: FlowId) {
+        self.starting.push_back((control_position, flow));
+    }
+
+    pub fn activate(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        flows: &mut Table<Outbound>,
+        notices: &mut Notices,
+    ) {
+        self.change(id, flows, |flow| flow.state = FlowState::Active);
+        self.note_progress(now, id, flows, notices);
+    }
+
+    pub fn finish(&mut self, now: Time, id: FlowId, close: FlowClose, endpoint: &mut Endpoint) {
+        self.change(id, &mut endpoint.outbound, |flow| {
+            flow.finish.get_or_insert_with(|| Box::new(close));
+        });
+        self.note_progress(now, id, &mut endpoint.outbound, &mut endpoint.notices);
+    }
+
+    pub fn handle_acknowledged(
+        &mut self,
+        now: Time,
+        (id, span): (FlowId, Span),
+        flows: &mut Table<Outbound>,
+        notices: &mut Notices,
+    ) {
+        let Some(flow) = find(self.connection, &mut self.control, flows, id) else { return };
+        let before = flow.backlog();
+        flow.handle_acknowledged(now, span);
+        self.backlog -= before - flow.backlog();
+        if !std::mem::replace(&mut flow.watched, true) {
+            self.watched.push(id);
+        }
+        if id != FlowId::CONTROL {
+            return self.note_progress(now, id, flows, notices);
+        }
+        while let Some(&(position, flow)) = self.starting.front()
+            && position <= self.control.positions().0
+        {
+            self.starting.pop_front();
+            self.activate(now, flow, flows, notices);
+        }
+    }
+
+    /// Hands pieces to `write`, highest priority first, for as long as it says there is room.
+    #[inline]
+    pub fn emit(
+        &mut self,
+        now: Time,
+        (flows, ledger, notices): (&mut Table<Outbound>, &mut Ledger, &mut Notices),
+        mut write: impl FnMut(FlowId, Codec, Piece) -> bool,
+    ) {
+        let mut has_room = true;
+        let mut control_ledger = Ledger::default();
+        while has_room && let Some(id) = self.ready.iter_mut().find_map(VecDeque::pop_front) {
+            self.ready_count -= 1;
+            let Some(flow) = find(self.connection, &mut self.control, flows, id) else { continue };
+            let ledger = if id == FlowId::CONTROL { &mut control_ledger } else { &mut *ledger };
+            let (before, codec) = (flow.backlog(), flow.codec);
+            flow.scheduled = (0..TURN_FRAMES).all(|_| {
+                !has_room || flow.emit(now, ledger, |piece| has_room = write(id, codec, piece))
+            }) && flow.backlog() > 0;
+            if flow.scheduled {
+                self.ready[rank(flow)].push_back(id);
+                self.ready_count += 1;
+            }
+            let after = flow.backlog();
+            self.backlog -= before - after;
+            if after < before && id != FlowId::CONTROL {
+                self.note_progress(now, id, flows, notices);
+            }
+        }
+    }
+
+    /// Frees idle logs. True while some are left to look at again.
+    pub fn sweep(&mut self, now: Time, flows: &mut Table<Outbound>) -> bool {
+        self.watched.retain(|&id| {
+            let Some(flow) = find(self.connection, &mut self.control, flows, id) else {
+                return false;
+            };
+            flow.watched = flow.backlog() > 0 || now.since(flow.progress().at) < IDLE_LOG;
+            // The control stream is idle for most of a connection's life, and there are many.
+            if !flow.watched || id == FlowId::CONTROL {
+                flow.trim();
+            }
+            flow.watched
+        });
+        self.ready.iter_mut().for_each(|ready| ready.shrink_to(ready.len().max(8) * 2));
+        self.is_watching()
+    }
+
+    #[inline]
+    pub fn is_watching(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
+    /// Tells the owner, and sends the FLOW_CLOSE of a finishing flow that has nothing left.
+    fn note_progress(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        flows: &mut Table<Outbound>,
+        notices: &mut Notices,
+    ) {
+        let Some(flow) = find(self.connection, &mut self.control, flows, id) else { return };
+        let drained = flow.backlog() == 0;
+        let mut notice = (self.connection, id, Notice::Progressed);
+        if let Some(mut close) = flow.finish.take_if(|_| drained) {
+            close.final_sequence = Some(flow.last_sequence());
+            self.remove(id, flows);
+            self.push_control(now, Control::FlowClose(*close).encode(id));
+            notice.2 = Notice::Finished;
+        }
+        if notices.last() != Some(&notice) {
+            notices.push(notice);
+        }
+    }
+}
+
+#[inline]
+fn find<'a>(
+    connection: ConnectionId,
+    control: &'a mut Outbound,
+    flows: &'a mut Table<Outbound>,
+    id: FlowId,
+) -> Option<&'a mut Outbound> {
+    if id == FlowId::CONTROL {
+        return Some(control);
+    }
+    flows.get_mut(id.channel.slot()).filter(|flow| (flow.id, flow.connection) == (id, connection))
+}

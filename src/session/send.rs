@@ -1,0 +1,292 @@
+//! A message's way out: into a datagram at once or by way of its flow's queue, then sealed.
+
+use zerocopy::IntoBytes;
+
+use super::flight::Cargo;
+use super::packer::Packer;
+use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, receive};
+use crate::flow::{Body, Outbound, Payload};
+use crate::net::Outbox;
+use crate::time::Time;
+use crate::wire::frame::{self, FlowId, Header, Kind, MAX_BODY_BYTES};
+use crate::wire::hello::ConnectionClose;
+use crate::wire::qos::Priority;
+use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
+
+impl Session {
+    /// Sends on one of this connection's flows. `origin` is on the local clock.
+    #[inline]
+    pub fn send(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        origin: Time,
+        payload: &Payload,
+        endpoint: &mut Endpoint,
+    ) {
+        self.needs_flush = true;
+        let bytes: &[u8] = payload;
+        if let Some(flow) = endpoint.outbound.get_mut(id.channel.slot())
+            && !flow.is_reliable()
+            && self.can_pack(now, flow, bytes.len())
+            && !flow.ttl.has_expired(origin, now)
+            && let Some(sequence) = flow.claim_sequence()
+        {
+            let header = Header::data(
+                id,
+                flow.codec,
+                sequence,
+                self.clock.earliest_hub(origin),
+                bytes.len(),
+            );
+            let lane =
+                if flow.priority == Priority::Urgent { &mut self.urgent } else { &mut self.paced };
+            lane.push(&mut endpoint.outbox, header, &[], bytes);
+            endpoint.ledger.sent += 1;
+            return;
+        }
+        let crowded = self.scheduler.is_crowded();
+        self.scheduler.change(id, &mut endpoint.outbound, |flow| {
+            flow.push(now, origin, payload, crowded, &mut endpoint.ledger);
+        });
+    }
+
+    /// Changes one of this connection's outbound flows in some other way than by a message.
+    pub fn change_outbound(
+        &mut self,
+        id: FlowId,
+        endpoint: &mut Endpoint,
+        change: impl FnOnce(&mut Outbound, &mut crate::ledger::Ledger),
+    ) {
+        self.needs_flush = true;
+        self.scheduler
+            .change(id, &mut endpoint.outbound, |flow| change(flow, &mut endpoint.ledger));
+    }
+
+    #[inline]
+    fn can_pack(&self, now: Time, flow: &Outbound, length: usize) -> bool {
+        let has_window = || {
+            self.paced.has_room(length) || self.paced.packed_bytes() < self.flight.allowance(now)
+        };
+        self.is_connected()
+            && length <= MAX_BODY_BYTES
+            && (flow.priority == Priority::Urgent || (!self.held_back && has_window()))
+    }
+
+    /// Runs the timers that are due, and seals whatever may be sent into the endpoint's outbox.
+    pub fn flush(&mut self, now: Time, endpoint: &mut Endpoint) {
+        self.liveness.handle_timeout(now);
+        if now >= self.next_sweep {
+            self.sweep(now, endpoint);
+        }
+        let probe = self.is_connected() && self.pack_paced(now, endpoint);
+        if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
+            self.next_sweep = now + SWEEP_INTERVAL;
+        }
+        let outbox = &mut endpoint.outbox;
+        self.pack_signals(now, outbox);
+        self.urgent.finish(outbox, (self.path, true), |_, datagram, _| {
+            self.sealer.seal(self.id, false, datagram);
+        });
+        self.paced.finish(outbox, (self.path, false), |index, datagram, is_last| {
+            self.flight.launch(now, (index, datagram.len()), probe && is_last, |ack_wanted| {
+                self.sealer.seal(self.id, ack_wanted, datagram)
+            });
+        });
+        self.send_challenge(now, outbox);
+        self.needs_flush = false;
+    }
+
+    /// When to call [`flush`](Session::flush) next, if nothing else happens.
+    pub fn deadline(&self) -> Time {
+        let mut deadline =
+            self.liveness.deadline().min(self.next_sweep).min(self.challenge_deadline());
+        if let Some(pulse) = &self.pulse {
+            deadline = deadline.min(pulse.deadline(&self.liveness));
+        }
+        if !self.is_connected() {
+            return deadline;
+        }
+        if self.held_back && !self.flight.is_full() {
+            deadline = deadline.min(self.flight.congestion.next_release().unwrap_or(Time::NEVER));
+        }
+        deadline
+            .min(self.flight.loss_deadline())
+            .min(self.flight.probe_deadline())
+            .min(self.credits.deadline())
+    }
+
+    /// Packs credit and queued data. True if the last datagram must ask for an ACK.
+    fn pack_paced(&mut self, now: Time, endpoint: &mut Endpoint) -> bool {
+        if now >= self.flight.loss_deadline() {
+            self.settle(now, endpoint, |flight, mut report| flight.detect_losses(now, &mut report));
+        }
+        // Credit ignores the window: it is tiny, and the other direction waits for it.
+        for id in self.credits.take_due(now) {
+            if let Some(flow) = receive::find(self.id, &mut self.control, &mut endpoint.inbound, id)
+            {
+                let credit = Credit::new(flow.credit_limit());
+                push_signal(
+                    &mut self.paced,
+                    &mut endpoint.outbox,
+                    Kind::FlowCredit,
+                    id,
+                    credit.as_bytes(),
+                );
+                self.flight.load(self.paced.datagram_index(), id, Cargo::Credit);
+            }
+        }
+        if self.scheduler.has_ready() {
+            self.pack_queued(now, endpoint);
+        }
+        self.held_back = self.scheduler.has_ready();
+        if self.held_back {
+            self.flight.congestion.handle_held_back();
+        }
+
+        let timed_out = now >= self.flight.probe_deadline();
+        if timed_out {
+            self.flight.count_probe();
+            self.settle(now, endpoint, |flight, mut report| flight.detect_losses(now, &mut report));
+        }
+        if timed_out || (self.held_back && !self.flight.awaits_ack()) {
+            self.paced.open(&mut endpoint.outbox);
+        }
+        timed_out || self.held_back
+    }
+
+    fn pack_queued(&mut self, now: Time, endpoint: &mut Endpoint) {
+        let allowance = self.flight.allowance(now);
+        if self.paced.packed_bytes() >= allowance {
+            return;
+        }
+        let Endpoint { outbound, ledger, notices, outbox, .. } = endpoint;
+        self.scheduler.emit(now, (outbound, ledger, notices), |id, codec, piece| {
+            let origin = self.clock.earliest_hub(piece.origin);
+            let data = |length| Header::data(id, codec, piece.sequence, origin, length);
+            let body_bytes = match piece.body {
+                Body::Whole(bytes) => {
+                    self.paced.push(outbox, data(bytes.len()), &[], bytes);
+                    bytes.len()
+                }
+                Body::Fragment(fragment, part) => {
+                    let header = data(size_of_val(&fragment) + part.len()).fragmented();
+                    self.paced.push(outbox, header, fragment.as_bytes(), part);
+                    part.len()
+                }
+                Body::Skip(skip) => {
+                    push_signal(&mut self.paced, outbox, Kind::FlowSkip, id, skip.as_bytes());
+                    size_of_val(&skip)
+                }
+            };
+            if let Some(span) = piece.span {
+                self.flight.load(self.paced.datagram_index(), id, Cargo::Data(span));
+            }
+            // The last datagram is filled, judging by the frame before, rather than sent half empty.
+            self.paced.packed_bytes() < allowance || self.paced.has_room(body_bytes)
+        });
+    }
+
+    /// Heartbeats, ACKs and the like. They share a datagram with data only on a clear link.
+    fn pack_signals(&mut self, now: Time, outbox: &mut Outbox) {
+        if self.state() == ConnectionState::Closing {
+            if let Some(reason) = self.liveness.poll_farewell(now) {
+                let json =
+                    serde_json::to_vec(&ConnectionClose { reason }).expect("it is a plain struct");
+                // What the other end has sent is acknowledged first, so that it is not left in doubt.
+                pack_ack(&mut self.urgent, outbox, now, &self.replay, self.asked_by);
+                push_signal(
+                    &mut self.urgent,
+                    outbox,
+                    Kind::ConnectionClose,
+                    FlowId::CONTROL,
+                    &json,
+                );
+            }
+            return;
+        }
+        let shares =
+            self.urgent.is_empty() && !self.paced.is_empty() && self.flight.congestion.is_clear();
+        let has_company = shares || !self.urgent.is_empty();
+        let lane = if shares { &mut self.paced } else { &mut self.urgent };
+        let mut push = |kind, body: &[u8]| push_signal(lane, outbox, kind, FlowId::CONTROL, body);
+
+        let mut has_heartbeat = false;
+        if let Some(pulse) = &mut self.pulse
+            && (now >= pulse.deadline(&self.liveness)
+                || ((has_company || self.ack_due) && pulse.is_nearly_due(now)))
+        {
+            pulse.handle_sent(now);
+            let heartbeat = Heartbeat {
+                client_nanos: now.nanos().into(),
+                round_trip_micros: (pulse.round_trip.as_micros() as u32).into(),
+                clock_offset_micros: (self.clock.offset_nanos() / 1000).into(),
+            };
+            push(Kind::Heartbeat, heartbeat.as_bytes());
+            has_heartbeat = true;
+        }
+        if let Some(client_nanos) = self.heartbeat_to_answer.take() {
+            let reply =
+                HeartbeatReply { client_nanos: client_nanos.into(), hub_nanos: now.nanos().into() };
+            push(Kind::HeartbeatReply, reply.as_bytes());
+            has_heartbeat = true;
+        }
+        if let Some(token) = self.challenge_to_answer.take() {
+            push(Kind::PathResponse, &token);
+        }
+        if std::mem::take(&mut self.ack_due)
+            || (has_heartbeat && self.replay.end() > self.acknowledged_end)
+        {
+            self.acknowledged_end = self.replay.end();
+            pack_ack(lane, outbox, now, &self.replay, self.asked_by);
+        }
+    }
+
+    fn challenge_deadline(&self) -> Time {
+        let recovering = self.state() == ConnectionState::Recovering;
+        let challenge = self.challenge.as_ref();
+        challenge.map_or(Time::NEVER, |challenge| {
+            challenge.deadline(recovering && challenge.path == self.path)
+        })
+    }
+
+    #[inline]
+    fn send_challenge(&mut self, now: Time, outbox: &mut Outbox) {
+        if now >= self.challenge_deadline()
+            && let Some(challenge) = &mut self.challenge
+        {
+            challenge.handle_sent(now);
+            push_signal(
+                &mut self.urgent,
+                outbox,
+                Kind::PathChallenge,
+                FlowId::CONTROL,
+                &challenge.token,
+            );
+            self.urgent.finish(outbox, (challenge.path, true), |_, datagram, _| {
+                self.sealer.seal(self.id, false, datagram);
+            });
+        }
+    }
+}
+
+fn push_signal(lane: &mut Packer, outbox: &mut Outbox, kind: Kind, flow: FlowId, body: &[u8]) {
+    lane.push(outbox, frame::Header::signal(kind, flow, body.len()), &[], body);
+}
+
+fn pack_ack(
+    lane: &mut Packer,
+    outbox: &mut Outbox,
+    now: Time,
+    replay: &super::ReplayWindow,
+    (asked_by, asked_at): (u64, Time),
+) {
+    let Some(newest) = replay.end().checked_sub(1) else { return };
+    let delay_micros = u32::try_from(now.since(asked_at).as_micros()).unwrap_or(u32::MAX);
+    let ack =
+        Ack { newest: newest.into(), asked_by: asked_by.into(), delay_micros: delay_micros.into() };
+    let runs: smallvec::SmallVec<[AckRun; 64]> = replay.ack_runs().collect();
+    let header =
+        Header::signal(Kind::Ack, FlowId::CONTROL, size_of_val(&ack) + runs.as_bytes().len());
+    lane.push(outbox, header, ack.as_bytes(), runs.as_bytes());
+}

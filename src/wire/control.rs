@@ -1,0 +1,343 @@
+//! Control messages: a short binary head, so that a shard can act without parsing, then JSON.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use zerocopy::network_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::frame::{ChannelId, Codec, FlowId};
+use super::qos::{Qos, Schema, Want};
+
+/// The largest control message that the hub takes from a client.
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// The longest timeout of an Operation.
+pub const MAX_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Head {
+    kind: u8,
+    channel: U32,
+    epoch: U16,
+}
+
+macro_rules! control_messages {
+    ($($variant:ident($body:ty) = $code:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Kind {
+            $($variant = $code,)*
+        }
+
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Control {
+            $($variant($body),)*
+        }
+
+        impl Control {
+            /// The type and flow of a message, or `None` if it is cut short or of an unknown type.
+            pub fn peek(message: &[u8]) -> Option<(Kind, FlowId)> {
+                let (head, _) = Head::ref_from_prefix(message).ok()?;
+                let kind = match head.kind { $($code => Kind::$variant,)* _ => return None };
+                Some((kind, FlowId { channel: ChannelId(head.channel.get()), epoch: head.epoch.get() }))
+            }
+
+            pub fn parse(message: &[u8]) -> Option<(FlowId, Control)> {
+                let (kind, flow) = Control::peek(message)?;
+                let json = &message[size_of::<Head>()..];
+                let control = match kind {
+                    $(Kind::$variant => Control::$variant(serde_json::from_slice(json).ok()?),)*
+                };
+                Some((flow, control))
+            }
+
+            /// `flow` is [`FlowId::CONTROL`] for a message that concerns no flow.
+            pub fn encode(&self, flow: FlowId) -> Vec<u8> {
+                let kind = match self { $(Control::$variant(_) => $code,)* };
+                let head = Head { kind, channel: flow.channel.0.into(), epoch: flow.epoch.into() };
+                let mut message = head.as_bytes().to_vec();
+                match self { $(Control::$variant(body) => serde_json::to_writer(&mut message, body),)* }
+                    .expect("control bodies have only string keys");
+                message
+            }
+        }
+    };
+}
+
+control_messages! {
+    SubscribeRequest(SubscribeRequest) = 0x10,
+    SubscribeResponse(SubscribeResponse) = 0x11,
+    SubscribeAck(Empty) = 0x12,
+    PublishRequest(PublishRequest) = 0x13,
+    PublishResponse(PublishResponse) = 0x14,
+    PublishAck(Empty) = 0x15,
+    FlowClose(FlowClose) = 0x16,
+    Withdraw(Withdraw) = 0x17,
+    Audience(Audience) = 0x18,
+    OperationRequest(OperationRequest) = 0x20,
+    OperationResponse(OperationResponse) = 0x21,
+    OperationError(OperationError) = 0x22,
+    ServeRequest(ServeRequest) = 0x23,
+    ServeResponse(ServeResponse) = 0x24,
+}
+
+/// A client's number for a publication, subscription, service or call of its own.
+pub type RequestId = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Empty {}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SubscribeRequest {
+    pub request: RequestId,
+    /// A name or a pattern.
+    pub name: String,
+    #[serde(default)]
+    pub qos: Want,
+    /// Refuse, and keep no standing interest, if no such flow exists now.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub must_exist: bool,
+}
+
+/// With neither `flow` nor `refusal`: the interest stands, and flows will be offered.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SubscribeResponse {
+    pub request: RequestId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow: Option<FlowOffer>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
+    /// The refusal is of this one flow, and the interest still stands.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refused_flow: Option<Arc<str>>,
+}
+
+/// A flow as its publisher describes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FlowOffer {
+    pub name: Arc<str>,
+    pub qos: Qos,
+    #[serde(default)]
+    pub codec: Codec,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema: Option<Arc<Schema>>,
+    /// From the hub only: the identity that publishes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub publisher: Option<Arc<str>>,
+    /// From the hub only: of two flows with one name, the later has the higher number.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub generation: u64,
+}
+
+/// How hard a publisher insists on a name that another holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Claim {
+    #[default]
+    Normal,
+    /// An automatic reconnect, which displaces no one else.
+    Restore,
+    /// An explicit, logged takeover.
+    Take,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PublishRequest {
+    /// From the hub: the subscription that the flow matches.
+    pub request: RequestId,
+    pub flow: FlowOffer,
+    #[serde(default)]
+    pub claim: Claim,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PublishResponse {
+    pub request: RequestId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Qos>,
+    /// What the hub reduced, and why.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<String>,
+    #[serde(skip_serializing_if = "is_false")]
+    pub subscribed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
+}
+
+/// Ends a standing interest or a service.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Withdraw {
+    pub request: RequestId,
+}
+
+/// Tells a publisher that its first subscriber has come, or its last has gone.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Audience {
+    pub subscribed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum CloseReason {
+    Normal,
+    Unsubscribe,
+    PublisherStopped,
+    QosNotAcceptable,
+    FlowExpired,
+    SessionDegraded,
+    RateLimited,
+    PayloadSchemaChanged,
+    #[serde(other)]
+    InternalError,
+}
+
+/// What lay behind a [`CloseReason`], where the other end acts on the difference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CloseCause {
+    /// Another publisher has the name now.
+    TakenOver,
+    /// The publisher's connection ended, or was replaced, with the flow still open.
+    ConnectionLost,
+    HubShutdown,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowClose {
+    pub reason: CloseReason,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<Arc<str>>,
+    /// From a Pub, the last sequence sent. From a Sub, the last received in order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub final_sequence: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<CloseCause>,
+}
+
+impl FlowClose {
+    pub fn new(reason: CloseReason) -> FlowClose {
+        FlowClose { reason, message: None, final_sequence: None, cause: None }
+    }
+
+    pub fn because(self, cause: CloseCause) -> FlowClose {
+        FlowClose { cause: Some(cause), ..self }
+    }
+
+    pub fn saying(self, message: impl Into<Arc<str>>) -> FlowClose {
+        FlowClose { message: Some(message.into()), ..self }
+    }
+
+    /// Whether the publisher itself ended the flow, after all that it had published.
+    pub fn is_orderly(&self) -> bool {
+        use CloseReason::*;
+        self.cause.is_none() && matches!(self.reason, Normal | PublisherStopped | Unsubscribe)
+    }
+}
+
+impl std::fmt::Display for FlowClose {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.reason.serialize(&mut *formatter)?;
+        self.message.iter().try_for_each(|message| write!(formatter, " ({message})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[non_exhaustive]
+pub enum RefusalCode {
+    UnknownIdentity,
+    Revoked,
+    /// No protocol version or cipher in common.
+    Incompatible,
+    /// The role does not allow it.
+    Forbidden,
+    /// A name, pattern, QoS or schema that is not well formed.
+    Invalid,
+    NameHeld,
+    NoSuchFlow,
+    QosNotAcceptable,
+    SchemaMismatch,
+    LimitReached,
+    ShuttingDown,
+    NoSuchOperation,
+    /// The Operation's server went away before it replied.
+    TargetGone,
+    Timeout,
+    /// The Operation ran and reported an error.
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+/// A no, with a code to act on and a sentence to show.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub code: RefusalCode,
+    #[serde(default)]
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn new(code: RefusalCode, message: impl ToString) -> Refusal {
+        Refusal { code, message: message.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OperationRequest {
+    pub request: RequestId,
+    pub operation: String,
+    #[serde(default)]
+    pub params: Value,
+    pub timeout_ms: u64,
+    /// The earliest hub time that the call can have had. The timeout counts from it.
+    pub origin_us: i64,
+    /// From the hub only: the identity that calls.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OperationResponse {
+    pub request: RequestId,
+    pub operation: String,
+    #[serde(default)]
+    pub result: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OperationError {
+    pub request: RequestId,
+    pub operation: String,
+    pub error: Refusal,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServeRequest {
+    pub request: RequestId,
+    pub operation: String,
+    #[serde(default)]
+    pub claim: Claim,
+}
+
+/// Also sent later, with a refusal, if another client takes the name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServeResponse {
+    pub request: RequestId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
+}
+
+fn is_false(value: &bool) -> bool {
+    !value
+}
+
+fn is_zero(value: &u64) -> bool {
+    *value == 0
+}

@@ -1,0 +1,116 @@
+//! The clear header that starts every datagram.
+
+use zerocopy::network_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::net::MAX_DATAGRAM_BYTES;
+
+pub const VERSION: u8 = 1;
+pub const HEADER_BYTES: usize = size_of::<Header>();
+pub const TAG_BYTES: usize = 16;
+/// Room for frames in a sealed datagram.
+pub const MAX_FRAMES_BYTES: usize = MAX_DATAGRAM_BYTES - HEADER_BYTES - TAG_BYTES;
+/// Where the byte that names the connection's shard lies, for the kernel to steer by.
+pub const SHARD_OFFSET: usize = std::mem::offset_of!(Header, connection);
+
+const KIND_MASK: u8 = 0x0f;
+const ACK_WANTED: u8 = 0x40;
+const KEY_PHASE: u8 = 0x80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Sealed = 0,
+    Hello = 1,
+    Welcome = 2,
+    /// The hub is busy: repeat the hello with this cookie.
+    Cookie = 3,
+    /// The hello was not made for this hub's key.
+    WrongHub = 4,
+}
+
+/// Names a connection. The top byte is its shard and the rest is its slot there.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+pub struct ConnectionId(pub u32);
+
+impl ConnectionId {
+    pub fn new(shard: usize, slot: u32) -> ConnectionId {
+        ConnectionId((shard as u32) << 24 | slot)
+    }
+
+    pub fn shard(self) -> usize {
+        (self.0 >> 24) as usize
+    }
+
+    pub fn slot(self) -> u32 {
+        self.0 & 0x00ff_ffff
+    }
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Header {
+    version: u8,
+    flags: u8,
+    connection: U32,
+    counter: U32,
+}
+
+const _: () = assert!(HEADER_BYTES == 10);
+
+impl Header {
+    #[inline]
+    pub fn sealed(id: ConnectionId, counter: u64, key_phase: bool, ack_wanted: bool) -> Header {
+        Header {
+            version: VERSION,
+            flags: u8::from(key_phase) * KEY_PHASE + u8::from(ack_wanted) * ACK_WANTED,
+            connection: id.0.into(),
+            counter: (counter as u32).into(),
+        }
+    }
+
+    /// There is no connection yet, so the client's number for its attempt takes the id's place.
+    pub fn handshake(kind: Kind, attempt: u32) -> Header {
+        Header {
+            version: VERSION,
+            flags: kind as u8,
+            connection: attempt.into(),
+            counter: 0.into(),
+        }
+    }
+
+    /// Checks size, version and type.
+    #[inline]
+    pub fn parse(datagram: &[u8]) -> Option<(Kind, &Header)> {
+        let (header, _) = Header::ref_from_prefix(datagram).ok()?;
+        if header.version != VERSION || datagram.len() > MAX_DATAGRAM_BYTES {
+            return None;
+        }
+        let kind = match header.flags & KIND_MASK {
+            0 if datagram.len() >= HEADER_BYTES + TAG_BYTES => Kind::Sealed,
+            1 => Kind::Hello,
+            2 => Kind::Welcome,
+            3 => Kind::Cookie,
+            4 => Kind::WrongHub,
+            _ => return None,
+        };
+        Some((kind, header))
+    }
+
+    pub fn connection(&self) -> ConnectionId {
+        ConnectionId(self.connection.get())
+    }
+
+    pub fn attempt(&self) -> u32 {
+        self.connection.get()
+    }
+
+    pub fn counter_low(&self) -> u32 {
+        self.counter.get()
+    }
+
+    pub fn ack_wanted(&self) -> bool {
+        self.flags & ACK_WANTED != 0
+    }
+}

@@ -1,0 +1,225 @@
+//! Frames: what a sealed datagram holds, back to back.
+
+use serde::{Deserialize, Serialize};
+use zerocopy::network_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::datagram::MAX_FRAMES_BYTES;
+use super::expand;
+use crate::time::Time;
+
+pub const HEADER_BYTES: usize = size_of::<Header>();
+/// The largest message that travels in one frame.
+pub const MAX_BODY_BYTES: usize = MAX_FRAMES_BYTES - HEADER_BYTES;
+/// The size of every fragment of a larger message but its last.
+pub const FRAGMENT_BYTES: usize = MAX_BODY_BYTES - size_of::<Fragment>();
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+const PADDING: u8 = 0;
+const FRAGMENT_FLAG: u8 = 0x80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    FlowData = 1,
+    FlowSkip = 2,
+    FlowCredit = 3,
+    Ack = 4,
+    Heartbeat = 5,
+    HeartbeatReply = 6,
+    PathChallenge = 7,
+    PathResponse = 8,
+    ConnectionClose = 9,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Codec {
+    #[default]
+    Binary = 0,
+    Json = 1,
+}
+
+/// Names a FlowContext: the top byte is the shard, the next bit the direction, the rest a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ChannelId(pub u32);
+
+impl ChannelId {
+    /// Each connection's control stream.
+    pub const CONTROL: ChannelId = ChannelId(0);
+    const TO_CLIENT: u32 = 1 << 23;
+
+    pub fn to_hub(shard: usize, slot: u32) -> ChannelId {
+        ChannelId((shard as u32) << 24 | slot)
+    }
+
+    pub fn to_client(shard: usize, slot: u32) -> ChannelId {
+        ChannelId((shard as u32) << 24 | Self::TO_CLIENT | slot)
+    }
+
+    pub fn shard(self) -> usize {
+        (self.0 >> 24) as usize
+    }
+
+    pub fn slot(self) -> u32 {
+        self.0 & (Self::TO_CLIENT - 1)
+    }
+
+    pub fn is_to_client(self) -> bool {
+        self.0 & Self::TO_CLIENT != 0
+    }
+}
+
+/// One use of a channel. The epoch rises each time that the hub hands the channel out again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FlowId {
+    pub channel: ChannelId,
+    pub epoch: u16,
+}
+
+impl FlowId {
+    /// The control stream, and the mark of whatever belongs to no flow.
+    pub const CONTROL: FlowId = FlowId { channel: ChannelId::CONTROL, epoch: 0 };
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Header {
+    kind: u8,
+    codec: u8,
+    length: U16,
+    channel: U32,
+    epoch: U16,
+    sequence: U32,
+    origin_high: U16,
+    origin_low: U32,
+}
+
+const _: () = assert!(HEADER_BYTES == 20);
+
+impl Header {
+    /// Any frame but FLOW_DATA: sequence and origin time are zero.
+    #[inline]
+    pub fn signal(kind: Kind, flow: FlowId, length: usize) -> Header {
+        Header {
+            kind: kind as u8,
+            length: (length as u16).into(),
+            channel: flow.channel.0.into(),
+            epoch: flow.epoch.into(),
+            ..Header::new_zeroed()
+        }
+    }
+
+    /// `origin` is on the hub's clock.
+    #[inline]
+    pub fn data(flow: FlowId, codec: Codec, sequence: u64, origin: Time, length: usize) -> Header {
+        let micros = origin.micros();
+        Header {
+            codec: codec as u8,
+            sequence: (sequence as u32).into(),
+            origin_high: ((micros >> 32) as u16).into(),
+            origin_low: (micros as u32).into(),
+            ..Header::signal(Kind::FlowData, flow, length)
+        }
+    }
+
+    /// Marks the body as a [`Fragment`] followed by part of a message.
+    pub fn fragmented(self) -> Header {
+        Header { codec: self.codec | FRAGMENT_FLAG, ..self }
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Option<Kind> {
+        Some(match self.kind {
+            1 => Kind::FlowData,
+            2 => Kind::FlowSkip,
+            3 => Kind::FlowCredit,
+            4 => Kind::Ack,
+            5 => Kind::Heartbeat,
+            6 => Kind::HeartbeatReply,
+            7 => Kind::PathChallenge,
+            8 => Kind::PathResponse,
+            9 => Kind::ConnectionClose,
+            _ => return None,
+        })
+    }
+
+    #[inline]
+    pub fn flow(&self) -> FlowId {
+        FlowId { channel: ChannelId(self.channel.get()), epoch: self.epoch.get() }
+    }
+
+    #[inline]
+    pub fn has_codec(&self, codec: Codec) -> bool {
+        self.codec & !FRAGMENT_FLAG == codec as u8
+    }
+
+    #[inline]
+    pub fn is_fragment(&self) -> bool {
+        self.codec & FRAGMENT_FLAG != 0
+    }
+
+    /// Zero, which no message has, if it would lie before the start.
+    #[inline]
+    pub fn sequence(&self, expected: u64) -> u64 {
+        expand(self.sequence.get().into(), 32, expected as i64).max(0) as u64
+    }
+
+    #[inline]
+    pub fn origin(&self, hub_now: Time) -> Time {
+        let low = u64::from(self.origin_high.get()) << 32 | u64::from(self.origin_low.get());
+        Time::from_micros(expand(low, 48, hub_now.micros()))
+    }
+}
+
+/// Starts the body of a fragment.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Fragment {
+    pub message_bytes: U32,
+    pub offset: U32,
+}
+
+impl Fragment {
+    /// Checks that the fragment lies on the grid and has the length of its place.
+    pub fn parse(body: &[u8]) -> Option<(&Fragment, &[u8])> {
+        let (fragment, part) = Fragment::ref_from_prefix(body).ok()?;
+        let (total, offset) =
+            (fragment.message_bytes.get() as usize, fragment.offset.get() as usize);
+        let fits = total > MAX_BODY_BYTES
+            && offset < total
+            && offset.is_multiple_of(FRAGMENT_BYTES)
+            && part.len() == FRAGMENT_BYTES.min(total - offset);
+        fits.then_some((fragment, part))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    pub header: &'a Header,
+    pub body: &'a [u8],
+}
+
+/// A frame ran past the end of its datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Truncated;
+
+/// The frames of an opened datagram. A zero byte in place of a frame starts padding.
+pub struct Frames<'a>(pub &'a [u8]);
+
+impl<'a> Iterator for Frames<'a> {
+    type Item = Result<Frame<'a>, Truncated>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let bytes = std::mem::take(&mut self.0);
+        if *bytes.first()? == PADDING {
+            return None;
+        }
+        let frame = Header::ref_from_prefix(bytes).ok().and_then(|(header, rest)| {
+            let (body, rest) = rest.split_at_checked(header.length.get().into())?;
+            self.0 = rest;
+            Some(Frame { header, body })
+        });
+        Some(frame.ok_or(Truncated))
+    }
+}

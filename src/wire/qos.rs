@@ -1,0 +1,251 @@
+//! Quality of service and schemas, as they are asked for and granted.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::frame::MAX_MESSAGE_BYTES;
+
+/// The most definition bytes in a [`Schema`].
+pub const MAX_SCHEMA_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Class {
+    /// Moves a machine: only an operator may publish it, and it changes hands with care.
+    Command,
+    Telemetry,
+    Reliable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reliability {
+    BestEffort,
+    Reliable,
+}
+
+/// The order in which a connection sends what is waiting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    /// For commands alone. It does not wait for the congestion window.
+    Urgent,
+    High,
+    Normal,
+    Low,
+}
+
+/// What a publisher asks for, and what the hub grants. Start from a class and adjust it:
+///
+/// ```
+/// # use flowhub::Qos;
+/// let qos = Qos::telemetry().ttl(std::time::Duration::from_millis(100)).max_rate(50.0);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Qos {
+    pub class: Class,
+    pub reliability: Reliability,
+    /// How long after its publish call a message may still be delivered.
+    #[serde(rename = "ttl_us", default, with = "micros", skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_rate_hz: Option<f64>,
+    /// How many messages may go back to back in spite of the rate.
+    pub burst: u32,
+    pub priority: Priority,
+    /// The silence after which a subscriber is told.
+    #[serde(rename = "deadline_us", default, with = "micros")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Duration>,
+    pub max_message_bytes: u32,
+    /// Whether a new subscriber first gets the last message.
+    #[serde(default)]
+    pub latched: bool,
+    /// How long the grant lasts.
+    #[serde(rename = "lifetime_us", default, with = "micros")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lifetime: Option<Duration>,
+}
+
+impl Qos {
+    /// Best-effort and urgent, with a TTL of 200 ms and a deadline of 250 ms.
+    pub const fn command() -> Qos {
+        Qos {
+            class: Class::Command,
+            ttl: Some(Duration::from_millis(200)),
+            max_rate_hz: Some(2000.0),
+            priority: Priority::Urgent,
+            deadline: Some(Duration::from_millis(250)),
+            max_message_bytes: 64 << 10,
+            ..Qos::telemetry()
+        }
+    }
+
+    /// Best-effort, with a TTL of one second.
+    pub const fn telemetry() -> Qos {
+        Qos {
+            class: Class::Telemetry,
+            reliability: Reliability::BestEffort,
+            ttl: Some(Duration::from_secs(1)),
+            ..Qos::reliable()
+        }
+    }
+
+    /// In order and exactly once, or with an explicit gap. No TTL.
+    pub const fn reliable() -> Qos {
+        Qos {
+            class: Class::Reliable,
+            reliability: Reliability::Reliable,
+            ttl: None,
+            max_rate_hz: None,
+            burst: 256,
+            priority: Priority::Normal,
+            deadline: None,
+            max_message_bytes: MAX_MESSAGE_BYTES as u32,
+            latched: false,
+            lifetime: None,
+        }
+    }
+
+    pub const fn ttl(self, ttl: Duration) -> Qos {
+        Qos { ttl: Some(ttl), ..self }
+    }
+
+    pub const fn max_rate(self, hertz: f64) -> Qos {
+        Qos { max_rate_hz: Some(hertz), ..self }
+    }
+
+    pub const fn burst(self, burst: u32) -> Qos {
+        Qos { burst, ..self }
+    }
+
+    pub const fn priority(self, priority: Priority) -> Qos {
+        Qos { priority, ..self }
+    }
+
+    pub const fn deadline(self, deadline: Duration) -> Qos {
+        Qos { deadline: Some(deadline), ..self }
+    }
+
+    pub const fn max_message_bytes(self, max_message_bytes: u32) -> Qos {
+        Qos { max_message_bytes, ..self }
+    }
+
+    pub const fn latched(self) -> Qos {
+        Qos { latched: true, ..self }
+    }
+
+    pub const fn lifetime(self, lifetime: Duration) -> Qos {
+        Qos { lifetime: Some(lifetime), ..self }
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        self.reliability == Reliability::Reliable
+    }
+
+    /// Says what makes this impossible to honour, if anything does.
+    pub fn check(&self) -> Result<(), &'static str> {
+        check_rate_and_ttl(self.max_rate_hz, self.ttl)?;
+        if self.burst == 0 {
+            Err("the burst must be at least 1")
+        } else if [self.deadline, self.lifetime].into_iter().flatten().any(is_too_short) {
+            Err("a deadline or lifetime must be at least 1 ms")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// What a subscriber asks of each flow. Whatever is left out is inherited from the publisher.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Want {
+    /// Accept only flows of this class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<Class>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reliability: Option<Reliability>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_rate_hz: Option<f64>,
+    #[serde(rename = "ttl_us", with = "micros", skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<Duration>,
+    /// Accept only flows whose schema has this name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<String>,
+}
+
+impl Want {
+    pub fn check(&self) -> Result<(), &'static str> {
+        check_rate_and_ttl(self.max_rate_hz, self.ttl)
+    }
+}
+
+fn check_rate_and_ttl(rate_hz: Option<f64>, ttl: Option<Duration>) -> Result<(), &'static str> {
+    if rate_hz.is_some_and(|rate| !(1e-6..=1e9).contains(&rate)) {
+        Err("the rate must be between 0.000001 and 1,000,000,000 Hz")
+    } else if ttl.is_some_and(is_too_short) {
+        Err("the TTL must be at least 1 ms")
+    } else {
+        Ok(())
+    }
+}
+
+fn is_too_short(duration: Duration) -> bool {
+    duration < Duration::from_millis(1)
+}
+
+/// Describes a flow's payloads. It travels in negotiation only, and the hub never interprets it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Schema {
+    /// Such as `geometry_msgs/msg/Twist`.
+    pub name: String,
+    /// How payloads are encoded, such as `cdr` or `json`.
+    pub encoding: String,
+    /// The language of `definition`, such as `ros2msg` or `jsonschema`.
+    pub definition_encoding: String,
+    #[serde(with = "base64_text")]
+    pub definition: Vec<u8>,
+}
+
+impl Schema {
+    pub fn check(&self) -> Result<(), &'static str> {
+        let labels = [&self.name, &self.encoding, &self.definition_encoding];
+        if self.definition.len() > MAX_SCHEMA_BYTES {
+            Err("a schema's definition may have at most 64 KiB")
+        } else if labels.iter().any(|label| label.len() > 255) {
+            Err("a schema's name and encodings may have at most 255 bytes each")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+mod micros {
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(value: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
+        value.map(|duration| u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+        Ok(Option::deserialize(from)?.map(Duration::from_micros))
+    }
+}
+
+mod base64_text {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
+        BASE64_STANDARD.decode(String::deserialize(from)?).map_err(serde::de::Error::custom)
+    }
+}
