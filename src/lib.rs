@@ -5,6 +5,8 @@ pub mod cli;
 #[cfg(feature = "hub")]
 pub mod engine;
 pub mod flow;
+#[cfg(feature = "hub")]
+pub mod hub;
 pub mod identity;
 pub mod ledger;
 pub mod net;

@@ -1,0 +1,210 @@
+//! Answers hellos: a cookie under load, a refusal with its reason, or a welcome.
+
+use std::collections::HashSet;
+
+use ring::hmac;
+use zerocopy::IntoBytes;
+
+use super::{Client, Directory, check_limit};
+use crate::hub::message::{Acceptance, Command, ConnectionKey};
+use crate::identity::{self, Enrollment, PublicKey, SecretKey};
+use crate::ledger::DropReason;
+use crate::net::Path;
+use crate::session::handshake::{Cookie, Envelope, Responder};
+use crate::time::Time;
+use crate::wire::control::{Refusal, RefusalCode};
+use crate::wire::datagram::{ConnectionId, Header, Kind, VERSION};
+use crate::wire::hello::{Answer, Cipher, Hello, Welcome};
+
+/// A cookie is good for this period and the next.
+const COOKIE_PERIOD_NANOS: i64 = 30_000_000_000;
+
+pub struct Gate {
+    secret: SecretKey,
+    cookie_key: hmac::Key,
+    /// The ephemeral keys of the handshakes that have been answered and have not taken effect.
+    pending: HashSet<[u8; 32]>,
+}
+
+/// A hello that has been opened, and waits for the registry's word on its key.
+pub struct Knock {
+    shard: usize,
+    path: Path,
+    ephemeral: [u8; 32],
+    responder: Responder,
+}
+
+impl Knock {
+    pub fn client_key(&self) -> PublicKey {
+        self.responder.client_key
+    }
+}
+
+impl Gate {
+    pub fn new(secret: SecretKey) -> Gate {
+        let cookie_key = hmac::Key::generate(hmac::HMAC_SHA256, &ring::rand::SystemRandom::new());
+        let cookie_key = cookie_key.expect("the kernel gives random bytes");
+        Gate { secret, cookie_key, pending: HashSet::new() }
+    }
+
+    pub fn pending(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn settle(&mut self, ephemeral: &[u8; 32]) {
+        self.pending.remove(ephemeral);
+    }
+
+    /// Only one who receives at `path` can learn it, and it is good for one hello.
+    fn cookie(&self, period: i64, path: Path, envelope: &Envelope) -> Cookie {
+        let message =
+            [format!("{period} {} ", path.remote).as_bytes(), envelope.ephemeral].concat();
+        *hmac::sign(&self.cookie_key, &message)
+            .as_ref()
+            .first_chunk()
+            .expect("SHA-256 gives 32 bytes")
+    }
+}
+
+impl Directory {
+    /// Opens a hello that came in on `shard`. `busy` says that hellos are queueing up, so that the
+    /// costly part is done only for addresses that have shown themselves real.
+    pub fn handle_hello(
+        &mut self,
+        now: Time,
+        (shard, path): (usize, Path),
+        datagram: &[u8],
+        busy: bool,
+    ) -> Option<Knock> {
+        let envelope = Envelope::parse(datagram)?;
+        let head = |kind| Header::handshake(kind, envelope.attempt);
+        if self.gate.pending.contains(envelope.ephemeral) {
+            self.drops.add(DropReason::Replayed, 1);
+            return None;
+        }
+        if busy || self.gate.pending() >= self.settings.limits.pending_handshakes / 2 {
+            let period = now.nanos() / COOKIE_PERIOD_NANOS;
+            let [current, last] =
+                [period, period - 1].map(|period| self.gate.cookie(period, path, &envelope));
+            if ![current, last].contains(envelope.cookie) {
+                self.command(
+                    shard,
+                    Command::Transmit(path, [head(Kind::Cookie).as_bytes(), &current].concat()),
+                );
+                self.drops.add(DropReason::HandshakeOverload, 1);
+                return None;
+            }
+        }
+        let Some(responder) = Responder::open(&self.gate.secret, &envelope) else {
+            self.command(shard, Command::Transmit(path, head(Kind::WrongHub).as_bytes().to_vec()));
+            self.drops.add(DropReason::Unauthentic, 1);
+            return None;
+        };
+        Some(Knock { shard, path, ephemeral: *envelope.ephemeral, responder })
+    }
+
+    /// Answers a hello, given what the registry knows of its key.
+    pub fn admit(&mut self, now: Time, mut knock: Knock, enrollment: Option<Enrollment>) {
+        if self.gate.pending.contains(&knock.ephemeral) {
+            return self.drops.add(DropReason::Replayed, 1);
+        }
+        if self.gate.pending() >= self.settings.limits.pending_handshakes {
+            return self.drops.add(DropReason::HandshakeOverload, 1);
+        }
+        let answer = match self.screen(&knock.responder.hello, enrollment) {
+            Ok(_) if self.is_still_connected(&knock) => Answer::StillConnected {},
+            Ok((enrollment, cipher)) => return self.welcome(now, knock, enrollment, cipher),
+            Err(refusal) => {
+                self.drops.add(DropReason::HandshakeRefused, 1);
+                Answer::Refused(refusal)
+            }
+        };
+        if let Some(datagram) = knock.responder.answer(&answer) {
+            self.command(knock.shard, Command::Transmit(knock.path, datagram));
+        }
+    }
+
+    /// The refusals leave out the name that was sent, so that they stay shorter than a hello.
+    fn screen(
+        &self,
+        hello: &Hello,
+        enrollment: Option<Enrollment>,
+    ) -> Result<(Enrollment, Cipher), Refusal> {
+        let Some(enrollment) = enrollment else {
+            let message = "the hub does not know this credential; make one with `flowhub enroll`";
+            return Err(Refusal::new(RefusalCode::UnknownIdentity, message));
+        };
+        if enrollment.revoked {
+            let message = "this credential was revoked; make a new one with `flowhub enroll`";
+            return Err(Refusal::new(RefusalCode::Revoked, message));
+        }
+        if identity::check_name(&hello.name).is_err()
+            || !identity::name_matches(&enrollment.name, &hello.name)
+        {
+            let message = format!("this credential is for the name {}", enrollment.name);
+            return Err(Refusal::new(RefusalCode::Forbidden, message));
+        }
+        let cipher = hello.ciphers.iter().copied().find(|&cipher| cipher != Cipher::Unknown);
+        let Some(cipher) = cipher.filter(|_| hello.versions.contains(&VERSION.into())) else {
+            let message = format!(
+                "the hub speaks version {VERSION} with AES-GCM or ChaCha20; upgrade the older end"
+            );
+            return Err(Refusal::new(RefusalCode::Incompatible, message));
+        };
+        self.refuse_if_draining()?;
+        check_limit(self.clients.len(), self.settings.limits.connections, "connections")?;
+        Ok((enrollment, cipher))
+    }
+
+    fn is_still_connected(&self, knock: &Knock) -> bool {
+        let hello = &knock.responder.hello;
+        let Some(id) = hello.previous else { return false };
+        let mut same_id = self
+            .clients
+            .range(ConnectionKey { id, epoch: 0 }..=ConnectionKey { id, epoch: u16::MAX });
+        same_id.any(|(_, client)| {
+            (client.key, client.instance) == (knock.client_key(), hello.instance)
+                && client.ephemeral.is_none()
+                && !client.closing
+        })
+    }
+
+    fn welcome(&mut self, now: Time, mut knock: Knock, enrollment: Enrollment, cipher: Cipher) {
+        let least_loaded =
+            self.shards.iter_mut().enumerate().min_by_key(|(_, slots)| slots.connections.in_use());
+        let Some((shard, slots)) = least_loaded else { return };
+        let Some((slot, epoch)) = slots.connections.take() else { return };
+        let connection = ConnectionKey { id: ConnectionId::new(shard, slot), epoch };
+        let welcome = Welcome {
+            version: VERSION.into(),
+            cipher,
+            connection: connection.id,
+            hub_nanos: now.nanos(),
+            timers: self.settings.timers,
+        };
+        let Some(datagram) = knock.responder.answer(&Answer::Welcome(welcome)) else {
+            return slots.connections.release(slot);
+        };
+        let secrets = knock.responder.secrets(&welcome);
+        let acceptance = Acceptance { connection, path: knock.path, secrets, welcome: datagram };
+        self.command(shard, Command::Accept(Box::new(acceptance)));
+        self.gate.pending.insert(knock.ephemeral);
+        let client = Client {
+            name: knock.responder.hello.name.as_str().into(),
+            role: enrollment.role,
+            key: knock.client_key(),
+            instance: knock.responder.hello.instance,
+            ephemeral: Some(knock.ephemeral),
+            closing: false,
+            publications: 0,
+            interests: Default::default(),
+            catching_up: Default::default(),
+            unanswered_offers: 0,
+            services: Default::default(),
+            calls: Default::default(),
+            calls_made: 0,
+            handled: 0,
+        };
+        self.clients.insert(connection, client);
+    }
+}

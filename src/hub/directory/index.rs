@@ -1,0 +1,91 @@
+//! Finds the flows for a pattern, and the patterns for a flow, without looking at them all.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use crate::flow::name::{Pattern, segments};
+use crate::hub::ConnectionKey;
+use crate::wire::control::RequestId;
+
+/// Stands for a segment that every name has, under which patterns with no literal are filed.
+const ANY: &str = "";
+
+/// Flows, by generation, under each segment of their names.
+#[derive(Default)]
+pub struct FlowIndex(HashMap<Box<str>, BTreeSet<u64>>);
+
+impl FlowIndex {
+    pub fn insert(&mut self, name: &str, generation: u64) {
+        for segment in segments(name).chain([ANY]) {
+            self.0.entry(segment.into()).or_default().insert(generation);
+        }
+    }
+
+    pub fn remove(&mut self, name: &str, generation: u64) {
+        for segment in segments(name).chain([ANY]) {
+            if self
+                .0
+                .get_mut(segment)
+                .is_some_and(|flows| flows.remove(&generation) && flows.is_empty())
+            {
+                self.0.remove(segment);
+            }
+        }
+    }
+
+    /// The flows in `range` that have the pattern's rarest segment, which includes every match.
+    pub fn candidates(
+        &self,
+        pattern: &Pattern,
+        range: std::ops::Range<u64>,
+    ) -> impl Iterator<Item = u64> {
+        let sets = pattern.literals().chain([ANY]).map(|segment| self.0.get(segment));
+        let rarest = sets.min_by_key(|flows| flows.map_or(0, BTreeSet::len)).flatten();
+        rarest.into_iter().flat_map(move |flows| flows.range(range.clone()).copied())
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+pub type InterestKey = (ConnectionKey, RequestId);
+
+/// Standing interests, under the first literal segment of their patterns.
+#[derive(Default)]
+pub struct InterestIndex(HashMap<Box<str>, BTreeMap<Pattern, BTreeSet<InterestKey>>>);
+
+fn filed_under(pattern: &Pattern) -> &str {
+    // A plain name is filed whole, since thousands may share a first segment such as `fleet`.
+    if pattern.is_name() { pattern.as_str() } else { pattern.literals().next().unwrap_or(ANY) }
+}
+
+impl InterestIndex {
+    pub fn insert(&mut self, pattern: &Pattern, interest: InterestKey) {
+        let patterns = self.0.entry(filed_under(pattern).into()).or_default();
+        patterns.entry(pattern.clone()).or_default().insert(interest);
+    }
+
+    pub fn remove(&mut self, pattern: &Pattern, interest: InterestKey) {
+        let Some(patterns) = self.0.get_mut(filed_under(pattern)) else { return };
+        if patterns.get_mut(pattern).is_some_and(|keys| keys.remove(&interest) && keys.is_empty()) {
+            patterns.remove(pattern);
+        }
+        if patterns.is_empty() {
+            self.0.remove(filed_under(pattern));
+        }
+    }
+
+    pub fn matching(&self, name: &str) -> Vec<InterestKey> {
+        let files: BTreeSet<&str> = segments(name).chain([ANY, name]).collect();
+        let patterns = files.into_iter().filter_map(|file| self.0.get(file)).flatten();
+        patterns
+            .filter(|(pattern, _)| pattern.covers(name))
+            .flat_map(|(_, keys)| keys)
+            .copied()
+            .collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+}

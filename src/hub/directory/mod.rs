@@ -1,0 +1,312 @@
+//! The control plane. It runs on one thread, sees no message data, and steers the shards by
+//! [`Command`]s.
+
+mod admission;
+mod flows;
+mod ids;
+mod index;
+mod operations;
+mod presence;
+mod publish;
+mod subscribe;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+pub use admission::Knock;
+pub use operations::HubCall;
+
+use super::Settings;
+use super::message::{Command, ConnectionKey, Event};
+use super::policy::Policy;
+use crate::flow::{WINDOW_BYTES, cost};
+use crate::identity::{PublicKey, Role, SecretKey};
+use crate::ledger::{DropReason, Drops};
+use crate::time::Time;
+use crate::wire::control::{Control, Refusal, RefusalCode, RequestId};
+use crate::wire::frame::{ChannelId, FlowId};
+use crate::wire::hello::Farewell;
+use admission::Gate;
+use flows::Flows;
+use ids::Slots;
+use index::InterestIndex;
+use operations::Operations;
+use presence::Identity;
+use subscribe::{Delivery, Interest};
+
+/// How long a hub that is shutting down goes on delivering what it holds.
+const DRAIN_TIME: Duration = Duration::from_secs(3);
+
+pub struct Directory {
+    settings: Settings,
+    policy: Policy,
+    gate: Gate,
+    shards: Vec<ShardSlots>,
+    clients: BTreeMap<ConnectionKey, Client>,
+    identities: HashMap<Arc<str>, Identity>,
+    flows: Flows,
+    interests: InterestIndex,
+    deliveries: FxHashMap<ChannelId, Delivery>,
+    operations: Operations,
+    timers: BTreeSet<(Time, Timer)>,
+    outputs: Vec<Output>,
+    drops: Drops,
+    draining: bool,
+}
+
+/// What the directory asks of whoever runs it.
+pub enum Output {
+    Command(usize, Command),
+    /// To be answered with [`Directory::answer`].
+    Call(HubCall),
+}
+
+#[derive(Clone, Default)]
+struct ShardSlots {
+    connections: Slots,
+    sources: Slots,
+    deliveries: Slots,
+}
+
+/// One connection, from its welcome on.
+struct Client {
+    name: Arc<str>,
+    role: Role,
+    key: PublicKey,
+    instance: u64,
+    /// Set until the handshake takes effect.
+    ephemeral: Option<[u8; 32]>,
+    closing: bool,
+    publications: usize,
+    interests: BTreeMap<RequestId, Interest>,
+    /// The interests that have not been offered all the flows that were there before them.
+    catching_up: BTreeSet<RequestId>,
+    unanswered_offers: usize,
+    services: BTreeMap<RequestId, Arc<str>>,
+    /// The calls that it has made and those that it is serving.
+    calls: BTreeSet<u64>,
+    calls_made: usize,
+    /// The cost of its control messages that has not been returned as credit.
+    handled: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Call(u64),
+    /// Try again to take this flow from an idle holder.
+    Handover(u64),
+    /// The control plane has more old flows to look through for this client.
+    CatchUp(ConnectionKey),
+}
+
+/// How much state the directory holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DirectorySizes {
+    pub connections: usize,
+    pub identities: usize,
+    pub flows: usize,
+    /// Latched values that outlive their publishers.
+    pub retained: usize,
+    pub subscriptions: usize,
+    pub deliveries: usize,
+    pub services: usize,
+    pub calls: usize,
+    /// Entries in the indexes, timers and slots behind the above.
+    pub bookkeeping: usize,
+}
+
+impl Directory {
+    pub fn new(secret: SecretKey, settings: Settings) -> Directory {
+        Directory {
+            policy: Policy::default(),
+            gate: Gate::new(secret),
+            shards: vec![ShardSlots::default(); settings.shards],
+            clients: BTreeMap::new(),
+            identities: HashMap::new(),
+            flows: Flows::default(),
+            interests: InterestIndex::default(),
+            deliveries: FxHashMap::default(),
+            operations: Operations::default(),
+            timers: BTreeSet::new(),
+            outputs: Vec::new(),
+            drops: Drops::default(),
+            draining: false,
+            settings,
+        }
+    }
+
+    /// Takes any event but a hello, which goes to [`handle_hello`](Directory::handle_hello).
+    pub fn handle_event(&mut self, now: Time, event: Event) {
+        match event {
+            Event::Hello(..) => self.drops.add(DropReason::HandshakeOverload, 1),
+            Event::Established(key) => self.establish(key),
+            Event::Control(key, message) => self.handle_control(now, key, &message),
+            Event::ConnectionClosed(key, farewell) => self.forget_client(key, farewell),
+            Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
+            Event::SourceBusy(flow, last_data) => self.handle_source_busy(flow, last_data),
+            Event::DeliveryClosed(flow) => self.handle_delivery_closed(now, flow, false),
+            Event::DeliveryMissed(flow) => self.handle_delivery_closed(now, flow, true),
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Time) {
+        while let Some(&(deadline, timer)) = self.timers.first().filter(|first| first.0 <= now) {
+            self.timers.remove(&(deadline, timer));
+            match timer {
+                Timer::Call(call) => self.time_out(call),
+                Timer::Handover(generation) => self.ask_holder(now, generation),
+                Timer::CatchUp(key) => self.catch_up(now, key),
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.timers.first().map_or(Time::NEVER, |first| first.0)
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// Cuts off every client whose key is not among these.
+    pub fn retain_keys(&mut self, active: &HashSet<PublicKey>) {
+        let revoked = self.clients.iter().filter(|(_, client)| !active.contains(&client.key));
+        for key in revoked.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.disconnect(key, Farewell::Revoked);
+        }
+    }
+
+    /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).
+    pub fn drain(&mut self, now: Time) {
+        if !std::mem::replace(&mut self.draining, true) {
+            (0..self.shards.len())
+                .for_each(|shard| self.command(shard, Command::Drain(now + DRAIN_TIME)));
+        }
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.draining && self.clients.is_empty()
+    }
+
+    /// Handshakes and control messages that were dropped here.
+    pub fn drops(&self) -> &Drops {
+        &self.drops
+    }
+
+    pub fn sizes(&self) -> DirectorySizes {
+        let slots = |shard: &ShardSlots| {
+            shard.connections.in_use() + shard.sources.in_use() + shard.deliveries.in_use()
+        };
+        DirectorySizes {
+            connections: self.clients.len() - self.gate.pending(),
+            identities: self.identities.len(),
+            flows: self.flows.live_count(),
+            retained: self.flows.retained_count(),
+            subscriptions: self.clients.values().map(|client| client.interests.len()).sum(),
+            deliveries: self.deliveries.len(),
+            services: self.operations.service_count(),
+            calls: self.operations.call_count(),
+            bookkeeping: self.shards.iter().map(slots).sum::<usize>()
+                + self.flows.index_entries()
+                + self.interests.len()
+                + self.timers.len(),
+        }
+    }
+
+    fn handle_control(&mut self, now: Time, key: ConnectionKey, message: &[u8]) {
+        let Some(client) = self.clients.get_mut(&key).filter(|client| !client.closing) else {
+            return;
+        };
+        client.handled += cost(message.len());
+        if client.handled >= WINDOW_BYTES / 8 {
+            let handled = std::mem::take(&mut client.handled);
+            self.command(key.id.shard(), Command::Handled(key, handled));
+        }
+        match Control::parse(message) {
+            Some((_, Control::PublishRequest(request))) => self.handle_publish(now, key, request),
+            Some((flow, Control::PublishResponse(response))) => {
+                self.handle_acceptance(now, key, flow, &response);
+            }
+            Some((_, Control::SubscribeRequest(request))) => {
+                self.handle_subscribe(now, key, request)
+            }
+            Some((_, Control::Withdraw(withdraw))) => {
+                self.withdraw_interest(key, withdraw.request);
+                self.withdraw_service(key, withdraw.request);
+            }
+            Some((_, Control::ServeRequest(request))) => self.handle_serve(key, &request),
+            Some((_, Control::OperationRequest(request))) => self.handle_call(now, key, request),
+            Some((_, Control::OperationResponse(response))) => {
+                self.handle_outcome(key, response.request, Ok(response.result));
+            }
+            Some((_, Control::OperationError(failure))) => {
+                self.handle_outcome(key, failure.request, Err(failure.error));
+            }
+            _ => self.drops.add(DropReason::MalformedFrame, 1),
+        }
+    }
+
+    fn disconnect(&mut self, key: ConnectionKey, farewell: Farewell) {
+        if self
+            .clients
+            .get_mut(&key)
+            .is_some_and(|client| !std::mem::replace(&mut client.closing, true))
+        {
+            self.command(key.id.shard(), Command::Close(key, farewell));
+            self.withdraw_all(key);
+        }
+    }
+
+    fn withdraw_all(&mut self, key: ConnectionKey) {
+        let interests =
+            self.clients.get(&key).into_iter().flat_map(|client| client.interests.keys());
+        for request in interests.copied().collect::<Vec<_>>() {
+            self.withdraw_interest(key, request);
+        }
+        self.abandon_operations(key);
+    }
+
+    fn forget_client(&mut self, key: ConnectionKey, farewell: Farewell) {
+        self.withdraw_all(key);
+        let Some(client) = self.clients.remove(&key) else { return };
+        self.shards[key.id.shard()].connections.release(key.id.slot());
+        match client.ephemeral {
+            Some(ephemeral) => self.gate.settle(&ephemeral),
+            None => self.leave((client.instance, key), &client.name, farewell),
+        }
+    }
+
+    fn command(&mut self, shard: usize, command: Command) {
+        self.outputs.push(Output::Command(shard, command));
+    }
+
+    fn send(&mut self, key: ConnectionKey, flow: FlowId, message: &Control) {
+        self.command(key.id.shard(), Command::Send(key, message.encode(flow)));
+    }
+
+    fn refuse_if_draining(&self) -> Result<(), Refusal> {
+        match self.draining {
+            true => Err(Refusal::new(RefusalCode::ShuttingDown, "the hub is shutting down")),
+            false => Ok(()),
+        }
+    }
+}
+
+fn invalid(problem: impl ToString) -> Refusal {
+    Refusal::new(RefusalCode::Invalid, problem)
+}
+
+/// Refuses one more of `what` when there are `limit` already.
+fn check_limit(count: usize, limit: usize, what: &str) -> Result<(), Refusal> {
+    match count < limit {
+        true => Ok(()),
+        false => Err(Refusal::new(
+            RefusalCode::LimitReached,
+            format!("the hub allows at most {limit} {what}"),
+        )),
+    }
+}

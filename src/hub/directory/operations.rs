@@ -1,0 +1,247 @@
+//! Operations: routes each request to the one client that serves its name, and sees that each
+//! call has exactly one outcome. Nothing is ever retried, so a handler runs at most once.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Directory, Output, Timer, check_limit, invalid};
+use crate::flow::name::Pattern;
+use crate::hub::ConnectionKey;
+use crate::hub::policy::{Action, is_hub_name};
+use crate::time::Time;
+use crate::wire::control::{
+    Claim, Control, MAX_TIMEOUT, OperationError, OperationRequest, OperationResponse, Refusal,
+    RefusalCode, RequestId, ServeRequest, ServeResponse,
+};
+use crate::wire::frame::FlowId;
+
+/// A call of one of the hub's own Operations, which the caller's role allows.
+pub struct HubCall {
+    pub id: u64,
+    pub operation: Arc<str>,
+    pub params: Value,
+    pub caller: Arc<str>,
+}
+
+#[derive(Default)]
+pub struct Operations {
+    services: HashMap<Arc<str>, (ConnectionKey, RequestId)>,
+    calls: BTreeMap<u64, Call>,
+    last_call: u64,
+}
+
+struct Call {
+    caller: (ConnectionKey, RequestId),
+    /// `None` for the hub itself.
+    target: Option<ConnectionKey>,
+    operation: Arc<str>,
+    deadline: Time,
+}
+
+impl Operations {
+    pub fn service_count(&self) -> usize {
+        self.services.len()
+    }
+
+    pub fn call_count(&self) -> usize {
+        self.calls.len()
+    }
+}
+
+impl Directory {
+    pub(super) fn handle_serve(&mut self, key: ConnectionKey, request: &ServeRequest) {
+        let refusal = self.try_serve(key, request).err();
+        self.send(
+            key,
+            FlowId::CONTROL,
+            &Control::ServeResponse(ServeResponse { request: request.request, refusal }),
+        );
+    }
+
+    /// Names are held as flows are: the same identity takes over, but not by reconnecting.
+    fn try_serve(&mut self, key: ConnectionKey, request: &ServeRequest) -> Result<(), Refusal> {
+        let name = self.resolve_operation(key, &request.operation, Action::Serve)?;
+        let client = &self.clients[&key];
+        check_limit(
+            client.services.len(),
+            self.settings.limits.services_per_connection,
+            "services a connection",
+        )?;
+        if client.services.contains_key(&request.request) {
+            return Err(invalid("the request number is in use"));
+        }
+        if let Some(&(holder, its_request)) = self.operations.services.get(&name) {
+            let holder_name = &self.clients[&holder].name;
+            let held =
+                |by| Refusal::new(RefusalCode::NameHeld, format!("{name} is being served by {by}"));
+            if *holder_name != client.name || request.claim == Claim::Restore {
+                return Err(held(holder_name));
+            }
+            let displaced =
+                ServeResponse { request: its_request, refusal: Some(held(&client.name)) };
+            self.withdraw_service(holder, its_request);
+            self.send(holder, FlowId::CONTROL, &Control::ServeResponse(displaced));
+        }
+        self.operations.services.insert(name.clone(), (key, request.request));
+        self.clients
+            .entry(key)
+            .and_modify(|client| drop(client.services.insert(request.request, name)));
+        Ok(())
+    }
+
+    pub(super) fn withdraw_service(&mut self, key: ConnectionKey, request: RequestId) {
+        if let Some(name) =
+            self.clients.get_mut(&key).and_then(|client| client.services.remove(&request))
+        {
+            self.operations.services.remove(&name);
+        }
+    }
+
+    pub(super) fn handle_call(&mut self, now: Time, key: ConnectionKey, request: OperationRequest) {
+        let (id, operation) = (request.request, request.operation.chars().take(255).collect());
+        if let Err(error) = self.try_call(now, key, request) {
+            self.send(
+                key,
+                FlowId::CONTROL,
+                &Control::OperationError(OperationError { request: id, operation, error }),
+            );
+        }
+    }
+
+    fn try_call(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: OperationRequest,
+    ) -> Result<(), Refusal> {
+        let operation = self.resolve_operation(key, &request.operation, Action::Call)?;
+        let client = &self.clients[&key];
+        check_limit(
+            client.calls_made,
+            self.settings.limits.calls_per_connection,
+            "open calls a connection",
+        )?;
+        let timeout = Duration::from_millis(request.timeout_ms);
+        if timeout > MAX_TIMEOUT {
+            return Err(invalid("a timeout may be at most 24 hours"));
+        }
+        let origin = Time::from_micros(request.origin_us).min(now);
+        if origin + timeout <= now {
+            return Err(timed_out(&operation));
+        }
+        let target = match self.operations.services.get(&operation) {
+            Some(&(target, _)) => Some(target),
+            None if is_hub_name(&operation) => None,
+            None => {
+                return Err(Refusal::new(
+                    RefusalCode::NoSuchOperation,
+                    format!("no one serves {operation}"),
+                ));
+            }
+        };
+
+        self.operations.last_call += 1;
+        let (id, caller, deadline) =
+            (self.operations.last_call, client.name.clone(), origin + timeout);
+        let call =
+            Call { caller: (key, request.request), target, operation: operation.clone(), deadline };
+        self.operations.calls.insert(id, call);
+        self.timers.insert((deadline, Timer::Call(id)));
+        self.clients.entry(key).and_modify(|client| client.calls_made += 1);
+        for party in [Some(key), target].into_iter().flatten() {
+            self.clients.entry(party).and_modify(|client| _ = client.calls.insert(id));
+        }
+        match target {
+            None => self.outputs.push(Output::Call(HubCall {
+                id,
+                operation,
+                params: request.params,
+                caller,
+            })),
+            Some(target) => {
+                let (operation, origin_us) = (operation.to_string(), origin.micros());
+                let request = OperationRequest {
+                    request: id,
+                    operation,
+                    origin_us,
+                    caller: Some(caller),
+                    ..request
+                };
+                self.send(target, FlowId::CONTROL, &Control::OperationRequest(request));
+            }
+        }
+        Ok(())
+    }
+
+    /// Only the client that was asked may answer.
+    pub(super) fn handle_outcome(
+        &mut self,
+        key: ConnectionKey,
+        id: u64,
+        outcome: Result<Value, Refusal>,
+    ) {
+        if self.operations.calls.get(&id).is_some_and(|call| call.target == Some(key)) {
+            self.answer(id, outcome);
+        }
+    }
+
+    /// Ends a call. Whatever comes for it later is ignored.
+    pub fn answer(&mut self, id: u64, outcome: Result<Value, Refusal>) {
+        let Some(Call { caller: (caller, request), target, operation, deadline }) =
+            self.operations.calls.remove(&id)
+        else {
+            return;
+        };
+        self.timers.remove(&(deadline, Timer::Call(id)));
+        self.clients.entry(caller).and_modify(|client| client.calls_made -= 1);
+        for party in [Some(caller), target].into_iter().flatten() {
+            self.clients.entry(party).and_modify(|client| _ = client.calls.remove(&id));
+        }
+        let operation = operation.to_string();
+        let message = match outcome {
+            Ok(result) => {
+                Control::OperationResponse(OperationResponse { request, operation, result })
+            }
+            Err(error) => Control::OperationError(OperationError { request, operation, error }),
+        };
+        self.send(caller, FlowId::CONTROL, &message);
+    }
+
+    pub(super) fn time_out(&mut self, id: u64) {
+        if let Some(call) = self.operations.calls.get(&id) {
+            self.answer(id, Err(timed_out(&call.operation)));
+        }
+    }
+
+    pub(super) fn abandon_operations(&mut self, key: ConnectionKey) {
+        let Some(client) = self.clients.get_mut(&key) else { return };
+        for name in std::mem::take(&mut client.services).values() {
+            self.operations.services.remove(name);
+        }
+        for id in std::mem::take(&mut client.calls) {
+            let message = "the Operation's server went away before it replied; it may have run";
+            self.answer(id, Err(Refusal::new(RefusalCode::TargetGone, message)));
+        }
+    }
+
+    fn resolve_operation(
+        &self,
+        key: ConnectionKey,
+        text: &str,
+        action: Action,
+    ) -> Result<Arc<str>, Refusal> {
+        let client = &self.clients[&key];
+        let name =
+            Pattern::resolve(text, &client.name).and_then(Pattern::into_name).map_err(invalid)?;
+        self.policy.authorize((&client.name, client.role), action, &name)?;
+        self.refuse_if_draining()?;
+        Ok(name)
+    }
+}
+
+fn timed_out(operation: &str) -> Refusal {
+    Refusal::new(RefusalCode::Timeout, format!("{operation} did not reply in time"))
+}

@@ -1,0 +1,79 @@
+//! Who is connected. Each robot has a latched flow, `/presence/NAME`, for as long as it is.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use super::Directory;
+use crate::hub::ConnectionKey;
+use crate::identity::Role;
+use crate::wire::hello::Farewell;
+use crate::wire::qos::Qos;
+
+/// A name that has at least one connection.
+#[derive(Default)]
+pub struct Identity {
+    /// With each connection's instance first, to find a client's older connections.
+    connections: BTreeSet<(u64, ConnectionKey)>,
+    announced: bool,
+}
+
+impl Directory {
+    pub(super) fn establish(&mut self, key: ConnectionKey) {
+        let Some(client) = self.clients.get_mut(&key) else { return };
+        let Some(ephemeral) = client.ephemeral.take() else { return };
+        self.gate.settle(&ephemeral);
+        let (name, role, instance, public_key) =
+            (client.name.clone(), client.role, client.instance, client.key);
+        tracing::debug!(%name, connection = key.id.0, "connected");
+
+        let identity = self.identities.entry(name.clone()).or_default();
+        let lowest = ConnectionKey { id: crate::wire::datagram::ConnectionId(0), epoch: 0 };
+        let older = identity
+            .connections
+            .range((instance, lowest)..)
+            .take_while(|older| older.0 == instance);
+        let older: Vec<_> = older.map(|older| older.1).collect();
+        identity.connections.insert((instance, key));
+        if role == Role::Robot && !std::mem::replace(&mut identity.announced, true) {
+            let online = json!({ "name": name, "online": true });
+            self.publish(
+                &presence_name(&name),
+                &Qos::reliable().latched(),
+                online.to_string().into(),
+            );
+        }
+        for older in older {
+            if self.clients.get(&older).is_some_and(|client| client.key == public_key) {
+                self.disconnect(older, Farewell::Replaced);
+            }
+        }
+    }
+
+    /// Only the end of its last connection takes a robot offline.
+    pub(super) fn leave(
+        &mut self,
+        (instance, key): (u64, ConnectionKey),
+        name: &str,
+        farewell: Farewell,
+    ) {
+        tracing::debug!(%name, connection = key.id.0, %farewell, "disconnected");
+        let Some(identity) = self.identities.get_mut(name) else { return };
+        identity.connections.remove(&(instance, key));
+        if identity.connections.is_empty()
+            && self.identities.remove(name).is_some_and(|gone| gone.announced)
+        {
+            let offline = json!({ "name": name, "online": false, "reason": farewell });
+            self.publish(
+                &presence_name(name),
+                &Qos::reliable().latched(),
+                offline.to_string().into(),
+            );
+            self.unpublish(&presence_name(name));
+        }
+    }
+}
+
+fn presence_name(name: &str) -> String {
+    format!("/presence/{name}")
+}

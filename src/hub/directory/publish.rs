@@ -1,0 +1,265 @@
+//! Publishers: granting a flow, settling who holds a name, and the hub's own flows.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::flows::Claimant;
+use super::{Directory, Timer, check_limit, invalid};
+use crate::flow::name::Pattern;
+use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
+use crate::hub::policy::Action;
+use crate::identity::Role;
+use crate::time::Time;
+use crate::wire::control::{
+    Claim, CloseCause, CloseReason, Control, FlowClose, FlowOffer, PublishRequest, PublishResponse,
+    Refusal, RefusalCode, RequestId,
+};
+use crate::wire::frame::{ChannelId, Codec, FlowId};
+use crate::wire::qos::{Class, Qos};
+
+/// How long a command flow must have been silent before it changes hands unasked.
+const HANDOVER_SILENCE: Duration = Duration::from_secs(1);
+
+impl Directory {
+    pub(super) fn handle_publish(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: PublishRequest,
+    ) {
+        let id = request.request;
+        if let Err(refusal) = self.try_publish(now, key, request) {
+            self.refuse_publish(key, id, refusal);
+        }
+    }
+
+    fn try_publish(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: PublishRequest,
+    ) -> Result<(), Refusal> {
+        let Some(client) = self.clients.get(&key).filter(|client| !client.closing) else {
+            return Ok(());
+        };
+        let asked = &request.flow;
+        let name = Pattern::resolve(&asked.name, &client.name)
+            .and_then(Pattern::into_name)
+            .map_err(invalid)?;
+        asked.qos.check().map_err(invalid)?;
+        asked.schema.iter().try_for_each(|schema| schema.check()).map_err(invalid)?;
+        let (grant, changes) = self.policy.grant_publisher(&name, &asked.qos);
+        let action = if grant.class == Class::Command { Action::Command } else { Action::Publish };
+        self.policy.authorize((&client.name, client.role), action, &name)?;
+        self.refuse_if_draining()?;
+        if request.claim == Claim::Restore && self.flows.was_displaced(client.instance, &name) {
+            return Err(Refusal::new(
+                RefusalCode::NameHeld,
+                format!("{name} was taken over during the outage"),
+            ));
+        }
+        if let Some(holder) = self.flows.named(&name).filter(|flow| flow.retained.is_none()) {
+            return self.contest(now, holder.offer.generation, key, request, grant.class);
+        }
+        let limits = &self.settings.limits;
+        check_limit(
+            client.publications,
+            limits.publications_per_connection,
+            "publications a connection",
+        )?;
+        check_limit(self.flows.live_count(), limits.flows, "flows")?;
+
+        let (instance, publisher) = (client.instance, Some(client.name.clone()));
+        self.flows.forget_displaced(instance, &name);
+        let offer = FlowOffer { name, qos: grant, publisher, ..request.flow };
+        let (id, subscribed) = self.open_flow(key.id.shard(), offer, Some((key, instance)))?;
+        self.clients.entry(key).and_modify(|client| client.publications += 1);
+        let response = PublishResponse {
+            request: request.request,
+            grant: Some(grant),
+            changes,
+            subscribed,
+            refusal: None,
+        };
+        self.send(key, id, &Control::PublishResponse(response));
+        Ok(())
+    }
+
+    /// The waiting subscribers are attached before any data can come. Says whether there were any.
+    fn open_flow(
+        &mut self,
+        shard: usize,
+        offer: FlowOffer,
+        publisher: Option<(ConnectionKey, u64)>,
+    ) -> Result<(FlowId, bool), Refusal> {
+        let (slot, epoch) =
+            self.shards[shard].sources.take().ok_or_else(|| invalid("no channel is free"))?;
+        let flow = FlowId { channel: ChannelId::to_hub(shard, slot), epoch };
+        let source = NewSource {
+            flow,
+            publisher: publisher.map(|(key, _)| key),
+            codec: offer.codec,
+            grant: offer.qos,
+        };
+        self.command(shard, Command::OpenSource(Box::new(source)));
+        let interests = self.interests.matching(&offer.name);
+        let generation = self.flows.insert(offer, flow, publisher);
+        let mut subscribed = false;
+        for interest in interests {
+            subscribed |= self.offer(interest, generation, super::subscribe::Occasion::NewFlow);
+        }
+        Ok((flow, subscribed))
+    }
+
+    /// Decides whether a second publisher may have a name, and if so asks for the holder's eviction.
+    fn contest(
+        &mut self,
+        now: Time,
+        generation: u64,
+        key: ConnectionKey,
+        request: PublishRequest,
+        class: Class,
+    ) -> Result<(), Refusal> {
+        let (Some(client), Some(flow)) = (self.clients.get(&key), self.flows.get_mut(generation))
+        else {
+            return Ok(());
+        };
+        let is_same_identity = flow.offer.publisher.as_ref() == Some(&client.name);
+        let is_reconnect = is_same_identity
+            && flow
+                .publisher
+                .is_some_and(|(holder, instance)| instance == client.instance && holder != key);
+        let waits_for_idle = match request.claim {
+            _ if is_reconnect && flow.claimant.is_none() => false,
+            Claim::Take
+                if client.role == Role::Operator
+                    || (is_same_identity && flow.offer.qos.class != Class::Command) =>
+            {
+                tracing::warn!(flow = %flow.offer.name, from = flow.offer.publisher.as_deref(), by = %client.name, "taken over");
+                false
+            }
+            Claim::Normal
+                if flow.offer.qos.class == Class::Command
+                    && class == Class::Command
+                    && flow.claimant.is_none() =>
+            {
+                true
+            }
+            Claim::Normal if flow.offer.qos.class != Class::Command && is_same_identity => false,
+            _ => return Err(held(&flow.offer)),
+        };
+        let claimant = Claimant { connection: key, request, asked: now, waits_for_idle };
+        if let Some(outbid) = flow.claimant.replace(Box::new(claimant)) {
+            let refusal = held(&flow.offer);
+            self.refuse_publish(outbid.connection, outbid.request.request, refusal);
+        }
+        self.ask_holder(now, generation);
+        Ok(())
+    }
+
+    pub(super) fn ask_holder(&mut self, now: Time, generation: u64) {
+        let Some(flow) = self.flows.get_mut(generation) else { return };
+        let Some(claimant) = &flow.claimant else { return };
+        let Some(client) = self.clients.get(&claimant.connection) else {
+            flow.claimant = None;
+            return;
+        };
+        let reason = match claimant.request.flow.schema == flow.offer.schema {
+            true => CloseReason::PublisherStopped,
+            false => CloseReason::PayloadSchemaChanged,
+        };
+        let close = FlowClose::new(reason)
+            .because(CloseCause::TakenOver)
+            .saying(format!("taken over by {}", client.name));
+        let idle_since = if claimant.waits_for_idle { now - HANDOVER_SILENCE } else { Time::NEVER };
+        let id = flow.id;
+        self.command(id.channel.shard(), Command::Evict(id, Box::new(close), idle_since));
+    }
+
+    /// A holder that has been silent since the claim may be dead, so the claim waits to see.
+    pub(super) fn handle_source_busy(&mut self, id: FlowId, last_data: Time) {
+        let Some(flow) = self.flows.on_channel(id.channel) else { return };
+        let refusal = held(&flow.offer);
+        let is_alive =
+            |claimant: &mut Box<Claimant>| claimant.waits_for_idle && last_data > claimant.asked;
+        match flow.claimant.take_if(is_alive) {
+            Some(claimant) => {
+                self.refuse_publish(claimant.connection, claimant.request.request, refusal)
+            }
+            None => drop(
+                self.timers
+                    .insert((last_data + HANDOVER_SILENCE, Timer::Handover(flow.offer.generation))),
+            ),
+        }
+    }
+
+    pub(super) fn handle_source_closed(&mut self, now: Time, id: FlowId, latched: Option<Latched>) {
+        self.shards[id.channel.shard()].sources.release(id.channel.slot());
+        let Some(flow) = self.flows.on_channel(id.channel) else { return };
+        let (generation, claimant) = (flow.offer.generation, flow.claimant.take());
+        if let Some((key, instance)) = flow.publisher.take() {
+            self.clients.entry(key).and_modify(|client| client.publications -= 1);
+            if claimant.as_ref().is_some_and(|claimant| claimant.request.claim != Claim::Restore)
+                && flow.offer.qos.class == Class::Command
+            {
+                let name = flow.offer.name.clone();
+                self.flows.remember_displaced(instance, name);
+            }
+        }
+        match latched {
+            Some(value) => {
+                self.flows.retain(generation, value, self.settings.limits.retained_bytes)
+            }
+            None => self.flows.remove(generation),
+        }
+        if let Some(claimant) = claimant {
+            self.handle_publish(now, claimant.connection, claimant.request);
+        }
+    }
+
+    fn refuse_publish(&mut self, key: ConnectionKey, request: RequestId, refusal: Refusal) {
+        let response =
+            PublishResponse { request, refusal: Some(refusal), ..PublishResponse::default() };
+        self.send(key, FlowId::CONTROL, &Control::PublishResponse(response));
+    }
+
+    /// Publishes JSON on one of the hub's own flows, which opens with `qos` on first use.
+    pub fn publish(&mut self, name: &str, qos: &Qos, json: Bytes) {
+        let id = self.flows.named(name).map(|flow| flow.id).or_else(|| {
+            let limit = check_limit(self.flows.live_count(), self.settings.limits.flows, "flows");
+            limit.and(self.refuse_if_draining()).ok()?;
+            let offer = FlowOffer {
+                name: name.into(),
+                qos: *qos,
+                codec: Codec::Json,
+                schema: None,
+                publisher: Some("hub".into()),
+                generation: 0,
+            };
+            let shard = self.flows.next_generation() as usize % self.shards.len();
+            Some(self.open_flow(shard, offer, None).ok()?.0)
+        });
+        if let Some(id) = id {
+            self.command(id.channel.shard(), Command::Publish(id, json));
+        }
+    }
+
+    /// Closes one of the hub's own flows.
+    pub fn unpublish(&mut self, name: &str) {
+        let Some(flow) = self.flows.named(name) else { return };
+        let (id, generation) = (flow.id, flow.offer.generation);
+        self.flows.unlist(generation);
+        let close = Box::new(FlowClose::new(CloseReason::Normal));
+        self.command(id.channel.shard(), Command::Evict(id, close, Time::NEVER));
+    }
+}
+
+fn held(flow: &FlowOffer) -> Refusal {
+    let holder = flow.publisher.as_deref().unwrap_or_default();
+    let message = format!(
+        "{} is being published by {holder}; an operator can take it over with --take",
+        flow.name
+    );
+    Refusal::new(RefusalCode::NameHeld, message)
+}

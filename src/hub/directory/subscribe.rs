@@ -1,0 +1,320 @@
+//! Subscribers: standing interests, and the offer of each matching flow.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::index::InterestKey;
+use super::{Directory, Timer, check_limit, invalid};
+use crate::flow::name::Pattern;
+use crate::hub::message::{Attachment, Command, ConnectionKey};
+use crate::hub::policy::{Action, grant_subscriber};
+use crate::ledger::DropReason;
+use crate::time::Time;
+use crate::wire::control::{
+    Audience, Claim, Control, FlowOffer, PublishRequest, PublishResponse, Refusal, RefusalCode,
+    RequestId, SubscribeRequest, SubscribeResponse,
+};
+use crate::wire::frame::{ChannelId, FlowId};
+use crate::wire::qos::{Qos, Want};
+
+/// Flows that were there before an interest are offered this many at a time, which paces their
+/// latched values too.
+const OFFER_WINDOW: usize = 256;
+/// How many flows one turn may look at, so that a wide pattern holds up no other client.
+const SCAN_FLOWS: usize = 4096;
+
+pub struct Interest {
+    pattern: Pattern,
+    want: Want,
+    /// The generations of the older flows that it has not been offered yet.
+    backlog: Range<u64>,
+}
+
+/// One flow on its way to one interest.
+pub struct Delivery {
+    epoch: u16,
+    interest: InterestKey,
+    generation: u64,
+    occasion: Occasion,
+    answered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    /// The flow was asked for by name, so it comes in the FLOW_SUBSCRIBE_RESPONSE.
+    Named,
+    OldFlow,
+    /// Its publisher is about to be told whether anyone is subscribed.
+    NewFlow,
+}
+
+impl Directory {
+    pub(super) fn handle_subscribe(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: SubscribeRequest,
+    ) {
+        let id = request.request;
+        if let Err(refusal) = self.try_subscribe(now, key, request) {
+            self.respond((key, id), Some(refusal), None);
+        }
+    }
+
+    fn try_subscribe(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: SubscribeRequest,
+    ) -> Result<(), Refusal> {
+        self.refuse_if_draining()?;
+        let Some(client) = self.clients.get_mut(&key) else { return Ok(()) };
+        let pattern = Pattern::resolve(&request.name, &client.name).map_err(invalid)?;
+        request.qos.check().map_err(invalid)?;
+        if request.qos.schema.as_ref().is_some_and(|name| name.len() > 255)
+            || client.interests.contains_key(&request.request)
+        {
+            return Err(invalid("the schema's name is too long, or the request number is in use"));
+        }
+        self.policy.authorize((&client.name, client.role), Action::Subscribe, pattern.as_str())?;
+        check_limit(
+            client.interests.len(),
+            self.settings.limits.subscriptions_per_connection,
+            "subscriptions a connection",
+        )?;
+
+        let named = self.flows.named(pattern.as_str());
+        let older = 0..self.flows.next_generation();
+        let exists = || {
+            let mut candidates = self
+                .flows
+                .index
+                .candidates(&pattern, older.clone())
+                .flat_map(|found| self.flows.get(found));
+            candidates.any(|flow| pattern.covers(&flow.offer.name))
+        };
+        if request.must_exist && named.is_none() && (pattern.is_name() || !exists()) {
+            return Err(Refusal::new(
+                RefusalCode::NoSuchFlow,
+                format!("no one publishes {pattern}"),
+            ));
+        }
+        // Otherwise the interest stands, since the next publisher of the name may suit it.
+        if let Some(flow) = named.filter(|_| request.must_exist) {
+            grant(&flow.offer, &request.qos)?;
+        }
+        let interest = (key, request.request);
+        let named = named.map(|flow| flow.offer.generation);
+        self.interests.insert(&pattern, interest);
+        if !pattern.is_name() {
+            client.catching_up.insert(request.request);
+        }
+        client
+            .interests
+            .insert(request.request, Interest { pattern, want: request.qos, backlog: older });
+        if !named.is_some_and(|generation| self.offer(interest, generation, Occasion::Named)) {
+            self.respond(interest, None, None);
+            self.catch_up(now, key);
+        }
+        Ok(())
+    }
+
+    /// Offers a client the flows that are older than its interests, as far as its window allows.
+    pub(super) fn catch_up(&mut self, now: Time, key: ConnectionKey) {
+        for _ in 0..SCAN_FLOWS {
+            let Some(client) = self.clients.get_mut(&key) else { return };
+            let next =
+                client.catching_up.first().filter(|_| client.unanswered_offers < OFFER_WINDOW);
+            let Some(&request) = next else { return };
+            let Some(interest) = client.interests.get_mut(&request) else { return };
+            let Some(generation) =
+                self.flows.index.candidates(&interest.pattern, interest.backlog.clone()).next()
+            else {
+                client.catching_up.remove(&request);
+                continue;
+            };
+            interest.backlog.start = generation + 1;
+            if self
+                .flows
+                .get(generation)
+                .is_some_and(|flow| interest.pattern.covers(&flow.offer.name))
+            {
+                self.offer((key, request), generation, Occasion::OldFlow);
+            }
+        }
+        self.timers.insert((now + Duration::from_millis(1), Timer::CatchUp(key)));
+    }
+
+    /// False if the flow does not suit the interest, whose client is then told why.
+    pub(super) fn offer(
+        &mut self,
+        interest: InterestKey,
+        generation: u64,
+        occasion: Occasion,
+    ) -> bool {
+        let Err(refusal) = self.try_offer(interest, generation, occasion) else { return true };
+        let name = self.flows.get(generation).map(|flow| flow.offer.name.clone());
+        self.respond(interest, Some(refusal), name);
+        false
+    }
+
+    fn try_offer(
+        &mut self,
+        interest: InterestKey,
+        generation: u64,
+        occasion: Occasion,
+    ) -> Result<(), Refusal> {
+        let (key, request) = interest;
+        let (Some(client), Some(flow)) =
+            (self.clients.get_mut(&key), self.flows.get_mut(generation))
+        else {
+            return Ok(());
+        };
+        let Some(wanted) = client.interests.get(&request) else { return Ok(()) };
+        let qos = grant(&flow.offer, &wanted.want)?;
+        check_limit(self.deliveries.len(), self.settings.limits.deliveries, "deliveries")?;
+        let shard = key.id.shard();
+        let (slot, epoch) =
+            self.shards[shard].deliveries.take().ok_or_else(|| invalid("no channel is free"))?;
+        let id = FlowId { channel: ChannelId::to_client(shard, slot), epoch };
+
+        let offer = FlowOffer { qos, ..flow.offer.clone() };
+        let answered = occasion == Occasion::Named;
+        let message = match answered {
+            true => Control::SubscribeResponse(SubscribeResponse {
+                request,
+                flow: Some(offer),
+                refusal: None,
+                refused_flow: None,
+            }),
+            false => Control::PublishRequest(PublishRequest {
+                request,
+                flow: offer,
+                claim: Claim::Normal,
+            }),
+        };
+        let attachment = Box::new(Attachment {
+            flow: id,
+            subscriber: key,
+            codec: flow.offer.codec,
+            grant: qos,
+            downsample_hz: qos
+                .max_rate_hz
+                .filter(|_| qos.max_rate_hz != flow.offer.qos.max_rate_hz),
+            offer: message.encode(id),
+        });
+        client.unanswered_offers += usize::from(!answered);
+        self.deliveries
+            .insert(id.channel, Delivery { epoch, interest, generation, occasion, answered });
+        flow.subscribers += 1;
+        let is_first = flow.subscribers == 1;
+        let (shard, command) = match &flow.retained {
+            Some(value) => (shard, Command::Replay(attachment, (**value).clone())),
+            None => (flow.id.channel.shard(), Command::Attach(flow.id, attachment)),
+        };
+        self.command(shard, command);
+        if is_first && occasion != Occasion::NewFlow {
+            self.tell_audience(generation);
+        }
+        Ok(())
+    }
+
+    /// The client's FLOW_PUBLISH_RESPONSE. A client that wants no part of a flow closes it instead.
+    pub(super) fn handle_acceptance(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        id: FlowId,
+        response: &PublishResponse,
+    ) {
+        let delivery = self.deliveries.get_mut(&id.channel);
+        let Some(delivery) = delivery.filter(|found| {
+            (found.epoch, found.interest.0, found.answered) == (id.epoch, key, false)
+        }) else {
+            return;
+        };
+        let Some(client) = self.clients.get_mut(&key) else { return };
+        let offered =
+            self.flows.get(delivery.generation).zip(client.interests.get(&delivery.interest.1));
+        // A grant is bound to its flow, so the client cannot answer with another.
+        let is_other = |(flow, interest): (&super::flows::Flow, &Interest)| {
+            grant(&flow.offer, &interest.want).ok().map(|qos| terms(&qos))
+                != response.grant.as_ref().map(terms)
+        };
+        if response.grant.is_none() || offered.is_some_and(is_other) {
+            return self.drops.add(DropReason::MalformedFrame, 1);
+        }
+        delivery.answered = true;
+        client.unanswered_offers -= 1;
+        self.command(key.id.shard(), Command::Activate(id));
+        self.catch_up(now, key);
+    }
+
+    /// `missed` says that the flow ended before the offer could be made.
+    pub(super) fn handle_delivery_closed(&mut self, now: Time, id: FlowId, missed: bool) {
+        let Some(delivery) = self.deliveries.remove(&id.channel) else { return };
+        let Delivery { interest, generation, occasion, answered, .. } = delivery;
+        self.shards[id.channel.shard()].deliveries.release(id.channel.slot());
+        self.clients
+            .entry(interest.0)
+            .and_modify(|client| client.unanswered_offers -= usize::from(!answered));
+        if missed && occasion == Occasion::Named {
+            self.respond(interest, None, None);
+        }
+        if let Some(flow) = self.flows.get_mut(generation) {
+            flow.subscribers -= 1;
+            if missed && flow.retained.is_some() {
+                self.offer(interest, generation, Occasion::OldFlow);
+            } else if flow.subscribers == 0 {
+                self.tell_audience(generation);
+            }
+        }
+        self.catch_up(now, interest.0);
+    }
+
+    /// The client closes the interest's flows itself, one by one.
+    pub(super) fn withdraw_interest(&mut self, key: ConnectionKey, request: RequestId) {
+        let Some(client) = self.clients.get_mut(&key) else { return };
+        client.catching_up.remove(&request);
+        if let Some(interest) = client.interests.remove(&request) {
+            self.interests.remove(&interest.pattern, (key, request));
+        }
+    }
+
+    fn tell_audience(&mut self, generation: u64) {
+        let Some(flow) = self.flows.get(generation) else { return };
+        if let Some((publisher, _)) = flow.publisher {
+            self.send(
+                publisher,
+                flow.id,
+                &Control::Audience(Audience { subscribed: flow.subscribers > 0 }),
+            );
+        }
+    }
+
+    fn respond(
+        &mut self,
+        (key, request): InterestKey,
+        refusal: Option<Refusal>,
+        refused_flow: Option<std::sync::Arc<str>>,
+    ) {
+        let response = SubscribeResponse { request, flow: None, refusal, refused_flow };
+        self.send(key, FlowId::CONTROL, &Control::SubscribeResponse(response));
+    }
+}
+
+/// What must come back unchanged. A rate is left out, since JSON need not keep its last digit.
+fn terms(qos: &Qos) -> Qos {
+    Qos { max_rate_hz: None, ..*qos }
+}
+
+fn grant(flow: &FlowOffer, want: &Want) -> Result<Qos, Refusal> {
+    let schema = flow.schema.as_ref().map(|schema| &schema.name);
+    if want.schema.is_some() && want.schema.as_ref() != schema {
+        let has = schema.map_or("no schema".into(), |name| format!("the schema {name}"));
+        return Err(Refusal::new(RefusalCode::SchemaMismatch, format!("{} has {has}", flow.name)));
+    }
+    grant_subscriber(&flow.qos, want).map_err(|why| {
+        Refusal::new(RefusalCode::QosNotAcceptable, format!("{} does not suit: {why}", flow.name))
+    })
+}

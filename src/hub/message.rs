@@ -1,0 +1,94 @@
+//! What the directory and the shards tell each other. Each queue keeps its order.
+
+use bytes::Bytes;
+
+use crate::net::Path;
+use crate::session::keys::Secrets;
+use crate::time::Time;
+use crate::wire::control::FlowClose;
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::{Codec, FlowId};
+use crate::wire::hello::Farewell;
+use crate::wire::qos::Qos;
+
+/// One use of a connection id, so that nothing meant for a closed connection reaches its successor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionKey {
+    pub id: ConnectionId,
+    pub epoch: u16,
+}
+
+/// From the directory to a shard.
+pub enum Command {
+    /// Send a handshake datagram that starts no connection.
+    Transmit(Path, Vec<u8>),
+    Accept(Box<Acceptance>),
+    /// Send an encoded control message.
+    Send(ConnectionKey, Vec<u8>),
+    /// This much of a connection's control messages has been dealt with, which earns it credit.
+    Handled(ConnectionKey, u64),
+    Close(ConnectionKey, Farewell),
+    OpenSource(Box<NewSource>),
+    /// Close a flow, unless it has had data after the given time.
+    Evict(FlowId, Box<FlowClose>, Time),
+    /// Publish on a flow of the hub's own.
+    Publish(FlowId, Bytes),
+    /// To the source's shard, which passes it on in order with the flow's data.
+    Attach(FlowId, Box<Attachment>),
+    /// Give a subscriber a latched value whose flow has ended.
+    Replay(Box<Attachment>, Latched),
+    /// A subscriber has accepted the flow that it was offered.
+    Activate(FlowId),
+    /// Take nothing more in, deliver what is held, and say farewell by this time.
+    Drain(Time),
+}
+
+pub struct Acceptance {
+    pub connection: ConnectionKey,
+    pub path: Path,
+    pub secrets: Secrets,
+    pub welcome: Vec<u8>,
+}
+
+/// The publisher's hop of a flow.
+pub struct NewSource {
+    pub flow: FlowId,
+    /// `None` for a flow that the hub publishes itself.
+    pub publisher: Option<ConnectionKey>,
+    pub codec: Codec,
+    pub grant: Qos,
+}
+
+/// One subscriber's hop of a flow.
+pub struct Attachment {
+    pub flow: FlowId,
+    pub subscriber: ConnectionKey,
+    pub codec: Codec,
+    pub grant: Qos,
+    pub downsample_hz: Option<f64>,
+    /// The control message that starts the negotiation.
+    pub offer: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub struct Latched {
+    pub origin: Time,
+    pub payload: Bytes,
+}
+
+/// From a shard to the directory.
+pub enum Event {
+    Hello(Path, Vec<u8>),
+    /// The first sealed datagram has come, so the handshake takes effect.
+    Established(ConnectionKey),
+    Control(ConnectionKey, Bytes),
+    /// Comes after the closing of each of its flows.
+    ConnectionClosed(ConnectionKey, Farewell),
+    /// With the value to keep for later subscribers, if there is one.
+    SourceClosed(FlowId, Option<Latched>),
+    /// An eviction did not happen, because the flow last had data at this time.
+    SourceBusy(FlowId, Time),
+    DeliveryClosed(FlowId),
+    /// An attachment came too late: its source had closed.
+    DeliveryMissed(FlowId),
+}

@@ -1,0 +1,233 @@
+//! A shard's connections: their table, their control streams, and their start and end.
+
+use std::collections::BTreeSet;
+
+use super::{Shard, Timer};
+use crate::flow::{FlowState, Payload, Table, cost};
+use crate::hub::message::{Acceptance, ConnectionKey, Event};
+use crate::ledger::DropReason;
+use crate::session::{ConnectionState, Session};
+use crate::time::Time;
+use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, Kind};
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::FlowId;
+use crate::wire::hello::Farewell;
+
+/// A FLOW_CLOSE is the only JSON that a shard parses, and a longer one would hold it up.
+const MAX_CLOSE_BYTES: usize = 1024;
+
+#[repr(C)]
+pub struct Connection {
+    pub session: Session,
+    pub established: bool,
+    /// Whether it is in the list of those to flush.
+    listed: bool,
+    epoch: u16,
+    /// The deadline of the one timer that counts.
+    armed: Time,
+    /// The cost of its control messages that the directory has not dealt with yet.
+    unhandled: u64,
+    pub flows: BTreeSet<FlowId>,
+}
+
+impl Connection {
+    pub fn key(&self) -> ConnectionKey {
+        ConnectionKey { id: self.session.id(), epoch: self.epoch }
+    }
+}
+
+pub struct Connections {
+    table: Table<Connection>,
+    to_flush: Vec<ConnectionId>,
+}
+
+impl Default for Connections {
+    fn default() -> Connections {
+        Connections { table: Table::dense(), to_flush: Vec::new() }
+    }
+}
+
+impl Connections {
+    #[inline]
+    pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.table.get_mut(id.slot())
+    }
+
+    /// For a change that may leave something to send.
+    #[inline]
+    pub fn touch(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        let connection = self.table.get_mut(id.slot())?;
+        if !std::mem::replace(&mut connection.listed, true) {
+            self.to_flush.push(id);
+        }
+        Some(connection)
+    }
+
+    /// As [`touch`](Connections::touch), if the connection is still that one and is not closing.
+    pub fn touch_open(&mut self, key: ConnectionKey) -> Option<&mut Connection> {
+        self.touch(key.id).filter(|found| {
+            found.epoch == key.epoch && found.session.state() != ConnectionState::Closing
+        })
+    }
+
+    #[inline]
+    pub fn note_change(&mut self, id: ConnectionId) {
+        if self.get_mut(id).is_some_and(|connection| connection.session.needs_flush()) {
+            self.touch(id);
+        }
+    }
+
+    pub fn handle_timer(&mut self, id: ConnectionId, deadline: Time) {
+        if let Some(connection) = self.get_mut(id).filter(|found| found.armed == deadline) {
+            connection.armed = Time::NEVER;
+            self.touch(id);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.table.count()
+    }
+
+    pub fn ids(&self, shard: usize) -> Vec<ConnectionId> {
+        self.table.slots().into_iter().map(|slot| ConnectionId::new(shard, slot)).collect()
+    }
+}
+
+impl Shard {
+    pub(super) fn accept(&mut self, now: Time, acceptance: &Acceptance) {
+        let Acceptance { connection: key, path, secrets, welcome } = acceptance;
+        let connection = Connection {
+            session: Session::at_hub(now, key.id, *path, secrets, self.timers),
+            established: false,
+            listed: false,
+            epoch: key.epoch,
+            armed: Time::NEVER,
+            unhandled: 0,
+            flows: BTreeSet::new(),
+        };
+        self.connections.table.insert(key.id.slot(), connection);
+        self.connections.touch(key.id);
+        self.endpoint.outbox.push_copy(*path, true, welcome);
+    }
+
+    /// Messages that start or stop a flow take effect here, in order with the data around them.
+    #[cold]
+    pub(super) fn handle_control(&mut self, now: Time, id: ConnectionId, message: &Payload) {
+        let Some(connection) = self.connections.touch(id) else { return };
+        match Control::peek(message) {
+            Some((Kind::PublishAck | Kind::SubscribeAck | Kind::FlowClose, flow))
+                if !connection.flows.contains(&flow) => {}
+            Some((Kind::PublishAck, flow)) if !flow.channel.is_to_client() => {
+                if let Some(inbound) = self.endpoint.inbound.get_mut(flow.channel.slot()) {
+                    inbound.state = FlowState::Active;
+                }
+            }
+            Some((Kind::SubscribeAck, flow)) if flow.channel.is_to_client() => {
+                connection.session.activate(now, flow, &mut self.endpoint);
+            }
+            Some((Kind::FlowClose, flow)) => {
+                match Some(message)
+                    .filter(|bytes| bytes.len() <= MAX_CLOSE_BYTES)
+                    .and_then(|bytes| Control::parse(bytes))
+                {
+                    Some((_, Control::FlowClose(close))) => {
+                        self.handle_flow_close(now, id, flow, close)
+                    }
+                    _ => self.count(DropReason::MalformedFrame),
+                }
+            }
+            _ => {
+                connection.unhandled += cost(message.len());
+                self.events.push(Event::Control(connection.key(), message.to_bytes()));
+            }
+        }
+        self.return_control_credit(now, id, 0);
+    }
+
+    pub(super) fn return_control_credit(&mut self, now: Time, id: ConnectionId, handled: u64) {
+        if let Some(connection) = self.connections.touch(id) {
+            connection.unhandled -= handled;
+            connection.session.set_backlog(
+                now,
+                FlowId::CONTROL,
+                connection.unhandled,
+                &mut self.endpoint,
+            );
+        }
+    }
+
+    fn handle_flow_close(&mut self, now: Time, id: ConnectionId, flow: FlowId, close: FlowClose) {
+        if flow.channel.is_to_client() {
+            self.drop_delivery(now, id, flow);
+        } else {
+            // A publisher may give its reason, but only the hub knows of a cause.
+            self.close_source(now, flow, FlowClose { cause: None, ..close });
+        }
+    }
+
+    /// Its flows end at once. The connection itself lingers to say farewell.
+    pub(super) fn close_connection(&mut self, now: Time, id: ConnectionId, farewell: Farewell) {
+        let Some(connection) = self.connections.touch(id) else { return };
+        connection.session.close(now, farewell);
+        let reason = match farewell {
+            Farewell::Silence => CloseReason::FlowExpired,
+            _ => CloseReason::SessionDegraded,
+        };
+        let flows = std::mem::take(&mut connection.flows);
+        let close = FlowClose::new(reason)
+            .because(CloseCause::ConnectionLost)
+            .saying(format!("the publisher is gone: {farewell}"));
+        for flow in flows {
+            if flow.channel.is_to_client() {
+                self.drop_delivery(now, id, flow);
+            } else {
+                self.close_source(now, flow, close.clone());
+            }
+        }
+    }
+
+    /// False if there was none to flush.
+    pub(super) fn flush_connections(&mut self, now: Time) -> bool {
+        let had_any = !self.connections.to_flush.is_empty();
+        while let Some(id) = self.connections.to_flush.pop() {
+            let Some(connection) = self.connections.get_mut(id) else { continue };
+            connection.listed = false;
+            connection.session.flush(now, &mut self.endpoint);
+            let deadline = connection.session.deadline();
+            if deadline < connection.armed {
+                connection.armed = deadline;
+                self.wheel.insert(deadline, Timer::Connection(id));
+            }
+            let is_overdrawn =
+                connection.session.backlog() > self.limits.backlog_bytes_per_connection;
+            if let Some(farewell) = connection.session.ended() {
+                self.remove_connection(now, id, farewell);
+            } else if is_overdrawn && connection.session.state() != ConnectionState::Closing {
+                self.close_connection(now, id, Farewell::Backlog);
+            }
+        }
+        had_any
+    }
+
+    fn remove_connection(&mut self, now: Time, id: ConnectionId, farewell: Farewell) {
+        self.close_connection(now, id, farewell);
+        if let Some(connection) = self.connections.table.remove(id.slot()) {
+            self.events.push(Event::ConnectionClosed(connection.key(), farewell));
+            connection.session.release(now, &mut self.endpoint);
+        }
+    }
+
+    /// Says farewell to those that have been sent everything, and at the deadline to the rest.
+    pub(super) fn close_drained(&mut self, now: Time) {
+        let is_late = self.drain_by.is_some_and(|deadline| now >= deadline);
+        for id in self.connections.ids(self.index) {
+            let is_drained = self.connections.get_mut(id).is_some_and(|connection| {
+                let session = &connection.session;
+                (connection.flows.is_empty() && session.backlog() == 0) || !session.is_connected()
+            });
+            if is_drained || is_late {
+                self.close_connection(now, id, Farewell::HubShutdown);
+            }
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! One shard: its connections, and the forwarding of their messages.
+//!
+//! A flow is a *source* on its publisher's shard and a *relay* on each shard that has
+//! subscribers. All that concerns a flow goes from source to relay in one ordered stream of
+//! notes, so a subscriber's start, the data and the close can never pass each other.
+
+mod commands;
+mod connections;
+mod parcel;
+mod relay;
+mod source;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use parcel::Parcel;
+
+use super::message::Event;
+use super::wheel::Wheel;
+use super::{Limits, Settings};
+use crate::flow::{Item, Payload, Table};
+use crate::ledger::{DropReason, Ledger};
+use crate::net::{Outbox, Path};
+use crate::session::handshake::Envelope;
+use crate::session::{Arrival, Endpoint, Notice};
+use crate::time::Time;
+use crate::wire::control::{CloseReason, FlowClose};
+use crate::wire::datagram::{ConnectionId, Header, Kind};
+use crate::wire::frame::FlowId;
+use crate::wire::hello::{Farewell, Timers};
+use connections::Connections;
+use parcel::Note;
+use relay::Relays;
+use source::Source;
+
+/// How often a draining shard looks for connections that have nothing left to deliver.
+const DRAIN_TICK: Duration = Duration::from_millis(10);
+
+pub struct Shard {
+    index: usize,
+    timers: Timers,
+    limits: Limits,
+    endpoint: Endpoint,
+    connections: Connections,
+    sources: Table<Source>,
+    /// Reliable sources whose credit may have changed.
+    changed_sources: Vec<FlowId>,
+    relays: Relays,
+    /// What waits for each other shard.
+    outgoing: Vec<Parcel>,
+    wheel: Wheel<Timer>,
+    fired: Vec<(Time, Timer)>,
+    events: Vec<Event>,
+    drain_by: Option<Time>,
+}
+
+enum Timer {
+    Connection(ConnectionId),
+    Lifetime(FlowId, Time),
+    Pacing(FlowId),
+    Drain,
+}
+
+/// How much state a shard holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShardSizes {
+    pub connections: usize,
+    pub sources: usize,
+    pub relays: usize,
+    pub contexts: usize,
+    pub reassembly_bytes: usize,
+}
+
+impl Shard {
+    pub fn new(now: Time, index: usize, settings: &Settings) -> Shard {
+        Shard {
+            index,
+            timers: settings.timers,
+            limits: settings.limits,
+            endpoint: Endpoint::for_shard(settings.limits.reassembly_bytes / settings.shards),
+            connections: Connections::default(),
+            sources: Table::dense(),
+            changed_sources: Vec::new(),
+            relays: Relays::new(settings.shards),
+            outgoing: (0..settings.shards).map(|_| Parcel::default()).collect(),
+            wheel: Wheel::new(now),
+            fired: Vec::new(),
+            events: Vec::new(),
+            drain_by: None,
+        }
+    }
+
+    /// Opens a datagram in place and forwards its messages. Nothing leaves before [`flush`].
+    ///
+    /// [`flush`]: Shard::flush
+    #[inline]
+    pub fn handle_datagram(&mut self, now: Time, path: Path, datagram: &mut [u8]) {
+        let header = match Header::parse(datagram) {
+            Some((Kind::Sealed, &header)) => header,
+            _ if Envelope::parse(datagram).is_some() => {
+                return self.events.push(Event::Hello(path, datagram.to_vec()));
+            }
+            _ => return self.count(DropReason::MalformedDatagram),
+        };
+        let id = header.connection();
+        if id.shard() != self.index {
+            return self.pass_on(id.shard(), path, datagram);
+        }
+        let Some(connection) = self.connections.get_mut(id) else {
+            return self.count(DropReason::UnknownConnection);
+        };
+        let mut opened = match connection.session.open(now, path, &header, datagram) {
+            Ok(opened) => opened,
+            Err(reason) => return self.count(reason),
+        };
+        if !std::mem::replace(&mut connection.established, true) {
+            self.events.push(Event::Established(connection.key()));
+        }
+        while let Some(connection) = self.connections.get_mut(id)
+            && let Some(arrival) = connection.session.next_arrival(&mut opened, &mut self.endpoint)
+        {
+            match arrival {
+                Arrival::Data(flow, Item::Message { origin, payload, .. }) => {
+                    self.forward(now, flow, origin, &payload);
+                }
+                Arrival::Data(flow, Item::Gap { count, reason }) => {
+                    self.forward_gap(now, flow, count, reason);
+                }
+                Arrival::Control(message) => self.handle_control(now, id, &message),
+            }
+        }
+        self.connections.note_change(id);
+    }
+
+    /// Handles what shard `from` has sent, and leaves the parcel empty for reuse.
+    pub fn handle_parcel(&mut self, now: Time, from: usize, parcel: &mut Parcel) {
+        parcel.drain(|note, payload| self.handle_note(now, from, note, payload));
+    }
+
+    /// Runs the timers, and seals all that may be sent into the outbox.
+    pub fn flush(&mut self, now: Time) {
+        self.run_timers(now);
+        loop {
+            while let Some((connection, flow, notice)) = self.endpoint.notices.pop() {
+                self.handle_notice(now, connection, flow, notice);
+            }
+            self.report_relays(now);
+            self.update_sources(now);
+            if !self.flush_connections(now) {
+                break;
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.wheel.deadline()
+    }
+
+    /// The datagrams to send. The driver clears it once they have gone.
+    pub fn outbox(&mut self) -> &mut Outbox {
+        &mut self.endpoint.outbox
+    }
+
+    /// What waits for each shard. The driver swaps in an empty parcel when the ring has room.
+    pub fn outgoing(&mut self) -> &mut [Parcel] {
+        &mut self.outgoing
+    }
+
+    pub fn take_events(&mut self) -> std::vec::Drain<'_, Event> {
+        self.events.drain(..)
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.endpoint.ledger
+    }
+
+    pub fn count(&mut self, reason: DropReason) {
+        self.endpoint.ledger.count(reason);
+    }
+
+    pub fn sizes(&self) -> ShardSizes {
+        ShardSizes {
+            connections: self.connections.count(),
+            sources: self.sources.count(),
+            relays: self.relays.count(),
+            contexts: self.endpoint.inbound.count() + self.endpoint.outbound.count(),
+            reassembly_bytes: self.endpoint.reassembly.used_bytes(),
+        }
+    }
+
+    /// Counts the queued messages one by one, as a check on the ledger.
+    pub fn audit_queued(&self) -> u64 {
+        let flows = &self.endpoint.outbound;
+        let unsent = flows.slots().into_iter().flat_map(|slot| flows.get(slot));
+        unsent.map(|flow| flow.unsent_messages()).sum::<u64>()
+            + self.outgoing.iter().map(Parcel::messages).sum::<u64>()
+    }
+
+    /// The kernel steers a batch by its first datagram, so another shard's can land here.
+    #[cold]
+    fn pass_on(&mut self, shard: usize, path: Path, datagram: &[u8]) {
+        match self.outgoing.get_mut(shard) {
+            Some(parcel) if parcel.cost() < self.limits.ring_backlog_bytes => {
+                parcel.push(Note::Datagram(Box::new(path)), &Payload::Borrowed(datagram));
+            }
+            Some(_) => self.count(DropReason::Misdirected),
+            None => self.count(DropReason::UnknownConnection),
+        }
+    }
+
+    /// Notes other than best-effort data are never dropped: credit or the directory bounds them.
+    fn post(&mut self, now: Time, shard: usize, note: Note, payload: &Payload) {
+        if shard == self.index {
+            self.handle_note(now, shard, note, payload);
+        } else {
+            self.outgoing[shard].push(note, payload);
+        }
+    }
+
+    #[inline]
+    fn handle_note(&mut self, now: Time, from: usize, note: Note, payload: &Payload) {
+        match note {
+            Note::Message(message) => {
+                self.relays.deliver(
+                    now,
+                    &message,
+                    payload,
+                    &mut self.connections,
+                    &mut self.endpoint,
+                );
+            }
+            Note::Gap(source, position, count, reason) => {
+                self.relay_gap(now, source, position, (count, reason))
+            }
+            Note::Attach(source, position, attachment) => {
+                self.add_subscriber(now, source, position, *attachment);
+            }
+            Note::Latched(flow, origin) => self.send_latched(now, flow, origin, payload),
+            Note::End(source, close) => self.end_relay(now, source, &close),
+            Note::Pace(source, pace) => self.pace_relay(now, source, pace),
+            Note::Report(source, report) => self.handle_report(source, from, report),
+            Note::Detach(source) => self.handle_detach(source, from),
+            Note::Datagram(path) => self.handle_datagram(now, *path, &mut payload.to_vec()),
+        }
+    }
+
+    fn handle_notice(&mut self, now: Time, connection: ConnectionId, flow: FlowId, notice: Notice) {
+        let close = match notice {
+            Notice::Progressed => return self.relays.note_progress(flow),
+            Notice::Finished => return self.forget_delivery(now, connection, flow),
+            Notice::Stalled if flow == FlowId::CONTROL => {
+                return self.close_connection(now, connection, Farewell::Backlog);
+            }
+            Notice::Stalled => FlowClose::new(CloseReason::FlowExpired)
+                .saying("a message stood incomplete for a minute"),
+            Notice::Flooded => FlowClose::new(CloseReason::RateLimited)
+                .saying("the publisher kept going over its granted rate"),
+        };
+        self.evict(now, flow, close);
+    }
+
+    fn run_timers(&mut self, now: Time) {
+        self.wheel.advance(now, &mut self.fired);
+        while let Some((deadline, timer)) = self.fired.pop() {
+            match timer {
+                Timer::Connection(id) => self.connections.handle_timer(id, deadline),
+                Timer::Lifetime(flow, expiry) => self.arm_lifetime(now, flow, expiry),
+                Timer::Pacing(flow) => self.resume_pacing(flow),
+                Timer::Drain => {
+                    self.close_drained(now);
+                    self.wheel.insert(now + DRAIN_TICK, Timer::Drain);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! A flow on a shard that has subscribers: each gets its own hop, at its own pace.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Shard;
+use super::connections::Connections;
+use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
+use crate::flow::rate::Downsampler;
+use crate::flow::{Outbound, Payload, Progress, Table, WINDOW_BYTES};
+use crate::hub::message::{Attachment, Event, Latched};
+use crate::ledger::DropReason;
+use crate::session::Endpoint;
+use crate::time::Time;
+use crate::wire::control::{CloseReason, FlowClose};
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::FlowId;
+use crate::wire::signal::GapReason;
+
+/// A subscriber that keeps others waiting starts to lag if it takes nothing for this long,
+const STALL: Duration = Duration::from_secs(1);
+/// or if for this long it takes under a tenth of the granted rate,
+const CRAWL: Duration = Duration::from_secs(3);
+/// or, where the grant has no rate, under this many bytes a second.
+const CRAWL_BYTES_PER_SECOND: f64 = 65_536.0;
+
+pub struct Relays {
+    /// By the source's shard, then by its slot.
+    by_source: Vec<Table<Relay>>,
+    /// The source of each subscriber's flow.
+    source_of: Table<FlowId>,
+    /// Those with something to report.
+    changed: Vec<FlowId>,
+}
+
+struct Relay {
+    source: FlowId,
+    changed: bool,
+    /// Zero for a best-effort flow, which has nothing to report.
+    position: u64,
+    subscribers: SmallVec<[Subscriber; 1]>,
+}
+
+struct Subscriber {
+    flow: FlowId,
+    connection: ConnectionId,
+    downsampler: Downsampler,
+    reliable: Option<Box<Standing>>,
+}
+
+/// Whether a reliable subscriber keeps up.
+struct Standing {
+    /// It no longer paces the publisher, and misses what does not fit its backlog.
+    lagging: bool,
+    granted_hz: Option<f64>,
+    /// Since when it has kept others waiting, and how far it had got by then.
+    holding_up: (Time, Progress),
+    last_reminded: Time,
+}
+
+impl Standing {
+    fn judge(&mut self, now: Time, progress: Progress) {
+        if now.since(std::mem::replace(&mut self.last_reminded, now)) > STALL {
+            self.holding_up = (now, progress);
+        }
+        self.lagging |= now.since(progress.at) >= STALL;
+        let (since, before) = self.holding_up;
+        if now.since(since) >= CRAWL {
+            let seconds = now.since(since).as_secs_f64();
+            self.lagging |= match self.granted_hz {
+                Some(rate) => {
+                    ((progress.messages - before.messages) as f64) < seconds * rate / 10.0
+                }
+                None => ((progress.bytes - before.bytes) as f64) < seconds * CRAWL_BYTES_PER_SECOND,
+            };
+            self.holding_up = (now, progress);
+        }
+    }
+}
+
+impl Relay {
+    #[inline]
+    fn note_change(&mut self, changed: &mut Vec<FlowId>) {
+        if self.position > 0 && !std::mem::replace(&mut self.changed, true) {
+            changed.push(self.source);
+        }
+    }
+}
+
+#[inline]
+fn find(by_source: &mut [Table<Relay>], source: FlowId) -> Option<&mut Relay> {
+    by_source[source.channel.shard()]
+        .get_mut(source.channel.slot())
+        .filter(|found| found.source == source)
+}
+
+impl Relays {
+    pub fn new(shards: usize) -> Relays {
+        let by_source = (0..shards).map(|_| Table::dense()).collect();
+        Relays { by_source, source_of: Table::dense(), changed: Vec::new() }
+    }
+
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        now: Time,
+        message: &Relayed,
+        payload: &Payload,
+        connections: &mut Connections,
+        endpoint: &mut Endpoint,
+    ) {
+        let Some(relay) = find(&mut self.by_source, message.source) else {
+            return endpoint.ledger.count(DropReason::NoSubscriber);
+        };
+        relay.position = message.position;
+        relay.note_change(&mut self.changed);
+        endpoint.ledger.copied += relay.subscribers.len() as u64 - 1;
+        for subscriber in &mut relay.subscribers {
+            let id = subscriber.flow;
+            if !subscriber.downsampler.admit(message.origin) {
+                if let Some(flow) = endpoint.outbound.get_mut(id.channel.slot()) {
+                    flow.drops.count(&mut endpoint.ledger, DropReason::Downsampled, 1);
+                }
+                continue;
+            }
+            let Some(connection) = connections.touch(subscriber.connection) else { continue };
+            if subscriber.reliable.as_ref().is_some_and(|standing| standing.lagging)
+                && backlog(endpoint, id) >= WINDOW_BYTES
+            {
+                connection.session.change_outbound(id, endpoint, |flow, ledger| {
+                    flow.drops.count(ledger, DropReason::SlowSubscriber, 1);
+                    flow.push_gap(now, 1, GapReason::TooSlow);
+                });
+            } else {
+                connection.session.send(now, id, message.origin, payload, endpoint);
+            }
+        }
+    }
+
+    pub fn note_progress(&mut self, flow: FlowId) {
+        let source = self.source_of.get(flow.channel.slot());
+        if let Some(relay) = source.and_then(|&source| find(&mut self.by_source, source)) {
+            relay.note_change(&mut self.changed);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_source.iter().map(Table::count).sum()
+    }
+}
+
+fn backlog(endpoint: &Endpoint, flow: FlowId) -> u64 {
+    endpoint.outbound.get(flow.channel.slot()).map_or(0, Outbound::backlog)
+}
+
+impl Shard {
+    pub(super) fn add_subscriber(
+        &mut self,
+        now: Time,
+        source: FlowId,
+        position: u64,
+        new: Attachment,
+    ) {
+        let standing = Standing {
+            lagging: false,
+            granted_hz: new.grant.max_rate_hz,
+            holding_up: Default::default(),
+            last_reminded: Time::LONG_AGO,
+        };
+        let subscriber = Subscriber {
+            flow: new.flow,
+            connection: new.subscriber.id,
+            downsampler: Downsampler::new(new.downsample_hz),
+            reliable: new.grant.is_reliable().then(|| Box::new(standing)),
+        };
+        if !self.offer(now, new) {
+            return self.post(now, source.channel.shard(), Note::Detach(source), &NO_PAYLOAD);
+        }
+        let relays = &mut self.relays;
+        relays.source_of.insert(subscriber.flow.channel.slot(), source);
+        if find(&mut relays.by_source, source).is_none() {
+            let relay = Relay { source, changed: false, position, subscribers: SmallVec::new() };
+            relays.by_source[source.channel.shard()].insert(source.channel.slot(), relay);
+        }
+        if let Some(relay) = find(&mut relays.by_source, source) {
+            relay.subscribers.push(subscriber);
+            relay.note_change(&mut relays.changed);
+        }
+    }
+
+    /// Opens a subscriber's hop and starts its negotiation. False if the subscriber has gone.
+    fn offer(&mut self, now: Time, attachment: Attachment) -> bool {
+        let Attachment { flow, subscriber, codec, grant, offer, .. } = attachment;
+        let Some(connection) = self.connections.touch_open(subscriber) else {
+            self.events.push(Event::DeliveryClosed(flow));
+            return false;
+        };
+        connection.flows.insert(flow);
+        connection
+            .session
+            .add_outbound(Outbound::new(flow, subscriber.id, codec, &grant), &mut self.endpoint);
+        connection.session.send_encoded_control(now, offer);
+        true
+    }
+
+    pub(super) fn send_latched(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        origin: Time,
+        payload: &Payload,
+    ) {
+        let outbound =
+            self.endpoint.outbound.get(flow.channel.slot()).filter(|found| found.id == flow);
+        match outbound.and_then(|found| self.connections.touch(found.connection)) {
+            Some(connection) => {
+                connection.session.send(now, flow, origin, payload, &mut self.endpoint)
+            }
+            None => self.count(DropReason::NoSubscriber),
+        }
+    }
+
+    pub(super) fn replay(&mut self, now: Time, attachment: Attachment, latched: Latched) {
+        let (flow, subscriber) = (attachment.flow, attachment.subscriber.id);
+        if self.offer(now, attachment) {
+            self.endpoint.ledger.copied += 1;
+            self.send_latched(now, flow, latched.origin, &Payload::Shared(latched.payload));
+            self.finish_delivery(
+                now,
+                subscriber,
+                flow,
+                FlowClose::new(CloseReason::PublisherStopped),
+            );
+        }
+    }
+
+    pub(super) fn relay_gap(
+        &mut self,
+        now: Time,
+        source: FlowId,
+        position: u64,
+        gap: (u32, GapReason),
+    ) {
+        let Some(relay) = find(&mut self.relays.by_source, source) else { return };
+        relay.position = position;
+        relay.note_change(&mut self.relays.changed);
+        for subscriber in &relay.subscribers {
+            let is_lagging = subscriber.reliable.as_ref().is_some_and(|standing| standing.lagging);
+            // Gaps of one reason merge, so a lagging subscriber's log cannot grow by them.
+            let reason = if is_lagging { GapReason::TooSlow } else { gap.1 };
+            if let Some(connection) = self.connections.touch(subscriber.connection) {
+                connection.session.change_outbound(
+                    subscriber.flow,
+                    &mut self.endpoint,
+                    |flow, _| {
+                        flow.push_gap(now, gap.0, reason);
+                    },
+                );
+            }
+        }
+    }
+
+    pub(super) fn end_relay(&mut self, now: Time, source: FlowId, close: &FlowClose) {
+        let relays = &mut self.relays.by_source;
+        let relay = find(relays, source)
+            .is_some()
+            .then(|| relays[source.channel.shard()].remove(source.channel.slot()));
+        for subscriber in relay.flatten().into_iter().flat_map(|relay| relay.subscribers) {
+            self.relays.source_of.remove(subscriber.flow.channel.slot());
+            self.finish_delivery(now, subscriber.connection, subscriber.flow, close.clone());
+        }
+    }
+
+    fn finish_delivery(&mut self, now: Time, id: ConnectionId, flow: FlowId, close: FlowClose) {
+        if let Some(connection) = self.connections.touch(id) {
+            connection.session.finish(now, flow, close, &mut self.endpoint);
+        }
+    }
+
+    /// Ends a subscriber's hop at once, for a subscriber that has left.
+    pub(super) fn drop_delivery(&mut self, now: Time, id: ConnectionId, flow: FlowId) {
+        let connection = self.connections.get_mut(id);
+        let removed =
+            connection.and_then(|found| found.session.remove_outbound(flow, &mut self.endpoint));
+        // If it is gone already, a notice that it has finished is on its way.
+        if let Some(outbound) = removed {
+            outbound.close(&mut self.endpoint.ledger);
+            self.forget_delivery(now, id, flow);
+        }
+    }
+
+    pub(super) fn forget_delivery(&mut self, now: Time, id: ConnectionId, flow: FlowId) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.flows.remove(&flow);
+        }
+        self.events.push(Event::DeliveryClosed(flow));
+        let Some(source) = self.relays.source_of.remove(flow.channel.slot()) else { return };
+        if let Some(relay) = find(&mut self.relays.by_source, source) {
+            relay.subscribers.retain(|subscriber| subscriber.flow != flow);
+            relay.note_change(&mut self.relays.changed);
+            if relay.subscribers.is_empty() {
+                self.relays.by_source[source.channel.shard()].remove(source.channel.slot());
+            }
+        }
+        self.post(now, source.channel.shard(), Note::Detach(source), &NO_PAYLOAD);
+    }
+
+    pub(super) fn pace_relay(&mut self, now: Time, source: FlowId, pace: Pace) {
+        let Some(relay) = find(&mut self.relays.by_source, source) else { return };
+        for subscriber in &mut relay.subscribers {
+            let flow = self.endpoint.outbound.get(subscriber.flow.channel.slot());
+            let (Some(standing), Some(flow)) = (&mut subscriber.reliable, flow) else { continue };
+            match pace {
+                Pace::NoOthers => standing.lagging = false,
+                Pace::OthersWait if flow.backlog() >= WINDOW_BYTES / 2 => {
+                    standing.judge(now, flow.progress())
+                }
+                Pace::OthersWait => {}
+            }
+        }
+        relay.note_change(&mut self.relays.changed);
+    }
+
+    pub(super) fn report_relays(&mut self, now: Time) {
+        while let Some(source) = self.relays.changed.pop() {
+            let Some(relay) = find(&mut self.relays.by_source, source) else { continue };
+            relay.changed = false;
+            let mut report = Report { slowest: relay.position, fastest: None };
+            for subscriber in &mut relay.subscribers {
+                let mut reached = relay.position;
+                if let Some(standing) = &mut subscriber.reliable {
+                    let backlog = backlog(&self.endpoint, subscriber.flow);
+                    standing.lagging &= backlog > 0;
+                    if standing.lagging {
+                        continue;
+                    }
+                    reached = reached.saturating_sub(backlog);
+                }
+                report.slowest = report.slowest.min(reached);
+                report.fastest = report.fastest.max(Some(reached));
+            }
+            self.post(now, source.channel.shard(), Note::Report(source, report), &NO_PAYLOAD);
+        }
+    }
+}
