@@ -1,7 +1,25 @@
 //! A hub and client for high-rate robot fleets.
+//!
+//! ```no_run
+//! use flowhub::{Client, Credential, Qos};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::connect(&Credential::discover()?)?;
+//! let subscriber = client.subscribe("/*/odometry")?;
+//! let publisher = client.publisher("odometry", Qos::telemetry())?;
+//! publisher.publish("x=1.5 y=0.2")?;
+//! let message = subscriber.recv()?;
+//! println!("{}: {:?}", message.flow.name, message.payload);
+//! # Ok(()) }
+//! ```
+//!
+//! The names at this level are the library for applications. The modules are the parts that the
+//! hub, the load generator and the simulator are built from, and may change in any release.
+//! With default features off, the crate is the client alone.
 
 #[cfg(feature = "hub")]
 pub mod cli;
+pub mod client;
 #[cfg(feature = "hub")]
 pub mod engine;
 pub mod flow;
@@ -15,3 +33,18 @@ pub mod registry;
 pub mod session;
 pub mod time;
 pub mod wire;
+
+pub use client::{
+    Client, CommandReceiver, Drive, Error, Event, FlowInfo, Gap, Message, PublicationStatus,
+    PublishOptions, Publisher, Received, Request, Service, StopReason, SubscribeOptions,
+    Subscriber,
+};
+pub use flow::FlowState;
+pub use identity::{Credential, CredentialError, Role};
+pub use ledger::{DropReason, Drops, Ledger};
+pub use session::{ConnectionState, LinkReport};
+pub use wire::control::{CloseCause, CloseReason, FlowClose, Refusal, RefusalCode};
+pub use wire::frame::Codec;
+pub use wire::hello::Farewell;
+pub use wire::qos::{Class, Priority, Qos, Reliability, Schema};
+pub use wire::signal::GapReason;

@@ -1,0 +1,349 @@
+//! Calling and serving Operations.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Core, Handle};
+use crate::client::Error;
+use crate::flow::Ttl;
+use crate::flow::name::Pattern;
+use crate::time::Time;
+use crate::wire::control::{
+    Claim, Control, MAX_REQUEST_BYTES, MAX_TIMEOUT, OperationError, OperationRequest,
+    OperationResponse, Refusal, RefusalCode, ServeRequest, ServeResponse, Withdraw,
+};
+use crate::wire::frame::FlowId;
+
+/// How many requests may wait for one service's application.
+const MAX_WAITING_REQUESTS: usize = 4096;
+/// Room in a control message for all but the parameters or the result.
+const ENVELOPE_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct Operations {
+    calls: BTreeMap<Handle, Call>,
+    deadlines: BTreeSet<(Time, Handle)>,
+    services: BTreeMap<Handle, Service>,
+}
+
+struct Call {
+    operation: Arc<str>,
+    started: Time,
+    timeout: Duration,
+    stage: Stage,
+}
+
+enum Stage {
+    /// For a connection, with its parameters.
+    Waiting(Value),
+    Sent,
+    Ended(Result<Value, Refusal>),
+}
+
+struct Service {
+    operation: Arc<str>,
+    claim: Claim,
+    /// `None` until the hub has answered.
+    outcome: Option<Result<(), Refusal>>,
+    requests: VecDeque<Request>,
+}
+
+/// A call for the application to carry out.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Request {
+    pub params: Value,
+    /// The identity that calls.
+    pub caller: Arc<str>,
+    /// When the caller stops waiting, at the earliest.
+    pub deadline: Time,
+    pub ticket: Ticket,
+}
+
+/// The right to answer one request.
+#[derive(Debug)]
+pub struct Ticket {
+    pub operation: Arc<str>,
+    request: u64,
+    connection_number: u64,
+}
+
+impl Operations {
+    pub fn deadline(&self) -> Time {
+        self.deadlines.first().map_or(Time::NEVER, |first| first.0)
+    }
+}
+
+fn check_size(value: &Value) -> Result<(), Error> {
+    let (bytes, limit) = (value.to_string().len(), MAX_REQUEST_BYTES - ENVELOPE_BYTES);
+    if bytes > limit { Err(Error::TooLarge { bytes, limit }) } else { Ok(()) }
+}
+
+impl Core {
+    /// Starts a call. It is sent once, as soon as the client is connected, and never again.
+    pub fn call(
+        &mut self,
+        now: Time,
+        operation: &str,
+        params: Value,
+        timeout: Duration,
+    ) -> Result<Handle, Error> {
+        let operation = self.operation_name(operation)?;
+        check_size(&params)?;
+        if timeout > MAX_TIMEOUT {
+            return Err(Error::invalid("a timeout may be at most 24 hours"));
+        }
+        let handle = self.new_handle()?;
+        self.operations.calls.insert(
+            handle,
+            Call { operation, started: now, timeout, stage: Stage::Waiting(params) },
+        );
+        self.operations.deadlines.insert((now + timeout, handle));
+        self.send_call(now, handle);
+        Ok(handle)
+    }
+
+    /// The call's one outcome, after which its handle is no more.
+    pub fn take_outcome(&mut self, handle: Handle) -> Option<Result<Value, Error>> {
+        let has_ended = self
+            .operations
+            .calls
+            .get(&handle)
+            .is_none_or(|call| matches!(call.stage, Stage::Ended(_)));
+        if !has_ended && self.failure.is_none() {
+            return None;
+        }
+        Some(match self.remove_call(handle) {
+            Some(Stage::Ended(outcome)) => outcome.map_err(Error::from),
+            _ => self.check().and(Err(Error::Closed)),
+        })
+    }
+
+    /// Loses interest in a call. If it has been sent, it may still run.
+    pub fn abandon_call(&mut self, handle: Handle) {
+        self.remove_call(handle);
+    }
+
+    pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle, Error> {
+        let operation = self.operation_name(operation)?;
+        let handle = self.new_handle()?;
+        let service =
+            Service { operation, claim: Claim::Normal, outcome: None, requests: VecDeque::new() };
+        self.operations.services.insert(handle, service);
+        self.announce_service(now, handle);
+        Ok(handle)
+    }
+
+    /// Whether the hub has accepted the service.
+    pub fn is_serving(&self, handle: Handle) -> Result<bool, Error> {
+        self.check()?;
+        let service = self.operations.services.get(&handle).ok_or(Error::Closed)?;
+        Ok(service.outcome.clone().transpose()?.is_some())
+    }
+
+    /// The next request that has not expired. The hub answers the expired ones.
+    pub fn take_request(&mut self, now: Time, handle: Handle) -> Result<Option<Request>, Error> {
+        let service = self.operations.services.get_mut(&handle).ok_or(Error::Closed)?;
+        match std::iter::from_fn(|| service.requests.pop_front())
+            .find(|request| now < request.deadline)
+        {
+            Some(request) => Ok(Some(request)),
+            None => self.is_serving(handle).map(|_| None),
+        }
+    }
+
+    /// A result that is too large fails the call, and is an error here too.
+    pub fn respond(
+        &mut self,
+        now: Time,
+        ticket: Ticket,
+        outcome: Result<Value, String>,
+    ) -> Result<(), Error> {
+        let fits = outcome.as_ref().map_or(Ok(()), check_size);
+        let (request, operation) = (ticket.request, ticket.operation.to_string());
+        let message = match fits.clone().map_err(|error| error.to_string()).and(outcome) {
+            Ok(result) => {
+                Control::OperationResponse(OperationResponse { request, operation, result })
+            }
+            Err(why) => {
+                let error =
+                    Refusal::new(RefusalCode::Failed, why.chars().take(4096).collect::<String>());
+                Control::OperationError(OperationError { request, operation, error })
+            }
+        };
+        if ticket.connection_number == self.connection_number {
+            self.send_control(now, FlowId::CONTROL, &message);
+        }
+        fits
+    }
+
+    pub fn stop_serving(&mut self, now: Time, handle: Handle) {
+        let Some(service) = self.operations.services.remove(&handle) else { return };
+        self.changes.remove(&handle);
+        self.send_control(now, FlowId::CONTROL, &Control::Withdraw(Withdraw { request: handle }));
+        for request in service.requests {
+            self.turn_down(
+                now,
+                request.ticket,
+                RefusalCode::NoSuchOperation,
+                "it is no longer served",
+            );
+        }
+    }
+
+    pub(super) fn handle_serve_response(&mut self, response: ServeResponse) {
+        let is_final = response
+            .refusal
+            .as_ref()
+            .is_none_or(|refusal| refusal.code != RefusalCode::ShuttingDown);
+        if let Some(service) =
+            self.operations.services.get_mut(&response.request).filter(|_| is_final)
+        {
+            service.outcome = Some(response.refusal.map_or(Ok(()), Err));
+            self.changes.insert(response.request);
+        }
+    }
+
+    pub(super) fn handle_request(&mut self, now: Time, request: OperationRequest) {
+        let Some(session) = &self.session else { return };
+        let origin =
+            now - session.clock().latest_hub(now).since(Time::from_micros(request.origin_us));
+        let deadline = Ttl::new(Some(Duration::from_millis(request.timeout_ms))).expiry(origin);
+        let ticket = Ticket {
+            operation: request.operation.into(),
+            request: request.request,
+            connection_number: self.connection_number,
+        };
+        let mut services = self.operations.services.iter_mut();
+        let Some((&handle, service)) = services.rfind(|(_, service)| {
+            service.operation == ticket.operation && service.outcome == Some(Ok(()))
+        }) else {
+            return self.turn_down(
+                now,
+                ticket,
+                RefusalCode::NoSuchOperation,
+                "it is no longer served",
+            );
+        };
+        if service.requests.len() >= MAX_WAITING_REQUESTS {
+            service.requests.retain(|request| now < request.deadline);
+        }
+        if service.requests.len() >= MAX_WAITING_REQUESTS {
+            return self.turn_down(
+                now,
+                ticket,
+                RefusalCode::LimitReached,
+                "its server is too far behind",
+            );
+        }
+        service.requests.push_back(Request {
+            params: request.params,
+            caller: request.caller.unwrap_or_default(),
+            deadline,
+            ticket,
+        });
+        self.changes.insert(handle);
+    }
+
+    pub(super) fn end_call(&mut self, handle: Handle, outcome: Result<Value, Refusal>) {
+        if let Some(call) = self
+            .operations
+            .calls
+            .get_mut(&handle)
+            .filter(|call| !matches!(call.stage, Stage::Ended(_)))
+        {
+            call.stage = Stage::Ended(outcome);
+            self.operations.deadlines.remove(&(call.started + call.timeout, handle));
+            self.changes.insert(handle);
+        }
+    }
+
+    pub(super) fn expire_calls(&mut self, now: Time) {
+        while let Some(&(_, handle)) =
+            self.operations.deadlines.first().filter(|first| first.0 <= now)
+        {
+            let message =
+                format!("{} did not reply in time", self.operations.calls[&handle].operation);
+            self.end_call(handle, Err(Refusal::new(RefusalCode::Timeout, message)));
+        }
+    }
+
+    pub(super) fn send_waiting_calls(&mut self, now: Time) {
+        for handle in self.operations.calls.keys().copied().collect::<Vec<_>>() {
+            self.send_call(now, handle);
+        }
+    }
+
+    pub(super) fn restore_services(&mut self, now: Time) {
+        for handle in self.operations.services.keys().copied().collect::<Vec<_>>() {
+            self.announce_service(now, handle);
+        }
+    }
+
+    /// The connection is gone, and with it every call in transit.
+    pub(super) fn abandon_operations(&mut self) {
+        self.operations.services.values_mut().for_each(|service| service.requests.clear());
+        let sent =
+            self.operations.calls.iter().filter(|(_, call)| matches!(call.stage, Stage::Sent));
+        for handle in sent.map(|(&handle, _)| handle).collect::<Vec<_>>() {
+            let message =
+                "the connection was lost before the reply came; the Operation may have run";
+            self.end_call(handle, Err(Refusal::new(RefusalCode::TargetGone, message)));
+        }
+    }
+
+    fn send_call(&mut self, now: Time, handle: Handle) {
+        let Some(session) = self.session.as_mut().filter(|session| session.is_connected()) else {
+            return;
+        };
+        let Some(call) = self.operations.calls.get_mut(&handle) else { return };
+        let Stage::Waiting(params) = &mut call.stage else { return };
+        let request = OperationRequest {
+            request: handle,
+            operation: call.operation.to_string(),
+            params: params.take(),
+            timeout_ms: call.timeout.as_millis() as u64,
+            origin_us: session.clock().earliest_hub(call.started).micros(),
+            caller: None,
+        };
+        call.stage = Stage::Sent;
+        session.send_control(now, FlowId::CONTROL, &Control::OperationRequest(request));
+    }
+
+    fn remove_call(&mut self, handle: Handle) -> Option<Stage> {
+        let call = self.operations.calls.remove(&handle)?;
+        self.operations.deadlines.remove(&(call.started + call.timeout, handle));
+        self.changes.remove(&handle);
+        Some(call.stage)
+    }
+
+    fn announce_service(&mut self, now: Time, handle: Handle) {
+        let service = self
+            .operations
+            .services
+            .get_mut(&handle)
+            .filter(|found| !matches!(found.outcome, Some(Err(_))));
+        let (Some(service), Some(session)) = (service, &mut self.session) else { return };
+        let claim = std::mem::replace(&mut service.claim, Claim::Restore);
+        let request =
+            ServeRequest { request: handle, operation: service.operation.to_string(), claim };
+        session.send_control(now, FlowId::CONTROL, &Control::ServeRequest(request));
+    }
+
+    fn turn_down(&mut self, now: Time, ticket: Ticket, code: RefusalCode, why: &str) {
+        let error = Refusal::new(code, format!("{} did not run: {why}", ticket.operation));
+        let failure = OperationError {
+            request: ticket.request,
+            operation: ticket.operation.to_string(),
+            error,
+        };
+        self.send_control(now, FlowId::CONTROL, &Control::OperationError(failure));
+    }
+
+    fn operation_name(&self, text: &str) -> Result<Arc<str>, Error> {
+        Pattern::resolve(text, self.name()).and_then(Pattern::into_name).map_err(Error::invalid)
+    }
+}

@@ -1,0 +1,510 @@
+//! Publications. One outlives its flows: between connections it holds its messages itself.
+
+use std::sync::Arc;
+
+use super::{Core, Handle};
+use crate::client::{Error, PublishOptions};
+use crate::flow::name::Pattern;
+use crate::flow::queue::MessageQueue;
+use crate::flow::rate::RateWindow;
+use crate::flow::{FlowState, Outbound, Payload, WINDOW_BYTES};
+use crate::ledger::DropReason;
+use crate::session::Endpoint;
+use crate::time::Time;
+use crate::wire::control::{
+    Claim, CloseCause, CloseReason, Control, FlowClose, FlowOffer, PublishRequest, PublishResponse,
+    RefusalCode,
+};
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
+use crate::wire::qos::Qos;
+
+/// A reliable publication pushes back once it holds this much that the hub has not confirmed.
+const QUEUE_BYTES: u64 = 2 * WINDOW_BYTES;
+
+pub struct Publication {
+    phase: Phase,
+    limiter: RateWindow,
+    /// The latest grant, or until there is one, what was asked for.
+    terms: Qos,
+    wants_close: bool,
+    /// The last message of a latched flow, to give a hub that has lost it.
+    latched: Option<Box<MessageQueue<Time>>>,
+    details: Box<Details>,
+}
+
+struct Details {
+    offer: FlowOffer,
+    claim: Claim,
+    changes: Vec<String>,
+    subscribed: bool,
+    unconfirmed: u64,
+    /// The application has let go, so it is forgotten once it has ended.
+    released: bool,
+}
+
+enum Phase {
+    /// No flow yet, or no longer. `asked` says that this connection has had the request.
+    Parked {
+        held: Box<Outbound>,
+        asked: bool,
+    },
+    Open(FlowId),
+    /// Until the control stream is confirmed up to this position.
+    Closing(u64),
+    Ended(Option<Box<Error>>),
+}
+
+/// Where a publication stands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PublicationStatus {
+    pub state: FlowState,
+    /// The hub's grant, while there is one.
+    pub grant: Option<Qos>,
+    /// What the hub reduced, and why.
+    pub changes: Vec<String>,
+    /// Whether anyone is subscribed, as far as the hub has said.
+    pub subscribed: bool,
+    /// Why it ended, if not by the application's own wish.
+    pub error: Option<Error>,
+}
+
+impl Publication {
+    fn outbound<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a Outbound> {
+        match &self.phase {
+            Phase::Parked { held, .. } => Some(held),
+            Phase::Open(flow) => endpoint.outbound.get(flow.channel.slot()),
+            Phase::Closing(_) | Phase::Ended(_) => None,
+        }
+    }
+
+    #[inline]
+    fn backlog(&self, endpoint: &Endpoint) -> u64 {
+        self.outbound(endpoint).map_or(0, Outbound::backlog)
+    }
+
+    pub(super) fn unsent(&self, endpoint: &Endpoint) -> u64 {
+        self.outbound(endpoint).map_or(0, Outbound::unsent_messages)
+    }
+
+    fn error(&self) -> Option<Error> {
+        match &self.phase {
+            Phase::Ended(error) => error.as_deref().cloned(),
+            _ => None,
+        }
+    }
+
+    fn parked_flow(&self) -> Box<Outbound> {
+        Box::new(Outbound::new(
+            FlowId::CONTROL,
+            ConnectionId(0),
+            self.details.offer.codec,
+            &self.terms,
+        ))
+    }
+}
+
+impl Core {
+    /// Asks for a flow. Messages may be published at once, and wait for the grant.
+    pub fn advertise(
+        &mut self,
+        now: Time,
+        name: &str,
+        options: PublishOptions,
+    ) -> Result<Handle, Error> {
+        let name = Pattern::resolve(name, self.name())
+            .and_then(Pattern::into_name)
+            .map_err(Error::invalid)?;
+        let PublishOptions { qos, codec, schema, take } = options;
+        qos.check()
+            .and(schema.iter().try_for_each(|schema| schema.check()))
+            .map_err(Error::invalid)?;
+        let handle = self.new_handle()?;
+        let offer = FlowOffer {
+            name,
+            qos,
+            codec,
+            schema: schema.map(Arc::new),
+            publisher: None,
+            generation: 0,
+        };
+        let claim = if take { Claim::Take } else { Claim::Normal };
+        let mut publication = Publication {
+            phase: Phase::Ended(None),
+            limiter: RateWindow::new(qos.max_rate_hz, qos.burst),
+            terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
+            wants_close: false,
+            latched: qos.latched.then(Box::default),
+            details: Box::new(Details {
+                offer,
+                claim,
+                changes: Vec::new(),
+                subscribed: false,
+                unconfirmed: 0,
+                released: false,
+            }),
+        };
+        publication.phase = Phase::Parked { held: publication.parked_flow(), asked: false };
+        self.publications.insert(handle, publication);
+        self.ask(now, handle);
+        Ok(handle)
+    }
+
+    /// Never waits. A best-effort message over the granted rate is dropped and counted; a
+    /// reliable one that cannot be taken yet gives [`Error::Full`].
+    #[inline]
+    pub fn publish(&mut self, now: Time, handle: Handle, bytes: &[u8]) -> Result<(), Error> {
+        self.publish_since(now, handle, now, bytes)
+    }
+
+    /// For a publish call that began at `origin` and has had to wait: its TTL counts from then.
+    #[inline]
+    pub fn publish_since(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        origin: Time,
+        bytes: &[u8],
+    ) -> Result<(), Error> {
+        let publication = self.publications.get_mut(&handle).ok_or(Error::Closed)?;
+        if publication.wants_close || matches!(publication.phase, Phase::Ended(_)) {
+            return Err(publication.error().unwrap_or(Error::Closed));
+        }
+        let limit = publication.terms.max_message_bytes as usize;
+        if bytes.len() > limit {
+            return Err(Error::TooLarge { bytes: bytes.len(), limit });
+        }
+        let is_reliable = publication.terms.is_reliable();
+        if is_reliable && publication.backlog(&self.endpoint) >= QUEUE_BYTES {
+            if let Phase::Parked { held, .. } = &mut publication.phase {
+                held.expire_unsent(now, &mut self.endpoint.ledger);
+            }
+            if publication.backlog(&self.endpoint) >= QUEUE_BYTES {
+                return Err(Error::Full);
+            }
+        }
+        // The hub polices origin times, so a call that waited for the rate counts from its turn.
+        let origin = origin.max(publication.limiter.next_admission().min(now));
+        let is_in_rate = publication.limiter.admit(origin);
+        if is_reliable && !is_in_rate {
+            return Err(Error::Full);
+        }
+        self.endpoint.ledger.published += 1;
+        if !is_in_rate {
+            self.endpoint.ledger.count(DropReason::RateLimited);
+            return Ok(());
+        }
+        let payload = &Payload::Borrowed(bytes);
+        if let Some(latched) = &mut publication.latched {
+            latched.pop();
+            latched.push(origin, payload);
+        }
+        match (&mut publication.phase, &mut self.session) {
+            (Phase::Open(flow), Some(session)) => {
+                session.send(now, *flow, origin, payload, &mut self.endpoint)
+            }
+            (Phase::Parked { held, .. }, _) => {
+                held.push(now, origin, payload, false, &mut self.endpoint.ledger)
+            }
+            _ => unreachable!("a publication is parked before its session goes"),
+        }
+        Ok(())
+    }
+
+    /// After [`Error::Full`]: when to try again if the handle has not changed by then.
+    pub fn retry_at(&self, now: Time, handle: Handle) -> Time {
+        let Some(publication) = self.publications.get(&handle) else { return now };
+        let next_expiry = publication.terms.ttl.map_or(Time::NEVER, |ttl| now + ttl / 2);
+        Some(publication.limiter.next_admission()).filter(|&turn| turn > now).unwrap_or(next_expiry)
+    }
+
+    /// Whether all that was published has been sent and, if reliable, confirmed by the hub.
+    pub fn is_flushed(&mut self, handle: Handle) -> Result<bool, Error> {
+        let publication = self.publications.get_mut(&handle).ok_or(Error::Closed)?;
+        if let Some(error) = publication.error() {
+            return Err(error);
+        }
+        if publication.backlog(&self.endpoint) > 0 {
+            return Ok(false);
+        }
+        match std::mem::take(&mut publication.details.unconfirmed) {
+            0 => Ok(true),
+            messages => Err(Error::Unconfirmed { messages }),
+        }
+    }
+
+    pub fn publication(&self, handle: Handle) -> Option<PublicationStatus> {
+        let publication = self.publications.get(&handle)?;
+        let error = publication.error();
+        let state = match (&publication.phase, &error) {
+            (Phase::Parked { .. } | Phase::Open(_), _) => {
+                publication.outbound(&self.endpoint)?.state
+            }
+            (Phase::Closing(_), _) => FlowState::Closing,
+            (_, Some(Error::FlowClosed { close, .. }))
+                if close.reason == CloseReason::FlowExpired && !publication.wants_close =>
+            {
+                FlowState::Expired
+            }
+            (Phase::Ended(_), _) => FlowState::Closed,
+        };
+        Some(PublicationStatus {
+            state: state.given(self.is_connected()),
+            grant: matches!(publication.phase, Phase::Open(_)).then_some(publication.terms),
+            changes: publication.details.changes.clone(),
+            subscribed: publication.details.subscribed,
+            error,
+        })
+    }
+
+    /// Closes the flow after all that was published has gone.
+    pub fn close_publication(&mut self, now: Time, handle: Handle) {
+        let Some(publication) = self.publications.get_mut(&handle) else { return };
+        publication.wants_close = true;
+        match (&publication.phase, &mut self.session) {
+            (Phase::Open(flow), Some(session)) => {
+                session.finish(
+                    now,
+                    *flow,
+                    FlowClose::new(CloseReason::PublisherStopped),
+                    &mut self.endpoint,
+                );
+                self.handle_notices(now);
+            }
+            (Phase::Parked { held, asked: false }, _) if held.backlog() == 0 => {
+                self.end_publication(handle, None)
+            }
+            _ => {}
+        }
+    }
+
+    /// Closes it, and forgets it once it has ended.
+    pub fn release_publication(&mut self, now: Time, handle: Handle) {
+        self.close_publication(now, handle);
+        let Some(publication) = self.publications.get_mut(&handle) else { return };
+        publication.details.released = true;
+        if matches!(publication.phase, Phase::Ended(_)) {
+            self.publications.remove(&handle);
+            self.changes.remove(&handle);
+        }
+    }
+
+    /// Closes them all. True once none is left to finish.
+    pub fn close_publications(&mut self, now: Time) -> bool {
+        self.each_publication(|core, handle| core.close_publication(now, handle));
+        self.publications.values().all(|publication| matches!(publication.phase, Phase::Ended(_)))
+    }
+
+    pub(super) fn handle_grant(&mut self, now: Time, flow: FlowId, response: PublishResponse) {
+        let handle = response.request;
+        let (Some(publication), Some(session)) =
+            (self.publications.get_mut(&handle), &mut self.session)
+        else {
+            return;
+        };
+        let grant = match (response.grant, response.refusal) {
+            (_, Some(refusal)) if refusal.code == RefusalCode::ShuttingDown => return,
+            (_, Some(refusal)) => return self.end_publication(handle, Some(refusal.into())),
+            (Some(grant), None) if grant.check().is_ok() => grant,
+            _ => {
+                session.send_control(
+                    now,
+                    flow,
+                    &Control::FlowClose(FlowClose::new(CloseReason::QosNotAcceptable)),
+                );
+                return self.end_publication(
+                    handle,
+                    Some(Error::invalid("the hub's grant is not usable")),
+                );
+            }
+        };
+        if !matches!(publication.phase, Phase::Parked { .. }) {
+            return;
+        }
+        let Phase::Parked { held, .. } =
+            std::mem::replace(&mut publication.phase, Phase::Open(flow))
+        else {
+            return;
+        };
+        let mut outbound =
+            Outbound::new(flow, session.id(), publication.details.offer.codec, &grant);
+        let ledger = &mut self.endpoint.ledger;
+        publication.details.unconfirmed +=
+            held.bequeath(now, None, (&mut outbound, &grant), ledger);
+        if let Some((&origin, payload)) =
+            publication.latched.as_ref().and_then(|latched| latched.get(0))
+            && grant.latched
+            && payload.len() <= grant.max_message_bytes as usize
+            && outbound.unsent_messages() == 0
+        {
+            ledger.copied += 1;
+            outbound.push(now, origin, &payload, false, ledger);
+        }
+        if (grant.max_rate_hz, grant.burst)
+            != (publication.terms.max_rate_hz, publication.terms.burst)
+        {
+            publication.limiter = RateWindow::new(grant.max_rate_hz, grant.burst);
+        }
+        publication.terms = grant;
+        (publication.details.changes, publication.details.subscribed) =
+            (response.changes, response.subscribed);
+        session.add_outbound(outbound, &mut self.endpoint);
+        session.acknowledge_publish(now, flow);
+        self.published_on.insert(flow.channel.slot(), handle);
+        self.changes.insert(handle);
+        if publication.wants_close {
+            self.close_publication(now, handle);
+        }
+    }
+
+    pub(super) fn handle_audience(&mut self, flow: FlowId, subscribed: bool) {
+        if let Some((handle, publication)) = self.publication_on(flow) {
+            publication.details.subscribed = subscribed;
+            self.changes.insert(handle);
+        }
+    }
+
+    pub(super) fn handle_progress(&mut self, flow: FlowId, finished: bool) {
+        let position = self.session.as_ref().map_or(0, |session| session.control_positions().1);
+        let Some((handle, publication)) = self.publication_on(flow) else { return };
+        if finished {
+            publication.phase = Phase::Closing(position);
+            self.published_on.remove(&flow.channel.slot());
+            self.closing.push(handle);
+        }
+        self.changes.insert(handle);
+    }
+
+    pub(super) fn confirm_closes(&mut self, now: Time) {
+        let confirmed =
+            self.session.as_ref().map_or(u64::MAX, |session| session.control_positions().0);
+        let is_done = |handle: &Handle| !matches!(self.publications.get(handle), Some(Publication { phase: Phase::Closing(at), .. }) if *at > confirmed);
+        let done = self.closing.iter().take_while(|handle| is_done(handle)).count();
+        for handle in self.closing.drain(..done).collect::<Vec<_>>() {
+            self.end_publication(handle, None);
+        }
+        if done > 0 {
+            self.each_publication(|core, handle| core.ask(now, handle));
+        }
+    }
+
+    /// The hub has closed one of our flows.
+    pub(super) fn handle_eviction(&mut self, now: Time, flow: FlowId, close: FlowClose) {
+        self.handle_notices(now);
+        let Some((handle, publication)) = self.publication_on(flow) else { return };
+        let name = publication.details.offer.name.clone();
+        self.park(now, handle, close.final_sequence);
+        if close.cause != Some(CloseCause::HubShutdown) {
+            self.end_publication(handle, Some(Error::FlowClosed { flow: name, close }));
+            self.each_publication(|core, handle| core.ask(now, handle));
+        }
+    }
+
+    pub(super) fn park_publications(&mut self, now: Time) {
+        self.handle_notices(now);
+        for handle in std::mem::take(&mut self.closing) {
+            self.end_publication(handle, None);
+        }
+        self.each_publication(|core, handle| {
+            core.park(now, handle, None);
+            if let Some(Publication { phase: Phase::Parked { asked, held }, wants_close, .. }) =
+                core.publications.get_mut(&handle)
+            {
+                *asked = false;
+                if *wants_close && held.backlog() == 0 {
+                    core.end_publication(handle, None);
+                }
+            }
+        });
+    }
+
+    pub(super) fn restore_publications(&mut self, now: Time) {
+        self.each_publication(|core, handle| core.ask(now, handle));
+    }
+
+    pub(super) fn fail_publications(&mut self, error: &Error) {
+        self.each_publication(|core, handle| core.end_publication(handle, Some(error.clone())));
+    }
+
+    fn ask(&mut self, now: Time, handle: Handle) {
+        let Some(Publication { phase: Phase::Parked { asked: false, .. }, details, .. }) =
+            self.publications.get(&handle)
+        else {
+            return;
+        };
+        // Asking now would displace our own earlier flow before its last messages had gone.
+        let is_behind = self.publications.range(..handle).any(|(_, earlier)| {
+            earlier.wants_close
+                && !matches!(earlier.phase, Phase::Ended(_))
+                && earlier.details.offer.name == details.offer.name
+        });
+        if !is_behind
+            && let Some(session) = &mut self.session
+            && let Some(Publication { phase: Phase::Parked { asked, .. }, details, .. }) =
+                self.publications.get_mut(&handle)
+        {
+            *asked = true;
+            let claim = std::mem::replace(&mut details.claim, Claim::Restore);
+            let request = PublishRequest { request: handle, flow: details.offer.clone(), claim };
+            session.send_control(now, FlowId::CONTROL, &Control::PublishRequest(request));
+        }
+    }
+
+    fn park(&mut self, now: Time, handle: Handle, received_through: Option<u64>) {
+        let (Some(publication), Some(session)) =
+            (self.publications.get_mut(&handle), &mut self.session)
+        else {
+            return;
+        };
+        let Phase::Open(flow) = publication.phase else { return };
+        let mut held = publication.parked_flow();
+        if let Some(outbound) = session.remove_outbound(flow, &mut self.endpoint) {
+            let heir = (&mut *held, &publication.terms);
+            publication.details.unconfirmed +=
+                outbound.bequeath(now, received_through, heir, &mut self.endpoint.ledger);
+        }
+        publication.phase = Phase::Parked { held, asked: true };
+        publication.details.subscribed = false;
+        self.published_on.remove(&flow.channel.slot());
+        self.changes.insert(handle);
+    }
+
+    fn end_publication(&mut self, handle: Handle, error: Option<Error>) {
+        let publication = self.publications.get_mut(&handle);
+        let Some(publication) = publication.filter(|found| !matches!(found.phase, Phase::Ended(_)))
+        else {
+            return;
+        };
+        if let Phase::Parked { held, .. } =
+            std::mem::replace(&mut publication.phase, Phase::Ended(error.map(Box::new)))
+        {
+            held.close(&mut self.endpoint.ledger);
+        }
+        publication.latched = None;
+        if publication.details.released {
+            self.publications.remove(&handle);
+            self.changes.remove(&handle);
+        } else {
+            self.changes.insert(handle);
+        }
+        // A client that is closing waits for them all.
+        self.changes.insert(super::CONNECTION);
+    }
+
+    fn publication_on(&mut self, flow: FlowId) -> Option<(Handle, &mut Publication)> {
+        let handle = *self.published_on.get(&flow.channel.slot())?;
+        let publication = self.publications.get_mut(&handle)?;
+        matches!(publication.phase, Phase::Open(open) if open == flow)
+            .then_some((handle, publication))
+    }
+
+    fn each_publication(&mut self, mut visit: impl FnMut(&mut Core, Handle)) {
+        self.publications
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|handle| visit(self, handle));
+    }
+}

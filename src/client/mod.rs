@@ -1,0 +1,23 @@
+//! The client library. Each call that waits has a blocking form, and an `_async` form that works
+//! on any executor. A thread of the client's own keeps the connection up and restores it.
+
+mod connection;
+pub mod core;
+mod driver;
+mod error;
+mod operations;
+mod publisher;
+pub mod socket;
+mod subscriber;
+mod types;
+
+pub use self::core::PublicationStatus;
+pub use connection::Client;
+pub use error::Error;
+pub use operations::{Request, Service};
+pub use publisher::Publisher;
+pub use subscriber::{CommandReceiver, Subscriber};
+pub use types::{
+    Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, StopReason,
+    SubscribeOptions,
+};

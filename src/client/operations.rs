@@ -1,0 +1,143 @@
+//! Calling Operations, and serving them through a [`Service`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::block_on;
+use serde_json::Value;
+
+use super::core::{Core, Handle, Ticket};
+use super::{Client, Error};
+use crate::time::Time;
+
+/// Receives the calls of one Operation until it is dropped.
+pub struct Service {
+    client: Client,
+    handle: Handle,
+}
+
+/// A call that had not expired when it was received. Dropping it unanswered fails the call.
+pub struct Request {
+    pub operation: Arc<str>,
+    pub params: Value,
+    /// The identity that calls.
+    pub caller: Arc<str>,
+    deadline: Time,
+    client: Client,
+    ticket: Option<Ticket>,
+}
+
+/// Forgets a call whose future is dropped.
+struct OpenCall<'a>(&'a Client, Handle);
+
+impl Drop for OpenCall<'_> {
+    fn drop(&mut self) {
+        self.0.0.with(|core, _| core.abandon_call(self.1));
+        self.0.0.wake(self.1);
+    }
+}
+
+impl Client {
+    /// Calls an Operation. Its handler runs at most once, and never starts after `timeout`.
+    /// [`Error::code`] tells the failures apart: `NoSuchOperation`, `TargetGone`, `Timeout`, `Failed`.
+    pub fn call(&self, operation: &str, params: Value, timeout: Duration) -> Result<Value, Error> {
+        block_on(self.call_async(operation, params, timeout))
+    }
+
+    pub async fn call_async(
+        &self,
+        operation: &str,
+        params: Value,
+        timeout: Duration,
+    ) -> Result<Value, Error> {
+        let call =
+            OpenCall(self, self.0.with(|core, now| core.call(now, operation, params, timeout))?);
+        self.0
+            .wait(call.1, Time::NEVER, |core, _| core.take_outcome(call.1).transpose().into())
+            .await
+    }
+
+    /// Serves an Operation. A name with no leading slash lies under the client's own.
+    pub fn serve(&self, operation: &str) -> Result<Service, Error> {
+        block_on(self.serve_async(operation))
+    }
+
+    pub async fn serve_async(&self, operation: &str) -> Result<Service, Error> {
+        let handle = self.0.with(|core, now| core.serve(now, operation))?;
+        let service = Service { client: self.clone(), handle };
+        self.0.answered(handle, |core| core.is_serving(handle)).await?;
+        Ok(service)
+    }
+}
+
+impl Service {
+    pub fn recv(&self) -> Result<Request, Error> {
+        block_on(self.recv_async())
+    }
+
+    pub async fn recv_async(&self) -> Result<Request, Error> {
+        self.client.0.wait(self.handle, Time::NEVER, |core, now| self.take(core, now).into()).await
+    }
+
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Request, Error> {
+        block_on(
+            self.client
+                .0
+                .wait(self.handle, Time::now() + timeout, |core, now| self.take(core, now).into()),
+        )
+    }
+
+    pub fn try_recv(&self) -> Result<Option<Request>, Error> {
+        self.client.0.with(|core, now| self.take(core, now))
+    }
+
+    /// Stops serving, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
+    pub fn close(&self) {
+        self.client.0.with(|core, now| core.stop_serving(now, self.handle));
+        self.client.0.wake(self.handle);
+    }
+
+    fn take(&self, core: &mut Core, now: Time) -> Result<Option<Request>, Error> {
+        Ok(core.take_request(now, self.handle)?.map(|request| Request {
+            operation: request.ticket.operation.clone(),
+            params: request.params,
+            caller: request.caller,
+            deadline: request.deadline,
+            client: self.client.clone(),
+            ticket: Some(request.ticket),
+        }))
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Request {
+    /// How much longer the caller is sure to wait.
+    pub fn time_left(&self) -> Duration {
+        self.deadline.since(Time::now())
+    }
+
+    pub fn reply(mut self, result: Value) -> Result<(), Error> {
+        self.respond(Ok(result))
+    }
+
+    pub fn fail(mut self, why: impl ToString) {
+        _ = self.respond(Err(why.to_string()));
+    }
+
+    fn respond(&mut self, outcome: Result<Value, String>) -> Result<(), Error> {
+        self.ticket.take().map_or(Ok(()), |ticket| {
+            self.client.0.with(|core, now| core.respond(now, ticket, outcome))
+        })
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        _ = self.respond(Err(format!("the handler of {} gave no reply", self.operation)));
+    }
+}

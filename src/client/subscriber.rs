@@ -1,0 +1,184 @@
+//! [`Subscriber`] and [`CommandReceiver`]: the receiving ends of flows.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use futures_lite::future::block_on;
+
+use super::core::{Core, Handle};
+use super::driver::Attempt;
+use super::{Client, Drive, Error, Gap, Message, Received, StopReason, SubscribeOptions};
+use crate::time::Time;
+
+/// Gets the messages of every flow that matches its pattern, now or later.
+pub struct Subscriber {
+    client: Client,
+    handle: Handle,
+    /// Gaps that wait for a message to be reported with.
+    gaps: Mutex<Vec<Gap>>,
+}
+
+/// Gets the commands of one flow, and says when to stop.
+pub struct CommandReceiver(Subscriber);
+
+impl Client {
+    /// Subscribes to a name, or to a pattern in which `*` is one segment and `**` any number.
+    pub fn subscribe(&self, pattern: &str) -> Result<Subscriber, Error> {
+        self.subscribe_with(pattern, SubscribeOptions::new())
+    }
+
+    pub async fn subscribe_async(&self, pattern: &str) -> Result<Subscriber, Error> {
+        self.subscribe_with_async(pattern, SubscribeOptions::new()).await
+    }
+
+    pub fn subscribe_with(
+        &self,
+        pattern: &str,
+        options: SubscribeOptions,
+    ) -> Result<Subscriber, Error> {
+        block_on(self.subscribe_with_async(pattern, options))
+    }
+
+    pub async fn subscribe_with_async(
+        &self,
+        pattern: &str,
+        options: SubscribeOptions,
+    ) -> Result<Subscriber, Error> {
+        self.confirm(self.0.with(|core, now| core.subscribe(now, pattern, options))?).await
+    }
+
+    /// Subscribes to one flow, and accepts it only with the command class.
+    pub fn commands(&self, name: &str) -> Result<CommandReceiver, Error> {
+        block_on(self.commands_async(name))
+    }
+
+    pub async fn commands_async(&self, name: &str) -> Result<CommandReceiver, Error> {
+        self.confirm(self.0.with(|core, now| core.subscribe_commands(now, name))?)
+            .await
+            .map(CommandReceiver)
+    }
+
+    async fn confirm(&self, handle: Handle) -> Result<Subscriber, Error> {
+        let subscriber = Subscriber { client: self.clone(), handle, gaps: Mutex::default() };
+        self.0.answered(handle, |core| core.is_subscribed(handle)).await?;
+        Ok(subscriber)
+    }
+}
+
+impl Subscriber {
+    /// The next message. Gaps in reliable flows come with the message after them.
+    pub fn recv(&self) -> Result<Message, Error> {
+        block_on(self.recv_async())
+    }
+
+    /// Nothing is lost if the future is dropped.
+    pub async fn recv_async(&self) -> Result<Message, Error> {
+        self.client
+            .0
+            .wait(self.handle, Time::NEVER, |core, now| self.take_message(core, now).into())
+            .await
+    }
+
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Message, Error> {
+        let give_up = Time::now() + timeout;
+        block_on(
+            self.client
+                .0
+                .wait(self.handle, give_up, |core, now| self.take_message(core, now).into()),
+        )
+    }
+
+    pub fn try_recv(&self) -> Result<Option<Message>, Error> {
+        self.client.0.with(|core, now| self.take_message(core, now))
+    }
+
+    /// The next message or event: a gap, a flow that opens or closes, a missed deadline.
+    pub fn next(&self) -> Result<Received, Error> {
+        block_on(self.next_async())
+    }
+
+    pub async fn next_async(&self) -> Result<Received, Error> {
+        self.client
+            .0
+            .wait(self.handle, Time::NEVER, |core, now| core.take(now, self.handle).into())
+            .await
+    }
+
+    pub fn next_timeout(&self, timeout: Duration) -> Result<Received, Error> {
+        let give_up = Time::now() + timeout;
+        block_on(
+            self.client
+                .0
+                .wait(self.handle, give_up, |core, now| core.take(now, self.handle).into()),
+        )
+    }
+
+    pub fn try_next(&self) -> Result<Option<Received>, Error> {
+        self.client.0.with(|core, now| core.take(now, self.handle))
+    }
+
+    /// Unsubscribes, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
+    pub fn close(&self) {
+        self.client.0.with(|core, now| core.unsubscribe(now, self.handle));
+        self.client.0.wake(self.handle);
+    }
+
+    fn take_message(&self, core: &mut Core, now: Time) -> Result<Option<Message>, Error> {
+        let mut gaps = self.gaps.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            match core.take(now, self.handle)? {
+                None => return Ok(None),
+                Some(Received::Message(message)) => {
+                    return Ok(Some(Message { gaps: std::mem::take(&mut gaps), ..message }));
+                }
+                Some(Received::Gap(gap)) => match gaps.last_mut() {
+                    Some(last) if (&last.flow, last.reason) == (&gap.flow, gap.reason) => {
+                        last.count = last.count.zip(gap.count).map(|(before, more)| before + more);
+                    }
+                    _ => gaps.push(gap),
+                },
+                // This caller reads no events, and would otherwise wait without knowing why.
+                Some(Received::Refused(refusal)) => return Err(refusal.into()),
+                Some(_) => {}
+            }
+        }
+    }
+}
+
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl CommandReceiver {
+    /// A fresh command, or `Stop` once the flow's deadline passes without one, and again after
+    /// each further deadline. It cannot fail and cannot hang, whatever becomes of the hub.
+    pub fn recv(&self) -> Drive {
+        block_on(self.recv_async())
+    }
+
+    pub async fn recv_async(&self) -> Drive {
+        let Subscriber { client, handle, .. } = &self.0;
+        let take = |core: &mut Core, now| {
+            core.take_drive(now, *handle)
+                .map_or_else(Attempt::Again, |drive| Attempt::Done(Ok(drive)))
+        };
+        client.0.wait(*handle, Time::NEVER, take).await.unwrap_or(Drive::Stop(StopReason::Closed))
+    }
+
+    /// For a control loop with its own tick. `None` means that the last answer still holds.
+    pub fn try_recv(&self) -> Option<Drive> {
+        self.0.client.0.with(|core, now| core.take_drive(now, self.0.handle).ok())
+    }
+
+    /// An error if commands can never come again, as when the credential has been revoked.
+    pub fn check(&self) -> Result<(), Error> {
+        self.0.client.0.with(|core, _| core.is_subscribed(self.0.handle)).map(drop)
+    }
+
+    /// Unsubscribes, as dropping it does. From then on it gives only `Stop`, at once.
+    pub fn close(&self) {
+        self.0.close();
+    }
+}

@@ -1,0 +1,226 @@
+//! What an application passes to a client, and what it gets back.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::wire::control::{FlowClose, Refusal};
+use crate::wire::frame::Codec;
+use crate::wire::hello::Farewell;
+use crate::wire::qos::{Class, Qos, Reliability, Schema, Want};
+use crate::wire::signal::GapReason;
+
+/// How to publish a flow. A [`Qos`] alone converts into one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PublishOptions {
+    pub qos: Qos,
+    pub codec: Codec,
+    pub schema: Option<Schema>,
+    pub take: bool,
+}
+
+impl From<Qos> for PublishOptions {
+    fn from(qos: Qos) -> PublishOptions {
+        PublishOptions { qos, codec: Codec::Binary, schema: None, take: false }
+    }
+}
+
+impl PublishOptions {
+    pub fn new(qos: Qos) -> PublishOptions {
+        qos.into()
+    }
+
+    /// Declares the payloads to be JSON.
+    pub fn json(self) -> Self {
+        PublishOptions { codec: Codec::Json, ..self }
+    }
+
+    pub fn schema(self, schema: Schema) -> Self {
+        PublishOptions { schema: Some(schema), ..self }
+    }
+
+    /// Displaces whoever holds the name, even in the middle of driving. The hub logs it.
+    pub fn take(self) -> Self {
+        PublishOptions { take: true, ..self }
+    }
+}
+
+/// How to receive flows. By default each comes with its publisher's QoS.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SubscribeOptions {
+    pub want: Want,
+    pub must_exist: bool,
+}
+
+impl SubscribeOptions {
+    pub fn new() -> SubscribeOptions {
+        SubscribeOptions::default()
+    }
+
+    /// Has the hub thin each best-effort flow to this rate.
+    pub fn max_rate(mut self, hertz: f64) -> Self {
+        self.want.max_rate_hz = Some(hertz);
+        self
+    }
+
+    /// Takes reliable flows as best-effort ones, so that they can be thinned and are never held up.
+    pub fn best_effort(mut self) -> Self {
+        self.want.reliability = Some(Reliability::BestEffort);
+        self
+    }
+
+    /// Refuses best-effort flows.
+    pub fn reliable(mut self) -> Self {
+        self.want.reliability = Some(Reliability::Reliable);
+        self
+    }
+
+    /// Shortens the TTL.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.want.ttl = Some(ttl);
+        self
+    }
+
+    /// Refuses flows of any other class.
+    pub fn class(mut self, class: Class) -> Self {
+        self.want.class = Some(class);
+        self
+    }
+
+    /// Refuses flows whose schema has another name.
+    pub fn schema(mut self, name: impl Into<String>) -> Self {
+        self.want.schema = Some(name.into());
+        self
+    }
+
+    /// Fails if no such flow exists now, in place of waiting for one.
+    pub fn must_exist(self) -> Self {
+        SubscribeOptions { must_exist: true, ..self }
+    }
+}
+
+/// A flow as a subscriber was granted it.
+#[derive(Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FlowInfo {
+    pub name: Arc<str>,
+    /// The identity that publishes it.
+    pub publisher: Arc<str>,
+    pub qos: Qos,
+    pub codec: Codec,
+    pub schema: Option<Arc<Schema>>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Message {
+    pub flow: Arc<FlowInfo>,
+    /// Counts from 1 on the hop from the hub, and starts again when the flow does.
+    pub sequence: u64,
+    /// The most time that can have passed between the publish call and the receive call.
+    pub age: Duration,
+    pub payload: Bytes,
+    /// The gaps that [`Subscriber::recv`](super::Subscriber::recv) passed on its way to this.
+    pub gaps: Vec<Gap>,
+}
+
+/// A message that is still in the client's queue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MessageView<'a> {
+    pub flow: &'a Arc<FlowInfo>,
+    pub sequence: u64,
+    pub age: Duration,
+    pub payload: crate::flow::Payload<'a>,
+}
+
+impl MessageView<'_> {
+    pub fn to_message(&self) -> Message {
+        let MessageView { flow, sequence, age, ref payload } = *self;
+        Message { flow: flow.clone(), sequence, age, payload: payload.to_bytes(), gaps: Vec::new() }
+    }
+}
+
+/// Messages of a reliable flow that this subscriber will not get.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gap {
+    pub flow: Arc<FlowInfo>,
+    /// How many. `None` if the flow was cut off, when it may be any number, or none.
+    pub count: Option<u64>,
+    pub reason: GapReason,
+}
+
+impl std::fmt::Display for Gap {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self.count {
+            Some(count) => {
+                write!(formatter, "missed {count} of {}: {}", self.flow.name, self.reason)
+            }
+            None => {
+                write!(formatter, "may have missed some of {}: {}", self.flow.name, self.reason)
+            }
+        }
+    }
+}
+
+/// All that a subscription reports, in the order in which it happened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Received<M = Message> {
+    Message(M),
+    Gap(Gap),
+    Opened(Arc<FlowInfo>),
+    Closed(Arc<FlowInfo>, FlowClose),
+    /// The flow has been silent for longer than its deadline.
+    DeadlineMissed(Arc<FlowInfo>),
+    /// A flow matches the pattern but not the options.
+    Refused(Refusal),
+}
+
+/// What a machine should do now.
+#[derive(Clone, Debug)]
+pub enum Drive {
+    /// The newest command, within its TTL. `flow.publisher` is who is driving.
+    Command(Message),
+    Stop(StopReason),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopReason {
+    /// No fresh command has come within the deadline.
+    Deadline,
+    /// The connection to the hub is not CONNECTED.
+    Paused,
+    /// The commander has gone.
+    Closed,
+    /// Another commander has the flow. Its commands follow.
+    TakenOver,
+}
+
+/// A change in the client's connection.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Newly connected, or recovered. Flows run.
+    Connected(SocketAddr),
+    Degraded,
+    Recovering,
+    /// The client reconnects by itself, and restores its flows.
+    Disconnected(Farewell),
+}
+
+impl std::fmt::Display for Event {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Event::Connected(hub) => write!(formatter, "connected to {hub}"),
+            Event::Degraded => write!(formatter, "the hub is silent; flows are paused"),
+            Event::Recovering => write!(formatter, "the hub is back; confirming path and clock"),
+            Event::Disconnected(farewell) => write!(formatter, "disconnected: {farewell}"),
+        }
+    }
+}
