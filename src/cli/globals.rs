@@ -20,6 +20,10 @@ pub struct Globals {
     #[arg(long, global = true, env = "FLOWHUB_CREDENTIAL", value_name = "FILE")]
     #[arg(hide_env_values = true)]
     pub credential: Option<PathBuf>,
+
+    /// The name to take, with a credential for a pattern such as load-*
+    #[arg(long = "as", global = true, env = "FLOWHUB_AS", value_name = "NAME")]
+    pub own_name: Option<String>,
 }
 
 impl Globals {
@@ -36,6 +40,7 @@ impl Globals {
         if !self.hubs.is_empty() {
             credential.hubs.clone_from(&self.hubs);
         }
+        credential.name = self.own_name.clone().unwrap_or(credential.name);
         Ok(credential)
     }
 }

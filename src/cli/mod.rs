@@ -1,8 +1,15 @@
 //! The `flowhub` command: one file a subcommand.
 
+mod call;
+mod connect;
 mod enroll;
 mod globals;
+mod ping;
+mod publish;
 mod revoke;
+mod serve;
+mod stats;
+mod subscribe;
 pub mod terminal;
 
 use std::process::ExitCode;
@@ -23,10 +30,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the hub
+    Serve(serve::Args),
     /// Let a client in, and write its credential file
     Enroll(enroll::Args),
     /// Shut a client out
     Revoke(revoke::Args),
+    /// Check that a hub answers and accepts the credential
+    Ping(ping::Args),
+    /// Publish messages on a flow
+    Pub(publish::Args),
+    /// Print the messages of the flows that match a pattern
+    Sub(subscribe::Args),
+    /// Call an Operation and print its result
+    Call(call::Args),
+    /// Show what the hub has received, sent and dropped
+    Stats(stats::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -35,8 +54,14 @@ pub fn main() -> ExitCode {
         Err(error) => return report_usage(&error),
     };
     let result = match command {
+        Command::Serve(args) => serve::run(&globals, args),
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
+        Command::Ping(args) => ping::run(&globals, args),
+        Command::Pub(args) => publish::run(&globals, args),
+        Command::Sub(args) => subscribe::run(&globals, args),
+        Command::Call(args) => call::run(&globals, args),
+        Command::Stats(args) => stats::run(&globals, args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -46,6 +71,16 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// For waiting on signals.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+fn parse_rate(text: &str) -> Result<f64, &'static str> {
+    let rate = text.parse().ok().filter(|rate| (1e-6..=1e9).contains(rate));
+    rate.ok_or("give a number of messages a second, such as 50 or 0.5")
 }
 
 /// Prints help as it is, and a mistake on one line like any other failure.

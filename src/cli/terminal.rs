@@ -34,6 +34,24 @@ pub fn print(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{}", safe(&line.to_string()))
 }
 
+/// Writes one line of JSON to stdout.
+pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    write_json(&mut io::stdout().lock(), value)
+}
+
+/// JSON escapes only the ASCII controls by itself; here the other unsafe characters are too.
+pub fn write_json(out: &mut impl Write, value: &impl serde::Serialize) -> io::Result<()> {
+    for piece in serde_json::to_string(value)?.split_inclusive(is_unsafe) {
+        match piece.chars().next_back().filter(|&last| is_unsafe(last)) {
+            Some(last) => {
+                write!(out, "{}\\u{:04x}", piece.trim_end_matches(last), u32::from(last))?
+            }
+            None => out.write_all(piece.as_bytes())?,
+        }
+    }
+    writeln!(out)
+}
+
 /// Writes one [`safe`] line to stderr. If that fails there is nowhere left to say so.
 pub fn note(line: impl Display) {
     let _ = io::stderr().write_all(format!("{}\n", safe(&line.to_string())).as_bytes());

@@ -1,4 +1,139 @@
 //! Threads, rings and sockets: everything that runs the protocol code on a real machine.
 
+mod control;
 pub mod cpu;
 pub mod io;
+mod mailboxes;
+mod registry_thread;
+pub mod rings;
+mod shard_thread;
+pub mod stats;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use crate::hub::{self, Directory, MAX_SHARDS};
+use crate::registry::{Lock, RegistryError, StateDir};
+use crate::wire::datagram::SHARD_OFFSET;
+use io::{Backend, IoError};
+use mailboxes::{ControlInput, Mailboxes};
+use shard_thread::ShardSeed;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub backend: Backend,
+    pub io: io::Settings,
+    pub hub: hub::Settings,
+}
+
+impl Config {
+    /// One shard for each CPU that this process may use.
+    pub fn new(listen: SocketAddr) -> Config {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let hub = hub::Settings::new(cpus.min(MAX_SHARDS));
+        Config { listen, backend: Backend::Auto, io: io::Settings::default(), hub }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("a hub has 1 to {MAX_SHARDS} shards, not {0}")]
+    Shards(usize),
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
+    #[error(transparent)]
+    Io(#[from] IoError),
+    #[error("cannot start the hub's threads: {0}; check the limits on processes and open files")]
+    System(#[from] std::io::Error),
+}
+
+/// A running hub. Dropping it shuts it down gracefully.
+pub struct Hub {
+    address: SocketAddr,
+    backend: Backend,
+    warnings: Vec<String>,
+    mailboxes: Arc<Mailboxes>,
+    control: Option<JoinHandle<()>>,
+    workers: Vec<JoinHandle<()>>,
+    _lock: Lock,
+}
+
+impl Hub {
+    /// Returns once every shard is receiving.
+    pub fn start(state: &StateDir, config: &Config) -> Result<Hub, StartError> {
+        let shards = config.hub.shards;
+        if !(1..=MAX_SHARDS).contains(&shards) {
+            return Err(StartError::Shards(shards));
+        }
+        let choice = io::choose_backend(config.backend)?;
+        let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
+        let mut hub = Hub {
+            address: bound.address,
+            backend: choice.backend,
+            warnings: choice.fallback_reason.into_iter().chain(bound.buffer_warning).collect(),
+            _lock: state.lock()?,
+            mailboxes: Arc::new(Mailboxes::new(shards)?),
+            control: None,
+            workers: Vec::new(),
+        };
+
+        let cpus = cpu::allowed()?;
+        let (started, outcomes) = std::sync::mpsc::channel();
+        for (index, (socket, rings)) in
+            bound.sockets.into_iter().zip(rings::connect(shards)).enumerate()
+        {
+            let config = Config { backend: choice.backend, ..config.clone() };
+            let seed = ShardSeed { index, cpu: cpus[index % cpus.len()], socket, rings, config };
+            let (mailboxes, started) = (hub.mailboxes.clone(), started.clone());
+            hub.workers
+                .push(spawn(format!("shard-{index}"), move || seed.run(mailboxes, &started))?);
+        }
+        outcomes.iter().take(shards).collect::<Result<(), StartError>>()?;
+
+        let (registry, mailboxes) = (state.registry()?, hub.mailboxes.clone());
+        let (lookups, requests) = crossbeam::channel::unbounded();
+        state.record_addresses(hub.address)?;
+        hub.workers.push(spawn("registry".into(), move || {
+            registry_thread::run(registry, &requests, &mailboxes)
+        })?);
+        let directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
+        let control =
+            control::Control::new(directory, hub.mailboxes.clone(), lookups, choice.backend);
+        hub.control = Some(spawn("control".into(), move || control.run())?);
+        Ok(hub)
+    }
+
+    /// With the real port, if 0 was asked for.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// What the operator should know of this host, one line each.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.mailboxes.tell_control(ControlInput::Drain);
+        self.control.take().map(JoinHandle::join);
+        self.mailboxes.stop_shards();
+        self.workers.drain(..).for_each(|worker| _ = worker.join());
+    }
+}
+
+/// A hub with a thread missing would be deaf to some clients, so a panic ends the process.
+fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(name).spawn(|| {
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err() {
+            std::process::abort();
+        }
+    })
+}

@@ -1,0 +1,88 @@
+//! How the client commands reach a hub.
+
+use std::time::{Duration, Instant};
+
+use super::{Globals, terminal};
+use crate::{Client, Error, Event, Farewell};
+
+/// How soon the credential is read again while no hub answers.
+const RELOAD_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Patience {
+    /// How long to wait for a hub to answer
+    #[arg(long, env = "FLOWHUB_WAIT", value_name = "D", default_value = "4s")]
+    #[arg(value_parser = humantime::parse_duration)]
+    wait: Duration,
+}
+
+/// A hub that is only just starting has yet to write the local credential, or its address into it.
+pub fn connect(globals: &Globals, patience: &Patience) -> anyhow::Result<Client> {
+    let started = Instant::now();
+    let mut current = None;
+    loop {
+        let is_last = started.elapsed() + RELOAD_INTERVAL >= patience.wait;
+        let credential = match globals.credential() {
+            Ok(credential) => credential,
+            Err(error) if is_last || !is_missing_local(&error) => return Err(error),
+            Err(_) => {
+                std::thread::sleep(RELOAD_INTERVAL);
+                continue;
+            }
+        };
+        let client = match current.take().filter(|(hubs, _)| *hubs == credential.hubs) {
+            Some((_, client)) => client,
+            None => Client::start(&credential)?,
+        };
+        match client.wait_connected(RELOAD_INTERVAL) {
+            Ok(()) => return Ok(client),
+            Err(Error::Unreachable { hubs }) if is_last && hubs.is_empty() => {
+                anyhow::bail!(
+                    "cannot resolve {}; check the name, or give an address with --hub",
+                    credential.hubs.join(", ")
+                );
+            }
+            Err(Error::Unreachable { .. }) if !is_last => current = Some((credential.hubs, client)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+fn is_missing_local(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(crate::CredentialError::NoLocal { .. }))
+}
+
+/// Tells of each later change in the connection on stderr, until the client is closed.
+pub fn report_events(client: &Client) {
+    client.try_next_event();
+    let client = client.clone();
+    std::thread::spawn(move || {
+        let events = std::iter::from_fn(|| client.next_event().ok());
+        events
+            .filter(|event| *event != Event::Disconnected(Farewell::Done))
+            .for_each(terminal::note);
+    });
+}
+
+/// Lets Ctrl-C and SIGTERM say farewell to the hub, so that others learn of it at once.
+pub fn close_on_signal(client: &Client) -> anyhow::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let (runtime, client) = (super::runtime()?, client.clone());
+    let _context = runtime.enter();
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    std::thread::spawn(move || {
+        let number = runtime.block_on(async {
+            tokio::select! {
+                _ = terminate.recv() => libc::SIGTERM,
+                _ = interrupt.recv() => libc::SIGINT,
+            }
+        });
+        // The main thread may be blocked on stdin or stdout, and is kept from reporting the close.
+        let _quiet = std::io::stderr().lock();
+        _ = client.close();
+        std::process::exit(128 + number);
+    });
+    Ok(())
+}

@@ -1,0 +1,210 @@
+//! `flowhub pub`
+
+use std::ffi::OsString;
+use std::io::{BufRead, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::connect::{Patience, close_on_signal, connect, report_events};
+use super::{Globals, parse_rate, terminal};
+use crate::wire::frame::MAX_MESSAGE_BYTES;
+use crate::{Client, Error, FlowState, PublishOptions, Publisher, Qos};
+
+/// The rate of `--repeat` when none is given, which keeps a command's deadline.
+const REPEAT_HZ: f64 = 10.0;
+/// How long the hub may be away while messages wait for it.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
+/// A pace that has fallen further behind than this starts afresh, and does not catch up in a burst.
+const LONGEST_CATCH_UP: Duration = Duration::from_millis(20);
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("content").args(["message", "file"]))]
+pub struct Args {
+    /// The flow, such as /amr-7/odometry. With no leading slash it lies under your own name
+    name: String,
+
+    /// The message [default: each line of stdin]
+    #[arg(allow_negative_numbers = true)]
+    message: Option<OsString>,
+
+    /// Send this file as one message, of up to 16 MiB
+    #[arg(long, value_name = "F")]
+    file: Option<PathBuf>,
+
+    /// Never resend and never wait; the TTL is then 1s unless given
+    #[arg(long)]
+    best_effort: bool,
+
+    /// Deliver no message later than this
+    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    ttl: Option<Duration>,
+
+    /// Messages a second [default: as fast as they are taken; 10 with --repeat]
+    #[arg(long, value_name = "HZ", value_parser = parse_rate)]
+    rate: Option<f64>,
+
+    /// Send the message again and again, until stopped
+    #[arg(long, requires = "content")]
+    repeat: bool,
+
+    /// Have the hub keep the last message for later subscribers
+    #[arg(long)]
+    latched: bool,
+
+    /// Take the flow over from whoever publishes it now
+    #[arg(long)]
+    take: bool,
+
+    #[command(flatten)]
+    patience: Patience,
+}
+
+pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
+    let content = args
+        .file
+        .as_deref()
+        .map(read_file)
+        .transpose()?
+        .or(args.message.clone().map(OsString::into_vec));
+    let client = connect(globals, &args.patience)?;
+    close_on_signal(&client)?;
+    report_events(&client);
+    let sent =
+        client.publisher(&args.name, options(&args)).map_err(Into::into).and_then(|publisher| {
+            let status = publisher.status();
+            status.changes.iter().for_each(terminal::note);
+            if !status.subscribed {
+                let fate = if args.latched {
+                    "the hub keeps the last message"
+                } else {
+                    "messages are dropped until someone is"
+                };
+                terminal::note(format_args!("no one is subscribed to {}; {fate}", args.name));
+            }
+            let rate = args.rate.or(args.repeat.then_some(REPEAT_HZ));
+            // Without a pace, the library would drop what is over a best-effort grant's rate.
+            let rate = rate
+                .into_iter()
+                .chain(status.grant.and_then(|grant| grant.max_rate_hz))
+                .reduce(f64::min);
+            let interval = rate.map(|rate| Duration::from_secs_f64(1.0 / rate));
+            let mut sender = Sender {
+                client: &client,
+                publisher,
+                interval,
+                due: Instant::now(),
+                outage: None,
+                is_endless: args.repeat,
+            };
+            let sent = sender.send_all(content.as_deref());
+            // What came before a bad line is still owed to the hub.
+            sender.finish().and(sent)
+        });
+    let closed = client.close();
+    sent.and(closed.map_err(Into::into))
+}
+
+fn options(args: &Args) -> PublishOptions {
+    let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
+    (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
+    let options = PublishOptions::new(qos);
+    if args.take { options.take() } else { options }
+}
+
+fn read_file(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_MESSAGE_BYTES as u64 + 1).read_to_end(&mut content))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    anyhow::ensure!(
+        content.len() <= MAX_MESSAGE_BYTES,
+        "{} is over the limit of 16 MiB a message; send it in parts",
+        path.display()
+    );
+    Ok(content)
+}
+
+struct Sender<'a> {
+    client: &'a Client,
+    publisher: Publisher,
+    interval: Option<Duration>,
+    due: Instant,
+    /// Since when the hub has been away.
+    outage: Option<Instant>,
+    is_endless: bool,
+}
+
+impl Sender<'_> {
+    fn send_all(&mut self, content: Option<&[u8]>) -> anyhow::Result<()> {
+        match content {
+            Some(content) if self.is_endless => loop {
+                self.send(content)?;
+            },
+            Some(content) => self.send(content),
+            None => self.send_lines(),
+        }
+    }
+
+    fn send_lines(&mut self) -> anyhow::Result<()> {
+        let (mut stdin, mut line) = (std::io::stdin().lock(), Vec::new());
+        for number in 1u64.. {
+            line.clear();
+            if stdin
+                .by_ref()
+                .take(MAX_MESSAGE_BYTES as u64 + 2)
+                .read_until(b'\n', &mut line)
+                .context("cannot read stdin")?
+                == 0
+            {
+                break;
+            }
+            let message = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line);
+            let message = message
+                .strip_prefix("\u{feff}".as_bytes())
+                .filter(|_| number == 1)
+                .unwrap_or(message);
+            self.send(message).with_context(|| format!("at line {number}"))?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, message: &[u8]) -> anyhow::Result<()> {
+        if let Some(interval) = self.interval {
+            std::thread::sleep(self.due.saturating_duration_since(Instant::now()));
+            self.due =
+                if self.due.elapsed() > LONGEST_CATCH_UP { Instant::now() } else { self.due }
+                    + interval;
+        }
+        loop {
+            match self.publisher.publish_timeout(message, Duration::from_secs(1)) {
+                Err(Error::Timeout) => self.check_outage()?,
+                result => return Ok(result?),
+            }
+        }
+    }
+
+    /// A slow subscriber may rightly hold this up for long, so only the hub's absence ends the wait.
+    fn finish(&mut self) -> anyhow::Result<()> {
+        loop {
+            match self.publisher.flush(Duration::from_millis(200)) {
+                Err(Error::Timeout) => self.check_outage()?,
+                result => return Ok(result?),
+            }
+        }
+    }
+
+    fn check_outage(&mut self) -> anyhow::Result<()> {
+        let is_up =
+            self.client.link().is_some() && self.publisher.status().state == FlowState::Active;
+        self.outage =
+            (!is_up && !self.is_endless).then(|| self.outage.unwrap_or_else(Instant::now));
+        anyhow::ensure!(
+            self.outage.is_none_or(|since| since.elapsed() < LONGEST_OUTAGE),
+            "the hub has been away for {LONGEST_OUTAGE:?}, and has not confirmed every message; start it and send them again"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! `flowhub sub`
+
+use std::io::{BufWriter, IsTerminal, Write};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Serialize;
+
+use super::connect::{Patience, close_on_signal, connect, report_events};
+use super::{Globals, parse_rate, terminal};
+use crate::{Message, Received, SubscribeOptions, Subscriber};
+
+/// A pattern over a whole fleet would bury the messages under this many more notes.
+const MOST_FLOW_NOTES: usize = 40;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A name, or a pattern in which * is one segment and ** any number. Quote it for the shell
+    pattern: String,
+
+    /// Stop after this many messages
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+
+    /// At most this many messages a second of each flow; the hub drops the rest
+    #[arg(long, value_name = "HZ", value_parser = parse_rate)]
+    rate: Option<f64>,
+
+    /// One JSON object a message
+    #[arg(long)]
+    json: bool,
+
+    /// The payloads' bytes, with nothing between them
+    #[arg(long, conflicts_with = "json")]
+    raw: bool,
+
+    #[command(flatten)]
+    patience: Patience,
+}
+
+#[derive(Serialize)]
+struct Record<'a> {
+    flow: &'a str,
+    publisher: &'a str,
+    sequence: u64,
+    age_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload_base64: Option<String>,
+}
+
+pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
+    let client = connect(globals, &args.patience)?;
+    close_on_signal(&client)?;
+    report_events(&client);
+    let options = SubscribeOptions::new();
+    let options =
+        args.rate.into_iter().fold(options, |options, rate| options.best_effort().max_rate(rate));
+    let printed =
+        client.subscribe_with(&args.pattern, options).map_err(Into::into).and_then(|subscriber| {
+            terminal::note(format_args!("subscribed to {}", args.pattern));
+            print_all(&subscriber, &args)
+        });
+    _ = client.close();
+    printed
+}
+
+fn print_all(subscriber: &Subscriber, args: &Args) -> anyhow::Result<()> {
+    let is_terminal = std::io::stdout().is_terminal();
+    let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
+    let (mut count, mut flow_notes) = (0, 0);
+    while args.count != Some(count) {
+        let received = match subscriber.try_next()? {
+            Some(received) => received,
+            None => out.flush().map(|()| subscriber.next())??,
+        };
+        let note = match received {
+            Received::Message(message) => {
+                write_message(&mut out, &message, args, is_terminal)?;
+                count += 1;
+                continue;
+            }
+            Received::Gap(gap) => {
+                out.flush()?;
+                terminal::note(format_args!("gap: {gap}"));
+                continue;
+            }
+            Received::Opened(flow) => {
+                format!("{} opened, published by {}", flow.name, flow.publisher)
+            }
+            Received::Closed(flow, close) => format!("{} closed: {close}", flow.name),
+            Received::DeadlineMissed(flow) => format!("{} missed its deadline", flow.name),
+            Received::Refused(refusal) => refusal.message,
+        };
+        out.flush()?;
+        flow_notes += 1;
+        match flow_notes {
+            _ if flow_notes <= MOST_FLOW_NOTES || !args.pattern.contains('*') => {
+                terminal::note(note)
+            }
+            _ if flow_notes == MOST_FLOW_NOTES + 1 => {
+                terminal::note("from here on only gaps are noted")
+            }
+            _ => {}
+        }
+    }
+    Ok(out.flush()?)
+}
+
+/// A pipe gets each payload unchanged on a line. A terminal gets text that cannot control it.
+fn write_message(
+    out: &mut impl Write,
+    message: &Message,
+    args: &Args,
+    is_terminal: bool,
+) -> std::io::Result<()> {
+    let text = std::str::from_utf8(&message.payload).ok();
+    if args.json {
+        let record = Record {
+            flow: &message.flow.name,
+            publisher: &message.flow.publisher,
+            sequence: message.sequence,
+            age_ms: message.age.as_micros() as f64 / 1000.0,
+            payload: text,
+            payload_base64: text.is_none().then(|| BASE64_STANDARD.encode(&message.payload)),
+        };
+        return terminal::write_json(out, &record);
+    }
+    if args.pattern.contains('*') && !args.raw {
+        write!(out, "{} ", terminal::safe(&message.flow.name))?;
+    }
+    match text {
+        _ if !is_terminal => out.write_all(&message.payload)?,
+        Some(text) => out.write_all(terminal::safe(text).as_bytes())?,
+        None => write!(out, "{}", message.payload.escape_ascii())?,
+    }
+    if args.raw { Ok(()) } else { writeln!(out) }
+}

@@ -1,0 +1,137 @@
+//! The control thread: runs the directory on tokio-uring, or on plain tokio without io_uring.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam::channel::Sender;
+
+use super::io::Backend;
+use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use super::stats;
+use crate::hub::{Directory, HubCall, Knock, Output};
+use crate::time::Time;
+use crate::wire::control::{Refusal, RefusalCode};
+
+const INPUTS_PER_TURN: usize = 512;
+/// A hello costs a hundred times what a control message does, and must not hold those up.
+const HELLOS_PER_TURN: usize = 4;
+/// With this many hellos waiting, a client must first show that its address is real.
+const BUSY_HELLOS: usize = 128;
+/// With this many waiting for the registry, hellos stay in their bounded queue.
+const MAX_LOOKUPS: usize = 256;
+
+pub struct Control {
+    directory: Directory,
+    mailboxes: Arc<Mailboxes>,
+    lookups: Sender<Box<Knock>>,
+    backend: Backend,
+    started: Time,
+}
+
+impl Control {
+    pub fn new(
+        directory: Directory,
+        mailboxes: Arc<Mailboxes>,
+        lookups: Sender<Box<Knock>>,
+        backend: Backend,
+    ) -> Control {
+        Control { directory, mailboxes, lookups, backend, started: Time::now() }
+    }
+
+    /// Returns once the hub has drained.
+    pub fn run(self) {
+        // `tokio_uring::start` would panic where io_uring is refused.
+        match (self.backend == Backend::Uring)
+            .then(|| tokio_uring::Runtime::new(&tokio_uring::builder()))
+        {
+            Some(Ok(runtime)) => runtime.block_on(self.serve()),
+            _ => {
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+                runtime.expect("the control thread needs a runtime").block_on(self.serve());
+            }
+        }
+    }
+
+    async fn serve(mut self) {
+        while !self.directory.is_drained() {
+            self.turn();
+            let has_hellos = !self.mailboxes.hellos.is_empty();
+            if !self.mailboxes.control.is_empty()
+                || (has_hellos && self.lookups.len() < MAX_LOOKUPS)
+            {
+                tokio::task::yield_now().await;
+            } else if !self.directory.is_drained() {
+                let longest =
+                    if has_hellos { Duration::from_millis(10) } else { Duration::from_secs(3600) };
+                let sleep = self.directory.deadline().since(Time::now()).min(longest);
+                _ = tokio::time::timeout(sleep, self.mailboxes.control_bell.notified()).await;
+            }
+        }
+    }
+
+    fn turn(&mut self) {
+        for input in std::iter::from_fn(|| self.mailboxes.control.pop()).take(INPUTS_PER_TURN) {
+            let now = Time::now();
+            match input {
+                ControlInput::Event(event) => self.directory.handle_event(now, event),
+                ControlInput::LookedUp(knock, enrollment) => {
+                    self.directory.admit(now, *knock, enrollment)
+                }
+                ControlInput::ActiveKeys(keys) => self.directory.retain_keys(&keys),
+                ControlInput::Visit(visit) => visit(&mut self.directory, now),
+                ControlInput::Drain => self.directory.drain(now),
+            }
+        }
+        self.directory.handle_timeout(Time::now());
+        self.dispatch();
+
+        let hellos = &self.mailboxes.hellos;
+        let room = MAX_LOOKUPS.saturating_sub(self.lookups.len());
+        for (shard, path, hello) in
+            std::iter::from_fn(|| hellos.pop()).take(HELLOS_PER_TURN.min(room))
+        {
+            let knock = self.directory.handle_hello(
+                Time::now(),
+                (shard, path),
+                &hello,
+                hellos.len() >= BUSY_HELLOS,
+            );
+            knock.map(|knock| self.lookups.send(Box::new(knock)));
+        }
+        self.dispatch();
+    }
+
+    /// Wakes each shard once, however many commands it gets.
+    fn dispatch(&mut self) {
+        let mut to_wake = 0u64;
+        for output in self.directory.take_outputs() {
+            match output {
+                Output::Command(shard, command) => {
+                    self.mailboxes.shards[shard].inputs.push(ShardInput::Command(command));
+                    to_wake |= 1 << shard;
+                }
+                Output::Call(call) => self.start_call(call),
+            }
+        }
+        let shards = self.mailboxes.shards.iter().enumerate();
+        shards
+            .filter(|(index, _)| to_wake >> index & 1 == 1)
+            .for_each(|(_, shard)| shard.waker.wake());
+    }
+
+    fn start_call(&self, call: HubCall) {
+        let (mailboxes, backend, started) = (self.mailboxes.clone(), self.backend, self.started);
+        tokio::spawn(async move {
+            let outcome = match &*call.operation {
+                stats::OPERATION => {
+                    Ok(serde_json::json!(stats::gather(&mailboxes, backend, started).await))
+                }
+                other => Err(Refusal::new(
+                    RefusalCode::NoSuchOperation,
+                    format!("no one serves {other}"),
+                )),
+            };
+            mailboxes.visit_directory(move |directory, _| directory.answer(call.id, outcome)).await;
+        });
+    }
+}

@@ -1,0 +1,65 @@
+//! The rings between shards: one for each ordered pair, and one back for the emptied parcels.
+
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use crate::hub::{Parcel, Shard};
+use crate::time::Time;
+
+/// A parcel holds a whole batch, and goes on filling while its ring is full, so few are needed.
+const RING_PARCELS: usize = 16;
+
+/// One shard's ends of the rings, by the other shard's index.
+pub struct Rings {
+    outgoing: Vec<(Producer<Parcel>, Consumer<Parcel>)>,
+    incoming: Vec<(Consumer<Parcel>, Producer<Parcel>)>,
+}
+
+pub fn connect(shards: usize) -> Vec<Rings> {
+    let mut all: Vec<_> =
+        (0..shards).map(|_| Rings { outgoing: Vec::new(), incoming: Vec::new() }).collect();
+    for from in 0..shards {
+        for to in 0..shards {
+            let (send, receive) = RingBuffer::new(RING_PARCELS);
+            let (give_back, take_back) = RingBuffer::new(RING_PARCELS + 2);
+            all[from].outgoing.push((send, take_back));
+            all[to].incoming.push((receive, give_back));
+        }
+    }
+    all
+}
+
+impl Rings {
+    pub fn have_incoming(&self) -> bool {
+        self.incoming.iter().any(|(ring, _)| !ring.is_empty())
+    }
+
+    /// Hands the shard what has come, at most a ringful from each.
+    pub fn receive(&mut self, now: Time, shard: &mut Shard) {
+        for (from, (ring, emptied)) in self.incoming.iter_mut().enumerate() {
+            for mut parcel in std::iter::from_fn(|| ring.pop().ok()).take(RING_PARCELS) {
+                shard.handle_parcel(now, from, &mut parcel);
+                _ = emptied.push(parcel);
+            }
+        }
+    }
+
+    /// Passes on what the shard has for others, and calls `wake` for each. False if a ring was full.
+    pub fn send(&mut self, shard: &mut Shard, mut wake: impl FnMut(usize)) -> bool {
+        let mut all_sent = true;
+        for (to, (parcel, (ring, emptied))) in
+            shard.outgoing().iter_mut().zip(&mut self.outgoing).enumerate()
+        {
+            if parcel.is_empty() {
+                continue;
+            }
+            if ring.is_full() {
+                all_sent = false;
+                continue;
+            }
+            let full = std::mem::replace(parcel, emptied.pop().unwrap_or_default());
+            assert!(ring.push(full).is_ok(), "only this thread fills the ring");
+            wake(to);
+        }
+        all_sent
+    }
+}

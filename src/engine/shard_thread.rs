@@ -1,0 +1,124 @@
+//! A shard's duty cycle: wait, take in a bounded batch, flush, send. It makes no protocol decision.
+
+use std::net::UdpSocket;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use super::io::Io;
+use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use super::rings::Rings;
+use super::{Config, StartError, cpu};
+use crate::hub::{Event, Shard};
+use crate::ledger::DropReason;
+use crate::time::Time;
+
+const COMMANDS_PER_CYCLE: usize = 256;
+/// Nothing wakes a shard when a full ring gets room, so it looks again this soon.
+const FULL_RING_PAUSE: Duration = Duration::from_micros(200);
+
+/// What a shard's thread starts from.
+pub struct ShardSeed {
+    pub index: usize,
+    pub cpu: usize,
+    pub socket: UdpSocket,
+    pub rings: Rings,
+    pub config: Config,
+}
+
+pub struct ShardThread {
+    pub index: usize,
+    pub cpu: usize,
+    pub shard: Shard,
+    pub io: Io,
+    rings: Rings,
+    mailboxes: Arc<Mailboxes>,
+    timeout: Option<Duration>,
+}
+
+impl ShardSeed {
+    pub fn run(self, mailboxes: Arc<Mailboxes>, started: &Sender<Result<(), StartError>>) {
+        match self.set_up(mailboxes) {
+            Err(error) => _ = started.send(Err(error)),
+            Ok(mut thread) => {
+                _ = started.send(Ok(()));
+                while thread.cycle().expect("a shard cannot go on without its socket").is_continue()
+                {
+                }
+            }
+        }
+    }
+
+    /// Pinning comes first, so that the shard's memory is local to its CPU.
+    fn set_up(self, mailboxes: Arc<Mailboxes>) -> Result<ShardThread, StartError> {
+        let ShardSeed { index, cpu, socket, rings, config } = self;
+        cpu::pin_this_thread(cpu)?;
+        let io = Io::new(
+            config.backend,
+            vec![socket],
+            mailboxes.shards[index].waker.clone(),
+            config.io,
+        )?;
+        let shard = Shard::new(Time::now(), index, &config.hub);
+        Ok(ShardThread { index, cpu, shard, io, rings, mailboxes, timeout: None })
+    }
+}
+
+impl ShardThread {
+    fn cycle(&mut self) -> std::io::Result<ControlFlow<()>> {
+        let inputs = &self.mailboxes.shards[self.index].inputs;
+        self.io.wait(self.timeout, || !inputs.is_empty() || self.rings.have_incoming())?;
+
+        let now = Time::now();
+        self.io.receive(|_, path, datagram| self.shard.handle_datagram(now, path, datagram))?;
+        self.rings.receive(now, &mut self.shard);
+        let outcome = self.handle_inputs(now);
+
+        // Clock sync needs a time that is no earlier than the heartbeats that it answers.
+        let now = Time::now();
+        self.shard.flush(now);
+        let all_sent =
+            self.rings.send(&mut self.shard, |to| self.mailboxes.shards[to].waker.wake());
+        if !self.shard.outbox().is_empty() {
+            self.io.send(0, self.shard.outbox());
+            self.shard.outbox().clear();
+        }
+        self.report_events();
+
+        let deadline =
+            self.shard.deadline().min(if all_sent { Time::NEVER } else { now + FULL_RING_PAUSE });
+        self.timeout = (deadline < Time::NEVER).then(|| deadline.since(now));
+        Ok(outcome)
+    }
+
+    fn handle_inputs(&mut self, now: Time) -> ControlFlow<()> {
+        for _ in 0..COMMANDS_PER_CYCLE {
+            match self.mailboxes.shards[self.index].inputs.pop() {
+                Some(ShardInput::Command(command)) => self.shard.handle_command(now, command),
+                Some(ShardInput::Visit(visit)) => visit(self),
+                Some(ShardInput::Stop) => return ControlFlow::Break(()),
+                None => break,
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn report_events(&mut self) {
+        let (mut reported, mut turned_away) = (false, 0);
+        for event in self.shard.take_events() {
+            reported = true;
+            match event {
+                Event::Hello(path, hello) => {
+                    turned_away +=
+                        usize::from(self.mailboxes.hellos.push((self.index, path, hello)).is_err());
+                }
+                event => self.mailboxes.control.push(ControlInput::Event(event)),
+            }
+        }
+        (0..turned_away).for_each(|_| self.shard.count(DropReason::HandshakeOverload));
+        if reported {
+            self.mailboxes.control_bell.notify_one();
+        }
+    }
+}
