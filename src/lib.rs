@@ -28,6 +28,7 @@ pub mod hub;
 pub mod identity;
 pub mod ledger;
 pub mod net;
+pub mod r2r;
 #[cfg(feature = "hub")]
 pub mod registry;
 pub mod session;

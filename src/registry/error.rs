@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use rusqlite::ErrorCode;
 
 use crate::identity::{CredentialError, NameError};
+use crate::r2r::{SecretError, Serial};
 
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
@@ -55,6 +56,16 @@ pub enum RegistryError {
     NotEnrolled { name: String, path: PathBuf },
     #[error(transparent)]
     Credential(#[from] CredentialError),
+    #[error(
+        "unit {0} is already enrolled; to replace its secret, run `flowhub r2r revoke {0}` first"
+    )]
+    UnitEnrolled(Serial),
+    #[error("unit {0} is not enrolled; check the serial and --state-dir")]
+    UnitNotEnrolled(Serial),
+    #[error("the registry holds at most 65,536 R2R units; enroll the rest at another node")]
+    TooManyUnits,
+    #[error(transparent)]
+    UnitSecret(#[from] SecretError),
 }
 
 impl RegistryError {

@@ -1,4 +1,4 @@
-//! Enrolled identities. Only public keys are kept, so a copy of the registry lets no one in.
+//! Enrolled identities. Only public keys are kept, so a copy of this table lets no one in.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -139,7 +139,7 @@ impl Registry {
         }
     }
 
-    fn in_transaction(
+    pub(super) fn in_transaction(
         &self,
         work: impl FnOnce() -> Result<(), RegistryError>,
     ) -> Result<(), RegistryError> {
@@ -151,11 +151,15 @@ impl Registry {
         transaction.commit().map_err(failed)
     }
 
-    fn execute(&self, sql: &str, parameters: impl Params) -> Result<usize, RegistryError> {
+    pub(super) fn execute(
+        &self,
+        sql: &str,
+        parameters: impl Params,
+    ) -> Result<usize, RegistryError> {
         self.connection.execute(sql, parameters).map_err(RegistryError::database(&self.path))
     }
 
-    fn first<T>(
+    pub(super) fn first<T>(
         &self,
         sql: &str,
         parameters: impl Params,
@@ -167,7 +171,7 @@ impl Registry {
             .map_err(RegistryError::database(&self.path))
     }
 
-    fn all<T>(
+    pub(super) fn all<T>(
         &self,
         sql: &str,
         read: impl FnMut(&Row) -> rusqlite::Result<T>,

@@ -3,11 +3,15 @@
 mod addresses;
 mod error;
 mod identities;
+mod r2r_alarms;
+mod r2r_units;
 mod schema;
 mod state_dir;
 
 pub use error::RegistryError;
 pub use identities::{Entry, Registry};
+pub use r2r_alarms::{MAX_ALARMS, MAX_ALARMS_PER_UNIT};
+pub use r2r_units::UnitEnrollment;
 pub use state_dir::{Lock, StateDir};
 
 /// The name of the credential that commands on the hub's machine use.

@@ -10,7 +10,8 @@ use super::RegistryError;
 use crate::identity::Role;
 
 /// `user_version` counts how many have been applied. Append; never edit a released one.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE hub (
         id INTEGER PRIMARY KEY CHECK (id = 1),
         public_key BLOB NOT NULL,
@@ -25,7 +26,38 @@ const MIGRATIONS: &[&str] = &["
         revoked_unix_seconds INTEGER
     ) STRICT;
     CREATE UNIQUE INDEX active_names ON identities (name) WHERE revoked_unix_seconds IS NULL;
-"];
+",
+    "
+    CREATE TABLE r2r_node (
+        id INTEGER PRIMARY KEY CHECK (id = 1),
+        node_id INTEGER,
+        revision INTEGER NOT NULL
+    ) STRICT;
+    INSERT INTO r2r_node VALUES (1, NULL, 0);
+    CREATE TABLE r2r_units (
+        serial TEXT PRIMARY KEY CHECK (length(serial) = 22),
+        secret BLOB CHECK (length(secret) = 32),
+        number INTEGER UNIQUE CHECK (number BETWEEN 1 AND 16383),
+        permission TEXT NOT NULL,
+        allow_plain INTEGER NOT NULL,
+        description TEXT NOT NULL DEFAULT '{}'
+    ) STRICT;
+    CREATE TABLE r2r_functions (
+        serial TEXT NOT NULL REFERENCES r2r_units,
+        function TEXT NOT NULL,
+        PRIMARY KEY (serial, function)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE r2r_alarms (
+        id INTEGER PRIMARY KEY,
+        serial TEXT NOT NULL,
+        unit_id INTEGER NOT NULL,
+        unix_micros INTEGER NOT NULL,
+        counter INTEGER,
+        text TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX r2r_alarms_by_unit ON r2r_alarms (serial, id);
+",
+];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 

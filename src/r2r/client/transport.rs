@@ -1,0 +1,171 @@
+//! A unit's socket: UDP, or a TCP connection that is made again whenever it breaks.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::r2r::stream::Deframer;
+use crate::r2r::unit::Unit;
+use crate::time::Time;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RECONNECT_AFTER: Duration = Duration::from_millis(500);
+/// A connection that carries no login for this long is given up, since its peer may be gone.
+const LOGIN_WAIT: Duration = Duration::from_secs(10);
+/// Past this, messages are dropped as a network would, and resent.
+const MAX_UNWRITTEN_BYTES: usize = 2 << 20;
+const READS_PER_TURN: usize = 64;
+const RECEIVE_BUFFER_BYTES: usize = 2 << 20;
+
+pub struct Transport {
+    node: SocketAddr,
+    socket: Socket,
+    buffer: Vec<u8>,
+}
+
+enum Socket {
+    Udp(UdpSocket),
+    Tcp(Connection),
+    Unconnected { retry_at: Time },
+}
+
+struct Connection {
+    stream: TcpStream,
+    deframer: Deframer,
+    unwritten: Vec<u8>,
+    useful_at: Time,
+}
+
+impl Transport {
+    pub fn new(node: SocketAddr, over_tcp: bool) -> io::Result<Transport> {
+        let socket = match over_tcp {
+            true => Socket::Unconnected { retry_at: Time::LONG_AGO },
+            false => Socket::Udp(bind(node)?),
+        };
+        Ok(Transport { node, socket, buffer: vec![0; 64 << 10] })
+    }
+
+    /// Gives the unit what has arrived, and sends what it has to say.
+    pub fn exchange(&mut self, now: Time, unit: &mut Unit) {
+        if matches!(self.socket, Socket::Unconnected { retry_at } if retry_at <= now) {
+            self.socket = match Connection::open(self.node) {
+                Ok(connection) => {
+                    unit.handle_disconnect(now);
+                    Socket::Tcp(connection)
+                }
+                Err(_) => Socket::Unconnected { retry_at: Time::now() + RECONNECT_AFTER },
+            };
+        }
+        match &mut self.socket {
+            Socket::Udp(socket) => {
+                // An error is a datagram that was lost, or a node that is not there yet.
+                for _ in 0..READS_PER_TURN {
+                    match socket.recv_from(&mut self.buffer) {
+                        Ok((length, from)) if is_node(self.node, from) => {
+                            unit.handle_message(now, &mut self.buffer[..length]);
+                        }
+                        Ok(_) => {}
+                        Err(_) => break,
+                    }
+                }
+                while let Some(message) = unit.poll_transmit(now) {
+                    let _ = socket.send_to(&message, self.node);
+                }
+            }
+            Socket::Tcp(connection) => {
+                if connection.exchange(now, unit, &mut self.buffer).is_err() {
+                    self.socket = Socket::Unconnected { retry_at: now + RECONNECT_AFTER };
+                    unit.handle_disconnect(now);
+                }
+            }
+            Socket::Unconnected { .. } => while unit.poll_transmit(now).is_some() {},
+        }
+    }
+
+    /// Sleeps until the socket or `wake` is ready, or until the deadline.
+    pub fn wait(&self, wake: &OwnedFd, deadline: Time) {
+        let (socket, flags, deadline) = match &self.socket {
+            Socket::Udp(socket) => (socket.as_fd(), PollFlags::IN, deadline),
+            Socket::Tcp(Connection { stream, unwritten, .. }) if unwritten.is_empty() => {
+                (stream.as_fd(), PollFlags::IN, deadline)
+            }
+            Socket::Tcp(tcp) => (tcp.stream.as_fd(), PollFlags::IN | PollFlags::OUT, deadline),
+            Socket::Unconnected { retry_at } => {
+                (wake.as_fd(), PollFlags::IN, deadline.min(*retry_at))
+            }
+        };
+        let mut watched = [PollFd::new(wake, PollFlags::IN), PollFd::new(&socket, flags)];
+        let timeout = deadline.since(Time::now()).try_into().ok();
+        // An interrupted wait is only a short one.
+        let _ = poll(&mut watched, timeout.as_ref());
+        if !watched[0].revents().is_empty() {
+            let _ = rustix::io::read(wake, &mut [0; 8]);
+        }
+    }
+}
+
+impl Connection {
+    fn open(node: SocketAddr) -> io::Result<Connection> {
+        let stream = TcpStream::connect_timeout(&node, CONNECT_TIMEOUT)?;
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(true)?;
+        let (deframer, unwritten) = Default::default();
+        Ok(Connection { stream, deframer, unwritten, useful_at: Time::now() })
+    }
+
+    fn exchange(&mut self, now: Time, unit: &mut Unit, buffer: &mut [u8]) -> io::Result<()> {
+        let mut received = match unless_blocked(self.stream.read(buffer))? {
+            Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            length => &buffer[..length.unwrap_or(0)],
+        };
+        while let Some(mut message) = self.deframer.next(&mut received).map_err(io::Error::other)? {
+            unit.handle_message(now, &mut message);
+        }
+        if unit.is_logged_in() {
+            self.useful_at = now;
+        } else if now >= self.useful_at + LOGIN_WAIT {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        while let Some(message) = unit.poll_transmit(now) {
+            if self.unwritten.len() < MAX_UNWRITTEN_BYTES {
+                self.unwritten.extend_from_slice(&message);
+            }
+        }
+        if !self.unwritten.is_empty() {
+            let written = unless_blocked(self.stream.write(&self.unwritten))?;
+            self.unwritten.drain(..written.unwrap_or(0));
+        }
+        Ok(())
+    }
+}
+
+/// The socket is not connected, since that would pin it to a source address that may go away.
+fn bind(node: SocketAddr) -> io::Result<UdpSocket> {
+    let local: SocketAddr = match node {
+        _ if node.ip().is_loopback() => (node.ip(), 0).into(),
+        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    };
+    let socket = UdpSocket::bind(local)?;
+    socket2::SockRef::from(&socket).set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+/// The kernel takes an unspecified address to mean this machine.
+fn is_node(node: SocketAddr, from: SocketAddr) -> bool {
+    from.port() == node.port()
+        && (from.ip() == node.ip() || (node.ip().is_unspecified() && from.ip().is_loopback()))
+}
+
+fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}

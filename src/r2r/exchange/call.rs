@@ -1,0 +1,268 @@
+//! One request under way: which segments are unanswered, when to resend, and the answer so far.
+
+use std::time::Duration;
+
+use super::segments::{Assembly, Split};
+use super::{Field, Refusal, RequestError, Ticket};
+use crate::r2r::drops::DropReason;
+use crate::r2r::profile::{
+    FIRST_RESEND_AFTER, SEGMENT_SPAN, SEGMENT_WINDOW, STALL_LIMIT, WORK_LIMIT, status,
+};
+use crate::r2r::wire::{Header, Message, Writer};
+use crate::r2r::{Reason, tag};
+use crate::time::Time;
+
+const MIN_RESEND_AFTER: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_ROUND_TRIP: Duration = Duration::from_secs(2);
+/// How often to ask a receiver that is still at work.
+const POLL_EVERY: Duration = Duration::from_millis(250);
+
+pub type Outcome = Result<Vec<Field>, RequestError>;
+
+pub struct Call {
+    pub ticket: Ticket,
+    pub header: Header,
+    pub request: Split,
+    pub encrypted: bool,
+    pub over_tcp: bool,
+    pub round_trip: Option<Duration>,
+    /// Requests to the same receiver that started since this one last made progress.
+    pub overtakes: usize,
+    pub wake_at: Time,
+    pub was_sent: bool,
+    phase: Phase,
+    /// The first segment of this phase that was never sent.
+    next_index: u16,
+    /// In order of index.
+    flights: Vec<Flight>,
+    progress_at: Time,
+    /// The last failure that a resend might cure.
+    obstacle: Option<Refusal>,
+}
+
+enum Phase {
+    Sending,
+    /// The receiver has it all, and is at work.
+    Waiting {
+        since: Time,
+    },
+    Fetching(Assembly),
+}
+
+struct Flight {
+    index: u16,
+    sends: u16,
+    first_sent_at: Time,
+    due_at: Time,
+}
+
+pub enum Step {
+    Send(Vec<u8>),
+    Sleep(Time),
+    Fail(RequestError),
+}
+
+impl Call {
+    pub fn new(ticket: Ticket, header: Header, request: Split, encrypted: bool) -> Call {
+        Call {
+            ticket,
+            header,
+            request,
+            encrypted,
+            over_tcp: false,
+            round_trip: None,
+            overtakes: 0,
+            wake_at: Time::NEVER,
+            was_sent: false,
+            phase: Phase::Sending,
+            next_index: 0,
+            flights: Vec::new(),
+            progress_at: Time::NEVER,
+            obstacle: None,
+        }
+    }
+
+    /// The request's segments that have arrived, and how many it has.
+    pub fn progress(&self) -> (u16, u16) {
+        let count = self.request.count();
+        match self.phase {
+            Phase::Sending => (self.next_index - self.flights.len() as u16, count),
+            _ => (count, count),
+        }
+    }
+
+    /// `header` is this call's, with the sender's present ID and permission.
+    pub fn step(&mut self, now: Time, mut header: Header, resend_limit: u8) -> Step {
+        self.progress_at = self.progress_at.min(now);
+        let Some(slot) = self.due_flight(now) else {
+            return Step::Sleep(self.flights.iter().map(|f| f.due_at).min().unwrap_or(now));
+        };
+        let resend_after = self.resend_after(self.flights[slot].sends);
+        let flight = &mut self.flights[slot];
+        let overdue = matches!(self.phase, Phase::Waiting { since } if now > since + WORK_LIMIT);
+        if flight.sends > resend_limit.into() || now > self.progress_at + STALL_LIMIT || overdue {
+            return Step::Fail(self.obstacle.take().map_or(RequestError::GaveUp, Into::into));
+        }
+        header.set_resends(flight.sends as u8);
+        flight.sends += 1;
+        flight.due_at = now + resend_after;
+        self.was_sent = true;
+        let answer_count = match &self.phase {
+            Phase::Sending => return Step::Send(self.request.write(header, flight.index)),
+            Phase::Waiting { .. } => 1,
+            Phase::Fetching(answer) => answer.count(),
+        };
+        header.set(status::ACKNOWLEDGEMENT, true);
+        header.set_segment(flight.index, answer_count);
+        let writer = Writer::new(&header);
+        let writer = if self.encrypted { writer.envelope(tag::FULLY_ENCRYPTED) } else { writer };
+        Step::Send(writer.finish())
+    }
+
+    /// Takes a reply that carries this call's counter, and gives the outcome once there is one.
+    pub fn handle_reply(
+        &mut self,
+        now: Time,
+        reply: &Message,
+        max_bytes: usize,
+    ) -> Result<Option<Outcome>, DropReason> {
+        let header = reply.header;
+        let is_genuine = reply.is_encrypted() || !self.encrypted;
+        if header.has(status::WHOLE) && !header.has(status::ACKNOWLEDGEMENT) {
+            let value = reply.field(tag::RESULT).ok_or(DropReason::Malformed)?;
+            if let Err(refusal) = Refusal::check(value) {
+                return self.handle_refusal(now, refusal, is_genuine);
+            }
+        }
+        if !is_genuine || header.sender != self.header.receiver {
+            return Err(DropReason::UnaskedReply);
+        }
+        self.over_tcp |= header.has(status::OVER_TCP);
+        if header.has(status::ACKNOWLEDGEMENT) {
+            self.handle_receipt(now, header);
+            return Ok(None);
+        }
+        if !matches!(self.phase, Phase::Fetching(_)) {
+            if header.segment_index != 0 {
+                return Err(DropReason::UnaskedReply);
+            }
+            if self.request.count() == 1 {
+                self.land(now, header);
+            }
+            self.note_progress(now);
+            self.flights.clear();
+            self.next_index = 1;
+            self.phase = Phase::Fetching(Assembly::new(header.segment_count.get()));
+        } else if !self.land(now, header) {
+            return Ok(None);
+        }
+        let Phase::Fetching(answer) = &mut self.phase else { unreachable!("set above") };
+        let added =
+            if answer.fits(header) { answer.add(reply, max_bytes) } else { Err(Reason::Malformed) };
+        Ok(match added {
+            Err(reason) => Some(Err(reason.into())),
+            Ok(()) => answer.is_complete().then(|| without_result(answer.take_fields())),
+        })
+    }
+
+    fn handle_refusal(
+        &mut self,
+        now: Time,
+        refusal: Refusal,
+        is_genuine: bool,
+    ) -> Result<Option<Outcome>, DropReason> {
+        let is_first_try = matches!(self.phase, Phase::Sending)
+            && self.progress().0 == 0
+            && self.flights.iter().all(|flight| flight.sends <= 1);
+        match refusal.reason {
+            // Only the first resend is at once, or a lasting fault would use them all up in a burst.
+            Reason::DecryptionError => {
+                if let [flight @ Flight { sends: 1, .. }] = &mut self.flights[..] {
+                    flight.due_at = now;
+                }
+            }
+            Reason::NotLoggedIn => return Ok(None),
+            _ if !is_genuine => return Err(DropReason::UnaskedReply),
+            Reason::Busy => {}
+            // An earlier copy may have run, and the receiver may be back in time to say so.
+            Reason::ReceiverOffline if !is_first_try => {}
+            _ => return Ok(Some(Err(refusal.into()))),
+        }
+        self.obstacle = Some(refusal);
+        Ok(None)
+    }
+
+    fn handle_receipt(&mut self, now: Time, header: &Header) {
+        match self.phase {
+            Phase::Sending => {
+                self.land(now, header);
+                if !self.flights.is_empty() || self.next_index < self.request.count() {
+                    return;
+                }
+                self.phase = Phase::Waiting { since: now };
+            }
+            Phase::Waiting { .. } => self.note_progress(now),
+            Phase::Fetching(_) => return,
+        }
+        let due_at = now + POLL_EVERY;
+        self.flights = vec![Flight { index: 0, sends: 0, first_sent_at: due_at, due_at }];
+    }
+
+    /// Ends the flight that a reply answers, if it is still out.
+    fn land(&mut self, now: Time, reply: &Header) -> bool {
+        let Some(slot) = self.flights.iter().position(|f| reply.segment_index == f.index) else {
+            return false;
+        };
+        let flight = self.flights.remove(slot);
+        // Over UDP the echoed count tells which copy was answered.
+        if flight.sends == 1 || (reply.retransmissions == 0 && !self.over_tcp) {
+            let sample = now.since(flight.first_sent_at).min(MAX_ROUND_TRIP);
+            self.round_trip = Some(self.round_trip.map_or(sample, |old| (old * 7 + sample) / 8));
+        }
+        self.note_progress(now);
+        true
+    }
+
+    fn note_progress(&mut self, now: Time) {
+        self.progress_at = now;
+        self.overtakes = 0;
+        self.obstacle = None;
+    }
+
+    /// A flight that is due again, or else a new one if the window has room.
+    fn due_flight(&mut self, now: Time) -> Option<usize> {
+        if let Some(slot) = self.flights.iter().position(|flight| flight.due_at <= now) {
+            return Some(slot);
+        }
+        let count = match &self.phase {
+            Phase::Sending => self.request.count(),
+            Phase::Waiting { .. } => 0,
+            Phase::Fetching(answer) => answer.count(),
+        };
+        let index = self.next_index;
+        if index >= count || self.flights.len() >= SEGMENT_WINDOW {
+            return None;
+        }
+        if self.flights.first().is_some_and(|f| usize::from(index - f.index) >= SEGMENT_SPAN) {
+            return None;
+        }
+        self.next_index += 1;
+        self.flights.push(Flight { index, sends: 0, first_sent_at: now, due_at: now });
+        Some(self.flights.len() - 1)
+    }
+
+    fn resend_after(&self, sends: u16) -> Duration {
+        // TCP repairs its own losses, so a resend there is only for a drop further on.
+        let least = if self.over_tcp { FIRST_RESEND_AFTER } else { MIN_RESEND_AFTER };
+        let first = self.round_trip.map_or(FIRST_RESEND_AFTER, |trip| (trip * 2).max(least));
+        (first * (1 << sends.min(5))).min(MAX_BACKOFF).max(first)
+    }
+}
+
+fn without_result(mut fields: Vec<Field>) -> Outcome {
+    let result = fields.first().filter(|field| field.tag == tag::RESULT);
+    Refusal::check(&result.ok_or(Reason::Malformed)?.value)?;
+    fields.remove(0);
+    Ok(fields)
+}

@@ -1,0 +1,68 @@
+//! Fields as JSON, and the flows under `/r2r/<id>/`.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Control, Output};
+use crate::r2r::{Field, Id, Tag};
+
+const MAX_LINE_BYTES: usize = 400;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JsonField {
+    tag: Tag,
+    value: Option<String>,
+    value_base64: Option<String>,
+}
+
+impl JsonField {
+    pub fn into_field(self) -> Result<Field, String> {
+        match (self.value, self.value_base64) {
+            (Some(text), None) => Ok(Field::new(self.tag, text)),
+            (None, Some(text)) => Ok(Field::new(self.tag, decode("value_base64", &text)?)),
+            _ => Err(format!("tag {} needs either value or value_base64", self.tag)),
+        }
+    }
+}
+
+impl Control {
+    pub(super) fn publish(&mut self, unit: Id, leaf: &str, mut payload: Value) {
+        payload["id"] = json!(unit);
+        payload["serial"] = json!(self.serials[&unit]);
+        self.outputs.push_back(Output::Publish { flow: format!("/r2r/{unit}/{leaf}"), payload });
+    }
+}
+
+pub fn decode(name: &str, text: &str) -> Result<Vec<u8>, String> {
+    STANDARD.decode(text).map_err(|error| format!("{name} is not base64: {error}"))
+}
+
+pub fn fields_to_json(fields: &[Field]) -> Value {
+    let to_json = |Field { tag, value }: &Field| match as_text(value) {
+        Some(text) => json!({ "tag": tag, "value": text }),
+        None => json!({ "tag": tag, "value_base64": STANDARD.encode(value) }),
+    };
+    fields.iter().map(to_json).collect()
+}
+
+pub fn fields_to_text(fields: &[Field]) -> String {
+    let to_text = |Field { tag, value }: &Field| match as_text(value) {
+        Some(text) => format!("{tag}: {text}"),
+        None => format!("{tag}: base64 {}", STANDARD.encode(value)),
+    };
+    fields.iter().map(to_text).collect::<Vec<_>>().join("; ")
+}
+
+/// The start of a unit's text, safe for a log or a terminal.
+pub fn one_line(text: &str) -> String {
+    let kept = text.char_indices().take_while(|(at, c)| at + c.len_utf8() <= MAX_LINE_BYTES);
+    kept.map(|(_, c)| if c.is_control() { ' ' } else { c }).collect()
+}
+
+fn as_text(value: &[u8]) -> Option<&str> {
+    let is_binary = |c: char| c.is_control() && !matches!(c, '\n' | '\r' | '\t');
+    str::from_utf8(value).ok().filter(|text| !text.contains(is_binary))
+}

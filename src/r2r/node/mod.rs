@@ -1,0 +1,16 @@
+//! The interoperation node, without I/O, in two halves.
+//!
+//! Each logged-in unit has a home [`Shard`], which holds its address and keys, checks what it
+//! sends and seals what it receives. [`Control`] lets units in, carries TCP connections to their
+//! shards, and is the node that units talk to.
+
+mod channel;
+mod config;
+mod control;
+mod shard;
+pub mod storage;
+
+pub use channel::{Link, STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shard};
+pub use config::{Config, ConfigError, Monitor};
+pub use control::{Control, Footprint, OPERATIONS, OperationId, Output};
+pub use shard::{MAX_PEER_ENTRY_BYTES, Ports, Shard};

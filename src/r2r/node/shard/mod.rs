@@ -1,0 +1,233 @@
+//! A shard's half of the node: its inputs, its sessions and its timers.
+
+mod awaited;
+mod entry;
+mod forward;
+mod session;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use awaited::Awaited;
+pub use entry::MAX_PEER_ENTRY_BYTES;
+use session::Session;
+
+use super::channel::{
+    CREDIT_BATCH, Link, MAX_LOGIN_BACKLOG, Receipts, ShardCommand, ShardEvent, ToControl, ToShard,
+    home_shard,
+};
+use super::{Config, ConfigError};
+use crate::net::{Outbox, Path};
+use crate::r2r::drops::{DropReason, Drops};
+use crate::r2r::profile::MAX_WIRE_BYTES;
+use crate::r2r::wire::{Header, Message};
+use crate::r2r::{Command, Id};
+use crate::time::Time;
+
+/// Where a shard's output goes.
+pub struct Ports<'a> {
+    /// For the R2R socket.
+    pub outbox: &'a mut Outbox,
+    /// Copies an entry to the ring of another shard, and gives false if that ring is full.
+    pub peers: &'a mut dyn FnMut(usize, &[u8]) -> bool,
+}
+
+pub struct Shard {
+    node: Id,
+    index: usize,
+    shards: usize,
+    offline_after: Duration,
+    key_lifetime: Duration,
+    /// By unit number.
+    sessions: Vec<Option<Box<Session>>>,
+    registered: u16,
+    awaited: Awaited,
+    /// When to look at each session again. A message moves no timer.
+    timers: BTreeSet<(Time, Id)>,
+    first_timer: Time,
+    events: VecDeque<ShardEvent>,
+    backlog: usize,
+    login_backlog: usize,
+    receipts: Receipts,
+    scratch: Vec<u8>,
+    delivered: u64,
+    drops: Drops,
+}
+
+impl Shard {
+    pub fn new(config: &Config, index: usize, shards: usize) -> Result<Shard, ConfigError> {
+        assert!(index < shards);
+        Ok(Shard {
+            node: config.check()?,
+            index,
+            shards,
+            offline_after: config.offline_after,
+            key_lifetime: config.key_lifetime,
+            sessions: Vec::new(),
+            registered: 0,
+            awaited: Awaited::new(),
+            timers: BTreeSet::new(),
+            first_timer: Time::NEVER,
+            events: VecDeque::new(),
+            backlog: 0,
+            login_backlog: 0,
+            receipts: Receipts::default(),
+            scratch: Vec::new(),
+            delivered: 0,
+            drops: Drops::default(),
+        })
+    }
+
+    /// Takes one datagram of the R2R socket, whichever shard it belongs to.
+    pub fn handle_datagram(&mut self, now: Time, path: Path, bytes: &mut [u8], ports: &mut Ports) {
+        let Ok(header) = Header::peek(bytes) else {
+            return self.drops.count(DropReason::Malformed);
+        };
+        if header.command == Command::Create as u8 {
+            return self.pass_login(path, bytes);
+        }
+        let home = home_shard(header.sender, self.shards);
+        if home == self.index {
+            return self.receive(now, Link::Datagram(path), bytes, ports);
+        }
+        entry::write_stray(&mut self.scratch, path, bytes);
+        if !(ports.peers)(home, &self.scratch) {
+            self.drops.count(DropReason::RingFull);
+        }
+    }
+
+    /// Takes what another shard gave to [`Ports::peers`].
+    pub fn handle_peer_entry(&mut self, now: Time, entry: &[u8], ports: &mut Ports) {
+        match entry::read_stray(entry) {
+            Some((path, datagram)) => {
+                let bytes = &mut [0; MAX_WIRE_BYTES + 1][..datagram.len()];
+                bytes.copy_from_slice(datagram);
+                self.receive(now, Link::Datagram(path), bytes, ports);
+            }
+            None => self.deliver(now, &Message::parse(entry).expect("a shard checked it"), ports),
+        }
+    }
+
+    pub fn handle_command(&mut self, now: Time, command: ShardCommand, ports: &mut Ports) {
+        match command.0 {
+            ToShard::LogIn(admission) => {
+                let unit = admission.unit;
+                self.remove_session(unit);
+                let slot = usize::from(unit.unit_number());
+                self.sessions.resize_with(self.sessions.len().max(slot + 1), || None);
+                self.sessions[slot] = Some(Box::new(Session::new(now, *admission)));
+                self.check_session(now, unit);
+            }
+            ToShard::LogOut(unit) => drop(self.remove_session(unit)),
+            ToShard::Registered(number) => self.registered = number,
+            ToShard::Credit => self.backlog -= CREDIT_BATCH,
+            ToShard::LoginCredit => self.login_backlog -= CREDIT_BATCH,
+            ToShard::Send(path, message) => {
+                self.note_taken();
+                ports.outbox.push_copy(path, false, &message);
+            }
+            ToShard::FromStream(stream, mut message) => {
+                self.note_taken();
+                self.receive(now, Link::Stream(stream), &mut message, ports);
+            }
+            ToShard::FromNode(message) => {
+                self.note_taken();
+                self.deliver(now, &Message::parse(&message).expect("the node wrote it"), ports);
+            }
+        }
+    }
+
+    /// One comparison when nothing is due.
+    #[inline]
+    pub fn handle_timeout(&mut self, now: Time) {
+        if now < self.deadline() {
+            return;
+        }
+        self.awaited.handle_timeout(now);
+        while let Some(&(at, unit)) = self.timers.first().filter(|timer| timer.0 <= now) {
+            self.timers.remove(&(at, unit));
+            self.check_session(now, unit);
+        }
+        self.first_timer = self.timers.first().map_or(Time::NEVER, |timer| timer.0);
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.first_timer.min(self.awaited.expire_at)
+    }
+
+    #[inline]
+    pub fn poll_event(&mut self) -> Option<ShardEvent> {
+        self.events.pop_front()
+    }
+
+    pub fn drops(&self) -> &Drops {
+        &self.drops
+    }
+
+    /// Messages from units that were handed to their receivers, the node included.
+    pub fn delivered(&self) -> u64 {
+        self.delivered
+    }
+
+    pub fn logged_in(&self) -> usize {
+        self.timers.len()
+    }
+
+    /// Forwarded requests that may still draw a reply.
+    pub fn awaited(&self) -> usize {
+        self.awaited.len()
+    }
+
+    fn pass_login(&mut self, path: Path, bytes: &[u8]) {
+        if bytes.len() > MAX_WIRE_BYTES {
+            self.drops.count(DropReason::TooLarge);
+        } else if Message::parse(bytes).is_err() {
+            self.drops.count(DropReason::Malformed);
+        } else if self.login_backlog >= MAX_LOGIN_BACKLOG {
+            self.drops.count(DropReason::ControlBacklog);
+        } else {
+            self.login_backlog += 1;
+            self.events.push_back(ShardEvent(ToControl::Login(path, bytes.to_vec())));
+        }
+    }
+
+    fn note_taken(&mut self) {
+        if self.receipts.take_one() {
+            self.events.push_back(ShardEvent(ToControl::Credit));
+        }
+    }
+
+    /// Ends a session that has no timer, or gives it its next one.
+    fn check_session(&mut self, now: Time, unit: Id) {
+        let session = session_of(&mut self.sessions, unit).expect("a timer has a session");
+        session.check_at = session.heard_at + self.offline_after;
+        if session.check_at <= now {
+            self.end_session(unit, "silent");
+        } else if session.ignores_offer(now) {
+            self.end_session(unit, "kept an old key");
+        } else {
+            self.timers.insert((session.check_at, unit));
+            self.first_timer = self.first_timer.min(session.check_at);
+        }
+    }
+
+    fn end_session(&mut self, unit: Id, cause: &'static str) {
+        if let Some(session) = self.remove_session(unit) {
+            let login = session.login;
+            self.events.push_back(ShardEvent(ToControl::Offline { unit, login, cause }));
+        }
+    }
+
+    fn remove_session(&mut self, unit: Id) -> Option<Box<Session>> {
+        let session = self.sessions.get_mut(usize::from(unit.unit_number()))?.take()?;
+        self.timers.remove(&(session.check_at, unit));
+        Some(session)
+    }
+}
+
+/// The caller has checked that `unit` is one of this node's.
+#[inline]
+fn session_of(sessions: &mut [Option<Box<Session>>], unit: Id) -> Option<&mut Session> {
+    sessions.get_mut(usize::from(unit.unit_number()))?.as_deref_mut()
+}

@@ -1,0 +1,101 @@
+//! What the control half asks of the registry. One thread serves the requests, in order.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::r2r::login::Description;
+use crate::r2r::{Function, Id, Permission, Secret, Serial};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnitRecord {
+    pub serial: Serial,
+    /// `None` once revoked.
+    pub secret: Option<Secret>,
+    /// The unit's bits of its ID, from its first registration on.
+    pub number: Option<u16>,
+    pub permission: Permission,
+    pub allow_plain: bool,
+    /// As the unit last gave it.
+    pub description: Description,
+    /// As the operator gave them.
+    pub catalogue: Vec<Function>,
+}
+
+impl UnitRecord {
+    pub fn functions(&self) -> impl Iterator<Item = &Function> {
+        let declared = self.description.functions.iter();
+        self.catalogue.iter().chain(declared.filter(|name| !self.catalogue.contains(name)))
+    }
+
+    /// An entry of the `units` listing, for a unit that is offline.
+    pub fn to_json(&self, id: Option<Id>) -> Value {
+        let Description { name, maker, model, software_version, .. } = &self.description;
+        json!({
+            "serial": self.serial,
+            "id": id,
+            "online": false,
+            "revoked": self.secret.is_none(),
+            "permission": self.permission,
+            "allow_plain": self.allow_plain,
+            "functions": self.functions().collect::<Vec<_>>(),
+            "name": name,
+            "maker": maker,
+            "model": model,
+            "software_version": software_version,
+            "address": null,
+            "transport": null,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Alarm {
+    pub serial: Serial,
+    pub id: u32,
+    pub unix_micros: i64,
+    /// The counter of the message that raised it, or `None` for a monitored value.
+    #[serde(skip)]
+    pub counter: Option<u32>,
+    /// One printable line.
+    pub text: String,
+}
+
+#[derive(Debug)]
+pub struct StorageRequest {
+    pub id: u64,
+    pub query: Query,
+}
+
+#[derive(Debug)]
+pub enum Query {
+    Units,
+    Unit(Serial),
+    /// Stores the description and gives the unit a number, unless its secret has changed.
+    Register {
+        serial: Serial,
+        secret: Secret,
+        description: Description,
+    },
+    RecordAlarm(Alarm),
+    /// Newest first.
+    Alarms {
+        serial: Option<Serial>,
+        limit: u32,
+    },
+}
+
+/// A write is on disk before its result exists.
+#[derive(Debug)]
+pub struct StorageResult {
+    pub id: u64,
+    pub outcome: Result<Stored, String>,
+}
+
+#[derive(Debug)]
+pub enum Stored {
+    Units(Vec<UnitRecord>),
+    /// After a registration, a unit still without a number means that the node is full.
+    Unit(Option<UnitRecord>),
+    Recorded,
+    Alarms(Vec<Alarm>),
+}

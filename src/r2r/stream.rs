@@ -1,0 +1,37 @@
+//! Finds the messages in a TCP stream, by the length in each header.
+
+use super::profile::{HEADER_BYTES, MAX_WIRE_BYTES};
+use super::wire::{Header, Malformed};
+
+/// Holds at most one unfinished message.
+#[derive(Default)]
+pub struct Deframer {
+    partial: Vec<u8>,
+}
+
+impl Deframer {
+    /// Takes bytes off `input` until a message is whole. After an error the boundaries are lost,
+    /// and the connection must be closed.
+    pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
+        if !self.fill_to(HEADER_BYTES, input) {
+            return Ok(None);
+        }
+        let length = usize::from(Header::peek(&self.partial)?.length.get());
+        if !(HEADER_BYTES..=MAX_WIRE_BYTES).contains(&length) {
+            return Err(Malformed::Length);
+        }
+        Ok(self.fill_to(length, input).then(|| std::mem::take(&mut self.partial)))
+    }
+
+    pub fn is_mid_message(&self) -> bool {
+        !self.partial.is_empty()
+    }
+
+    fn fill_to(&mut self, length: usize, input: &mut &[u8]) -> bool {
+        let missing = length.saturating_sub(self.partial.len());
+        let (taken, rest) = input.split_at(missing.min(input.len()));
+        self.partial.extend_from_slice(taken);
+        *input = rest;
+        taken.len() == missing
+    }
+}

@@ -1,0 +1,98 @@
+//! A unit's tags and their values, and who may change which.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::r2r::login::Description;
+use crate::r2r::profile::TagKind;
+use crate::r2r::{Field, Reason, Refusal, Tag, tag};
+
+pub const MAX_STORE_BYTES: usize = 128 << 20;
+
+#[derive(Default)]
+pub struct TagStore {
+    values: BTreeMap<Tag, Bytes>,
+    bytes: usize,
+}
+
+impl TagStore {
+    pub fn get(&self, tag: Tag) -> Option<&Bytes> {
+        self.values.get(&tag)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Tag, &Bytes)> {
+        self.values.iter().map(|(&tag, value)| (tag, value))
+    }
+
+    /// Stores all the fields, or none.
+    pub fn set(&mut self, fields: &[Field]) -> Result<(), Refusal> {
+        self.check(fields)?;
+        fields.iter().for_each(|field| self.insert(field.tag, field.value.clone()));
+        Ok(())
+    }
+
+    /// Removes all the tags, or none. A tag with no value is already as asked.
+    pub fn delete(&mut self, tags: &[Tag]) -> Result<(), Refusal> {
+        for &tag in tags {
+            match tag.kind() {
+                TagKind::Function { .. } | TagKind::Vendor => {}
+                TagKind::Parameter => return Err(denied(tag, "is a parameter")),
+                TagKind::Command | TagKind::Reserved => return Err(Refusal::unsupported(tag)),
+            }
+        }
+        for tag in tags {
+            self.bytes -= self.values.remove(tag).map_or(0, |value| value.len());
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self, fields: &[Field]) -> Result<(), Refusal> {
+        for Field { tag, value } in fields {
+            let is_valid = match (*tag, tag.kind()) {
+                (_, TagKind::Command | TagKind::Reserved) => {
+                    return Err(Refusal::unsupported(*tag));
+                }
+                (tag::SERIAL | tag::ID | tag::TIME, _) => return Err(denied(*tag, "is read-only")),
+                (tag::RESEND_LIMIT, _) => resend_limit(value).is_some(),
+                (_, TagKind::Parameter) => {
+                    Description::read(|wanted| (wanted == *tag).then_some(value)).is_some()
+                }
+                _ => true,
+            };
+            if !is_valid {
+                return Err(Refusal::new(
+                    Reason::Malformed,
+                    &format!("{tag} cannot be that value"),
+                ));
+            }
+        }
+        let sizes: BTreeMap<_, _> = fields.iter().map(|f| (f.tag, f.value.len())).collect();
+        let freed: usize = sizes.keys().filter_map(|&tag| self.get(tag)).map(Bytes::len).sum();
+        if self.bytes - freed + sizes.values().sum::<usize>() > MAX_STORE_BYTES {
+            return Err(Refusal::new(Reason::TooLarge, "the tag store holds 128 MiB; delete tags"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn insert(&mut self, tag: Tag, value: Bytes) {
+        self.bytes += value.len();
+        self.bytes -= self.values.insert(tag, value).map_or(0, |old| old.len());
+    }
+
+    pub(super) fn description(&self) -> Description {
+        Description::read(|tag| self.get(tag).map(|value| &value[..])).expect("checked when set")
+    }
+
+    pub(super) fn resend_limit(&self) -> Option<u8> {
+        resend_limit(self.get(tag::RESEND_LIMIT)?)
+    }
+}
+
+pub(super) fn denied(tag: Tag, why: &str) -> Refusal {
+    Refusal::new(Reason::PermissionDenied, &format!("{tag} {why}"))
+}
+
+fn resend_limit(value: &[u8]) -> Option<u8> {
+    str::from_utf8(value).ok()?.trim().parse().ok()
+}
