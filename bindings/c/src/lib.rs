@@ -1,0 +1,1 @@
+//! flowhub's client as a C library.
