@@ -41,10 +41,12 @@ impl Drop for Owner {
 
 impl Owner {
     async fn close(&self) -> Result<(), Error> {
-        let flushed = self.wait(CONNECTION, Time::now() + LINGER, |core, now| {
+        let give_up = Time::now() + LINGER;
+        let flushed = self.wait(CONNECTION, give_up, |core, now| {
             match core.close_publications(now) && core.is_control_confirmed() {
                 true => Attempt::Done(Ok(())),
                 false if core.is_connected() => Attempt::Again(now + Duration::from_millis(1)),
+                false if core.holds_reliable_messages() && now < give_up => Attempt::Again(give_up),
                 false => Attempt::Done(Err(core.obstacle().0)),
             }
         });

@@ -20,6 +20,7 @@ use crate::time::Time;
 const BURST_GAP: Duration = Duration::from_micros(20);
 /// `poll` does not count time spent suspended, so a sleep is never longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const FIRST_LOOKUP: Duration = Duration::from_millis(50);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Driver {
@@ -63,7 +64,11 @@ impl Driver {
         let core = Core::new(
             Time::now(),
             credential,
-            resolve(&credential.hubs),
+            if has_names {
+                resolve_briefly(credential.hubs.clone())?.unwrap_or(literal)
+            } else {
+                literal
+            },
             u64::from_ne_bytes(seed.expose()),
         );
         let state = State {
@@ -217,6 +222,13 @@ impl State {
 
 fn resolve(hubs: &[String]) -> Vec<SocketAddr> {
     hubs.iter().flat_map(|hub| hub.to_socket_addrs()).flatten().collect()
+}
+
+/// A lookup that is quick saves a round of dialling, and one that is slow must not hold up a boot.
+fn resolve_briefly(names: Vec<String>) -> std::io::Result<Option<Vec<SocketAddr>>> {
+    let (answer, answered) = std::sync::mpsc::channel();
+    std::thread::Builder::new().spawn(move || answer.send(resolve(&names)))?;
+    Ok(answered.recv_timeout(FIRST_LOOKUP).ok())
 }
 
 /// Names may not resolve yet when a robot boots, and may move. A lookup can block for long, so

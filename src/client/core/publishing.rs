@@ -290,6 +290,12 @@ impl Core {
         }
     }
 
+    /// Whether a reliable publication has anything that the hub has not confirmed.
+    pub fn holds_reliable_messages(&self) -> bool {
+        let mut reliable = self.publications.values().filter(|found| found.terms.is_reliable());
+        reliable.any(|publication| publication.backlog(&self.endpoint) > 0)
+    }
+
     /// Closes them all. True once none is left to finish.
     pub fn close_publications(&mut self, now: Time) -> bool {
         self.each_publication(|core, handle| core.close_publication(now, handle));
