@@ -1,0 +1,85 @@
+//! `flowhub pub` and `flowhub sub`, each behind a relay that loses, duplicates and reorders.
+
+use std::time::Duration;
+
+use crate::fast_backend;
+use crate::process::{HubProcess, Signal, connect};
+use crate::relay::{Faults, Relay};
+
+fn carry(io: &str, publish: &[&str], input: &[u8], subscribe: &[&str]) -> Vec<u8> {
+    let hub = HubProcess::start(&["--io", io, "--shards", "2"]);
+    let relays = [1, 2].map(|seed| Relay::start(hub.address, Faults::BAD_RADIO, seed));
+    let [up, down] = relays.each_ref().map(|relay| relay.address.to_string());
+    let mut subscriber = hub.subscribe(&[&["/amr-7/data", "--hub", &down], subscribe].concat());
+    let mut publisher = hub.spawn(&[&["pub", "/amr-7/data", "--hub", &up], publish].concat());
+    publisher.write(input);
+    publisher.finish().success();
+    let received = subscriber.finish();
+    received.success();
+    assert!(!received.stderr.contains("gap"), "{}", received.stderr);
+    for traffic in [relays[0].to_hub(), relays[1].to_client()] {
+        assert!(traffic.lost > 0 && traffic.duplicated > 0 && traffic.reordered > 0);
+        assert!(traffic.largest_bytes <= flowhub::net::MAX_DATAGRAM_BYTES);
+    }
+    received.stdout
+}
+
+fn ten_thousand_lines(io: &str) {
+    let lines: String =
+        (0..10_000).map(|line| format!("{line} {}\n", "x".repeat(line % 50))).collect();
+    assert!(carry(io, &[], lines.as_bytes(), &["--count", "10000"]) == lines.as_bytes());
+}
+
+fn four_mebibyte_file(io: &str) {
+    let mut content = vec![0; 4 << 20];
+    fastrand::Rng::with_seed(4).fill(&mut content);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, &content).unwrap();
+    let publish = ["--file", file.path().to_str().unwrap()];
+    assert!(carry(io, &publish, &[], &["--count", "1", "--raw"]) == content);
+}
+
+#[test]
+fn ten_thousand_lines_arrive_unchanged() {
+    [fast_backend(), "portable"].into_iter().for_each(ten_thousand_lines);
+}
+
+#[test]
+fn a_four_mebibyte_file_arrives_unchanged() {
+    std::thread::scope(|scope| {
+        for io in [fast_backend(), "portable"] {
+            scope.spawn(|| four_mebibyte_file(io));
+        }
+    });
+}
+
+#[test]
+fn pub_exits_zero_only_once_the_hub_has_everything() {
+    let mut hub = HubProcess::start(&[]);
+    let subscriber = connect(&hub.operator()).subscribe("log").unwrap();
+    let relay = Relay::start(hub.address, Faults::NONE, 0);
+    let publish_into_blackout = |hub: &HubProcess| {
+        let mut publisher = hub.spawn(&["pub", "log", "--hub", &relay.address.to_string()]);
+        publisher.write("first\n");
+        assert_eq!(crate::next_text(&subscriber), "first");
+        relay.set_faults(Faults::BLACKOUT);
+        publisher.write("second\n");
+        publisher.close_stdin();
+        std::thread::sleep(Duration::from_millis(500));
+        assert!(publisher.is_running());
+        publisher
+    };
+    let mut publisher = publish_into_blackout(&hub);
+    relay.set_faults(Faults::NONE);
+    publisher.finish().success();
+    assert_eq!(crate::next_text(&subscriber), "second");
+
+    // A new hub cannot say whether the old one had the message.
+    let mut publisher = publish_into_blackout(&hub);
+    hub.process.signal(Signal::KILL);
+    hub.restart();
+    relay.set_faults(Faults::NONE);
+    let outcome = publisher.finish();
+    assert_eq!(outcome.status.code(), Some(1), "{}", outcome.stderr);
+    assert!(outcome.stderr.contains("had not confirmed"), "{}", outcome.stderr);
+}

@@ -1,0 +1,242 @@
+//! The threaded library as an application uses it.
+
+use std::time::Duration;
+
+use flowhub::{
+    Client, CloseReason, Drive, Error, FlowState, Qos, Received, RefusalCode, Role, StopReason,
+    SubscribeOptions,
+};
+use futures_lite::future::{block_on, poll_once, zip};
+use serde_json::{Value, json};
+
+use crate::process::{HubProcess, PATIENCE, connect, eventually};
+use crate::relay::{Faults, Relay};
+use crate::{next_text, on_each_hub, patient_command, read_stats, via, wait_for_command};
+
+#[test]
+fn every_subscriber_gets_every_robots_messages_in_order() {
+    on_each_hub(|hub| {
+        let consoles = ["left", "right"].map(|name| hub.client(name, Role::Observer));
+        let subscribers = consoles.each_ref().map(|console| console.subscribe("/*/log").unwrap());
+        let robots = ["amr-0", "amr-1", "amr-2"].map(|name| hub.client(name, Role::Robot));
+        // From empty, past the largest single frame, to several fragments.
+        let payload =
+            |robot: usize, index: usize| vec![(robot + index) as u8; index * index % 4001];
+        for (number, robot) in robots.iter().enumerate() {
+            let publisher = robot.publisher("log", Qos::reliable()).unwrap();
+            (0..200).for_each(|index| publisher.publish(payload(number, index)).unwrap());
+        }
+        for subscriber in &subscribers {
+            let mut counts = [0; 3];
+            for _ in 0..600 {
+                let message = subscriber.recv_timeout(PATIENCE).unwrap();
+                let robot: usize = message.flow.publisher["amr-".len()..].parse().unwrap();
+                assert_eq!(*message.flow.name, format!("/amr-{robot}/log"));
+                assert_eq!(message.payload, payload(robot, counts[robot]));
+                counts[robot] += 1;
+                assert_eq!((message.sequence, message.gaps), (counts[robot] as u64, vec![]));
+            }
+        }
+        let stats = read_stats(&consoles[0]);
+        let flowhub::Ledger { received, copied, sent, .. } = stats.ledger;
+        assert_eq!((received, copied, sent, stats.queued), (600, 600, 1200, 0));
+        let used = stats.shards.iter().filter(|shard| shard.sizes.connections > 0).count();
+        assert_eq!(used, stats.shards.len().min(5));
+    });
+}
+
+#[test]
+fn async_calls_work_on_tokio_and_on_a_bare_executor() {
+    async fn converse(hub: &HubProcess, name: &str) {
+        let robot = Client::start(&hub.state().enroll(name, Role::Robot).unwrap()).unwrap();
+        robot.wait_connected_async(PATIENCE).await.unwrap();
+        let console = Client::connect_async(&hub.operator()).await.unwrap();
+        let subscriber = console.subscribe_async(&format!("/{name}/pose")).await.unwrap();
+        let publisher =
+            robot.publisher_async("pose", Qos::telemetry().ttl(PATIENCE)).await.unwrap();
+        // A receive that is abandoned takes nothing with it.
+        assert!(poll_once(subscriber.recv_async()).await.is_none());
+        let (message, sent) = zip(subscriber.recv_async(), publisher.publish_async("here")).await;
+        sent.unwrap();
+        assert_eq!(message.unwrap().payload, "here");
+
+        let service = robot.serve_async("echo").await.unwrap();
+        let serve = async {
+            let request = service.recv_async().await.unwrap();
+            let result = json!([&*request.caller, request.params]);
+            request.reply(result).unwrap();
+        };
+        let operation = format!("/{name}/echo");
+        let (result, ()) = zip(console.call_async(&operation, json!(7), PATIENCE), serve).await;
+        assert_eq!(result.unwrap(), json!(["operator", 7]));
+        robot.close_async().await.unwrap();
+    }
+    on_each_hub(|hub| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime
+            .block_on(async { tokio::time::timeout(PATIENCE, converse(&hub, "a")).await })
+            .unwrap();
+        block_on(converse(&hub, "b"));
+    });
+}
+
+#[test]
+fn dropping_handles_delivers_what_was_published_and_frees_the_hubs_state() {
+    on_each_hub(|hub| {
+        let watcher = connect(&hub.operator());
+        let baseline = read_stats(&watcher).sizes;
+        let subscriber = hub.client("console", Role::Operator).subscribe("/amr-7/log").unwrap();
+        let robot = hub.client("amr-7", Role::Robot);
+        let service = robot.serve("reset").unwrap();
+        let publisher = robot.publisher("log", Qos::reliable()).unwrap();
+        // The handles keep the connection.
+        drop(robot);
+        (0..500).for_each(|index| publisher.publish(index.to_string()).unwrap());
+        drop((publisher, service));
+
+        let next = || subscriber.next_timeout(PATIENCE).unwrap();
+        assert!(matches!(next(), Received::Opened(_)));
+        (0..500).for_each(|index| assert_eq!(next_text(&subscriber), index.to_string()));
+        let Received::Closed(_, close) = next() else { panic!("the close comes last") };
+        assert_eq!(
+            (close.reason, close.final_sequence),
+            (CloseReason::PublisherStopped, Some(500))
+        );
+        drop(subscriber);
+        eventually("the baseline", || (read_stats(&watcher).sizes == baseline).then_some(()));
+    });
+}
+
+#[test]
+fn closing_ends_the_calls_that_wait() {
+    let hub = HubProcess::start(&[]);
+    let client = connect(&hub.operator());
+    let subscriber = client.subscribe("quiet").unwrap();
+    let other = client.subscribe("quiet").unwrap();
+    let service = client.serve("idle").unwrap();
+    let commands = client.commands("cmd_vel").unwrap();
+    let publisher = client.publisher("out", Qos::reliable()).unwrap();
+    assert!(matches!(subscriber.recv_timeout(Duration::from_millis(20)), Err(Error::Timeout)));
+    std::thread::scope(|scope| {
+        let waits = [
+            scope.spawn(|| subscriber.recv_timeout(PATIENCE).err()),
+            scope.spawn(|| service.recv_timeout(PATIENCE).err()),
+        ];
+        let last = scope.spawn(|| other.recv_timeout(PATIENCE).err());
+        std::thread::sleep(Duration::from_millis(50));
+        subscriber.close();
+        service.close();
+        waits.into_iter().for_each(|wait| assert!(matches!(wait.join(), Ok(Some(Error::Closed)))));
+        assert!(!last.is_finished());
+        client.close().unwrap();
+        assert!(matches!(last.join(), Ok(Some(Error::Closed))));
+    });
+    assert!(matches!(publisher.publish("late"), Err(Error::Closed)));
+    assert_eq!(publisher.status().state, FlowState::Closed);
+    assert!(matches!(client.subscribe("more"), Err(Error::Closed)));
+    // A control loop outlives its client, and is told to stop again and again.
+    (0..2).for_each(|_| assert!(matches!(commands.recv(), Drive::Stop(_))));
+    client.close().unwrap();
+}
+
+#[test]
+fn closing_waits_for_a_connection_that_reliable_messages_still_need() {
+    let hub = HubProcess::start(&[]);
+    let subscriber = connect(&hub.operator()).subscribe("/amr-7/log").unwrap();
+    let relay = Relay::start(hub.address, Faults::BLACKOUT, 0);
+    let credential = hub.state().enroll("amr-7", Role::Robot).unwrap();
+    let robot = Client::start(&via(credential, relay.address)).unwrap();
+    robot.publisher("log", Qos::reliable()).unwrap().publish("last words").unwrap();
+    eventually("the first hello", || (relay.to_hub().lost > 0).then_some(()));
+    relay.set_faults(Faults::NONE);
+    robot.close().unwrap();
+    assert_eq!(next_text(&subscriber), "last words");
+}
+
+#[test]
+fn a_hub_can_be_named_by_its_host() {
+    let hub = HubProcess::start(&[]);
+    let mut credential = hub.operator();
+    credential.hubs = vec![format!("localhost:{}", hub.address.port())];
+    assert_eq!(connect(&credential).link().unwrap().path.remote, hub.address);
+}
+
+#[test]
+fn a_subscriber_that_does_not_read_pushes_back_and_loses_nothing() {
+    on_each_hub(|hub| {
+        let subscriber = connect(&hub.operator()).subscribe("/amr-7/map").unwrap();
+        let publisher = hub.client("amr-7", Role::Robot).publisher("map", Qos::reliable()).unwrap();
+        let tile = |index: u64| vec![index as u8; 100_000];
+        let refused = |&index: &u64| match publisher
+            .publish_timeout(tile(index), Duration::from_millis(300))
+        {
+            Err(Error::Timeout) => true,
+            result => result.map(|()| false).unwrap(),
+        };
+        let accepted = (0..200).find(refused).expect("20 MB is more than the queues hold");
+        for index in 0..accepted {
+            assert_eq!(subscriber.recv_timeout(PATIENCE).unwrap().payload, tile(index));
+        }
+        publisher.flush(PATIENCE).unwrap();
+        publisher.try_publish("end").unwrap();
+        assert_eq!(next_text(&subscriber), "end");
+    });
+}
+
+#[test]
+fn a_failed_call_says_how_it_failed() {
+    let hub = HubProcess::start(&[]);
+    let (console, robot) = (connect(&hub.operator()), hub.client("amr-7", Role::Robot));
+    let call = |timeout| console.call("/amr-7/dock", Value::Null, timeout).unwrap_err();
+    assert_eq!(call(PATIENCE).code(), Some(RefusalCode::NoSuchOperation));
+    let service = robot.serve("dock").unwrap();
+    assert_eq!(call(Duration::from_millis(50)).code(), Some(RefusalCode::Timeout));
+    assert!(service.try_recv().unwrap().is_none(), "an expired request never runs");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let next = || service.recv_timeout(PATIENCE).unwrap();
+            next().fail("the dock is taken");
+            drop(next());
+            let _unanswered = next();
+            robot.close().unwrap();
+        });
+        let failed = call(PATIENCE);
+        assert_eq!(failed.code(), Some(RefusalCode::Failed));
+        assert_eq!(failed.to_string(), "the dock is taken");
+        assert_eq!(call(PATIENCE).code(), Some(RefusalCode::Failed));
+        assert_eq!(call(PATIENCE).code(), Some(RefusalCode::TargetGone));
+    });
+}
+
+#[test]
+fn mistakes_fail_at_the_call() {
+    let hub = HubProcess::start(&[]);
+    let client = connect(&hub.operator());
+    for name in ["", "/a//b", "/a/*", "/a b"] {
+        let error = client.publisher(name, Qos::reliable()).err().unwrap();
+        assert_eq!(error.code(), Some(RefusalCode::Invalid), "{name:?}");
+    }
+    let absent = client.subscribe_with("pose", SubscribeOptions::new().must_exist());
+    assert_eq!(absent.err().unwrap().code(), Some(RefusalCode::NoSuchFlow));
+    let publisher = client.publisher("pose", Qos::telemetry().max_message_bytes(8)).unwrap();
+    assert!(matches!(publisher.publish([0; 9]), Err(Error::TooLarge { bytes: 9, limit: 8 })));
+    let reliable = client.subscribe_with("pose", SubscribeOptions::new().reliable()).unwrap();
+    let refused = reliable.recv_timeout(PATIENCE).unwrap_err();
+    assert_eq!(refused.code(), Some(RefusalCode::QosNotAcceptable));
+}
+
+#[test]
+fn a_take_stops_the_robot_before_the_new_commander_drives() {
+    on_each_hub(|hub| {
+        let commands = hub.client("amr-7", Role::Robot).commands("arm").unwrap();
+        let first = hub.client("first", Role::Operator).publisher("/amr-7/arm", patient_command());
+        first.as_ref().unwrap().publish("up").unwrap();
+        assert_eq!(&*wait_for_command(&commands).flow.publisher, "first");
+        let take = flowhub::PublishOptions::new(patient_command()).take();
+        let second = hub.client("second", Role::Operator).publisher("/amr-7/arm", take).unwrap();
+        second.publish("down").unwrap();
+        assert!(matches!(commands.recv(), Drive::Stop(StopReason::TakenOver)));
+        let command = wait_for_command(&commands);
+        assert_eq!((&*command.flow.publisher, &*command.payload), ("second", &b"down"[..]));
+    });
+}
