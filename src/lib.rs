@@ -21,6 +21,8 @@
 pub mod cli;
 pub mod client;
 #[cfg(feature = "hub")]
+pub mod config;
+#[cfg(feature = "hub")]
 pub mod engine;
 pub mod flow;
 #[cfg(feature = "hub")]
@@ -33,6 +35,7 @@ pub mod r2r;
 pub mod registry;
 pub mod session;
 pub mod time;
+pub mod units;
 pub mod wire;
 
 pub use client::{

@@ -1,6 +1,7 @@
 //! The `flowhub` command: one file a subcommand.
 
 mod call;
+mod config;
 mod connect;
 mod enroll;
 mod globals;
@@ -10,6 +11,7 @@ mod revoke;
 mod serve;
 mod stats;
 mod subscribe;
+mod supervisor;
 pub mod terminal;
 
 use std::process::ExitCode;
@@ -32,6 +34,9 @@ struct Cli {
 enum Command {
     /// Run the hub
     Serve(serve::Args),
+    /// Check a configuration file, or print the default one
+    #[command(subcommand)]
+    Config(config::Command),
     /// Let a client in, and write its credential file
     Enroll(enroll::Args),
     /// Shut a client out
@@ -55,6 +60,7 @@ pub fn main() -> ExitCode {
     };
     let result = match command {
         Command::Serve(args) => serve::run(&globals, args),
+        Command::Config(command) => config::run(command),
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
         Command::Ping(args) => ping::run(&globals, args),

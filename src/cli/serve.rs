@@ -1,60 +1,80 @@
 //! `flowhub serve`
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
-
 use super::Globals;
+use super::supervisor::Supervisor;
+use crate::config::{ConfigFile, CpuList};
+use crate::engine::Hub;
 use crate::engine::io::Backend;
-use crate::engine::{Config, Hub};
-use crate::identity::DEFAULT_HUB;
 use crate::registry::StateDir;
 
+/// No flag has a default of clap's, since that would override the file.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The UDP address for flows
-    #[arg(long, env = "FLOWHUB_LISTEN", value_name = "ADDR", default_value_t = DEFAULT_HUB)]
-    listen: SocketAddr,
+    /// A TOML file of settings, which flags and variables override; see `flowhub config default`
+    #[arg(long, env = "FLOWHUB_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// The UDP address for flows [default: 127.0.0.1:6470]
+    #[arg(long, env = "FLOWHUB_LISTEN", value_name = "ADDR")]
+    listen: Option<SocketAddr>,
 
     /// Forwarding threads, each pinned to a CPU [default: one for each CPU]
     #[arg(long, env = "FLOWHUB_SHARDS", value_name = "N")]
     shards: Option<usize>,
 
-    /// How the shards reach the kernel
-    #[arg(long, env = "FLOWHUB_IO", value_enum, default_value_t = Backend::Auto)]
-    io: Backend,
+    /// The CPUs for the shards, such as 2-5,8 [default: all that this process may use]
+    #[arg(long, env = "FLOWHUB_CPUS", value_name = "LIST")]
+    cpus: Option<CpuList>,
 
-    /// How long heavy traffic may gather between wake-ups; 0s handles each datagram at once
-    #[arg(long, env = "FLOWHUB_GATHER", value_name = "D", default_value = "250us")]
+    /// How the shards reach the kernel [default: auto]
+    #[arg(long, env = "FLOWHUB_IO", value_enum)]
+    io: Option<Backend>,
+
+    /// How long heavy traffic may gather between wake-ups; 0s for never [default: 250us]
+    #[arg(long, env = "FLOWHUB_GATHER", value_name = "D")]
     #[arg(value_parser = humantime::parse_duration)]
-    gather: Duration,
+    gather: Option<Duration>,
 
     /// Never sleep: the lowest latency, for a whole CPU a shard
-    #[arg(long, env = "FLOWHUB_BUSY_POLL")]
-    busy_poll: bool,
+    #[arg(long, env = "FLOWHUB_BUSY_POLL", value_name = "BOOL", require_equals = true)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    busy_poll: Option<bool>,
+}
+
+impl Args {
+    /// The file, or the defaults, with the flags and variables over it.
+    fn settings(&self) -> anyhow::Result<ConfigFile> {
+        let mut file =
+            self.config.as_deref().map(ConfigFile::load).transpose()?.unwrap_or_default();
+        file.listen = self.listen.unwrap_or(file.listen);
+        file.shards = self.shards.or(file.shards);
+        file.cpus = self.cpus.clone().or(file.cpus);
+        file.io = self.io.unwrap_or(file.io);
+        file.gather = self.gather.unwrap_or(file.gather);
+        file.busy_poll = self.busy_poll.unwrap_or(file.busy_poll);
+        file.check().map_err(anyhow::Error::msg)?;
+        Ok(file)
+    }
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    let mut config = Config::new(args.listen);
-    config.backend = args.io;
-    config.hub.shards = args.shards.unwrap_or(config.hub.shards);
-    config.io =
-        crate::engine::io::Settings { gather_window: args.gather, busy_poll: args.busy_poll };
+    let settings = args.settings()?;
+    let config = settings.engine();
     let state = StateDir::open(globals.state_dir())?;
 
     super::runtime()?.block_on(async {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let supervisor = Supervisor::new(args.config.clone())?;
         let hub = Hub::start(&state, &config)?;
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-        let (address, io) = (hub.address(), hub.backend());
-        tracing::info!(shards = config.hub.shards, %io, state = ?state.path(), "listening on {address}");
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        tracing::info!("shutting down: delivering what is held, and telling clients");
+        let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
+        tracing::info!(shards, %io, state = ?state.path(), "listening on {address}");
+        supervisor.run(&hub, || args.settings()).await;
         Ok(())
     })
 }

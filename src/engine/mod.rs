@@ -25,6 +25,8 @@ pub struct Config {
     pub listen: SocketAddr,
     pub backend: Backend,
     pub io: io::Settings,
+    /// For the shards, in order. By default, all that this process may use.
+    pub cpus: Option<Vec<usize>>,
     pub hub: hub::Settings,
 }
 
@@ -33,7 +35,7 @@ impl Config {
     pub fn new(listen: SocketAddr) -> Config {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let hub = hub::Settings::new(cpus.min(MAX_SHARDS));
-        Config { listen, backend: Backend::Auto, io: io::Settings::default(), hub }
+        Config { listen, backend: Backend::Auto, io: io::Settings::default(), cpus: None, hub }
     }
 }
 
@@ -41,6 +43,8 @@ impl Config {
 pub enum StartError {
     #[error("a hub has 1 to {MAX_SHARDS} shards, not {0}")]
     Shards(usize),
+    #[error("this process may use only the CPUs {0:?}; choose `cpus` from those")]
+    Cpus(Vec<usize>),
     #[error(transparent)]
     Registry(#[from] RegistryError),
     #[error(transparent)]
@@ -67,6 +71,11 @@ impl Hub {
         if !(1..=MAX_SHARDS).contains(&shards) {
             return Err(StartError::Shards(shards));
         }
+        let allowed = cpu::allowed()?;
+        let cpus = config.cpus.as_ref().unwrap_or(&allowed);
+        if cpus.is_empty() || cpus.iter().any(|cpu| !allowed.contains(cpu)) {
+            return Err(StartError::Cpus(allowed));
+        }
         let choice = io::choose_backend(config.backend)?;
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
         let mut hub = Hub {
@@ -79,7 +88,6 @@ impl Hub {
             workers: Vec::new(),
         };
 
-        let cpus = cpu::allowed()?;
         let (started, outcomes) = std::sync::mpsc::channel();
         for (index, (socket, rings)) in
             bound.sockets.into_iter().zip(rings::connect(shards)).enumerate()

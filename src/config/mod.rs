@@ -1,0 +1,117 @@
+//! The hub's configuration file.
+//!
+//! A setting is a field of [`ConfigFile`] or of one of its tables, and a line in `default.toml`.
+//! One that has a flag is overridden in `cli/serve.rs`.
+
+mod cpus;
+mod mistake;
+mod timers;
+
+use std::io::Read;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+pub use cpus::CpuList;
+pub use mistake::{ConfigError, Mistake};
+
+use crate::engine::{self, io::Backend};
+use crate::hub::{Limits, MAX_SHARDS};
+use crate::identity::DEFAULT_HUB;
+use crate::units;
+
+/// Every setting at its default, with comments.
+pub const DEFAULT_TEXT: &str = include_str!("default.toml");
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const LONGEST_GATHER: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ConfigFile {
+    pub listen: SocketAddr,
+    pub shards: Option<usize>,
+    pub cpus: Option<CpuList>,
+    pub io: Backend,
+    #[serde(deserialize_with = "units::duration")]
+    pub gather: Duration,
+    pub busy_poll: bool,
+    pub timers: timers::Timers,
+    pub limits: Limits,
+}
+
+impl Default for ConfigFile {
+    fn default() -> ConfigFile {
+        let io = engine::io::Settings::default();
+        ConfigFile {
+            listen: DEFAULT_HUB,
+            shards: None,
+            cpus: None,
+            io: Backend::Auto,
+            gather: io.gather_window,
+            busy_poll: io.busy_poll,
+            timers: timers::Timers::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl ConfigFile {
+    /// Reads and checks a file.
+    pub fn load(path: &Path) -> Result<ConfigFile, ConfigError> {
+        let mut text = String::new();
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
+        match read {
+            Err(cause) if cause.kind() == std::io::ErrorKind::InvalidData => {
+                Err(ConfigError::Encoding(path.into()))
+            }
+            Err(cause) => Err(ConfigError::Read(path.into(), cause)),
+            Ok(bytes) if bytes as u64 > MAX_FILE_BYTES => Err(ConfigError::TooLarge(path.into())),
+            Ok(_) => ConfigFile::parse(&text).map_err(|found| ConfigError::In(path.into(), found)),
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<ConfigFile, Mistake> {
+        let file: ConfigFile =
+            toml::from_str(text).map_err(|error| Mistake::from_toml(text, &error))?;
+        file.check().map_err(|problem| Mistake::from_check(text, problem))?;
+        Ok(file)
+    }
+
+    /// What no type can say. A problem starts with its key, such as `timers.heartbeat` or
+    /// `qos[2].ttl`, which is how its line is found.
+    pub fn check(&self) -> Result<(), String> {
+        let cpus = self.cpus.as_ref().map(|cpus| cpus.0.len());
+        match (self.shards, cpus) {
+            (Some(shards), _) if !(1..=MAX_SHARDS).contains(&shards) => {
+                return Err(format!("shards is {shards}; make it 1 to {MAX_SHARDS}"));
+            }
+            (Some(shards), Some(cpus)) if shards > cpus => {
+                return Err(format!("shards is {shards} but cpus lists {cpus}; give each a CPU"));
+            }
+            _ => {}
+        }
+        if self.gather > LONGEST_GATHER {
+            return Err(format!("gather is {:?}; make it {LONGEST_GATHER:?} or less", self.gather));
+        }
+        self.timers.check()?;
+        self.limits.check()?;
+        Ok(())
+    }
+
+    /// What a hub starts from.
+    pub fn engine(&self) -> engine::Config {
+        let mut config = engine::Config::new(self.listen);
+        config.backend = self.io;
+        config.io = engine::io::Settings { gather_window: self.gather, busy_poll: self.busy_poll };
+        config.cpus = self.cpus.clone().map(|cpus| cpus.0);
+        let shards = self.shards.or(config.cpus.as_ref().map(Vec::len));
+        config.hub.shards = shards.unwrap_or(config.hub.shards);
+        config.hub.timers = self.timers.for_wire();
+        config.hub.limits = self.limits;
+        config
+    }
+}
