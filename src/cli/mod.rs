@@ -1,5 +1,6 @@
 //! The `flowhub` command: one file a subcommand.
 
+mod backup;
 mod call;
 mod config;
 mod connect;
@@ -41,6 +42,10 @@ enum Command {
     Enroll(enroll::Args),
     /// Shut a client out
     Revoke(revoke::Args),
+    /// Copy the state directory to one file, even while the hub runs
+    Backup(backup::BackupArgs),
+    /// Fill an empty state directory from a backup
+    Restore(backup::RestoreArgs),
     /// Check that a hub answers and accepts the credential
     Ping(ping::Args),
     /// Publish messages on a flow
@@ -63,6 +68,8 @@ pub fn main() -> ExitCode {
         Command::Config(command) => config::run(command),
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
+        Command::Backup(args) => backup::back_up(&globals, args),
+        Command::Restore(args) => backup::restore(&globals, args),
         Command::Ping(args) => ping::run(&globals, args),
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),

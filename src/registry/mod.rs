@@ -1,6 +1,7 @@
 //! What a hub keeps on disk: its key, and the identities that it lets in.
 
 mod addresses;
+mod backup;
 mod error;
 mod identities;
 mod r2r_alarms;
@@ -8,6 +9,7 @@ mod r2r_units;
 mod schema;
 mod state_dir;
 
+pub use backup::{BackupError, back_up, restore};
 pub use error::RegistryError;
 pub use identities::{Entry, Registry};
 pub use r2r_alarms::{MAX_ALARMS, MAX_ALARMS_PER_UNIT};

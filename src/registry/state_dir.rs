@@ -15,8 +15,8 @@ use crate::identity::{
     Credential, CredentialError, LOCAL_CREDENTIAL_FILE, Role, SecretKey, private_file,
 };
 
-const KEY_FILE: &str = "hub.key";
-const REGISTRY_FILE: &str = "registry.db";
+pub(super) const KEY_FILE: &str = "hub.key";
+pub(super) const REGISTRY_FILE: &str = "registry.db";
 const LOCK_FILE: &str = "hub.lock";
 
 #[derive(Clone, Debug)]
@@ -194,7 +194,7 @@ impl StateDir {
     }
 }
 
-fn make_directory(path: &Path) -> io::Result<()> {
+pub(super) fn make_directory(path: &Path) -> io::Result<()> {
     match DirBuilder::new().recursive(true).mode(0o700).create(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             return Err(ErrorKind::NotADirectory.into());
@@ -210,7 +210,7 @@ fn make_directory(path: &Path) -> io::Result<()> {
 }
 
 /// Waits for any other process that is setting the directory up.
-fn lock_for_setup(path: &Path) -> Result<File, RegistryError> {
+pub(super) fn lock_for_setup(path: &Path) -> Result<File, RegistryError> {
     let directory = File::open(path).map_err(RegistryError::io(path))?;
     directory.lock().map_err(RegistryError::io(path))?;
     Ok(directory)
@@ -244,7 +244,7 @@ fn exists(path: &Path) -> Result<bool, RegistryError> {
 }
 
 /// A command run under sudo must not leave a file that the hub's own user cannot read.
-fn give_to_owner(directory: &Path, file: &Path) -> Result<(), RegistryError> {
+pub(super) fn give_to_owner(directory: &Path, file: &Path) -> Result<(), RegistryError> {
     if !rustix::process::geteuid().is_root() {
         return Ok(());
     }

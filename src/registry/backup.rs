@@ -1,0 +1,151 @@
+//! A backup is one SQLite file: a snapshot of the registry, with the directory's other files in
+//! a table of their own.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use rusqlite::Connection;
+use tempfile::NamedTempFile;
+
+use super::state_dir::{KEY_FILE, REGISTRY_FILE, give_to_owner, lock_for_setup, make_directory};
+use super::{Registry, RegistryError, StateDir, schema};
+use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
+
+/// Besides the registry. Only the first is required.
+const FILES: [&str; 2] = [KEY_FILE, LOCAL_CREDENTIAL_FILE];
+
+#[derive(Debug, thiserror::Error)]
+pub enum BackupError {
+    #[error("{0:?} already exists; choose another file, or remove it first")]
+    Exists(PathBuf),
+    #[error("cannot write {0:?}: {1}; use an existing, writable directory with free space")]
+    Write(PathBuf, String),
+    #[error("cannot read {0:?}: {1}; give a file from `flowhub backup`")]
+    Read(PathBuf, io::Error),
+    #[error("{0:?} is damaged, cut short, or not from `flowhub backup`; use another backup")]
+    Damaged(PathBuf),
+    #[error("{0:?} was made by a newer flowhub; restore it with that version")]
+    Newer(PathBuf),
+    #[error("{0:?} is not empty; move it away first, or restore to another --state-dir")]
+    NotEmpty(PathBuf),
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
+}
+
+/// Writes a new private file, whole or not at all. It changes nothing in the directory, not even
+/// its schema, so a newer flowhub can back up an older hub before an upgrade.
+pub fn back_up(directory: &Path, out: &Path) -> Result<(), BackupError> {
+    let directory = std::path::absolute(directory).map_err(RegistryError::io(directory))?;
+    let registry_path = directory.join(REGISTRY_FILE);
+    if !registry_path.try_exists().map_err(RegistryError::io(&directory))? {
+        return Err(RegistryError::NoState { path: directory }.into());
+    }
+    let failed = |cause: &dyn std::fmt::Display| BackupError::Write(out.into(), cause.to_string());
+    let parent = std::path::absolute(out).map_err(|cause| failed(&cause))?;
+    let parent = parent.parent().unwrap_or(&parent);
+    let staged = NamedTempFile::new_in(parent).map_err(|cause| failed(&cause.kind()))?;
+
+    // The lock keeps the local credential in step with its key in the snapshot.
+    let setup = lock_for_setup(&directory)?;
+    let files = read_files(&directory)?;
+    let (source, _) = schema::connect(&registry_path)?;
+    snapshot(&source, staged.path(), &files).map_err(|cause| {
+        match RegistryError::database(&registry_path)(cause) {
+            RegistryError::Database { cause, .. } => failed(&cause),
+            other => other.into(),
+        }
+    })?;
+    drop(setup);
+    if unpack(staged.path(), false).is_err() {
+        return Err(RegistryError::LostKey { path: directory.join(KEY_FILE) }.into());
+    }
+
+    staged.as_file().sync_all().map_err(|cause| failed(&cause))?;
+    staged.persist_noclobber(out).map_err(|failure| match failure.error.kind() {
+        ErrorKind::AlreadyExists => BackupError::Exists(out.into()),
+        _ => failed(&failure.error),
+    })?;
+    File::open(parent).and_then(|parent| parent.sync_all()).map_err(|cause| failed(&cause))
+}
+
+/// Fills a directory that is empty or absent. A bad backup leaves it empty.
+pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError> {
+    let unreadable = |cause| BackupError::Read(backup.into(), cause);
+    let mut source = File::open(backup).map_err(unreadable)?;
+    if source.metadata().map_err(unreadable)?.is_dir() {
+        return Err(unreadable(ErrorKind::IsADirectory.into()));
+    }
+    let directory = std::path::absolute(directory).map_err(RegistryError::io(directory))?;
+    let failed = RegistryError::io(&directory);
+    make_directory(&directory).map_err(&failed)?;
+    let setup = lock_for_setup(&directory)?;
+    // A volume of its own comes with that one entry.
+    let mut entries = fs::read_dir(&directory).map_err(&failed)?.flatten();
+    if entries.any(|entry| entry.file_name() != "lost+found") {
+        return Err(BackupError::NotEmpty(directory.clone()));
+    }
+
+    let mut staged = NamedTempFile::new_in(&directory).map_err(&failed)?;
+    io::copy(&mut source, staged.as_file_mut()).map_err(&failed)?;
+    let files = unpack(staged.path(), true).map_err(|error| match error {
+        RegistryError::NewerSchema { .. } => BackupError::Newer(backup.into()),
+        _ => BackupError::Damaged(backup.into()),
+    })?;
+    staged.as_file().sync_all().map_err(&failed)?;
+
+    // With the key first, an interruption would look like a new hub with no one enrolled.
+    let registry_path = directory.join(REGISTRY_FILE);
+    staged.persist_noclobber(&registry_path).map_err(|failure| failed(failure.error))?;
+    give_to_owner(&directory, &registry_path)?;
+    for (name, text) in files {
+        private_file::create(&directory.join(name), &text).map_err(&failed)?;
+        give_to_owner(&directory, &directory.join(name))?;
+    }
+    drop(setup);
+    Ok(StateDir::open(&directory)?)
+}
+
+type Files = Vec<(&'static str, String)>;
+
+fn read_files(directory: &Path) -> Result<Files, RegistryError> {
+    let read = |name: &'static str| match private_file::read(&directory.join(name)) {
+        Ok(text) => Some(Ok((name, text))),
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        Err(cause) => Some(Err(RegistryError::Io { path: directory.join(name), cause })),
+    };
+    FILES.into_iter().filter_map(read).collect()
+}
+
+/// `VACUUM INTO` reads in one transaction, and holds up no writer.
+fn snapshot(source: &Connection, to: &Path, files: &Files) -> rusqlite::Result<()> {
+    source.execute("VACUUM INTO CAST(? AS TEXT)", [to.as_os_str().as_encoded_bytes()])?;
+    let copy = Connection::open(to)?;
+    copy.execute_batch("CREATE TABLE backup_files (name TEXT PRIMARY KEY, contents TEXT) STRICT")?;
+    let add = |(name, text): &(&str, String)| {
+        copy.execute("INSERT INTO backup_files VALUES (?, ?)", (name, text)).map(drop)
+    };
+    files.iter().try_for_each(add)
+}
+
+/// Checks a backup and gives its files. With `strip`, a plain registry is left.
+fn unpack(path: &Path, strip: bool) -> Result<Files, RegistryError> {
+    let registry = Registry::new(schema::connect(path)?.0, path);
+    let verdict = registry.first("PRAGMA integrity_check", [], |row| row.get::<_, String>(0))?;
+    let mut files = Files::new();
+    for name in FILES {
+        let sql = "SELECT contents FROM backup_files WHERE name = ?";
+        files.extend(registry.first(sql, [name], |row| Ok((name, row.get(0)?)))?);
+    }
+    let key = files.iter().find(|file| file.0 == KEY_FILE);
+    let key = key.and_then(|(_, text)| text.parse::<SecretKey>().ok());
+    match key {
+        Some(key) if verdict.as_deref() == Some("ok") && registry.bind_to(&key.public())? => {}
+        _ => return Err(RegistryError::LostRegistry { path: path.into() }),
+    }
+    if strip {
+        registry.first("PRAGMA secure_delete = ON", [], |_| Ok(()))?;
+        registry.execute("DROP TABLE backup_files", [])?;
+    }
+    Ok(files)
+}
