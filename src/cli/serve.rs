@@ -22,6 +22,15 @@ pub struct Args {
     #[arg(long, env = "FLOWHUB_LISTEN", value_name = "ADDR")]
     listen: Option<SocketAddr>,
 
+    /// Be an R2R node at this address, on UDP and TCP [default: off]
+    #[arg(long, env = "FLOWHUB_R2R", value_name = "ADDR")]
+    r2r: Option<SocketAddr>,
+
+    /// This hub's number among R2R nodes, 1 to 1023 [default: 1]
+    #[arg(long, env = "FLOWHUB_NODE_ID", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1023))]
+    node_id: Option<u16>,
+
     /// Forwarding threads, each pinned to a CPU [default: one for each CPU]
     #[arg(long, env = "FLOWHUB_SHARDS", value_name = "N")]
     shards: Option<usize>,
@@ -65,7 +74,9 @@ impl Args {
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let settings = args.settings()?;
-    let config = settings.engine();
+    let mut config = settings.engine();
+    config.r2r_listen = args.r2r.or(config.r2r_listen);
+    config.r2r.node_id = args.node_id.unwrap_or(config.r2r.node_id);
     let state = StateDir::open(globals.state_dir())?;
 
     super::runtime()?.block_on(async {
@@ -73,6 +84,9 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         let hub = Hub::start(&state, &config)?;
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
+        if let Some(address) = hub.r2r_address() {
+            tracing::info!("R2R node {} is at {address}, on UDP and TCP", config.r2r.node_id);
+        }
         tracing::info!(shards, %io, state = ?state.path(), "listening on {address}");
         supervisor.run(&hub, || args.settings()).await;
         Ok(())

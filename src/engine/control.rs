@@ -7,7 +7,7 @@ use crossbeam::channel::Sender;
 
 use super::io::Backend;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
-use super::stats;
+use super::{r2r, stats};
 use crate::hub::{Directory, HubCall, Knock, Output};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -125,6 +125,9 @@ impl Control {
             let outcome = match &*call.operation {
                 stats::OPERATION => {
                     Ok(serde_json::json!(stats::gather(&mailboxes, backend, started).await))
+                }
+                name if name.starts_with(r2r::NAMESPACE) => {
+                    r2r::operate(&mailboxes, name, call.params).await
                 }
                 other => Err(Refusal::new(
                     RefusalCode::NoSuchOperation,

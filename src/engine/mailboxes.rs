@@ -24,6 +24,8 @@ pub struct Mailboxes {
     /// With the shard that each came in on. Anyone can send these, so they have a queue of their own.
     pub hellos: ArrayQueue<(usize, Path, Vec<u8>)>,
     pub control_bell: Notify,
+    /// `None` while R2R is off.
+    pub r2r: Option<super::r2r::Mailbox>,
 }
 
 pub struct ShardMailbox {
@@ -33,6 +35,7 @@ pub struct ShardMailbox {
 
 pub enum ShardInput {
     Command(Command),
+    R2r(crate::r2r::node::ShardCommand),
     Visit(Box<dyn FnOnce(&mut ShardThread) + Send>),
     Stop,
 }
@@ -48,7 +51,7 @@ pub enum ControlInput {
 }
 
 impl Mailboxes {
-    pub fn new(shards: usize) -> std::io::Result<Mailboxes> {
+    pub fn new(shards: usize, r2r: Option<super::r2r::Mailbox>) -> std::io::Result<Mailboxes> {
         let mailbox = |_| {
             Ok(CachePadded::new(ShardMailbox { inputs: SegQueue::new(), waker: Waker::new()? }))
         };
@@ -57,6 +60,7 @@ impl Mailboxes {
             control: SegQueue::new(),
             hellos: ArrayQueue::new(WAITING_HELLOS),
             control_bell: Notify::new(),
+            r2r,
         })
     }
 

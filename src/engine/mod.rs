@@ -4,6 +4,7 @@ mod control;
 pub mod cpu;
 pub mod io;
 mod mailboxes;
+pub mod r2r;
 mod registry_thread;
 pub mod rings;
 mod shard_thread;
@@ -28,6 +29,9 @@ pub struct Config {
     /// For the shards, in order. By default, all that this process may use.
     pub cpus: Option<Vec<usize>>,
     pub hub: hub::Settings,
+    /// The UDP and TCP address of the R2R node. `None` leaves R2R off.
+    pub r2r_listen: Option<SocketAddr>,
+    pub r2r: crate::r2r::node::Config,
 }
 
 impl Config {
@@ -35,7 +39,15 @@ impl Config {
     pub fn new(listen: SocketAddr) -> Config {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let hub = hub::Settings::new(cpus.min(MAX_SHARDS));
-        Config { listen, backend: Backend::Auto, io: io::Settings::default(), cpus: None, hub }
+        Config {
+            listen,
+            backend: Backend::Auto,
+            io: io::Settings::default(),
+            cpus: None,
+            r2r_listen: None,
+            r2r: Default::default(),
+            hub,
+        }
     }
 }
 
@@ -45,6 +57,13 @@ pub enum StartError {
     Shards(usize),
     #[error("this process may use only the CPUs {0:?}; choose `cpus` from those")]
     Cpus(Vec<usize>),
+    #[error(
+        "R2R units have registered with this hub as node {old}, which is part of their IDs; start \
+         it with --node-id {old}, or revoke them before it becomes node {new}"
+    )]
+    NodeId { old: u16, new: u16 },
+    #[error(transparent)]
+    R2r(#[from] crate::r2r::node::ConfigError),
     #[error(transparent)]
     Registry(#[from] RegistryError),
     #[error(transparent)]
@@ -59,6 +78,7 @@ pub struct Hub {
     backend: Backend,
     warnings: Vec<String>,
     mailboxes: Arc<Mailboxes>,
+    r2r: Option<r2r::Node>,
     control: Option<JoinHandle<()>>,
     workers: Vec<JoinHandle<()>>,
     _lock: Lock,
@@ -78,12 +98,17 @@ impl Hub {
         }
         let choice = io::choose_backend(config.backend)?;
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
+        let mut r2r = r2r::Seed::bind(config)?;
         let mut hub = Hub {
             address: bound.address,
             backend: choice.backend,
             warnings: choice.fallback_reason.into_iter().chain(bound.buffer_warning).collect(),
             _lock: state.lock()?,
-            mailboxes: Arc::new(Mailboxes::new(shards)?),
+            mailboxes: Arc::new(Mailboxes::new(
+                shards,
+                r2r.as_ref().map(|r2r| r2r.mailbox.clone()),
+            )?),
+            r2r: None,
             control: None,
             workers: Vec::new(),
         };
@@ -93,18 +118,24 @@ impl Hub {
             bound.sockets.into_iter().zip(rings::connect(shards)).enumerate()
         {
             let config = Config { backend: choice.backend, ..config.clone() };
-            let seed = ShardSeed { index, cpu: cpus[index % cpus.len()], socket, rings, config };
+            let r2r_socket = r2r.as_mut().map(|r2r| r2r.sockets.remove(0));
+            let sockets = [socket].into_iter().chain(r2r_socket).collect();
+            let seed = ShardSeed { index, cpu: cpus[index % cpus.len()], sockets, rings, config };
             let (mailboxes, started) = (hub.mailboxes.clone(), started.clone());
             hub.workers
                 .push(spawn(format!("shard-{index}"), move || seed.run(mailboxes, &started))?);
         }
         outcomes.iter().take(shards).collect::<Result<(), StartError>>()?;
 
-        let (registry, mailboxes) = (state.registry()?, hub.mailboxes.clone());
+        let (mut registry, mailboxes) = (state.registry()?, hub.mailboxes.clone());
+        let r2r = r2r.map(|r2r| r2r.start(&mut registry, mailboxes.clone(), config, hub.backend));
+        let storage;
+        (hub.r2r, storage) = r2r.transpose()?.unzip();
+        hub.warnings.extend(hub.r2r.as_mut().and_then(|node| node.warning.take()));
         let (lookups, requests) = crossbeam::channel::unbounded();
         state.record_addresses(hub.address)?;
         hub.workers.push(spawn("registry".into(), move || {
-            registry_thread::run(registry, &requests, &mailboxes)
+            registry_thread::run(registry, &requests, storage, &mailboxes)
         })?);
         let directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
         let control =
@@ -116,6 +147,11 @@ impl Hub {
     /// With the real port, if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where the R2R node listens, if it is on.
+    pub fn r2r_address(&self) -> Option<SocketAddr> {
+        self.r2r.as_ref().map(|node| node.address)
     }
 
     pub fn backend(&self) -> Backend {
@@ -130,6 +166,8 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
+        // The node goes first, so that what it has bridged is drained with the rest.
+        self.r2r = None;
         self.mailboxes.tell_control(ControlInput::Drain);
         self.control.take().map(JoinHandle::join);
         self.mailboxes.stop_shards();

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, RecvTimeoutError};
+use crossbeam::channel::{Receiver, never, select};
 
 use super::mailboxes::{ControlInput, Mailboxes};
+use super::r2r::Storage;
 use crate::hub::Knock;
 use crate::registry::Registry;
 
@@ -12,19 +13,34 @@ use crate::registry::Registry;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Runs until the control thread has gone.
-pub fn run(mut registry: Registry, lookups: &Receiver<Box<Knock>>, mailboxes: &Mailboxes) {
+pub fn run(
+    mut registry: Registry,
+    lookups: &Receiver<Box<Knock>>,
+    mut r2r: Option<Storage>,
+    mailboxes: &Mailboxes,
+) {
+    let r2r_requests = r2r.as_ref().map_or_else(never, |r2r| r2r.requests.clone());
     let (mut next_poll, mut is_failing) = (Instant::now(), false);
     loop {
         let input = if Instant::now() >= next_poll {
             next_poll = Instant::now() + POLL_INTERVAL;
-            registry.poll_active_keys().map(|keys| keys.map(ControlInput::ActiveKeys))
+            let polled = r2r.as_mut().map_or(Ok(()), |r2r| r2r.poll_changes(&registry));
+            let keys = polled.and_then(|()| registry.poll_active_keys());
+            keys.map(|keys| keys.map(ControlInput::ActiveKeys))
         } else {
-            match lookups.recv_deadline(next_poll) {
-                Ok(knock) => registry
-                    .lookup(&knock.client_key())
-                    .map(|found| Some(ControlInput::LookedUp(knock, found))),
-                Err(RecvTimeoutError::Timeout) => continue,
-                Err(RecvTimeoutError::Disconnected) => return,
+            select! {
+                recv(lookups) -> knock => {
+                    let Ok(knock) = knock else { break };
+                    let found = registry.lookup(&knock.client_key());
+                    found.map(|found| Some(ControlInput::LookedUp(knock, found)))
+                }
+                recv(r2r_requests) -> request => {
+                    if let (Some(r2r), Ok(request)) = (&r2r, request) {
+                        r2r.serve(&mut registry, request);
+                    }
+                    continue;
+                }
+                default(next_poll.saturating_duration_since(Instant::now())) => continue,
             }
         };
         // A hello that could not be checked goes unanswered, so its client tries again.
@@ -34,5 +50,8 @@ pub fn run(mut registry: Registry, lookups: &Receiver<Box<Knock>>, mailboxes: &M
             Err(error) if !was_failing => tracing::error!("new clients cannot connect: {error}"),
             Err(_) => {}
         }
+    }
+    if let Some(r2r) = r2r {
+        r2r.finish(&mut registry);
     }
 }

@@ -3,7 +3,6 @@
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use crate::hub::{Parcel, Shard};
-use crate::time::Time;
 
 /// A parcel holds a whole batch, and goes on filling while its ring is full, so few are needed.
 const RING_PARCELS: usize = 16;
@@ -33,11 +32,11 @@ impl Rings {
         self.incoming.iter().any(|(ring, _)| !ring.is_empty())
     }
 
-    /// Hands the shard what has come, at most a ringful from each.
-    pub fn receive(&mut self, now: Time, shard: &mut Shard) {
+    /// Hands over what has come, at most a ringful from each shard. `empty` leaves a parcel so.
+    pub fn receive(&mut self, mut empty: impl FnMut(usize, &mut Parcel)) {
         for (from, (ring, emptied)) in self.incoming.iter_mut().enumerate() {
             for mut parcel in std::iter::from_fn(|| ring.pop().ok()).take(RING_PARCELS) {
-                shard.handle_parcel(now, from, &mut parcel);
+                empty(from, &mut parcel);
                 _ = emptied.push(parcel);
             }
         }

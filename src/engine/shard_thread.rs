@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::io::Io;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use super::r2r::{self, ShardHalf};
 use super::rings::Rings;
 use super::{Config, StartError, cpu};
 use crate::hub::{Event, Shard};
@@ -22,7 +23,8 @@ const FULL_RING_PAUSE: Duration = Duration::from_micros(200);
 pub struct ShardSeed {
     pub index: usize,
     pub cpu: usize,
-    pub socket: UdpSocket,
+    /// For flows, and then for R2R if it is on.
+    pub sockets: Vec<UdpSocket>,
     pub rings: Rings,
     pub config: Config,
 }
@@ -31,6 +33,7 @@ pub struct ShardThread {
     pub index: usize,
     pub cpu: usize,
     pub shard: Shard,
+    pub r2r: Option<Box<ShardHalf>>,
     pub io: Io,
     rings: Rings,
     mailboxes: Arc<Mailboxes>,
@@ -52,16 +55,14 @@ impl ShardSeed {
 
     /// Pinning comes first, so that the shard's memory is local to its CPU.
     fn set_up(self, mailboxes: Arc<Mailboxes>) -> Result<ShardThread, StartError> {
-        let ShardSeed { index, cpu, socket, rings, config } = self;
+        let ShardSeed { index, cpu, sockets, rings, config } = self;
         cpu::pin_this_thread(cpu)?;
-        let io = Io::new(
-            config.backend,
-            vec![socket],
-            mailboxes.shards[index].waker.clone(),
-            config.io,
-        )?;
+        let io =
+            Io::new(config.backend, sockets, mailboxes.shards[index].waker.clone(), config.io)?;
         let shard = Shard::new(Time::now(), index, &config.hub);
-        Ok(ShardThread { index, cpu, shard, io, rings, mailboxes, timeout: None })
+        let r2r = mailboxes.r2r.clone().map(|mailbox| ShardHalf::new(&config, index, mailbox));
+        let r2r = r2r.transpose()?.map(Box::new);
+        Ok(ShardThread { index, cpu, shard, r2r, io, rings, mailboxes, timeout: None })
     }
 }
 
@@ -71,8 +72,18 @@ impl ShardThread {
         self.io.wait(self.timeout, || !inputs.is_empty() || self.rings.have_incoming())?;
 
         let now = Time::now();
-        self.io.receive(|_, path, datagram| self.shard.handle_datagram(now, path, datagram))?;
-        self.rings.receive(now, &mut self.shard);
+        self.io.receive(|socket, path, datagram| match &mut self.r2r {
+            Some(half) if socket == r2r::SOCKET => {
+                half.handle_datagram(now, path, datagram, self.shard.outgoing());
+            }
+            _ => self.shard.handle_datagram(now, path, datagram),
+        })?;
+        self.rings.receive(|from, parcel| {
+            self.shard.handle_parcel(now, from, parcel);
+            if let Some(half) = &mut self.r2r {
+                half.handle_parcel(now, parcel, self.shard.outgoing());
+            }
+        });
         let outcome = self.handle_inputs(now);
 
         // Clock sync needs a time that is no earlier than the heartbeats that it answers.
@@ -85,9 +96,14 @@ impl ShardThread {
             self.shard.outbox().clear();
         }
         self.report_events();
+        let r2r_deadline =
+            self.r2r.as_mut().map_or(Time::NEVER, |half| half.flush(now, &mut self.io));
 
-        let deadline =
-            self.shard.deadline().min(if all_sent { Time::NEVER } else { now + FULL_RING_PAUSE });
+        let deadline = self.shard.deadline().min(r2r_deadline).min(if all_sent {
+            Time::NEVER
+        } else {
+            now + FULL_RING_PAUSE
+        });
         self.timeout = (deadline < Time::NEVER).then(|| deadline.since(now));
         Ok(outcome)
     }
@@ -96,6 +112,10 @@ impl ShardThread {
         for _ in 0..COMMANDS_PER_CYCLE {
             match self.mailboxes.shards[self.index].inputs.pop() {
                 Some(ShardInput::Command(command)) => self.shard.handle_command(now, command),
+                Some(ShardInput::R2r(command)) => {
+                    let half = self.r2r.as_mut().expect("only a running node sends these");
+                    half.handle_command(now, command, self.shard.outgoing());
+                }
                 Some(ShardInput::Visit(visit)) => visit(self),
                 Some(ShardInput::Stop) => return ControlFlow::Break(()),
                 None => break,

@@ -29,6 +29,8 @@ pub struct Stats {
     #[serde(flatten)]
     pub sizes: DirectorySizes,
     pub shards: Vec<ShardStats>,
+    /// `None` while R2R is off.
+    pub r2r: Option<super::r2r::Stats>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +77,7 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         sockets: shards.iter().map(|shard: &ShardStats| shard.sockets).sum(),
         sizes,
         shards,
+        r2r: super::r2r::gather(mailboxes).await,
     }
 }
 

@@ -165,7 +165,7 @@ fn a_restarted_unit_keeps_its_id_and_settings_and_its_requests_are_new() {
     .unwrap();
     let (id, target_id) = (unit.id().unwrap(), target.id().unwrap());
     let setting = json!({ "unit": id, "fields": [{ "tag": "0x0002", "value": "named" }] });
-    node.orders.send(Order::Operate("r2r.configure", setting)).unwrap();
+    node.orders.send(Order::Operate("/r2r/configure", setting)).unwrap();
     assert!(settings.recv_timeout(seconds(60)).unwrap());
     // The hook takes one job at a time, so the setting is stored once this is answered.
     target.transfer(id, fields(DATA, "")).unwrap();

@@ -12,11 +12,11 @@ fn set_get_and_delete_reach_a_unit_by_id_or_serial() {
     let serial = world.robot(a).config.secret.serial;
     let values =
         json!([{ "tag": "0x1001", "value": "é" }, { "tag": "0x2002", "value_base64": "AP8=" }]);
-    world.operate("r2r.set", json!({ "unit": serial, "fields": values })).unwrap();
+    world.operate("/r2r/set", json!({ "unit": serial, "fields": values })).unwrap();
     let tags = json!({ "unit": a.to_string(), "tags": ["0x1001", "0x2002"] });
-    assert_eq!(world.operate("r2r.get", tags.clone()), Ok(json!({ "id": a, "fields": values })));
-    world.operate("r2r.delete", tags.clone()).unwrap();
-    assert_eq!(world.operate("r2r.get", tags), Err("unit 16385: unsupported tag: 0x1001".into()));
+    assert_eq!(world.operate("/r2r/get", tags.clone()), Ok(json!({ "id": a, "fields": values })));
+    world.operate("/r2r/delete", tags.clone()).unwrap();
+    assert_eq!(world.operate("/r2r/get", tags), Err("unit 16385: unsupported tag: 0x1001".into()));
 }
 
 #[test]
@@ -37,29 +37,29 @@ fn bad_arguments_name_their_cause() {
     let sum = sha256(b"abc");
     let piece = |total: usize, data| json!({ "sha256": sum, "total_bytes": total, "offset": 0, "data_base64": data });
     for (name, arguments, cause) in [
-        ("r2r.get", json!({ "unit": 5, "tags": ["0x1001"] }), "no unit \"5\""),
-        ("r2r.get", json!({ "unit": b, "tags": ["0x1001"] }), "offline"),
-        ("r2r.get", json!({ "unit": a, "tags": ["1001"] }), "like 0x1001"),
-        ("r2r.get", json!({ "unit": a, "tags": [] }), "at least one"),
-        ("r2r.get", json!({ "unit": a, "tags": ["0x1", "0x1"] }), "twice"),
-        ("r2r.get", json!({ "unit": a, "tags": ["0xE002"] }), "unsupported tag"),
-        ("r2r.set", json!({ "unit": a, "fields": [{ "tag": "0x1001" }] }), "value_base64"),
+        ("/r2r/get", json!({ "unit": 5, "tags": ["0x1001"] }), "no unit \"5\""),
+        ("/r2r/get", json!({ "unit": b, "tags": ["0x1001"] }), "offline"),
+        ("/r2r/get", json!({ "unit": a, "tags": ["1001"] }), "like 0x1001"),
+        ("/r2r/get", json!({ "unit": a, "tags": [] }), "at least one"),
+        ("/r2r/get", json!({ "unit": a, "tags": ["0x1", "0x1"] }), "twice"),
+        ("/r2r/get", json!({ "unit": a, "tags": ["0xE002"] }), "unsupported tag"),
+        ("/r2r/set", json!({ "unit": a, "fields": [{ "tag": "0x1001" }] }), "value_base64"),
         (
-            "r2r.configure",
+            "/r2r/configure",
             json!({ "unit": a, "fields": [{ "tag": "0x1001", "value": "" }] }),
-            "r2r.set",
+            "/r2r/set",
         ),
         (
-            "r2r.configure",
+            "/r2r/configure",
             json!({ "unit": a, "fields": [{ "tag": "0x1", "value": "" }] }),
             "read-only",
         ),
-        ("r2r.upload", piece(3, "YWJk"), "SHA-256"),
-        ("r2r.upload", piece(2, "YWJj"), "runs past"),
-        ("r2r.upload", piece(65 << 20, ""), "64 MiB"),
-        ("r2r.upgrade", json!({ "unit": a, "sha256": sum }), "r2r.upload"),
-        ("r2r.alarms", json!({ "limit": 5000 }), "1000"),
-        ("r2r.reboot", Value::Null, "r2r.get"),
+        ("/r2r/upload", piece(3, "YWJk"), "SHA-256"),
+        ("/r2r/upload", piece(2, "YWJj"), "runs past"),
+        ("/r2r/upload", piece(65 << 20, ""), "64 MiB"),
+        ("/r2r/upgrade", json!({ "unit": a, "sha256": sum }), "/r2r/upload"),
+        ("/r2r/alarms", json!({ "limit": 5000 }), "1000"),
+        ("/r2r/reboot", Value::Null, "/r2r/get"),
     ] {
         let error = world.operate(name, arguments).unwrap_err();
         assert!(error.contains(cause), "{name}: {error}");
@@ -80,7 +80,7 @@ fn changed_rights_take_hold_at_once_and_revocation_shuts_a_unit_out() {
     world.control.reload();
     world.run_for(seconds(10));
     assert_eq!(world.robots[0].refusals[0], Reason::PermissionDenied);
-    let listing = world.operate("r2r.units", Value::Null).unwrap();
+    let listing = world.operate("/r2r/units", Value::Null).unwrap();
     let row =
         |index: usize| ["id", "online", "revoked"].map(|key| listing["units"][index][key].clone());
     assert_eq!(json!([row(0), row(1)]), json!([[a, false, true], [b, true, false]]));

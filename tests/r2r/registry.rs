@@ -50,7 +50,7 @@ fn the_16384th_unit_gets_node_full_and_listings_come_in_pages() {
 
     let (mut after, mut count) = (Value::Null, 0);
     while count == 0 || !after.is_null() {
-        let page = world.operate("r2r.units", json!({ "after": after })).unwrap();
+        let page = world.operate("/r2r/units", json!({ "after": after })).unwrap();
         assert!(page.to_string().len() < 600_000);
         (after, count) = (page["next"].clone(), count + page["units"].as_array().unwrap().len());
     }

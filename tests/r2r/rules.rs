@@ -258,7 +258,7 @@ fn r13_too_little_permission_is_denied_and_a_target_gives_its_reason() {
 fn r14_the_node_alone_configures_parameters_and_keeps_clocks_in_step() {
     let (mut world, a, b) = World::pair();
     let setting = json!({ "unit": a, "fields": [{ "tag": "0x0002", "value": "left arm" }] });
-    world.operate("r2r.configure", setting).unwrap();
+    world.operate("/r2r/configure", setting).unwrap();
     assert_eq!(world.robot(a).settings, [fields(tag::NAME, "left arm")]);
     let outcome = world.request(b, Request::transfer(a, fields(tag::NAME, "mine")));
     assert_eq!(reason(outcome), Reason::PermissionDenied);
@@ -268,7 +268,7 @@ fn r14_the_node_alone_configures_parameters_and_keeps_clocks_in_step() {
     let error = |world: &World, index: usize| {
         (world.robots[index].unit.unix_micros(world.now).unwrap() - world.now.micros()).abs()
     };
-    world.operate("r2r.configure", json!({ "unit": a, "time": true })).unwrap();
+    world.operate("/r2r/configure", json!({ "unit": a, "time": true })).unwrap();
     assert!(error(&world, 0) < 2000 && error(&world, 1) > 1 << 40);
     world.run_for(seconds(601));
     assert!(error(&world, 1) < 2000);
@@ -290,7 +290,7 @@ fn r15_a_function_query_lists_the_logged_in_units_that_have_it() {
     world.registry.import_functions(&[(serial, lift())]).unwrap();
     world.control.reload();
     world.run_for(millis(50));
-    let found = world.operate("r2r.find", json!({ "function": "lift" })).unwrap();
+    let found = world.operate("/r2r/find", json!({ "function": "lift" })).unwrap();
     let ids: Vec<_> = found.as_array().unwrap().iter().map(|unit| &unit["id"]).collect();
     assert_eq!(json!(ids), json!([enrolled, declared, asker]));
 }
@@ -335,7 +335,7 @@ fn r17_an_alarm_bit_or_an_abnormal_value_is_recorded_and_raised() {
         "0x2002: motor hot",
         "0x2002: stand clear",
     ];
-    let listed = world.operate("r2r.alarms", json!({ "unit": unit })).unwrap();
+    let listed = world.operate("/r2r/alarms", json!({ "unit": unit })).unwrap();
     let recorded: Vec<_> = listed.as_array().unwrap().iter().rev().map(|a| &a["text"]).collect();
     assert_eq!(recorded, expected);
     assert_eq!(world.flow(unit, "alarm").iter().map(|a| &a["text"]).collect::<Vec<_>>(), expected);
@@ -352,7 +352,7 @@ fn r18_the_node_alone_upgrades_by_package_or_address() {
 
     world.robot(a).verdict = Err(Refusal::new(Reason::Unable, "no route"));
     let order = json!({ "unit": a, "sha256": sha256(&package), "address": "file:///v2" });
-    world.operate("r2r.upgrade", order).unwrap();
+    world.operate("/r2r/upgrade", order).unwrap();
     assert_eq!(world.finish_upgrade(a)["error"], "unable to comply: no route");
     let outcome = world.request(b, Request::transfer(a, fields(tag::UPGRADE, [1; 40])));
     assert_eq!(reason(outcome), Reason::PermissionDenied);

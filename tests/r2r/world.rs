@@ -254,14 +254,14 @@ impl World {
                 "offset": index * PIECE_BYTES,
                 "data_base64": STANDARD.encode(piece),
             });
-            self.operate("r2r.upload", piece).unwrap();
+            self.operate("/r2r/upload", piece).unwrap();
         }
-        self.operate("r2r.upgrade", json!({ "unit": unit, "sha256": checksum })).unwrap();
+        self.operate("/r2r/upgrade", json!({ "unit": unit, "sha256": checksum })).unwrap();
     }
 
     pub fn finish_upgrade(&mut self, unit: Id) -> Value {
         loop {
-            let status = self.operate("r2r.upgrade_status", json!({ "unit": unit })).unwrap();
+            let status = self.operate("/r2r/upgrade_status", json!({ "unit": unit })).unwrap();
             if status["state"] == "done" || status["state"] == "failed" {
                 return status;
             }

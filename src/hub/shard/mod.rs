@@ -6,6 +6,7 @@
 
 mod commands;
 mod connections;
+mod entries;
 mod parcel;
 mod relay;
 mod source;

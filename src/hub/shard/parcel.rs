@@ -1,5 +1,6 @@
 //! What one shard sends another: a batch of notes, which costs one ring entry.
 
+use super::entries::Entries;
 use crate::flow::Payload;
 use crate::flow::queue::MessageQueue;
 use crate::hub::message::Attachment;
@@ -53,35 +54,41 @@ pub enum Pace {
 }
 
 #[derive(Default)]
-pub struct Parcel(MessageQueue<Note>);
+pub struct Parcel {
+    notes: MessageQueue<Note>,
+    /// R2R messages, which the engine puts in and takes out.
+    pub r2r: Entries,
+}
 
 impl Parcel {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.notes.is_empty() && self.r2r.is_empty()
     }
 
     /// How many of the application's messages it holds.
     pub fn messages(&self) -> u64 {
-        self.0.labels().filter(|note| matches!(note, Note::Message(_) | Note::Latched(..))).count()
-            as u64
+        self.notes
+            .labels()
+            .filter(|note| matches!(note, Note::Message(_) | Note::Latched(..)))
+            .count() as u64
     }
 
     #[inline]
     pub(super) fn cost(&self) -> u64 {
-        self.0.cost()
+        self.notes.cost()
     }
 
     #[inline]
     pub(super) fn push(&mut self, note: Note, payload: &Payload) {
-        self.0.push(note, payload);
+        self.notes.push(note, payload);
     }
 
     #[inline]
     pub(super) fn drain(&mut self, handle: impl FnMut(Note, &Payload)) {
         let was_large = self.cost() > KEPT_BYTES;
-        self.0.drain(handle);
+        self.notes.drain(handle);
         if was_large {
-            self.0.trim();
+            self.notes.trim();
         }
     }
 }

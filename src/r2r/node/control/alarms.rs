@@ -22,6 +22,7 @@ impl Control {
     ) {
         let (serial, unix_micros) = (self.serials[&unit], self.unix_micros(now));
         let text = bridge::one_line(text);
+        self.alarms += 1;
         tracing::warn!("alarm from R2R unit {unit} ({serial}): {text}");
         let fields = bridge::fields_to_json(fields);
         self.publish(

@@ -1,4 +1,4 @@
-//! The control thread's half of the node: its inputs, outputs and timers.
+//! The control half of the node: its inputs, outputs and timers.
 
 mod admission;
 mod alarms;
@@ -15,6 +15,7 @@ use admission::Applicant;
 pub use operations::{OPERATIONS, OperationId};
 use ring::hmac;
 use roll::Online;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use services::Purpose;
 use streams::Stream;
@@ -64,6 +65,18 @@ pub struct Footprint {
     pub held_bytes: usize,
 }
 
+/// Who the node knows of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Census {
+    pub node_id: u16,
+    /// Units that have been given an ID.
+    pub registered: usize,
+    pub online: usize,
+    pub tcp_connections: usize,
+    /// Raised since the node started.
+    pub alarms: u64,
+}
+
 pub struct Control {
     config: Config,
     node: Id,
@@ -100,6 +113,7 @@ pub struct Control {
     timers: BTreeSet<(Time, Timer)>,
     outputs: VecDeque<Output>,
     drops: Drops,
+    alarms: u64,
 }
 
 #[derive(Default)]
@@ -170,6 +184,7 @@ impl Control {
             timers: BTreeSet::new(),
             outputs: VecDeque::new(),
             drops: Drops::default(),
+            alarms: 0,
         };
         control.update_records(units);
         Ok(control)
@@ -278,6 +293,16 @@ impl Control {
 
     pub fn drops(&self) -> &Drops {
         &self.drops
+    }
+
+    pub fn census(&self) -> Census {
+        Census {
+            node_id: self.node.node_number(),
+            registered: self.serials.len(),
+            online: self.online.len(),
+            tcp_connections: self.streams.len(),
+            alarms: self.alarms,
+        }
     }
 
     pub fn footprint(&self) -> Footprint {

@@ -17,16 +17,16 @@ use crate::time::Time;
 
 /// The names that [`Control::handle_operation`] takes.
 pub const OPERATIONS: [&str; 10] = [
-    "r2r.alarms",
-    "r2r.configure",
-    "r2r.delete",
-    "r2r.find",
-    "r2r.get",
-    "r2r.set",
-    "r2r.units",
-    "r2r.upgrade",
-    "r2r.upgrade_status",
-    "r2r.upload",
+    "/r2r/alarms",
+    "/r2r/configure",
+    "/r2r/delete",
+    "/r2r/find",
+    "/r2r/get",
+    "/r2r/set",
+    "/r2r/units",
+    "/r2r/upgrade",
+    "/r2r/upgrade_status",
+    "/r2r/upload",
 ];
 
 /// Operators' requests to units that have not been answered.
@@ -100,19 +100,19 @@ impl Control {
         arguments: Value,
     ) -> Result<Option<Value>, String> {
         let request = match name {
-            "r2r.units" => return Ok(Some(self.list_units(read(arguments)?))),
-            "r2r.find" => return Ok(Some(self.list_found(read(arguments)?))),
-            "r2r.upload" => return self.upload(now, read(arguments)?).map(Some),
-            "r2r.upgrade" => return self.start_rollout(now, read(arguments)?).map(Some),
-            "r2r.upgrade_status" => return self.rollout_status(read(arguments)?).map(Some),
-            "r2r.alarms" => return self.query_alarms(id, read(arguments)?).map(|()| None),
-            "r2r.get" | "r2r.delete" => {
+            "/r2r/units" => return Ok(Some(self.list_units(read(arguments)?))),
+            "/r2r/find" => return Ok(Some(self.list_found(read(arguments)?))),
+            "/r2r/upload" => return self.upload(now, read(arguments)?).map(Some),
+            "/r2r/upgrade" => return self.start_rollout(now, read(arguments)?).map(Some),
+            "/r2r/upgrade_status" => return self.rollout_status(read(arguments)?).map(Some),
+            "/r2r/alarms" => return self.query_alarms(id, read(arguments)?).map(|()| None),
+            "/r2r/get" | "/r2r/delete" => {
                 let Tags { unit, tags } = read(arguments)?;
-                let make = if name == "r2r.get" { Request::retrieve } else { Request::delete };
+                let make = if name == "/r2r/get" { Request::retrieve } else { Request::delete };
                 make(self.online_unit(&unit)?, &tags)
             }
-            "r2r.set" | "r2r.configure" => {
-                self.transfer(now, read(arguments)?, name == "r2r.configure")?
+            "/r2r/set" | "/r2r/configure" => {
+                self.transfer(now, read(arguments)?, name == "/r2r/configure")?
             }
             _ => return Err(format!("no operation {name:?}; R2R has {}", OPERATIONS.join(", "))),
         };
@@ -154,7 +154,7 @@ impl Control {
         if let Some(Field { tag, .. }) =
             fields.iter().find(|field| configures && field.tag.kind() != TagKind::Parameter)
         {
-            return Err(format!("{tag} is not a parameter tag; use r2r.set"));
+            return Err(format!("{tag} is not a parameter tag; use /r2r/set"));
         }
         fields.extend(settings.time.then(|| self.time_field(now)));
         Ok(Request::transfer(self.online_unit(&settings.unit)?, fields))

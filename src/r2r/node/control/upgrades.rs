@@ -120,7 +120,9 @@ impl Control {
                 *used_at = now;
                 (upgrade::PACKAGE, bytes.clone())
             }
-            (None, _) => return Err(format!("no whole package {sha256}; send it with r2r.upload")),
+            (None, _) => {
+                return Err(format!("no whole package {sha256}; send it with /r2r/upload"));
+            }
         };
         let total_bytes = content.len();
         // Neighbours with one tag are one value, which spares a copy of the package for each unit.
