@@ -147,7 +147,7 @@ fn a_bad_destination_stops_neither_the_others_nor_gso() {
 
 #[test]
 fn a_port_that_another_hub_holds_is_refused_until_that_hub_stops() {
-    for (backend, loopback) in cases() {
+    let check = |backend, loopback| {
         let (mut holder, address) = group(backend, loopback, 2);
         holder.receive(|_, _, _| {}).unwrap();
         for shards in [1, 2] {
@@ -156,8 +156,14 @@ fn a_port_that_another_hub_holds_is_refused_until_that_hub_stops() {
             assert!(error.contains("choose another") && !error.contains('\n'), "{error}");
         }
         drop(holder);
-        io::bind(address, 2, Some(0)).unwrap();
-    }
+        UdpSocket::bind(address).unwrap();
+    };
+    // Side by side, since each refusal comes only after a wait for the port.
+    std::thread::scope(|scope| {
+        for (backend, loopback) in cases() {
+            scope.spawn(move || check(backend, loopback));
+        }
+    });
 }
 
 #[test]

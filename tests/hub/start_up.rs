@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::no_uring::without_uring;
-use crate::process::{HubProcess, Outcome, Process, flowhub};
+use crate::process::{HubProcess, Outcome, Process, Signal, flowhub};
 use crate::relay::{Faults, Relay};
 use crate::{fast_backend, has_ipv6};
 
@@ -23,6 +23,16 @@ fn a_busy_port_is_one_line() {
         "choose another",
     ]);
     hub.run(&["serve", "--listen", "127.0.0.1:0"]).fails_with(&["another hub is running"]);
+    hub.run(&["ping"]).success();
+}
+
+#[test]
+fn a_killed_hub_can_be_started_again_at_once() {
+    let mut hub = HubProcess::start(&["--io", fast_backend(), "--shards", "2"]);
+    for _ in 0..10 {
+        hub.process.signal(Signal::KILL);
+        hub.restart();
+    }
     hub.run(&["ping"]).success();
 }
 

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
 
 use libc::{SOL_SOCKET, SOL_UDP, c_int};
 use socket2::{Domain, SockRef, Type};
@@ -11,6 +12,7 @@ use super::{IoError, sys};
 
 /// Asked for in each direction. The kernel doubles it, which holds about 10,000 small datagrams.
 const BUFFER_BYTES: usize = 4 << 20;
+const PORT_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Bound {
@@ -46,7 +48,7 @@ fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::
     // The first socket binds without SO_REUSEPORT and gains it after. So it fails on a port that
     // another hub holds, where it would otherwise join that group and take a share of its traffic.
     let first = open(address)?;
-    first.bind(&address.into())?;
+    bind_once_free(&first, address)?;
     let buffer_warning = buffer_warning(first.recv_buffer_size()?);
     let mut sockets = vec![UdpSocket::from(first)];
     let address = sockets[0].local_addr()?;
@@ -63,6 +65,22 @@ fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::
         }
     }
     Ok(Bound { sockets, address, buffer_warning })
+}
+
+/// The kernel takes a killed hub's rings down after the process has gone, and until then they
+/// hold its port. A supervisor restarts it sooner than that.
+fn bind_once_free(socket: &socket2::Socket, address: SocketAddr) -> io::Result<()> {
+    let started = Instant::now();
+    loop {
+        match socket.bind(&address.into()) {
+            Err(error)
+                if error.kind() == io::ErrorKind::AddrInUse && started.elapsed() < PORT_WAIT =>
+            {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
