@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{Globals, terminal};
-use crate::{Client, Error, Event, Farewell};
+use crate::flow::name::Pattern;
+use crate::{Client, Error, Event, Farewell, RefusalCode};
 
 /// How soon the credential is read again while no hub answers.
 const RELOAD_INTERVAL: Duration = Duration::from_millis(100);
@@ -42,10 +43,20 @@ pub fn connect(globals: &Globals, patience: &Patience) -> anyhow::Result<Client>
                     credential.hubs.join(", ")
                 );
             }
-            Err(Error::Unreachable { .. }) if !is_last => current = Some((credential.hubs, client)),
+            Err(error) if !is_last && may_pass(&error) => current = Some((credential.hubs, client)),
             Err(error) => return Err(error.into()),
         }
     }
+}
+
+fn may_pass(error: &Error) -> bool {
+    matches!(error, Error::Unreachable { .. })
+        || matches!(error.code(), Some(RefusalCode::ShuttingDown | RefusalCode::LimitReached))
+}
+
+/// The name or pattern as the hub takes it, so that notes show where a relative one lies.
+pub fn full_name(client: &Client, name: &str) -> anyhow::Result<String> {
+    Ok(Pattern::resolve(name, &client.name())?.to_string())
 }
 
 fn is_missing_local(error: &anyhow::Error) -> bool {

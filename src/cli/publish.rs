@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use super::connect::{Patience, close_on_signal, connect, report_events};
+use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
 use super::{Globals, parse_rate, terminal};
 use crate::wire::frame::MAX_MESSAGE_BYTES;
-use crate::{Client, Error, FlowState, PublishOptions, Publisher, Qos};
+use crate::{Client, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
 
 /// The rate of `--repeat` when none is given, which keeps a command's deadline.
 const REPEAT_HZ: f64 = 10.0;
@@ -72,39 +72,51 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let client = connect(globals, &args.patience)?;
     close_on_signal(&client)?;
     report_events(&client);
-    let sent =
-        client.publisher(&args.name, options(&args)).map_err(Into::into).and_then(|publisher| {
-            let status = publisher.status();
-            status.changes.iter().for_each(terminal::note);
-            if !status.subscribed {
-                let fate = if args.latched {
-                    "the hub keeps the last message"
-                } else {
-                    "messages are dropped until someone is"
-                };
-                terminal::note(format_args!("no one is subscribed to {}; {fate}", args.name));
-            }
-            let rate = args.rate.or(args.repeat.then_some(REPEAT_HZ));
-            // Without a pace, the library would drop what is over a best-effort grant's rate.
-            let rate = rate
-                .into_iter()
-                .chain(status.grant.and_then(|grant| grant.max_rate_hz))
-                .reduce(f64::min);
-            let interval = rate.map(|rate| Duration::from_secs_f64(1.0 / rate));
-            let mut sender = Sender {
-                client: &client,
-                publisher,
-                interval,
-                due: Instant::now(),
-                outage: None,
-                is_endless: args.repeat,
-            };
-            let sent = sender.send_all(content.as_deref());
-            // What came before a bad line is still owed to the hub.
-            sender.finish().and(sent)
-        });
+    let sent = publish(&client, &args, content.as_deref());
     let closed = client.close();
-    sent.and(closed.map_err(Into::into))
+    sent.and(closed.map_err(Into::into)).and_then(|()| report_drops(&client, &args))
+}
+
+fn publish(client: &Client, args: &Args, content: Option<&[u8]>) -> anyhow::Result<()> {
+    let publisher = client.publisher(&args.name, options(args))?;
+    let status = publisher.status();
+    status.changes.iter().for_each(terminal::note);
+    if !status.subscribed {
+        let fate = match status.grant.is_some_and(|grant| grant.latched) {
+            true => "the hub keeps the last message",
+            false => "messages are dropped until someone is",
+        };
+        let name = full_name(client, &args.name)?;
+        terminal::note(format_args!("no one is subscribed to {name}; {fate}"));
+    }
+    let rate = args.rate.or(args.repeat.then_some(REPEAT_HZ));
+    // Without a pace, the library would drop what is over a best-effort grant's rate.
+    let granted = status.grant.and_then(|grant| grant.max_rate_hz);
+    let rate = rate.into_iter().chain(granted).reduce(f64::min);
+    let mut sender = Sender {
+        client,
+        publisher,
+        interval: rate.map(|rate| Duration::from_secs_f64(1.0 / rate)),
+        due: Instant::now(),
+        outage: None,
+        is_endless: args.repeat,
+    };
+    let sent = sender.send_all(content);
+    // What came before a bad line is still owed to the hub.
+    sender.finish().and(sent)
+}
+
+/// Messages that never left are a failure, unless best-effort was asked for.
+fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
+    let Ledger { published, drops, .. } = client.ledger();
+    let Some((reason, _)) = drops.iter().find(|(reason, _)| reason.ends_message()) else {
+        return Ok(());
+    };
+    let report =
+        format!("{} of {published} messages were not sent: {}", drops.messages(), reason.meaning());
+    anyhow::ensure!(args.best_effort, "{report}; give a longer --ttl or a lower --rate");
+    terminal::note(report);
+    Ok(())
 }
 
 fn options(args: &Args) -> PublishOptions {

@@ -5,7 +5,7 @@ use std::io::{BufWriter, IsTerminal, Write};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use super::connect::{Patience, close_on_signal, connect, report_events};
+use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
 use super::{Globals, parse_rate, terminal};
 use crate::{Message, Received, SubscribeOptions, Subscriber};
 
@@ -58,7 +58,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         args.rate.into_iter().fold(options, |options, rate| options.best_effort().max_rate(rate));
     let printed =
         client.subscribe_with(&args.pattern, options).map_err(Into::into).and_then(|subscriber| {
-            terminal::note(format_args!("subscribed to {}", args.pattern));
+            terminal::note(format_args!("subscribed to {}", full_name(&client, &args.pattern)?));
             print_all(&subscriber, &args)
         });
     _ = client.close();

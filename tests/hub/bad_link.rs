@@ -83,3 +83,23 @@ fn pub_exits_zero_only_once_the_hub_has_everything() {
     assert_eq!(outcome.status.code(), Some(1), "{}", outcome.stderr);
     assert!(outcome.stderr.contains("had not confirmed"), "{}", outcome.stderr);
 }
+
+#[test]
+fn pub_says_how_many_messages_never_left() {
+    let hub = HubProcess::start(&[]);
+    for (name, flags, code) in [("a", &[][..], 1), ("b", &["--best-effort"], 0)] {
+        let relay = Relay::start(hub.address, Faults::NONE, 0);
+        let address = relay.address.to_string();
+        let args = [&["pub", name, "--ttl", "50ms", "--hub", &address], flags].concat();
+        let mut publisher = hub.spawn(&args);
+        publisher.wait_for_stderr("no one is subscribed");
+        relay.set_faults(Faults::BLACKOUT);
+        // More than the congestion window lets go.
+        publisher.write(format!("{}\n", "x".repeat(1000)).repeat(300));
+        std::thread::sleep(Duration::from_millis(300));
+        relay.set_faults(Faults::NONE);
+        let outcome = publisher.finish();
+        assert_eq!(outcome.status.code(), Some(code), "{}", outcome.stderr);
+        assert!(outcome.stderr.contains("of 300 messages were not sent"), "{}", outcome.stderr);
+    }
+}

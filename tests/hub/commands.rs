@@ -76,8 +76,13 @@ fn with_no_subscriber_pub_says_so_and_only_a_latched_message_is_kept() {
     for args in [&["pub", "lost", "a"][..], &["pub", "kept", "b", "--latched"]] {
         let outcome = hub.run(args);
         outcome.success();
-        assert!(outcome.stderr.contains("no one is subscribed"), "{}", outcome.stderr);
+        assert!(
+            outcome.stderr.contains("no one is subscribed to /operator/"),
+            "{}",
+            outcome.stderr
+        );
     }
+    hub.subscribe(&["**"]).wait_for_stderr("subscribed to /operator/**");
     assert_eq!(hub.run(&["sub", "*", "--count", "1"]).success(), "/operator/kept b\n");
 }
 

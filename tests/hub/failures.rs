@@ -136,3 +136,20 @@ fn sigterm_delivers_what_the_hub_holds_and_tells_clients() {
         hub.process.finish().success();
     });
 }
+
+#[test]
+fn a_command_outwaits_a_hub_that_is_shutting_down() {
+    let mut hub = HubProcess::start(&[]);
+    // A subscriber that reads nothing keeps the drain going.
+    let subscriber = connect(&hub.operator()).subscribe("/amr-7/map").unwrap();
+    let publisher = hub.client("amr-7", Role::Robot).publisher("map", Qos::reliable()).unwrap();
+    (0..12).for_each(|_| publisher.publish(vec![0; 100_000]).unwrap());
+    publisher.flush(PATIENCE).unwrap();
+    hub.process.signal(Signal::TERM);
+    eventually("the drain", || publisher.status().grant.is_none().then_some(()));
+    let mut ping = hub.spawn(&["ping"]);
+    hub.run(&["ping", "--wait", "500ms"]).fails_with(&["hub"]);
+    drop(subscriber);
+    hub.restart();
+    ping.finish().success();
+}
