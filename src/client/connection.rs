@@ -46,14 +46,16 @@ impl Owner {
             match core.close_publications(now) && core.is_control_confirmed() {
                 true => Attempt::Done(Ok(())),
                 false if core.is_connected() => Attempt::Again(now + Duration::from_millis(1)),
-                false if core.holds_reliable_messages() && now < give_up => Attempt::Again(give_up),
+                false if !core.holds_reliable_messages() => Attempt::Done(Ok(())),
+                false if now < give_up => Attempt::Again(give_up),
                 false => Attempt::Done(Err(core.obstacle().0)),
             }
         });
         let flushed = flushed.await;
         self.with(Core::close);
         let finished = |core: &mut Core, _| Ok(core.is_finished().then_some(())).into();
-        self.wait(CONNECTION, Time::now() + LINGER, finished).await.and(flushed)
+        let finished = self.wait(CONNECTION, Time::now() + LINGER, finished).await;
+        flushed.and(self.with(|core, _| core.take_losses())).and(finished)
     }
 
     /// Waits for the hub's answer to a request, unless there is no hub to give one just now.
@@ -141,7 +143,8 @@ impl Client {
     }
 
     /// Gives what was published up to five seconds to reach the hub, then says farewell. It closes
-    /// every clone and flow. Dropping the last of them does the same, but cannot report a failure.
+    /// every clone and flow, and fails if a reliable message may not have reached the hub.
+    /// Dropping the last clone does the same, but cannot report that.
     pub fn close(&self) -> Result<(), Error> {
         block_on(self.close_async())
     }

@@ -251,7 +251,9 @@ impl Inbound {
             let gap = Item::Gap { count: 1, reason: GapReason::Expired };
             return if self.reliable { Verdict::Ready(gap) } else { verdict };
         }
-        if self.rate.admit(origin.max(intake.now - MAX_BACKDATING)) {
+        // A reliable publish call waits for the rate, so its turn may have come after its origin.
+        let turn = if self.reliable { self.rate.next_admission().min(intake.now) } else { origin };
+        if self.rate.admit(origin.max(turn).max(intake.now - MAX_BACKDATING)) {
             self.strikes = self.strikes.saturating_sub(1);
         } else {
             self.strikes = self.strikes.saturating_add(2);

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use flowhub::{
-    Client, CloseReason, Drive, Error, FlowState, Qos, Received, RefusalCode, Role, StopReason,
-    SubscribeOptions,
+    Client, CloseReason, Drive, Error, Event, Farewell, FlowState, GapReason, Qos, Received,
+    RefusalCode, Role, StopReason, SubscribeOptions,
 };
 use futures_lite::future::{block_on, poll_once, zip};
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE, connect, eventually};
+use crate::process::{HubProcess, PATIENCE, Signal, connect, eventually};
 use crate::relay::{Faults, Relay};
 use crate::{next_text, on_each_hub, patient_command, read_stats, via, wait_for_command};
 
@@ -151,6 +151,74 @@ fn closing_waits_for_a_connection_that_reliable_messages_still_need() {
     relay.set_faults(Faults::NONE);
     robot.close().unwrap();
     assert_eq!(next_text(&subscriber), "last words");
+}
+
+#[test]
+fn closing_reports_reliable_messages_that_may_not_have_arrived() {
+    let mut hub = HubProcess::start(&[]);
+    let relay = Relay::start(hub.address, Faults::BLACKOUT, 0);
+    let credential = via(hub.state().enroll("amr-7", Role::Robot).unwrap(), relay.address);
+    let refused = Client::start(&credential).unwrap();
+    refused.publisher("/amr-8/log", Qos::reliable()).unwrap().publish("not ours").unwrap();
+    let offline = Client::start(&credential).unwrap();
+    offline.publisher("pose", Qos::telemetry()).unwrap().publish("promised to no one").unwrap();
+    offline.close().unwrap();
+    relay.set_faults(Faults::NONE);
+    assert_eq!(refused.close().unwrap_err().code(), Some(RefusalCode::Forbidden));
+
+    let robot = connect(&credential);
+    let publisher = robot.publisher("log", Qos::reliable()).unwrap();
+    publisher.publish("confirmed").unwrap();
+    publisher.flush(PATIENCE).unwrap();
+    hub.process.signal(Signal::KILL);
+    hub.process.finish();
+    publisher.publish("in doubt").unwrap();
+    drop(publisher);
+    hub.restart();
+    let replaced = Event::Disconnected(Farewell::Replaced);
+    eventually("the new hub", || robot.try_next_event().filter(|event| *event == replaced));
+    assert!(matches!(robot.close(), Err(Error::Unconfirmed { messages: 1 })));
+    robot.close().unwrap();
+}
+
+#[test]
+fn f2_the_ttl_runs_while_a_publish_call_waits_for_its_rate() {
+    let hub = HubProcess::start(&[]);
+    let client = connect(&hub.operator());
+    let subscriber = client.subscribe("slow").unwrap();
+    let qos = Qos::reliable().ttl(Duration::from_millis(200)).max_rate(1.0).burst(1);
+    let publisher = client.publisher("slow", qos).unwrap();
+    ["at once", "a second later"].iter().for_each(|text| publisher.publish(text).unwrap());
+    publisher.close();
+    let events = std::iter::repeat_with(|| subscriber.next_timeout(PATIENCE).unwrap());
+    let last = events.take_while(|event| !matches!(event, Received::Closed(..))).last();
+    assert!(matches!(&last, Some(Received::Gap(gap)) if gap.reason == GapReason::Expired));
+}
+
+#[test]
+fn an_operation_carries_json_unchanged_or_says_at_once_why_not() {
+    let hub = HubProcess::start(&[]);
+    let client = connect(&hub.operator());
+    let service = client.serve("echo").unwrap();
+    let nested = |levels| (0..levels).fold(json!(0), |inner, _| json!([inner]));
+    let call = |params| client.call("echo", params, PATIENCE);
+    assert_eq!(call(nested(101)).unwrap_err().code(), Some(RefusalCode::Invalid));
+    assert!(matches!(call("x".repeat(1 << 20).into()), Err(Error::TooLarge { .. })));
+    for params in [nested(100), json!([u64::MAX, i64::MIN, "é\u{0}", "x".repeat(1_000_000)])] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let request = service.recv_timeout(PATIENCE).unwrap();
+                let result = request.params.clone();
+                request.reply(result).unwrap();
+            });
+            assert!(call(params.clone()).unwrap() == params);
+        });
+    }
+
+    let relay = Relay::start(hub.address, Faults::BLACKOUT, 0);
+    let offline = Client::start(&via(hub.operator(), relay.address)).unwrap();
+    let error = offline.call("echo", Value::Null, Duration::from_millis(10)).unwrap_err();
+    assert!(error.to_string().contains("did not run"), "{error}");
 }
 
 #[test]

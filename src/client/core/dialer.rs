@@ -84,6 +84,12 @@ impl Dialer {
         }
     }
 
+    /// What stood in the way of this connection says nothing of the next.
+    pub fn handle_connected(&mut self) {
+        self.stop();
+        (self.wrong_hubs, self.put_off) = (BTreeSet::new(), None);
+    }
+
     pub fn stop(&mut self) {
         self.next_dial = Time::NEVER;
         self.attempts = VecDeque::new();

@@ -33,7 +33,7 @@ use crate::wire::hello::Farewell;
 use dialer::Dialer;
 use feeds::Feeds;
 use operations::Operations;
-use publishing::Publication;
+use publishing::{Losses, Publication};
 use subscribing::Subscription;
 
 /// Names a publication, subscription, service or call within its client.
@@ -53,6 +53,7 @@ pub struct Core {
     published_on: FxHashMap<u32, Handle>,
     /// Publications whose FLOW_CLOSE the hub has not confirmed.
     closing: Vec<Handle>,
+    losses: Losses,
     subscriptions: BTreeMap<Handle, Subscription>,
     feeds: Feeds,
     operations: Operations,
@@ -76,6 +77,7 @@ impl Core {
             publications: BTreeMap::new(),
             published_on: FxHashMap::default(),
             closing: Vec::new(),
+            losses: Losses::default(),
             subscriptions: BTreeMap::new(),
             feeds: Feeds::default(),
             operations: Operations::default(),
@@ -297,7 +299,7 @@ impl Core {
             ConnectionState::Closing => return,
         };
         if state == ConnectionState::Connected {
-            self.dialer.stop();
+            self.dialer.handle_connected();
             self.send_waiting_calls(now);
         } else {
             // The hub may have restarted, and then only a new handshake can reach it.

@@ -21,6 +21,8 @@ use crate::wire::frame::FlowId;
 const MAX_WAITING_REQUESTS: usize = 4096;
 /// Room in a control message for all but the parameters or the result.
 const ENVELOPE_BYTES: usize = 1024;
+/// The hub reads no JSON that is nested 128 deep, and could then answer only by a timeout.
+const MAX_NESTING: usize = 100;
 
 #[derive(Default)]
 pub struct Operations {
@@ -77,7 +79,19 @@ impl Operations {
     }
 }
 
+fn is_nested_past(value: &Value, levels: usize) -> bool {
+    let is_past = |inner| levels == 0 || is_nested_past(inner, levels - 1);
+    match value {
+        Value::Array(items) => items.iter().any(is_past),
+        Value::Object(fields) => fields.values().any(is_past),
+        _ => false,
+    }
+}
+
 fn check_size(value: &Value) -> Result<(), Error> {
+    if is_nested_past(value, MAX_NESTING) {
+        return Err(Error::invalid(format!("JSON may be nested at most {MAX_NESTING} deep")));
+    }
     let (bytes, limit) = (value.to_string().len(), MAX_REQUEST_BYTES - ENVELOPE_BYTES);
     if bytes > limit { Err(Error::TooLarge { bytes, limit }) } else { Ok(()) }
 }
@@ -265,8 +279,11 @@ impl Core {
         while let Some(&(_, handle)) =
             self.operations.deadlines.first().filter(|first| first.0 <= now)
         {
-            let message =
-                format!("{} did not reply in time", self.operations.calls[&handle].operation);
+            let Call { operation, stage, .. } = &self.operations.calls[&handle];
+            let message = match stage {
+                Stage::Waiting(_) => format!("{operation} did not run: no hub answered in time"),
+                _ => format!("{operation} did not reply in time"),
+            };
             self.end_call(handle, Err(Refusal::new(RefusalCode::Timeout, message)));
         }
     }

@@ -201,15 +201,16 @@ impl Core {
         else {
             return;
         };
-        if let Phase::Parked { held, .. } =
-            std::mem::replace(&mut publication.phase, Phase::Ended(error.map(Box::new)))
-        {
+        let ended = Phase::Ended(error.clone().map(Box::new));
+        if let Phase::Parked { held, .. } = std::mem::replace(&mut publication.phase, ended) {
+            if held.is_reliable() && held.unsent_messages() > 0 {
+                self.losses.cause = self.losses.cause.take().or(error);
+            }
             held.close(&mut self.endpoint.ledger);
         }
         publication.latched = None;
         if publication.details.released {
-            self.publications.remove(&handle);
-            self.changes.remove(&handle);
+            self.forget_publication(handle);
         } else {
             self.changes.insert(handle);
         }

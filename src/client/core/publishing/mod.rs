@@ -55,6 +55,14 @@ enum Phase {
     Ended(Option<Box<Error>>),
 }
 
+/// What publications that have ended leave for the client's close to report.
+#[derive(Default)]
+pub struct Losses {
+    unconfirmed: u64,
+    /// What ended the first one that still held reliable messages.
+    cause: Option<Error>,
+}
+
 /// Where a publication stands.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -184,9 +192,7 @@ impl Core {
                 return Err(Error::Full);
             }
         }
-        // The hub polices origin times, so a call that waited for the rate counts from its turn.
-        let origin = origin.max(publication.limiter.next_admission().min(now));
-        let is_in_rate = publication.limiter.admit(origin);
+        let is_in_rate = publication.limiter.admit(now);
         if is_reliable && !is_in_rate {
             return Err(Error::Full);
         }
@@ -285,9 +291,22 @@ impl Core {
         let Some(publication) = self.publications.get_mut(&handle) else { return };
         publication.details.released = true;
         if matches!(publication.phase, Phase::Ended(_)) {
-            self.publications.remove(&handle);
-            self.changes.remove(&handle);
+            self.forget_publication(handle);
         }
+    }
+
+    fn forget_publication(&mut self, handle: Handle) {
+        let forgotten = self.publications.remove(&handle);
+        self.losses.unconfirmed += forgotten.map_or(0, |found| found.details.unconfirmed);
+        self.changes.remove(&handle);
+    }
+
+    /// An error, once, if a reliable message may not have reached the hub.
+    pub fn take_losses(&mut self) -> Result<(), Error> {
+        let Losses { unconfirmed, cause } = std::mem::take(&mut self.losses);
+        let live = self.publications.values_mut().map(|found| &mut found.details.unconfirmed);
+        let messages = unconfirmed + live.map(std::mem::take).sum::<u64>();
+        cause.or((messages > 0).then_some(Error::Unconfirmed { messages })).map_or(Ok(()), Err)
     }
 
     /// Whether a reliable publication has anything that the hub has not confirmed.
