@@ -8,6 +8,7 @@ mod enroll;
 mod globals;
 mod ping;
 mod publish;
+mod r2r;
 mod revoke;
 mod serve;
 mod stats;
@@ -56,6 +57,9 @@ enum Command {
     Call(call::Args),
     /// Show what the hub has received, sent and dropped
     Stats(stats::Args),
+    /// Enroll, run, list and command R2R units
+    #[command(subcommand)]
+    R2r(r2r::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -74,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),
         Command::Call(args) => call::run(&globals, args),
+        Command::R2r(command) => r2r::run(&globals, command),
         Command::Stats(args) => stats::run(&globals, args),
     };
     match result {

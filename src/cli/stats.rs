@@ -70,6 +70,18 @@ fn lines(stats: &Stats) -> Vec<String> {
         ("send_failures", sockets.send_failures, "the kernel refused to send"),
     ];
     section("Datagrams and frames", datagrams.into_iter().chain(drops(false)).collect());
+    if let Some(r2r) = &stats.r2r {
+        let totals = [
+            ("registered", r2r.census.registered as u64, "units"),
+            ("online", r2r.census.online as u64, "units"),
+            ("delivered", r2r.delivered, "messages from units"),
+            ("alarms", r2r.census.alarms, ""),
+        ];
+        let drops = r2r.drops.iter().filter(|(_, count)| **count > 0);
+        let drops = drops.map(|(reason, &count)| (reason.as_str(), count, "dropped"));
+        let title = format!("R2R node {}", r2r.census.node_id);
+        section(&title, totals.into_iter().chain(drops).collect());
+    }
 
     lines.extend([
         String::new(),

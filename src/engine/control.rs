@@ -127,7 +127,12 @@ impl Control {
                     Ok(serde_json::json!(stats::gather(&mailboxes, backend, started).await))
                 }
                 name if name.starts_with(r2r::NAMESPACE) => {
-                    r2r::operate(&mailboxes, name, call.params).await
+                    // Dropping the call stops its resends, and the directory reports the timeout.
+                    let outcome = r2r::operate(&mailboxes, name, call.params);
+                    match tokio::time::timeout(call.deadline.since(Time::now()), outcome).await {
+                        Ok(outcome) => outcome,
+                        Err(_) => return,
+                    }
                 }
                 other => Err(Refusal::new(
                     RefusalCode::NoSuchOperation,

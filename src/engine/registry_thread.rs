@@ -35,7 +35,7 @@ pub fn run(
                     found.map(|found| Some(ControlInput::LookedUp(knock, found)))
                 }
                 recv(r2r_requests) -> request => {
-                    if let (Some(r2r), Ok(request)) = (&r2r, request) {
+                    if let (Some(r2r), Ok(request)) = (&mut r2r, request) {
                         r2r.serve(&mut registry, request);
                     }
                     continue;

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
@@ -11,17 +12,19 @@ use crate::r2r::node::STEERING_OFFSET;
 
 /// A whole fleet reconnects at once after a restart.
 const ACCEPT_BACKLOG: i32 = 4096;
-/// With port 0, the port that is free for UDP may be taken for TCP.
-const TRIES_FOR_A_FREE_PORT: usize = 32;
+/// A killed hub's ring holds its port for a moment, and a port that 0 gave UDP may be taken for TCP.
+const PORT_WAIT: Duration = Duration::from_secs(1);
 
 pub fn bind(address: SocketAddr, shards: usize) -> Result<(Bound, TcpListener), IoError> {
     allow_all_open_files();
-    let mut tries_left = if address.port() == 0 { TRIES_FOR_A_FREE_PORT } else { 0 };
+    let started = Instant::now();
     loop {
         let bound = crate::engine::io::bind(address, shards, Some(STEERING_OFFSET))?;
         match listen(bound.address) {
             Ok(listener) => return Ok((bound, listener)),
-            Err(cause) if cause.kind() == ErrorKind::AddrInUse && tries_left > 0 => tries_left -= 1,
+            Err(cause) if cause.kind() == ErrorKind::AddrInUse && started.elapsed() < PORT_WAIT => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
             Err(cause) => {
                 let remedy = "R2R needs the port for TCP too, so free it or choose another";
                 return Err(IoError::Bind { address, cause, remedy });

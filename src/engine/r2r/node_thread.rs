@@ -33,6 +33,8 @@ const MIN_READ_BYTES: usize = 2 << 10;
 const MAX_READ_BYTES: usize = 32 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+type Answer = Result<Value, String>;
+
 /// What the thread's tasks have in common. No borrow is held across an await.
 struct Shared {
     control: RefCell<Control>,
@@ -54,7 +56,7 @@ struct Driver {
     mailboxes: Arc<Mailboxes>,
     storage: Sender<StorageRequest>,
     bridge_room: Arc<Semaphore>,
-    callers: HashMap<OperationId, oneshot::Sender<Result<Value, String>>>,
+    callers: HashMap<OperationId, oneshot::Sender<Answer>>,
     operations: u64,
 }
 
@@ -116,10 +118,13 @@ impl Driver {
                 events.into_iter().for_each(|event| control.handle_event(now, shard, event));
             }
             Input::Stored(result) => control.handle_storage(now, result),
+            Input::Operation(.., caller) if caller.is_closed() => {}
             Input::Operation(name, params, caller) => {
                 self.operations += 1;
-                self.callers.insert(OperationId(self.operations), caller);
-                control.handle_operation(now, OperationId(self.operations), &name, params);
+                let (id, (reply, answer)) = (OperationId(self.operations), oneshot::channel());
+                self.callers.insert(id, reply);
+                control.handle_operation(now, id, &name, params);
+                spawn_local(relay_answer(self.shared.clone(), id, answer, caller));
             }
             Input::Visit(visit) => visit(&mut control, now),
             Input::Stop => return false,
@@ -173,6 +178,22 @@ impl Driver {
             }
             drop(permit);
         })));
+    }
+}
+
+/// A command that its caller has given up on must not reach a unit later.
+async fn relay_answer(
+    shared: Rc<Shared>,
+    id: OperationId,
+    answer: oneshot::Receiver<Answer>,
+    mut caller: oneshot::Sender<Answer>,
+) {
+    tokio::select! {
+        answer = answer => drop(answer.map(|answer| caller.send(answer))),
+        () = caller.closed() => {
+            shared.control.borrow_mut().abandon_operation(id);
+            shared.stirred.notify_one();
+        }
     }
 }
 

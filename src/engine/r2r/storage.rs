@@ -3,7 +3,7 @@
 use crossbeam::channel::{Receiver, Sender};
 
 use super::{Input, Mailbox};
-use crate::r2r::node::storage::StorageRequest;
+use crate::r2r::node::storage::{Query, StorageRequest};
 use crate::registry::{Registry, RegistryError};
 
 pub struct Storage {
@@ -11,28 +11,34 @@ pub struct Storage {
     pub requests: Receiver<StorageRequest>,
     sender: Sender<StorageRequest>,
     mailbox: Mailbox,
-    revision: i64,
+    revision: Option<i64>,
 }
 
 impl Storage {
     /// Call this before reading the units, so that no change falls between the two.
     pub(super) fn new(registry: &Registry, mailbox: Mailbox) -> Result<Storage, RegistryError> {
         let (sender, requests) = crossbeam::channel::unbounded();
-        Ok(Storage { requests, sender, mailbox, revision: registry.units_revision()? })
+        Ok(Storage { requests, sender, mailbox, revision: Some(registry.units_revision()?) })
     }
 
     pub(super) fn sender(&self) -> Sender<StorageRequest> {
         self.sender.clone()
     }
 
-    pub fn serve(&self, registry: &mut Registry, request: StorageRequest) {
-        self.mailbox.tell(Input::Stored(registry.serve_r2r(request)));
+    pub fn serve(&mut self, registry: &mut Registry, request: StorageRequest) {
+        let is_reload = matches!(request.query, Query::Units);
+        let result = registry.serve_r2r(request);
+        // It may have held a revocation, so the next poll asks for it again.
+        if is_reload && result.outcome.is_err() {
+            self.revision = None;
+        }
+        self.mailbox.tell(Input::Stored(result));
     }
 
     /// Has the node read the units again if an operator has changed one.
     pub fn poll_changes(&mut self, registry: &Registry) -> Result<(), RegistryError> {
         let revision = registry.units_revision()?;
-        if std::mem::replace(&mut self.revision, revision) != revision {
+        if self.revision.replace(revision) != Some(revision) {
             self.mailbox.tell(Input::Visit(Box::new(|control, _| control.reload())));
         }
         Ok(())
@@ -40,6 +46,6 @@ impl Storage {
 
     /// Alarms that were raised before a shutdown still reach the disk.
     pub fn finish(self, registry: &mut Registry) {
-        self.requests.try_iter().for_each(|request| self.serve(registry, request));
+        self.requests.try_iter().for_each(|request| drop(registry.serve_r2r(request)));
     }
 }

@@ -24,6 +24,8 @@ pub struct HubCall {
     pub operation: Arc<str>,
     pub params: Value,
     pub caller: Arc<str>,
+    /// When the caller is told that it timed out.
+    pub deadline: Time,
 }
 
 #[derive(Default)]
@@ -160,6 +162,7 @@ impl Directory {
                 operation,
                 params: request.params,
                 caller,
+                deadline,
             })),
             Some(target) => {
                 let (operation, origin_us) = (operation.to_string(), origin.micros());

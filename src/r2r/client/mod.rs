@@ -11,7 +11,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -81,7 +81,7 @@ impl From<Refusal> for ClientError {
 pub struct Client {
     node: Id,
     remote: Remote,
-    driver: Option<JoinHandle<()>>,
+    driver: Mutex<Option<JoinHandle<()>>>,
 }
 
 type Task = Box<dyn FnOnce(&mut Driver) + Send>;
@@ -124,7 +124,7 @@ impl Client {
             }
         })?;
         let run = move || driver.run(&task_queue, &wake);
-        let driver = Some(thread::Builder::new().name("r2r-unit".into()).spawn(run)?);
+        let driver = Mutex::new(Some(thread::Builder::new().name("r2r-unit".into()).spawn(run)?));
         let client = Client { node: options.secret.node, remote, driver };
         match login_queue.recv_timeout(options.connect_timeout) {
             Ok(login) => login.map(|()| client),
@@ -191,6 +191,13 @@ impl Client {
         self.with_unit(|unit| unit.is_logged_in()).unwrap_or(false)
     }
 
+    /// Logs out, which fails the requests of other threads.
+    pub fn close(&self) {
+        self.remote.post(Driver::stop);
+        // A panic there has been printed already.
+        let _ = self.driver.lock().map(|mut driver| driver.take().map(JoinHandle::join));
+    }
+
     fn with_unit<T: Send + 'static>(
         &self,
         read: impl FnOnce(&mut Unit) -> T + Send + 'static,
@@ -203,11 +210,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.remote.post(Driver::stop);
-        if let Some(driver) = self.driver.take() {
-            // A panic there has been printed already.
-            let _ = driver.join();
-        }
+        self.close();
     }
 }
 

@@ -151,6 +151,16 @@ impl Requester {
         }
     }
 
+    pub fn give_up(&mut self, receiver: Id, ticket: Ticket) {
+        let Some(lane) = self.lanes.get_mut(&receiver) else { return };
+        if let Some(&counter) = lane.started.iter().find(|key| self.calls[key].ticket == ticket) {
+            self.finish(counter, Err(RequestError::GaveUp));
+        } else if let Some(&rank) = lane.waiting.keys().find(|rank| rank.1 == ticket) {
+            lane.waiting.remove(&rank);
+            self.outcomes.push_back((ticket, Err(RequestError::GaveUp)));
+        }
+    }
+
     pub fn fail_all(&mut self, error: &RequestError) {
         while let Some(&counter) = self.calls.keys().next() {
             self.finish(counter, Err(error.clone()));

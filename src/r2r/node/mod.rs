@@ -12,5 +12,5 @@ pub mod storage;
 
 pub use channel::{Link, STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shard};
 pub use config::{Config, ConfigError, Monitor};
-pub use control::{Census, Control, Footprint, OPERATIONS, OperationId, Output};
+pub use control::{Census, Control, Footprint, OPERATIONS, OperationId, Output, bridge};
 pub use shard::{MAX_PEER_ENTRY_BYTES, Ports, Shard};

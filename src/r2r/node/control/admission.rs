@@ -126,7 +126,7 @@ impl Control {
         purpose: fn(Box<Applicant>) -> Storing,
         applicant: Applicant,
     ) {
-        if self.storing.len() >= MAX_STORAGE_BACKLOG / 2 {
+        if self.applying.len() >= MAX_STORAGE_BACKLOG / 2 {
             self.drops.count(DropReason::StorageBacklog);
         } else if !self.applying.insert(applicant.login.serial) {
             self.drops.count(DropReason::LoginPending);

@@ -36,7 +36,7 @@ impl Control {
     }
 }
 
-pub fn decode(name: &str, text: &str) -> Result<Vec<u8>, String> {
+pub(super) fn decode(name: &str, text: &str) -> Result<Vec<u8>, String> {
     STANDARD.decode(text).map_err(|error| format!("{name} is not base64: {error}"))
 }
 
@@ -57,7 +57,7 @@ pub fn fields_to_text(fields: &[Field]) -> String {
 }
 
 /// The start of a unit's text, safe for a log or a terminal.
-pub fn one_line(text: &str) -> String {
+pub(super) fn one_line(text: &str) -> String {
     let kept = text.char_indices().take_while(|(at, c)| at + c.len_utf8() <= MAX_LINE_BYTES);
     kept.map(|(_, c)| if c.is_control() { ' ' } else { c }).collect()
 }

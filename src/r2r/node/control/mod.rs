@@ -2,7 +2,7 @@
 
 mod admission;
 mod alarms;
-mod bridge;
+pub mod bridge;
 mod operations;
 mod roll;
 mod services;
@@ -12,6 +12,7 @@ mod upgrades;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use admission::Applicant;
+use alarms::Alarms;
 pub use operations::{OPERATIONS, OperationId};
 use ring::hmac;
 use roll::Online;
@@ -35,7 +36,7 @@ use crate::r2r::wire::Header;
 use crate::r2r::{Function, Id, Permission, Serial, Ticket, Token, cipher};
 use crate::time::Time;
 
-/// Storage requests under way. Logins may take half.
+/// Storage requests under way. Logins may be half as many, whatever else waits.
 const MAX_STORAGE_BACKLOG: usize = 4096;
 
 /// What the engine must do, in this order.
@@ -113,7 +114,7 @@ pub struct Control {
     timers: BTreeSet<(Time, Timer)>,
     outputs: VecDeque<Output>,
     drops: Drops,
-    alarms: u64,
+    alarms: Alarms,
 }
 
 #[derive(Default)]
@@ -139,7 +140,7 @@ enum Storing {
     Registration(Box<Applicant>),
     Description,
     /// With the request to answer afterwards.
-    Alarm(Option<Token>),
+    Alarm(Id, Option<Token>),
     Listing(OperationId),
 }
 
@@ -184,7 +185,7 @@ impl Control {
             timers: BTreeSet::new(),
             outputs: VecDeque::new(),
             drops: Drops::default(),
-            alarms: 0,
+            alarms: Alarms::default(),
         };
         control.update_records(units);
         Ok(control)
@@ -254,7 +255,9 @@ impl Control {
                 self.resume(now, *applicant, outcome, true)
             }
             (Storing::Description, _) => {}
-            (Storing::Alarm(token), outcome) => self.alarm_stored(now, token, outcome.is_ok()),
+            (Storing::Alarm(unit, token), outcome) => {
+                self.alarm_stored(now, unit, token, outcome.is_ok())
+            }
             (Storing::Listing(operation), outcome) => self.list_alarms(operation, outcome),
         }
     }
@@ -301,7 +304,7 @@ impl Control {
             registered: self.serials.len(),
             online: self.online.len(),
             tcp_connections: self.streams.len(),
-            alarms: self.alarms,
+            alarms: self.alarms.raised,
         }
     }
 

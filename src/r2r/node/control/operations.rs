@@ -91,6 +91,17 @@ impl Control {
         }
     }
 
+    /// Sends no more of an operation's request, since no one waits for it. Its answer still follows.
+    pub fn abandon_operation(&mut self, id: OperationId) {
+        let request = self.purposes.iter().find_map(|(&ticket, purpose)| match *purpose {
+            Purpose::Operation(operation, unit) if operation == id => Some((unit, ticket)),
+            _ => None,
+        });
+        if let Some((unit, ticket)) = request {
+            self.requester.give_up(unit, ticket);
+        }
+    }
+
     /// `None` if the answer comes later.
     fn operate(
         &mut self,

@@ -1,0 +1,74 @@
+//! `flowhub r2r`
+
+mod enroll;
+mod listings;
+mod tags;
+mod unit;
+mod upgrade;
+
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::Globals;
+
+/// For Operations that the node answers by itself.
+const NODE_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Let a unit in, or all those of a CSV file, and write their secret files
+    Enroll(enroll::Enroll),
+    /// Shut a unit out; its serial keeps its ID
+    Revoke(enroll::Revoke),
+    /// Change what an enrolled unit may do
+    Permit(enroll::Permit),
+    /// Replace enrolled units' functions with those of a CSV file
+    Import(enroll::Import),
+    /// List the enrolled units
+    Units(listings::Units),
+    /// Run a unit that serves a store of tags
+    Unit(unit::Args),
+    /// Read tags of a unit
+    Get(tags::Get),
+    /// Write a tag or a parameter of a unit
+    Set(tags::Set),
+    /// Delete tags of a unit
+    Delete(tags::Delete),
+    /// List the online units that have a function
+    Find(listings::Find),
+    /// List recorded alarms, newest first
+    Alarms(listings::Alarms),
+    /// Send units a software package, or its address
+    Upgrade(upgrade::Args),
+}
+
+pub fn run(globals: &Globals, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Enroll(args) => args.run(globals),
+        Command::Revoke(args) => args.run(globals),
+        Command::Permit(args) => args.run(globals),
+        Command::Import(args) => args.run(globals),
+        Command::Units(args) => args.run(globals),
+        Command::Unit(args) => args.run(),
+        Command::Get(args) => args.run(globals),
+        Command::Set(args) => args.run(globals),
+        Command::Delete(args) => args.run(globals),
+        Command::Find(args) => args.run(globals),
+        Command::Alarms(args) => args.run(globals),
+        Command::Upgrade(args) => args.run(globals),
+    }
+}
+
+/// Reads a file, but refuses one over `limit_bytes` without taking it all in.
+fn read_file(path: &Path, limit_bytes: usize, remedy: &str) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(limit_bytes as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {path:?}"))?;
+    let limit = indicatif::BinaryBytes(limit_bytes as u64);
+    anyhow::ensure!(bytes.len() <= limit_bytes, "{path:?} is over {limit}; {remedy}");
+    Ok(bytes)
+}
