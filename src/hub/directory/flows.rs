@@ -1,10 +1,11 @@
 //! The flows that exist, by name, by channel and by segment.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::commanders::Commanders;
 use super::index::FlowIndex;
 use crate::hub::message::{ConnectionKey, Latched};
 use crate::time::Time;
@@ -14,8 +15,6 @@ use crate::wire::qos::Schema;
 
 /// What a retained value is charged beyond its bytes and its schema's.
 const RETAINED_OVERHEAD_BYTES: usize = 1024;
-/// How many displaced commanders are remembered.
-const DISPLACED_MEMORY: usize = 4096;
 
 pub struct Flow {
     /// As subscribers are offered it, with the publisher's grant.
@@ -38,9 +37,6 @@ pub struct Claimant {
     pub waits_for_idle: bool,
 }
 
-/// A client instance, and the name that it lost.
-type Displaced = (u64, Arc<str>);
-
 #[derive(Default)]
 pub struct Flows {
     by_generation: BTreeMap<u64, Box<Flow>>,
@@ -52,8 +48,7 @@ pub struct Flows {
     retained: std::collections::BTreeSet<u64>,
     retained_bytes: usize,
     last_generation: u64,
-    /// Client instances that lost a command flow, perhaps without hearing of it.
-    displaced: (VecDeque<Displaced>, HashSet<Displaced>),
+    pub commanders: Commanders,
 }
 
 fn retained_bytes(flow: &Flow) -> usize {
@@ -150,28 +145,6 @@ impl Flows {
             self.retained.first().filter(|_| self.retained_bytes > limit_bytes)
         {
             self.remove(oldest);
-        }
-    }
-
-    pub fn remember_displaced(&mut self, instance: u64, name: Arc<str>) {
-        let (order, set) = &mut self.displaced;
-        if set.insert((instance, name.clone())) {
-            order.push_back((instance, name));
-        }
-        if order.len() > DISPLACED_MEMORY {
-            order.pop_front().map(|oldest| set.remove(&oldest));
-        }
-    }
-
-    pub fn was_displaced(&self, instance: u64, name: &Arc<str>) -> bool {
-        self.displaced.1.contains(&(instance, name.clone()))
-    }
-
-    /// For an instance that has asked for the name anew.
-    pub fn forget_displaced(&mut self, instance: u64, name: &Arc<str>) {
-        let entry = (instance, name.clone());
-        if self.displaced.1.remove(&entry) {
-            self.displaced.0.retain(|other| *other != entry);
         }
     }
 

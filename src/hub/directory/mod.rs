@@ -2,6 +2,7 @@
 //! [`Command`]s.
 
 mod admission;
+mod commanders;
 mod flows;
 mod ids;
 mod index;

@@ -53,7 +53,9 @@ impl Directory {
         let action = if grant.class == Class::Command { Action::Command } else { Action::Publish };
         self.policy.authorize((&client.name, client.role), action, &name)?;
         self.refuse_if_draining()?;
-        if request.claim == Claim::Restore && self.flows.was_displaced(client.instance, &name) {
+        if request.claim == Claim::Restore
+            && self.flows.commanders.was_replaced(&name, client.instance)
+        {
             return Err(Refusal::new(
                 RefusalCode::NameHeld,
                 format!("{name} was taken over during the outage"),
@@ -71,7 +73,9 @@ impl Directory {
         check_limit(self.flows.live_count(), limits.flows, "flows")?;
 
         let (instance, publisher) = (client.instance, Some(client.name.clone()));
-        self.flows.forget_displaced(instance, &name);
+        if grant.class == Class::Command {
+            self.flows.commanders.record(&name, instance);
+        }
         let offer = FlowOffer { name, qos: grant, publisher, ..request.flow };
         let (id, subscribed) = self.open_flow(key.id.shard(), offer, Some((key, instance)))?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
@@ -181,8 +185,11 @@ impl Directory {
     pub(super) fn handle_source_busy(&mut self, id: FlowId, last_data: Time) {
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
         let refusal = held(&flow.offer);
-        let is_alive =
-            |claimant: &mut Box<Claimant>| claimant.waits_for_idle && last_data > claimant.asked;
+        // What it sent before it died can arrive up to a TTL later.
+        let in_transit = flow.offer.qos.ttl.unwrap_or_default();
+        let is_alive = |claimant: &mut Box<Claimant>| {
+            claimant.waits_for_idle && last_data > claimant.asked + in_transit
+        };
         match flow.claimant.take_if(is_alive) {
             Some(claimant) => {
                 self.refuse_publish(claimant.connection, claimant.request.request, refusal)
@@ -198,14 +205,8 @@ impl Directory {
         self.shards[id.channel.shard()].sources.release(id.channel.slot());
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
         let (generation, claimant) = (flow.offer.generation, flow.claimant.take());
-        if let Some((key, instance)) = flow.publisher.take() {
+        if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
-            if claimant.as_ref().is_some_and(|claimant| claimant.request.claim != Claim::Restore)
-                && flow.offer.qos.class == Class::Command
-            {
-                let name = flow.offer.name.clone();
-                self.flows.remember_displaced(instance, name);
-            }
         }
         match latched {
             Some(value) => {

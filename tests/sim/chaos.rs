@@ -1,0 +1,319 @@
+//! A random fleet under random faults. Then all is healed, and everything must work and add up.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use flowhub::hub::Settings;
+use flowhub::time::Time;
+use flowhub::{Event, Farewell, Ledger, Priority, Qos, Role, SubscribeOptions};
+
+use crate::link::Faults;
+use crate::ms;
+use crate::world::World;
+
+const DEFAULT_SEEDS: Range<u64> = 0..300;
+
+#[test]
+fn chaos() {
+    let seeds = std::env::var("FLOWHUB_SEEDS").map_or(DEFAULT_SEEDS, |text| {
+        let number = |text: &str| {
+            text.trim()
+                .parse::<u64>()
+                .expect("FLOWHUB_SEEDS is a seed, or a range such as 0..10000")
+        };
+        text.split_once("..")
+            .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+    });
+    let next = AtomicU64::new(seeds.start);
+    let work = || {
+        let mut mine = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|seed| *seed < seeds.end);
+        let failed =
+            mine.find(|&seed| std::panic::catch_unwind(|| Fleet::new(seed).live()).is_err());
+        failed.inspect(|_| next.store(seeds.end, Ordering::Relaxed))
+    };
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..std::thread::available_parallelism().unwrap().get())
+            .map(|_| scope.spawn(work))
+            .collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert!(failed.is_empty(), "repeat it with FLOWHUB_SEEDS={}", failed[0]);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_eq!(Fleet::new(7).live(), Fleet::new(7).live());
+    assert_ne!(Fleet::new(7).live(), Fleet::new(8).live());
+}
+
+struct Fleet {
+    world: World,
+    robots: Range<usize>,
+    consoles: Range<usize>,
+    /// What each node runs now.
+    writers: Vec<Vec<usize>>,
+    readers: Vec<Vec<usize>>,
+    /// In a gentle run no connection or subscription ends early, so the counts must match exactly.
+    is_gentle: bool,
+}
+
+impl Fleet {
+    fn new(seed: u64) -> Fleet {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut settings = Settings::new(random.usize(2..=4));
+        settings.timers.rekey_bits = random.u8(9..=12);
+        settings.limits.ring_backlog_bytes = [500, 20_000, 1 << 20][random.usize(..3)];
+        settings.limits.reassembly_bytes = [10_000, 200_000, 64 << 20][random.usize(..3)];
+        let (robots, nodes) = (random.usize(1..=3), random.usize(4..=5));
+        let mut fleet = Fleet {
+            world: World::with(seed, settings, 1),
+            robots: 0..robots,
+            consoles: robots..nodes,
+            writers: vec![Vec::new(); nodes],
+            readers: vec![Vec::new(); nodes],
+            is_gentle: random.u8(..3) == 0,
+        };
+        for node in 0..nodes {
+            let role = if node < robots {
+                Role::Robot
+            } else if node == robots {
+                Role::Operator
+            } else {
+                Role::Observer
+            };
+            fleet.world.join(&format!("n{node}"), role);
+            fleet.worsen_link(node);
+            fleet.start_programs(node);
+        }
+        fleet
+    }
+
+    fn live(mut self) -> (Ledger, Time) {
+        for _ in 0..self.world.random.usize(10..40) {
+            let pause = ms(self.world.random.u64(..400));
+            self.world.run(pause);
+            self.disturb();
+        }
+        self.heal();
+        self.demand_progress();
+        self.wind_down();
+        (self.world.total(), self.world.now)
+    }
+
+    fn start_programs(&mut self, node: usize) {
+        (self.writers[node], self.readers[node]) = (Vec::new(), Vec::new());
+        let world = &mut self.world;
+        if self.robots.contains(&node) {
+            self.readers[node].push(world.read_commands(node, &format!("/n{node}/cmd_vel")));
+            world.serve(node, "stop");
+            // None of these is allowed, and the oracle is watching.
+            world.read(node, "/**");
+            world.write(node, &format!("/n{}/forged", node + 1), Qos::telemetry(), (5.0, 0));
+            (0..2).for_each(|_| self.add_writer(node));
+            return;
+        }
+        self.add_reader(node);
+        if node == self.consoles.start {
+            for robot in self.robots.clone() {
+                self.writers[node].push(self.world.write(
+                    node,
+                    &format!("/n{robot}/cmd_vel"),
+                    Qos::command(),
+                    (20.0, 48),
+                ));
+            }
+        }
+    }
+
+    fn add_writer(&mut self, node: usize) {
+        let random = &mut self.world.random;
+        let mut qos = if random.bool() { Qos::reliable() } else { Qos::telemetry() };
+        qos.ttl = [None, qos.ttl, Some(ms(150)), Some(ms(700))][random.usize(..4)];
+        qos.priority = [Priority::High, Priority::Normal, Priority::Low][random.usize(..3)];
+        qos.latched = random.u8(..5) == 0;
+        qos.max_rate_hz = (random.u8(..5) == 0).then_some(15.0);
+        let shape = [
+            (40.0, 30),
+            (40.0, 100),
+            (10.0, 1186),
+            (10.0, 1187),
+            (4.0, 9000),
+            (1.0, 40),
+            (1.0, 60_000),
+        ][random.usize(..7)];
+        let name = format!("/n{node}/data/{}", self.world.apps.writers.len());
+        self.writers[node].push(self.world.write(node, &name, qos.burst(4), shape));
+    }
+
+    fn add_reader(&mut self, node: usize) {
+        let options = match self.world.random.u8(..5) {
+            0 => SubscribeOptions::new().best_effort().max_rate(7.0),
+            1 => SubscribeOptions::new().ttl(ms(400)),
+            _ => SubscribeOptions::new(),
+        };
+        self.readers[node].push(self.world.read_with(node, "/*/data/**", options));
+    }
+
+    fn worsen_link(&mut self, node: usize) {
+        let (random, node) = (&mut self.world.random, &mut self.world.nodes[node]);
+        for link in [&mut node.up, &mut node.down] {
+            link.faults = Faults {
+                loss: [0.0, 0.02, 0.1, 0.3][random.usize(..4)],
+                duplication: [0.0, 0.2][random.usize(..2)],
+                delay: ms([0, 2, 10, 60][random.usize(..4)]),
+                jitter: ms([0, 3, 40][random.usize(..3)]),
+                straggling: [0.0, 0.05][random.usize(..2)],
+                bytes_per_second: [None, None, Some(60_000.0), Some(1e6)][random.usize(..4)],
+                queue: ms([50, 3000][random.usize(..2)]),
+                ..link.faults
+            };
+        }
+    }
+
+    fn disturb(&mut self) {
+        let world = &mut self.world;
+        let (node, robot) =
+            (world.random.usize(..self.consoles.end), world.random.usize(self.robots.clone()));
+        let (now, span) = (world.now, ms(world.random.u64(100..3000)));
+        match world.random.u8(..if self.is_gentle { 12 } else { 19 }) {
+            0 => self.worsen_link(node),
+            1 => world.readdress(node),
+            2 => world.black_out(node, span),
+            3 => world.nodes[node].up.faults.held_until = now + span,
+            4 => world.nodes[node].down.faults.held_until = now + span,
+            5 => world.reader(self.readers[node][0]).asleep_until = now + span,
+            6 => {
+                let shard = world.random.usize(..world.settings.shards);
+                world
+                    .hubs
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|hub| hub.frozen = (shard, now + span / 4));
+            }
+            7 | 8 => _ = world.call(self.consoles.start, &format!("/n{robot}/stop"), span / 2),
+            9..=11 => {
+                world.close_writer(self.writers[robot].remove(0));
+                // Long enough for the channel to come free, while stragglers are still about.
+                world.run(span / 20);
+                self.add_writer(robot);
+            }
+            12 => world.black_out(node, span * 5),
+            13 => world.start_hub(0),
+            14 => world.drain_hub(0),
+            15 => world.kill_hub(0),
+            16 => {
+                world.boot(node);
+                self.start_programs(node);
+            }
+            _ if self.consoles.contains(&node) => {
+                world.close_reader(self.readers[node].remove(0));
+                self.add_reader(node);
+            }
+            _ if world.hubs[0].is_none() => world.start_hub(0),
+            _ => {}
+        }
+    }
+
+    fn heal(&mut self) {
+        for node in 0..self.consoles.end {
+            self.world.set_faults(node, |faults| *faults = Faults::default());
+        }
+        // What the links hold is released, a draining hub stops, and sleeping readers wake.
+        self.world.run(ms(4000));
+        if self.world.hubs[0].is_none() {
+            self.world.start_hub(0);
+        }
+    }
+
+    fn demand_progress(&mut self) {
+        let world = &mut self.world;
+        let since = world.now;
+        let mut wanted = Vec::new();
+        for robot in self.robots.clone() {
+            wanted.push((self.readers[robot][0], self.writers[self.consoles.start][robot]));
+            for console in self.consoles.clone() {
+                wanted.extend(
+                    self.writers[robot].iter().map(|&writer| (self.readers[console][0], writer)),
+                );
+            }
+        }
+        for (reader, writer) in wanted {
+            let what = format!("progress on {} for reader {reader}", world.writer(writer).name);
+            world.run_until(ms(15_000), &what, |world| {
+                let error = world.writer(writer).error.clone();
+                assert!(error.is_none(), "an honest writer failed: {error:?}");
+                world.reader(reader).has(writer, since)
+            });
+        }
+        let call = world.call(self.consoles.start, "/n0/stop", ms(1000));
+        world.run(ms(1000));
+        assert!(
+            matches!(world.apps.calls[call].outcome, Some((_, Ok(_)))),
+            "{:?}",
+            world.apps.calls[call].outcome
+        );
+    }
+
+    fn wind_down(&mut self) {
+        let world = &mut self.world;
+        self.writers.concat().into_iter().for_each(|writer| world.close_writer(writer));
+        world.run_until(ms(15_000), "the queues empty", |world| {
+            world.hub().directory.sizes().deliveries == 0
+                && world.hub().ledger().queued() == 0
+                && world
+                    .nodes
+                    .iter()
+                    .flat_map(|node| &node.core)
+                    .all(|core| core.ledger().queued() == 0)
+        });
+        world.run(ms(100));
+        world.audit();
+        let is_unbroken = world
+            .nodes
+            .iter()
+            .flat_map(|node| &node.events)
+            .all(|(_, event)| !matches!(event, Event::Disconnected(_)));
+        if self.is_gentle && is_unbroken {
+            let total = world.total();
+            assert_eq!(
+                total.published + total.copied,
+                total.delivered + total.drops.messages(),
+                "messages are unaccounted for: {total:?}"
+            );
+        }
+
+        // A new publisher of a name replaces its latched value.
+        let latched: Vec<_> = world
+            .apps
+            .writers
+            .iter()
+            .filter(|writer| writer.qos.latched)
+            .map(|writer| writer.name.clone())
+            .collect();
+        for name in latched {
+            world
+                .act(self.consoles.start, |core, now| {
+                    core.advertise(now, &name, Qos::telemetry().into())
+                })
+                .unwrap();
+        }
+        world.run(ms(100));
+        for node in 0..self.consoles.end {
+            if world.random.bool() {
+                world.kill(node)
+            } else {
+                world.act(node, |core, now| core.close(now))
+            }
+        }
+        world.run(Duration::from_millis(world.settings.timers.closed_after_ms.into()) + ms(500));
+        world.hub().assert_empty();
+        let farewells = world
+            .nodes
+            .iter()
+            .filter(|node| node.core.is_some())
+            .map(|node| node.events.last().map(|(_, event)| event));
+        farewells.for_each(|event| assert_eq!(event, Some(&Event::Disconnected(Farewell::Done))));
+    }
+}

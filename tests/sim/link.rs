@@ -1,0 +1,97 @@
+//! One direction of a client's link to the hubs, and a machine's imperfect clock.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use flowhub::time::Time;
+
+/// What a link does to datagrams. Probabilities are from 0 to 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Faults {
+    pub loss: f64,
+    pub duplication: f64,
+    pub delay: Duration,
+    /// Extra delay of up to this, which reorders.
+    pub jitter: Duration,
+    /// The chance that a datagram is held up by as much as a second.
+    pub straggling: f64,
+    /// With a first-in, first-out queue of `queue` in front of it.
+    pub bytes_per_second: Option<f64>,
+    pub queue: Duration,
+    /// Datagrams are kept until then, and released together.
+    pub held_until: Time,
+    pub dark_until: Time,
+}
+
+impl Default for Faults {
+    fn default() -> Faults {
+        Faults {
+            loss: 0.0,
+            duplication: 0.0,
+            delay: Duration::from_millis(1),
+            jitter: Duration::ZERO,
+            straggling: 0.0,
+            bytes_per_second: None,
+            queue: Duration::from_secs(5),
+            held_until: Time::LONG_AGO,
+            dark_until: Time::LONG_AGO,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Link {
+    pub faults: Faults,
+    busy_until: Time,
+    pub datagrams: u64,
+    /// Those that found the queue full.
+    pub overflows: u64,
+}
+
+impl Link {
+    /// When each copy of a datagram arrives.
+    pub fn carry(&mut self, now: Time, bytes: usize, random: &mut Rng) -> Vec<Time> {
+        let faults = &self.faults;
+        self.datagrams += 1;
+        let is_full = self.busy_until.since(now) > faults.queue;
+        self.overflows += u64::from(is_full);
+        if now < faults.dark_until || is_full {
+            return Vec::new();
+        }
+        let sending = faults.bytes_per_second.map_or(0.0, |rate| (bytes + 28) as f64 / rate);
+        self.busy_until = self.busy_until.max(now) + Duration::from_secs_f64(sending);
+        let copies = if random.f64() < faults.loss {
+            0
+        } else {
+            1 + usize::from(random.f64() < faults.duplication)
+        };
+        let mut arrival = || {
+            let is_straggler = random.f64() < faults.straggling;
+            let extra = if is_straggler { Duration::from_secs(1) } else { faults.jitter };
+            self.busy_until.max(faults.held_until) + faults.delay + extra.mul_f64(random.f64())
+        };
+        (0..copies).map(|_| arrival()).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Clock {
+    pub offset_nanos: i64,
+    pub drift_ppm: i64,
+}
+
+impl Clock {
+    pub fn read(&self, now: Time) -> Time {
+        now.plus_nanos(self.offset_nanos + now.nanos() / 1000 * self.drift_ppm / 1000)
+    }
+
+    /// A true time at which the clock reads `local` or a little more.
+    pub fn when(&self, local: Time, now: Time) -> Time {
+        if local == Time::NEVER {
+            return local;
+        }
+        let ahead =
+            local.since(self.read(now)).as_nanos() as f64 / (1.0 + self.drift_ppm as f64 / 1e6);
+        now.plus_nanos(ahead as i64 + 10)
+    }
+}

@@ -1,0 +1,26 @@
+//! The simulator: the real hub and real clients on virtual time, from one seed.
+//!
+//! `FLOWHUB_SEEDS=0..10000 cargo test --release --test sim chaos` runs any range of seeds.
+
+#![cfg(feature = "hub")]
+
+mod apps;
+mod chaos;
+mod commands;
+mod frames;
+mod hub;
+mod link;
+mod operations;
+mod oracle;
+mod raw;
+mod recovery;
+mod reliable;
+mod rules;
+mod scale;
+mod world;
+
+use std::time::Duration;
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
