@@ -57,6 +57,19 @@ struct Fleet {
     readers: Vec<Vec<usize>>,
     /// In a gentle run no connection or subscription ends early, so the counts must match exactly.
     is_gentle: bool,
+    /// When each disturbance came, its number, and the node and span that were drawn for it.
+    story: Vec<(Time, u8, usize, Duration)>,
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("failed at {:?}, after the disturbances {:?}", self.world.now, self.story);
+            for (index, node) in self.world.nodes.iter().enumerate() {
+                println!("n{index} saw {:?}", node.events);
+            }
+        }
+    }
 }
 
 impl Fleet {
@@ -74,6 +87,7 @@ impl Fleet {
             writers: vec![Vec::new(); nodes],
             readers: vec![Vec::new(); nodes],
             is_gentle: random.u8(..3) == 0,
+            story: Vec::new(),
         };
         for node in 0..nodes {
             let role = if node < robots {
@@ -177,7 +191,9 @@ impl Fleet {
         let (node, robot) =
             (world.random.usize(..self.consoles.end), world.random.usize(self.robots.clone()));
         let (now, span) = (world.now, ms(world.random.u64(100..3000)));
-        match world.random.u8(..if self.is_gentle { 12 } else { 19 }) {
+        let disturbance = world.random.u8(..if self.is_gentle { 12 } else { 19 });
+        self.story.push((now, disturbance, node, span));
+        match disturbance {
             0 => self.worsen_link(node),
             1 => world.readdress(node),
             2 => world.black_out(node, span),

@@ -138,7 +138,8 @@ fn f3_a_clock_that_steps_forward_an_hour_delivers_nothing_stale_and_recovers() {
         let node = if on_robot { robot } else { console };
         world.nodes[node].clock.offset_nanos += 3_600_000_000_000;
         world.schedule_turn(node, world.now);
-        world.expect_fresh(helm, writer, ms(500));
+        world.run(ms(300));
+        world.expect_fresh(helm, writer, ms(30));
         let before = world.reader(helm).messages.len();
         world.run(ms(2000));
         assert!(world.reader(helm).messages.len() - before >= 99);
@@ -196,6 +197,7 @@ fn a_live_commander_keeps_the_robot_unless_it_is_taken() {
         (drive.stop_reasons(), drive.commanders()),
         (vec![StopReason::TakenOver], vec![drive.writer, taker])
     );
+    drive.world.run(ms(50));
     let displaced = &drive.world.writer(drive.writer).error;
     assert!(
         matches!(displaced, Some(Error::FlowClosed { close, .. }) if close.cause == Some(CloseCause::TakenOver))

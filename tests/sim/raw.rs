@@ -46,6 +46,7 @@ impl Raw {
         };
         let mut initiator =
             Initiator::new(&credential.secret, &credential.hub_key, 1, &hello).unwrap();
+        world.has_raw_client = true;
         let node = world.add_machine(credential);
         world.send(node, 0, initiator.datagram());
         world.run_until(ms(1000), "a welcome", |world| !world.nodes[node].unread.is_empty());

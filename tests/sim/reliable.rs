@@ -195,7 +195,8 @@ fn f6_bulk_data_does_not_delay_commands_on_a_slow_link_with_a_deep_queue() {
         world.run(ms(10_000));
 
         let latencies = world.reader(helm).latencies();
-        assert!(latencies.len() as u64 + 10 >= world.writer(commands).published);
+        let superseded = world.core(robot).ledger().drops.get(DropReason::Superseded);
+        assert!(latencies.len() as u64 + superseded + 10 >= world.writer(commands).published);
         assert!(
             latencies[latencies.len() * 99 / 100] < ms(80)
                 && latencies[latencies.len() - 1] < ms(130),

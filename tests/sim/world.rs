@@ -29,6 +29,8 @@ pub struct World {
     pub registry: HashMap<PublicKey, Enrollment>,
     /// The counts of the hubs and clients that have been killed.
     pub departed: Ledger,
+    /// A raw client keeps no ledger.
+    pub has_raw_client: bool,
     hub_secret: SecretKey,
     addresses: HashMap<SocketAddr, usize>,
     agenda: BTreeMap<(Time, u64), Happening>,
@@ -87,6 +89,7 @@ impl World {
             apps: Apps::default(),
             registry: HashMap::new(),
             departed: Ledger::default(),
+            has_raw_client: false,
             hub_secret: SecretKey::from_bytes([9; 32]),
             addresses: HashMap::new(),
             agenda: BTreeMap::new(),
@@ -295,7 +298,10 @@ impl World {
             );
         }
         let total = self.total();
-        assert!(total.received <= total.sent, "more was received than sent: {total:?}");
+        assert!(
+            total.received <= total.sent || self.has_raw_client,
+            "more was received than sent: {total:?}"
+        );
     }
 
     pub fn schedule_turn(&mut self, node: usize, at: Time) {

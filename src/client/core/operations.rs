@@ -47,7 +47,6 @@ enum Stage {
 
 struct Service {
     operation: Arc<str>,
-    claim: Claim,
     /// `None` until the hub has answered.
     outcome: Option<Result<(), Refusal>>,
     requests: VecDeque<Request>,
@@ -144,8 +143,7 @@ impl Core {
     pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle, Error> {
         let operation = self.operation_name(operation)?;
         let handle = self.new_handle()?;
-        let service =
-            Service { operation, claim: Claim::Normal, outcome: None, requests: VecDeque::new() };
+        let service = Service { operation, outcome: None, requests: VecDeque::new() };
         self.operations.services.insert(handle, service);
         self.announce_service(now, handle);
         Ok(handle)
@@ -344,7 +342,7 @@ impl Core {
             .get_mut(&handle)
             .filter(|found| !matches!(found.outcome, Some(Err(_))));
         let (Some(service), Some(session)) = (service, &mut self.session) else { return };
-        let claim = std::mem::replace(&mut service.claim, Claim::Restore);
+        let claim = if service.outcome.is_some() { Claim::Restore } else { Claim::Normal };
         let request =
             ServeRequest { request: handle, operation: service.operation.to_string(), claim };
         session.send_control(now, FlowId::CONTROL, &Control::ServeRequest(request));

@@ -68,7 +68,7 @@ impl Core {
         {
             publication.limiter = RateWindow::new(grant.max_rate_hz, grant.burst);
         }
-        publication.terms = grant;
+        (publication.terms, publication.details.claim) = (grant, Claim::Restore);
         (publication.details.changes, publication.details.subscribed) =
             (response.changes, response.subscribed);
         session.add_outbound(outbound, &mut self.endpoint);
@@ -170,7 +170,9 @@ impl Core {
                 self.publications.get_mut(&handle)
         {
             *asked = true;
-            let claim = std::mem::replace(&mut details.claim, Claim::Restore);
+            // A take is meant for whoever holds the name now, so it is never repeated.
+            let claim = details.claim;
+            details.claim = if claim == Claim::Take { Claim::Normal } else { claim };
             let request = PublishRequest { request: handle, flow: details.offer.clone(), claim };
             session.send_control(now, FlowId::CONTROL, &Control::PublishRequest(request));
         }

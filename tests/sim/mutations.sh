@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Shows that the simulator can fail: breaks one check at a time in a copy of the source, and
+# demands that a random run notices, with the right complaint.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+work=$PWD/target/mutations
+mkdir -p "$work/tree"
+
+# Takes the check's name, the complaint, a file, and pairs of old and new text.
+mutate() {
+    local name=$1 complaint=$2 file=$work/tree/$3 source
+    shift 3
+    tar -c --exclude=target --exclude=node_modules --exclude=.git . | tar -x -m -C "$work/tree"
+    source=$(<"$file")
+    while (($#)); do
+        [[ $source == *"$1"* ]] || { echo "$name: the source no longer has: $1" >&2; exit 1; }
+        source=${source/"$1"/"$2"}
+        shift 2
+    done
+    printf '%s\n' "$source" >"$file"
+    (cd "$work/tree" && cargo test --locked --target-dir "$work" --no-default-features \
+        --features hub --test sim chaos::chaos) >"$work/log" 2>&1 || true
+    grep -m1 -E "$complaint" "$work/log" || { cat "$work/log"; echo "$name: not caught" >&2; exit 1; }
+}
+
+mutate dedup 'duplicate or out-of-order message was delivered' src/flow/dedup.rs \
+    'Some(_) => Seen::Late,' 'Some(_) => Seen::Fresh,' \
+    'let step = sequence - self.newest;' 'let step = sequence.saturating_sub(self.newest).max(1);'
+mutate TTL 'stale message was delivered' src/flow/mod.rs \
+    'now > self.expiry(origin)' 'now > self.expiry(origin).plus_nanos(50_000_000)'
+mutate epoch 'delivered on the wrong flow' src/session/receive.rs \
+    'flow.id == id && flow.connection == connection' 'flow.connection == connection'
