@@ -68,6 +68,14 @@ impl Drop for Fleet {
             for (index, node) in self.world.nodes.iter().enumerate() {
                 println!("n{index} saw {:?}", node.events);
             }
+            for writer in self.writers.concat().iter().map(|&index| &self.world.apps.writers[index])
+            {
+                let status = self.world.core(writer.node).publication(writer.handle);
+                println!(
+                    "{} published {} of {} bytes: {status:?}",
+                    writer.name, writer.published, writer.bytes
+                );
+            }
         }
     }
 }

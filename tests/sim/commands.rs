@@ -205,13 +205,16 @@ fn a_live_commander_keeps_the_robot_unless_it_is_taken() {
 }
 
 #[test]
-fn a_restarted_commander_waits_out_a_second_of_silence() {
+fn a_commander_that_restarts_twice_waits_out_a_second_of_silence() {
     let mut drive = Drive::new(8);
     // The dead run's last commands arrive after the new run has asked.
     drive.world.nodes[drive.console].up.faults.delay = ms(150);
     drive.world.run(ms(500));
     drive.world.boot(drive.console);
     drive.world.nodes[drive.console].up.faults.delay = ms(1);
+    drive.world.write(drive.console, "/amr/cmd_vel", Qos::command(), (50.0, 48));
+    drive.world.run(ms(20));
+    drive.world.boot(drive.console);
     let second = drive.world.write(drive.console, "/amr/cmd_vel", Qos::command(), (50.0, 48));
     drive.world.expect_fresh(drive.helm, second, ms(1300));
     assert!(drive.world.now.since(drive.last_taken(drive.writer)) >= ms(990));

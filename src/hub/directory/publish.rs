@@ -134,6 +134,11 @@ impl Directory {
             && flow
                 .publisher
                 .is_some_and(|(holder, instance)| instance == client.instance && holder != key);
+        // A commander that restarts twice must not be kept out by its own dead run's claim.
+        let is_first_in_line = flow.claimant.as_ref().is_none_or(|waiting| {
+            let waiting_name = self.clients.get(&waiting.connection).map(|other| &other.name);
+            waiting.waits_for_idle && waiting_name.is_none_or(|name| *name == client.name)
+        });
         let waits_for_idle = match request.claim {
             _ if is_reconnect && flow.claimant.is_none() => false,
             Claim::Take
@@ -146,7 +151,7 @@ impl Directory {
             Claim::Normal
                 if flow.offer.qos.class == Class::Command
                     && class == Class::Command
-                    && flow.claimant.is_none() =>
+                    && is_first_in_line =>
             {
                 true
             }
