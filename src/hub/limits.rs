@@ -22,9 +22,9 @@ pub struct Limits {
     /// A connection for which the hub holds more than this is closed.
     #[serde(deserialize_with = "units::bytes")]
     pub backlog_bytes_per_connection: u64,
-    /// For the whole hub, split evenly between the shards.
+    /// Messages that have arrived in part or out of order.
     #[serde(deserialize_with = "units::bytes")]
-    pub reassembly_bytes: usize,
+    pub reassembly_bytes_per_shard: usize,
     /// Latched values whose publishers have gone. The oldest make way.
     #[serde(deserialize_with = "units::bytes")]
     pub retained_bytes: usize,
@@ -45,7 +45,7 @@ impl Default for Limits {
             services_per_connection: 1024,
             calls_per_connection: 1024,
             backlog_bytes_per_connection: 256 << 20,
-            reassembly_bytes: 512 << 20,
+            reassembly_bytes_per_shard: 128 << 20,
             retained_bytes: 256 << 20,
             ring_backlog_bytes: 2 << 20,
         }
@@ -61,7 +61,7 @@ impl Limits {
             ("flows", self.flows as u64, 1),
             ("deliveries", self.deliveries as u64, 1),
             ("backlog_bytes_per_connection", self.backlog_bytes_per_connection, 2 * WINDOW_BYTES),
-            ("reassembly_bytes", self.reassembly_bytes as u64, WINDOW_BYTES),
+            ("reassembly_bytes_per_shard", self.reassembly_bytes_per_shard as u64, WINDOW_BYTES),
             ("ring_backlog_bytes", self.ring_backlog_bytes, 64 << 10),
         ];
         match floors.into_iter().find(|(_, value, floor)| value < floor) {

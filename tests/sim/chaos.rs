@@ -13,6 +13,8 @@ use crate::ms;
 use crate::world::World;
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
+/// For each thread.
+const FAILURES_SHOWN: usize = 5;
 
 #[test]
 fn chaos() {
@@ -27,11 +29,10 @@ fn chaos() {
     });
     let next = AtomicU64::new(seeds.start);
     let work = || {
-        let mut mine = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+        let mine = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|seed| *seed < seeds.end);
-        let failed =
-            mine.find(|&seed| std::panic::catch_unwind(|| Fleet::new(seed).live()).is_err());
-        failed.inspect(|_| next.store(seeds.end, Ordering::Relaxed))
+        let fails = |&seed: &u64| std::panic::catch_unwind(|| Fleet::new(seed).live()).is_err();
+        mine.filter(fails).take(FAILURES_SHOWN).collect::<Vec<_>>()
     };
     let failed: Vec<u64> = std::thread::scope(|scope| {
         let threads: Vec<_> = (0..std::thread::available_parallelism().unwrap().get())
@@ -39,7 +40,7 @@ fn chaos() {
             .collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    assert!(failed.is_empty(), "repeat it with FLOWHUB_SEEDS={}", failed[0]);
+    assert!(failed.is_empty(), "seeds {failed:?} failed; repeat one with FLOWHUB_SEEDS");
 }
 
 #[test]
@@ -49,6 +50,7 @@ fn a_seed_replays_exactly() {
 }
 
 struct Fleet {
+    seed: u64,
     world: World,
     robots: Range<usize>,
     consoles: Range<usize>,
@@ -64,7 +66,7 @@ struct Fleet {
 impl Drop for Fleet {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("failed at {:?}, after the disturbances {:?}", self.world.now, self.story);
+            println!("seed {} failed at {:?}, after {:?}", self.seed, self.world.now, self.story);
             for (index, node) in self.world.nodes.iter().enumerate() {
                 println!("n{index} saw {:?}", node.events);
             }
@@ -86,9 +88,10 @@ impl Fleet {
         let mut settings = Settings::new(random.usize(2..=4));
         settings.timers.rekey_bits = random.u8(9..=12);
         settings.limits.ring_backlog_bytes = [500, 20_000, 1 << 20][random.usize(..3)];
-        settings.limits.reassembly_bytes = [10_000, 200_000, 64 << 20][random.usize(..3)];
+        settings.limits.reassembly_bytes_per_shard = [80_000, 64 << 20][random.usize(..2)];
         let (robots, nodes) = (random.usize(1..=3), random.usize(4..=5));
         let mut fleet = Fleet {
+            seed,
             world: World::with(seed, settings, 1),
             robots: 0..robots,
             consoles: robots..nodes,

@@ -79,7 +79,7 @@ impl Shard {
             index,
             timers: settings.timers,
             limits: settings.limits,
-            endpoint: Endpoint::for_shard(settings.limits.reassembly_bytes / settings.shards),
+            endpoint: Endpoint::for_shard(settings.limits.reassembly_bytes_per_shard),
             connections: Connections::default(),
             sources: Table::dense(),
             changed_sources: Vec::new(),
