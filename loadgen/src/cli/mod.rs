@@ -1,0 +1,64 @@
+//! The `flowhub-loadgen` command: one file a subcommand.
+
+mod run;
+pub mod setup;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use flowhub::cli::{Globals, terminal};
+
+use crate::scenario::{self, PROFILES};
+use crate::target::hub::HubOptions;
+use crate::target::{floor, hub};
+
+#[derive(Parser)]
+#[command(name = "flowhub-loadgen", version, about)]
+struct Cli {
+    /// With none, it runs the fleet profile
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Put a simulated fleet through a hub, and report latency, loss and cost
+    Run(run::Args),
+    /// List the profiles, or print one as a scenario file to edit
+    Show { profile: Option<String> },
+    #[command(hide = true)]
+    ServeHub(HubOptions),
+    #[command(hide = true)]
+    ServeFloor(HubOptions),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, globals } = Cli::parse();
+    let done = |()| ExitCode::SUCCESS;
+    let result = match command.unwrap_or_else(|| Command::Run(run::Args::parse_from(["run"]))) {
+        Command::Run(args) => run::run(&globals, &args),
+        Command::Show { profile } => show(profile).map(done),
+        Command::ServeHub(options) => hub::serve(&options).map(done),
+        Command::ServeFloor(options) => floor::serve(&options).map(done),
+    };
+    match result {
+        Ok(code) => code,
+        Err(error) if terminal::is_closed_stdout(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn show(profile: Option<String>) -> anyhow::Result<()> {
+    if let Some(name) = profile {
+        return Ok(std::io::stdout().write_all(scenario::profile(&name)?.as_bytes())?);
+    }
+    PROFILES.iter().try_for_each(|(name, _)| {
+        Ok(terminal::print(format_args!("{name:<11}{}", scenario::load(name)?.description))?)
+    })
+}

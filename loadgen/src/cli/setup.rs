@@ -1,0 +1,114 @@
+//! The flags that choose a workload, and the bench that runs it on any target.
+
+use flowhub::Credential;
+use flowhub::cli::{Globals, terminal};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::load::{self, Placement};
+use crate::report::{Configuration, Run};
+use crate::scenario::values::{Count, Rate, Size, Span};
+use crate::scenario::{self, Scenario};
+use crate::target::Target;
+use crate::target::hub::{HubOptions, HubTarget};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Workload {
+    /// fleet, fanout, command, stream, quadruped, warehouse, or a scenario file
+    #[arg(default_value = "fleet")]
+    pub profile: String,
+
+    /// How many robots, in the scenario's mix of types
+    #[arg(long, value_name = "N")]
+    pub robots: Option<Count>,
+
+    /// Messages a second on every flow
+    #[arg(long, value_name = "HZ")]
+    pub rate: Option<Rate>,
+
+    /// The size of every message, from 16 bytes
+    #[arg(long, value_name = "BYTES")]
+    pub payload: Option<Size>,
+
+    /// How long to measure [default: the scenario's, or 5s]
+    #[arg(long, value_name = "D")]
+    pub duration: Option<Span>,
+
+    /// How long to send before measuring [default: the scenario's, or 1s]
+    #[arg(long, value_name = "D")]
+    pub warm_up: Option<Span>,
+
+    /// The generator's threads [default: as many as the load needs and the CPUs allow]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<Count>,
+
+    /// Decides phases, churn and link loss
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub seed: u64,
+}
+
+/// What stays the same over all the runs of one command.
+pub struct Bench {
+    pub placement: Placement,
+    pub seed: u64,
+    pub hub: HubOptions,
+    /// For a hub that is already running.
+    pub credential: Option<Credential>,
+}
+
+impl Workload {
+    pub fn scenario(&self) -> anyhow::Result<Scenario> {
+        let mut scenario = scenario::load(&self.profile)?;
+        scenario.set_robot_count(self.robots.map_or(scenario.robot_count(), |count| count.0));
+        for flow in scenario.flows_mut() {
+            flow.rate = self.rate.unwrap_or(flow.rate);
+            flow.size = self.payload.unwrap_or(flow.size);
+        }
+        scenario.duration = self.duration.unwrap_or(scenario.duration);
+        scenario.warm_up = self.warm_up.unwrap_or(scenario.warm_up);
+        Ok(scenario)
+    }
+}
+
+impl Bench {
+    /// Also keeps the whole generator off the server's CPUs from now on.
+    pub fn new(globals: &Globals, workload: &Workload, hub: &HubOptions) -> anyhow::Result<Bench> {
+        let is_remote = !globals.hubs.is_empty() || globals.credential.is_some();
+        let credential = is_remote.then(|| globals.credential()).transpose()?;
+        let threads = workload.threads.map(|count| count.0);
+        let placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
+        load::placement::confine(&placement.load_cpus)?;
+        Ok(Bench { placement, seed: workload.seed, hub: hub.clone(), credential })
+    }
+
+    /// A fresh hub, unless one was named.
+    pub fn flowhub(&self) -> anyhow::Result<Box<dyn Target>> {
+        Ok(Box::new(match &self.credential {
+            Some(credential) => HubTarget::connect(credential.clone())?,
+            None => HubTarget::start(&self.hub, &self.placement.server_cpus)?,
+        }))
+    }
+
+    pub fn measure(&self, scenario: &Scenario, target: &dyn Target) -> anyhow::Result<Run> {
+        self.measure_plan(&scenario.name, &scenario.plan(&target.prefix(), self.seed)?, target)
+    }
+
+    /// Runs the plan once, with progress on stderr.
+    pub fn measure_plan(
+        &self,
+        title: &str,
+        plan: &crate::plan::Plan,
+        target: &dyn Target,
+    ) -> anyhow::Result<Run> {
+        let (name, clients, seconds) = (target.name(), plan.clients.len(), plan.seconds());
+        terminal::note(format_args!("{title} on {name}: {clients} clients for {seconds} s"));
+        let style = ProgressStyle::with_template("{bar:30} {wide_msg}")?;
+        let display = ProgressBar::new(1).with_style(style).with_finish(ProgressFinish::AndClear);
+        let outcome = load::run(plan, target, &self.placement, &display)?;
+        Ok(Run::new(plan, target, &self.placement, &outcome))
+    }
+
+    pub fn configuration<'a>(&'a self, scenario: &'a Scenario) -> Configuration<'a> {
+        let own_hub = self.credential.is_none().then_some(&self.hub);
+        Configuration { scenario, seed: self.seed, placement: &self.placement, own_hub }
+    }
+}

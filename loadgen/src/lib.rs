@@ -1,0 +1,12 @@
+//! The parts of `flowhub-loadgen`. They may change in any release.
+//!
+//! A [`scenario`] expands into a [`plan`]. [`load`] plays the plan against a [`target`], which
+//! alone knows a protocol, and [`report`] says what came of it.
+
+pub mod cli;
+pub mod floor;
+pub mod load;
+pub mod plan;
+pub mod report;
+pub mod scenario;
+pub mod target;

@@ -1,0 +1,210 @@
+//! Plays a plan against any target: join, warm up, measure, and wait for stragglers.
+//! It is open-loop: a message is due when the plan says so, whatever became of the last one.
+
+pub mod placement;
+mod recorder;
+mod schedule;
+mod stamp;
+mod worker;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use flowhub::time::Time;
+use indicatif::{HumanCount, ProgressBar};
+
+pub use placement::Placement;
+pub use recorder::{Counts, Histogram, Recorder, Tally};
+pub use stamp::STAMP_BYTES;
+pub use worker::Results;
+
+use crate::plan::Plan;
+use crate::target::{ServerSample, Target};
+use worker::Worker;
+
+const JOIN_PATIENCE: Duration = Duration::from_secs(15);
+/// How long deliveries may stand still before the rest is taken for lost. Repairs take longer.
+const BEST_EFFORT_PATIENCE: Duration = Duration::from_millis(500);
+const RELIABLE_PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_DRAIN: Duration = Duration::from_secs(30);
+/// Time for every thread to hear of the start.
+const HEAD_START: Duration = Duration::from_millis(30);
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+const DISPLAY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// All that one run measured.
+pub struct Outcome {
+    pub results: Results,
+    pub threads: usize,
+    /// The server at the start and the end of the measured time, and after the last delivery.
+    /// An error says why it could not be read.
+    pub server: anyhow::Result<[(Time, ServerSample); 3]>,
+}
+
+/// The server did not take every client in, which a search for capacity treats as a result.
+#[derive(Debug)]
+pub struct JoinStalled(String);
+
+struct Shared {
+    run: u64,
+    may_spin: bool,
+    start: OnceLock<Time>,
+    stop: AtomicBool,
+    progress: Vec<Mutex<Progress>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    joined: usize,
+    unopened: usize,
+    counts: Counts,
+    has_sent_all: bool,
+}
+
+pub fn run(
+    plan: &Plan,
+    target: &dyn Target,
+    placement: &Placement,
+    display: &ProgressBar,
+) -> anyhow::Result<Outcome> {
+    placement::make_room_for(plan.clients.len())?;
+    let (threads, cpus) = (placement.threads_for(plan), &placement.load_cpus);
+    let shared = &Shared {
+        run: fastrand::u64(..1 << 48),
+        may_spin: !placement.is_shared() && threads <= cpus.len(),
+        start: OnceLock::new(),
+        stop: AtomicBool::new(false),
+        progress: (0..threads).map(|_| Mutex::default()).collect(),
+    };
+    std::thread::scope(|scope| {
+        let spawn = |index: usize| {
+            scope.spawn(move || {
+                let _stop = StopOnDrop(shared);
+                placement::confine(&[cpus[index % cpus.len()]])?;
+                let clients = Vec::from_iter((index..plan.clients.len()).step_by(threads));
+                Worker::new((plan, target), shared, index, &clients)?.run()
+            })
+        };
+        let stop = StopOnDrop(shared);
+        let workers = Vec::from_iter((0..threads).map(spawn));
+        let server = Conductor { plan, target, shared, display }.conduct();
+        drop(stop);
+        let results = workers
+            .into_iter()
+            .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let mut results = results.collect::<anyhow::Result<Vec<_>>>()?;
+        let mut total = results.swap_remove(0);
+        results.iter().for_each(|other| total.add(other));
+        Ok(Outcome { results: total, threads, server: server? })
+    })
+}
+
+/// Whichever thread ends first, for whatever reason, ends the others.
+struct StopOnDrop<'a>(&'a Shared);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.stop.store(true, Ordering::Relaxed);
+    }
+}
+
+struct Conductor<'a> {
+    plan: &'a Plan,
+    target: &'a dyn Target,
+    shared: &'a Shared,
+    display: &'a ProgressBar,
+}
+
+impl Conductor<'_> {
+    fn conduct(&self) -> anyhow::Result<anyhow::Result<[(Time, ServerSample); 3]>> {
+        self.await_joins()?;
+        let start = *self.shared.start.get_or_init(|| Time::now() + HEAD_START);
+        let sample = || self.target.sample().map(|sample| (Time::now(), sample));
+        self.watch(start.plus_nanos(self.plan.measured.start), |_| "warming up".into())?;
+        let first = sample();
+        self.watch(start.plus_nanos(self.plan.measured.end), |counts| {
+            format!("{} sent, {} delivered", HumanCount(counts.sent), HumanCount(counts.delivered))
+        })?;
+        let second = sample();
+        self.drain()?;
+        Ok((|| Ok([first?, second?, sample()?]))())
+    }
+
+    fn await_joins(&self) -> anyhow::Result<()> {
+        let wanted = self.plan.clients.iter().filter(|client| !client.joins_late()).count();
+        self.display.set_length(wanted as u64);
+        self.display.set_message("joining");
+        let (mut last, mut changed) = ((0, 0), Time::now());
+        loop {
+            let Progress { joined, unopened, .. } = self.pause(WATCH_INTERVAL)?;
+            self.display.set_position(joined as u64);
+            if (joined, unopened) == (wanted, 0) {
+                return Ok(());
+            } else if std::mem::replace(&mut last, (joined, unopened)) != (joined, unopened) {
+                changed = Time::now();
+            } else if Time::now() > changed + JOIN_PATIENCE {
+                bail!(JoinStalled(match joined < wanted {
+                    true => format!("only {joined} of {wanted} clients joined"),
+                    false => format!("{unopened} flows never reached their subscribers"),
+                }));
+            }
+        }
+    }
+
+    fn watch(&self, end: Time, describe: impl Fn(Counts) -> String) -> anyhow::Result<()> {
+        let began = Time::now();
+        self.display.set_length(end.since(began).as_millis() as u64);
+        while Time::now() < end {
+            let progress = self.pause(end.since(Time::now()).min(DISPLAY_INTERVAL))?;
+            self.display.set_position(Time::now().since(began).as_millis() as u64);
+            self.display.set_message(describe(progress.counts));
+        }
+        Ok(())
+    }
+
+    fn drain(&self) -> anyhow::Result<()> {
+        self.display.set_message("waiting for the last messages");
+        let has_reliable = self.plan.kinds.iter().any(|kind| kind.qos.is_reliable());
+        let delays = self.plan.clients.iter().map(|client| client.link.delay + client.link.jitter);
+        let patience = if has_reliable { RELIABLE_PATIENCE } else { BEST_EFFORT_PATIENCE };
+        let patience = patience + 4 * delays.max().unwrap_or_default();
+        let (mut last, mut changed, began) = (0, Time::now(), Time::now());
+        loop {
+            let Progress { counts, has_sent_all, .. } = self.pause(WATCH_INTERVAL)?;
+            let now = Time::now();
+            if std::mem::replace(&mut last, counts.delivered) != counts.delivered || !has_sent_all {
+                changed = now;
+            }
+            let is_over = now > changed + patience || now > began + patience + LONGEST_DRAIN;
+            if has_sent_all && (counts.lost() == 0 || is_over) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Sleeps, and then sums up the threads' progress.
+    fn pause(&self, time: Duration) -> anyhow::Result<Progress> {
+        std::thread::sleep(time);
+        ensure!(!self.shared.stop.load(Ordering::Relaxed), "a thread of the generator stopped");
+        self.target.check()?;
+        let mut total = Progress { has_sent_all: true, ..Progress::default() };
+        for thread in &self.shared.progress {
+            let progress = *thread.lock().unwrap_or_else(PoisonError::into_inner);
+            total.joined += progress.joined;
+            total.unopened += progress.unopened;
+            total.counts.add(&progress.counts);
+            total.has_sent_all &= progress.has_sent_all;
+        }
+        Ok(total)
+    }
+}
+
+impl std::fmt::Display for JoinStalled {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} in {JOIN_PATIENCE:?}; check the server's load and limits", self.0)
+    }
+}
+
+impl std::error::Error for JoinStalled {}

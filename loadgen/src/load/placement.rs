@@ -1,0 +1,69 @@
+//! Which CPUs go to the server and which to the load, and the process's limits.
+
+use anyhow::ensure;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use serde::Serialize;
+
+use crate::plan::Plan;
+
+/// Sends and deliveries a second that leave one thread time to spare.
+const OPERATIONS_PER_THREAD: f64 = 100_000.0;
+const SPARE_FILES: u64 = 256;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Placement {
+    /// Empty when the server is not ours.
+    pub server_cpus: Vec<usize>,
+    pub load_cpus: Vec<usize>,
+    /// As many as the load needs, if not given.
+    #[serde(skip)]
+    pub threads: Option<usize>,
+}
+
+impl Placement {
+    /// The load keeps at least one CPU, and shares it if it is the only one.
+    pub fn new(server_cores: usize, threads: Option<usize>) -> std::io::Result<Placement> {
+        let all = flowhub::engine::cpu::allowed()?;
+        let (server, load) = all.split_at(server_cores.min(all.len() - 1));
+        let server = if server.is_empty() && server_cores > 0 { load } else { server };
+        Ok(Placement { server_cpus: server.into(), load_cpus: load.into(), threads })
+    }
+
+    pub fn threads_for(&self, plan: &Plan) -> usize {
+        let operations = plan.publications().map(|flow| {
+            flow.timing.rate_hz().unwrap_or(OPERATIONS_PER_THREAD) * f64::from(1 + flow.audience)
+        });
+        let needed = (operations.sum::<f64>() / OPERATIONS_PER_THREAD).ceil() as usize;
+        self.threads.unwrap_or(needed.min(self.load_cpus.len())).clamp(1, plan.clients.len())
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.server_cpus.iter().any(|cpu| self.load_cpus.contains(cpu))
+    }
+}
+
+/// Confines this thread, and the threads and processes that it starts from now on.
+pub fn confine(cpus: &[usize]) -> std::io::Result<()> {
+    let mut mask = CpuSet::new();
+    cpus.iter().for_each(|&cpu| mask.set(cpu));
+    Ok(sched_setaffinity(None, &mask)?)
+}
+
+/// Raises the open-file limit as far as it goes, and returns how many clients that allows.
+pub fn most_clients() -> usize {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let limit = if raised.is_ok() { maximum } else { current };
+    limit.map_or(usize::MAX, |limit| limit.saturating_sub(SPARE_FILES) as usize)
+}
+
+pub(super) fn make_room_for(clients: usize) -> anyhow::Result<()> {
+    let most = most_clients();
+    ensure!(
+        clients <= most,
+        "{clients} clients need a socket each, and the hard limit on open files allows {most}; \
+         raise it (ulimit -Hn, or LimitNOFILE), or use fewer robots"
+    );
+    Ok(())
+}

@@ -1,0 +1,295 @@
+//! One thread of the generator: it joins its clients, then publishes on time and receives.
+
+use std::cmp::Reverse;
+use std::num::NonZeroU64;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Context;
+use flowhub::engine::cpu;
+use flowhub::time::Time;
+
+use super::recorder::{Histogram, Recorder, histogram};
+use super::schedule::{Beat, Schedule};
+use super::{Progress, Shared};
+use crate::plan::Plan;
+use crate::target::{ClientCounters, Target, Transport};
+
+/// Handshakes in flight. More would only wait in the server's queue.
+const JOINS_AT_ONCE: usize = 64;
+/// Between looks at the sockets, so that receiving keeps up with a generator that is behind.
+const MESSAGES_PER_TURN: usize = 64;
+const SATURATING_BYTES_PER_TURN: usize = 192 << 10;
+/// A timer can be this late, so the last stretch before a message is spent awake.
+const SPIN: Duration = Duration::from_micros(150);
+const CHECK_INTERVAL: Duration = Duration::from_millis(5);
+/// How long after the end a generator that is behind may go on sending.
+const OVERTIME_NANOS: i64 = 500_000_000;
+
+pub struct Worker<'a> {
+    plan: &'a Plan,
+    shared: &'a Shared,
+    index: usize,
+    /// Indexes into the plan.
+    clients: &'a [usize],
+    transport: Box<dyn Transport + 'a>,
+    schedule: Schedule,
+    payload: Vec<u8>,
+    /// Clients that have not joined yet, last first.
+    waiting: Vec<usize>,
+    joining: Vec<(usize, Time)>,
+    joined: usize,
+    /// Times when a client comes or goes, last first, and whether it comes.
+    moves: Vec<(i64, bool, usize)>,
+    next_check: Time,
+    /// Time spent awake with nothing to do.
+    spun: Duration,
+    results: Results,
+}
+
+pub struct Results {
+    pub recorder: Recorder,
+    pub join_times: Histogram,
+    /// Since the measured time began.
+    pub counters: ClientCounters,
+    /// The share of the measured time that the busiest thread spent working.
+    pub busy: f64,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        (plan, target): (&'a Plan, &'a dyn Target),
+        shared: &'a Shared,
+        index: usize,
+        clients: &'a [usize],
+    ) -> anyhow::Result<Worker<'a>> {
+        // The default slack would add 50 µs to every sleep. A refusal costs only that.
+        _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+        let mut random = fastrand::Rng::with_seed(plan.seed.wrapping_add(index as u64 + 1));
+        let largest = plan.publications().map(|flow| flow.timing.largest_bytes()).max();
+        let mut payload = vec![0; largest.unwrap_or(0)];
+        random.fill(&mut payload);
+        let own = || clients.iter().map(|&client| &plan.clients[client]).enumerate();
+        let mut moves = Vec::new();
+        for (client, planned) in own() {
+            for absence in &planned.absences {
+                moves.extend([(absence.start, false, client), (absence.end, true, client)]);
+            }
+        }
+        moves.retain(|step| (0..plan.measured.end).contains(&step.0));
+        moves.sort_unstable_by_key(|&step| Reverse(step));
+        Ok(Worker {
+            plan,
+            shared,
+            index,
+            clients,
+            transport: target.transport(plan, clients)?,
+            schedule: Schedule::new(plan, clients, &mut random),
+            payload,
+            waiting: own().rev().filter(|own| !own.1.joins_late()).map(|own| own.0).collect(),
+            joining: Vec::new(),
+            joined: 0,
+            moves,
+            next_check: Time::LONG_AGO,
+            spun: Duration::ZERO,
+            results: Results {
+                recorder: Recorder::new(plan, shared.run),
+                join_times: histogram(),
+                counters: ClientCounters::default(),
+                busy: 0.0,
+            },
+        })
+    }
+
+    pub fn run(mut self) -> anyhow::Result<Results> {
+        let outcome = self.join_all().and_then(|start| start.map_or(Ok(()), |at| self.play(at)));
+        (0..self.clients.len()).for_each(|client| self.transport.leave(client));
+        outcome.map(|()| self.results)
+    }
+
+    /// Returns when the load starts, unless it was called off.
+    fn join_all(&mut self) -> anyhow::Result<Option<Time>> {
+        while self.shared.start.get().is_none() && !self.is_stopped() {
+            while self.joining.len() < JOINS_AT_ONCE
+                && let Some(client) = self.waiting.pop()
+            {
+                self.join(client)?;
+            }
+            self.check(Time::now())?;
+            self.transport.poll(CHECK_INTERVAL, &mut self.results.recorder)?;
+        }
+        Ok(self.shared.start.get().copied())
+    }
+
+    fn play(&mut self, start: Time) -> anyhow::Result<()> {
+        let measured = self.plan.measured.clone();
+        self.results.recorder.begin(start);
+        self.run_until(start, start.plus_nanos(measured.start))?;
+        let (counters, began, work) = (self.transport.counters(), Time::now(), self.work());
+        self.run_until(start, start.plus_nanos(measured.end))?;
+        let worked = self.work().saturating_sub(work).as_secs_f64();
+        self.results.busy = (worked / Time::now().since(began).as_secs_f64()).min(1.0);
+
+        let last_call = start.plus_nanos(measured.end + OVERTIME_NANOS);
+        while self.schedule.next_due().is_some() && Time::now() < last_call && !self.is_stopped() {
+            self.run_until(start, Time::now() + CHECK_INTERVAL)?;
+        }
+        while !self.is_stopped()
+            && let Some((planned, beat)) = self.schedule.pop(i64::MAX)
+        {
+            if self.is_on_duty(planned, &beat) {
+                self.results.recorder.unsent += self.results.recorder.count_missed(planned, &beat);
+            }
+        }
+        self.run_until(start, Time::NEVER)?;
+        self.results.counters = self.transport.counters().since(&counters);
+        self.results.counters.socket_drops = self.transport.socket_drops();
+        Ok(())
+    }
+
+    fn run_until(&mut self, start: Time, end: Time) -> anyhow::Result<()> {
+        let mut now = Time::now();
+        while now < end && !self.is_stopped() {
+            if now >= self.next_check {
+                self.check(now)?;
+            }
+            let published = self.publish_due(now)? | self.saturate(now)?;
+            let due = self.schedule.next_due().map_or(Time::NEVER, |due| start.plus_nanos(due));
+            let awake = if self.shared.may_spin { due - SPIN } else { due };
+            let timeout = match published {
+                true => Duration::ZERO,
+                false => awake.min(end).min(self.next_check).since(now),
+            };
+            let received = self.transport.poll(timeout, &mut self.results.recorder)?;
+            let before = std::mem::replace(&mut now, Time::now());
+            if !published && !received && timeout.is_zero() {
+                self.spun += now.since(before);
+            }
+        }
+        Ok(())
+    }
+
+    fn publish_due(&mut self, turn: Time) -> anyhow::Result<bool> {
+        let (elapsed, mut count) = (self.results.recorder.elapsed(turn), 0);
+        while count < MESSAGES_PER_TURN
+            && let Some((planned, beat)) = self.schedule.pop(elapsed)
+        {
+            if !self.is_on_duty(planned, &beat) {
+                continue;
+            }
+            let now = if count == 0 { turn } else { Time::now() };
+            count += 1;
+            let taken = self.publish(now, planned, &beat, 1)?;
+            let recorder = &mut self.results.recorder;
+            match taken {
+                0 => recorder.pushed_back += recorder.count_missed(planned, &beat),
+                _ => recorder.count_sent(planned, now, &beat, taken),
+            }
+        }
+        Ok(count > 0)
+    }
+
+    /// A saturating flow's message is due when there is room for it.
+    fn saturate(&mut self, now: Time) -> anyhow::Result<bool> {
+        let (elapsed, flows) = (self.results.recorder.elapsed(now), self.schedule.saturating.len());
+        if flows == 0 || !(0..self.plan.measured.end).contains(&elapsed) {
+            return Ok(false);
+        }
+        let mut published = false;
+        for index in 0..flows {
+            let beat = self.schedule.saturating[index];
+            if self.is_on_duty(elapsed, &beat) {
+                let most = (SATURATING_BYTES_PER_TURN / flows).div_ceil(beat.bytes as usize).max(1);
+                let taken = self.publish(now, elapsed, &beat, most as u64)?;
+                if taken > 0 {
+                    self.results.recorder.count_sent(elapsed, now, &beat, taken);
+                    published = true;
+                }
+            }
+        }
+        Ok(published)
+    }
+
+    /// Returns how many were taken.
+    #[inline]
+    fn publish(&mut self, now: Time, planned: i64, beat: &Beat, most: u64) -> anyhow::Result<u64> {
+        let payload = &mut self.payload[..beat.bytes as usize];
+        self.results.recorder.stamp(planned, beat).write(payload);
+        let (client, publication) = (beat.client as usize, beat.publication as usize);
+        for taken in 0..most {
+            if !self.transport.publish(now, client, publication, payload)? {
+                return Ok(taken);
+            }
+        }
+        Ok(most)
+    }
+
+    #[inline]
+    fn is_on_duty(&self, time: i64, beat: &Beat) -> bool {
+        beat.follows.is_none_or(|robot| self.plan.clients[robot as usize].is_on_duty(time))
+    }
+
+    /// The slow chores: arrivals, departures, and word of progress.
+    fn check(&mut self, now: Time) -> anyhow::Result<()> {
+        self.next_check = now + CHECK_INTERVAL;
+        let elapsed = self.results.recorder.elapsed(now);
+        while let Some((_, comes, client)) = self.moves.pop_if(|step| step.0 <= elapsed) {
+            if comes {
+                self.join(client)?;
+            } else {
+                self.joining.retain(|joining| joining.0 != client);
+                self.transport.leave(client);
+            }
+        }
+        for index in (0..self.joining.len()).rev() {
+            let (client, since) = self.joining[index];
+            if self.transport.is_ready(client).with_context(|| self.cannot_join(client))? {
+                self.joining.swap_remove(index);
+                self.joined += 1;
+                self.results.join_times.saturating_record(now.since(since).as_nanos() as u64);
+            }
+        }
+        let is_joining = self.shared.start.get().is_none();
+        let unopened = match is_joining && self.waiting.is_empty() && self.joining.is_empty() {
+            true => self.transport.unopened_flows(),
+            false => 0,
+        };
+        let progress = Progress {
+            joined: self.joined,
+            unopened,
+            counts: self.results.recorder.total(),
+            has_sent_all: elapsed >= self.plan.measured.end && self.schedule.next_due().is_none(),
+        };
+        // The reader may have been preempted with the lock, and the next check is soon.
+        if let Ok(mut shown) = self.shared.progress[self.index].try_lock() {
+            *shown = progress;
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, client: usize) -> anyhow::Result<()> {
+        self.joining.push((client, Time::now()));
+        self.transport.join(client).with_context(|| self.cannot_join(client))
+    }
+
+    fn cannot_join(&self, client: usize) -> String {
+        format!("{} cannot join", self.plan.clients[self.clients[client]].name)
+    }
+
+    fn work(&self) -> Duration {
+        cpu::thread_time().saturating_sub(self.spun)
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.shared.stop.load(Ordering::Relaxed)
+    }
+}
+
+impl Results {
+    pub fn add(&mut self, other: &Results) {
+        self.recorder.add(&other.recorder);
+        self.join_times += &other.join_times;
+        self.counters.add(&other.counters);
+        self.busy = self.busy.max(other.busy);
+    }
+}

@@ -1,0 +1,132 @@
+//! A workload in full: every client, what it sends and when, and who should get it.
+//! Times are nanoseconds since the load started.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use flowhub::Qos;
+
+/// A robot that has just joined gets this long to open its flows before its messages are due.
+pub const SETTLE_NANOS: i64 = 1_000_000_000;
+/// A robot that leaves stays connected for this long after its last message.
+pub const LINGER_NANOS: i64 = 500_000_000;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// Consoles come first, so that they are listening when the robots join.
+    pub clients: Vec<Client>,
+    pub kinds: Vec<Kind>,
+    /// The times whose messages count. The ramp and the warm-up come before, and nothing after.
+    pub measured: Range<i64>,
+    pub seed: u64,
+}
+
+/// Flows that are reported together, such as every quadruped's `odometry`.
+#[derive(Clone, Debug)]
+pub struct Kind {
+    pub name: String,
+    pub qos: Qos,
+}
+
+/// One connection, with a socket of its own.
+#[derive(Clone, Debug, Default)]
+pub struct Client {
+    pub name: String,
+    pub publications: Vec<Publication>,
+    pub subscriptions: Vec<Subscription>,
+    pub link: Link,
+    /// When it is not connected, in order. One that joins late starts with a negative time.
+    pub absences: Vec<Range<i64>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Publication {
+    /// A path such as `/robot-7/odometry`.
+    pub name: String,
+    /// Its index in [`Plan::kinds`].
+    pub kind: u16,
+    /// The client that it comes from or goes to. Nothing is sent while that one is away.
+    pub robot: usize,
+    pub timing: Timing,
+    /// How many subscriptions should get every message.
+    pub audience: u32,
+}
+
+#[derive(Clone, Debug)]
+pub enum Timing {
+    /// At a random phase.
+    Periodic { period_nanos: i64, bytes: u32 },
+    /// As fast as back-pressure allows.
+    Saturating { bytes: u32 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Subscription {
+    /// A path, where `*` is one segment and `**` any number.
+    pub pattern: String,
+    /// Has the server thin each flow, so that no count of messages is expected.
+    pub max_rate_hz: Option<f64>,
+    /// How many flows it matches when the load starts.
+    pub flows: usize,
+}
+
+/// What happens to a client's datagrams, in each direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Link {
+    /// From 0 to 1.
+    pub loss: f64,
+    pub delay: Duration,
+    /// Up to this much more delay. Datagrams stay in order.
+    pub jitter: Duration,
+}
+
+impl Plan {
+    pub fn publications(&self) -> impl Iterator<Item = &Publication> {
+        self.clients.iter().flat_map(|client| &client.publications)
+    }
+
+    /// Messages a second with every robot present, leaving out saturating flows.
+    pub fn planned_rate(&self) -> f64 {
+        self.publications().flat_map(|publication| publication.timing.rate_hz()).sum()
+    }
+
+    pub fn saturates(&self) -> bool {
+        self.publications().any(|publication| publication.timing.rate_hz().is_none())
+    }
+
+    pub fn seconds(&self) -> f64 {
+        (self.measured.end - self.measured.start) as f64 / 1e9
+    }
+}
+
+impl Client {
+    pub fn joins_late(&self) -> bool {
+        self.absences.first().is_some_and(|absence| absence.start < 0)
+    }
+
+    /// Whether its messages are due at `time`.
+    pub fn is_on_duty(&self, time: i64) -> bool {
+        let next = self.absences.partition_point(|absence| absence.end + SETTLE_NANOS <= time);
+        self.absences.get(next).is_none_or(|absence| time < absence.start - LINGER_NANOS)
+    }
+}
+
+impl Timing {
+    pub fn rate_hz(&self) -> Option<f64> {
+        match self {
+            Timing::Periodic { period_nanos, .. } => Some(1e9 / *period_nanos as f64),
+            Timing::Saturating { .. } => None,
+        }
+    }
+
+    pub fn largest_bytes(&self) -> usize {
+        let (Timing::Periodic { bytes, .. } | Timing::Saturating { bytes }) = self;
+        *bytes as usize
+    }
+}
+
+impl Link {
+    pub fn is_perfect(&self) -> bool {
+        *self == Link::default()
+    }
+}

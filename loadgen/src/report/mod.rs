@@ -1,0 +1,306 @@
+//! What a run found, as its JSON has it. The terminal and the other formats show the same values.
+
+pub mod host;
+pub mod latency;
+pub mod text;
+
+use std::collections::BTreeMap;
+
+use flowhub::Class;
+use flowhub::time::Time;
+use serde::Serialize;
+
+use crate::load::{Counts, Outcome, Placement, Results, Tally};
+use crate::plan::Plan;
+use crate::scenario::Scenario;
+use crate::target::{ServerSample, Target};
+use host::Host;
+use latency::Latency;
+
+/// Goes up when a field is removed or changes its meaning.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// A generator that publishes over 1% of its messages later than this has fallen behind.
+const LAG_LIMIT_MICROS: f64 = 5000.0;
+
+/// The top of every JSON file.
+#[derive(Serialize)]
+pub struct Document<'a, T> {
+    pub format_version: u32,
+    pub command: &'static str,
+    pub generator_version: &'static str,
+    pub finished_at: String,
+    pub host: Host,
+    pub configuration: Configuration<'a>,
+    #[serde(flatten)]
+    pub body: T,
+}
+
+#[derive(Serialize)]
+pub struct Configuration<'a> {
+    pub scenario: &'a Scenario,
+    pub seed: u64,
+    #[serde(flatten)]
+    pub placement: &'a Placement,
+    /// `None` with a hub that was already running.
+    pub own_hub: Option<&'a crate::target::hub::HubOptions>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Run {
+    pub target: String,
+    pub target_description: String,
+    /// False when the generator, and not the server, failed to keep up.
+    pub valid: bool,
+    pub invalid_because: Vec<String>,
+    pub notes: Vec<String>,
+    pub clients: usize,
+    pub seconds: f64,
+    #[serde(flatten)]
+    pub total: Figures,
+    pub sent_per_second: f64,
+    /// What arrived during the measured time, thinned subscriptions included.
+    pub delivered_per_second: f64,
+    pub hub_cpu_ns_per_delivery: Option<f64>,
+    pub hub: Option<Server>,
+    pub network: Network,
+    /// Keys say where, then why: `hub.expired`.
+    pub loss_by_reason: BTreeMap<String, u64>,
+    pub generator: Generator,
+    pub join_us: Latency,
+    pub classes: Vec<Group>,
+    pub flows: Vec<Group>,
+    pub series: Vec<Second>,
+}
+
+/// Latency never comes without its loss.
+#[derive(Clone, Debug, Serialize)]
+pub struct Figures {
+    pub sent: u64,
+    pub expected: u64,
+    pub delivered: u64,
+    pub thinned: u64,
+    pub lost: u64,
+    pub loss_percent: f64,
+    pub latency_us: Latency,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Group {
+    pub name: String,
+    pub qos: Class,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Server {
+    pub cpu_cores: f64,
+    pub hottest_thread_cores: f64,
+    pub resident_bytes: u64,
+    pub kernel_drops: u64,
+}
+
+/// In and out are the server's. Bytes leave out UDP, TCP and IP headers.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Network {
+    pub packets_in_per_second: f64,
+    pub packets_out_per_second: f64,
+    pub bytes_in_per_second: f64,
+    pub bytes_out_per_second: f64,
+    pub link_drops: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Generator {
+    pub threads: usize,
+    /// Of its busiest thread, from 0 to 1.
+    pub busy: f64,
+    pub lag_us: Latency,
+    pub socket_drops: u64,
+}
+
+/// The messages that were due in one second. Negative seconds are the ramp and the warm-up.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Second {
+    pub second: i64,
+    /// Under 1 at either end of a run that is not whole seconds.
+    pub length: f64,
+    pub sent: u64,
+    pub delivered: u64,
+    pub lost: u64,
+    pub max_latency_us: f64,
+}
+
+impl<'a, T> Document<'a, T> {
+    pub fn new(command: &'static str, configuration: Configuration<'a>, body: T) -> Self {
+        Document {
+            format_version: FORMAT_VERSION,
+            command,
+            generator_version: env!("CARGO_PKG_VERSION"),
+            finished_at: humantime::format_rfc3339_seconds(std::time::SystemTime::now())
+                .to_string(),
+            host: Host::read(configuration.placement),
+            configuration,
+            body,
+        }
+    }
+}
+
+impl Run {
+    pub fn new(plan: &Plan, target: &dyn Target, placement: &Placement, outcome: &Outcome) -> Run {
+        let Results { recorder, counters, join_times, busy } = &outcome.results;
+        let seconds = plan.seconds();
+        let per_second = |count: u64| count as f64 / seconds;
+        let total = sum(recorder.kinds.iter());
+        let server = outcome.server.as_ref().ok();
+        let hub = server.map(Server::new);
+        let delivered_per_second = per_second(recorder.arrivals);
+        let generator = Generator {
+            threads: outcome.threads,
+            busy: *busy,
+            lag_us: Latency::new(&recorder.lag),
+            socket_drops: counters.socket_drops,
+        };
+        let invalid_because = generator.faults(recorder.unsent, total.counts.sent);
+        let kinds = || plan.kinds.iter().zip(&recorder.kinds);
+        let classes = [
+            (Class::Command, "command"),
+            (Class::Telemetry, "telemetry"),
+            (Class::Reliable, "reliable"),
+        ];
+        let classes = classes.into_iter().filter_map(|(qos, name)| {
+            let mut tallies = kinds().filter(|kind| kind.0.qos.class == qos).peekable();
+            tallies.peek()?;
+            Some(Group::new(name, qos, &sum(tallies.map(|kind| kind.1))))
+        });
+        Run {
+            target: target.name().into(),
+            target_description: target.description(),
+            valid: invalid_because.is_empty(),
+            invalid_because,
+            notes: notes(placement, outcome),
+            clients: plan.clients.len(),
+            seconds,
+            sent_per_second: per_second(total.counts.sent),
+            delivered_per_second,
+            hub_cpu_ns_per_delivery: hub
+                .filter(|_| recorder.arrivals > 0)
+                .map(|hub| hub.cpu_cores * 1e9 / delivered_per_second),
+            hub,
+            network: Network {
+                packets_in_per_second: per_second(counters.packets_sent),
+                packets_out_per_second: per_second(counters.packets_received),
+                bytes_in_per_second: per_second(counters.bytes_sent),
+                bytes_out_per_second: per_second(counters.bytes_received),
+                link_drops: counters.link_drops,
+            },
+            loss_by_reason: loss_by_reason(&outcome.results, server),
+            generator,
+            join_us: Latency::new(join_times),
+            classes: classes.collect(),
+            flows: kinds().map(|(kind, it)| Group::new(&kind.name, kind.qos.class, it)).collect(),
+            series: (recorder.first_second()..)
+                .zip(&recorder.seconds)
+                .map(|(second, counts)| Second::new(plan, second, counts))
+                .collect(),
+            total: Figures::new(&total),
+        }
+    }
+}
+
+impl Figures {
+    fn new(Tally { counts, latency }: &Tally) -> Figures {
+        let Counts { sent, expected, delivered, thinned, .. } = *counts;
+        let (lost, latency_us) = (counts.lost(), Latency::new(latency));
+        let loss_percent = 100.0 * lost as f64 / expected.max(1) as f64;
+        Figures { sent, expected, delivered, thinned, lost, loss_percent, latency_us }
+    }
+}
+
+impl Group {
+    fn new(name: &str, qos: Class, tally: &Tally) -> Group {
+        Group { name: name.into(), qos, figures: Figures::new(tally) }
+    }
+}
+
+impl Server {
+    fn new([(began, first), (ended, second), (_, last)]: &[(Time, ServerSample); 3]) -> Server {
+        let cores = |nanos: u64| nanos as f64 / ended.since(*began).as_nanos() as f64;
+        let threads = second.thread_cpu_ns.iter().map(|(thread, nanos)| {
+            nanos.saturating_sub(first.thread_cpu_ns.get(thread).copied().unwrap_or(0))
+        });
+        Server {
+            cpu_cores: cores(second.cpu_ns.saturating_sub(first.cpu_ns)),
+            hottest_thread_cores: cores(threads.max().unwrap_or(0)),
+            resident_bytes: second.resident_bytes,
+            kernel_drops: last.kernel_drops.saturating_sub(first.kernel_drops),
+        }
+    }
+}
+
+impl Generator {
+    fn faults(&self, unsent: u64, sent: u64) -> Vec<String> {
+        let (lag, drops) = (self.lag_us.p99.unwrap_or(0.0), self.socket_drops);
+        let faults = [
+            (lag > LAG_LIMIT_MICROS).then(|| {
+                format!("the generator sent 1% of its messages over {} late", text::time(lag))
+            }),
+            (unsent > 0).then(|| "the generator ran out of time for its last messages".into()),
+            (drops > 0).then(|| format!("the generator's own sockets overflowed {drops} times")),
+            (sent == 0).then(|| "no message was sent in the measured time".into()),
+        ];
+        faults.into_iter().flatten().collect()
+    }
+}
+
+impl Second {
+    fn new(plan: &Plan, second: i64, counts: &Counts) -> Second {
+        let (from, first) = (second as f64, -plan.measured.start as f64 / 1e9);
+        Second {
+            second,
+            length: (from + 1.0).min(plan.seconds()) - from.max(first),
+            sent: counts.sent,
+            delivered: counts.delivered,
+            lost: counts.lost(),
+            max_latency_us: counts.longest_nanos as f64 / 1e3,
+        }
+    }
+}
+
+fn sum<'a>(tallies: impl Iterator<Item = &'a Tally>) -> Tally {
+    let mut total = Tally::default();
+    tallies.for_each(|tally| total.add(tally));
+    total
+}
+
+fn loss_by_reason(
+    Results { recorder, counters, .. }: &Results,
+    server: Option<&[(Time, ServerSample); 3]>,
+) -> BTreeMap<String, u64> {
+    let mut reasons = BTreeMap::from([
+        ("generator.unsent".into(), recorder.unsent),
+        ("client.pushed_back".into(), recorder.pushed_back),
+    ]);
+    reasons.extend(counters.drops.iter().map(|(why, &count)| (format!("client.{why}"), count)));
+    if let Some([(_, first), _, (_, last)]) = server {
+        reasons.extend(last.drops.iter().map(|(why, count)| {
+            (format!("hub.{why}"), count.saturating_sub(first.drops.get(why).copied().unwrap_or(0)))
+        }));
+    }
+    reasons.retain(|_, count| *count > 0);
+    reasons
+}
+
+fn notes(placement: &Placement, outcome: &Outcome) -> Vec<String> {
+    let (foreign, total) = (outcome.results.recorder.foreign, outcome.results.recorder.total());
+    let surplus = total.delivered.saturating_sub(total.expected);
+    let notes = [
+        cfg!(debug_assertions).then(|| "this is a debug build; measure with --release".into()),
+        placement.is_shared().then(|| "the server and the load shared one CPU".into()),
+        (foreign > 0).then(|| format!("{foreign} messages from outside this run were ignored")),
+        (surplus > 0).then(|| format!("{surplus} more messages were delivered than were due")),
+        outcome.server.as_ref().err().map(|error| format!("no server figures: {error:#}")),
+    ];
+    notes.into_iter().flatten().collect()
+}

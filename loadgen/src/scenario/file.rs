@@ -1,0 +1,95 @@
+//! Finds and reads a scenario, and says where a mistake is.
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::Scenario;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+pub const PROFILES: [(&str, &str); 6] = [
+    ("fleet", include_str!("../../profiles/fleet.toml")),
+    ("fanout", include_str!("../../profiles/fanout.toml")),
+    ("command", include_str!("../../profiles/command.toml")),
+    ("stream", include_str!("../../profiles/stream.toml")),
+    ("quadruped", include_str!("../../profiles/quadruped.toml")),
+    ("warehouse", include_str!("../../profiles/warehouse.toml")),
+];
+
+/// Something wrong, and the bytes of the file that it concerns.
+pub struct Mistake {
+    pub span: Option<Range<usize>>,
+    pub message: String,
+}
+
+pub fn profile(name: &str) -> anyhow::Result<&'static str> {
+    let found = PROFILES.iter().find(|profile| profile.0 == name).map(|profile| profile.1);
+    let names = PROFILES.map(|profile| profile.0);
+    found.with_context(|| format!("there is no profile `{name}`; {}", suggest(name, names)))
+}
+
+/// Reads a profile by its name, or a file by its path.
+pub fn load(name: &str) -> anyhow::Result<Scenario> {
+    let text = source(name)?;
+    let mut scenario = parse(&text).map_err(|Mistake { span, message }| match span {
+        Some(span) => {
+            let line = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
+            anyhow!("{name}, line {line}: {message}")
+        }
+        None => anyhow!("{name}: {message}"),
+    })?;
+    scenario.name = Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into();
+    Ok(scenario)
+}
+
+fn source(name: &str) -> anyhow::Result<String> {
+    let profile = profile(name);
+    if profile.is_ok() || !(name.contains(['/', '.']) || Path::new(name).exists()) {
+        return profile.map(String::from);
+    }
+    let mut bytes = Vec::new();
+    std::fs::File::open(name)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name} is over the 4 MiB limit of a scenario");
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
+}
+
+fn parse(text: &str) -> Result<Scenario, Mistake> {
+    let scenario: Scenario = toml::from_str(text)
+        .map_err(|error| Mistake { span: error.span(), message: reword(error.message()) })?;
+    scenario.check()?;
+    Ok(scenario)
+}
+
+/// Serde puts the unknown word in backticks, and then each word that it knows.
+fn reword(message: &str) -> String {
+    let mut words = message.split('`').skip(1).step_by(2);
+    match (message.split(" `").next(), words.next()) {
+        (Some("unknown field"), Some(key)) => {
+            format!("unknown key `{key}`; {}", suggest(key, words))
+        }
+        (Some("unknown variant"), Some(value)) => {
+            format!("unknown value `{value}`; {}", suggest(value, words))
+        }
+        (Some("missing field"), Some(key)) => format!("add the key `{key}` to this table"),
+        _ if message == "invalid type: map, expected a sequence" => {
+            "this is a list; write its header as [[name]], or its value as [{ ... }]".into()
+        }
+        _ => message.into(),
+    }
+}
+
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let (word, known) = (word.to_lowercase(), Vec::from_iter(known));
+    let likeness = known.iter().map(|known| (strsim::jaro_winkler(&word, known), known));
+    match likeness.max_by(|first, second| first.0.total_cmp(&second.0)) {
+        Some((likeness, nearest)) if likeness > 0.8 => format!("did you mean `{nearest}`?"),
+        Some(_) => format!("use one of {}", known.join(", ")),
+        None => "there is none to choose from".into(),
+    }
+}

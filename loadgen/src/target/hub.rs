@@ -1,0 +1,173 @@
+//! A flowhub as the target: one that the generator starts, or one that is already running.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use flowhub::engine::io::{Backend, Settings};
+use flowhub::engine::stats::{OPERATION, Stats};
+use flowhub::engine::{Config, Hub};
+use flowhub::registry::StateDir;
+use flowhub::{Client, Credential, DropReason, Drops, Role};
+
+use super::hub_clients::HubClients;
+use super::process::{Process, announce_and_wait};
+use super::{ServerSample, Target, Transport};
+use crate::plan::Plan;
+use crate::scenario::values::{Count, Span};
+
+const STATS_PATIENCE: Duration = Duration::from_secs(5);
+
+/// How to run a server that the generator starts.
+#[derive(Clone, Debug, clap::Args, serde::Serialize)]
+#[command(next_help_heading = "The generator's own hub")]
+pub struct HubOptions {
+    /// Forwarding threads, each with a CPU that the load keeps off
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub shards: Count,
+
+    /// How the shards reach the kernel
+    #[arg(long, value_enum, default_value_t = Backend::Auto)]
+    pub io: Backend,
+
+    /// How long heavy traffic may gather between wake-ups [default: the hub's]
+    #[arg(long, value_name = "D")]
+    pub gather: Option<Span>,
+
+    /// Never let the hub sleep
+    #[arg(long)]
+    pub busy_poll: bool,
+}
+
+pub struct HubTarget {
+    credential: Credential,
+    address: SocketAddr,
+    prefix: String,
+    description: String,
+    /// For the hub's counters.
+    observer: Client,
+    process: Option<Process>,
+}
+
+impl HubOptions {
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        settings.gather_window = self.gather.map_or(settings.gather_window, Duration::from);
+        settings.busy_poll = self.busy_poll;
+        settings
+    }
+
+    /// The command line that passes these on.
+    pub fn arguments(&self, subcommand: &str) -> Vec<String> {
+        let given = [format!("--shards={}", self.shards.0), format!("--io={}", self.io)];
+        let gather = self.gather.map(|window| format!("--gather={window}"));
+        let busy_poll = self.busy_poll.then(|| "--busy-poll".into());
+        [subcommand.into()].into_iter().chain(given).chain(gather).chain(busy_poll).collect()
+    }
+}
+
+/// The child process of [`HubTarget::start`]. It announces its credential file.
+pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
+    let directory = tempfile::tempdir().context("cannot make a directory for the hub's state")?;
+    let state = StateDir::open(directory.path().join("state"))?;
+    let mut config = Config::new(([127, 0, 0, 1], 0).into());
+    (config.backend, config.io) = (options.io, options.settings());
+    config.hub.shards = options.shards.0;
+    let hub = Hub::start(&state, &config)?;
+    hub.warnings().iter().for_each(flowhub::cli::terminal::note);
+    let file = directory.path().join("load.toml");
+    state.enroll_to_file("load-*", Role::Operator, vec![hub.address().to_string()], &file)?;
+    Ok(announce_and_wait(file.display())?)
+}
+
+impl HubTarget {
+    pub fn start(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<HubTarget> {
+        let (process, file) = Process::start_own("the hub", &options.arguments("serve-hub"), cpus)?;
+        let mut target = HubTarget::connect(Credential::load(file)?)?;
+        (target.process, target.prefix) = (Some(process), "load-".into());
+        Ok(target)
+    }
+
+    /// The clients' names get a random part, so they touch no real robot and no other run.
+    pub fn connect(credential: Credential) -> anyhow::Result<HubTarget> {
+        ensure!(
+            credential.role == Role::Operator,
+            "the load has consoles, so it needs an operator's credential; make one with \
+             `flowhub enroll 'load-*' --role operator --out load.toml`"
+        );
+        let stem = credential.name.strip_suffix('*').unwrap_or("load-");
+        let prefix = format!("{stem}{:06x}-", fastrand::u32(..1 << 24));
+        let observer = Client::connect(&named(&credential, &format!("{prefix}stats")))?;
+        let address = observer.link().context("the hub closed the connection")?.path.remote;
+        let Stats { version, io, shards, .. } = stats(&observer)?;
+        let description = format!("flowhub {version}, {io}, shards: {}", shards.len());
+        Ok(HubTarget { credential, address, prefix, description, observer, process: None })
+    }
+}
+
+impl Target for HubTarget {
+    fn name(&self) -> &str {
+        "flowhub"
+    }
+
+    fn description(&self) -> String {
+        match self.process {
+            Some(_) => self.description.clone(),
+            None => format!("{}, at {}", self.description, self.address),
+        }
+    }
+
+    fn prefix(&self) -> String {
+        self.prefix.clone()
+    }
+
+    fn transport<'a>(
+        &'a self,
+        plan: &'a Plan,
+        clients: &'a [usize],
+    ) -> anyhow::Result<Box<dyn Transport + 'a>> {
+        let home =
+            |client: usize| (named(&self.credential, &plan.clients[client].name), self.address);
+        Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
+    }
+
+    fn sample(&self) -> anyhow::Result<ServerSample> {
+        let stats = stats(&self.observer)?;
+        let sample = match &self.process {
+            Some(process) => process.sample()?,
+            None => ServerSample {
+                cpu_ns: stats.cpu_ns,
+                thread_cpu_ns: (0..).zip(stats.shards.iter().map(|shard| shard.cpu_ns)).collect(),
+                resident_bytes: stats.resident_bytes,
+                ..ServerSample::default()
+            },
+        };
+        let (kernel_drops, drops) = (stats.sockets.kernel_drops, losses(&stats.ledger.drops));
+        Ok(ServerSample { kernel_drops, drops, ..sample })
+    }
+
+    fn check(&self) -> anyhow::Result<()> {
+        self.process.iter().try_for_each(Process::check)
+    }
+}
+
+/// One identity may have many connections, so a credential for one name serves every client.
+pub fn named(credential: &Credential, name: &str) -> Credential {
+    match credential.name.ends_with('*') {
+        true => Credential { name: name.into(), ..credential.clone() },
+        false => credential.clone(),
+    }
+}
+
+/// Leaves out what no subscriber asked for.
+pub(super) fn losses(drops: &Drops) -> BTreeMap<&'static str, u64> {
+    let is_unwanted = |reason| matches!(reason, DropReason::NoSubscriber | DropReason::Downsampled);
+    let losses = drops.iter().filter(|&(reason, _)| reason.ends_message() && !is_unwanted(reason));
+    losses.map(|(reason, count)| (reason.name(), count)).collect()
+}
+
+fn stats(observer: &Client) -> anyhow::Result<Stats> {
+    let json = observer.call(OPERATION, serde_json::Value::Null, STATS_PATIENCE);
+    Ok(serde_json::from_value(json.context("cannot read the hub's counters")?)?)
+}

@@ -1,0 +1,244 @@
+//! Drives one of the library's client state machines for each simulated client.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use flowhub::client::core::{Core, Handle};
+use flowhub::time::Time;
+use flowhub::{Class, Credential, Drops, Error, FlowState, Received, SubscribeOptions};
+
+use super::udp::Sockets;
+use super::{ClientCounters, Transport};
+use crate::load::Recorder;
+use crate::plan::Plan;
+
+const TIMERS_PER_TURN: usize = 64;
+
+/// The credential and the hub of a client, by its index in the plan.
+pub type Home<'a> = Box<dyn Fn(usize) -> (Credential, SocketAddr) + 'a>;
+
+pub struct HubClients<'a> {
+    plan: &'a Plan,
+    indexes: &'a [usize],
+    prefix: &'a str,
+    home: Home<'a>,
+    clients: Vec<Option<Client>>,
+    sockets: Sockets,
+    /// An entry counts only while it matches its client's `armed`.
+    timers: BinaryHeap<Reverse<(Time, usize)>>,
+    ready: Vec<usize>,
+    changed: Vec<Handle>,
+    /// The client that published last. Its next messages may share the datagram.
+    unflushed: Option<(usize, Time)>,
+    departed_drops: Drops,
+}
+
+struct Client {
+    core: Core,
+    armed: Time,
+    /// Handles count up, so the publications' need no list.
+    first_publication: Handle,
+    /// With whether each is thinned.
+    subscriptions: Vec<(Handle, bool)>,
+    hub: SocketAddr,
+    unopened_flows: usize,
+}
+
+impl<'a> HubClients<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        indexes: &'a [usize],
+        prefix: &'a str,
+        home: Home<'a>,
+    ) -> anyhow::Result<HubClients<'a>> {
+        Ok(HubClients {
+            plan,
+            indexes,
+            prefix,
+            home,
+            clients: indexes.iter().map(|_| None).collect(),
+            sockets: Sockets::new(indexes.len(), plan.seed ^ indexes[0] as u64)?,
+            timers: BinaryHeap::new(),
+            ready: Vec::new(),
+            changed: Vec::new(),
+            unflushed: None,
+            departed_drops: Drops::default(),
+        })
+    }
+
+    #[inline]
+    fn flush(&mut self, now: Time, index: usize) {
+        let Some(client) = &mut self.clients[index] else { return };
+        client.core.flush(now);
+        let deadline = client.core.deadline();
+        self.sockets.send(now, index, client.core.outbox());
+        if deadline < client.armed {
+            client.armed = deadline;
+            self.timers.push(Reverse((deadline, index)));
+        }
+    }
+
+    /// Takes all that a client has received, and sends what that calls for.
+    fn serve(&mut self, index: usize, recorder: &mut Recorder) -> Result<(), Error> {
+        let Some(client) = &mut self.clients[index] else { return Ok(()) };
+        client.core.check()?;
+        let now = Time::now();
+        let mut changed = std::mem::take(&mut self.changed);
+        changed.extend(client.core.take_changes());
+        for handle in changed.drain(..) {
+            let found = client.subscriptions.binary_search_by_key(&handle, |found| found.0);
+            let Ok(is_thinned) = found.map(|at| client.subscriptions[at].1) else { continue };
+            while let Some(received) = client.core.take_with(now, handle, |message| {
+                recorder.deliver(now, &message.payload, is_thinned);
+            })? {
+                match received {
+                    Received::Opened(flow) if flow.name[1..].starts_with(self.prefix) => {
+                        client.unopened_flows = client.unopened_flows.saturating_sub(1);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        self.changed = changed;
+        self.flush(now, index);
+        Ok(())
+    }
+
+    fn run_timers(&mut self, now: Time, recorder: &mut Recorder) -> Result<bool, Error> {
+        for count in 0..TIMERS_PER_TURN {
+            let Some(&Reverse((due, index))) = self.timers.peek().filter(|first| first.0.0 <= now)
+            else {
+                return Ok(count > 0);
+            };
+            self.timers.pop();
+            if let Some(client) = self.clients[index].as_mut().filter(|found| found.armed == due) {
+                client.armed = Time::NEVER;
+                self.serve(index, recorder)?;
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Transport for HubClients<'_> {
+    fn join(&mut self, index: usize) -> anyhow::Result<()> {
+        let (now, planned) = (Time::now(), &self.plan.clients[self.indexes[index]]);
+        let (credential, hub) = (self.home)(self.indexes[index]);
+        let mut core = Core::new(now, &credential, vec![hub], fastrand::u64(..));
+        let (mut handles, mut sends_commands) = (Vec::new(), false);
+        for publication in &planned.publications {
+            let qos = self.plan.kinds[usize::from(publication.kind)].qos;
+            sends_commands |= qos.class == Class::Command;
+            handles.push(core.advertise(now, &publication.name, qos.into())?);
+        }
+        assert!(handles.windows(2).all(|pair| pair[1] == pair[0] + 1));
+        let mut subscriptions = Vec::new();
+        for subscription in &planned.subscriptions {
+            let (options, rate) = (SubscribeOptions::new(), subscription.max_rate_hz);
+            let options =
+                rate.into_iter().fold(options, |it, rate| it.best_effort().max_rate(rate));
+            subscriptions
+                .push((core.subscribe(now, &subscription.pattern, options)?, rate.is_some()));
+        }
+        self.sockets.open(index, hub, planned.link, sends_commands)?;
+        self.clients[index] = Some(Client {
+            core,
+            armed: Time::NEVER,
+            first_publication: handles.first().copied().unwrap_or_default(),
+            subscriptions,
+            hub,
+            unopened_flows: planned.subscriptions.iter().map(|planned| planned.flows).sum(),
+        });
+        self.flush(now, index);
+        Ok(())
+    }
+
+    fn is_ready(&mut self, index: usize) -> anyhow::Result<bool> {
+        let Some(client) = &self.clients[index] else { return Ok(false) };
+        client.core.check()?;
+        let mut is_ready = client.core.is_connected();
+        let publications = self.plan.clients[self.indexes[index]].publications.len();
+        for handle in (client.first_publication..).take(publications) {
+            let status = client.core.publication(handle).ok_or(Error::Closed)?;
+            status.error.map_or(Ok(()), Err)?;
+            is_ready &= status.state == FlowState::Active;
+        }
+        for &(handle, _) in &client.subscriptions {
+            is_ready &= client.core.is_subscribed(handle)?;
+        }
+        Ok(is_ready)
+    }
+
+    fn unopened_flows(&self) -> usize {
+        let unopened = |client: &Client| {
+            client.unopened_flows + usize::from(!client.core.is_control_confirmed())
+        };
+        self.clients.iter().flatten().map(unopened).sum()
+    }
+
+    fn leave(&mut self, index: usize) {
+        let Some(Client { mut core, .. }) = self.clients[index].take() else { return };
+        let now = Time::now();
+        core.close(now);
+        core.flush(now);
+        self.sockets.close(index, core.outbox());
+        self.departed_drops += &core.ledger().drops;
+    }
+
+    #[inline]
+    fn publish(
+        &mut self,
+        now: Time,
+        index: usize,
+        publication: usize,
+        payload: &[u8],
+    ) -> anyhow::Result<bool> {
+        if let Some((other, _)) = self.unflushed.replace((index, now)).filter(|it| it.0 != index) {
+            self.flush(now, other);
+        }
+        let Some(client) = &mut self.clients[index] else { return Ok(false) };
+        match client.core.publish(now, client.first_publication + publication as Handle, payload) {
+            Ok(()) => Ok(true),
+            Err(Error::Full) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn poll(&mut self, mut timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
+        if let Some((index, now)) = self.unflushed.take() {
+            self.flush(now, index);
+        }
+        if let Some(first) = self.timers.peek().filter(|_| !timeout.is_zero()) {
+            timeout = timeout.min(first.0.0.since(Time::now()));
+        }
+        self.sockets.wait(timeout, &mut self.ready)?;
+        let mut has_worked = !self.ready.is_empty();
+        while let Some(index) = self.ready.pop() {
+            if let Some(Client { core, hub, .. }) = &mut self.clients[index] {
+                self.sockets.receive(index, |now, bytes| core.handle_datagram(now, *hub, bytes));
+                self.serve(index, recorder)?;
+            }
+        }
+        let now = Time::now();
+        while let Some((index, mut datagram)) = self.sockets.take_delayed(now) {
+            if let Some(Client { core, hub, .. }) = &mut self.clients[index] {
+                core.handle_datagram(Time::now(), *hub, &mut datagram);
+                self.serve(index, recorder)?;
+                has_worked = true;
+            }
+        }
+        Ok(self.run_timers(Time::now(), recorder)? || has_worked)
+    }
+
+    fn counters(&self) -> ClientCounters {
+        let mut drops = self.departed_drops;
+        self.clients.iter().flatten().for_each(|client| drops += &client.core.ledger().drops);
+        ClientCounters { drops: super::hub::losses(&drops), ..self.sockets.counters.clone() }
+    }
+
+    fn socket_drops(&self) -> u64 {
+        self.sockets.kernel_drops()
+    }
+}

@@ -1,0 +1,134 @@
+//! The seam between a workload and what carries it. A [`Target`] is a running server, and gives
+//! each of the generator's threads a [`Transport`] that speaks its protocol.
+
+pub mod floor;
+pub mod hub;
+pub mod hub_clients;
+pub mod process;
+pub mod udp;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use flowhub::time::Time;
+
+use crate::load::Recorder;
+use crate::plan::Plan;
+
+/// Dropping it stops the server, if the generator started it.
+pub trait Target: Sync {
+    /// Such as `flowhub`.
+    fn name(&self) -> &str;
+
+    /// Its version and settings, for people.
+    fn description(&self) -> String;
+
+    /// What the names of a plan's clients must start with.
+    fn prefix(&self) -> String {
+        String::new()
+    }
+
+    /// Called on the thread that will use it. `clients` are indexes into the plan. An error
+    /// names whatever the plan needs and this target lacks.
+    fn transport<'a>(
+        &'a self,
+        plan: &'a Plan,
+        clients: &'a [usize],
+    ) -> anyhow::Result<Box<dyn Transport + 'a>>;
+
+    fn sample(&self) -> anyhow::Result<ServerSample>;
+
+    /// Fails once the server is known to have gone. It is called often.
+    fn check(&self) -> anyhow::Result<()>;
+}
+
+/// One thread's clients, numbered by their place in the list that it was made with.
+/// Only `poll` may block.
+pub trait Transport {
+    /// Starts to connect, and to open the client's publications and subscriptions.
+    fn join(&mut self, client: usize) -> anyhow::Result<()>;
+
+    /// Whether the server has accepted all of that.
+    fn is_ready(&mut self, client: usize) -> anyhow::Result<bool>;
+
+    /// Where subscribers negotiate each flow: how many are still to come before the load starts.
+    fn unopened_flows(&self) -> usize {
+        0
+    }
+
+    /// Disconnects, if it is connected. It may join again.
+    fn leave(&mut self, client: usize);
+
+    /// False is back-pressure. The message must be on its way by the next `poll`.
+    fn publish(
+        &mut self,
+        now: Time,
+        client: usize,
+        publication: usize,
+        payload: &[u8],
+    ) -> anyhow::Result<bool>;
+
+    /// Sends what is pending, waits up to `timeout` for input, and hands a bounded batch of
+    /// messages to `recorder`, with a time read after they arrived. True if it found work.
+    fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool>;
+
+    /// Totals so far. It is called as the measured time begins, so it must be quick.
+    fn counters(&self) -> ClientCounters;
+
+    /// Datagrams that the kernel dropped because the generator did not read them in time.
+    fn socket_drops(&self) -> u64 {
+        0
+    }
+}
+
+/// A server's totals since it started.
+#[derive(Clone, Debug, Default)]
+pub struct ServerSample {
+    pub cpu_ns: u64,
+    /// By thread or shard.
+    pub thread_cpu_ns: BTreeMap<u64, u64>,
+    pub resident_bytes: u64,
+    /// Arrivals that found its socket full.
+    pub kernel_drops: u64,
+    /// Messages that it lost, by reason.
+    pub drops: BTreeMap<&'static str, u64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ClientCounters {
+    /// Datagrams, or writes and reads on a stream. Bytes leave out UDP, TCP and IP headers.
+    pub packets_sent: u64,
+    pub packets_received: u64,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    /// Datagrams that a scenario's link lost on purpose.
+    pub link_drops: u64,
+    /// The worker fills this in from [`Transport::socket_drops`].
+    pub socket_drops: u64,
+    /// Messages that the clients lost, by reason.
+    pub drops: BTreeMap<&'static str, u64>,
+}
+
+impl ClientCounters {
+    pub fn add(&mut self, other: &ClientCounters) {
+        self.combine(other, u64::saturating_add);
+    }
+
+    pub fn since(mut self, earlier: &ClientCounters) -> ClientCounters {
+        self.combine(earlier, u64::saturating_sub);
+        self
+    }
+
+    fn combine(&mut self, other: &ClientCounters, operation: fn(u64, u64) -> u64) {
+        let apply = |ours: &mut u64, theirs| *ours = operation(*ours, theirs);
+        apply(&mut self.packets_sent, other.packets_sent);
+        apply(&mut self.packets_received, other.packets_received);
+        apply(&mut self.bytes_sent, other.bytes_sent);
+        apply(&mut self.bytes_received, other.bytes_received);
+        apply(&mut self.link_drops, other.link_drops);
+        apply(&mut self.socket_drops, other.socket_drops);
+        for (&reason, &count) in &other.drops {
+            apply(self.drops.entry(reason).or_default(), count);
+        }
+    }
+}

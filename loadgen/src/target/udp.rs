@@ -1,0 +1,225 @@
+//! One thread's UDP sockets, one a client, with the loss and delay of each client's link.
+//!
+//! A socket is connected, so a lone datagram is one `send` with no route lookup. Runs go by GSO
+//! and come by GRO. One `epoll` call a turn finds the few sockets that have input.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use flowhub::client::socket::{ReceiveBuffer, Socket};
+use flowhub::net::Outbox;
+use flowhub::time::Time;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::net::{SendFlags, sockopt};
+
+use super::ClientCounters;
+use crate::plan::Link;
+
+const EVENTS_PER_TURN: usize = 128;
+/// So that one busy subscriber cannot hold up publishing.
+const READS_PER_TURN: usize = 32;
+
+pub struct Sockets {
+    ports: Vec<Option<Port>>,
+    epoll: OwnedFd,
+    events: Vec<epoll::Event>,
+    buffer: ReceiveBuffer,
+    air: Air,
+    pub counters: ClientCounters,
+}
+
+struct Port {
+    socket: Socket,
+    link: Option<Box<Impaired>>,
+}
+
+struct Impaired {
+    link: Link,
+    /// When the last datagram in each direction comes out, which the next may not overtake.
+    last: [Time; 2],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Out,
+    In,
+}
+
+/// The datagrams that links are delaying.
+struct Air {
+    held: BTreeMap<(Time, u64), (usize, Direction, Vec<u8>)>,
+    count: u64,
+    lost: u64,
+    random: fastrand::Rng,
+}
+
+impl Sockets {
+    pub fn new(clients: usize, seed: u64) -> io::Result<Sockets> {
+        let random = fastrand::Rng::with_seed(seed);
+        Ok(Sockets {
+            ports: (0..clients).map(|_| None).collect(),
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            events: Vec::with_capacity(EVENTS_PER_TURN),
+            buffer: ReceiveBuffer::default(),
+            air: Air { held: BTreeMap::new(), count: 0, lost: 0, random },
+            counters: ClientCounters::default(),
+        })
+    }
+
+    /// Returns the size of its receive buffer. Only a commander's datagrams are marked urgent.
+    pub fn open(
+        &mut self,
+        client: usize,
+        server: SocketAddr,
+        link: Link,
+        is_urgent: bool,
+    ) -> anyhow::Result<usize> {
+        let socket = Socket::new(server.is_ipv6()).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                anyhow::anyhow!("no local port is free; widen net.ipv4.ip_local_port_range")
+            }
+            _ => error.into(),
+        })?;
+        rustix::net::connect(&socket, &server)?;
+        match server {
+            _ if is_urgent => {}
+            SocketAddr::V4(_) => sockopt::set_ip_tos(&socket, 0)?,
+            SocketAddr::V6(_) => sockopt::set_ipv6_tclass(&socket, 0)?,
+        }
+        let data = epoll::EventData::new_u64(client as u64);
+        epoll::add(&self.epoll, &socket, data, epoll::EventFlags::IN)?;
+        let buffer_bytes = sockopt::socket_recv_buffer_size(&socket)?;
+        let link = Some(link).filter(|link| !link.is_perfect());
+        let link = link.map(|link| Box::new(Impaired { link, last: [Time::LONG_AGO; 2] }));
+        self.ports[client] = Some(Port { socket, link });
+        Ok(buffer_bytes)
+    }
+
+    /// Sends a last word, past any loss and delay, and closes the socket.
+    pub fn close(&mut self, client: usize, outbox: &mut Outbox) {
+        self.ports[client].iter_mut().for_each(|port| port.link = None);
+        self.send(Time::LONG_AGO, client, outbox);
+        self.ports[client] = None;
+    }
+
+    /// Sends and clears the outbox. What the kernel refuses is lost like any other datagram.
+    #[inline]
+    pub fn send(&mut self, now: Time, client: usize, outbox: &mut Outbox) {
+        let Some(Port { socket, link }) = &mut self.ports[client] else { return outbox.clear() };
+        let mut has_runs = false;
+        for transmit in outbox.transmits() {
+            let is_run = transmit.bytes.len() > transmit.segment_bytes;
+            has_runs |= is_run;
+            self.counters.packets_sent +=
+                if is_run { transmit.datagrams().len() as u64 } else { 1 };
+            self.counters.bytes_sent += transmit.bytes.len() as u64;
+        }
+        if let Some(link) = link {
+            for datagram in outbox.transmits().flat_map(|transmit| transmit.datagrams()) {
+                self.air.carry(now, link, (client, Direction::Out), datagram);
+            }
+        } else if has_runs {
+            socket.send(outbox);
+        } else {
+            outbox.transmits().for_each(|transmit| send(socket, transmit.bytes));
+        }
+        outbox.clear();
+    }
+
+    /// Waits up to `timeout`, and adds the clients that have input to `ready`.
+    pub fn wait(&mut self, mut timeout: Duration, ready: &mut Vec<usize>) -> io::Result<()> {
+        if let Some((&(due, _), _)) = self.air.held.first_key_value() {
+            timeout = timeout.min(due.since(Time::now()));
+        }
+        // Before Linux 5.11 epoll's own timeout is in whole milliseconds.
+        if !timeout.is_zero() {
+            let timeout = Timespec::try_from(timeout).unwrap_or_default();
+            let mut sources = [PollFd::new(&self.epoll, PollFlags::IN)];
+            if rustix::event::poll(&mut sources, Some(&timeout)).unwrap_or(0) == 0 {
+                return Ok(());
+            }
+        }
+        let events = rustix::buffer::spare_capacity(&mut self.events);
+        epoll::wait(&self.epoll, events, Some(&Timespec::default()))?;
+        ready.extend(self.events.drain(..).map(|event| event.data.u64() as usize));
+        Ok(())
+    }
+
+    /// Hands over a bounded batch, with a time read after it had arrived.
+    #[inline]
+    pub fn receive(&mut self, client: usize, mut handle: impl FnMut(Time, &mut [u8])) {
+        let Some(Port { socket, link }) = &mut self.ports[client] else { return };
+        let enough = self.counters.bytes_received + (256 << 10);
+        for _ in 0..READS_PER_TURN {
+            let has_more = socket.receive(&mut self.buffer, |now, _, datagram| {
+                self.counters.packets_received += 1;
+                self.counters.bytes_received += datagram.len() as u64;
+                match link {
+                    Some(link) => self.air.carry(now, link, (client, Direction::In), datagram),
+                    None => handle(now, datagram),
+                }
+            });
+            if !has_more || self.counters.bytes_received > enough {
+                break;
+            }
+        }
+    }
+
+    /// Sends the delayed datagrams that are due, up to one that has reached its client.
+    pub fn take_delayed(&mut self, now: Time) -> Option<(usize, Vec<u8>)> {
+        self.counters.link_drops = self.air.lost;
+        while let Some(first) = self.air.held.first_entry().filter(|first| first.key().0 <= now) {
+            let (client, direction, datagram) = first.remove();
+            match &self.ports[client] {
+                Some(_) if direction == Direction::In => return Some((client, datagram)),
+                Some(port) => send(&port.socket, &datagram),
+                None => {}
+            }
+        }
+        None
+    }
+
+    pub fn kernel_drops(&self) -> u64 {
+        let stats = self.ports.iter().flatten().flat_map(|port| rustix::fs::fstat(&port.socket));
+        let inodes: HashSet<_> = stats.map(|stat| stat.st_ino.to_string()).collect();
+        kernel_drops(|_, inode| inodes.contains(inode))
+    }
+}
+
+#[inline]
+fn send(socket: &Socket, datagram: &[u8]) {
+    _ = rustix::net::send(socket, datagram, SendFlags::empty());
+}
+
+/// Sums the drops of the UDP sockets that `is_wanted` picks by local address and inode.
+pub fn kernel_drops(is_wanted: impl Fn(&str, &str) -> bool) -> u64 {
+    let tables = ["/proc/net/udp", "/proc/net/udp6"].map(std::fs::read_to_string);
+    let lines = tables.iter().flatten().flat_map(|table| table.lines());
+    let drops = lines.filter_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, local, .., inode, _, _, drops] if is_wanted(local, inode) => drops.parse::<u64>().ok(),
+        _ => None,
+    });
+    drops.sum()
+}
+
+impl Air {
+    fn carry(
+        &mut self,
+        now: Time,
+        Impaired { link, last }: &mut Impaired,
+        (client, direction): (usize, Direction),
+        datagram: &[u8],
+    ) {
+        if self.random.f64() < link.loss {
+            self.lost += 1;
+            return;
+        }
+        let due = &mut last[direction as usize];
+        *due = (now + link.delay + link.jitter.mul_f64(self.random.f64())).max(*due);
+        self.count += 1;
+        self.held.insert((*due, self.count), (client, direction, datagram.into()));
+    }
+}
