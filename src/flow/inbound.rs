@@ -360,9 +360,14 @@ impl Inbound {
                 return self.defer(intake);
             }
         } else if !intake.budgets.have_room() {
-            // What it holds can no longer be completed.
-            self.discard_through(sequence, intake);
-            return self.reject(DropReason::ReassemblyFull, intake);
+            self.discard_through(sequence - 1, intake);
+            if !intake.budgets.have_room() {
+                // It is given up whole, or its other fragments would crowd out the next message.
+                let lost = self.advance(sequence, 0, intake) + 1;
+                intake.ledger.received += lost;
+                self.drops.count(intake.ledger, DropReason::Lost, lost);
+                return self.reject(DropReason::ReassemblyFull, intake);
+            }
         }
 
         let pending = self.pending.get_or_insert_default();

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use flowhub::hub::Settings;
 use flowhub::time::Time;
+use flowhub::wire::frame::MAX_BODY_BYTES;
 use flowhub::{Event, Farewell, Ledger, Priority, Qos, Role, SubscribeOptions};
 
 use crate::link::Faults;
@@ -88,7 +89,7 @@ impl Fleet {
         let mut settings = Settings::new(random.usize(2..=4));
         settings.timers.rekey_bits = random.u8(9..=12);
         settings.limits.ring_backlog_bytes = [500, 20_000, 1 << 20][random.usize(..3)];
-        settings.limits.reassembly_bytes_per_shard = [80_000, 64 << 20][random.usize(..2)];
+        settings.limits.reassembly_bytes_per_shard = [5000, 80_000, 64 << 20][random.usize(..3)];
         let (robots, nodes) = (random.usize(1..=3), random.usize(4..=5));
         let mut fleet = Fleet {
             seed,
@@ -266,6 +267,12 @@ impl Fleet {
                 );
             }
         }
+        // Only a reliable message may overdraw the reassembly budget.
+        let is_cramped = world.settings.limits.reassembly_bytes_per_shard < 1 << 20;
+        wanted.retain(|&(_, writer)| {
+            let writer = world.writer(writer);
+            !is_cramped || writer.qos.is_reliable() || writer.bytes <= MAX_BODY_BYTES
+        });
         for (reader, writer) in wanted {
             let what = format!("progress on {} for reader {reader}", world.writer(writer).name);
             world.run_until(ms(15_000), &what, |world| {
