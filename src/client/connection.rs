@@ -35,7 +35,7 @@ impl Deref for Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        _ = block_on(self.close());
+        _ = super::embed::block_for(Duration::MAX, self.close());
     }
 }
 

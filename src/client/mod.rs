@@ -4,6 +4,7 @@
 mod connection;
 pub mod core;
 mod driver;
+pub mod embed;
 mod error;
 mod operations;
 mod publisher;
