@@ -39,6 +39,8 @@ drop_reasons! {
     RingFull "ring_full" "the ring to the subscriber's shard was full",
     SlowSubscriber "slow_subscriber" "its reliable subscriber had fallen behind the others",
     Superseded "superseded" "a newer command came before it was taken",
+    OverQuota "over_quota" "over its publisher's quota of bytes a second",
+    Held "held" "a command for a robot that is held",
     FlowClosed "flow_closed" "still queued when its flow or connection ended",
     MalformedDatagram "malformed_datagram" "datagram of a bad size, version or type",
     UnknownConnection "unknown_connection" "datagram for no connection",

@@ -6,6 +6,7 @@ mod config;
 mod connect;
 mod enroll;
 mod globals;
+mod hold;
 mod ping;
 mod publish;
 mod r2r;
@@ -43,6 +44,10 @@ enum Command {
     Enroll(enroll::Args),
     /// Shut a client out
     Revoke(revoke::Args),
+    /// Stop all commands to some robots, until released (not a safety-rated stop)
+    Hold(hold::HoldArgs),
+    /// Let commands reach held robots again
+    Release(hold::ReleaseArgs),
     /// Copy the state directory to one file, even while the hub runs
     Backup(backup::BackupArgs),
     /// Fill an empty state directory from a backup
@@ -72,6 +77,8 @@ pub fn main() -> ExitCode {
         Command::Config(command) => config::run(command),
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
+        Command::Hold(args) => hold::hold(&globals, args),
+        Command::Release(args) => hold::release(&globals, args),
         Command::Backup(args) => backup::back_up(&globals, args),
         Command::Restore(args) => backup::restore(&globals, args),
         Command::Ping(args) => ping::run(&globals, args),

@@ -80,7 +80,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let state = StateDir::open(globals.state_dir())?;
 
     super::runtime()?.block_on(async {
-        let supervisor = Supervisor::new(args.config.clone())?;
+        let supervisor = Supervisor::new()?;
         let hub = Hub::start(&state, &config)?;
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
@@ -88,7 +88,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
             tracing::info!("R2R node {} is at {address}, on UDP and TCP", config.r2r.node_id);
         }
         tracing::info!(shards, %io, state = ?state.path(), "listening on {address}");
-        supervisor.run(&hub, || args.settings()).await;
+        supervisor.run(&hub, &settings).await;
         Ok(())
     })
 }

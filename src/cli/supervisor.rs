@@ -1,15 +1,15 @@
 //! What a running hub owes to whoever started it: signals obeyed, and systemd kept informed.
 
-use std::path::PathBuf;
+use std::future::pending;
 
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::config::ConfigFile;
 use crate::engine::Hub;
+use crate::hub::Closed;
 
 pub struct Supervisor {
-    file: Option<PathBuf>,
     terminate: Signal,
     interrupt: Signal,
     hang_up: Signal,
@@ -17,17 +17,16 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// Comes before the hub starts, so that no signal finds it without a handler.
-    pub fn new(file: Option<PathBuf>) -> std::io::Result<Supervisor> {
+    pub fn new() -> std::io::Result<Supervisor> {
         Ok(Supervisor {
-            file,
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,
             hang_up: signal(SignalKind::hangup())?,
         })
     }
 
-    /// Returns when the hub is to stop.
-    pub async fn run(mut self, hub: &Hub, settings: impl Fn() -> anyhow::Result<ConfigFile>) {
+    /// Returns when the hub is to stop. `started` is what it was started from.
+    pub async fn run(mut self, hub: &Hub, started: &ConfigFile) {
         let address = hub.address();
         if address.ip().is_loopback() {
             tracing::info!(
@@ -36,20 +35,57 @@ impl Supervisor {
                 address.port()
             );
         }
-        notify(&[NotifyState::Ready]);
-        loop {
-            tokio::select! {
-                _ = self.terminate.recv() => break,
-                _ = self.interrupt.recv() => break,
-                _ = self.hang_up.recv() => {
-                    if let (Some(_), Err(error)) = (&self.file, settings()) {
-                        tracing::error!("the running settings stay in force: {error:#}");
-                    }
-                }
+        let serving = format!("listening on {address}");
+        notify(&[NotifyState::Ready, NotifyState::Status(&serving)]);
+        let reloads = async {
+            while self.hang_up.recv().await.is_some() {
+                let now = NotifyState::monotonic_usec_now();
+                notify(&[NotifyState::Reloading].into_iter().chain(now).collect::<Vec<_>>());
+                let status = reload(hub, started).await.err().unwrap_or_else(|| serving.clone());
+                notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
             }
+        };
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+            () = reloads => {}
+            () = feed_watchdog(hub) => {}
         }
         notify(&[NotifyState::Stopping]);
         tracing::info!("shutting down: delivering what is held, and telling clients");
+    }
+}
+
+/// The error is one line for `systemctl status`.
+async fn reload(hub: &Hub, started: &ConfigFile) -> Result<(), String> {
+    let Some(path) = started.path() else {
+        tracing::warn!("SIGHUP: there is nothing to reload, since no --config was given");
+        return Ok(());
+    };
+    let file = ConfigFile::load(path).map_err(|error| {
+        let problem = super::terminal::safe(&error.to_string()).into_owned();
+        tracing::error!("not reloaded, so the running settings stay in force: {problem}");
+        format!("the last reload failed: {problem}")
+    })?;
+    for key in started.changes_that_need_a_restart(&file) {
+        tracing::warn!("`{key}` has changed, and takes effect only at the next start");
+    }
+    let Closed { publications, subscriptions, deliveries, services } =
+        hub.set_rules(file.rules().into()).await;
+    tracing::info!(
+        "reloaded {path:?}, which closed {publications} publications, {subscriptions} \
+         subscriptions, {deliveries} deliveries and {services} services"
+    );
+    Ok(())
+}
+
+/// A thread that hangs stops this, and systemd then restarts the hub. It never returns.
+async fn feed_watchdog(hub: &Hub) {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return pending().await };
+    loop {
+        hub.answer_roll_call().await;
+        notify(&[NotifyState::Watchdog]);
+        tokio::time::sleep(limit / 4).await;
     }
 }
 

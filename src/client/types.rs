@@ -200,6 +200,8 @@ pub enum StopReason {
     Closed,
     /// Another commander has the flow. Its commands follow.
     TakenOver,
+    /// An operator has stopped its commands with `flowhub hold`.
+    Held,
 }
 
 /// A change in the client's connection.

@@ -7,9 +7,10 @@ mod cpus;
 mod mistake;
 mod timers;
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -18,6 +19,7 @@ pub use cpus::CpuList;
 pub use mistake::{ConfigError, Mistake};
 
 use crate::engine::{self, io::Backend};
+use crate::hub::rules::{AccessRule, QosRule, QuotaRule, Rules};
 use crate::hub::{Limits, MAX_SHARDS};
 use crate::identity::DEFAULT_HUB;
 use crate::units;
@@ -25,6 +27,8 @@ use crate::units;
 /// Every setting at its default, with comments.
 pub const DEFAULT_TEXT: &str = include_str!("default.toml");
 
+/// The keys that SIGHUP reloads.
+const RULES: [&str; 3] = ["access", "qos", "quota"];
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const LONGEST_GATHER: Duration = Duration::from_millis(10);
 
@@ -40,6 +44,14 @@ pub struct ConfigFile {
     pub busy_poll: bool,
     pub timers: timers::Timers,
     pub limits: Limits,
+    pub access: Vec<AccessRule>,
+    pub qos: Vec<QosRule>,
+    pub quota: Vec<QuotaRule>,
+    #[serde(skip)]
+    path: Option<PathBuf>,
+    /// As it was written, before any flag.
+    #[serde(skip)]
+    written: toml::Table,
 }
 
 impl Default for ConfigFile {
@@ -54,6 +66,11 @@ impl Default for ConfigFile {
             busy_poll: io.busy_poll,
             timers: timers::Timers::default(),
             limits: Limits::default(),
+            access: Vec::new(),
+            qos: Vec::new(),
+            quota: Vec::new(),
+            path: None,
+            written: toml::Table::new(),
         }
     }
 }
@@ -70,7 +87,10 @@ impl ConfigFile {
             }
             Err(cause) => Err(ConfigError::Read(path.into(), cause)),
             Ok(bytes) if bytes as u64 > MAX_FILE_BYTES => Err(ConfigError::TooLarge(path.into())),
-            Ok(_) => ConfigFile::parse(&text).map_err(|found| ConfigError::In(path.into(), found)),
+            Ok(_) => match ConfigFile::parse(&text) {
+                Ok(file) => Ok(ConfigFile { path: Some(path.into()), ..file }),
+                Err(mistake) => Err(ConfigError::In(path.into(), mistake)),
+            },
         }
     }
 
@@ -78,7 +98,23 @@ impl ConfigFile {
         let file: ConfigFile =
             toml::from_str(text).map_err(|error| Mistake::from_toml(text, &error))?;
         file.check().map_err(|problem| Mistake::from_check(text, problem))?;
-        Ok(file)
+        Ok(ConfigFile { written: text.parse().unwrap_or_default(), ..file })
+    }
+
+    /// Where it was loaded from.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    pub fn rules(&self) -> Rules {
+        Rules { access: self.access.clone(), qos: self.qos.clone(), quota: self.quota.clone() }
+    }
+
+    /// The keys and tables in which `newer` differs, other than the rules.
+    pub fn changes_that_need_a_restart<'a>(&'a self, newer: &'a ConfigFile) -> BTreeSet<&'a str> {
+        let keys = self.written.keys().chain(newer.written.keys()).map(String::as_str);
+        keys.filter(|key| !RULES.contains(key) && self.written.get(*key) != newer.written.get(*key))
+            .collect()
     }
 
     /// What no type can say. A problem starts with its key, such as `timers.heartbeat` or
@@ -99,6 +135,7 @@ impl ConfigFile {
         }
         self.timers.check()?;
         self.limits.check()?;
+        self.rules().check()?;
         Ok(())
     }
 
@@ -112,6 +149,7 @@ impl ConfigFile {
         config.hub.shards = shards.unwrap_or(config.hub.shards);
         config.hub.timers = self.timers.for_wire();
         config.hub.limits = self.limits;
+        config.hub.rules = self.rules().into();
         config
     }
 }

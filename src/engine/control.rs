@@ -7,7 +7,7 @@ use crossbeam::channel::Sender;
 
 use super::io::Backend;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
-use super::{r2r, stats};
+use super::{holds, r2r, stats};
 use crate::hub::{Directory, HubCall, Knock, Output};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -22,6 +22,7 @@ const MAX_LOOKUPS: usize = 256;
 
 pub struct Control {
     directory: Directory,
+    holds: Arc<holds::Desk>,
     mailboxes: Arc<Mailboxes>,
     lookups: Sender<Box<Knock>>,
     backend: Backend,
@@ -31,11 +32,12 @@ pub struct Control {
 impl Control {
     pub fn new(
         directory: Directory,
+        holds: Arc<holds::Desk>,
         mailboxes: Arc<Mailboxes>,
         lookups: Sender<Box<Knock>>,
         backend: Backend,
     ) -> Control {
-        Control { directory, mailboxes, lookups, backend, started: Time::now() }
+        Control { directory, holds, mailboxes, lookups, backend, started: Time::now() }
     }
 
     /// Returns once the hub has drained.
@@ -121,6 +123,7 @@ impl Control {
 
     fn start_call(&self, call: HubCall) {
         let (mailboxes, backend, started) = (self.mailboxes.clone(), self.backend, self.started);
+        let holds = self.holds.clone();
         tokio::spawn(async move {
             let outcome = match &*call.operation {
                 stats::OPERATION => {
@@ -133,6 +136,9 @@ impl Control {
                         Ok(outcome) => outcome,
                         Err(_) => return,
                     }
+                }
+                holds::HOLD | holds::RELEASE | holds::LIST => {
+                    holds.operate(&mailboxes, &call).await
                 }
                 other => Err(Refusal::new(
                     RefusalCode::NoSuchOperation,

@@ -2,6 +2,7 @@
 
 mod control;
 pub mod cpu;
+pub mod holds;
 pub mod io;
 mod mailboxes;
 pub mod r2r;
@@ -9,6 +10,7 @@ mod registry_thread;
 pub mod rings;
 mod shard_thread;
 pub mod stats;
+mod steering;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -137,9 +139,10 @@ impl Hub {
         hub.workers.push(spawn("registry".into(), move || {
             registry_thread::run(registry, &requests, storage, &mailboxes)
         })?);
-        let directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
+        let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
+        let holds = holds::Desk::open(state, &mut directory)?;
         let control =
-            control::Control::new(directory, hub.mailboxes.clone(), lookups, choice.backend);
+            control::Control::new(directory, holds, hub.mailboxes.clone(), lookups, choice.backend);
         hub.control = Some(spawn("control".into(), move || control.run())?);
         Ok(hub)
     }

@@ -1,5 +1,7 @@
 //! What the directory and the shards tell each other. Each queue keeps its order.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::net::Path;
@@ -39,6 +41,11 @@ pub enum Command {
     Replay(Box<Attachment>, Latched),
     /// A subscriber has accepted the flow that it was offered.
     Activate(FlowId),
+    /// End a subscriber's hop now. It goes the way that its attachment went, so never ahead of it.
+    Cut(FlowId, Box<FlowClose>),
+    /// Whether a hold is why this command flow has no subscribers.
+    MarkHeld(FlowId, bool),
+    Allow(ConnectionKey, Box<Allowance>),
     /// Take nothing more in, deliver what is held, and say farewell by this time.
     Drain(Time),
 }
@@ -48,6 +55,15 @@ pub struct Acceptance {
     pub path: Path,
     pub secrets: Secrets,
     pub welcome: Vec<u8>,
+}
+
+/// A connection's part in its identity's quota.
+pub struct Allowance {
+    pub identity: Arc<str>,
+    /// For all of the identity's connections on this shard together.
+    pub bytes_per_second: Option<u64>,
+    /// How far its queued bytes may move before they are reported.
+    pub step_bytes: u64,
 }
 
 /// The publisher's hop of a flow.
@@ -82,6 +98,8 @@ pub enum Event {
     /// The first sealed datagram has come, so the handshake takes effect.
     Established(ConnectionKey),
     Control(ConnectionKey, Bytes),
+    /// About how many bytes the hub holds for a connection.
+    Queued(ConnectionKey, u64),
     /// Comes after the closing of each of its flows.
     ConnectionClosed(ConnectionKey, Farewell),
     /// With the value to keep for later subscribers, if there is one.

@@ -5,12 +5,17 @@ mod directory;
 mod limits;
 mod message;
 pub mod policy;
+pub mod rules;
+mod selector;
 mod shard;
 mod wheel;
 
-pub use directory::{Directory, DirectorySizes, HubCall, Knock, Output};
+use std::sync::Arc;
+
+pub use directory::{Closed, Directory, DirectorySizes, Hold, HubCall, Knock, Output};
 pub use limits::Limits;
 pub use message::{Command, ConnectionKey, Event};
+pub use selector::Who;
 pub use shard::{Parcel, Shard, ShardSizes};
 
 use crate::wire::hello::Timers;
@@ -24,10 +29,16 @@ pub struct Settings {
     pub shards: usize,
     pub timers: Timers,
     pub limits: Limits,
+    pub rules: Arc<rules::Rules>,
 }
 
 impl Settings {
     pub fn new(shards: usize) -> Settings {
-        Settings { shards, timers: Timers::default(), limits: Limits::default() }
+        Settings {
+            shards,
+            timers: Timers::default(),
+            limits: Limits::default(),
+            rules: Arc::default(),
+        }
     }
 }

@@ -1,7 +1,11 @@
 //! Who may do what, and which QoS each hop is granted.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Deserialize;
+
+use super::rules::{QosRule, Rules, Subject};
 use crate::flow::name::{Pattern, segments};
 use crate::identity::Role;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -11,11 +15,12 @@ use crate::wire::qos::{Class, Priority, Qos, Reliability, Want};
 /// First segments under which only the hub publishes and serves.
 const HUB_NAMESPACES: [&str; 3] = ["hub", "presence", "r2r"];
 /// The hub's Operations that change nothing, and so count as reading.
-const READ_ONLY_OPERATIONS: [&str; 3] = ["/hub/stats", "/hub/clients", "/hub/flows"];
+const READ_ONLY_OPERATIONS: [&str; 4] = ["/hub/holds", "/hub/stats", "/hub/clients", "/hub/flows"];
 /// The longest TTL and deadline that a command of any name may have.
-const LONGEST_COMMAND_TIME: Duration = Duration::from_secs(5);
+pub(super) const LONGEST_COMMAND_TIME: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Action {
     Publish,
     /// Publish with the command class.
@@ -26,18 +31,9 @@ pub enum Action {
 }
 
 pub struct Policy {
+    pub rules: Arc<Rules>,
     always_commands: Pattern,
     robots_read: [Pattern; 2],
-}
-
-impl Default for Policy {
-    fn default() -> Policy {
-        let pattern = |text| Pattern::parse(text).expect("the built-in patterns are valid");
-        Policy {
-            always_commands: pattern("/**/cmd_vel"),
-            robots_read: [pattern("/fleet/**"), pattern("/*/shared/**")],
-        }
-    }
 }
 
 pub fn is_hub_name(name: &str) -> bool {
@@ -45,17 +41,31 @@ pub fn is_hub_name(name: &str) -> bool {
 }
 
 impl Policy {
+    pub fn new(rules: Arc<Rules>) -> Policy {
+        let pattern = |text| Pattern::parse(text).expect("the built-in patterns are valid");
+        Policy {
+            rules,
+            always_commands: pattern("/**/cmd_vel"),
+            robots_read: [pattern("/fleet/**"), pattern("/*/shared/**")],
+        }
+    }
+
     /// `target` is a name or, for a subscription, a pattern that must be allowed as a whole.
     pub fn authorize(
         &self,
-        (identity, role): (&str, Role),
+        (identity, role): Subject,
         action: Action,
         target: &str,
     ) -> Result<(), Refusal> {
         let is_own = segments(target).next() == Some(identity);
+        let ruled = self.rules.access((identity, role), action, target);
         let limit = match (role, action) {
             (_, Action::Publish | Action::Command | Action::Serve) if is_hub_name(target) => {
                 "that name belongs to the hub".into()
+            }
+            _ if ruled.is_some_and(|(is_allowed, _)| is_allowed) => return Ok(()),
+            _ if ruled.is_some() => {
+                format!("the hub's access rule {} denies it", ruled.unwrap_or_default().1)
             }
             (Role::Operator, _) | (Role::Observer, Action::Subscribe) => return Ok(()),
             (Role::Observer, Action::Call) if READ_ONLY_OPERATIONS.contains(&target) => {
@@ -85,22 +95,33 @@ impl Policy {
     }
 
     /// The publisher's grant, and a sentence for each way in which it differs from `asked`.
-    pub fn grant_publisher(&self, name: &str, asked: &Qos) -> (Qos, Vec<String>) {
+    /// Asking for a grant gives that grant again, for as long as the rules allow it.
+    pub fn grant_publisher(
+        &self,
+        subject: Subject,
+        name: &str,
+        asked: &Qos,
+    ) -> Result<(Qos, Vec<String>), Refusal> {
         let (mut grant, mut changes) = (*asked, Vec::new());
         grant.max_message_bytes = asked.max_message_bytes.min(MAX_MESSAGE_BYTES as u32);
         if grant.max_message_bytes < asked.max_message_bytes {
             changes.push("messages are limited to 16 MiB".into());
         }
-        let is_always_command = self.always_commands.covers(name);
+        let rule = self.rules.qos(subject, name);
+        let command_rule = rule.map(|it| it.0).filter(|it| it.class == Some(Class::Command));
+        let is_always_command = command_rule.is_some() || self.always_commands.covers(name);
         if is_always_command || asked.class == Class::Command {
             let command = Qos::command();
-            let longest = |usual: Option<Duration>| match is_always_command {
-                true => usual,
+            let longest = |ruled: Option<Duration>, usual| match is_always_command {
+                true => ruled.or(usual),
                 false => Some(LONGEST_COMMAND_TIME),
             };
+            let longest_ttl = longest(command_rule.and_then(|it| it.max_ttl), command.ttl);
+            let longest_deadline =
+                longest(command_rule.and_then(|it| it.max_deadline), command.deadline);
             grant = Qos {
-                ttl: lesser(asked.ttl.or(command.ttl), longest(command.ttl)),
-                deadline: lesser(asked.deadline.or(command.deadline), longest(command.deadline)),
+                ttl: lesser(asked.ttl.or(command.ttl), longest_ttl),
+                deadline: lesser(asked.deadline.or(command.deadline), longest_deadline),
                 max_rate_hz: lesser(asked.max_rate_hz, command.max_rate_hz),
                 burst: asked.burst.min(command.burst),
                 max_message_bytes: asked.max_message_bytes.min(command.max_message_bytes),
@@ -121,8 +142,54 @@ impl Policy {
             grant.priority = Priority::High;
             changes.push("the priority is high, since urgent is for commands".into());
         }
-        (grant, changes)
+        if let Some((rule, number)) = rule {
+            let reductions = apply(rule, &mut grant).join(", ");
+            if !reductions.is_empty() {
+                changes.push(format!("QoS rule {number} gives {name} {reductions}"));
+            }
+        }
+        let action = if grant.class == Class::Command { Action::Command } else { Action::Publish };
+        self.authorize(subject, action, name)?;
+        Ok((grant, changes))
     }
+}
+
+/// Holds a grant to a rule, and names what that changed. A command stays an urgent command.
+fn apply(rule: &QosRule, grant: &mut Qos) -> Vec<String> {
+    let before = *grant;
+    if grant.class != Class::Command {
+        match rule.class {
+            Some(Class::Telemetry) if grant.is_reliable() => {
+                (grant.class, grant.reliability) = (Class::Telemetry, Reliability::BestEffort);
+                grant.ttl = grant.ttl.or(Qos::telemetry().ttl);
+            }
+            Some(Class::Reliable) => {
+                (grant.class, grant.reliability) = (Class::Reliable, Reliability::Reliable);
+            }
+            _ => {}
+        }
+        grant.priority = grant.priority.max(rule.max_priority.unwrap_or(grant.priority));
+    }
+    grant.ttl = lesser(grant.ttl, rule.max_ttl);
+    grant.deadline = lesser(grant.deadline, rule.max_deadline);
+    grant.max_rate_hz = lesser(grant.max_rate_hz, rule.max_rate_hz);
+    grant.burst = grant.burst.min(rule.max_burst.unwrap_or(u32::MAX));
+    let longest = rule.max_message_bytes.and_then(|bytes| u32::try_from(bytes).ok());
+    grant.max_message_bytes = grant.max_message_bytes.min(longest.unwrap_or(u32::MAX));
+
+    let describe = |qos: &Qos| {
+        [
+            format!("{} delivery", if qos.is_reliable() { "reliable" } else { "best-effort" }),
+            format!("a TTL of {:?}", qos.ttl.unwrap_or_default()),
+            format!("a deadline of {:?}", qos.deadline.unwrap_or_default()),
+            format!("at most {} Hz", qos.max_rate_hz.unwrap_or_default()),
+            format!("bursts of {}", qos.burst),
+            format!("{:?} priority", qos.priority).to_lowercase(),
+            format!("at most {} bytes a message", qos.max_message_bytes),
+        ]
+    };
+    let terms = describe(grant).into_iter().zip(describe(&before));
+    terms.filter(|(now, before)| now != before).map(|(now, _)| now).collect()
 }
 
 /// A subscriber's grant: the publisher's, less what the subscriber gives up.

@@ -3,6 +3,7 @@
 mod addresses;
 mod backup;
 mod error;
+mod holds;
 mod identities;
 mod r2r_alarms;
 mod r2r_units;
@@ -11,6 +12,7 @@ mod state_dir;
 
 pub use backup::{BackupError, back_up, restore};
 pub use error::RegistryError;
+pub use holds::HoldRow;
 pub use identities::{Entry, Registry};
 pub use r2r_alarms::{MAX_ALARMS, MAX_ALARMS_PER_UNIT};
 pub use r2r_units::UnitEnrollment;

@@ -57,6 +57,13 @@ const MIGRATIONS: &[&str] = &[
     ) STRICT;
     CREATE INDEX r2r_alarms_by_unit ON r2r_alarms (serial, id);
 ",
+    "
+    CREATE TABLE holds (
+        pattern TEXT PRIMARY KEY,
+        held_by TEXT NOT NULL,
+        unix_seconds INTEGER NOT NULL
+    ) STRICT;
+",
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -67,6 +67,12 @@ impl StateDir {
 
     /// Claims the directory for one hub. Enrolling and revoking need no claim.
     pub fn lock(&self) -> Result<Lock, RegistryError> {
+        let _setup = lock_for_setup(&self.path)?;
+        self.try_lock()
+    }
+
+    /// Needs the setup lock.
+    pub(super) fn try_lock(&self) -> Result<Lock, RegistryError> {
         let path = self.path.join(LOCK_FILE);
         let file = File::options().append(true).create(true).mode(0o600).open(&path);
         let file = file.map_err(RegistryError::io(&path))?;

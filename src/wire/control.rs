@@ -75,6 +75,7 @@ control_messages! {
     FlowClose(FlowClose) = 0x16,
     Withdraw(Withdraw) = 0x17,
     Audience(Audience) = 0x18,
+    Hold(HoldNotice) = 0x19,
     OperationRequest(OperationRequest) = 0x20,
     OperationResponse(OperationResponse) = 0x21,
     OperationError(OperationError) = 0x22,
@@ -178,6 +179,13 @@ pub struct Audience {
     pub subscribed: bool,
 }
 
+/// Tells a client that it is held, or no longer. The client sends it back once it has acted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HoldNotice {
+    pub held: bool,
+    pub number: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum CloseReason {
@@ -203,6 +211,10 @@ pub enum CloseCause {
     /// The publisher's connection ended, or was replaced, with the flow still open.
     ConnectionLost,
     HubShutdown,
+    /// The hub's rules no longer allow the flow as it was granted. A publisher asks again.
+    PolicyChanged,
+    /// An operator holds the robot. The hub offers the flow again on its release.
+    Held,
     #[serde(other)]
     Unknown,
 }

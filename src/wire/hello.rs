@@ -95,6 +95,8 @@ pub enum Farewell {
     Replaced,
     /// The hub held more for this client than it allows.
     Backlog,
+    /// The identity has as many connections as its quota allows.
+    OverQuota,
     /// Nothing was heard for too long. Never sent.
     Silence,
     #[serde(other)]
@@ -109,6 +111,7 @@ impl std::fmt::Display for Farewell {
             Farewell::Revoked => "the credential was revoked",
             Farewell::Replaced => "a newer connection replaced this one",
             Farewell::Backlog => "the client left too much unread",
+            Farewell::OverQuota => "the identity has too many connections",
             Farewell::Silence => "the other end fell silent",
             Farewell::Unknown => "the other end closed the connection",
         })

@@ -9,7 +9,8 @@ use crate::flow::name::Pattern;
 use crate::flow::{Payload, Ttl};
 use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
-use crate::wire::control::{CloseCause, FlowClose};
+use crate::wire::control::{CloseCause, Control, FlowClose, HoldNotice};
+use crate::wire::frame::FlowId;
 use crate::wire::qos::{Class, Qos};
 
 pub struct Helm {
@@ -59,9 +60,11 @@ impl Helm {
         let parting = self.newest.take_if(|_| close.is_orderly() && self.stop.is_none());
         self.discard(DropReason::FlowClosed, ledger);
         self.parting = parting;
-        let is_taken = close.cause == Some(CloseCause::TakenOver);
-        self.stop = Some(if is_taken { StopReason::TakenOver } else { StopReason::Closed });
-        self.idle_reason = if is_taken { StopReason::Deadline } else { StopReason::Closed };
+        (self.stop, self.idle_reason) = match close.cause {
+            Some(CloseCause::TakenOver) => (Some(StopReason::TakenOver), StopReason::Deadline),
+            Some(CloseCause::Held) => (Some(StopReason::Held), StopReason::Closed),
+            _ => (Some(StopReason::Closed), StopReason::Closed),
+        };
     }
 
     pub fn unread(&self) -> u64 {
@@ -73,7 +76,13 @@ impl Helm {
         (self.parting, self.newest) = (None, None);
     }
 
-    fn take(&mut self, now: Time, connected: bool, ledger: &mut Ledger) -> Option<Drive> {
+    /// `obstacle` is what keeps all commands from this client, if anything does.
+    fn take(
+        &mut self,
+        now: Time,
+        obstacle: Option<StopReason>,
+        ledger: &mut Ledger,
+    ) -> Option<Drive> {
         let held = self.parting.take().or_else(|| self.newest.take_if(|_| self.stop.is_none()));
         if let Some(Held { message, origin }) = held {
             if !Ttl::new(message.flow.qos.ttl).has_expired(origin, now) {
@@ -82,7 +91,7 @@ impl Helm {
             }
             ledger.count(DropReason::Expired);
         }
-        let idle_reason = if connected { self.idle_reason } else { StopReason::Paused };
+        let idle_reason = obstacle.unwrap_or(self.idle_reason);
         let reason = self.stop.take().or((now >= self.next_stop).then_some(idle_reason))?;
         // A command that waits behind this stop has set its own deadline.
         if self.newest.is_none() {
@@ -115,17 +124,28 @@ impl Core {
     /// The newest command or a `Stop`; failing both, when there will be a `Stop`. Without commands
     /// the `Stop` is repeated once a deadline, for good: no failure can end a control loop early.
     pub fn take_drive(&mut self, now: Time, handle: Handle) -> Result<Drive, Time> {
-        let connected = self.is_connected();
+        let held = self.is_held.then_some(StopReason::Held);
+        let obstacle = if self.is_connected() { held } else { Some(StopReason::Paused) };
         match self
             .subscriptions
             .get_mut(&handle)
             .and_then(|subscription| subscription.helm.as_mut())
         {
-            Some(helm) => {
-                helm.take(now, connected, &mut self.endpoint.ledger).ok_or(helm.next_stop)
-            }
+            Some(helm) => helm.take(now, obstacle, &mut self.endpoint.ledger).ok_or(helm.next_stop),
             None => Ok(Drive::Stop(StopReason::Closed)),
         }
+    }
+
+    /// The hub has closed its command flows by now. The echo says that none of theirs is left.
+    pub(super) fn handle_hold(&mut self, now: Time, notice: HoldNotice) {
+        self.is_held = notice.held;
+        for (&handle, subscription) in self.subscriptions.iter_mut().filter(|_| notice.held) {
+            let Some(helm) = &mut subscription.helm else { continue };
+            helm.discard(DropReason::Held, &mut self.endpoint.ledger);
+            helm.stop = Some(StopReason::Held);
+            self.changes.insert(handle);
+        }
+        self.send_control(now, FlowId::CONTROL, &Control::Hold(notice));
     }
 
     pub(super) fn pause_commands(&mut self) {

@@ -61,6 +61,8 @@ pub struct Core {
     /// Counts connections, so that nothing meant for one is sent on the next.
     connection_number: u64,
     last_state: Option<ConnectionState>,
+    /// Whether this connection has been told of a hold.
+    is_held: bool,
     last_handle: Handle,
     events: VecDeque<Event>,
     changes: FxHashSet<Handle>,
@@ -84,6 +86,7 @@ impl Core {
             dialer: Box::new(Dialer::new(now, credential, hubs, seed)),
             connection_number: 0,
             last_state: None,
+            is_held: false,
             last_handle: CONNECTION,
             events: VecDeque::new(),
             changes: FxHashSet::default(),
@@ -248,6 +251,7 @@ impl Core {
         match control {
             Control::PublishResponse(response) => self.handle_grant(now, flow, response),
             Control::Audience(audience) => self.handle_audience(flow, audience.subscribed),
+            Control::Hold(notice) => self.handle_hold(now, notice),
             Control::SubscribeResponse(response) => self.handle_subscribed(now, flow, response),
             Control::PublishRequest(request) => {
                 self.handle_offer(now, (request.request, flow), request.flow, false)
@@ -339,6 +343,7 @@ impl Core {
             .for_each(|session| session.release(now, &mut self.endpoint));
         self.endpoint.notices.clear();
         self.last_state = None;
+        self.is_held = false;
         self.emit(Event::Disconnected(farewell));
         if let Some(failure) = self.failure.clone() {
             self.fail(now, failure);

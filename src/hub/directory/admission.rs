@@ -153,6 +153,7 @@ impl Directory {
         };
         self.refuse_if_draining()?;
         check_limit(self.clients.len(), self.settings.limits.connections, "connections")?;
+        self.check_connection_quota((&hello.name, enrollment.role), hello.instance)?;
         Ok((enrollment, cipher))
     }
 
@@ -171,8 +172,10 @@ impl Directory {
 
     fn welcome(&mut self, now: Time, mut knock: Knock, enrollment: Enrollment, cipher: Cipher) {
         let least_loaded =
-            self.shards.iter_mut().enumerate().min_by_key(|(_, slots)| slots.connections.in_use());
-        let Some((shard, slots)) = least_loaded else { return };
+            (0..self.shards.len()).min_by_key(|&shard| self.shards[shard].connections.in_use());
+        let home = self.home_shard((&knock.responder.hello.name, enrollment.role));
+        let Some(shard) = home.or(least_loaded) else { return };
+        let slots = &mut self.shards[shard];
         let Some((slot, epoch)) = slots.connections.take() else { return };
         let connection = ConnectionKey { id: ConnectionId::new(shard, slot), epoch };
         let welcome = Welcome {
@@ -204,6 +207,8 @@ impl Directory {
             calls: Default::default(),
             calls_made: 0,
             handled: 0,
+            usage: Default::default(),
+            hold: Default::default(),
         };
         self.clients.insert(connection, client);
     }

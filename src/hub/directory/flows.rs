@@ -71,6 +71,12 @@ impl Flows {
         self.get(*self.by_name.get(name)?)
     }
 
+    /// Those that a new subscriber could be offered, oldest first.
+    pub fn listed(&self) -> impl Iterator<Item = &Flow> {
+        let flows = self.by_generation.values().map(Box::as_ref);
+        flows.filter(|flow| self.by_name.get(&flow.offer.name) == Some(&flow.offer.generation))
+    }
+
     pub fn on_channel(&mut self, channel: ChannelId) -> Option<&mut Flow> {
         self.get_mut(*self.by_channel.get(&channel)?)
     }

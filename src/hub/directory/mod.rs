@@ -4,11 +4,14 @@
 mod admission;
 mod commanders;
 mod flows;
+mod holds;
 mod ids;
 mod index;
 mod operations;
 mod presence;
 mod publish;
+mod quotas;
+mod review;
 mod subscribe;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -19,11 +22,14 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 pub use admission::Knock;
+pub use holds::Hold;
 pub use operations::HubCall;
+pub use review::Closed;
 
 use super::Settings;
 use super::message::{Command, ConnectionKey, Event};
 use super::policy::Policy;
+use super::rules::Subject;
 use crate::flow::{WINDOW_BYTES, cost};
 use crate::identity::{PublicKey, Role, SecretKey};
 use crate::ledger::{DropReason, Drops};
@@ -45,6 +51,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(3);
 pub struct Directory {
     settings: Settings,
     policy: Policy,
+    holds: holds::Holds,
     gate: Gate,
     shards: Vec<ShardSlots>,
     clients: BTreeMap<ConnectionKey, Client>,
@@ -93,6 +100,14 @@ struct Client {
     calls_made: usize,
     /// The cost of its control messages that has not been returned as credit.
     handled: u64,
+    usage: quotas::Usage,
+    hold: holds::HoldProgress,
+}
+
+impl Client {
+    fn subject(&self) -> Subject<'_> {
+        (&self.name, self.role)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -123,7 +138,8 @@ pub struct DirectorySizes {
 impl Directory {
     pub fn new(secret: SecretKey, settings: Settings) -> Directory {
         Directory {
-            policy: Policy::default(),
+            policy: Policy::new(settings.rules.clone()),
+            holds: Default::default(),
             gate: Gate::new(secret),
             shards: vec![ShardSlots::default(); settings.shards],
             clients: BTreeMap::new(),
@@ -146,6 +162,7 @@ impl Directory {
             Event::Hello(..) => self.drops.add(DropReason::HandshakeOverload, 1),
             Event::Established(key) => self.establish(key),
             Event::Control(key, message) => self.handle_control(now, key, &message),
+            Event::Queued(key, bytes) => self.handle_queued(key, bytes),
             Event::ConnectionClosed(key, farewell) => self.forget_client(key, farewell),
             Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
             Event::SourceBusy(flow, last_data) => self.handle_source_busy(flow, last_data),
@@ -247,6 +264,7 @@ impl Directory {
             Some((_, Control::OperationError(failure))) => {
                 self.handle_outcome(key, failure.request, Err(failure.error));
             }
+            Some((_, Control::Hold(echo))) => self.handle_hold_echo(key, echo),
             _ => self.drops.add(DropReason::MalformedFrame, 1),
         }
     }
@@ -277,7 +295,10 @@ impl Directory {
         self.shards[key.id.shard()].connections.release(key.id.slot());
         match client.ephemeral {
             Some(ephemeral) => self.gate.settle(&ephemeral),
-            None => self.leave((client.instance, key), &client.name, farewell),
+            None => {
+                self.leave((client.instance, key), &client.name, farewell);
+                self.close_account(&client);
+            }
         }
     }
 

@@ -14,8 +14,9 @@ use crate::wire::qos::Qos;
 #[derive(Default)]
 pub struct Identity {
     /// With each connection's instance first, to find a client's older connections.
-    connections: BTreeSet<(u64, ConnectionKey)>,
+    pub(super) connections: BTreeSet<(u64, ConnectionKey)>,
     announced: bool,
+    pub(super) account: super::quotas::Account,
 }
 
 impl Directory {
@@ -47,6 +48,10 @@ impl Directory {
             if self.clients.get(&older).is_some_and(|client| client.key == public_key) {
                 self.disconnect(older, Farewell::Replaced);
             }
+        }
+        match self.open_account(key) {
+            true => self.announce_hold(key),
+            false => self.disconnect(key, Farewell::OverQuota),
         }
     }
 

@@ -8,7 +8,6 @@ use super::flows::Claimant;
 use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
 use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
-use crate::hub::policy::Action;
 use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{
@@ -49,9 +48,8 @@ impl Directory {
             .map_err(invalid)?;
         asked.qos.check().map_err(invalid)?;
         asked.schema.iter().try_for_each(|schema| schema.check()).map_err(invalid)?;
-        let (grant, changes) = self.policy.grant_publisher(&name, &asked.qos);
-        let action = if grant.class == Class::Command { Action::Command } else { Action::Publish };
-        self.policy.authorize((&client.name, client.role), action, &name)?;
+        let (grant, mut changes) =
+            self.policy.grant_publisher(client.subject(), &name, &asked.qos)?;
         self.refuse_if_draining()?;
         if request.claim == Claim::Restore
             && self.flows.commanders.was_replaced(&name, client.instance)
@@ -71,14 +69,19 @@ impl Directory {
             "publications a connection",
         )?;
         check_limit(self.flows.live_count(), limits.flows, "flows")?;
+        self.check_flow_quota(key)?;
 
         let (instance, publisher) = (client.instance, Some(client.name.clone()));
         if grant.class == Class::Command {
             self.flows.commanders.record(&name, instance);
         }
-        let offer = FlowOffer { name, qos: grant, publisher, ..request.flow };
+        let offer = FlowOffer { name: name.clone(), qos: grant, publisher, ..request.flow };
         let (id, subscribed) = self.open_flow(key.id.shard(), offer, Some((key, instance)))?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
+        self.count_flow(key, 1);
+        if grant.class == Class::Command {
+            changes.extend(self.mark_if_held(id, &name));
+        }
         let response = PublishResponse {
             request: request.request,
             grant: Some(grant),
@@ -212,6 +215,7 @@ impl Directory {
         let (generation, claimant) = (flow.offer.generation, flow.claimant.take());
         if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
+            self.count_flow(key, -1);
         }
         match latched {
             Some(value) => {

@@ -15,7 +15,7 @@ use crate::wire::control::{
     RequestId, SubscribeRequest, SubscribeResponse,
 };
 use crate::wire::frame::{ChannelId, FlowId};
-use crate::wire::qos::{Qos, Want};
+use crate::wire::qos::{Class, Qos, Want};
 
 /// Flows that were there before an interest are offered this many at a time, which paces their
 /// latched values too.
@@ -24,19 +24,23 @@ const OFFER_WINDOW: usize = 256;
 const SCAN_FLOWS: usize = 4096;
 
 pub struct Interest {
-    pattern: Pattern,
+    pub(super) pattern: Pattern,
     want: Want,
     /// The generations of the older flows that it has not been offered yet.
-    backlog: Range<u64>,
+    pub(super) backlog: Range<u64>,
 }
 
 /// One flow on its way to one interest.
 pub struct Delivery {
-    epoch: u16,
-    interest: InterestKey,
-    generation: u64,
+    pub(super) epoch: u16,
+    pub(super) interest: InterestKey,
+    pub(super) generation: u64,
     occasion: Occasion,
     answered: bool,
+    /// The shard to which its attachment was sent.
+    pub(super) via: u8,
+    pub(super) is_command: bool,
+    pub(super) is_cut: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -145,13 +149,16 @@ impl Directory {
         self.timers.insert((now + Duration::from_millis(1), Timer::CatchUp(key)));
     }
 
-    /// False if the flow does not suit the interest, whose client is then told why.
+    /// False if the flow does not suit the interest, whose client is then told why, or is withheld.
     pub(super) fn offer(
         &mut self,
         interest: InterestKey,
         generation: u64,
         occasion: Occasion,
     ) -> bool {
+        if self.is_withheld(interest, generation) {
+            return false;
+        }
         let Err(refusal) = self.try_offer(interest, generation, occasion) else { return true };
         let name = self.flows.get(generation).map(|flow| flow.offer.name.clone());
         self.respond(interest, Some(refusal), name);
@@ -165,6 +172,7 @@ impl Directory {
         occasion: Occasion,
     ) -> Result<(), Refusal> {
         let (key, request) = interest;
+        self.check_flow_quota(key)?;
         let (Some(client), Some(flow)) =
             (self.clients.get_mut(&key), self.flows.get_mut(generation))
         else {
@@ -204,14 +212,25 @@ impl Directory {
             offer: message.encode(id),
         });
         client.unanswered_offers += usize::from(!answered);
-        self.deliveries
-            .insert(id.channel, Delivery { epoch, interest, generation, occasion, answered });
         flow.subscribers += 1;
         let is_first = flow.subscribers == 1;
         let (shard, command) = match &flow.retained {
             Some(value) => (shard, Command::Replay(attachment, (**value).clone())),
             None => (flow.id.channel.shard(), Command::Attach(flow.id, attachment)),
         };
+        let (via, is_command) = (shard as u8, qos.class == Class::Command);
+        let delivery = Delivery {
+            epoch,
+            interest,
+            generation,
+            occasion,
+            answered,
+            via,
+            is_command,
+            is_cut: false,
+        };
+        self.deliveries.insert(id.channel, delivery);
+        self.count_flow(key, 1);
         self.command(shard, command);
         if is_first && occasion != Occasion::NewFlow {
             self.tell_audience(generation);
@@ -253,7 +272,11 @@ impl Directory {
     /// `missed` says that the flow ended before the offer could be made.
     pub(super) fn handle_delivery_closed(&mut self, now: Time, id: FlowId, missed: bool) {
         let Some(delivery) = self.deliveries.remove(&id.channel) else { return };
-        let Delivery { interest, generation, occasion, answered, .. } = delivery;
+        let Delivery { interest, generation, occasion, answered, is_cut, .. } = delivery;
+        self.count_flow(interest.0, -1);
+        if is_cut {
+            self.handle_cut_done(interest.0);
+        }
         self.shards[id.channel.shard()].deliveries.release(id.channel.slot());
         self.clients
             .entry(interest.0)
@@ -263,7 +286,7 @@ impl Directory {
         }
         if let Some(flow) = self.flows.get_mut(generation) {
             flow.subscribers -= 1;
-            if missed && flow.retained.is_some() {
+            if missed && !is_cut && flow.retained.is_some() {
                 self.offer(interest, generation, Occasion::OldFlow);
             } else if flow.subscribers == 0 {
                 self.tell_audience(generation);
@@ -292,7 +315,7 @@ impl Directory {
         }
     }
 
-    fn respond(
+    pub(super) fn respond(
         &mut self,
         (key, request): InterestKey,
         refusal: Option<Refusal>,

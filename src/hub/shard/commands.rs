@@ -1,5 +1,6 @@
 //! Carries out the directory's commands.
 
+use super::parcel::{NO_PAYLOAD, Note};
 use super::{Shard, Timer};
 use crate::flow::Payload;
 use crate::hub::message::Command;
@@ -45,6 +46,13 @@ impl Shard {
                     connection.session.acknowledge_publish(now, flow);
                 }
             }
+            Command::Cut(flow, close) => {
+                self.post(now, flow.channel.shard(), Note::Cut(flow, close), &NO_PAYLOAD)
+            }
+            Command::MarkHeld(flow, held) => {
+                self.restraints.commands.entry(flow).and_modify(|is_held| *is_held = held);
+            }
+            Command::Allow(key, allowance) => self.allow(key, &allowance),
             Command::Drain(deadline) => {
                 self.drain_by = Some(deadline);
                 let close = FlowClose::new(CloseReason::SessionDegraded)

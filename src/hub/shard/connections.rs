@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::restraints::{MeterId, QueuedBand};
 use super::{Shard, Timer};
 use crate::flow::{FlowState, Payload, Table, cost};
 use crate::hub::message::{Acceptance, ConnectionKey, Event};
@@ -23,8 +24,10 @@ pub struct Connection {
     /// Whether it is in the list of those to flush.
     listed: bool,
     epoch: u16,
+    pub meter: Option<MeterId>,
     /// The deadline of the one timer that counts.
     armed: Time,
+    pub queued_band: QueuedBand,
     /// The cost of its control messages that the directory has not dealt with yet.
     unhandled: u64,
     pub flows: BTreeSet<FlowId>,
@@ -102,6 +105,8 @@ impl Shard {
             listed: false,
             epoch: key.epoch,
             armed: Time::NEVER,
+            meter: None,
+            queued_band: QueuedBand::UNWATCHED,
             unhandled: 0,
             flows: BTreeSet::new(),
         };
@@ -198,6 +203,9 @@ impl Shard {
                 connection.armed = deadline;
                 self.wheel.insert(deadline, Timer::Connection(id));
             }
+            if let Some(bytes) = connection.queued_band.update(connection.session.backlog()) {
+                self.events.push(Event::Queued(connection.key(), bytes));
+            }
             let is_overdrawn =
                 connection.session.backlog() > self.limits.backlog_bytes_per_connection;
             if let Some(farewell) = connection.session.ended() {
@@ -213,6 +221,7 @@ impl Shard {
         self.close_connection(now, id, farewell);
         if let Some(connection) = self.connections.table.remove(id.slot()) {
             self.events.push(Event::ConnectionClosed(connection.key(), farewell));
+            self.restraints.leave(connection.meter);
             connection.session.release(now, &mut self.endpoint);
         }
     }

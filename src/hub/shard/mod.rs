@@ -9,6 +9,7 @@ mod connections;
 mod entries;
 mod parcel;
 mod relay;
+mod restraints;
 mod source;
 
 use std::time::Duration;
@@ -48,6 +49,7 @@ pub struct Shard {
     /// Reliable sources whose credit may have changed.
     changed_sources: Vec<FlowId>,
     relays: Relays,
+    restraints: restraints::Restraints,
     /// What waits for each other shard.
     outgoing: Vec<Parcel>,
     wheel: Wheel<Timer>,
@@ -84,6 +86,7 @@ impl Shard {
             sources: Table::dense(),
             changed_sources: Vec::new(),
             relays: Relays::new(settings.shards),
+            restraints: Default::default(),
             outgoing: (0..settings.shards).map(|_| Parcel::default()).collect(),
             wheel: Wheel::new(now),
             fired: Vec::new(),
@@ -123,7 +126,9 @@ impl Shard {
         {
             match arrival {
                 Arrival::Data(flow, Item::Message { origin, payload, .. }) => {
-                    self.forward(now, flow, origin, &payload);
+                    if connection.meter.is_none_or(|it| self.charge(now, it, flow, payload.len())) {
+                        self.forward(now, flow, origin, &payload);
+                    }
                 }
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
@@ -239,6 +244,7 @@ impl Shard {
             }
             Note::Latched(flow, origin) => self.send_latched(now, flow, origin, payload),
             Note::End(source, close) => self.end_relay(now, source, &close),
+            Note::Cut(flow, close) => self.cut(now, flow, *close),
             Note::Pace(source, pace) => self.pace_relay(now, source, pace),
             Note::Report(source, report) => self.handle_report(source, from, report),
             Note::Detach(source) => self.handle_detach(source, from),

@@ -23,6 +23,8 @@ pub enum Note {
     /// For the one subscriber's flow that was just attached.
     Latched(FlowId, Time),
     End(FlowId, Box<FlowClose>),
+    /// For one subscriber's flow.
+    Cut(FlowId, Box<FlowClose>),
     Pace(FlowId, Pace),
     /// From a relay back to its source, as is `Detach`.
     Report(FlowId, Report),

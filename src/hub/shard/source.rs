@@ -15,6 +15,7 @@ use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
+use crate::wire::qos::Class;
 use crate::wire::signal::GapReason;
 
 /// How often relays are reminded that a subscriber is waiting for a slower one.
@@ -48,6 +49,10 @@ struct Pacing {
 }
 
 impl Source {
+    pub fn is_reliable(&self) -> bool {
+        self.pacing.is_some()
+    }
+
     fn route_to(&self, shard: usize) -> Option<usize> {
         self.routes.iter().position(|route| route.shard as usize == shard)
     }
@@ -86,7 +91,7 @@ impl Shard {
         }
         let position = source.position();
         match source.routes.len() {
-            0 => return self.count_at_source(id, DropReason::NoSubscriber),
+            0 => return self.count_unheard(id),
             routes => self.endpoint.ledger.copied += routes as u64 - 1,
         }
         let mut full_rings = 0;
@@ -143,6 +148,9 @@ impl Shard {
             publisher: publisher.map(|key| key.id),
         };
         self.sources.insert(id.channel.slot(), source);
+        if grant.class == Class::Command {
+            self.restraints.commands.insert(id, false);
+        }
         if let Some(lifetime) = grant.lifetime {
             self.arm_lifetime(now, id, now + lifetime);
         }
@@ -232,8 +240,18 @@ impl Shard {
             if let Some(publisher) = publisher
                 && let Some(connection) = self.connections.get_mut(publisher)
             {
-                connection.session.set_backlog(now, id, backlog, &mut self.endpoint);
+                let (withheld, is_passing) = match connection.meter {
+                    Some(meter) => self.restraints.withheld_credit(now, meter),
+                    None => (0, false),
+                };
+                connection.session.set_backlog(now, id, backlog.max(withheld), &mut self.endpoint);
                 self.connections.note_change(publisher);
+                if is_passing
+                    && let Some(Source { pacing: Some(pacing), .. }) = self.source(id)
+                    && !std::mem::replace(&mut pacing.reminder_armed, true)
+                {
+                    self.wheel.insert(now + PACING_TICK, Timer::Pacing(id));
+                }
             }
         }
     }
@@ -279,6 +297,7 @@ impl Shard {
         self.source(id)?;
         self.post_to_relays(now, id, || Note::End(id, Box::new(close.clone())));
         let source = self.sources.remove(id.channel.slot())?;
+        self.restraints.commands.remove(&id);
         let is_kept = source.publisher.is_some()
             && (close.is_orderly() || close.cause == Some(CloseCause::ConnectionLost));
         self.events.push(Event::SourceClosed(id, source.last_value().filter(|_| is_kept)));
@@ -294,7 +313,7 @@ impl Shard {
     }
 
     #[cold]
-    fn count_at_source(&mut self, id: FlowId, reason: DropReason) {
+    pub(super) fn count_at_source(&mut self, id: FlowId, reason: DropReason) {
         match self.endpoint.inbound.get_mut(id.channel.slot()) {
             Some(inbound) => inbound.drops.count(&mut self.endpoint.ledger, reason, 1),
             None => self.count(reason),

@@ -120,7 +120,14 @@ impl Core {
         let Some((handle, publication)) = self.publication_on(flow) else { return };
         let name = publication.details.offer.name.clone();
         self.park(now, handle, close.final_sequence);
-        if close.cause != Some(CloseCause::HubShutdown) {
+        if close.cause == Some(CloseCause::PolicyChanged) {
+            if let Some(Publication { phase: Phase::Parked { asked, .. }, .. }) =
+                self.publications.get_mut(&handle)
+            {
+                *asked = false;
+            }
+            self.ask(now, handle);
+        } else if close.cause != Some(CloseCause::HubShutdown) {
             self.end_publication(handle, Some(Error::FlowClosed { flow: name, close }));
             self.each_publication(|core, handle| core.ask(now, handle));
         }

@@ -1,0 +1,162 @@
+//! `flowhub hold` and `flowhub release`
+
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::bail;
+use serde_json::json;
+
+use super::connect::{Patience, connect};
+use super::{Globals, terminal};
+use crate::Client;
+use crate::engine::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
+use crate::hub::{Hold, Who};
+use crate::registry::{LOCAL_OPERATOR, StateDir};
+
+/// Longer than the hub waits for a busy registry.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub struct HoldArgs {
+    /// Robots, such as amr-7, 'amr-*' or '*'; with none, shows the holds in force
+    #[arg(value_name = "PATTERN")]
+    patterns: Vec<Who>,
+
+    /// How long to wait for the robots to confirm; the hold stands either way
+    #[arg(long, value_name = "D", default_value = "2s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    patience: Patience,
+}
+
+#[derive(clap::Args)]
+pub struct ReleaseArgs {
+    /// As it was given to `hold`; it may be left out while there is only one hold
+    #[arg(value_name = "PATTERN")]
+    patterns: Vec<Who>,
+
+    /// Lift every hold
+    #[arg(long, conflicts_with = "patterns")]
+    all: bool,
+
+    #[command(flatten)]
+    patience: Patience,
+}
+
+pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
+    let mut hub = Target { globals, patience: &args.patience, client: None };
+    let is_listing = args.patterns.is_empty();
+    let mut report = hub.call(if is_listing { LIST } else { HOLD }, &args.patterns)?;
+    let started = Instant::now();
+    while !is_listing
+        && count(&report, Standing::Unconfirmed) > 0
+        && started.elapsed() < args.timeout
+    {
+        std::thread::sleep(POLL_INTERVAL);
+        report = hub.call(LIST, &args.patterns)?;
+    }
+    if args.json {
+        terminal::print_json(&report)?;
+    } else {
+        describe(&report, &args.patterns).iter().try_for_each(terminal::print)?;
+    }
+    if is_listing {
+        return Ok(());
+    }
+    if hub.client.is_none() {
+        terminal::note("no hub is running on this state directory; the hold applies once one is");
+    }
+    let matches_none = |who: &&Who| !report.robots.keys().any(|name| who.covers(name));
+    for pattern in args.patterns.iter().filter(matches_none) {
+        terminal::note(format_args!("no robot matches {pattern} yet; check `flowhub identities`"));
+    }
+    match count(&report, Standing::Unconfirmed) {
+        0 => Ok(()),
+        silent => bail!(
+            "{silent} of the connected robots did not confirm; the hold is in force and the hub \
+             sends them no commands, but check on them"
+        ),
+    }
+}
+
+pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
+    let mut hub = Target { globals, patience: &args.patience, client: None };
+    let held: Vec<Who> = hub.call(LIST, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
+    let listed =
+        || held.iter().take(20).map(|who| format!("'{who}'")).collect::<Vec<_>>().join(", ");
+    if held.is_empty() {
+        return Ok(terminal::print("nothing is held")?);
+    }
+    if let Some(stray) = args.patterns.iter().find(|pattern| !held.contains(pattern)) {
+        bail!("there is no hold of exactly '{stray}'; release one of {}, or --all", listed());
+    }
+    if args.patterns.is_empty() && held.len() > 1 && !args.all {
+        bail!("there are {} holds; release one of {}, or --all", held.len(), listed());
+    }
+    let patterns = if args.patterns.is_empty() { &held } else { &args.patterns };
+    let report = hub.call(RELEASE, patterns)?;
+    patterns.iter().try_for_each(|pattern| terminal::print(format_args!("released {pattern}")))?;
+    for Hold { pattern, by, .. } in &report.holds {
+        terminal::note(format_args!("{by} still holds {pattern}"));
+    }
+    Ok(())
+}
+
+/// The hub, or the registry of this machine's hub while that is stopped.
+struct Target<'a> {
+    globals: &'a Globals,
+    patience: &'a Patience,
+    client: Option<Client>,
+}
+
+impl Target<'_> {
+    fn call(&mut self, operation: &str, patterns: &[Who]) -> anyhow::Result<Report> {
+        let Target { globals, patience, client } = self;
+        if client.is_none()
+            && globals.credential.is_none()
+            && globals.hubs.is_empty()
+            // A running hub must still be reached when its disk is in trouble.
+            && let Ok(state) = StateDir::open_existing(globals.state_dir())
+            && let Ok(Some(outcome)) = state.while_stopped(|| {
+                holds::operate_on_disk(&state.registry()?, operation, patterns, LOCAL_OPERATOR)
+            })
+        {
+            return Ok(outcome?);
+        }
+        let client = match client {
+            Some(client) => client,
+            None => client.insert(connect(globals, patience)?),
+        };
+        let params = json!(Patterns { patterns: patterns.to_vec() });
+        Ok(serde_json::from_value(client.call(operation, params, CALL_TIMEOUT)?)?)
+    }
+}
+
+fn count(report: &Report, standing: Standing) -> usize {
+    report.robots.values().filter(|found| **found == standing).count()
+}
+
+fn describe(report: &Report, asked: &[Who]) -> Vec<String> {
+    let holds = report.holds.iter().filter(|it| asked.is_empty() || asked.contains(&it.pattern));
+    let mut lines = Vec::new();
+    for Hold { pattern, by, unix_seconds } in holds {
+        let since = SystemTime::UNIX_EPOCH + Duration::from_secs(*unix_seconds);
+        let since = humantime::format_rfc3339_seconds(since);
+        lines.push(format!("{pattern} is held, by {by} since {since}"));
+    }
+    if lines.is_empty() {
+        return vec!["nothing is held".into()];
+    }
+    let (confirmed, robots) = (count(report, Standing::Confirmed), report.robots.len());
+    lines.push(format!("{confirmed} of {robots} robots have confirmed"));
+    for (standing, why) in [(Standing::Unconfirmed, "no answer"), (Standing::Offline, "offline")] {
+        let names = report.robots.iter().filter(|(_, found)| **found == standing);
+        lines.extend(names.map(|(name, _)| format!("not confirmed: {name} ({why})")));
+    }
+    lines
+}

@@ -1,0 +1,189 @@
+//! The Operations behind `flowhub hold` and `flowhub release`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+
+use super::mailboxes::Mailboxes;
+use crate::hub::{Directory, Hold, HubCall, Who};
+use crate::identity::Role;
+use crate::registry::{HoldRow, Registry, RegistryError, StateDir};
+use crate::wire::control::{Refusal, RefusalCode};
+
+/// Each takes [`Patterns`] and gives a [`Report`].
+pub const HOLD: &str = "/hub/hold";
+pub const RELEASE: &str = "/hub/release";
+pub const LIST: &str = "/hub/holds";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Patterns {
+    pub patterns: Vec<Who>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// All that are in force.
+    pub holds: Vec<Hold>,
+    /// The held robots that the patterns match; with no patterns, all of them.
+    pub robots: BTreeMap<String, Standing>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// Its library has closed its command flows, and gives `Stop`.
+    Confirmed,
+    /// Connected as far as the hub knows, but it has not answered.
+    Unconfirmed,
+    /// Enrolled and not connected. It is held when it connects.
+    Offline,
+}
+
+pub(super) struct Desk {
+    state: StateDir,
+    /// Keeps the directory and the disk changing in the same order.
+    turn: Mutex<()>,
+}
+
+impl Desk {
+    /// Puts the holds on disk into force, before any client can connect.
+    pub fn open(state: &StateDir, directory: &mut Directory) -> Result<Arc<Desk>, RegistryError> {
+        if let Err(refusal) = directory.hold(stored(&state.registry()?)?) {
+            tracing::error!("some holds are not in force: {refusal}");
+        }
+        for Hold { pattern, by, .. } in directory.holds().iter().take(10) {
+            tracing::warn!("{by} holds {pattern}: no commands until `flowhub release '{pattern}'`");
+        }
+        Ok(Arc::new(Desk { state: state.clone(), turn: Mutex::new(()) }))
+    }
+
+    pub async fn operate(&self, mailboxes: &Mailboxes, call: &HubCall) -> Result<Value, Refusal> {
+        let params = Option::<Patterns>::deserialize(&call.params);
+        let params = params.map_err(|error| Refusal::new(RefusalCode::Invalid, error))?;
+        let patterns = params.unwrap_or_default().patterns;
+        match &*call.operation {
+            LIST => {}
+            _ if patterns.is_empty() => {
+                let message = r#"give the robots, as in {"patterns": ["amr-*"]}"#;
+                return Err(Refusal::new(RefusalCode::Invalid, message));
+            }
+            HOLD => self.hold(mailboxes, new_holds(&patterns, &call.caller)).await?,
+            _ => self.release(mailboxes, patterns.clone(), &call.caller).await?,
+        }
+        let look = |directory: &mut Directory, _| (directory.holds(), directory.held_robots());
+        let (holds, connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
+        let report = move |registry: &Registry| Report::new(registry, holds, connected, &patterns);
+        Ok(json!(self.on_disk(report).await?))
+    }
+
+    async fn hold(&self, mailboxes: &Mailboxes, holds: Vec<Hold>) -> Result<(), Refusal> {
+        let apply = || {
+            let holds = holds.clone();
+            mailboxes.visit_directory(|directory, _| directory.hold(holds))
+        };
+        // The robots stop first, whatever the disk is doing.
+        apply().await.ok_or_else(stopping)??;
+        holds.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
+        let _turn = self.turn.lock().await;
+        // A release that was under way may have undone that.
+        apply().await.ok_or_else(stopping)??;
+        let rows = rows(&holds);
+        self.on_disk(move |registry| registry.add_holds(&rows)).await.map_err(|refusal| {
+            let message = format!("the hold is in force, but a restart would end it: {refusal}");
+            Refusal { message, ..refusal }
+        })
+    }
+
+    async fn release(
+        &self,
+        mailboxes: &Mailboxes,
+        patterns: Vec<Who>,
+        by: &str,
+    ) -> Result<(), Refusal> {
+        let _turn = self.turn.lock().await;
+        let texts: Vec<_> = patterns.iter().map(Who::to_string).collect();
+        self.on_disk(move |registry| registry.remove_holds(&texts)).await?;
+        patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
+        let release = move |directory: &mut Directory, _| directory.release(&patterns);
+        mailboxes.visit_directory(release).await.ok_or_else(stopping)
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Registry) -> Result<T, RegistryError> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let state = self.state.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(&state.registry()?)).await;
+        outcome.map_err(|_| stopping())?.map_err(|error| Refusal::new(RefusalCode::Failed, error))
+    }
+}
+
+/// Does what the Operation would, to the registry of a hub that is not running.
+pub fn operate_on_disk(
+    registry: &Registry,
+    operation: &str,
+    patterns: &[Who],
+    by: &str,
+) -> Result<Report, RegistryError> {
+    match operation {
+        HOLD => registry.add_holds(&rows(&new_holds(patterns, by)))?,
+        RELEASE => {
+            registry.remove_holds(&patterns.iter().map(Who::to_string).collect::<Vec<_>>())?
+        }
+        _ => {}
+    }
+    Report::new(registry, stored(registry)?, BTreeMap::new(), patterns)
+}
+
+impl Report {
+    fn new(
+        registry: &Registry,
+        holds: Vec<Hold>,
+        connected: BTreeMap<String, bool>,
+        patterns: &[Who],
+    ) -> Result<Report, RegistryError> {
+        let held: BTreeSet<_> = holds.iter().map(|hold| hold.pattern.as_str()).collect();
+        let enrolled = registry.list()?.into_iter().map(|entry| entry.enrollment);
+        let enrolled = enrolled.filter(|found| {
+            let is_one_robot = found.role == Role::Robot && !found.name.ends_with('*');
+            is_one_robot && !found.revoked && is_among(&held, &found.name)
+        });
+        let mut robots: BTreeMap<_, _> = enrolled.map(|it| (it.name, Standing::Offline)).collect();
+        robots.extend(connected.into_iter().map(|(name, is_confirmed)| {
+            (name, if is_confirmed { Standing::Confirmed } else { Standing::Unconfirmed })
+        }));
+        let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
+        robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
+        Ok(Report { holds, robots })
+    }
+}
+
+fn is_among(patterns: &BTreeSet<&str>, name: &str) -> bool {
+    Who::all_matching(name).any(|pattern| patterns.contains(pattern.as_str()))
+}
+
+fn new_holds(patterns: &[Who], by: &str) -> Vec<Hold> {
+    let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let hold = |pattern: &Who| Hold { pattern: pattern.clone(), by: by.into(), unix_seconds };
+    patterns.iter().map(hold).collect()
+}
+
+fn rows(holds: &[Hold]) -> Vec<HoldRow> {
+    holds.iter().map(|it| (it.pattern.to_string(), it.by.clone(), it.unix_seconds)).collect()
+}
+
+fn stored(registry: &Registry) -> Result<Vec<Hold>, RegistryError> {
+    let hold = |(pattern, by, unix_seconds): HoldRow| {
+        Some(Hold { pattern: pattern.parse().ok()?, by, unix_seconds })
+    };
+    Ok(registry.holds()?.into_iter().filter_map(hold).collect())
+}
+
+fn stopping() -> Refusal {
+    Refusal::new(RefusalCode::ShuttingDown, "the hub is shutting down")
+}

@@ -1,0 +1,252 @@
+//! The `[[access]]`, `[[qos]]` and `[[quota]]` tables. Of each kind, the first rule in the file
+//! that matches decides alone: nothing is merged, and no later rule is looked at.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::policy::{Action, LONGEST_COMMAND_TIME};
+use super::selector::{List, Names, Who};
+use crate::flow::WINDOW_BYTES;
+use crate::identity::Role;
+use crate::units;
+use crate::wire::qos::{Class, Priority};
+
+/// Of each kind. They are tried one by one for each new flow.
+const MAX_RULES: usize = 1024;
+
+/// A client's name and role.
+pub type Subject<'a> = (&'a str, Role);
+
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    pub access: Vec<AccessRule>,
+    pub qos: Vec<QosRule>,
+    pub quota: Vec<QuotaRule>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AccessRule {
+    #[serde(default)]
+    who: List<Who>,
+    #[serde(default)]
+    role: List<Role>,
+    names: List<Names>,
+    #[serde(default)]
+    allow: List<Action>,
+    #[serde(default)]
+    deny: List<Action>,
+}
+
+/// Ceilings on what a publisher is granted.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QosRule {
+    #[serde(default)]
+    who: List<Who>,
+    #[serde(default)]
+    role: List<Role>,
+    names: List<Names>,
+    pub class: Option<Class>,
+    #[serde(default, deserialize_with = "units::duration")]
+    pub max_ttl: Option<Duration>,
+    #[serde(default, deserialize_with = "units::duration")]
+    pub max_deadline: Option<Duration>,
+    pub max_rate_hz: Option<f64>,
+    pub max_burst: Option<u32>,
+    pub max_priority: Option<Priority>,
+    #[serde(default, deserialize_with = "units::bytes")]
+    pub max_message_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct QuotaRule {
+    who: List<Who>,
+    role: List<Role>,
+    connections: Option<usize>,
+    flows: Option<usize>,
+    #[serde(deserialize_with = "units::bytes")]
+    bytes_per_second: Option<u64>,
+    #[serde(deserialize_with = "units::bytes")]
+    queued_bytes: Option<u64>,
+}
+
+/// What one identity may use, over all its connections.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Quota {
+    pub connections: usize,
+    /// Those that it publishes and those that it receives.
+    pub flows: usize,
+    /// Of what it publishes, commands aside.
+    pub bytes_per_second: Option<u64>,
+    /// What the hub holds for it to receive.
+    pub queued_bytes: u64,
+}
+
+impl Rules {
+    /// Whether a rule allows it, and that rule's number in the file. `None` leaves it to the role.
+    pub fn access(&self, subject: Subject, action: Action, target: &str) -> Option<(bool, usize)> {
+        self.access.iter().zip(1..).find_map(|(rule, number)| {
+            let verdict = rule.verdict(action)?;
+            rule.scope().matches(subject, target).then_some((verdict, number))
+        })
+    }
+
+    /// With its number in the file.
+    pub fn qos(&self, subject: Subject, name: &str) -> Option<(&QosRule, usize)> {
+        self.qos.iter().zip(1..).find(|(rule, _)| rule.scope().matches(subject, name))
+    }
+
+    pub fn quota(&self, subject: Subject) -> Quota {
+        let (connections, flows, queued_bytes) = match subject.1 {
+            Role::Robot => (256, 65_536, 256 << 20),
+            Role::Observer | Role::Operator => (1024, 2_000_000, 1 << 30),
+        };
+        let rule = self.quota.iter().find(|rule| rule.scope().matches(subject, ""));
+        Quota {
+            connections: rule.and_then(|rule| rule.connections).unwrap_or(connections),
+            flows: rule.and_then(|rule| rule.flows).unwrap_or(flows),
+            bytes_per_second: rule.and_then(|rule| rule.bytes_per_second),
+            queued_bytes: rule.and_then(|rule| rule.queued_bytes).unwrap_or(queued_bytes),
+        }
+    }
+
+    /// A problem starts with its key, such as `qos[2].max_ttl`.
+    pub fn check(&self) -> Result<(), String> {
+        check_each("access", &self.access, AccessRule::check, |earlier, later| {
+            let mut actions = later.allow.iter().chain(later.deny.iter());
+            actions.any(|&action| earlier.verdict(action).is_some())
+                && earlier.scope().covers(&later.scope())
+        })?;
+        check_each("qos", &self.qos, QosRule::check, |earlier, later| {
+            earlier.scope().covers(&later.scope())
+        })?;
+        check_each("quota", &self.quota, QuotaRule::check, |earlier, later| {
+            earlier.scope().covers(&later.scope())
+        })
+    }
+}
+
+/// A rule that an earlier one hides is refused, since whoever wrote it expects it to hold.
+fn check_each<R>(
+    table: &str,
+    rules: &[R],
+    check: impl Fn(&R) -> Result<(), String>,
+    hides: impl Fn(&R, &R) -> bool,
+) -> Result<(), String> {
+    for (rule, number) in rules.iter().zip(1..) {
+        if number > MAX_RULES {
+            return Err(format!(
+                "{table}[{number}] is past the limit of {MAX_RULES}; use patterns"
+            ));
+        }
+        check(rule).map_err(|problem| format!("{table}[{number}]{problem}"))?;
+        if let Some(index) = rules[..number - 1].iter().position(|earlier| hides(earlier, rule)) {
+            let earlier = index + 1;
+            return Err(format!(
+                "{table}[{number}] is hidden by {table}[{earlier}], since the first rule that \
+                 matches wins; move it above that one"
+            ));
+        }
+    }
+    Ok(())
+}
+
+impl AccessRule {
+    fn scope(&self) -> Scope<'_> {
+        Scope { who: &self.who, roles: &self.role, names: &self.names }
+    }
+
+    /// Sending commands is publishing too, so it is denied with it, but never allowed with it.
+    fn verdict(&self, action: Action) -> Option<bool> {
+        if self.allow.contains(&action) {
+            return Some(true);
+        }
+        let is_implied = action == Action::Command && self.deny.contains(&Action::Publish);
+        (is_implied || self.deny.contains(&action)).then_some(false)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.allow.is_empty() && self.deny.is_empty() {
+            return Err(r#" does nothing; add a line such as allow = ["subscribe"]"#.into());
+        }
+        match self.deny.iter().any(|action| self.allow.contains(action)) {
+            true => Err(".deny has an action that is also in allow; keep one of them".into()),
+            false => Ok(()),
+        }
+    }
+}
+
+impl QosRule {
+    fn scope(&self) -> Scope<'_> {
+        Scope { who: &self.who, roles: &self.role, names: &self.names }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        for (key, time) in [("max_ttl", self.max_ttl), ("max_deadline", self.max_deadline)] {
+            let Some(time) = time else { continue };
+            if time < Duration::from_millis(1) || time.subsec_nanos() % 1000 != 0 {
+                return Err(format!(".{key} is {time:?}; make it whole microseconds, 1ms or more"));
+            }
+            if self.class == Some(Class::Command) && time > LONGEST_COMMAND_TIME {
+                return Err(format!(
+                    ".{key} is {time:?}; for commands, make it {LONGEST_COMMAND_TIME:?} or less"
+                ));
+            }
+        }
+        if let Some(rate) = self.max_rate_hz.filter(|rate| !(1e-6..=1e9).contains(rate)) {
+            return Err(format!(".max_rate_hz is {rate}; make it 0.000001 to 1000000000"));
+        }
+        at_least("max_burst", self.max_burst.map(u64::from), 1)?;
+        at_least("max_message_bytes", self.max_message_bytes, 1)
+    }
+}
+
+impl QuotaRule {
+    fn scope(&self) -> Scope<'_> {
+        Scope { who: &self.who, roles: &self.role, names: &[] }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        at_least("connections", self.connections.map(|count| count as u64), 1)?;
+        at_least("flows", self.flows.map(|count| count as u64), 1)?;
+        at_least("bytes_per_second", self.bytes_per_second, 1000)?;
+        // A healthy reliable flow may have a whole window queued.
+        at_least("queued_bytes", self.queued_bytes, 2 * WINDOW_BYTES)
+    }
+}
+
+fn at_least(key: &str, value: Option<u64>, floor: u64) -> Result<(), String> {
+    match value.filter(|&value| value < floor) {
+        Some(value) => Err(format!(".{key} is {value}; make it {floor} or more, or leave it out")),
+        None => Ok(()),
+    }
+}
+
+/// Whom and what a rule is about. An empty list stands for all.
+struct Scope<'a> {
+    who: &'a [Who],
+    roles: &'a [Role],
+    names: &'a [Names],
+}
+
+impl Scope<'_> {
+    fn matches(&self, (identity, role): Subject, target: &str) -> bool {
+        (self.roles.is_empty() || self.roles.contains(&role))
+            && (self.who.is_empty() || self.who.iter().any(|who| who.covers(identity)))
+            && (self.names.is_empty() || self.names.iter().any(|it| it.matches(identity, target)))
+    }
+
+    fn covers(&self, other: &Scope) -> bool {
+        fn all<T>(ours: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+            let is_covered = |their: &T| ours.iter().any(|our| covers(our, their));
+            ours.is_empty() || (!theirs.is_empty() && theirs.iter().all(is_covered))
+        }
+        let is_everyone = self.who.iter().any(|who| who.covers("*"));
+        all(self.roles, other.roles, Role::eq)
+            && (is_everyone || all(self.who, other.who, |our, their| our.covers(their.as_str())))
+            && all(self.names, other.names, Names::covers)
+    }
+}

@@ -1,0 +1,155 @@
+//! How a rule or a hold names clients and flows.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::value::{SeqAccessDeserializer, StrDeserializer};
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::flow::name::Pattern;
+use crate::identity::check_enrolled_name;
+
+const MAX_LIST_ITEMS: usize = 1024;
+
+/// A client's name, or the start of names and then `*`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Who(String);
+
+impl Who {
+    /// Whether this matches `other`: a name, or a pattern with all that it could match.
+    pub fn covers(&self, other: &str) -> bool {
+        self.0.strip_suffix('*').map_or(self.0 == other, |prefix| other.starts_with(prefix))
+    }
+
+    /// Every pattern that matches `name`, the narrowest first, for looking among thousands.
+    pub fn all_matching(name: &str) -> impl Iterator<Item = String> {
+        let prefixes = (0..=name.len()).rev().filter_map(|length| name.get(..length));
+        std::iter::once(name.to_owned()).chain(prefixes.map(|prefix| format!("{prefix}*")))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Who {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Who, String> {
+        match check_enrolled_name(&text) {
+            Ok(()) => Ok(Who(text)),
+            Err(_) => Err(format!(
+                "{text:?} does not name clients; write a name such as amr-7, or the start of \
+                 names and then *, such as amr-*"
+            )),
+        }
+    }
+}
+
+impl std::str::FromStr for Who {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Who, String> {
+        text.to_owned().try_into()
+    }
+}
+
+impl fmt::Display for Who {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(&self.0)
+    }
+}
+
+/// A pattern of flow or Operation names. A leading `~` stands for the client's own name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Names {
+    is_own: bool,
+    pattern: Pattern,
+}
+
+impl Names {
+    pub fn matches(&self, identity: &str, target: &str) -> bool {
+        if !self.is_own {
+            return self.pattern.covers(target);
+        }
+        let rest = target.strip_prefix('/').and_then(|rest| rest.strip_prefix(identity));
+        rest.is_some_and(|rest| {
+            (rest.is_empty() || rest.starts_with('/')) && self.pattern.covers(rest)
+        })
+    }
+
+    /// Whether this matches all that `other` does, whoever the client is.
+    pub fn covers(&self, other: &Names) -> bool {
+        match (self.is_own, other.is_own) {
+            (true, false) => false,
+            (false, true) => self.pattern.covers(&format!("/*{}", other.pattern)),
+            _ => self.pattern.covers(other.pattern.as_str()),
+        }
+    }
+}
+
+impl TryFrom<String> for Names {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Names, String> {
+        let path = text.strip_prefix('~').unwrap_or(&text);
+        if !path.starts_with('/') {
+            return Err(format!(
+                "{text:?} must start with /, as in \"/**/cmd_vel\", or with ~/ for the names \
+                 under the client's own"
+            ));
+        }
+        let pattern = Pattern::parse(path).map_err(|error| error.to_string())?;
+        Ok(Names { is_own: text.starts_with('~'), pattern })
+    }
+}
+
+/// One value or an array of them. It is empty only where its key was left out.
+#[derive(Clone, Debug)]
+pub struct List<T>(Vec<T>);
+
+impl<T> Default for List<T> {
+    fn default() -> List<T> {
+        List(Vec::new())
+    }
+}
+
+impl<T> std::ops::Deref for List<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<List<T>, D::Error> {
+        from.deserialize_any(OneOrMany(PhantomData))
+    }
+}
+
+struct OneOrMany<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
+    type Value = List<T>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("text in quotes, or a list of such")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<List<T>, E> {
+        Ok(List(vec![T::deserialize(StrDeserializer::<E>::new(text))?]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, array: A) -> Result<List<T>, A::Error> {
+        let items = Vec::deserialize(SeqAccessDeserializer::new(array))?;
+        match items.len() {
+            1..=MAX_LIST_ITEMS => Ok(List(items)),
+            // An empty list could mean nobody as well as everybody.
+            _ => Err(Error::custom(format!("list 1 to {MAX_LIST_ITEMS} values"))),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! What quotas, rules and holds ask of a shard. A client with no limit on its bytes a second
+//! costs one comparison a message here, and one a flush.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::Shard;
+use crate::flow::{WINDOW_BYTES, cost};
+use crate::hub::message::{Allowance, ConnectionKey};
+use crate::ledger::DropReason;
+use crate::time::Time;
+use crate::wire::control::{Control, FlowClose};
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::FlowId;
+
+/// How far ahead of its rate an identity may get.
+const BURST: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub struct MeterId(NonZeroU32);
+
+#[derive(Default)]
+pub struct Restraints {
+    meters: Slab<Meter>,
+    by_identity: HashMap<Arc<str>, MeterId>,
+    /// The sources of the command class, which no meter touches, and whether each is held.
+    pub commands: FxHashMap<FlowId, bool>,
+}
+
+/// One identity's bytes a second, as the times by which what it has sent is paid for.
+/// Best-effort data has first call, or a reliable burst would black out live telemetry.
+struct Meter {
+    identity: Arc<str>,
+    connections: usize,
+    bytes_per_second: f64,
+    all_paid: Time,
+    best_effort_paid: Time,
+}
+
+/// The span within which a connection's queued bytes are no news to the directory.
+pub struct QueuedBand {
+    low: u64,
+    width: u64,
+    step: u64,
+}
+
+impl MeterId {
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+impl Restraints {
+    fn join(&mut self, identity: &Arc<str>, bytes_per_second: u64) -> MeterId {
+        let id = *self.by_identity.entry(identity.clone()).or_insert_with(|| {
+            let index = self.meters.insert(Meter {
+                identity: identity.clone(),
+                connections: 0,
+                bytes_per_second: 0.0,
+                all_paid: Time::LONG_AGO,
+                best_effort_paid: Time::LONG_AGO,
+            });
+            MeterId(NonZeroU32::MIN.saturating_add(index as u32))
+        });
+        let meter = &mut self.meters[id.index()];
+        meter.connections += 1;
+        if std::mem::replace(&mut meter.bytes_per_second, bytes_per_second as f64)
+            < bytes_per_second as f64
+        {
+            // A debt that was run up at a lower rate would outlast the quota's rise.
+            (meter.all_paid, meter.best_effort_paid) = (Time::LONG_AGO, Time::LONG_AGO);
+        }
+        id
+    }
+
+    pub fn leave(&mut self, id: Option<MeterId>) {
+        let Some(index) = id.map(MeterId::index) else { return };
+        self.meters[index].connections -= 1;
+        if self.meters[index].connections == 0 {
+            self.by_identity.remove(&self.meters.remove(index).identity);
+        }
+    }
+
+    /// How much of a reliable flow's window to keep back, and whether that will shrink in time.
+    pub fn withheld_credit(&self, now: Time, id: MeterId) -> (u64, bool) {
+        let meter = &self.meters[id.index()];
+        let allowed = (now + BURST).since(meter.all_paid.max(now)).as_secs_f64();
+        let withheld = WINDOW_BYTES.saturating_sub((allowed * meter.bytes_per_second) as u64);
+        (withheld, withheld > 0 && meter.all_paid > now)
+    }
+}
+
+impl QueuedBand {
+    pub const UNWATCHED: QueuedBand = QueuedBand { low: 0, width: u64::MAX, step: u64::MAX };
+
+    /// The figure to report, if `bytes` has left the band.
+    #[inline]
+    pub fn update(&mut self, bytes: u64) -> Option<u64> {
+        if bytes.wrapping_sub(self.low) < self.width {
+            return None;
+        }
+        let reported = if bytes < self.step { 0 } else { bytes };
+        self.low = reported - self.step.min(reported / 2);
+        self.width = reported - self.low + self.step;
+        Some(reported)
+    }
+}
+
+impl Shard {
+    pub(super) fn allow(&mut self, key: ConnectionKey, allowance: &Allowance) {
+        let Some(connection) = self.connections.touch_open(key) else { return };
+        let rate = allowance.bytes_per_second;
+        let meter = rate.map(|rate| self.restraints.join(&allowance.identity, rate));
+        self.restraints.leave(std::mem::replace(&mut connection.meter, meter));
+        let band = &mut connection.queued_band;
+        // A band that is off zero has been reported, and must be again under the new step.
+        let width = if band.low > 0 { 0 } else { allowance.step_bytes };
+        *band = QueuedBand { low: band.low, width, step: allowance.step_bytes };
+    }
+
+    /// Charges a message to its publisher. False if it is dropped, which a reliable one never is.
+    pub(super) fn charge(&mut self, now: Time, id: MeterId, flow: FlowId, bytes: usize) -> bool {
+        if self.restraints.commands.contains_key(&flow) {
+            return true;
+        }
+        let is_reliable = self.source(flow).is_some_and(|source| source.is_reliable());
+        let meter = &mut self.restraints.meters[id.index()];
+        let nanos = (cost(bytes) as f64 * 1e9 / meter.bytes_per_second) as i64;
+        if !is_reliable {
+            if meter.best_effort_paid >= now + BURST {
+                self.count_at_source(flow, DropReason::OverQuota);
+                return false;
+            }
+            meter.best_effort_paid = meter.best_effort_paid.max(now).plus_nanos(nanos);
+        }
+        meter.all_paid = meter.all_paid.max(now).plus_nanos(nanos);
+        true
+    }
+
+    /// Counts a message that is going to no one.
+    #[cold]
+    pub(super) fn count_unheard(&mut self, flow: FlowId) {
+        let is_held = self.restraints.commands.get(&flow) == Some(&true);
+        self.count_at_source(
+            flow,
+            if is_held { DropReason::Held } else { DropReason::NoSubscriber },
+        );
+    }
+
+    /// Ends a subscriber's hop at once, and tells it why.
+    pub(super) fn cut(&mut self, now: Time, flow: FlowId, close: FlowClose) {
+        let outbound = self.endpoint.outbound.get(flow.channel.slot());
+        let id: Option<ConnectionId> =
+            outbound.filter(|found| found.id == flow).map(|found| found.connection);
+        let Some((id, connection)) = id.and_then(|id| Some((id, self.connections.touch(id)?)))
+        else {
+            return;
+        };
+        connection.session.send_control(now, flow, &Control::FlowClose(close));
+        self.drop_delivery(now, id, flow);
+    }
+}
