@@ -99,6 +99,11 @@ pub fn segments(path: &str) -> impl Iterator<Item = &str> {
     path.split('/').skip(1)
 }
 
+/// Whether it lies under `/replay`, a name that no robot can have.
+pub fn is_replay_name(name: &str) -> bool {
+    segments(name).next() == Some("replay")
+}
+
 fn is_wildcard(segment: &str) -> bool {
     matches!(segment, "*" | "**")
 }

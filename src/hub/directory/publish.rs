@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::flows::Claimant;
 use super::{Directory, Timer, check_limit, invalid};
-use crate::flow::name::Pattern;
+use crate::flow::name::{Pattern, is_replay_name};
 use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
 use crate::identity::Role;
 use crate::time::Time;
@@ -217,7 +217,10 @@ impl Directory {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
             self.count_flow(key, -1);
         }
-        match latched {
+        // What one replay left behind would pass for a part of the next.
+        let is_replay =
+            self.flows.get(generation).is_some_and(|flow| is_replay_name(&flow.offer.name));
+        match latched.filter(|_| !is_replay) {
             Some(value) => {
                 self.flows.retain(generation, value, self.settings.limits.retained_bytes)
             }
