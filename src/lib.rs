@@ -23,6 +23,8 @@ pub mod client;
 #[cfg(feature = "hub")]
 pub mod config;
 #[cfg(feature = "hub")]
+pub mod doctor;
+#[cfg(feature = "hub")]
 pub mod engine;
 pub mod flow;
 #[cfg(feature = "hub")]
@@ -31,6 +33,8 @@ pub mod identity;
 pub mod ledger;
 pub mod net;
 pub mod r2r;
+#[cfg(feature = "hub")]
+pub mod recording;
 #[cfg(feature = "hub")]
 pub mod registry;
 pub mod session;

@@ -4,12 +4,16 @@ mod backup;
 mod call;
 mod config;
 mod connect;
+mod doctor;
 mod enroll;
 mod globals;
 mod hold;
+mod interrupt;
 mod ping;
 mod publish;
 mod r2r;
+mod record;
+mod replay;
 mod revoke;
 mod serve;
 mod stats;
@@ -58,6 +62,12 @@ enum Command {
     Pub(publish::Args),
     /// Print the messages of the flows that match a pattern
     Sub(subscribe::Args),
+    /// Write the flows that match a pattern to an MCAP file
+    Record(record::Args),
+    /// Publish the messages of an MCAP file, with their original timing
+    Replay(replay::Args),
+    /// Compare this host's settings with what a busy hub needs; changes nothing
+    Doctor(doctor::Args),
     /// Call an Operation and print its result
     Call(call::Args),
     /// Show what the hub has received, sent and dropped
@@ -84,6 +94,9 @@ pub fn main() -> ExitCode {
         Command::Ping(args) => ping::run(&globals, args),
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),
+        Command::Record(args) => record::run(&globals, args),
+        Command::Replay(args) => replay::run(&globals, args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Call(args) => call::run(&globals, args),
         Command::R2r(command) => r2r::run(&globals, command),
         Command::Stats(args) => stats::run(&globals, args),

@@ -1,0 +1,199 @@
+//! `flowhub replay`
+
+mod outlets;
+mod pace;
+mod plan;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::connect::Patience;
+use super::interrupt::Interrupt;
+use super::{Globals, terminal};
+use crate::flow::name::Pattern;
+use crate::recording::names::{Prefix, rooted};
+use crate::recording::{Omissions, Recording};
+use outlets::Outlets;
+use pace::Pace;
+use plan::Plan;
+
+/// A pause that is longer than this is announced, since it looks like a hang.
+const LONG_PAUSE: Duration = Duration::from_secs(10);
+/// A fleet's recording could bury the result under more notes than this.
+const MOST_NOTES: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The MCAP file
+    #[arg(value_name = "F")]
+    file: PathBuf,
+
+    /// A factor on the original pace, such as 0.5 or 10, or `max`
+    #[arg(long, value_name = "X", default_value = "1", value_parser = parse_speed)]
+    speed: f64,
+
+    /// Play it again and again until stopped, or N times with --loop=N
+    #[arg(long = "loop", value_name = "N", require_equals = true)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+    passes: Option<Option<u64>>,
+
+    /// Play only topics that match, as they are named in the file. May be repeated
+    #[arg(long, value_name = "PATTERN", value_parser = parse_pattern)]
+    filter: Vec<Pattern>,
+
+    /// Leave out topics that match. May be repeated
+    #[arg(long, value_name = "PATTERN", value_parser = parse_pattern)]
+    exclude: Vec<Pattern>,
+
+    /// What goes before each topic; / keeps the recorded names
+    #[arg(long, value_name = "NAME", default_value = "/replay")]
+    prefix: Prefix,
+
+    /// Publish this command flow even outside /replay, where it can drive a robot. May be repeated
+    #[arg(long, value_name = "TOPIC")]
+    command: Vec<String>,
+
+    /// Shorten each longer pause in the recording to this
+    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    max_gap: Option<Duration>,
+
+    /// Use each flow's recorded reliability, TTL and priority [default: reliable, with no TTL]
+    #[arg(long)]
+    recorded_qos: bool,
+
+    /// Start only once someone is subscribed
+    #[arg(long)]
+    wait_for_subscriber: bool,
+
+    #[command(flatten)]
+    patience: Patience,
+}
+
+fn parse_speed(text: &str) -> Result<f64, &'static str> {
+    let speed =
+        if text == "max" { Some(f64::INFINITY) } else { text.trim_end_matches('x').parse().ok() };
+    speed.filter(|speed| *speed >= 0.001).ok_or("give a factor from 0.001 up, such as 2, or `max`")
+}
+
+fn parse_pattern(text: &str) -> Result<Pattern, crate::flow::name::BadName> {
+    Pattern::parse(&rooted(text))
+}
+
+pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
+    let recording = Recording::open(&args.file)?;
+    let file = args.file.display();
+    if recording.is_cut_off() {
+        terminal::note(format_args!("{file} was cut off; it plays as far as it goes"));
+    }
+    let plan = Plan::new(&recording, &args)?;
+    let interrupt = Interrupt::watch()?;
+    let mut outlets = Outlets::new(globals, &args.patience, &interrupt);
+    let played =
+        outlets.open(plan).and_then(|()| play(&recording, &args, &mut outlets, &interrupt));
+    let closed = outlets.close();
+    let ((omissions, delay), sent) = (played?, closed?);
+
+    if delay >= Duration::from_secs(1) {
+        terminal::note(format_args!(
+            "it fell {delay:.1?} behind the recording's timing, held up by a subscriber, the link or this machine"
+        ));
+    }
+    if omissions.out_of_order > 0 {
+        terminal::note(format_args!(
+            "{} messages played late, being too far out of order to sort in memory; `mcap sort` mends that",
+            omissions.out_of_order
+        ));
+    }
+    let ending = match (interrupt.is_requested(), recording.is_cut_off()) {
+        (true, _) => ", until stopped",
+        (false, true) => ", up to where the file was cut off",
+        (false, false) => "",
+    };
+    terminal::print(format_args!(
+        "replayed {} messages on {} flows under {}/{ending}",
+        sent.messages,
+        sent.flows,
+        args.prefix.as_str()
+    ))?;
+    let mut failures = sent.failures;
+    failures.extend(omissions.first_damage.map(|damage| {
+        format!("{file} is damaged {damage}; {} chunks were skipped", omissions.damaged_chunks)
+    }));
+    failures.extend((omissions.undescribed > 0).then(|| {
+        format!(
+            "{} messages were skipped, since {file} lacks their channel or schema",
+            omissions.undescribed
+        )
+    }));
+    anyhow::ensure!(failures.is_empty(), failures.join("; "));
+    Ok(())
+}
+
+/// Returns what the file lacks, and how far the replay fell behind.
+fn play(
+    recording: &Recording,
+    args: &Args,
+    outlets: &mut Outlets,
+    interrupt: &Interrupt,
+) -> anyhow::Result<(Omissions, Duration)> {
+    if args.wait_for_subscriber {
+        terminal::note("waiting for a subscriber");
+        outlets.wait_for_subscriber();
+    } else if !outlets.is_subscribed() {
+        terminal::note(format_args!(
+            "no one is subscribed to {}; messages are dropped until someone is (see --wait-for-subscriber)",
+            args.prefix.join("**")
+        ));
+    }
+    let counts = recording.channels().iter().filter(|(id, _)| outlets.carries(**id));
+    let progress = ProgressBar::new(counts.map(|(_, channel)| channel.messages).sum());
+    let template = "{prefix}{wide_bar} {human_pos}/{human_len} messages, {elapsed}";
+    progress.set_style(ProgressStyle::with_template(template)?);
+    let progress = progress.with_finish(indicatif::ProgressFinish::AndClear);
+
+    let (mut pace, mut omissions) = (Pace::new(args.speed, args.max_gap), Omissions::default());
+    let passes = args.passes.map_or(1, |passes| passes.unwrap_or(u64::MAX));
+    for pass in 1..=passes {
+        if passes > 1 {
+            progress.set_prefix(format!("pass {pass} "));
+            progress.set_position(0);
+        }
+        let mut timeline = recording.timeline();
+        while !interrupt.is_requested()
+            && let Some(entry) = timeline.next_entry()?
+        {
+            if !outlets.carries(entry.channel) {
+                continue;
+            }
+            let now = Instant::now();
+            let due = pace.due(now, entry.log_time);
+            if pass == 1 && due > now + LONG_PAUSE {
+                let pause = humantime::format_duration(Duration::from_secs((due - now).as_secs()));
+                progress.suspend(|| {
+                    terminal::note(format_args!(
+                        "the next message is in {pause}; --max-gap shortens such pauses"
+                    ))
+                });
+            }
+            interrupt.sleep_until(due);
+            outlets.publish(entry.channel, &entry.payload)?;
+            progress.inc(1);
+        }
+        if pass == 1 {
+            omissions = timeline.omissions().clone();
+        }
+        if interrupt.is_requested() || !pace.rewind() {
+            break;
+        }
+    }
+    Ok((omissions, pace.delay()))
+}
+
+fn note_some(notes: &[String]) {
+    notes.iter().take(MOST_NOTES).for_each(terminal::note);
+    if notes.len() > MOST_NOTES {
+        terminal::note(format_args!("and {} more like these", notes.len() - MOST_NOTES));
+    }
+}

@@ -1,0 +1,211 @@
+//! The connections and publishers of a replay.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::note_some;
+use super::plan::{Flow, Format, Plan, command_left_out};
+use crate::cli::Globals;
+use crate::cli::connect::{Patience, connect, report_events};
+use crate::cli::interrupt::Interrupt;
+use crate::{Class, Client, DropReason, Error, FlowState, PublishOptions, Publisher, RefusalCode};
+
+/// How long the hub may be away while messages wait for it.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
+const TICK: Duration = Duration::from_millis(100);
+/// A subscriber to a pattern is given its flows one after another, and all within this.
+const SUBSCRIBING_TIME: Duration = Duration::from_millis(500);
+
+pub struct Outlets<'a> {
+    globals: &'a Globals,
+    patience: &'a Patience,
+    interrupt: &'a Interrupt,
+    /// A fleet's recording has more flows than the hub lets one connection publish.
+    clients: Vec<Client>,
+    outlets: Vec<Outlet>,
+    /// For each channel that is played: its outlet, and what its payloads are.
+    routes: HashMap<u16, (usize, Format)>,
+    messages: u64,
+    too_large: Option<(u64, String)>,
+}
+
+struct Outlet {
+    flow: Flow,
+    client: Client,
+    publisher: Publisher,
+    format: Format,
+}
+
+pub struct Sent {
+    pub messages: u64,
+    pub flows: usize,
+    pub failures: Vec<String>,
+}
+
+impl<'a> Outlets<'a> {
+    pub fn new(globals: &'a Globals, patience: &'a Patience, interrupt: &'a Interrupt) -> Self {
+        let (clients, outlets, routes) = Default::default();
+        Outlets {
+            globals,
+            patience,
+            interrupt,
+            clients,
+            outlets,
+            routes,
+            messages: 0,
+            too_large: None,
+        }
+    }
+
+    /// Opens every flow, so that a refusal comes before any message has gone.
+    pub fn open(&mut self, plan: Plan) -> anyhow::Result<()> {
+        let (mut client, mut notes) = (self.connect()?, Vec::new());
+        report_events(&client);
+        for flow in plan.0 {
+            let format = flow.channels[0].1.clone();
+            let publisher = match open_publisher(&client, &flow, &format) {
+                Err(error) if error.code() == Some(RefusalCode::LimitReached) => {
+                    client = self.connect()?;
+                    open_publisher(&client, &flow, &format)?
+                }
+                publisher => publisher?,
+            };
+            if is_forbidden_command(&flow, &publisher) {
+                notes.push(command_left_out(&flow.topic, &flow.name));
+                continue;
+            }
+            notes.extend(publisher.status().changes);
+            let routes = flow
+                .channels
+                .iter()
+                .map(|(id, format)| (*id, (self.outlets.len(), format.clone())));
+            self.routes.extend(routes);
+            self.outlets.push(Outlet { flow, client: client.clone(), publisher, format });
+        }
+        note_some(&notes);
+        Ok(())
+    }
+
+    pub fn carries(&self, channel: u16) -> bool {
+        self.routes.contains_key(&channel)
+    }
+
+    pub fn is_subscribed(&self) -> bool {
+        self.outlets.is_empty()
+            || self.outlets.iter().any(|outlet| outlet.publisher.status().subscribed)
+    }
+
+    pub fn wait_for_subscriber(&self) {
+        while !self.is_subscribed() && !self.interrupt.is_requested() {
+            self.interrupt.sleep_until(Instant::now() + TICK);
+        }
+        let mut give_up = Instant::now() + SUBSCRIBING_TIME;
+        for Outlet { publisher, .. } in &self.outlets {
+            let left = give_up.saturating_duration_since(Instant::now());
+            if publisher.wait_subscribed(left).is_ok() && !left.is_zero() {
+                give_up = Instant::now() + SUBSCRIBING_TIME;
+            }
+        }
+    }
+
+    /// Does nothing once a stop has been requested.
+    pub fn publish(&mut self, channel: u16, payload: &[u8]) -> anyhow::Result<()> {
+        let (index, format) = &self.routes[&channel];
+        let outlet = &mut self.outlets[*index];
+        // A flow has one schema, so channels that share a topic but not a schema take turns.
+        if outlet.format != *format {
+            outlet.persist(self.interrupt, |publisher| publisher.flush(TICK))?.transpose()?;
+            outlet.publisher.close();
+            outlet.publisher = open_publisher(&outlet.client, &outlet.flow, format)?;
+            outlet.format = format.clone();
+        }
+        // A hub's rules can change, and it grants anew after an outage.
+        anyhow::ensure!(
+            !is_forbidden_command(&outlet.flow, &outlet.publisher),
+            "the hub now treats {} as a command flow; to publish it, add --command {}",
+            outlet.flow.name,
+            outlet.flow.topic
+        );
+        match outlet
+            .persist(self.interrupt, |publisher| publisher.publish_timeout(payload, TICK))?
+        {
+            Some(Ok(())) => self.messages += 1,
+            Some(Err(error @ Error::TooLarge { .. })) => {
+                self.too_large
+                    .get_or_insert_with(|| (0, format!("on {}, {error}", outlet.flow.name)))
+                    .0 += 1;
+            }
+            Some(Err(error)) => return Err(error.into()),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Waits for the hub to have every message, and says what it did not get.
+    pub fn close(self) -> anyhow::Result<Sent> {
+        let flushed = self.outlets.iter().try_for_each(|outlet| {
+            outlet.persist(self.interrupt, |publisher| publisher.flush(TICK))?.transpose()?;
+            anyhow::Ok(())
+        });
+        let closed = self.clients.iter().map(Client::close).fold(Ok(()), Result::and);
+        flushed?;
+        if !self.interrupt.is_requested() {
+            closed?;
+        }
+        let mut failures = Vec::new();
+        failures.extend(
+            self.too_large.map(|(count, first)| format!("{count} messages were skipped: {first}")),
+        );
+        let mut messages = self.messages;
+        for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message()) {
+            let count: u64 =
+                self.clients.iter().map(|client| client.ledger().drops.get(*reason)).sum();
+            messages = messages.saturating_sub(count);
+            if count > 0 && !self.interrupt.is_requested() {
+                failures.push(format!("{count} messages were never sent: {}", reason.meaning()));
+            }
+        }
+        Ok(Sent { messages, flows: self.outlets.len(), failures })
+    }
+
+    fn connect(&mut self) -> anyhow::Result<Client> {
+        let client = connect(self.globals, self.patience)?;
+        self.clients.push(client.clone());
+        Ok(client)
+    }
+}
+
+impl Outlet {
+    /// Repeats a call that times out, until a stop is requested. A slow subscriber may rightly
+    /// hold it up for long, so only the hub's absence is a failure.
+    fn persist(
+        &self,
+        interrupt: &Interrupt,
+        call: impl Fn(&Publisher) -> Result<(), Error>,
+    ) -> anyhow::Result<Option<Result<(), Error>>> {
+        let mut away_since = None;
+        while !interrupt.is_requested() {
+            match call(&self.publisher) {
+                Err(Error::Timeout) if self.publisher.status().state == FlowState::Active => {
+                    away_since = None
+                }
+                Err(Error::Timeout) => anyhow::ensure!(
+                    away_since.get_or_insert_with(Instant::now).elapsed() < LONGEST_OUTAGE,
+                    "the hub has been away for {LONGEST_OUTAGE:?}; start it and replay again"
+                ),
+                outcome => return Ok(Some(outcome)),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn open_publisher(client: &Client, flow: &Flow, format: &Format) -> Result<Publisher, Error> {
+    let mut options = PublishOptions::new(flow.qos);
+    (options.codec, options.schema) = (format.codec, format.schema.as_deref().cloned());
+    client.publisher(&flow.name, options)
+}
+
+fn is_forbidden_command(flow: &Flow, publisher: &Publisher) -> bool {
+    !flow.may_command && publisher.status().grant.is_some_and(|grant| grant.class == Class::Command)
+}

@@ -1,0 +1,150 @@
+//! Which of a recording's topics a replay publishes, under which names and on what terms.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::bail;
+
+use super::{Args, note_some};
+use crate::flow::name::{Pattern, is_replay_name, segments};
+use crate::hub::policy::is_hub_name;
+use crate::recording::names::{Prefix, rooted};
+use crate::recording::{Channel, Recording};
+use crate::wire::qos::MAX_SCHEMA_BYTES;
+use crate::{Class, Codec, Qos, Schema};
+
+pub struct Plan(pub Vec<Flow>);
+
+/// One topic.
+pub struct Flow {
+    pub name: String,
+    pub topic: String,
+    pub qos: Qos,
+    /// False if the flow must be left out, should the hub treat it as a command.
+    pub may_command: bool,
+    /// The ids of its channels, in order, and what their payloads are.
+    pub channels: Vec<(u16, Format)>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Format {
+    pub codec: Codec,
+    pub schema: Option<Arc<Schema>>,
+}
+
+impl Plan {
+    pub fn new(recording: &Recording, args: &Args) -> anyhow::Result<Plan> {
+        let mut topics = BTreeMap::<&str, Vec<(u16, &Channel)>>::new();
+        for (id, channel) in recording.channels() {
+            topics.entry(&channel.topic).or_default().push((*id, channel));
+        }
+        let names = args.prefix.names(topics.keys().copied());
+        check_choices(args, &names)?;
+
+        let (mut flows, mut left_out, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+        for (topic, channels) in topics {
+            let name = &names[topic];
+            let matches = |pattern| is_match(pattern, &args.prefix, topic, name);
+            let is_named = args.command.iter().any(|named| rooted(named) == rooted(topic))
+                || args.filter.iter().any(|pattern| pattern.as_str() == rooted(topic));
+            let is_chosen = args.filter.is_empty() || is_named || args.filter.iter().any(matches);
+            if !is_chosen || args.exclude.iter().any(matches) {
+                continue;
+            }
+            // Robots may read /*/shared/**, so that corner of /replay is within their reach.
+            let is_sealed_off =
+                is_replay_name(args.prefix.as_str()) && segments(name).nth(1) != Some("shared");
+            let was_command =
+                channels.iter().any(|(_, channel)| channel.qos.class == Class::Command);
+            let may_command = is_named || is_sealed_off;
+            if !may_command
+                && (was_command || looks_like_command(topic) || looks_like_command(name))
+            {
+                left_out.push(command_left_out(topic, name));
+                continue;
+            } else if is_hub_name(name) {
+                left_out.push(format!("leaving out {topic}: the name {name} belongs to the hub"));
+                continue;
+            } else if *name != args.prefix.join(topic) {
+                changes.push(format!("the topic {topic:?} plays as {name}"));
+            }
+            let drives = was_command && !is_sealed_off;
+            let formats = channels.iter().map(|(id, channel)| (*id, format(channel, &mut changes)));
+            flows.push(Flow {
+                name: name.clone(),
+                topic: topic.into(),
+                qos: qos(&channels, drives || args.recorded_qos),
+                may_command,
+                channels: formats.collect(),
+            });
+        }
+        note_some(&left_out);
+        note_some(&changes);
+        anyhow::ensure!(
+            !flows.is_empty() || names.is_empty(),
+            "no topic of {} is left to play",
+            args.file.display()
+        );
+        Ok(Plan(flows))
+    }
+}
+
+pub fn command_left_out(topic: &str, name: &str) -> String {
+    format!("leaving out {name}, which could drive a robot; to publish it, add --command {topic}")
+}
+
+/// Takes in `cmd_vel_nav` and `cmd_vel/teleop`, which a robot's own software passes on.
+fn looks_like_command(name: &str) -> bool {
+    name.contains("cmd_vel")
+}
+
+/// A topic that is no valid name can be matched by the name that it is given.
+fn is_match(pattern: &Pattern, prefix: &Prefix, topic: &str, name: &str) -> bool {
+    pattern.covers(&rooted(topic)) || pattern.covers(&name[prefix.as_str().len()..])
+}
+
+/// A choice that matches nothing is a slip, and would play something other than what was meant.
+fn check_choices(args: &Args, names: &BTreeMap<&str, String>) -> anyhow::Result<()> {
+    let unknown_pattern = args.filter.iter().chain(&args.exclude).find(|pattern| {
+        !names.iter().any(|(topic, name)| is_match(pattern, &args.prefix, topic, name))
+    });
+    let is_topic = |named: &str| names.keys().any(|topic| rooted(topic) == rooted(named));
+    let unknown_command = args.command.iter().map(String::as_str).find(|named| !is_topic(named));
+    let Some(unknown) = unknown_pattern.map(Pattern::as_str).or(unknown_command) else {
+        return Ok(());
+    };
+    let mut topics: Vec<_> = names.keys().copied().collect();
+    topics.sort_by_cached_key(|topic| strsim::levenshtein(topic, unknown));
+    topics.truncate(5);
+    let file = args.file.display();
+    if unknown_pattern.is_none() && unknown.contains('*') {
+        bail!("--command takes a topic's whole name, not a pattern such as {unknown}");
+    }
+    bail!("no topic of {file} matches {unknown}; the nearest are {topics:?}")
+}
+
+/// Rates, deadlines and lifetimes are left behind: at another speed they would cut the replay short.
+fn qos(channels: &[(u16, &Channel)], is_as_recorded: bool) -> Qos {
+    let recorded = channels.iter().map(|(_, channel)| channel.qos);
+    let latched = recorded.clone().any(|qos| qos.latched);
+    match recorded.min_by_key(|qos| qos.class != Class::Command).filter(|_| is_as_recorded) {
+        Some(qos) if qos.class == Class::Command => Qos { lifetime: None, ..qos },
+        Some(Qos { class, reliability, ttl, priority, .. }) => {
+            Qos { class, reliability, ttl, priority, latched, ..Qos::reliable() }
+        }
+        None => Qos { latched, ..Qos::reliable() },
+    }
+}
+
+fn format(channel: &Channel, changes: &mut Vec<String>) -> Format {
+    let mut schema = channel.schema.clone();
+    if let Some(whole) = schema.take_if(|schema| schema.check().is_err()) {
+        let is_long = whole.definition.len() > MAX_SCHEMA_BYTES;
+        let bare = Schema { definition: Vec::new(), ..(*whole).clone() };
+        schema = Some(Arc::new(bare)).filter(|bare| is_long && bare.check().is_ok());
+        let missing = if schema.is_some() { "schema's definition" } else { "schema" };
+        let problem = whole.check().err().unwrap_or_default();
+        changes.push(format!("{} plays without its {missing}: {problem}", channel.topic));
+    }
+    Format { codec: channel.codec, schema }
+}

@@ -1,0 +1,183 @@
+//! Writing flows to one MCAP file.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use mcap::records::{MessageHeader, Metadata};
+use mcap::write::NoSeek;
+use mcap::{Compression, McapError, WriteOptions};
+
+use super::disk::Disk;
+use super::{LIBRARY, channel};
+use crate::FlowInfo;
+
+/// A chunk indexes each of its channels, so it is given room for several messages of each.
+const CHUNK_BYTES_PER_CHANNEL: usize = 2 << 10;
+const LEAST_CHUNK_BYTES: usize = 1 << 20;
+const MOST_CHUNK_BYTES: usize = 8 << 20;
+/// What a message's record has besides its payload.
+const MESSAGE_OVERHEAD_BYTES: usize = 31;
+/// The index stays in memory until the file is finished. These are estimates of its parts.
+const INDEX_BYTES_PER_CHUNK: u64 = 256;
+const INDEX_BYTES_PER_CHANNEL: u64 = 24;
+const MOST_INDEX_BYTES: u64 = 128 << 20;
+/// Ids have 16 bits, and the `mcap` crate gives out neither the first nor, safely, the last.
+const MOST_CHANNELS: usize = u16::MAX as usize - 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WriteError {
+    /// Nothing was written, and the file's other flows can go on.
+    #[error("an MCAP file holds at most {MOST_CHANNELS} flows")]
+    TooManyFlows,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Format(#[from] McapError),
+}
+
+/// A message's number, and its times in nanoseconds since 1970.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub sequence: u64,
+    pub published: u64,
+    pub received: u64,
+}
+
+pub struct Writer {
+    encoder: mcap::Writer<NoSeek<Spool>>,
+    spool: Spool,
+    disk: Disk,
+    /// The latest flow of each name, and its channel.
+    flows: HashMap<Arc<str>, (Arc<FlowInfo>, u16)>,
+    /// For each channel id, whether the open chunk has a message of it.
+    is_in_chunk: Vec<bool>,
+    chunk_bytes: usize,
+    index_bytes: u64,
+    file_bytes: u64,
+}
+
+impl Writer {
+    /// `file` must be empty.
+    pub fn new(file: File, compression: Option<Compression>) -> Result<Writer, WriteError> {
+        let spool = Spool::default();
+        let encoder = WriteOptions::new()
+            .library(format!("{LIBRARY} {}", env!("CARGO_PKG_VERSION")))
+            .compression(compression)
+            .compression_level(1)
+            .compression_threads(0)
+            .chunk_size(None)
+            .disable_seeking(true)
+            .create(NoSeek::new(spool.clone()))?;
+        let mut writer = Writer {
+            encoder,
+            spool,
+            disk: Disk::start(file)?,
+            flows: HashMap::new(),
+            is_in_chunk: vec![false],
+            chunk_bytes: 0,
+            index_bytes: 0,
+            file_bytes: 0,
+        };
+        writer.flush().map(|()| writer)
+    }
+
+    /// Gives the flow a channel. One that comes back as it was keeps the channel that it had.
+    pub fn add_flow(&mut self, flow: &Arc<FlowInfo>) -> Result<u16, WriteError> {
+        match self.flows.get_mut(&flow.name) {
+            Some((known, id)) if Arc::ptr_eq(known, flow) => return Ok(*id),
+            Some((known, id)) if known == flow => {
+                *known = flow.clone();
+                return Ok(*id);
+            }
+            _ if self.is_in_chunk.len() > MOST_CHANNELS => return Err(WriteError::TooManyFlows),
+            _ => {}
+        }
+        let schema = channel::schema(flow).map_or(Ok(0), |schema| {
+            self.encoder.add_schema(&schema.name, &schema.definition_encoding, &schema.definition)
+        })?;
+        let (encoding, metadata) = (channel::message_encoding(flow), channel::metadata(flow));
+        let id = self.encoder.add_channel(schema, &flow.name, encoding, &metadata)?;
+        self.is_in_chunk.resize(self.is_in_chunk.len().max(usize::from(id) + 1), false);
+        self.flows.insert(flow.name.clone(), (flow.clone(), id));
+        Ok(id)
+    }
+
+    pub fn write(
+        &mut self,
+        flow: &Arc<FlowInfo>,
+        stamp: Stamp,
+        payload: &[u8],
+    ) -> Result<(), WriteError> {
+        let channel_id = self.add_flow(flow)?;
+        let header = MessageHeader {
+            channel_id,
+            sequence: stamp.sequence as u32,
+            log_time: stamp.received,
+            publish_time: stamp.published,
+        };
+        self.encoder.write_to_known_channel(&header, payload)?;
+        if !std::mem::replace(&mut self.is_in_chunk[usize::from(channel_id)], true) {
+            self.index_bytes += INDEX_BYTES_PER_CHANNEL;
+        }
+        self.chunk_bytes += MESSAGE_OVERHEAD_BYTES + payload.len();
+        let room = self.flows.len() * CHUNK_BYTES_PER_CHANNEL;
+        if self.chunk_bytes >= room.clamp(LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES) {
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Ends the open chunk and starts it on its way to disk.
+    pub fn flush(&mut self) -> Result<(), WriteError> {
+        self.encoder.flush()?;
+        let records = self.spool.0.take();
+        self.file_bytes += records.len() as u64;
+        self.index_bytes += if records.is_empty() { 0 } else { INDEX_BYTES_PER_CHUNK };
+        self.chunk_bytes = 0;
+        self.is_in_chunk.fill(false);
+        Ok(self.disk.append(records)?)
+    }
+
+    /// The size so far, without the open chunk.
+    pub fn file_bytes(&self) -> u64 {
+        self.file_bytes
+    }
+
+    /// Whether the recording should go on in another file, for this one's index to leave memory.
+    pub fn is_full(&self) -> bool {
+        self.index_bytes >= MOST_INDEX_BYTES
+    }
+
+    pub fn add_metadata(
+        &mut self,
+        name: &str,
+        metadata: BTreeMap<String, String>,
+    ) -> Result<(), WriteError> {
+        Ok(self.encoder.write_metadata(&Metadata { name: name.into(), metadata })?)
+    }
+
+    /// Adds the summary and waits for the disk.
+    pub fn finish(mut self) -> Result<(), WriteError> {
+        self.flush()?;
+        self.encoder.finish()?;
+        Ok(self.disk.finish(self.spool.0.take())?)
+    }
+}
+
+/// Collects the encoder's output, so that only whole records go to the disk.
+#[derive(Clone, Default)]
+struct Spool(Rc<RefCell<Vec<u8>>>);
+
+impl io::Write for Spool {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.borrow_mut().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! `flowhub record` and `flowhub replay`, and the MCAP reader under them.
+
+mod files;
+#[path = "../support/process.rs"]
+mod process;
+mod reader;
+mod record;
+mod replay;
+mod round_trip;
