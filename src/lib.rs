@@ -38,6 +38,8 @@ pub mod recording;
 #[cfg(feature = "hub")]
 pub mod registry;
 pub mod session;
+#[cfg(feature = "hub")]
+mod spreadsheet;
 pub mod time;
 pub mod units;
 pub mod wire;

@@ -8,6 +8,7 @@ mod doctor;
 mod enroll;
 mod globals;
 mod hold;
+mod identities;
 mod interrupt;
 mod ping;
 mod publish;
@@ -46,6 +47,10 @@ enum Command {
     Config(config::Command),
     /// Let a client in, and write its credential file
     Enroll(enroll::Args),
+    /// List the enrolled identities
+    Identities(identities::Args),
+    /// Give a client a new key, and shut out its old one
+    Rekey(enroll::RekeyArgs),
     /// Shut a client out
     Revoke(revoke::Args),
     /// Stop all commands to some robots, until released (not a safety-rated stop)
@@ -86,6 +91,8 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&globals, args),
         Command::Config(command) => config::run(command),
         Command::Enroll(args) => enroll::run(&globals, args),
+        Command::Identities(args) => identities::run(&globals, args),
+        Command::Rekey(args) => enroll::rekey(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
         Command::Hold(args) => hold::hold(&globals, args),
         Command::Release(args) => hold::release(&globals, args),

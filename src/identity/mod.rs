@@ -6,6 +6,8 @@ mod key;
 mod name;
 pub(crate) mod private_file;
 mod role;
+#[cfg(feature = "hub")]
+pub mod roster;
 
 pub use address::{AddressError, DEFAULT_HUB, parse_hub, parse_hubs};
 pub use credential::{Credential, CredentialError, LOCAL_CREDENTIAL_FILE, default_state_dir};

@@ -3,14 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Function, NameError, Permission, Serial};
+use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, records};
 
 /// Four times the units that one node can register.
 pub const MAX_ENROLLED: usize = 65_536;
 pub const MAX_ROSTER_BYTES: usize = 32 << 20;
-
-const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
-/// How far down a header may be, under a title.
-const MAX_TITLE_ROWS: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
@@ -41,8 +38,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
     if bytes.len() > MAX_ROSTER_BYTES {
         return Err(RosterError::TooLarge);
     }
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or(RosterError::Encoding)?.trim_start_matches('\u{feff}');
+    let text = spreadsheet::text(bytes).ok_or(RosterError::Encoding)?;
     let layout = DELIMITERS.into_iter().find_map(|delimiter| Layout::headed(text, delimiter));
     let layout = layout.unwrap_or_else(|| Layout::headless(text));
     let has = |column| layout.columns.contains(&column);
@@ -156,28 +152,9 @@ fn holds_serial(line: &str) -> bool {
 }
 
 fn read_serial(cell: &str) -> Result<Serial, String> {
-    // Both are ways of telling a spreadsheet that digits are text.
-    let text = cell.trim_start_matches(['\'', '=']).trim_matches('"');
+    let text = spreadsheet::unmarked(cell);
     text.parse().map_err(|error: NameError| match text.replace(',', ".").parse::<f64>() {
         Ok(_) => format!("{error}; if a spreadsheet made it a number, format the column as text"),
         Err(_) => error.to_string(),
     })
-}
-
-/// The rows that hold anything but a comment, each with its line number and trimmed cells.
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, Vec<String>)> {
-    let mut builder = csv::ReaderBuilder::new();
-    let reader = builder.has_headers(false).flexible(true).delimiter(delimiter);
-    let (mut line, mut counted) = (1, 0);
-    let numbered = reader.from_reader(text.as_bytes()).into_records().map(move |record| {
-        let record = record.expect("text in memory, with rows of any length, always reads");
-        // The reader's own count is off after blank lines and CRLF.
-        let at = record.position().map_or(0, |position| position.byte() as usize);
-        let at = text.len() - text[at..].trim_start_matches(['\r', '\n']).len();
-        line += text[counted..at].matches('\n').count() as u64;
-        counted = at;
-        let cell = |cell: &str| cell.trim().trim_matches('"').trim().to_owned();
-        (line, record.iter().map(cell).collect::<Vec<_>>())
-    });
-    numbered.filter(|(_, cells)| cells.iter().any(|c| !c.is_empty()) && !cells[0].starts_with('#'))
 }

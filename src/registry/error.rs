@@ -47,7 +47,8 @@ pub enum RegistryError {
     #[error("\"operator\" is the name of the hub's local credential; choose another")]
     LocalOperator,
     #[error(
-        "{name:?} is already enrolled; to replace its key, run `flowhub revoke '{name}'` first"
+        "{name:?} is already enrolled; replace its key with `flowhub rekey`, or run \
+         `flowhub revoke '{name}'` first"
     )]
     AlreadyEnrolled { name: String },
     #[error("this key has been enrolled before; generate a new one")]

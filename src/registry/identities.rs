@@ -31,7 +31,7 @@ const SELECT_ENTRIES: &str = "
     SELECT public_key, name, role, revoked_unix_seconds IS NOT NULL, enrolled_unix_seconds
     FROM identities";
 
-const REVOKE: &str = "
+pub(super) const REVOKE: &str = "
     UPDATE identities SET revoked_unix_seconds = unixepoch()
     WHERE name = ? AND revoked_unix_seconds IS NULL";
 
@@ -88,11 +88,7 @@ impl Registry {
         key: &PublicKey,
         deliver: impl FnOnce() -> Result<(), RegistryError>,
     ) -> Result<(), RegistryError> {
-        check_enrolled_name(name)
-            .map_err(|cause| RegistryError::Name { name: name.into(), cause })?;
-        if name == LOCAL_OPERATOR {
-            return Err(RegistryError::LocalOperator);
-        }
+        check_enrollable(name)?;
         self.in_transaction(|| {
             self.insert(name, role, key)?;
             deliver()
@@ -127,7 +123,12 @@ impl Registry {
         Ok(())
     }
 
-    fn insert(&self, name: &str, role: Role, key: &PublicKey) -> Result<(), RegistryError> {
+    pub(super) fn insert(
+        &self,
+        name: &str,
+        role: Role,
+        key: &PublicKey,
+    ) -> Result<(), RegistryError> {
         if self.lookup(key)?.is_some() {
             return Err(RegistryError::KeyInUse);
         }
@@ -181,6 +182,11 @@ impl Registry {
             .and_then(|mut statement| statement.query_map([], read)?.collect())
             .map_err(RegistryError::database(&self.path))
     }
+}
+
+pub(super) fn check_enrollable(name: &str) -> Result<(), RegistryError> {
+    check_enrolled_name(name).map_err(|cause| RegistryError::Name { name: name.into(), cause })?;
+    if name == LOCAL_OPERATOR { Err(RegistryError::LocalOperator) } else { Ok(()) }
 }
 
 fn entry(row: &Row) -> rusqlite::Result<Entry> {

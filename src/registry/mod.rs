@@ -3,6 +3,7 @@
 mod addresses;
 mod backup;
 mod error;
+mod fleet;
 mod holds;
 mod identities;
 mod r2r_alarms;

@@ -143,7 +143,7 @@ impl StateDir {
         Ok(was_active)
     }
 
-    fn issue(&self, name: &str, role: Role, hubs: Vec<String>) -> Credential {
+    pub(super) fn issue(&self, name: &str, role: Role, hubs: Vec<String>) -> Credential {
         let (secret, hub_key) = (SecretKey::generate(), self.hub_secret.public());
         Credential { name: name.into(), role, secret, hub_key, hubs }
     }

@@ -1,0 +1,75 @@
+//! `flowhub identities`
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{Globals, terminal};
+use crate::hub::Who;
+use crate::identity::Role;
+use crate::registry::{Entry, StateDir};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only those that match, such as 'amr-*'
+    pattern: Option<Who>,
+
+    /// Only those with this role
+    #[arg(long)]
+    role: Option<Role>,
+
+    /// Also the keys that were replaced
+    #[arg(long)]
+    all: bool,
+
+    /// Print one JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    role: Role,
+    revoked: bool,
+    held: bool,
+    enrolled_at: String,
+    public_key: String,
+}
+
+pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
+    let registry = StateDir::open_existing(globals.state_dir())?.registry()?;
+    let holds: BTreeSet<_> = registry.holds()?.into_iter().map(|hold| hold.0).collect();
+    let row = |Entry { key, enrollment, enrolled_at }| Row {
+        held: Who::all_matching(&enrollment.name).any(|pattern| holds.contains(&pattern)),
+        name: enrollment.name.clone(),
+        role: enrollment.role,
+        revoked: enrollment.revoked,
+        enrolled_at: humantime::format_rfc3339_seconds(enrolled_at).to_string(),
+        public_key: key.to_string(),
+    };
+    let mut rows: Vec<Row> = registry.list()?.into_iter().rev().map(row).collect();
+    // Each name's key in use, or else its latest, comes first.
+    rows.sort_by(|a, b| (&a.name, a.revoked).cmp(&(&b.name, b.revoked)));
+    rows.dedup_by(|older, newer| !args.all && older.name == newer.name);
+    rows.retain(|row| {
+        args.pattern.as_ref().is_none_or(|pattern| pattern.covers(&row.name))
+            && args.role.is_none_or(|role| role == row.role)
+    });
+    if args.json {
+        return Ok(terminal::print_json(&rows)?);
+    }
+    let width = rows.iter().map(|row| row.name.len()).fold(4, usize::max);
+    terminal::print(format_args!("{:width$}  ROLE      STATE    {:20}  KEY", "NAME", "ENROLLED"))?;
+    for Row { name, role, revoked, held, enrolled_at, public_key } in rows {
+        let state = match (revoked, held) {
+            (true, _) => "revoked",
+            (false, true) => "held",
+            (false, false) => "active",
+        };
+        terminal::print(format_args!(
+            "{name:width$}  {role:8}  {state:7}  {enrolled_at}  {public_key:.12}"
+        ))?;
+    }
+    Ok(())
+}
