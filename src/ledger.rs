@@ -136,6 +136,11 @@ impl FlowDrops {
         }
     }
 
+    /// `None` if the flow has dropped nothing.
+    pub fn counted(&self) -> Option<&Drops> {
+        self.0.as_deref()
+    }
+
     pub fn total(&self) -> Drops {
         self.0.as_deref().copied().unwrap_or_default()
     }

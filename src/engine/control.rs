@@ -7,6 +7,7 @@ use crossbeam::channel::Sender;
 
 use super::io::Backend;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use super::observer::{Observer, clients, flows};
 use super::{holds, r2r, stats};
 use crate::hub::{Directory, HubCall, Knock, Output};
 use crate::time::Time;
@@ -23,21 +24,22 @@ const MAX_LOOKUPS: usize = 256;
 pub struct Control {
     directory: Directory,
     holds: Arc<holds::Desk>,
+    observer: Observer,
     mailboxes: Arc<Mailboxes>,
     lookups: Sender<Box<Knock>>,
     backend: Backend,
-    started: Time,
 }
 
 impl Control {
     pub fn new(
         directory: Directory,
         holds: Arc<holds::Desk>,
+        observer: Observer,
         mailboxes: Arc<Mailboxes>,
         lookups: Sender<Box<Knock>>,
         backend: Backend,
     ) -> Control {
-        Control { directory, holds, mailboxes, lookups, backend, started: Time::now() }
+        Control { directory, holds, observer, mailboxes, lookups, backend }
     }
 
     /// Returns once the hub has drained.
@@ -122,12 +124,13 @@ impl Control {
     }
 
     fn start_call(&self, call: HubCall) {
-        let (mailboxes, backend, started) = (self.mailboxes.clone(), self.backend, self.started);
+        let (mailboxes, observer) = (self.mailboxes.clone(), self.observer.clone());
         let holds = self.holds.clone();
         tokio::spawn(async move {
             let outcome = match &*call.operation {
-                stats::OPERATION => {
-                    Ok(serde_json::json!(stats::gather(&mailboxes, backend, started).await))
+                stats::OPERATION => Ok(serde_json::json!(observer.stats().await)),
+                clients::OPERATION | flows::OPERATION => {
+                    observer.list(call.operation.clone(), call.params).await
                 }
                 name if name.starts_with(r2r::NAMESPACE) => {
                     // Dropping the call stops its resends, and the directory reports the timeout.

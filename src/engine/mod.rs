@@ -5,6 +5,8 @@ pub mod cpu;
 pub mod holds;
 pub mod io;
 mod mailboxes;
+pub mod meter;
+pub mod observer;
 pub mod r2r;
 mod registry_thread;
 pub mod rings;
@@ -21,6 +23,7 @@ use crate::registry::{Lock, RegistryError, StateDir};
 use crate::wire::datagram::SHARD_OFFSET;
 use io::{Backend, IoError};
 use mailboxes::{ControlInput, Mailboxes};
+use observer::{Observer, ObserverThread};
 use shard_thread::ShardSeed;
 
 #[derive(Clone, Debug)]
@@ -83,6 +86,8 @@ pub struct Hub {
     r2r: Option<r2r::Node>,
     control: Option<JoinHandle<()>>,
     workers: Vec<JoinHandle<()>>,
+    observer: Observer,
+    _observer_thread: ObserverThread,
     _lock: Lock,
 }
 
@@ -101,15 +106,19 @@ impl Hub {
         let choice = io::choose_backend(config.backend)?;
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
         let mut r2r = r2r::Seed::bind(config)?;
+        let lock = state.lock()?;
+        let r2r_mailbox = r2r.as_ref().map(|r2r| r2r.mailbox.clone());
+        let mailboxes = Arc::new(Mailboxes::new(shards, r2r_mailbox)?);
+        let (observer, observer_thread) =
+            Observer::start(mailboxes.clone(), choice.backend, state.registry()?)?;
         let mut hub = Hub {
             address: bound.address,
             backend: choice.backend,
             warnings: choice.fallback_reason.into_iter().chain(bound.buffer_warning).collect(),
-            _lock: state.lock()?,
-            mailboxes: Arc::new(Mailboxes::new(
-                shards,
-                r2r.as_ref().map(|r2r| r2r.mailbox.clone()),
-            )?),
+            _lock: lock,
+            mailboxes,
+            observer,
+            _observer_thread: observer_thread,
             r2r: None,
             control: None,
             workers: Vec::new(),
@@ -141,8 +150,14 @@ impl Hub {
         })?);
         let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
         let holds = holds::Desk::open(state, &mut directory)?;
-        let control =
-            control::Control::new(directory, holds, hub.mailboxes.clone(), lookups, choice.backend);
+        let control = control::Control::new(
+            directory,
+            holds,
+            hub.observer.clone(),
+            hub.mailboxes.clone(),
+            lookups,
+            choice.backend,
+        );
         hub.control = Some(spawn("control".into(), move || control.run())?);
         Ok(hub)
     }
@@ -155,6 +170,10 @@ impl Hub {
     /// Where the R2R node listens, if it is on.
     pub fn r2r_address(&self) -> Option<SocketAddr> {
         self.r2r.as_ref().map(|node| node.address)
+    }
+
+    pub fn observer(&self) -> &Observer {
+        &self.observer
     }
 
     pub fn backend(&self) -> Backend {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::io::Io;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use super::meter::Meter;
 use super::r2r::{self, ShardHalf};
 use super::rings::Rings;
 use super::{Config, StartError, cpu};
@@ -35,7 +36,8 @@ pub struct ShardThread {
     pub shard: Shard,
     pub r2r: Option<Box<ShardHalf>>,
     pub io: Io,
-    rings: Rings,
+    pub rings: Rings,
+    pub meter: Meter,
     mailboxes: Arc<Mailboxes>,
     timeout: Option<Duration>,
 }
@@ -62,7 +64,8 @@ impl ShardSeed {
         let shard = Shard::new(Time::now(), index, &config.hub);
         let r2r = mailboxes.r2r.clone().map(|mailbox| ShardHalf::new(&config, index, mailbox));
         let r2r = r2r.transpose()?.map(Box::new);
-        Ok(ShardThread { index, cpu, shard, r2r, io, rings, mailboxes, timeout: None })
+        let meter = Meter::new(config.io.busy_poll);
+        Ok(ShardThread { index, cpu, shard, r2r, io, rings, meter, mailboxes, timeout: None })
     }
 }
 
@@ -72,29 +75,39 @@ impl ShardThread {
         self.io.wait(self.timeout, || !inputs.is_empty() || self.rings.have_incoming())?;
 
         let now = Time::now();
+        let (woke, mut received_bytes) = (now, 0);
+        self.shard.begin_batch(woke);
         self.io.receive(|socket, path, datagram| match &mut self.r2r {
             Some(half) if socket == r2r::SOCKET => {
                 half.handle_datagram(now, path, datagram, self.shard.outgoing());
             }
-            _ => self.shard.handle_datagram(now, path, datagram),
+            _ => {
+                received_bytes += datagram.len();
+                self.shard.handle_datagram(now, path, datagram);
+            }
         })?;
-        self.rings.receive(|from, parcel| {
+        self.rings.receive(|from, arrived, parcel| {
+            self.shard.begin_batch(arrived);
             self.shard.handle_parcel(now, from, parcel);
             if let Some(half) = &mut self.r2r {
                 half.handle_parcel(now, parcel, self.shard.outgoing());
             }
         });
+        self.shard.begin_batch(woke);
         let outcome = self.handle_inputs(now);
 
         // Clock sync needs a time that is no earlier than the heartbeats that it answers.
         let now = Time::now();
         self.shard.flush(now);
         let all_sent =
-            self.rings.send(&mut self.shard, |to| self.mailboxes.shards[to].waker.wake());
+            self.rings.send(woke, &mut self.shard, |to| self.mailboxes.shards[to].waker.wake());
         if !self.shard.outbox().is_empty() {
             self.io.send(0, self.shard.outbox());
+            let sent = self.shard.outbox().transmits().map(|run| run.bytes.len() as u64);
+            self.meter.bytes_sent += sent.sum::<u64>();
             self.shard.outbox().clear();
         }
+        self.meter.end_cycle(woke, received_bytes, &mut self.shard);
         self.report_events();
         let r2r_deadline =
             self.r2r.as_mut().map_or(Time::NEVER, |half| half.flush(now, &mut self.io));

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::io::{Backend, Counters};
 use super::mailboxes::Mailboxes;
+use super::meter::Histogram;
 use super::shard_thread::ShardThread;
 use crate::hub::{DirectorySizes, ShardSizes};
 use crate::ledger::Ledger;
@@ -26,45 +27,81 @@ pub struct Stats {
     /// The shards are read one after another, so under load this can be off by a batch.
     pub queued: u64,
     pub sockets: Counters,
+    /// UDP payload bytes.
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    /// From a shard taking a message in, to the kernel having it for a subscriber.
+    pub time_in_hub: Histogram,
     #[serde(flatten)]
     pub sizes: DirectorySizes,
     pub shards: Vec<ShardStats>,
     /// `None` while R2R is off.
     pub r2r: Option<super::r2r::Stats>,
+    /// Its URL. `None` while HTTP is off.
+    pub status_page: Option<String>,
+}
+
+impl Stats {
+    /// The datagrams that never reached a shard or never left one: reason, meaning and count.
+    pub fn kernel_drops(&self) -> [(&'static str, &'static str, u64); 3] {
+        let sockets = &self.sockets;
+        [
+            ("kernel_drops", "datagram that found the socket's buffer full", sockets.kernel_drops),
+            ("receive_failures", "receive that failed or was cut short", sockets.receive_failures),
+            ("send_failures", "datagram that the kernel refused to send", sockets.send_failures),
+        ]
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShardStats {
     pub cpu: usize,
     pub cpu_ns: u64,
+    /// Its CPU time or, while it busy-polls, the time of the cycles that had work.
+    pub busy_ns: u64,
     pub received: u64,
     pub sent: u64,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    /// Batches in its rings to other shards, and what waits for room in them.
+    pub ring_depth: usize,
+    pub ring_backlog_bytes: u64,
     pub sockets: Counters,
     #[serde(flatten)]
     pub sizes: ShardSizes,
 }
 
-fn read_shard(thread: &mut ShardThread) -> (Ledger, ShardStats) {
+fn read_shard(thread: &mut ShardThread) -> ((Ledger, Histogram), ShardStats) {
+    let cpu_ns = super::cpu::thread_time().as_nanos() as u64;
     let ledger = *thread.shard.ledger();
     let stats = ShardStats {
         cpu: thread.cpu,
-        cpu_ns: super::cpu::thread_time().as_nanos() as u64,
+        cpu_ns,
+        busy_ns: thread.meter.working_ns.unwrap_or(cpu_ns),
         received: ledger.received,
         sent: ledger.sent,
+        bytes_received: thread.meter.bytes_received,
+        bytes_sent: thread.meter.bytes_sent,
+        ring_depth: thread.rings.depth(),
+        ring_backlog_bytes: thread.shard.ring_backlog_bytes(),
         sockets: thread.io.counters(),
         sizes: thread.shard.sizes(),
     };
-    (ledger, stats)
+    ((ledger, thread.meter.time_in_hub), stats)
 }
 
 pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) -> Stats {
-    let (ledgers, shards): (Vec<_>, Vec<_>) =
+    let (counts, shards): (Vec<_>, Vec<_>) =
         mailboxes.visit_shards(read_shard).await.into_iter().unzip();
     let directory =
         mailboxes.visit_directory(|directory, _| (*directory.drops(), directory.sizes())).await;
     let (drops, sizes) = directory.unwrap_or_default();
     let mut ledger = Ledger { drops, ..Ledger::default() };
-    ledgers.iter().for_each(|shard| ledger += shard);
+    let mut time_in_hub = Histogram::default();
+    for (shard_ledger, shard_times) in &counts {
+        ledger += shard_ledger;
+        time_in_hub += shard_times;
+    }
     let cpu = clock_gettime(ClockId::ProcessCPUTime);
     Stats {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -75,9 +112,13 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         ledger,
         queued: ledger.queued().max(0) as u64,
         sockets: shards.iter().map(|shard: &ShardStats| shard.sockets).sum(),
+        bytes_received: shards.iter().map(|shard| shard.bytes_received).sum(),
+        bytes_sent: shards.iter().map(|shard| shard.bytes_sent).sum(),
+        time_in_hub,
         sizes,
         shards,
         r2r: super::r2r::gather(mailboxes).await,
+        status_page: None,
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Inbound {
     pub state: FlowState,
     /// Whether its connection looks in on it from time to time.
     pub watched: bool,
+    /// Whether an expired message is handed on as a gap.
+    pub reports_expiry: bool,
     codec: Codec,
     reliable: bool,
     strikes: u16,
@@ -87,6 +89,7 @@ impl Inbound {
             connection,
             state: FlowState::Negotiating,
             watched: false,
+            reports_expiry: grant.is_reliable(),
             codec,
             reliable: grant.is_reliable(),
             strikes: 0,
@@ -249,7 +252,7 @@ impl Inbound {
         if self.ttl.has_expired(origin, intake.now) {
             let verdict = self.reject(DropReason::Expired, intake);
             let gap = Item::Gap { count: 1, reason: GapReason::Expired };
-            return if self.reliable { Verdict::Ready(gap) } else { verdict };
+            return if self.reports_expiry { Verdict::Ready(gap) } else { verdict };
         }
         // A reliable publish call waits for the rate, so its turn may have come after its origin.
         let turn = if self.reliable { self.rate.next_admission().min(intake.now) } else { origin };

@@ -1,7 +1,7 @@
 //! The FlowContext of a Pub: numbers messages, and holds those that cannot go yet.
 
 use super::reliable::{Leftover, Log, Progress};
-use super::shedding::Backlog;
+use super::shedding::{Backlog, Times};
 use super::{FlowState, Payload, Piece, Span, Ttl};
 use crate::ledger::{DropReason, FlowDrops, Ledger};
 use crate::time::Time;
@@ -94,7 +94,12 @@ impl Outbound {
             Delivery::Reliable(log) => log.push(now, origin, payload),
             Delivery::BestEffort { backlog, .. } => {
                 let tally = &mut Tally { ledger, drops: &mut self.drops };
-                backlog.get_or_insert_default().push(origin, payload, crowded, tally);
+                backlog.get_or_insert_default().push(
+                    Times { origin, arrived: now },
+                    payload,
+                    crowded,
+                    tally,
+                );
             }
         }
     }
@@ -219,8 +224,8 @@ impl Outbound {
                 let waiting = backlog.iter().flat_map(|backlog| {
                     (0..backlog.waiting.len()).filter_map(|index| backlog.waiting.get(index))
                 });
-                waiting.for_each(|(&origin, payload)| {
-                    inherit(Leftover::Message(origin, payload), tally)
+                waiting.for_each(|(times, payload)| {
+                    inherit(Leftover::Message(times.origin, payload), tally)
                 });
                 0
             }

@@ -8,6 +8,8 @@ pub struct Piece<'a> {
     pub sequence: u64,
     /// On the local clock.
     pub origin: Time,
+    /// When its message reached this endpoint. Set for the one piece that counts it as sent.
+    pub arrived: Option<Time>,
     pub body: Body<'a>,
     /// For reliable data, what to report back as acknowledged or lost.
     pub span: Option<Span>,

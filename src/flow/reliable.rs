@@ -27,6 +27,7 @@ struct Entry {
     /// Given when it is first sent, so that until then it can be dropped or moved to a new flow.
     sequence: u64,
     origin: Time,
+    arrived: Time,
     content: Content,
     /// Each part is in exactly one datagram record or in the resend queue.
     unacknowledged_parts: u32,
@@ -102,7 +103,10 @@ impl Log {
         if self.entries.is_empty() {
             self.progress.at = now;
         }
-        self.entries.push(Entry { sequence: 0, origin, content, unacknowledged_parts: 0 }, payload);
+        self.entries.push(
+            Entry { sequence: 0, origin, arrived: now, content, unacknowledged_parts: 0 },
+            payload,
+        );
     }
 
     #[inline]
@@ -162,7 +166,9 @@ impl Log {
             Content::Merged => unreachable!("a merged entry is passed over and never sent"),
         };
         let span = Some(Span { position, count: 1, offset });
-        write(Piece { sequence: entry.sequence, origin: entry.origin, body, span });
+        let is_first = resent.is_none() && offset == 0 && entry.content == Content::Message;
+        let arrived = is_first.then_some(entry.arrived);
+        write(Piece { sequence: entry.sequence, origin: entry.origin, arrived, body, span });
         if resent.is_none() {
             entry.unacknowledged_parts += 1;
             self.next_offset = following.unwrap_or(0);

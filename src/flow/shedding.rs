@@ -13,8 +13,14 @@ const BACKLOG_BYTES: u64 = 4 << 20;
 
 #[derive(Default)]
 pub struct Backlog {
-    pub waiting: MessageQueue<Time>,
+    pub waiting: MessageQueue<Times>,
     started: Option<Started>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub origin: Time,
+    pub arrived: Time,
 }
 
 /// A large message of which some fragments have gone.
@@ -27,7 +33,7 @@ struct Started {
 
 impl Backlog {
     /// `crowded` says that the whole connection holds too much, so the backlog must not grow.
-    pub fn push(&mut self, origin: Time, payload: &Payload, crowded: bool, tally: &mut Tally) {
+    pub fn push(&mut self, times: Times, payload: &Payload, crowded: bool, tally: &mut Tally) {
         let room = if crowded {
             self.waiting.cost().saturating_sub(cost(payload.len()))
         } else {
@@ -37,7 +43,7 @@ impl Backlog {
             self.waiting.pop();
             tally.count(DropReason::QueueFull, 1);
         }
-        self.waiting.push(origin, payload);
+        self.waiting.push(times, payload);
     }
 
     pub fn cost(&self) -> u64 {
@@ -53,16 +59,25 @@ impl Backlog {
     ) -> bool {
         // The receiver counts an abandoned message as lost.
         self.started.take_if(|started| ttl.has_expired(started.origin, now));
+        let mut arrived = None;
         if self.started.is_none() {
             self.shed(now, ttl, tally);
-            let Some((&origin, payload)) = self.waiting.get(0) else { return false };
+            let Some((times, payload)) = self.waiting.get(0) else { return false };
+            let origin = times.origin;
+            arrived = Some(times.arrived);
             *last_sequence += 1;
             tally.ledger.sent += 1;
             let sequence = *last_sequence;
             let payload = match payload {
                 Payload::Shared(payload) => payload,
                 Payload::Borrowed(bytes) => {
-                    write(Piece { sequence, origin, body: Body::Whole(bytes), span: None });
+                    write(Piece {
+                        sequence,
+                        origin,
+                        arrived,
+                        body: Body::Whole(bytes),
+                        span: None,
+                    });
                     self.waiting.pop();
                     return true;
                 }
@@ -72,7 +87,13 @@ impl Backlog {
         }
         self.started.take_if(|started| {
             let (body, next) = Body::part_of(&started.payload, started.offset);
-            write(Piece { sequence: started.sequence, origin: started.origin, body, span: None });
+            write(Piece {
+                sequence: started.sequence,
+                origin: started.origin,
+                arrived,
+                body,
+                span: None,
+            });
             started.offset = next.unwrap_or(0);
             next.is_none()
         });
@@ -82,7 +103,7 @@ impl Backlog {
     /// Under overload every message would start at the very end of its TTL and expire on the
     /// way, so one that has used half of it yields to a newer one.
     fn shed(&mut self, now: Time, ttl: Ttl, tally: &mut Tally) {
-        while let Some(&origin) = self.waiting.label(0) {
+        while let Some(&Times { origin, .. }) = self.waiting.label(0) {
             if ttl.has_expired(origin, now) {
                 tally.count(DropReason::Expired, 1);
             } else if self.waiting.len() > 1 && ttl.halved().has_expired(origin, now) {

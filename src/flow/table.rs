@@ -4,7 +4,11 @@ use rustc_hash::FxHashMap;
 
 const PAGE_SLOTS: usize = 64;
 
-pub struct Table<T>(Storage<T>);
+pub struct Table<T> {
+    storage: Storage<T>,
+    /// The paged slots in use.
+    used: usize,
+}
 
 enum Storage<T> {
     Paged(Vec<Option<Box<Page<T>>>>),
@@ -19,17 +23,17 @@ struct Page<T> {
 impl<T> Table<T> {
     /// For a shard, whose slots are handed out lowest first: the slot is the index.
     pub fn dense() -> Table<T> {
-        Table(Storage::Paged(Vec::new()))
+        Table { storage: Storage::Paged(Vec::new()), used: 0 }
     }
 
     /// For a client, which sees a few of a shard's slots.
     pub fn sparse() -> Table<T> {
-        Table(Storage::Hashed(FxHashMap::default()))
+        Table { storage: Storage::Hashed(FxHashMap::default()), used: 0 }
     }
 
     #[inline]
     pub fn get(&self, slot: u32) -> Option<&T> {
-        match &self.0 {
+        match &self.storage {
             Storage::Paged(pages) => {
                 let page = pages.get(slot as usize / PAGE_SLOTS)?.as_ref()?;
                 page.slots[slot as usize % PAGE_SLOTS].as_ref()
@@ -40,7 +44,7 @@ impl<T> Table<T> {
 
     #[inline]
     pub fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
-        match &mut self.0 {
+        match &mut self.storage {
             Storage::Paged(pages) => {
                 let page = pages.get_mut(slot as usize / PAGE_SLOTS)?.as_mut()?;
                 page.slots[slot as usize % PAGE_SLOTS].as_mut()
@@ -50,7 +54,7 @@ impl<T> Table<T> {
     }
 
     pub fn insert(&mut self, slot: u32, value: T) {
-        match &mut self.0 {
+        match &mut self.storage {
             Storage::Paged(pages) => {
                 let index = slot as usize / PAGE_SLOTS;
                 if pages.len() <= index {
@@ -61,18 +65,20 @@ impl<T> Table<T> {
                 });
                 let replaced = page.slots[slot as usize % PAGE_SLOTS].replace(value);
                 page.used += usize::from(replaced.is_none());
+                self.used += usize::from(replaced.is_none());
             }
             Storage::Hashed(map) => drop(map.insert(slot, value)),
         }
     }
 
     pub fn remove(&mut self, slot: u32) -> Option<T> {
-        match &mut self.0 {
+        match &mut self.storage {
             Storage::Paged(pages) => {
                 let entry = pages.get_mut(slot as usize / PAGE_SLOTS)?;
                 let page = entry.as_mut()?;
                 let value = page.slots[slot as usize % PAGE_SLOTS].take()?;
                 page.used -= 1;
+                self.used -= 1;
                 if page.used == 0 {
                     *entry = None;
                 }
@@ -83,15 +89,15 @@ impl<T> Table<T> {
     }
 
     pub fn count(&self) -> usize {
-        match &self.0 {
-            Storage::Paged(pages) => pages.iter().flatten().map(|page| page.used).sum(),
+        match &self.storage {
+            Storage::Paged(_) => self.used,
             Storage::Hashed(map) => map.len(),
         }
     }
 
     /// The slots in use, in rising order.
     pub fn slots(&self) -> Vec<u32> {
-        match &self.0 {
+        match &self.storage {
             Storage::Paged(pages) => (0..(pages.len() * PAGE_SLOTS) as u32)
                 .filter(|&slot| self.get(slot).is_some())
                 .collect(),

@@ -12,11 +12,13 @@ mod wheel;
 
 use std::sync::Arc;
 
-pub use directory::{Closed, Directory, DirectorySizes, Hold, HubCall, Knock, Output};
+pub use directory::{
+    ClientEntry, Closed, Directory, DirectorySizes, FlowEntry, Hold, HubCall, Knock, Output,
+};
 pub use limits::Limits;
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::Who;
-pub use shard::{Parcel, Shard, ShardSizes};
+pub use shard::{HopReading, Parcel, Shard, ShardSizes, SourceReading};
 
 use crate::wire::hello::Timers;
 

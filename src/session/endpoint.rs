@@ -1,5 +1,6 @@
 //! What all the connections of one shard, or of one client, share.
 
+use super::transit::Transit;
 use crate::flow::budget::Budget;
 use crate::flow::{Inbound, Outbound, Table};
 use crate::ledger::Ledger;
@@ -12,6 +13,7 @@ pub struct Endpoint {
     pub inbound: Table<Inbound>,
     pub outbound: Table<Outbound>,
     pub ledger: Ledger,
+    pub transit: Transit,
     pub outbox: Outbox,
     pub reassembly: Budget,
     /// For the owner to drain after each call into a session.
@@ -45,6 +47,7 @@ impl Endpoint {
             inbound: Table::sparse(),
             outbound: Table::sparse(),
             ledger: Ledger::default(),
+            transit: Transit::default(),
             outbox: Outbox::default(),
             reassembly: Budget::new(reassembly_bytes),
             notices: Vec::new(),

@@ -15,6 +15,7 @@ pub mod replay;
 mod roaming;
 mod scheduler;
 mod send;
+mod transit;
 
 use std::time::Duration;
 
@@ -105,6 +106,11 @@ pub struct LinkReport {
     /// Of the datagrams sent under congestion control, which is all but urgent ones.
     pub sent_datagrams: u64,
     pub lost_datagrams: u64,
+    /// What the other end has sent, going by its counters, and how much of that never came.
+    pub peer_datagrams: u64,
+    pub missed_datagrams: u64,
+    /// Commands for the other end that grew too old to be sent to it.
+    pub expired_commands: u64,
 }
 
 impl Session {
@@ -210,7 +216,15 @@ impl Session {
             clock_offset_micros,
             sent_datagrams: self.flight.sent_datagrams,
             lost_datagrams: self.flight.lost_datagrams,
+            peer_datagrams: self.replay.end(),
+            missed_datagrams: self.replay.missing(),
+            expired_commands: self.scheduler.expired_commands,
         }
+    }
+
+    /// For commands that were too old already when they reached the hub.
+    pub fn count_expired_commands(&mut self, count: u32) {
+        self.scheduler.expired_commands += u64::from(count);
     }
 
     /// Enters CLOSING. The farewell is repeated until it is returned, or for a moment.

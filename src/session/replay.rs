@@ -13,6 +13,7 @@ type Bitmap = [u64; WORDS as usize];
 pub struct ReplayWindow {
     /// One past the newest counter.
     end: u64,
+    accepted: u64,
     /// Accepted, but with a frame that was turned away, and so never acknowledged.
     deferred: Option<Box<Bitmap>>,
     seen: Bitmap,
@@ -24,7 +25,7 @@ fn word(counter: u64) -> usize {
 
 impl Default for ReplayWindow {
     fn default() -> ReplayWindow {
-        ReplayWindow { end: 0, deferred: None, seen: [0; WORDS as usize] }
+        ReplayWindow { end: 0, accepted: 0, deferred: None, seen: [0; WORDS as usize] }
     }
 }
 
@@ -33,6 +34,11 @@ impl ReplayWindow {
     #[inline]
     pub fn end(&self) -> u64 {
         self.end
+    }
+
+    /// How many of the counters before the end have not come.
+    pub fn missing(&self) -> u64 {
+        self.end.saturating_sub(self.accepted)
     }
 
     #[inline]
@@ -54,6 +60,7 @@ impl ReplayWindow {
             }
             self.end = counter + 1;
         }
+        self.accepted += 1;
         self.seen[word(counter)] |= 1 << (counter % 64);
     }
 

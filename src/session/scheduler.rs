@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::endpoint::{Endpoint, Notice};
 use crate::flow::{FlowState, Outbound, Payload, Piece, Span, Table};
-use crate::ledger::Ledger;
+use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose};
 use crate::wire::datagram::ConnectionId;
@@ -32,6 +32,7 @@ pub struct Scheduler {
     starting: VecDeque<(u64, FlowId)>,
     /// Reliable flows whose logs have memory to give back.
     watched: Vec<FlowId>,
+    pub expired_commands: u64,
 }
 
 fn rank(flow: &Outbound) -> usize {
@@ -54,6 +55,7 @@ impl Scheduler {
             control: Box::new(control),
             starting: VecDeque::new(),
             watched: Vec::new(),
+            expired_commands: 0,
         }
     }
 
@@ -181,9 +183,13 @@ impl Scheduler {
             let Some(flow) = find(self.connection, &mut self.control, flows, id) else { continue };
             let ledger = if id == FlowId::CONTROL { &mut control_ledger } else { &mut *ledger };
             let (before, codec) = (flow.backlog(), flow.codec);
+            let expired = ledger.drops.get(DropReason::Expired);
             flow.scheduled = (0..TURN_FRAMES).all(|_| {
                 !has_room || flow.emit(now, ledger, |piece| has_room = write(id, codec, piece))
             }) && flow.backlog() > 0;
+            if flow.priority == Priority::Urgent {
+                self.expired_commands += ledger.drops.get(DropReason::Expired) - expired;
+            }
             if flow.scheduled {
                 self.ready[rank(flow)].push_back(id);
                 self.ready_count += 1;

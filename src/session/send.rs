@@ -46,8 +46,9 @@ impl Session {
             return;
         }
         let crowded = self.scheduler.is_crowded();
+        let arrived = endpoint.transit.arrived(now);
         self.scheduler.change(id, &mut endpoint.outbound, |flow| {
-            flow.push(now, origin, payload, crowded, &mut endpoint.ledger);
+            flow.push(arrived, origin, payload, crowded, &mut endpoint.ledger);
         });
     }
 
@@ -160,7 +161,7 @@ impl Session {
         if self.paced.packed_bytes() >= allowance {
             return;
         }
-        let Endpoint { outbound, ledger, notices, outbox, .. } = endpoint;
+        let Endpoint { outbound, ledger, notices, outbox, transit, .. } = endpoint;
         self.scheduler.emit(now, (outbound, ledger, notices), |id, codec, piece| {
             let origin = self.clock.earliest_hub(piece.origin);
             let data = |length| Header::data(id, codec, piece.sequence, origin, length);
@@ -179,6 +180,9 @@ impl Session {
                     size_of_val(&skip)
                 }
             };
+            if let Some(arrived) = piece.arrived.filter(|_| id != FlowId::CONTROL) {
+                transit.note_sent(arrived, 1);
+            }
             if let Some(span) = piece.span {
                 self.flight.load(self.paced.datagram_index(), id, Cargo::Data(span));
             }

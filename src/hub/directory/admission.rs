@@ -116,6 +116,8 @@ impl Directory {
             Ok((enrollment, cipher)) => return self.welcome(now, knock, enrollment, cipher),
             Err(refusal) => {
                 self.drops.add(DropReason::HandshakeRefused, 1);
+                let (name, from) = (&knock.responder.hello.name, knock.path.remote);
+                tracing::warn!(name, %from, why = %refusal, "refused a connection");
                 Answer::Refused(refusal)
             }
         };
@@ -192,11 +194,14 @@ impl Directory {
         let acceptance = Acceptance { connection, path: knock.path, secrets, welcome: datagram };
         self.command(shard, Command::Accept(Box::new(acceptance)));
         self.gate.pending.insert(knock.ephemeral);
+        let software: String = knock.responder.hello.software.chars().take(64).collect();
         let client = Client {
             name: knock.responder.hello.name.as_str().into(),
             role: enrollment.role,
             key: knock.client_key(),
             instance: knock.responder.hello.instance,
+            software: software.into(),
+            connected_at: now,
             ephemeral: Some(knock.ephemeral),
             closing: false,
             publications: 0,

@@ -7,6 +7,7 @@ mod flows;
 mod holds;
 mod ids;
 mod index;
+mod listing;
 mod operations;
 mod presence;
 mod publish;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 pub use admission::Knock;
 pub use holds::Hold;
+pub use listing::{ClientEntry, FlowEntry};
 pub use operations::HubCall;
 pub use review::Closed;
 
@@ -86,6 +88,9 @@ struct Client {
     role: Role,
     key: PublicKey,
     instance: u64,
+    /// What it says that it runs.
+    software: Arc<str>,
+    connected_at: Time,
     /// Set until the handshake takes effect.
     ephemeral: Option<[u8; 32]>,
     closing: bool,

@@ -26,7 +26,11 @@ impl Directory {
         self.gate.settle(&ephemeral);
         let (name, role, instance, public_key) =
             (client.name.clone(), client.role, client.instance, client.key);
-        tracing::debug!(%name, connection = key.id.0, "connected");
+        // Commands come and go all day, and would bury the robots.
+        match role {
+            Role::Robot => tracing::info!(%name, version = %client.software, "connected"),
+            _ => tracing::debug!(%name, version = %client.software, "connected"),
+        }
 
         let identity = self.identities.entry(name.clone()).or_default();
         let lowest = ConnectionKey { id: crate::wire::datagram::ConnectionId(0), epoch: 0 };
@@ -62,8 +66,11 @@ impl Directory {
         name: &str,
         farewell: Farewell,
     ) {
-        tracing::debug!(%name, connection = key.id.0, %farewell, "disconnected");
         let Some(identity) = self.identities.get_mut(name) else { return };
+        match identity.announced || !matches!(farewell, Farewell::Done | Farewell::HubShutdown) {
+            true => tracing::info!(name, why = %farewell, "disconnected"),
+            false => tracing::debug!(name, why = %farewell, "disconnected"),
+        }
         identity.connections.remove(&(instance, key));
         if identity.connections.is_empty()
             && self.identities.remove(name).is_some_and(|gone| gone.announced)

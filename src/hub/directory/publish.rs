@@ -232,6 +232,8 @@ impl Directory {
     }
 
     fn refuse_publish(&mut self, key: ConnectionKey, request: RequestId, refusal: Refusal) {
+        let name = self.clients.get(&key).map(|client| &*client.name);
+        tracing::info!(name, why = %refusal, "refused a flow");
         let response =
             PublishResponse { request, refusal: Some(refusal), ..PublishResponse::default() };
         self.send(key, FlowId::CONTROL, &Control::PublishResponse(response));

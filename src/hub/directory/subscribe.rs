@@ -321,6 +321,10 @@ impl Directory {
         refusal: Option<Refusal>,
         refused_flow: Option<std::sync::Arc<str>>,
     ) {
+        if let Some(refusal) = &refusal {
+            let name = self.clients.get(&key).map(|client| &*client.name);
+            tracing::info!(name, why = %refusal, "refused a subscription");
+        }
         let response = SubscribeResponse { request, flow: None, refusal, refused_flow };
         self.send(key, FlowId::CONTROL, &Control::SubscribeResponse(response));
     }

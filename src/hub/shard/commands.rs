@@ -32,7 +32,8 @@ impl Shard {
                 self.evict_idle(now, flow, *close, idle_since)
             }
             Command::Publish(flow, payload) => {
-                if self.source(flow).is_some() {
+                if let Some(source) = self.source(flow) {
+                    source.published += 1;
                     self.endpoint.ledger.published += 1;
                     self.forward(now, flow, now, &Payload::Shared(payload));
                 }

@@ -51,6 +51,10 @@ impl Default for Connections {
 }
 
 impl Connections {
+    pub fn get(&self, id: ConnectionId) -> Option<&Connection> {
+        self.table.get(id.slot())
+    }
+
     #[inline]
     pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.table.get_mut(id.slot())

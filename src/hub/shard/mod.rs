@@ -8,6 +8,7 @@ mod commands;
 mod connections;
 mod entries;
 mod parcel;
+mod readings;
 mod relay;
 mod restraints;
 mod source;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use parcel::Parcel;
+pub use readings::{HopReading, SourceReading};
 
 use super::message::Event;
 use super::wheel::Wheel;

@@ -145,6 +145,13 @@ impl Relays {
         }
     }
 
+    /// The subscribers' flows.
+    pub fn hops(&self, source: FlowId) -> impl Iterator<Item = FlowId> {
+        let relay = self.by_source[source.channel.shard()].get(source.channel.slot());
+        let relay = relay.filter(|found| found.source == source);
+        relay.into_iter().flat_map(|relay| &relay.subscribers).map(|subscriber| subscriber.flow)
+    }
+
     pub fn count(&self) -> usize {
         self.by_source.iter().map(Table::count).sum()
     }
@@ -250,6 +257,10 @@ impl Shard {
             // Gaps of one reason merge, so a lagging subscriber's log cannot grow by them.
             let reason = if is_lagging { GapReason::TooSlow } else { gap.1 };
             if let Some(connection) = self.connections.touch(subscriber.connection) {
+                // A command flow is the only best-effort one that has gaps.
+                if position == 0 {
+                    connection.session.count_expired_commands(gap.0);
+                }
                 connection.session.change_outbound(
                     subscriber.flow,
                     &mut self.endpoint,

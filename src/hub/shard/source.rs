@@ -23,7 +23,9 @@ const PACING_TICK: Duration = Duration::from_millis(100);
 
 pub struct Source {
     pub id: FlowId,
-    last_data: Time,
+    pub last_data: Time,
+    /// On a flow of the hub's own, which has no sequence numbers to count by.
+    pub published: u64,
     /// The shards that have subscribers, and how many.
     routes: SmallVec<[Route; 2]>,
     /// Holds the one last message of a latched flow.
@@ -137,11 +139,15 @@ impl Shard {
                 return self.events.push(Event::SourceClosed(id, None));
             };
             connection.flows.insert(id);
-            self.endpoint.inbound.insert(id.channel.slot(), Inbound::new(id, key.id, codec, grant));
+            let mut inbound = Inbound::new(id, key.id, codec, grant);
+            // So that an expired command is counted for the robot that it was meant for.
+            inbound.reports_expiry |= grant.class == Class::Command;
+            self.endpoint.inbound.insert(id.channel.slot(), inbound);
         }
         let source = Source {
             id,
             last_data: now,
+            published: 0,
             routes: SmallVec::new(),
             latched: grant.latched.then(Box::default),
             pacing: grant.is_reliable().then(Box::default),

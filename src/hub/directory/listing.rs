@@ -1,0 +1,88 @@
+//! The directory's tables for people to read. Each call looks at a bounded slice, so that a
+//! listing holds up no handshake.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use super::Directory;
+use crate::flow::name::Pattern;
+use crate::hub::ConnectionKey;
+use crate::identity::Role;
+use crate::time::Time;
+use crate::wire::frame::FlowId;
+use crate::wire::qos::Qos;
+
+const SLICE_ENTRIES: usize = 1024;
+
+pub struct ClientEntry {
+    pub key: ConnectionKey,
+    pub name: Arc<str>,
+    pub role: Role,
+    pub software: Arc<str>,
+    pub connected_at: Time,
+    pub publications: usize,
+    pub subscriptions: usize,
+}
+
+pub struct FlowEntry {
+    /// `None` once only its latched value is left.
+    pub source: Option<FlowId>,
+    pub name: Arc<str>,
+    pub publisher: Arc<str>,
+    pub grant: Qos,
+    pub schema: Option<Box<str>>,
+    pub subscribers: u32,
+}
+
+impl Directory {
+    /// Some of the established connections past `after`, and where to go on if there may be more.
+    pub fn list_clients(
+        &self,
+        after: Option<ConnectionKey>,
+    ) -> (Vec<ClientEntry>, Option<ConnectionKey>) {
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let slice = self.clients.range((start, Bound::Unbounded)).take(SLICE_ENTRIES);
+        let next = slice.clone().nth(SLICE_ENTRIES - 1).map(|(&key, _)| key);
+        let established = slice.filter(|(_, client)| client.ephemeral.is_none());
+        let entries = established.map(|(&key, client)| ClientEntry {
+            key,
+            name: client.name.clone(),
+            role: client.role,
+            software: client.software.clone(),
+            connected_at: client.connected_at,
+            publications: client.publications,
+            subscriptions: client.interests.len(),
+        });
+        (entries.collect(), next)
+    }
+
+    /// The generations of the flows so far. A listing keeps to them, so that churn cannot prolong it.
+    pub fn flow_generations(&self) -> std::ops::Range<u64> {
+        0..self.flows.next_generation()
+    }
+
+    /// Some of the matching flows among `generations`, which is left as those still to look at.
+    pub fn list_flows(
+        &self,
+        pattern: &Pattern,
+        generations: &mut std::ops::Range<u64>,
+    ) -> Vec<FlowEntry> {
+        let candidates = self.flows.index.candidates(pattern, generations.clone());
+        let slice: Vec<u64> = candidates.take(SLICE_ENTRIES).collect();
+        generations.start = slice.get(SLICE_ENTRIES - 1).map_or(generations.end, |last| last + 1);
+        let flows = slice.into_iter().filter_map(|generation| self.flows.get(generation));
+        let entries = flows.filter(|flow| pattern.covers(&flow.offer.name)).map(|flow| FlowEntry {
+            source: flow.retained.is_none().then_some(flow.id),
+            name: flow.offer.name.clone(),
+            publisher: flow.offer.publisher.clone().unwrap_or_default(),
+            grant: flow.offer.qos,
+            subscribers: flow.subscribers,
+            schema: flow.offer.schema.as_ref().map(|schema| schema.name.as_str().into()),
+        });
+        entries.collect()
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+}

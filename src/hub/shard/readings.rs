@@ -1,0 +1,94 @@
+//! A shard's counters for people to read, a few connections or flows at a time.
+
+use super::Shard;
+use crate::flow::FlowState;
+use crate::hub::ConnectionKey;
+use crate::ledger::{Drops, FlowDrops};
+use crate::session::LinkReport;
+use crate::time::Time;
+use crate::wire::frame::FlowId;
+
+/// A flow's hop from its publisher.
+pub struct SourceReading {
+    pub state: FlowState,
+    /// By sequence numbers, so with those that were lost on the way.
+    pub received: u64,
+    pub last_data: Time,
+    pub drops: Option<Box<Drops>>,
+}
+
+/// A flow's hop to one subscriber.
+pub struct HopReading {
+    pub subscriber: ConnectionKey,
+    pub state: FlowState,
+    /// By sequence numbers, so on a reliable flow with those that it was told it missed.
+    pub sent: u64,
+    pub queued_bytes: u64,
+    pub drops: Option<Box<Drops>>,
+}
+
+fn copy(drops: &FlowDrops) -> Option<Box<Drops>> {
+    drops.counted().map(|drops| Box::new(*drops))
+}
+
+impl Shard {
+    /// The link, and how many bytes the hub holds for it.
+    pub fn read_connection(&self, key: ConnectionKey) -> Option<(LinkReport, u64)> {
+        let connection = self.connections.get(key.id).filter(|found| found.key() == key)?;
+        Some((connection.session.report(), connection.session.backlog()))
+    }
+
+    pub fn read_source(&self, id: FlowId) -> Option<SourceReading> {
+        let source = self.sources.get(id.channel.slot()).filter(|found| found.id == id)?;
+        let last_data = source.last_data;
+        let Some(inbound) = self.endpoint.inbound.get(id.channel.slot()) else {
+            let received = source.published;
+            return Some(SourceReading {
+                state: FlowState::Active,
+                received,
+                last_data,
+                drops: None,
+            });
+        };
+        let publisher = self.connections.get(inbound.connection)?;
+        Some(SourceReading {
+            state: inbound.state.given(publisher.session.is_connected()),
+            received: inbound.last_sequence(),
+            last_data,
+            drops: copy(&inbound.drops),
+        })
+    }
+
+    /// The subscribers on this shard of a flow from any shard.
+    pub fn read_hops(&self, source: FlowId) -> impl Iterator<Item = HopReading> {
+        self.relays.hops(source).filter_map(|id| {
+            let flow = self.endpoint.outbound.get(id.channel.slot())?;
+            let connection = self.connections.get(flow.connection)?;
+            Some(HopReading {
+                subscriber: connection.key(),
+                state: flow.state.given(connection.session.is_connected()),
+                sent: flow.last_sequence(),
+                queued_bytes: flow.backlog(),
+                drops: copy(&flow.drops),
+            })
+        })
+    }
+
+    /// What waits for room in the rings to other shards.
+    pub fn ring_backlog_bytes(&self) -> u64 {
+        self.outgoing.iter().map(super::Parcel::cost).sum()
+    }
+
+    /// What is handled from here on reached the hub at `arrived`. A driver that calls this must
+    /// also call [`take_transit_runs`](Shard::take_transit_runs) in each cycle.
+    #[inline]
+    pub fn begin_batch(&mut self, arrived: Time) {
+        self.endpoint.transit.begin_batch(arrived, self.endpoint.ledger.sent);
+    }
+
+    /// Each time of arrival, with how many of its messages were sent since the last call.
+    #[inline]
+    pub fn take_transit_runs(&mut self) -> std::vec::Drain<'_, (Time, u64)> {
+        self.endpoint.transit.take_runs(self.endpoint.ledger.sent)
+    }
+}
