@@ -18,6 +18,8 @@ pub struct Supervisor {
 impl Supervisor {
     /// Comes before the hub starts, so that no signal finds it without a handler.
     pub fn new() -> std::io::Result<Supervisor> {
+        // Once caught, a limit on file sizes is a full disk and not the end of the hub.
+        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
         Ok(Supervisor {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,

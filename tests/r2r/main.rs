@@ -3,12 +3,18 @@
 #![cfg(feature = "hub")]
 
 mod bad_input;
-mod client;
 mod files;
+#[path = "../support/no_uring.rs"]
+mod no_uring;
 mod operations;
 mod parsers;
+#[path = "../support/process.rs"]
+mod process;
 mod raw;
 mod registry;
+#[path = "../support/relay.rs"]
+mod relay;
 mod rules;
 mod simulation;
+mod sockets;
 mod world;

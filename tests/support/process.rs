@@ -129,6 +129,10 @@ impl Process {
         self.stderr.wait_for(text, &self.stdout);
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }
@@ -188,7 +192,7 @@ pub struct HubProcess {
     pub process: Process,
     pub address: SocketAddr,
     pub directory: TempDir,
-    args: Vec<String>,
+    pub args: Vec<String>,
 }
 
 impl HubProcess {

@@ -53,7 +53,7 @@ impl Control {
         let (serial, unix_micros) = (self.serials[&unit], self.unix_micros(now));
         let text = bridge::one_line(text);
         self.alarms.raised += 1;
-        self.alarms.log(now, format_args!("alarm from R2R unit {unit} ({serial}): {text}"));
+        self.alarms.log(now, format_args!("alarm from R2R unit {unit} ({serial}): {text:?}"));
         let fields = bridge::fields_to_json(fields);
         self.publish(
             unit,

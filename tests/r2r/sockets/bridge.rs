@@ -1,0 +1,117 @@
+//! Units as a flow client sees them.
+
+use std::io::Read;
+
+use flowhub::engine::{Config, Hub};
+use flowhub::r2r::client::Client;
+use flowhub::r2r::node::Monitor;
+use flowhub::r2r::wire::Message;
+use flowhub::registry::StateDir;
+use flowhub::{Credential, RefusalCode, Role, Subscriber};
+use serde_json::{Value, json};
+
+use super::{Node, Puppet, enroll, on_both_back_ends};
+use crate::process::{HubProcess, PATIENCE, connect};
+use crate::world::{DATA, fields, millis, seconds, serial};
+
+#[track_caller]
+fn next(subscriber: &Subscriber) -> Value {
+    serde_json::from_slice(&subscriber.recv_timeout(PATIENCE).unwrap().payload).unwrap()
+}
+
+#[test]
+fn data_alarms_and_presence_are_flows() {
+    on_both_back_ends(|node| {
+        let everything = node.hub.subscribe(&["/r2r/**"]);
+        let unit = node.join(1, true);
+        let observer = node.hub.client("watcher", Role::Observer);
+        let [data, alarm, status] = ["data", "alarm", "status"]
+            .map(|leaf| observer.subscribe(&format!("/r2r/*/{leaf}")).unwrap());
+        assert_eq!(next(&status), json!({ "id": 16385, "serial": serial(1), "online": true }));
+
+        for number in 0..100 {
+            unit.transfer(unit.node(), fields(DATA, number.to_string())).unwrap();
+        }
+        for number in 0..100 {
+            let expected = json!([{ "tag": "0x1001", "value": number.to_string() }]);
+            assert_eq!(next(&data)["fields"], expected);
+        }
+        unit.alarm(DATA, "too hot").unwrap();
+        assert_eq!(next(&alarm)["text"], "0x1001: too hot");
+        drop(unit);
+        assert_eq!(next(&status)["online"], false);
+        for flow in ["/r2r/16385/status", "/r2r/16385/data", "/r2r/16385/alarm"] {
+            everything.wait_for_stdout(flow);
+        }
+    });
+}
+
+#[test]
+fn only_operators_command_units() {
+    let node = Node::start(&[]);
+    let unit = node.join(1, false);
+    let order = json!({ "unit": serial(1), "fields": [{ "tag": "0x1001", "value": "go" }] });
+    for role in [Role::Robot, Role::Observer] {
+        let client = node.hub.client(&role.to_string(), role);
+        let refused = client.call("/r2r/set", order.clone(), PATIENCE).unwrap_err();
+        assert_eq!(refused.code(), Some(RefusalCode::Forbidden));
+    }
+    assert_eq!(unit.get(DATA).unwrap(), None);
+    node.call("/r2r/set", order);
+    assert_eq!(unit.get(DATA).unwrap().unwrap(), "go");
+    node.hub.run(&["call", "/r2r/sett"]).fails_with(&["/r2r/sett", "/r2r/set,"]);
+}
+
+#[test]
+fn a_command_is_not_resent_once_its_caller_has_timed_out() {
+    let node = Node::start(&[]);
+    let mut mute = Puppet::join(node.enroll(1, false));
+    let order = json!({ "unit": mute.id, "fields": [{ "tag": "0x1001", "value": "go" }] });
+    let error = node.operator.call("/r2r/set", order, seconds(1)).unwrap_err();
+    assert_eq!(error.code(), Some(RefusalCode::Timeout), "{error}");
+    // Left alone, it would be sent every second, 17 times in all.
+    mute.socket.set_read_timeout(Some(millis(1500))).unwrap();
+    let (mut buffer, mut copies) = ([0; 2048], 0);
+    while let Ok(length) = mute.socket.read(&mut buffer) {
+        assert!(Message::parse(&buffer[..length]).unwrap().is_encrypted());
+        copies += 1;
+    }
+    assert!((1..=4).contains(&copies), "{copies}");
+}
+
+#[test]
+fn a_hub_without_r2r_has_no_thread_for_it_and_says_how_to_turn_it_on() {
+    let hub = HubProcess::start(&[]);
+    assert_eq!(hub.stats()["r2r"], Value::Null);
+    hub.run(&["r2r", "find", "lift"]).fails_with(&["R2R is off", "--r2r"]);
+    let has_thread = |hub: &HubProcess| {
+        let mut threads = std::fs::read_dir(format!("/proc/{}/task", hub.process.id())).unwrap();
+        let name = |thread: std::fs::DirEntry| std::fs::read(thread.path().join("comm")).ok();
+        threads.any(|thread| name(thread.unwrap()).is_some_and(|name| name == b"r2r\n"))
+    };
+    assert!(!has_thread(&hub) && has_thread(&Node::start(&[]).hub));
+}
+
+#[test]
+fn monitored_values_raise_alarms_and_a_silent_unit_goes_offline() {
+    let directory = tempfile::tempdir().unwrap();
+    let (state, any_port) = (StateDir::open(directory.path()).unwrap(), ([127, 0, 0, 1], 0).into());
+    let mut config = Config { r2r_listen: Some(any_port), ..Config::new(any_port) };
+    config.r2r.offline_after = seconds(2);
+    config.r2r.monitors =
+        vec![Monitor { tag: DATA, every: millis(100), min: Some(20.0), max: None, function: None }];
+    let hub = Hub::start(&state, &config).unwrap();
+    let (address, operator) =
+        (hub.r2r_address().unwrap(), connect(&Credential::local(directory.path()).unwrap()));
+    let [alarms, readings, status] = ["16385/alarm", "16385/monitor", "16386/status"]
+        .map(|flow| operator.subscribe(&format!("/r2r/{flow}")).unwrap());
+
+    let unit = Client::connect(enroll(&state, address, 1)).unwrap();
+    let _silent = Puppet::join(enroll(&state, address, 2));
+    unit.set(DATA, "80").unwrap();
+    assert_eq!(next(&readings)["abnormal"], false);
+    unit.set(DATA, "12").unwrap();
+    assert_eq!(next(&alarms)["text"], "0x1001 is 12, below 20");
+    let gone = std::iter::repeat_with(|| next(&status)).find(|status| status["online"] == false);
+    assert_eq!(gone.unwrap()["cause"], "silent");
+}

@@ -1,0 +1,155 @@
+//! The real hub as a process, with several shards, and units on loopback.
+
+mod bridge;
+mod commands;
+mod disk;
+mod example;
+mod forwarding;
+mod streams;
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::os::fd::OwnedFd;
+
+use flowhub::r2r::client::{Client, ClientError, Options};
+use flowhub::r2r::stream::Deframer;
+use flowhub::r2r::unit::{self, Unit};
+use flowhub::r2r::wire::{Header, Writer};
+use flowhub::r2r::{Command, Id, Permission, Reason, SecretFile};
+use flowhub::registry::{StateDir, UnitEnrollment};
+use flowhub::time::Time;
+use serde_json::Value;
+
+use crate::process::{HubProcess, PATIENCE, connect, eventually};
+use crate::world::{DATA, serial};
+
+/// Runs a test on io_uring, where the kernel allows it, and at the same time without.
+fn on_both_back_ends(test: impl Fn(Node) + Sync) {
+    std::thread::scope(|scope| {
+        for io in ["auto", "portable"] {
+            let thread = std::thread::Builder::new().name(format!("--io {io}"));
+            let test = &test;
+            thread.spawn_scoped(scope, move || test(Node::start(&["--io", io]))).unwrap();
+        }
+    });
+}
+
+struct Node {
+    hub: HubProcess,
+    address: SocketAddr,
+    operator: flowhub::Client,
+}
+
+impl Node {
+    fn start(args: &[&str]) -> Node {
+        let hub = HubProcess::start(&[&["--r2r", "127.0.0.1:0", "--shards", "3"], args].concat());
+        let log = hub.process.stderr();
+        let address = log.split_once(" is at ").and_then(|(_, rest)| rest.split_once(','));
+        let address = address.unwrap().0.parse().unwrap();
+        Node { operator: connect(&hub.operator()), hub, address }
+    }
+
+    /// Starts it again at the same addresses, once it has ended.
+    fn restart(&mut self) {
+        self.hub.args[1] = self.address.to_string();
+        self.hub.restart();
+        self.operator = connect(&self.hub.operator());
+    }
+
+    fn enroll(&self, number: usize, over_tcp: bool) -> Options {
+        Options { over_tcp, ..enroll(&self.hub.state(), self.address, number) }
+    }
+
+    fn join(&self, number: usize, over_tcp: bool) -> Client {
+        Client::connect(self.enroll(number, over_tcp)).unwrap()
+    }
+
+    #[track_caller]
+    fn call(&self, operation: &str, params: Value) -> Value {
+        self.operator.call(operation, params, PATIENCE).unwrap()
+    }
+
+    /// A counter under `r2r` in the hub's statistics, such as `drops/malformed`.
+    fn count(&self, path: &str) -> u64 {
+        let stats = self.call("/hub/stats", Value::Null);
+        stats["r2r"].pointer(&format!("/{path}")).unwrap().as_u64().unwrap()
+    }
+
+    #[track_caller]
+    fn wait_for_count(&self, path: &str, expected: u64) {
+        eventually(&format!("{path} = {expected}"), || {
+            (self.count(path) == expected).then_some(())
+        });
+    }
+}
+
+fn enroll(state: &StateDir, address: SocketAddr, number: usize) -> Options {
+    let unit =
+        UnitEnrollment { permission: Permission::Full, ..UnitEnrollment::new(serial(number)) };
+    let mut registry = state.registry().unwrap();
+    let node = registry.r2r_node().unwrap();
+    let secret = SecretFile { serial: unit.serial, node, secret: unit.secret.clone() };
+    registry.enroll_units(&[unit]).unwrap();
+    Options { connect_timeout: PATIENCE, ..Options::new(secret, address) }
+}
+
+#[track_caller]
+fn reason<T>(outcome: Result<T, ClientError>) -> Reason {
+    match outcome.err().expect("it should fail") {
+        ClientError::Refused(reason) => reason,
+        ClientError::Request(error) => error.reason().unwrap(),
+        other => panic!("{other}"),
+    }
+}
+
+/// A unit that has logged in, and from then on does only what the test does with its socket.
+struct Puppet {
+    id: Id,
+    socket: socket2::Socket,
+    counter: u32,
+}
+
+impl Puppet {
+    fn join(options: Options) -> Puppet {
+        let Options { secret, node, over_tcp, .. } = options;
+        let mut socket = socket2::Socket::from(match over_tcp {
+            true => OwnedFd::from(TcpStream::connect(node).unwrap()),
+            false => {
+                let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+                socket.connect(node).unwrap();
+                socket.into()
+            }
+        });
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        // With the clock stopped it resends nothing, so no late reply is left in the socket.
+        let (now, config) = (Time::now(), unit::Config { over_tcp, ..unit::Config::new(secret) });
+        let (mut unit, mut deframer) = (Unit::new(now, config).unwrap(), Deframer::default());
+        while !unit.is_logged_in() {
+            std::iter::from_fn(|| unit.poll_transmit(now))
+                .for_each(|m| socket.write_all(&m).unwrap());
+            let mut buffer = [0; 2048];
+            let length = socket.read(&mut buffer).unwrap();
+            if let Some(mut message) = deframer.next(&mut &buffer[..length]).unwrap() {
+                unit.handle_message(now, &mut message);
+            }
+        }
+        Puppet { id: unit.id(), socket, counter: 0 }
+    }
+
+    fn header(&mut self, receiver: Id) -> Header {
+        self.counter += 1;
+        let mut header = Header::request(self.id, receiver, Command::Transfer, self.counter);
+        header.set_permission(Permission::Write);
+        header
+    }
+
+    fn plain_transfer(&mut self, receiver: Id, value: &[u8]) -> Vec<u8> {
+        Writer::new(&self.header(receiver)).field(DATA, value).finish()
+    }
+
+    fn receive(&mut self) -> Vec<u8> {
+        let mut buffer = [0; 2048];
+        let length = self.socket.read(&mut buffer).unwrap();
+        buffer[..length].to_vec()
+    }
+}
