@@ -97,7 +97,14 @@ impl Session {
                     None => opened.draining = None,
                 }
             }
-            let Ok(frame) = opened.frames.next()? else {
+            let Some(frame) = opened.frames.next() else {
+                // A client handles control messages as they come, so their credit is due at once.
+                if self.pulse.is_some() {
+                    self.needs_flush |= self.credits.update(opened.now, &mut self.control, 0);
+                }
+                return None;
+            };
+            let Ok(frame) = frame else {
                 endpoint.ledger.count(DropReason::MalformedFrame);
                 return None;
             };

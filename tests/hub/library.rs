@@ -308,3 +308,20 @@ fn a_take_stops_the_robot_before_the_new_commander_drives() {
         assert_eq!((&*command.flow.publisher, &*command.payload), ("second", &b"down"[..]));
     });
 }
+
+#[test]
+fn a_client_takes_many_windows_of_requests_and_results() {
+    let hub = HubProcess::start(&[]);
+    let (robot, operator) = (hub.client("amr-7", Role::Robot), connect(&hub.operator()));
+    let service = robot.serve("echo").unwrap();
+    std::thread::spawn(move || {
+        while let Ok(request) = service.recv() {
+            let params = request.params.clone();
+            _ = request.reply(params);
+        }
+    });
+    let text = json!("x".repeat(300_000));
+    for _ in 0..12 {
+        assert!(operator.call("/amr-7/echo", text.clone(), PATIENCE).unwrap() == text);
+    }
+}
