@@ -154,7 +154,10 @@ impl Registry {
     /// Serves one request of the node's control half.
     pub fn serve_r2r(&mut self, StorageRequest { id, query }: StorageRequest) -> StorageResult {
         let outcome = match query {
-            Query::Units => self.units().map(Stored::Units),
+            Query::Units { unless } => self.units_revision().and_then(|revision| {
+                let units = if unless == Some(revision) { Vec::new() } else { self.units()? };
+                Ok(Stored::Units(revision, units))
+            }),
             Query::Unit(serial) => self.unit(serial).map(Stored::Unit),
             Query::Register { serial, secret, description } => {
                 self.register(serial, &secret, &description).map(Stored::Unit)

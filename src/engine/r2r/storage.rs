@@ -26,7 +26,7 @@ impl Storage {
     }
 
     pub fn serve(&mut self, registry: &mut Registry, request: StorageRequest) {
-        let is_reload = matches!(request.query, Query::Units);
+        let is_reload = matches!(request.query, Query::Units { .. });
         let result = registry.serve_r2r(request);
         // It may have held a revocation, so the next poll asks for it again.
         if is_reload && result.outcome.is_err() {

@@ -68,7 +68,10 @@ pub struct StorageRequest {
 
 #[derive(Debug)]
 pub enum Query {
-    Units,
+    /// All of them, unless the registry is still at this revision.
+    Units {
+        unless: Option<i64>,
+    },
     Unit(Serial),
     /// Stores the description and gives the unit a number, unless its secret has changed.
     Register {
@@ -93,7 +96,8 @@ pub struct StorageResult {
 
 #[derive(Debug)]
 pub enum Stored {
-    Units(Vec<UnitRecord>),
+    /// With the registry's revision.
+    Units(i64, Vec<UnitRecord>),
     /// After a registration, a unit still without a number means that the node is full.
     Unit(Option<UnitRecord>),
     Recorded,

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::{Value, json};
 
 use super::Node;
-use crate::process::{Outcome, Process, Signal, eventually, flowhub};
+use crate::process::{Outcome, Process, Signal, flowhub};
 use crate::world::{noise, sha256};
 
 const LIFTER: &str = "ACME000000000000000001";
@@ -99,7 +99,7 @@ fn a_unit_runs_commands_within_its_permission_and_its_text_stays_text() {
     }
 
     node.run(&format!("r2r permit {CARRIER} --permission full")).success();
-    eventually("the change", || (node.json("r2r units")[1]["permission"] == "full").then_some(()));
+    assert_eq!(node.json("r2r units")[1]["permission"], "full");
     let mut carrier =
         node.spawn(&format!("r2r unit --secret {CARRIER} --node {} --commands", node.address));
     carrier.write("delete 16385 0x1001\n");

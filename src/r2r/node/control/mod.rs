@@ -97,6 +97,8 @@ pub struct Control {
     applying: BTreeSet<Serial>,
     /// A reload is under way, and whether another must follow.
     reloading: Option<bool>,
+    /// The registry's, as of the last reload.
+    revision: Option<i64>,
 
     streams: BTreeMap<StreamId, Stream>,
     next_stream: u64,
@@ -141,7 +143,8 @@ enum Storing {
     Description,
     /// With the request to answer afterwards.
     Alarm(Id, Option<Token>),
-    Listing(OperationId),
+    AlarmListing(OperationId),
+    UnitListing(OperationId),
 }
 
 impl Control {
@@ -171,6 +174,7 @@ impl Control {
             logins: 0,
             applying: BTreeSet::new(),
             reloading: None,
+            revision: None,
             streams: BTreeMap::new(),
             next_stream: 0,
             strangers: 0,
@@ -199,7 +203,7 @@ impl Control {
     /// Call this when another process has changed the registry.
     pub fn reload(&mut self) {
         if self.reloading.replace(self.reloading.is_some()).is_none() {
-            self.store(Query::Units, Storing::Reload);
+            self.store(Query::Units { unless: self.revision }, Storing::Reload);
         }
     }
 
@@ -243,9 +247,7 @@ impl Control {
         }
         match (purpose, outcome) {
             (Storing::Reload, outcome) => {
-                if let Ok(Stored::Units(units)) = outcome {
-                    self.update_records(units);
-                }
+                self.take_units(outcome);
                 if self.reloading.take() == Some(true) {
                     self.reload();
                 }
@@ -258,7 +260,11 @@ impl Control {
             (Storing::Alarm(unit, token), outcome) => {
                 self.alarm_stored(now, unit, token, outcome.is_ok())
             }
-            (Storing::Listing(operation), outcome) => self.list_alarms(operation, outcome),
+            (Storing::AlarmListing(operation), outcome) => self.list_alarms(operation, outcome),
+            (Storing::UnitListing(operation), outcome) => {
+                self.take_units(outcome);
+                self.outputs.push_back(Output::Answer(operation, Ok(self.list_units(None))));
+            }
         }
     }
 
@@ -318,6 +324,13 @@ impl Control {
             remembered: self.responder.remembered(),
             storage_backlog: self.storing.len(),
             held_bytes: self.responder.held_bytes() + package_bytes,
+        }
+    }
+
+    fn take_units(&mut self, outcome: Result<Stored, String>) {
+        if let Ok(Stored::Units(revision, units)) = outcome {
+            self.revision = Some(revision);
+            self.update_records(units);
         }
     }
 

@@ -111,7 +111,7 @@ impl Control {
         arguments: Value,
     ) -> Result<Option<Value>, String> {
         let request = match name {
-            "/r2r/units" => return Ok(Some(self.list_units(read(arguments)?))),
+            "/r2r/units" => return Ok(self.start_listing(id, read(arguments)?)),
             "/r2r/find" => return Ok(Some(self.list_found(read(arguments)?))),
             "/r2r/upload" => return self.upload(now, read(arguments)?).map(Some),
             "/r2r/upgrade" => return self.start_rollout(now, read(arguments)?).map(Some),
@@ -171,7 +171,16 @@ impl Control {
         Ok(Request::transfer(self.online_unit(&settings.unit)?, fields))
     }
 
-    fn list_units(&self, Page { after }: Page) -> Value {
+    /// The first page waits for the registry, so that it shows an enrolment of a moment ago.
+    fn start_listing(&mut self, id: OperationId, Page { after }: Page) -> Option<Value> {
+        if after.is_some() || self.storing.len() >= MAX_STORAGE_BACKLOG {
+            return Some(self.list_units(after));
+        }
+        self.store(Query::Units { unless: self.revision }, Storing::UnitListing(id));
+        None
+    }
+
+    pub(super) fn list_units(&self, after: Option<Serial>) -> Value {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         let (mut units, mut bytes) = (Vec::new(), 0);
         for (serial, record) in self.units.range((start, Bound::Unbounded)) {
@@ -214,7 +223,7 @@ impl Control {
             return Err("the registry is busy; try again".into());
         }
         let serial = unit.map(|unit| self.serials[&unit]);
-        self.store(Query::Alarms { serial, limit }, Storing::Listing(id));
+        self.store(Query::Alarms { serial, limit }, Storing::AlarmListing(id));
         Ok(())
     }
 
