@@ -124,12 +124,15 @@ impl Outbox {
     }
 
     pub fn transmits(&self) -> impl ExactSizeIterator<Item = Transmit<'_>> {
-        self.runs.iter().map(|run| Transmit {
-            path: run.path,
-            bytes: &self.filled[run.buffer][run.range.clone()],
-            segment_bytes: run.segment_bytes,
-            urgent: run.urgent,
-        })
+        self.runs.iter().map(|run| run.transmit(&self.filled))
+    }
+
+    /// Leaves out each run that `take` has dealt with.
+    pub fn divert(&mut self, mut take: impl FnMut(Transmit) -> bool) {
+        self.runs.retain(|run| !take(run.transmit(&self.filled)));
+        if self.runs.is_empty() && !self.filled.is_empty() {
+            self.clear();
+        }
     }
 
     /// Forgets what was sent.
@@ -147,6 +150,12 @@ impl Outbox {
 }
 
 impl Run {
+    #[inline]
+    fn transmit<'a>(&self, filled: &'a [Vec<u8>]) -> Transmit<'a> {
+        let Run { path, segment_bytes, urgent, .. } = *self;
+        Transmit { path, bytes: &filled[self.buffer][self.range.clone()], segment_bytes, urgent }
+    }
+
     fn can_take(&self, length: usize) -> bool {
         length <= self.segment_bytes
             && self.range.len().is_multiple_of(self.segment_bytes)

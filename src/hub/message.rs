@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::link::{LinkCommand, LinkEvent};
 use crate::net::Path;
 use crate::session::keys::Secrets;
 use crate::time::Time;
@@ -46,6 +47,7 @@ pub enum Command {
     /// Whether a hold is why this command flow has no subscribers.
     MarkHeld(FlowId, bool),
     Allow(ConnectionKey, Box<Allowance>),
+    Link(ConnectionKey, LinkCommand),
     /// Take nothing more in, deliver what is held, and say farewell by this time.
     Drain(Time),
 }
@@ -98,6 +100,7 @@ pub enum Event {
     /// The first sealed datagram has come, so the handshake takes effect.
     Established(ConnectionKey),
     Control(ConnectionKey, Bytes),
+    Link(ConnectionKey, LinkEvent),
     /// About how many bytes the hub holds for a connection.
     Queued(ConnectionKey, u64),
     /// Comes after the closing of each of its flows.

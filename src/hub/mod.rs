@@ -3,6 +3,7 @@
 
 mod directory;
 mod limits;
+mod link;
 mod message;
 pub mod policy;
 pub mod rules;
@@ -13,9 +14,11 @@ mod wheel;
 use std::sync::Arc;
 
 pub use directory::{
-    ClientEntry, Closed, Directory, DirectorySizes, FlowEntry, Hold, HubCall, Knock, Output,
+    ClientEntry, Closed, Directory, DirectorySizes, FleetOutput, FlowEntry, Hold, HubCall, Knock,
+    Output, PeerState, PeerStatus,
 };
 pub use limits::Limits;
+pub use link::{NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::Who;
 pub use shard::{HopReading, Parcel, Shard, ShardSizes, SourceReading};

@@ -173,6 +173,23 @@ impl Session {
         session
     }
 
+    /// The end that has the other's clock plays the client. Both take long control messages.
+    pub fn between_hubs(
+        now: Time,
+        id: ConnectionId,
+        path: Path,
+        secrets: &Secrets,
+        (timers, clock): (Timers, Option<HubClock>),
+    ) -> Session {
+        let mut session =
+            Session::at_client(now, id, path, secrets, (timers, clock.unwrap_or(HubClock::OWN)));
+        if clock.is_none() {
+            (session.pulse, session.flight) =
+                (None, Flight::new(Congestion::new(now, FIRST_ROUND_TRIP)));
+        }
+        session
+    }
+
     pub fn id(&self) -> ConnectionId {
         self.id
     }

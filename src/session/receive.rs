@@ -83,6 +83,22 @@ impl Session {
         Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
     }
 
+    /// As [`open`](Session::open), for a peer that numbers the flows in its own way.
+    pub fn open_renumbering<'a>(
+        &mut self,
+        now: Time,
+        header: &Header,
+        datagram: &'a mut [u8],
+        own_id: impl Fn(FlowId) -> FlowId,
+    ) -> Result<Opened<'a>, DropReason> {
+        let Opened { frames, hub_now, path, counter, .. } =
+            self.open(now, self.path, header, datagram)?;
+        let length = frames.0.len();
+        let frames = &mut datagram[crate::wire::datagram::HEADER_BYTES..][..length];
+        crate::wire::frame::renumber(frames, own_id);
+        Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
+    }
+
     /// The next thing for the owner to handle. Frames for the connection itself are handled here.
     #[inline]
     pub fn next_arrival<'a>(

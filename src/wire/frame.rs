@@ -70,7 +70,7 @@ impl ChannelId {
 }
 
 /// One use of a channel. The epoch rises each time that the hub hands the channel out again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FlowId {
     pub channel: ChannelId,
     pub epoch: u16,
@@ -197,6 +197,19 @@ impl Fragment {
 pub struct Frame<'a> {
     pub header: &'a Header,
     pub body: &'a [u8],
+}
+
+/// Rewrites the flow of each frame that has one, for two ends that number their flows apart.
+pub fn renumber(mut frames: &mut [u8], own_id: impl Fn(FlowId) -> FlowId) {
+    while let Ok((header, rest)) = Header::mut_from_prefix(frames)
+        && header.kind != PADDING
+    {
+        if header.flow() != FlowId::CONTROL {
+            let own = own_id(header.flow());
+            (header.channel, header.epoch) = (own.channel.0.into(), own.epoch.into());
+        }
+        frames = rest.get_mut(header.length.get().into()..).unwrap_or_default();
+    }
 }
 
 /// A frame ran past the end of its datagram.

@@ -47,6 +47,10 @@ impl Gate {
         Gate { secret, cookie_key, pending: HashSet::new() }
     }
 
+    pub fn secret(&self) -> &SecretKey {
+        &self.secret
+    }
+
     pub fn pending(&self) -> usize {
         self.pending.len()
     }
@@ -110,6 +114,9 @@ impl Directory {
         }
         if self.gate.pending() >= self.settings.limits.pending_handshakes {
             return self.drops.add(DropReason::HandshakeOverload, 1);
+        }
+        if enrollment.is_none() && self.may_be_enrolling(now, knock.client_key()) {
+            return self.drops.add(DropReason::HandshakeRefused, 1);
         }
         let answer = match self.screen(&knock.responder.hello, enrollment) {
             Ok(_) if self.is_still_connected(&knock) => Answer::StillConnected {},
@@ -195,25 +202,11 @@ impl Directory {
         self.command(shard, Command::Accept(Box::new(acceptance)));
         self.gate.pending.insert(knock.ephemeral);
         let software: String = knock.responder.hello.software.chars().take(64).collect();
+        let Hello { name, instance, .. } = &knock.responder.hello;
         let client = Client {
-            name: knock.responder.hello.name.as_str().into(),
-            role: enrollment.role,
-            key: knock.client_key(),
-            instance: knock.responder.hello.instance,
             software: software.into(),
-            connected_at: now,
             ephemeral: Some(knock.ephemeral),
-            closing: false,
-            publications: 0,
-            interests: Default::default(),
-            catching_up: Default::default(),
-            unanswered_offers: 0,
-            services: Default::default(),
-            calls: Default::default(),
-            calls_made: 0,
-            handled: 0,
-            usage: Default::default(),
-            hold: Default::default(),
+            ..Client::new(now, name.as_str().into(), enrollment.role, knock.client_key(), *instance)
         };
         self.clients.insert(connection, client);
     }

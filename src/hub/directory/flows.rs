@@ -23,6 +23,10 @@ pub struct Flow {
     /// `None` for the hub's own flows.
     pub publisher: Option<(ConnectionKey, u64)>,
     pub subscribers: u32,
+    /// When its publisher got the name. Kept only in a fleet.
+    pub granted: Time,
+    /// For a flow from another hub: the link, and its generation there.
+    pub mirror_of: Option<(ConnectionKey, u64)>,
     /// A publisher that waits for the holder to be evicted.
     pub claimant: Option<Box<Claimant>>,
     /// Set once the flow has ended and only its latched value is left.
@@ -31,6 +35,7 @@ pub struct Flow {
 
 pub struct Claimant {
     pub connection: ConnectionKey,
+    pub identity: Arc<str>,
     pub request: PublishRequest,
     pub asked: Time,
     /// Whether it gets the name only if the holder stays silent.
@@ -73,8 +78,11 @@ impl Flows {
 
     /// Those that a new subscriber could be offered, oldest first.
     pub fn listed(&self) -> impl Iterator<Item = &Flow> {
-        let flows = self.by_generation.values().map(Box::as_ref);
-        flows.filter(|flow| self.by_name.get(&flow.offer.name) == Some(&flow.offer.generation))
+        self.by_generation.values().map(Box::as_ref).filter(|flow| self.is_listed(flow))
+    }
+
+    pub fn is_listed(&self, flow: &Flow) -> bool {
+        self.by_name.get(&flow.offer.name) == Some(&flow.offer.generation)
     }
 
     pub fn on_channel(&mut self, channel: ChannelId) -> Option<&mut Flow> {
@@ -108,7 +116,16 @@ impl Flows {
         self.by_name.insert(offer.name.clone(), generation);
         self.by_channel.insert(id.channel, generation);
         self.index.insert(&offer.name, generation);
-        let flow = Flow { offer, id, publisher, subscribers: 0, claimant: None, retained: None };
+        let flow = Flow {
+            offer,
+            id,
+            publisher,
+            subscribers: 0,
+            granted: Time::LONG_AGO,
+            mirror_of: None,
+            claimant: None,
+            retained: None,
+        };
         self.by_generation.insert(generation, Box::new(flow));
         generation
     }

@@ -43,7 +43,7 @@ impl Directory {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         let slice = self.clients.range((start, Bound::Unbounded)).take(SLICE_ENTRIES);
         let next = slice.clone().nth(SLICE_ENTRIES - 1).map(|(&key, _)| key);
-        let established = slice.filter(|(_, client)| client.ephemeral.is_none());
+        let established = slice.filter(|(_, client)| client.ephemeral.is_none() && !client.is_link);
         let entries = established.map(|(&key, client)| ClientEntry {
             key,
             name: client.name.clone(),

@@ -3,6 +3,7 @@
 
 mod admission;
 mod commanders;
+mod fleet;
 mod flows;
 mod holds;
 mod ids;
@@ -23,6 +24,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 pub use admission::Knock;
+pub use fleet::{FleetOutput, PeerState, PeerStatus};
 pub use holds::Hold;
 pub use listing::{ClientEntry, FlowEntry};
 pub use operations::HubCall;
@@ -55,6 +57,7 @@ pub struct Directory {
     policy: Policy,
     holds: holds::Holds,
     gate: Gate,
+    fleet: fleet::Fleet,
     shards: Vec<ShardSlots>,
     clients: BTreeMap<ConnectionKey, Client>,
     identities: HashMap<Arc<str>, Identity>,
@@ -94,6 +97,8 @@ struct Client {
     /// Set until the handshake takes effect.
     ephemeral: Option<[u8; 32]>,
     closing: bool,
+    /// It is another hub, which has applied its own rules to its own clients.
+    is_link: bool,
     publications: usize,
     interests: BTreeMap<RequestId, Interest>,
     /// The interests that have not been offered all the flows that were there before them.
@@ -110,6 +115,30 @@ struct Client {
 }
 
 impl Client {
+    fn new(now: Time, name: Arc<str>, role: Role, key: PublicKey, instance: u64) -> Client {
+        Client {
+            name,
+            role,
+            key,
+            instance,
+            software: "".into(),
+            connected_at: now,
+            ephemeral: None,
+            closing: false,
+            is_link: false,
+            publications: 0,
+            interests: Default::default(),
+            catching_up: Default::default(),
+            unanswered_offers: 0,
+            services: Default::default(),
+            calls: Default::default(),
+            calls_made: 0,
+            handled: 0,
+            usage: Default::default(),
+            hold: Default::default(),
+        }
+    }
+
     fn subject(&self) -> Subject<'_> {
         (&self.name, self.role)
     }
@@ -122,6 +151,7 @@ enum Timer {
     Handover(u64),
     /// The control plane has more old flows to look through for this client.
     CatchUp(ConnectionKey),
+    Fleet,
 }
 
 /// How much state the directory holds.
@@ -146,6 +176,7 @@ impl Directory {
             policy: Policy::new(settings.rules.clone()),
             holds: Default::default(),
             gate: Gate::new(secret),
+            fleet: Default::default(),
             shards: vec![ShardSlots::default(); settings.shards],
             clients: BTreeMap::new(),
             identities: HashMap::new(),
@@ -165,10 +196,11 @@ impl Directory {
     pub fn handle_event(&mut self, now: Time, event: Event) {
         match event {
             Event::Hello(..) => self.drops.add(DropReason::HandshakeOverload, 1),
-            Event::Established(key) => self.establish(key),
+            Event::Established(key) => self.establish(now, key),
+            Event::Link(key, event) => self.handle_link_event(now, key, event),
             Event::Control(key, message) => self.handle_control(now, key, &message),
             Event::Queued(key, bytes) => self.handle_queued(key, bytes),
-            Event::ConnectionClosed(key, farewell) => self.forget_client(key, farewell),
+            Event::ConnectionClosed(key, farewell) => self.forget_client(now, key, farewell),
             Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
             Event::SourceBusy(flow, last_data) => self.handle_source_busy(flow, last_data),
             Event::DeliveryClosed(flow) => self.handle_delivery_closed(now, flow, false),
@@ -183,6 +215,7 @@ impl Directory {
                 Timer::Call(call) => self.time_out(call),
                 Timer::Handover(generation) => self.ask_holder(now, generation),
                 Timer::CatchUp(key) => self.catch_up(now, key),
+                Timer::Fleet => self.fleet_tick(now),
             }
         }
     }
@@ -197,7 +230,10 @@ impl Directory {
 
     /// Cuts off every client whose key is not among these.
     pub fn retain_keys(&mut self, active: &HashSet<PublicKey>) {
-        let revoked = self.clients.iter().filter(|(_, client)| !active.contains(&client.key));
+        let revoked = self
+            .clients
+            .iter()
+            .filter(|(_, client)| !client.is_link && !active.contains(&client.key));
         for key in revoked.map(|(&key, _)| key).collect::<Vec<_>>() {
             self.disconnect(key, Farewell::Revoked);
         }
@@ -225,29 +261,43 @@ impl Directory {
             shard.connections.in_use() + shard.sources.in_use() + shard.deliveries.in_use()
         };
         DirectorySizes {
-            connections: self.clients.len() - self.gate.pending(),
+            connections: self.clients.len() - self.gate.pending() - self.fleet.link_count(),
             identities: self.identities.len(),
             flows: self.flows.live_count(),
             retained: self.flows.retained_count(),
-            subscriptions: self.clients.values().map(|client| client.interests.len()).sum(),
+            subscriptions: self
+                .clients
+                .values()
+                .filter(|client| !client.is_link)
+                .map(|client| client.interests.len())
+                .sum(),
             deliveries: self.deliveries.len(),
             services: self.operations.service_count(),
             calls: self.operations.call_count(),
             bookkeeping: self.shards.iter().map(slots).sum::<usize>()
                 + self.flows.index_entries()
                 + self.interests.len()
+                + self.fleet.entries()
                 + self.timers.len(),
         }
     }
 
-    fn handle_control(&mut self, now: Time, key: ConnectionKey, message: &[u8]) {
+    /// False if the connection has gone or is going.
+    fn credit_control(&mut self, key: ConnectionKey, cost: u64) -> bool {
         let Some(client) = self.clients.get_mut(&key).filter(|client| !client.closing) else {
-            return;
+            return false;
         };
-        client.handled += cost(message.len());
+        client.handled += cost;
         if client.handled >= WINDOW_BYTES / 8 {
             let handled = std::mem::take(&mut client.handled);
             self.command(key.id.shard(), Command::Handled(key, handled));
+        }
+        true
+    }
+
+    fn handle_control(&mut self, now: Time, key: ConnectionKey, message: &[u8]) {
+        if !self.credit_control(key, cost(message.len())) {
+            return;
         }
         match Control::parse(message) {
             Some((_, Control::PublishRequest(request))) => self.handle_publish(now, key, request),
@@ -261,7 +311,7 @@ impl Directory {
                 self.withdraw_interest(key, withdraw.request);
                 self.withdraw_service(key, withdraw.request);
             }
-            Some((_, Control::ServeRequest(request))) => self.handle_serve(key, &request),
+            Some((_, Control::ServeRequest(request))) => self.handle_serve(now, key, &request),
             Some((_, Control::OperationRequest(request))) => self.handle_call(now, key, request),
             Some((_, Control::OperationResponse(response))) => {
                 self.handle_outcome(key, response.request, Ok(response.result));
@@ -294,11 +344,12 @@ impl Directory {
         self.abandon_operations(key);
     }
 
-    fn forget_client(&mut self, key: ConnectionKey, farewell: Farewell) {
+    fn forget_client(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
         self.withdraw_all(key);
         let Some(client) = self.clients.remove(&key) else { return };
         self.shards[key.id.shard()].connections.release(key.id.slot());
         match client.ephemeral {
+            None if client.is_link => self.forget_link(now, key, farewell),
             Some(ephemeral) => self.gate.settle(&ephemeral),
             None => {
                 self.leave((client.instance, key), &client.name, farewell);

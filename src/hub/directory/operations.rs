@@ -28,6 +28,13 @@ pub struct HubCall {
     pub deadline: Time,
 }
 
+impl HubCall {
+    /// Such a call has been checked by the hub that makes it, and is not passed on again.
+    pub fn is_from_hub(&self) -> bool {
+        self.caller.starts_with("hub:")
+    }
+}
+
 #[derive(Default)]
 pub struct Operations {
     services: HashMap<Arc<str>, (ConnectionKey, RequestId)>,
@@ -44,6 +51,10 @@ struct Call {
 }
 
 impl Operations {
+    pub fn server(&self, operation: &str) -> Option<ConnectionKey> {
+        Some(self.services.get(operation)?.0)
+    }
+
     pub fn service_count(&self) -> usize {
         self.services.len()
     }
@@ -54,8 +65,8 @@ impl Operations {
 }
 
 impl Directory {
-    pub(super) fn handle_serve(&mut self, key: ConnectionKey, request: &ServeRequest) {
-        let refusal = self.try_serve(key, request).err();
+    pub(super) fn handle_serve(&mut self, now: Time, key: ConnectionKey, request: &ServeRequest) {
+        let refusal = self.try_serve(now, key, request).err();
         self.send(
             key,
             FlowId::CONTROL,
@@ -64,7 +75,12 @@ impl Directory {
     }
 
     /// Names are held as flows are: the same identity takes over, but not by reconnecting.
-    fn try_serve(&mut self, key: ConnectionKey, request: &ServeRequest) -> Result<(), Refusal> {
+    fn try_serve(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: &ServeRequest,
+    ) -> Result<(), Refusal> {
         let name = self.resolve_operation(key, &request.operation, Action::Serve)?;
         let client = &self.clients[&key];
         check_limit(
@@ -75,23 +91,29 @@ impl Directory {
         if client.services.contains_key(&request.request) {
             return Err(invalid("the request number is in use"));
         }
-        if let Some(&(holder, its_request)) = self.operations.services.get(&name) {
-            let holder_name = &self.clients[&holder].name;
-            let held =
-                |by| Refusal::new(RefusalCode::NameHeld, format!("{name} is being served by {by}"));
-            if *holder_name != client.name || request.claim == Claim::Restore {
-                return Err(held(holder_name));
-            }
-            let displaced =
-                ServeResponse { request: its_request, refusal: Some(held(&client.name)) };
-            self.withdraw_service(holder, its_request);
-            self.send(holder, FlowId::CONTROL, &Control::ServeResponse(displaced));
+        let holder = self.operations.server(&name).map(|holder| &self.clients[&holder].name);
+        let holder =
+            holder.filter(|holder| **holder != client.name || request.claim == Claim::Restore);
+        if let Some(holder) =
+            holder.or_else(|| self.fleet.rival_server(&name, client, request.claim))
+        {
+            return Err(served_by(&name, holder));
         }
+        self.displace_server(&name, &client.name.clone());
         self.operations.services.insert(name.clone(), (key, request.request));
+        self.tell_serving(now, &name);
         self.clients
             .entry(key)
             .and_modify(|client| drop(client.services.insert(request.request, name)));
         Ok(())
+    }
+
+    pub(super) fn displace_server(&mut self, name: &str, by: &str) {
+        if let Some(&(holder, request)) = self.operations.services.get(name) {
+            let displaced = ServeResponse { request, refusal: Some(served_by(name, by)) };
+            self.withdraw_service(holder, request);
+            self.send(holder, FlowId::CONTROL, &Control::ServeResponse(displaced));
+        }
     }
 
     pub(super) fn withdraw_service(&mut self, key: ConnectionKey, request: RequestId) {
@@ -99,6 +121,7 @@ impl Directory {
             self.clients.get_mut(&key).and_then(|client| client.services.remove(&request))
         {
             self.operations.services.remove(&name);
+            self.tell_not_serving(&name);
         }
     }
 
@@ -121,11 +144,13 @@ impl Directory {
     ) -> Result<(), Refusal> {
         let operation = self.resolve_operation(key, &request.operation, Action::Call)?;
         let client = &self.clients[&key];
-        check_limit(
-            client.calls_made,
-            self.settings.limits.calls_per_connection,
-            "open calls a connection",
-        )?;
+        if !client.is_link {
+            check_limit(
+                client.calls_made,
+                self.settings.limits.calls_per_connection,
+                "open calls a connection",
+            )?;
+        }
         let timeout = Duration::from_millis(request.timeout_ms);
         if timeout > MAX_TIMEOUT {
             return Err(invalid("a timeout may be at most 24 hours"));
@@ -134,9 +159,13 @@ impl Directory {
         if origin + timeout <= now {
             return Err(timed_out(&operation));
         }
-        let target = match self.operations.services.get(&operation) {
-            Some(&(target, _)) => Some(target),
+        let caller =
+            request.caller.clone().filter(|_| client.is_link).unwrap_or(client.name.clone());
+        let server = self.operations.server(&operation);
+        let target = match server.or_else(|| self.fleet.server(key, &operation)) {
+            Some(target) => Some(target),
             None if is_hub_name(&operation) => None,
+            None if self.poll_services(now, key, &request) => return Ok(()),
             None => {
                 return Err(Refusal::new(
                     RefusalCode::NoSuchOperation,
@@ -146,8 +175,7 @@ impl Directory {
         };
 
         self.operations.last_call += 1;
-        let (id, caller, deadline) =
-            (self.operations.last_call, client.name.clone(), origin + timeout);
+        let (id, deadline) = (self.operations.last_call, origin + timeout);
         let call =
             Call { caller: (key, request.request), target, operation: operation.clone(), deadline };
         self.operations.calls.insert(id, call);
@@ -173,7 +201,12 @@ impl Directory {
                     caller: Some(caller),
                     ..request
                 };
-                self.send(target, FlowId::CONTROL, &Control::OperationRequest(request));
+                match self.fleet.is_link(target) {
+                    true => self.pass_call(target, request),
+                    false => {
+                        self.send(target, FlowId::CONTROL, &Control::OperationRequest(request))
+                    }
+                }
             }
         }
         Ok(())
@@ -221,10 +254,12 @@ impl Directory {
 
     pub(super) fn abandon_operations(&mut self, key: ConnectionKey) {
         let Some(client) = self.clients.get_mut(&key) else { return };
+        let calls = std::mem::take(&mut client.calls);
         for name in std::mem::take(&mut client.services).values() {
             self.operations.services.remove(name);
+            self.tell_not_serving(name);
         }
-        for id in std::mem::take(&mut client.calls) {
+        for id in calls {
             let message = "the Operation's server went away before it replied; it may have run";
             self.answer(id, Err(Refusal::new(RefusalCode::TargetGone, message)));
         }
@@ -239,10 +274,16 @@ impl Directory {
         let client = &self.clients[&key];
         let name =
             Pattern::resolve(text, &client.name).and_then(Pattern::into_name).map_err(invalid)?;
-        self.policy.authorize((&client.name, client.role), action, &name)?;
+        if !client.is_link {
+            self.policy.authorize((&client.name, client.role), action, &name)?;
+        }
         self.refuse_if_draining()?;
         Ok(name)
     }
+}
+
+fn served_by(operation: &str, identity: &str) -> Refusal {
+    Refusal::new(RefusalCode::NameHeld, format!("{operation} is being served by {identity}"))
 }
 
 fn timed_out(operation: &str) -> Refusal {

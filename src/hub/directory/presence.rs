@@ -15,12 +15,12 @@ use crate::wire::qos::Qos;
 pub struct Identity {
     /// With each connection's instance first, to find a client's older connections.
     pub(super) connections: BTreeSet<(u64, ConnectionKey)>,
-    announced: bool,
+    pub(super) announced: bool,
     pub(super) account: super::quotas::Account,
 }
 
 impl Directory {
-    pub(super) fn establish(&mut self, key: ConnectionKey) {
+    pub(super) fn establish(&mut self, now: crate::time::Time, key: ConnectionKey) {
         let Some(client) = self.clients.get_mut(&key) else { return };
         let Some(ephemeral) = client.ephemeral.take() else { return };
         self.gate.settle(&ephemeral);
@@ -40,14 +40,11 @@ impl Directory {
             .take_while(|older| older.0 == instance);
         let older: Vec<_> = older.map(|older| older.1).collect();
         identity.connections.insert((instance, key));
-        if role == Role::Robot && !std::mem::replace(&mut identity.announced, true) {
-            let online = json!({ "name": name, "online": true });
-            self.publish(
-                &presence_name(&name),
-                &Qos::reliable().latched(),
-                online.to_string().into(),
-            );
+        let is_first = role == Role::Robot && !std::mem::replace(&mut identity.announced, true);
+        if is_first && !self.fleet.is_online_elsewhere(&name) {
+            self.announce_online(&name);
         }
+        self.tell_arrival(now, (&name, instance), is_first);
         for older in older {
             if self.clients.get(&older).is_some_and(|client| client.key == public_key) {
                 self.disconnect(older, Farewell::Replaced);
@@ -75,14 +72,20 @@ impl Directory {
         if identity.connections.is_empty()
             && self.identities.remove(name).is_some_and(|gone| gone.announced)
         {
-            let offline = json!({ "name": name, "online": false, "reason": farewell });
-            self.publish(
-                &presence_name(name),
-                &Qos::reliable().latched(),
-                offline.to_string().into(),
-            );
-            self.unpublish(&presence_name(name));
+            self.tell_departure(name, farewell);
+            self.announce_if_gone(name, farewell);
         }
+    }
+
+    pub(super) fn announce_online(&mut self, name: &str) {
+        let online = json!({ "name": name, "online": true });
+        self.publish(&presence_name(name), &Qos::reliable().latched(), online.to_string().into());
+    }
+
+    pub(super) fn announce_offline(&mut self, name: &str, farewell: Farewell) {
+        let offline = json!({ "name": name, "online": false, "reason": farewell });
+        self.publish(&presence_name(name), &Qos::reliable().latched(), offline.to_string().into());
+        self.unpublish(&presence_name(name));
     }
 }
 

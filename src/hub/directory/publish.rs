@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::fleet::Contender;
 use super::flows::Claimant;
 use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::{Pattern, is_replay_name};
@@ -18,7 +19,7 @@ use crate::wire::frame::{ChannelId, Codec, FlowId};
 use crate::wire::qos::{Class, Qos};
 
 /// How long a command flow must have been silent before it changes hands unasked.
-const HANDOVER_SILENCE: Duration = Duration::from_secs(1);
+pub(super) const HANDOVER_SILENCE: Duration = Duration::from_secs(1);
 
 impl Directory {
     pub(super) fn handle_publish(
@@ -28,6 +29,9 @@ impl Directory {
         request: PublishRequest,
     ) {
         let id = request.request;
+        if self.answer_claim((key, id), Ok(&request.flow.name)) {
+            return;
+        }
         if let Err(refusal) = self.try_publish(now, key, request) {
             self.refuse_publish(key, id, refusal);
         }
@@ -54,13 +58,16 @@ impl Directory {
         if request.claim == Claim::Restore
             && self.flows.commanders.was_replaced(&name, client.instance)
         {
-            return Err(Refusal::new(
-                RefusalCode::NameHeld,
-                format!("{name} was taken over during the outage"),
-            ));
+            return Err(taken_during_outage(&name));
         }
+        if self.poll_claim(now, key, (&name, grant.class), &request) {
+            return Ok(());
+        }
+        let client = &self.clients[&key];
         if let Some(holder) = self.flows.named(&name).filter(|flow| flow.retained.is_none()) {
-            return self.contest(now, holder.offer.generation, key, request, grant.class);
+            let (name, role, instance) = (client.name.clone(), client.role, client.instance);
+            let contender = (key, Contender { name, role, instance });
+            return self.contest(now, holder.offer.generation, contender, request, grant.class);
         }
         let limits = &self.settings.limits;
         check_limit(
@@ -79,6 +86,7 @@ impl Directory {
         let (id, subscribed) = self.open_flow(key.id.shard(), offer, Some((key, instance)))?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         self.count_flow(key, 1);
+        self.announce_grant(now, &name, request.claim);
         if grant.class == Class::Command {
             changes.extend(self.mark_if_held(id, &name));
         }
@@ -94,7 +102,7 @@ impl Directory {
     }
 
     /// The waiting subscribers are attached before any data can come. Says whether there were any.
-    fn open_flow(
+    pub(super) fn open_flow(
         &mut self,
         shard: usize,
         offer: FlowOffer,
@@ -120,18 +128,15 @@ impl Directory {
     }
 
     /// Decides whether a second publisher may have a name, and if so asks for the holder's eviction.
-    fn contest(
+    pub(super) fn contest(
         &mut self,
         now: Time,
         generation: u64,
-        key: ConnectionKey,
+        (key, client): (ConnectionKey, Contender),
         request: PublishRequest,
         class: Class,
     ) -> Result<(), Refusal> {
-        let (Some(client), Some(flow)) = (self.clients.get(&key), self.flows.get_mut(generation))
-        else {
-            return Ok(());
-        };
+        let Some(flow) = self.flows.get_mut(generation) else { return Ok(()) };
         let is_same_identity = flow.offer.publisher.as_ref() == Some(&client.name);
         let is_reconnect = is_same_identity
             && flow
@@ -139,8 +144,9 @@ impl Directory {
                 .is_some_and(|(holder, instance)| instance == client.instance && holder != key);
         // A commander that restarts twice must not be kept out by its own dead run's claim.
         let is_first_in_line = flow.claimant.as_ref().is_none_or(|waiting| {
-            let waiting_name = self.clients.get(&waiting.connection).map(|other| &other.name);
-            waiting.waits_for_idle && waiting_name.is_none_or(|name| *name == client.name)
+            waiting.waits_for_idle
+                && (waiting.identity == client.name
+                    || !self.clients.contains_key(&waiting.connection))
         });
         let waits_for_idle = match request.claim {
             _ if is_reconnect && flow.claimant.is_none() => false,
@@ -161,7 +167,13 @@ impl Directory {
             Claim::Normal if flow.offer.qos.class != Class::Command && is_same_identity => false,
             _ => return Err(held(&flow.offer)),
         };
-        let claimant = Claimant { connection: key, request, asked: now, waits_for_idle };
+        let claimant = Claimant {
+            connection: key,
+            identity: client.name,
+            request,
+            asked: now,
+            waits_for_idle,
+        };
         if let Some(outbid) = flow.claimant.replace(Box::new(claimant)) {
             let refusal = held(&flow.offer);
             self.refuse_publish(outbid.connection, outbid.request.request, refusal);
@@ -173,17 +185,17 @@ impl Directory {
     pub(super) fn ask_holder(&mut self, now: Time, generation: u64) {
         let Some(flow) = self.flows.get_mut(generation) else { return };
         let Some(claimant) = &flow.claimant else { return };
-        let Some(client) = self.clients.get(&claimant.connection) else {
+        if !self.clients.contains_key(&claimant.connection) {
             flow.claimant = None;
             return;
-        };
+        }
         let reason = match claimant.request.flow.schema == flow.offer.schema {
             true => CloseReason::PublisherStopped,
             false => CloseReason::PayloadSchemaChanged,
         };
         let close = FlowClose::new(reason)
             .because(CloseCause::TakenOver)
-            .saying(format!("taken over by {}", client.name));
+            .saying(format!("taken over by {}", claimant.identity));
         let idle_since = if claimant.waits_for_idle { now - HANDOVER_SILENCE } else { Time::NEVER };
         let id = flow.id;
         self.command(id.channel.shard(), Command::Evict(id, Box::new(close), idle_since));
@@ -213,14 +225,14 @@ impl Directory {
         self.shards[id.channel.shard()].sources.release(id.channel.slot());
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
         let (generation, claimant) = (flow.offer.generation, flow.claimant.take());
+        let name = flow.offer.name.clone();
         if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
             self.count_flow(key, -1);
         }
         // What one replay left behind would pass for a part of the next.
-        let is_replay =
-            self.flows.get(generation).is_some_and(|flow| is_replay_name(&flow.offer.name));
-        match latched.filter(|_| !is_replay) {
+        let is_kept = |flow| self.flows.is_listed(flow) && !is_replay_name(&name);
+        match latched.filter(|_| self.flows.get(generation).is_some_and(is_kept)) {
             Some(value) => {
                 self.flows.retain(generation, value, self.settings.limits.retained_bytes)
             }
@@ -229,9 +241,18 @@ impl Directory {
         if let Some(claimant) = claimant {
             self.handle_publish(now, claimant.connection, claimant.request);
         }
+        self.note_flow_ended(now, generation, &name);
     }
 
-    fn refuse_publish(&mut self, key: ConnectionKey, request: RequestId, refusal: Refusal) {
+    pub(super) fn refuse_publish(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestId,
+        refusal: Refusal,
+    ) {
+        if self.answer_claim((key, request), Err(&refusal)) {
+            return;
+        }
         let name = self.clients.get(&key).map(|client| &*client.name);
         tracing::info!(name, why = %refusal, "refused a flow");
         let response =
@@ -268,6 +289,10 @@ impl Directory {
         let close = Box::new(FlowClose::new(CloseReason::Normal));
         self.command(id.channel.shard(), Command::Evict(id, close, Time::NEVER));
     }
+}
+
+pub(super) fn taken_during_outage(name: &str) -> Refusal {
+    Refusal::new(RefusalCode::NameHeld, format!("{name} was taken over during the outage"))
 }
 
 fn held(flow: &FlowOffer) -> Refusal {

@@ -57,7 +57,7 @@ impl Directory {
         let mut cuts = Vec::new();
         for (&channel, delivery) in self.deliveries.iter().filter(|(_, found)| !found.is_cut) {
             let Some(client) = self.clients.get(&delivery.interest.0) else { continue };
-            let interest = client.interests.get(&delivery.interest.1);
+            let interest = client.interests.get(&delivery.interest.1).filter(|_| !client.is_link);
             let refusal = interest.and_then(|interest| {
                 let pattern = interest.pattern.as_str();
                 self.policy.authorize(client.subject(), Action::Subscribe, pattern).err()
@@ -103,7 +103,7 @@ impl Directory {
 
     fn review_interests(&mut self) -> usize {
         let mut refused = Vec::new();
-        for (&key, client) in &self.clients {
+        for (&key, client) in self.clients.iter().filter(|(_, client)| !client.is_link) {
             for (&request, interest) in &client.interests {
                 let pattern = interest.pattern.as_str();
                 let verdict = self.policy.authorize(client.subject(), Action::Subscribe, pattern);
@@ -138,7 +138,7 @@ impl Directory {
     /// A running flow is never downgraded. It is closed, and its publisher asks again.
     fn review_publications(&mut self) -> usize {
         let objection = |flow: &Flow| {
-            let subject = self.clients.get(&flow.publisher?.0)?.subject();
+            let subject = self.clients.get(&flow.publisher?.0).filter(|it| !it.is_link)?.subject();
             let (name, running) = (&flow.offer.name, &flow.offer.qos);
             let message = match self.policy.grant_publisher(subject, name, running) {
                 Err(refusal) => refusal.message,
@@ -163,7 +163,9 @@ pub(super) fn withholding(
     flow: &Flow,
 ) -> Option<FlowClose> {
     let name = &flow.offer.name;
-    if let Some((false, rule)) = policy.rules.access(client.subject(), Action::Subscribe, name) {
+    if !client.is_link
+        && let Some((false, rule)) = policy.rules.access(client.subject(), Action::Subscribe, name)
+    {
         return Some(by_policy(format!("access rule {rule} keeps it from {}", client.name)));
     }
     let is_command = flow.offer.qos.class == Class::Command;

@@ -25,7 +25,7 @@ const SCAN_FLOWS: usize = 4096;
 
 pub struct Interest {
     pub(super) pattern: Pattern,
-    want: Want,
+    pub(super) want: Want,
     /// The generations of the older flows that it has not been offered yet.
     pub(super) backlog: Range<u64>,
 }
@@ -36,7 +36,7 @@ pub struct Delivery {
     pub(super) interest: InterestKey,
     pub(super) generation: u64,
     occasion: Occasion,
-    answered: bool,
+    pub(super) answered: bool,
     /// The shard to which its attachment was sent.
     pub(super) via: u8,
     pub(super) is_command: bool,
@@ -98,6 +98,9 @@ impl Directory {
             candidates.any(|flow| pattern.covers(&flow.offer.name))
         };
         if request.must_exist && named.is_none() && (pattern.is_name() || !exists()) {
+            if self.poll_existence(now, key, &pattern, request) {
+                return Ok(());
+            }
             return Err(Refusal::new(
                 RefusalCode::NoSuchFlow,
                 format!("no one publishes {pattern}"),
@@ -110,12 +113,14 @@ impl Directory {
         let interest = (key, request.request);
         let named = named.map(|flow| flow.offer.generation);
         self.interests.insert(&pattern, interest);
+        let wanted = pattern.clone();
         if !pattern.is_name() {
             client.catching_up.insert(request.request);
         }
         client
             .interests
             .insert(request.request, Interest { pattern, want: request.qos, backlog: older });
+        self.want(&wanted);
         if !named.is_some_and(|generation| self.offer(interest, generation, Occasion::Named)) {
             self.respond(interest, None, None);
             self.catch_up(now, key);
@@ -156,7 +161,10 @@ impl Directory {
         generation: u64,
         occasion: Occasion,
     ) -> bool {
-        if self.is_withheld(interest, generation) {
+        let is_passed_over = |flow| self.fleet.passes_over(interest.0, flow);
+        if self.flows.get(generation).is_some_and(is_passed_over)
+            || self.is_withheld(interest, generation)
+        {
             return false;
         }
         let Err(refusal) = self.try_offer(interest, generation, occasion) else { return true };
@@ -209,7 +217,7 @@ impl Directory {
             downsample_hz: qos
                 .max_rate_hz
                 .filter(|_| qos.max_rate_hz != flow.offer.qos.max_rate_hz),
-            offer: message.encode(id),
+            offer: self.fleet.export(key, id, flow).unwrap_or_else(|| message.encode(id)),
         });
         client.unanswered_offers += usize::from(!answered);
         flow.subscribers += 1;
@@ -274,6 +282,7 @@ impl Directory {
         let Some(delivery) = self.deliveries.remove(&id.channel) else { return };
         let Delivery { interest, generation, occasion, answered, is_cut, .. } = delivery;
         self.count_flow(interest.0, -1);
+        self.fleet.forget_export(interest.0, generation, id);
         if is_cut {
             self.handle_cut_done(interest.0);
         }
@@ -292,19 +301,25 @@ impl Directory {
                 self.tell_audience(generation);
             }
         }
+        self.export_afresh(interest.0, generation);
         self.catch_up(now, interest.0);
     }
 
     /// The client closes the interest's flows itself, one by one.
     pub(super) fn withdraw_interest(&mut self, key: ConnectionKey, request: RequestId) {
+        self.withdraw_poll((key, request));
         let Some(client) = self.clients.get_mut(&key) else { return };
         client.catching_up.remove(&request);
         if let Some(interest) = client.interests.remove(&request) {
             self.interests.remove(&interest.pattern, (key, request));
+            self.unwant(key, &interest.pattern);
         }
     }
 
     fn tell_audience(&mut self, generation: u64) {
+        if self.note_mirror_audience(generation) {
+            return;
+        }
         let Some(flow) = self.flows.get(generation) else { return };
         if let Some((publisher, _)) = flow.publisher {
             self.send(

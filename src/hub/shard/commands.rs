@@ -54,6 +54,7 @@ impl Shard {
                 self.restraints.commands.entry(flow).and_modify(|is_held| *is_held = held);
             }
             Command::Allow(key, allowance) => self.allow(key, &allowance),
+            Command::Link(key, command) => self.handle_link_command(now, key, command),
             Command::Drain(deadline) => {
                 self.drain_by = Some(deadline);
                 let close = FlowClose::new(CloseReason::SessionDegraded)

@@ -29,7 +29,7 @@ pub struct Connection {
     armed: Time,
     pub queued_band: QueuedBand,
     /// The cost of its control messages that the directory has not dealt with yet.
-    unhandled: u64,
+    pub unhandled: u64,
     pub flows: BTreeSet<FlowId>,
 }
 
@@ -103,8 +103,17 @@ impl Connections {
 impl Shard {
     pub(super) fn accept(&mut self, now: Time, acceptance: &Acceptance) {
         let Acceptance { connection: key, path, secrets, welcome } = acceptance;
+        self.add_connection(*key, Session::at_hub(now, key.id, *path, secrets, self.timers));
+        self.endpoint.outbox.push_copy(*path, true, welcome);
+    }
+
+    pub(super) fn add_connection(
+        &mut self,
+        key: ConnectionKey,
+        session: Session,
+    ) -> &mut Connection {
         let connection = Connection {
-            session: Session::at_hub(now, key.id, *path, secrets, self.timers),
+            session,
             established: false,
             listed: false,
             epoch: key.epoch,
@@ -115,8 +124,7 @@ impl Shard {
             flows: BTreeSet::new(),
         };
         self.connections.table.insert(key.id.slot(), connection);
-        self.connections.touch(key.id);
-        self.endpoint.outbox.push_copy(*path, true, welcome);
+        self.connections.touch(key.id).expect("it was just added")
     }
 
     /// Messages that start or stop a flow take effect here, in order with the data around them.
@@ -183,9 +191,11 @@ impl Shard {
             _ => CloseReason::SessionDegraded,
         };
         let flows = std::mem::take(&mut connection.flows);
+        let who =
+            if self.links.has(connection.key()) { "the publisher's hub" } else { "the publisher" };
         let close = FlowClose::new(reason)
             .because(CloseCause::ConnectionLost)
-            .saying(format!("the publisher is gone: {farewell}"));
+            .saying(format!("{who} is gone: {farewell}"));
         for flow in flows {
             if flow.channel.is_to_client() {
                 self.drop_delivery(now, id, flow);

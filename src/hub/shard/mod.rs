@@ -7,6 +7,7 @@
 mod commands;
 mod connections;
 mod entries;
+mod links;
 mod parcel;
 mod readings;
 mod relay;
@@ -51,6 +52,7 @@ pub struct Shard {
     /// Reliable sources whose credit may have changed.
     changed_sources: Vec<FlowId>,
     relays: Relays,
+    links: links::Links,
     restraints: restraints::Restraints,
     /// What waits for each other shard.
     outgoing: Vec<Parcel>,
@@ -64,6 +66,7 @@ enum Timer {
     Connection(ConnectionId),
     Lifetime(FlowId, Time),
     Pacing(FlowId),
+    Link(super::ConnectionKey),
     Drain,
 }
 
@@ -88,6 +91,7 @@ impl Shard {
             sources: Table::dense(),
             changed_sources: Vec::new(),
             relays: Relays::new(settings.shards),
+            links: Default::default(),
             restraints: Default::default(),
             outgoing: (0..settings.shards).map(|_| Parcel::default()).collect(),
             wheel: Wheel::new(now),
@@ -276,6 +280,7 @@ impl Shard {
                 Timer::Connection(id) => self.connections.handle_timer(id, deadline),
                 Timer::Lifetime(flow, expiry) => self.arm_lifetime(now, flow, expiry),
                 Timer::Pacing(flow) => self.resume_pacing(flow),
+                Timer::Link(key) => self.watch_link(now, key),
                 Timer::Drain => {
                     self.close_drained(now);
                     self.wheel.insert(now + DRAIN_TICK, Timer::Drain);

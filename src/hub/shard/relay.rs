@@ -325,7 +325,10 @@ impl Shard {
             match pace {
                 Pace::NoOthers => standing.lagging = false,
                 Pace::OthersWait if flow.backlog() >= WINDOW_BYTES / 2 => {
-                    standing.judge(now, flow.progress())
+                    standing.judge(now, flow.progress());
+                    let connection = self.connections.get(subscriber.connection);
+                    standing.lagging |=
+                        connection.is_some_and(|it| self.links.is_struggling(&it.session));
                 }
                 Pace::OthersWait => {}
             }

@@ -1,0 +1,234 @@
+//! Flows from other hubs. A mirror is a flow like any other here, which a link publishes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::super::Directory;
+use super::super::publish::HANDOVER_SILENCE;
+use super::words::{Offer, Word};
+use crate::flow::name::Pattern;
+use crate::hub::link::LinkCommand;
+use crate::hub::message::{Command, ConnectionKey};
+use crate::time::Time;
+use crate::wire::control::{CloseCause, CloseReason, FlowClose};
+use crate::wire::frame::FlowId;
+use crate::wire::qos::Class;
+
+/// Ages from another hub are rough, and a latched value is better repeated than missed.
+const AGE_DOUBT: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Mirrors {
+    /// Offers of names that another flow still has here, with the time that each came.
+    waiting: BTreeMap<Arc<str>, Vec<(ConnectionKey, Time, Offer)>>,
+    waiting_for: BTreeMap<(ConnectionKey, FlowId), Arc<str>>,
+    /// Mirrors that have been left without a subscriber, by generation.
+    idle: BTreeSet<u64>,
+    needs_sweep: bool,
+}
+
+enum Verdict {
+    Import,
+    Wait,
+    Decline,
+}
+
+impl Mirrors {
+    pub fn len(&self) -> usize {
+        self.waiting.len() + self.waiting_for.len() + self.idle.len()
+    }
+
+    /// False if no such offer was waiting.
+    pub fn forget_offer(&mut self, key: ConnectionKey, id: FlowId) -> bool {
+        let Some(name) = self.waiting_for.remove(&(key, id)) else { return false };
+        let line = self.waiting.entry(name.clone()).or_default();
+        line.retain(|(from, _, offer)| (*from, offer.id) != (key, id));
+        if line.is_empty() {
+            self.waiting.remove(&name);
+        }
+        true
+    }
+
+    pub fn forget_link(&mut self, key: ConnectionKey) {
+        self.waiting_for.retain(|offer, _| offer.0 != key);
+        self.waiting.retain(|_, line| {
+            line.retain(|offer| offer.0 != key);
+            !line.is_empty()
+        });
+    }
+}
+
+impl Directory {
+    /// A client here has subscribed.
+    pub(in super::super) fn want(&mut self, pattern: &Pattern) {
+        if self.fleet.membership.is_none() {
+            return;
+        }
+        let count = self.fleet.wanted.entry(pattern.clone()).or_default();
+        *count += 1;
+        if *count == 1 {
+            self.tell_all(&Word::Want(vec![pattern.to_string()]));
+        }
+    }
+
+    pub(in super::super) fn unwant(&mut self, key: ConnectionKey, pattern: &Pattern) {
+        let is_link = self.fleet.is_link(key);
+        let Some(count) = self.fleet.wanted.get_mut(pattern).filter(|_| !is_link) else { return };
+        *count -= 1;
+        if *count == 0 {
+            self.fleet.wanted.remove(pattern);
+            self.fleet.mirrors.needs_sweep = true;
+            self.tell_all(&Word::Unwant(pattern.to_string()));
+        }
+    }
+
+    /// In place of telling a mirror's publisher of its audience. False for any other flow.
+    pub(in super::super) fn note_mirror_audience(&mut self, generation: u64) -> bool {
+        let flow = self.flows.get(generation).filter(|flow| self.fleet.is_mirror(flow));
+        if flow.is_some_and(|flow| flow.subscribers == 0 && flow.retained.is_none()) {
+            self.fleet.mirrors.idle.insert(generation);
+            self.fleet.mirrors.needs_sweep = true;
+        }
+        flow.is_some()
+    }
+
+    /// A flow has ended, and its name may be free.
+    pub(in super::super) fn note_flow_ended(
+        &mut self,
+        now: Time,
+        generation: u64,
+        name: &Arc<str>,
+    ) {
+        self.fleet.mirrors.idle.remove(&generation);
+        self.import_waiting(now, name);
+    }
+
+    pub(super) fn handle_offer(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        offer: Offer,
+    ) -> Option<()> {
+        let name = Pattern::parse(&offer.flow.name).and_then(Pattern::into_name).ok()?;
+        offer.flow.qos.check().ok()?;
+        let mirrors = &mut self.fleet.mirrors;
+        mirrors.waiting_for.insert((key, offer.id), name.clone());
+        mirrors.waiting.entry(name.clone()).or_default().push((key, now, offer));
+        self.import_waiting(now, &name);
+        Some(())
+    }
+
+    pub(super) fn import_all_waiting(&mut self, now: Time) {
+        let names: Vec<_> = self.fleet.mirrors.waiting.keys().cloned().collect();
+        names.iter().for_each(|name| self.import_waiting(now, name));
+    }
+
+    pub(super) fn import_waiting(&mut self, now: Time, name: &Arc<str>) {
+        for (key, came, offer) in self.fleet.mirrors.waiting.remove(name).unwrap_or_default() {
+            let id = offer.id;
+            match self.judge_offer(now, (key, came), &offer) {
+                Verdict::Import => self.import(key, offer),
+                Verdict::Decline => self.tell(key, &Word::Decline(id)),
+                Verdict::Wait => {
+                    let line = self.fleet.mirrors.waiting.entry(name.clone()).or_default();
+                    line.push((key, came, offer));
+                    continue;
+                }
+            }
+            self.fleet.mirrors.waiting_for.remove(&(key, id));
+        }
+    }
+
+    pub(super) fn close_unwanted_mirrors(&mut self) {
+        if !std::mem::take(&mut self.fleet.mirrors.needs_sweep) {
+            return;
+        }
+        for generation in std::mem::take(&mut self.fleet.mirrors.idle) {
+            let Some(flow) = self.flows.get(generation).filter(|flow| flow.subscribers == 0) else {
+                continue;
+            };
+            let id = flow.id;
+            if self.is_wanted_here(&flow.offer.name) {
+                self.fleet.mirrors.idle.insert(generation);
+            } else {
+                self.flows.unlist(generation);
+                let close = Box::new(FlowClose::new(CloseReason::Unsubscribe));
+                self.command(id.channel.shard(), Command::Evict(id, close, Time::NEVER));
+            }
+        }
+    }
+
+    fn is_wanted_here(&self, name: &str) -> bool {
+        self.interests.matching(name).iter().any(|interest| !self.fleet.is_link(interest.0))
+    }
+
+    /// The hubs of two publishers settle who has a name, and the others follow. So an offer waits
+    /// for the flow before it to end, unless that flow's hub can no longer end it.
+    fn judge_offer(
+        &mut self,
+        now: Time,
+        (key, came): (ConnectionKey, Time),
+        offer: &Offer,
+    ) -> Verdict {
+        let name = &offer.flow.name;
+        if !self.is_wanted_here(name) {
+            return Verdict::Decline;
+        }
+        let is_replaced_commander = offer.flow.qos.class == Class::Command
+            && self.flows.commanders.was_replaced(name, offer.instance);
+        if is_replaced_commander
+            || self.draining
+            || self.fleet.links[&key].is_silent
+            || self.flows.live_count() >= self.settings.limits.flows
+        {
+            return Verdict::Wait;
+        }
+        let Some(present) = self.flows.named(name) else { return Verdict::Import };
+        let from_same_hub = present.mirror_of.filter(|origin| origin.0 == key);
+        let is_successor = from_same_hub.map(|origin| origin.1 < offer.flow.generation);
+        match (&present.retained, offer.retained) {
+            (Some(kept), Some(age)) => {
+                let is_newer = is_successor.unwrap_or(came - age + AGE_DOUBT > kept.origin);
+                if is_newer { Verdict::Import } else { Verdict::Decline }
+            }
+            (Some(_), None) => Verdict::Import,
+            (None, _) if is_successor == Some(true) && present.claimant.is_none() => {
+                // Subscribers read the one to its end before they take the other.
+                self.flows.unlist(present.offer.generation);
+                Verdict::Import
+            }
+            (None, Some(_)) => Verdict::Decline,
+            (None, None) => {
+                let link = present.mirror_of.and_then(|origin| self.fleet.links.get(&origin.0));
+                if link.is_some_and(|link| link.is_silent) {
+                    let (id, is_command) = (present.id, present.offer.qos.class == Class::Command);
+                    let close = FlowClose::new(CloseReason::SessionDegraded)
+                        .because(CloseCause::ConnectionLost)
+                        .saying("its hub is silent, and it is now published on another");
+                    let idle_since = if is_command { now - HANDOVER_SILENCE } else { Time::NEVER };
+                    self.command(id.channel.shard(), Command::Evict(id, close.into(), idle_since));
+                }
+                Verdict::Wait
+            }
+        }
+    }
+
+    fn import(&mut self, key: ConnectionKey, Offer { id: offered, flow, instance, .. }: Offer) {
+        let origin = (key, flow.generation);
+        if flow.qos.class == Class::Command {
+            self.flows.commanders.record(&flow.name, instance);
+        }
+        let Ok((mirror, _)) = self.open_flow(key.id.shard(), flow, Some((key, instance))) else {
+            return self.tell(key, &Word::Decline(offered));
+        };
+        self.clients.entry(key).and_modify(|client| client.publications += 1);
+        self.link_command(key, LinkCommand::Alias(offered, mirror));
+        self.tell(key, &Word::Accept { offered, mirror });
+        if let Some(flow) = self.flows.on_channel(mirror.channel) {
+            flow.mirror_of = Some(origin);
+            let generation = flow.offer.generation;
+            self.note_mirror_audience(generation);
+        }
+    }
+}

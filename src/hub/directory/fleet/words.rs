@@ -1,0 +1,122 @@
+//! What the directories of two hubs tell each other, on their link's control stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::hub::link::Cargo;
+use crate::identity::Role;
+use crate::time::Time;
+use crate::wire::control::{Claim, FlowOffer, OperationRequest, Refusal};
+use crate::wire::frame::FlowId;
+use crate::wire::hello::Farewell;
+use crate::wire::qos::Class;
+
+/// How many entries of a list go in one word.
+pub const LIST_ENTRIES: usize = 256;
+
+/// An age counts back from the word's stamp.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Word {
+    /// Patterns that the sender's clients subscribe to.
+    Want(Vec<String>),
+    Unwant(String),
+    Offer(Offer),
+    Accept {
+        offered: FlowId,
+        mirror: FlowId,
+    },
+    Decline(FlowId),
+    /// Takes back an offer.
+    Retract(FlowId),
+
+    Ask(u64, Question),
+    /// The answer will take a while.
+    Wait(u64),
+    Answer(u64, Answer),
+    /// Names that the sender's clients publish.
+    Holding(Vec<Holding>),
+    /// The receiver's flow of this generation has lost its name.
+    Yield(u64),
+
+    /// A client has just connected.
+    Arrived {
+        name: Arc<str>,
+        instance: u64,
+    },
+    Online(Vec<Arc<str>>),
+    Offline(Arc<str>, Farewell),
+    Serving(Vec<Serving>),
+    NotServing(Arc<str>),
+    /// Stamped with the call's origin.
+    Call(OperationRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    pub id: FlowId,
+    pub flow: FlowOffer,
+    pub instance: u64,
+    /// The age of its latched value, if that is all that is left of it.
+    pub retained: Option<Duration>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Question {
+    /// May this client publish?
+    Claim(Bid),
+    /// Does any flow match this pattern?
+    Exists(String),
+    /// Its answer comes after all that the peer had to say before.
+    CaughtUp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Bid {
+    pub name: Arc<str>,
+    pub identity: Arc<str>,
+    pub role: Role,
+    pub instance: u64,
+    pub claim: Claim,
+    pub class: Class,
+    pub schema_hash: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Nothing,
+    Found,
+    Refused(Refusal),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Holding {
+    pub name: Arc<str>,
+    pub generation: u64,
+    pub identity: Arc<str>,
+    pub instance: u64,
+    pub age: Duration,
+    pub is_command: bool,
+    /// A robot on the sender's own hub takes these commands.
+    pub drives: bool,
+    /// It was asked for or has won just now, so it is no commander coming back unasked.
+    pub is_news: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Serving {
+    pub operation: Arc<str>,
+    pub identity: Arc<str>,
+    pub instance: u64,
+    pub age: Duration,
+}
+
+impl Word {
+    pub fn encode(&self, at: Time) -> Vec<u8> {
+        Cargo::Word.wrap(at, &serde_json::to_vec(self).expect("words have only string keys"))
+    }
+}

@@ -1,0 +1,253 @@
+//! A shard's end of its links to other hubs.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use zerocopy::FromBytes;
+
+use super::{Shard, Timer};
+use crate::flow::{FlowState, Item, Payload, cost};
+use crate::hub::link::{
+    Cargo, LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE,
+    Stamp, TIMERS,
+};
+use crate::hub::message::{ConnectionKey, Event};
+use crate::ledger::DropReason;
+use crate::net::{MAX_DATAGRAM_BYTES, Path};
+use crate::session::{Arrival, Session};
+use crate::time::Time;
+use crate::wire::control::{Control, Kind};
+use crate::wire::datagram::{self, ConnectionId, Header};
+use crate::wire::frame::{ChannelId, FlowId};
+
+const WATCH_TICK: Duration = Duration::from_millis(100);
+/// A link whose round trip is longer holds up no local subscriber.
+const SLOW_ROUND_TRIP: Duration = Duration::from_millis(400);
+/// With this many control messages unconfirmed, R2R messages are left to their senders to repeat.
+const CROWDED_MESSAGES: u64 = 16_384;
+/// Stands for an id of the peer's that has no flow here.
+const NO_FLOW: FlowId = FlowId { channel: ChannelId(u32::MAX), epoch: 0 };
+
+#[derive(Default)]
+pub struct Links {
+    /// Set by the first link.
+    own: Option<NodeId>,
+    by_peer: BTreeMap<NodeId, Link>,
+}
+
+struct Link {
+    key: ConnectionKey,
+    is_silent: bool,
+    /// Our id for each of the peer's.
+    aliases: FxHashMap<FlowId, FlowId>,
+}
+
+/// No datagram comes from the unspecified address, so it can mark a link's in the outbox.
+fn path_to(peer: NodeId) -> Path {
+    SocketAddr::from((Ipv4Addr::UNSPECIFIED, peer)).into()
+}
+
+impl Links {
+    /// Whether this connection is a link that is silent or slow.
+    pub fn is_struggling(&self, session: &Session) -> bool {
+        let report = session.report();
+        self.by_peer.get(&report.path.remote.port()).is_some_and(|link| {
+            link.key.id == session.id() && (link.is_silent || report.round_trip > SLOW_ROUND_TRIP)
+        })
+    }
+
+    pub fn has(&self, key: ConnectionKey) -> bool {
+        self.by_peer.values().any(|link| link.key == key)
+    }
+
+    fn find(&mut self, key: ConnectionKey) -> Option<&mut Link> {
+        self.by_peer.values_mut().find(|link| link.key == key)
+    }
+}
+
+impl Shard {
+    /// Takes a batch from the backbone. `now` must have been read after it arrived.
+    pub fn handle_packet(&mut self, now: Time, packet: &[u8]) {
+        let Some((PacketKind::Batch, peer, mut rest)) = Packet::parse(packet) else {
+            return self.count(DropReason::MalformedDatagram);
+        };
+        let mut buffer = [0; MAX_DATAGRAM_BYTES];
+        while let Some((&length, tail)) = rest.split_first_chunk() {
+            let length = usize::from(u16::from_be_bytes(length));
+            let Some((copy, datagram)) = buffer.get_mut(..length).zip(tail.get(..length)) else {
+                return self.count(DropReason::MalformedDatagram);
+            };
+            copy.copy_from_slice(datagram);
+            if let Err(reason) = self.handle_link_datagram(now, peer, copy) {
+                self.count(reason);
+            }
+            rest = &tail[length..];
+        }
+    }
+
+    /// Takes the links' datagrams out of the outbox. Call it between a flush and the send.
+    #[inline]
+    pub fn take_packets(&mut self, mut send: impl FnMut(Packet)) {
+        let Some(own) = self.links.own else { return };
+        let mut open: Option<Packet> = None;
+        self.endpoint.outbox.divert(|transmit| {
+            let peer = transmit.path.remote.port();
+            if transmit.path != path_to(peer) {
+                return false;
+            }
+            for datagram in transmit.datagrams() {
+                let is_done = |packet: &mut Packet| {
+                    packet.to != Some(peer)
+                        || packet.bytes.len() + 2 + datagram.len() > MAX_PACKET_BYTES
+                };
+                open.take_if(is_done).into_iter().for_each(&mut send);
+                let packet = open.get_or_insert_with(|| {
+                    let mut packet = Packet::new(PacketKind::Batch, own, Some(peer));
+                    packet.bytes.reserve(transmit.bytes.len() + 128);
+                    packet
+                });
+                packet.bytes.extend_from_slice(&(datagram.len() as u16).to_be_bytes());
+                packet.bytes.extend_from_slice(datagram);
+            }
+            true
+        });
+        open.into_iter().for_each(send);
+    }
+
+    pub(super) fn handle_link_command(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        command: LinkCommand,
+    ) {
+        match (command, self.connections.touch_open(key), self.links.find(key)) {
+            (LinkCommand::Open(link), ..) => self.open_link(now, key, &link),
+            (_, None, _) | (_, _, None) => {}
+            (LinkCommand::Tell(mut message), Some(connection), _) => {
+                let (stamp, _) = Stamp::mut_from_prefix(&mut message).expect("it was wrapped");
+                let (confirmed, queued) = connection.session.control_positions();
+                if stamp.cargo == Cargo::R2r as u8 && queued - confirmed >= CROWDED_MESSAGES {
+                    return self.count(DropReason::Deferred);
+                }
+                let at = Time::from_nanos(stamp.nanos.get());
+                stamp.nanos = connection.session.clock().earliest_hub(at).nanos().into();
+                connection.session.send_encoded_control(now, message);
+            }
+            (LinkCommand::Alias(theirs, ours), Some(connection), Some(link)) => {
+                if link.aliases.len() > 2 * connection.flows.len() + 64 {
+                    link.aliases.retain(|_, ours| connection.flows.contains(ours));
+                }
+                link.aliases.insert(theirs, ours);
+            }
+            (LinkCommand::Abandon(flow), ..) => self.drop_delivery(now, key.id, flow),
+            (LinkCommand::Close(message), ..) => _ = self.steer_flow(now, key, &message),
+        }
+    }
+
+    pub(super) fn watch_link(&mut self, now: Time, key: ConnectionKey) {
+        let Some(link) = self.links.find(key) else { return };
+        let Some(connection) = self.connections.get_mut(key.id).filter(|found| found.key() == key)
+        else {
+            return self.links.by_peer.retain(|_, link| link.key != key);
+        };
+        let is_silent = now.since(connection.session.report().last_heard) >= SILENCE;
+        if is_silent && !std::mem::replace(&mut link.is_silent, true) {
+            self.events.push(Event::Link(key, LinkEvent::Silent));
+        }
+        self.wheel.insert(now + WATCH_TICK, Timer::Link(key));
+    }
+
+    fn open_link(&mut self, now: Time, key: ConnectionKey, new: &NewLink) {
+        let session = Session::between_hubs(
+            now,
+            key.id,
+            path_to(new.peer),
+            &new.secrets,
+            (TIMERS, new.clock),
+        );
+        self.add_connection(key, session).established = true;
+        self.links.own = Some(new.own);
+        let link = Link { key, is_silent: true, aliases: FxHashMap::default() };
+        self.links.by_peer.insert(new.peer, link);
+        self.watch_link(now, key);
+    }
+
+    fn handle_link_datagram(
+        &mut self,
+        now: Time,
+        peer: NodeId,
+        datagram: &mut [u8],
+    ) -> Result<(), DropReason> {
+        let Some((datagram::Kind::Sealed, &header)) = Header::parse(datagram) else {
+            return Err(DropReason::MalformedDatagram);
+        };
+        let link = self.links.by_peer.get_mut(&peer).ok_or(DropReason::UnknownConnection)?;
+        let (key, aliases) = (link.key, &link.aliases);
+        let connection = self.connections.get_mut(key.id).filter(|found| found.key() == key);
+        let session = &mut connection.ok_or(DropReason::UnknownConnection)?.session;
+        let mut opened = session.open_renumbering(now, &header, datagram, |theirs| {
+            aliases.get(&theirs).copied().unwrap_or(NO_FLOW)
+        })?;
+        if std::mem::take(&mut link.is_silent) {
+            self.events.push(Event::Link(key, LinkEvent::Heard));
+        }
+        while let Some(connection) = self.connections.get_mut(key.id)
+            && let Some(arrival) = connection.session.next_arrival(&mut opened, &mut self.endpoint)
+        {
+            match arrival {
+                Arrival::Data(flow, Item::Message { origin, payload, .. }) => {
+                    self.forward(now, flow, origin, &payload);
+                }
+                Arrival::Data(flow, Item::Gap { count, reason }) => {
+                    self.forward_gap(now, flow, count, reason);
+                }
+                Arrival::Control(message) => self.handle_link_control(now, key, &message),
+            }
+        }
+        self.connections.note_change(key.id);
+        Ok(())
+    }
+
+    fn handle_link_control(&mut self, now: Time, key: ConnectionKey, message: &Payload) {
+        if !self.steer_flow(now, key, message)
+            && let Some(connection) = self.connections.touch(key.id)
+        {
+            let stamp = Cargo::of(message).map_or(Time::NEVER, |(_, stamp, _)| stamp);
+            let at = now - connection.session.clock().latest_hub(now).since(stamp);
+            connection.unhandled += cost(message.len());
+            self.events.push(Event::Link(key, LinkEvent::Message(at, message.to_bytes())));
+        }
+        self.return_control_credit(now, key.id, 0);
+    }
+
+    /// Starts or ends a flow, in order with its data. False if the message is for the directory.
+    fn steer_flow(&mut self, now: Time, key: ConnectionKey, message: &[u8]) -> bool {
+        match self.own_flow(key, message) {
+            Some((Kind::PublishAck, flow)) if !flow.channel.is_to_client() => {
+                if let Some(inbound) = self.endpoint.inbound.get_mut(flow.channel.slot()) {
+                    inbound.state = FlowState::Active;
+                }
+            }
+            Some((Kind::FlowClose, flow)) => self.close_link_flow(now, key.id, flow, message),
+            _ => return false,
+        }
+        true
+    }
+
+    fn own_flow(&mut self, key: ConnectionKey, message: &[u8]) -> Option<(Kind, FlowId)> {
+        let (kind, theirs) = Control::peek(message)?;
+        let ours = *self.links.find(key)?.aliases.get(&theirs)?;
+        self.connections.get_mut(key.id)?.flows.contains(&ours).then_some((kind, ours))
+    }
+
+    /// Unlike a client, a hub may say what lay behind a close.
+    fn close_link_flow(&mut self, now: Time, id: ConnectionId, flow: FlowId, message: &[u8]) {
+        match Control::parse(message) {
+            _ if flow.channel.is_to_client() => self.drop_delivery(now, id, flow),
+            Some((_, Control::FlowClose(close))) => _ = self.close_source(now, flow, close),
+            _ => self.count(DropReason::MalformedFrame),
+        }
+    }
+}
