@@ -20,6 +20,8 @@ pub struct Channel {
     pub topic: String,
     /// As recorded by flowhub or ROS. Reliable if the file does not say.
     pub qos: Qos,
+    /// Known only in flowhub's own recordings.
+    pub publisher: Option<String>,
     pub codec: Codec,
     pub schema: Option<Arc<Schema>>,
     pub messages: u64,
@@ -33,6 +35,7 @@ impl Channel {
         Channel {
             topic: record.topic.clone(),
             qos: metadata.get(QOS_KEY).map_or_else(|| ros_qos(metadata), |json| own_qos(json)),
+            publisher: metadata.get(PUBLISHER_KEY).cloned(),
             codec: if is_json { Codec::Json } else { Codec::Binary },
             schema: Some(schema).filter(|schema| **schema != Schema::default()),
             messages,

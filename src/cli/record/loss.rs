@@ -90,7 +90,7 @@ impl Loss {
             match after.zip(self.hub_drops_before).and_then(|(after, before)| after.checked_sub(before)) {
                 Some(0) => {}
                 Some(drops) => self.doubt(format!(
-                    "the hub lost or dropped {drops} messages meanwhile, of these flows or others; see `flowhub stats`"
+                    "the hub lost or dropped {drops} messages meanwhile, of these flows or others; see `flowhub flows --dropping`"
                 )),
                 None => self.doubt("the hub did not say whether it dropped best-effort messages".into()),
             }
