@@ -24,7 +24,7 @@ fn it_reports_live_values_needs_no_hub_and_creates_nothing() {
 }
 
 #[test]
-fn strict_fails_on_a_low_limit() {
+fn it_sees_its_own_limits_and_strict_fails_only_on_a_warning() {
     let directory = tempfile::tempdir().unwrap();
     let mut command = isolated("sh", directory.path());
     command.args([
@@ -35,6 +35,6 @@ fn strict_fails_on_a_low_limit() {
     let outcome = Process::start(command).finish();
     let report = String::from_utf8_lossy(&outcome.stdout);
     let line = report.lines().find(|line| line.contains("locked memory  ")).unwrap();
-    assert!(line.starts_with("WARN") && line.ends_with("32 KiB"), "{report}");
-    assert_eq!(outcome.status.code(), Some(1));
+    assert!(line.starts_with("note") && line.ends_with("32 KiB"), "{report}");
+    assert_eq!(outcome.status.code(), Some(report.contains("WARN").into()));
 }

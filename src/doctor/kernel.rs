@@ -82,9 +82,9 @@ fn locked_memory(host: &Host) -> Finding {
     let Some((soft, _)) = limit(host, "Max locked memory") else {
         return Finding::unknown("locked memory", "/proc is not mounted");
     };
-    Finding::ok("locked memory", show_limit(soft, 1024, " KiB")).warn_if(
+    Finding::ok("locked memory", show_limit(soft, 1024, " KiB")).note_if(
         soft < LEAST_LOCKED_BYTES,
-        "each shard's io_uring counts against it",
+        "some kernels count each shard's io_uring against it",
         "install tuning/60-flowhub-limits.conf, or set LimitMEMLOCK=8M in the service",
     )
 }

@@ -92,7 +92,7 @@ fn each_fault_raises_its_own_check_with_the_remedy() {
         (
             "proc/self/limits",
             "Max open files 1024 65536\nMax locked memory 65536 unlimited",
-            Warn,
+            Note,
             "LimitMEMLOCK",
         ),
         ("proc/net/snmp", "Udp: InErrors RcvbufErrors\nUdp: 0 5", Note, "kernel_drops"),
