@@ -12,6 +12,7 @@ mod hub;
 mod link;
 mod operations;
 mod oracle;
+mod policy;
 mod raw;
 mod recovery;
 mod reliable;

@@ -1,0 +1,100 @@
+//! `flowhub hold` and `flowhub release`. The simulator has the races.
+
+use flowhub::{CommandReceiver, Drive, Role, StopReason};
+
+use crate::Site;
+use crate::process::{HubProcess, Signal, eventually};
+
+const DRIVE: [&str; 6] = ["pub", "/amr-7/cmd_vel", "go", "--repeat", "--rate", "50"];
+
+fn wait_for_command(commands: &CommandReceiver) {
+    eventually("a command", || matches!(commands.recv(), Drive::Command(_)).then_some(()));
+}
+
+/// Until the hub has counted commands as held and the robot has said why it stops.
+fn assert_held(hub: &HubProcess, commands: &CommandReceiver) {
+    eventually("held commands", || {
+        let Drive::Stop(reason) = commands.recv() else { panic!("a held robot got a command") };
+        (reason == StopReason::Held && hub.stats()["drops"]["held"].as_u64() > Some(5))
+            .then_some(())
+    });
+}
+
+#[test]
+fn a_hold_outlives_a_killed_hub_and_ends_with_its_release() {
+    let mut hub = HubProcess::start(&["--shards", "2"]);
+    let commands = hub.client("amr-7", Role::Robot).commands("cmd_vel").unwrap();
+    hub.state().enroll("amr-8", Role::Robot).unwrap();
+    hub.state().enroll("tug", Role::Robot).unwrap();
+    let _commander = hub.spawn(&DRIVE);
+    wait_for_command(&commands);
+
+    let said = hub.run(&["hold", "amr-*", "--timeout", "20s"]).success();
+    assert!(said.starts_with("amr-* is held, by operator since 20"), "{said}");
+    assert!(
+        said.ends_with("1 of 2 robots have confirmed\nnot confirmed: amr-8 (offline)\n"),
+        "{said}"
+    );
+    assert_held(&hub, &commands);
+    hub.process.signal(Signal::KILL);
+    hub.restart();
+    assert_held(&hub, &commands);
+    assert!(hub.process.stderr().contains("operator holds amr-*"));
+
+    hub.run(&["release", "amr-7"]).fails_with(&["no hold of exactly 'amr-7'", "'amr-*'"]);
+    assert_eq!(hub.run(&["release"]).success(), "released amr-*\n");
+    wait_for_command(&commands);
+    hub.process.signal(Signal::KILL);
+    hub.restart();
+    assert_eq!(hub.run(&["hold"]).success(), "nothing is held\n");
+}
+
+#[test]
+fn a_robot_that_does_not_answer_is_listed_and_the_command_fails() {
+    let (site, hub) = (Site::new(), Site::new().hub("[timers]\nclosed_after = '5m'"));
+    site.run_on(hub.directory.path(), "enroll amr-7 --out amr-7.toml").success();
+    let credential = site.path("amr-7.toml");
+    let mut robot = hub.subscribe(&["cmd_vel", "--credential", credential.to_str().unwrap()]);
+    robot.signal(Signal::STOP);
+    let outcome = hub.run(&["hold", "*", "--timeout", "100ms"]);
+    assert!(String::from_utf8_lossy(&outcome.stdout).ends_with("amr-7 (no answer)\n"));
+    assert!(outcome.status.code() == Some(1) && outcome.stderr.contains("the hold is in force"));
+    robot.signal(Signal::CONT);
+    let said = hub.run(&["hold", "*", "--timeout", "20s", "--json"]).success();
+    assert!(said.contains(r#""robots":{"amr-7":"confirmed"}"#), "{said}");
+}
+
+#[test]
+fn a_hold_can_be_placed_before_the_hub_starts() {
+    let mut hub = HubProcess::start(&["--shards", "1"]);
+    hub.process.signal(Signal::TERM);
+    hub.process.finish();
+    let outcome = hub.run(&["hold", "amr-7", "tug"]);
+    assert!(
+        outcome.success().contains("tug is held") && outcome.stderr.contains("no hub is running")
+    );
+    hub.run(&["release"]).fails_with(&["2 holds", "--all"]);
+    hub.restart();
+    let commands = hub.client("amr-7", Role::Robot).commands("cmd_vel").unwrap();
+    let commander = hub.spawn(&DRIVE);
+    commander.wait_for_stderr("operator holds amr-7");
+    assert_held(&hub, &commands);
+    hub.run(&["release", "--all"]).success();
+    wait_for_command(&commands);
+}
+
+#[test]
+fn only_an_operator_holds_or_releases() {
+    let (site, hub) = (Site::new(), HubProcess::start(&["--shards", "1"]));
+    let run = |words: &str| site.run_on(hub.directory.path(), words);
+    run("hold /amr-7/**").fails_with(&["such as amr-*"]);
+    run("hold amr-7").success();
+    run("enroll amr-7 --out robot.toml").success();
+    run("enroll wall --role observer --out wall.toml").success();
+    for file in ["robot.toml", "wall.toml"] {
+        run(&format!("release amr-7 --credential {file}")).fails_with(&["may not call"]);
+        run(&format!("hold tug --credential {file}")).fails_with(&["may not call"]);
+    }
+    assert!(run("hold --credential wall.toml").success().starts_with("amr-7 is held"));
+    assert!(run("identities amr-7").success().contains("held"));
+}
