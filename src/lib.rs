@@ -18,6 +18,8 @@
 //! With default features off, the crate is the client alone.
 
 #[cfg(feature = "hub")]
+pub mod admin;
+#[cfg(feature = "hub")]
 pub mod cli;
 pub mod client;
 #[cfg(feature = "hub")]

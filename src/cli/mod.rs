@@ -2,14 +2,20 @@
 
 mod backup;
 mod call;
+mod clients;
+mod completions;
 mod config;
 mod connect;
 mod doctor;
 mod enroll;
+mod flows;
 mod globals;
 mod hold;
 mod identities;
 mod interrupt;
+mod listing;
+mod logging;
+mod measure;
 mod ping;
 mod publish;
 mod r2r;
@@ -20,6 +26,7 @@ mod serve;
 mod stats;
 mod subscribe;
 mod supervisor;
+mod table;
 pub mod terminal;
 
 use std::process::ExitCode;
@@ -75,11 +82,17 @@ enum Command {
     Doctor(doctor::Args),
     /// Call an Operation and print its result
     Call(call::Args),
+    /// List who is connected, and how each link is doing
+    Clients(clients::Args),
+    /// List the flows, with their subscribers, rates and drops
+    Flows(flows::Args),
     /// Show what the hub has received, sent and dropped
     Stats(stats::Args),
     /// Enroll, run, list and command R2R units
     #[command(subcommand)]
     R2r(r2r::Command),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -106,6 +119,9 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Call(args) => call::run(&globals, args),
         Command::R2r(command) => r2r::run(&globals, command),
+        Command::Clients(args) => clients::run(&globals, args),
+        Command::Flows(args) => flows::run(&globals, args),
+        Command::Completions(args) => completions::run(args),
         Command::Stats(args) => stats::run(&globals, args),
     };
     match result {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::Globals;
 use super::supervisor::Supervisor;
-use crate::config::{ConfigFile, CpuList};
+use crate::admin;
+use crate::config::{ConfigFile, CpuList, log};
 use crate::engine::Hub;
 use crate::engine::io::Backend;
 use crate::registry::StateDir;
@@ -31,6 +32,14 @@ pub struct Args {
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1023))]
     node_id: Option<u16>,
 
+    /// The address for the status page, metrics and health, or off [default: 127.0.0.1:6472]
+    #[arg(long, env = "FLOWHUB_HTTP", value_name = "ADDR|off")]
+    http: Option<admin::Listen>,
+
+    /// Give up to this many robots metric series of their own [default: 0]
+    #[arg(long, env = "FLOWHUB_ROBOT_METRICS", value_name = "N")]
+    robot_metrics: Option<usize>,
+
     /// Forwarding threads, each pinned to a CPU [default: one for each CPU]
     #[arg(long, env = "FLOWHUB_SHARDS", value_name = "N")]
     shards: Option<usize>,
@@ -53,6 +62,14 @@ pub struct Args {
     #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     busy_poll: Option<bool>,
+
+    /// The least that is logged [default: info]
+    #[arg(long, env = "FLOWHUB_LOG_LEVEL", value_enum, value_name = "LEVEL", ignore_case = true)]
+    log_level: Option<log::Level>,
+
+    /// How the log is written to stderr [default: text]
+    #[arg(long, env = "FLOWHUB_LOG_FORMAT", value_enum, value_name = "FORMAT", ignore_case = true)]
+    log_format: Option<log::Format>,
 }
 
 impl Args {
@@ -66,14 +83,18 @@ impl Args {
         file.io = self.io.unwrap_or(file.io);
         file.gather = self.gather.unwrap_or(file.gather);
         file.busy_poll = self.busy_poll.unwrap_or(file.busy_poll);
+        file.http.listen = self.http.or(file.http.listen);
+        file.http.robot_metrics = self.robot_metrics.unwrap_or(file.http.robot_metrics);
+        file.log.level = self.log_level.unwrap_or(file.log.level);
+        file.log.format = self.log_format.unwrap_or(file.log.format);
         file.check().map_err(anyhow::Error::msg)?;
         Ok(file)
     }
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let settings = args.settings()?;
+    let _log = super::logging::start(settings.log)?;
     let mut config = settings.engine();
     config.r2r_listen = args.r2r.or(config.r2r_listen);
     config.r2r.node_id = args.node_id.unwrap_or(config.r2r.node_id);
@@ -82,6 +103,9 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     super::runtime()?.block_on(async {
         let supervisor = Supervisor::new()?;
         let hub = Hub::start(&state, &config)?;
+        if let Some(server) = admin::Server::bind(&settings.http, settings.listen, &state)? {
+            server.start(hub.observer());
+        }
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
         if let Some(address) = hub.r2r_address() {

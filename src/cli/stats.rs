@@ -5,11 +5,33 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::connect::{Patience, connect};
-use super::{Globals, terminal};
+use super::{Globals, table, terminal};
 use crate::engine::stats::{OPERATION, Stats};
+
+/// The fields that count up from the hub's start, with all that lies under them.
+const TOTALS: [&str; 14] = [
+    "alarms",
+    "busy_ns",
+    "bytes_received",
+    "bytes_sent",
+    "copied",
+    "cpu_ns",
+    "datagrams_received",
+    "delivered",
+    "drops",
+    "published",
+    "received",
+    "sent",
+    "sockets",
+    "time_in_hub",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Count only what happens in this time from now, not all since the hub started
+    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    window: Option<Duration>,
+
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -19,15 +41,47 @@ pub struct Args {
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let json =
-        connect(globals, &args.patience)?.call(OPERATION, Value::Null, Duration::from_secs(5))?;
+    let client = connect(globals, &args.patience)?;
+    let read = || client.call(OPERATION, Value::Null, Duration::from_secs(5));
+    let mut json = read()?;
+    if let Some(window) = args.window {
+        std::thread::sleep(window);
+        let earlier = std::mem::replace(&mut json, read()?);
+        json["window_seconds"] = json["uptime_seconds"].clone();
+        subtract(&mut json["window_seconds"], &earlier["uptime_seconds"], true);
+        let is_same_run = json["window_seconds"].as_f64() >= Some(window.as_secs_f64());
+        anyhow::ensure!(is_same_run, "the hub restarted during the window; try again");
+        subtract(&mut json, &earlier, false);
+    }
+    _ = client.close();
     if args.json {
         return Ok(terminal::print_json(&json)?);
     }
-    Ok(lines(&serde_json::from_value(json)?).iter().try_for_each(terminal::print)?)
+    let window = json["window_seconds"].as_f64();
+    let stats = serde_json::from_value(json)?;
+    lines(&stats, window).iter().try_for_each(terminal::print)?;
+    Ok(print_shards(&stats, window.unwrap_or(stats.uptime_seconds))?)
 }
 
-fn lines(stats: &Stats) -> Vec<String> {
+/// Leaves in each of the [`TOTALS`] what it has gained since `earlier`.
+fn subtract(now: &mut Value, earlier: &Value, is_total: bool) {
+    match now {
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, field)| {
+            subtract(field, &earlier[name], is_total || TOTALS.contains(&name.as_str()));
+        }),
+        Value::Array(items) => (items.iter_mut().enumerate())
+            .for_each(|(index, item)| subtract(item, &earlier[index], is_total)),
+        Value::Number(number) if is_total => {
+            *now = match (number.as_u64(), earlier.as_u64()) {
+                (Some(now), Some(earlier)) => now.saturating_sub(earlier).into(),
+                _ => (number.as_f64().unwrap_or(0.0) - earlier.as_f64().unwrap_or(0.0)).into(),
+            }
+        }
+        _ => {}
+    }
+}
+
+fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
     let Stats { ledger, sockets, sizes, .. } = stats;
     let uptime = humantime::format_duration(Duration::from_secs(stats.uptime_seconds as u64));
     let mut lines = vec![
@@ -42,6 +96,8 @@ fn lines(stats: &Stats) -> Vec<String> {
             sizes.connections, sizes.flows, sizes.subscriptions
         ),
     ];
+    lines.extend(stats.status_page.iter().map(|url| format!("status page at {url}")));
+    lines.extend(window_seconds.map(|seconds| format!("counts are for {}", table::time(seconds))));
     let mut section = |title: &str, rows: Vec<(&str, u64, &str)>| {
         lines.extend([String::new(), title.into()]);
         lines.extend(rows.iter().map(|(name, count, note)| {
@@ -63,13 +119,14 @@ fn lines(stats: &Stats) -> Vec<String> {
     let out =
         [("sent", ledger.sent, "to subscribers"), ("queued", stats.queued, "waiting in the hub")];
     section("Messages out", out.into_iter().chain(drops(true)).collect());
+    let bytes = [stats.bytes_received, stats.bytes_sent].map(|count| table::bytes(count as f64));
     let datagrams = [
-        ("received", sockets.datagrams_received, ""),
-        ("sent", sockets.datagrams_sent, ""),
-        ("kernel_drops", sockets.kernel_drops, "the socket's buffer was full"),
-        ("send_failures", sockets.send_failures, "the kernel refused to send"),
+        ("received", sockets.datagrams_received, &*bytes[0]),
+        ("sent", sockets.datagrams_sent, &*bytes[1]),
     ];
-    section("Datagrams and frames", datagrams.into_iter().chain(drops(false)).collect());
+    let kernel = stats.kernel_drops().map(|(reason, meaning, count)| (reason, count, meaning));
+    let dropped: Vec<_> = kernel.into_iter().filter(|row| row.1 > 0).chain(drops(false)).collect();
+    section("Datagrams and frames", [&datagrams[..], &dropped].concat());
     if let Some(r2r) = &stats.r2r {
         let totals = [
             ("registered", r2r.census.registered as u64, "units"),
@@ -82,17 +139,27 @@ fn lines(stats: &Stats) -> Vec<String> {
         let title = format!("R2R node {}", r2r.census.node_id);
         section(&title, totals.into_iter().chain(drops).collect());
     }
-
-    lines.extend([
-        String::new(),
-        "Shard  CPU  Connections        Received            Sent  CPU time".into(),
-    ]);
-    lines.extend(stats.shards.iter().enumerate().map(|(index, shard)| {
-        let (connections, seconds) = (shard.sizes.connections, shard.cpu_ns as f64 / 1e9);
-        format!(
-            "{index:>5}{:>5}{connections:>13}{:>16}{:>16}{seconds:>8.2} s",
-            shard.cpu, shard.received, shard.sent
-        )
-    }));
+    let quantile = |share| Some(table::time(stats.time_in_hub.quantile_us(share)? / 1e6));
+    if let [Some(median), Some(p99), Some(p999)] = [0.5, 0.99, 0.999].map(quantile) {
+        let times = format!("Time in the hub: median {median}, p99 {p99}, p99.9 {p999}");
+        lines.extend([String::new(), times]);
+    }
+    lines.push(String::new());
     lines
+}
+
+fn print_shards(stats: &Stats, seconds: f64) -> std::io::Result<()> {
+    let headings = [">SHARD", ">CPU", ">CONNECTIONS", ">RECEIVED", ">SENT", ">LOAD", ">RING"];
+    let rows = stats.shards.iter().enumerate().map(|(index, shard)| {
+        [
+            index.to_string(),
+            shard.cpu.to_string(),
+            shard.sizes.connections.to_string(),
+            shard.received.to_string(),
+            shard.sent.to_string(),
+            format!("{:.1}%", shard.busy_ns as f64 / 1e7 / seconds),
+            shard.ring_depth.to_string(),
+        ]
+    });
+    table::print(headings, rows)
 }

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
 use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
-use super::{Globals, parse_rate, terminal};
+use super::{Globals, measure, parse_rate, terminal};
 use crate::{Message, Received, SubscribeOptions, Subscriber};
 
 /// A pattern over a whole fleet would bury the messages under this many more notes.
@@ -25,7 +25,16 @@ pub struct Args {
     #[arg(long, value_name = "HZ", value_parser = parse_rate)]
     rate: Option<f64>,
 
-    /// One JSON object a message
+    /// Each flow's rate, bandwidth and age in place of its payloads
+    #[arg(long, conflicts_with = "raw")]
+    stats: bool,
+
+    /// How often --stats reports
+    #[arg(long, value_name = "D", default_value = "1s", requires = "stats")]
+    #[arg(value_parser = measure::parse_interval)]
+    every: std::time::Duration,
+
+    /// One JSON object a message or, with --stats, a flow
     #[arg(long)]
     json: bool,
 
@@ -59,7 +68,10 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let printed =
         client.subscribe_with(&args.pattern, options).map_err(Into::into).and_then(|subscriber| {
             terminal::note(format_args!("subscribed to {}", full_name(&client, &args.pattern)?));
-            print_all(&subscriber, &args)
+            match args.stats {
+                true => measure::run(&subscriber, args.every, args.count, args.json),
+                false => print_all(&subscriber, &args),
+            }
         });
     _ = client.close();
     printed

@@ -4,6 +4,7 @@
 //! One that has a flag is overridden in `cli/serve.rs`.
 
 mod cpus;
+pub mod log;
 mod mistake;
 mod timers;
 
@@ -18,6 +19,7 @@ use serde::Deserialize;
 pub use cpus::CpuList;
 pub use mistake::{ConfigError, Mistake};
 
+use crate::admin;
 use crate::engine::{self, io::Backend};
 use crate::hub::rules::{AccessRule, QosRule, QuotaRule, Rules};
 use crate::hub::{Limits, MAX_SHARDS};
@@ -44,6 +46,8 @@ pub struct ConfigFile {
     pub busy_poll: bool,
     pub timers: timers::Timers,
     pub limits: Limits,
+    pub http: admin::Settings,
+    pub log: log::Settings,
     pub access: Vec<AccessRule>,
     pub qos: Vec<QosRule>,
     pub quota: Vec<QuotaRule>,
@@ -66,6 +70,8 @@ impl Default for ConfigFile {
             busy_poll: io.busy_poll,
             timers: timers::Timers::default(),
             limits: Limits::default(),
+            http: admin::Settings::default(),
+            log: log::Settings::default(),
             access: Vec::new(),
             qos: Vec::new(),
             quota: Vec::new(),
@@ -135,6 +141,7 @@ impl ConfigFile {
         }
         self.timers.check()?;
         self.limits.check()?;
+        self.http.check()?;
         self.rules().check()?;
         Ok(())
     }

@@ -1,0 +1,103 @@
+//! Who gets an answer. The Host check keeps out web pages that point their own name at this
+//! machine, and the token keeps out the network.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::rand::{SecureRandom, SystemRandom};
+use subtle::ConstantTimeEq;
+
+use super::{HttpError, Settings};
+use crate::identity::private_file;
+use crate::registry::StateDir;
+
+const TOKEN_FILE: &str = "http.token";
+const SHORTEST_TOKEN: usize = 16;
+
+pub struct Access {
+    is_loopback: bool,
+    hosts: Vec<String>,
+    token: Option<(PathBuf, String)>,
+}
+
+impl Access {
+    pub fn new(settings: &Settings, bound: IpAddr, state: &StateDir) -> Result<Access, HttpError> {
+        let is_loopback = bound.to_canonical().is_loopback();
+        let path = match &settings.token_file {
+            Some(path) => Some(path.clone()),
+            None if is_loopback => None,
+            None => Some(state.path().join(TOKEN_FILE)),
+        };
+        let token = path.map(|path| match load_token(&path, settings.token_file.is_none()) {
+            Ok(token) => Ok((path, token)),
+            Err(cause) => Err(HttpError::Token(path, cause)),
+        });
+        Ok(Access { is_loopback, hosts: settings.hosts.clone(), token: token.transpose()? })
+    }
+
+    pub fn token_file(&self) -> Option<&Path> {
+        self.token.as_ref().map(|(path, _)| path.as_path())
+    }
+
+    /// The reply to a request that gets no further.
+    pub fn refusal(&self, headers: &HeaderMap) -> Option<Response> {
+        let text = |name| headers.get(name)?.to_str().ok();
+        if !text(header::HOST).is_some_and(|host| self.is_own_host(host)) {
+            let why = "this hub does not answer to that Host; add the name to http.hosts\n";
+            return Some((StatusCode::FORBIDDEN, why).into_response());
+        }
+        let (_, token) = self.token.as_ref()?;
+        let offered = text(header::AUTHORIZATION).and_then(offered_token);
+        if offered.is_some_and(|offered| offered.ct_eq(token.as_bytes()).into()) {
+            return None;
+        }
+        let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"flowhub\"")];
+        let why = "give the hub's HTTP token as a bearer token, or as the password of any user\n";
+        Some((StatusCode::UNAUTHORIZED, challenge, why).into_response())
+    }
+
+    /// Any port will do, since a tunnel or a container may have moved it.
+    fn is_own_host(&self, host: &str) -> bool {
+        let Some(authority) = host.parse::<Authority>().ok().filter(|_| !host.contains('@')) else {
+            return false;
+        };
+        let name = authority.host();
+        match name.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(address) if !self.is_loopback || address.to_canonical().is_loopback() => true,
+            _ => (self.hosts.iter().map(String::as_str).chain(["localhost"]))
+                .any(|own| own.eq_ignore_ascii_case(name)),
+        }
+    }
+}
+
+/// Basic is for browsers, which ask for a password themselves.
+fn offered_token(authorization: &str) -> Option<Vec<u8>> {
+    let (scheme, value) = authorization.split_once(' ')?;
+    match scheme.to_ascii_lowercase().as_str() {
+        "bearer" => Some(value.trim().into()),
+        "basic" => {
+            let pair = BASE64_STANDARD.decode(value.trim()).ok()?;
+            pair.splitn(2, |&byte| byte == b':').nth(1).map(Vec::from)
+        }
+        _ => None,
+    }
+}
+
+fn load_token(path: &Path, may_create: bool) -> io::Result<String> {
+    if may_create && !path.try_exists()? {
+        let mut secret = [0; 24];
+        SystemRandom::new().fill(&mut secret).map_err(|_| io::Error::other("no random bytes"))?;
+        private_file::create(path, &format!("{}\n", hex::encode(secret)))?;
+    }
+    let token = private_file::read(path)?.trim().to_owned();
+    if token.len() < SHORTEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        let problem = format!("it must hold one word of {SHORTEST_TOKEN} or more ASCII characters");
+        return Err(io::Error::new(ErrorKind::InvalidData, problem));
+    }
+    Ok(token)
+}

@@ -1,0 +1,234 @@
+//! The JSON behind the status page. The hub searches and sorts, and the page gets one screenful.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Query, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::cache::{Cache, Pace, Reading};
+use super::history::{History, is_intended, rate};
+use super::routes::unavailable;
+use crate::engine::observer::{Observer, clients, flows, mentions};
+use crate::engine::stats::Stats;
+use crate::identity::Role;
+use crate::ledger::DropReason;
+use crate::wire::control::Refusal;
+
+const SCREEN_ROWS: usize = 50;
+const LISTED_ALARMS: usize = 1000;
+const PACE: Pace =
+    Pace { rest: (Duration::from_millis(1500), Duration::from_secs(20)), idle: Duration::ZERO };
+
+type Rows<Row> = Result<Vec<Row>, Refusal>;
+
+struct Api {
+    observer: Observer,
+    history: History,
+    clients: Cache<Rows<clients::Row>>,
+    flows: Cache<Rows<flows::Row>>,
+    units: Cache<Rows<Value>>,
+    alarms: Cache<Rows<Value>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct View<Sort> {
+    search: String,
+    sort: Sort,
+    offset: usize,
+}
+
+#[derive(Deserialize)]
+struct Since {
+    /// The uptime of the last point that the page has.
+    #[serde(default)]
+    after: f64,
+}
+
+pub fn router(observer: Observer, history: History) -> Router {
+    let api = Api {
+        observer,
+        history,
+        clients: Cache::new(PACE),
+        flows: Cache::new(Pace { idle: flows::DEFAULT_WINDOW, ..PACE }),
+        units: Cache::new(PACE),
+        alarms: Cache::new(PACE),
+    };
+    Router::new()
+        .route("/overview", get(overview))
+        .route("/robots", get(robots))
+        .route("/clients", get(list_clients))
+        .route("/flows", get(list_flows))
+        .route("/units", get(list_units))
+        .route("/alarms", get(list_alarms))
+        .with_state(Arc::new(api))
+}
+
+async fn overview(State(api): State<Arc<Api>>, Query(Since { after }): Query<Since>) -> Response {
+    let is_healthy = api.history.is_healthy();
+    let record = api.history.record();
+    let Some(stats) = &record.latest else { return unavailable("the hub is starting") };
+    let before = record.previous.as_ref().unwrap_or(stats);
+    let shards = (0..stats.shards.len()).map(|index| {
+        json!({
+            "load": rate(before, stats, |stats| stats.shards[index].busy_ns) / 1e9,
+            "sent": rate(before, stats, |stats| stats.shards[index].sent),
+        })
+    });
+    let points: Vec<_> =
+        record.points.iter().filter(|point| point.uptime_seconds > after).collect();
+    Json(json!({
+        "healthy": is_healthy,
+        "stats": stats,
+        "points": points,
+        "shard_rates": shards.collect::<Value>(),
+        "drops": drops(before, stats),
+    }))
+    .into_response()
+}
+
+/// Those that have occurred.
+fn drops(before: &Stats, stats: &Stats) -> Vec<Value> {
+    let mut rows = Vec::new();
+    let mut add = |reason: &str, meaning: &str, intended: bool, count: &dyn Fn(&Stats) -> u64| {
+        let (total, rate) = (count(stats), rate(before, stats, count));
+        rows.extend((total > 0).then(|| {
+            json!({ "reason": reason, "meaning": meaning, "intended": intended, "total": total, "rate": rate })
+        }));
+    };
+    for &reason in DropReason::ALL {
+        let count = |stats: &Stats| stats.ledger.drops.get(reason);
+        add(reason.name(), reason.meaning(), is_intended(reason), &count);
+    }
+    for (index, (reason, meaning, _)) in stats.kernel_drops().into_iter().enumerate() {
+        add(reason, meaning, false, &|stats| stats.kernel_drops()[index].2);
+    }
+    for reason in stats.r2r.iter().flat_map(|r2r| r2r.drops.keys()) {
+        let count = |stats: &Stats| Some(*stats.r2r.as_ref()?.drops.get(reason)?);
+        add(reason, "at the R2R node", false, &|stats| count(stats).unwrap_or(0));
+    }
+    rows
+}
+
+impl Api {
+    async fn clients(&self) -> Arc<Reading<Rows<clients::Row>>> {
+        let observer = self.observer.clone();
+        self.clients.recent(async move { observer.clients(true).await }).await
+    }
+}
+
+/// How many robots are in each state, going by each one's best connection.
+async fn robots(State(api): State<Arc<Api>>) -> Response {
+    let reading = api.clients().await;
+    let mut best: BTreeMap<&str, clients::State> = BTreeMap::new();
+    for row in reading.value.iter().flatten().filter(|row| row.role == Role::Robot) {
+        let state = best.entry(&row.name).or_insert(row.state);
+        *state = row.state.min(*state);
+    }
+    let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+    best.values().for_each(|state| *counts.entry(state.name()).or_default() += 1);
+    reading.value.as_ref().map_or_else(unavailable, |_| Json(counts).into_response())
+}
+
+async fn list_clients(
+    State(api): State<Arc<Api>>,
+    Query(view): Query<View<clients::Sort>>,
+) -> Response {
+    let query = clients::Query { search: Some(view.search.clone()), ..Default::default() };
+    let admits = |row: &clients::Row| {
+        query.admits(row) || view.search.eq_ignore_ascii_case(row.state.name())
+    };
+    screenful(&*api.clients().await, view.offset, admits, |a, b| view.sort.compare(a, b))
+}
+
+async fn list_flows(
+    State(api): State<Arc<Api>>,
+    Query(view): Query<View<flows::Sort>>,
+) -> Response {
+    let observer = api.observer.clone();
+    let reading = api.flows.recent(async move { observer.flows(&Default::default()).await }).await;
+    let query = flows::Query { search: Some(view.search.clone()), ..Default::default() };
+    let admits = |row: &flows::Row| query.admits(row) || row.drops.contains_key(&*view.search);
+    screenful(&reading, view.offset, admits, |a, b| view.sort.compare(a, b))
+}
+
+async fn list_units(State(api): State<Arc<Api>>, Query(view): Query<View<String>>) -> Response {
+    let observer = api.observer.clone();
+    let read = async move {
+        let (mut units, mut after) = (Vec::new(), Value::Null);
+        loop {
+            let mut page = observer.ask_r2r("/r2r/units", json!({ "after": after })).await?;
+            units.extend(elements(page["units"].take()));
+            after = page["next"].take();
+            if after.is_null() {
+                return Ok(units);
+            }
+        }
+    };
+    let reading = api.units.recent(read).await;
+    let offline_first = |first: &Value, second: &Value| match view.sort.as_str() {
+        "state" => first["online"].as_bool().cmp(&second["online"].as_bool()),
+        _ => Ordering::Equal,
+    };
+    screenful(&reading, view.offset, |unit| has_text(unit, &view.search), offline_first)
+}
+
+async fn list_alarms(State(api): State<Arc<Api>>, Query(view): Query<View<String>>) -> Response {
+    let observer = api.observer.clone();
+    let read = async move {
+        observer.ask_r2r("/r2r/alarms", json!({ "limit": LISTED_ALARMS })).await.map(elements)
+    };
+    let reading = api.alarms.recent(read).await;
+    screenful(&reading, view.offset, |alarm| has_text(alarm, &view.search), |_, _| Ordering::Equal)
+}
+
+fn elements(list: Value) -> Vec<Value> {
+    if let Value::Array(elements) = list { elements } else { Vec::new() }
+}
+
+fn has_text(value: &Value, wanted: &str) -> bool {
+    match value {
+        Value::String(text) => mentions(text, wanted),
+        Value::Number(number) => number.to_string() == wanted,
+        Value::Array(items) => items.iter().any(|item| has_text(item, wanted)),
+        Value::Object(fields) => fields.values().any(|field| has_text(field, wanted)),
+        Value::Null | Value::Bool(_) => false,
+    }
+}
+
+/// Sorts only as much as it takes to find the rows at `offset`. Equal rows keep their order.
+fn screenful<Row: Serialize>(
+    reading: &Reading<Rows<Row>>,
+    offset: usize,
+    admits: impl Fn(&Row) -> bool,
+    compare: impl Fn(&Row, &Row) -> Ordering,
+) -> Response {
+    let all = match &reading.value {
+        Ok(rows) => rows,
+        Err(refusal) => return unavailable(refusal),
+    };
+    let mut found: Vec<usize> = (0..all.len()).filter(|&index| admits(&all[index])).collect();
+    let total = found.len();
+    let offset = offset.min(total.saturating_sub(1) / SCREEN_ROWS * SCREEN_ROWS);
+    let order = |a: &usize, b: &usize| compare(&all[*a], &all[*b]).then(a.cmp(b));
+    if offset + SCREEN_ROWS < total {
+        found.select_nth_unstable_by(offset + SCREEN_ROWS, order);
+        found.truncate(offset + SCREEN_ROWS);
+    }
+    found.sort_unstable_by(order);
+    Json(json!({
+        "total": total,
+        "offset": offset,
+        "step": SCREEN_ROWS,
+        "age_seconds": reading.finished.elapsed().as_secs_f64(),
+        "rows": found[offset..].iter().map(|&index| &all[index]).collect::<Vec<_>>(),
+    }))
+    .into_response()
+}

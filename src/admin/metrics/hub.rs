@@ -1,0 +1,119 @@
+//! The series that every hub has.
+
+use super::exposition::{Exposition, Family};
+use crate::engine::r2r;
+use crate::engine::stats::{ShardStats, Stats};
+use crate::ledger::DropReason;
+
+pub fn describe(stats: &Stats, out: &mut Exposition) {
+    process(stats, out);
+    traffic(stats, out);
+    drops(stats, out);
+    tables(stats, out);
+    shards(&stats.shards, out);
+    if let Some(r2r) = &stats.r2r {
+        node(r2r, out);
+    }
+}
+
+fn process(stats: &Stats, out: &mut Exposition) {
+    out.gauge("flowhub_build_info", "The hub's version, and how it reaches the kernel.")
+        .add(&[("version", &stats.version), ("io", &stats.io)], 1.0);
+    out.gauge("flowhub_uptime_seconds", "Time since the hub started.").set(stats.uptime_seconds);
+    out.counter("process_cpu_seconds_total", "User and system CPU time of all threads.")
+        .set(stats.cpu_ns as f64 / 1e9);
+    out.gauge("process_resident_memory_bytes", "Resident memory.").set(stats.resident_bytes as f64);
+}
+
+fn traffic(stats: &Stats, out: &mut Exposition) {
+    let Stats { ledger, sockets, .. } = stats;
+    let mut count = |name, help, value: u64| out.counter(name, help).set(value as f64);
+    let help = "Messages from publishers, with those lost on the way.";
+    count("flowhub_messages_received_total", help, ledger.received);
+    count("flowhub_messages_published_total", "Messages of the hub's own.", ledger.published);
+    count("flowhub_messages_copied_total", "Copies for further subscribers.", ledger.copied);
+    count("flowhub_messages_sent_total", "Messages to subscribers, less resends.", ledger.sent);
+    count("flowhub_datagrams_received_total", "UDP datagrams in.", sockets.datagrams_received);
+    count("flowhub_datagrams_sent_total", "UDP datagrams out.", sockets.datagrams_sent);
+    count(
+        "flowhub_received_bytes_total",
+        "UDP payload in, on the flow port.",
+        stats.bytes_received,
+    );
+    count("flowhub_sent_bytes_total", "UDP payload out, on the flow port.", stats.bytes_sent);
+    out.gauge("flowhub_messages_queued", "Messages waiting in the hub.").set(stats.queued as f64);
+    let help = "From a shard taking a message in, to the kernel having it for a subscriber.";
+    out.histogram("flowhub_time_in_hub_seconds", help, stats.time_in_hub);
+}
+
+fn drops(stats: &Stats, out: &mut Exposition) {
+    let add = |family: &mut Family, whole: bool| {
+        for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message() == whole) {
+            family.add(&[("reason", reason)], stats.ledger.drops.get(*reason) as f64);
+        }
+    };
+    add(out.counter("flowhub_messages_dropped_total", "Messages that were not sent on."), true);
+    let help = "Datagrams and frames thrown away. A message that this cost is counted as well.";
+    let packets = out.counter("flowhub_packets_dropped_total", help);
+    add(packets, false);
+    for (reason, _, count) in stats.kernel_drops() {
+        packets.add(&[("reason", &reason)], count as f64);
+    }
+}
+
+fn tables(Stats { sizes, .. }: &Stats, out: &mut Exposition) {
+    let mut size = |name, help, value: usize| out.gauge(name, help).set(value as f64);
+    size("flowhub_connections", "Established connections.", sizes.connections);
+    size("flowhub_identities", "Names that have a connection.", sizes.identities);
+    size("flowhub_flows", "Open flows.", sizes.flows);
+    size("flowhub_retained_values", "Latched values whose publishers have gone.", sizes.retained);
+    size("flowhub_subscriptions", "Subscriptions, by name or pattern.", sizes.subscriptions);
+    size("flowhub_deliveries", "Pairs of a flow and a subscription to it.", sizes.deliveries);
+    size("flowhub_services", "Operations that clients serve.", sizes.services);
+    size("flowhub_open_calls", "Calls that await their outcome.", sizes.calls);
+}
+
+fn shards(shards: &[ShardStats], out: &mut Exposition) {
+    let each = |family: &mut Family, value: fn(&ShardStats) -> f64| {
+        for (index, shard) in shards.iter().enumerate() {
+            family.add(&[("shard", &index)], value(shard));
+        }
+    };
+    let help = "Time spent working. Its rate is the shard's load, where 1 is all of its CPU.";
+    each(out.counter("flowhub_shard_busy_seconds_total", help), |shard| shard.busy_ns as f64 / 1e9);
+    let received =
+        out.counter("flowhub_shard_messages_received_total", "Messages from publishers.");
+    each(received, |shard| shard.received as f64);
+    let sent = out.counter("flowhub_shard_messages_sent_total", "Messages to subscribers.");
+    each(sent, |shard| shard.sent as f64);
+    let wake_ups = out.counter("flowhub_shard_wake_ups_total", "Waits that were allowed to sleep.");
+    each(wake_ups, |shard| shard.sockets.wake_ups as f64);
+    let help = "Times that every receive buffer was in use, and datagrams waited in the socket.";
+    let exhaustions = out.counter("flowhub_shard_buffer_exhaustions_total", help);
+    each(exhaustions, |shard| shard.sockets.buffer_exhaustions as f64);
+    let connections = out.gauge("flowhub_shard_connections", "Connections on the shard.");
+    each(connections, |shard| shard.sizes.connections as f64);
+    let depth =
+        out.gauge("flowhub_shard_ring_depth", "Batches that other shards have yet to take.");
+    each(depth, |shard| shard.ring_depth as f64);
+    let backlog = out.gauge("flowhub_shard_ring_backlog_bytes", "Data waiting for room in a ring.");
+    each(backlog, |shard| shard.ring_backlog_bytes as f64);
+    let partial = out.gauge("flowhub_shard_reassembly_bytes", "Incomplete or out-of-order data.");
+    each(partial, |shard| shard.sizes.reassembly_bytes as f64);
+}
+
+fn node(stats: &r2r::Stats, out: &mut Exposition) {
+    let census = &stats.census;
+    let mut size = |name, help, value: usize| out.gauge(name, help).set(value as f64);
+    size("flowhub_r2r_units_registered", "R2R units that have an ID.", census.registered);
+    size("flowhub_r2r_units_online", "R2R units that are logged in.", census.online);
+    size("flowhub_r2r_tcp_connections", "TCP connections to the R2R node.", census.tcp_connections);
+    let mut count = |name, help, value: u64| out.counter(name, help).set(value as f64);
+    count("flowhub_r2r_datagrams_received_total", "R2R datagrams in.", stats.datagrams_received);
+    count("flowhub_r2r_messages_delivered_total", "R2R messages handed on.", stats.delivered);
+    count("flowhub_r2r_alarms_total", "Alarms raised.", census.alarms);
+    let dropped = out.counter("flowhub_r2r_dropped_total", "R2R messages that went no further.");
+    for (reason, &count) in &stats.drops {
+        dropped.add(&[("reason", reason)], count as f64);
+    }
+}

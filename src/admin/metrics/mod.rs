@@ -1,0 +1,52 @@
+//! `/metrics`. The series depend on the shards and on the cap for robots, never on the traffic.
+
+mod exposition;
+mod hub;
+mod robots;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use axum::routing::{MethodRouter, get};
+use tokio::sync::Mutex;
+
+use super::cache::{Cache, Pace};
+use crate::engine::observer::Observer;
+use exposition::Exposition;
+use robots::Robots;
+
+const PACE: Pace =
+    Pace { rest: (Duration::from_millis(50), Duration::from_secs(2)), idle: Duration::ZERO };
+
+struct Scraper {
+    observer: Observer,
+    robots: Option<Mutex<Robots>>,
+    text: Cache<Bytes>,
+}
+
+pub fn route(observer: Observer, most_robots: usize) -> MethodRouter {
+    let robots = (most_robots > 0).then(|| Mutex::new(Robots::new(most_robots)));
+    get(scrape).with_state(Arc::new(Scraper { observer, robots, text: Cache::new(PACE) }))
+}
+
+async fn scrape(State(scraper): State<Arc<Scraper>>) -> impl IntoResponse {
+    let reading = scraper.text.fresh(scraper.clone().read()).await;
+    ([(header::CONTENT_TYPE, exposition::CONTENT_TYPE)], reading.value.clone())
+}
+
+impl Scraper {
+    async fn read(self: Arc<Self>) -> Bytes {
+        let mut out = Exposition::default();
+        hub::describe(&self.observer.stats().await, &mut out);
+        if let Some(robots) = &self.robots
+            && let Err(error) = robots.lock().await.describe(&self.observer, &mut out).await
+        {
+            tracing::error!("the metrics have no series for robots: {error}");
+        }
+        out.into_text().into()
+    }
+}

@@ -1,0 +1,121 @@
+//! Series for each robot, up to a cap. A robot's connections count as one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use clap::ValueEnum;
+
+use super::exposition::{Exposition, Family};
+use crate::engine::observer::Observer;
+use crate::engine::observer::clients::{Link, Row, State};
+use crate::hub::ConnectionKey;
+use crate::identity::Role;
+use crate::wire::control::Refusal;
+
+/// Datagrams up and down, those lost up and down, and expired commands.
+type Counts = [u64; 5];
+
+pub struct Robots {
+    most: usize,
+    /// As of the last scrape, so that a counter does not fall when one of its connections ends.
+    known: BTreeMap<Arc<str>, Robot>,
+}
+
+struct Robot {
+    /// Of its best connection.
+    state: State,
+    round_trip_ms: Option<f64>,
+    totals: Counts,
+    connections: HashMap<Option<ConnectionKey>, Counts>,
+}
+
+impl Robots {
+    pub fn new(most: usize) -> Robots {
+        Robots { most, known: BTreeMap::new() }
+    }
+
+    pub async fn describe(
+        &mut self,
+        observer: &Observer,
+        out: &mut Exposition,
+    ) -> Result<(), Refusal> {
+        let (mut rows, enrolled) =
+            (observer.clients(true).await?, observer.enrolled_robots().await?);
+        rows.retain(|row| row.role == Role::Robot);
+        // Those enrolled by name come first, so that others' coming and going displaces none.
+        rows.sort_by_cached_key(|row| (!enrolled.contains(&row.name), row.name.clone(), row.state));
+        let robots: Vec<&[Row]> = rows.chunk_by(|a, b| a.name == b.name).collect();
+
+        let by_state = out.gauge("flowhub_robots", "Robots in each state, whatever the cap.");
+        for state in State::value_variants() {
+            let count = robots.iter().filter(|rows| rows[0].state == *state).count();
+            by_state.add(&[("state", &state.name())], count as f64);
+        }
+        out.gauge("flowhub_robots_omitted", "Robots past the cap, which have no series.")
+            .set(robots.len().saturating_sub(self.most) as f64);
+        let listed = robots.iter().take(self.most);
+        self.known = listed
+            .map(|rows| (rows[0].name.clone(), Robot::new(rows, self.known.get(&rows[0].name))))
+            .collect();
+        self.write(out);
+        Ok(())
+    }
+
+    fn write(&self, out: &mut Exposition) {
+        let states = out.gauge("flowhub_robot_state", "1, with the robot's state as a label.");
+        for (name, robot) in &self.known {
+            states.add(&[("robot", name), ("state", &robot.state.name())], 1.0);
+        }
+        let times = out.gauge("flowhub_robot_round_trip_seconds", "As the robot last measured it.");
+        for (name, robot) in &self.known {
+            robot.round_trip_ms.map(|millis| times.add(&[("robot", name)], millis / 1e3));
+        }
+        let both_ways = |family: &mut Family, first: usize| {
+            for (name, robot) in &self.known {
+                family
+                    .add(&[("robot", name), ("direction", &"up")], robot.totals[first] as f64)
+                    .add(
+                        &[("robot", name), ("direction", &"down")],
+                        robot.totals[first + 1] as f64,
+                    );
+            }
+        };
+        let help = "Datagrams sent on the robot's link. Up is towards the hub.";
+        both_ways(out.counter("flowhub_robot_datagrams_total", help), 0);
+        both_ways(out.counter("flowhub_robot_lost_datagrams_total", "Those that never came."), 2);
+        let help = "Commands for the robot that were too old for the hub to send on.";
+        let expired = out.counter("flowhub_robot_expired_commands_total", help);
+        for (name, robot) in &self.known {
+            expired.add(&[("robot", name)], robot.totals[4] as f64);
+        }
+    }
+}
+
+impl Robot {
+    /// `rows` are its connections, the best first.
+    fn new(rows: &[Row], before: Option<&Robot>) -> Robot {
+        let mut robot = Robot {
+            state: rows[0].state,
+            round_trip_ms: rows[0].link.as_ref().and_then(|link| link.round_trip_ms),
+            totals: before.map(|before| before.totals).unwrap_or_default(),
+            connections: HashMap::new(),
+        };
+        for link in rows.iter().flat_map(|row| &row.link) {
+            let counted = before.and_then(|before| before.connections.get(&link.key));
+            let mut counted = counted.copied().unwrap_or_default();
+            // A datagram that comes late is lost no longer, but a counter may not go back.
+            for ((total, counted), now) in
+                robot.totals.iter_mut().zip(&mut counted).zip(counts(link))
+            {
+                *total += now.saturating_sub(*counted);
+                *counted = now.max(*counted);
+            }
+            robot.connections.insert(link.key, counted);
+        }
+        robot
+    }
+}
+
+fn counts(link: &Link) -> Counts {
+    [link.datagrams_up, link.datagrams_down, link.lost_up, link.lost_down, link.expired_commands]
+}

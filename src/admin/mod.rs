@@ -1,0 +1,133 @@
+//! The hub's HTTP side: metrics, health and the status page. It changes nothing in the hub, and
+//! runs on the [`Observer`]'s thread.
+
+mod access;
+mod api;
+mod cache;
+mod history;
+mod metrics;
+mod routes;
+mod settings;
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::sync::Semaphore;
+
+pub use settings::{DEFAULT_ADDRESS, Listen, Settings};
+
+use crate::engine::observer::Observer;
+use crate::registry::StateDir;
+use access::Access;
+
+const MOST_CONNECTIONS: usize = 256;
+const MAX_REQUEST_BYTES: usize = 32 << 10;
+/// For a request to arrive, which is also how long an idle connection is kept.
+const REQUEST_TIME: Duration = Duration::from_secs(5);
+/// After this a connection gets one more such period to finish, so no slow reader keeps its place.
+const CONNECTION_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum HttpError {
+    #[error(
+        "cannot serve HTTP on {0}: {1}; choose another address with --http, or give --http off"
+    )]
+    Bind(SocketAddr, std::io::Error),
+    #[error("cannot use the HTTP token in {0:?}: {1}")]
+    Token(PathBuf, std::io::Error),
+}
+
+/// A bound HTTP port that does not answer yet.
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    access: Access,
+    robot_metrics: usize,
+}
+
+impl Server {
+    /// `None` if HTTP is off. `flows` is the hub's UDP address, as it was asked for.
+    pub fn bind(
+        settings: &Settings,
+        flows: SocketAddr,
+        state: &StateDir,
+    ) -> Result<Option<Server>, HttpError> {
+        let any_port = SocketAddr::new(DEFAULT_ADDRESS.ip(), 0);
+        let wanted = match settings.listen {
+            Some(Listen::Off) => return Ok(None),
+            Some(Listen::On(address)) => address,
+            // A hub that has no fixed port must not take the one where the real hub is looked for.
+            None if flows.port() == 0 => any_port,
+            None => DEFAULT_ADDRESS,
+        };
+        let bound = match TcpListener::bind(wanted) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && settings.listen.is_none() => {
+                tracing::warn!(
+                    "{wanted} is in use, so HTTP takes a free port; fix one with --http"
+                );
+                TcpListener::bind(any_port)
+            }
+            bound => bound,
+        };
+        let failed = |cause| HttpError::Bind(wanted, cause);
+        let listener = bound.map_err(failed)?;
+        listener.set_nonblocking(true).map_err(failed)?;
+        let address = listener.local_addr().map_err(failed)?;
+        let access = Access::new(settings, address.ip(), state)?;
+        Ok(Some(Server { listener, address, access, robot_metrics: settings.robot_metrics }))
+    }
+
+    /// Answers for as long as the observer's hub runs.
+    pub fn start(self, observer: &Observer) {
+        let url = format!("http://{}/", self.address);
+        let token_file = self.access.token_file().map(|path| path.display().to_string());
+        tracing::info!(token_file, "the status page and metrics are at {url}");
+        observer.set_status_page(url);
+        let router = routes::router(observer, self.access, self.robot_metrics);
+        observer.spawn(async move {
+            match tokio::net::TcpListener::from_std(self.listener) {
+                Ok(listener) => accept(listener, router).await,
+                Err(error) => tracing::error!("cannot serve HTTP: {error}"),
+            }
+        });
+    }
+}
+
+async fn accept(listener: tokio::net::TcpListener, router: axum::Router) {
+    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let router = router.clone();
+                tokio::spawn(async move {
+                    converse(stream, router).await;
+                    drop(place);
+                });
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept an HTTP connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn converse(stream: tokio::net::TcpStream, router: axum::Router) {
+    _ = stream.set_nodelay(true);
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIME)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    let mut connection = std::pin::pin!(connection);
+    if tokio::time::timeout(CONNECTION_TIME, connection.as_mut()).await.is_err() {
+        connection.as_mut().graceful_shutdown();
+        _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
+    }
+}

@@ -1,0 +1,65 @@
+//! `flowhub clients`
+
+use super::Globals;
+use super::listing::Listing;
+use super::table::{self, or_dash};
+use crate::engine::observer::clients::{Link, OPERATION, Query, Row};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    query: Query,
+
+    #[command(flatten)]
+    listing: Listing,
+}
+
+const HEADINGS: [&str; 12] = [
+    "NAME",
+    "ROLE",
+    "STATE",
+    "VERSION",
+    "ADDRESS",
+    ">FOR",
+    ">ROUND TRIP",
+    ">CLOCK OFFSET",
+    ">LOSS UP",
+    ">LOSS DOWN",
+    ">EXPIRED",
+    ">QUEUED",
+];
+
+pub fn run(globals: &Globals, Args { query, listing }: Args) -> anyhow::Result<()> {
+    if let Some(name) = &query.name
+        && name.trim_end_matches('*').contains(['*', '/'])
+    {
+        anyhow::bail!(
+            "{name} can match no client; give a name, a start such as 'amr-*', or --search"
+        );
+    }
+    listing.show(globals, (OPERATION, &query), "clients", |rows| {
+        table::print(HEADINGS, rows.iter().map(cells))
+    })
+}
+
+fn cells(row: &Row) -> [String; 12] {
+    let cell = |show: fn(&Link) -> Option<String>| or_dash(row.link.as_ref().and_then(show));
+    [
+        row.name.to_string(),
+        row.role.to_string(),
+        row.state.name().to_uppercase(),
+        cell(|link| Some(link.version.to_string())),
+        cell(|link| Some(link.address.to_string())),
+        cell(|link| Some(table::time(link.connected_seconds))),
+        cell(|link| Some(table::time(link.round_trip_ms? / 1e3))),
+        cell(|link| Some(table::time(link.clock_offset_ms? / 1e3))),
+        cell(|link| percentage(link.lost_up, link.datagrams_up)),
+        cell(|link| percentage(link.lost_down, link.datagrams_down)),
+        cell(|link| Some(link.expired_commands.to_string())),
+        cell(|link| Some(table::bytes(link.queued_bytes as f64))),
+    ]
+}
+
+fn percentage(part: u64, whole: u64) -> Option<String> {
+    (whole > 0).then(|| format!("{}%", table::figure(100.0 * part as f64 / whole as f64)))
+}

@@ -1,0 +1,100 @@
+//! `flowhub flows`
+
+use std::time::Duration;
+
+use super::listing::Listing;
+use super::table::{self, or_dash};
+use super::{Globals, terminal};
+use crate::engine::observer::flows::{DropCounts, OPERATION, Query, Row, Subscriber};
+use crate::{Class, DropReason, FlowState, Qos};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    query: Query,
+
+    /// How long rates are measured for; 0s lists at once, without them
+    #[arg(long, value_name = "D", default_value = "1s", value_parser = humantime::parse_duration)]
+    window: Duration,
+
+    #[command(flatten)]
+    listing: Listing,
+}
+
+const HEADINGS: [&str; 9] =
+    ["FLOW", "STATE", "PUBLISHER", "SUBSCRIBERS", "GRANT", ">RATE", ">RECEIVED", ">IDLE", "DROPS"];
+
+pub fn run(globals: &Globals, Args { mut query, window, listing }: Args) -> anyhow::Result<()> {
+    query.window_ms = Some(u64::try_from(window.as_millis()).unwrap_or(u64::MAX));
+    listing.show(globals, (OPERATION, &query), "flows", |rows: &[Row]| {
+        table::print(HEADINGS, rows.iter().map(cells))?;
+        match rows {
+            [row] if query.pattern.as_deref() == Some(&row.name) => print_details(row),
+            _ => Ok(()),
+        }
+    })
+}
+
+fn cells(row: &Row) -> [String; 9] {
+    let subscribers = row.subscribers.first().map(|first| match row.subscriber_count {
+        0 | 1 => first.name.to_string(),
+        count => format!("{} +{}", first.name, count - 1),
+    });
+    [
+        row.name.to_string(),
+        state(row.state),
+        row.publisher.to_string(),
+        or_dash(subscribers),
+        grant(&row.grant),
+        or_dash(row.rate_hz.map(|rate| format!("{} Hz", table::figure(rate)))),
+        row.received.to_string(),
+        or_dash(row.idle_seconds.map(table::time)),
+        drops(&row.drops),
+    ]
+}
+
+fn print_details(row: &Row) -> std::io::Result<()> {
+    let cells = |subscriber: &Subscriber| {
+        [
+            subscriber.name.to_string(),
+            state(subscriber.state),
+            subscriber.sent.to_string(),
+            table::bytes(subscriber.queued_bytes as f64),
+            drops(&subscriber.drops),
+        ]
+    };
+    if !row.subscribers.is_empty() {
+        terminal::print("")?;
+        let headings = ["SUBSCRIBER", "STATE", ">SENT", ">QUEUED", "DROPS"];
+        table::print(headings, row.subscribers.iter().map(cells))?;
+    }
+    if !row.drops.is_empty() {
+        terminal::print("")?;
+    }
+    let mut reasons = DropReason::ALL.iter().filter(|reason| row.drops.contains_key(reason.name()));
+    reasons.try_for_each(|reason| terminal::print(format_args!("{reason}: {}", reason.meaning())))
+}
+
+fn state(state: FlowState) -> String {
+    format!("{state:?}").to_uppercase()
+}
+
+fn grant(grant: &Qos) -> String {
+    let class = match grant.class {
+        Class::Command => "command",
+        _ if grant.is_reliable() => "reliable",
+        _ => "best-effort",
+    };
+    let terms = [
+        Some(class.to_string()),
+        grant.ttl.map(|ttl| format!("ttl={ttl:?}")),
+        grant.max_rate_hz.map(|rate| format!("max={rate}Hz")),
+        grant.latched.then(|| "latched".into()),
+    ];
+    terms.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn drops(counts: &DropCounts) -> String {
+    let each: Vec<_> = counts.iter().map(|(reason, count)| format!("{reason}={count}")).collect();
+    or_dash(Some(each.join(" ")))
+}

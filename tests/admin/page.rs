@@ -1,0 +1,99 @@
+//! Sets up a hub with a big, busy and ill-mannered fleet, for `browser/page.js` to look at.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use flowhub::r2r::SecretFile;
+use flowhub::r2r::client::{Client as Unit, Options};
+use flowhub::r2r::login::Description;
+use flowhub::registry::UnitEnrollment;
+use flowhub::{Qos, Role};
+use serde_json::json;
+
+use crate::process::{PATIENCE, Signal};
+use crate::{Watched, has_program, many_flows};
+
+const HOSTILE_FLOWS: [&str; 5] = [
+    "/amr-1/evil/<img/src=x/onerror=window.pwned=1>",
+    "/amr-1/evil/\"><script>window.pwned=1</script>",
+    "/amr-1/evil/${window.pwned=1}&amp;{{7+7}}%00",
+    "/amr-1/evil/\u{202e}gnp.exe",
+    "/amr-1/evil/温度計🤖",
+];
+const HOSTILE_TEXT: &str = "</td><svg onload=\"window.pwned=1\"> \u{202e}'&lt;";
+
+#[test]
+fn the_page_shows_a_busy_fleet_and_keeps_hostile_text_as_text() {
+    let browser = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/admin/browser");
+    if !["node", "chromium"].iter().all(|name| has_program(name, "the status page's test")) {
+        return;
+    }
+    if !browser.join("node_modules").exists() {
+        _ = writeln!(
+            std::io::stderr(),
+            "skipped the status page's test: run `npm ci` in {browser:?}"
+        );
+        return;
+    }
+    let mut watched = Watched::start(&["--r2r", "127.0.0.1:0"]);
+    enroll_absent_robots(&watched, 10_000);
+    let robot = watched.hub.client("amr-1", Role::Robot);
+    let long = format!("/amr-1/evil/{}", "W".repeat(240));
+    let names = HOSTILE_FLOWS.iter().copied().chain([long.as_str()]);
+    let _hostile: Vec<_> =
+        names.map(|name| robot.publisher(name, Qos::telemetry()).unwrap()).collect();
+    let _bulk = many_flows(&robot, 2000);
+    let _unit = hostile_unit(&watched);
+    let _load = [
+        watched.hub.subscribe(&["/site/load", "--stats"]),
+        watched.hub.spawn(&[
+            "pub",
+            "/site/load",
+            "x",
+            "--repeat",
+            "--rate",
+            "2000",
+            "--best-effort",
+        ]),
+    ];
+
+    let mut node = Command::new("node");
+    node.arg(browser.join("page.js")).arg(format!("http://{}/", watched.http));
+    node.arg(json!({ "flows": HOSTILE_FLOWS, "text": HOSTILE_TEXT }).to_string());
+    node.stdout(std::process::Stdio::piped());
+    let mut node = node.spawn().unwrap();
+    for line in std::io::BufRead::lines(std::io::BufReader::new(node.stdout.take().unwrap())) {
+        if line.unwrap() == "stop the hub" {
+            watched.hub.process.signal(Signal::KILL);
+        }
+    }
+    assert!(node.wait().unwrap().success());
+}
+
+/// In one transaction, since a write to disk for each would take minutes.
+fn enroll_absent_robots(watched: &Watched, count: u32) {
+    let registry = rusqlite::Connection::open(watched.hub.directory.path().join("registry.db"));
+    let insert =
+        "WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < ?)
+                  INSERT INTO identities (public_key, name, role)
+                  SELECT randomblob(32), printf('cart-%05d', n), 'robot' FROM numbers";
+    registry.unwrap().execute(insert, [count]).unwrap();
+}
+
+fn hostile_unit(watched: &Watched) -> Unit {
+    let enrollment = UnitEnrollment::new("ACME000000000000000001".parse().unwrap());
+    let mut registry = watched.hub.state().registry().unwrap();
+    let (serial, secret) = (enrollment.serial, enrollment.secret.clone());
+    let secret = SecretFile { serial, node: registry.r2r_node().unwrap(), secret };
+    registry.enroll_units(&[enrollment]).unwrap();
+    let log = watched.hub.process.stderr();
+    let node = log.split_once(" is at ").unwrap().1.split_once(',').unwrap().0.parse().unwrap();
+    let description = Description { name: "<b>lift</b>".into(), ..Description::default() };
+    let options = Options { description, connect_timeout: PATIENCE, ..Options::new(secret, node) };
+    let unit = Unit::connect(options).unwrap();
+    for text in ["x".repeat(400), format!("Z{}", "\u{30d}".repeat(150)), HOSTILE_TEXT.into()] {
+        unit.alarm("0x1001".parse().unwrap(), &text).unwrap();
+    }
+    unit
+}

@@ -1,0 +1,68 @@
+# Alert rules for flowhub. List this file under `rule_files`, and name the scrape job "flowhub".
+# The last three need series for robots: see `robot_metrics` in docs/monitoring.md.
+groups:
+  - name: flowhub
+    rules:
+      - alert: FlowhubDown
+        expr: up{job="flowhub"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+
+      - alert: FlowhubDroppingMessages
+        expr: |
+          sum by (instance, reason) (rate(flowhub_messages_dropped_total{reason!~"no_subscriber|downsampled|held"}[5m]))
+            / on (instance) group_left
+          sum by (instance) (rate(flowhub_messages_received_total[5m]) + rate(flowhub_messages_copied_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over 1% of messages are {{ $labels.reason }}; see flowhub flows --reason {{ $labels.reason }}"
+
+      - alert: FlowhubKernelDrops
+        expr: rate(flowhub_packets_dropped_total{reason="kernel_drops"}[2m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The sockets of {{ $labels.instance }} overflow; add shards or raise net.core.rmem_max"
+
+      - alert: FlowhubShardBusy
+        expr: rate(flowhub_shard_busy_seconds_total[5m]) > 0.85
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Shard {{ $labels.shard }} of {{ $labels.instance }} has little CPU to spare"
+
+      - alert: FlowhubSlow
+        expr: histogram_quantile(0.99, rate(flowhub_time_in_hub_seconds_bucket[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages wait over 50 ms in the hub; see flowhub clients --sort queued"
+
+      - alert: FlowhubR2rAlarm
+        expr: increase(flowhub_r2r_alarms_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "An R2R unit raised an alarm; see flowhub r2r alarms"
+
+      - alert: FlowhubRobotAbsent
+        expr: flowhub_robot_state{state="absent"} == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.robot }} is enrolled and not connected"
+
+      - alert: FlowhubRobotLossy
+        expr: rate(flowhub_robot_lost_datagrams_total[5m]) / rate(flowhub_robot_datagrams_total[5m]) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.robot }} loses over 5% of its {{ $labels.direction }}link"
+
+      - alert: FlowhubCommandsExpiring
+        expr: increase(flowhub_robot_expired_commands_total[5m]) > 10
+        labels: { severity: critical }
+        annotations:
+          summary: "Commands for {{ $labels.robot }} are too old to deliver"
