@@ -1,11 +1,14 @@
 //! The hub on real sockets, reached through the threaded library and the real binary.
 #![cfg(feature = "hub")]
 
+mod allocations;
 mod bad_datagrams;
 mod bad_link;
 mod commands;
 mod examples;
 mod failures;
+#[path = "../support/forwarding.rs"]
+mod forwarding;
 mod library;
 #[path = "../support/no_uring.rs"]
 mod no_uring;
