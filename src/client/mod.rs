@@ -22,3 +22,7 @@ pub use types::{
     Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, StopReason,
     SubscribeOptions,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/clients.md")]
+struct Guide;
