@@ -1,0 +1,251 @@
+//! Calling and serving Operations. Parameters and results cross as JSON text.
+
+use std::ffi::{CStr, CString, c_char};
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+use flowhub::client::embed::{ProcessBound, poll_once};
+use flowhub::{Error, Request, Service};
+use serde_json::Value;
+
+use crate::boundary::{
+    Backed, Backing, boxed, c_string, guard, guard_or, optional_text, produce, release, required,
+    text,
+};
+use crate::client::{client_of, flowhub_client};
+use crate::status::{Failure, Outcome, flowhub_status};
+use crate::waiting::{Pollable, finish};
+
+type Reply = Pin<Box<dyn Future<Output = Result<Value, Error>> + Send>>;
+
+/// A call whose reply has not been taken yet.
+pub struct flowhub_pending_call {
+    inner: Pollable<Mutex<Option<Reply>>>,
+}
+
+/// Receives the calls of one Operation.
+pub struct flowhub_service {
+    inner: Pollable<Service>,
+}
+
+/// A call that had not expired when it was taken. Its pointers last until it is freed.
+#[repr(C)]
+pub struct flowhub_request {
+    pub operation: *const c_char,
+    /// The identity that calls.
+    pub caller: *const c_char,
+    /// JSON.
+    pub params: *const c_char,
+    /// For how long the caller was sure to go on waiting, when the request was taken.
+    pub time_left_us: u64,
+}
+
+type Unanswered = ProcessBound<Mutex<Option<Request>>>;
+type GivenRequest = Backed<flowhub_request, (Unanswered, Backing)>;
+
+/// # Safety
+/// `pointer` is null, which stands for JSON's null, or a C string.
+unsafe fn json(pointer: *const c_char, what: &str) -> Outcome<Value> {
+    // SAFETY: the caller's promise.
+    serde_json::from_str(unsafe { optional_text(pointer, what) }?.unwrap_or("null"))
+        .map_err(|error| Failure::invalid(format!("{what} is not valid JSON: {error}")))
+}
+
+/// # Safety
+/// Each pointer is null or a C string.
+unsafe fn begin(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    params: *const c_char,
+    timeout_ms: i32,
+) -> Outcome<Reply> {
+    // SAFETY: the caller's promise.
+    let (operation, params) =
+        unsafe { (text(operation, "the operation")?.to_owned(), json(params, "params")?) };
+    let timeout = u64::try_from(timeout_ms).map(Duration::from_millis);
+    let timeout =
+        timeout.map_err(|_| Failure::invalid("a call needs a timeout, of up to 24 hours"))?;
+    let client = client_of(client)?.clone();
+    Ok(Box::pin(async move { client.call_async(&operation, params, timeout).await }))
+}
+
+fn give_json(value: Value) -> *mut c_char {
+    c_string(&value.to_string()).into_raw()
+}
+
+/// Calls an Operation with JSON `params`, or NULL for none. Its handler runs at most once, and never
+/// starts after the timeout. Free the JSON `result` with `flowhub_string_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_call(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    params: *const c_char,
+    timeout_ms: i32,
+    result: Option<&mut MaybeUninit<*mut c_char>>,
+) -> flowhub_status {
+    produce(result, || {
+        // SAFETY: each is null or a C string.
+        finish(unsafe { begin(client, operation, params, timeout_ms) }?).map(give_json)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_string_free(string: *mut c_char) {
+    // SAFETY: it came from `give_json`, and is freed once.
+    release((!string.is_null()).then(|| unsafe { CString::from_raw(string) }));
+}
+
+/// As `flowhub_call`, without waiting for the reply.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_call_start(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    params: *const c_char,
+    timeout_ms: i32,
+    call: Option<&mut MaybeUninit<*mut flowhub_pending_call>>,
+) -> flowhub_status {
+    produce(call, || {
+        // SAFETY: each is null or a C string.
+        let mut reply = unsafe { begin(client, operation, params, timeout_ms) }?;
+        // The first try sends it.
+        if let Some(result) = poll_once(Waker::noop(), &mut reply).transpose()? {
+            reply = Box::pin(std::future::ready(Ok(result)));
+        }
+        Ok(boxed(flowhub_pending_call { inner: Pollable::new(Mutex::new(Some(reply))) }))
+    })
+}
+
+/// Takes the call's outcome, once. After FLOWHUB_TIMEOUT the call is still under way.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_pending_call_result(
+    call: Option<&flowhub_pending_call>,
+    timeout_ms: i32,
+    result: Option<&mut MaybeUninit<*mut c_char>>,
+) -> flowhub_status {
+    produce(result, || {
+        let outcome = required(call, "the call")?.inner.wait(timeout_ms, |slot| {
+            std::future::poll_fn(|context| {
+                let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+                let poll = slot.as_mut().ok_or(Error::Closed)?.as_mut().poll(context);
+                slot.take_if(|_| poll.is_ready());
+                poll
+            })
+        });
+        outcome.map(give_json)
+    })
+}
+
+/// A descriptor to poll for `flowhub_pending_call_result`, or -1.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_pending_call_fd(call: Option<&flowhub_pending_call>) -> i32 {
+    guard_or(-1, || required(call, "the call")?.inner.descriptor())
+}
+
+/// A call that is freed before its reply may still run.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_pending_call_free(call: Option<Box<flowhub_pending_call>>) {
+    release(call);
+}
+
+fn inner(service: Option<&flowhub_service>) -> Outcome<&Pollable<Service>> {
+    Ok(&required(service, "the service")?.inner)
+}
+
+/// Serves an Operation. A name with no leading slash lies under the client's own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_serve(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    service: Option<&mut MaybeUninit<*mut flowhub_service>>,
+) -> flowhub_status {
+    produce(service, || {
+        // SAFETY: it is null or a C string.
+        let operation = unsafe { text(operation, "the operation") }?;
+        let service = finish(client_of(client)?.serve_async(operation))?;
+        Ok(boxed(flowhub_service { inner: Pollable::new(service) }))
+    })
+}
+
+/// Takes the next request whose caller is still waiting.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_service_recv(
+    service: Option<&flowhub_service>,
+    timeout_ms: i32,
+    request: Option<&mut MaybeUninit<*mut flowhub_request>>,
+) -> flowhub_status {
+    produce(request, || {
+        let request = inner(service)?.wait(timeout_ms, Service::recv_async)?;
+        let mut backing = Backing::default();
+        let view = flowhub_request {
+            operation: backing.text(&request.operation),
+            caller: backing.text(&request.caller),
+            params: backing.text(&request.params.to_string()),
+            time_left_us: request.time_left().as_micros() as u64,
+        };
+        Ok(GivenRequest::give(view, (ProcessBound::new(Mutex::new(Some(request))), backing)))
+    })
+}
+
+/// A descriptor to poll for `flowhub_service_recv`, or -1.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_service_fd(service: Option<&flowhub_service>) -> i32 {
+    guard_or(-1, || inner(service)?.descriptor())
+}
+
+/// Stops serving. Calls that are waiting return FLOWHUB_CLOSED.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_service_close(service: Option<&flowhub_service>) {
+    guard(|| inner(service)?.get().map(Service::close));
+}
+
+/// Closes it too.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_service_free(service: Option<Box<flowhub_service>>) {
+    release(service);
+}
+
+/// # Safety
+/// `request` is null, or came from `flowhub_service_recv` and has not been freed.
+unsafe fn take_unanswered(request: *const flowhub_request) -> Outcome<Request> {
+    // SAFETY: the caller's promise.
+    let given = required(unsafe { request.cast::<GivenRequest>().as_ref() }, "the request")?;
+    let request = given.hidden.0.get()?.lock().unwrap_or_else(PoisonError::into_inner).take();
+    request.ok_or_else(|| Failure::invalid("this request has been answered already"))
+}
+
+/// Answers with a JSON `result`, or NULL for none. The request must still be freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_reply(
+    request: *const flowhub_request,
+    result: *const c_char,
+) -> flowhub_status {
+    guard(|| {
+        // SAFETY: each is null or valid.
+        let (result, request) = unsafe { (json(result, "the result")?, take_unanswered(request)?) };
+        Ok(request.reply(result)?)
+    })
+}
+
+/// Answers with an error, which the caller gets as FLOWHUB_OPERATION_FAILED with this text.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_fail(
+    request: *const flowhub_request,
+    why: *const c_char,
+) -> flowhub_status {
+    guard(|| {
+        required((!why.is_null()).then_some(()), "the reason")?;
+        // SAFETY: the reason is a C string, and the request is null or valid.
+        unsafe { take_unanswered(request)?.fail(CStr::from_ptr(why).to_string_lossy()) };
+        Ok(())
+    })
+}
+
+/// A request that is freed unanswered fails its call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_free(request: *mut flowhub_request) {
+    // SAFETY: it is null, or came from `flowhub_service_recv` and is freed once.
+    release(unsafe { GivenRequest::reclaim(request) });
+}
