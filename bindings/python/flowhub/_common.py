@@ -1,0 +1,208 @@
+"""What the blocking and asyncio interfaces share: every call that does not wait."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
+
+from . import _native, _waiting
+from ._errors import ClosedError, Error, InvalidError, OperationError, TimedOutError
+from ._native import Message
+from ._types import FlowClass, Ledger, Link, PublisherStatus, Reliability, Stop
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer, Self
+
+Payload: TypeAlias = "Buffer | str"
+Path: TypeAlias = str | os.PathLike[str]
+T = TypeVar("T")
+Native = TypeVar(
+    "Native",
+    bound=_native.Publisher | _native.Subscriber | _native.CommandReceiver | _native.Service,
+)
+
+_log = logging.getLogger("flowhub")
+
+
+def to_json(value: object) -> str:
+    try:
+        text = json.dumps(value, allow_nan=False)
+    except ValueError as error:
+        raise InvalidError(str(error)) from None
+    json.loads(text, parse_int=_check_integer)
+    return text
+
+
+def _check_integer(digits: str) -> None:
+    if not -(2**63) <= int(digits) < 2**64:
+        raise InvalidError(f"{digits} would be rounded, as it is over 64 bits; send it as text")
+
+
+def _take_now(poll: _waiting.Poll[T]) -> T | None:
+    try:
+        return _waiting.wait(poll, 0)
+    except TimedOutError:
+        return None
+
+
+def _close_forgotten(native: _native.Client) -> None:
+    try:
+        _waiting.finish(native.close())
+    except Error as error:
+        _log.warning("a client was left open, and its last messages may be lost: %s", error)
+    finally:
+        native.abort()
+
+
+class ClientBase:
+    def __init__(self, credential: Path | None, hub: str | None, name: str | None) -> None:
+        self._native = _native.Client(credential, hub, name)
+        # Also runs when Python exits, so a script's last messages still reach the hub.
+        self._finalizer = weakref.finalize(self, _close_forgotten, self._native)
+
+    @property
+    def name(self) -> str:
+        """The name under which relative flow names lie."""
+        return self._native.name()
+
+    def link(self) -> Link | None:
+        """The connection's state and round trip, or None between connections."""
+        return self._native.link()
+
+    def ledger(self) -> Ledger:
+        """What has become of this client's messages."""
+        return self._native.ledger()
+
+    def _abort(self) -> None:
+        self._finalizer.detach()
+        self._native.abort()
+
+    @contextmanager
+    def _closing(self, pending_error: object) -> Iterator[None]:
+        """A failure to close must not hide the exception that ended a `with` block."""
+        try:
+            yield
+        except Error as error:
+            if pending_error is None:
+                raise
+            _log.warning("the last messages may be lost: %s", error)
+
+
+class Part(Generic[Native]):
+    """Something that a client opened. It keeps the client open, and closes when collected."""
+
+    def __init__(self, client: ClientBase, native: Native) -> None:
+        self._native: Native = native
+        self._client = client
+
+    def close(self) -> None:
+        """Closes it without waiting, and ends the calls and loops that wait on it."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class PublisherBase(Part[_native.Publisher]):
+    def try_publish(self, payload: Payload) -> bool:
+        """Never waits: where `publish` would, this gives False and has published nothing."""
+        return self._native.try_publish(payload)
+
+    def status(self) -> PublisherStatus:
+        """The flow's state and grant, and whether anyone is subscribed."""
+        return self._native.status()
+
+
+class SubscriberBase(Part[_native.Subscriber]):
+    def try_recv(self) -> Message | None:
+        """The next message, if one is there now."""
+        return _take_now(self._native.poll_message)
+
+
+class CommandReceiverBase(Part[_native.CommandReceiver]):
+    def try_recv(self) -> Message | Stop | None:
+        """For a control loop with its own tick. None means that the last answer still holds."""
+        return _take_now(self._native.poll)
+
+    def check(self) -> None:
+        """Raises if commands can never come again, as when the credential has been revoked."""
+        self._native.check()
+
+    def _is_over(self, last: Message | Stop) -> bool:
+        """Only a Stop can be the last item of a loop, so the machine is never left moving."""
+        try:
+            if isinstance(last, Stop):
+                self.check()
+        except ClosedError:
+            return True
+        return False
+
+
+class Request:
+    """A call that had not expired when it was taken. One that is never answered fails."""
+
+    def __init__(self, client: ClientBase, native: _native.Request) -> None:
+        self._native = native
+        self._client = client
+        self.operation: str = native.operation
+        self.caller: str = native.caller
+        self.params: Any = json.loads(native.params)
+
+    def time_left(self) -> float:
+        """For how many more seconds the caller is sure to wait."""
+        return self._native.time_left()
+
+    def reply(self, result: object = None) -> None:
+        """Answers with anything that `json.dumps` takes."""
+        if not self._native.reply(to_json(result)):
+            raise InvalidError("this request has been answered already")
+
+    def fail(self, why: str) -> None:
+        """Answers with an error, which the caller gets as an OperationError."""
+        if not self._native.fail(why):
+            raise InvalidError("this request has been answered already")
+
+    def __repr__(self) -> str:
+        return f"<Request for {self.operation} from {self.caller}>"
+
+    @contextmanager
+    def _handling(self) -> Iterator[None]:
+        """One failed call must not end the service."""
+        try:
+            yield
+        except OperationError as error:
+            self._native.fail(str(error))
+        except Exception as error:  # noqa: BLE001 - it is logged, and the caller is told
+            _log.exception("the handler of %s failed", self.operation)
+            self._native.fail(f"{type(error).__name__}: {error}")
+        finally:
+            self._native.fail(f"the handler of {self.operation} was interrupted")
+
+
+class ServiceBase(Part[_native.Service]):
+    def try_recv(self) -> Request | None:
+        """The next request, if one is there now."""
+        return _take_now(self._poll)
+
+    def _poll(self, waker: _native.Waker) -> Request | None:
+        request = self._native.poll(waker)
+        return None if request is None else Request(self._client, request)
+
+
+class SubscribeOptions(TypedDict, total=False):
+    """How to receive flows. Whatever is left out is inherited from each publisher."""
+
+    max_rate: float | None
+    ttl: float | None
+    reliability: Reliability | None
+    flow_class: FlowClass | None
+    schema: str | None
+    must_exist: bool

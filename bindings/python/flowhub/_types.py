@@ -1,0 +1,169 @@
+"""Plain values. Times are in seconds. The native module fills in fields by position."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+
+from . import _native
+from ._errors import Error
+from ._native import Flow, Message
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Codec: TypeAlias = Literal["binary", "json"]
+FlowClass: TypeAlias = Literal["command", "telemetry", "reliable"]
+Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
+Reliability: TypeAlias = Literal["best_effort", "reliable"]
+
+
+class QosChanges(TypedDict, total=False):
+    ttl: float | None
+    max_rate: float | None
+    burst: int
+    priority: Priority
+    deadline: float | None
+    max_message_bytes: int
+    latched: bool
+    lifetime: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Qos:
+    """What a publisher asks for and the hub grants, such as `Qos.telemetry(ttl=0.1)`."""
+
+    flow_class: FlowClass
+    reliability: Reliability
+    ttl: float | None
+    max_rate: float | None
+    burst: int
+    priority: Priority
+    deadline: float | None
+    max_message_bytes: int
+    latched: bool
+    lifetime: float | None
+
+    @staticmethod
+    def command(**changes: Unpack[QosChanges]) -> Qos:
+        """Best-effort and urgent, with a TTL of 200 ms and a deadline of 250 ms."""
+        return replace(_native.class_defaults("command"), **changes)
+
+    @staticmethod
+    def telemetry(**changes: Unpack[QosChanges]) -> Qos:
+        """Best-effort, with a TTL of one second."""
+        return replace(_native.class_defaults("telemetry"), **changes)
+
+    @staticmethod
+    def reliable(**changes: Unpack[QosChanges]) -> Qos:
+        """In order and exactly once, or with an explicit gap. No TTL."""
+        return replace(_native.class_defaults("reliable"), **changes)
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """Describes a flow's payloads. The hub passes it on and never interprets it."""
+
+    name: str
+    encoding: str = ""
+    definition_encoding: str = ""
+    definition: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """There is no fresh command, so the machine must stop."""
+
+    reason: Literal["deadline", "paused", "closed", "taken_over", "held"]
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Messages of a reliable flow that will not come. `count` is None if it cannot be known."""
+
+    flow: Flow
+    count: int | None
+    reason: Literal["expired", "too_slow", "interrupted"]
+
+
+@dataclass(frozen=True, slots=True)
+class FlowOpened:
+    """A flow that matches the pattern has begun."""
+
+    flow: Flow
+
+
+@dataclass(frozen=True, slots=True)
+class FlowClosed:
+    """A flow has ended, for a `reason` such as "publisher_stopped"."""
+
+    flow: Flow
+    reason: str
+    cause: str | None
+    message: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class DeadlineMissed:
+    """A flow has been silent for longer than its deadline."""
+
+    flow: Flow
+
+
+@dataclass(frozen=True, slots=True)
+class FlowRefused:
+    """A flow matches the pattern but not the subscriber's options."""
+
+    code: str
+    message: str
+
+
+FlowEvent: TypeAlias = Message | Gap | FlowOpened | FlowClosed | DeadlineMissed | FlowRefused
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A change in the connection. "connected" has a `hub`, and "disconnected" a `reason`."""
+
+    kind: Literal["connected", "degraded", "recovering", "disconnected"]
+    message: str
+    hub: str | None
+    reason: str | None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """The connection as it is now."""
+
+    state: Literal["connected", "degraded", "recovering", "closing"]
+    hub: str
+    round_trip: float
+    sent_datagrams: int
+    lost_datagrams: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    """What has become of a client's messages. `drops` has each reason that has occurred."""
+
+    published: int
+    received: int
+    copied: int
+    sent: int
+    delivered: int
+    queued: int
+    drops: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class PublisherStatus:
+    """Where a publication stands. `changes` says what the hub reduced, and why."""
+
+    state: Literal["negotiating", "active", "paused", "closing", "closed", "expired"]
+    grant: Qos | None
+    changes: list[str]
+    subscribed: bool
+    error: Error | None

@@ -1,0 +1,143 @@
+//! The connection, and the calls that open everything else.
+
+use std::path::PathBuf;
+
+use flowhub::client::embed::{ProcessBound, find_credential};
+use flowhub::{Event, PublishOptions, SubscribeOptions};
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use crate::errors::{Failure, Outcome};
+use crate::flows::{CommandReceiver, Publisher, Subscriber};
+use crate::operations::{Service, parse_json};
+use crate::values::{SchemaFields, Seconds, Word, qos_from, record, word};
+use crate::waiting::{Pending, Waker};
+
+#[pyclass(frozen, module = "flowhub._native")]
+pub struct Client(ProcessBound<flowhub::Client>);
+
+#[pymethods]
+impl Client {
+    #[new]
+    fn new(
+        py: Python,
+        credential: Option<PathBuf>,
+        hub: Option<&str>,
+        name: Option<&str>,
+    ) -> Outcome<Client> {
+        let credential = find_credential::<Failure>(credential.as_deref(), hub, name)?;
+        Ok(Client(ProcessBound::new(py.detach(|| flowhub::Client::start(&credential))?)))
+    }
+
+    fn name(&self) -> Outcome<String> {
+        Ok(self.0.get()?.name())
+    }
+
+    fn wait_connected(&self, timeout: Seconds) -> Outcome<Pending> {
+        let client = self.0.get()?.clone();
+        Ok(Pending::done(async move { client.wait_connected_async(timeout.0).await }))
+    }
+
+    fn publisher(
+        &self,
+        name: String,
+        qos: &Bound<PyAny>,
+        codec: Word<flowhub::Codec>,
+        schema: Option<SchemaFields>,
+        take: bool,
+    ) -> Outcome<Pending> {
+        let mut options = PublishOptions::new(qos_from(qos)?);
+        (options.codec, options.schema, options.take) = (codec.0, schema.map(Into::into), take);
+        let client = self.0.get()?.clone();
+        Ok(Pending::new(
+            async move { client.publisher_async(&name, options).await.map(Publisher::new) },
+        ))
+    }
+
+    #[pyo3(signature = (pattern, *, max_rate=None, ttl=None, reliability=None, flow_class=None,
+        schema=None, must_exist=false))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn subscribe(
+        &self,
+        pattern: String,
+        max_rate: Option<f64>,
+        ttl: Option<Seconds>,
+        reliability: Option<Word<flowhub::Reliability>>,
+        flow_class: Option<Word<flowhub::Class>>,
+        schema: Option<String>,
+        must_exist: bool,
+    ) -> Outcome<Pending> {
+        let mut options = SubscribeOptions::new();
+        options.must_exist = must_exist;
+        options.want.max_rate_hz = max_rate;
+        options.want.ttl = ttl.map(|ttl| ttl.0);
+        options.want.reliability = reliability.map(|word| word.0);
+        options.want.class = flow_class.map(|word| word.0);
+        options.want.schema = schema;
+        let client = self.0.get()?.clone();
+        Ok(Pending::new(async move {
+            client.subscribe_with_async(&pattern, options).await.map(Subscriber::new)
+        }))
+    }
+
+    fn commands(&self, name: String) -> Outcome<Pending> {
+        let client = self.0.get()?.clone();
+        Ok(Pending::new(
+            async move { client.commands_async(&name).await.map(CommandReceiver::new) },
+        ))
+    }
+
+    fn serve(&self, operation: String) -> Outcome<Pending> {
+        let client = self.0.get()?.clone();
+        Ok(Pending::new(async move { client.serve_async(&operation).await.map(Service::new) }))
+    }
+
+    fn call(&self, operation: String, params: &str, timeout: Seconds) -> Outcome<Pending> {
+        let (client, params) = (self.0.get()?.clone(), parse_json(params)?);
+        Ok(Pending::new(async move {
+            client.call_async(&operation, params, timeout.0).await.map(|result| result.to_string())
+        }))
+    }
+
+    fn poll_event(&self, py: Python, waker: &Waker) -> Outcome<Option<Py<PyAny>>> {
+        let Some(event) = waker.poll(self.0.get()?.next_event_async())? else { return Ok(None) };
+        let (kind, hub, reason) = match event {
+            Event::Connected(hub) => ("connected", Some(hub.to_string()), None),
+            Event::Degraded => ("degraded", None, None),
+            Event::Recovering => ("recovering", None, None),
+            Event::Disconnected(farewell) => ("disconnected", None, Some(word(farewell))),
+            _ => ("other", None, None),
+        };
+        Ok(Some(record(py, "Event", (kind, event.to_string(), hub, reason))?))
+    }
+
+    fn link(&self, py: Python) -> Outcome<Option<Py<PyAny>>> {
+        let Some(link) = self.0.get()?.link() else { return Ok(None) };
+        let (state, hub) = (word(link.state), link.path.remote.to_string());
+        let round_trip = link.round_trip.as_secs_f64();
+        let fields = (state, hub, round_trip, link.sent_datagrams, link.lost_datagrams);
+        Ok(Some(record(py, "Link", fields)?))
+    }
+
+    fn ledger(&self, py: Python) -> Outcome<Py<PyAny>> {
+        let ledger = self.0.get()?.ledger();
+        let flowhub::Ledger { published, received, copied, sent, delivered, drops } = ledger;
+        let drops = drops.iter().map(|(reason, count)| (reason.name(), count)).into_py_dict(py)?;
+        let fields = (published, received, copied, sent, delivered, ledger.queued(), drops);
+        Ok(record(py, "Ledger", fields)?)
+    }
+
+    fn close(&self) -> Pending {
+        let client = self.0.get().ok().cloned();
+        Pending::done(async move {
+            match client {
+                Some(client) => client.close_async().await,
+                None => Ok(()),
+            }
+        })
+    }
+
+    fn abort(&self) {
+        _ = self.0.get().map(flowhub::Client::abort);
+    }
+}

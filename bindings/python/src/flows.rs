@@ -1,0 +1,145 @@
+//! The two ends of a flow.
+
+use std::sync::Arc;
+
+use flowhub::client::embed::ProcessBound;
+use flowhub::{Drive, Error, Received, StopReason};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView, PyString};
+
+use crate::errors::{Failure, Outcome};
+use crate::values::{Flow, Message, Seconds, gap_record, qos_record, record, word};
+use crate::waiting::{Pending, Waker};
+
+#[pyclass(frozen, module = "flowhub._native")]
+pub struct Publisher(ProcessBound<Arc<flowhub::Publisher>>);
+
+impl Publisher {
+    pub fn new(publisher: flowhub::Publisher) -> Publisher {
+        Publisher(ProcessBound::new(Arc::new(publisher)))
+    }
+}
+
+/// Text goes as UTF-8. Any other buffer is copied first, since its owner could change it.
+fn with_bytes<T>(payload: &Bound<PyAny>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
+    if let Ok(bytes) = payload.cast::<PyBytes>() {
+        Ok(read(bytes.as_bytes()))
+    } else if let Ok(text) = payload.cast::<PyString>() {
+        Ok(read(text.to_str()?.as_bytes()))
+    } else {
+        Ok(read(PyMemoryView::from(payload)?.call_method0("tobytes")?.extract()?))
+    }
+}
+
+#[pymethods]
+impl Publisher {
+    fn try_publish(&self, payload: &Bound<PyAny>) -> Outcome<bool> {
+        let publisher = self.0.get()?;
+        match with_bytes(payload, |bytes| publisher.try_publish(bytes))? {
+            Err(Error::Full) => Ok(false),
+            result => Ok(result.map(|()| true)?),
+        }
+    }
+
+    fn publish(&self, payload: &Bound<PyAny>) -> Outcome<Pending> {
+        let (publisher, bytes) = (self.0.get()?.clone(), with_bytes(payload, <[u8]>::to_vec)?);
+        Ok(Pending::done(async move { publisher.publish_async(bytes).await }))
+    }
+
+    fn flush(&self, timeout: Seconds) -> Outcome<Pending> {
+        let publisher = self.0.get()?.clone();
+        Ok(Pending::done(async move { publisher.flush_async(timeout.0).await }))
+    }
+
+    fn wait_subscribed(&self, timeout: Seconds) -> Outcome<Pending> {
+        let publisher = self.0.get()?.clone();
+        Ok(Pending::done(async move { publisher.wait_subscribed_async(timeout.0).await }))
+    }
+
+    fn status(&self, py: Python) -> Outcome<Py<PyAny>> {
+        let status = self.0.get()?.status();
+        let grant = status.grant.map(|grant| qos_record(py, &grant)).transpose()?;
+        let error = status.error.map(|error| PyErr::from(Failure::from(error)));
+        let fields = (word(status.state), grant, status.changes, status.subscribed, error);
+        Ok(record(py, "PublisherStatus", fields)?)
+    }
+
+    fn close(&self) {
+        _ = self.0.get().map(|publisher| publisher.close());
+    }
+}
+
+#[pyclass(frozen, module = "flowhub._native")]
+pub struct Subscriber(ProcessBound<flowhub::Subscriber>);
+
+impl Subscriber {
+    pub fn new(subscriber: flowhub::Subscriber) -> Subscriber {
+        Subscriber(ProcessBound::new(subscriber))
+    }
+}
+
+#[pymethods]
+impl Subscriber {
+    fn poll_message(&self, py: Python, waker: &Waker) -> Outcome<Option<Message>> {
+        Ok(waker.poll(self.0.get()?.recv_async())?.map(|message| Message::new(py, message)))
+    }
+
+    fn poll_event(&self, py: Python, waker: &Waker) -> Outcome<Option<Py<PyAny>>> {
+        let Some(received) = waker.poll(self.0.get()?.next_async())? else { return Ok(None) };
+        Ok(Some(match received {
+            Received::Message(message) => Message::new(py, message).into_py_any(py),
+            Received::Gap(gap) => gap_record(py, &gap),
+            Received::Opened(flow) => record(py, "FlowOpened", (Flow(flow),)),
+            Received::Closed(flow, close) => {
+                let (reason, cause) = (word(close.reason), close.cause.map(word));
+                record(py, "FlowClosed", (Flow(flow), reason, cause, close.message.as_deref()))
+            }
+            Received::DeadlineMissed(flow) => record(py, "DeadlineMissed", (Flow(flow),)),
+            Received::Refused(refusal) => {
+                record(py, "FlowRefused", (word(refusal.code), refusal.message))
+            }
+            _ => return self.poll_event(py, waker),
+        }?))
+    }
+
+    fn close(&self) {
+        _ = self.0.get().map(flowhub::Subscriber::close);
+    }
+}
+
+#[pyclass(frozen, module = "flowhub._native")]
+pub struct CommandReceiver(ProcessBound<flowhub::CommandReceiver>);
+
+impl CommandReceiver {
+    pub fn new(receiver: flowhub::CommandReceiver) -> CommandReceiver {
+        CommandReceiver(ProcessBound::new(receiver))
+    }
+}
+
+#[pymethods]
+impl CommandReceiver {
+    fn poll(&self, py: Python, waker: &Waker) -> Outcome<Option<Py<PyAny>>> {
+        let receiver = self.0.get()?;
+        let reason = match waker.poll(async { Ok(receiver.recv_async().await) })? {
+            None => return Ok(None),
+            Some(Drive::Command(message)) => {
+                return Ok(Some(Message::new(py, message).into_py_any(py)?));
+            }
+            Some(Drive::Stop(StopReason::Deadline)) => "deadline",
+            Some(Drive::Stop(StopReason::Paused)) => "paused",
+            Some(Drive::Stop(StopReason::Closed)) => "closed",
+            Some(Drive::Stop(StopReason::TakenOver)) => "taken_over",
+            Some(Drive::Stop(StopReason::Held)) => "held",
+        };
+        Ok(Some(record(py, "Stop", (reason,))?))
+    }
+
+    fn check(&self) -> Outcome<()> {
+        Ok(self.0.get()?.check()?)
+    }
+
+    fn close(&self) {
+        _ = self.0.get().map(flowhub::CommandReceiver::close);
+    }
+}

@@ -1,0 +1,63 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import PATIENCE
+
+import flowhub
+
+
+@pytest.fixture
+def call(client, name):
+    with ThreadPoolExecutor() as pool:
+        yield lambda params=None: pool.submit(client.call, name, params, timeout=PATIENCE)
+
+
+def test_json_crosses_both_ways_unchanged(client, name, call):
+    params = {"text": "ü\0\U0001f916", "numbers": [2**64 - 1, -(2**63), 0.1, 1.0], "no": None}
+    with client.serve(name) as service:
+        result = call(params)
+        request = service.recv(PATIENCE)
+        assert (request.operation, request.caller) == (name, client.name)
+        assert 0 < request.time_left() <= PATIENCE
+        request.reply(request.params)
+        assert result.result() == params
+        with pytest.raises(flowhub.InvalidError, match="answered already"):
+            request.fail("too late")
+        assert service.try_recv() is None
+
+
+def test_a_request_that_is_failed_or_forgotten_fails_its_call(client, name, call):
+    service = client.serve(name)
+    for answer, text in [(lambda request: request.fail("jammed"), "jammed"), (id, "no reply")]:
+        result = call()
+        answer(service.recv(PATIENCE))
+        with pytest.raises(flowhub.OperationError, match=text):
+            result.result()
+
+
+def test_a_handler_that_raises_does_not_end_its_service(client, name, call, caplog):
+    def divide(request):
+        if request.params is None:
+            raise flowhub.OperationError("give a number")
+        return {1} if request.params == "set" else 1 / request.params
+
+    with client.serve(name) as service:
+        server = threading.Thread(target=service.run, args=[divide])
+        server.start()
+        for params, text in [(None, "give a number"), (0, "ZeroDivision"), ("set", "JSON")]:
+            with pytest.raises(flowhub.OperationError, match=text):
+                call(params).result()
+        assert call(4).result() == 0.25
+    server.join()
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError, TypeError]
+
+
+def test_a_call_that_timed_out_is_never_started(client, name):
+    with pytest.raises(flowhub.RefusedError) as caught:
+        client.call(name, timeout=PATIENCE)
+    assert caught.value.code == "no_such_operation"
+    service = client.serve(name)
+    with pytest.raises(TimeoutError, match="in time"):
+        client.call(name, timeout=0.05)
+    assert service.try_recv() is None
