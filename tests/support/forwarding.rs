@@ -180,6 +180,7 @@ impl Forwarding {
                 rings.receive(|from, _, parcel| shard.handle_parcel(now, from, parcel));
                 shard.flush(now);
                 rings.send(now, shard, |_| is_busy = true);
+                shard.take_transit_runs();
             }
         });
         for (shard, _) in &mut self.shards {
