@@ -177,10 +177,20 @@ fn what_a_flow_cannot_carry_is_named_and_the_rest_plays() {
 }
 
 #[test]
-fn more_flows_than_one_connection_may_publish_all_play() {
+fn the_hubs_rules_and_limits_are_obeyed() {
     let directory = tempfile::tempdir().unwrap();
     let (config, file) = (path_in(&directory, "hub.toml"), path_in(&directory, "a.mcap"));
-    std::fs::write(&config, "[limits]\npublications_per_connection = 2\n").unwrap();
-    write_topics(&file, &["/a", "/b", "/c", "/d", "/e"]);
-    flows_of(&HubProcess::start(&["--config", &config]), &[&file], 5);
+    let rules =
+        "[[qos]]\nnames = '/*/arm'\nclass = 'command'\n[[quota]]\nwho = 'operator'\nflows = 6";
+    std::fs::write(&config, format!("[limits]\npublications_per_connection = 2\n{rules}")).unwrap();
+    let hub = HubProcess::start(&["--config", &config]);
+    let robot = hub.client("amr-7", Role::Robot);
+    let _arm = robot.commands("arm").unwrap();
+    write_topics(&file, &["/arm", "/b", "/c", "/d"]);
+    let outcome = hub.run(&["replay", &file, "--prefix", "/amr-7"]);
+    assert!(outcome.success().starts_with("replayed 3 messages"), "{}", outcome.success());
+    assert!(outcome.stderr.contains("add --command /arm"), "{}", outcome.stderr);
+    assert_eq!(robot.ledger().received, 0);
+    write_topics(&file, &["/a", "/b", "/c", "/d", "/e", "/f", "/g"]);
+    hub.run(&["replay", &file]).fails_with(&["flows"]);
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::files::{Builder, noise, path_in, read, recordings_in, start_recorder};
+use crate::files::{Builder, noise, path_in, read, recordings_in, start_recorder, write_topics};
 use crate::process::HubProcess;
 
 const DIRECTORY_VARIABLE: &str = "FLOWHUB_TEST_RECORDINGS";
@@ -68,6 +68,15 @@ fn a_file_with_every_oddity_comes_back_the_same() {
     let again = hub.directory.path().join("again.mcap");
     std::fs::rename(path_in(&hub.directory, "back.mcap"), &again).unwrap();
     assert_round_trip(&hub, &again);
+}
+
+#[test]
+fn a_fleet_with_more_flows_than_one_connection_may_publish_comes_back_the_same() {
+    let hub = HubProcess::start(&[]);
+    let path = path_in(&hub.directory, "fleet.mcap");
+    let topics: Vec<_> = (0..4200).map(|robot| format!("/amr-{robot}/pose")).collect();
+    write_topics(&path, &Vec::from_iter(topics.iter().map(String::as_str)));
+    assert_round_trip(&hub, Path::new(&path));
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! The connections and publishers of a replay.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
+
+use futures_lite::future::{block_on, poll_once};
 
 use super::note_some;
 use super::plan::{Flow, Format, Plan, command_left_out};
@@ -12,6 +14,7 @@ use crate::{Class, Client, DropReason, Error, FlowState, PublishOptions, Publish
 
 /// How long the hub may be away while messages wait for it.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
+const OPENED_AT_ONCE: usize = 128;
 const TICK: Duration = Duration::from_millis(100);
 /// A subscriber to a pattern is given its flows one after another, and all within this.
 const SUBSCRIBING_TIME: Duration = Duration::from_millis(500);
@@ -61,26 +64,27 @@ impl<'a> Outlets<'a> {
     pub fn open(&mut self, plan: Plan) -> anyhow::Result<()> {
         let (mut client, mut notes) = (self.connect()?, Vec::new());
         report_events(&client);
-        for flow in plan.0 {
-            let format = flow.channels[0].1.clone();
-            let publisher = match open_publisher(&client, &flow, &format) {
-                Err(error) if error.code() == Some(RefusalCode::LimitReached) => {
-                    client = self.connect()?;
-                    open_publisher(&client, &flow, &format)?
+        let (mut waiting, mut opened_here) = (VecDeque::from(plan.0), 0);
+        while !waiting.is_empty() && !self.interrupt.is_requested() {
+            let batch: Vec<_> = waiting.drain(..waiting.len().min(OPENED_AT_ONCE)).collect();
+            let mut limit = None;
+            for (outcome, flow) in open_together(&client, &batch).into_iter().zip(batch) {
+                match outcome {
+                    Err(error) if error.code() == Some(RefusalCode::LimitReached) => {
+                        limit = Some(error);
+                        waiting.push_back(flow);
+                    }
+                    publisher => {
+                        notes.extend(self.add(flow, &client, publisher?));
+                        opened_here += 1;
+                    }
                 }
-                publisher => publisher?,
-            };
-            if is_forbidden_command(&flow, &publisher) {
-                notes.push(command_left_out(&flow.topic, &flow.name));
-                continue;
             }
-            notes.extend(publisher.status().changes);
-            let routes = flow
-                .channels
-                .iter()
-                .map(|(id, format)| (*id, (self.outlets.len(), format.clone())));
-            self.routes.extend(routes);
-            self.outlets.push(Outlet { flow, client: client.clone(), publisher, format });
+            match limit {
+                Some(error) if opened_here == 0 => return Err(error.into()),
+                Some(_) => (client, opened_here) = (self.connect()?, 0),
+                None => {}
+            }
         }
         note_some(&notes);
         Ok(())
@@ -116,10 +120,14 @@ impl<'a> Outlets<'a> {
         if outlet.format != *format {
             outlet.persist(self.interrupt, |publisher| publisher.flush(TICK))?.transpose()?;
             outlet.publisher.close();
-            outlet.publisher = open_publisher(&outlet.client, &outlet.flow, format)?;
+            outlet.publisher =
+                outlet.client.publisher(&outlet.flow.name, options(&outlet.flow, format))?;
             outlet.format = format.clone();
         }
-        // A hub's rules can change, and it grants anew after an outage.
+        // A message that waited for a grant would go out even if that grant were a command's.
+        if !outlet.flow.may_command {
+            outlet.persist(self.interrupt, await_grant)?;
+        }
         anyhow::ensure!(
             !is_forbidden_command(&outlet.flow, &outlet.publisher),
             "the hub now treats {} as a command flow; to publish it, add --command {}",
@@ -168,6 +176,18 @@ impl<'a> Outlets<'a> {
         Ok(Sent { messages, flows: self.outlets.len(), failures })
     }
 
+    /// Returns what the user should know of the grant.
+    fn add(&mut self, flow: Flow, client: &Client, publisher: Publisher) -> Vec<String> {
+        if is_forbidden_command(&flow, &publisher) {
+            return vec![command_left_out(&flow.topic, &flow.name)];
+        }
+        let (changes, format) = (publisher.status().changes, flow.channels[0].1.clone());
+        let index = self.outlets.len();
+        self.routes.extend(flow.channels.iter().map(|(id, format)| (*id, (index, format.clone()))));
+        self.outlets.push(Outlet { flow, client: client.clone(), publisher, format });
+        changes
+    }
+
     fn connect(&mut self) -> anyhow::Result<Client> {
         let client = connect(self.globals, self.patience)?;
         self.clients.push(client.clone());
@@ -200,10 +220,30 @@ impl Outlet {
     }
 }
 
-fn open_publisher(client: &Client, flow: &Flow, format: &Format) -> Result<Publisher, Error> {
+/// Sends every request before it waits for any answer, which saves a round trip for each.
+fn open_together(client: &Client, flows: &[Flow]) -> Vec<Result<Publisher, Error>> {
+    let asked = flows.iter().map(|flow| {
+        let options = options(flow, &flow.channels[0].1);
+        let mut opening = Box::pin(client.publisher_async(&flow.name, options));
+        (block_on(poll_once(&mut opening)), opening)
+    });
+    let asked: Vec<_> = asked.collect();
+    asked.into_iter().map(|(early, opening)| early.unwrap_or_else(|| block_on(opening))).collect()
+}
+
+fn options(flow: &Flow, format: &Format) -> PublishOptions {
     let mut options = PublishOptions::new(flow.qos);
     (options.codec, options.schema) = (format.codec, format.schema.as_deref().cloned());
-    client.publisher(&flow.name, options)
+    options
+}
+
+fn await_grant(publisher: &Publisher) -> Result<(), Error> {
+    let status = publisher.status();
+    if status.grant.is_some() || status.error.is_some() {
+        return Ok(());
+    }
+    std::thread::sleep(TICK);
+    Err(Error::Timeout)
 }
 
 fn is_forbidden_command(flow: &Flow, publisher: &Publisher) -> bool {
