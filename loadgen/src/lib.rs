@@ -3,8 +3,10 @@
 //! A [`scenario`] expands into a [`plan`]. [`load`] plays the plan against a [`target`], which
 //! alone knows a protocol, and [`report`] says what came of it.
 
+pub mod capacity;
 pub mod cli;
 pub mod floor;
+pub mod goal;
 pub mod load;
 pub mod plan;
 pub mod report;

@@ -1,5 +1,7 @@
 //! The `flowhub-loadgen` command: one file a subcommand.
 
+mod capacity;
+pub mod output;
 mod run;
 pub mod setup;
 
@@ -27,6 +29,8 @@ struct Cli {
 enum Command {
     /// Put a simulated fleet through a hub, and report latency, loss and cost
     Run(run::Args),
+    /// Find the most robots that meet a goal for loss and latency, and size a hub for a fleet
+    Capacity(capacity::Args),
     /// List the profiles, or print one as a scenario file to edit
     Show { profile: Option<String> },
     #[command(hide = true)]
@@ -40,6 +44,7 @@ pub fn main() -> ExitCode {
     let done = |()| ExitCode::SUCCESS;
     let result = match command.unwrap_or_else(|| Command::Run(run::Args::parse_from(["run"]))) {
         Command::Run(args) => run::run(&globals, &args),
+        Command::Capacity(args) => capacity::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
         Command::ServeHub(options) => hub::serve(&options).map(done),
         Command::ServeFloor(options) => floor::serve(&options).map(done),

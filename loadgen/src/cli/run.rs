@@ -3,10 +3,13 @@
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use flowhub::cli::{Globals, terminal};
+use flowhub::cli::Globals;
 use serde::Serialize;
 
+use super::output::{Output, verdict};
 use super::setup::{Bench, Workload};
+use crate::goal::Thresholds;
+use crate::report::html::Page;
 use crate::report::{Document, Run, text};
 use crate::target::floor::FloorTarget;
 use crate::target::hub::HubOptions;
@@ -20,9 +23,11 @@ pub struct Args {
     #[arg(long)]
     floor: bool,
 
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
+
+    #[command(flatten)]
+    thresholds: Thresholds,
 
     #[command(flatten)]
     hub: HubOptions,
@@ -34,6 +39,8 @@ struct Body {
     run: Run,
     floor: Option<Run>,
     ratio_to_floor: Option<Ratios>,
+    thresholds: Thresholds,
+    thresholds_missed: Vec<String>,
 }
 
 /// The hub's figure over the floor's.
@@ -45,7 +52,8 @@ struct Ratios {
 }
 
 pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
-    let scenario = args.workload.scenario()?;
+    let mut scenario = args.workload.scenario()?;
+    scenario.goal.p99 = args.thresholds.max_p99.unwrap_or(scenario.goal.p99);
     let bench = Bench::new(globals, &args.workload, &args.hub)?;
     if args.floor {
         ensure!(
@@ -54,19 +62,24 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         );
         FloorTarget::can_carry(&scenario.plan("", bench.seed)?)?;
     }
+    args.output.prepare()?;
     let run = bench.measure(&scenario, &*bench.flowhub()?)?;
     let floor = args.floor.then(|| {
         bench.measure(&scenario, &FloorTarget::start(&bench.hub, &bench.placement.server_cpus)?)
     });
     let floor = floor.transpose()?;
     let ratio_to_floor = floor.as_ref().map(|floor| Ratios::new(&run, floor));
-    let body = Body { run, floor, ratio_to_floor };
+    let (thresholds, thresholds_missed) = (args.thresholds, args.thresholds.missed_by(&run));
+    let body = Body { run, floor, ratio_to_floor, thresholds, thresholds_missed };
     let document = Document::new("run", bench.configuration(&scenario), body);
-    match args.json {
-        true => terminal::print_json(&document)?,
-        false => document.body.lines().iter().try_for_each(terminal::print)?,
-    }
-    Ok(ExitCode::SUCCESS)
+    let body = &document.body;
+    let runs = Vec::from_iter([&body.run].into_iter().chain(&body.floor));
+    let mut page = Page::new(&scenario.name, &scenario.description);
+    body.thresholds_missed.iter().for_each(|missed| page.warning(&format!("Missed: {missed}")));
+    body.ratio_to_floor.iter().for_each(|ratios| page.headline(&ratios.sentence()));
+    runs.iter().for_each(|run| page.run(&run.target, run));
+    args.output.deliver(&document, &body.lines(), page, &runs)?;
+    Ok(verdict(&body.thresholds_missed))
 }
 
 impl Body {

@@ -29,7 +29,7 @@ pub struct Workload {
     #[arg(long, value_name = "BYTES")]
     pub payload: Option<Size>,
 
-    /// How long to measure [default: the scenario's, or 5s]
+    /// How long to measure [default: the scenario's, or 5s; 15s for capacity]
     #[arg(long, value_name = "D")]
     pub duration: Option<Span>,
 
@@ -72,7 +72,11 @@ impl Workload {
 impl Bench {
     /// Also keeps the whole generator off the server's CPUs from now on.
     pub fn new(globals: &Globals, workload: &Workload, hub: &HubOptions) -> anyhow::Result<Bench> {
-        let is_remote = !globals.hubs.is_empty() || globals.credential.is_some();
+        let is_remote = !globals.hubs.is_empty();
+        // A credential in the environment must not be enough to put a live hub under load.
+        if !is_remote && globals.credential.is_some() {
+            terminal::note("note: the credential is not used; add --hub to load a running hub");
+        }
         let credential = is_remote.then(|| globals.credential()).transpose()?;
         let threads = workload.threads.map(|count| count.0);
         let placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
@@ -89,7 +93,10 @@ impl Bench {
     }
 
     pub fn measure(&self, scenario: &Scenario, target: &dyn Target) -> anyhow::Result<Run> {
-        self.measure_plan(&scenario.name, &scenario.plan(&target.prefix(), self.seed)?, target)
+        let plan = scenario.plan(&target.prefix(), self.seed)?;
+        let mut run = self.measure_plan(&scenario.name, &plan, target)?;
+        run.judge_generator(&scenario.goal);
+        Ok(run)
     }
 
     /// Runs the plan once, with progress on stderr.

@@ -9,7 +9,7 @@ use crate::plan::Plan;
 
 /// Sends and deliveries a second that leave one thread time to spare.
 const OPERATIONS_PER_THREAD: f64 = 100_000.0;
-const SPARE_FILES: u64 = 256;
+const SPARE_SOCKETS: u64 = 256;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Placement {
@@ -50,20 +50,27 @@ pub fn confine(cpus: &[usize]) -> std::io::Result<()> {
     Ok(sched_setaffinity(None, &mask)?)
 }
 
-/// Raises the open-file limit as far as it goes, and returns how many clients that allows.
+/// Raises the open-file limit as far as it goes, and returns how many clients can have sockets.
 pub fn most_clients() -> usize {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let limit = if raised.is_ok() { maximum } else { current };
-    limit.map_or(usize::MAX, |limit| limit.saturating_sub(SPARE_FILES) as usize)
+    let limit = limit.into_iter().chain(local_ports()).min();
+    limit.map_or(usize::MAX, |limit| limit.saturating_sub(SPARE_SOCKETS) as usize)
+}
+
+fn local_ports() -> Option<u64> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let (first, last) = range.trim().split_once('\t')?;
+    last.parse::<u64>().ok()?.checked_sub(first.parse().ok()?)
 }
 
 pub(super) fn make_room_for(clients: usize) -> anyhow::Result<()> {
     let most = most_clients();
     ensure!(
         clients <= most,
-        "{clients} clients need a socket each, and the hard limit on open files allows {most}; \
-         raise it (ulimit -Hn, or LimitNOFILE), or use fewer robots"
+        "{clients} clients need a socket each, and this host allows {most}; raise the hard limit \
+         on open files (ulimit -Hn) and net.ipv4.ip_local_port_range, or use fewer robots"
     );
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! What a run found, as its JSON has it. The terminal and the other formats show the same values.
 
+pub mod chart;
 pub mod host;
+pub mod html;
 pub mod latency;
 pub mod text;
 
@@ -10,6 +12,7 @@ use flowhub::Class;
 use flowhub::time::Time;
 use serde::Serialize;
 
+use crate::goal::Goal;
 use crate::load::{Counts, Outcome, Placement, Results, Tally};
 use crate::plan::Plan;
 use crate::scenario::Scenario;
@@ -19,9 +22,6 @@ use latency::Latency;
 
 /// Goes up when a field is removed or changes its meaning.
 pub const FORMAT_VERSION: u32 = 1;
-
-/// A generator that publishes over 1% of its messages later than this has fallen behind.
-const LAG_LIMIT_MICROS: f64 = 5000.0;
 
 /// The top of every JSON file.
 #[derive(Serialize)]
@@ -118,6 +118,8 @@ pub struct Generator {
     pub busy: f64,
     pub lag_us: Latency,
     pub socket_drops: u64,
+    /// Deliveries that it never got round to sending.
+    pub unsent: u64,
 }
 
 /// The messages that were due in one second. Negative seconds are the ramp and the warm-up.
@@ -161,8 +163,8 @@ impl Run {
             busy: *busy,
             lag_us: Latency::new(&recorder.lag),
             socket_drops: counters.socket_drops,
+            unsent: recorder.unsent,
         };
-        let invalid_because = generator.faults(recorder.unsent, total.counts.sent);
         let kinds = || plan.kinds.iter().zip(&recorder.kinds);
         let classes = [
             (Class::Command, "command"),
@@ -174,11 +176,11 @@ impl Run {
             tallies.peek()?;
             Some(Group::new(name, qos, &sum(tallies.map(|kind| kind.1))))
         });
-        Run {
+        let mut run = Run {
             target: target.name().into(),
             target_description: target.description(),
-            valid: invalid_because.is_empty(),
-            invalid_because,
+            valid: true,
+            invalid_because: Vec::new(),
             notes: notes(placement, outcome),
             clients: plan.clients.len(),
             seconds,
@@ -205,7 +207,15 @@ impl Run {
                 .map(|(second, counts)| Second::new(plan, second, counts))
                 .collect(),
             total: Figures::new(&total),
-        }
+        };
+        run.judge_generator(&Goal::default());
+        run
+    }
+
+    /// A generator whose own lag would miss the goal has fallen behind.
+    pub fn judge_generator(&mut self, goal: &Goal) {
+        self.invalid_because = self.generator.faults(goal, self.total.sent);
+        self.valid = self.invalid_because.is_empty();
     }
 }
 
@@ -240,13 +250,13 @@ impl Server {
 }
 
 impl Generator {
-    fn faults(&self, unsent: u64, sent: u64) -> Vec<String> {
+    fn faults(&self, goal: &Goal, sent: u64) -> Vec<String> {
         let (lag, drops) = (self.lag_us.p99.unwrap_or(0.0), self.socket_drops);
         let faults = [
-            (lag > LAG_LIMIT_MICROS).then(|| {
+            (lag > goal.p99.micros()).then(|| {
                 format!("the generator sent 1% of its messages over {} late", text::time(lag))
             }),
-            (unsent > 0).then(|| "the generator ran out of time for its last messages".into()),
+            (self.unsent > 0).then(|| "the generator ran out of time for its last messages".into()),
             (drops > 0).then(|| format!("the generator's own sockets overflowed {drops} times")),
             (sent == 0).then(|| "no message was sent in the measured time".into()),
         ];

@@ -28,6 +28,9 @@ pub struct Scenario {
     pub warm_up: Span,
     #[serde(default)]
     pub ramp: Span,
+    /// What `capacity` looks for. The generator's own lag must be within its p99 too.
+    #[serde(default)]
+    pub goal: crate::goal::Goal,
     #[serde(default, rename = "robot")]
     pub robots: Vec<Robot>,
     #[serde(default, rename = "console")]

@@ -1,0 +1,197 @@
+//! Finds the most robots with which a target meets a goal, and what stops it from carrying more.
+
+mod seek;
+pub mod show;
+mod sizing;
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use flowhub::cli::terminal;
+use serde::Serialize;
+
+pub use sizing::Sizing;
+
+use crate::cli::setup::{Bench, Workload};
+use crate::goal::Goal;
+use crate::load::JoinStalled;
+use crate::load::placement::most_clients;
+use crate::report::Run;
+use crate::scenario::Scenario;
+use crate::scenario::values::{Count, MAX_CLIENTS, Percent, Rate, Span};
+use crate::target::Target;
+use seek::{Length, seek};
+
+const CONFIRMING_TIME: Duration = Duration::from_secs(15);
+/// The share of a core from which a thread counts as full.
+const FULL: f64 = 0.9;
+
+/// Gives a fresh server for each trial, so that none inherits the last one's overload.
+pub type Start<'a> = &'a dyn Fn() -> anyhow::Result<Box<dyn Target>>;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "The search (it starts at --robots, and confirms for --duration)")]
+pub struct Search {
+    /// The goal for loss, in percent [default: the scenario's, or 0.01]
+    #[arg(long, value_name = "PERCENT")]
+    pub max_loss: Option<Percent>,
+
+    /// The goal for p99 latency [default: the scenario's, or 5ms]
+    #[arg(long, value_name = "D")]
+    pub max_p99: Option<Span>,
+
+    /// How long each short trial measures
+    #[arg(long, value_name = "D", default_value = "2s")]
+    pub trial: Span,
+
+    /// Try no more than this [default: as many as can have sockets]
+    #[arg(long, value_name = "N")]
+    pub max_robots: Option<Count>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Capacity {
+    /// Zero if no size met the goal in a confirming trial.
+    pub robots: usize,
+    /// The search ended before the server did, so it may carry more.
+    pub lower_bound: bool,
+    pub limit: Limit,
+    pub goal: Goal,
+    pub trials: Vec<Trial>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    ShardCpu,
+    KernelDrops,
+    Generator,
+    Joining,
+    /// The goal was missed with nothing exhausted.
+    Goal,
+    MaxRobots,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Trial {
+    pub robots: usize,
+    pub confirming: bool,
+    /// `None` if it met the goal.
+    pub limit: Option<Limit>,
+    pub missed: Vec<String>,
+    /// `None` if the fleet could not join.
+    pub run: Option<Run>,
+}
+
+impl Search {
+    /// The scenario of a confirming trial. It has no ramp, since only the whole fleet is measured.
+    pub fn scenario(&self, workload: &Workload) -> anyhow::Result<Scenario> {
+        let mut scenario = workload.scenario()?;
+        ensure!(
+            scenario.flows_mut().all(|flow| flow.rate != Rate::Max),
+            "a flow at rate \"max\" fills any hub with one robot; give it a rate with --rate"
+        );
+        scenario.ramp = Span::default();
+        scenario.duration =
+            workload.duration.unwrap_or(Span(scenario.duration.0.max(CONFIRMING_TIME)));
+        scenario.goal.loss_percent = self.max_loss.unwrap_or(scenario.goal.loss_percent);
+        scenario.goal.p99 = self.max_p99.unwrap_or(scenario.goal.p99);
+        Ok(scenario)
+    }
+}
+
+pub fn search(
+    bench: &Bench,
+    scenario: &Scenario,
+    search: &Search,
+    start: Start,
+) -> anyhow::Result<Capacity> {
+    let consoles: usize = scenario.consoles.iter().map(|console| console.count.0).sum();
+    let sockets = most_clients().min(MAX_CLIENTS).saturating_sub(consoles).max(1);
+    let most = search.max_robots.map_or(sockets, |most| most.0.min(sockets));
+    let mut trials = Vec::new();
+    let robots = seek(scenario.robot_count(), most, |robots, length| {
+        let short = (length == Length::Short).then_some(search.trial);
+        let mut outcome = trial(bench, scenario, robots, short, start)?;
+        // One stall of the host can fail a short trial, and would misdirect all that follow.
+        if short.is_some() && outcome.limit.is_some() && !outcome.is_saturated() {
+            trials.push(outcome);
+            outcome = trial(bench, scenario, robots, short, start)?;
+        }
+        let passed = outcome.limit.is_none();
+        trials.push(outcome);
+        anyhow::Ok(passed)
+    })?;
+    // Later trials are closer to the answer.
+    let above = trials.iter().rev().filter(|trial| trial.robots > robots);
+    let limit = above.filter_map(|trial| trial.limit).next().unwrap_or(Limit::MaxRobots);
+    let lower_bound = matches!(limit, Limit::Generator | Limit::MaxRobots);
+    Ok(Capacity { robots, lower_bound, limit, goal: scenario.goal, trials })
+}
+
+/// With no `short` length, it is a confirming trial.
+pub fn trial(
+    bench: &Bench,
+    scenario: &Scenario,
+    robots: usize,
+    short: Option<Span>,
+    start: Start,
+) -> anyhow::Result<Trial> {
+    let mut scenario =
+        Scenario { duration: short.unwrap_or(scenario.duration), ..scenario.clone() };
+    scenario.set_robot_count(robots);
+    let (run, missed, limit) = match bench.measure(&scenario, &*start()?) {
+        Ok(run) => {
+            let missed = scenario.goal.missed_by(&run);
+            let limit = (!missed.is_empty()).then(|| Limit::of(&run, &scenario.goal));
+            (Some(run), missed, limit)
+        }
+        Err(error) if error.is::<JoinStalled>() => {
+            (None, vec![error.to_string()], Some(Limit::Joining))
+        }
+        Err(error) => return Err(error),
+    };
+    let trial = Trial { robots, confirming: short.is_none(), limit, missed, run };
+    terminal::note(format_args!("  {}", show::outcome(&trial)));
+    Ok(trial)
+}
+
+impl Capacity {
+    pub fn confirmed(&self) -> Option<&Run> {
+        let mut passes = self.trials.iter().filter(|trial| trial.limit.is_none());
+        passes.find(|trial| trial.confirming)?.run.as_ref()
+    }
+}
+
+impl Trial {
+    fn is_saturated(&self) -> bool {
+        self.run.as_ref().is_none_or(|run| {
+            let hottest = run.hub.map_or(0.0, |hub| hub.hottest_thread_cores);
+            hottest.max(run.generator.busy) >= 0.98
+        })
+    }
+}
+
+impl Limit {
+    fn of(run: &Run, goal: &Goal) -> Limit {
+        let is_lossy = run.total.loss_percent > goal.loss_percent.0;
+        let is_late = run.generator.lag_us.p99 > Some(goal.p99.micros() / 2.0);
+        match run.hub {
+            Some(hub) if hub.hottest_thread_cores >= FULL => Limit::ShardCpu,
+            Some(hub) if hub.kernel_drops > 0 && is_lossy && run.valid => Limit::KernelDrops,
+            _ if !run.valid || is_late || run.generator.busy >= FULL => Limit::Generator,
+            _ => Limit::Goal,
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Limit::ShardCpu => "the hottest shard's CPU",
+            Limit::KernelDrops => "kernel drops at the server's socket",
+            Limit::Generator => "the generator itself",
+            Limit::Joining => "joining, which stalled",
+            Limit::Goal => "the goal alone, with CPU to spare and no kernel drops",
+            Limit::MaxRobots => "--max-robots, or the sockets that this host allows",
+        }
+    }
+}

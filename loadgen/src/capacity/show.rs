@@ -1,0 +1,138 @@
+//! A search's result, for the terminal and for the page.
+
+use super::{Capacity, Sizing, Trial};
+use crate::report::Run;
+use crate::report::chart::{Axis, Chart, Mark, Series};
+use crate::report::html::Page;
+use crate::report::text::{self, align, count, digits, maybe_time, megabits, megabytes, percent};
+
+pub fn headline(capacity: &Capacity) -> String {
+    let (robots, goal, limit) =
+        (count(capacity.robots as f64), capacity.goal, capacity.limit.describe());
+    match capacity {
+        Capacity { robots: 0, .. } => {
+            format!("No fleet was confirmed at {goal}. The limit was {limit}.")
+        }
+        Capacity { lower_bound: true, .. } => {
+            format!("At least {robots} robots meet {goal}. The limit was {limit}.")
+        }
+        _ => format!("{robots} robots meet {goal}. The limit was {limit}."),
+    }
+}
+
+pub fn outcome(trial: &Trial) -> String {
+    let figures = trial.run.iter().map(|Run { total, .. }| {
+        format!("p99 {}, loss {}: ", maybe_time(total.latency_us.p99), percent(total.loss_percent))
+    });
+    let verdict = match trial.limit {
+        None => "met".into(),
+        Some(_) => format!("missed ({})", trial.missed.join("; ")),
+    };
+    figures.chain([verdict]).collect()
+}
+
+pub fn lines(capacity: &Capacity, sizing: Option<&Sizing>) -> Vec<String> {
+    let mut lines = align(&trial_rows(capacity));
+    lines.extend([String::new(), headline(capacity)]);
+    if let Some(run) = capacity.confirmed() {
+        lines.extend([String::new(), "The confirming trial".into()]);
+        lines.extend(text::lines(run));
+    }
+    if let Some(sizing) = sizing {
+        lines.extend([String::new(), sizing_title(sizing)]);
+        lines.extend(sizing_rows(sizing).iter().map(|(name, value)| format!("{name:<11}{value}")));
+    }
+    lines
+}
+
+pub fn on_page(page: &mut Page, capacity: &Capacity, sizing: Option<&Sizing>) {
+    page.headline(&headline(capacity));
+    if let Some(sizing) = sizing {
+        page.heading(&sizing_title(sizing));
+        page.facts(&sizing_rows(sizing));
+    }
+    page.heading("Capacity curve");
+    let Capacity { goal, .. } = capacity;
+    let p99 = curve(capacity, |run| run.total.latency_us.p99, Some(goal.p99.micros()));
+    let loss = curve(capacity, |run| Some(run.total.loss_percent), Some(goal.loss_percent.0));
+    let hottest = curve(capacity, |run| Some(run.hub?.hottest_thread_cores * 100.0), None);
+    let generator = curve(capacity, |run| Some(run.generator.busy * 100.0), None);
+    let chart =
+        |title, y, series| Chart { title, x: Axis::Linear(count), x_title: "robots", y, series };
+    page.charts(&[
+        chart("p99 latency", Axis::Log(text::time), p99),
+        chart("Loss", Axis::Linear(percent), loss),
+        chart("The server's hottest thread", Axis::Linear(percent), hottest),
+        chart("The generator's busiest thread", Axis::Linear(percent), generator),
+    ]);
+    page.table(&trial_rows(capacity));
+    capacity.confirmed().into_iter().for_each(|run| page.run("The confirming trial", run));
+}
+
+fn curve(capacity: &Capacity, figure: fn(&Run) -> Option<f64>, goal: Option<f64>) -> Vec<Series> {
+    let points = |met: bool| {
+        let trials = capacity.trials.iter().filter(|trial| trial.limit.is_none() == met);
+        let points = trials.filter_map(|it| Some((it.robots as f64, figure(it.run.as_ref()?)?)));
+        let mut points = Vec::from_iter(points);
+        points.sort_by(|first, second| first.0.total_cmp(&second.0));
+        points
+    };
+    let most = capacity.trials.iter().map(|trial| trial.robots).max().unwrap_or(1) as f64;
+    let goal = goal.map(|goal| Series::new("goal", Mark::Dashes, vec![(0.0, goal), (most, goal)]));
+    let met = Series::new("met the goal", Mark::DottedLine, points(true));
+    [met, Series::new("missed it", Mark::Crosses, points(false))].into_iter().chain(goal).collect()
+}
+
+fn trial_rows(capacity: &Capacity) -> Vec<Vec<String>> {
+    let heading =
+        ["Trial", "Robots", "Deliveries/s", "Loss", "p99", "Server", "Generator", "Result"];
+    let row = |trial: &Trial| {
+        let figures = trial.run.as_ref().map(|run| {
+            [
+                count(run.delivered_per_second),
+                percent(run.total.loss_percent),
+                maybe_time(run.total.latency_us.p99),
+                run.hub.map_or("-".into(), |hub| percent(hub.hottest_thread_cores * 100.0)),
+                percent(run.generator.busy * 100.0),
+            ]
+        });
+        let result = match &trial.run {
+            _ if trial.limit.is_none() => "met",
+            Some(run) if !run.valid => "invalid",
+            _ => "missed",
+        };
+        let kind = if trial.confirming { "confirming" } else { "short" };
+        let figures = figures.unwrap_or_else(|| ["-"; 5].map(String::from));
+        [kind.into(), count(trial.robots as f64)]
+            .into_iter()
+            .chain(figures)
+            .chain([result.into()])
+            .collect()
+    };
+    [heading.map(String::from).into()].into_iter().chain(capacity.trials.iter().map(row)).collect()
+}
+
+fn sizing_title(sizing: &Sizing) -> String {
+    let (robots, measured) = (count(sizing.robots as f64), count(sizing.measured_robots as f64));
+    match sizing.extrapolated {
+        true => format!("For {robots} robots (extrapolated from {measured}, not measured)"),
+        false => format!("For {robots} robots (measured)"),
+    }
+}
+
+fn sizing_rows(it: &Sizing) -> Vec<(&'static str, String)> {
+    let both =
+        |write: fn(f64) -> String, into, out| format!("in {}, out {}", write(into), write(out));
+    let mut rows = vec![
+        ("Cores", format!("{} ({} busy)", it.cores_to_provide, digits(it.cpu_cores))),
+        ("Memory", megabytes(it.memory_bytes)),
+        ("Bandwidth", both(megabits, it.bytes_in_per_second, it.bytes_out_per_second)),
+        ("Packets/s", both(count, it.packets_in_per_second, it.packets_out_per_second)),
+    ];
+    if it.extrapolated && it.cores_to_provide > 1 {
+        let caution =
+            "one connection gets one core, so a console that reads everything may not keep up";
+        rows.push(("Caution", caution.into()));
+    }
+    rows
+}

@@ -1,0 +1,74 @@
+//! What a hub needs for a wanted fleet.
+
+use serde::Serialize;
+
+use super::Capacity;
+use crate::report::{Run, Server};
+
+/// A shard is planned to be this busy, which leaves room for bursts and reconnections.
+const PLANNED_LOAD: f64 = 0.7;
+const IP_AND_UDP_HEADER_BYTES: f64 = 28.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Sizing {
+    pub robots: usize,
+    /// True when the figures are scaled up from a smaller fleet, and were not measured.
+    pub extrapolated: bool,
+    pub measured_robots: usize,
+    pub cpu_cores: f64,
+    pub cores_to_provide: u64,
+    pub memory_bytes: f64,
+    pub packets_in_per_second: f64,
+    pub packets_out_per_second: f64,
+    /// With IPv4 and UDP headers.
+    pub bytes_in_per_second: f64,
+    pub bytes_out_per_second: f64,
+}
+
+impl Sizing {
+    /// From a trial of that size if one met the goal, or else from the confirmed one.
+    pub fn new(capacity: &Capacity, robots: usize) -> Option<Sizing> {
+        let passes = capacity.trials.iter().filter(|trial| trial.limit.is_none());
+        let passes = passes.filter(|trial| trial.robots <= capacity.robots).filter_map(|trial| {
+            let run = trial.run.as_ref()?;
+            Some((trial.robots, run, run.hub?))
+        });
+        let passes: Vec<(usize, &Run, Server)> = passes.collect();
+        let of_size = |size| passes.iter().rfind(|pass| pass.0 == size);
+        let &(measured_robots, run, hub) = of_size(robots).or(of_size(capacity.robots))?;
+        let scale = robots as f64 / measured_robots as f64;
+
+        // Part of the memory is fixed, and two sizes far enough apart tell how much.
+        let memory = hub.resident_bytes as f64;
+        let smallest = passes.iter().min_by_key(|pass| pass.0);
+        let bytes_per_robot = match smallest.filter(|pass| pass.0 * 2 <= measured_robots) {
+            Some((fewer, _, less)) if less.resident_bytes < hub.resident_bytes => {
+                (memory - less.resident_bytes as f64) / (measured_robots - fewer) as f64
+            }
+            _ => memory / measured_robots as f64,
+        };
+        // Where the hub itself missed the goal, more robots need more shards however idle it was.
+        let shards = (hub.cpu_cores / hub.hottest_thread_cores).round();
+        let by_goal = if capacity.lower_bound || scale <= 1.0 { 0.0 } else { shards * scale };
+        let (cpu_cores, network) = (hub.cpu_cores * scale, run.network);
+        let on_wire = |bytes, packets| scale * (bytes + packets * IP_AND_UDP_HEADER_BYTES);
+        Some(Sizing {
+            robots,
+            extrapolated: robots != measured_robots,
+            measured_robots,
+            cpu_cores,
+            cores_to_provide: (cpu_cores / PLANNED_LOAD).max(by_goal).ceil() as u64,
+            memory_bytes: memory + bytes_per_robot * (robots as f64 - measured_robots as f64),
+            packets_in_per_second: scale * network.packets_in_per_second,
+            packets_out_per_second: scale * network.packets_out_per_second,
+            bytes_in_per_second: on_wire(
+                network.bytes_in_per_second,
+                network.packets_in_per_second,
+            ),
+            bytes_out_per_second: on_wire(
+                network.bytes_out_per_second,
+                network.packets_out_per_second,
+            ),
+        })
+    }
+}
