@@ -99,7 +99,8 @@ pub enum Event {
     Hello(Path, Vec<u8>),
     /// The first sealed datagram has come, so the handshake takes effect.
     Established(ConnectionKey),
-    Control(ConnectionKey, Bytes),
+    /// With the time at which the client made it.
+    Control(ConnectionKey, Time, Bytes),
     Link(ConnectionKey, LinkEvent),
     /// About how many bytes the hub holds for a connection.
     Queued(ConnectionKey, u64),

@@ -31,7 +31,8 @@ pub struct Opened<'a> {
 
 pub enum Arrival<'a> {
     Data(FlowId, Item<'a>),
-    Control(Payload<'a>),
+    /// With the time at which it was made.
+    Control(Time, Payload<'a>),
 }
 
 impl<'a> Arrival<'a> {
@@ -39,13 +40,13 @@ impl<'a> Arrival<'a> {
     fn new(flow: FlowId, item: Item<'a>, ledger: &mut Ledger) -> Arrival<'a> {
         match item {
             item if flow != FlowId::CONTROL => Arrival::Data(flow, item),
-            Item::Message { payload, .. } => {
+            Item::Message { origin, payload, .. } => {
                 // The flow code counted it, but the ledger is for the application's messages.
                 ledger.received -= 1;
-                Arrival::Control(payload)
+                Arrival::Control(origin, payload)
             }
             // The control stream has no gaps, so its owner will count this as malformed.
-            Item::Gap { .. } => Arrival::Control(Payload::Borrowed(&[])),
+            Item::Gap { .. } => Arrival::Control(Time::LONG_AGO, Payload::Borrowed(&[])),
         }
     }
 }

@@ -160,6 +160,27 @@ fn f10_a_restarted_publisher_is_heard_from_its_first_message_and_its_old_run_is_
 }
 
 #[test]
+fn f10_a_late_request_from_the_old_run_takes_nothing_from_the_new_one() {
+    let (mut world, robot, console) = World::with_robot_and_console(10);
+    let reader = world.read(console, "/amr/odometry");
+    let mut writer = 0;
+    for delay in [300, 1] {
+        world.nodes[robot].up.faults.delay = ms(delay);
+        writer = world.write(robot, "/amr/odometry", Qos::telemetry(), (50.0, 100));
+        world.serve(robot, "stop");
+        world.run(ms(10));
+        if delay > 1 {
+            world.boot(robot);
+        }
+    }
+    world.run(ms(1000));
+    let call = world.call(console, "/amr/stop", ms(100));
+    world.expect_fresh(reader, writer, ms(100));
+    world.run(ms(100));
+    assert_eq!(world.apps.calls[call].runs, 1);
+}
+
+#[test]
 fn f11_flows_are_back_within_3_s_of_a_hub_restart() {
     for (seed, downtime) in (0..24).zip([0, 100, 1400, 4000, 12_000, 60_000].into_iter().cycle()) {
         let mut stream = Stream::new(seed, Qos::reliable());

@@ -118,7 +118,7 @@ impl Core {
         {
             match arrival {
                 Arrival::Data(flow, item) => self.handle_item(now, flow, item),
-                Arrival::Control(message) => self.handle_control(now, &message),
+                Arrival::Control(_, message) => self.handle_control(now, &message),
             }
         }
         self.handle_notices(now);

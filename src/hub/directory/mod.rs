@@ -97,6 +97,8 @@ struct Client {
     /// Set until the handshake takes effect.
     ephemeral: Option<[u8; 32]>,
     closing: bool,
+    /// When it made its latest control message.
+    last_asked: Time,
     /// It is another hub, which has applied its own rules to its own clients.
     is_link: bool,
     publications: usize,
@@ -115,6 +117,12 @@ struct Client {
 }
 
 impl Client {
+    /// Whether its request may be a straggler from the run that `successor` has replaced.
+    fn predates(&self, successor: &Client) -> bool {
+        self.name == successor.name
+            && self.connected_at.max(self.last_asked) < successor.connected_at
+    }
+
     fn new(now: Time, name: Arc<str>, role: Role, key: PublicKey, instance: u64) -> Client {
         Client {
             name,
@@ -123,6 +131,7 @@ impl Client {
             instance,
             software: "".into(),
             connected_at: now,
+            last_asked: now,
             ephemeral: None,
             closing: false,
             is_link: false,
@@ -198,7 +207,7 @@ impl Directory {
             Event::Hello(..) => self.drops.add(DropReason::HandshakeOverload, 1),
             Event::Established(key) => self.establish(now, key),
             Event::Link(key, event) => self.handle_link_event(now, key, event),
-            Event::Control(key, message) => self.handle_control(now, key, &message),
+            Event::Control(key, origin, message) => self.handle_control(now, key, origin, &message),
             Event::Queued(key, bytes) => self.handle_queued(key, bytes),
             Event::ConnectionClosed(key, farewell) => self.forget_client(now, key, farewell),
             Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
@@ -295,10 +304,11 @@ impl Directory {
         true
     }
 
-    fn handle_control(&mut self, now: Time, key: ConnectionKey, message: &[u8]) {
+    fn handle_control(&mut self, now: Time, key: ConnectionKey, origin: Time, message: &[u8]) {
         if !self.credit_control(key, cost(message.len())) {
             return;
         }
+        self.clients.entry(key).and_modify(|client| client.last_asked = origin);
         match Control::parse(message) {
             Some((_, Control::PublishRequest(request))) => self.handle_publish(now, key, request),
             Some((flow, Control::PublishResponse(response))) => {

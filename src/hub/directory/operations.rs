@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Directory, Output, Timer, check_limit, invalid};
+use super::{Client, Directory, Output, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
 use crate::hub::ConnectionKey;
 use crate::hub::policy::{Action, is_hub_name};
@@ -91,9 +91,11 @@ impl Directory {
         if client.services.contains_key(&request.request) {
             return Err(invalid("the request number is in use"));
         }
-        let holder = self.operations.server(&name).map(|holder| &self.clients[&holder].name);
-        let holder =
-            holder.filter(|holder| **holder != client.name || request.claim == Claim::Restore);
+        let holder = self.operations.server(&name).map(|holder| &self.clients[&holder]);
+        let stays = |holder: &&Client| {
+            holder.name != client.name || request.claim == Claim::Restore || client.predates(holder)
+        };
+        let holder = holder.filter(stays).map(|holder| &holder.name);
         if let Some(holder) =
             holder.or_else(|| self.fleet.rival_server(&name, client, request.claim))
         {

@@ -142,6 +142,12 @@ impl Directory {
             && flow
                 .publisher
                 .is_some_and(|(holder, instance)| instance == client.instance && holder != key);
+        let holder = flow.publisher.map(|(holder, _)| holder);
+        let rivals = holder.into_iter().chain(flow.claimant.iter().map(|first| first.connection));
+        let mut rivals = rivals.flat_map(|rival| self.clients.get(&rival));
+        if self.clients.get(&key).is_some_and(|own| rivals.any(|rival| own.predates(rival))) {
+            return Err(held(&flow.offer));
+        }
         // A commander that restarts twice must not be kept out by its own dead run's claim.
         let is_first_in_line = flow.claimant.as_ref().is_none_or(|waiting| {
             waiting.waits_for_idle

@@ -129,7 +129,13 @@ impl Shard {
 
     /// Messages that start or stop a flow take effect here, in order with the data around them.
     #[cold]
-    pub(super) fn handle_control(&mut self, now: Time, id: ConnectionId, message: &Payload) {
+    pub(super) fn handle_control(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        origin: Time,
+        message: &Payload,
+    ) {
         let Some(connection) = self.connections.touch(id) else { return };
         match Control::peek(message) {
             Some((Kind::PublishAck | Kind::SubscribeAck | Kind::FlowClose, flow))
@@ -155,7 +161,7 @@ impl Shard {
             }
             _ => {
                 connection.unhandled += cost(message.len());
-                self.events.push(Event::Control(connection.key(), message.to_bytes()));
+                self.events.push(Event::Control(connection.key(), origin, message.to_bytes()));
             }
         }
         self.return_control_credit(now, id, 0);

@@ -203,7 +203,7 @@ impl Shard {
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
                 }
-                Arrival::Control(message) => self.handle_link_control(now, key, &message),
+                Arrival::Control(_, message) => self.handle_link_control(now, key, &message),
             }
         }
         self.connections.note_change(key.id);

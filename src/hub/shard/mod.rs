@@ -139,7 +139,7 @@ impl Shard {
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
                 }
-                Arrival::Control(message) => self.handle_control(now, id, &message),
+                Arrival::Control(origin, message) => self.handle_control(now, id, origin, &message),
             }
         }
         self.connections.note_change(id);
