@@ -18,8 +18,10 @@ const DEFAULT_SEEDS: Range<u64> = 0..300;
 const FAILURES_SHOWN: usize = 5;
 
 #[test]
-fn chaos() {
-    let seeds = std::env::var("FLOWHUB_SEEDS").map_or(DEFAULT_SEEDS, |text| {
+fn chaos() { try_seeds(DEFAULT_SEEDS, |seed| _ = Fleet::new(seed).live()); }
+
+/// Runs `live` for each of the usual seeds, or of those in `FLOWHUB_SEEDS`.
+pub fn try_seeds(usual: Range<u64>, live: fn(u64)) { let seeds = std::env::var("FLOWHUB_SEEDS").map_or(usual, |text| {
         let number = |text: &str| {
             text.trim()
                 .parse::<u64>()
@@ -32,7 +34,7 @@ fn chaos() {
     let work = || {
         let mine = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|seed| *seed < seeds.end);
-        let fails = |&seed: &u64| std::panic::catch_unwind(|| Fleet::new(seed).live()).is_err();
+        let fails = |&seed: &u64| std::panic::catch_unwind(|| live(seed)).is_err();
         mine.filter(fails).take(FAILURES_SHOWN).collect::<Vec<_>>()
     };
     let failed: Vec<u64> = std::thread::scope(|scope| {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use flowhub::Ledger;
 use flowhub::hub::{
-    Command, Directory, DirectorySizes, Event, Output, Parcel, Settings, Shard, ShardSizes,
+    Command, Directory, DirectorySizes, Event, FleetOutput, Output, Packet, Parcel, Settings, Shard, ShardSizes,
 };
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
@@ -28,7 +28,10 @@ pub struct Hub {
     pub clock: Clock,
     /// A shard that is frozen until then, so that its rings fill.
     pub frozen: (usize, Time),
-    cores: Vec<ShardCore>,
+    /// For the backbone.
+ pub packets: Vec<Packet>,
+signals: Vec<Vec<u8>>,
+cores: Vec<ShardCore>,
     events: VecDeque<Event>,
     hellos: VecDeque<(usize, Path, Vec<u8>)>,
     control_turn: Time,
@@ -39,6 +42,7 @@ struct ShardCore {
     shard: Shard,
     datagrams: Vec<(Path, Vec<u8>)>,
     commands: VecDeque<Command>,
+batches: Vec<Vec<u8>>,
     /// By the sending shard.
     rings: Vec<VecDeque<Parcel>>,
     turn: Time,
@@ -49,7 +53,7 @@ impl Hub {
         let core = |index| ShardCore {
             shard: Shard::new(clock.read(now), index, settings),
             datagrams: Vec::new(),
-            commands: VecDeque::new(),
+            commands: VecDeque::new(), batches: Vec::new(),
             rings: (0..settings.shards).map(|_| VecDeque::new()).collect(),
             turn: Time::NEVER,
         };
@@ -58,7 +62,7 @@ impl Hub {
             clock,
             frozen: (0, Time::LONG_AGO),
             cores: (0..settings.shards).map(core).collect(),
-            events: VecDeque::new(),
+            events: VecDeque::new(), packets: Vec::new(), signals: Vec::new(),
             hellos: VecDeque::new(),
             control_turn: Time::NEVER,
             next_hello: now,
@@ -77,7 +81,12 @@ impl Hub {
         self.wake(index, now, random);
     }
 
-    pub fn next_turn(&self) -> Time {
+    pub fn receive_packet(&mut self, now: Time, packet: Vec<u8>, random: &mut Rng) {
+ match Packet::shard(&packet, self.cores.len()) {
+ Some(index) => { self.cores[index].batches.push(packet); self.wake(index, now, random); }
+ None => { self.signals.push(packet); self.wake_control(now); } } }
+
+ pub fn next_turn(&self) -> Time {
         self.cores.iter().map(|core| core.turn).fold(self.control_turn, Time::min)
     }
 
@@ -152,7 +161,7 @@ impl Hub {
         sent: &mut Vec<(SocketAddr, Vec<u8>)>,
     ) {
         let local = self.clock.read(now);
-        let ShardCore { shard, datagrams, commands, rings, turn } = &mut self.cores[index];
+        let ShardCore { shard, datagrams, commands, batches, rings, turn } = &mut self.cores[index];
         datagrams
             .drain(..)
             .for_each(|(path, mut datagram)| shard.handle_datagram(local, path, &mut datagram));
@@ -160,7 +169,9 @@ impl Hub {
             ring.drain(..).for_each(|mut parcel| shard.handle_parcel(local, from, &mut parcel));
         }
         commands.drain(..).for_each(|command| shard.handle_command(local, command));
-        shard.flush(local);
+        batches.drain(..).for_each(|batch| shard.handle_packet(local, &batch));
+shard.flush(local);
+shard.take_packets(|packet| self.packets.push(packet));
         for transmit in shard.outbox().transmits() {
             sent.extend(
                 transmit.datagrams().map(|datagram| (transmit.path.remote, datagram.to_vec())),
@@ -200,7 +211,8 @@ impl Hub {
     ) {
         let local = self.clock.read(now);
         self.events.drain(..).for_each(|event| self.directory.handle_event(local, event));
-        self.directory.handle_timeout(local);
+        self.signals.drain(..).for_each(|signal| self.directory.handle_packet(local, &signal));
+self.directory.handle_timeout(local);
         if let Some((shard, path, hello)) =
             (now >= self.next_hello).then(|| self.hellos.pop_front()).flatten()
             && let Some(knock) = self.directory.handle_hello(
@@ -220,7 +232,8 @@ impl Hub {
             self.next_hello.max(now.plus_nanos(5000))
         };
         self.control_turn = self.clock.when(self.directory.deadline(), now).min(hello_turn);
-        for output in self.directory.take_outputs() {
+        for output in self.directory.take_fleet_outputs() { if let FleetOutput::Packet(packet) = output { self.packets.push(packet); } }
+for output in self.directory.take_outputs() {
             match output {
                 Output::Command(index, command) => {
                     self.cores[index].commands.push_back(command);

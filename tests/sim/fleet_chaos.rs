@@ -1,0 +1,78 @@
+//! A fleet under random faults. Once they stop, every name must have one publisher, whom every
+//! subscriber hears.
+
+use flowhub::{Qos, Role};
+
+use crate::link::Faults;
+use crate::ms;
+use crate::world::World;
+
+const ROBOTS: usize = 3;
+
+#[test]
+fn chaos_in_a_fleet_is_followed_by_progress() {
+    crate::chaos::try_seeds(0..6, run);
+}
+
+fn run(seed: u64) {
+    let mut world = World::fleet(seed);
+    let join = |world: &mut World, name: String, role| {
+        let (credential, first) = (world.enroll(&name, role), world.random.usize(..3));
+        world.start_on(&[first, (first + 1) % 3], credential)
+    };
+    let desks = [0, 1, 2].map(|index| join(&mut world, format!("desk-{index}"), Role::Operator));
+    let mut watchers = desks.map(|desk| world.read(desk, "/**"));
+    let (mut writers, mut helms) = (Vec::new(), Vec::new());
+    for index in 0..ROBOTS {
+        let robot = join(&mut world, format!("amr-{index}"), Role::Robot);
+        world.serve(robot, "stop");
+        helms.push(world.read_commands(robot, "cmd_vel"));
+        for (leaf, qos) in [("log", Qos::reliable()), ("pose", Qos::telemetry())] {
+            writers.push(world.write(robot, &format!("/amr-{index}/{leaf}"), qos, (10.0, 200)));
+        }
+    }
+    let mut contenders = Vec::new();
+    for _ in 0..40 {
+        let [hub, other, desk] = [(); 3].map(|()| world.random.usize(..3));
+        let (robot, span) = (world.random.usize(..ROBOTS), ms(world.random.u64(100..13_000)));
+        let until = world.now + span;
+        match world.random.u8(..11) {
+            0 => world.cut_off(hub, span),
+            1 => world.backbone[hub][other].faults.dark_until = until,
+            2 => world.backbone[hub][other].faults.held_until = world.now + span / 3,
+            3 => world.set_backbone(hub, |faults| (faults.loss, faults.jitter) = (0.1, ms(30))),
+            4 => world.start_hub(hub),
+            5 => world.black_out(desk + 3 * (other % 2), span / 2),
+            6 => _ = world.call(desks[desk], &format!("/amr-{robot}/stop"), span / 4),
+            7 => {
+                world.close_reader(watchers[desk]);
+                world.run(span / 40);
+                watchers[desk] = world.read(desks[desk], "/**");
+            }
+            8 => contenders.push(world.write(desks[desk], "/fleet/plan", Qos::reliable(), (10.0, 32))),
+            _ => {
+                let name = format!("/amr-{robot}/cmd_vel");
+                contenders.push(world.write(desks[desk], &name, Qos::command(), (10.0, 32)));
+            }
+        }
+        let pause = world.random.u64(..1500);
+        world.run(ms(pause));
+    }
+    (0..3).for_each(|hub| world.set_backbone(hub, |faults| *faults = Faults::default()));
+    (0..world.nodes.len()).for_each(|node| world.set_faults(node, |faults| *faults = Faults::default()));
+    world.run(ms(15_000));
+    world.await_links(ms(10));
+
+    contenders.retain(|&writer| world.apps.writers[writer].error.is_none());
+    let mut names: Vec<_> = contenders.iter().map(|&it| world.writer(it).name.clone()).collect();
+    names.sort();
+    assert!(names.is_sorted_by(|a, b| a < b), "a name has two publishers: {names:?}");
+    for writer in writers.into_iter().chain(contenders) {
+        assert_eq!(world.writer(writer).error.as_ref().map(ToString::to_string), None);
+        let robot = (0..ROBOTS).find(|robot| world.writer(writer).name == format!("/amr-{robot}/cmd_vel"));
+        for reader in watchers.into_iter().chain(robot.map(|robot| helms[robot])) {
+            world.expect_fresh(reader, writer, ms(300));
+        }
+    }
+    world.assert_fleet_is_idle();
+}
