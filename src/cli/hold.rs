@@ -75,6 +75,13 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     for pattern in args.patterns.iter().filter(matches_none) {
         terminal::note(format_args!("no robot matches {pattern} yet; check `flowhub identities`"));
     }
+    if !report.unreached_hubs.is_empty() {
+        bail!(
+            "the hubs {:?} are out of reach; they get the hold once they are back, so check on \
+             their robots, or run `flowhub hold` there too",
+            report.unreached_hubs
+        );
+    }
     match count(&report, Standing::Unconfirmed) {
         0 => Ok(()),
         silent => bail!(

@@ -27,7 +27,20 @@ pub struct Args {
     #[arg(long, env = "FLOWHUB_R2R", value_name = "ADDR")]
     r2r: Option<SocketAddr>,
 
-    /// This hub's number among R2R nodes, 1 to 1023 [default: 1]
+    /// Join a fleet through these NATS servers [default: none]
+    #[arg(long, env = "FLOWHUB_NATS", hide_env_values = true, value_name = "URL[,URL]")]
+    #[arg(value_delimiter = ',')]
+    nats: Vec<String>,
+
+    /// A NATS .creds file
+    #[arg(long, env = "FLOWHUB_NATS_CREDENTIALS", value_name = "FILE")]
+    nats_credentials: Option<PathBuf>,
+
+    /// Require TLS to NATS, and trust this authority in place of the system's
+    #[arg(long, env = "FLOWHUB_NATS_CA", value_name = "FILE")]
+    nats_ca: Option<PathBuf>,
+
+    /// This hub's number in its fleet and among R2R nodes, 1 to 1023 [default: 1]
     #[arg(long, env = "FLOWHUB_NODE_ID", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1023))]
     node_id: Option<u16>,
@@ -87,6 +100,11 @@ impl Args {
         file.http.robot_metrics = self.robot_metrics.unwrap_or(file.http.robot_metrics);
         file.log.level = self.log_level.unwrap_or(file.log.level);
         file.log.format = self.log_format.unwrap_or(file.log.format);
+        if !self.nats.is_empty() {
+            file.nats.urls = self.nats.clone();
+        }
+        file.nats.credentials = self.nats_credentials.clone().or(file.nats.credentials);
+        file.nats.ca = self.nats_ca.clone().or(file.nats.ca);
         file.check().map_err(anyhow::Error::msg)?;
         Ok(file)
     }

@@ -46,6 +46,7 @@ pub struct ConfigFile {
     pub busy_poll: bool,
     pub timers: timers::Timers,
     pub limits: Limits,
+    pub nats: engine::fleet::Settings,
     pub http: admin::Settings,
     pub log: log::Settings,
     pub access: Vec<AccessRule>,
@@ -70,6 +71,7 @@ impl Default for ConfigFile {
             busy_poll: io.busy_poll,
             timers: timers::Timers::default(),
             limits: Limits::default(),
+            nats: Default::default(),
             http: admin::Settings::default(),
             log: log::Settings::default(),
             access: Vec::new(),
@@ -141,6 +143,7 @@ impl ConfigFile {
         }
         self.timers.check()?;
         self.limits.check()?;
+        self.nats.check()?;
         self.http.check()?;
         self.rules().check()?;
         Ok(())
@@ -156,6 +159,7 @@ impl ConfigFile {
         config.hub.shards = shards.unwrap_or(config.hub.shards);
         config.hub.timers = self.timers.for_wire();
         config.hub.limits = self.limits;
+        config.nats = self.nats.clone();
         config.hub.rules = self.rules().into();
         config
     }

@@ -8,8 +8,8 @@ use crossbeam::channel::Sender;
 use super::io::Backend;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
 use super::observer::{Observer, clients, flows};
-use super::{holds, r2r, stats};
-use crate::hub::{Directory, HubCall, Knock, Output};
+use super::{fleet, holds, r2r, stats};
+use crate::hub::{Directory, FleetOutput, HubCall, Knock, Output};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 
@@ -121,6 +121,15 @@ impl Control {
         shards
             .filter(|(index, _)| to_wake >> index & 1 == 1)
             .for_each(|(_, shard)| shard.waker.wake());
+        for output in self.directory.take_fleet_outputs() {
+            match (output, &self.mailboxes.fleet, &self.mailboxes.r2r) {
+                (FleetOutput::Packet(packet), Some(outlet), _) => outlet.send(packet),
+                (FleetOutput::R2r(from, message), _, Some(node)) => {
+                    node.take_foreign(from, message)
+                }
+                _ => {}
+            }
+        }
     }
 
     fn start_call(&self, call: HubCall) {
@@ -134,12 +143,13 @@ impl Control {
                 }
                 name if name.starts_with(r2r::NAMESPACE) => {
                     // Dropping the call stops its resends, and the directory reports the timeout.
-                    let outcome = r2r::operate(&mailboxes, name, call.params);
+                    let outcome = r2r::operate_in_fleet(&mailboxes, &call);
                     match tokio::time::timeout(call.deadline.since(Time::now()), outcome).await {
                         Ok(outcome) => outcome,
                         Err(_) => return,
                     }
                 }
+                fleet::holds::SHARE => holds.take_shared(&mailboxes, &call).await,
                 holds::HOLD | holds::RELEASE | holds::LIST => {
                     holds.operate(&mailboxes, &call).await
                 }

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::mailboxes::Mailboxes;
-use crate::hub::{Directory, Hold, HubCall, Who};
+use crate::hub::{Directory, Hold, HubCall, NodeId, Who};
 use crate::identity::Role;
-use crate::registry::{HoldRow, Registry, RegistryError, StateDir};
+use crate::registry::{HoldRow, Placing, Registry, RegistryError, StateDir};
 use crate::wire::control::{Refusal, RefusalCode};
 
 /// Each takes [`Patterns`] and gives a [`Report`].
@@ -31,6 +31,9 @@ pub struct Report {
     pub holds: Vec<Hold>,
     /// The held robots that the patterns match; with no patterns, all of them.
     pub robots: BTreeMap<String, Standing>,
+    /// The hubs of the fleet that did not answer. They get the holds once they are back.
+    #[serde(default)]
+    pub unreached_hubs: Vec<NodeId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +65,11 @@ impl Desk {
         Ok(Arc::new(Desk { state: state.clone(), turn: Mutex::new(()) }))
     }
 
-    pub async fn operate(&self, mailboxes: &Mailboxes, call: &HubCall) -> Result<Value, Refusal> {
+    pub async fn operate(
+        &self,
+        mailboxes: &Arc<Mailboxes>,
+        call: &HubCall,
+    ) -> Result<Value, Refusal> {
         let params = Option::<Patterns>::deserialize(&call.params);
         let params = params.map_err(|error| Refusal::new(RefusalCode::Invalid, error))?;
         let patterns = params.unwrap_or_default().patterns;
@@ -76,9 +83,10 @@ impl Desk {
             _ => self.release(mailboxes, patterns.clone(), &call.caller).await?,
         }
         let look = |directory: &mut Directory, _| (directory.holds(), directory.held_robots());
-        let (holds, connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
+        let (holds, mut connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
+        let unreached_hubs = self.share(mailboxes, &patterns, &mut connected).await?;
         let report = move |registry: &Registry| Report::new(registry, holds, connected, &patterns);
-        Ok(json!(self.on_disk(report).await?))
+        Ok(json!(Report { unreached_hubs, ..self.on_disk(report).await? }))
     }
 
     async fn hold(&self, mailboxes: &Mailboxes, holds: Vec<Hold>) -> Result<(), Refusal> {
@@ -113,7 +121,30 @@ impl Desk {
         mailboxes.visit_directory(release).await.ok_or_else(stopping)
     }
 
-    async fn on_disk<T: Send + 'static>(
+    /// Takes in what other hubs have placed and released.
+    pub async fn merge(
+        &self,
+        mailboxes: &Mailboxes,
+        placings: Vec<Placing>,
+    ) -> Result<(), Refusal> {
+        let _turn = self.turn.lock().await;
+        let (held, released) =
+            self.on_disk(move |registry| registry.merge_placings(&placings)).await?;
+        let held: Vec<_> = held.into_iter().filter_map(from_row).collect();
+        let released: Vec<Who> = released.iter().flat_map(|pattern| pattern.parse()).collect();
+        held.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
+        released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
+        let apply = move |directory: &mut Directory, _| {
+            let outcome = if held.is_empty() { Ok(()) } else { directory.hold(held) };
+            if !released.is_empty() {
+                directory.release(&released);
+            }
+            outcome
+        };
+        mailboxes.visit_directory(apply).await.ok_or_else(stopping)?
+    }
+
+    pub(super) async fn on_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Registry) -> Result<T, RegistryError> + Send + 'static,
     ) -> Result<T, Refusal> {
@@ -159,7 +190,7 @@ impl Report {
         }));
         let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
         robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
-        Ok(Report { holds, robots })
+        Ok(Report { holds, robots, unreached_hubs: Vec::new() })
     }
 }
 
@@ -178,10 +209,11 @@ fn rows(holds: &[Hold]) -> Vec<HoldRow> {
 }
 
 fn stored(registry: &Registry) -> Result<Vec<Hold>, RegistryError> {
-    let hold = |(pattern, by, unix_seconds): HoldRow| {
-        Some(Hold { pattern: pattern.parse().ok()?, by, unix_seconds })
-    };
-    Ok(registry.holds()?.into_iter().filter_map(hold).collect())
+    Ok(registry.holds()?.into_iter().filter_map(from_row).collect())
+}
+
+fn from_row((pattern, by, unix_seconds): HoldRow) -> Option<Hold> {
+    Some(Hold { pattern: pattern.parse().ok()?, by, unix_seconds })
 }
 
 fn stopping() -> Refusal {

@@ -26,6 +26,8 @@ pub struct Mailboxes {
     pub control_bell: Notify,
     /// `None` while R2R is off.
     pub r2r: Option<super::r2r::Mailbox>,
+    /// `None` for a hub on its own.
+    pub fleet: Option<super::fleet::Outlet>,
 }
 
 pub struct ShardMailbox {
@@ -51,7 +53,11 @@ pub enum ControlInput {
 }
 
 impl Mailboxes {
-    pub fn new(shards: usize, r2r: Option<super::r2r::Mailbox>) -> std::io::Result<Mailboxes> {
+    pub fn new(
+        shards: usize,
+        r2r: Option<super::r2r::Mailbox>,
+        fleet: Option<super::fleet::Outlet>,
+    ) -> std::io::Result<Mailboxes> {
         let mailbox = |_| {
             Ok(CachePadded::new(ShardMailbox { inputs: SegQueue::new(), waker: Waker::new()? }))
         };
@@ -61,6 +67,7 @@ impl Mailboxes {
             hellos: ArrayQueue::new(WAITING_HELLOS),
             control_bell: Notify::new(),
             r2r,
+            fleet,
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod control;
 pub mod cpu;
+pub mod fleet;
 pub mod holds;
 pub mod io;
 mod mailboxes;
@@ -37,6 +38,8 @@ pub struct Config {
     /// The UDP and TCP address of the R2R node. `None` leaves R2R off.
     pub r2r_listen: Option<SocketAddr>,
     pub r2r: crate::r2r::node::Config,
+    /// The hub's node id in the fleet is the one in `r2r`.
+    pub nats: fleet::Settings,
 }
 
 impl Config {
@@ -51,6 +54,7 @@ impl Config {
             cpus: None,
             r2r_listen: None,
             r2r: Default::default(),
+            nats: Default::default(),
             hub,
         }
     }
@@ -67,6 +71,8 @@ pub enum StartError {
          it with --node-id {old}, or revoke them before it becomes node {new}"
     )]
     NodeId { old: u16, new: u16 },
+    #[error("{0}")]
+    Fleet(String),
     #[error(transparent)]
     R2r(#[from] crate::r2r::node::ConfigError),
     #[error(transparent)]
@@ -86,6 +92,7 @@ pub struct Hub {
     r2r: Option<r2r::Node>,
     control: Option<JoinHandle<()>>,
     workers: Vec<JoinHandle<()>>,
+    fleet: Option<fleet::Member>,
     observer: Observer,
     _observer_thread: ObserverThread,
     _lock: Lock,
@@ -94,7 +101,9 @@ pub struct Hub {
 impl Hub {
     /// Returns once every shard is receiving.
     pub fn start(state: &StateDir, config: &Config) -> Result<Hub, StartError> {
-        let shards = config.hub.shards;
+        let mut config = config.clone();
+        config.r2r.is_in_fleet = !config.nats.urls.is_empty();
+        let (shards, config) = (config.hub.shards, &config);
         if !(1..=MAX_SHARDS).contains(&shards) {
             return Err(StartError::Shards(shards));
         }
@@ -107,8 +116,13 @@ impl Hub {
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
         let mut r2r = r2r::Seed::bind(config)?;
         let lock = state.lock()?;
+        let fleet = fleet::Seed::join(state, config)?;
         let r2r_mailbox = r2r.as_ref().map(|r2r| r2r.mailbox.clone());
-        let mailboxes = Arc::new(Mailboxes::new(shards, r2r_mailbox)?);
+        let mailboxes = Arc::new(Mailboxes::new(
+            shards,
+            r2r_mailbox,
+            fleet.as_ref().map(|seed| seed.outlet.clone()),
+        )?);
         let (observer, observer_thread) =
             Observer::start(mailboxes.clone(), choice.backend, state.registry()?)?;
         let mut hub = Hub {
@@ -122,6 +136,7 @@ impl Hub {
             r2r: None,
             control: None,
             workers: Vec::new(),
+            fleet: None,
         };
 
         let (started, outcomes) = std::sync::mpsc::channel();
@@ -150,6 +165,10 @@ impl Hub {
         })?);
         let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
         let holds = holds::Desk::open(state, &mut directory)?;
+        if let Some(seed) = fleet {
+            directory.join_fleet(crate::time::Time::now(), seed.outlet.node_id, fastrand::u64(..));
+            hub.fleet = Some(seed.start(hub.mailboxes.clone(), holds.clone()));
+        }
         let control = control::Control::new(
             directory,
             holds,
@@ -194,6 +213,7 @@ impl Drop for Hub {
         self.control.take().map(JoinHandle::join);
         self.mailboxes.stop_shards();
         self.workers.drain(..).for_each(|worker| _ = worker.join());
+        self.fleet = None;
     }
 }
 

@@ -101,6 +101,9 @@ impl ShardThread {
         self.shard.flush(now);
         let all_sent =
             self.rings.send(woke, &mut self.shard, |to| self.mailboxes.shards[to].waker.wake());
+        if let Some(outlet) = &self.mailboxes.fleet {
+            self.shard.take_packets(|packet| outlet.send(packet));
+        }
         if !self.shard.outbox().is_empty() {
             self.io.send(0, self.shard.outbox());
             let sent = self.shard.outbox().transmits().map(|run| run.bytes.len() as u64);

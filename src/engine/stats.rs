@@ -37,6 +37,8 @@ pub struct Stats {
     pub shards: Vec<ShardStats>,
     /// `None` while R2R is off.
     pub r2r: Option<super::r2r::Stats>,
+    /// `None` for a hub on its own.
+    pub fleet: Option<super::fleet::Stats>,
     /// Its URL. `None` while HTTP is off.
     pub status_page: Option<String>,
 }
@@ -118,6 +120,7 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         sizes,
         shards,
         r2r: super::r2r::gather(mailboxes).await,
+        fleet: super::fleet::gather(mailboxes).await,
         status_page: None,
     }
 }

@@ -103,7 +103,9 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
         give_to_owner(&directory, &directory.join(name))?;
     }
     drop(setup);
-    Ok(StateDir::open(&directory)?)
+    let state = StateDir::open(&directory)?;
+    state.registry()?.mark_restored_units()?;
+    Ok(state)
 }
 
 type Files = Vec<(&'static str, String)>;

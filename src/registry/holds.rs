@@ -15,13 +15,19 @@ impl Registry {
     /// A pattern that is held already keeps its first record.
     pub fn add_holds(&self, holds: &[HoldRow]) -> Result<(), RegistryError> {
         let sql = "INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
-        let add = |(pattern, by, at): &HoldRow| self.execute(sql, (pattern, by, at)).map(drop);
+        let place = "INSERT INTO hold_placings VALUES (hex(randomblob(16)), ?, ?, ?, 0)";
+        let add = |(pattern, by, at): &HoldRow| {
+            [sql, place].iter().try_for_each(|sql| self.execute(sql, (pattern, by, at)).map(drop))
+        };
         self.in_transaction(|| holds.iter().try_for_each(add))
     }
 
     pub fn remove_holds(&self, patterns: &[String]) -> Result<(), RegistryError> {
         let sql = "DELETE FROM holds WHERE pattern = ?";
-        let remove = |pattern| self.execute(sql, [pattern]).map(drop);
+        let release = "UPDATE hold_placings SET released = 1 WHERE pattern = ?";
+        let remove = |pattern| {
+            [sql, release].iter().try_for_each(|sql| self.execute(sql, [pattern]).map(drop))
+        };
         self.in_transaction(|| patterns.iter().try_for_each(remove))
     }
 }

@@ -9,6 +9,7 @@ mod identities;
 mod r2r_alarms;
 mod r2r_units;
 mod schema;
+mod sharing;
 mod state_dir;
 
 pub use backup::{BackupError, back_up, restore};
@@ -17,6 +18,7 @@ pub use holds::HoldRow;
 pub use identities::{Entry, Registry};
 pub use r2r_alarms::{MAX_ALARMS, MAX_ALARMS_PER_UNIT};
 pub use r2r_units::UnitEnrollment;
+pub use sharing::{Placing, SharedIdentity};
 pub use state_dir::{Lock, StateDir};
 
 /// The name of the credential that commands on the hub's machine use.

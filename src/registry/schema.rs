@@ -64,6 +64,18 @@ const MIGRATIONS: &[&str] = &[
         unix_seconds INTEGER NOT NULL
     ) STRICT;
 ",
+    "
+    CREATE TABLE hold_placings (
+        token TEXT PRIMARY KEY,
+        pattern TEXT NOT NULL,
+        held_by TEXT NOT NULL,
+        unix_seconds INTEGER NOT NULL,
+        released INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX hold_placings_by_pattern ON hold_placings (pattern);
+    INSERT INTO hold_placings SELECT hex(randomblob(16)), *, 0 FROM holds;
+    CREATE TABLE restored_units (secret BLOB PRIMARY KEY) STRICT, WITHOUT ROWID;
+",
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -168,7 +168,7 @@ impl StateDir {
     }
 
     /// Leaves a local credential with an active key and the hub's address. Needs the setup lock.
-    fn ensure_operator(&self, registry: &Registry) -> Result<(), RegistryError> {
+    pub(super) fn ensure_operator(&self, registry: &Registry) -> Result<(), RegistryError> {
         let path = self.path.join(LOCAL_CREDENTIAL_FILE);
         let hubs = addresses::local(registry.listen_address()?);
         let mut credential = self.issue(LOCAL_OPERATOR, Role::Operator, hubs);

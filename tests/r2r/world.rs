@@ -352,6 +352,7 @@ impl World {
 
     fn carry_out(&mut self, output: Output) {
         match output {
+            Output::Foreign(..) | Output::Query(..) => unreachable!("this node is in no fleet"),
             Output::Shard(index, command) => {
                 self.after(THREAD_HOP, Happening::Command(index, command))
             }

@@ -18,10 +18,13 @@ const DEFAULT_SEEDS: Range<u64> = 0..300;
 const FAILURES_SHOWN: usize = 5;
 
 #[test]
-fn chaos() { try_seeds(DEFAULT_SEEDS, |seed| _ = Fleet::new(seed).live()); }
+fn chaos() {
+    try_seeds(DEFAULT_SEEDS, |seed| _ = Fleet::new(seed).live());
+}
 
 /// Runs `live` for each of the usual seeds, or of those in `FLOWHUB_SEEDS`.
-pub fn try_seeds(usual: Range<u64>, live: fn(u64)) { let seeds = std::env::var("FLOWHUB_SEEDS").map_or(usual, |text| {
+pub fn try_seeds(usual: Range<u64>, live: fn(u64)) {
+    let seeds = std::env::var("FLOWHUB_SEEDS").map_or(usual, |text| {
         let number = |text: &str| {
             text.trim()
                 .parse::<u64>()

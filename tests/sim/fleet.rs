@@ -59,7 +59,8 @@ impl World {
         self.run(ms(12_000));
         for hub in self.hubs.iter().flatten() {
             let sizes = hub.directory.sizes();
-            let counts = [sizes.connections, sizes.flows, sizes.deliveries, sizes.services, sizes.calls];
+            let counts =
+                [sizes.connections, sizes.flows, sizes.deliveries, sizes.services, sizes.calls];
             assert_eq!((counts, hub.ledger().queued()), ([0; 5], 0), "{sizes:?}");
             // A slot for each link, and the fleet's timer.
             assert!(sizes.retained > 0 || sizes.bookkeeping == HUBS, "{sizes:?}");
@@ -96,14 +97,17 @@ impl World {
 
     /// Each writer that a reader has heard, in turn.
     fn speakers(&mut self, reader: usize) -> Vec<usize> {
-        let mut writers: Vec<_> = self.reader(reader).messages.iter().map(|it| it.1.writer).collect();
+        let mut writers: Vec<_> =
+            self.reader(reader).messages.iter().map(|it| it.1.writer).collect();
         writers.dedup();
         writers
     }
 
     fn presence(&mut self, reader: usize) -> Vec<bool> {
         let online = |(_, other): &(Time, Received)| match other {
-            Received::Message(message) => serde_json::from_slice::<Value>(&message.payload).unwrap()["online"].as_bool(),
+            Received::Message(message) => {
+                serde_json::from_slice::<Value>(&message.payload).unwrap()["online"].as_bool()
+            }
             _ => None,
         };
         self.reader(reader).others.iter().filter_map(online).collect()
@@ -160,7 +164,8 @@ fn one_shot_publishers_on_any_hub_are_heard_in_turn() {
     let reader = world.read(desks[2], "/fleet/order");
     world.run(ms(2));
     let writers = Vec::from_iter((0..30).map(|turn| {
-        let writer = world.write(desks[turn * 2 / 3 % 3], "/fleet/order", Qos::reliable(), (1000.0, 32));
+        let writer =
+            world.write(desks[turn * 2 / 3 % 3], "/fleet/order", Qos::reliable(), (1000.0, 32));
         world.run(Duration::from_micros(100));
         world.close_writer(writer);
         world.run(ms(25));
@@ -189,7 +194,10 @@ fn a_latched_value_reaches_each_late_subscriber_once_and_is_never_an_old_one() {
         reader
     });
     for reader in readers {
-        assert_eq!((world.speakers(reader), world.reader(reader).numbers()), (vec![first], vec![1]));
+        assert_eq!(
+            (world.speakers(reader), world.reader(reader).numbers()),
+            (vec![first], vec![1])
+        );
         world.close_reader(reader);
     }
     world.run(ms(100));
@@ -197,7 +205,10 @@ fn a_latched_value_reaches_each_late_subscriber_once_and_is_never_an_old_one() {
     let readers = desks.map(|desk| world.read(desk, "/fleet/map"));
     world.run(ms(300));
     for reader in readers {
-        assert_eq!((world.speakers(reader), world.reader(reader).numbers()), (vec![second], vec![1]));
+        assert_eq!(
+            (world.speakers(reader), world.reader(reader).numbers()),
+            (vec![second], vec![1])
+        );
     }
 }
 
@@ -207,7 +218,8 @@ fn a_flow_that_must_exist_is_looked_for_on_every_hub() {
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(1, "desk"));
     let writer = world.write(robot, "/amr/pose", Qos::telemetry(), (50.0, 32));
     world.run(ms(50));
-    let [found, missing] = ["/*/pose", "/amr/scan"].map(|name| world.read_with(desk, name, SubscribeOptions::new().must_exist()));
+    let [found, missing] = ["/*/pose", "/amr/scan"]
+        .map(|name| world.read_with(desk, name, SubscribeOptions::new().must_exist()));
     world.expect_fresh(found, writer, ms(100));
     assert_eq!(world.reader(missing).error.as_ref().unwrap().code(), Some(RefusalCode::NoSuchFlow));
 }
@@ -241,10 +253,14 @@ fn of_claims_that_cross_exactly_one_is_granted() {
         let mut world = World::fleet(seed);
         (0..HUBS).for_each(|hub| world.set_backbone(hub, |faults| faults.jitter = ms(3)));
         let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
-        let writers = desks.map(|desk| world.write(desk, "/fleet/plan", Qos::reliable(), (50.0, 32)));
+        let writers =
+            desks.map(|desk| world.write(desk, "/fleet/plan", Qos::reliable(), (50.0, 32)));
         world.run(ms(500));
         assert_eq!(writers.iter().filter(|&&writer| world.was_refused(writer)).count(), 2);
-        assert_eq!(writers.iter().filter(|&&writer| world.writer(writer).error.is_none()).count(), 1);
+        assert_eq!(
+            writers.iter().filter(|&&writer| world.writer(writer).error.is_none()).count(),
+            1
+        );
     }
 }
 
@@ -278,7 +294,8 @@ fn commands_that_the_backbone_holds_up_are_never_delivered() {
     for (seed, hubs) in (0..).zip([(0, 1), (1, 0), (2, 1)]) {
         let mut world = World::fleet(seed);
         let (robot, desk) = (world.robot_on(hubs.0, "amr"), world.desk_on(hubs.1, "desk"));
-        let (helm, writer) = (world.read_commands(robot, "cmd_vel"), world.drive(desk, Qos::command()));
+        let (helm, writer) =
+            (world.read_commands(robot, "cmd_vel"), world.drive(desk, Qos::command()));
         for (from, to) in [hubs, (hubs.1, hubs.0)] {
             for held in [ms(190), ms(400), ms(3000)] {
                 world.run(ms(500));
@@ -298,8 +315,11 @@ fn a_reliable_flow_loses_nothing_to_a_bad_backbone_or_a_short_outage() {
     let (robot, desk) = (world.robot_on(2, "amr"), world.desk_on(0, "desk"));
     let readers = ["/amr/log", "/amr/image"].map(|name| world.read(desk, name));
     world.run(ms(20));
-    world.set_backbone(0, |faults| (faults.loss, faults.duplication, faults.jitter) = (0.1, 0.1, ms(10)));
-    let writers = [("/amr/log", 200.0, 64), ("/amr/image", 1.0, 100_000)].map(|(name, rate, bytes)| world.write(robot, name, Qos::reliable(), (rate, bytes)));
+    world.set_backbone(0, |faults| {
+        (faults.loss, faults.duplication, faults.jitter) = (0.1, 0.1, ms(10))
+    });
+    let writers = [("/amr/log", 200.0, 64), ("/amr/image", 1.0, 100_000)]
+        .map(|(name, rate, bytes)| world.write(robot, name, Qos::reliable(), (rate, bytes)));
     world.run(ms(2000));
     world.cut_off(0, ms(6000));
     world.run(ms(8000));
@@ -349,23 +369,29 @@ fn a_slow_backbone_holds_up_no_local_subscriber_and_at_most_one_new_flow() {
     world.expect_fresh(near, second, ms(50));
     world.run(ms(5000));
     let seconds = world.now.since(world.reader(near).messages[0].0).as_secs_f64();
-    assert!(world.writer(writer).published as f64 >= 499.0 * seconds && world.reader(near).gaps().is_empty());
+    assert!(
+        world.writer(writer).published as f64 >= 499.0 * seconds
+            && world.reader(near).gaps().is_empty()
+    );
 }
 
 #[test]
 fn a_name_claimed_on_both_sides_goes_to_the_earlier_or_to_an_identitys_later_run() {
-    for (seed, (outage, hubs)) in (0..).zip([(4, [0, 1]), (4, [1, 0]), (12, [0, 2]), (12, [2, 1])]) {
+    for (seed, (outage, hubs)) in (0..).zip([(4, [0, 1]), (4, [1, 0]), (12, [0, 2]), (12, [2, 1])])
+    {
         let mut world = World::fleet(seed);
         let [first, second] = hubs.map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
         let twin = world.start_on(&[hubs[1]], world.nodes[first].credential.clone());
         let watcher = world.desk_on(3 - hubs[0] - hubs[1], "watcher");
         let reader = world.read(watcher, "/fleet/*");
-        let write = |world: &mut World, node, name| world.write(node, name, Qos::reliable(), (20.0, 32));
+        let write =
+            |world: &mut World, node, name| world.write(node, name, Qos::reliable(), (20.0, 32));
         let earlier = ["/fleet/a", "/fleet/b"].map(|name| write(&mut world, first, name));
         world.run(ms(500));
         world.cut_off(hubs[0], ms(outage * 1000));
         world.run(ms(2000));
-        let later = [(second, "/fleet/a"), (twin, "/fleet/b")].map(|(node, name)| write(&mut world, node, name));
+        let later = [(second, "/fleet/a"), (twin, "/fleet/b")]
+            .map(|(node, name)| write(&mut world, node, name));
         world.expect_fresh(reader, later[0], ms(200));
         world.run(ms(outage * 1000));
         assert!(world.was_taken_over(later[0]) && world.was_taken_over(earlier[1]));
@@ -382,8 +408,13 @@ fn f25_a_robot_keeps_the_commander_that_it_had_during_a_partition() {
     for (seed, [first, second, robot]) in (0..).zip(cases) {
         for outage in [ms(5000), ms(12_000)] {
             let mut world = World::fleet(seed);
-            let nodes = [world.desk_on(first, "first"), world.desk_on(second, "second"), world.robot_on(robot, "amr")];
-            let (helm, old) = (world.read_commands(nodes[2], "cmd_vel"), world.drive(nodes[0], Qos::command()));
+            let nodes = [
+                world.desk_on(first, "first"),
+                world.desk_on(second, "second"),
+                world.robot_on(robot, "amr"),
+            ];
+            let (helm, old) =
+                (world.read_commands(nodes[2], "cmd_vel"), world.drive(nodes[0], Qos::command()));
             world.run(ms(500));
             world.cut_off(first, outage);
             world.run(ms(2000));
@@ -410,7 +441,8 @@ fn f11_clients_have_their_flows_back_within_3_s_of_their_hubs_death() {
         let pilot = world.join_on(&[dead, other], "pilot", Role::Operator);
         let desk = world.desk_on(other, "desk");
         let (log, presence) = (world.read(desk, "/amr/log"), world.read(desk, "/presence/amr"));
-        let (helm, driver) = (world.read_commands(robot, "cmd_vel"), world.drive(pilot, Qos::command()));
+        let (helm, driver) =
+            (world.read_commands(robot, "cmd_vel"), world.drive(pilot, Qos::command()));
         let writer = world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32));
         world.serve(robot, "stop");
         world.run(ms(500 + 70 * seed));
@@ -479,7 +511,8 @@ fn f15_an_operation_reaches_any_hub_with_one_outcome_and_never_late() {
 fn a_hub_that_restarts_or_leaves_is_seen_to() {
     let mut world = World::fleet(12);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(2, "desk"));
-    let (reader, writer) = (world.read(desk, "/amr/log"), world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32)));
+    let (reader, writer) =
+        (world.read(desk, "/amr/log"), world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32)));
     for hub in [0, 2, 0] {
         world.run(ms(500));
         world.start_hub(hub);
@@ -496,12 +529,19 @@ fn a_hub_that_restarts_or_leaves_is_seen_to() {
 fn no_packet_upsets_a_hub_and_none_counts_twice() {
     let mut world = World::fleet(13);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(1, "desk"));
-    let (reader, writer) = (world.read(desk, "/amr/log"), world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32)));
+    let (reader, writer) =
+        (world.read(desk, "/amr/log"), world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32)));
     world.set_backbone(1, |faults| (faults.duplication, faults.straggling) = (1.0, 0.05));
     for _ in 0..3000 {
         let mut packet = vec![1, world.random.u8(..3), 0, world.random.u8(..5)];
-        let body: &[u8] = [&b"[1,{\"hello\":[1,1,0]}]"[..], b"[1,{\"welcome\":[]}]", b"\0\x1a\x01\0", b""][world.random.usize(..4)];
-        packet.extend(body.iter().copied().chain((0..world.random.usize(..3) * 24).map(|byte| byte as u8 * 5)));
+        let body: &[u8] =
+            [&b"[1,{\"hello\":[1,1,0]}]"[..], b"[1,{\"welcome\":[]}]", b"\0\x1a\x01\0", b""]
+                [world.random.usize(..4)];
+        packet.extend(
+            body.iter()
+                .copied()
+                .chain((0..world.random.usize(..3) * 24).map(|byte| byte as u8 * 5)),
+        );
         let now = world.now;
         world.hubs[1].as_mut().unwrap().receive_packet(now, packet, &mut world.random);
         world.run(ms(1));

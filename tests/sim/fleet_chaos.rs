@@ -49,7 +49,12 @@ fn run(seed: u64) {
                 world.run(span / 40);
                 watchers[desk] = world.read(desks[desk], "/**");
             }
-            8 => contenders.push(world.write(desks[desk], "/fleet/plan", Qos::reliable(), (10.0, 32))),
+            8 => contenders.push(world.write(
+                desks[desk],
+                "/fleet/plan",
+                Qos::reliable(),
+                (10.0, 32),
+            )),
             _ => {
                 let name = format!("/amr-{robot}/cmd_vel");
                 contenders.push(world.write(desks[desk], &name, Qos::command(), (10.0, 32)));
@@ -59,7 +64,8 @@ fn run(seed: u64) {
         world.run(ms(pause));
     }
     (0..3).for_each(|hub| world.set_backbone(hub, |faults| *faults = Faults::default()));
-    (0..world.nodes.len()).for_each(|node| world.set_faults(node, |faults| *faults = Faults::default()));
+    (0..world.nodes.len())
+        .for_each(|node| world.set_faults(node, |faults| *faults = Faults::default()));
     world.run(ms(15_000));
     world.await_links(ms(10));
 
@@ -69,7 +75,8 @@ fn run(seed: u64) {
     assert!(names.is_sorted_by(|a, b| a < b), "a name has two publishers: {names:?}");
     for writer in writers.into_iter().chain(contenders) {
         assert_eq!(world.writer(writer).error.as_ref().map(ToString::to_string), None);
-        let robot = (0..ROBOTS).find(|robot| world.writer(writer).name == format!("/amr-{robot}/cmd_vel"));
+        let robot =
+            (0..ROBOTS).find(|robot| world.writer(writer).name == format!("/amr-{robot}/cmd_vel"));
         for reader in watchers.into_iter().chain(robot.map(|robot| helms[robot])) {
             world.expect_fresh(reader, writer, ms(300));
         }

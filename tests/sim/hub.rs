@@ -7,7 +7,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use flowhub::Ledger;
 use flowhub::hub::{
-    Command, Directory, DirectorySizes, Event, FleetOutput, Output, Packet, Parcel, Settings, Shard, ShardSizes,
+    Command, Directory, DirectorySizes, Event, FleetOutput, Output, Packet, Parcel, Settings,
+    Shard, ShardSizes,
 };
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
@@ -29,9 +30,9 @@ pub struct Hub {
     /// A shard that is frozen until then, so that its rings fill.
     pub frozen: (usize, Time),
     /// For the backbone.
- pub packets: Vec<Packet>,
-signals: Vec<Vec<u8>>,
-cores: Vec<ShardCore>,
+    pub packets: Vec<Packet>,
+    signals: Vec<Vec<u8>>,
+    cores: Vec<ShardCore>,
     events: VecDeque<Event>,
     hellos: VecDeque<(usize, Path, Vec<u8>)>,
     control_turn: Time,
@@ -42,7 +43,7 @@ struct ShardCore {
     shard: Shard,
     datagrams: Vec<(Path, Vec<u8>)>,
     commands: VecDeque<Command>,
-batches: Vec<Vec<u8>>,
+    batches: Vec<Vec<u8>>,
     /// By the sending shard.
     rings: Vec<VecDeque<Parcel>>,
     turn: Time,
@@ -53,7 +54,8 @@ impl Hub {
         let core = |index| ShardCore {
             shard: Shard::new(clock.read(now), index, settings),
             datagrams: Vec::new(),
-            commands: VecDeque::new(), batches: Vec::new(),
+            commands: VecDeque::new(),
+            batches: Vec::new(),
             rings: (0..settings.shards).map(|_| VecDeque::new()).collect(),
             turn: Time::NEVER,
         };
@@ -62,7 +64,9 @@ impl Hub {
             clock,
             frozen: (0, Time::LONG_AGO),
             cores: (0..settings.shards).map(core).collect(),
-            events: VecDeque::new(), packets: Vec::new(), signals: Vec::new(),
+            events: VecDeque::new(),
+            packets: Vec::new(),
+            signals: Vec::new(),
             hellos: VecDeque::new(),
             control_turn: Time::NEVER,
             next_hello: now,
@@ -82,11 +86,19 @@ impl Hub {
     }
 
     pub fn receive_packet(&mut self, now: Time, packet: Vec<u8>, random: &mut Rng) {
- match Packet::shard(&packet, self.cores.len()) {
- Some(index) => { self.cores[index].batches.push(packet); self.wake(index, now, random); }
- None => { self.signals.push(packet); self.wake_control(now); } } }
+        match Packet::shard(&packet, self.cores.len()) {
+            Some(index) => {
+                self.cores[index].batches.push(packet);
+                self.wake(index, now, random);
+            }
+            None => {
+                self.signals.push(packet);
+                self.wake_control(now);
+            }
+        }
+    }
 
- pub fn next_turn(&self) -> Time {
+    pub fn next_turn(&self) -> Time {
         self.cores.iter().map(|core| core.turn).fold(self.control_turn, Time::min)
     }
 
@@ -170,8 +182,8 @@ impl Hub {
         }
         commands.drain(..).for_each(|command| shard.handle_command(local, command));
         batches.drain(..).for_each(|batch| shard.handle_packet(local, &batch));
-shard.flush(local);
-shard.take_packets(|packet| self.packets.push(packet));
+        shard.flush(local);
+        shard.take_packets(|packet| self.packets.push(packet));
         for transmit in shard.outbox().transmits() {
             sent.extend(
                 transmit.datagrams().map(|datagram| (transmit.path.remote, datagram.to_vec())),
@@ -212,7 +224,7 @@ shard.take_packets(|packet| self.packets.push(packet));
         let local = self.clock.read(now);
         self.events.drain(..).for_each(|event| self.directory.handle_event(local, event));
         self.signals.drain(..).for_each(|signal| self.directory.handle_packet(local, &signal));
-self.directory.handle_timeout(local);
+        self.directory.handle_timeout(local);
         if let Some((shard, path, hello)) =
             (now >= self.next_hello).then(|| self.hellos.pop_front()).flatten()
             && let Some(knock) = self.directory.handle_hello(
@@ -232,8 +244,12 @@ self.directory.handle_timeout(local);
             self.next_hello.max(now.plus_nanos(5000))
         };
         self.control_turn = self.clock.when(self.directory.deadline(), now).min(hello_turn);
-        for output in self.directory.take_fleet_outputs() { if let FleetOutput::Packet(packet) = output { self.packets.push(packet); } }
-for output in self.directory.take_outputs() {
+        for output in self.directory.take_fleet_outputs() {
+            if let FleetOutput::Packet(packet) = output {
+                self.packets.push(packet);
+            }
+        }
+        for output in self.directory.take_outputs() {
             match output {
                 Output::Command(index, command) => {
                     self.cores[index].commands.push_back(command);

@@ -7,6 +7,8 @@
 mod apps;
 mod chaos;
 mod commands;
+mod fleet;
+mod fleet_chaos;
 mod frames;
 mod hub;
 mod link;

@@ -31,8 +31,8 @@ pub struct World {
     pub departed: Ledger,
     /// A raw client keeps no ledger.
     pub has_raw_client: bool,
-/// The way from each hub to each other. Empty unless the hubs are a fleet.
-pub backbone: Vec<Vec<Link>>,
+    /// The way from each hub to each other. Empty unless the hubs are a fleet.
+    pub backbone: Vec<Vec<Link>>,
     hub_secret: SecretKey,
     addresses: HashMap<SocketAddr, usize>,
     agenda: BTreeMap<(Time, u64), Happening>,
@@ -60,7 +60,7 @@ enum Happening {
     ToHub { hub: usize, from: SocketAddr, datagram: Vec<u8> },
     ToNode { hub: usize, to: SocketAddr, datagram: Vec<u8> },
     Turn(usize),
-Packet { hub: usize, packet: Vec<u8> },
+    Packet { hub: usize, packet: Vec<u8> },
 }
 
 // These addresses exist only in the simulation, and no socket is ever opened.
@@ -92,7 +92,8 @@ impl World {
             apps: Apps::default(),
             registry: HashMap::new(),
             departed: Ledger::default(),
-            has_raw_client: false, backbone: Vec::new(),
+            has_raw_client: false,
+            backbone: Vec::new(),
             hub_secret: SecretKey::from_bytes([9; 32]),
             addresses: HashMap::new(),
             agenda: BTreeMap::new(),
@@ -113,11 +114,14 @@ impl World {
 
     pub fn start_hub_at(&mut self, hub: usize, clock_nanos: i64) {
         let drift_ppm = if self.backbone.is_empty() { 0 } else { self.random.i64(-200..=200) };
- let clock = Clock { offset_nanos: clock_nanos - self.now.nanos(), drift_ppm };
+        let clock = Clock { offset_nanos: clock_nanos - self.now.nanos(), drift_ppm };
         self.kill_hub(hub);
         let started = Hub::new(self.now, self.hub_secret.clone(), &self.settings, clock);
- let started = self.hubs[hub].insert(started);
- if !self.backbone.is_empty() { started.directory.join_fleet(clock.read(self.now), hub as u16 + 1, self.random.u64(..)); started.wake_control(self.now); }
+        let started = self.hubs[hub].insert(started);
+        if !self.backbone.is_empty() {
+            started.directory.join_fleet(clock.read(self.now), hub as u16 + 1, self.random.u64(..));
+            started.wake_control(self.now);
+        }
     }
 
     pub fn kill_hub(&mut self, hub: usize) {
@@ -357,7 +361,11 @@ impl World {
             },
             Happening::Turn(node) if self.nodes[node].turn == at => self.run_node(node),
             Happening::Turn(_) => {}
-Happening::Packet { hub, packet } => { if let Some(hub) = &mut self.hubs[hub] { hub.receive_packet(self.now, packet, &mut self.random); } }
+            Happening::Packet { hub, packet } => {
+                if let Some(hub) = &mut self.hubs[hub] {
+                    hub.receive_packet(self.now, packet, &mut self.random);
+                }
+            }
         }
     }
 
@@ -365,13 +373,20 @@ Happening::Packet { hub, packet } => { if let Some(hub) = &mut self.hubs[hub] { 
         let Some(hub) = &mut self.hubs[index] else { return };
         let sent = hub.run(self.now, &self.registry, &mut self.random);
         let packets = std::mem::take(&mut hub.packets);
- if hub.directory.is_drained() {
+        if hub.directory.is_drained() {
             self.kill_hub(index);
         }
- for Packet { to, bytes } in packets {
- for hub in (0..self.hubs.len()).filter(|&hub| hub != index && to.is_none_or(|to| to == hub as u16 + 1)) {
- for arrival in self.backbone[index][hub].carry(self.now, bytes.len(), &mut self.random) {
- self.plan(arrival, Happening::Packet { hub, packet: bytes.clone() }); } } }
+        for Packet { to, bytes } in packets {
+            for hub in (0..self.hubs.len())
+                .filter(|&hub| hub != index && to.is_none_or(|to| to == hub as u16 + 1))
+            {
+                for arrival in
+                    self.backbone[index][hub].carry(self.now, bytes.len(), &mut self.random)
+                {
+                    self.plan(arrival, Happening::Packet { hub, packet: bytes.clone() });
+                }
+            }
+        }
         for (to, datagram) in sent {
             assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
             let Some(&node) = self.addresses.get(&to) else { continue };

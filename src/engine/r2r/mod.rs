@@ -1,6 +1,7 @@
 //! Runs the R2R node: its shard halves on the shards, its control half and TCP connections on a
 //! thread of their own, and its storage on the registry's thread.
 
+mod fleet;
 mod listen;
 mod node_thread;
 mod shard_half;
@@ -16,6 +17,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
+pub use fleet::operate_in_fleet;
 pub use shard_half::{SOCKET, ShardHalf};
 pub use stats::{Stats, gather};
 pub use storage::Storage;
@@ -123,6 +125,12 @@ impl Seed {
     ) -> Result<(Node, Storage), StartError> {
         let Seed { mailbox, id, address, listener, inputs, .. } = self;
         let storage = Storage::new(registry, mailbox.clone())?;
+        let is_another_node = config.r2r.is_in_fleet && registry.r2r_node()? != id;
+        if let count @ 1.. = registry.settle_restored_units(is_another_node)? {
+            tracing::info!(
+                "the {count} R2R units of the backup stay with their own node, and are left out here"
+            );
+        }
         let units = registry.units()?;
         let warning = check_renumbering(registry.r2r_node()?, id, &units)?;
         registry.set_r2r_node(id)?;

@@ -56,6 +56,8 @@ struct Driver {
     mailboxes: Arc<Mailboxes>,
     storage: Sender<StorageRequest>,
     bridge_room: Arc<Semaphore>,
+    /// Messages for other nodes, which go with the next batch for the bridge.
+    foreign: Vec<(u16, Vec<u8>)>,
     callers: HashMap<OperationId, oneshot::Sender<Answer>>,
     operations: u64,
 }
@@ -79,8 +81,15 @@ async fn serve(control: Control, ends: Ends, on_uring: bool) {
     let listener = Listener::new(listener, on_uring).expect("a bound listener can be watched");
     spawn_local(accept(listener, shared.clone()));
     let bridge_room = Arc::new(Semaphore::new(BRIDGE_BATCHES));
-    let mut driver =
-        Driver { shared: shared.clone(), mailboxes, storage, bridge_room, callers, operations: 0 };
+    let mut driver = Driver {
+        shared: shared.clone(),
+        mailboxes,
+        storage,
+        bridge_room,
+        foreign: Vec::new(),
+        callers,
+        operations: 0,
+    };
 
     let (mut batch, mut idle_at) = (Vec::new(), Time::now());
     loop {
@@ -150,6 +159,14 @@ impl Driver {
                     }
                 }
                 Output::StreamClose(id) => writers.remove(&id).iter().for_each(|w| w.task.abort()),
+                Output::Foreign(node, message) => self.foreign.push((node, message)),
+                Output::Query(token, function) => {
+                    spawn_local(super::fleet::answer_query(
+                        self.mailboxes.clone(),
+                        token,
+                        function,
+                    ));
+                }
                 Output::Storage(request) => _ = self.storage.send(request),
                 Output::Publish { flow, payload } => {
                     let is_state = flow.ends_with("/status") || flow.ends_with("/upgrade");
@@ -167,12 +184,16 @@ impl Driver {
         publications
     }
 
-    async fn bridge(&self, publications: Vec<(String, Qos, Bytes)>) {
-        if publications.is_empty() {
+    async fn bridge(&mut self, publications: Vec<(String, Qos, Bytes)>) {
+        if publications.is_empty() && self.foreign.is_empty() {
             return;
         }
         let permit = self.bridge_room.clone().acquire_owned().await;
-        self.mailboxes.tell_control(ControlInput::Visit(Box::new(move |directory, _| {
+        let (foreign, node) = (std::mem::take(&mut self.foreign), self.mailboxes.r2r.clone());
+        self.mailboxes.tell_control(ControlInput::Visit(Box::new(move |directory, now| {
+            node.into_iter()
+                .zip([foreign])
+                .for_each(|(node, foreign)| node.send_foreign(directory, now, foreign));
             for (flow, qos, json) in publications {
                 directory.publish(&flow, &qos, json);
             }

@@ -48,7 +48,7 @@ impl HoldProgress {
 }
 
 impl Holds {
-    fn on(&self, name: &str) -> Option<&Hold> {
+    pub(super) fn on(&self, name: &str) -> Option<&Hold> {
         if self.0.is_empty() || check_name(name).is_err() {
             return None;
         }

@@ -60,6 +60,8 @@ pub(super) enum ToShard {
     FromStream(StreamId, Vec<u8>),
     /// Plain or open.
     FromNode(Vec<u8>),
+    /// A message for another node, which is out of reach.
+    Unroutable(Vec<u8>),
     Credit,
     LoginCredit,
 }
@@ -70,6 +72,8 @@ pub(super) enum ToControl {
     ForNode(Vec<u8>),
     /// Ready for the wire.
     ToStream(StreamId, Vec<u8>),
+    /// Plain or open, for a unit of another node.
+    Foreign(Vec<u8>),
     Offline {
         unit: Id,
         login: u64,

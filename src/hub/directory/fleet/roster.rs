@@ -19,10 +19,10 @@ impl Fleet {
 }
 
 impl Directory {
-    /// The robots that another hub last said it has.
-    pub fn robots_on(&self, node: crate::hub::NodeId) -> Vec<Arc<str>> {
+    /// The robots that another hub last said it has, and that are held.
+    pub fn held_robots_on(&self, node: crate::hub::NodeId) -> impl Iterator<Item = &Arc<str>> {
         let link = self.fleet.link_to(node).and_then(|key| self.fleet.links.get(&key));
-        link.into_iter().flat_map(|link| link.robots.iter().cloned()).collect()
+        link.into_iter().flat_map(|link| &link.robots).filter(|name| self.holds.on(name).is_some())
     }
 
     /// `is_first` says that a robot has come online here with this connection.

@@ -3,6 +3,7 @@
 mod admission;
 mod alarms;
 pub mod bridge;
+mod foreign;
 mod operations;
 mod roll;
 mod services;
@@ -52,6 +53,10 @@ pub enum Output {
         payload: Value,
     },
     Answer(OperationId, Result<Value, String>),
+    /// Carry this to that node, or give it to [`Control::handle_unroutable`].
+    Foreign(u16, Vec<u8>),
+    /// Ask the other nodes which units have this function, then [`Control::answer_query`].
+    Query(Token, Function),
 }
 
 /// Sizes of what the control half holds, for metrics and leak checks.
@@ -213,7 +218,7 @@ impl Control {
             ToControl::Login(..) => {
                 channel.login_receipts.take_one().then_some(ToShard::LoginCredit)
             }
-            ToControl::ForNode(_) | ToControl::ToStream(..) => {
+            ToControl::ForNode(_) | ToControl::ToStream(..) | ToControl::Foreign(_) => {
                 channel.receipts.take_one().then_some(ToShard::Credit)
             }
             ToControl::Offline { .. } | ToControl::Credit => None,
@@ -226,6 +231,10 @@ impl Control {
                 self.handle_login(now, Link::Datagram(path), path.remote, bytes);
             }
             ToControl::ForNode(bytes) => self.handle_message(now, &bytes),
+            ToControl::Foreign(bytes) => {
+                let receiver = Header::peek(&bytes).expect("a shard checked it").receiver;
+                self.outputs.push_back(Output::Foreign(receiver.node_number(), bytes));
+            }
             ToControl::ToStream(stream, bytes) => self.write_stream(now, stream, bytes),
             ToControl::Offline { unit, login, cause } => {
                 if self.online.get(&unit).is_some_and(|online| online.login == login) {

@@ -9,7 +9,7 @@ use crate::r2r::profile::{TagKind, status};
 use crate::r2r::wire::Message;
 use crate::r2r::{
     Command, Field, Function, Id, Priority, Reason, Refusal, Request, RequestError, Tag, Ticket,
-    tag,
+    Token, tag,
 };
 use crate::time::Time;
 
@@ -135,7 +135,9 @@ impl Control {
             );
         }
         let answer = match (command, &fields[..]) {
-            (Command::Transfer, [Field { tag: tag::FUNCTION_QUERY, value }]) => self.query(value),
+            (Command::Transfer, [Field { tag: tag::FUNCTION_QUERY, value }]) => {
+                return self.query(now, token, value);
+            }
             (Command::Transfer, _) => self.bridge_transfer(token.sender, &fields),
             (Command::Retrieve, _) => fields.iter().map(|f| self.parameter(now, f.tag)).collect(),
             _ => Err(Refusal::new(Reason::PermissionDenied, "the node has nothing to delete")),
@@ -143,10 +145,14 @@ impl Control {
         self.responder.answer(now, token, answer);
     }
 
-    fn query(&self, name: &[u8]) -> Result<Vec<Field>, Refusal> {
-        let function = str::from_utf8(name).ok().and_then(|name| name.parse::<Function>().ok());
-        let units: Vec<Id> = self.find(&function.ok_or(Reason::Malformed)?).collect();
-        Ok(vec![Field::new(tag::FUNCTION_QUERY, units.as_bytes().to_vec())])
+    fn query(&mut self, now: Time, token: Token, name: &[u8]) {
+        match str::from_utf8(name).ok().and_then(|name| name.parse::<Function>().ok()) {
+            Some(function) if self.config.is_in_fleet => {
+                self.outputs.push_back(Output::Query(token, function))
+            }
+            Some(function) => self.answer_query(now, token, &function, Vec::new()),
+            None => self.responder.answer(now, token, Err(Reason::Malformed.into())),
+        }
     }
 
     fn bridge_transfer(&mut self, unit: Id, fields: &[Field]) -> Result<Vec<Field>, Refusal> {

@@ -147,6 +147,11 @@ impl Shard {
             Destination::Node => {
                 self.tell_control(message.header, ToControl::ForNode(message.bytes().to_vec()))
             }
+            Destination::Foreign
+                if self.is_in_fleet && message.header.receiver.unit_number() != 0 =>
+            {
+                self.tell_control(message.header, ToControl::Foreign(message.bytes().to_vec()))
+            }
             Destination::Foreign => Err(DropReason::ForeignReceiver),
         }
     }
@@ -245,7 +250,13 @@ impl Shard {
 
     /// Counts a message from a proven sender, and tells that sender why if it was a request.
     #[cold]
-    fn refuse(&mut self, now: Time, message: &Message, reason: DropReason, ports: &mut Ports) {
+    pub(super) fn refuse(
+        &mut self,
+        now: Time,
+        message: &Message,
+        reason: DropReason,
+        ports: &mut Ports,
+    ) {
         self.drops.count(reason);
         if let Some(failure) = failure_for(reason).filter(|_| !message.header.is_reply()) {
             self.reply(now, message, failure as u8, ports);

@@ -34,6 +34,7 @@ pub struct Ports<'a> {
 
 pub struct Shard {
     node: Id,
+    is_in_fleet: bool,
     index: usize,
     shards: usize,
     offline_after: Duration,
@@ -59,6 +60,7 @@ impl Shard {
         assert!(index < shards);
         Ok(Shard {
             node: config.check()?,
+            is_in_fleet: config.is_in_fleet,
             index,
             shards,
             offline_after: config.offline_after,
@@ -129,6 +131,11 @@ impl Shard {
             ToShard::FromStream(stream, mut message) => {
                 self.note_taken();
                 self.receive(now, Link::Stream(stream), &mut message, ports);
+            }
+            ToShard::Unroutable(message) => {
+                self.note_taken();
+                let message = Message::parse(&message).expect("a shard checked it");
+                self.refuse(now, &message, DropReason::ForeignReceiver, ports);
             }
             ToShard::FromNode(message) => {
                 self.note_taken();

@@ -1,0 +1,283 @@
+//! Keeps the registry in step with the fleet's key-value bucket.
+//!
+//! The bucket only grows: a key is enrolled and later revoked, a hold placed and later released,
+//! each under a name of its own. So the order of writes settles nothing but a clash of names, and
+//! any hub can refill a bucket that was lost. Each value has a MAC under the hub key, so access to
+//! NATS lets no one in.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use async_nats::Client;
+use async_nats::connection::State as Connection;
+use async_nats::jetstream::{self, kv};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ring::{hkdf, hmac};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::{Running, Settings, Shared};
+use crate::registry::{Placing, Registry, RegistryError, SharedIdentity, StateDir};
+
+/// Asking costs less than a watch that may have died with its server unnoticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(2);
+const PUTS_AT_ONCE: usize = 64;
+const HUB_KEY: &str = "hub";
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Record {
+    Identity(SharedIdentity),
+    Hold(Placing),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Signed {
+    record: String,
+    mac: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the hubs of the fleet {0:?} have another hub key; prepare this one with `flowhub restore` of \
+     a backup of theirs, or give it a fleet of its own with `fleet` under [nats]"
+)]
+struct OtherFleet(String);
+
+pub struct Bucket {
+    client: Client,
+    settings: Settings,
+    state: StateDir,
+    shared: Arc<Shared>,
+    mac_key: hmac::Key,
+    store: Option<kv::Store>,
+    /// When the bucket was made, which tells it from one that has taken its place.
+    created: i128,
+    read_through: u64,
+    /// The revision of each sound record that the bucket is known to have.
+    known: HashMap<String, u64>,
+    /// The size of the registry's shared tables when all of them were last in the bucket.
+    shared_at: Option<u64>,
+    registry: Option<Registry>,
+}
+
+impl Record {
+    fn name(&self) -> String {
+        match self {
+            Record::Identity(identity) => identity_name(&identity.key, identity.revoked),
+            Record::Hold(placing) if placing.released => format!("released.{}", placing.token),
+            Record::Hold(placing) => format!("held.{}", placing.token),
+        }
+    }
+}
+
+fn identity_name(key: &crate::identity::PublicKey, revoked: bool) -> String {
+    format!("{}.{}", if revoked { "revoked" } else { "enrolled" }, hex::encode(key.0))
+}
+
+impl Bucket {
+    pub(super) fn new(
+        client: Client,
+        settings: &Settings,
+        state: StateDir,
+        shared: Arc<Shared>,
+    ) -> Bucket {
+        let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(state.hub_secret().as_bytes());
+        let mac_key = secret.expand(&[b"flowhub bucket"], hmac::HMAC_SHA256);
+        Bucket {
+            client,
+            settings: settings.clone(),
+            mac_key: mac_key.expect("one block is within HKDF's limit").into(),
+            state,
+            shared,
+            store: None,
+            created: 0,
+            read_through: 0,
+            known: HashMap::new(),
+            shared_at: None,
+            registry: None,
+        }
+    }
+
+    /// For a hub that is starting. Only a bucket of another fleet's is an error.
+    pub async fn catch_up(&mut self) -> Result<(), String> {
+        match self.pull(None).await {
+            Err(error) if error.is::<OtherFleet>() => Err(error.to_string()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn keep_in_step(mut self, running: &Running) {
+        let mut failures = 0u32;
+        loop {
+            if self.client.connection_state() == Connection::Connected {
+                let outcome = async {
+                    self.pull(Some(running)).await?;
+                    self.push().await
+                }
+                .await;
+                failures = if outcome.is_ok() { 0 } else { failures.saturating_add(1) };
+                self.store.take_if(|_| failures > 0);
+                // The first may be no more than an election among the servers.
+                if failures != 1 {
+                    self.report(outcome.err());
+                }
+            }
+            sleep(POLL_INTERVAL * (1 + failures.min(4))).await;
+        }
+    }
+
+    fn report(&self, error: Option<anyhow::Error>) {
+        let problem = error.map(|error| format!("{error:#}").replace(char::is_control, " "));
+        let before = std::mem::replace(&mut self.shared.state().bucket_problem, problem.clone());
+        match (before, problem) {
+            (None, Some(problem)) => {
+                tracing::warn!("identities and holds are not being shared: {problem}")
+            }
+            (Some(_), None) => tracing::info!("identities and holds are being shared again"),
+            _ => {}
+        }
+    }
+
+    async fn open(&mut self) -> anyhow::Result<kv::Store> {
+        if let Some(store) = &self.store {
+            return Ok(store.clone());
+        }
+        let mut context = jetstream::new(self.client.clone());
+        context.set_timeout(PATIENCE);
+        let (fleet, is_cluster) =
+            (&self.settings.fleet, self.client.server_info().cluster.is_some());
+        let replicas = self.settings.replicas.unwrap_or(if is_cluster { 3 } else { 1 });
+        let config =
+            kv::Config { bucket: fleet.clone(), num_replicas: replicas, ..Default::default() };
+        let store = match context.get_key_value(fleet).await {
+            Ok(store) => store,
+            Err(_) => context.create_key_value(config).await.with_context(|| {
+                format!(
+                    "cannot open the bucket {fleet}; it needs JetStream on {replicas} server(s)"
+                )
+            })?,
+        };
+        let own = self.state.hub_secret().public().to_string();
+        match store.get(HUB_KEY).await? {
+            None => _ = store.create(HUB_KEY, own.into()).await?,
+            Some(theirs) if theirs == own => {}
+            Some(_) => bail!(OtherFleet(fleet.clone())),
+        }
+        Ok(self.store.insert(store).clone())
+    }
+
+    /// Takes in all that is new at once, so that a replaced key never looks like a clash.
+    async fn pull(&mut self, running: Option<&Running>) -> anyhow::Result<()> {
+        let store = self.open().await?;
+        let stream = store.status().await.context("the bucket does not answer")?.info;
+        let (created, last) = (stream.created.unix_timestamp_nanos(), stream.state.last_sequence);
+        if created != self.created || last < self.read_through {
+            (self.created, self.read_through, self.shared_at) = (created, 0, None);
+            self.known.clear();
+        }
+        if last == self.read_through {
+            return Ok(());
+        }
+        let mut watch = store.watch_all_from_revision(self.read_through + 1).await?;
+        let (mut identities, mut placings, mut through) = (Vec::new(), Vec::new(), last);
+        let mut is_current = false;
+        while !is_current {
+            let entry = timeout(PATIENCE, watch.next()).await.ok().flatten();
+            let entry = entry.context("the bucket stopped in mid-reading")??;
+            (through, is_current) = (entry.revision, entry.seen_current);
+            match self.verify(&entry) {
+                Some(record) => {
+                    self.known.insert(entry.key, entry.revision);
+                    match record {
+                        Record::Identity(identity) => identities.push(identity),
+                        Record::Hold(placing) => placings.push(placing),
+                    }
+                }
+                // Deleted or spoilt, so it is put again if this hub has it.
+                None => {
+                    self.shared_at =
+                        self.shared_at.filter(|_| self.known.remove(&entry.key).is_none())
+                }
+            }
+        }
+        self.merge_identities(identities).await?;
+        match running {
+            _ if placings.is_empty() => {}
+            Some(running) => running.holds.merge(&running.mailboxes, placings).await?,
+            None => _ = self.on_disk(move |registry| registry.merge_placings(&placings)).await?,
+        }
+        self.read_through = through;
+        Ok(())
+    }
+
+    async fn merge_identities(&mut self, identities: Vec<SharedIdentity>) -> anyhow::Result<()> {
+        if identities.is_empty() {
+            return Ok(());
+        }
+        let (state, known) = (self.state.clone(), Arc::new(self.known.clone()));
+        let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
+        let clashes =
+            self.on_disk(move |registry| state.merge_identities(registry, &identities, revision));
+        for name in clashes.await? {
+            tracing::warn!(
+                "{name} was enrolled on two hubs; the key that was shared second is revoked"
+            );
+        }
+        Ok(())
+    }
+
+    async fn push(&mut self) -> anyhow::Result<()> {
+        let size = Some(self.on_disk(|registry| registry.shared_size()).await?);
+        if size == self.shared_at {
+            return Ok(());
+        }
+        let read = |registry: &Registry| Ok((registry.shared_identities()?, registry.placings()?));
+        let (store, (identities, placings)) = (self.open().await?, self.on_disk(read).await?);
+        let (revoked, enrolled): (Vec<_>, Vec<_>) =
+            identities.into_iter().partition(|it| it.revoked);
+        let urgent =
+            placings.into_iter().map(Record::Hold).chain(revoked.into_iter().map(Record::Identity));
+        // A key's successor must not be seen before its revocation.
+        for records in
+            [urgent.collect::<Vec<_>>(), enrolled.into_iter().map(Record::Identity).collect()]
+        {
+            let unknown = records.iter().filter(|record| !self.known.contains_key(&record.name()));
+            let puts = unknown.map(|record| store.put(record.name(), self.sign(record).into()));
+            stream::iter(puts).buffer_unordered(PUTS_AT_ONCE).try_collect::<Vec<_>>().await?;
+        }
+        self.shared_at = size;
+        Ok(())
+    }
+
+    fn sign(&self, record: &Record) -> Vec<u8> {
+        let record = serde_json::to_string(record).expect("a record has only string keys");
+        let mac = BASE64_STANDARD.encode(hmac::sign(&self.mac_key, record.as_bytes()));
+        serde_json::to_vec(&Signed { record, mac }).expect("it is a plain struct")
+    }
+
+    fn verify(&self, entry: &kv::Entry) -> Option<Record> {
+        let Signed { record, mac } = serde_json::from_slice(&entry.value).ok()?;
+        hmac::verify(&self.mac_key, record.as_bytes(), &BASE64_STANDARD.decode(mac).ok()?).ok()?;
+        serde_json::from_str(&record).ok().filter(|record: &Record| record.name() == entry.key)
+    }
+
+    /// A slow disk must not hold up the packets, which share this thread.
+    async fn on_disk<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&Registry) -> Result<T, RegistryError> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let (state, open) = (self.state.clone(), self.registry.take());
+        let task = tokio::task::spawn_blocking(move || {
+            let registry = open.map_or_else(|| state.registry(), Ok)?;
+            work(&registry).map(|result| (registry, result))
+        });
+        let (registry, result) = task.await??;
+        self.registry = Some(registry);
+        Ok(result)
+    }
+}

@@ -1,0 +1,112 @@
+//! The connection to NATS.
+
+use std::time::Duration;
+
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr};
+use percent_encoding::percent_decode_str;
+
+use super::Settings;
+use crate::hub::NodeId;
+
+/// A server that has hung is given up after three of these, well before a link would end.
+const PING_INTERVAL: Duration = Duration::from_millis(750);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+/// In packets, of at most 60 KiB each.
+const SEND_QUEUE: usize = 128;
+const RECEIVE_QUEUE: usize = 4096;
+
+/// The errors leave the URL out, since it may hold a password.
+pub fn servers(settings: &Settings) -> Result<Vec<ServerAddr>, String> {
+    let parse = |(index, url): (usize, &String)| {
+        let server = url.trim().parse::<ServerAddr>().ok();
+        server
+            .filter(|server| server.clone().into_inner().has_host() && !server.is_websocket())
+            .ok_or_else(|| {
+                format!(
+                    "nats.urls has a mistake in URL {}; write nats://HOST:PORT or tls://HOST:PORT",
+                    index + 1
+                )
+            })
+    };
+    settings.urls.iter().enumerate().map(parse).collect()
+}
+
+/// A client that keeps connecting by itself, and whether it is connected now.
+pub async fn connect(settings: &Settings, node: NodeId) -> Result<(Client, bool), String> {
+    let servers = servers(settings)?;
+    let names: Vec<_> = servers.iter().map(|it| format!("{}:{}", it.host(), it.port())).collect();
+    let names = names.join(", ");
+    let error = match options(settings, &servers, node).await?.connect(&servers).await {
+        Ok(client) => return Ok((client, true)),
+        Err(error) => error,
+    };
+    let cause = error.to_string().escape_debug().to_string();
+    match error.kind() {
+        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+            return Err(format!(
+                "NATS at {names} refused this hub: {cause}; give --nats-credentials FILE, or \
+                 USER:PASSWORD@ or TOKEN@ in the URL"
+            ));
+        }
+        ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut
+            if !is_about_tls(&error) => {}
+        _ => {
+            return Err(format!(
+                "cannot use NATS at {names}: {cause}; check the URL, --nats-ca, and the \
+                 certificate and key under [nats]"
+            ));
+        }
+    }
+    tracing::warn!("cannot reach NATS at {names}: {cause}; serving local clients, and trying on");
+    let options = options(settings, &servers, node).await?.retry_on_initial_connect();
+    Ok((options.connect(&servers).await.map_err(|error| error.to_string())?, false))
+}
+
+/// A failed TLS handshake comes as an I/O error of this kind.
+fn is_about_tls(error: &async_nats::ConnectError) -> bool {
+    let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
+    cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::InvalidData)
+}
+
+async fn options(
+    settings: &Settings,
+    servers: &[ServerAddr],
+    node: NodeId,
+) -> Result<ConnectOptions, String> {
+    let mut options = ConnectOptions::new()
+        .name(format!("{} node {node}", settings.fleet))
+        .no_echo()
+        .ping_interval(PING_INTERVAL)
+        .connection_timeout(CONNECT_TIMEOUT)
+        .client_capacity(SEND_QUEUE)
+        .subscription_capacity(RECEIVE_QUEUE)
+        .reconnect_delay_callback(|attempt| {
+            (Duration::from_millis(20) * attempt.saturating_sub(1).min(100) as u32)
+                .min(LONGEST_PAUSE)
+        });
+    let files = [&settings.credentials, &settings.ca, &settings.certificate, &settings.key];
+    for path in files.into_iter().flatten() {
+        std::fs::File::open(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    }
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
+        Some((user, Some(password))) => {
+            options = options.user_and_password(decode(user), decode(password));
+        }
+        Some((token, None)) => options = options.token(decode(token)),
+        None => {}
+    }
+    if let Some(path) = &settings.credentials {
+        options = options.credentials_file(path).await.map_err(|error| {
+            format!("{path:?} is not a NATS .creds file, with a JWT and a seed: {error}")
+        })?;
+    }
+    if let Some(path) = &settings.ca {
+        options = options.add_root_certificates(path.clone()).require_tls(true);
+    }
+    if let Some((certificate, key)) = settings.certificate.clone().zip(settings.key.clone()) {
+        options = options.add_client_certificate(certificate, key).require_tls(true);
+    }
+    Ok(options)
+}

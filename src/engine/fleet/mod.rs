@@ -1,0 +1,215 @@
+//! Joins a hub to its fleet. The backbone's thread carries packets between NATS and the shards,
+//! guards the node id, and keeps the registry in step with a key-value bucket.
+
+#[cfg(feature = "nats")]
+mod backbone;
+#[cfg(feature = "nats")]
+mod bucket;
+#[cfg(feature = "nats")]
+mod connect;
+pub mod holds;
+mod settings;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+
+pub use settings::Settings;
+
+use super::holds::Desk;
+use super::mailboxes::Mailboxes;
+use super::{Config, StartError};
+use crate::hub::{NodeId, Packet, PeerState, PeerStatus};
+use crate::registry::StateDir;
+use crate::time::Time;
+use crate::wire::control::{Refusal, RefusalCode};
+
+/// The way to the backbone's thread.
+#[derive(Clone)]
+pub struct Outlet {
+    pub node_id: NodeId,
+    packets: mpsc::Sender<Packet>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    dropped_packets: AtomicU64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Backbone {
+    Connected,
+    #[default]
+    Down,
+    /// A hub that has run for longer has this node id, so this one stays out of the fleet.
+    NodeIdInUse,
+}
+
+/// What the backbone's thread knows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    pub backbone: Backbone,
+    /// Why identities and holds are not being shared, while they are not.
+    pub bucket_problem: Option<String>,
+    pub sent_packets: u64,
+    pub sent_bytes: u64,
+    pub received_packets: u64,
+    pub received_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stats {
+    pub node_id: NodeId,
+    #[serde(flatten)]
+    pub state: State,
+    /// Packets that found NATS down or a queue full. The links repeat or count what was in them.
+    pub dropped_packets: u64,
+    pub queued_packets: usize,
+    pub peers: Vec<PeerStatus>,
+}
+
+/// A hub that is ready to join, and the thread that waits for it to run.
+pub struct Seed {
+    pub outlet: Outlet,
+    start: oneshot::Sender<Running>,
+    member: Member,
+}
+
+#[cfg_attr(not(feature = "nats"), allow(dead_code))]
+struct Running {
+    mailboxes: Arc<Mailboxes>,
+    holds: Arc<Desk>,
+}
+
+/// Dropping it sends what is left, and ends the backbone's thread.
+pub struct Member {
+    stop: Option<oneshot::Sender<()>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Seed {
+    /// `None` for a hub on its own. A NATS that cannot be reached is no error, since local clients
+    /// must be served whatever becomes of it; one that turns the hub away is.
+    pub fn join(state: &StateDir, config: &Config) -> Result<Option<Seed>, StartError> {
+        config.nats.check().map_err(StartError::Fleet)?;
+        #[cfg(feature = "nats")]
+        if !config.nats.urls.is_empty() {
+            return backbone::spawn(state, config).map(Some);
+        }
+        _ = state;
+        Ok(None)
+    }
+
+    pub(super) fn start(self, mailboxes: Arc<Mailboxes>, holds: Arc<Desk>) -> Member {
+        _ = self.start.send(Running { mailboxes, holds });
+        self.member
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.stop.take();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Outlet {
+    /// Never waits.
+    pub fn send(&self, packet: Packet) {
+        if self.packets.try_send(packet).is_err() {
+            self.shared.dropped_packets.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Stats {
+    /// What an operator should know, one sentence each.
+    pub fn problems(&self) -> Vec<String> {
+        let backbone = match self.state.backbone {
+            Backbone::Connected => self
+                .state
+                .bucket_problem
+                .as_ref()
+                .map(|problem| format!("Identities and holds are not being shared: {problem}")),
+            Backbone::Down => Some("NATS is down: this hub serves only its own clients".into()),
+            Backbone::NodeIdInUse => Some(format!(
+                "Another hub has node id {}: this one serves only its own clients",
+                self.node_id
+            )),
+        };
+        let unwell = self.peers.iter().filter(|peer| peer.state != PeerState::Linked);
+        let peers = unwell.map(|peer| format!("Hub {} is {}", peer.node_id, peer.state));
+        backbone.into_iter().chain(peers).collect()
+    }
+}
+
+/// `None` for a hub on its own.
+pub async fn gather(mailboxes: &Mailboxes) -> Option<Stats> {
+    let Outlet { node_id, packets, shared } = mailboxes.fleet.as_ref()?;
+    let peers = mailboxes.visit_directory(|directory, _| directory.peers()).await?;
+    Some(Stats {
+        node_id: *node_id,
+        state: shared.state().clone(),
+        dropped_packets: shared.dropped_packets.load(Relaxed),
+        queued_packets: packets.max_capacity() - packets.capacity(),
+        peers,
+    })
+}
+
+/// Has another hub run one of its own Operations. The caller's role is not checked there.
+pub async fn call(
+    mailboxes: &Mailboxes,
+    node: NodeId,
+    (operation, params): (&str, Value),
+    deadline: Time,
+) -> Result<Value, Refusal> {
+    let ((reply, answer), operation) = (oneshot::channel(), operation.to_string());
+    let reply = Box::new(move |outcome| _ = reply.send(outcome));
+    let ask = mailboxes.visit_directory(move |directory, now| {
+        directory.call_hub(now, node, (operation, params), deadline, reply);
+    });
+    ask.await;
+    match tokio::time::timeout(deadline.since(Time::now()), answer).await {
+        Ok(Ok(outcome)) => outcome,
+        _ => Err(Refusal::new(RefusalCode::Timeout, format!("hub {node} did not reply in time"))),
+    }
+}
+
+/// Calls every other hub at once. One that is not linked just now is not waited for.
+pub async fn call_all(
+    mailboxes: &Arc<Mailboxes>,
+    (operation, params): (&'static str, Value),
+    patience: Duration,
+) -> Vec<(NodeId, Option<Value>)> {
+    let (mut calls, deadline) = (JoinSet::new(), Time::now() + patience);
+    for peer in gather(mailboxes).await.into_iter().flat_map(|stats| stats.peers) {
+        let (mailboxes, params) = (mailboxes.clone(), params.clone());
+        calls.spawn(async move {
+            let answer = match peer.state {
+                PeerState::Linked | PeerState::Slow => {
+                    call(&mailboxes, peer.node_id, (operation, params), deadline).await.ok()
+                }
+                PeerState::Silent | PeerState::Lost => None,
+            };
+            (peer.node_id, answer)
+        });
+    }
+    let mut answers = calls.join_all().await;
+    answers.sort_by_key(|answer| answer.0);
+    answers
+}

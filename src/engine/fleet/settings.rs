@@ -1,0 +1,73 @@
+//! How a hub reaches its fleet: the `[nats]` table of its configuration.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// With none, the hub is on its own.
+    pub urls: Vec<String>,
+    /// Starts every subject, and names the bucket.
+    pub fleet: String,
+    /// A `.creds` file, with a user's JWT and seed.
+    pub credentials: Option<PathBuf>,
+    /// The authority to trust in place of the system's. It makes TLS required.
+    pub ca: Option<PathBuf>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    /// Copies of the bucket, when this hub is the one to make it.
+    pub replicas: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            urls: Vec::new(),
+            fleet: "flowhub".into(),
+            credentials: None,
+            ca: None,
+            certificate: None,
+            key: None,
+            replicas: None,
+        }
+    }
+}
+
+/// A URL may hold a password.
+impl std::fmt::Debug for Settings {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("Settings").field("fleet", &self.fleet).finish_non_exhaustive()
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<(), String> {
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
+        if !(1..=64).contains(&self.fleet.len()) || !self.fleet.chars().all(is_plain) {
+            return Err("nats.fleet must be 1 to 64 letters, digits, `-` and `_`".into());
+        }
+        match (&self.certificate, &self.key, self.replicas) {
+            (Some(_), None, _) => Err("nats.certificate needs nats.key too".into()),
+            (None, Some(_), _) => Err("nats.key needs nats.certificate too".into()),
+            (.., Some(count @ (0 | 6..))) => {
+                Err(format!("nats.replicas is {count}; make it 1 to 5"))
+            }
+            _ => self.check_urls(),
+        }
+    }
+
+    #[cfg(feature = "nats")]
+    fn check_urls(&self) -> Result<(), String> {
+        super::connect::servers(self).map(drop)
+    }
+
+    #[cfg(not(feature = "nats"))]
+    fn check_urls(&self) -> Result<(), String> {
+        match self.urls.is_empty() {
+            true => Ok(()),
+            false => Err("nats.urls is set, but this flowhub was built without `nats`".into()),
+        }
+    }
+}
