@@ -31,8 +31,8 @@ class Hub:
 
     def start(self, address):
         self.process = subprocess.Popen(
-            [BINARY, "serve", "--listen", address, "--shards", "1"],
-            env=self.environment | {"FLOWHUB_HTTP": "off"},
+            [BINARY, "serve", "--listen", address, "--shards", "1", "--http", "off"],
+            env=self.environment,
         )
         self.run("ping", "--wait", f"{PATIENCE}s")
 

@@ -1,3 +1,4 @@
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,8 @@ def call(client, name):
 
 def test_json_crosses_both_ways_unchanged(client, name, call):
     params = {"text": "ü\0\U0001f916", "numbers": [2**64 - 1, -(2**63), 0.1, 1.0], "no": None}
+    floats = random.Random(1)
+    params["floats"] = [floats.uniform(-1, 1) for _ in range(200)]
     with client.serve(name) as service:
         result = call(params)
         request = service.recv(PATIENCE)

@@ -108,6 +108,13 @@ def test_a_revoked_robot_stops_before_its_loop_raises(hub):
     assert drives[-1] == Stop("paused")
 
 
+def test_a_held_robot_is_told_why_it_stops(hub):
+    with flowhub.connect(hub.enroll("parked"), timeout=PATIENCE) as client:
+        commands = client.commands("cmd_vel")
+        hub.run("hold", "parked")
+        assert next(drive for drive in commands if drive != Stop("deadline")) == Stop("held")
+
+
 def test_a_client_outlives_its_hub(own_hub):
     with own_hub.connect() as client:
         subscriber, commands = client.subscribe("log"), client.commands("cmd_vel")
