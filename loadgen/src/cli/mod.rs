@@ -2,6 +2,7 @@
 
 mod capacity;
 pub mod output;
+mod r2r;
 mod run;
 pub mod setup;
 
@@ -13,6 +14,7 @@ use flowhub::cli::{Globals, terminal};
 
 use crate::scenario::{self, PROFILES};
 use crate::target::hub::HubOptions;
+use crate::target::r2r::{NodeOptions, relay};
 use crate::target::{floor, hub};
 
 #[derive(Parser)]
@@ -37,6 +39,10 @@ enum Command {
     ServeHub(HubOptions),
     #[command(hide = true)]
     ServeFloor(HubOptions),
+    #[command(hide = true)]
+    ServeR2r(NodeOptions),
+    #[command(hide = true)]
+    ServeR2rRelay(HubOptions),
 }
 
 pub fn main() -> ExitCode {
@@ -47,6 +53,8 @@ pub fn main() -> ExitCode {
         Command::Capacity(args) => capacity::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
         Command::ServeHub(options) => hub::serve(&options).map(done),
+        Command::ServeR2r(options) => crate::target::r2r::serve(&options).map(done),
+        Command::ServeR2rRelay(options) => relay::serve(&options).map(done),
         Command::ServeFloor(options) => floor::serve(&options).map(done),
     };
     match result {

@@ -13,6 +13,7 @@ use crate::report::html::Page;
 use crate::report::{Document, Run, text};
 use crate::target::floor::FloorTarget;
 use crate::target::hub::HubOptions;
+use crate::target::r2r::Encryption;
 
 #[derive(clap::Parser)]
 pub struct Args {
@@ -22,6 +23,10 @@ pub struct Args {
     /// Also run the load through a bare relay, and give the hub's cost as a ratio to it
     #[arg(long)]
     floor: bool,
+
+    /// Which runs an R2R scenario makes [default: the scenario's]
+    #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',')]
+    encryption: Vec<Encryption>,
 
     #[command(flatten)]
     output: Output,
@@ -39,6 +44,9 @@ struct Body {
     run: Run,
     floor: Option<Run>,
     ratio_to_floor: Option<Ratios>,
+    /// An R2R scenario's further encryptions.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    other_runs: Vec<Run>,
     thresholds: Thresholds,
     thresholds_missed: Vec<String>,
 }
@@ -55,7 +63,11 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     let mut scenario = args.workload.scenario()?;
     scenario.goal.p99 = args.thresholds.max_p99.unwrap_or(scenario.goal.p99);
     let bench = Bench::new(globals, &args.workload, &args.hub)?;
-    if args.floor {
+    if !args.encryption.is_empty() {
+        ensure!(!scenario.r2r.is_empty(), "--encryption is for R2R; flows are always encrypted");
+        scenario.r2r = args.encryption.iter().copied().collect();
+    }
+    if args.floor && scenario.r2r.is_empty() {
         ensure!(
             bench.credential.is_none(),
             "--floor needs the generator's own hub; leave out --hub"
@@ -63,17 +75,26 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         FloorTarget::can_carry(&scenario.plan("", bench.seed)?)?;
     }
     args.output.prepare()?;
-    let run = bench.measure(&scenario, &*bench.flowhub()?)?;
-    let floor = args.floor.then(|| {
-        bench.measure(&scenario, &FloorTarget::start(&bench.hub, &bench.placement.server_cpus)?)
-    });
-    let floor = floor.transpose()?;
+    let (mut other_runs, floor) = if scenario.r2r.is_empty() {
+        let run = bench.measure(&scenario, &*bench.flowhub()?)?;
+        let floor = args.floor.then(|| {
+            bench.measure(&scenario, &FloorTarget::start(&bench.hub, &bench.placement.server_cpus)?)
+        });
+        (vec![run], floor.transpose()?)
+    } else {
+        super::r2r::measure(&bench, &scenario)?
+    };
+    let run = other_runs.remove(0);
     let ratio_to_floor = floor.as_ref().map(|floor| Ratios::new(&run, floor));
-    let (thresholds, thresholds_missed) = (args.thresholds, args.thresholds.missed_by(&run));
-    let body = Body { run, floor, ratio_to_floor, thresholds, thresholds_missed };
+    let (thresholds, mut thresholds_missed) = (args.thresholds, args.thresholds.missed_by(&run));
+    for other in &other_runs {
+        let missed = thresholds.missed_by(other).into_iter();
+        thresholds_missed.extend(missed.map(|missed| format!("{}: {missed}", other.target)));
+    }
+    let body = Body { run, floor, ratio_to_floor, other_runs, thresholds, thresholds_missed };
     let document = Document::new("run", bench.configuration(&scenario), body);
     let body = &document.body;
-    let runs = Vec::from_iter([&body.run].into_iter().chain(&body.floor));
+    let runs = Vec::from_iter([&body.run].into_iter().chain(&body.floor).chain(&body.other_runs));
     let mut page = Page::new(&scenario.name, &scenario.description);
     body.thresholds_missed.iter().for_each(|missed| page.warning(&format!("Missed: {missed}")));
     body.ratio_to_floor.iter().for_each(|ratios| page.headline(&ratios.sentence()));
@@ -89,6 +110,10 @@ impl Body {
             lines.push(String::new());
             lines.extend(text::lines(floor));
             lines.extend([String::new(), ratios.sentence()]);
+        }
+        for run in &self.other_runs {
+            lines.push(String::new());
+            lines.extend(text::lines(run));
         }
         lines
     }

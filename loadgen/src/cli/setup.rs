@@ -13,7 +13,7 @@ use crate::target::hub::{HubOptions, HubTarget};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Workload {
-    /// fleet, fanout, command, stream, quadruped, warehouse, or a scenario file
+    /// fleet, fanout, command, stream, quadruped, warehouse, r2r, or a scenario file
     #[arg(default_value = "fleet")]
     pub profile: String,
 

@@ -51,7 +51,12 @@ impl Scenario {
         let published: usize = self.robots.iter().map(|robot| robot.flows.len()).sum();
         if self.robots.is_empty() {
             Err("there are no robots; `flowhub-loadgen show fleet` prints a file to start from")
-        } else if sent == 0 && self.consoles.iter().all(|console| console.subscribe.is_empty()) {
+        } else if !self.r2r.is_empty() && published == 0 {
+            Err("nothing would be sent; give a [[robot]] a `flow`")
+        } else if self.r2r.is_empty()
+            && sent == 0
+            && self.consoles.iter().all(|console| console.subscribe.is_empty())
+        {
             Err("nothing would be delivered; add a [[console]] with `subscribe` or `send`")
         } else if self.duration.0.as_millis() < 100 {
             Err("the duration must be at least 100ms")

@@ -28,6 +28,11 @@ struct Builder<'a> {
 impl Scenario {
     /// Every client's name starts with `prefix`.
     pub fn plan(&self, prefix: &str, seed: u64) -> anyhow::Result<Plan> {
+        ensure!(self.r2r.is_empty(), "only `run` takes an R2R scenario");
+        self.expand(prefix, seed)
+    }
+
+    pub(super) fn expand(&self, prefix: &str, seed: u64) -> anyhow::Result<Plan> {
         self.check().map_err(|mistake| anyhow!(mistake.message))?;
         let ramp = self.ramp.nanos();
         let start = if ramp > 0 { ramp + SETTLE_NANOS } else { 0 } + self.warm_up.nanos();

@@ -10,13 +10,14 @@ use super::Scenario;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-pub const PROFILES: [(&str, &str); 6] = [
+pub const PROFILES: [(&str, &str); 7] = [
     ("fleet", include_str!("../../profiles/fleet.toml")),
     ("fanout", include_str!("../../profiles/fanout.toml")),
     ("command", include_str!("../../profiles/command.toml")),
     ("stream", include_str!("../../profiles/stream.toml")),
     ("quadruped", include_str!("../../profiles/quadruped.toml")),
     ("warehouse", include_str!("../../profiles/warehouse.toml")),
+    ("r2r", include_str!("../../profiles/r2r.toml")),
 ];
 
 /// Something wrong, and the bytes of the file that it concerns.

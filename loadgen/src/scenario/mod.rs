@@ -3,8 +3,10 @@
 mod check;
 mod expand;
 mod file;
+mod r2r;
 pub mod values;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use flowhub::{Class, Priority, Qos};
@@ -31,6 +33,9 @@ pub struct Scenario {
     /// What `capacity` looks for. The generator's own lag must be within its p99 too.
     #[serde(default)]
     pub goal: crate::goal::Goal,
+    /// Makes the robots R2R units, with a run for each of these.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub r2r: BTreeSet<crate::target::r2r::Encryption>,
     #[serde(default, rename = "robot")]
     pub robots: Vec<Robot>,
     #[serde(default, rename = "console")]

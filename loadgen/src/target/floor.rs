@@ -95,10 +95,7 @@ impl Target for FloorTarget {
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {
-        let port = format!(":{:04X}", self.address.port());
-        let sample = self.process.sample()?;
-        let kernel_drops = udp::kernel_drops(|local, _| local.ends_with(&port));
-        Ok(ServerSample { kernel_drops, ..sample })
+        udp::sample_server(&self.process, self.address)
     }
 
     fn check(&self) -> anyhow::Result<()> {

@@ -58,6 +58,14 @@ impl HubOptions {
         settings
     }
 
+    /// For a hub on a free port of loopback.
+    pub fn config(&self) -> Config {
+        let mut config = Config::new(([127, 0, 0, 1], 0).into());
+        (config.backend, config.io) = (self.io, self.settings());
+        config.hub.shards = self.shards.0;
+        config
+    }
+
     /// The command line that passes these on.
     pub fn arguments(&self, subcommand: &str) -> Vec<String> {
         let given = [format!("--shards={}", self.shards.0), format!("--io={}", self.io)];
@@ -71,10 +79,7 @@ impl HubOptions {
 pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
     let directory = tempfile::tempdir().context("cannot make a directory for the hub's state")?;
     let state = StateDir::open(directory.path().join("state"))?;
-    let mut config = Config::new(([127, 0, 0, 1], 0).into());
-    (config.backend, config.io) = (options.io, options.settings());
-    config.hub.shards = options.shards.0;
-    let hub = Hub::start(&state, &config)?;
+    let hub = Hub::start(&state, &options.config())?;
     hub.warnings().iter().for_each(flowhub::cli::terminal::note);
     let file = directory.path().join("load.toml");
     state.enroll_to_file("load-*", Role::Operator, vec![hub.address().to_string()], &file)?;
@@ -167,7 +172,7 @@ pub(super) fn losses(drops: &Drops) -> BTreeMap<&'static str, u64> {
     losses.map(|(reason, count)| (reason.name(), count)).collect()
 }
 
-fn stats(observer: &Client) -> anyhow::Result<Stats> {
+pub(super) fn stats(observer: &Client) -> anyhow::Result<Stats> {
     let json = observer.call(OPERATION, serde_json::Value::Null, STATS_PATIENCE);
     Ok(serde_json::from_value(json.context("cannot read the hub's counters")?)?)
 }

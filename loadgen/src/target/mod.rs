@@ -5,6 +5,7 @@ pub mod floor;
 pub mod hub;
 pub mod hub_clients;
 pub mod process;
+pub mod r2r;
 pub mod udp;
 
 use std::collections::BTreeMap;

@@ -15,7 +15,8 @@ use flowhub::time::Time;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::net::{SendFlags, sockopt};
 
-use super::ClientCounters;
+use super::process::Process;
+use super::{ClientCounters, ServerSample};
 use crate::plan::Link;
 
 const EVENTS_PER_TURN: usize = 128;
@@ -192,6 +193,12 @@ impl Sockets {
 #[inline]
 fn send(socket: &Socket, datagram: &[u8]) {
     _ = rustix::net::send(socket, datagram, SendFlags::empty());
+}
+
+/// For a server that counts nothing itself.
+pub fn sample_server(process: &Process, address: SocketAddr) -> anyhow::Result<ServerSample> {
+    let (sample, port) = (process.sample()?, format!(":{:04X}", address.port()));
+    Ok(ServerSample { kernel_drops: kernel_drops(|local, _| local.ends_with(&port)), ..sample })
 }
 
 /// Sums the drops of the UDP sockets that `is_wanted` picks by local address and inode.

@@ -2,6 +2,7 @@
 
 mod commands;
 mod measuring;
+mod r2r;
 mod scenarios;
 
 use std::path::Path;

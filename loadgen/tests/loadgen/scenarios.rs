@@ -83,7 +83,7 @@ fn a_file_means_the_same_however_it_was_saved() {
 
 #[test]
 fn each_flows_audience_is_the_subscriptions_that_match_it() {
-    for (name, _) in PROFILES {
+    for (name, _) in PROFILES.into_iter().filter(|profile| profile.0 != "r2r") {
         let mut scenario = scenario::load(name).unwrap();
         scenario.set_robot_count(23);
         let plan = scenario.plan("x-", 1).unwrap();
