@@ -36,7 +36,9 @@ fn main() -> anyhow::Result<()> {
     // What `flowhub serve --r2r ADDR` does.
     let directory = tempfile::tempdir()?;
     let (state, any_port) = (StateDir::open(directory.path())?, "127.0.0.1:0".parse()?);
-    let hub = Hub::start(&state, &Config { r2r_listen: Some(any_port), ..Config::new(any_port) })?;
+    let mut config = Config::new(any_port);
+    config.r2r.listen = Some(any_port);
+    let hub = Hub::start(&state, &config)?;
     let node = hub.r2r_address().context("R2R is on")?;
     let operator = Client::connect(&Credential::local(directory.path())?)?;
     let alarms = operator.subscribe("/r2r/*/alarm")?;

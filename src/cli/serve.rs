@@ -105,6 +105,8 @@ impl Args {
         }
         file.nats.credentials = self.nats_credentials.clone().or(file.nats.credentials);
         file.nats.ca = self.nats_ca.clone().or(file.nats.ca);
+        file.r2r.listen = self.r2r.or(file.r2r.listen);
+        file.r2r.node_id = self.node_id.unwrap_or(file.r2r.node_id);
         file.check().map_err(anyhow::Error::msg)?;
         Ok(file)
     }
@@ -113,9 +115,7 @@ impl Args {
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let settings = args.settings()?;
     let _log = super::logging::start(settings.log)?;
-    let mut config = settings.engine();
-    config.r2r_listen = args.r2r.or(config.r2r_listen);
-    config.r2r.node_id = args.node_id.unwrap_or(config.r2r.node_id);
+    let config = settings.engine();
     let state = StateDir::open(globals.state_dir())?;
 
     super::runtime()?.block_on(async {

@@ -49,6 +49,7 @@ pub struct ConfigFile {
     pub nats: engine::fleet::Settings,
     pub http: admin::Settings,
     pub log: log::Settings,
+    pub r2r: crate::r2r::node::Config,
     pub access: Vec<AccessRule>,
     pub qos: Vec<QosRule>,
     pub quota: Vec<QuotaRule>,
@@ -74,6 +75,7 @@ impl Default for ConfigFile {
             nats: Default::default(),
             http: admin::Settings::default(),
             log: log::Settings::default(),
+            r2r: Default::default(),
             access: Vec::new(),
             qos: Vec::new(),
             quota: Vec::new(),
@@ -145,6 +147,7 @@ impl ConfigFile {
         self.limits.check()?;
         self.nats.check()?;
         self.http.check()?;
+        self.r2r.check().map_err(|error| error.to_string())?;
         self.rules().check()?;
         Ok(())
     }
@@ -160,6 +163,7 @@ impl ConfigFile {
         config.hub.timers = self.timers.for_wire();
         config.hub.limits = self.limits;
         config.nats = self.nats.clone();
+        config.r2r = self.r2r.clone();
         config.hub.rules = self.rules().into();
         config
     }

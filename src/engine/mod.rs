@@ -35,8 +35,6 @@ pub struct Config {
     /// For the shards, in order. By default, all that this process may use.
     pub cpus: Option<Vec<usize>>,
     pub hub: hub::Settings,
-    /// The UDP and TCP address of the R2R node. `None` leaves R2R off.
-    pub r2r_listen: Option<SocketAddr>,
     pub r2r: crate::r2r::node::Config,
     /// The hub's node id in the fleet is the one in `r2r`.
     pub nats: fleet::Settings,
@@ -52,7 +50,6 @@ impl Config {
             backend: Backend::Auto,
             io: io::Settings::default(),
             cpus: None,
-            r2r_listen: None,
             r2r: Default::default(),
             nats: Default::default(),
             hub,

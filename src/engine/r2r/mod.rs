@@ -108,7 +108,7 @@ impl Seed {
     /// `None` if R2R is off.
     pub fn bind(config: &Config) -> Result<Option<Seed>, StartError> {
         let id = config.r2r.check()?;
-        let Some(address) = config.r2r_listen else { return Ok(None) };
+        let Some(address) = config.r2r.listen else { return Ok(None) };
         let (bound, listener) = listen::bind(address, config.hub.shards)?;
         let (sender, inputs) = mpsc::unbounded_channel();
         let (sockets, address, mailbox) = (bound.sockets, bound.address, Mailbox(sender));

@@ -1,5 +1,6 @@
 //! The node's settings: the `[r2r]` table of the hub's configuration.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer};
@@ -12,6 +13,8 @@ const MAX_MONITORS: usize = 64;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// For UDP and TCP. `None` leaves R2R off.
+    pub listen: Option<SocketAddr>,
     pub node_id: u16,
     /// By default `FLOWHUB` and the node id.
     pub serial: Option<Serial>,
@@ -49,6 +52,7 @@ pub struct ConfigError(String);
 impl Default for Config {
     fn default() -> Config {
         Config {
+            listen: None,
             node_id: DEFAULT_NODE_NUMBER,
             serial: None,
             offline_after: Duration::from_secs(10),

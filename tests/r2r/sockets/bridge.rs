@@ -1,17 +1,13 @@
 //! Units as a flow client sees them.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
-use flowhub::engine::{Config, Hub};
-use flowhub::r2r::client::Client;
-use flowhub::r2r::node::Monitor;
 use flowhub::r2r::wire::Message;
-use flowhub::registry::StateDir;
-use flowhub::{Credential, RefusalCode, Role, Subscriber};
+use flowhub::{RefusalCode, Role, Subscriber};
 use serde_json::{Value, json};
 
-use super::{Node, Puppet, enroll, on_both_back_ends};
-use crate::process::{HubProcess, PATIENCE, connect};
+use super::{Node, Puppet, on_both_back_ends};
+use crate::process::{HubProcess, PATIENCE};
 use crate::world::{DATA, fields, millis, seconds, serial};
 
 #[track_caller]
@@ -94,20 +90,21 @@ fn a_hub_without_r2r_has_no_thread_for_it_and_says_how_to_turn_it_on() {
 
 #[test]
 fn monitored_values_raise_alarms_and_a_silent_unit_goes_offline() {
-    let directory = tempfile::tempdir().unwrap();
-    let (state, any_port) = (StateDir::open(directory.path()).unwrap(), ([127, 0, 0, 1], 0).into());
-    let mut config = Config { r2r_listen: Some(any_port), ..Config::new(any_port) };
-    config.r2r.offline_after = seconds(2);
-    config.r2r.monitors =
-        vec![Monitor { tag: DATA, every: millis(100), min: Some(20.0), max: None, function: None }];
-    let hub = Hub::start(&state, &config).unwrap();
-    let (address, operator) =
-        (hub.r2r_address().unwrap(), connect(&Credential::local(directory.path()).unwrap()));
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let settings = "
+        [r2r]
+        offline_after = '2s'
+        [[r2r.monitor]]
+        tag = '0x1001'
+        every = '100ms'
+        min = 20";
+    file.write_all(settings.as_bytes()).unwrap();
+    let node = Node::start(&["--config", file.path().to_str().unwrap()]);
     let [alarms, readings, status] = ["16385/alarm", "16385/monitor", "16386/status"]
-        .map(|flow| operator.subscribe(&format!("/r2r/{flow}")).unwrap());
+        .map(|flow| node.operator.subscribe(&format!("/r2r/{flow}")).unwrap());
 
-    let unit = Client::connect(enroll(&state, address, 1)).unwrap();
-    let _silent = Puppet::join(enroll(&state, address, 2));
+    let unit = node.join(1, false);
+    let _silent = Puppet::join(node.enroll(2, false));
     unit.set(DATA, "80").unwrap();
     assert_eq!(next(&readings)["abnormal"], false);
     unit.set(DATA, "12").unwrap();

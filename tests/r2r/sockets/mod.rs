@@ -16,7 +16,7 @@ use flowhub::r2r::stream::Deframer;
 use flowhub::r2r::unit::{self, Unit};
 use flowhub::r2r::wire::{Header, Writer};
 use flowhub::r2r::{Command, Id, Permission, Reason, SecretFile};
-use flowhub::registry::{StateDir, UnitEnrollment};
+use flowhub::registry::UnitEnrollment;
 use flowhub::time::Time;
 use serde_json::Value;
 
@@ -57,7 +57,13 @@ impl Node {
     }
 
     fn enroll(&self, number: usize, over_tcp: bool) -> Options {
-        Options { over_tcp, ..enroll(&self.hub.state(), self.address, number) }
+        let unit =
+            UnitEnrollment { permission: Permission::Full, ..UnitEnrollment::new(serial(number)) };
+        let mut registry = self.hub.state().registry().unwrap();
+        let node = registry.r2r_node().unwrap();
+        let secret = SecretFile { serial: unit.serial, node, secret: unit.secret.clone() };
+        registry.enroll_units(&[unit]).unwrap();
+        Options { over_tcp, connect_timeout: PATIENCE, ..Options::new(secret, self.address) }
     }
 
     fn join(&self, number: usize, over_tcp: bool) -> Client {
@@ -81,16 +87,6 @@ impl Node {
             (self.count(path) == expected).then_some(())
         });
     }
-}
-
-fn enroll(state: &StateDir, address: SocketAddr, number: usize) -> Options {
-    let unit =
-        UnitEnrollment { permission: Permission::Full, ..UnitEnrollment::new(serial(number)) };
-    let mut registry = state.registry().unwrap();
-    let node = registry.r2r_node().unwrap();
-    let secret = SecretFile { serial: unit.serial, node, secret: unit.secret.clone() };
-    registry.enroll_units(&[unit]).unwrap();
-    Options { connect_timeout: PATIENCE, ..Options::new(secret, address) }
 }
 
 #[track_caller]

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::Context;
-use flowhub::engine::{Config, Hub};
+use flowhub::engine::Hub;
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::{Id, SecretFile, Serial, Tag};
 use flowhub::registry::{StateDir, UnitEnrollment};
@@ -68,8 +68,9 @@ pub fn serve(options: &NodeOptions) -> anyhow::Result<()> {
         SecretFile { serial: first.serial, node: registry.r2r_node()?, secret: first.secret };
     secret.write_new(&directory.path().join(SECRET_FILE))?;
 
-    let config = options.hub.config();
-    let hub = Hub::start(&state, &Config { r2r_listen: Some(config.listen), ..config })?;
+    let mut config = options.hub.config();
+    config.r2r.listen = Some(config.listen);
+    let hub = Hub::start(&state, &config)?;
     hub.warnings().iter().for_each(flowhub::cli::terminal::note);
     let address = hub.r2r_address().context("R2R is on")?;
     Ok(announce_and_wait(format_args!("{address} {}", directory.path().display()))?)
