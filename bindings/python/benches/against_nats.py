@@ -33,7 +33,7 @@ import flowhub
 STAMP = struct.Struct("d")
 FLOW = "/bench/data"
 PATIENCE = 60
-NATS_BUFFER_BYTES = 64 << 10
+NATS_BUFFER_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--messages", type=int, default=200_000, help="in each flood")
     parser.add_argument("--paced", type=int, default=500, help="messages sent 1 ms apart")
     parser.add_argument("--payload", type=int, default=64, help="bytes, at least 8")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
     rates: dict[Contender, list[float]] = {contender: [] for contender in CONTENDERS}
