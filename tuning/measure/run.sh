@@ -37,10 +37,10 @@ beside_busy_process() {
 
 buffers() {
     [[ -e $scratch/small.so ]] || cc -Wall -Werror -shared -fPIC -o "$scratch/small.so" "$here/small-buffers.c"
-    report "4 MiB" . fleet --rate 50
-    LD_PRELOAD=$scratch/small.so report "208 KiB" . fleet --rate 50
-    beside_busy_process report "4 MiB, shared CPU" . fleet --rate 50
-    LD_PRELOAD=$scratch/small.so beside_busy_process report "208 KiB, shared CPU" . fleet --rate 50
+    report "4 MiB" . fleet
+    LD_PRELOAD=$scratch/small.so report "208 KiB" . fleet
+    beside_busy_process report "4 MiB, shared CPU" . fleet
+    LD_PRELOAD=$scratch/small.so beside_busy_process report "208 KiB, shared CPU" . fleet
 }
 
 neighbour() {
