@@ -2,6 +2,7 @@
 //! Times are nanoseconds since the load started.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flowhub::Qos;
@@ -58,6 +59,17 @@ pub enum Timing {
     Periodic { period_nanos: i64, bytes: u32 },
     /// As fast as back-pressure allows.
     Saturating { bytes: u32 },
+    /// In laps, from a random place that all the flows of one robot share.
+    Recorded(Arc<Trace>),
+}
+
+/// One flow of a recording.
+#[derive(Debug)]
+pub struct Trace {
+    pub lap_nanos: i64,
+    /// Each message's offset into the lap, ascending, and its size. Never empty.
+    pub messages: Vec<(i64, u32)>,
+    largest_bytes: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -116,12 +128,31 @@ impl Timing {
         match self {
             Timing::Periodic { period_nanos, .. } => Some(1e9 / *period_nanos as f64),
             Timing::Saturating { .. } => None,
+            Timing::Recorded(trace) => Some(trace.rate_hz()),
         }
     }
 
     pub fn largest_bytes(&self) -> usize {
-        let (Timing::Periodic { bytes, .. } | Timing::Saturating { bytes }) = self;
-        *bytes as usize
+        match self {
+            Timing::Periodic { bytes, .. } | Timing::Saturating { bytes } => *bytes as usize,
+            Timing::Recorded(trace) => trace.largest_bytes as usize,
+        }
+    }
+}
+
+impl Trace {
+    pub fn new(lap_nanos: i64, messages: Vec<(i64, u32)>) -> Trace {
+        let largest_bytes = messages.iter().map(|message| message.1).max().unwrap_or(0);
+        Trace { lap_nanos, messages, largest_bytes }
+    }
+
+    pub fn rate_hz(&self) -> f64 {
+        self.messages.len() as f64 * 1e9 / self.lap_nanos as f64
+    }
+
+    pub fn mean_bytes(&self) -> f64 {
+        let total: f64 = self.messages.iter().map(|message| f64::from(message.1)).sum();
+        total / self.messages.len() as f64
     }
 }
 

@@ -17,6 +17,10 @@ pub struct Workload {
     #[arg(default_value = "fleet")]
     pub profile: String,
 
+    /// Have each robot send this MCAP recording's flows, sizes and timing
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["profile", "rate", "payload"])]
+    pub mcap: Option<std::path::PathBuf>,
+
     /// How many robots, in the scenario's mix of types
     #[arg(long, value_name = "N")]
     pub robots: Option<Count>,
@@ -57,7 +61,10 @@ pub struct Bench {
 
 impl Workload {
     pub fn scenario(&self) -> anyhow::Result<Scenario> {
-        let mut scenario = scenario::load(&self.profile)?;
+        let mut scenario = match &self.mcap {
+            Some(path) => scenario::recording::load(path)?,
+            None => scenario::load(&self.profile)?,
+        };
         scenario.set_robot_count(self.robots.map_or(scenario.robot_count(), |count| count.0));
         for flow in scenario.flows_mut() {
             flow.rate = self.rate.unwrap_or(flow.rate);

@@ -4,8 +4,9 @@
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BTreeMap, BinaryHeap};
+use std::sync::Arc;
 
-use crate::plan::{Plan, Timing};
+use crate::plan::{Plan, Timing, Trace};
 
 /// All that sending one message takes, so that the plan itself is not read.
 #[derive(Clone, Copy, Debug)]
@@ -22,10 +23,16 @@ pub struct Beat {
 
 struct Track {
     lap_nanos: i64,
-    /// With their offsets into the lap, ascending.
-    beats: Vec<(i64, Beat)>,
+    beats: Beats,
     next: usize,
     lap_start: i64,
+}
+
+enum Beats {
+    /// With their offsets into the lap, ascending.
+    Listed(Vec<(i64, Beat)>),
+    /// One flow. All robots share its trace, so a long recording costs memory only once.
+    Recorded(Beat, Arc<Trace>),
 }
 
 pub struct Schedule {
@@ -38,6 +45,7 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(plan: &Plan, clients: &[usize], random: &mut fastrand::Rng) -> Schedule {
         let (mut by_period, mut saturating) = (BTreeMap::<i64, Vec<_>>::new(), Vec::new());
+        let mut recorded = Vec::new();
         for (client, &index) in clients.iter().enumerate() {
             for (publication, flow) in plan.clients[index].publications.iter().enumerate() {
                 let is_steady = plan.clients[flow.robot].absences.is_empty();
@@ -55,14 +63,19 @@ impl Schedule {
                         by_period.entry(period_nanos).or_default().push((phase, beat));
                     }
                     Timing::Saturating { .. } => saturating.push(beat),
+                    Timing::Recorded(ref trace) => {
+                        let seed = plan.seed.rotate_left(32) ^ flow.robot as u64;
+                        let phase = fastrand::Rng::with_seed(seed).i64(0..trace.lap_nanos);
+                        recorded.push(Track::recorded(beat, trace, phase));
+                    }
                 }
             }
         }
         let tracks = by_period.into_iter().map(|(lap_nanos, mut beats)| {
             beats.sort_by_key(|beat| beat.0);
-            Track { lap_nanos, beats, next: 0, lap_start: 0 }
+            Track { lap_nanos, beats: Beats::Listed(beats), next: 0, lap_start: 0 }
         });
-        let tracks: Vec<_> = tracks.collect();
+        let tracks: Vec<_> = tracks.chain(recorded).collect();
         let due = tracks.iter().enumerate().map(|(index, track)| Reverse((track.due(), index)));
         Schedule { due: due.collect(), tracks, end: plan.measured.end, saturating }
     }
@@ -78,26 +91,80 @@ impl Schedule {
         let planned = self.next_due().filter(|&due| due <= now)?;
         let mut first: PeekMut<_> = self.due.peek_mut()?;
         let track = &mut self.tracks[first.0.1];
-        let beat = track.beats[track.next].1;
-        track.next += 1;
-        if track.next == track.beats.len() {
-            track.next = 0;
-            track.lap_start += track.lap_nanos;
-        }
+        let beat = track.beat();
+        track.move_to(track.next + 1);
         first.0.0 = track.due();
         Some((planned, beat))
     }
 }
 
 impl Track {
+    fn recorded(beat: Beat, trace: &Arc<Trace>, phase: i64) -> Track {
+        let beats = Beats::Recorded(beat, trace.clone());
+        let mut track = Track { lap_nanos: trace.lap_nanos, beats, next: 0, lap_start: -phase };
+        track.move_to(trace.messages.partition_point(|message| message.0 < phase));
+        track
+    }
+
+    #[inline]
+    fn move_to(&mut self, next: usize) {
+        let count = match &self.beats {
+            Beats::Listed(beats) => beats.len(),
+            Beats::Recorded(_, trace) => trace.messages.len(),
+        };
+        self.next = next;
+        if next == count {
+            self.next = 0;
+            self.lap_start += self.lap_nanos;
+        }
+    }
+
+    #[inline]
+    fn beat(&self) -> Beat {
+        match &self.beats {
+            Beats::Listed(beats) => beats[self.next].1,
+            Beats::Recorded(beat, trace) => Beat { bytes: trace.messages[self.next].1, ..*beat },
+        }
+    }
+
+    #[inline]
     fn due(&self) -> i64 {
-        self.lap_start + self.beats[self.next].0
+        let offset = match &self.beats {
+            Beats::Listed(beats) => beats[self.next].0,
+            Beats::Recorded(_, trace) => trace.messages[self.next].0,
+        };
+        self.lap_start + offset
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn recorded_robots_keep_sizes_and_timing_across_flows_and_start_at_different_places() {
+        const LAP: i64 = 1_000_000_000;
+        let traces = [vec![(0, 20), (10, 30), (700_000_000, 40)], vec![(15, 50)]];
+        let mut scenario = crate::scenario::load("quadruped").unwrap();
+        scenario.consoles.truncate(1);
+        scenario.robots[0].flows.truncate(2);
+        for (flow, messages) in scenario.flows_mut().zip(traces.clone()) {
+            flow.trace = Some(Arc::new(Trace::new(LAP, messages)));
+        }
+        let plan = scenario.plan("", 1).unwrap();
+        let clients = Vec::from_iter(0..plan.clients.len());
+        let mut schedule = Schedule::new(&plan, &clients, &mut fastrand::Rng::with_seed(1));
+        let mut phases = BTreeMap::<_, Vec<_>>::new();
+        while let Some((time, beat)) = schedule.pop(i64::MAX) {
+            let sent = traces[beat.publication as usize].iter().find(|it| it.1 == beat.bytes);
+            assert!(time >= 0);
+            phases.entry(beat.client).or_default().push((time - sent.unwrap().0).rem_euclid(LAP));
+        }
+        let expected = 4 * (plan.measured.end / LAP) as usize;
+        assert!(phases.values().all(|all| *all == vec![all[0]; expected]), "{phases:?}");
+        let tenths = phases.values().map(|all| all[0] * 10 / LAP);
+        assert_eq!(std::collections::BTreeSet::from_iter(tenths).len(), 10);
+    }
 
     #[test]
     fn each_flow_keeps_its_period_and_the_fleet_is_spread_out() {

@@ -13,7 +13,7 @@ use crate::plan::{LINGER_NANOS, SETTLE_NANOS};
 
 /// Leaves room in an identity's 64 bytes for a credential's prefix and a number.
 const MAX_TYPE_NAME_BYTES: usize = 32;
-const MAX_KINDS: usize = 1024;
+pub(super) const MAX_KINDS: usize = 1024;
 
 fn require<T>(holds: bool, at: &Spanned<T>, message: impl ToString) -> Result<(), Mistake> {
     if holds {

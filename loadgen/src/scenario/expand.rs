@@ -122,9 +122,12 @@ impl Builder<'_> {
         self.flows += 1;
         ensure!(self.flows <= MAX_FLOWS, "a run has at most {MAX_FLOWS} flows; use fewer robots");
         let bytes = flow.size.0;
-        let timing = match flow.rate {
-            Rate::Hertz(hertz) => Timing::Periodic { period_nanos: (1e9 / hertz) as i64, bytes },
-            Rate::Max => Timing::Saturating { bytes },
+        let timing = match (&flow.trace, flow.rate) {
+            (Some(trace), _) => Timing::Recorded(trace.clone()),
+            (None, Rate::Hertz(hertz)) => {
+                Timing::Periodic { period_nanos: (1e9 / hertz) as i64, bytes }
+            }
+            (None, Rate::Max) => Timing::Saturating { bytes },
         };
         let name = format!("/{}/{}", self.plan.clients[robot].name, flow.name);
         if publisher != robot {

@@ -4,9 +4,11 @@ mod check;
 mod expand;
 mod file;
 mod r2r;
+pub mod recording;
 pub mod values;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flowhub::{Class, Priority, Qos};
@@ -83,6 +85,9 @@ pub struct Flow {
     pub to: Option<Spanned<String>>,
     /// How many robots each console sends it to.
     pub robots: Option<Count>,
+    /// From a recording, in which case `rate` and `size` are its means.
+    #[serde(skip)]
+    pub trace: Option<Arc<crate::plan::Trace>>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -3,6 +3,7 @@
 mod commands;
 mod measuring;
 mod r2r;
+mod recordings;
 mod scenarios;
 
 use std::path::Path;
