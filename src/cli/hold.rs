@@ -69,7 +69,8 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
         return Ok(());
     }
     if hub.client.is_none() {
-        terminal::note("no hub is running on this state directory; the hold applies once one is");
+        let path = globals.state_dir();
+        terminal::note(format_args!("no hub is running on {path:?}; the hold applies once one is"));
     }
     let matches_none = |who: &&Who| !report.robots.keys().any(|name| who.covers(name));
     for pattern in args.patterns.iter().filter(matches_none) {

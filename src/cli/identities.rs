@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{Globals, terminal};
+use super::{Globals, table, terminal};
 use crate::hub::Who;
 use crate::identity::Role;
 use crate::registry::{Entry, StateDir};
@@ -59,17 +59,14 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     if args.json {
         return Ok(terminal::print_json(&rows)?);
     }
-    let width = rows.iter().map(|row| row.name.len()).fold(4, usize::max);
-    terminal::print(format_args!("{:width$}  ROLE      STATE    {:20}  KEY", "NAME", "ENROLLED"))?;
-    for Row { name, role, revoked, held, enrolled_at, public_key } in rows {
-        let state = match (revoked, held) {
-            (true, _) => "revoked",
-            (false, true) => "held",
-            (false, false) => "active",
-        };
-        terminal::print(format_args!(
-            "{name:width$}  {role:8}  {state:7}  {enrolled_at}  {public_key:.12}"
-        ))?;
-    }
-    Ok(())
+    let cells =
+        rows.into_iter().map(|Row { name, role, revoked, held, enrolled_at, public_key }| {
+            let state = match (revoked, held) {
+                (true, _) => "revoked",
+                (false, true) => "held",
+                (false, false) => "active",
+            };
+            [name, role.to_string(), state.into(), enrolled_at, format!("{public_key:.12}")]
+        });
+    Ok(table::print(["NAME", "ROLE", "STATE", "ENROLLED", "KEY"], cells)?)
 }

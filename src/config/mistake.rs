@@ -106,6 +106,8 @@ fn syntax_advice(message: &str, written: &str) -> &'static str {
         r#"use straight quotes, as in "500ms""#
     } else if written.contains('\u{a0}') {
         "replace the no-break space with a plain one"
+    } else if written.contains('\r') {
+        "save it with LF or CRLF line endings"
     } else if message.contains("duplicate") {
         "keep one of the two"
     } else if written.contains('=') {

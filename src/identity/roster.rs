@@ -152,7 +152,9 @@ impl Layout {
             return Err(format!("{name:?} reads as a heading or a sum; remove the row"));
         }
         let role = self.role.map(cell).filter(|role| !role.is_empty());
-        let role = role.map(|role| role.parse().map_err(|error| format!("{role:?}: {error}")));
+        let hint = if self.header.is_empty() { "; with other columns, add a header" } else { "" };
+        let role =
+            role.map(|role| role.parse().map_err(|error| format!("{role:?}: {error}{hint}")));
         Ok(Row { line, name: name.into(), role: role.transpose()? })
     }
 }

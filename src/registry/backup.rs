@@ -13,7 +13,7 @@ use super::{Registry, RegistryError, StateDir, schema};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
 
 /// Besides the registry. Only the first is required.
-const FILES: [&str; 2] = [KEY_FILE, LOCAL_CREDENTIAL_FILE];
+const FILES: [&str; 3] = [KEY_FILE, LOCAL_CREDENTIAL_FILE, "http.token"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {

@@ -18,6 +18,7 @@ fn a_backup_of_a_busy_hub_restores_to_one_that_admits_the_same_clients() {
     run("enroll gone --out gone.toml").success();
     run("revoke gone").success();
     run("hold amr-7").success();
+    std::fs::write(state.path().join("http.token"), "known-to-prometheus").unwrap();
     std::thread::scope(|scope| {
         let numbers = (0..2000).take_while(|_| !is_done.load(Ordering::Relaxed));
         scope.spawn(|| {
@@ -37,6 +38,7 @@ fn a_backup_of_a_busy_hub_restores_to_one_that_admits_the_same_clients() {
     {
         assert_eq!(site.path(file).metadata().unwrap().permissions().mode() & 0o077, 0, "{file}");
     }
+    assert_eq!(std::fs::read(site.path("state/http.token")).unwrap(), b"known-to-prometheus");
     let heir = Process::start(site.command(&site.path("state"), "serve --listen 127.0.0.1:0"));
     heir.wait_for_stderr("listening on");
     connect(&Credential { hubs: Credential::local(site.path("state")).unwrap().hubs, ..robot });

@@ -5,6 +5,7 @@ mod config;
 mod deploy;
 mod fleet;
 mod hold;
+mod manual;
 #[path = "../support/process.rs"]
 mod process;
 mod reload;
