@@ -203,6 +203,7 @@ impl Directory {
 
     /// Takes any event but a hello, which goes to [`handle_hello`](Directory::handle_hello).
     pub fn handle_event(&mut self, now: Time, event: Event) {
+        self.fleet.now = now;
         match event {
             Event::Hello(..) => self.drops.add(DropReason::HandshakeOverload, 1),
             Event::Established(key) => self.establish(now, key),
@@ -218,6 +219,7 @@ impl Directory {
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
+        self.fleet.now = now;
         while let Some(&(deadline, timer)) = self.timers.first().filter(|first| first.0 <= now) {
             self.timers.remove(&(deadline, timer));
             match timer {

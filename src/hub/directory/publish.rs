@@ -231,7 +231,7 @@ impl Directory {
         self.shards[id.channel.shard()].sources.release(id.channel.slot());
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
         let (generation, claimant) = (flow.offer.generation, flow.claimant.take());
-        let name = flow.offer.name.clone();
+        let (name, granted) = (flow.offer.name.clone(), flow.granted);
         if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
             self.count_flow(key, -1);
@@ -247,7 +247,7 @@ impl Directory {
         if let Some(claimant) = claimant {
             self.handle_publish(now, claimant.connection, claimant.request);
         }
-        self.note_flow_ended(now, generation, &name);
+        self.note_flow_ended(now, generation, (&name, granted));
     }
 
     pub(super) fn refuse_publish(

@@ -49,6 +49,15 @@ fn path_to(peer: NodeId) -> Path {
     SocketAddr::from((Ipv4Addr::UNSPECIFIED, peer)).into()
 }
 
+/// Puts a stamp on the link's clock. A message for a client has none, and stays as it is.
+pub fn restamp(message: &mut [u8], session: &Session) {
+    if let Some((_, at, _)) = Cargo::of(message)
+        && let Ok((stamp, _)) = Stamp::mut_from_prefix(message)
+    {
+        stamp.nanos = session.clock().earliest_hub(at).nanos().into();
+    }
+}
+
 impl Links {
     /// Whether this connection is a link that is silent or slow.
     pub fn is_struggling(&self, session: &Session) -> bool {
@@ -126,13 +135,11 @@ impl Shard {
             (LinkCommand::Open(link), ..) => self.open_link(now, key, &link),
             (_, None, _) | (_, _, None) => {}
             (LinkCommand::Tell(mut message), Some(connection), _) => {
-                let (stamp, _) = Stamp::mut_from_prefix(&mut message).expect("it was wrapped");
                 let (confirmed, queued) = connection.session.control_positions();
-                if stamp.cargo == Cargo::R2r as u8 && queued - confirmed >= CROWDED_MESSAGES {
+                if message[0] == Cargo::R2r as u8 && queued - confirmed >= CROWDED_MESSAGES {
                     return self.count(DropReason::Deferred);
                 }
-                let at = Time::from_nanos(stamp.nanos.get());
-                stamp.nanos = connection.session.clock().earliest_hub(at).nanos().into();
+                restamp(&mut message, &connection.session);
                 connection.session.send_encoded_control(now, message);
             }
             (LinkCommand::Alias(theirs, ours), Some(connection), Some(link)) => {

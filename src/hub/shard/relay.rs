@@ -198,7 +198,7 @@ impl Shard {
 
     /// Opens a subscriber's hop and starts its negotiation. False if the subscriber has gone.
     fn offer(&mut self, now: Time, attachment: Attachment) -> bool {
-        let Attachment { flow, subscriber, codec, grant, offer, .. } = attachment;
+        let Attachment { flow, subscriber, codec, grant, mut offer, .. } = attachment;
         let Some(connection) = self.connections.touch_open(subscriber) else {
             self.events.push(Event::DeliveryClosed(flow));
             return false;
@@ -207,6 +207,7 @@ impl Shard {
         connection
             .session
             .add_outbound(Outbound::new(flow, subscriber.id, codec, &grant), &mut self.endpoint);
+        super::links::restamp(&mut offer, &connection.session);
         connection.session.send_encoded_control(now, offer);
         true
     }

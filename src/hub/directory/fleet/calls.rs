@@ -103,8 +103,7 @@ impl Directory {
 
     /// Both hubs of a name that is served twice come to the same view of who must go.
     pub(super) fn handle_serving(&mut self, at: Time, key: ConnectionKey, theirs: Serving) {
-        let (now, since) =
-            (self.fleet.last_seen, at - theirs.age.min(Duration::from_secs(1 << 30)));
+        let (now, since) = (self.fleet.now, at - theirs.age.min(Duration::from_secs(1 << 30)));
         if let Some(ours) = self.serving(now, &theirs.operation)
             && !keeps_name(ours.identity == theirs.identity, ours.age, now.since(since))
         {

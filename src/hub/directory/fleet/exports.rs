@@ -1,5 +1,7 @@
 //! Flows on their way to other hubs: each goes once to a hub, however many of its patterns match.
 
+use std::time::Duration;
+
 use super::super::Directory;
 use super::super::flows::Flow;
 use super::super::subscribe::{Interest, Occasion};
@@ -42,9 +44,14 @@ impl Fleet {
             id,
             flow: FlowOffer { qos, ..flow.offer.clone() },
             instance: flow.publisher.map_or(0, |(_, instance)| instance),
-            retained: flow.retained.as_ref().map(|value| self.last_seen.since(value.origin)),
+            age: if flow.granted == Time::LONG_AGO {
+                Duration::ZERO
+            } else {
+                self.now.since(flow.granted)
+            },
+            retained: flow.retained.as_ref().map(|value| self.now.since(value.origin)),
         };
-        Some(Word::Offer(offer).encode(Time::NEVER))
+        Some(Word::Offer(offer).encode(self.now))
     }
 
     /// Does nothing for a delivery that is no export.

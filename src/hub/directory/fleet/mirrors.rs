@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::super::Directory;
+use super::super::flows::Flow;
 use super::super::publish::HANDOVER_SILENCE;
 use super::words::{Offer, Word};
 use crate::flow::name::Pattern;
@@ -15,23 +16,29 @@ use crate::wire::control::{CloseCause, CloseReason, FlowClose};
 use crate::wire::frame::FlowId;
 use crate::wire::qos::Class;
 
-/// Ages from another hub are rough, and a latched value is better repeated than missed.
+/// Ages from another hub are rough.
 const AGE_DOUBT: Duration = Duration::from_millis(250);
+/// Longer than a link lives unheard.
+const ENDED_MEMORY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Mirrors {
-    /// Offers of names that another flow still has here, with the time that each came.
+    /// Offers of names that another flow still has here, with the time that each was made.
     waiting: BTreeMap<Arc<str>, Vec<(ConnectionKey, Time, Offer)>>,
     waiting_for: BTreeMap<(ConnectionKey, FlowId), Arc<str>>,
     /// Mirrors that have been left without a subscriber, by generation.
     idle: BTreeSet<u64>,
     needs_sweep: bool,
+    /// When the latest flow of a name began and ended, for as long as an offer can be on its way.
+    ended: BTreeMap<Arc<str>, (Time, Time)>,
 }
 
 enum Verdict {
     Import,
     Wait,
     Decline,
+    /// What it holds is older than what subscribers have had, so they get only its gap.
+    CutShort,
 }
 
 impl Mirrors {
@@ -48,6 +55,19 @@ impl Mirrors {
             self.waiting.remove(&name);
         }
         true
+    }
+
+    pub fn forget_ended(&mut self, now: Time) {
+        self.ended.retain(|name, (_, ended)| {
+            now < *ended + ENDED_MEMORY || self.waiting.contains_key(name)
+        });
+    }
+
+    /// Whether a later flow of its name has run here since the offer was made.
+    fn is_overtaken(&self, made: Time, offer: &Offer) -> bool {
+        let later = self.ended.get(&offer.flow.name);
+        later
+            .is_some_and(|&(granted, ended)| made - offer.age + AGE_DOUBT < granted && made < ended)
     }
 
     pub fn forget_link(&mut self, key: ConnectionKey) {
@@ -98,15 +118,21 @@ impl Directory {
         &mut self,
         now: Time,
         generation: u64,
-        name: &Arc<str>,
+        (name, granted): (&Arc<str>, Time),
     ) {
-        self.fleet.mirrors.idle.remove(&generation);
+        let mirrors = &mut self.fleet.mirrors;
+        mirrors.idle.remove(&generation);
+        if self.fleet.membership.is_some()
+            && mirrors.ended.get(name).is_none_or(|it| it.0 < granted)
+        {
+            mirrors.ended.insert(name.clone(), (granted, now));
+        }
         self.import_waiting(now, name);
     }
 
     pub(super) fn handle_offer(
         &mut self,
-        now: Time,
+        (now, made): (Time, Time),
         key: ConnectionKey,
         offer: Offer,
     ) -> Option<()> {
@@ -114,7 +140,7 @@ impl Directory {
         offer.flow.qos.check().ok()?;
         let mirrors = &mut self.fleet.mirrors;
         mirrors.waiting_for.insert((key, offer.id), name.clone());
-        mirrors.waiting.entry(name.clone()).or_default().push((key, now, offer));
+        mirrors.waiting.entry(name.clone()).or_default().push((key, made, offer));
         self.import_waiting(now, &name);
         Some(())
     }
@@ -125,14 +151,15 @@ impl Directory {
     }
 
     pub(super) fn import_waiting(&mut self, now: Time, name: &Arc<str>) {
-        for (key, came, offer) in self.fleet.mirrors.waiting.remove(name).unwrap_or_default() {
+        for (key, made, offer) in self.fleet.mirrors.waiting.remove(name).unwrap_or_default() {
             let id = offer.id;
-            match self.judge_offer(now, (key, came), &offer) {
-                Verdict::Import => self.import(key, offer),
+            match self.judge_offer(now, (key, made), &offer) {
+                Verdict::Import => self.import((key, made), offer),
+                Verdict::CutShort => self.cut_short(key, offer),
                 Verdict::Decline => self.tell(key, &Word::Decline(id)),
                 Verdict::Wait => {
                     let line = self.fleet.mirrors.waiting.entry(name.clone()).or_default();
-                    line.push((key, came, offer));
+                    line.push((key, made, offer));
                     continue;
                 }
             }
@@ -168,7 +195,7 @@ impl Directory {
     fn judge_offer(
         &mut self,
         now: Time,
-        (key, came): (ConnectionKey, Time),
+        (key, made): (ConnectionKey, Time),
         offer: &Offer,
     ) -> Verdict {
         let name = &offer.flow.name;
@@ -184,12 +211,22 @@ impl Directory {
         {
             return Verdict::Wait;
         }
-        let Some(present) = self.flows.named(name) else { return Verdict::Import };
+        let (present, is_overtaken) =
+            (self.flows.named(name), self.fleet.mirrors.is_overtaken(made, offer));
+        let Some(present) = present else {
+            return match (is_overtaken, offer.retained) {
+                (false, _) => Verdict::Import,
+                (true, None) => Verdict::CutShort,
+                (true, Some(_)) => Verdict::Decline,
+            };
+        };
         let from_same_hub = present.mirror_of.filter(|origin| origin.0 == key);
         let is_successor = from_same_hub.map(|origin| origin.1 < offer.flow.generation);
         match (&present.retained, offer.retained) {
+            (Some(_), _) if is_overtaken => Verdict::Decline,
             (Some(kept), Some(age)) => {
-                let is_newer = is_successor.unwrap_or(came - age + AGE_DOUBT > kept.origin);
+                // A latched value is better repeated than missed.
+                let is_newer = is_successor.unwrap_or(made - age + AGE_DOUBT > kept.origin);
                 if is_newer { Verdict::Import } else { Verdict::Decline }
             }
             (Some(_), None) => Verdict::Import,
@@ -214,21 +251,40 @@ impl Directory {
         }
     }
 
-    fn import(&mut self, key: ConnectionKey, Offer { id: offered, flow, instance, .. }: Offer) {
-        let origin = (key, flow.generation);
-        if flow.qos.class == Class::Command {
-            self.flows.commanders.record(&flow.name, instance);
+    /// If the flow still runs, its hub offers it afresh.
+    fn cut_short(&mut self, key: ConnectionKey, offer: Offer) {
+        self.tell(key, &Word::Decline(offer.id));
+        let Some(flow) = self.open_mirror(key, offer) else { return };
+        let (id, generation) = (flow.id, flow.offer.generation);
+        let close = FlowClose::new(CloseReason::SessionDegraded)
+            .because(CloseCause::ConnectionLost)
+            .saying("it came from another hub only after a later flow of its name");
+        self.flows.unlist(generation);
+        self.command(id.channel.shard(), Command::Evict(id, close.into(), Time::NEVER));
+    }
+
+    fn import(&mut self, (key, made): (ConnectionKey, Time), offer: Offer) {
+        let (offered, granted) = (offer.id, made - offer.age);
+        if offer.flow.qos.class == Class::Command {
+            self.flows.commanders.record(&offer.flow.name, offer.instance);
         }
-        let Ok((mirror, _)) = self.open_flow(key.id.shard(), flow, Some((key, instance))) else {
+        let Some(flow) = self.open_mirror(key, offer) else {
             return self.tell(key, &Word::Decline(offered));
         };
-        self.clients.entry(key).and_modify(|client| client.publications += 1);
+        flow.granted = granted;
+        let (mirror, generation) = (flow.id, flow.offer.generation);
         self.link_command(key, LinkCommand::Alias(offered, mirror));
         self.tell(key, &Word::Accept { offered, mirror });
-        if let Some(flow) = self.flows.on_channel(mirror.channel) {
-            flow.mirror_of = Some(origin);
-            let generation = flow.offer.generation;
-            self.note_mirror_audience(generation);
-        }
+        self.note_mirror_audience(generation);
+    }
+
+    fn open_mirror(&mut self, key: ConnectionKey, offer: Offer) -> Option<&mut Flow> {
+        let origin = (key, offer.flow.generation);
+        let (id, _) =
+            self.open_flow(key.id.shard(), offer.flow, Some((key, offer.instance))).ok()?;
+        self.clients.entry(key).and_modify(|client| client.publications += 1);
+        let flow = self.flows.on_channel(id.channel)?;
+        flow.mirror_of = Some(origin);
+        Some(flow)
     }
 }

@@ -57,8 +57,8 @@ pub struct Fleet {
     serving: BTreeMap<Arc<str>, Time>,
     strangers: VecDeque<(PublicKey, Time)>,
     outputs: Vec<FleetOutput>,
-    /// As of the latest tick or word, for ages that need no more.
-    last_seen: Time,
+    /// The time of the event or timeout in hand, or of the last.
+    pub now: Time,
 }
 
 struct Link {
@@ -219,16 +219,15 @@ impl Directory {
     }
 
     pub(super) fn fleet_tick(&mut self, now: Time) {
-        self.fleet.last_seen = now;
         self.timers.insert((now + TICK, Timer::Fleet));
         self.send_beacon();
         self.expire_polls(now);
         self.import_all_waiting(now);
         self.close_unwanted_mirrors();
+        self.fleet.mirrors.forget_ended(now);
     }
 
     pub(super) fn handle_link_event(&mut self, now: Time, key: ConnectionKey, event: LinkEvent) {
-        self.fleet.last_seen = now;
         let Some(link) = self.fleet.links.get_mut(&key) else { return };
         let node = link.node;
         match event {
@@ -321,7 +320,7 @@ impl Directory {
                 self.catch_up(now, key);
             }
             Word::Unwant(pattern) => self.handle_unwant(key, &Pattern::parse(&pattern).ok()?),
-            Word::Offer(offer) => self.handle_offer(now, key, offer)?,
+            Word::Offer(offer) => self.handle_offer((now, at), key, offer)?,
             Word::Accept { offered, mirror } => self.handle_accept(now, key, offered, mirror),
             Word::Decline(offered) => self.handle_decline(key, offered),
             Word::Retract(offered) => {

@@ -19,6 +19,10 @@ impl Fleet {
 }
 
 impl Directory {
+    pub fn robots_elsewhere(&self) -> Vec<Arc<str>> {
+        self.fleet.links.values().flat_map(|link| link.robots.iter().cloned()).collect()
+    }
+
     /// The robots that another hub last said it has, and that are held.
     pub fn held_robots_on(&self, node: crate::hub::NodeId) -> impl Iterator<Item = &Arc<str>> {
         let link = self.fleet.link_to(node).and_then(|key| self.fleet.links.get(&key));

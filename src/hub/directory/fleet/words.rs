@@ -59,6 +59,7 @@ pub struct Offer {
     pub id: FlowId,
     pub flow: FlowOffer,
     pub instance: u64,
+    pub age: Duration,
     /// The age of its latched value, if that is all that is left of it.
     pub retained: Option<Duration>,
 }
