@@ -132,7 +132,10 @@ impl Bucket {
     }
 
     fn report(&self, error: Option<anyhow::Error>) {
-        let problem = error.map(|error| format!("{error:#}").replace(char::is_control, " "));
+        // The client's errors repeat their causes.
+        let causes =
+            |error: anyhow::Error| Vec::from_iter(error.chain().take(2).map(ToString::to_string));
+        let problem = error.map(|error| causes(error).join(": ").replace(char::is_control, " "));
         let before = std::mem::replace(&mut self.shared.state().bucket_problem, problem.clone());
         match (before, problem) {
             (None, Some(problem)) => {
@@ -149,19 +152,22 @@ impl Bucket {
         }
         let mut context = jetstream::new(self.client.clone());
         context.set_timeout(PATIENCE);
-        let (fleet, is_cluster) =
-            (&self.settings.fleet, self.client.server_info().cluster.is_some());
-        let replicas = self.settings.replicas.unwrap_or(if is_cluster { 3 } else { 1 });
-        let config =
-            kv::Config { bucket: fleet.clone(), num_replicas: replicas, ..Default::default() };
-        let store = match context.get_key_value(fleet).await {
-            Ok(store) => store,
-            Err(_) => context.create_key_value(config).await.with_context(|| {
-                format!(
-                    "cannot open the bucket {fleet}; it needs JetStream on {replicas} server(s)"
-                )
-            })?,
+        let fleet = &self.settings.fleet;
+        let usual = if self.client.server_info().cluster.is_some() { 3 } else { 1 };
+        // A bucket's layout, since `create_key_value` cannot read the replies of servers before 2.10.
+        let config = jetstream::stream::Config {
+            name: format!("KV_{fleet}"),
+            subjects: vec![format!("$KV.{fleet}.>")],
+            num_replicas: self.settings.replicas.unwrap_or(usual),
+            max_messages_per_subject: 1,
+            discard: jetstream::stream::DiscardPolicy::New,
+            allow_rollup: true,
+            deny_delete: true,
+            ..Default::default()
         };
+        let needs = format!("the bucket needs JetStream, with replicas = {}", config.num_replicas);
+        context.get_or_create_stream(config).await.context(needs)?;
+        let store = context.get_key_value(fleet).await?;
         let own = self.state.hub_secret().public().to_string();
         match store.get(HUB_KEY).await? {
             None => _ = store.create(HUB_KEY, own.into()).await?,
