@@ -41,6 +41,20 @@ groups:
         annotations:
           summary: "Messages wait over 50 ms in the hub; see flowhub clients --sort queued"
 
+      - alert: FlowhubBackboneDown
+        expr: flowhub_backbone_sharing == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A hub is cut off from its fleet, or gets no revocations; see flowhub stats"
+
+      - alert: FlowhubPeerLost
+        expr: flowhub_peer_linked == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Hub {{ $labels.node }} is slow or out of reach"
+
       - alert: FlowhubR2rAlarm
         expr: increase(flowhub_r2r_alarms_total[5m]) > 0
         labels: { severity: warning }

@@ -7,9 +7,10 @@ use serde_json::Value;
 use super::connect::{Patience, connect};
 use super::{Globals, table, terminal};
 use crate::engine::stats::{OPERATION, Stats};
+use crate::hub::PeerStatus;
 
 /// The fields that count up from the hub's start, with all that lies under them.
-const TOTALS: [&str; 14] = [
+const TOTALS: [&str; 19] = [
     "alarms",
     "busy_ns",
     "bytes_received",
@@ -18,10 +19,15 @@ const TOTALS: [&str; 14] = [
     "cpu_ns",
     "datagrams_received",
     "delivered",
+    "dropped_packets",
     "drops",
     "published",
     "received",
+    "received_bytes",
+    "received_packets",
     "sent",
+    "sent_bytes",
+    "sent_packets",
     "sockets",
     "time_in_hub",
 ];
@@ -138,6 +144,20 @@ fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
         let drops = drops.map(|(reason, &count)| (reason.as_str(), count, "dropped"));
         let title = format!("R2R node {}", r2r.census.node_id);
         section(&title, totals.into_iter().chain(drops).collect());
+    }
+    if let Some(fleet) = &stats.fleet {
+        let state = &fleet.state;
+        let bytes =
+            [state.received_bytes, state.sent_bytes].map(|count| table::bytes(count as f64));
+        let packets = vec![
+            ("received", state.received_packets, &*bytes[0]),
+            ("sent", state.sent_packets, &*bytes[1]),
+            ("dropped", fleet.dropped_packets, "NATS was down, or a queue was full"),
+        ];
+        section(&format!("Backbone packets, as node {}", fleet.node_id), packets);
+        lines.extend(fleet.peers.iter().map(|peer| { let PeerStatus { node_id, state, robots, flows_in, flows_out } = peer;
+ format!("  hub {node_id} is {state}: {robots} robots, {flows_in} flows from it, {flows_out} to it") }));
+        lines.extend(fleet.problems.iter().map(|problem| format!("  warning: {problem}")));
     }
     let quantile = |share| Some(table::time(stats.time_in_hub.quantile_us(share)? / 1e6));
     if let [Some(median), Some(p99), Some(p999)] = [0.5, 0.99, 0.999].map(quantile) {

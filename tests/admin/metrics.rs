@@ -122,7 +122,10 @@ fn promtool_accepts_the_metrics_and_the_docs_and_rules_keep_to_them() {
     }
     for word in RULES.split(|letter: char| !letter.is_alphanumeric() && letter != '_') {
         let is_served = || text.lines().any(|line| line.split([' ', '{']).next() == Some(word));
-        assert!(!word.starts_with("flowhub_") || is_served(), "a rule uses {word}");
+        // The tests of a fleet look for these.
+        let is_of_fleet =
+            word.starts_with("flowhub_backbone_") || word.starts_with("flowhub_peer_");
+        assert!(!word.starts_with("flowhub_") || is_of_fleet || is_served(), "a rule uses {word}");
     }
     let kernel = ["kernel_drops", "receive_failures", "send_failures"];
     for reason in DropReason::ALL.iter().map(|reason| reason.name()).chain(kernel) {

@@ -1,8 +1,9 @@
 //! The series that every hub has.
 
 use super::exposition::{Exposition, Family};
-use crate::engine::r2r;
 use crate::engine::stats::{ShardStats, Stats};
+use crate::engine::{fleet, r2r};
+use crate::hub::{PeerState, PeerStatus};
 use crate::ledger::DropReason;
 
 pub fn describe(stats: &Stats, out: &mut Exposition) {
@@ -13,6 +14,9 @@ pub fn describe(stats: &Stats, out: &mut Exposition) {
     shards(&stats.shards, out);
     if let Some(r2r) = &stats.r2r {
         node(r2r, out);
+    }
+    if let Some(fleet) = &stats.fleet {
+        backbone(fleet, out);
     }
 }
 
@@ -116,4 +120,30 @@ fn node(stats: &r2r::Stats, out: &mut Exposition) {
     for (reason, &count) in &stats.drops {
         dropped.add(&[("reason", reason)], count as f64);
     }
+}
+
+fn backbone(stats: &fleet::Stats, out: &mut Exposition) {
+    let state = &stats.state;
+    let is_up = state.backbone == fleet::Backbone::Connected;
+    let mut flag = |name, help, value: bool| out.gauge(name, help).set(f64::from(value));
+    flag("flowhub_backbone_up", "1 while the hub is on NATS and has its node id.", is_up);
+    let is_sharing = is_up && state.bucket_problem.is_none();
+    flag("flowhub_backbone_sharing", "1 while identities and holds are shared.", is_sharing);
+    let mut count = |name, help, value: u64| out.counter(name, help).set(value as f64);
+    count("flowhub_backbone_received_bytes_total", "Bytes from other hubs.", state.received_bytes);
+    count("flowhub_backbone_sent_bytes_total", "Bytes to other hubs.", state.sent_bytes);
+    let help = "Packets that found NATS down or a queue full.";
+    count("flowhub_backbone_dropped_packets_total", help, stats.dropped_packets);
+    let queued = out.gauge("flowhub_backbone_queued_packets", "Packets waiting for NATS.");
+    queued.set(stats.queued_packets as f64);
+    let mut each = |name, help, value: fn(&PeerStatus) -> usize| {
+        let family = out.gauge(name, help);
+        for peer in &stats.peers {
+            family.add(&[("node", &peer.node_id)], value(peer) as f64);
+        }
+    };
+    let help = "1 while another hub is heard and answers in time.";
+    each("flowhub_peer_linked", help, |peer| (peer.state == PeerState::Linked).into());
+    each("flowhub_peer_flows_in", "Flows that come from another hub.", |peer| peer.flows_in);
+    each("flowhub_peer_flows_out", "Flows that go to another hub.", |peer| peer.flows_out);
 }

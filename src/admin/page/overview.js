@@ -13,9 +13,11 @@ const KEPT_POINTS = 300;
  * @typedef {{ load: number, sent: number }} ShardRates
  * @typedef {{ reason: string, meaning: string, intended: boolean, total: number, rate: number }} Drop
  * @typedef {{ node_id: number, online: number, registered: number, alarms: number }} R2r
+ * @typedef {{ node_id: number, state: string, robots: number, flows_in: number, flows_out: number }} Peer
+ * @typedef {{ node_id: number, backbone: string, peers: Peer[], problems: string[] }} Fleet
  * @typedef {{ version: string, io: string, uptime_seconds: number, resident_bytes: number,
  *   connections: number, flows: number, subscriptions: number, queued: number, shards: Shard[],
- *   r2r: R2r | null }} Stats
+ *   r2r: R2r | null, fleet: Fleet | null }} Stats
  * @typedef {{ healthy: boolean, stats: Stats, points: Point[], shard_rates: ShardRates[],
  *   drops: Drop[] }} Overview
  * @typedef {Partial<Record<string, number>>} RobotCounts By state.
@@ -49,6 +51,7 @@ export function showOverview(overview, robots) {
   showCharts();
   showDrops(overview.drops);
   showShards(overview);
+  showFleet(stats.fleet);
 }
 
 /**
@@ -91,7 +94,31 @@ function tiles(stats, robots, now) {
     const { online, registered, alarms } = stats.r2r;
     all.push(tile("R2R units online", count(online), `of ${count(registered)}, ${count(alarms)} alarms`));
   }
+  if (stats.fleet) {
+    const { node_id, backbone, peers, problems } = stats.fleet;
+    const linked = peers.filter((peer) => peer.state === "linked").length;
+    const health = problems.length > 0 ? "impaired" : "up";
+    const note = `node ${node_id}, ${linked} of ${peers.length} linked`;
+    const valueColour = problems.length > 0 ? "bad" : "";
+    all.push(tile("Backbone", backbone === "connected" ? health : "down", note, { valueColour }));
+  }
   return all;
+}
+
+/** @param {Fleet | null} fleet */
+function showFleet(fleet) {
+  byId("fleet").hidden = !fleet;
+  /** @type {import("./tables.js").Column<Peer>[]} */
+  const columns = [
+    { title: "Node", cell: (peer) => String(peer.node_id) },
+    { title: "State", cell: ({ state }) => element("span", state === "linked" ? "" : "bad", state) },
+    { title: "Robots", style: "figure", cell: (peer) => count(peer.robots) },
+    { title: "Flows from it", style: "figure", cell: (peer) => count(peer.flows_in) },
+    { title: "Flows to it", style: "figure", cell: (peer) => count(peer.flows_out) },
+  ];
+  const problems = (fleet?.problems ?? []).map((problem) => element("p", "", problem));
+  update(byId("fleet-problems"), problems);
+  fill(byId("peers"), columns, fleet?.peers ?? [], "No other hub has been heard.");
 }
 
 function showCharts() {

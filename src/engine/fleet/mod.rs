@@ -75,6 +75,8 @@ pub struct Stats {
     pub dropped_packets: u64,
     pub queued_packets: usize,
     pub peers: Vec<PeerStatus>,
+    /// Empty while all is well.
+    pub problems: Vec<String>,
 }
 
 /// A hub that is ready to join, and the thread that waits for it to run.
@@ -137,34 +139,32 @@ impl Shared {
     }
 }
 
-impl Stats {
-    /// What an operator should know, one sentence each.
-    pub fn problems(&self) -> Vec<String> {
-        let backbone = match self.state.backbone {
-            Backbone::Connected => self
-                .state
-                .bucket_problem
-                .as_ref()
-                .map(|problem| format!("Identities and holds are not being shared: {problem}")),
-            Backbone::Down => Some("NATS is down: this hub serves only its own clients".into()),
-            Backbone::NodeIdInUse => Some(format!(
-                "Another hub has node id {}: this one serves only its own clients",
-                self.node_id
-            )),
-        };
-        let unwell = self.peers.iter().filter(|peer| peer.state != PeerState::Linked);
-        let peers = unwell.map(|peer| format!("Hub {} is {}", peer.node_id, peer.state));
-        backbone.into_iter().chain(peers).collect()
-    }
+/// What an operator should know, one sentence each.
+fn problems(node_id: NodeId, state: &State, peers: &[PeerStatus]) -> Vec<String> {
+    let backbone = match state.backbone {
+        Backbone::Connected => state
+            .bucket_problem
+            .as_ref()
+            .map(|problem| format!("Identities and holds are not being shared: {problem}")),
+        Backbone::Down => Some("NATS is down, so this hub serves only its own clients".into()),
+        Backbone::NodeIdInUse => Some(format!(
+            "Another hub has node id {node_id}, so this one serves only its own clients"
+        )),
+    };
+    let unwell = peers.iter().filter(|peer| peer.state != PeerState::Linked);
+    let peers = unwell.map(|peer| format!("Hub {} is {}", peer.node_id, peer.state));
+    backbone.into_iter().chain(peers).collect()
 }
 
 /// `None` for a hub on its own.
 pub async fn gather(mailboxes: &Mailboxes) -> Option<Stats> {
     let Outlet { node_id, packets, shared } = mailboxes.fleet.as_ref()?;
     let peers = mailboxes.visit_directory(|directory, _| directory.peers()).await?;
+    let state = shared.state().clone();
     Some(Stats {
+        problems: problems(*node_id, &state, &peers),
         node_id: *node_id,
-        state: shared.state().clone(),
+        state,
         dropped_packets: shared.dropped_packets.load(Relaxed),
         queued_packets: packets.max_capacity() - packets.capacity(),
         peers,

@@ -201,7 +201,10 @@ impl Observer {
             rows.extend(readings.map(|(index, reading)| row(now, &entries[index], reading)));
         }
         if with_absent {
-            let present = rows.iter().map(|row| row.name.clone()).collect();
+            let elsewhere =
+                self.0.mailboxes.visit_directory(|directory, _| directory.robots_elsewhere());
+            let elsewhere = elsewhere.await.unwrap_or_default();
+            let present = rows.iter().map(|row| row.name.clone()).chain(elsewhere).collect();
             rows.extend(self.enrolled_robots().await?.difference(&present).map(|name| Row {
                 name: name.clone(),
                 role: Role::Robot,
