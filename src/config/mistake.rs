@@ -77,7 +77,11 @@ fn line_at(text: &str, offset: usize) -> usize {
 
 fn suggest(word: &str, known: &[&str]) -> String {
     let word = word.to_lowercase();
-    let scored = known.iter().map(|known| (strsim::jaro_winkler(&word, known), known));
+    let likeness = |known: &str| match known.ends_with(&format!("_{word}")) {
+        true => SIMILAR,
+        false => strsim::jaro_winkler(&word, known),
+    };
+    let scored = known.iter().map(|known| (likeness(known), known));
     match scored.filter(|(score, _)| *score >= SIMILAR).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, nearest)) => format!("did you mean `{nearest}`?"),
         None => format!("use one of {}", known.join(", ")),
@@ -127,6 +131,8 @@ fn in_plain_words(message: &str, written: &str) -> String {
     }
     let Some((found, expected)) = message.rsplit_once(", expected ") else { return message.into() };
     let found = found.split_once(": ").map_or(found, |(_, found)| found);
+    // The text may be a URL with a password, and the message goes to the log.
+    let found = if found.starts_with("string ") { "text in quotes" } else { found };
     let name = written.trim().trim_matches(['[', ']']);
     let wanted = match expected {
         "a sequence" if written.trim().starts_with('[') => return format!("write [[{name}]]"),

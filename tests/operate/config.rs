@@ -64,6 +64,9 @@ fn a_mistake_gives_its_line_and_a_suggestion() {
         ("[[qos]]\nnames = '/amr-*/scan'", 2, "whole segments"),
         ("[[qos]]\nnames = '/a'\n[[qos]]\nnames = '/b'\nmax_rate_hz = 0", 5, "0.000001"),
         ("[[qos]]\nnames = '/a'\nclass = 'command'\nmax_ttl = '1m'", 4, "5s or less"),
+        ("[[qos]]\nnames = '/a'\nttl = '1s'", 3, "did you mean `max_ttl`?"),
+        ("[nats]\nurls = 'nats://me:secret@host'", 2, "urls: text in quotes does not fit"),
+        ("[r2r]\n\nnode_id = 5000", 3, "1 to 1023"),
         ("[[quota]]\nbytes_per_second = 0", 2, "or leave it out"),
     ] {
         let mistake = ConfigFile::parse(text).unwrap_err();
