@@ -4,6 +4,7 @@
 mod allocations;
 mod bad_datagrams;
 mod bad_link;
+mod by_the_page;
 mod commands;
 mod examples;
 mod failures;
@@ -12,8 +13,10 @@ mod forwarding;
 mod library;
 #[path = "../support/no_uring.rs"]
 mod no_uring;
+mod page;
 #[path = "../support/process.rs"]
 mod process;
+mod properties;
 mod refusals;
 #[path = "../support/relay.rs"]
 mod relay;
