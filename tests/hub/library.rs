@@ -204,7 +204,10 @@ fn an_operation_carries_json_unchanged_or_says_at_once_why_not() {
     let call = |params| client.call("echo", params, PATIENCE);
     assert_eq!(call(nested(101)).unwrap_err().code(), Some(RefusalCode::Invalid));
     assert!(matches!(call("x".repeat(1 << 20).into()), Err(Error::TooLarge { .. })));
-    for params in [nested(100), json!([u64::MAX, i64::MIN, "é\u{0}", "x".repeat(1_000_000)])] {
+    let floats = Value::from_iter((1..1000).map(|step| f64::from(step).sin()));
+    for params in
+        [floats, nested(100), json!([u64::MAX, i64::MIN, "é\u{0}", "x".repeat(1_000_000)])]
+    {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 let request = service.recv_timeout(PATIENCE).unwrap();
