@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use flowhub::{Class, FlowInfo, Gap, GapReason, Qos, Schema};
 use pyo3::call::PyCallArgs;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::sync::PyOnceLock;
@@ -61,6 +62,9 @@ impl FromPyObject<'_, '_> for Seconds {
 
 /// Read field by field, since a derived conversion would turn each error into a `TypeError`.
 pub fn qos_from(qos: &Bound<PyAny>) -> PyResult<Qos> {
+    if !qos.hasattr("flow_class")? {
+        return Err(PyTypeError::new_err("qos must be a Qos, such as flowhub.Qos.telemetry()"));
+    }
     let time = |name| -> PyResult<_> {
         Ok(qos.getattr(name)?.extract::<Option<Seconds>>()?.map(|seconds| seconds.0))
     };

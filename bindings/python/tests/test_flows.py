@@ -221,6 +221,11 @@ def test_a_bad_argument_names_its_cause(client, call, cause):
         call(client)
 
 
+def test_a_class_name_is_no_qos(client):
+    with pytest.raises(TypeError, match="must be a Qos"):
+        client.publisher("a", "reliable")
+
+
 def test_refusals_have_codes_and_survive_pickling(client, name):
     with pytest.raises(flowhub.RefusedError) as caught:
         client.subscribe(name, must_exist=True)
