@@ -85,6 +85,19 @@ fn a_robot_is_driven_only_by_the_replay_that_names_its_command() {
 }
 
 #[test]
+fn a_fast_replay_keeps_within_a_commands_rate() {
+    let hub = HubProcess::start(&[]);
+    let file = path_in(&hub.directory, "a.mcap");
+    let mut builder = Builder::new(&file);
+    let channel = builder.topic("/cmd_vel");
+    (0..1500).for_each(|_| builder.write(channel, 0, "go"));
+    builder.finish();
+    let outcome = hub.run(&["replay", &file]);
+    assert!(outcome.stdout.starts_with(b"replayed 1"), "{}", outcome.stderr);
+    assert!(!outcome.stderr.contains("over the granted rate"), "{}", outcome.stderr);
+}
+
+#[test]
 fn filters_choose_topics_and_a_slip_is_refused() {
     let hub = HubProcess::start(&[]);
     let file = path_in(&hub.directory, "a.mcap");

@@ -72,9 +72,11 @@ fn a_file_with_every_oddity_comes_back_the_same() {
 
 #[test]
 fn a_fleet_with_more_flows_than_one_connection_may_publish_comes_back_the_same() {
-    let hub = HubProcess::start(&[]);
-    let path = path_in(&hub.directory, "fleet.mcap");
-    let topics: Vec<_> = (0..4200).map(|robot| format!("/amr-{robot}/pose")).collect();
+    let directory = tempfile::tempdir().unwrap();
+    let (config, path) = (path_in(&directory, "hub.toml"), path_in(&directory, "fleet.mcap"));
+    std::fs::write(&config, "[limits]\npublications_per_connection = 200").unwrap();
+    let hub = HubProcess::start(&["--config", &config]);
+    let topics: Vec<_> = (0..500).map(|robot| format!("/amr-{robot}/pose")).collect();
     write_topics(&path, &Vec::from_iter(topics.iter().map(String::as_str)));
     assert_round_trip(&hub, Path::new(&path));
 }

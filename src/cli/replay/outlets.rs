@@ -37,6 +37,9 @@ struct Outlet {
     client: Client,
     publisher: Publisher,
     format: Format,
+    /// The least time between messages that its grant allows, and when the next may go.
+    interval: Duration,
+    next_turn: Instant,
 }
 
 pub struct Sent {
@@ -124,6 +127,9 @@ impl<'a> Outlets<'a> {
                 outlet.client.publisher(&outlet.flow.name, options(&outlet.flow, format))?;
             outlet.format = format.clone();
         }
+        // Left to itself, a best-effort flow would drop what is over its rate.
+        self.interrupt.sleep_until(outlet.next_turn);
+        outlet.next_turn = (outlet.next_turn + outlet.interval).max(Instant::now());
         // A message that waited for a grant would go out even if that grant were a command's.
         if !outlet.flow.may_command {
             outlet.persist(self.interrupt, await_grant)?;
@@ -181,11 +187,21 @@ impl<'a> Outlets<'a> {
         if is_forbidden_command(&flow, &publisher) {
             return vec![command_left_out(&flow.topic, &flow.name)];
         }
-        let (changes, format) = (publisher.status().changes, flow.channels[0].1.clone());
+        let (status, format) = (publisher.status(), flow.channels[0].1.clone());
+        let rate =
+            status.grant.filter(|grant| !grant.is_reliable()).and_then(|grant| grant.max_rate_hz);
+        let interval = rate.map_or(Duration::ZERO, |hertz| Duration::from_secs_f64(1.0 / hertz));
         let index = self.outlets.len();
         self.routes.extend(flow.channels.iter().map(|(id, format)| (*id, (index, format.clone()))));
-        self.outlets.push(Outlet { flow, client: client.clone(), publisher, format });
-        changes
+        self.outlets.push(Outlet {
+            flow,
+            client: client.clone(),
+            publisher,
+            format,
+            interval,
+            next_turn: Instant::now(),
+        });
+        status.changes
     }
 
     fn connect(&mut self) -> anyhow::Result<Client> {
