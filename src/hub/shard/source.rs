@@ -125,6 +125,13 @@ impl Shard {
         }
         source.note_change(&mut self.changed_sources);
         let position = source.position();
+        // No credit bounds a command flow's gaps, so at a full ring they give way as its data does.
+        let is_full = |route: &Route| {
+            self.outgoing[route.shard as usize].cost() >= self.limits.ring_backlog_bytes
+        };
+        if position == 0 && source.routes.iter().any(is_full) {
+            return;
+        }
         self.post_to_relays(now, id, || Note::Gap(id, position, count, reason));
     }
 
