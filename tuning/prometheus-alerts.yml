@@ -69,7 +69,7 @@ groups:
           summary: "{{ $labels.robot }} is enrolled and not connected"
 
       - alert: FlowhubRobotLossy
-        expr: rate(flowhub_robot_lost_datagrams_total[5m]) / rate(flowhub_robot_datagrams_total[5m]) > 0.05
+        expr: increase(flowhub_robot_lost_datagrams_total[5m]) / (increase(flowhub_robot_datagrams_total[5m]) > 100) > 0.05
         for: 5m
         labels: { severity: warning }
         annotations:

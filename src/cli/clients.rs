@@ -3,7 +3,7 @@
 use super::Globals;
 use super::listing::Listing;
 use super::table::{self, or_dash};
-use crate::engine::observer::clients::{Link, OPERATION, Query, Row};
+use crate::engine::observer::clients::{FEWEST_FOR_LOSS, Link, OPERATION, Query, Row};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -61,5 +61,9 @@ fn cells(row: &Row) -> [String; 12] {
 }
 
 fn percentage(part: u64, whole: u64) -> Option<String> {
-    (whole > 0).then(|| format!("{}%", table::figure(100.0 * part as f64 / whole as f64)))
+    match whole {
+        0 => None,
+        1..FEWEST_FOR_LOSS if part > 0 => Some(format!("{part} of {whole}")),
+        _ => Some(format!("{}%", table::figure(100.0 * part as f64 / whole as f64))),
+    }
 }

@@ -1,6 +1,10 @@
 //! The hub's log.
 
+use std::io::Write;
+
 use flowhub::{Qos, Role};
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::process::{Pid, kill_process};
 use serde_json::Value;
 
 use crate::process::{Process, Signal, connect, eventually, flowhub};
@@ -35,6 +39,21 @@ fn json_lines_say_who_came_and_who_was_refused_and_a_flood_is_counted() {
     let events = saying("refused a flow").map(|line| 1 + line["suppressed"].as_u64().unwrap_or(0));
     assert_eq!(events.clone().sum::<u64>(), 300, "{log}");
     assert!(events.count() < 100 && !log.contains('\u{202e}'), "{log}");
+}
+
+#[test]
+fn a_stderr_that_takes_nothing_holds_up_neither_clients_nor_the_exit() {
+    let (_unread, mut full) = std::io::pipe().unwrap();
+    fcntl_setfl(&full, OFlags::NONBLOCK).unwrap();
+    while full.write(&[b'x'; 4096]).is_ok() {}
+    fcntl_setfl(&full, OFlags::empty()).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let args = ["serve", "--listen", "127.0.0.1:0", "--log-level", "debug"];
+    let mut hub = flowhub(directory.path(), &args).stderr(full).spawn().unwrap();
+    let ping = Process::start(flowhub(directory.path(), &["ping"])).finish();
+    kill_process(Pid::from_child(&hub), Signal::TERM).unwrap();
+    assert!(eventually("the hub's exit", || hub.try_wait().unwrap()).success());
+    ping.success();
 }
 
 #[test]

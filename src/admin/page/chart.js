@@ -8,6 +8,7 @@ const MARGIN = { left: 54, bottom: 20 };
 const SPANS_SECONDS = [30, 60, 120, 300];
 
 /** @typedef {{ name: string, colour: string, values: (number | null)[] }} Series */
+/** @typedef {{ ticks: number[], height: (value: number) => number }} Scale Heights are 0 to 1. */
 
 /**
  * @param {string} tag
@@ -21,12 +22,29 @@ function shape(tag, attributes, text = "") {
 }
 
 /**
- * A round step, of which four reach `highest`.
- * @param {number} highest
+ * From zero, in four round steps.
+ * @param {number[]} values
+ * @returns {Scale}
  */
-function gridStep(highest) {
-  const power = 10 ** Math.floor(Math.log10(highest / 4));
-  return power * ([1, 1.5, 2, 2.5, 3, 4, 5, 7.5].find((step) => step * power * 4 >= highest) ?? 10);
+export function linear(values) {
+  const least = Math.max(4, ...values) / 4;
+  const power = 10 ** Math.floor(Math.log10(least));
+  const step = power * ([1, 1.5, 2, 2.5, 3, 4, 5, 6, 8].find((round) => round * power >= least) ?? 10);
+  return { ticks: [0, 1, 2, 3, 4].map((steps) => steps * step), height: (value) => value / (4 * step) };
+}
+
+/**
+ * In powers of ten, so that one spike does not flatten the rest.
+ * @param {number[]} values
+ * @returns {Scale}
+ */
+export function logarithmic(values) {
+  const low = Math.floor(Math.log10(Math.max(1, Math.min(100, ...values))));
+  const decades = Math.ceil(Math.log10(Math.max(1000, ...values))) - low;
+  return {
+    ticks: Array.from({ length: decades + 1 }, (_, index) => 10 ** (low + index)),
+    height: (value) => Math.max(0, Math.log10(value) - low) / decades,
+  };
 }
 
 /**
@@ -51,6 +69,7 @@ export class Chart {
   #legend = element("div", "legend");
   #plot;
   #format;
+  #scale;
   /** @type {number[]} Seconds before the newest point. */
   #ages = [];
   /** @type {Series[]} */
@@ -62,8 +81,10 @@ export class Chart {
    * @param {HTMLElement} holder
    * @param {string} label
    * @param {(value: number) => string} format
+   * @param {(values: number[]) => Scale} scale
    */
-  constructor(holder, label, format) {
+  constructor(holder, label, format, scale) {
+    this.#scale = scale;
     this.#format = format;
     this.#plot = shape("svg", { role: "img", "aria-label": label });
     holder.append(this.#legend, this.#plot);
@@ -94,14 +115,14 @@ export class Chart {
     const [width, floor] = [this.#plot.clientWidth, HEIGHT - MARGIN.bottom];
     const oldest = this.#ages[0] ?? 0;
     const span = SPANS_SECONDS.find((seconds) => seconds >= oldest) ?? oldest;
-    const step = gridStep(Math.max(4, ...this.#series.flatMap(({ values }) => values.map(Number))));
+    const scale = this.#scale(this.#series.flatMap(({ values }) => values.filter((value) => value !== null)));
     /** @param {number} age */
     const x = (age) => width - (age / span) * (width - MARGIN.left);
     /** @param {number} value */
-    const y = (value) => floor * (1 - value / (4 * step));
+    const y = (value) => floor * (1 - scale.height(value));
 
-    const shapes = [0, 1, 2, 3, 4].flatMap((steps) => {
-      const [value, height] = [steps * step, y(steps * step)];
+    const shapes = scale.ticks.flatMap((value) => {
+      const height = y(value);
       return [
         shape("line", { x1: MARGIN.left, x2: width, y1: height, y2: height }),
         shape("text", { x: MARGIN.left - 8, y: height + 4, "text-anchor": "end" }, this.#format(value)),

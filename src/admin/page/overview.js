@@ -1,8 +1,8 @@
 // The upper half of the page: tiles, charts, drops and shards.
 
-import { Chart } from "./chart.js";
+import { Chart, linear, logarithmic } from "./chart.js";
 import { fill } from "./tables.js";
-import { amount, byId, bytes, count, element, percent, time, update } from "./text.js";
+import { amount, byId, bytes, count, element, percent, plural, time, update } from "./text.js";
 
 const KEPT_POINTS = 300;
 
@@ -23,8 +23,8 @@ const KEPT_POINTS = 300;
  * @typedef {Partial<Record<string, number>>} RobotCounts By state.
  */
 
-const throughput = new Chart(byId("throughput"), "Messages a second", amount);
-const latency = new Chart(byId("latency"), "Time in the hub", (micros) => time(micros / 1e6));
+const throughput = new Chart(byId("throughput"), "Messages a second", amount, linear);
+const latency = new Chart(byId("latency"), "Time in the hub", (micros) => time(micros / 1e6), logarithmic);
 
 /** @type {Point[]} */
 let points = [];
@@ -64,12 +64,15 @@ function tile(title, value, note, { valueColour = "", noteColour = "" } = {}) {
   return element("div", "", ...parts);
 }
 
-/** @param {RobotCounts | null} robots */
-function robotsTile(robots) {
+/**
+ * @param {Stats} stats
+ * @param {RobotCounts | null} robots
+ */
+function robotsTile(stats, robots) {
   const troubled = ["degraded", "recovering", "absent"].filter((state) => robots?.[state]);
   const note = troubled.map((state) => `${count(robots?.[state] ?? 0)} ${state}`).join(", ");
   const value = robots ? count(robots.connected ?? 0) : "–";
-  return tile("Robots connected", value, note || (robots ? "none missing" : ""), { noteColour: note && "warn" });
+  return tile("Robots connected", value, note || `${plural(stats.connections, "client")} in all`, { noteColour: note && "warn" });
 }
 
 /**
@@ -83,8 +86,8 @@ function tiles(stats, robots, now) {
   /** @param {number | null | undefined} value */
   const micros = (value) => time((value ?? NaN) / 1e6);
   const all = [
-    robotsTile(robots),
-    tile("Flows", count(stats.flows), `${count(stats.subscriptions)} subscriptions`),
+    robotsTile(stats, robots),
+    tile("Flows", count(stats.flows), plural(stats.subscriptions, "subscription")),
     tile("Messages in", perSecond(now?.received), `${bytes(now?.bytes_received ?? 0)}/s`),
     tile("Messages out", perSecond(now?.sent), `${bytes(now?.bytes_sent ?? 0)}/s`),
     tile("Dropped", perSecond(now?.dropped), `${count(stats.queued)} queued`, { valueColour: now?.dropped ? "bad" : "" }),
@@ -92,7 +95,7 @@ function tiles(stats, robots, now) {
   ];
   if (stats.r2r) {
     const { online, registered, alarms } = stats.r2r;
-    all.push(tile("R2R units online", count(online), `of ${count(registered)}, ${count(alarms)} alarms`));
+    all.push(tile("R2R units online", count(online), `of ${count(registered)}, ${plural(alarms, "alarm")}`));
   }
   if (stats.fleet) {
     const { node_id, backbone, peers, problems } = stats.fleet;

@@ -52,6 +52,9 @@ export function update(parent, children) {
 /** @param {number} value */
 export const count = (value) => whole.format(value);
 
+/** @type {(value: number, noun: string) => string} */
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
 /** @param {number} value */
 export const amount = (value) => compact.format(value);
 

@@ -17,6 +17,8 @@ use crate::wire::control::{Refusal, RefusalCode};
 
 pub const OPERATION: &str = "/hub/clients";
 
+/// A share of fewer datagrams would be mostly chance.
+pub const FEWEST_FOR_LOSS: u64 = 100;
 const CONNECTIONS_PER_VISIT: usize = 256;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,7 +62,7 @@ pub struct Link {
     pub lost_up: u64,
     pub datagrams_down: u64,
     pub lost_down: u64,
-    /// The share lost in the worse direction, from 0 to 1.
+    /// The share lost in the worse direction, from 0 to 1, of [`FEWEST_FOR_LOSS`] or more.
     pub loss: f64,
     pub expired_commands: u64,
     pub queued_bytes: u64,
@@ -241,7 +243,7 @@ impl Observer {
 }
 
 fn row(now: Time, entry: &ClientEntry, (report, queued_bytes): (LinkReport, u64)) -> Row {
-    let share = |lost: u64, of: u64| lost as f64 / of.max(1) as f64;
+    let share = |lost: u64, of: u64| lost as f64 / of.max(FEWEST_FOR_LOSS) as f64;
     let has_reported = !report.round_trip.is_zero();
     let link = Link {
         key: Some(entry.key),

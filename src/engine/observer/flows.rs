@@ -142,7 +142,10 @@ impl Sort {
             Sort::Drops => row.drops.values().map(|&count| count as f64).sum(),
             Sort::Subscribers => row.subscriber_count as f64,
         };
-        amount(second).total_cmp(&amount(first)).then_with(|| first.name.cmp(&second.name))
+        // The hub has a flow for each robot's presence, and those would bury the rest.
+        let is_hubs = |row: &Row| &*row.publisher == "hub";
+        (amount(second).total_cmp(&amount(first)))
+            .then_with(|| (is_hubs(first), &first.name).cmp(&(is_hubs(second), &second.name)))
     }
 }
 
