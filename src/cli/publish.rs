@@ -19,6 +19,8 @@ const REPEAT_HZ: f64 = 10.0;
 const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
 /// A pace that has fallen further behind than this starts afresh, and does not catch up in a burst.
 const LONGEST_CATCH_UP: Duration = Duration::from_millis(20);
+/// A message with a byte order mark and a line ending. A line that is cut off here is too long.
+const LONGEST_LINE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 5;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("content").args(["message", "file"]))]
@@ -166,7 +168,7 @@ impl Sender<'_> {
             line.clear();
             if stdin
                 .by_ref()
-                .take(MAX_MESSAGE_BYTES as u64 + 2)
+                .take(LONGEST_LINE_BYTES)
                 .read_until(b'\n', &mut line)
                 .context("cannot read stdin")?
                 == 0
@@ -178,6 +180,10 @@ impl Sender<'_> {
                 .strip_prefix("\u{feff}".as_bytes())
                 .filter(|_| number == 1)
                 .unwrap_or(message);
+            anyhow::ensure!(
+                message.len() <= MAX_MESSAGE_BYTES,
+                "line {number} is over the limit of 16 MiB a message; send it in parts"
+            );
             self.send(message).with_context(|| format!("at line {number}"))?;
         }
         Ok(())

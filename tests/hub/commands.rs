@@ -34,6 +34,17 @@ fn pub_takes_lines_as_editors_save_them() {
 }
 
 #[test]
+fn pub_refuses_an_overlong_line_and_sends_no_part_of_it() {
+    let hub = HubProcess::start(&[]);
+    let mut publisher = hub.spawn(&["pub", "log"]);
+    publisher.write(format!("\u{feff}{}\n", "x".repeat((16 << 20) + 1)));
+    let outcome = publisher.finish();
+    assert_eq!(outcome.status.code(), Some(1));
+    assert!(outcome.stderr.contains("line 1 is over the limit of 16 MiB"), "{}", outcome.stderr);
+    assert_eq!(hub.stats()["received"], 0);
+}
+
+#[test]
 fn sub_prints_json_or_raw_bytes() {
     let hub = HubProcess::start(&[]);
     let mut as_json = hub.subscribe(&["/amr-7/*", "--count", "2", "--json"]);
