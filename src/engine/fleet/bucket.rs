@@ -180,7 +180,7 @@ impl Bucket {
     /// Takes in all that is new at once, so that a replaced key never looks like a clash.
     async fn pull(&mut self, running: Option<&Running>) -> anyhow::Result<()> {
         let store = self.open().await?;
-        let stream = store.status().await.context("the bucket does not answer")?.info;
+        let stream = store.stream.get_info().await.context("the bucket does not answer")?;
         let (created, last) = (stream.created.unix_timestamp_nanos(), stream.state.last_sequence);
         if created != self.created || last < self.read_through {
             (self.created, self.read_through, self.shared_at) = (created, 0, None);
