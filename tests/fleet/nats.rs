@@ -1,0 +1,86 @@
+//! NATS servers with JetStream, alone or as a cluster.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::process::{Process, Signal};
+
+pub struct Nats {
+    pub servers: Vec<Process>,
+    ports: Vec<u16>,
+    directory: TempDir,
+}
+
+/// Debian puts it where only root's path looks.
+fn program() -> Option<&'static str> {
+    let runs = |name: &&str| Command::new(name).arg("--version").output().is_ok();
+    let found = ["nats-server", "/usr/sbin/nats-server"].into_iter().find(runs);
+    if found.is_none() {
+        assert!(std::env::var_os("FLOWHUB_REQUIRE_NATS").is_none(), "nats-server is not installed");
+        // Straight to stderr, since the test harness hides what a passing test prints.
+        let test = std::thread::current().name().unwrap_or_default().to_string();
+        _ = writeln!(std::io::stderr(), "skipped {test}: needs `apt-get install nats-server`");
+    }
+    found
+}
+
+impl Nats {
+    /// `settings` go into each server's configuration.
+    pub fn start(count: usize, settings: &str) -> Option<Nats> {
+        program()?;
+        // A cluster's ports must be known beforehand, and stay the same after a restart.
+        let held =
+            Vec::from_iter((0..2 * count).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()));
+        let ports: Vec<_> = held.into_iter().map(|it| it.local_addr().unwrap().port()).collect();
+        let mut nats = Nats { servers: Vec::new(), ports, directory: tempfile::tempdir().unwrap() };
+        let routes = nats.ports[count..].iter().map(|port| format!("nats://127.0.0.1:{port}"));
+        let routes: Vec<_> = routes.collect();
+        for index in 0..count {
+            let (port, store) = (nats.ports[index], nats.store(index));
+            let mut text = format!(
+                "server_name: s{index}\nlisten: 127.0.0.1:{port}\njetstream {{ store_dir: {store:?} }}\n{settings}\n"
+            );
+            if count > 1 {
+                let port = nats.ports[count + index];
+                text += &format!(
+                    "cluster {{ name: test, listen: 127.0.0.1:{port}, routes: {routes:?} }}"
+                );
+            }
+            std::fs::write(store.with_extension("conf"), text).unwrap();
+            nats.servers.push(nats.spawn(index));
+        }
+        Some(nats)
+    }
+
+    pub fn address(&self, index: usize) -> String {
+        format!("127.0.0.1:{}", self.ports[index % self.servers.len()])
+    }
+
+    pub fn url(&self, index: usize) -> String {
+        format!("nats://{}", self.address(index))
+    }
+
+    pub fn store(&self, index: usize) -> std::path::PathBuf {
+        self.directory.path().join(index.to_string())
+    }
+
+    pub fn kill(&mut self, index: usize) {
+        self.servers[index].signal(Signal::KILL);
+        self.servers[index].finish();
+    }
+
+    pub fn restart(&mut self, index: usize) {
+        self.servers[index] = self.spawn(index);
+    }
+
+    fn spawn(&self, index: usize) -> Process {
+        let mut command = Command::new(program().unwrap());
+        command.arg("--config").arg(self.store(index).with_extension("conf"));
+        let server = Process::start(command);
+        server.wait_for_stderr("Server is ready");
+        server
+    }
+}

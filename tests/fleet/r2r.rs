@@ -1,0 +1,75 @@
+//! R2R units on different nodes.
+
+use flowhub::r2r::client::{Client, ClientError, Options};
+use flowhub::r2r::{Field, Function, Id, Permission, Reason, SecretFile, Tag};
+use flowhub::registry::UnitEnrollment;
+use serde_json::{Value, json};
+
+use crate::process::{HubProcess, PATIENCE};
+use crate::{Fleet, logged};
+
+const R2R: [&str; 2] = ["--r2r", "127.0.0.1:0"];
+
+fn join(hub: &HubProcess, number: usize, over_tcp: bool) -> Client {
+    let serial = format!("UNIT{number:018}").parse().unwrap();
+    let functions = vec!["lift".parse().unwrap()];
+    let unit =
+        UnitEnrollment { permission: Permission::Full, functions, ..UnitEnrollment::new(serial) };
+    let mut registry = hub.state().registry().unwrap();
+    let secret =
+        SecretFile { serial, node: registry.r2r_node().unwrap(), secret: unit.secret.clone() };
+    registry.enroll_units(&[unit]).unwrap();
+    let address = logged(&hub.process, " is at ", |letter| letter == ',');
+    let address = address.lines().next().unwrap().parse().unwrap();
+    Client::connect(Options {
+        connect_timeout: PATIENCE,
+        over_tcp,
+        ..Options::new(secret, address)
+    })
+    .unwrap()
+}
+
+#[test]
+fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
+    let Some(mut fleet) = Fleet::start(1, 1, &R2R) else { return };
+    // The second hub's backup has this unit in it, which must stay the first hub's.
+    let first = join(&fleet.hubs[0], 1, false);
+    fleet.add_hub(&R2R);
+    fleet.await_links();
+    let second = join(&fleet.hubs[1], 2, true);
+    let ids = [&first, &second].map(|unit| unit.id().unwrap());
+    assert_eq!(ids.map(Id::node_number), [1, 2]);
+    let units: Value =
+        serde_json::from_str(&fleet.hubs[1].run(&["r2r", "units", "--json"]).success()).unwrap();
+    assert_eq!(units.as_array().unwrap().len(), 1);
+
+    let (tag, long): (Tag, _) = (Tag(0x1001), vec![b'x'; 100_000]);
+    first.transfer(ids[1], vec![Field::new(tag, long.clone())]).unwrap();
+    assert_eq!(second.get(tag).unwrap().unwrap(), long);
+    first.set(tag, "ready").unwrap();
+    assert_eq!(second.retrieve(ids[0], &[tag]).unwrap()[0].value, "ready");
+    let lift: Function = "lift".parse().unwrap();
+    assert_eq!([&first, &second].map(|unit| unit.find(&lift).unwrap()), [ids, ids]);
+
+    let call = |operation, params: Value| {
+        fleet.hubs[1].run(&["call", operation, &params.to_string()]).success()
+    };
+    assert!(call("/r2r/get", json!({ "unit": ids[0], "tags": [tag] })).contains("ready"));
+    assert_eq!(call("/r2r/find", json!({ "function": "lift" })).matches("UNIT").count(), 2);
+    let status = fleet.hubs[1].run(&["sub", &format!("/r2r/{}/status", ids[0]), "--count", "1"]);
+    assert!(status.success().contains("online"));
+
+    let reason = |receiver| match first.retrieve(receiver, &[tag]).unwrap_err() {
+        ClientError::Request(error) => error.reason(),
+        other => panic!("{other}"),
+    };
+    let [nowhere, node] = [7, 2].map(|number| Id::of_node(number).unwrap());
+    for receiver in [nowhere.with_unit(1), node.with_unit(99), node] {
+        assert_eq!(reason(receiver), Some(Reason::UnknownReceiver));
+    }
+    second.close();
+    crate::process::eventually("its logout", || {
+        (first.find(&lift).unwrap() == ids[..1]).then_some(())
+    });
+    assert_eq!(reason(ids[1]), Some(Reason::ReceiverOffline));
+}
