@@ -54,7 +54,7 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     let mut report = hub.call(if is_listing { LIST } else { HOLD }, &args.patterns)?;
     let started = Instant::now();
     while !is_listing
-        && count(&report, Standing::Unconfirmed) > 0
+        && (count(&report, Standing::Unconfirmed) > 0 || !report.unreached_hubs.is_empty())
         && started.elapsed() < args.timeout
     {
         std::thread::sleep(POLL_INTERVAL);

@@ -14,7 +14,10 @@ use crate::process::{HubProcess, Signal, connect, eventually};
 use crate::{Fleet, await_status, logged};
 
 const LOG: &str = "/amr/log";
-const COMMANDS: &str = "/amr/cmd_vel";
+const COMMANDS: &str = "/amr/drive";
+
+/// Long, for a loaded machine, and yet well within the outages.
+const COMMAND_TTL: Duration = Duration::from_secs(1);
 
 /// A thread that repeats something until it is dropped.
 struct Worker(Arc<AtomicBool>, Option<JoinHandle<()>>);
@@ -140,7 +143,7 @@ impl Scene {
             helm: Reader::start(on_first(), COMMANDS),
             _publishers: [
                 publish(on_first(), LOG, Qos::reliable()),
-                publish(pilot, COMMANDS, Qos::command()),
+                publish(pilot, COMMANDS, Qos::command().ttl(COMMAND_TTL)),
             ],
             fleet,
         };

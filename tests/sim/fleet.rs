@@ -491,7 +491,7 @@ fn f15_an_operation_reaches_any_hub_with_one_outcome_and_never_late() {
     let missing = world.call(desk, "/amr/stop", ms(1000));
     assert_eq!(world.outcome(missing), (Some(RefusalCode::NoSuchOperation), 0));
     let server = world.serve(robot, "stop");
-    world.run(ms(1));
+    world.run(ms(4));
     let prompt = world.call(desk, "/amr/stop", ms(1000));
     assert_eq!(world.outcome(prompt), (None, 1));
 

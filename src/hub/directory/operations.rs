@@ -66,6 +66,9 @@ impl Operations {
 
 impl Directory {
     pub(super) fn handle_serve(&mut self, now: Time, key: ConnectionKey, request: &ServeRequest) {
+        if self.poll_servers(now, key, request) {
+            return;
+        }
         let refusal = self.try_serve(now, key, request).err();
         self.send(
             key,

@@ -19,7 +19,8 @@ use crate::hub::message::ConnectionKey;
 use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{
-    Claim, FlowOffer, OperationRequest, PublishRequest, Refusal, RequestId, SubscribeRequest,
+    Claim, FlowOffer, OperationRequest, PublishRequest, Refusal, RequestId, ServeRequest,
+    SubscribeRequest,
 };
 use crate::wire::qos::Class;
 
@@ -42,8 +43,8 @@ pub struct Polls {
     last: u64,
     /// The latest open claim to each name.
     claims: HashMap<Arc<str>, u64>,
-    /// Subscriptions that wait for an answer, and have not been withdrawn.
-    subscriptions: HashSet<InterestKey>,
+    /// Subscriptions and services that wait for an answer, and have not been withdrawn.
+    standing: HashSet<InterestKey>,
     /// While a request is tried again after its poll: the links that answered.
     pub(super) cleared_by: Option<Vec<ConnectionKey>>,
 }
@@ -61,11 +62,12 @@ enum Request {
     Publish(Arc<str>, PublishRequest),
     Subscribe(SubscribeRequest),
     Call(OperationRequest),
+    Serve(ServeRequest),
 }
 
 impl Polls {
     pub fn len(&self) -> usize {
-        self.open.len() + self.claims.len() + self.subscriptions.len()
+        self.open.len() + self.claims.len() + self.standing.len()
     }
 }
 
@@ -109,7 +111,7 @@ impl Directory {
         pattern: &Pattern,
         request: SubscribeRequest,
     ) -> bool {
-        let asks = self.can_poll() && self.fleet.polls.subscriptions.insert((key, request.request));
+        let asks = self.can_poll() && self.fleet.polls.standing.insert((key, request.request));
         if asks {
             let question = Question::Exists(pattern.to_string());
             self.start_poll(now, key, Request::Subscribe(request), question);
@@ -131,8 +133,22 @@ impl Directory {
         asks
     }
 
+    /// Word of another server may be on its way. False if there is no one to wait for.
+    pub(in super::super) fn poll_servers(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: &ServeRequest,
+    ) -> bool {
+        let asks = self.can_poll() && self.fleet.polls.standing.insert((key, request.request));
+        if asks {
+            self.start_poll(now, key, Request::Serve(request.clone()), Question::CaughtUp);
+        }
+        asks
+    }
+
     pub(in super::super) fn withdraw_poll(&mut self, interest: InterestKey) {
-        self.fleet.polls.subscriptions.remove(&interest);
+        self.fleet.polls.standing.remove(&interest);
     }
 
     /// Ends a claim that another hub has passed on. False if `key` is a client's.
@@ -270,9 +286,14 @@ impl Directory {
                 }
             }
             Request::Subscribe(request) => {
-                if self.fleet.polls.subscriptions.remove(&(key, request.request)) && is_there {
+                if self.fleet.polls.standing.remove(&(key, request.request)) && is_there {
                     let must_exist = !matches!(answer, Answer::Found);
                     self.handle_subscribe(now, key, SubscribeRequest { must_exist, ..request });
+                }
+            }
+            Request::Serve(request) => {
+                if self.fleet.polls.standing.remove(&(key, request.request)) && is_there {
+                    self.handle_serve(now, key, &request);
                 }
             }
             Request::Call(request) if is_there => self.handle_call(now, key, request),
