@@ -38,6 +38,8 @@ enum Command {
     #[command(hide = true)]
     ServeHub(HubOptions),
     #[command(hide = true)]
+    ServeMember(crate::target::fleet::Member),
+    #[command(hide = true)]
     ServeFloor(HubOptions),
     #[command(hide = true)]
     ServeR2r(NodeOptions),
@@ -52,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&globals, &args),
         Command::Capacity(args) => capacity::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
+        Command::ServeMember(member) => member.serve().map(done),
         Command::ServeHub(options) => hub::serve(&options).map(done),
         Command::ServeR2r(options) => crate::target::r2r::serve(&options).map(done),
         Command::ServeR2rRelay(options) => relay::serve(&options).map(done),

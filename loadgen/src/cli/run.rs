@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use flowhub::cli::Globals;
 use serde::Serialize;
 
@@ -11,6 +11,9 @@ use super::setup::{Bench, Workload};
 use crate::goal::Thresholds;
 use crate::report::html::Page;
 use crate::report::{Document, Run, text};
+use crate::scenario::values::Count;
+use crate::target::Target;
+use crate::target::fleet::FleetTarget;
 use crate::target::floor::FloorTarget;
 use crate::target::hub::HubOptions;
 use crate::target::r2r::Encryption;
@@ -23,6 +26,14 @@ pub struct Args {
     /// Also run the load through a bare relay, and give the hub's cost as a ratio to it
     #[arg(long)]
     floor: bool,
+
+    /// Deal the clients out to this many hubs of the generator's own, joined by a nats-server
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(2..=64))]
+    hub_count: Option<u8>,
+
+    /// Deal the clients out to the running hubs of one fleet that --hub names
+    #[arg(long, conflicts_with = "hub_count")]
+    spread: bool,
 
     /// Which runs an R2R scenario makes [default: the scenario's]
     #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',')]
@@ -62,7 +73,13 @@ struct Ratios {
 pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     let mut scenario = args.workload.scenario()?;
     scenario.goal.p99 = args.thresholds.max_p99.unwrap_or(scenario.goal.p99);
-    let bench = Bench::new(globals, &args.workload, &args.hub)?;
+    let shards = Count(args.hub.shards.0 * usize::from(args.hub_count.unwrap_or(1)));
+    let bench = Bench::new(globals, &args.workload, &HubOptions { shards, ..args.hub.clone() })?;
+    let bench = Bench { hub: args.hub.clone(), ..bench };
+    ensure!(
+        scenario.r2r.is_empty() || !(args.spread || args.hub_count.is_some()),
+        "R2R units belong to one node; leave out --hub-count and --spread"
+    );
     if !args.encryption.is_empty() {
         ensure!(!scenario.r2r.is_empty(), "--encryption is for R2R; flows are always encrypted");
         scenario.r2r = args.encryption.iter().copied().collect();
@@ -76,7 +93,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     }
     args.output.prepare()?;
     let (mut other_runs, floor) = if scenario.r2r.is_empty() {
-        let run = bench.measure(&scenario, &*bench.flowhub()?)?;
+        let run = bench.measure(&scenario, &*args.hubs(&bench)?)?;
         let floor = args.floor.then(|| {
             bench.measure(&scenario, &FloorTarget::start(&bench.hub, &bench.placement.server_cpus)?)
         });
@@ -101,6 +118,20 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     runs.iter().for_each(|run| page.run(&run.target, run));
     args.output.deliver(&document, &body.lines(), page, &runs)?;
     Ok(verdict(&body.thresholds_missed))
+}
+
+impl Args {
+    fn hubs(&self, bench: &Bench) -> anyhow::Result<Box<dyn Target>> {
+        Ok(Box::new(match (self.hub_count, self.spread, &bench.credential) {
+            (None, false, _) => return bench.flowhub(),
+            (None, true, Some(credential)) => FleetTarget::connect(credential.clone())?,
+            (None, true, None) => bail!("--spread is for running hubs; add --hub ADDR,ADDR"),
+            (Some(count), _, None) => {
+                FleetTarget::start(count.into(), &bench.hub, &bench.placement.server_cpus)?
+            }
+            (Some(_), _, Some(_)) => bail!("--hub-count starts hubs; with --hub, use --spread"),
+        }))
+    }
 }
 
 impl Body {

@@ -1,6 +1,7 @@
 //! The seam between a workload and what carries it. A [`Target`] is a running server, and gives
 //! each of the generator's threads a [`Transport`] that speaks its protocol.
 
+pub mod fleet;
 pub mod floor;
 pub mod hub;
 pub mod hub_clients;

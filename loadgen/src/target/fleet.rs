@@ -1,0 +1,219 @@
+//! Several hubs as the target, joined through NATS. The clients are dealt out to them in turn.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use flowhub::engine::Hub;
+use flowhub::engine::stats::{OPERATION, Stats};
+use flowhub::hub::PeerState;
+use flowhub::registry::{self, StateDir};
+use flowhub::{Client, Credential, Role};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::hub::{HubOptions, HubTarget, named};
+use super::hub_clients::HubClients;
+use super::process::{Process, announce_and_wait};
+use super::{ServerSample, Target, Transport};
+use crate::plan::Plan;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// The child process of [`FleetTarget::start`].
+#[derive(clap::Args)]
+pub struct Member {
+    #[arg(long)]
+    state: PathBuf,
+    #[arg(long)]
+    nats: String,
+    #[arg(long)]
+    node_id: u16,
+    #[command(flatten)]
+    options: HubOptions,
+}
+
+pub struct FleetTarget {
+    credential: Credential,
+    addresses: Vec<SocketAddr>,
+    prefix: String,
+    hubs: Vec<HubTarget>,
+    /// The hubs and then NATS, if the generator started them.
+    processes: Vec<Process>,
+    _directory: Option<TempDir>,
+}
+
+impl Member {
+    /// It announces its address.
+    pub fn serve(self) -> anyhow::Result<()> {
+        let mut config = self.options.config();
+        (config.nats.urls, config.r2r.node_id) = (vec![self.nats], self.node_id);
+        let hub = Hub::start(&StateDir::open(self.state)?, &config)?;
+        Ok(announce_and_wait(hub.address())?)
+    }
+}
+
+impl FleetTarget {
+    /// The hubs take their shards' CPUs from `cpus` in turn, and NATS shares them all.
+    pub fn start(
+        count: usize,
+        options: &HubOptions,
+        cpus: &[usize],
+    ) -> anyhow::Result<FleetTarget> {
+        let directory = tempfile::tempdir().context("cannot make a directory for the hubs")?;
+        let (nats, url) = start_nats(directory.path(), cpus)?;
+        let first = StateDir::open(directory.path().join("first"))?;
+        let (credential, backup) =
+            (first.enroll("load-*", Role::Operator)?, first.path().with_extension("backup"));
+        registry::back_up(first.path(), &backup)?;
+        let (mut processes, mut hubs, mut turns) = (Vec::new(), Vec::new(), cpus.iter().cycle());
+        for node in 1..=count {
+            let state = registry::restore(&backup, &directory.path().join(node.to_string()))?;
+            let mut arguments = options.arguments("serve-member");
+            arguments.extend([
+                format!("--state={}", state.path().display()),
+                format!("--nats={url}"),
+                format!("--node-id={node}"),
+            ]);
+            let own: Vec<_> = turns.by_ref().take(options.shards.0).copied().collect();
+            let (process, address) = Process::start_own("a hub", &arguments, &own)?;
+            processes.push(process);
+            hubs.push(address);
+        }
+        processes.push(nats);
+        let joined = FleetTarget::connect(Credential { hubs, ..credential })?;
+        Ok(FleetTarget { processes, _directory: Some(directory), ..joined })
+    }
+
+    /// Takes each of the credential's addresses for a hub of its own.
+    pub fn connect(credential: Credential) -> anyhow::Result<FleetTarget> {
+        let each = credential
+            .hubs
+            .iter()
+            .map(|hub| Credential { hubs: vec![hub.clone()], ..credential.clone() });
+        let (mut addresses, mut hubs, mut watchers) = (Vec::new(), Vec::new(), Vec::new());
+        for credential in each {
+            let hub = HubTarget::connect(credential.clone())?;
+            let watcher = Client::connect(&named(&credential, &format!("{}links", hub.prefix())))?;
+            addresses.push(watcher.link().context("a hub closed the connection")?.path.remote);
+            hubs.push(hub);
+            watchers.push(watcher);
+        }
+        ensure!(hubs.len() > 1, "--spread needs several hubs, as in --hub ADDR,ADDR");
+        wait_until(
+            "the hubs are not linked; start each with --nats and its own --node-id",
+            || {
+                let fleets = watchers.iter().map(|watcher| {
+                    let stats = watcher.call(OPERATION, Value::Null, PATIENCE).ok()?;
+                    serde_json::from_value::<Stats>(stats).ok()?.fleet
+                });
+                let fleets: Vec<_> = fleets.collect::<Option<_>>()?;
+                let linked = fleets.iter().flat_map(|fleet| &fleet.peers).filter(|peer| {
+                    peer.state == PeerState::Linked
+                        && fleets.iter().any(|it| it.node_id == peer.node_id)
+                });
+                (linked.count() >= fleets.len() * (fleets.len() - 1)).then_some(())
+            },
+        )?;
+        let prefix = hubs[0].prefix();
+        Ok(FleetTarget {
+            credential,
+            addresses,
+            prefix,
+            hubs,
+            processes: Vec::new(),
+            _directory: None,
+        })
+    }
+}
+
+impl Target for FleetTarget {
+    fn name(&self) -> &str {
+        "flowhub"
+    }
+
+    fn description(&self) -> String {
+        let counted = if self.processes.is_empty() { "leave out" } else { "include" };
+        let (count, first) = (self.hubs.len(), self.hubs[0].description());
+        format!("{count} hubs, whose CPU and memory {counted} NATS; the first is {first}")
+    }
+
+    fn prefix(&self) -> String {
+        self.prefix.clone()
+    }
+
+    fn transport<'a>(
+        &'a self,
+        plan: &'a Plan,
+        clients: &'a [usize],
+    ) -> anyhow::Result<Box<dyn Transport + 'a>> {
+        let home = |client: usize| {
+            let address = self.addresses[client % self.addresses.len()];
+            (named(&self.credential, &plan.clients[client].name), address)
+        };
+        Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
+    }
+
+    fn sample(&self) -> anyhow::Result<ServerSample> {
+        let hubs: Vec<_> = self.hubs.iter().map(HubTarget::sample).collect::<Result<_, _>>()?;
+        let own: Vec<_> = self.processes.iter().map(Process::sample).collect::<Result<_, _>>()?;
+        let mut total = ServerSample::default();
+        for (part, index) in if own.is_empty() { &hubs } else { &own }.iter().zip(0u64..) {
+            total.cpu_ns += part.cpu_ns;
+            total.resident_bytes += part.resident_bytes;
+            let threads = part.thread_cpu_ns.iter();
+            total
+                .thread_cpu_ns
+                .extend(threads.map(|(thread, &nanos)| (index << 32 | thread, nanos)));
+        }
+        for hub in hubs {
+            total.kernel_drops += hub.kernel_drops;
+            hub.drops
+                .into_iter()
+                .for_each(|(why, count)| *total.drops.entry(why).or_default() += count);
+        }
+        Ok(total)
+    }
+
+    fn check(&self) -> anyhow::Result<()> {
+        self.processes.iter().try_for_each(Process::check)
+    }
+}
+
+/// On a free port of loopback. Gives its URL too.
+fn start_nats(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, String)> {
+    // Debian puts it where only root's path looks.
+    let path = format!("{}:/usr/sbin", std::env::var("PATH").unwrap_or_default());
+    let mut command = Command::new("nats-server");
+    command.args([
+        "--addr=127.0.0.1",
+        "--port=-1",
+        "--jetstream",
+        "--store_dir=.",
+        "--ports_file_dir=.",
+    ]);
+    command.env("PATH", path).current_dir(directory).stdin(Stdio::null()).stderr(Stdio::null());
+    let server = Process::start("nats-server", &mut command, cpus)
+        .context("several hubs need NATS; install it with `apt-get install nats-server`")?;
+    let url = wait_until("nats-server did not start", || {
+        let mut files = std::fs::read_dir(directory).ok()?.flatten().map(|entry| entry.path());
+        let file = files.find(|file| file.extension().is_some_and(|it| it == "ports"))?;
+        let ports: Value = serde_json::from_slice(&std::fs::read(file).ok()?).ok()?;
+        ports["nats"][0].as_str().map(String::from)
+    })?;
+    Ok((server, url))
+}
+
+fn wait_until<T>(failure: &str, mut probe: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return Ok(found);
+        }
+        ensure!(started.elapsed() < PATIENCE, "{failure}");
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
