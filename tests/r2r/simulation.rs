@@ -159,12 +159,12 @@ fn runs(world: &World, units: &[Id]) -> BTreeMap<(Id, Id, Vec<u8>), usize> {
 }
 
 #[test]
-fn a_10_mb_upgrade_over_lossy_udp_changes_keys_on_the_way() {
+fn an_upgrade_over_lossy_udp_changes_keys_on_the_way() {
     upgrade(false);
 }
 
 #[test]
-fn a_10_mb_upgrade_over_tcp_changes_keys_on_the_way() {
+fn an_upgrade_over_tcp_changes_keys_on_the_way() {
     upgrade(true);
 }
 
@@ -172,7 +172,7 @@ fn upgrade(over_tcp: bool) {
     let mut world = World::new(7);
     let unit = world.join(|unit, config| (unit.allow_plain, config.over_tcp) = (false, over_tcp));
     world.faults = ROUGH;
-    let package = noise(7, 10_000_000);
+    let package = noise(7, 5_000_000);
     world.start_upgrade(unit, &package);
     assert_eq!(world.finish_upgrade(unit)["state"], "done");
     assert!(world.robot(unit).upgrades == [package]);

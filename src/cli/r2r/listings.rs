@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::NODE_TIMEOUT;
 use crate::cli::connect::{Patience, connect};
-use crate::cli::{Globals, terminal};
+use crate::cli::{Globals, table, terminal};
 use crate::r2r::node::storage::UnitRecord;
 use crate::r2r::{Function, Id, Serial};
 use crate::registry::{Registry, StateDir};
@@ -142,15 +142,7 @@ impl Listing {
         if self.json {
             return Ok(terminal::print_json(list)?);
         }
-        let rows = list.as_array().into_iter().flatten().map(row);
-        let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-        let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
-        for row in &rows {
-            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  "));
-            terminal::print(cells.collect::<String>().trim_end())?;
-        }
-        Ok(())
+        Ok(table::print(titles, list.as_array().into_iter().flatten().map(row))?)
     }
 }
 
