@@ -1,6 +1,7 @@
 //! The `flowhub-loadgen` command: one file a subcommand.
 
 mod capacity;
+mod compare;
 pub mod output;
 mod r2r;
 mod run;
@@ -33,6 +34,8 @@ enum Command {
     Run(run::Args),
     /// Find the most robots that meet a goal for loss and latency, and size a hub for a fleet
     Capacity(capacity::Args),
+    /// Run the same workloads against flowhub, the floor, NATS, Mosquitto and Zenoh
+    Compare(compare::Args),
     /// List the profiles, or print one as a scenario file to edit
     Show { profile: Option<String> },
     #[command(hide = true)]
@@ -45,6 +48,9 @@ enum Command {
     ServeR2r(NodeOptions),
     #[command(hide = true)]
     ServeR2rRelay(HubOptions),
+    #[cfg(feature = "zenoh")]
+    #[command(hide = true)]
+    ServeZenoh(crate::target::peer::zenoh::Router),
 }
 
 pub fn main() -> ExitCode {
@@ -53,11 +59,14 @@ pub fn main() -> ExitCode {
     let result = match command.unwrap_or_else(|| Command::Run(run::Args::parse_from(["run"]))) {
         Command::Run(args) => run::run(&globals, &args),
         Command::Capacity(args) => capacity::run(&globals, &args),
+        Command::Compare(args) => compare::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
         Command::ServeMember(member) => member.serve().map(done),
         Command::ServeHub(options) => hub::serve(&options).map(done),
         Command::ServeR2r(options) => crate::target::r2r::serve(&options).map(done),
         Command::ServeR2rRelay(options) => relay::serve(&options).map(done),
+        #[cfg(feature = "zenoh")]
+        Command::ServeZenoh(router) => crate::target::peer::zenoh::serve(router).map(done),
         Command::ServeFloor(options) => floor::serve(&options).map(done),
     };
     match result {

@@ -33,6 +33,11 @@ impl Output {
             .with_context(|| format!("cannot write to --out {}", directory.display()))
     }
 
+    /// Writes one more file, if files are wanted.
+    pub fn add_file(&self, name: &str, text: &str) -> anyhow::Result<()> {
+        self.out.iter().try_for_each(|directory| write(directory, name, text))
+    }
+
     /// Prints and writes, and does each even if the other fails. `runs` get `.hgrm` files.
     pub fn deliver<T: Serialize>(
         &self,

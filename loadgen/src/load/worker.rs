@@ -277,7 +277,7 @@ impl<'a> Worker<'a> {
     }
 
     fn work(&self) -> Duration {
-        cpu::thread_time().saturating_sub(self.spun)
+        cpu::thread_time().saturating_sub(self.spun) + self.transport.background_work()
     }
 
     fn is_stopped(&self) -> bool {

@@ -50,6 +50,15 @@ impl Page {
         self.element("p", "warning", text);
     }
 
+    pub fn aside(&mut self, text: &str) {
+        self.element("p", "aside", text);
+    }
+
+    /// `svg` is markup, so its maker must have escaped its text.
+    pub fn picture(&mut self, svg: &str) {
+        _ = writeln!(self.body, "<div class='scroll'>{svg}</div>");
+    }
+
     pub fn facts(&mut self, facts: &[(&str, String)]) {
         self.body += "<dl>";
         for (name, value) in facts {

@@ -5,6 +5,7 @@ pub mod fleet;
 pub mod floor;
 pub mod hub;
 pub mod hub_clients;
+pub mod peer;
 pub mod process;
 pub mod r2r;
 pub mod udp;
@@ -76,6 +77,11 @@ pub trait Transport {
 
     /// Totals so far. It is called as the measured time begins, so it must be quick.
     fn counters(&self) -> ClientCounters;
+
+    /// CPU time so far of a client library's own threads, for each of the load's CPUs.
+    fn background_work(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Datagrams that the kernel dropped because the generator did not read them in time.
     fn socket_drops(&self) -> u64 {

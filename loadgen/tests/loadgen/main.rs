@@ -1,6 +1,7 @@
 //! The load generator as a user runs it, and its measuring against a server with known faults.
 
 mod commands;
+mod comparing;
 mod fleet;
 mod measuring;
 mod r2r;

@@ -1,0 +1,174 @@
+//! The figures that are compared, their spread over repeats, and ratios between servers.
+
+use flowhub::Class;
+use serde::Serialize;
+
+use super::Server;
+use crate::plan::Plan;
+use crate::report::Run;
+use crate::report::text::{count, digits, megabytes, percent, time};
+
+/// The names are the JSON's, so they carry the units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Measure {
+    CpuNsPerDelivery,
+    DeliveredPerSecond,
+    P50Us,
+    P99Us,
+    LossPercent,
+    ResidentBytes,
+    Robots,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Spread {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+/// One server's figure.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Score {
+    pub server: Server,
+    pub value: f64,
+    /// Something other than the server was the limit, so it may do better.
+    pub held_back: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Ratio {
+    pub measure: Measure,
+    pub flowhub: Score,
+    pub other: Score,
+    /// How many times better flowhub did. Under 1, it did worse.
+    pub lead: f64,
+}
+
+impl Measure {
+    pub const OF_A_RUN: [Measure; 6] = [
+        Measure::CpuNsPerDelivery,
+        Measure::DeliveredPerSecond,
+        Measure::P50Us,
+        Measure::P99Us,
+        Measure::LossPercent,
+        Measure::ResidentBytes,
+    ];
+
+    /// What a workload is about.
+    pub fn headline(plan: &Plan) -> Measure {
+        if plan.saturates() {
+            Measure::DeliveredPerSecond
+        } else if plan.kinds.iter().all(|kind| kind.qos.class == Class::Command) {
+            Measure::P50Us
+        } else {
+            Measure::CpuNsPerDelivery
+        }
+    }
+
+    pub fn of(self, run: &Run) -> Option<f64> {
+        match self {
+            Measure::CpuNsPerDelivery => run.hub_cpu_ns_per_delivery,
+            Measure::DeliveredPerSecond => Some(run.delivered_per_second),
+            Measure::P50Us => run.total.latency_us.p50,
+            Measure::P99Us => run.total.latency_us.p99,
+            Measure::LossPercent => Some(run.total.loss_percent),
+            Measure::ResidentBytes => run.hub.map(|hub| hub.resident_bytes as f64),
+            Measure::Robots => None,
+        }
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Measure::CpuNsPerDelivery => "CPU a delivery",
+            Measure::DeliveredPerSecond => "Deliveries/s",
+            Measure::P50Us => "p50",
+            Measure::P99Us => "p99",
+            Measure::LossPercent => "Loss",
+            Measure::ResidentBytes => "Memory",
+            Measure::Robots => "Robots",
+        }
+    }
+
+    pub fn write(self, value: f64) -> String {
+        match self {
+            Measure::CpuNsPerDelivery => time(value / 1e3),
+            Measure::DeliveredPerSecond | Measure::Robots => count(value),
+            Measure::P50Us | Measure::P99Us => time(value),
+            Measure::LossPercent => percent(value),
+            Measure::ResidentBytes => megabytes(value),
+        }
+    }
+
+    pub fn more_is_better(self) -> bool {
+        matches!(self, Measure::DeliveredPerSecond | Measure::Robots)
+    }
+
+    /// flowhub against the best of the servers that `is_rival` picks.
+    pub fn ratio(self, scores: &[Score], is_rival: impl Fn(Server) -> bool) -> Option<Ratio> {
+        let merit = |it: &Score| if self.more_is_better() { it.value } else { it.value.recip() };
+        let flowhub = *scores.iter().find(|score| score.server == Server::Flowhub)?;
+        let rivals = scores.iter().filter(|score| is_rival(score.server));
+        let other = *rivals.max_by(|first, second| merit(first).total_cmp(&merit(second)))?;
+        let lead = merit(&flowhub) / merit(&other);
+        lead.is_finite().then_some(Ratio { measure: self, flowhub, other, lead })
+    }
+}
+
+impl Spread {
+    pub fn new(values: impl Iterator<Item = f64>) -> Option<Spread> {
+        let mut values = Vec::from_iter(values);
+        values.sort_by(f64::total_cmp);
+        let (min, max, length) = (*values.first()?, *values.last()?, values.len());
+        Some(Spread { median: values[(length - 1) / 2].midpoint(values[length / 2]), min, max })
+    }
+}
+
+impl std::fmt::Display for Ratio {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let bound = match (self.flowhub.held_back, self.other.held_back) {
+            (false, false) => "",
+            (true, false) => "≥ ",
+            (false, true) => "≤ ",
+            (true, true) => "~ ",
+        };
+        write!(formatter, "{bound}{}×", digits(self.lead))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_is_the_middle_or_between_the_two_there() {
+        let spread = |values: &[f64]| Spread::new(values.iter().copied());
+        assert_eq!(spread(&[9.0, 1.0, 2.0]), Some(Spread { median: 2.0, min: 1.0, max: 9.0 }));
+        assert_eq!(spread(&[9.0, 1.0, 2.0, 4.0]).unwrap().median, 3.0);
+        assert_eq!(spread(&[]), None);
+    }
+
+    #[test]
+    fn a_lead_is_over_the_best_peer_and_says_which_way_it_is_bounded() {
+        let score = |server, value, held_back| Score { server, value, held_back };
+        let mut scores = [
+            score(Server::Flowhub, 2.0, false),
+            score(Server::Floor, 1.0, false),
+            score(Server::Nats, 8.0, true),
+            score(Server::Zenoh, 6.0, false),
+        ];
+        let lead = |measure: Measure, scores: &[Score]| {
+            measure
+                .ratio(scores, Server::is_peer)
+                .map(|it| format!("{it} {}", it.other.server.name()))
+        };
+        assert_eq!(lead(Measure::P50Us, &scores).unwrap(), "3.00× zenoh");
+        assert_eq!(lead(Measure::Robots, &scores).unwrap(), "≤ 0.250× nats");
+        scores[0].held_back = true;
+        assert_eq!(lead(Measure::P50Us, &scores).unwrap(), "≥ 3.00× zenoh");
+        assert_eq!(lead(Measure::Robots, &scores).unwrap(), "~ 0.250× nats");
+        assert_eq!(lead(Measure::Robots, &scores[..2]), None);
+        assert_eq!(lead(Measure::Robots, &[scores[0], score(Server::Nats, 0.0, false)]), None);
+    }
+}

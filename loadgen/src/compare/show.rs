@@ -1,0 +1,206 @@
+//! A comparison, for the terminal and for the page.
+
+use super::{Absence, Comparison, Contest, Entry, Measure, Ratio, Repeats, Server, bars};
+use crate::capacity::{Capacity, Limit};
+use crate::report::Run;
+use crate::report::chart::{Axis, Chart, Mark, Series};
+use crate::report::html::{Page, percentile_chart};
+use crate::report::text::{align, count, percent, time};
+
+const KEY: &str = "A lead is how many times better flowhub did. It is marked ≥ if the load held \
+                   flowhub back, ≤ if it held the other server back, and ~ if it held back both.";
+
+/// What the terminal and the page both say of one contest.
+struct Section {
+    title: String,
+    rows: Vec<Vec<String>>,
+    leads: Vec<(&'static str, String)>,
+    notes: Vec<String>,
+}
+
+pub fn lines(comparison: &Comparison) -> Vec<String> {
+    let facts = |facts: &[(&str, String)]| {
+        Vec::from_iter(facts.iter().map(|(name, text)| format!("{name:<19}{text}")))
+    };
+    let mut lines = facts(&descriptions(comparison));
+    let sections = comparison.workloads.iter().map(workload);
+    for Section { title, rows, leads, notes } in
+        sections.chain(comparison.capacity.iter().map(capacity))
+    {
+        lines.extend([String::new(), title]);
+        lines.extend(align(&rows));
+        lines.extend(facts(&leads));
+        lines.extend(notes.iter().map(|note| format!("note: {note}")));
+    }
+    lines.push(String::new());
+    if let Some(rows) = headline_rows(comparison) {
+        lines.extend(align(&rows));
+    }
+    lines.push(KEY.into());
+    lines.extend(absences(comparison));
+    lines
+}
+
+pub fn page(comparison: &Comparison) -> Page {
+    let mut page = Page::new("flowhub and its peers", KEY);
+    absences(comparison).for_each(|absence| page.warning(&absence));
+    if let (Some(svg), Some(rows)) = (bars::svg(comparison), headline_rows(comparison)) {
+        page.picture(&svg);
+        page.table(&rows);
+    }
+    page.facts(&descriptions(comparison));
+    for contest in &comparison.workloads {
+        let runs =
+            contest.servers.iter().map(|(it, repeats)| (it, repeats.typical(Measure::P99Us)));
+        let curves = percentile_chart(runs.map(|(server, run)| (server.name(), &run.total)));
+        workload(contest).show(&mut page, &[curves]);
+    }
+    if let Some(contest) = &comparison.capacity {
+        let p99 = trial_chart(contest, Measure::P99Us, Axis::Log(time));
+        let loss = trial_chart(contest, Measure::LossPercent, Axis::Linear(percent));
+        capacity(contest).show(&mut page, &[p99, loss]);
+    }
+    page
+}
+
+impl Section {
+    fn show(&self, page: &mut Page, charts: &[Chart]) {
+        page.heading(&self.title);
+        page.table(&self.rows);
+        page.facts(&self.leads);
+        self.notes.iter().for_each(|note| page.aside(&format!("Note: {note}")));
+        page.charts(charts);
+    }
+}
+
+fn workload(contest: &Contest<Repeats>) -> Section {
+    let rows = table(contest, &Measure::OF_A_RUN, "Range", |repeats| {
+        let write = |value| contest.headline.write(value);
+        let spread = repeats.figures.get(&contest.headline);
+        spread.map_or("-".into(), |it| format!("{} to {}", write(it.min), write(it.max)))
+    });
+    let mut notes = Vec::new();
+    for (server, Repeats { client_limited_runs: limited, runs, .. }) in &contest.servers {
+        let (name, all) = (server.name(), runs.len());
+        if *limited > 0 {
+            notes.push(format!("{name}: its clients were the limit in {limited} of {all} runs"));
+        }
+        let mut faults = runs.iter().filter_map(|run| run.invalid_because.first());
+        if let Some(fault) = faults.next() {
+            notes
+                .push(format!("{name}: {} of {all} runs are invalid; {fault}", 1 + faults.count()));
+        }
+    }
+    // The runs' other notes are about the host, or are in the table.
+    let runs = contest
+        .servers
+        .iter()
+        .flat_map(|(server, it)| it.runs.iter().map(move |run| (server, run)));
+    let mut seen = std::collections::BTreeSet::new();
+    for (server, run) in runs {
+        let kind = |note: &str| note.replace(|letter: char| !letter.is_alphabetic(), "");
+        let fresh = run.notes.iter().filter(|note| seen.insert(kind(note)));
+        notes.extend(fresh.map(|note| format!("first with {}: {note}", server.name())));
+    }
+    let rounds = contest.servers.values().map(|it| it.runs.len()).max().unwrap_or(0);
+    let title = format!("{}: {}, median of {rounds}", contest.name, contest.headline.title());
+    Section { title, rows, leads: leads(contest), notes }
+}
+
+fn capacity(contest: &Contest<Capacity>) -> Section {
+    use Measure::*;
+    let measures = [Robots, CpuNsPerDelivery, P99Us, LossPercent, ResidentBytes];
+    let rows = table(contest, &measures, "Limit", |capacity| {
+        let limit = match capacity.limit {
+            Limit::ShardCpu => "the server's CPU",
+            Limit::Generator => "its clients",
+            Limit::Goal => "the goal, with CPU to spare",
+            other => other.describe(),
+        };
+        limit.into()
+    });
+    let title = format!("capacity: {} at {}", contest.scenario.name, contest.scenario.goal);
+    Section { title, rows, leads: leads(contest), notes: Vec::new() }
+}
+
+fn table<T: Entry>(
+    contest: &Contest<T>,
+    measures: &[Measure],
+    last_title: &str,
+    last: impl Fn(&T) -> String,
+) -> Vec<Vec<String>> {
+    let titles = measures.iter().map(|measure| measure.title());
+    let heading = ["Server"].into_iter().chain(titles).chain(["Lead", last_title]);
+    let rows = contest.servers.iter().map(|(&server, entry)| {
+        let figures = measures.iter().map(|&measure| match entry.figure(measure) {
+            Some((value, true)) if measure == contest.headline => bounded(measure, value),
+            Some((value, _)) => measure.write(value),
+            None => "-".into(),
+        });
+        let lead = contest.lead_over(server).map_or("-".into(), |ratio| ratio.to_string());
+        [server.name().into()].into_iter().chain(figures).chain([lead, last(entry)]).collect()
+    });
+    [heading.map(String::from).collect()].into_iter().chain(rows).collect()
+}
+
+fn bounded(measure: Measure, value: f64) -> String {
+    format!("{} {}", if measure.more_is_better() { '≥' } else { '≤' }, measure.write(value))
+}
+
+fn leads<T>(contest: &Contest<T>) -> Vec<(&'static str, String)> {
+    let write = |ratio: &Ratio| match ratio.other.server {
+        Server::Floor => format!("{} {ratio}", ratio.measure.title()),
+        peer => format!("{} {ratio} ({})", ratio.measure.title(), peer.name()),
+    };
+    let both = [
+        ("Over the best peer", &contest.against_best_peer),
+        ("Over the floor", &contest.against_floor),
+    ];
+    let both = both.into_iter().filter(|(_, ratios)| !ratios.is_empty());
+    both.map(|(name, ratios)| (name, Vec::from_iter(ratios.iter().map(write)).join(", "))).collect()
+}
+
+fn headline_rows(comparison: &Comparison) -> Option<Vec<Vec<String>>> {
+    let heading = ["Workload", "Measure", "flowhub", "Best peer", "Its figure", "Lead"];
+    let mut rows = vec![heading.map(String::from).into()];
+    rows.extend(comparison.headlines().into_iter().map(|(name, ratio)| {
+        let Ratio { measure, flowhub, other, .. } = *ratio;
+        let [ours, theirs] = [flowhub, other].map(|score| match score.held_back {
+            true => bounded(measure, score.value),
+            false => measure.write(score.value),
+        });
+        let peer = other.server.name();
+        vec![name.into(), measure.title().into(), ours, peer.into(), theirs, ratio.to_string()]
+    }));
+    (rows.len() > 1).then_some(rows)
+}
+
+fn descriptions(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let repeated = comparison.workloads.iter().flat_map(|contest| &contest.servers);
+    let repeated = repeated.map(|(server, repeats)| (server, &repeats.runs[0]));
+    let searched = comparison.capacity.iter().flat_map(|contest| &contest.servers);
+    let searched = searched.filter_map(|(server, it)| Some((server, trial_runs(it).next()?.1)));
+    let runs = std::collections::BTreeMap::from_iter(repeated.chain(searched));
+    runs.into_iter().map(|(server, run)| (server.name(), run.target_description.clone())).collect()
+}
+
+fn absences(comparison: &Comparison) -> impl Iterator<Item = String> {
+    let write = |word: &'static str| move |absence: &Absence| format!("{word} {absence}");
+    let skipped = comparison.skipped.iter().map(write("Skipped"));
+    skipped.chain(comparison.failed.iter().map(write("FAILED")))
+}
+
+fn trial_runs(capacity: &Capacity) -> impl Iterator<Item = (usize, &Run)> {
+    capacity.trials.iter().filter_map(|trial| Some((trial.robots, trial.run.as_ref()?)))
+}
+
+fn trial_chart(contest: &Contest<Capacity>, measure: Measure, y: Axis) -> Chart {
+    let series = contest.servers.iter().map(|(server, capacity)| {
+        let points = trial_runs(capacity).filter_map(|it| Some((it.0 as f64, measure.of(it.1)?)));
+        let mut points = Vec::from_iter(points);
+        points.sort_by(|first, second| first.0.total_cmp(&second.0));
+        Series::new(server.name(), Mark::DottedLine, points)
+    });
+    let (title, x) = (measure.title(), Axis::Linear(count));
+    Chart { title, x, x_title: "robots", y, series: series.collect() }
+}

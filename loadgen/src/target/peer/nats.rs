@@ -1,0 +1,98 @@
+//! nats-server, and as much of core NATS as a load needs.
+
+use anyhow::{Context, bail};
+
+use super::tcp::{Frame, Protocol};
+use super::{Broker, Program, Syntax};
+use crate::plan::Client;
+
+pub const NATS_SERVER: Program = Program { name: "nats-server", version_flag: "--version" };
+
+const SYNTAX: Syntax = Syntax { separator: ".", one_segment: "*", any_segments: ">" };
+const SETTINGS: &str = r#"
+max_connections: 1000000
+max_payload: 64MB
+max_pending: 1GB
+write_deadline: "60s"
+ping_interval: "1h"
+no_sys_acc: true
+log_file: "/dev/null"
+"#;
+
+pub struct Nats;
+
+pub fn start(name: &'static str, cpus: &[usize]) -> anyhow::Result<Broker<Nats>> {
+    Broker::start((name, "core NATS over TCP"), (&NATS_SERVER, Nats), cpus, |address| {
+        format!("listen: \"{address}\"{SETTINGS}")
+    })
+}
+
+impl Protocol for Nats {
+    const TRAILER: &[u8] = b"\r\n";
+
+    fn greet(&self, client: &Client, out: &mut Vec<u8>) {
+        out.extend(b"CONNECT {\"verbose\":false,\"pedantic\":false}\r\n");
+        // `>` needs a segment to match, and `**` does not.
+        let patterns = client.subscriptions.iter().flat_map(|subscription| {
+            let stem = subscription.pattern.strip_suffix("/**").filter(|stem| !stem.is_empty());
+            [subscription.pattern.as_str()].into_iter().chain(stem)
+        });
+        for (id, pattern) in patterns.enumerate() {
+            out.extend(format!("SUB {} {id}\r\n", SYNTAX.translate(pattern)).bytes());
+        }
+        out.extend(b"PING\r\n");
+    }
+
+    fn header(&self, name: &str, payload_bytes: usize) -> Vec<u8> {
+        format!("PUB {} {payload_bytes}\r\n", SYNTAX.translate(name)).into()
+    }
+
+    #[inline]
+    fn parse<'a>(&self, input: &'a [u8]) -> anyhow::Result<Option<(Frame<'a>, usize)>> {
+        let Some(end) = input.iter().position(|&byte| byte == b'\n') else { return Ok(None) };
+        let (line, start) = (input[..end].trim_ascii_end(), end + 1);
+        let frame = match line {
+            [b'M', b'S', b'G', b' ', rest @ ..] => {
+                let digits = rest.rsplit(|&byte| byte == b' ').next().unwrap_or_default();
+                let size = digits.iter().try_fold(0u32, |size, &digit| {
+                    size.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?)
+                });
+                let end = start + size.context("nats-server sent a message with no size")? as usize;
+                let length = end + Self::TRAILER.len();
+                let message = || (Frame::Message(&input[start..end]), length);
+                return Ok((length <= input.len()).then(message));
+            }
+            b"PING" => Frame::Question(b"PONG\r\n"),
+            b"PONG" => Frame::Ready,
+            [b'-', ..] => bail!("nats-server said {}", line.escape_ascii()),
+            _ => Frame::Other,
+        };
+        Ok(Some((frame, start)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tcp::assert_parses;
+    use super::*;
+
+    #[test]
+    fn frames_are_read_only_when_whole() {
+        assert_parses(
+            &Nats,
+            b"MSG a.b 7 10\r\n\r\nPING\r\n..\r\n",
+            Frame::Message(b"\r\nPING\r\n.."),
+        );
+        assert_parses(&Nats, b"INFO {}\r\n", Frame::Other);
+        assert_parses(&Nats, b"PING\r\n", Frame::Question(b"PONG\r\n"));
+        assert_parses(&Nats, b"PONG\r\n", Frame::Ready);
+        assert!(Nats.parse(b"-ERR 'Slow Consumer'\r\n").unwrap_err().to_string().contains("Slow"));
+        assert!(Nats.parse(b"MSG a 1 x\r\n").is_err());
+    }
+
+    #[test]
+    fn a_name_cannot_add_a_segment_or_a_command() {
+        assert_eq!(Nats.header("/r-1/a.b >\n", 16), b"PUB r-1.a%2Eb%20%3E%0A 16\r\n");
+        assert_eq!(SYNTAX.translate("/*/arm/**"), "*.arm.>");
+    }
+}

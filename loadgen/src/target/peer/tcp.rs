@@ -1,0 +1,296 @@
+//! One TCP connection a client, for any protocol. Like flowhub's clients, it makes one system call
+//! for all that a client publishes in a turn, and allocates nothing for a message.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use flowhub::time::Time;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+
+use crate::load::Recorder;
+use crate::plan::{Client, Plan};
+use crate::target::{ClientCounters, Transport};
+
+const EVENTS_PER_TURN: usize = 64;
+const SUBSCRIBER_READ_BYTES: usize = 256 << 10;
+const PUBLISHER_READ_BYTES: usize = 1 << 10;
+/// A client with this much that its socket has not taken pushes back.
+const UNSENT_BYTES: usize = 8 << 20;
+/// Neither core NATS nor MQTT's QoS 0 holds a publisher to its subscribers' pace, so saturating
+/// flows keep no more than this in flight.
+const WINDOW_BYTES: i64 = 4 << 20;
+/// A window that stays full for this long was meant for a subscriber that has left.
+const WINDOW_PATIENCE: Duration = Duration::from_secs(2);
+
+pub trait Protocol {
+    /// Connects and subscribes, in such a way that the server's last answer is [`Frame::Ready`].
+    fn greet(&self, client: &Client, out: &mut Vec<u8>);
+
+    /// What goes before a payload of this size.
+    fn header(&self, name: &str, payload_bytes: usize) -> Vec<u8>;
+
+    /// What goes after it.
+    const TRAILER: &[u8];
+
+    /// The first frame and its length, or `None` until it is whole.
+    fn parse<'a>(&self, input: &'a [u8]) -> anyhow::Result<Option<(Frame<'a>, usize)>>;
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Frame<'a> {
+    Message(&'a [u8]),
+    Ready,
+    /// The server wants this in reply.
+    Question(&'static [u8]),
+    Other,
+}
+
+pub struct TcpClients<'a, P> {
+    protocol: &'a P,
+    server: SocketAddr,
+    plan: &'a Plan,
+    indexes: &'a [usize],
+    connections: Vec<Option<Connection>>,
+    epoll: OwnedFd,
+    events: Vec<epoll::Event>,
+    /// The client that published last. Its next messages may share the write.
+    unflushed: Option<usize>,
+    window: Option<Window<'a>>,
+    counters: ClientCounters,
+}
+
+struct Connection {
+    socket: OwnedFd,
+    input: Vec<u8>,
+    read_bytes: usize,
+    output: Vec<u8>,
+    outlets: Vec<Outlet>,
+    is_ready: bool,
+    awaits_room: bool,
+}
+
+#[derive(Default)]
+struct Outlet {
+    /// Made for `payload_bytes`, and kept while the size stays the same.
+    header: Vec<u8>,
+    payload_bytes: usize,
+    audience: i64,
+    saturates: bool,
+}
+
+struct Window<'a> {
+    in_flight: &'a AtomicI64,
+    /// What this thread has yet to add to `in_flight`.
+    change: i64,
+    last_room: Time,
+}
+
+impl<'a, P: Protocol> TcpClients<'a, P> {
+    pub fn new(
+        protocol: &'a P,
+        server: SocketAddr,
+        (plan, indexes): (&'a Plan, &'a [usize]),
+        in_flight: &'a AtomicI64,
+    ) -> anyhow::Result<Self> {
+        let window = Window { in_flight, change: 0, last_room: Time::now() };
+        Ok(TcpClients {
+            protocol,
+            server,
+            plan,
+            indexes,
+            connections: indexes.iter().map(|_| None).collect(),
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            events: Vec::with_capacity(EVENTS_PER_TURN),
+            unflushed: None,
+            window: plan.saturates().then_some(window),
+            counters: ClientCounters::default(),
+        })
+    }
+
+    fn flush(&mut self, client: usize) -> anyhow::Result<()> {
+        let Some(Connection { socket, output, awaits_room, .. }) = &mut self.connections[client]
+        else {
+            return Ok(());
+        };
+        if !output.is_empty() {
+            match rustix::net::send(&socket, output, SendFlags::NOSIGNAL) {
+                Ok(sent) => {
+                    output.drain(..sent);
+                    self.counters.packets_sent += 1;
+                    self.counters.bytes_sent += sent as u64;
+                }
+                Err(Errno::AGAIN) => {}
+                Err(error) => return Err(error).context("cannot write to the server"),
+            }
+        }
+        if std::mem::replace(awaits_room, !output.is_empty()) != *awaits_room {
+            let room = if *awaits_room { EventFlags::OUT } else { EventFlags::empty() };
+            let data = EventData::new_u64(client as u64);
+            epoll::modify(&self.epoll, socket, data, EventFlags::IN | room)?;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, client: usize, recorder: &mut Recorder) -> anyhow::Result<()> {
+        let Some(connection) = &mut self.connections[client] else { return Ok(()) };
+        let Connection { socket, input, read_bytes, output, is_ready, .. } = connection;
+        input.reserve(*read_bytes);
+        match rustix::net::recv(socket, spare_capacity(input), RecvFlags::empty()) {
+            Ok((0, _)) => bail!("the server closed a connection"),
+            Ok((bytes, _)) => self.counters.bytes_received += bytes as u64,
+            Err(Errno::AGAIN) => return Ok(()),
+            Err(error) => return Err(error).context("cannot read from the server"),
+        }
+        self.counters.packets_received += 1;
+        let (now, mut used, mut delivered_bytes) = (Time::now(), 0, 0);
+        while let Some((frame, length)) = self.protocol.parse(&input[used..])? {
+            used += length;
+            match frame {
+                Frame::Message(payload) => {
+                    delivered_bytes += payload.len() as i64;
+                    recorder.deliver(now, payload, false);
+                }
+                Frame::Ready => *is_ready = true,
+                Frame::Question(reply) => output.extend(reply),
+                Frame::Other => {}
+            }
+        }
+        input.drain(..used);
+        self.window.iter_mut().for_each(|window| window.change -= delivered_bytes);
+        Ok(())
+    }
+
+    /// epoll's own timeout is in milliseconds.
+    fn wait(&mut self, timeout: Duration) -> anyhow::Result<()> {
+        self.events.clear();
+        if !timeout.is_zero() {
+            let mut ready = [PollFd::new(&self.epoll, PollFlags::IN)];
+            match rustix::event::poll(&mut ready, Some(&timeout.try_into()?)) {
+                Ok(0) | Err(Errno::INTR) => return Ok(()),
+                other => _ = other?,
+            }
+        }
+        epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()))?;
+        Ok(())
+    }
+}
+
+impl<P: Protocol> Transport for TcpClients<'_, P> {
+    fn join(&mut self, client: usize) -> anyhow::Result<()> {
+        let (planned, socket) = (&self.plan.clients[self.indexes[client]], super::tcp_socket()?);
+        rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
+        match rustix::net::connect(&socket, &self.server) {
+            Ok(()) | Err(Errno::INPROGRESS) => {}
+            Err(error) => return Err(error.into()),
+        }
+        epoll::add(&self.epoll, &socket, EventData::new_u64(client as u64), EventFlags::IN)?;
+        let mut output = Vec::new();
+        self.protocol.greet(planned, &mut output);
+        let outlets = planned.publications.iter().map(|publication| Outlet {
+            audience: publication.audience.into(),
+            saturates: publication.timing.rate_hz().is_none(),
+            ..Outlet::default()
+        });
+        let subscribes = !planned.subscriptions.is_empty();
+        self.connections[client] = Some(Connection {
+            socket,
+            input: Vec::new(),
+            read_bytes: if subscribes { SUBSCRIBER_READ_BYTES } else { PUBLISHER_READ_BYTES },
+            output,
+            outlets: outlets.collect(),
+            is_ready: false,
+            awaits_room: false,
+        });
+        self.flush(client)
+    }
+
+    fn is_ready(&mut self, client: usize) -> anyhow::Result<bool> {
+        Ok(self.connections[client].as_ref().is_some_and(|connection| connection.is_ready))
+    }
+
+    fn leave(&mut self, client: usize) {
+        self.connections[client] = None;
+    }
+
+    #[inline]
+    fn publish(
+        &mut self,
+        now: Time,
+        client: usize,
+        publication: usize,
+        payload: &[u8],
+    ) -> anyhow::Result<bool> {
+        if let Some(other) = self.unflushed.replace(client).filter(|&other| other != client) {
+            self.flush(other)?;
+        }
+        let Some(Connection { output, outlets, .. }) = &mut self.connections[client] else {
+            return Ok(false);
+        };
+        let outlet = &mut outlets[publication];
+        if output.len() >= UNSENT_BYTES {
+            return Ok(false);
+        } else if let Some(window) = &mut self.window {
+            if outlet.saturates && !window.has_room(now) {
+                return Ok(false);
+            }
+            window.change += payload.len() as i64 * outlet.audience;
+        }
+        if std::mem::replace(&mut outlet.payload_bytes, payload.len()) != payload.len() {
+            let name = &self.plan.clients[self.indexes[client]].publications[publication].name;
+            outlet.header = self.protocol.header(name, payload.len());
+        }
+        output.extend_from_slice(&outlet.header);
+        output.extend_from_slice(payload);
+        output.extend_from_slice(P::TRAILER);
+        Ok(true)
+    }
+
+    fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
+        if let Some(client) = self.unflushed.take() {
+            self.flush(client)?;
+        }
+        self.wait(timeout)?;
+        for index in 0..self.events.len() {
+            let client = { self.events[index].data }.u64() as usize;
+            self.receive(client, recorder)?;
+            self.flush(client)?;
+        }
+        if let Some(Window { in_flight, change, .. }) = &mut self.window {
+            in_flight.fetch_add(std::mem::take(change), Ordering::Relaxed);
+        }
+        Ok(!self.events.is_empty())
+    }
+
+    fn counters(&self) -> ClientCounters {
+        self.counters.clone()
+    }
+}
+
+impl Window<'_> {
+    #[inline]
+    fn has_room(&mut self, now: Time) -> bool {
+        if self.in_flight.load(Ordering::Relaxed) + self.change >= WINDOW_BYTES {
+            if now < self.last_room + WINDOW_PATIENCE {
+                return false;
+            }
+            self.in_flight.store(0, Ordering::Relaxed);
+        }
+        self.last_room = now;
+        true
+    }
+}
+
+/// Checks that `bytes` is exactly one frame, and no frame when any of its end is missing.
+#[cfg(test)]
+#[track_caller]
+pub fn assert_parses(protocol: &impl Protocol, bytes: &[u8], frame: Frame) {
+    (0..bytes.len()).for_each(|cut| assert_eq!(protocol.parse(&bytes[..cut]).unwrap(), None));
+    assert_eq!(protocol.parse(&bytes.repeat(2)).unwrap(), Some((frame, bytes.len())));
+}
