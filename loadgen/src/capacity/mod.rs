@@ -16,15 +16,13 @@ use crate::cli::setup::{Bench, Workload};
 use crate::goal::Goal;
 use crate::load::JoinStalled;
 use crate::load::placement::most_clients;
-use crate::report::Run;
+use crate::report::{FULL, Run};
 use crate::scenario::Scenario;
 use crate::scenario::values::{Count, MAX_CLIENTS, Percent, Rate, Span};
 use crate::target::Target;
 use seek::{Length, seek};
 
 const CONFIRMING_TIME: Duration = Duration::from_secs(15);
-/// The share of a core from which a thread counts as full.
-const FULL: f64 = 0.9;
 
 /// Gives a fresh server for each trial, so that none inherits the last one's overload.
 pub type Start<'a> = &'a dyn Fn() -> anyhow::Result<Box<dyn Target>>;
@@ -91,6 +89,7 @@ impl Search {
             scenario.flows_mut().all(|flow| flow.rate != Rate::Max),
             "a flow at rate \"max\" fills any hub with one robot; give it a rate with --rate"
         );
+        ensure!(scenario.r2r.is_empty(), "the search is for flows; measure R2R with `run`");
         scenario.ramp = Span::default();
         scenario.duration =
             workload.duration.unwrap_or(Span(scenario.duration.0.max(CONFIRMING_TIME)));
@@ -143,7 +142,8 @@ pub fn trial(
     let (run, missed, limit) = match bench.measure(&scenario, &*start()?) {
         Ok(run) => {
             let missed = scenario.goal.missed_by(&run);
-            let limit = (!missed.is_empty()).then(|| Limit::of(&run, &scenario.goal));
+            let limit =
+                (!missed.is_empty()).then(|| Limit::of(&run, &scenario.goal, bench.hub.busy_poll));
             (Some(run), missed, limit)
         }
         Err(error) if error.is::<JoinStalled>() => {
@@ -173,11 +173,12 @@ impl Trial {
 }
 
 impl Limit {
-    fn of(run: &Run, goal: &Goal) -> Limit {
+    /// A hub that polls fills its core whatever the load.
+    fn of(run: &Run, goal: &Goal, polls: bool) -> Limit {
         let is_lossy = run.total.loss_percent > goal.loss_percent.0;
         let is_late = run.generator.lag_us.p99 > Some(goal.p99.micros() / 2.0);
         match run.hub {
-            Some(hub) if hub.hottest_thread_cores >= FULL => Limit::ShardCpu,
+            Some(hub) if hub.hottest_thread_cores >= FULL && !polls => Limit::ShardCpu,
             Some(hub) if hub.kernel_drops > 0 && is_lossy && run.valid => Limit::KernelDrops,
             _ if !run.valid || is_late || run.generator.busy >= FULL => Limit::Generator,
             _ => Limit::Goal,

@@ -87,6 +87,10 @@ impl Bench {
         let credential = is_remote.then(|| globals.credential()).transpose()?;
         let threads = workload.threads.map(|count| count.0);
         let placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
+        let (shards, cpus) = (hub.shards.0, placement.server_cpus.len());
+        if !is_remote && shards > cpus {
+            terminal::note(format_args!("note: {shards} shards share the hub's CPUs: {cpus}"));
+        }
         load::placement::confine(&placement.load_cpus)?;
         Ok(Bench { placement, seed: workload.seed, hub: hub.clone(), credential })
     }

@@ -24,6 +24,8 @@ use crate::plan::Plan;
 use crate::target::{ServerSample, Target};
 use worker::Worker;
 
+/// Even messages that are never sent must be counted, which takes too long past this.
+const MAX_RATE_HZ: f64 = 1e8;
 const JOIN_PATIENCE: Duration = Duration::from_secs(15);
 /// How long deliveries may stand still before the rest is taken for lost. Repairs take longer.
 const BEST_EFFORT_PATIENCE: Duration = Duration::from_millis(500);
@@ -69,6 +71,10 @@ pub fn run(
     placement: &Placement,
     display: &ProgressBar,
 ) -> anyhow::Result<Outcome> {
+    ensure!(
+        plan.planned_rate() <= MAX_RATE_HZ,
+        "a run sends at most {MAX_RATE_HZ} messages a second; use fewer robots or lower rates"
+    );
     placement::make_room_for(plan.clients.len())?;
     let (threads, cpus) = (placement.threads_for(plan), &placement.load_cpus);
     let shared = &Shared {

@@ -54,6 +54,8 @@ pub struct Results {
     pub counters: ClientCounters,
     /// The share of the measured time that the busiest thread spent working.
     pub busy: f64,
+    /// The largest share of it that a thread spent waiting for its CPU.
+    pub preempted: f64,
 }
 
 impl<'a> Worker<'a> {
@@ -97,6 +99,7 @@ impl<'a> Worker<'a> {
                 join_times: histogram(),
                 counters: ClientCounters::default(),
                 busy: 0.0,
+                preempted: 0.0,
             },
         })
     }
@@ -126,9 +129,11 @@ impl<'a> Worker<'a> {
         self.results.recorder.begin(start);
         self.run_until(start, start.plus_nanos(measured.start))?;
         let (counters, began, work) = (self.transport.counters(), Time::now(), self.work());
+        let waited = time_preempted();
         self.run_until(start, start.plus_nanos(measured.end))?;
-        let worked = self.work().saturating_sub(work).as_secs_f64();
-        self.results.busy = (worked / Time::now().since(began).as_secs_f64()).min(1.0);
+        let share = |time: Duration| time.div_duration_f64(Time::now().since(began)).min(1.0);
+        self.results.busy = share(self.work().saturating_sub(work));
+        self.results.preempted = share(time_preempted().saturating_sub(waited));
 
         let last_call = start.plus_nanos(measured.end + OVERTIME_NANOS);
         while self.schedule.next_due().is_some() && Time::now() < last_call && !self.is_stopped() {
@@ -291,5 +296,12 @@ impl Results {
         self.join_times += &other.join_times;
         self.counters.add(&other.counters);
         self.busy = self.busy.max(other.busy);
+        self.preempted = self.preempted.max(other.preempted);
     }
+}
+
+/// How long this thread has been ready to run while something else had its CPU.
+fn time_preempted() -> Duration {
+    let text = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(text.split(' ').nth(1).and_then(|field| field.parse().ok()).unwrap_or(0))
 }

@@ -23,6 +23,11 @@ use latency::Latency;
 /// Goes up when a field is removed or changes its meaning.
 pub const FORMAT_VERSION: u32 = 1;
 
+/// The share of a core from which a thread counts as full.
+pub const FULL: f64 = 0.9;
+/// The share of a core that other work may take before the reader is told.
+const NOISY: f64 = 0.05;
+
 /// The top of every JSON file.
 #[derive(Serialize)]
 pub struct Document<'a, T> {
@@ -116,6 +121,8 @@ pub struct Generator {
     pub threads: usize,
     /// Of its busiest thread, from 0 to 1.
     pub busy: f64,
+    /// The share of the time that it waited for a CPU.
+    pub preempted: f64,
     pub lag_us: Latency,
     pub socket_drops: u64,
     /// Deliveries that it never got round to sending.
@@ -151,7 +158,7 @@ impl<'a, T> Document<'a, T> {
 
 impl Run {
     pub fn new(plan: &Plan, target: &dyn Target, placement: &Placement, outcome: &Outcome) -> Run {
-        let Results { recorder, counters, join_times, busy } = &outcome.results;
+        let Results { recorder, counters, join_times, busy, preempted } = &outcome.results;
         let seconds = plan.seconds();
         let per_second = |count: u64| count as f64 / seconds;
         let total = sum(recorder.kinds.iter());
@@ -161,6 +168,7 @@ impl Run {
         let generator = Generator {
             threads: outcome.threads,
             busy: *busy,
+            preempted: *preempted,
             lag_us: Latency::new(&recorder.lag),
             socket_drops: counters.socket_drops,
             unsent: recorder.unsent,
@@ -181,7 +189,7 @@ impl Run {
             target_description: target.description(),
             valid: true,
             invalid_because: Vec::new(),
-            notes: notes(placement, outcome),
+            notes: notes(plan, placement, outcome),
             clients: plan.clients.len(),
             seconds,
             sent_per_second: per_second(total.counts.sent),
@@ -302,12 +310,21 @@ fn loss_by_reason(
     reasons
 }
 
-fn notes(placement: &Placement, outcome: &Outcome) -> Vec<String> {
+fn notes(plan: &Plan, placement: &Placement, outcome: &Outcome) -> Vec<String> {
     let (foreign, total) = (outcome.results.recorder.foreign, outcome.results.recorder.total());
     let surplus = total.delivered.saturating_sub(total.expected);
+    let Results { busy, preempted, .. } = outcome.results;
     let notes = [
         cfg!(debug_assertions).then(|| "this is a debug build; measure with --release".into()),
         placement.is_shared().then(|| "the server and the load shared one CPU".into()),
+        (preempted > NOISY).then(|| {
+            format!(
+                "other work had the generator's CPU {} of the time",
+                text::percent(preempted * 100.0)
+            )
+        }),
+        (plan.saturates() && busy >= FULL)
+            .then(|| "the generator's CPU was full, so the server may carry more".into()),
         (foreign > 0).then(|| format!("{foreign} messages from outside this run were ignored")),
         (surplus > 0).then(|| format!("{surplus} more messages were delivered than were due")),
         outcome.server.as_ref().err().map(|error| format!("no server figures: {error:#}")),

@@ -35,7 +35,10 @@ pub fn percent(value: f64) -> String {
 }
 
 pub fn megabytes(bytes: f64) -> String {
-    format!("{} MB", digits(bytes / 1e6))
+    match bytes {
+        ..1e9 => format!("{} MB", digits(bytes / 1e6)),
+        _ => format!("{} GB", digits(bytes / 1e9)),
+    }
 }
 
 pub fn megabits(bytes_per_second: f64) -> String {
@@ -56,12 +59,11 @@ pub fn lines(run: &Run) -> Vec<String> {
 
 pub fn summary(run: &Run) -> Vec<(&'static str, String)> {
     let Run { total, network, generator, .. } = run;
-    let rate = |total: u64, rate| format!("{} ({} a second)", count(total as f64), count(rate));
     let traffic = |packets, bytes| format!("{} a second ({})", count(packets), megabits(bytes));
     let mut rows = vec![
         ("Target", run.target_description.clone()),
-        ("Sent", rate(total.sent, run.sent_per_second)),
-        ("Delivered", rate(total.delivered + total.thinned, run.delivered_per_second)),
+        ("Sent", format!("{} ({} a second)", count(total.sent as f64), count(run.sent_per_second))),
+        ("Delivered", deliveries(run)),
         ("Lost", losses(run)),
         (
             "Datagrams",
@@ -80,6 +82,17 @@ pub fn summary(run: &Run) -> Vec<(&'static str, String)> {
     let (busy, lag) = (percent(generator.busy * 100.0), maybe_time(generator.lag_us.p99));
     rows.push(("Generator", format!("{busy} busy, p99 lag {lag}, threads: {}", generator.threads)));
     rows
+}
+
+fn deliveries(Run { total, delivered_per_second, .. }: &Run) -> String {
+    let [delivered, expected, thinned] =
+        [total.delivered, total.expected, total.thinned].map(|number| count(number as f64));
+    let thinned =
+        if total.thinned > 0 { format!(", and {thinned} thinned") } else { String::new() };
+    format!(
+        "{delivered} of {expected}{thinned} ({} arrived a second)",
+        count(*delivered_per_second)
+    )
 }
 
 fn losses(run: &Run) -> String {
