@@ -38,7 +38,10 @@ pub fn load(name: &str) -> anyhow::Result<Scenario> {
     let mut scenario = parse(&text).map_err(|Mistake { span, message }| match span {
         Some(span) => {
             let line = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
-            anyhow!("{name}, line {line}: {message}")
+            // Text that is pasted from a web page has these, and they look like spaces.
+            let is_pasted = text.lines().nth(line - 1).is_some_and(|it| it.contains('\u{a0}'));
+            let hint = if is_pasted { "; retype the no-break space on this line" } else { "" };
+            anyhow!("{name}, line {line}: {message}{hint}")
         }
         None => anyhow!("{name}: {message}"),
     })?;

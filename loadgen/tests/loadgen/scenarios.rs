@@ -60,6 +60,7 @@ fn a_mistake_gets_its_line_and_a_remedy() {
             &send("name = \"cmd_vel\", qos = \"reliable\""),
             "line 14: the hub makes any",
         ),
+        ("count = 4", "count =\u{a0}4", "retype the no-break space"),
         (PATIENT, "", "there are no robots"),
     ] {
         let error = load(PATIENT.replace(right, wrong)).unwrap_err();
