@@ -6,14 +6,17 @@ use std::time::Duration;
 use crossbeam::channel::Sender;
 
 use super::io::Backend;
+use super::lanes::Lanes;
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
 use super::observer::{Observer, clients, flows};
 use super::{fleet, holds, r2r, stats};
-use crate::hub::{Directory, FleetOutput, HubCall, Knock, Output};
+use crate::hub::{Directory, Event, FleetOutput, HubCall, Knock, Output};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 
 const INPUTS_PER_TURN: usize = 512;
+/// Requests differ a thousandfold in cost, so a count alone would not keep a turn short.
+const TIME_PER_TURN: Duration = Duration::from_millis(2);
 /// A hello costs a hundred times what a control message does, and must not hold those up.
 const HELLOS_PER_TURN: usize = 4;
 /// With this many hellos waiting, a client must first show that its address is real.
@@ -28,6 +31,8 @@ pub struct Control {
     mailboxes: Arc<Mailboxes>,
     lookups: Sender<Box<Knock>>,
     backend: Backend,
+    /// What one turn could not handle, by identity. The credit of the control streams bounds it.
+    waiting: Lanes<Arc<str>, Event>,
 }
 
 impl Control {
@@ -39,7 +44,15 @@ impl Control {
         lookups: Sender<Box<Knock>>,
         backend: Backend,
     ) -> Control {
-        Control { directory, holds, observer, mailboxes, lookups, backend }
+        Control {
+            directory,
+            holds,
+            observer,
+            mailboxes,
+            lookups,
+            backend,
+            waiting: Lanes::default(),
+        }
     }
 
     /// Returns once the hub has drained.
@@ -61,6 +74,7 @@ impl Control {
             self.turn();
             let has_hellos = !self.mailboxes.hellos.is_empty();
             if !self.mailboxes.control.is_empty()
+                || !self.waiting.is_empty()
                 || (has_hellos && self.lookups.len() < MAX_LOOKUPS)
             {
                 tokio::task::yield_now().await;
@@ -73,11 +87,23 @@ impl Control {
         }
     }
 
-    fn turn(&mut self) {
-        for input in std::iter::from_fn(|| self.mailboxes.control.pop()).take(INPUTS_PER_TURN) {
+    /// Inputs are handled as they came while the thread keeps up. Once it is behind, those of
+    /// clients go to their lanes, so that one with a flood of requests delays only itself.
+    fn take_inputs(&mut self) {
+        let (end, mut handled) = (Time::now() + TIME_PER_TURN, 0);
+        for _ in 0..self.mailboxes.control.len() {
+            let Some(input) = self.mailboxes.control.pop() else { break };
             let now = Time::now();
             match input {
-                ControlInput::Event(event) => self.directory.handle_event(now, event),
+                ControlInput::Event(event) => {
+                    let is_spent = now >= end || handled >= INPUTS_PER_TURN / 2;
+                    let is_behind = is_spent || !self.waiting.is_empty();
+                    if is_behind && let Some(identity) = self.directory.identity_behind(&event) {
+                        self.waiting.push(identity, event);
+                        continue;
+                    }
+                    self.directory.handle_event(now, event)
+                }
                 ControlInput::LookedUp(knock, enrollment) => {
                     self.directory.admit(now, *knock, enrollment)
                 }
@@ -85,7 +111,27 @@ impl Control {
                 ControlInput::Visit(visit) => visit(&mut self.directory, now),
                 ControlInput::Drain => self.directory.drain(now),
             }
+            handled += 1;
+            if handled == INPUTS_PER_TURN {
+                break;
+            }
         }
+    }
+
+    fn serve_lanes(&mut self) {
+        let mut now = Time::now();
+        let end = now + TIME_PER_TURN;
+        while now < end
+            && let Some(event) = self.waiting.pop()
+        {
+            self.directory.handle_event(now, event);
+            now = Time::now();
+        }
+    }
+
+    fn turn(&mut self) {
+        self.take_inputs();
+        self.serve_lanes();
         self.directory.handle_timeout(Time::now());
         self.dispatch();
 

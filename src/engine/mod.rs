@@ -5,6 +5,7 @@ pub mod cpu;
 pub mod fleet;
 pub mod holds;
 pub mod io;
+pub mod lanes;
 mod mailboxes;
 pub mod meter;
 pub mod observer;

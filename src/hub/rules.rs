@@ -15,6 +15,9 @@ use crate::wire::qos::{Class, Priority};
 /// Of each kind. They are tried one by one for each new flow.
 const MAX_RULES: usize = 1024;
 
+/// Room for raw 720p video at 30 Hz, or six of the largest messages.
+const ROBOT_BYTES_PER_SECOND: u64 = 100_000_000;
+
 /// A client's name and role.
 pub type Subject<'a> = (&'a str, Role);
 
@@ -100,15 +103,15 @@ impl Rules {
     }
 
     pub fn quota(&self, subject: Subject) -> Quota {
-        let (connections, flows, queued_bytes) = match subject.1 {
-            Role::Robot => (256, 65_536, 256 << 20),
-            Role::Observer | Role::Operator => (1024, 2_000_000, 1 << 30),
+        let (connections, flows, bytes_per_second, queued_bytes) = match subject.1 {
+            Role::Robot => (256, 65_536, Some(ROBOT_BYTES_PER_SECOND), 256 << 20),
+            Role::Observer | Role::Operator => (1024, 2_000_000, None, 1 << 30),
         };
         let rule = self.quota.iter().find(|rule| rule.scope().matches(subject, ""));
         Quota {
             connections: rule.and_then(|rule| rule.connections).unwrap_or(connections),
             flows: rule.and_then(|rule| rule.flows).unwrap_or(flows),
-            bytes_per_second: rule.and_then(|rule| rule.bytes_per_second),
+            bytes_per_second: rule.and_then(|rule| rule.bytes_per_second).or(bytes_per_second),
             queued_bytes: rule.and_then(|rule| rule.queued_bytes).unwrap_or(queued_bytes),
         }
     }

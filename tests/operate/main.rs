@@ -3,6 +3,7 @@
 
 mod config;
 mod deploy;
+mod fairness;
 mod fleet;
 mod hold;
 mod manual;

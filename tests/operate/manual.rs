@@ -54,6 +54,8 @@ fn the_table_of_limits_has_each_default() {
     let [robot, other] = [flowhub::Role::Robot, flowhub::Role::Operator]
         .map(|role| ConfigFile::default().rules().quota(("any", role)));
     assert!(row("quota.flows").contains(&format!("|{};{}|", robot.flows, other.flows)));
+    let megabytes = robot.bytes_per_second.unwrap() / 1_000_000;
+    assert!(row("quota.bytes_per_second").contains(&format!("|{megabytes}MB;none|")));
     let connections = format!("|{};{}|", robot.connections, other.connections);
     assert!(row("quota.connections").contains(&connections));
 }

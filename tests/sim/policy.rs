@@ -271,3 +271,17 @@ fn the_connection_that_leaves_the_most_unread_goes_when_the_sum_is_over_the_quot
     world.run_until(ms(3000), "the close", |world| was_closed(world, walls[1]));
     assert!(!was_closed(&world, walls[0]));
 }
+
+#[test]
+fn by_default_a_robot_is_metered_with_room_for_the_largest_messages_and_an_operator_is_not() {
+    let rate = |role| rules("[[quota]]\nflows = 9").quota(("any", role)).bytes_per_second;
+    assert_eq!([Role::Robot, Role::Operator].map(rate), [Some(100_000_000), None]);
+
+    let (mut world, robot, console) = World::with_robot_and_console(10);
+    let readers = ["/amr/map", "/amr/pose"].map(|name| world.read(console, name));
+    world.write(robot, "/amr/pose", Qos::telemetry(), (100.0, 968));
+    world.run(ms(100));
+    world.write(robot, "/amr/map", Qos::reliable(), (0.1, 16 << 20));
+    assert_eq!(taken(&mut world, readers, 3000)[0], 1);
+    assert_eq!(world.hub().ledger().drops.get(DropReason::OverQuota), 0);
+}

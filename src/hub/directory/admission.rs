@@ -208,6 +208,7 @@ impl Directory {
             ephemeral: Some(knock.ephemeral),
             ..Client::new(now, name.as_str().into(), enrollment.role, knock.client_key(), *instance)
         };
+        self.join_home(client.name.clone(), shard);
         self.clients.insert(connection, client);
     }
 }

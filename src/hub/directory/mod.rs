@@ -61,6 +61,7 @@ pub struct Directory {
     shards: Vec<ShardSlots>,
     clients: BTreeMap<ConnectionKey, Client>,
     identities: HashMap<Arc<str>, Identity>,
+    homes: HashMap<Arc<str>, quotas::Home>,
     flows: Flows,
     interests: InterestIndex,
     deliveries: FxHashMap<ChannelId, Delivery>,
@@ -189,6 +190,7 @@ impl Directory {
             shards: vec![ShardSlots::default(); settings.shards],
             clients: BTreeMap::new(),
             identities: HashMap::new(),
+            homes: HashMap::new(),
             flows: Flows::default(),
             interests: InterestIndex::default(),
             deliveries: FxHashMap::default(),
@@ -216,6 +218,18 @@ impl Directory {
             Event::DeliveryClosed(flow) => self.handle_delivery_closed(now, flow, false),
             Event::DeliveryMissed(flow) => self.handle_delivery_closed(now, flow, true),
         }
+    }
+
+    /// The client that an event comes from. Such events must keep their order among themselves,
+    /// and any other may pass them.
+    pub fn identity_behind(&self, event: &Event) -> Option<Arc<str>> {
+        let (Event::Established(key) | Event::Control(key, ..) | Event::ConnectionClosed(key, _)) =
+            event
+        else {
+            return None;
+        };
+        // A link speaks for all the clients of another hub, so one client's share would starve it.
+        self.clients.get(key).filter(|client| !client.is_link).map(|client| client.name.clone())
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
@@ -288,6 +302,7 @@ impl Directory {
             bookkeeping: self.shards.iter().map(slots).sum::<usize>()
                 + self.flows.index_entries()
                 + self.interests.len()
+                + self.homes.len()
                 + self.fleet.entries()
                 + self.timers.len(),
         }
@@ -360,6 +375,7 @@ impl Directory {
         self.withdraw_all(key);
         let Some(client) = self.clients.remove(&key) else { return };
         self.shards[key.id.shard()].connections.release(key.id.slot());
+        self.leave_home(&client);
         match client.ephemeral {
             None if client.is_link => self.forget_link(now, key, farewell),
             Some(ephemeral) => self.gate.settle(&ephemeral),

@@ -1,7 +1,7 @@
 //! Each identity's quotas. Counts are kept here; a shard meters bytes, and reports in coarse
 //! steps what it holds for a connection.
 
-use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use super::{Client, Directory};
 use crate::hub::message::{Allowance, Command, ConnectionKey};
@@ -27,6 +27,12 @@ pub struct Account {
     terms: (Option<u64>, u64),
 }
 
+/// Where an identity's first connection went, for as long as it has any, even half made.
+pub struct Home {
+    shard: usize,
+    connections: usize,
+}
+
 impl Directory {
     /// Handshakes that have not taken effect do not count, so replayed ones lock no one out.
     pub(super) fn check_connection_quota(
@@ -47,7 +53,21 @@ impl Directory {
     /// The connections of a metered identity share a shard, and with it one meter.
     pub(super) fn home_shard(&self, subject: Subject) -> Option<usize> {
         self.policy.rules.quota(subject).bytes_per_second?;
-        Some(rustc_hash::FxBuildHasher.hash_one(subject.0) as usize % self.shards.len())
+        self.homes.get(subject.0).map(|home| home.shard)
+    }
+
+    pub(super) fn join_home(&mut self, name: Arc<str>, shard: usize) {
+        self.homes.entry(name).or_insert(Home { shard, connections: 0 }).connections += 1;
+    }
+
+    pub(super) fn leave_home(&mut self, client: &Client) {
+        let Some(home) = self.homes.get_mut(&client.name).filter(|_| !client.is_link) else {
+            return;
+        };
+        home.connections -= 1;
+        if home.connections == 0 {
+            self.homes.remove(&client.name);
+        }
     }
 
     /// For a connection that has just joined its identity. False if it is one too many, which
