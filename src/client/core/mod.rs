@@ -53,6 +53,7 @@ pub struct Core {
     published_on: FxHashMap<u32, Handle>,
     /// Publications whose FLOW_CLOSE the hub has not confirmed.
     closing: Vec<Handle>,
+    succession: publishing::Succession,
     losses: Losses,
     subscriptions: BTreeMap<Handle, Subscription>,
     feeds: Feeds,
@@ -79,6 +80,7 @@ impl Core {
             publications: BTreeMap::new(),
             published_on: FxHashMap::default(),
             closing: Vec::new(),
+            succession: Default::default(),
             losses: Losses::default(),
             subscriptions: BTreeMap::new(),
             feeds: Feeds::default(),

@@ -27,7 +27,10 @@ impl Core {
         };
         let grant = match (response.grant, response.refusal) {
             (_, Some(refusal)) if refusal.code == RefusalCode::ShuttingDown => return,
-            (_, Some(refusal)) => return self.end_publication(handle, Some(refusal.into())),
+            (_, Some(refusal)) => {
+                self.end_publication(handle, Some(refusal.into()));
+                return self.ask_for_successors(now);
+            }
             (Some(grant), None) if grant.check().is_ok() => grant,
             _ => {
                 session.send_control(
@@ -35,10 +38,8 @@ impl Core {
                     flow,
                     &Control::FlowClose(FlowClose::new(CloseReason::QosNotAcceptable)),
                 );
-                return self.end_publication(
-                    handle,
-                    Some(Error::invalid("the hub's grant is not usable")),
-                );
+                self.end_publication(handle, Some(Error::invalid("the hub's grant is not usable")));
+                return self.ask_for_successors(now);
             }
         };
         if !matches!(publication.phase, Phase::Parked { .. }) {
@@ -110,7 +111,7 @@ impl Core {
             self.end_publication(handle, None);
         }
         if done > 0 {
-            self.each_publication(|core, handle| core.ask(now, handle));
+            self.ask_for_successors(now);
         }
     }
 
@@ -129,7 +130,7 @@ impl Core {
             self.ask(now, handle);
         } else if close.cause != Some(CloseCause::HubShutdown) {
             self.end_publication(handle, Some(Error::FlowClosed { flow: name, close }));
-            self.each_publication(|core, handle| core.ask(now, handle));
+            self.ask_for_successors(now);
         }
     }
 
@@ -159,20 +160,23 @@ impl Core {
         self.each_publication(|core, handle| core.end_publication(handle, Some(error.clone())));
     }
 
+    fn ask_for_successors(&mut self, now: Time) {
+        for handle in std::mem::take(&mut self.succession.waiting) {
+            self.ask(now, handle);
+        }
+    }
+
     pub(super) fn ask(&mut self, now: Time, handle: Handle) {
         let Some(Publication { phase: Phase::Parked { asked: false, .. }, details, .. }) =
             self.publications.get(&handle)
         else {
             return;
         };
-        // Asking now would displace our own earlier flow before its last messages had gone.
-        let is_behind = self.publications.range(..handle).any(|(_, earlier)| {
-            earlier.wants_close
-                && !matches!(earlier.phase, Phase::Ended(_))
-                && earlier.details.offer.name == details.offer.name
-        });
-        if !is_behind
-            && let Some(session) = &mut self.session
+        let name = &details.offer.name;
+        let earlier = (name.clone(), Handle::MIN)..(name.clone(), handle);
+        if self.succession.leaving.range(earlier).next().is_some() {
+            self.succession.waiting.insert(handle);
+        } else if let Some(session) = &mut self.session
             && let Some(Publication { phase: Phase::Parked { asked, .. }, details, .. }) =
                 self.publications.get_mut(&handle)
         {
@@ -210,6 +214,7 @@ impl Core {
         else {
             return;
         };
+        self.succession.leaving.remove(&(publication.details.offer.name.clone(), handle));
         let ended = Phase::Ended(error.clone().map(Box::new));
         if let Phase::Parked { held, .. } = std::mem::replace(&mut publication.phase, ended) {
             if held.is_reliable() && held.unsent_messages() > 0 {

@@ -3,6 +3,7 @@
 
 mod grants;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Core, Handle};
@@ -53,6 +54,15 @@ enum Phase {
     /// Until the control stream is confirmed up to this position.
     Closing(u64),
     Ended(Option<Box<Error>>),
+}
+
+/// Keeps a new publication from displacing our own earlier one of that name before the last
+/// messages of that one have gone.
+#[derive(Default)]
+pub struct Succession {
+    /// Those that want to close and have not ended.
+    leaving: BTreeSet<(Arc<str>, Handle)>,
+    waiting: BTreeSet<Handle>,
 }
 
 /// What publications that have ended leave for the client's close to report.
@@ -267,7 +277,10 @@ impl Core {
     /// Closes the flow after all that was published has gone.
     pub fn close_publication(&mut self, now: Time, handle: Handle) {
         let Some(publication) = self.publications.get_mut(&handle) else { return };
-        publication.wants_close = true;
+        let is_news = !std::mem::replace(&mut publication.wants_close, true);
+        if is_news && !matches!(publication.phase, Phase::Ended(_)) {
+            self.succession.leaving.insert((publication.details.offer.name.clone(), handle));
+        }
         match (&publication.phase, &mut self.session) {
             (Phase::Open(flow), Some(session)) => {
                 session.finish(
