@@ -198,3 +198,44 @@ fn a_recording_can_go_to_a_pipe_and_ends_after_its_duration() {
     std::fs::write(&out, outcome.stdout).unwrap();
     assert_eq!(texts(&out)["/a/b"], ["kept"]);
 }
+
+#[test]
+fn a_flow_that_the_hub_drops_whole_is_reported_with_the_reason() {
+    let directory = tempfile::tempdir().unwrap();
+    let (config, out) = (path_in(&directory, "hub.toml"), path_in(&directory, "out.mcap"));
+    std::fs::write(&config, "[[quota]]\nrole = 'robot'\nbytes_per_second = 1000").unwrap();
+    let hub = HubProcess::start(&["--config", &config]);
+    let robot = hub.client("amr-7", Role::Robot);
+    let mut recorder = start_recorder(&hub, "/amr-7/pose", &out, &[]);
+    let [spender, pose] = ["spender", "pose"]
+        .map(|name| robot.publisher(name, Qos::telemetry().ttl(PATIENCE)).unwrap());
+    eventually("the quota to be spent", || {
+        spender.publish(noise(60_000, 1)).unwrap();
+        (hub.stats()["drops"]["over_quota"] != 0).then_some(())
+    });
+    pose.publish("dropped").unwrap();
+    pose.flush(PATIENCE).unwrap();
+    recorder.signal(Signal::TERM);
+    let outcome = recorder.finish();
+    assert!(outcome.success().ends_with("some may be missing\n"), "{}", outcome.success());
+    assert!(outcome.stderr.contains(" as over_quota "), "{}", outcome.stderr);
+    assert_eq!(loss_record(&out)["certain"], "false");
+}
+
+#[test]
+fn a_best_effort_publisher_that_is_cut_off_leaves_a_doubt() {
+    let hub = HubProcess::start(&[]);
+    let (out, robot) = (path_in(&hub.directory, "out.mcap"), hub.client("amr-7", Role::Robot));
+    let mut recorder = start_recorder(&hub, "/amr-7/pose", &out, &[]);
+    let pose = robot.publisher("pose", Qos::telemetry().ttl(PATIENCE)).unwrap();
+    eventually("the flow", || {
+        pose.publish("here").unwrap();
+        (count(&out) > 0).then_some(())
+    });
+    hub.run(&["revoke", "amr-7"]).success();
+    eventually("the cut", || pose.publish("here").err());
+    recorder.signal(Signal::TERM);
+    let outcome = recorder.finish();
+    assert!(outcome.stderr.contains("/amr-7/pose was cut off"), "{}", outcome.stderr);
+    assert_eq!(loss_record(&out)["certain"], "false");
+}

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::engine::stats::{OPERATION, Stats};
+use crate::wire::control::CloseCause;
 use crate::{Client, DropReason, Drops, FlowClose, FlowInfo, Gap, Message};
 
 pub const METADATA_NAME: &str = "flowhub.loss";
@@ -13,13 +14,15 @@ const MOST_LINES: usize = 20;
 const MOST_DOUBTS: usize = 10_000;
 const BEST_EFFORT: &str = "best-effort messages that were lost or came too late";
 /// The ways in which a best-effort message that someone wanted can end.
-const UNWANTED_DROPS: [DropReason; 6] = [
+const UNWANTED_DROPS: [DropReason; 8] = [
     DropReason::Lost,
     DropReason::Expired,
     DropReason::RateLimited,
     DropReason::NotActive,
     DropReason::QueueFull,
     DropReason::RingFull,
+    DropReason::OverQuota,
+    DropReason::Held,
 ];
 
 #[derive(Default)]
@@ -31,7 +34,7 @@ pub struct Loss {
     /// The last sequence of each best-effort flow that is open.
     sequences: HashMap<Arc<str>, u64>,
     saw_best_effort: bool,
-    hub_drops_before: Option<u64>,
+    hub_drops_before: Option<Drops>,
 }
 
 impl Loss {
@@ -39,9 +42,12 @@ impl Loss {
         Loss { hub_drops_before: hub_drops(client), ..Loss::default() }
     }
 
+    pub fn note_open(&mut self, flow: &FlowInfo) {
+        self.saw_best_effort |= !flow.qos.is_reliable();
+    }
+
     pub fn note_message(&mut self, message: &Message) {
         if !message.flow.qos.is_reliable() {
-            self.saw_best_effort = true;
             let name = &message.flow.name;
             let last = self.sequences.insert(name.clone(), message.sequence).unwrap_or(0);
             self.count(name, message.sequence.saturating_sub(last + 1), BEST_EFFORT);
@@ -50,7 +56,10 @@ impl Loss {
 
     pub fn note_close(&mut self, flow: &FlowInfo, close: &FlowClose) {
         if !flow.qos.is_reliable() {
-            self.saw_best_effort = true;
+            // No one knows how far its publisher got. A reliable flow says so with a gap.
+            if close.cause == Some(CloseCause::ConnectionLost) {
+                self.doubt(format!("{} was cut off: its publisher is gone", flow.name));
+            }
             let last = self.sequences.remove(&flow.name).unwrap_or(0);
             let tail = close.final_sequence.unwrap_or(0).saturating_sub(last);
             self.count(&flow.name, tail, BEST_EFFORT);
@@ -80,21 +89,33 @@ impl Loss {
         self.counts.values().sum()
     }
 
+    /// The hub numbers what it sends, so what it drops first leaves no hole in the sequence.
+    fn note_hub_drops(&mut self, client: &Client) {
+        let rises = self.hub_drops_before.and_then(|before| {
+            let after = hub_drops(client)?;
+            let rise = |reason| Some((reason, after.get(reason).checked_sub(before.get(reason))?));
+            UNWANTED_DROPS.into_iter().map(rise).collect::<Option<Vec<_>>>()
+        });
+        if rises.is_none() && self.saw_best_effort {
+            self.doubt("the hub did not say whether it dropped best-effort messages".into());
+        }
+        for (reason, count) in rises.into_iter().flatten() {
+            // A flow that is held is not even offered.
+            if count > 0 && (self.saw_best_effort || reason == DropReason::Held) {
+                self.doubt(format!(
+                    "the hub counted {count} as {reason} ({}), of these flows or others; \
+                     see `flowhub flows --reason {reason}`",
+                    reason.meaning()
+                ));
+            }
+        }
+    }
+
     pub fn report(mut self, client: &Client) -> Report {
         // No later sequence shows what was dropped at the very end of a flow that is still open.
         let unplaced = unwanted(&client.ledger().drops).saturating_sub(self.total());
         self.count(&"flows still open".into(), unplaced, BEST_EFFORT);
-        // The hub numbers what it sends, so what it drops first leaves no hole in the sequence.
-        if self.saw_best_effort || unplaced > 0 {
-            let after = self.hub_drops_before.and_then(|_| hub_drops(client));
-            match after.zip(self.hub_drops_before).and_then(|(after, before)| after.checked_sub(before)) {
-                Some(0) => {}
-                Some(drops) => self.doubt(format!(
-                    "the hub lost or dropped {drops} messages meanwhile, of these flows or others; see `flowhub flows --dropping`"
-                )),
-                None => self.doubt("the hub did not say whether it dropped best-effort messages".into()),
-            }
-        }
+        self.note_hub_drops(client);
         let counted = self
             .counts
             .iter()
@@ -113,9 +134,9 @@ fn unwanted(drops: &Drops) -> u64 {
 }
 
 /// `None` if the hub is away, or the role may not ask.
-fn hub_drops(client: &Client) -> Option<u64> {
+fn hub_drops(client: &Client) -> Option<Drops> {
     let json = client.call(OPERATION, serde_json::Value::Null, Duration::from_secs(2)).ok()?;
-    Some(unwanted(&serde_json::from_value::<Stats>(json).ok()?.ledger.drops))
+    Some(serde_json::from_value::<Stats>(json).ok()?.ledger.drops)
 }
 
 pub struct Report {

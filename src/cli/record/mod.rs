@@ -199,7 +199,10 @@ impl Recorder<'_> {
 
     fn handle(&mut self, event: Received) -> anyhow::Result<()> {
         match event {
-            Received::Opened(flow) => self.output.add_flow(&flow)?,
+            Received::Opened(flow) => {
+                self.loss.note_open(&flow);
+                self.output.add_flow(&flow)?;
+            }
             Received::Closed(flow, close) => self.loss.note_close(&flow, &close),
             Received::Gap(gap) => self.loss.note_gap(&gap),
             Received::Refused(refusal) => self.loss.doubt(refusal.message),
