@@ -54,9 +54,16 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
     }
     let text = spreadsheet::text(bytes).ok_or(RosterError::Encoding)?;
     let layout = Layout::headed(text).map_or_else(|| Layout::headless(text), Ok)?;
-    let mut above = records(text, layout.delimiter).take(layout.skipped_rows.saturating_sub(1));
+    let above = || records(text, layout.delimiter).take(layout.skipped_rows.saturating_sub(1));
+    // Under `role`, "robot" is a value and no heading.
+    let is_role = |cell: &String| ROLE_HEADINGS.contains(&&*heading(cell));
+    if layout.role.is_none()
+        && above().any(|(_, cells)| cells.get(layout.name).is_some_and(is_role))
+    {
+        return Err(RosterError::NoHeader);
+    }
     let is_entry = |cells: &[String]| cells.get(layout.name).is_some_and(|it| is_numbered_name(it));
-    if let Some((line, _)) = above.find(|(_, cells)| is_entry(cells)) {
+    if let Some((line, _)) = above().find(|(_, cells)| is_entry(cells)) {
         let cause = "this row is above the header, as after sorting; move it below, or remove it";
         return Err(RosterError::Line(line, cause.into()));
     }

@@ -39,6 +39,7 @@ fn a_roster_reads_the_same_however_it_was_saved() {
 fn a_doubtful_roster_is_refused_with_its_line() {
     for (text, cause) in [
         ("Vehicle\namr-1\n", "no column is headed `name`"),
+        ("role\nrobot\nobserver\n", "no column is headed `name`"),
         ("name\n", "lists no one"),
         ("name\namr-1\n\nAMR-1\n", "line 4: AMR-1 is also on line 2"),
         ("name\nAMR 1\n", "line 2: \"AMR 1\": a name cannot contain ' '"),
