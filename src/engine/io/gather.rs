@@ -127,7 +127,7 @@ impl Gather {
 }
 
 impl Batch {
-    fn buffer_bytes(&self) -> usize {
+    pub fn buffer_bytes(&self) -> usize {
         self.bytes + self.arrivals * ARRIVAL_OVERHEAD_BYTES
     }
 }

@@ -1,7 +1,8 @@
 //! A shard's UDP sockets. Its loop is [`Io::wait`], [`Io::receive`], [`Io::send`].
 //!
 //! A back end (`uring` or `portable`) fills the `inbox`, `gather` decides when to let datagrams
-//! pile up first, and `send` is common to both. Nothing here looks inside a datagram.
+//! pile up first, `overload` how many may, and `send` is common to both. Nothing here looks inside
+//! a datagram.
 
 #![allow(unsafe_code)]
 
@@ -9,6 +10,7 @@ mod backend;
 mod counters;
 mod gather;
 mod inbox;
+mod overload;
 mod portable;
 mod send;
 mod socket;
@@ -31,6 +33,7 @@ use crate::net::{Outbox, Path};
 use crate::time::Time;
 use gather::Gather;
 use inbox::Inbox;
+use overload::Overload;
 use portable::Portable;
 use send::Sender;
 use socket::Socket;
@@ -70,6 +73,7 @@ pub struct Io {
     sockets: Vec<Socket>,
     waker: Waker,
     gather: Gather,
+    overload: Overload,
     busy_poll: bool,
     /// Whether `wait` has just asked the kernel, so that `receive` need not.
     just_filled: bool,
@@ -114,6 +118,7 @@ impl Io {
             sockets,
             waker,
             gather: Gather::new(settings.gather_window, queue_bytes.unwrap_or(0), Time::now()),
+            overload: Overload::new(Time::now()),
             busy_poll: settings.busy_poll,
             just_filled: false,
             counters: Counters::default(),
@@ -190,7 +195,12 @@ impl Io {
         }
         let batch = self.inbox.batch();
         self.counters.buffer_exhaustions += u64::from(batch.arrivals == inbox::SLOTS);
-        self.gather.record(Time::now(), batch);
+        let now = Time::now();
+        self.gather.record(now, batch);
+        if self.overload.record(now, batch) {
+            let limit_bytes = self.overload.limit_bytes();
+            self.sockets.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+        }
         Ok(())
     }
 }

@@ -89,9 +89,7 @@ fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    // The FORCE options pass the sysctl limits, but need CAP_NET_ADMIN.
-    sys::set_option(&socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, BUFFER_BYTES as c_int)
-        .or_else(|_| socket.set_recv_buffer_size(BUFFER_BYTES))?;
+    set_receive_buffer(&socket, BUFFER_BYTES)?;
     sys::set_option(&socket, SOL_SOCKET, libc::SO_SNDBUFFORCE, BUFFER_BYTES as c_int)
         .or_else(|_| socket.set_send_buffer_size(BUFFER_BYTES))?;
     // Without GRO the same datagrams arrive one by one.
@@ -104,6 +102,12 @@ fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
         sys::set_option(&socket, level, name, 1 as c_int)?;
     }
     Ok(socket)
+}
+
+/// The FORCE options pass the sysctl limits, but need CAP_NET_ADMIN.
+fn set_receive_buffer(socket: &socket2::Socket, bytes: usize) -> io::Result<()> {
+    sys::set_option(socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes as c_int)
+        .or_else(|_| socket.set_recv_buffer_size(bytes))
 }
 
 /// The program sees the UDP payload and returns an index, in the order that sockets were bound.
@@ -148,6 +152,12 @@ impl Socket {
             drops: Cell::new(0),
             udp,
         })
+    }
+
+    /// `None` gives it back the buffer that it started with.
+    pub fn limit_queue(&self, bytes: Option<usize>) -> io::Result<()> {
+        let bytes = bytes.unwrap_or(usize::MAX).min(self.receive_buffer_bytes);
+        set_receive_buffer(&SockRef::from(&self.udp), bytes / 2)
     }
 
     /// The kernel's 32-bit count, widened.
