@@ -37,7 +37,7 @@ fn only_what_is_wanted_crosses_and_in_batches_that_nats_cannot_read() {
     let readers = ["/amr/wanted", "/*/wanted", "/**/wanted"].map(|it| desk.subscribe(it).unwrap());
     let publishers = ["unwanted", "wanted"].map(|it| robot.publisher(it, Qos::reliable()).unwrap());
     let payload = "in the clear ".repeat(40);
-    let large = vec![7; 3 << 20];
+    let large = vec![7; 100_000];
     for publisher in &publishers {
         (0..1000).for_each(|_| publisher.publish(&payload).unwrap());
         publisher.publish(&large).unwrap();

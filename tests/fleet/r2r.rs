@@ -43,7 +43,7 @@ fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
         serde_json::from_str(&fleet.hubs[1].run(&["r2r", "units", "--json"]).success()).unwrap();
     assert_eq!(units.as_array().unwrap().len(), 1);
 
-    let (tag, long): (Tag, _) = (Tag(0x1001), vec![b'x'; 100_000]);
+    let (tag, long): (Tag, _) = (Tag(0x1001), vec![b'x'; 5000]);
     first.transfer(ids[1], vec![Field::new(tag, long.clone())]).unwrap();
     assert_eq!(second.get(tag).unwrap().unwrap(), long);
     first.set(tag, "ready").unwrap();

@@ -114,6 +114,8 @@ fn a_record_that_no_hub_made_lets_no_one_in_and_is_put_right() {
     visitor.runtime.block_on(bucket.put(forged_name, forged.into())).unwrap();
     visitor.runtime.block_on(bucket.delete(&name)).unwrap();
     eventually("the deleted record", || (visitor.get(&name) == record).then_some(()));
+    visitor.runtime.block_on(bucket.stream.purge().into_future()).unwrap();
+    eventually("the purged record", || (visitor.get(&name) == record).then_some(()));
     let refusal = Client::start(&stranger).unwrap().wait_connected(PATIENCE).unwrap_err();
     assert_eq!(refusal.code(), Some(RefusalCode::UnknownIdentity));
 }

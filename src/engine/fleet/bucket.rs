@@ -14,7 +14,7 @@ use async_nats::Client;
 use async_nats::connection::State as Connection;
 use async_nats::jetstream::{self, kv};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use ring::{hkdf, hmac};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -182,11 +182,14 @@ impl Bucket {
         let store = self.open().await?;
         let stream = store.stream.get_info().await.context("the bucket does not answer")?;
         let (created, last) = (stream.created.unix_timestamp_nanos(), stream.state.last_sequence);
-        if created != self.created || last < self.read_through {
+        // Besides the records, it has the hub key.
+        let was_purged = stream.state.messages <= self.known.len() as u64;
+        if created != self.created || last < self.read_through || was_purged {
             (self.created, self.read_through, self.shared_at) = (created, 0, None);
             self.known.clear();
+            self.store.take_if(|_| was_purged);
         }
-        if last == self.read_through {
+        if last == self.read_through || stream.state.messages == 0 {
             return Ok(());
         }
         let mut watch = store.watch_all_from_revision(self.read_through + 1).await?;
@@ -253,8 +256,15 @@ impl Bucket {
             [urgent.collect::<Vec<_>>(), enrolled.into_iter().map(Record::Identity).collect()]
         {
             let unknown = records.iter().filter(|record| !self.known.contains_key(&record.name()));
-            let puts = unknown.map(|record| store.put(record.name(), self.sign(record).into()));
-            stream::iter(puts).buffer_unordered(PUTS_AT_ONCE).try_collect::<Vec<_>>().await?;
+            let puts = unknown.map(|record| {
+                let name = record.name();
+                store
+                    .put(name.clone(), self.sign(record).into())
+                    .map_ok(|revision| (name, revision))
+            });
+            let put: Vec<_> =
+                stream::iter(puts).buffer_unordered(PUTS_AT_ONCE).try_collect().await?;
+            self.known.extend(put);
         }
         self.shared_at = size;
         Ok(())
