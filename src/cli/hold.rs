@@ -83,6 +83,12 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
             report.unreached_hubs
         );
     }
+    if report.is_cut_off {
+        bail!(
+            "this hub is cut off from its fleet, so the hold is in force only here until it is \
+             back; run `flowhub hold` on another hub too"
+        );
+    }
     match count(&report, Standing::Unconfirmed) {
         0 => Ok(()),
         silent => bail!(

@@ -34,6 +34,9 @@ pub struct Report {
     /// The hubs of the fleet that did not answer. They get the holds once they are back.
     #[serde(default)]
     pub unreached_hubs: Vec<NodeId>,
+    /// This hub is out of touch with its fleet, which may have hubs that it has never heard of.
+    #[serde(default)]
+    pub is_cut_off: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,7 +89,8 @@ impl Desk {
         let (holds, mut connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
         let unreached_hubs = self.share(mailboxes, &patterns, &mut connected).await?;
         let report = move |registry: &Registry| Report::new(registry, holds, connected, &patterns);
-        Ok(json!(Report { unreached_hubs, ..self.on_disk(report).await? }))
+        let is_cut_off = mailboxes.fleet.as_ref().is_some_and(|outlet| !outlet.is_connected());
+        Ok(json!(Report { unreached_hubs, is_cut_off, ..self.on_disk(report).await? }))
     }
 
     async fn hold(&self, mailboxes: &Mailboxes, holds: Vec<Hold>) -> Result<(), Refusal> {
@@ -190,7 +194,7 @@ impl Report {
         }));
         let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
         robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
-        Ok(Report { holds, robots, unreached_hubs: Vec::new() })
+        Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false })
     }
 }
 

@@ -51,6 +51,9 @@ fn of_two_hubs_that_took_one_id_while_nats_was_down_the_younger_stands_back() {
     let younger = serve(restored(&fleet.hubs[0]), &["--nats", &fleet.nats.url(0)]);
     younger.run(&["ping"]).success();
     assert!(younger.run(&["stats"]).success().contains("NATS is down"));
+    // It has never heard of the other hub, whose robots a hold does not stop.
+    let hold = younger.run(&["hold", "*"]);
+    assert!(!hold.status.success() && hold.stderr.contains("cut off"), "{}", hold.stderr);
     fleet.nats.restart(0);
     await_status(&younger, "the clash", |status| status["backbone"] == "node_id_in_use");
     await_status(&fleet.hubs[0], "NATS", |status| status["backbone"] == "connected");

@@ -125,6 +125,10 @@ impl Drop for Member {
 }
 
 impl Outlet {
+    pub fn is_connected(&self) -> bool {
+        self.shared.state().backbone == Backbone::Connected
+    }
+
     /// Never waits.
     pub fn send(&self, packet: Packet) {
         if self.packets.try_send(packet).is_err() {
