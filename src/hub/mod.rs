@@ -18,7 +18,7 @@ pub use directory::{
     Output, PeerState, PeerStatus,
 };
 pub use limits::Limits;
-pub use link::{NodeId, Packet};
+pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::Who;
 pub use shard::{HopReading, Parcel, Shard, ShardSizes, SourceReading};

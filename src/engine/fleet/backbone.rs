@@ -15,7 +15,7 @@ use super::bucket::Bucket;
 use super::{Backbone, Member, Outlet, Running, Seed, Settings, Shared, connect};
 use crate::engine::mailboxes::{ControlInput, Mailboxes, ShardInput};
 use crate::engine::{Config, StartError};
-use crate::hub::{NodeId, Packet};
+use crate::hub::{MAX_PACKET_BYTES, NodeId, Packet};
 use crate::registry::StateDir;
 use crate::time::Time;
 
@@ -146,8 +146,9 @@ impl Carrier {
         let room = Arc::new(Semaphore::new(INLET_PACKETS));
         loop {
             let packet = messages.next().await?.payload;
+            let fits = packet.len() <= MAX_PACKET_BYTES;
             let permit = room.clone().try_acquire_owned().ok();
-            let Some(permit) = permit.filter(|_| self.is_member()) else {
+            let Some(permit) = permit.filter(|_| fits && self.is_member()) else {
                 self.shared.dropped_packets.fetch_add(1, Relaxed);
                 continue;
             };
