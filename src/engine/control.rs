@@ -11,6 +11,7 @@ use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
 use super::observer::{Observer, clients, flows};
 use super::{fleet, holds, r2r, stats};
 use crate::hub::{Directory, Event, FleetOutput, HubCall, Knock, Output};
+use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 
@@ -171,9 +172,14 @@ impl Control {
             match (output, &self.mailboxes.fleet, &self.mailboxes.r2r) {
                 (FleetOutput::Packet(packet), Some(outlet), _) => outlet.send(packet),
                 (FleetOutput::R2r(from, message), _, Some(node)) => {
-                    node.take_foreign(from, message)
+                    if !node.take_foreign(from, message) {
+                        self.directory.count_drop(DropReason::Deferred);
+                    }
                 }
-                _ => {}
+                (FleetOutput::R2r(..), _, None) => {
+                    self.directory.count_drop(DropReason::UnknownChannel)
+                }
+                (FleetOutput::Packet(_), None, _) => {}
             }
         }
     }

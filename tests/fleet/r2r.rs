@@ -5,8 +5,8 @@ use flowhub::r2r::{Field, Function, Id, Permission, Reason, SecretFile, Tag};
 use flowhub::registry::UnitEnrollment;
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE};
-use crate::{Fleet, logged};
+use crate::process::{HubProcess, PATIENCE, Signal};
+use crate::{Fleet, await_status, logged};
 
 const R2R: [&str; 2] = ["--r2r", "127.0.0.1:0"];
 
@@ -72,4 +72,9 @@ fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
         (first.find(&lift).unwrap() == ids[..1]).then_some(())
     });
     assert_eq!(reason(ids[1]), Some(Reason::ReceiverOffline));
+
+    fleet.hubs[1].process.signal(Signal::KILL);
+    await_status(&fleet.hubs[0], "the silence", |status| status["peers"][0]["state"] != "linked");
+    assert_eq!(reason(ids[1]), Some(Reason::ReceiverOffline));
+    assert_eq!(reason(nowhere.with_unit(1)), Some(Reason::UnknownReceiver));
 }

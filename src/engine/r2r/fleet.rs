@@ -20,8 +20,14 @@ const ROUTED: [&str; 5] = ["/r2r/alarms", "/r2r/configure", "/r2r/delete", "/r2r
 const FIND_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Mailbox {
-    pub fn take_foreign(&self, from: NodeId, message: bytes::Bytes) {
-        self.tell(Input::Visit(Box::new(move |control, _| control.handle_foreign(from, &message))));
+    /// False if too many are waiting. The message's sender then repeats it.
+    pub fn take_foreign(&self, from: NodeId, message: bytes::Bytes) -> bool {
+        let Ok(permit) = self.foreign_room.clone().try_acquire_owned() else { return false };
+        self.tell(Input::Visit(Box::new(move |control, _| {
+            control.handle_foreign(from, &message);
+            drop(permit);
+        })));
+        true
     }
 
     /// Passes messages to their nodes' hubs, and hands back those that have no way there.
@@ -33,8 +39,12 @@ impl Mailbox {
     ) {
         messages.retain(|(node, message)| !directory.send_r2r(now, *node, message));
         if !messages.is_empty() {
+            let judge = |(node, message)| (message, directory.knows_hub(node));
+            let messages: Vec<_> = messages.into_iter().map(judge).collect();
             self.tell(Input::Visit(Box::new(|control, _| {
-                messages.into_iter().for_each(|(_, message)| control.handle_unroutable(message));
+                for (message, node_exists) in messages {
+                    control.handle_unroutable(message, node_exists);
+                }
             })));
         }
     }

@@ -15,7 +15,7 @@ use std::thread::JoinHandle;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 pub use fleet::operate_in_fleet;
 pub use shard_half::{SOCKET, ShardHalf};
@@ -35,9 +35,15 @@ use crate::wire::control::{Refusal, RefusalCode};
 /// What the names of the node's Operations start with.
 pub const NAMESPACE: &str = "/r2r/";
 
+/// Messages from other nodes that may wait for the node's thread, and so about 20 MB.
+const MAX_FOREIGN_BACKLOG: usize = 16_384;
+
 /// The way to the node's thread. Credit bounds what the shards put in it.
 #[derive(Clone)]
-pub struct Mailbox(mpsc::UnboundedSender<Input>);
+pub struct Mailbox {
+    inputs: mpsc::UnboundedSender<Input>,
+    foreign_room: Arc<Semaphore>,
+}
 
 type Visit = Box<dyn FnOnce(&mut Control, Time) + Send>;
 
@@ -62,7 +68,7 @@ impl Mailbox {
 
     /// A stopped node drops the input, and with it any channel that a caller waits on.
     fn tell(&self, input: Input) {
-        _ = self.0.send(input);
+        _ = self.inputs.send(input);
     }
 }
 
@@ -111,7 +117,9 @@ impl Seed {
         let Some(address) = config.r2r.listen else { return Ok(None) };
         let (bound, listener) = listen::bind(address, config.hub.shards)?;
         let (sender, inputs) = mpsc::unbounded_channel();
-        let (sockets, address, mailbox) = (bound.sockets, bound.address, Mailbox(sender));
+        let foreign_room = Arc::new(Semaphore::new(MAX_FOREIGN_BACKLOG));
+        let mailbox = Mailbox { inputs: sender, foreign_room };
+        let (sockets, address) = (bound.sockets, bound.address);
         Ok(Some(Seed { sockets, mailbox, id, address, listener, inputs }))
     }
 

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use crate::net::Path;
 use crate::r2r::cipher::Key;
+use crate::r2r::drops::DropReason;
 use crate::r2r::login::KeyWrapper;
 use crate::r2r::wire::Header;
 use crate::r2r::{Id, Permission};
@@ -61,7 +62,7 @@ pub(super) enum ToShard {
     /// Plain or open.
     FromNode(Vec<u8>),
     /// A message for another node, which is out of reach.
-    Unroutable(Vec<u8>),
+    Unroutable(Vec<u8>, DropReason),
     Credit,
     LoginCredit,
 }

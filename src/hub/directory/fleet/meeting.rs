@@ -62,6 +62,10 @@ impl Membership {
         self.peers.iter().filter(|(_, peer)| !peer.has_left).map(|(&node, _)| node)
     }
 
+    pub fn knows(&self, node: NodeId) -> bool {
+        self.peers.contains_key(&node)
+    }
+
     pub fn link_to(&self, node: NodeId) -> Option<ConnectionKey> {
         Some(self.peers.get(&node)?.link?.0)
     }

@@ -202,6 +202,16 @@ impl Directory {
         true
     }
 
+    /// Whether that hub has been heard of in this run, whatever has become of it since.
+    pub fn knows_hub(&self, node: NodeId) -> bool {
+        self.fleet.membership.as_ref().is_some_and(|own| own.knows(node))
+    }
+
+    /// For a [`FleetOutput`] that could not be carried out.
+    pub fn count_drop(&mut self, reason: DropReason) {
+        self.drops.add(reason, 1);
+    }
+
     /// Whether to leave a hello with an unknown key unanswered, so that its client tries again.
     pub(super) fn may_be_enrolling(&mut self, now: Time, key: PublicKey) -> bool {
         if self.fleet.membership.is_none() {

@@ -27,9 +27,13 @@ impl Control {
     }
 
     /// Takes back an [`Output::Foreign`](super::Output::Foreign) whose node is out of reach.
-    pub fn handle_unroutable(&mut self, message: Vec<u8>) {
+    /// "Unknown receiver" would end a request of which an earlier copy may have run, so the units
+    /// of a node that exists are only offline.
+    pub fn handle_unroutable(&mut self, message: Vec<u8>, node_exists: bool) {
+        let reason =
+            if node_exists { DropReason::ReceiverOffline } else { DropReason::ForeignReceiver };
         let sender = Header::peek(&message).expect("a shard checked it").sender;
-        self.pass(sender, ToShard::Unroutable(message));
+        self.pass(sender, ToShard::Unroutable(message, reason));
     }
 
     /// Answers a function query with this node's units and `others`, in order of ID.

@@ -132,10 +132,10 @@ impl Shard {
                 self.note_taken();
                 self.receive(now, Link::Stream(stream), &mut message, ports);
             }
-            ToShard::Unroutable(message) => {
+            ToShard::Unroutable(message, reason) => {
                 self.note_taken();
                 let message = Message::parse(&message).expect("a shard checked it");
-                self.refuse(now, &message, DropReason::ForeignReceiver, ports);
+                self.refuse(now, &message, reason, ports);
             }
             ToShard::FromNode(message) => {
                 self.note_taken();
