@@ -76,6 +76,10 @@ impl Drop for Fleet {
             for (index, node) in self.world.nodes.iter().enumerate() {
                 println!("n{index} saw {:?}", node.events);
             }
+            for hub in self.world.hubs.iter().flatten() {
+                let drops = Vec::from_iter(hub.ledger().drops.iter());
+                println!("the hub has {:?}, and dropped {drops:?}", hub.shard_sizes());
+            }
             for writer in self.writers.concat().iter().map(|&index| &self.world.apps.writers[index])
             {
                 let status = self.world.core(writer.node).publication(writer.handle);
