@@ -16,6 +16,9 @@ use crate::wire::qos::{Priority, Qos};
 const CROWDED_BYTES: u64 = 32 << 20;
 /// How many frames a flow sends before the next of its priority gets a turn.
 const TURN_FRAMES: usize = 16;
+/// One turn in this many goes round the priorities. A flow that could be starved might hold the
+/// receiver's reassembly memory, and so block the very flow that starves it.
+const SHARED_TURN: u8 = 16;
 /// How long an empty reliable log keeps its memory.
 const IDLE_LOG: Duration = Duration::from_secs(5);
 
@@ -25,6 +28,7 @@ pub struct Scheduler {
     connection: ConnectionId,
     backlog: u64,
     ready_count: usize,
+    turns: u8,
     /// Urgent flows, the control stream, then the other priorities.
     ready: [VecDeque<FlowId>; 5],
     control: Box<Outbound>,
@@ -51,6 +55,7 @@ impl Scheduler {
             connection,
             backlog: 0,
             ready_count: 0,
+            turns: 0,
             ready: Default::default(),
             control: Box::new(control),
             starting: VecDeque::new(),
@@ -178,8 +183,7 @@ impl Scheduler {
     ) {
         let mut has_room = true;
         let mut control_ledger = Ledger::default();
-        while has_room && let Some(id) = self.ready.iter_mut().find_map(VecDeque::pop_front) {
-            self.ready_count -= 1;
+        while has_room && let Some(id) = self.next_turn() {
             let Some(flow) = find(self.connection, &mut self.control, flows, id) else { continue };
             let ledger = if id == FlowId::CONTROL { &mut control_ledger } else { &mut *ledger };
             let (before, codec) = (flow.backlog(), flow.codec);
@@ -200,6 +204,19 @@ impl Scheduler {
                 self.note_progress(now, id, flows, notices);
             }
         }
+    }
+
+    #[inline]
+    fn next_turn(&mut self) -> Option<FlowId> {
+        let [urgent, others @ ..] = &mut self.ready;
+        self.turns = self.turns.wrapping_add(1);
+        let is_shared = self.turns.is_multiple_of(SHARED_TURN);
+        let first =
+            if is_shared { usize::from(self.turns / SHARED_TURN) % others.len() } else { 0 };
+        let (above, rest) = others.split_at_mut(first);
+        let id = [urgent].into_iter().chain(rest).chain(above).find_map(VecDeque::pop_front)?;
+        self.ready_count -= 1;
+        Some(id)
     }
 
     /// Frees idle logs. True while some are left to look at again.

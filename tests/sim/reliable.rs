@@ -2,7 +2,7 @@
 
 use flowhub::hub::Settings;
 use flowhub::time::Time;
-use flowhub::{DropReason, Error, GapReason, Qos, Role, SubscribeOptions};
+use flowhub::{DropReason, Error, GapReason, Priority, Qos, Role, SubscribeOptions};
 
 use crate::ms;
 use crate::world::World;
@@ -224,6 +224,25 @@ fn f6_best_effort_bulk_is_shed_before_reliable_data_suffers() {
         assert!(world.reader(reader).numbers().starts_with(&Vec::from_iter(1..=count)));
         assert!(world.reader(reader).latencies().last().unwrap() < &ms(300));
     }
+}
+
+#[test]
+fn a_low_priority_message_that_fills_the_reassembly_memory_gets_finished() {
+    let mut settings = Settings::new(2);
+    settings.limits.reassembly_bytes_per_shard = 5000;
+    let mut world = World::with(9, settings, 1);
+    let [robot, console] =
+        [("amr", Role::Robot), ("desk", Role::Operator)].map(|(name, role)| world.join(name, role));
+    world.nodes[robot].up.faults.bytes_per_second = Some(1e6);
+    let readers =
+        [("/amr/log", Priority::Low), ("/amr/map", Priority::High)].map(|(name, priority)| {
+            let reader = world.read(console, name);
+            world.write(robot, name, Qos::reliable().priority(priority), (0.01, 200_000));
+            world.run(ms(60));
+            reader
+        });
+    world.run(ms(5000));
+    assert_eq!(readers.map(|reader| world.reader(reader).numbers()), [[1], [1]]);
 }
 
 #[test]
