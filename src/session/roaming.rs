@@ -30,9 +30,9 @@ impl Challenge {
         self.earned |= length >= CHALLENGE_BYTES;
     }
 
-    /// `proven` says that the address is the connection's own, which may be asked again unearned.
-    pub fn deadline(&self, proven: bool) -> Time {
-        if self.earned || proven { self.last_sent + PROBE_INTERVAL } else { Time::NEVER }
+    /// It is never repeated unasked, which would add to the overload that may have silenced a fleet.
+    pub fn deadline(&self) -> Time {
+        if self.earned { self.last_sent + PROBE_INTERVAL } else { Time::NEVER }
     }
 
     pub fn handle_sent(&mut self, now: Time) {

@@ -108,13 +108,18 @@ impl Session {
         if !self.is_connected() {
             return deadline;
         }
-        if self.held_back && !self.flight.is_full() {
-            deadline = deadline.min(self.flight.congestion.next_release().unwrap_or(Time::NEVER));
+        if self.held_back {
+            deadline = deadline.min(self.next_release());
         }
         deadline
             .min(self.flight.loss_deadline())
             .min(self.flight.probe_deadline())
             .min(self.credits.deadline())
+    }
+
+    fn next_release(&self) -> Time {
+        let release = self.flight.congestion.next_release();
+        release.filter(|_| !self.flight.is_full()).unwrap_or(Time::NEVER)
     }
 
     /// Packs credit and queued data. True if the last datagram must ask for an ACK.
@@ -150,7 +155,9 @@ impl Session {
             self.flight.count_probe();
             self.settle(now, endpoint, |flight, mut report| flight.detect_losses(now, &mut report));
         }
-        if timed_out || (self.held_back && !self.flight.awaits_ack()) {
+        // The pacer lets go by itself, but only an ACK opens the window.
+        let is_blocked = self.held_back && self.next_release() == Time::NEVER;
+        if timed_out || (is_blocked && !self.flight.awaits_ack()) {
             self.paced.open(&mut endpoint.outbox);
         }
         timed_out || self.held_back
@@ -247,11 +254,7 @@ impl Session {
     }
 
     fn challenge_deadline(&self) -> Time {
-        let recovering = self.state() == ConnectionState::Recovering;
-        let challenge = self.challenge.as_ref();
-        challenge.map_or(Time::NEVER, |challenge| {
-            challenge.deadline(recovering && challenge.path == self.path)
-        })
+        self.challenge.as_ref().map_or(Time::NEVER, |challenge| challenge.deadline())
     }
 
     #[inline]
