@@ -151,6 +151,7 @@ impl Requester {
         }
     }
 
+    #[cfg(feature = "hub")]
     pub fn give_up(&mut self, receiver: Id, ticket: Ticket) {
         let Some(lane) = self.lanes.get_mut(&receiver) else { return };
         if let Some(&counter) = lane.started.iter().find(|key| self.calls[key].ticket == ticket) {
