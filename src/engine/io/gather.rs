@@ -48,8 +48,8 @@ pub struct Gather {
     rest_periods: u32,
     period_start: Time,
     period: Batch,
-    /// The end of the window that the last batch opened, if it opened one.
-    window_end: Option<Time>,
+    /// Whether the last batch opened a window.
+    is_open: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,16 +68,14 @@ impl Gather {
             rest_periods: 0,
             period_start: now,
             period: Batch::default(),
-            window_end: None,
+            is_open: false,
         }
     }
 
-    /// How long to leave the sockets alone. The window runs from the last look at them, so the
-    /// time spent on that batch is part of it.
-    pub fn pause(&self, now: Time) -> Option<Duration> {
-        let pause = self.window_end?.since(now);
-        // A shorter sleep is not worth its timer.
-        (pause > self.window / 8).then_some(pause)
+    /// How long to leave the sockets alone, once the last batch is done with. The time spent on
+    /// that batch comes on top, so a busier shard gets fuller batches.
+    pub fn pause(&self) -> Option<Duration> {
+        self.is_open.then_some(self.window)
     }
 
     pub fn record(&mut self, now: Time, batch: Batch) {
@@ -93,11 +91,10 @@ impl Gather {
             self.period_start = now;
             self.period = Batch::default();
         }
-        let gathers = !matches!(self.mode, Mode::Prompt { .. })
+        self.is_open = !matches!(self.mode, Mode::Prompt { .. })
             && batch.arrivals > 0
             && !batch.has_backlog
             && batch.buffer_bytes() <= self.budget_bytes;
-        self.window_end = gathers.then(|| now + self.window);
     }
 
     fn next_mode(&mut self, windows: f64) -> Mode {
@@ -168,7 +165,7 @@ mod tests {
             let end = self.now + length;
             let mut paused = Duration::ZERO;
             while self.now < end {
-                let pause = self.gather.pause(self.now).unwrap_or_default();
+                let pause = self.gather.pause().unwrap_or_default();
                 assert!(pause <= self.gather.window);
                 paused += pause;
                 let due = (pause.div_duration_f64(gap).round() as usize).max(1);
@@ -231,10 +228,10 @@ mod tests {
             (Batch::default(), None),
         ] {
             shard.gather.record(shard.now, batch);
-            assert_eq!(shard.gather.pause(shard.now), pause);
+            assert_eq!(shard.gather.pause(), pause);
         }
         let later = shard.now + Duration::from_secs(1);
         shard.gather.record(later, one);
-        assert_eq!(shard.gather.pause(later), None);
+        assert_eq!(shard.gather.pause(), None);
     }
 }
