@@ -151,6 +151,7 @@ impl Liveness {
 pub struct Pulse {
     interval: Duration,
     last_sent: Time,
+    due: Time,
     /// The first heartbeat that no reply has followed.
     unanswered_since: Option<Time>,
     pub round_trip: Duration,
@@ -160,7 +161,13 @@ impl Pulse {
     /// The first heartbeat is due at once: it is what makes the handshake take effect.
     pub fn new(timers: &Timers, round_trip: Duration) -> Pulse {
         let interval = millis(timers.heartbeat_ms);
-        Pulse { interval, last_sent: Time::LONG_AGO, unanswered_since: None, round_trip }
+        Pulse {
+            interval,
+            last_sent: Time::LONG_AGO,
+            due: Time::LONG_AGO,
+            unanswered_since: None,
+            round_trip,
+        }
     }
 
     pub fn deadline(&self, liveness: &Liveness) -> Time {
@@ -173,17 +180,19 @@ impl Pulse {
                 let missed = (self.round_trip * 2).clamp(self.interval / 2, self.interval);
                 probe.max(since + missed)
             }
-            (ConnectionState::Connected, None) => self.last_sent + self.interval,
+            (ConnectionState::Connected, None) => self.due,
         }
     }
 
     /// A heartbeat goes a little early if it can share a datagram that is leaving anyway.
     #[inline]
     pub fn is_nearly_due(&self, now: Time) -> bool {
-        now >= self.last_sent + (self.interval - self.interval / 5)
+        now >= self.due - self.interval / 5
     }
 
     pub fn handle_sent(&mut self, now: Time) {
+        // Going early does not raise the rate, since each reply costs the hub a send.
+        self.due = if self.is_nearly_due(now) { self.due.max(now) } else { now } + self.interval;
         self.last_sent = now;
         self.unanswered_since.get_or_insert(now);
     }
