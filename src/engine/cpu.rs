@@ -22,6 +22,19 @@ pub fn pin_this_thread(cpu: usize) -> io::Result<()> {
     Ok(sched_setaffinity(None, &mask)?)
 }
 
+/// Starts to load the cache line at `address`, which need not be valid.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults, and every x86-64 processor has SSE.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// The CPU time of this thread, user and system together. It costs a system call.
 pub fn thread_time() -> Duration {
     let time = clock_gettime(ClockId::ThreadCPUTime);

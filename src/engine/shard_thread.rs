@@ -74,6 +74,7 @@ impl ShardThread {
         let inputs = &self.mailboxes.shards[self.index].inputs;
         self.io.wait(self.timeout, || !inputs.is_empty() || self.rings.have_incoming())?;
 
+        self.shard.foresee(self.io.waiting(0), cpu::prefetch);
         let now = Time::now();
         let (woke, mut received_bytes) = (now, 0);
         self.shard.begin_batch(woke);

@@ -104,6 +104,26 @@ impl Inbound {
         }
     }
 
+    /// Takes the next whole message if it passes every check, and gives its sequence. Any other
+    /// frame changes nothing, and is for [`handle_frame`](Inbound::handle_frame).
+    #[inline(always)]
+    pub fn take_plain(&mut self, frame: Frame, origin: Time, now: Time) -> Option<u64> {
+        let sequence = self.next_sequence();
+        let is_plain = frame.header.is_whole(self.codec, sequence)
+            && frame.body.len() <= self.max_message_bytes as usize
+            && self.state == FlowState::Active
+            && self.pending.is_none()
+            && self.strikes == 0
+            && !(self.reliable && self.is_out_of_credit())
+            && !self.ttl.has_expired(origin, now)
+            && self.rate.admit(origin.max(now - MAX_BACKDATING));
+        is_plain.then(|| {
+            self.received_cost += cost(frame.body.len());
+            self.dedup.commit(sequence);
+            sequence
+        })
+    }
+
     /// Takes a frame whose channel and epoch are this flow's. `origin` is its time, made local.
     #[inline]
     pub fn handle_frame<'a>(

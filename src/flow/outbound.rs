@@ -113,7 +113,7 @@ impl Outbound {
 
     /// Writes the next piece, if there is one that may go.
     #[inline]
-    pub fn emit(&mut self, now: Time, ledger: &mut Ledger, write: impl FnOnce(Piece)) -> bool {
+    pub fn emit(&mut self, now: Time, ledger: &mut Ledger, write: impl FnOnce(&Piece)) -> bool {
         let tally = &mut Tally { ledger, drops: &mut self.drops };
         match &mut self.delivery {
             Delivery::Reliable(log) => log.emit((now, self.ttl), tally, write),

@@ -75,7 +75,7 @@ impl<Label> Default for MessageQueue<Label> {
 }
 
 impl<Label> MessageQueue<Label> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, label: Label, payload: &Payload) {
         let bytes: &[u8] = payload;
         let position = if bytes.len() > MAX_BODY_BYTES {
@@ -103,7 +103,7 @@ impl<Label> MessageQueue<Label> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Label> {
         let entry = self.entries.pop_front()?;
         if entry.is_large() {
@@ -135,7 +135,7 @@ impl<Label> MessageQueue<Label> {
         (self.small_start, self.cost) = (self.small_head, 0);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, index: usize) -> Option<(&Label, Payload<'_>)> {
         let entry = self.entries.get(index)?;
         let payload = if entry.is_large() {
@@ -149,7 +149,7 @@ impl<Label> MessageQueue<Label> {
         Some((&entry.label, payload))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, index: usize) -> Option<(&mut Label, &[u8])> {
         let entry = self.entries.get_mut(index)?;
         let bytes = if entry.is_large() {

@@ -7,6 +7,7 @@ use super::queue::MessageQueue;
 use super::{Body, Payload, Piece, Span, Ttl, WINDOW_BYTES, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
+use crate::wire::frame::MAX_BODY_BYTES;
 use crate::wire::signal::{GapReason, Skip};
 
 /// Bounds on gaps keep the sequences in flight close enough for 32 bits to tell them apart.
@@ -76,7 +77,7 @@ impl Log {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, now: Time, origin: Time, payload: &Payload) {
         self.append(now, origin, Content::Message, payload);
     }
@@ -98,7 +99,7 @@ impl Log {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, now: Time, origin: Time, content: Content, payload: &Payload) {
         if self.entries.is_empty() {
             self.progress.at = now;
@@ -138,7 +139,41 @@ impl Log {
         &mut self,
         (now, ttl): (Time, Ttl),
         tally: &mut Tally,
-        write: impl FnOnce(Piece),
+        write: impl FnOnce(&Piece),
+    ) -> bool {
+        let position = self.next_position;
+        let next = self.entries.get_mut((position - self.first_position) as usize);
+        let Some((entry, bytes)) = next.filter(|(entry, bytes)| {
+            self.resend.is_empty()
+                && self.credit_used < self.credit_limit
+                && entry.content == Content::Message
+                && bytes.len() <= MAX_BODY_BYTES
+                && !ttl.has_expired(entry.origin, now)
+        }) else {
+            return self.emit_unusual((now, ttl), tally, write);
+        };
+        self.next_position += 1;
+        self.last_sequence += 1;
+        self.credit_used += cost(bytes.len());
+        tally.ledger.sent += 1;
+        (entry.sequence, entry.unacknowledged_parts) = (self.last_sequence, 1);
+        write(&Piece {
+            sequence: entry.sequence,
+            origin: entry.origin,
+            arrived: Some(entry.arrived),
+            body: Body::Whole(bytes),
+            span: Some(Span { position, count: 1, offset: 0 }),
+        });
+        true
+    }
+
+    /// A resend, a fragment, a gap or something that has expired.
+    #[inline(never)]
+    fn emit_unusual(
+        &mut self,
+        (now, ttl): (Time, Ttl),
+        tally: &mut Tally,
+        write: impl FnOnce(&Piece),
     ) -> bool {
         let resent = self.next_resend();
         if resent.is_none() && self.next_offset == 0 && !self.start_next(now, ttl, tally) {
@@ -168,7 +203,7 @@ impl Log {
         let span = Some(Span { position, count: 1, offset });
         let is_first = resent.is_none() && offset == 0 && entry.content == Content::Message;
         let arrived = is_first.then_some(entry.arrived);
-        write(Piece { sequence: entry.sequence, origin: entry.origin, arrived, body, span });
+        write(&Piece { sequence: entry.sequence, origin: entry.origin, arrived, body, span });
         if resent.is_none() {
             entry.unacknowledged_parts += 1;
             self.next_offset = following.unwrap_or(0);
@@ -253,7 +288,7 @@ impl Log {
         for position in span.position..span.position + u64::from(span.count) {
             let (entry, bytes) = self.entry(position);
             entry.unacknowledged_parts -= 1;
-            self.progress.bytes += cost(bytes.len().min(crate::wire::frame::MAX_BODY_BYTES));
+            self.progress.bytes += cost(bytes.len().min(MAX_BODY_BYTES));
         }
         self.progress.at = now;
         self.drop_confirmed();

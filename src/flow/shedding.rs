@@ -55,7 +55,7 @@ impl Backlog {
         (now, ttl): (Time, Ttl),
         last_sequence: &mut u64,
         tally: &mut Tally,
-        write: impl FnOnce(Piece),
+        write: impl FnOnce(&Piece),
     ) -> bool {
         // The receiver counts an abandoned message as lost.
         self.started.take_if(|started| ttl.has_expired(started.origin, now));
@@ -71,7 +71,7 @@ impl Backlog {
             let payload = match payload {
                 Payload::Shared(payload) => payload,
                 Payload::Borrowed(bytes) => {
-                    write(Piece {
+                    write(&Piece {
                         sequence,
                         origin,
                         arrived,
@@ -87,7 +87,7 @@ impl Backlog {
         }
         self.started.take_if(|started| {
             let (body, next) = Body::part_of(&started.payload, started.offset);
-            write(Piece {
+            write(&Piece {
                 sequence: started.sequence,
                 origin: started.origin,
                 arrived,

@@ -22,7 +22,7 @@ use std::time::Duration;
 pub use clock::HubClock;
 pub use endpoint::{Endpoint, Notice};
 pub use liveness::ConnectionState;
-pub use receive::{Arrival, Opened};
+pub use receive::{Arrival, Opened, Plain};
 
 use crate::flow::budget::{Budget, Budgets};
 use crate::flow::{FlowState, Inbound, Intake, Outbound};

@@ -1,6 +1,6 @@
 //! Lays frames out as datagrams in a buffer that is then sealed in place and sent as it is.
 
-use zerocopy::IntoBytes;
+use zerocopy::FromBytes;
 
 use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Path};
 use crate::wire::datagram::{HEADER_BYTES, TAG_BYTES};
@@ -50,13 +50,17 @@ impl Packer {
     }
 
     /// Appends a frame whose body is `prefix` and then `body`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, outbox: &mut Outbox, header: Header, prefix: &[u8], body: &[u8]) {
         self.open(outbox);
         if !self.has_room(prefix.len() + body.len()) {
             self.start_next();
         }
-        self.buffer.extend_from_slice(header.as_bytes());
+        // In place: copying a header that was just stored field by field stalls the processor.
+        let start = self.buffer.len();
+        self.buffer.extend_from_slice(&[0; frame::HEADER_BYTES]);
+        *Header::mut_from_bytes(&mut self.buffer[start..]).expect("it has a header's size") =
+            header;
         if !prefix.is_empty() {
             self.buffer.extend_from_slice(prefix);
         }
@@ -90,6 +94,7 @@ impl Packer {
         MAX_DATAGRAM_BYTES - TAG_BYTES - (self.buffer.len() - self.open_at as usize)
     }
 
+    #[inline(never)]
     fn start_next(&mut self) {
         if self.room() <= MAX_PADDING_BYTES {
             self.buffer.resize(self.buffer.len() + self.room(), 0);

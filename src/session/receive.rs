@@ -29,6 +29,22 @@ pub struct Opened<'a> {
     draining: Option<FlowId>,
 }
 
+/// A message that came whole and in turn.
+pub struct Plain<'a> {
+    pub flow: FlowId,
+    pub sequence: u64,
+    /// On the local clock.
+    pub origin: Time,
+    pub bytes: &'a [u8],
+}
+
+impl Opened<'_> {
+    #[inline]
+    fn origin(&self, frame: Frame) -> Time {
+        self.now - self.hub_now.since(frame.header.origin(self.hub_now))
+    }
+}
+
 pub enum Arrival<'a> {
     Data(FlowId, Item<'a>),
     /// With the time at which it was made.
@@ -100,6 +116,37 @@ impl Session {
         Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
     }
 
+    /// A short cut for nearly every frame, to try before [`next_arrival`](Session::next_arrival).
+    /// It stays in registers, where an [`Arrival`] is copied through memory several times.
+    #[inline(always)]
+    pub fn next_plain<'a>(
+        &mut self,
+        opened: &mut Opened<'a>,
+        endpoint: &mut Endpoint,
+    ) -> Option<Plain<'a>> {
+        let mut rest = Frames(opened.frames.0);
+        let frame = rest.next()?.ok()?;
+        let flow = frame.header.flow();
+        if flow == FlowId::CONTROL || opened.draining.is_some() || !self.is_connected() {
+            return None;
+        }
+        let inbound = find(self.id, &mut self.control, &mut endpoint.inbound, flow)?;
+        let origin = opened.origin(frame);
+        let sequence = inbound.take_plain(frame, origin, opened.now)?;
+        opened.frames = rest;
+        endpoint.ledger.received += 1;
+        Some(Plain { flow, sequence, origin, bytes: frame.body })
+    }
+
+    /// Gives `prefetch` an address in each cache line that opening a datagram will read.
+    #[inline]
+    pub fn foresee(&self, counter_low: u32, prefetch: impl Fn(*const u8)) {
+        let start = std::ptr::from_ref(self).cast::<u8>();
+        let end = std::mem::offset_of!(Session, replay) + 64;
+        (0..end).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
+        prefetch(std::ptr::from_ref(self.replay.word_of(counter_low.into())).cast());
+    }
+
     /// The next thing for the owner to handle. Frames for the connection itself are handled here.
     #[inline]
     pub fn next_arrival<'a>(
@@ -153,8 +200,7 @@ impl Session {
             self.turn_away(id, opened.counter, endpoint);
             return None;
         };
-        let now = opened.now;
-        let origin = now - opened.hub_now.since(frame.header.origin(opened.hub_now));
+        let (now, origin) = (opened.now, opened.origin(frame));
         let mut intake = Intake {
             now,
             connected: self.liveness.is_connected(),

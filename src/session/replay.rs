@@ -47,6 +47,11 @@ impl ReplayWindow {
             || (self.end - counter <= WIDTH && self.seen[word(counter)] >> (counter % 64) & 1 == 0)
     }
 
+    #[inline]
+    pub fn word_of(&self, counter: u64) -> &u64 {
+        &self.seen[word(counter)]
+    }
+
     /// Call only once the datagram has proved authentic.
     #[inline]
     pub fn commit(&mut self, counter: u64) {

@@ -179,7 +179,7 @@ impl Scheduler {
         &mut self,
         now: Time,
         (flows, ledger, notices): (&mut Table<Outbound>, &mut Ledger, &mut Notices),
-        mut write: impl FnMut(FlowId, Codec, Piece) -> bool,
+        mut write: impl FnMut(FlowId, Codec, &Piece) -> bool,
     ) {
         let mut has_room = true;
         let mut control_ledger = Ledger::default();

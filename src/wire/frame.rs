@@ -153,6 +153,13 @@ impl Header {
         self.codec & !FRAGMENT_FLAG == codec as u8
     }
 
+    /// Whether it is FLOW_DATA with all of this message.
+    #[inline]
+    pub fn is_whole(&self, codec: Codec, sequence: u64) -> bool {
+        (self.kind, self.codec, self.sequence.get())
+            == (Kind::FlowData as u8, codec as u8, sequence as u32)
+    }
+
     #[inline]
     pub fn is_fragment(&self) -> bool {
         self.codec & FRAGMENT_FLAG != 0

@@ -9,7 +9,7 @@ use slab::Slab;
 use super::inbox::Entry;
 use super::{Core, Handle};
 use crate::client::FlowInfo;
-use crate::flow::{FlowState, Inbound, Item, Ttl, cost};
+use crate::flow::{FlowState, Inbound, Payload, Ttl, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{
@@ -26,6 +26,8 @@ pub struct Feed {
     subscription: Handle,
     flow: FlowId,
     is_reliable: bool,
+    /// A copy, to spare each message a look at `info`.
+    has_deadline: bool,
     /// Whether its credit needs another look.
     changed: bool,
     stage: Stage,
@@ -95,10 +97,13 @@ impl Feeds {
             .filter(|&index| self.all[index].flow == flow)
     }
 
-    #[inline]
+    #[inline(always)]
     fn watch(&mut self, index: usize) {
         let feed = &mut self.all[index];
-        if let Some(deadline) = feed.info.qos.deadline.filter(|_| feed.watched_until.is_none()) {
+        if feed.has_deadline
+            && feed.watched_until.is_none()
+            && let Some(deadline) = feed.info.qos.deadline
+        {
             self.deadlines.insert((*feed.watched_until.insert(feed.last_data + deadline), index));
         }
     }
@@ -106,7 +111,13 @@ impl Feeds {
 
 impl Core {
     #[inline]
-    pub(super) fn handle_item(&mut self, now: Time, flow: FlowId, item: Item) {
+    pub(super) fn handle_message(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        (sequence, origin): (u64, Time),
+        payload: &Payload,
+    ) {
         let Some(index) = self.feeds.find(flow) else { return };
         let feed = &mut self.feeds.all[index];
         let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) else { return };
@@ -115,35 +126,32 @@ impl Core {
             self.changes.insert(feed.subscription);
         }
         feed.last_data = now;
-        match (item, &mut subscription.helm) {
-            (Item::Message { sequence, origin, payload }, Some(helm)) => {
-                return helm.handle_command(
-                    now,
-                    &feed.info,
-                    (sequence, origin),
-                    &payload,
-                    &mut self.endpoint.ledger,
-                );
-            }
-            (Item::Message { sequence, origin, payload }, None) => {
-                let entry = Entry::Message { feed: index, sequence, origin };
-                if feed.is_reliable {
-                    feed.unread += cost(payload.len());
-                    subscription.inbox.push_kept(entry, &payload);
-                } else {
-                    let dropped = subscription.inbox.push_best_effort(entry, &payload);
-                    self.endpoint.ledger.drops.add(DropReason::QueueFull, dropped);
-                }
-            }
-            (Item::Gap { count, reason }, _) => {
-                feed.unread += cost(0);
-                subscription.inbox.push_event(Entry::Gap {
-                    feed: index,
-                    count: Some(count.into()),
-                    reason,
-                });
-            }
+        let ledger = &mut self.endpoint.ledger;
+        if let Some(helm) = &mut subscription.helm {
+            return helm.handle_command(now, &feed.info, (sequence, origin), payload, ledger);
         }
+        let entry = Entry::Message { feed: index, sequence, origin };
+        if feed.is_reliable {
+            feed.unread += cost(payload.len());
+            subscription.inbox.push_kept(entry, payload);
+        } else {
+            let dropped = subscription.inbox.push_best_effort(entry, payload);
+            ledger.drops.add(DropReason::QueueFull, dropped);
+        }
+        self.feeds.watch(index);
+    }
+
+    pub(super) fn handle_gap(&mut self, now: Time, flow: FlowId, count: u32, reason: GapReason) {
+        let Some(index) = self.feeds.find(flow) else { return };
+        let feed = &mut self.feeds.all[index];
+        let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) else { return };
+        self.changes.insert(feed.subscription);
+        (feed.last_data, feed.unread) = (now, feed.unread + cost(0));
+        subscription.inbox.push_event(Entry::Gap {
+            feed: index,
+            count: Some(count.into()),
+            reason,
+        });
         self.feeds.watch(index);
     }
 
@@ -184,6 +192,7 @@ impl Core {
             subscription: handle,
             flow,
             is_reliable: qos.is_reliable(),
+            has_deadline: qos.deadline.is_some(),
             changed: false,
             stage: Stage::Offered { named },
             unread: 0,

@@ -30,7 +30,7 @@ pub struct Inbox {
 
 impl Inbox {
     /// Returns how many old messages made way.
-    #[inline]
+    #[inline(always)]
     pub fn push_best_effort(&mut self, entry: Entry, payload: &Payload) -> u64 {
         let mut dropped = 0;
         while self.best_effort.cost() > BEST_EFFORT_BYTES {
@@ -42,7 +42,7 @@ impl Inbox {
         dropped
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push_kept(&mut self, entry: Entry, payload: &Payload) {
         self.arrivals += 1;
         self.kept.push((self.arrivals, entry), payload);
@@ -52,13 +52,13 @@ impl Inbox {
         self.push_kept(entry, &Payload::Borrowed(&[]));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn front(&self) -> Option<(&Entry, Payload<'_>)> {
         let queue = if self.is_kept_first() { &self.kept } else { &self.best_effort };
         queue.get(0).map(|((_, entry), payload)| (entry, payload))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
         let queue = if self.is_kept_first() { &mut self.kept } else { &mut self.best_effort };
         queue.pop().map(|(_, entry)| entry)

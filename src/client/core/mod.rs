@@ -21,6 +21,7 @@ pub use operations::{Request, Ticket};
 pub use publishing::PublicationStatus;
 
 use super::{Error, Event};
+use crate::flow::{Item, Payload};
 use crate::identity::Credential;
 use crate::ledger::{DropReason, Ledger};
 use crate::net::Outbox;
@@ -115,11 +116,22 @@ impl Core {
             Err(reason) => return self.endpoint.ledger.count(reason),
         };
         self.observe_state(now);
-        while let Some(session) = &mut self.session
-            && let Some(arrival) = session.next_arrival(&mut opened, &mut self.endpoint)
-        {
+        while let Some(session) = &mut self.session {
+            if let Some(plain) = session.next_plain(&mut opened, &mut self.endpoint) {
+                let payload = &Payload::Borrowed(plain.bytes);
+                self.handle_message(now, plain.flow, (plain.sequence, plain.origin), payload);
+                continue;
+            }
+            let Some(arrival) = session.next_arrival(&mut opened, &mut self.endpoint) else {
+                break;
+            };
             match arrival {
-                Arrival::Data(flow, item) => self.handle_item(now, flow, item),
+                Arrival::Data(flow, Item::Message { sequence, origin, payload }) => {
+                    self.handle_message(now, flow, (sequence, origin), &payload);
+                }
+                Arrival::Data(flow, Item::Gap { count, reason }) => {
+                    self.handle_gap(now, flow, count, reason)
+                }
                 Arrival::Control(_, message) => self.handle_control(now, &message),
             }
         }

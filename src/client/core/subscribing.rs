@@ -99,7 +99,9 @@ impl Core {
         handle: Handle,
         read: impl FnOnce(MessageView) -> M,
     ) -> Result<Option<Received<M>>, Error> {
-        let subscription = self.subscriptions.get_mut(&handle).ok_or(Error::Closed)?;
+        let Some(subscription) = self.subscriptions.get_mut(&handle) else {
+            return Err(Error::Closed);
+        };
         while let Some((&Entry::Message { feed: index, sequence, origin }, payload)) =
             subscription.inbox.front()
         {

@@ -135,6 +135,18 @@ impl Inbox {
         true
     }
 
+    /// The first datagram of each arrival on `socket` that has not been handed out.
+    #[inline]
+    pub fn waiting(&self, socket: usize) -> impl Iterator<Item = &[u8]> + Clone {
+        let arrivals = self.arrivals[self.handed_out..].iter();
+        arrivals.filter(move |arrival| arrival.socket == socket).map(|arrival| {
+            let start = self.slot_pointer(arrival.slot).wrapping_add(PAYLOAD.start);
+            let length = arrival.segment_bytes.min(arrival.bytes).min(PAYLOAD.len());
+            // SAFETY: it lies within the slot, to which nothing writes while the inbox is borrowed.
+            unsafe { std::slice::from_raw_parts(start.cast_const(), length) }
+        })
+    }
+
     #[inline]
     pub fn hand_out(&mut self, mut handle: impl FnMut(usize, Path, &mut [u8])) -> usize {
         let mut count = 0;

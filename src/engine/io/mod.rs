@@ -149,6 +149,12 @@ impl Io {
         result
     }
 
+    /// A look at what [`wait`](Io::wait) has brought on a socket: one datagram of each GRO run.
+    #[inline]
+    pub fn waiting(&self, socket: usize) -> impl Iterator<Item = &[u8]> + Clone {
+        self.inbox.waiting(socket)
+    }
+
     /// Hands a bounded batch to `handle`, one datagram at a time with the index of its socket,
     /// and returns how many. It never blocks. Oversized and empty datagrams arrive as they are.
     /// An IPv4 peer of a dual-stack socket has an IPv4 address.
@@ -174,7 +180,7 @@ impl Io {
     }
 
     fn sleep(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
-        if let Some(pause) = self.gather.pause(Time::now()) {
+        if let Some(pause) = self.gather.pause() {
             // No one waits on the sockets meanwhile, so an arrival wakes nothing on any kernel.
             let pause = timeout.map_or(pause, |timeout| timeout.min(pause));
             self.counters.gathers += 1;

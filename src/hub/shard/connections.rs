@@ -25,6 +25,7 @@ pub struct Connection {
     listed: bool,
     epoch: u16,
     pub meter: Option<MeterId>,
+    pub last_flow: FlowId,
     /// The deadline of the one timer that counts.
     armed: Time,
     pub queued_band: QueuedBand,
@@ -51,6 +52,7 @@ impl Default for Connections {
 }
 
 impl Connections {
+    #[inline]
     pub fn get(&self, id: ConnectionId) -> Option<&Connection> {
         self.table.get(id.slot())
     }
@@ -119,6 +121,7 @@ impl Shard {
             epoch: key.epoch,
             armed: Time::NEVER,
             meter: None,
+            last_flow: FlowId::CONTROL,
             queued_band: QueuedBand::UNWATCHED,
             unhandled: 0,
             flows: BTreeSet::new(),

@@ -7,6 +7,7 @@
 mod commands;
 mod connections;
 mod entries;
+mod foresight;
 mod links;
 mod parcel;
 mod readings;
@@ -37,6 +38,7 @@ use crate::wire::hello::{Farewell, Timers};
 use connections::Connections;
 use parcel::Note;
 use relay::Relays;
+use restraints::MeterId;
 use source::Source;
 
 /// How often a draining shard looks for connections that have nothing left to deliver.
@@ -127,14 +129,19 @@ impl Shard {
         if !std::mem::replace(&mut connection.established, true) {
             self.events.push(Event::Established(connection.key()));
         }
-        while let Some(connection) = self.connections.get_mut(id)
-            && let Some(arrival) = connection.session.next_arrival(&mut opened, &mut self.endpoint)
-        {
+        while let Some(connection) = self.connections.get_mut(id) {
+            let (session, meter) = (&mut connection.session, connection.meter);
+            if let Some(plain) = session.next_plain(&mut opened, &mut self.endpoint) {
+                connection.last_flow = plain.flow;
+                self.admit(now, meter, (plain.flow, plain.origin), &Payload::Borrowed(plain.bytes));
+                continue;
+            }
+            let Some(arrival) = session.next_arrival(&mut opened, &mut self.endpoint) else {
+                break;
+            };
             match arrival {
                 Arrival::Data(flow, Item::Message { origin, payload, .. }) => {
-                    if connection.meter.is_none_or(|it| self.charge(now, it, flow, payload.len())) {
-                        self.forward(now, flow, origin, &payload);
-                    }
+                    self.admit(now, meter, (flow, origin), &payload);
                 }
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
@@ -207,6 +214,19 @@ impl Shard {
         let unsent = flows.slots().into_iter().flat_map(|slot| flows.get(slot));
         unsent.map(|flow| flow.unsent_messages()).sum::<u64>()
             + self.outgoing.iter().map(Parcel::messages).sum::<u64>()
+    }
+
+    #[inline]
+    fn admit(
+        &mut self,
+        now: Time,
+        meter: Option<MeterId>,
+        (flow, origin): (FlowId, Time),
+        payload: &Payload,
+    ) {
+        if meter.is_none_or(|meter| self.charge(now, meter, flow, payload.len())) {
+            self.forward(now, flow, origin, payload);
+        }
     }
 
     /// The kernel steers a batch by its first datagram, so another shard's can land here.

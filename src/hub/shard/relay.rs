@@ -146,6 +146,7 @@ impl Relays {
     }
 
     /// The subscribers' flows.
+    #[inline]
     pub fn hops(&self, source: FlowId) -> impl Iterator<Item = FlowId> {
         let relay = self.by_source[source.channel.shard()].get(source.channel.slot());
         let relay = relay.filter(|found| found.source == source);

@@ -89,6 +89,7 @@ pub struct PublicationStatus {
 }
 
 impl Publication {
+    #[inline]
     fn outbound<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a Outbound> {
         match &self.phase {
             Phase::Parked { held, .. } => Some(held),
@@ -185,7 +186,9 @@ impl Core {
         origin: Time,
         bytes: &[u8],
     ) -> Result<(), Error> {
-        let publication = self.publications.get_mut(&handle).ok_or(Error::Closed)?;
+        let Some(publication) = self.publications.get_mut(&handle) else {
+            return Err(Error::Closed);
+        };
         if publication.wants_close || matches!(publication.phase, Phase::Ended(_)) {
             return Err(publication.error().unwrap_or(Error::Closed));
         }

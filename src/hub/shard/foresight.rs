@@ -1,0 +1,42 @@
+//! Asks for the memory that a batch of datagrams will touch, so that its cache misses overlap.
+
+use super::Shard;
+use crate::wire::datagram::Header;
+
+impl Shard {
+    /// Changes nothing. `prefetch` is given addresses that it must not read.
+    ///
+    /// A frame's channel is sealed, so the guess is the flow that the connection sent on last.
+    /// Each pass reads only what the one before has asked for.
+    #[inline]
+    pub fn foresee<'a>(
+        &self,
+        datagrams: impl Iterator<Item = &'a [u8]> + Clone,
+        prefetch: impl Fn(*const u8) + Copy,
+    ) {
+        let connections = datagrams.filter_map(|datagram| {
+            let (_, header) = Header::parse(datagram)?;
+            Some((header.counter_low(), self.connections.get(header.connection())?))
+        });
+        for (counter, connection) in connections.clone() {
+            connection.session.foresee(counter, prefetch);
+            prefetch(std::ptr::from_ref(&connection.last_flow).cast());
+        }
+        let flows = connections.map(|(_, connection)| connection.last_flow);
+        for slot in flows.clone().map(|flow| flow.channel.slot()) {
+            whole(self.endpoint.inbound.get(slot), prefetch);
+            whole(self.sources.get(slot), prefetch);
+        }
+        for hop in flows.filter_map(|flow| self.relays.hops(flow).next()) {
+            whole(self.endpoint.outbound.get(hop.channel.slot()), prefetch);
+        }
+    }
+}
+
+#[inline]
+fn whole<T>(value: Option<&T>, prefetch: impl Fn(*const u8)) {
+    if let Some(value) = value {
+        let (start, last) = (std::ptr::from_ref(value).cast::<u8>(), size_of::<T>() - 1);
+        (0..last).step_by(64).chain([last]).for_each(|offset| prefetch(start.wrapping_add(offset)));
+    }
+}
