@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -9,14 +10,16 @@ use flowhub::engine::io::{Backend, Settings};
 use flowhub::engine::stats::{OPERATION, Stats};
 use flowhub::engine::{Config, Hub};
 use flowhub::registry::StateDir;
-use flowhub::{Client, Credential, DropReason, Drops, Role};
+use flowhub::{Class, Client, Credential, DropReason, Drops, Role};
 
 use super::hub_clients::HubClients;
 use super::process::{Process, announce_and_wait};
 use super::{ServerSample, Target, Transport};
-use crate::plan::Plan;
+use crate::plan::{self, Plan, Timing};
 use crate::scenario::values::{Count, Span};
 
+/// Beside the operator's.
+const ROBOTS_FILE: &str = "robots.toml";
 const STATS_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How to run a server that the generator starts.
@@ -42,6 +45,8 @@ pub struct HubOptions {
 
 pub struct HubTarget {
     credential: Credential,
+    /// On its own hub robots have their own role, and so pay for quotas and presence.
+    robots: Option<Credential>,
     address: SocketAddr,
     prefix: String,
     description: String,
@@ -82,14 +87,17 @@ pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
     let hub = Hub::start(&state, &options.config())?;
     hub.warnings().iter().for_each(flowhub::cli::terminal::note);
     let file = directory.path().join("load.toml");
-    state.enroll_to_file("load-*", Role::Operator, vec![hub.address().to_string()], &file)?;
+    let hubs = vec![hub.address().to_string()];
+    state.enroll_to_file("load-*", Role::Operator, hubs.clone(), &file)?;
+    state.enroll_to_file("load*", Role::Robot, hubs, &file.with_file_name(ROBOTS_FILE))?;
     Ok(announce_and_wait(file.display())?)
 }
 
 impl HubTarget {
     pub fn start(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<HubTarget> {
         let (process, file) = Process::start_own("the hub", &options.arguments("serve-hub"), cpus)?;
-        let mut target = HubTarget::connect(Credential::load(file)?)?;
+        let mut target = HubTarget::connect(Credential::load(&file)?)?;
+        target.robots = Some(Credential::load(Path::new(&file).with_file_name(ROBOTS_FILE))?);
         (target.process, target.prefix) = (Some(process), "load-".into());
         Ok(target)
     }
@@ -107,7 +115,15 @@ impl HubTarget {
         let address = observer.link().context("the hub closed the connection")?.path.remote;
         let Stats { version, io, shards, .. } = stats(&observer)?;
         let description = format!("flowhub {version}, {io}, shards: {}", shards.len());
-        Ok(HubTarget { credential, address, prefix, description, observer, process: None })
+        Ok(HubTarget {
+            credential,
+            robots: None,
+            address,
+            prefix,
+            description,
+            observer,
+            process: None,
+        })
     }
 }
 
@@ -132,8 +148,11 @@ impl Target for HubTarget {
         plan: &'a Plan,
         clients: &'a [usize],
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        let home =
-            |client: usize| (named(&self.credential, &plan.clients[client].name), self.address);
+        let home = |index: usize| {
+            let client = &plan.clients[index];
+            let robots = self.robots.as_ref().filter(|_| fits_robot_role(plan, client));
+            (named(robots.unwrap_or(&self.credential), &client.name), self.address)
+        };
         Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
     }
 
@@ -155,6 +174,17 @@ impl Target for HubTarget {
     fn check(&self) -> anyhow::Result<()> {
         self.process.iter().try_for_each(Process::check)
     }
+}
+
+/// A saturating flow would measure only the robots' quota of bytes a second.
+fn fits_robot_role(plan: &Plan, client: &plan::Client) -> bool {
+    let own = format!("/{}/", client.name);
+    client.subscriptions.iter().all(|subscription| subscription.pattern.starts_with(&own))
+        && client.publications.iter().all(|flow| {
+            flow.name.starts_with(&own)
+                && plan.kinds[usize::from(flow.kind)].qos.class != Class::Command
+                && !matches!(flow.timing, Timing::Saturating { .. })
+        })
 }
 
 /// One identity may have many connections, so a credential for one name serves every client.

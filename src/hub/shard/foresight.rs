@@ -22,11 +22,13 @@ impl Shard {
             connection.session.foresee(counter, prefetch);
             prefetch(std::ptr::from_ref(&connection.last_flow).cast());
         }
-        let flows = connections.map(|(_, connection)| connection.last_flow);
-        for slot in flows.clone().map(|flow| flow.channel.slot()) {
+        for (_, connection) in connections.clone() {
+            let slot = connection.last_flow.channel.slot();
             whole(self.endpoint.inbound.get(slot), prefetch);
             whole(self.sources.get(slot), prefetch);
+            whole(connection.meter.and_then(|meter| self.restraints.meter(meter)), prefetch);
         }
+        let flows = connections.map(|(_, connection)| connection.last_flow);
         for hop in flows.filter_map(|flow| self.relays.hops(flow).next()) {
             whole(self.endpoint.outbound.get(hop.channel.slot()), prefetch);
         }

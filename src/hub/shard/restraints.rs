@@ -34,7 +34,7 @@ pub struct Restraints {
 
 /// One identity's bytes a second, as the times by which what it has sent is paid for.
 /// Best-effort data has first call, or a reliable burst would black out live telemetry.
-struct Meter {
+pub struct Meter {
     identity: Arc<str>,
     connections: usize,
     bytes_per_second: f64,
@@ -76,6 +76,11 @@ impl Restraints {
             (meter.all_paid, meter.best_effort_paid) = (Time::LONG_AGO, Time::LONG_AGO);
         }
         id
+    }
+
+    #[inline]
+    pub fn meter(&self, id: MeterId) -> Option<&Meter> {
+        self.meters.get(id.index())
     }
 
     pub fn leave(&mut self, id: Option<MeterId>) {
