@@ -5,13 +5,13 @@ use std::fmt::Write;
 use super::{Comparison, Ratio};
 use crate::report::html::Text;
 
-const WIDTH: f64 = 680.0;
+const WIDTH: f64 = 800.0;
 const TOP: f64 = 46.0;
 const ROW_HEIGHT: f64 = 42.0;
 const BAR_HEIGHT: f64 = 24.0;
 /// Where the bars start, and the length of the longest.
-const LEFT: f64 = 290.0;
-const LONGEST: f64 = 310.0;
+const LEFT: f64 = 430.0;
+const LONGEST: f64 = 280.0;
 const TITLE: &str = "flowhub against the best peer: times better";
 /// The classes are its own, since a page that holds it has styles for charts.
 const STYLE: &str = "svg.leads text{font:13px system-ui,sans-serif;fill:#1c2128;text-anchor:start}\
@@ -33,7 +33,7 @@ pub fn svg(comparison: &Comparison) -> Option<String> {
     for (row, (name, ratio)) in headlines.into_iter().enumerate() {
         let Ratio { measure, flowhub, other, lead } = *ratio;
         let (top, length) = (TOP + ROW_HEIGHT * row as f64, lead * unit);
-        let [ours, theirs] = [flowhub, other].map(|score| measure.write(score.value));
+        let [ours, theirs] = [flowhub, other].map(|score| score.write_with_loss(measure));
         let colour = if lead >= 1.0 { "#2f7ed8" } else { "#e0662b" };
         svg += &text("", (16.0, top + 11.0), &format!("{name:.20}: {}", measure.title()));
         let figures = format!("{ours}; {} {theirs}", other.server.name());

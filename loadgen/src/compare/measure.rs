@@ -33,6 +33,8 @@ pub struct Spread {
 pub struct Score {
     pub server: Server,
     pub value: f64,
+    /// `None` for a search that confirmed no fleet.
+    pub loss_percent: Option<f64>,
     /// Something other than the server was the limit, so it may do better.
     pub held_back: bool,
 }
@@ -116,6 +118,23 @@ impl Measure {
     }
 }
 
+impl Score {
+    /// With the side on which the server's own figure lies, if it was held back.
+    pub fn write(self, measure: Measure) -> String {
+        let bound = match (self.held_back, measure.more_is_better()) {
+            (false, _) => "",
+            (true, true) => "≥ ",
+            (true, false) => "≤ ",
+        };
+        format!("{bound}{}", measure.write(self.value))
+    }
+
+    pub fn write_with_loss(self, measure: Measure) -> String {
+        let loss = self.loss_percent.map(|loss| format!(" ({} lost)", percent(loss)));
+        self.write(measure) + &loss.unwrap_or_default()
+    }
+}
+
 impl Spread {
     pub fn new(values: impl Iterator<Item = f64>) -> Option<Spread> {
         let mut values = Vec::from_iter(values);
@@ -151,7 +170,8 @@ mod tests {
 
     #[test]
     fn a_lead_is_over_the_best_peer_and_says_which_way_it_is_bounded() {
-        let score = |server, value, held_back| Score { server, value, held_back };
+        let score =
+            |server, value, held_back| Score { server, value, loss_percent: None, held_back };
         let mut scores = [
             score(Server::Flowhub, 2.0, false),
             score(Server::Floor, 1.0, false),

@@ -15,11 +15,8 @@ pub use server::Server;
 
 use crate::capacity::{self, Capacity, Search};
 use crate::cli::setup::Bench;
-use crate::report::Run;
+use crate::report::{FULL, Run};
 use crate::scenario::Scenario;
-
-/// The share of a core from which it counts as full.
-const FULL: f64 = 0.9;
 
 #[derive(Default, Serialize)]
 pub struct Comparison {
@@ -183,11 +180,15 @@ impl<T: Entry> Contest<T> {
         Some((&self.name, ratio?))
     }
 
+    pub fn score(&self, server: Server, measure: Measure) -> Option<Score> {
+        let entry = self.servers.get(&server)?;
+        let (value, held_back) = entry.figure(measure)?;
+        let loss_percent = entry.figure(Measure::LossPercent).map(|loss| loss.0);
+        Some(Score { server, value, loss_percent, held_back })
+    }
+
     fn scores(&self, measure: Measure) -> Vec<Score> {
-        let scores = self.servers.iter().filter_map(|(&server, entry)| {
-            entry.figure(measure).map(|(value, held_back)| Score { server, value, held_back })
-        });
-        scores.collect()
+        self.servers.keys().filter_map(|&server| self.score(server, measure)).collect()
     }
 }
 

@@ -1,5 +1,7 @@
 //! A comparison, for the terminal and for the page.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::{Absence, Comparison, Contest, Entry, Measure, Ratio, Repeats, Server, bars};
 use crate::capacity::{Capacity, Limit};
 use crate::report::Run;
@@ -53,7 +55,7 @@ pub fn page(comparison: &Comparison) -> Page {
         let runs =
             contest.servers.iter().map(|(it, repeats)| (it, repeats.typical(Measure::P99Us)));
         let curves = percentile_chart(runs.map(|(server, run)| (server.name(), &run.total)));
-        workload(contest).show(&mut page, &[curves]);
+        workload(contest).show(&mut page, &[curves, round_chart(contest)]);
     }
     if let Some(contest) = &comparison.capacity {
         let p99 = trial_chart(contest, Measure::P99Us, Axis::Log(time));
@@ -79,32 +81,33 @@ fn workload(contest: &Contest<Repeats>) -> Section {
         let spread = repeats.figures.get(&contest.headline);
         spread.map_or("-".into(), |it| format!("{} to {}", write(it.min), write(it.max)))
     });
-    let mut notes = Vec::new();
-    for (server, Repeats { client_limited_runs: limited, runs, .. }) in &contest.servers {
-        let (name, all) = (server.name(), runs.len());
-        if *limited > 0 {
-            notes.push(format!("{name}: its clients were the limit in {limited} of {all} runs"));
-        }
-        let mut faults = runs.iter().filter_map(|run| run.invalid_because.first());
-        if let Some(fault) = faults.next() {
-            notes
-                .push(format!("{name}: {} of {all} runs are invalid; {fault}", 1 + faults.count()));
-        }
-    }
-    // The runs' other notes are about the host, or are in the table.
-    let runs = contest
-        .servers
-        .iter()
-        .flat_map(|(server, it)| it.runs.iter().map(move |run| (server, run)));
-    let mut seen = std::collections::BTreeSet::new();
-    for (server, run) in runs {
-        let kind = |note: &str| note.replace(|letter: char| !letter.is_alphabetic(), "");
-        let fresh = run.notes.iter().filter(|note| seen.insert(kind(note)));
-        notes.extend(fresh.map(|note| format!("first with {}: {note}", server.name())));
-    }
     let rounds = contest.servers.values().map(|it| it.runs.len()).max().unwrap_or(0);
     let title = format!("{}: {}, median of {rounds}", contest.name, contest.headline.title());
-    Section { title, rows, leads: leads(contest), notes }
+    Section { title, rows, leads: leads(contest), notes: notes(contest) }
+}
+
+fn notes(contest: &Contest<Repeats>) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (server, Repeats { client_limited_runs: limited, runs, .. }) in &contest.servers {
+        let (all, invalid) = (runs.len(), runs.iter().filter(|run| !run.valid).count());
+        let fault = runs.iter().find_map(|run| run.invalid_because.first());
+        let remarks = [
+            (*limited > 0)
+                .then(|| format!("its clients were the limit in {limited} of {all} runs")),
+            fault.map(|fault| format!("{invalid} of {all} invalid, as {fault}")),
+        ];
+        let remarks = remarks.into_iter().flatten();
+        let remarks = remarks.chain(runs.iter().flat_map(|run| run.notes.clone()));
+        // Runs give the same note with different numbers.
+        let mut seen = BTreeSet::new();
+        let is_new =
+            |remark: &String| seen.insert(remark.replace(|it: char| !it.is_alphabetic(), ""));
+        let remarks = Vec::from_iter(remarks.filter(is_new));
+        notes.extend(
+            (!remarks.is_empty()).then(|| format!("{}: {}", server.name(), remarks.join("; "))),
+        );
+    }
+    notes
 }
 
 fn capacity(contest: &Contest<Capacity>) -> Section {
@@ -132,19 +135,15 @@ fn table<T: Entry>(
     let titles = measures.iter().map(|measure| measure.title());
     let heading = ["Server"].into_iter().chain(titles).chain(["Lead", last_title]);
     let rows = contest.servers.iter().map(|(&server, entry)| {
-        let figures = measures.iter().map(|&measure| match entry.figure(measure) {
-            Some((value, true)) if measure == contest.headline => bounded(measure, value),
-            Some((value, _)) => measure.write(value),
+        let figures = measures.iter().map(|&measure| match contest.score(server, measure) {
+            Some(score) if measure == contest.headline => score.write(measure),
+            Some(score) => measure.write(score.value),
             None => "-".into(),
         });
         let lead = contest.lead_over(server).map_or("-".into(), |ratio| ratio.to_string());
         [server.name().into()].into_iter().chain(figures).chain([lead, last(entry)]).collect()
     });
     [heading.map(String::from).collect()].into_iter().chain(rows).collect()
-}
-
-fn bounded(measure: Measure, value: f64) -> String {
-    format!("{} {}", if measure.more_is_better() { '≥' } else { '≤' }, measure.write(value))
 }
 
 fn leads<T>(contest: &Contest<T>) -> Vec<(&'static str, String)> {
@@ -165,10 +164,7 @@ fn headline_rows(comparison: &Comparison) -> Option<Vec<Vec<String>>> {
     let mut rows = vec![heading.map(String::from).into()];
     rows.extend(comparison.headlines().into_iter().map(|(name, ratio)| {
         let Ratio { measure, flowhub, other, .. } = *ratio;
-        let [ours, theirs] = [flowhub, other].map(|score| match score.held_back {
-            true => bounded(measure, score.value),
-            false => measure.write(score.value),
-        });
+        let [ours, theirs] = [flowhub, other].map(|score| score.write_with_loss(measure));
         let peer = other.server.name();
         vec![name.into(), measure.title().into(), ours, peer.into(), theirs, ratio.to_string()]
     }));
@@ -180,7 +176,7 @@ fn descriptions(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let repeated = repeated.map(|(server, repeats)| (server, &repeats.runs[0]));
     let searched = comparison.capacity.iter().flat_map(|contest| &contest.servers);
     let searched = searched.filter_map(|(server, it)| Some((server, trial_runs(it).next()?.1)));
-    let runs = std::collections::BTreeMap::from_iter(repeated.chain(searched));
+    let runs = BTreeMap::from_iter(repeated.chain(searched));
     runs.into_iter().map(|(server, run)| (server.name(), run.target_description.clone())).collect()
 }
 
@@ -188,6 +184,22 @@ fn absences(comparison: &Comparison) -> impl Iterator<Item = String> {
     let write = |word: &'static str| move |absence: &Absence| format!("{word} {absence}");
     let skipped = comparison.skipped.iter().map(write("Skipped"));
     skipped.chain(comparison.failed.iter().map(write("FAILED")))
+}
+
+fn round_chart(contest: &Contest<Repeats>) -> Chart {
+    let measure = contest.headline;
+    let series = contest.servers.iter().map(|(server, repeats)| {
+        let runs = (1u16..).zip(&repeats.runs);
+        let points = runs.filter_map(|(round, run)| Some((round.into(), measure.of(run)?)));
+        Series::new(server.name(), Mark::DottedLine, points.collect())
+    });
+    let y = Axis::Log(match measure {
+        Measure::CpuNsPerDelivery => |nanos| time(nanos / 1e3),
+        Measure::P50Us => time,
+        _ => count,
+    });
+    let (title, x) = (measure.title(), Axis::Linear(count));
+    Chart { title, x, x_title: "round", y, series: series.collect() }
 }
 
 fn trial_runs(capacity: &Capacity) -> impl Iterator<Item = (usize, &Run)> {
