@@ -7,7 +7,7 @@ use flowhub::r2r::login::{KeyWrapper, Login, Welcome};
 use flowhub::r2r::wire::{Header, Message, Writer};
 use flowhub::r2r::{Command, Id, Permission, Reason, SecretFile, tag, unit};
 
-use crate::world::{DATA, World, millis};
+use super::world::{DATA, World, millis};
 
 pub struct Raw {
     pub address: SocketAddr,
