@@ -45,7 +45,8 @@ fn read(bytes: &[u8]) {
     login::is_proven(bytes, &Secret::from_bytes([4; 32]));
     let field_bytes: usize = message.fields().map(|(_, value)| 4 + value.len()).sum();
     let Some(at) = message.envelope_at() else {
-        return assert_eq!(size_of::<Header>() + 1 + field_bytes, bytes.len());
+        let is_bare = message.header.command == Command::LogOut as u8 && field_bytes == 0;
+        return assert!(is_bare || size_of::<Header>() + 1 + field_bytes == bytes.len());
     };
     cipher::key_number(bytes, at);
     for cipher in Cipher::ALL {

@@ -79,7 +79,8 @@ while kill -0 "$generator" 2>/dev/null; do
     sleep 1
 done
 wait "$generator"
-wait "$commander"
+# It fails if any command expired unsent, which the verdict weighs.
+wait "$commander" || true
 kill "$listener"
 idle_stats >"$work/after.json"
 
