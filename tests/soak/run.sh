@@ -56,9 +56,9 @@ idle_stats() {
     "$flowhub" stats --json
 }
 
-# What it can take is the most that it delivers as the load doubles, until a third is lost.
+# What it can take is the most that it delivers as the load doubles, until half is lost.
 for ((rate = 16; ; rate *= 2)); do
-    (load "$rate" 5 5) | tee -a "$work/trials.json" | jq -e '.loss_percent < 33' >/dev/null || break
+    (load "$rate" 5 5) | tee -a "$work/trials.json" | jq -e '.loss_percent < 50' >/dev/null || break
 done
 # The margin allows for a hub that does a little more over a long run than in a trial.
 capacity=$(jq -s 'map(.delivered_per_second) | max | round' "$work/trials.json")
