@@ -360,7 +360,7 @@ fn reserved_and_odd_names_are_refused() {
         assert_failure(site.command("enroll --out a.toml --").arg(name), cause);
     }
     site.fails("enroll a --out a.toml --role admin", "robot, observer or operator");
-    site.fails("enroll a", "--out <FILE>");
+    site.fails("enroll a", "--out <PATH>");
     assert_eq!(site.names(), ["operator"]);
 }
 
