@@ -45,5 +45,5 @@ fn what_cannot_run_over_r2r_is_named() {
     sandbox.fails("run r2r --robots 1", 1, "2 to 16383 units");
     sandbox.fails("run r2r --robots 20000", 1, "2 to 16383 units");
     sandbox.fails("run fleet --encryption 3des", 1, "--encryption is for R2R");
-    sandbox.fails("capacity r2r", 1, "only `run`");
+    sandbox.fails("capacity r2r", 1, "measure R2R with `run`");
 }
