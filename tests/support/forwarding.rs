@@ -85,8 +85,8 @@ impl Forwarding {
             publications: Vec::new(),
             subscriptions: Vec::new(),
         };
-        let credential = Credential {
-            name: "client".into(),
+        let mut credential = Credential {
+            name: String::new(),
             role: Role::Operator,
             secret: SecretKey::generate(),
             hub_key: hub_secret.public(),
@@ -95,6 +95,7 @@ impl Forwarding {
         // The hub deals connections to its shards in turn, so the spare ones are closed again.
         let pairs = load.publishers + load.subscribers;
         for seed in 0..pairs * SHARDS {
+            credential.name = format!("client-{seed}");
             hub.clients.push(Core::new(now, &credential, vec![address(0)], seed as u64));
         }
         hub.settle(&mut |work| work());
@@ -213,7 +214,7 @@ impl Forwarding {
             };
             let knock = self.directory.handle_hello(now, (0, path), &hello, false).unwrap();
             let enrollment =
-                Enrollment { name: "client".into(), role: Role::Operator, revoked: false };
+                Enrollment { name: "client-*".into(), role: Role::Operator, revoked: false };
             self.directory.admit(now, knock, Some(enrollment));
         }
         self.directory.handle_timeout(now);
