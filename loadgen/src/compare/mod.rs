@@ -216,9 +216,9 @@ impl Repeats {
 
 impl Entry for Repeats {
     fn figure(&self, measure: Measure) -> Option<(f64, bool)> {
-        // CPU and memory are read from the server's own process.
-        let is_end_to_end = !matches!(measure, Measure::CpuNsPerDelivery | Measure::ResidentBytes);
-        let held_back = is_end_to_end && 2 * self.client_limited_runs >= self.runs.len();
+        // A server that gets less load batches less, so even its CPU a delivery suffers.
+        let held_back =
+            measure != Measure::ResidentBytes && 2 * self.client_limited_runs >= self.runs.len();
         Some((self.figures.get(&measure)?.median, held_back))
     }
 }

@@ -1,4 +1,4 @@
-//! Mosquitto, and as much of MQTT 3.1.1 at QoS 0 as a load needs.
+//! Mosquitto, and as much of MQTT 5 at QoS 0 as a load needs.
 
 use anyhow::{bail, ensure};
 
@@ -11,7 +11,6 @@ pub const MOSQUITTO: Program = Program { name: "mosquitto", version_flag: "-h" }
 const SYNTAX: Syntax = Syntax { separator: "/", one_segment: "+", any_segments: "#" };
 const SETTINGS: &str = "
 allow_anonymous true
-allow_duplicate_messages true
 max_queued_messages 100000000
 persistence false
 sys_interval 0
@@ -27,7 +26,8 @@ const SUBACK: u8 = 0x90;
 const PINGREQ: u8 = 0xc0;
 const PINGRESP: u8 = 0xd0;
 /// The protocol's name and level, a clean session, and the longest keep-alive, which is 18 hours.
-const CONNECT_FIELDS: &[u8] = b"\0\x04MQTT\x04\x02\xff\xff";
+const CONNECT_FIELDS: &[u8] = b"\0\x04MQTT\x05\x02\xff\xff";
+const NO_PROPERTIES: &[u8] = &[0];
 const MAX_LENGTH_BYTES: usize = 4;
 
 pub struct Mqtt;
@@ -44,16 +44,16 @@ impl Protocol for Mqtt {
     const TRAILER: &[u8] = b"";
 
     fn greet(&self, client: &Client, out: &mut Vec<u8>) {
-        out.extend(packet(CONNECT, &[CONNECT_FIELDS, &string(&client.name)], 0));
+        out.extend(packet(CONNECT, &[CONNECT_FIELDS, NO_PROPERTIES, &string(&client.name)], 0));
         for (id, subscription) in (1..=u16::MAX).cycle().zip(&client.subscriptions) {
             let filter = string(&SYNTAX.translate(&subscription.pattern));
-            out.extend(packet(SUBSCRIBE, &[&id.to_be_bytes(), &filter, &[0]], 0));
+            out.extend(packet(SUBSCRIBE, &[&id.to_be_bytes(), NO_PROPERTIES, &filter, &[0]], 0));
         }
         out.extend(packet(PINGREQ, &[], 0));
     }
 
     fn header(&self, name: &str, payload_bytes: usize) -> Vec<u8> {
-        packet(PUBLISH, &[&string(&SYNTAX.translate(name))], payload_bytes)
+        packet(PUBLISH, &[&string(&SYNTAX.translate(name)), NO_PROPERTIES], payload_bytes)
     }
 
     #[inline]
@@ -68,11 +68,11 @@ impl Protocol for Mqtt {
         let frame = match (kind, body) {
             (PUBLISH, [high, low, rest @ ..]) => {
                 let topic_bytes = usize::from(u16::from_be_bytes([*high, *low]));
-                Frame::Message(rest.get(topic_bytes..).unwrap_or_default())
+                Frame::Message(rest.get(topic_bytes + NO_PROPERTIES.len()..).unwrap_or_default())
             }
             (PINGRESP, _) => Frame::Ready,
-            (CONNACK, [_, 0]) | (SUBACK, [_, _, 0]) => Frame::Other,
-            (CONNACK, [_, code]) => bail!("the broker refused the connection with code {code}"),
+            (CONNACK, [_, 0, ..]) | (SUBACK, [.., 0]) => Frame::Other,
+            (CONNACK, [_, code, ..]) => bail!("the broker refused the connection with code {code}"),
             (SUBACK, _) => bail!("the broker refused a subscription"),
             _ => bail!("the broker sent an unexpected packet of type {kind:#04x}"),
         };
@@ -104,15 +104,16 @@ mod tests {
 
     #[test]
     fn packets_are_read_only_when_whole() {
-        assert_eq!(Mqtt.header("/a/b", 123), b"\x30\x80\x01\0\x03a/b");
-        for size in [16, 122, 123, 16_378, 16_379] {
+        assert_eq!(Mqtt.header("/a/b", 122), b"\x30\x80\x01\0\x03a/b\0");
+        for size in [16, 121, 122, 16_377, 16_378] {
             let payload = vec![0xff; size];
             let bytes = [Mqtt.header("/a/b", size), payload.clone()].concat();
             assert_parses(&Mqtt, &bytes, Frame::Message(&payload));
         }
-        assert_parses(&Mqtt, b"\x20\x02\0\0", Frame::Other);
+        assert_parses(&Mqtt, b"\x20\x03\0\0\0", Frame::Other);
         assert_parses(&Mqtt, b"\xd0\0", Frame::Ready);
-        for refusal in [&b"\x20\x02\0\x05"[..], b"\x90\x03\0\x01\x80", b"\x30\xff\xff\xff\xff"] {
+        for refusal in [&b"\x20\x03\0\x87\0"[..], b"\x90\x04\0\x01\0\x80", b"\x30\xff\xff\xff\xff"]
+        {
             assert!(Mqtt.parse(refusal).is_err());
         }
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use flowhub::time::Time;
 use serde_json::json;
 use zenoh::pubsub::Publisher;
@@ -23,6 +23,7 @@ use crate::target::{ClientCounters, ServerSample, Target, Transport};
 const SYNTAX: Syntax = Syntax { separator: "/", one_segment: "*", any_segments: "**" };
 /// How the names of the library's threads begin.
 const RUNTIMES: [&str; 5] = ["app-", "acc-", "tx-", "rx-", "net-"];
+const NEEDS_CHRT: &str = "cannot run chrt, which is part of util-linux";
 /// A yield that takes longer than this has let another thread work.
 const EMPTY_YIELD: Duration = Duration::from_micros(3);
 /// The low-latency transport cannot split a message over batches, which hold 64 KiB.
@@ -114,17 +115,31 @@ impl ZenohTarget {
         placement: &crate::load::Placement,
     ) -> anyhow::Result<ZenohTarget> {
         let cpus = &placement.server_cpus;
+        // Under the batch policy a thread that wakes does not preempt the one that woke it, so
+        // Zenoh's threads hand over many messages at a time.
+        let policy = if low_latency { "--other" } else { "--batch" };
         let server = Listening::start(cpus, |address| {
-            let mut command = Command::new(std::env::current_exe()?);
+            let mut command = Command::new("chrt");
+            command.args([policy, "0"]).arg(std::env::current_exe()?);
             command.args(["serve-zenoh", &address.to_string()]);
             command.args(low_latency.then_some("--low-latency"));
             let threads = format!("(worker_threads: {})", cpus.len());
             command.env("ZENOH_RUNTIME", format!("(rx: {threads}, tx: {threads})"));
-            Process::start("the router", command.stdin(Stdio::piped()).stdout(Stdio::null()), cpus)
+            command.stdin(Stdio::piped()).stdout(Stdio::null());
+            Process::start("the router", &mut command, cpus).context(NEEDS_CHRT)
         })?;
         let router = Router { address: server.address, low_latency };
         // The library's threads start here, so they get all of the load's CPUs and not one worker's.
         router.open("client", "connect").map_err(|error| anyhow!(error))?;
+        for thread in library_threads() {
+            // It fails only for a thread that has just ended.
+            let mut command = Command::new("chrt");
+            command
+                .args([policy, "--pid", "0"])
+                .arg(thread.file_name())
+                .output()
+                .context(NEEDS_CHRT)?;
+        }
         Ok(ZenohTarget { name, router, server, load_cpus: placement.load_cpus.len() })
     }
 }
@@ -287,11 +302,9 @@ impl Transport for ZenohClients<'_> {
     }
 
     fn background_work(&self) -> Duration {
-        let tasks = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-        let nanos = tasks.filter_map(|task| {
-            let read = |name| std::fs::read_to_string(task.path().join(name)).ok();
-            read("comm").filter(|name| RUNTIMES.iter().any(|runtime| name.starts_with(runtime)))?;
-            read("schedstat")?.split(' ').next()?.parse::<u64>().ok()
+        let nanos = library_threads().filter_map(|task| {
+            let times = std::fs::read_to_string(task.path().join("schedstat")).ok()?;
+            times.split(' ').next()?.parse::<u64>().ok()
         });
         Duration::from_nanos(nanos.sum::<u64>() / self.target.load_cpus as u64)
     }
@@ -305,6 +318,13 @@ impl Drop for ZenohClients<'_> {
             _ = closer.join();
         }
     }
+}
+
+fn library_threads() -> impl Iterator<Item = std::fs::DirEntry> {
+    std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten().filter(|task| {
+        let name = std::fs::read_to_string(task.path().join("comm")).unwrap_or_default();
+        RUNTIMES.iter().any(|runtime| name.starts_with(runtime))
+    })
 }
 
 fn lock(inbox: &Mutex<Arrivals>) -> MutexGuard<'_, Arrivals> {
