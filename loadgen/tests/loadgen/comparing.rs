@@ -95,14 +95,15 @@ fn repeats_take_turns_and_give_medians_leads_and_files() {
     );
 
     let report: Value = serde_json::from_str(&sandbox.read("o/report.json")).unwrap();
+    // Memory is the one figure that a stalled machine cannot leave unmeasured.
     let median = |server: &str| {
         let entry = &report["workloads"][0]["servers"][server];
-        let [first, second] =
-            [0, 1].map(|run| number(&entry["runs"][run], "/hub_cpu_ns_per_delivery"));
-        assert_eq!(number(entry, "/cpu_ns_per_delivery/max"), first.max(second));
+        let [first, second] = [0, 1].map(|run| number(&entry["runs"][run], "/hub/resident_bytes"));
+        assert_eq!(number(entry, "/resident_bytes/max"), first.max(second));
         first.midpoint(second)
     };
-    let lead = number(&report, "/workloads/0/against_best_peer/0/lead");
+    let ratios = report["workloads"][0]["against_best_peer"].as_array().unwrap();
+    let lead = number(ratios.iter().find(|it| it["measure"] == "resident_bytes").unwrap(), "/lead");
     assert!((lead * median("flowhub") / median("nats") - 1.0).abs() < 1e-9);
     assert_eq!(report["capacity"]["servers"]["nats"]["robots"], 4);
     assert!(sandbox.read("o/report.html").contains("nats (loss 0%)"));
