@@ -7,7 +7,7 @@ use std::time::Duration;
 use flowhub::hub::Settings;
 use flowhub::time::Time;
 use flowhub::wire::frame::MAX_BODY_BYTES;
-use flowhub::{Event, Farewell, Ledger, Priority, Qos, Role, SubscribeOptions};
+use flowhub::{Class, DropReason, Event, Farewell, Ledger, Priority, Qos, Role, SubscribeOptions};
 
 use crate::link::Faults;
 use crate::ms;
@@ -284,10 +284,16 @@ impl Fleet {
         });
         for (reader, writer) in wanted {
             let what = format!("progress on {} for reader {reader}", world.writer(writer).name);
+            // With a tiny ring backlog, a message that always comes second is always shed.
+            let shed = |world: &mut World| world.hub().ledger().drops.get(DropReason::RingFull);
+            let shed_before = shed(world);
             world.run_until(ms(15_000), &what, |world| {
                 let error = world.writer(writer).error.clone();
                 assert!(error.is_none(), "an honest writer failed: {error:?}");
-                world.reader(reader).has(writer, since)
+                let is_shed = world.writer(writer).qos.class == Class::Telemetry
+                    && world.now.since(since) > ms(10_000)
+                    && shed(world) >= shed_before + 5;
+                is_shed || world.reader(reader).has(writer, since)
             });
         }
         let call = world.call(self.consoles.start, "/n0/stop", ms(1000));

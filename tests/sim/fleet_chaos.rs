@@ -14,6 +14,12 @@ fn chaos_in_a_fleet_is_followed_by_progress() {
     crate::chaos::try_seeds(0..6, run);
 }
 
+/// In these a hub took the last commander for a replaced one, and no one was told.
+#[test]
+fn a_doubted_commander_is_heard_or_told() {
+    [130, 196].into_iter().for_each(run);
+}
+
 fn run(seed: u64) {
     let mut world = World::fleet(seed);
     let join = |world: &mut World, name: String, role| {

@@ -1,6 +1,6 @@
 //! The simulator: the real hub and real clients on virtual time, from one seed.
 //!
-//! `FLOWHUB_SEEDS=0..10000 cargo test --release --test sim chaos` runs any range of seeds.
+//! `FLOWHUB_SEEDS=0..10000 cargo test --release --test sim -- --exact chaos::chaos` runs any range of seeds.
 
 #![cfg(feature = "hub")]
 

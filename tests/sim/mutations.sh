@@ -19,7 +19,7 @@ mutate() {
     done
     printf '%s\n' "$source" >"$file"
     (cd "$work/tree" && cargo test --locked --target-dir "$work" \
-        -p flowhub --test sim chaos::chaos) >"$work/log" 2>&1 || true
+        -p flowhub --test sim -- --exact chaos::chaos) >"$work/log" 2>&1 || true
     grep -m1 -E "$complaint" "$work/log" || { cat "$work/log"; echo "$name: not caught" >&2; exit 1; }
 }
 

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::super::Directory;
-use super::super::flows::Flow;
 use super::words::{Holding, Word};
 use crate::hub::message::{Command, ConnectionKey};
 use crate::identity::Role;
@@ -127,13 +126,13 @@ impl Directory {
             instance: flow.publisher?.1,
             age: now.since(flow.granted),
             is_command,
-            drives: is_command && self.has_robot_subscriber(flow),
+            drives: is_command && self.has_robot_subscriber(&flow.offer.name),
             is_news,
         })
     }
 
-    fn has_robot_subscriber(&self, flow: &Flow) -> bool {
-        let interests = self.interests.matching(&flow.offer.name);
+    pub(super) fn has_robot_subscriber(&self, name: &str) -> bool {
+        let interests = self.interests.matching(name);
         interests.iter().any(|interest| self.clients[&interest.0].role == Role::Robot)
     }
 }

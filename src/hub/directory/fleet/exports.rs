@@ -50,6 +50,7 @@ impl Fleet {
                 self.now.since(flow.granted)
             },
             retained: flow.retained.as_ref().map(|value| self.now.since(value.origin)),
+            doubted_since: None,
         };
         Some(Word::Offer(offer).encode(self.now))
     }

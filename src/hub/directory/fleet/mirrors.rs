@@ -18,6 +18,8 @@ use crate::wire::qos::Class;
 
 /// Ages from another hub are rough.
 const AGE_DOUBT: Duration = Duration::from_millis(250);
+/// Time enough for the hubs of two commanders to settle which one stays, and to say so.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
 /// Longer than a link lives unheard.
 const ENDED_MEMORY: Duration = Duration::from_secs(15);
 
@@ -151,9 +153,9 @@ impl Directory {
     }
 
     pub(super) fn import_waiting(&mut self, now: Time, name: &Arc<str>) {
-        for (key, made, offer) in self.fleet.mirrors.waiting.remove(name).unwrap_or_default() {
+        for (key, made, mut offer) in self.fleet.mirrors.waiting.remove(name).unwrap_or_default() {
             let id = offer.id;
-            match self.judge_offer(now, (key, made), &offer) {
+            match self.judge_offer(now, (key, made), &mut offer) {
                 Verdict::Import => self.import((key, made), offer),
                 Verdict::CutShort => self.cut_short(key, offer),
                 Verdict::Decline => self.tell(key, &Word::Decline(id)),
@@ -196,20 +198,31 @@ impl Directory {
         &mut self,
         now: Time,
         (key, made): (ConnectionKey, Time),
-        offer: &Offer,
+        offer: &mut Offer,
     ) -> Verdict {
-        let name = &offer.flow.name;
+        let (name, doubted_since) = (&offer.flow.name, offer.doubted_since.take());
         if !self.is_wanted_here(name) {
             return Verdict::Decline;
         }
-        let is_replaced_commander = offer.flow.qos.class == Class::Command
-            && self.flows.commanders.was_replaced(name, offer.instance);
-        if is_replaced_commander
-            || self.draining
+        if self.draining
             || self.fleet.links[&key].is_silent
             || self.flows.live_count() >= self.settings.limits.flows
         {
             return Verdict::Wait;
+        }
+        if offer.flow.qos.class == Class::Command
+            && self.flows.commanders.was_replaced(name, offer.instance)
+        {
+            // No word may ever come, and a commander must not believe for good that it drives.
+            let since = *offer.doubted_since.insert(doubted_since.unwrap_or(now));
+            if now < since + SETTLING_TIME {
+                return Verdict::Wait;
+            }
+            if self.has_robot_subscriber(name) {
+                self.tell(key, &Word::Yield(offer.flow.generation));
+                offer.doubted_since = None;
+                return Verdict::Wait;
+            }
         }
         let (present, is_overtaken) =
             (self.flows.named(name), self.fleet.mirrors.is_overtaken(made, offer));

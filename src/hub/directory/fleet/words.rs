@@ -62,6 +62,9 @@ pub struct Offer {
     pub age: Duration,
     /// The age of its latched value, if that is all that is left of it.
     pub retained: Option<Duration>,
+    /// At the receiver: since when it has waited only because its commander counts as replaced.
+    #[serde(skip)]
+    pub doubted_since: Option<crate::time::Time>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
