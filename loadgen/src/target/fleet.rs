@@ -1,20 +1,19 @@
 //! Several hubs as the target, joined through NATS. The clients are dealt out to them in turn.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use flowhub::Credential;
 use flowhub::engine::Hub;
-use flowhub::engine::stats::{OPERATION, Stats};
 use flowhub::hub::PeerState;
 use flowhub::registry::{self, StateDir};
-use flowhub::{Client, Credential, Role};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::hub::{HubOptions, HubTarget, named};
+use super::hub::{HubOptions, HubTarget, enroll};
 use super::hub_clients::HubClients;
 use super::process::{Process, announce_and_wait};
 use super::{ServerSample, Target, Transport};
@@ -37,8 +36,6 @@ pub struct Member {
 }
 
 pub struct FleetTarget {
-    credential: Credential,
-    addresses: Vec<SocketAddr>,
     prefix: String,
     hubs: Vec<HubTarget>,
     /// The hubs and then NATS, if the generator started them.
@@ -66,8 +63,9 @@ impl FleetTarget {
         let directory = tempfile::tempdir().context("cannot make a directory for the hubs")?;
         let (nats, url) = start_nats(directory.path(), cpus)?;
         let first = StateDir::open(directory.path().join("first"))?;
-        let (credential, backup) =
-            (first.enroll("load-*", Role::Operator)?, first.path().with_extension("backup"));
+        let [file, backup] = ["load.toml", "backup"].map(|name| directory.path().join(name));
+        // The addresses are known only once the hubs run.
+        enroll(&first, vec!["127.0.0.1".into()], &file)?;
         registry::back_up(first.path(), &backup)?;
         let (mut processes, mut hubs, mut turns) = (Vec::new(), Vec::new(), cpus.iter().cycle());
         for node in 1..=count {
@@ -84,49 +82,38 @@ impl FleetTarget {
             hubs.push(address);
         }
         processes.push(nats);
-        let joined = FleetTarget::connect(Credential { hubs, ..credential })?;
-        Ok(FleetTarget { processes, _directory: Some(directory), ..joined })
+        let hubs = FleetTarget::connect(Credential { hubs, ..Credential::load(&file)? })?.hubs;
+        let hubs: Vec<_> =
+            hubs.into_iter().map(|hub| hub.into_own(&file)).collect::<Result<_, _>>()?;
+        Ok(FleetTarget { prefix: hubs[0].prefix(), hubs, processes, _directory: Some(directory) })
     }
 
     /// Takes each of the credential's addresses for a hub of its own.
     pub fn connect(credential: Credential) -> anyhow::Result<FleetTarget> {
-        let each = credential
-            .hubs
-            .iter()
-            .map(|hub| Credential { hubs: vec![hub.clone()], ..credential.clone() });
-        let (mut addresses, mut hubs, mut watchers) = (Vec::new(), Vec::new(), Vec::new());
-        for credential in each {
-            let hub = HubTarget::connect(credential.clone())?;
-            let watcher = Client::connect(&named(&credential, &format!("{}links", hub.prefix())))?;
-            addresses.push(watcher.link().context("a hub closed the connection")?.path.remote);
+        ensure!(credential.hubs.len() > 1, "--spread needs several hubs, as in --hub ADDR,ADDR");
+        let (mut hubs, mut nodes) = (Vec::new(), BTreeMap::new());
+        for address in &credential.hubs {
+            let hub = HubTarget::connect(Credential {
+                hubs: vec![address.clone()],
+                ..credential.clone()
+            })?;
+            let Some(fleet) = hub.stats()?.fleet else {
+                bail!("the hub at {address} is in no fleet; start it with --nats and --node-id");
+            };
+            if let Some(twin) = nodes.insert(fleet.node_id, address) {
+                bail!("{twin} and {address} are both node {}; name each hub once", fleet.node_id);
+            }
             hubs.push(hub);
-            watchers.push(watcher);
         }
-        ensure!(hubs.len() > 1, "--spread needs several hubs, as in --hub ADDR,ADDR");
-        wait_until(
-            "the hubs are not linked; start each with --nats and its own --node-id",
-            || {
-                let fleets = watchers.iter().map(|watcher| {
-                    let stats = watcher.call(OPERATION, Value::Null, PATIENCE).ok()?;
-                    serde_json::from_value::<Stats>(stats).ok()?.fleet
-                });
-                let fleets: Vec<_> = fleets.collect::<Option<_>>()?;
-                let linked = fleets.iter().flat_map(|fleet| &fleet.peers).filter(|peer| {
-                    peer.state == PeerState::Linked
-                        && fleets.iter().any(|it| it.node_id == peer.node_id)
-                });
-                (linked.count() >= fleets.len() * (fleets.len() - 1)).then_some(())
-            },
-        )?;
-        let prefix = hubs[0].prefix();
-        Ok(FleetTarget {
-            credential,
-            addresses,
-            prefix,
-            hubs,
-            processes: Vec::new(),
-            _directory: None,
-        })
+        let links = |hub: &HubTarget| {
+            let mut peers = hub.stats().ok()?.fleet?.peers;
+            peers.retain(|it| it.state == PeerState::Linked && nodes.contains_key(&it.node_id));
+            Some(peers.len())
+        };
+        wait_until("the hubs are not linked; `flowhub stats` on each says why", || {
+            hubs.iter().all(|hub| links(hub) == Some(hubs.len() - 1)).then_some(())
+        })?;
+        Ok(FleetTarget { prefix: hubs[0].prefix(), hubs, processes: Vec::new(), _directory: None })
     }
 }
 
@@ -150,10 +137,7 @@ impl Target for FleetTarget {
         plan: &'a Plan,
         clients: &'a [usize],
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        let home = |client: usize| {
-            let address = self.addresses[client % self.addresses.len()];
-            (named(&self.credential, &plan.clients[client].name), address)
-        };
+        let home = |index: usize| self.hubs[index % self.hubs.len()].home(plan, index);
         Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
     }
 
@@ -184,7 +168,7 @@ impl Target for FleetTarget {
 }
 
 /// On a free port of loopback. Gives its URL too.
-fn start_nats(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, String)> {
+pub fn start_nats(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, String)> {
     // Debian puts it where only root's path looks.
     let path = format!("{}:/usr/sbin", std::env::var("PATH").unwrap_or_default());
     let mut command = Command::new("nats-server");

@@ -20,6 +20,7 @@ use crate::scenario::values::{Count, Span};
 
 /// Beside the operator's.
 const ROBOTS_FILE: &str = "robots.toml";
+const OWN_PREFIX: &str = "load-";
 const STATS_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How to run a server that the generator starts.
@@ -88,18 +89,29 @@ pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
     hub.warnings().iter().for_each(flowhub::cli::terminal::note);
     let file = directory.path().join("load.toml");
     let hubs = vec![hub.address().to_string()];
-    state.enroll_to_file("load-*", Role::Operator, hubs.clone(), &file)?;
-    state.enroll_to_file("load*", Role::Robot, hubs, &file.with_file_name(ROBOTS_FILE))?;
+    enroll(&state, hubs, &file)?;
     Ok(announce_and_wait(file.display())?)
+}
+
+/// For a hub of the generator's own: writes the operator's credential, and the robots' beside it.
+pub(super) fn enroll(state: &StateDir, hubs: Vec<String>, file: &Path) -> anyhow::Result<()> {
+    state.enroll_to_file(&format!("{OWN_PREFIX}*"), Role::Operator, hubs.clone(), file)?;
+    state.enroll_to_file("load*", Role::Robot, hubs, &file.with_file_name(ROBOTS_FILE))?;
+    Ok(())
 }
 
 impl HubTarget {
     pub fn start(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<HubTarget> {
         let (process, file) = Process::start_own("the hub", &options.arguments("serve-hub"), cpus)?;
-        let mut target = HubTarget::connect(Credential::load(&file)?)?;
-        target.robots = Some(Credential::load(Path::new(&file).with_file_name(ROBOTS_FILE))?);
-        (target.process, target.prefix) = (Some(process), "load-".into());
-        Ok(target)
+        let target = HubTarget::connect(Credential::load(&file)?)?.into_own(Path::new(&file))?;
+        Ok(HubTarget { process: Some(process), ..target })
+    }
+
+    /// For a hub that has the identities that [`enroll`] wrote to `file`.
+    pub(super) fn into_own(self, file: &Path) -> anyhow::Result<HubTarget> {
+        let robots = Credential::load(file.with_file_name(ROBOTS_FILE))?;
+        let robots = Some(Credential { hubs: self.credential.hubs.clone(), ..robots });
+        Ok(HubTarget { robots, prefix: OWN_PREFIX.into(), ..self })
     }
 
     /// The clients' names get a random part, so they touch no real robot and no other run.
@@ -125,6 +137,17 @@ impl HubTarget {
             process: None,
         })
     }
+
+    /// How the plan's client of this index connects to this hub.
+    pub(super) fn home(&self, plan: &Plan, index: usize) -> (Credential, SocketAddr) {
+        let client = &plan.clients[index];
+        let robots = self.robots.as_ref().filter(|_| fits_robot_role(plan, client));
+        (named(robots.unwrap_or(&self.credential), &client.name), self.address)
+    }
+
+    pub(super) fn stats(&self) -> anyhow::Result<Stats> {
+        stats(&self.observer)
+    }
 }
 
 impl Target for HubTarget {
@@ -148,16 +171,12 @@ impl Target for HubTarget {
         plan: &'a Plan,
         clients: &'a [usize],
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        let home = |index: usize| {
-            let client = &plan.clients[index];
-            let robots = self.robots.as_ref().filter(|_| fits_robot_role(plan, client));
-            (named(robots.unwrap_or(&self.credential), &client.name), self.address)
-        };
+        let home = |index| self.home(plan, index);
         Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {
-        let stats = stats(&self.observer)?;
+        let stats = self.stats()?;
         let sample = match &self.process {
             Some(process) => process.sample()?,
             None => ServerSample {
