@@ -8,7 +8,7 @@ use crate::process::{Process, Signal};
 use crate::{Fleet, await_status, restored, serve, spawn_hub};
 
 #[track_caller]
-fn assert_refused(directory: &Path, args: &[&str], parts: &[&str]) -> String {
+pub fn assert_refused(directory: &Path, args: &[&str], parts: &[&str]) -> String {
     let outcome = spawn_hub(directory, args).finish();
     let last = outcome.stderr.lines().last().unwrap_or_default();
     assert!(

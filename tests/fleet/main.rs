@@ -6,6 +6,7 @@
 mod failures;
 mod flows;
 mod joining;
+mod logins;
 mod nats;
 #[path = "../support/process.rs"]
 mod process;

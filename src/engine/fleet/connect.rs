@@ -44,10 +44,16 @@ pub async fn connect(settings: &Settings, node: NodeId) -> Result<(Client, bool)
     let cause = error.to_string().escape_debug().to_string();
     match error.kind() {
         ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-            return Err(format!(
-                "NATS at {names} refused this hub: {cause}; give --nats-credentials FILE, or \
-                 USER:PASSWORD@ or TOKEN@ in the URL"
-            ));
+            let remedy = match &settings.credentials {
+                Some(path) => format!("check that {path:?} is for this NATS, and has not expired"),
+                None if servers.iter().any(|server| server.username().is_some()) => {
+                    "check the USER:PASSWORD@ or TOKEN@ in the URL".into()
+                }
+                None => {
+                    "give --nats-credentials FILE, or USER:PASSWORD@ or TOKEN@ in the URL".into()
+                }
+            };
+            return Err(format!("NATS at {names} refused this hub: {cause}; {remedy}"));
         }
         ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut
             if !is_about_tls(&error) => {}
