@@ -121,3 +121,29 @@ fn a_hold_stops_robots_on_every_hub_and_reaches_one_that_was_away() {
         assert!(matches!(helm.recv(), Drive::Stop(_)));
     }
 }
+
+#[test]
+fn access_rules_and_grants_hold_across_hubs() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    let rules = r#"
+        access = [
+            { who = "security", names = "/*/camera", allow = "subscribe" },
+            { names = "/*/camera", deny = "subscribe" },
+        ]
+        qos = [{ role = "robot", names = "/*/camera", max_ttl = "40s" }]
+    "#;
+    std::fs::write(&config, rules).unwrap();
+    let args = ["--config", config.path().to_str().unwrap()];
+    let Some(fleet) = Fleet::start(1, 2, &args) else { return };
+    let clients = ["security", "desk"].map(|name| fleet.client(1, name, Role::Observer));
+    let [security, desk] = clients.each_ref().map(|client| client.subscribe("/amr/*").unwrap());
+    let robot = fleet.client(0, "amr", Role::Robot);
+
+    let camera = robot.publisher("camera", Qos::reliable()).unwrap();
+    camera.publish("picture").unwrap();
+    let picture = security.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(picture.flow.qos.ttl, Some(Duration::from_secs(40)));
+    let state = robot.publisher("state", Qos::reliable()).unwrap();
+    state.publish("docked").unwrap();
+    assert_eq!(desk.recv_timeout(PATIENCE).unwrap().payload, "docked");
+}
