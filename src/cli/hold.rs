@@ -79,7 +79,8 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     if !report.unreached_hubs.is_empty() {
         bail!(
             "the hubs {:?} are out of reach; they get the hold once they are back, so check on \
-             their robots, or run `flowhub hold` there too",
+             their robots, or run `flowhub hold` there too; for one that is gone for good, run \
+             `flowhub retire NODE`",
             report.unreached_hubs
         );
     }

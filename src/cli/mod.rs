@@ -21,6 +21,7 @@ mod publish;
 mod r2r;
 mod record;
 mod replay;
+mod retire;
 mod revoke;
 mod serve;
 mod stats;
@@ -64,6 +65,8 @@ enum Command {
     Hold(hold::HoldArgs),
     /// Let commands reach held robots again
     Release(hold::ReleaseArgs),
+    /// Make a fleet forget a hub that is gone for good
+    Retire(retire::Args),
     /// Copy the state directory to one file, even while the hub runs
     Backup(backup::BackupArgs),
     /// Fill an empty state directory from a backup
@@ -109,6 +112,7 @@ pub fn main() -> ExitCode {
         Command::Revoke(args) => revoke::run(&globals, args),
         Command::Hold(args) => hold::hold(&globals, args),
         Command::Release(args) => hold::release(&globals, args),
+        Command::Retire(args) => retire::run(&globals, args),
         Command::Backup(args) => backup::back_up(&globals, args),
         Command::Restore(args) => backup::restore(&globals, args),
         Command::Ping(args) => ping::run(&globals, args),

@@ -202,6 +202,8 @@ impl Control {
                     }
                 }
                 fleet::holds::SHARE => holds.take_shared(&mailboxes, &call).await,
+                fleet::retire::OPERATION => fleet::retire::operate(&mailboxes, &call).await,
+                fleet::retire::SHARE => fleet::retire::take_shared(&mailboxes, &call).await,
                 holds::HOLD | holds::RELEASE | holds::LIST => {
                     holds.operate(&mailboxes, &call).await
                 }

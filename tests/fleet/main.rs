@@ -11,6 +11,7 @@ mod nats;
 #[path = "../support/process.rs"]
 mod process;
 mod r2r;
+mod retiring;
 mod sharing;
 
 use std::path::Path;

@@ -8,6 +8,7 @@ mod bucket;
 #[cfg(feature = "nats")]
 mod connect;
 pub mod holds;
+pub mod retire;
 mod settings;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -41,6 +41,8 @@ struct Peer {
     /// With the invitation that it answers, and when it was first sent.
     dialling: Option<(u64, Time, Initiator)>,
     has_left: bool,
+    /// An operator has given it up, and nothing has come from it since.
+    is_retired: bool,
 }
 
 /// Each goes with its sender's run.
@@ -59,7 +61,8 @@ impl Membership {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
-        self.peers.iter().filter(|(_, peer)| !peer.has_left).map(|(&node, _)| node)
+        let members = self.peers.iter().filter(|(_, peer)| !peer.has_left && !peer.is_retired);
+        members.map(|(&node, _)| node)
     }
 
     pub fn knows(&self, node: NodeId) -> bool {
@@ -93,6 +96,7 @@ impl Directory {
         let own = self.fleet.membership.as_mut();
         let Some(own) = own.filter(|own| own.node != from && !self.draining) else { return };
         let peer = own.peers.entry(from).or_default();
+        peer.is_retired = false;
         let link = peer.link.filter(|link| link.1 == run).map(|link| &self.fleet.links[&link.0]);
         if link.is_some_and(|link| !link.is_silent) {
             peer.beacons_in_vain = 0;
@@ -116,6 +120,20 @@ impl Directory {
         };
         if outcome.is_none() {
             self.drops.add(DropReason::HandshakeRefused, 1);
+        }
+    }
+
+    /// Whether a link to that hub stands, is being made, or has yet to be given up.
+    pub fn has_link_to(&self, node: NodeId) -> bool {
+        self.fleet.link_to(node).is_some()
+    }
+
+    /// Leaves a hub that has no link out of [`Directory::peers`], until it is heard again. Its
+    /// entry stays, so that the invitations that it has used stay used.
+    pub fn retire_hub(&mut self, node: NodeId) {
+        let peer = self.fleet.membership.as_mut().and_then(|own| own.peers.get_mut(&node));
+        if let Some(peer) = peer {
+            peer.is_retired = peer.link.is_none();
         }
     }
 
