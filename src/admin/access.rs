@@ -51,9 +51,7 @@ impl Access {
             let why = "this hub does not answer to that Host; add the name to http.hosts\n";
             return Some((StatusCode::FORBIDDEN, why).into_response());
         }
-        let (_, token) = self.token.as_ref()?;
-        let offered = text(header::AUTHORIZATION).and_then(offered_token);
-        if offered.is_some_and(|offered| offered.ct_eq(token.as_bytes()).into()) {
+        if self.is_authorized(text(header::AUTHORIZATION)) {
             return None;
         }
         let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"flowhub\"")];
@@ -61,13 +59,20 @@ impl Access {
         Some((StatusCode::UNAUTHORIZED, challenge, why).into_response())
     }
 
+    pub fn is_authorized(&self, authorization: Option<&str>) -> bool {
+        let Some((_, token)) = &self.token else { return true };
+        let offered = authorization.and_then(offered_token);
+        offered.is_some_and(|offered| offered.ct_eq(token.as_bytes()).into())
+    }
+
     /// Any port will do, since a tunnel or a container may have moved it.
-    fn is_own_host(&self, host: &str) -> bool {
+    pub fn is_own_host(&self, host: &str) -> bool {
         let Some(authority) = host.parse::<Authority>().ok().filter(|_| !host.contains('@')) else {
             return false;
         };
         let name = authority.host();
-        match name.trim_matches(['[', ']']).parse::<IpAddr>() {
+        let bracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
+        match bracketed.unwrap_or(name).parse::<IpAddr>() {
             Ok(address) if !self.is_loopback || address.to_canonical().is_loopback() => true,
             _ => (self.hosts.iter().map(String::as_str).chain(["localhost"]))
                 .any(|own| own.eq_ignore_ascii_case(name)),

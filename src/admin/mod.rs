@@ -20,11 +20,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::sync::Semaphore;
 
+pub use access::Access;
 pub use settings::{DEFAULT_ADDRESS, Listen, Settings};
 
 use crate::engine::observer::Observer;
 use crate::registry::StateDir;
-use access::Access;
 
 const MOST_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 32 << 10;
