@@ -14,6 +14,7 @@ use crate::plan::{LINGER_NANOS, SETTLE_NANOS};
 /// Leaves room in an identity's 64 bytes for a credential's prefix and a number.
 const MAX_TYPE_NAME_BYTES: usize = 32;
 pub(super) const MAX_KINDS: usize = 1024;
+const MAX_SUBSCRIPTIONS: usize = 4096;
 
 fn require<T>(holds: bool, at: &Spanned<T>, message: impl ToString) -> Result<(), Mistake> {
     if holds {
@@ -49,14 +50,12 @@ impl Scenario {
         let consoles: usize = self.consoles.iter().map(|console| console.count.0).sum();
         let sent: usize = self.consoles.iter().map(|console| console.send.len()).sum();
         let published: usize = self.robots.iter().map(|robot| robot.flows.len()).sum();
+        let subscriptions: usize = self.consoles.iter().map(|it| it.subscribe.len()).sum();
         if self.robots.is_empty() {
             Err("there are no robots; `flowhub-loadgen show fleet` prints a file to start from")
         } else if !self.r2r.is_empty() && published == 0 {
             Err("nothing would be sent; give a [[robot]] a `flow`")
-        } else if self.r2r.is_empty()
-            && sent == 0
-            && self.consoles.iter().all(|console| console.subscribe.is_empty())
-        {
+        } else if self.r2r.is_empty() && sent + subscriptions == 0 {
             Err("nothing would be delivered; add a [[console]] with `subscribe` or `send`")
         } else if self.duration.0.as_millis() < 100 {
             Err("the duration must be at least 100ms")
@@ -64,6 +63,8 @@ impl Scenario {
             Err("a run has at most 200000 robots and consoles")
         } else if (sent + published).max(self.robots.len() + self.consoles.len()) > MAX_KINDS {
             Err("a scenario describes at most 1024 flows and 1024 types")
+        } else if subscriptions > MAX_SUBSCRIPTIONS {
+            Err("a scenario describes at most 4096 subscriptions; use patterns and counts")
         } else {
             Ok(())
         }
@@ -79,7 +80,8 @@ impl Scenario {
         }
         let mut names = HashSet::new();
         for Flow { name, .. } in self.flows_under(robot) {
-            let rule = format!("`{name}` has two publishers on each {}; rename one", robot.name);
+            let rule =
+                format_args!("`{name}` has two publishers on each {}; rename one", robot.name);
             require(names.insert(name.get_ref()), name, rule)?;
         }
         robot.churn.iter().try_for_each(|churn| {
@@ -95,20 +97,23 @@ impl Scenario {
         require(*rate != Some(Rate::Max), flows, "leave out `rate` to get every message")?;
         let pattern = under_robot(flows)?;
         let robots = self.robots.iter().filter(|robot| robot.is_of(from));
-        let names: BTreeSet<_> = robots
-            .flat_map(|robot| self.flows_under(robot))
-            .map(|flow| flow.name.get_ref().as_str())
-            .collect();
-        let matches = names.iter().any(|name| pattern.covers(&format!("/robot/{name}")));
-        let advice = suggest(flows.get_ref(), names);
-        require(matches, flows, format!("no flow matches `{flows}`; {advice}"))
+        let sent = self.consoles.iter().flat_map(|console| &console.send);
+        let sent = sent.filter(|flow| from.is_none() || flow.to.is_none() || flow.to == *from);
+        let names = robots.flat_map(|robot| &robot.flows).chain(sent);
+        let names = names.map(|flow| flow.name.get_ref().as_str());
+        if names.clone().any(|name| pattern.covers(&format!("/robot/{name}"))) {
+            return Ok(());
+        }
+        let advice = suggest(flows.get_ref(), BTreeSet::from_iter(names));
+        require(false, flows, format!("no flow matches `{flows}`; {advice}"))
     }
 
     fn check_type(&self, name: &Option<Spanned<String>>) -> Result<(), Mistake> {
-        let Some(wanted) = name else { return Ok(()) };
+        let is_known = self.robots.iter().any(|robot| robot.is_of(name));
+        let Some(wanted) = name.as_ref().filter(|_| !is_known) else { return Ok(()) };
         let known = self.robots.iter().map(|robot| robot.name.get_ref().as_str());
-        let problem = format!("no robot is named `{wanted}`; {}", suggest(wanted.get_ref(), known));
-        require(self.robots.iter().any(|robot| robot.is_of(name)), wanted, problem)
+        let advice = suggest(wanted.get_ref(), known);
+        require(false, wanted, format!("no robot is named `{wanted}`; {advice}"))
     }
 
     /// The flows from and to one type of robot.

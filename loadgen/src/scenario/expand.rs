@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{anyhow, ensure};
-use flowhub::flow::name::Pattern;
+use flowhub::flow::name::{MAX_NAME_BYTES, Pattern};
 use toml::Spanned;
 
 use super::values::Rate;
@@ -19,10 +19,21 @@ struct Builder<'a> {
     plan: Plan,
     /// Each type, and its indexes among the clients.
     robots: Vec<(&'a Robot, Range<usize>)>,
-    /// For each client, the flows under its name, as their publisher and their index there.
-    flows_under: Vec<Vec<(usize, usize)>>,
+    /// For each client, the flows under its name.
+    flows_under: Vec<Vec<Place>>,
+    /// For each kind, its name under a robot that is called `robot`.
+    kind_names: Vec<String>,
+    absences: i64,
     flows: usize,
     pairs: usize,
+}
+
+/// Where a flow is in the plan.
+#[derive(Clone, Copy)]
+struct Place {
+    publisher: usize,
+    index: usize,
+    kind: u16,
 }
 
 impl Scenario {
@@ -38,8 +49,15 @@ impl Scenario {
         let start = if ramp > 0 { ramp + SETTLE_NANOS } else { 0 } + self.warm_up.nanos();
         let measured = start..start + self.duration.nanos();
         let plan = Plan { clients: Vec::new(), kinds: Vec::new(), measured, seed };
-        let mut builder =
-            Builder { plan, robots: Vec::new(), flows_under: Vec::new(), flows: 0, pairs: 0 };
+        let mut builder = Builder {
+            plan,
+            robots: Vec::new(),
+            flows_under: Vec::new(),
+            kind_names: Vec::new(),
+            absences: 0,
+            flows: 0,
+            pairs: 0,
+        };
 
         let mut add = |name: &Spanned<String>, count, link| {
             builder.add_clients(&format!("{prefix}{name}"), count, link)
@@ -98,8 +116,9 @@ impl Builder<'_> {
             }
             let Some(churn) = robot.churn.as_ref().map(Spanned::get_ref) else { continue };
             let (every, away) = (churn.every.nanos(), churn.away.nanos());
+            self.absences += end / every;
             ensure!(
-                end / every * count as i64 <= MAX_ABSENCES,
+                self.absences <= MAX_ABSENCES,
                 "robots would leave over {MAX_ABSENCES} times; shorten the run or slow the churn"
             );
             let first = free_from + LINGER_NANOS + random.i64(0..every);
@@ -110,6 +129,7 @@ impl Builder<'_> {
 
     fn add_kind(&mut self, owner: &Spanned<String>, flow: &Flow) -> u16 {
         self.plan.kinds.push(Kind { name: format!("{owner}/{}", flow.name), qos: flow.full_qos() });
+        self.kind_names.push(format!("/robot/{}", flow.name));
         (self.plan.kinds.len() - 1) as u16
     }
 
@@ -130,6 +150,10 @@ impl Builder<'_> {
             (None, Rate::Max) => Timing::Saturating { bytes },
         };
         let name = format!("/{}/{}", self.plan.clients[robot].name, flow.name);
+        ensure!(
+            name.len() <= MAX_NAME_BYTES,
+            "`{name}` has more than {MAX_NAME_BYTES} bytes; shorten the flow's name or the type's"
+        );
         if publisher != robot {
             let pattern = name.clone();
             let own = plan::Subscription { pattern, max_rate_hz: None, flows: 1 };
@@ -137,7 +161,7 @@ impl Builder<'_> {
         }
         let audience = u32::from(publisher != robot);
         let publications = &mut self.plan.clients[publisher].publications;
-        self.flows_under[robot].push((publisher, publications.len()));
+        self.flows_under[robot].push(Place { publisher, index: publications.len(), kind });
         publications.push(plan::Publication { name, kind, robot, timing, audience });
         Ok(())
     }
@@ -160,19 +184,29 @@ impl Builder<'_> {
         consoles: Range<usize>,
     ) -> anyhow::Result<()> {
         let robots = self.robots_of(&subscribe.from);
+        // A pattern is matched once for each kind, since flows times consoles has no useful bound.
+        let pattern = Pattern::resolve(subscribe.flows.get_ref(), "robot")?;
+        let wanted = Vec::from_iter(self.kind_names.iter().map(|name| pattern.covers(name)));
+        if subscribe.from.is_none() && subscribe.robots.is_none() {
+            let places = self.places(&robots, &wanted);
+            return consoles
+                .into_iter()
+                .try_for_each(|console| self.add_subscription(console, subscribe, "*", &places));
+        }
         let each = subscribe.robots.map_or(robots.len(), |each| each.0.min(robots.len()));
         for (index, console) in consoles.enumerate() {
-            if subscribe.from.is_none() && subscribe.robots.is_none() {
-                self.add_subscription(console, subscribe, "*", &robots)?;
-                continue;
-            }
             for turn in 0..each {
                 let robot = robots[(index * each + turn) % robots.len()];
                 let name = self.plan.clients[robot].name.clone();
-                self.add_subscription(console, subscribe, &name, &[robot])?;
+                self.add_subscription(console, subscribe, &name, &self.places(&[robot], &wanted))?;
             }
         }
         Ok(())
+    }
+
+    fn places(&self, robots: &[usize], wanted_kinds: &[bool]) -> Vec<Place> {
+        let all = robots.iter().flat_map(|&robot| &self.flows_under[robot]);
+        all.filter(|place| wanted_kinds[usize::from(place.kind)]).copied().collect()
     }
 
     fn add_subscription(
@@ -180,7 +214,7 @@ impl Builder<'_> {
         console: usize,
         subscribe: &Subscribe,
         first_segment: &str,
-        robots: &[usize],
+        places: &[Place],
     ) -> anyhow::Result<()> {
         let pattern = Pattern::resolve(subscribe.flows.get_ref(), first_segment)?;
         let max_rate_hz = match subscribe.rate {
@@ -188,15 +222,12 @@ impl Builder<'_> {
             _ => None,
         };
         let mut flows = 0;
-        for &(publisher, index) in robots.iter().flat_map(|&robot| &self.flows_under[robot]) {
-            let publisher = &mut self.plan.clients[publisher];
-            if pattern.covers(&publisher.publications[index].name) {
-                publisher.publications[index].audience += u32::from(max_rate_hz.is_none());
-                flows += usize::from(!publisher.joins_late());
-                self.pairs += 1;
-            }
+        for place in places {
+            let publisher = &mut self.plan.clients[place.publisher];
+            publisher.publications[place.index].audience += u32::from(max_rate_hz.is_none());
+            flows += usize::from(!publisher.joins_late());
         }
-        self.pairs += 1;
+        self.pairs += places.len() + 1;
         ensure!(
             self.pairs <= MAX_PAIRS,
             "a run has at most {MAX_PAIRS} pairs of a flow and a subscriber; use fewer of either"

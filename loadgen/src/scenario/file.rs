@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use flowhub::flow::name::MAX_NAME_BYTES;
 
 use super::Scenario;
 
@@ -89,7 +90,9 @@ fn reword(message: &str) -> String {
 }
 
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let (word, known) = (word.to_lowercase(), Vec::from_iter(known));
+    // Each comparison takes time with the word's length, and nothing known is longer than this.
+    let word = String::from_iter(word.chars().take(MAX_NAME_BYTES)).to_lowercase();
+    let known = Vec::from_iter(known);
     let likeness = known.iter().map(|known| (strsim::jaro_winkler(&word, known), known));
     match likeness.max_by(|first, second| first.0.total_cmp(&second.0)) {
         Some((likeness, nearest)) if likeness > 0.8 => format!("did you mean `{nearest}`?"),
