@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 seconds=${1:-600} targets=("${@:2}")
-((${#targets[@]})) || targets=(wire r2r_wire files hub link node)
+((${#targets[@]})) || targets=(wire r2r_wire files hub link node loadgen)
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
 crate=$PWD/tests/fuzz/libfuzzer out=$CARGO_TARGET_DIR/fuzz
 

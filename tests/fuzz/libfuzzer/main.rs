@@ -4,9 +4,15 @@
 
 include!("../targets.rs");
 
+// Apart from the rest, since the hub's own tests cannot depend on the load generator.
+#[path = "../loadgen.rs"]
+mod loadgen;
+const LOADGEN: Target = Target { name: "loadgen", run: loadgen::run, seeds: loadgen::seeds };
+
 static TARGET: std::sync::LazyLock<&Target> = std::sync::LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
-    TARGETS.iter().find(|target| target.name == name).expect("FUZZ_TARGET must name a target")
+    let mut targets = TARGETS.iter().chain([&LOADGEN]);
+    targets.find(|target| target.name == name).expect("FUZZ_TARGET must name a target")
 });
 
 fn write_seeds() {

@@ -16,8 +16,9 @@ use anyhow::{bail, ensure};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 pub use broker::{Broker, Program};
-pub use mqtt::{MOSQUITTO, start as start_mosquitto};
-pub use nats::{NATS_SERVER, start as start_nats};
+pub use mqtt::{MOSQUITTO, Mqtt, start as start_mosquitto};
+pub use nats::{NATS_SERVER, Nats, start as start_nats};
+pub use tcp::{Frame, Protocol};
 
 use super::ServerSample;
 use super::process::Process;
