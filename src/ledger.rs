@@ -38,7 +38,7 @@ drop_reasons! {
     QueueFull "queue_full" "pushed out of a full queue by newer messages",
     RingFull "ring_full" "the ring to the subscriber's shard was full",
     SlowSubscriber "slow_subscriber" "its reliable subscriber had fallen behind the others",
-    Superseded "superseded" "a newer command came before it was taken",
+    Superseded "superseded" "a newer command came before it was taken, or another hub had delivered newer messages",
     OverQuota "over_quota" "over its publisher's quota of bytes a second",
     Held "held" "a command for a robot that is held",
     FlowClosed "flow_closed" "still queued when its flow or connection ended",

@@ -129,6 +129,10 @@ pub struct FlowOffer {
     /// From the hub only: of two flows with one name, the later has the higher number.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub generation: u64,
+    /// From the hub only: it comes by way of another hub and is older than the subscription, so it
+    /// may start with messages that were published long before.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_lag: bool,
 }
 
 /// How hard a publisher insists on a name that another holds.

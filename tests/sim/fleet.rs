@@ -19,7 +19,11 @@ const HUBS: usize = 3;
 
 impl World {
     pub fn fleet(seed: u64) -> World {
-        let mut world = World::with(seed, Settings::new(2), HUBS);
+        World::fleet_with(seed, Settings::new(2))
+    }
+
+    pub fn fleet_with(seed: u64, settings: Settings) -> World {
+        let mut world = World::with(seed, settings, HUBS);
         world.backbone = (0..HUBS).map(|_| (0..HUBS).map(|_| Link::default()).collect()).collect();
         (0..HUBS).for_each(|hub| world.start_hub(hub));
         world.await_links(ms(1000));
@@ -67,18 +71,18 @@ impl World {
         }
     }
 
-    fn join_on(&mut self, hubs: &[usize], name: &str, role: Role) -> usize {
+    pub fn join_on(&mut self, hubs: &[usize], name: &str, role: Role) -> usize {
         let credential = self.enroll(name, role);
         let node = self.start_on(hubs, credential);
         self.run_until(ms(1000), "a connection", |world| world.core(node).is_connected());
         node
     }
 
-    fn robot_on(&mut self, hub: usize, name: &str) -> usize {
+    pub fn robot_on(&mut self, hub: usize, name: &str) -> usize {
         self.join_on(&[hub], name, Role::Robot)
     }
 
-    fn desk_on(&mut self, hub: usize, name: &str) -> usize {
+    pub fn desk_on(&mut self, hub: usize, name: &str) -> usize {
         self.join_on(&[hub], name, Role::Operator)
     }
 

@@ -9,6 +9,7 @@ mod chaos;
 mod commands;
 mod fleet;
 mod fleet_chaos;
+mod fleet_gaps;
 mod frames;
 mod hub;
 mod link;

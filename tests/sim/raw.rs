@@ -110,6 +110,7 @@ impl Raw {
             schema: None,
             publisher: None,
             generation: 0,
+            may_lag: false,
         };
         let request =
             PublishRequest { request: self.control_sequence + 1, flow, claim: Claim::Normal };

@@ -35,6 +35,9 @@ pub struct Feed {
     unread: u64,
     generation: u64,
     last_data: Time,
+    last_origin: Time,
+    /// Until one message has passed it, older ones may be repeats from an earlier connection.
+    floor: Time,
     /// Its entry among the deadlines, if it has one.
     watched_until: Option<Time>,
 }
@@ -121,6 +124,13 @@ impl Core {
         let Some(index) = self.feeds.find(flow) else { return };
         let feed = &mut self.feeds.all[index];
         let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) else { return };
+        if origin < feed.floor {
+            // Taking nothing still earns the sender its credit.
+            self.feeds.consume(index, 0);
+            return self.endpoint.ledger.count(DropReason::Superseded);
+        }
+        (feed.floor, feed.last_origin) = (Time::LONG_AGO, origin);
+        subscription.history.last_arrival = now;
         // Whoever waits has found the inbox empty.
         if subscription.inbox.is_empty() {
             self.changes.insert(feed.subscription);
@@ -169,7 +179,7 @@ impl Core {
         let Some(subscription) = self.subscriptions.get_mut(&handle) else {
             return decline(CloseReason::Unsubscribe);
         };
-        let FlowOffer { name, qos, codec, schema, publisher, generation } = offer;
+        let FlowOffer { name, qos, codec, schema, publisher, generation, may_lag } = offer;
         let is_command = qos.class == Class::Command && !qos.is_reliable() && qos.ttl.is_some();
         if qos.check().is_err() || (subscription.helm.is_some() && !is_command) {
             return decline(CloseReason::QosNotAcceptable);
@@ -186,6 +196,7 @@ impl Core {
             codec,
             schema,
         });
+        let floor = if may_lag { subscription.history.floor(&info) } else { Time::LONG_AGO };
         let index = self.feeds.all.insert(Feed {
             info,
             ttl: Ttl::new(qos.ttl),
@@ -198,6 +209,8 @@ impl Core {
             unread: 0,
             generation,
             last_data: now,
+            last_origin: Time::LONG_AGO,
+            floor,
             watched_until: None,
         });
         line.push(index);
@@ -311,6 +324,12 @@ impl Core {
             .because(CloseCause::ConnectionLost)
             .saying(farewell.to_string());
         let open = self.feeds.all.iter().filter(|(_, feed)| feed.stage != Stage::Ended);
+        self.subscriptions.values_mut().for_each(|found| found.history.handle_disconnect(now));
+        for (_, feed) in open.clone() {
+            if let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) {
+                subscription.history.handle_interrupted(now, &feed.info, feed.last_origin);
+            }
+        }
         let mut open: Vec<_> = open.map(|(_, feed)| (feed.generation, feed.flow)).collect();
         open.sort_unstable();
         open.into_iter().for_each(|(_, flow)| self.end_feed(now, flow, close.clone()));

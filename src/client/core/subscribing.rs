@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::commands::Helm;
+use super::history::History;
 use super::inbox::{Entry, Inbox};
 use super::{Core, Handle};
 use crate::client::{Error, Gap, MessageView, Received, SubscribeOptions};
@@ -35,6 +36,7 @@ pub struct Subscription {
     pub put_off: VecDeque<FlowId>,
     /// Its feeds that have ended and are not read to the end.
     pub ended_feeds: usize,
+    pub history: History,
     request: SubscribeRequest,
     /// `None` until the hub has answered.
     outcome: Option<Result<(), Refusal>>,
@@ -73,6 +75,7 @@ impl Core {
             by_name: HashMap::new(),
             put_off: VecDeque::new(),
             ended_feeds: 0,
+            history: History::default(),
             request,
             outcome: None,
         };

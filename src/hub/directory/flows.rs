@@ -100,6 +100,7 @@ impl Flows {
         mut offer: FlowOffer,
         id: FlowId,
         publisher: Option<(ConnectionKey, u64)>,
+        granted: Time,
     ) -> u64 {
         if let Some(retained) = self.named(&offer.name).filter(|flow| flow.retained.is_some()) {
             self.remove(retained.offer.generation);
@@ -121,7 +122,7 @@ impl Flows {
             id,
             publisher,
             subscribers: 0,
-            granted: Time::LONG_AGO,
+            granted,
             mirror_of: None,
             claimant: None,
             retained: None,

@@ -83,7 +83,8 @@ impl Directory {
             self.flows.commanders.record(&name, instance);
         }
         let offer = FlowOffer { name: name.clone(), qos: grant, publisher, ..request.flow };
-        let (id, subscribed) = self.open_flow(key.id.shard(), offer, Some((key, instance)))?;
+        let (id, subscribed) =
+            self.open_flow(key.id.shard(), offer, Some((key, instance)), Time::LONG_AGO)?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         self.count_flow(key, 1);
         self.announce_grant(now, &name, request.claim);
@@ -107,6 +108,7 @@ impl Directory {
         shard: usize,
         offer: FlowOffer,
         publisher: Option<(ConnectionKey, u64)>,
+        granted: Time,
     ) -> Result<(FlowId, bool), Refusal> {
         let (slot, epoch) =
             self.shards[shard].sources.take().ok_or_else(|| invalid("no channel is free"))?;
@@ -119,7 +121,7 @@ impl Directory {
         };
         self.command(shard, Command::OpenSource(Box::new(source)));
         let interests = self.interests.matching(&offer.name);
-        let generation = self.flows.insert(offer, flow, publisher);
+        let generation = self.flows.insert(offer, flow, publisher, granted);
         let mut subscribed = false;
         for interest in interests {
             subscribed |= self.offer(interest, generation, super::subscribe::Occasion::NewFlow);
@@ -278,9 +280,10 @@ impl Directory {
                 schema: None,
                 publisher: Some("hub".into()),
                 generation: 0,
+                may_lag: false,
             };
             let shard = self.flows.next_generation() as usize % self.shards.len();
-            Some(self.open_flow(shard, offer, None).ok()?.0)
+            Some(self.open_flow(shard, offer, None, Time::LONG_AGO).ok()?.0)
         });
         if let Some(id) = id {
             self.command(id.channel.shard(), Command::Publish(id, json));

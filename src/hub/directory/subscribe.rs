@@ -26,6 +26,7 @@ const SCAN_FLOWS: usize = 4096;
 pub struct Interest {
     pub(super) pattern: Pattern,
     pub(super) want: Want,
+    pub(super) since: Time,
     /// The generations of the older flows that it has not been offered yet.
     pub(super) backlog: Range<u64>,
 }
@@ -117,9 +118,8 @@ impl Directory {
         if !pattern.is_name() {
             client.catching_up.insert(request.request);
         }
-        client
-            .interests
-            .insert(request.request, Interest { pattern, want: request.qos, backlog: older });
+        let standing = Interest { pattern, want: request.qos, since: now, backlog: older };
+        client.interests.insert(request.request, standing);
         self.want(&wanted);
         if !named.is_some_and(|generation| self.offer(interest, generation, Occasion::Named)) {
             self.respond(interest, None, None);
@@ -194,7 +194,8 @@ impl Directory {
             self.shards[shard].deliveries.take().ok_or_else(|| invalid("no channel is free"))?;
         let id = FlowId { channel: ChannelId::to_client(shard, slot), epoch };
 
-        let offer = FlowOffer { qos, ..flow.offer.clone() };
+        let may_lag = self.fleet.is_mirror(flow) && flow.granted < wanted.since;
+        let offer = FlowOffer { qos, may_lag, ..flow.offer.clone() };
         let answered = occasion == Occasion::Named;
         let message = match answered {
             true => Control::SubscribeResponse(SubscribeResponse {

@@ -147,6 +147,7 @@ impl Core {
             schema: schema.map(Arc::new),
             publisher: None,
             generation: 0,
+            may_lag: false,
         };
         let claim = if take { Claim::Take } else { Claim::Normal };
         let mut publication = Publication {

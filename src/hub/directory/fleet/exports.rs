@@ -51,6 +51,7 @@ impl Fleet {
             },
             retained: flow.retained.as_ref().map(|value| self.now.since(value.origin)),
             doubted_since: None,
+            is_refused: false,
         };
         Some(Word::Offer(offer).encode(self.now))
     }
@@ -98,7 +99,8 @@ impl Directory {
             client.catching_up.insert(request);
         }
         let backlog = 0..self.flows.next_generation();
-        client.interests.insert(request, Interest { pattern, want: Want::default(), backlog });
+        let interest = Interest { pattern, want: Want::default(), since: self.fleet.now, backlog };
+        client.interests.insert(request, interest);
         if let Some(generation) = named {
             self.offer((key, request), generation, Occasion::OldFlow);
         }

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::super::Directory;
 use super::super::flows::Flow;
 use super::super::publish::HANDOVER_SILENCE;
+use super::super::{Directory, check_limit};
 use super::words::{Offer, Word};
 use crate::flow::name::Pattern;
 use crate::hub::link::LinkCommand;
 use crate::hub::message::{Command, ConnectionKey};
+use crate::hub::policy::Action;
 use crate::time::Time;
-use crate::wire::control::{CloseCause, CloseReason, FlowClose};
+use crate::wire::control::{CloseCause, CloseReason, FlowClose, Refusal};
 use crate::wire::frame::FlowId;
 use crate::wire::qos::Class;
 
@@ -188,6 +189,17 @@ impl Directory {
         }
     }
 
+    /// Says why a flow does not cross, to those here who would have had it.
+    pub(super) fn tell_subscribers(&mut self, name: &Arc<str>, refusal: &Refusal) {
+        for interest in self.interests.matching(name) {
+            let client = &self.clients[&interest.0];
+            let rule = self.policy.rules.access(client.subject(), Action::Subscribe, name);
+            if !client.is_link && rule.is_none_or(|(allows, _)| allows) {
+                self.respond(interest, Some(refusal.clone()), Some(name.clone()));
+            }
+        }
+    }
+
     fn is_wanted_here(&self, name: &str) -> bool {
         self.interests.matching(name).iter().any(|interest| !self.fleet.is_link(interest.0))
     }
@@ -204,10 +216,15 @@ impl Directory {
         if !self.is_wanted_here(name) {
             return Verdict::Decline;
         }
-        if self.draining
-            || self.fleet.links[&key].is_silent
-            || self.flows.live_count() >= self.settings.limits.flows
+        if self.draining || self.fleet.links[&key].is_silent {
+            return Verdict::Wait;
+        }
+        if let Err(refusal) =
+            check_limit(self.flows.live_count(), self.settings.limits.flows, "flows")
         {
+            if !std::mem::replace(&mut offer.is_refused, true) {
+                self.tell_subscribers(name, &refusal);
+            }
             return Verdict::Wait;
         }
         if offer.flow.qos.class == Class::Command
@@ -267,7 +284,7 @@ impl Directory {
     /// If the flow still runs, its hub offers it afresh.
     fn cut_short(&mut self, key: ConnectionKey, offer: Offer) {
         self.tell(key, &Word::Decline(offer.id));
-        let Some(flow) = self.open_mirror(key, offer) else { return };
+        let Some(flow) = self.open_mirror(key, offer, Time::LONG_AGO) else { return };
         let (id, generation) = (flow.id, flow.offer.generation);
         let close = FlowClose::new(CloseReason::SessionDegraded)
             .because(CloseCause::ConnectionLost)
@@ -281,20 +298,25 @@ impl Directory {
         if offer.flow.qos.class == Class::Command {
             self.flows.commanders.record(&offer.flow.name, offer.instance);
         }
-        let Some(flow) = self.open_mirror(key, offer) else {
+        let Some(flow) = self.open_mirror(key, offer, granted) else {
             return self.tell(key, &Word::Decline(offered));
         };
-        flow.granted = granted;
         let (mirror, generation) = (flow.id, flow.offer.generation);
         self.link_command(key, LinkCommand::Alias(offered, mirror));
         self.tell(key, &Word::Accept { offered, mirror });
         self.note_mirror_audience(generation);
     }
 
-    fn open_mirror(&mut self, key: ConnectionKey, offer: Offer) -> Option<&mut Flow> {
+    fn open_mirror(
+        &mut self,
+        key: ConnectionKey,
+        offer: Offer,
+        granted: Time,
+    ) -> Option<&mut Flow> {
         let origin = (key, offer.flow.generation);
-        let (id, _) =
-            self.open_flow(key.id.shard(), offer.flow, Some((key, offer.instance))).ok()?;
+        let (id, _) = self
+            .open_flow(key.id.shard(), offer.flow, Some((key, offer.instance)), granted)
+            .ok()?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         let flow = self.flows.on_channel(id.channel)?;
         flow.mirror_of = Some(origin);

@@ -309,7 +309,11 @@ impl Directory {
                     self.fleet.mirrors.forget_offer(key, flow);
                     self.link_command(key, LinkCommand::Close(message));
                 }
-                // The start of a flow that has ended since, or a refusal meant for people.
+                (_, Control::SubscribeResponse(response)) => {
+                    let name = Pattern::parse(&response.refused_flow?).and_then(Pattern::into_name);
+                    self.tell_subscribers(&name.ok()?, &response.refusal?);
+                }
+                // The start of a flow that has ended since.
                 _ => {}
             },
         }

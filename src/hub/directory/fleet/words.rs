@@ -64,7 +64,10 @@ pub struct Offer {
     pub retained: Option<Duration>,
     /// At the receiver: since when it has waited only because its commander counts as replaced.
     #[serde(skip)]
-    pub doubted_since: Option<crate::time::Time>,
+    pub doubted_since: Option<Time>,
+    /// At the receiver: whether subscribers have been told that there is no room for it.
+    #[serde(skip)]
+    pub is_refused: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,0 +1,72 @@
+//! What a subscriber gets, and is told, when its hub has less of a flow than the publisher's has.
+
+use flowhub::hub::Settings;
+use flowhub::{DropReason, Qos, Received, RefusalCode, Role};
+
+use crate::ms;
+use crate::world::World;
+
+#[test]
+fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
+    for qos in [Qos::reliable(), Qos::reliable().latched()] {
+        let mut world = World::fleet(1);
+        let (robot, resident) = (world.robot_on(0, "amr"), world.desk_on(2, "resident"));
+        let mover = world.join_on(&[1, 2], "mover", Role::Operator);
+        let readers = [resident, mover].map(|desk| world.read(desk, "/amr/state"));
+        // Slower than the doubt about a latched value's origin.
+        let writer = world.write(robot, "/amr/state", qos, (0.6, 64));
+        readers.iter().for_each(|&reader| _ = world.expect_fresh(reader, writer, ms(3000)));
+        world.backbone[0][2].faults.dark_until = world.now + ms(8000);
+        world.run(ms(4000));
+        world.kill_hub(1);
+
+        readers.iter().for_each(|&reader| _ = world.expect_fresh(reader, writer, ms(10_000)));
+        world.run(ms(2000));
+        assert!(world.core(mover).ledger().drops.get(DropReason::Superseded) > 0);
+        let numbers = |world: &mut World, reader| {
+            let mut numbers: Vec<_> =
+                world.reader(reader).messages.iter().map(|it| it.1.number).collect();
+            numbers.dedup();
+            numbers
+        };
+        assert_eq!(numbers(&mut world, readers[1]), numbers(&mut world, readers[0]));
+    }
+}
+
+fn refusals(world: &mut World, reader: usize) -> Vec<RefusalCode> {
+    let code = |(_, other): &(_, Received)| match other {
+        Received::Refused(refusal) => Some(refusal.code),
+        _ => None,
+    };
+    world.reader(reader).others.iter().filter_map(code).collect()
+}
+
+#[test]
+fn a_flow_that_the_subscribers_hub_has_no_room_for_is_reported_once_and_comes_when_there_is() {
+    let mut settings = Settings::new(2);
+    settings.limits.flows = 2;
+    let mut world = World::fleet_with(1, settings);
+    let (far, near) = (world.desk_on(0, "far"), world.desk_on(1, "near"));
+    let own = ["a", "b"].map(|name| world.write(near, name, Qos::reliable(), (1.0, 32)));
+    world.run(ms(500));
+    let reader = world.read(near, "/far/**");
+    let writer = world.write(far, "/far/log", Qos::reliable(), (10.0, 32));
+    world.run(ms(2000));
+    assert_eq!(refusals(&mut world, reader), [RefusalCode::LimitReached]);
+    world.close_writer(own[0]);
+    world.expect_fresh(reader, writer, ms(1000));
+}
+
+#[test]
+fn a_flow_that_the_publishers_hub_has_no_delivery_left_for_is_reported() {
+    let mut settings = Settings::new(2);
+    settings.limits.deliveries = 1;
+    let mut world = World::fleet_with(1, settings);
+    let (far, near) = (world.desk_on(0, "far"), world.desk_on(1, "near"));
+    let local = world.read(far, "/far/log");
+    let writer = world.write(far, "/far/log", Qos::reliable(), (10.0, 32));
+    world.expect_fresh(local, writer, ms(1000));
+    let reader = world.read(near, "/far/**");
+    world.run(ms(1000));
+    assert_eq!(refusals(&mut world, reader), [RefusalCode::LimitReached]);
+}
