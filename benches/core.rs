@@ -79,7 +79,7 @@ fn windows(criterion: &mut Criterion) {
         })
     });
     group.bench_function("downsample", |bencher| {
-        let (mut downsampler, mut now) = (Downsampler::new(Some(300.0)), Time::default());
+        let (mut downsampler, mut now) = (Downsampler::new(300.0), Time::default());
         bencher.iter(|| {
             now = now + millisecond;
             black_box(&mut downsampler).admit(now)
@@ -94,6 +94,7 @@ fn sealing(criterion: &mut Criterion) {
         for length in [110, MAX_DATAGRAM_BYTES] {
             let (mut sealed, mut scratch) = (vec![0; length], vec![0; length]);
             let (mut sealer, mut opener) = (Sealer::new(&secrets), Opener::new(&secrets));
+            sealer.get_ready();
             let counter = sealer.seal(ConnectionId(1), false, &mut sealed);
             group.throughput(Throughput::Bytes(length as u64));
             group.bench_function(format!("seal/{name}/{length}"), |bencher| {

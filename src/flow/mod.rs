@@ -4,6 +4,7 @@ pub mod budget;
 pub mod dedup;
 
 mod inbound;
+mod latch;
 pub mod name;
 mod outbound;
 mod pending;
@@ -16,6 +17,7 @@ mod state;
 mod table;
 
 pub use inbound::{Inbound, Intake, Item, Verdict};
+pub use latch::Latch;
 pub use outbound::Outbound;
 pub use piece::{Body, Piece, Span};
 pub use queue::Payload;

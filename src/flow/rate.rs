@@ -58,8 +58,8 @@ pub struct Downsampler {
 }
 
 impl Downsampler {
-    pub fn new(rate_hz: Option<f64>) -> Downsampler {
-        Downsampler { due: Time::LONG_AGO, interval_nanos: interval_nanos(rate_hz) }
+    pub fn new(rate_hz: f64) -> Downsampler {
+        Downsampler { due: Time::LONG_AGO, interval_nanos: interval_nanos(Some(rate_hz)) }
     }
 
     #[inline]

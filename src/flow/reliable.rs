@@ -306,6 +306,10 @@ impl Log {
             self.first_position += 1;
             self.progress.messages += 1;
         }
+        // Many flows carry one latched value and then rest.
+        if self.first_position == 1 {
+            self.entries.trim();
+        }
     }
 
     pub fn unsent_messages(&self) -> u64 {

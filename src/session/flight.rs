@@ -221,7 +221,7 @@ impl Flight {
 
     /// Gives back what a burst made the records grow to.
     pub fn trim(&mut self) {
-        self.datagrams.shrink_to(self.datagrams.len().max(32) * 2);
+        self.datagrams.shrink_to(self.datagrams.len() * 2);
         self.cargo.shrink_to(self.cargo.len() * 2);
     }
 

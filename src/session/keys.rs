@@ -25,24 +25,33 @@ struct Key {
     secret: [u8; 32],
 }
 
-impl Key {
-    fn first(cipher: Cipher, secret: [u8; 32]) -> Key {
-        let algorithm = match cipher {
-            Cipher::ChaCha20Poly1305 => &aead::CHACHA20_POLY1305,
-            Cipher::Aes256Gcm | Cipher::Unknown => &aead::AES_256_GCM,
-        };
-        Key::new(algorithm, 0, secret)
+fn algorithm(cipher: Cipher) -> &'static aead::Algorithm {
+    match cipher {
+        Cipher::ChaCha20Poly1305 => &aead::CHACHA20_POLY1305,
+        Cipher::Aes256Gcm | Cipher::Unknown => &aead::AES_256_GCM,
     }
+}
 
+fn key_of(secret: &[u8; 32]) -> [u8; 32] {
+    derive(secret, b"flowhub key")
+}
+
+fn next_secret(secret: &[u8; 32]) -> [u8; 32] {
+    derive(secret, b"flowhub next")
+}
+
+fn expand_key(algorithm: &'static aead::Algorithm, key: &[u8; 32]) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(algorithm, key).expect("both ciphers take 32 bytes"))
+}
+
+impl Key {
     fn new(algorithm: &'static aead::Algorithm, generation: u64, secret: [u8; 32]) -> Key {
-        let key = UnboundKey::new(algorithm, &derive(&secret, b"flowhub key"));
-        Key { generation, aead: LessSafeKey::new(key.expect("both ciphers take 32 bytes")), secret }
+        Key { generation, aead: expand_key(algorithm, &key_of(&secret)), secret }
     }
 
     #[cold]
     fn advanced_to(&self, generation: u64) -> Key {
-        let secret = (self.generation..generation)
-            .fold(self.secret, |secret, _| derive(&secret, b"flowhub next"));
+        let secret = (self.generation..generation).fold(self.secret, |it, _| next_secret(&it));
         Key::new(self.aead.algorithm(), generation, secret)
     }
 
@@ -72,14 +81,36 @@ fn nonce(counter: u64) -> Nonce {
 
 pub struct Sealer {
     next_counter: u64,
+    generation: u64,
     rekey_bits: u8,
-    key: Key,
+    cipher: Cipher,
+    /// The expanded key takes over 500 bytes, and most robots are sent only heartbeat replies.
+    ready: Option<Box<LessSafeKey>>,
+    key: [u8; 32],
+    secret: [u8; 32],
 }
 
 impl Sealer {
     pub fn new(secrets: &Secrets) -> Sealer {
-        let key = Key::first(secrets.cipher, secrets.sending);
-        Sealer { next_counter: 0, rekey_bits: secrets.rekey_bits, key }
+        let Secrets { cipher, rekey_bits, sending: secret, .. } = *secrets;
+        let key = key_of(&secret);
+        Sealer { next_counter: 0, generation: 0, rekey_bits, cipher, ready: None, key, secret }
+    }
+
+    /// Keeps the key expanded, until [`rest`](Sealer::rest).
+    #[inline]
+    pub fn get_ready(&mut self) {
+        self.ready.get_or_insert_with(|| Box::new(expand_key(algorithm(self.cipher), &self.key)));
+    }
+
+    pub fn rest(&mut self) {
+        self.ready = None;
+    }
+
+    #[cold]
+    fn advance_to(&mut self, generation: u64) {
+        self.secret = (self.generation..generation).fold(self.secret, |it, _| next_secret(&it));
+        (self.generation, self.key, self.ready) = (generation, key_of(&self.secret), None);
     }
 
     /// Fills in the header and the tag around the frames, and returns the counter used.
@@ -93,15 +124,22 @@ impl Sealer {
         let counter = self.next_counter;
         self.next_counter += 1;
         let generation = counter >> self.rekey_bits;
-        if generation != self.key.generation {
-            self.key = self.key.advanced_to(generation);
+        if generation != self.generation {
+            self.advance_to(generation);
         }
+        let expanded;
+        let key = match &self.ready {
+            Some(key) => &**key,
+            None => {
+                expanded = expand_key(algorithm(self.cipher), &self.key);
+                &expanded
+            }
+        };
         let header = Header::sealed(connection, counter, generation & 1 == 1, ack_wanted);
         let (head, rest) = datagram.split_at_mut(HEADER_BYTES);
         head.copy_from_slice(zerocopy::IntoBytes::as_bytes(&header));
         let (frames, tag_room) = rest.split_at_mut(rest.len() - TAG_BYTES);
-        let tag =
-            self.key.aead.seal_in_place_separate_tag(nonce(counter), Aad::from(&*head), frames);
+        let tag = key.seal_in_place_separate_tag(nonce(counter), Aad::from(&*head), frames);
         tag_room.copy_from_slice(tag.expect("a datagram is within the cipher's limit").as_ref());
         counter
     }
@@ -117,7 +155,7 @@ pub struct Opener {
 
 impl Opener {
     pub fn new(secrets: &Secrets) -> Opener {
-        let key = Key::first(secrets.cipher, secrets.receiving);
+        let key = Key::new(algorithm(secrets.cipher), 0, secrets.receiving);
         Opener { rekey_bits: secrets.rekey_bits, previous: None, key }
     }
 
@@ -162,6 +200,9 @@ mod tests {
             let mut datagrams = [[0; HEADER_BYTES + 1 + TAG_BYTES]; 6];
             for (index, datagram) in datagrams.iter_mut().enumerate() {
                 datagram[HEADER_BYTES] = index as u8;
+                if index % 2 == 0 {
+                    sealer.get_ready();
+                }
                 sealer.seal(ConnectionId(1), false, datagram);
             }
             // The last of the old key's datagrams arrives after the new key's first.

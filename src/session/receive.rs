@@ -140,11 +140,16 @@ impl Session {
 
     /// Gives `prefetch` an address in each cache line that opening a datagram will read.
     #[inline]
-    pub fn foresee(&self, counter_low: u32, prefetch: impl Fn(*const u8)) {
+    pub fn foresee(&self, prefetch: impl Fn(*const u8)) {
         let start = std::ptr::from_ref(self).cast::<u8>();
-        let end = std::mem::offset_of!(Session, replay) + 64;
+        let end = std::mem::offset_of!(Session, replay) + size_of_val(&self.replay);
         (0..end).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
-        prefetch(std::ptr::from_ref(self.replay.word_of(counter_low.into())).cast());
+    }
+
+    /// What opening the datagram with this counter reads outside the session, if anything.
+    #[inline]
+    pub fn replay_word(&self, counter_low: u32) -> Option<&u64> {
+        self.replay.word_of(counter_low.into())
     }
 
     /// The next thing for the owner to handle. Frames for the connection itself are handled here.
@@ -379,6 +384,7 @@ impl Session {
             self.scheduler.sweep(now, &mut endpoint.outbound) || !self.reassembling.is_empty();
         if !again {
             self.flight.trim();
+            self.sealer.rest();
         }
         self.next_sweep = if again { now + SWEEP_INTERVAL } else { Time::NEVER };
     }

@@ -9,6 +9,7 @@ const WORDS: u64 = WIDTH / 64 + 1;
 
 type Bitmap = [u64; WORDS as usize];
 
+#[derive(Default)]
 #[repr(C)]
 pub struct ReplayWindow {
     /// One past the newest counter.
@@ -16,17 +17,12 @@ pub struct ReplayWindow {
     accepted: u64,
     /// Accepted, but with a frame that was turned away, and so never acknowledged.
     deferred: Option<Box<Bitmap>>,
-    seen: Bitmap,
+    /// Made when a datagram first comes out of turn. Until then all before the end have been seen.
+    seen: Option<Box<Bitmap>>,
 }
 
 fn word(counter: u64) -> usize {
     (counter / 64 % WORDS) as usize
-}
-
-impl Default for ReplayWindow {
-    fn default() -> ReplayWindow {
-        ReplayWindow { end: 0, accepted: 0, deferred: None, seen: [0; WORDS as usize] }
-    }
 }
 
 impl ReplayWindow {
@@ -44,29 +40,47 @@ impl ReplayWindow {
     #[inline]
     pub fn is_fresh(&self, counter: u64) -> bool {
         counter >= self.end
-            || (self.end - counter <= WIDTH && self.seen[word(counter)] >> (counter % 64) & 1 == 0)
+            || (self.end - counter <= WIDTH
+                && self.seen_word(word(counter)) >> (counter % 64) & 1 == 0)
     }
 
     #[inline]
-    pub fn word_of(&self, counter: u64) -> &u64 {
-        &self.seen[word(counter)]
+    pub fn word_of(&self, counter: u64) -> Option<&u64> {
+        self.seen.as_ref().map(|seen| &seen[word(counter)])
     }
 
     /// Call only once the datagram has proved authentic.
     #[inline]
     pub fn commit(&mut self, counter: u64) {
+        if counter != self.end && self.seen.is_none() {
+            self.make_bitmap();
+        }
         if counter >= self.end {
             let first_new = self.end.div_ceil(64);
             for index in (first_new..=counter / 64).take(WORDS as usize) {
-                self.seen[word(index * 64)] = 0;
-                if let Some(deferred) = &mut self.deferred {
-                    deferred[word(index * 64)] = 0;
+                for bitmap in [&mut self.seen, &mut self.deferred].into_iter().flatten() {
+                    bitmap[word(index * 64)] = 0;
                 }
             }
             self.end = counter + 1;
         }
         self.accepted += 1;
-        self.seen[word(counter)] |= 1 << (counter % 64);
+        if let Some(seen) = &mut self.seen {
+            seen[word(counter)] |= 1 << (counter % 64);
+        }
+    }
+
+    #[cold]
+    fn make_bitmap(&mut self) {
+        let seen = self.seen.insert(Box::new([u64::MAX; WORDS as usize]));
+        if !self.end.is_multiple_of(64) {
+            seen[word(self.end)] = (1 << (self.end % 64)) - 1;
+        }
+    }
+
+    #[inline]
+    fn seen_word(&self, index: usize) -> u64 {
+        self.seen.as_ref().map_or(u64::MAX, |seen| seen[index])
     }
 
     pub fn withhold_ack(&mut self, counter: u64) {
@@ -94,7 +108,8 @@ impl ReplayWindow {
         let mut edge = above;
         while edge > floor {
             let index = word(edge - 1);
-            let bits = self.seen[index] & !self.deferred.as_ref().map_or(0, |bits| bits[index]);
+            let bits =
+                self.seen_word(index) & !self.deferred.as_ref().map_or(0, |bits| bits[index]);
             let available = (edge - 1) % 64 + 1;
             let matching = if acknowledged { bits } else { !bits };
             let run = u64::from((matching << (64 - available)).leading_ones());

@@ -232,7 +232,13 @@ impl Scheduler {
             }
             flow.watched
         });
-        self.ready.iter_mut().for_each(|ready| ready.shrink_to(ready.len().max(8) * 2));
+        if self.is_watching() {
+            self.ready.iter_mut().for_each(|ready| ready.shrink_to(ready.len().max(8) * 2));
+        } else {
+            self.ready.iter_mut().for_each(VecDeque::shrink_to_fit);
+            self.starting.shrink_to_fit();
+            self.watched.shrink_to_fit();
+        }
         self.is_watching()
     }
 

@@ -84,6 +84,9 @@ impl Session {
         if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
             self.next_sweep = now + SWEEP_INTERVAL;
         }
+        if !(self.urgent.is_empty() && self.paced.is_empty()) {
+            self.sealer.get_ready();
+        }
         let outbox = &mut endpoint.outbox;
         self.pack_signals(now, outbox);
         self.urgent.finish(outbox, (self.path, true), |_, datagram, _| {

@@ -284,9 +284,15 @@ proptest! {
             1 => 4000..4300i64,
             1 => -9000..9000i64,
         ], prop::bool::weighted(0.1)), 300),
+        in_turn in prop_oneof![0u64..130, 4000u64..4300],
     ) {
         let (mut window, mut seen, mut acknowledged) =
             (ReplayWindow::default(), BTreeSet::new(), BTreeSet::new());
+        for counter in 0..in_turn {
+            window.commit(counter);
+            seen.insert(counter);
+            acknowledged.insert(counter);
+        }
         for (step, is_withheld) in steps {
             let end = seen.last().map_or(0, |newest| newest + 1u64);
             let counter = end.saturating_add_signed(step);
@@ -339,7 +345,7 @@ proptest! {
         pauses_ms in vec(prop_oneof![9 => 0..40i64, 1 => 0..400i64], 300),
     ) {
         let (mut downsampler, mut admitted, mut now_ms) =
-            (Downsampler::new(Some(10.0)), Vec::new(), 0);
+            (Downsampler::new(10.0), Vec::new(), 0);
         for pause_ms in pauses_ms {
             now_ms += pause_ms;
             if downsampler.admit(Time::from_micros(now_ms * 1000)) {

@@ -209,6 +209,6 @@ impl Directory {
             ..Client::new(now, name.as_str().into(), enrollment.role, knock.client_key(), *instance)
         };
         self.join_home(client.name.clone(), shard);
-        self.clients.insert(connection, client);
+        self.clients.insert(connection, Box::new(client));
     }
 }

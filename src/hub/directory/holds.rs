@@ -141,7 +141,7 @@ impl Directory {
     }
 
     pub(super) fn handle_hold_echo(&mut self, key: ConnectionKey, echo: HoldNotice) {
-        let Some(Client { hold, .. }) = self.clients.get_mut(&key) else { return };
+        let Some(Client { hold, .. }) = self.clients.get_mut(&key).map(Box::as_mut) else { return };
         hold.is_confirmed |= echo == hold.notice && !hold.is_unsent;
     }
 
@@ -149,8 +149,8 @@ impl Directory {
         let established = self.clients.iter().filter(|(_, client)| client.ephemeral.is_none());
         let keys: Vec<_> = established.map(|(&key, _)| key).collect();
         keys.into_iter().for_each(|key| self.announce_hold(key));
-        let commands = self.flows.listed().filter(|flow| flow.offer.qos.class == Class::Command);
-        let marks = commands.map(|flow| (flow.id, self.holds.on_flow(&flow.offer.name).is_some()));
+        let commands = self.flows.listed().filter(|flow| flow.terms.qos.class == Class::Command);
+        let marks = commands.map(|flow| (flow.id, self.holds.on_flow(&flow.name).is_some()));
         for (id, held) in marks.collect::<Vec<_>>() {
             self.command(id.channel.shard(), Command::MarkHeld(id, held));
         }

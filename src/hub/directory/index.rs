@@ -15,13 +15,13 @@ pub struct FlowIndex(HashMap<Box<str>, BTreeSet<u64>>);
 
 impl FlowIndex {
     pub fn insert(&mut self, name: &str, generation: u64) {
-        for segment in segments(name).chain([ANY]) {
+        for segment in segments(name) {
             self.0.entry(segment.into()).or_default().insert(generation);
         }
     }
 
     pub fn remove(&mut self, name: &str, generation: u64) {
-        for segment in segments(name).chain([ANY]) {
+        for segment in segments(name) {
             if self
                 .0
                 .get_mut(segment)
@@ -33,14 +33,15 @@ impl FlowIndex {
     }
 
     /// The flows in `range` that have the pattern's rarest segment, which includes every match.
+    /// `None` for a pattern that is all wildcards.
     pub fn candidates(
         &self,
         pattern: &Pattern,
         range: std::ops::Range<u64>,
-    ) -> impl Iterator<Item = u64> {
-        let sets = pattern.literals().chain([ANY]).map(|segment| self.0.get(segment));
-        let rarest = sets.min_by_key(|flows| flows.map_or(0, BTreeSet::len)).flatten();
-        rarest.into_iter().flat_map(move |flows| flows.range(range.clone()).copied())
+    ) -> Option<impl Iterator<Item = u64> + use<'_>> {
+        let sets = pattern.literals().map(|segment| self.0.get(segment));
+        let rarest = sets.min_by_key(|flows| flows.map_or(0, BTreeSet::len))?;
+        Some(rarest.into_iter().flat_map(move |flows| flows.range(range.clone()).copied()))
     }
 
     pub fn len(&self) -> usize {

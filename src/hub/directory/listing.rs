@@ -67,17 +67,17 @@ impl Directory {
         pattern: &Pattern,
         generations: &mut std::ops::Range<u64>,
     ) -> Vec<FlowEntry> {
-        let candidates = self.flows.index.candidates(pattern, generations.clone());
+        let candidates = self.flows.candidates(pattern, generations.clone());
         let slice: Vec<u64> = candidates.take(SLICE_ENTRIES).collect();
         generations.start = slice.get(SLICE_ENTRIES - 1).map_or(generations.end, |last| last + 1);
         let flows = slice.into_iter().filter_map(|generation| self.flows.get(generation));
-        let entries = flows.filter(|flow| pattern.covers(&flow.offer.name)).map(|flow| FlowEntry {
+        let entries = flows.filter(|flow| pattern.covers(&flow.name)).map(|flow| FlowEntry {
             source: flow.retained.is_none().then_some(flow.id),
-            name: flow.offer.name.clone(),
-            publisher: flow.offer.publisher.clone().unwrap_or_default(),
-            grant: flow.offer.qos,
+            name: flow.name.clone(),
+            publisher: flow.identity.clone().unwrap_or_default(),
+            grant: flow.terms.qos,
             subscribers: flow.subscribers,
-            schema: flow.offer.schema.as_ref().map(|schema| schema.name.as_str().into()),
+            schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
         });
         entries.collect()
     }

@@ -5,6 +5,7 @@ mod admission;
 mod commanders;
 mod fleet;
 mod flows;
+mod generations;
 mod holds;
 mod ids;
 mod index;
@@ -15,12 +16,12 @@ mod publish;
 mod quotas;
 mod review;
 mod subscribe;
+mod terms;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 pub use admission::Knock;
@@ -43,7 +44,7 @@ use crate::wire::frame::{ChannelId, FlowId};
 use crate::wire::hello::Farewell;
 use admission::Gate;
 use flows::Flows;
-use ids::Slots;
+use ids::{ByChannel, Slots};
 use index::InterestIndex;
 use operations::Operations;
 use presence::Identity;
@@ -59,12 +60,12 @@ pub struct Directory {
     gate: Gate,
     fleet: fleet::Fleet,
     shards: Vec<ShardSlots>,
-    clients: BTreeMap<ConnectionKey, Client>,
+    clients: BTreeMap<ConnectionKey, Box<Client>>,
     identities: HashMap<Arc<str>, Identity>,
     homes: HashMap<Arc<str>, quotas::Home>,
     flows: Flows,
     interests: InterestIndex,
-    deliveries: FxHashMap<ChannelId, Delivery>,
+    deliveries: ByChannel<Delivery>,
     operations: Operations,
     timers: BTreeSet<(Time, Timer)>,
     outputs: Vec<Output>,
@@ -191,9 +192,9 @@ impl Directory {
             clients: BTreeMap::new(),
             identities: HashMap::new(),
             homes: HashMap::new(),
-            flows: Flows::default(),
+            flows: Flows::new(settings.shards),
             interests: InterestIndex::default(),
-            deliveries: FxHashMap::default(),
+            deliveries: ByChannel::new(settings.shards, ChannelId::to_client),
             operations: Operations::default(),
             timers: BTreeSet::new(),
             outputs: Vec::new(),

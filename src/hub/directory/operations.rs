@@ -98,7 +98,7 @@ impl Directory {
         let stays = |holder: &&Client| {
             holder.name != client.name || request.claim == Claim::Restore || client.predates(holder)
         };
-        let holder = holder.filter(stays).map(|holder| &holder.name);
+        let holder = holder.map(Box::as_ref).filter(stays).map(|holder| &holder.name);
         if let Some(holder) =
             holder.or_else(|| self.fleet.rival_server(&name, client, request.claim))
         {

@@ -1,8 +1,7 @@
 //! Who is connected. Each robot has a latched flow, `/presence/NAME`, for as long as it is.
 
-use std::collections::BTreeSet;
-
 use serde_json::json;
+use smallvec::SmallVec;
 
 use super::Directory;
 use crate::hub::ConnectionKey;
@@ -13,8 +12,8 @@ use crate::wire::qos::Qos;
 /// A name that has at least one connection.
 #[derive(Default)]
 pub struct Identity {
-    /// With each connection's instance first, to find a client's older connections.
-    pub(super) connections: BTreeSet<(u64, ConnectionKey)>,
+    /// Sorted, with each connection's instance first, to find a client's older connections.
+    pub(super) connections: SmallVec<[(u64, ConnectionKey); 1]>,
     pub(super) announced: bool,
     pub(super) account: super::quotas::Account,
 }
@@ -33,13 +32,12 @@ impl Directory {
         }
 
         let identity = self.identities.entry(name.clone()).or_default();
-        let lowest = ConnectionKey { id: crate::wire::datagram::ConnectionId(0), epoch: 0 };
-        let older = identity
-            .connections
-            .range((instance, lowest)..)
-            .take_while(|older| older.0 == instance);
+        let connections = &mut identity.connections;
+        let first = connections.partition_point(|other| other.0 < instance);
+        let older = connections[first..].iter().take_while(|older| older.0 == instance);
         let older: Vec<_> = older.map(|older| older.1).collect();
-        identity.connections.insert((instance, key));
+        let place = connections.partition_point(|&other| other < (instance, key));
+        connections.insert(place, (instance, key));
         let is_first = role == Role::Robot && !std::mem::replace(&mut identity.announced, true);
         if is_first && !self.fleet.is_online_elsewhere(&name) {
             self.announce_online(&name);
@@ -68,7 +66,9 @@ impl Directory {
             true => tracing::info!(name, why = %farewell, "disconnected"),
             false => tracing::debug!(name, why = %farewell, "disconnected"),
         }
-        identity.connections.remove(&(instance, key));
+        if let Ok(place) = identity.connections.binary_search(&(instance, key)) {
+            identity.connections.remove(place);
+        }
         if identity.connections.is_empty()
             && self.identities.remove(name).is_some_and(|gone| gone.announced)
         {

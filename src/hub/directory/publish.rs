@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::fleet::Contender;
-use super::flows::Claimant;
+use super::flows::{Claimant, Flow};
 use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::{Pattern, is_replay_name};
 use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
@@ -67,7 +67,7 @@ impl Directory {
         if let Some(holder) = self.flows.named(&name).filter(|flow| flow.retained.is_none()) {
             let (name, role, instance) = (client.name.clone(), client.role, client.instance);
             let contender = (key, Contender { name, role, instance });
-            return self.contest(now, holder.offer.generation, contender, request, grant.class);
+            return self.contest(now, holder.generation, contender, request, grant.class);
         }
         let limits = &self.settings.limits;
         check_limit(
@@ -139,7 +139,7 @@ impl Directory {
         class: Class,
     ) -> Result<(), Refusal> {
         let Some(flow) = self.flows.get_mut(generation) else { return Ok(()) };
-        let is_same_identity = flow.offer.publisher.as_ref() == Some(&client.name);
+        let is_same_identity = flow.identity.as_ref() == Some(&client.name);
         let is_reconnect = is_same_identity
             && flow
                 .publisher
@@ -148,7 +148,7 @@ impl Directory {
         let rivals = holder.into_iter().chain(flow.claimant.iter().map(|first| first.connection));
         let mut rivals = rivals.flat_map(|rival| self.clients.get(&rival));
         if self.clients.get(&key).is_some_and(|own| rivals.any(|rival| own.predates(rival))) {
-            return Err(held(&flow.offer));
+            return Err(held(flow));
         }
         // A commander that restarts twice must not be kept out by its own dead run's claim.
         let is_first_in_line = flow.claimant.as_ref().is_none_or(|waiting| {
@@ -160,20 +160,20 @@ impl Directory {
             _ if is_reconnect && flow.claimant.is_none() => false,
             Claim::Take
                 if client.role == Role::Operator
-                    || (is_same_identity && flow.offer.qos.class != Class::Command) =>
+                    || (is_same_identity && flow.terms.qos.class != Class::Command) =>
             {
-                tracing::warn!(flow = %flow.offer.name, from = flow.offer.publisher.as_deref(), by = %client.name, "taken over");
+                tracing::warn!(flow = %flow.name, from = flow.identity.as_deref(), by = %client.name, "taken over");
                 false
             }
             Claim::Normal
-                if flow.offer.qos.class == Class::Command
+                if flow.terms.qos.class == Class::Command
                     && class == Class::Command
                     && is_first_in_line =>
             {
                 true
             }
-            Claim::Normal if flow.offer.qos.class != Class::Command && is_same_identity => false,
-            _ => return Err(held(&flow.offer)),
+            Claim::Normal if flow.terms.qos.class != Class::Command && is_same_identity => false,
+            _ => return Err(held(flow)),
         };
         let claimant = Claimant {
             connection: key,
@@ -183,7 +183,7 @@ impl Directory {
             waits_for_idle,
         };
         if let Some(outbid) = flow.claimant.replace(Box::new(claimant)) {
-            let refusal = held(&flow.offer);
+            let refusal = held(flow);
             self.refuse_publish(outbid.connection, outbid.request.request, refusal);
         }
         self.ask_holder(now, generation);
@@ -197,7 +197,7 @@ impl Directory {
             flow.claimant = None;
             return;
         }
-        let reason = match claimant.request.flow.schema == flow.offer.schema {
+        let reason = match claimant.request.flow.schema == flow.terms.schema {
             true => CloseReason::PublisherStopped,
             false => CloseReason::PayloadSchemaChanged,
         };
@@ -212,9 +212,9 @@ impl Directory {
     /// A holder that has been silent since the claim may be dead, so the claim waits to see.
     pub(super) fn handle_source_busy(&mut self, id: FlowId, last_data: Time) {
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
-        let refusal = held(&flow.offer);
+        let refusal = held(flow);
         // What it sent before it died can arrive up to a TTL later.
-        let in_transit = flow.offer.qos.ttl.unwrap_or_default();
+        let in_transit = flow.terms.qos.ttl.unwrap_or_default();
         let is_alive = |claimant: &mut Box<Claimant>| {
             claimant.waits_for_idle && last_data > claimant.asked + in_transit
         };
@@ -224,7 +224,7 @@ impl Directory {
             }
             None => drop(
                 self.timers
-                    .insert((last_data + HANDOVER_SILENCE, Timer::Handover(flow.offer.generation))),
+                    .insert((last_data + HANDOVER_SILENCE, Timer::Handover(flow.generation))),
             ),
         }
     }
@@ -232,14 +232,14 @@ impl Directory {
     pub(super) fn handle_source_closed(&mut self, now: Time, id: FlowId, latched: Option<Latched>) {
         self.shards[id.channel.shard()].sources.release(id.channel.slot());
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
-        let (generation, claimant) = (flow.offer.generation, flow.claimant.take());
-        let (name, granted) = (flow.offer.name.clone(), flow.granted);
+        let (generation, claimant) = (flow.generation, flow.claimant.take());
+        let (name, granted) = (flow.name.clone(), flow.granted);
         if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
             self.count_flow(key, -1);
         }
         // What one replay left behind would pass for a part of the next.
-        let is_kept = |flow| self.flows.is_listed(flow) && !is_replay_name(&name);
+        let is_kept = |flow: &Flow| flow.is_listed() && !is_replay_name(&name);
         match latched.filter(|_| self.flows.get(generation).is_some_and(is_kept)) {
             Some(value) => {
                 self.flows.retain(generation, value, self.settings.limits.retained_bytes)
@@ -293,7 +293,7 @@ impl Directory {
     /// Closes one of the hub's own flows.
     pub fn unpublish(&mut self, name: &str) {
         let Some(flow) = self.flows.named(name) else { return };
-        let (id, generation) = (flow.id, flow.offer.generation);
+        let (id, generation) = (flow.id, flow.generation);
         self.flows.unlist(generation);
         let close = Box::new(FlowClose::new(CloseReason::Normal));
         self.command(id.channel.shard(), Command::Evict(id, close, Time::NEVER));
@@ -304,8 +304,8 @@ pub(super) fn taken_during_outage(name: &str) -> Refusal {
     Refusal::new(RefusalCode::NameHeld, format!("{name} was taken over during the outage"))
 }
 
-fn held(flow: &FlowOffer) -> Refusal {
-    let holder = flow.publisher.as_deref().unwrap_or_default();
+fn held(flow: &Flow) -> Refusal {
+    let holder = flow.identity.as_deref().unwrap_or_default();
     let message = format!(
         "{} is being published by {holder}; an operator can take it over with --take",
         flow.name

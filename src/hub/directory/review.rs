@@ -55,7 +55,7 @@ impl Directory {
     /// Ends at once each delivery that may no longer run, with all that is queued for it.
     pub(super) fn cut_deliveries(&mut self) -> usize {
         let mut cuts = Vec::new();
-        for (&channel, delivery) in self.deliveries.iter().filter(|(_, found)| !found.is_cut) {
+        for (channel, delivery) in self.deliveries.iter().filter(|(_, found)| !found.is_cut) {
             let Some(client) = self.clients.get(&delivery.interest.0) else { continue };
             let interest = client.interests.get(&delivery.interest.1).filter(|_| !client.is_link);
             let refusal = interest.and_then(|interest| {
@@ -70,10 +70,9 @@ impl Directory {
             };
             cuts.extend(close.map(|close| (channel, close)));
         }
-        cuts.sort_unstable_by_key(|cut| cut.0);
         let count = cuts.len();
         for (channel, close) in cuts {
-            let Some(delivery) = self.deliveries.get_mut(&channel) else { continue };
+            let Some(delivery) = self.deliveries.get_mut(channel) else { continue };
             delivery.is_cut = true;
             let (id, via) = (FlowId { channel, epoch: delivery.epoch }, delivery.via.into());
             self.clients.entry(delivery.interest.0).and_modify(|client| client.hold.note_cut());
@@ -86,8 +85,8 @@ impl Directory {
     pub(super) fn offer_again(&mut self, was_withheld: impl Fn(&Self, &Client, &Flow) -> bool) {
         let mut offers = Vec::new();
         for flow in self.flows.listed() {
-            let generation = flow.offer.generation;
-            for (key, request) in self.interests.matching(&flow.offer.name) {
+            let generation = flow.generation;
+            for (key, request) in self.interests.matching(&flow.name) {
                 let client = &self.clients[&key];
                 let is_still_to_come = client.catching_up.contains(&request)
                     && client.interests[&request].backlog.contains(&generation);
@@ -139,7 +138,7 @@ impl Directory {
     fn review_publications(&mut self) -> usize {
         let objection = |flow: &Flow| {
             let subject = self.clients.get(&flow.publisher?.0).filter(|it| !it.is_link)?.subject();
-            let (name, running) = (&flow.offer.name, &flow.offer.qos);
+            let (name, running) = (&flow.name, &flow.terms.qos);
             let message = match self.policy.grant_publisher(subject, name, running) {
                 Err(refusal) => refusal.message,
                 Ok((grant, changes)) if grant != *running => changes.join("; "),
@@ -162,13 +161,13 @@ pub(super) fn withholding(
     client: &Client,
     flow: &Flow,
 ) -> Option<FlowClose> {
-    let name = &flow.offer.name;
+    let name = &flow.name;
     if !client.is_link
         && let Some((false, rule)) = policy.rules.access(client.subject(), Action::Subscribe, name)
     {
         return Some(by_policy(format!("access rule {rule} keeps it from {}", client.name)));
     }
-    let is_command = flow.offer.qos.class == Class::Command;
+    let is_command = flow.terms.qos.class == Class::Command;
     is_command.then(|| holds.on_flow(name).or_else(|| holds.on_subscriber(client)))?
 }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::flows::Flow;
 use super::index::InterestKey;
 use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
@@ -93,10 +94,9 @@ impl Directory {
         let exists = || {
             let mut candidates = self
                 .flows
-                .index
                 .candidates(&pattern, older.clone())
                 .flat_map(|found| self.flows.get(found));
-            candidates.any(|flow| pattern.covers(&flow.offer.name))
+            candidates.any(|flow| pattern.covers(&flow.name))
         };
         if request.must_exist && named.is_none() && (pattern.is_name() || !exists()) {
             if self.poll_existence(now, key, &pattern, request) {
@@ -109,10 +109,10 @@ impl Directory {
         }
         // Otherwise the interest stands, since the next publisher of the name may suit it.
         if let Some(flow) = named.filter(|_| request.must_exist) {
-            grant(&flow.offer, &request.qos)?;
+            grant(flow, &request.qos)?;
         }
         let interest = (key, request.request);
-        let named = named.map(|flow| flow.offer.generation);
+        let named = named.map(|flow| flow.generation);
         self.interests.insert(&pattern, interest);
         let wanted = pattern.clone();
         if !pattern.is_name() {
@@ -137,17 +137,13 @@ impl Directory {
             let Some(&request) = next else { return };
             let Some(interest) = client.interests.get_mut(&request) else { return };
             let Some(generation) =
-                self.flows.index.candidates(&interest.pattern, interest.backlog.clone()).next()
+                self.flows.candidates(&interest.pattern, interest.backlog.clone()).next()
             else {
                 client.catching_up.remove(&request);
                 continue;
             };
             interest.backlog.start = generation + 1;
-            if self
-                .flows
-                .get(generation)
-                .is_some_and(|flow| interest.pattern.covers(&flow.offer.name))
-            {
+            if self.flows.get(generation).is_some_and(|flow| interest.pattern.covers(&flow.name)) {
                 self.offer((key, request), generation, Occasion::OldFlow);
             }
         }
@@ -168,7 +164,7 @@ impl Directory {
             return false;
         }
         let Err(refusal) = self.try_offer(interest, generation, occasion) else { return true };
-        let name = self.flows.get(generation).map(|flow| flow.offer.name.clone());
+        let name = self.flows.get(generation).map(|flow| flow.name.clone());
         self.respond(interest, Some(refusal), name);
         false
     }
@@ -187,7 +183,7 @@ impl Directory {
             return Ok(());
         };
         let Some(wanted) = client.interests.get(&request) else { return Ok(()) };
-        let qos = grant(&flow.offer, &wanted.want)?;
+        let qos = grant(flow, &wanted.want)?;
         check_limit(self.deliveries.len(), self.settings.limits.deliveries, "deliveries")?;
         let shard = key.id.shard();
         let (slot, epoch) =
@@ -195,7 +191,7 @@ impl Directory {
         let id = FlowId { channel: ChannelId::to_client(shard, slot), epoch };
 
         let may_lag = self.fleet.is_mirror(flow) && flow.granted < wanted.since;
-        let offer = FlowOffer { qos, may_lag, ..flow.offer.clone() };
+        let offer = FlowOffer { qos, may_lag, ..flow.offer() };
         let answered = occasion == Occasion::Named;
         let message = match answered {
             true => Control::SubscribeResponse(SubscribeResponse {
@@ -213,11 +209,11 @@ impl Directory {
         let attachment = Box::new(Attachment {
             flow: id,
             subscriber: key,
-            codec: flow.offer.codec,
+            codec: flow.terms.codec,
             grant: qos,
             downsample_hz: qos
                 .max_rate_hz
-                .filter(|_| qos.max_rate_hz != flow.offer.qos.max_rate_hz),
+                .filter(|_| qos.max_rate_hz != flow.terms.qos.max_rate_hz),
             offer: self.fleet.export(key, id, flow).unwrap_or_else(|| message.encode(id)),
         });
         client.unanswered_offers += usize::from(!answered);
@@ -255,7 +251,7 @@ impl Directory {
         id: FlowId,
         response: &PublishResponse,
     ) {
-        let delivery = self.deliveries.get_mut(&id.channel);
+        let delivery = self.deliveries.get_mut(id.channel);
         let Some(delivery) = delivery.filter(|found| {
             (found.epoch, found.interest.0, found.answered) == (id.epoch, key, false)
         }) else {
@@ -265,8 +261,8 @@ impl Directory {
         let offered =
             self.flows.get(delivery.generation).zip(client.interests.get(&delivery.interest.1));
         // A grant is bound to its flow, so the client cannot answer with another.
-        let is_other = |(flow, interest): (&super::flows::Flow, &Interest)| {
-            grant(&flow.offer, &interest.want).ok().map(|qos| terms(&qos))
+        let is_other = |(flow, interest): (&Flow, &Interest)| {
+            grant(flow, &interest.want).ok().map(|qos| terms(&qos))
                 != response.grant.as_ref().map(terms)
         };
         if response.grant.is_none() || offered.is_some_and(is_other) {
@@ -280,7 +276,7 @@ impl Directory {
 
     /// `missed` says that the flow ended before the offer could be made.
     pub(super) fn handle_delivery_closed(&mut self, now: Time, id: FlowId, missed: bool) {
-        let Some(delivery) = self.deliveries.remove(&id.channel) else { return };
+        let Some(delivery) = self.deliveries.remove(id.channel) else { return };
         let Delivery { interest, generation, occasion, answered, is_cut, .. } = delivery;
         self.count_flow(interest.0, -1);
         self.fleet.forget_export(interest.0, generation, id);
@@ -351,13 +347,13 @@ fn terms(qos: &Qos) -> Qos {
     Qos { max_rate_hz: None, ..*qos }
 }
 
-fn grant(flow: &FlowOffer, want: &Want) -> Result<Qos, Refusal> {
-    let schema = flow.schema.as_ref().map(|schema| &schema.name);
+fn grant(flow: &Flow, want: &Want) -> Result<Qos, Refusal> {
+    let schema = flow.terms.schema.as_ref().map(|schema| &schema.name);
     if want.schema.is_some() && want.schema.as_ref() != schema {
         let has = schema.map_or("no schema".into(), |name| format!("the schema {name}"));
         return Err(Refusal::new(RefusalCode::SchemaMismatch, format!("{} has {has}", flow.name)));
     }
-    grant_subscriber(&flow.qos, want).map_err(|why| {
+    grant_subscriber(&flow.terms.qos, want).map_err(|why| {
         Refusal::new(RefusalCode::QosNotAcceptable, format!("{} does not suit: {why}", flow.name))
     })
 }

@@ -18,11 +18,12 @@ impl Shard {
             let (_, header) = Header::parse(datagram)?;
             Some((header.counter_low(), self.connections.get(header.connection())?))
         });
-        for (counter, connection) in connections.clone() {
-            connection.session.foresee(counter, prefetch);
+        for (_, connection) in connections.clone() {
+            connection.session.foresee(prefetch);
             prefetch(std::ptr::from_ref(&connection.last_flow).cast());
         }
-        for (_, connection) in connections.clone() {
+        for (counter, connection) in connections.clone() {
+            whole(connection.session.replay_word(counter), prefetch);
             let slot = connection.last_flow.channel.slot();
             whole(self.endpoint.inbound.get(slot), prefetch);
             whole(self.sources.get(slot), prefetch);

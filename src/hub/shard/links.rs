@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::{Shard, Timer};
-use crate::flow::{FlowState, Item, Payload, cost};
+use crate::flow::{FlowState, Payload, cost};
 use crate::hub::link::{
     Cargo, LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE,
     Stamp, TIMERS,
@@ -16,7 +16,7 @@ use crate::hub::link::{
 use crate::hub::message::{ConnectionKey, Event};
 use crate::ledger::DropReason;
 use crate::net::{MAX_DATAGRAM_BYTES, Path};
-use crate::session::{Arrival, Session};
+use crate::session::Session;
 use crate::time::Time;
 use crate::wire::control::{Control, Kind};
 use crate::wire::datagram::{self, ConnectionId, Header};
@@ -194,26 +194,15 @@ impl Shard {
         let (key, aliases) = (link.key, &link.aliases);
         let connection = self.connections.get_mut(key.id).filter(|found| found.key() == key);
         let session = &mut connection.ok_or(DropReason::UnknownConnection)?.session;
-        let mut opened = session.open_renumbering(now, &header, datagram, |theirs| {
+        let opened = session.open_renumbering(now, &header, datagram, |theirs| {
             aliases.get(&theirs).copied().unwrap_or(NO_FLOW)
         })?;
         if std::mem::take(&mut link.is_silent) {
             self.events.push(Event::Link(key, LinkEvent::Heard));
         }
-        while let Some(connection) = self.connections.get_mut(key.id)
-            && let Some(arrival) = connection.session.next_arrival(&mut opened, &mut self.endpoint)
-        {
-            match arrival {
-                Arrival::Data(flow, Item::Message { origin, payload, .. }) => {
-                    self.forward(now, flow, origin, &payload);
-                }
-                Arrival::Data(flow, Item::Gap { count, reason }) => {
-                    self.forward_gap(now, flow, count, reason);
-                }
-                Arrival::Control(_, message) => self.handle_link_control(now, key, &message),
-            }
-        }
-        self.connections.note_change(key.id);
+        self.take_frames(now, key.id, opened, |shard, _, message| {
+            shard.handle_link_control(now, key, message);
+        });
         Ok(())
     }
 

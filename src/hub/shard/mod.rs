@@ -29,7 +29,7 @@ use crate::flow::{Item, Payload, Table};
 use crate::ledger::{DropReason, Ledger};
 use crate::net::{Outbox, Path};
 use crate::session::handshake::Envelope;
-use crate::session::{Arrival, Endpoint, Notice};
+use crate::session::{Arrival, Endpoint, Notice, Opened};
 use crate::time::Time;
 use crate::wire::control::{CloseReason, FlowClose};
 use crate::wire::datagram::{ConnectionId, Header, Kind};
@@ -122,13 +122,26 @@ impl Shard {
         let Some(connection) = self.connections.get_mut(id) else {
             return self.count(DropReason::UnknownConnection);
         };
-        let mut opened = match connection.session.open(now, path, &header, datagram) {
+        let opened = match connection.session.open(now, path, &header, datagram) {
             Ok(opened) => opened,
             Err(reason) => return self.count(reason),
         };
         if !std::mem::replace(&mut connection.established, true) {
             self.events.push(Event::Established(connection.key()));
         }
+        self.take_frames(now, id, opened, |shard, origin, message| {
+            shard.handle_control(now, id, origin, message);
+        });
+    }
+
+    #[inline(always)]
+    fn take_frames(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        mut opened: Opened,
+        handle_control: impl Fn(&mut Shard, Time, &Payload),
+    ) {
         while let Some(connection) = self.connections.get_mut(id) {
             let (session, meter) = (&mut connection.session, connection.meter);
             if let Some(plain) = session.next_plain(&mut opened, &mut self.endpoint) {
@@ -146,7 +159,7 @@ impl Shard {
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
                 }
-                Arrival::Control(origin, message) => self.handle_control(now, id, origin, &message),
+                Arrival::Control(origin, message) => handle_control(self, origin, &message),
             }
         }
         self.connections.note_change(id);

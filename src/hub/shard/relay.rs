@@ -45,7 +45,7 @@ struct Relay {
 struct Subscriber {
     flow: FlowId,
     connection: ConnectionId,
-    downsampler: Downsampler,
+    downsampler: Option<Box<Downsampler>>,
     reliable: Option<Box<Standing>>,
 }
 
@@ -118,7 +118,7 @@ impl Relays {
         endpoint.ledger.copied += relay.subscribers.len() as u64 - 1;
         for subscriber in &mut relay.subscribers {
             let id = subscriber.flow;
-            if !subscriber.downsampler.admit(message.origin) {
+            if subscriber.downsampler.as_mut().is_some_and(|it| !it.admit(message.origin)) {
                 if let Some(flow) = endpoint.outbound.get_mut(id.channel.slot()) {
                     flow.drops.count(&mut endpoint.ledger, DropReason::Downsampled, 1);
                 }
@@ -179,7 +179,7 @@ impl Shard {
         let subscriber = Subscriber {
             flow: new.flow,
             connection: new.subscriber.id,
-            downsampler: Downsampler::new(new.downsample_hz),
+            downsampler: new.downsample_hz.map(|rate| Box::new(Downsampler::new(rate))),
             reliable: new.grant.is_reliable().then(|| Box::new(standing)),
         };
         if !self.offer(now, new) {

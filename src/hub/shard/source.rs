@@ -7,8 +7,7 @@ use smallvec::SmallVec;
 
 use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
 use super::{Shard, Timer};
-use crate::flow::queue::MessageQueue;
-use crate::flow::{Inbound, Payload, WINDOW_BYTES, cost};
+use crate::flow::{Inbound, Latch, Payload, WINDOW_BYTES, cost};
 use crate::hub::message::{Attachment, Event, Latched, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
@@ -28,8 +27,7 @@ pub struct Source {
     pub published: u64,
     /// The shards that have subscribers, and how many.
     routes: SmallVec<[Route; 2]>,
-    /// Holds the one last message of a latched flow.
-    latched: Option<Box<MessageQueue<Time>>>,
+    latched: Option<Box<Latch>>,
     pacing: Option<Box<Pacing>>,
     publisher: Option<ConnectionId>,
 }
@@ -73,7 +71,7 @@ impl Source {
     }
 
     fn last_value(&self) -> Option<Latched> {
-        let (&origin, payload) = self.latched.as_ref()?.get(0)?;
+        let (origin, payload) = self.latched.as_ref()?.get()?;
         Some(Latched { origin, payload: payload.to_bytes() })
     }
 }
@@ -84,8 +82,7 @@ impl Shard {
         let Some(source) = self.sources.get_mut(id.channel.slot()) else { return };
         source.last_data = now;
         if let Some(latched) = &mut source.latched {
-            latched.pop();
-            latched.push(origin, payload);
+            latched.set(origin, payload);
         }
         if let Some(pacing) = &mut source.pacing {
             pacing.position += cost(payload.len());

@@ -55,8 +55,8 @@ impl Core {
         let ledger = &mut self.endpoint.ledger;
         publication.details.unconfirmed +=
             held.bequeath(now, None, (&mut outbound, &grant), ledger);
-        if let Some((&origin, payload)) =
-            publication.latched.as_ref().and_then(|latched| latched.get(0))
+        if let Some((origin, payload)) =
+            publication.latched.as_ref().and_then(|latched| latched.get())
             && grant.latched
             && payload.len() <= grant.max_message_bytes as usize
             && outbound.unsent_messages() == 0

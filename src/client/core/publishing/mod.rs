@@ -9,9 +9,8 @@ use std::sync::Arc;
 use super::{Core, Handle};
 use crate::client::{Error, PublishOptions};
 use crate::flow::name::Pattern;
-use crate::flow::queue::MessageQueue;
 use crate::flow::rate::RateWindow;
-use crate::flow::{FlowState, Outbound, Payload, WINDOW_BYTES};
+use crate::flow::{FlowState, Latch, Outbound, Payload, WINDOW_BYTES};
 use crate::ledger::DropReason;
 use crate::session::Endpoint;
 use crate::time::Time;
@@ -30,7 +29,7 @@ pub struct Publication {
     terms: Qos,
     wants_close: bool,
     /// The last message of a latched flow, to give a hub that has lost it.
-    latched: Option<Box<MessageQueue<Time>>>,
+    latched: Option<Box<Latch>>,
     details: Box<Details>,
 }
 
@@ -217,8 +216,7 @@ impl Core {
         }
         let payload = &Payload::Borrowed(bytes);
         if let Some(latched) = &mut publication.latched {
-            latched.pop();
-            latched.push(origin, payload);
+            latched.set(origin, payload);
         }
         match (&mut publication.phase, &mut self.session) {
             (Phase::Open(flow), Some(session)) => {

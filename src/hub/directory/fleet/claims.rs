@@ -178,9 +178,9 @@ impl Directory {
         question: Question,
     ) {
         let exists = |pattern: Pattern| {
-            let candidates = self.flows.index.candidates(&pattern, 0..u64::MAX);
+            let candidates = self.flows.candidates(&pattern, 0..u64::MAX);
             let mut flows = candidates.filter_map(|found| self.flows.get(found));
-            flows.any(|flow| pattern.covers(&flow.offer.name) && self.fleet.may_export(flow))
+            flows.any(|flow| pattern.covers(&flow.name) && self.fleet.may_export(flow))
         };
         let answer = match question {
             Question::Claim(bid) => return self.handle_bid(now, (key, poll), bid),
@@ -233,13 +233,13 @@ impl Directory {
     /// The generation of the flow by which a client of this hub holds a name.
     pub(super) fn held_here(&self, name: &str) -> Option<u64> {
         let flow = self.flows.named(name)?;
-        (flow.publisher.is_some() && !self.fleet.is_mirror(flow)).then_some(flow.offer.generation)
+        (flow.publisher.is_some() && !self.fleet.is_mirror(flow)).then_some(flow.generation)
     }
 
     /// A new flow of the name, anywhere, outdates its latched value.
     pub(super) fn forget_retained(&mut self, name: &str) {
         if let Some(flow) = self.flows.named(name).filter(|flow| flow.retained.is_some()) {
-            self.flows.remove(flow.offer.generation);
+            self.flows.remove(flow.generation);
         }
     }
 
@@ -307,9 +307,9 @@ impl Directory {
     fn unlist_ended_mirror(&mut self, name: &str, answered: &[ConnectionKey]) {
         let live = self.flows.named(name).filter(|flow| flow.retained.is_none());
         if let Some(flow) =
-            live.filter(|flow| flow.mirror_of.is_some_and(|of| answered.contains(&of.0)))
+            live.filter(|flow| flow.mirror_of.as_ref().is_some_and(|of| answered.contains(&of.0)))
         {
-            self.flows.unlist(flow.offer.generation);
+            self.flows.unlist(flow.generation);
         }
     }
 
@@ -335,7 +335,7 @@ impl Directory {
             return;
         };
         // Only whether the schema is the holder's matters here.
-        let mut flow = holder.offer.clone();
+        let mut flow = holder.offer();
         if schema_hash(&flow) != bid.schema_hash {
             flow.schema = flow.schema.is_none().then(Arc::default);
         }

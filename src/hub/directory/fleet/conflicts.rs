@@ -45,7 +45,7 @@ impl Directory {
     }
 
     pub(super) fn tell_holdings(&mut self, now: Time, key: ConnectionKey) {
-        let listed = self.flows.listed().map(|flow| flow.offer.generation);
+        let listed = self.flows.listed().map(|flow| flow.generation);
         let holdings = listed.filter_map(|generation| self.holding(now, generation, false));
         self.tell_list(now, key, holdings.collect(), Word::Holding);
     }
@@ -84,12 +84,11 @@ impl Directory {
 
     pub(super) fn give_up(&mut self, generation: u64) {
         let flow = self.flows.get(generation);
-        let Some(flow) = flow.filter(|flow| self.held_here(&flow.offer.name) == Some(generation))
-        else {
+        let Some(flow) = flow.filter(|flow| self.held_here(&flow.name) == Some(generation)) else {
             return;
         };
-        let publisher = flow.offer.publisher.as_deref();
-        tracing::warn!(flow = %flow.offer.name, publisher, "lost a name that was also claimed on another hub");
+        let publisher = flow.identity.as_deref();
+        tracing::warn!(flow = %flow.name, publisher, "lost a name that was also claimed on another hub");
         let close = FlowClose::new(CloseReason::PublisherStopped)
             .because(CloseCause::TakenOver)
             .saying("it was also claimed on another hub, while the two were apart");
@@ -118,15 +117,15 @@ impl Directory {
     /// `None` unless a client of this hub publishes the flow.
     fn holding(&self, now: Time, generation: u64, is_news: bool) -> Option<Holding> {
         let flow = self.flows.get(generation).filter(|flow| !self.fleet.is_mirror(flow))?;
-        let is_command = flow.offer.qos.class == Class::Command;
+        let is_command = flow.terms.qos.class == Class::Command;
         Some(Holding {
-            name: flow.offer.name.clone(),
+            name: flow.name.clone(),
             generation,
-            identity: flow.offer.publisher.clone()?,
+            identity: flow.identity.clone()?,
             instance: flow.publisher?.1,
             age: now.since(flow.granted),
             is_command,
-            drives: is_command && self.has_robot_subscriber(&flow.offer.name),
+            drives: is_command && self.has_robot_subscriber(&flow.name),
             is_news,
         })
     }

@@ -24,25 +24,25 @@ impl Fleet {
     }
 
     pub(super) fn may_export(&self, flow: &Flow) -> bool {
-        let name = &flow.offer.name;
+        let name = &flow.name;
         !self.is_mirror(flow) && !LOCAL_NAMESPACES.iter().any(|local| name.starts_with(local))
     }
 
     /// Whether `key` is a link that has this flow already, or is not to have it.
     pub fn passes_over(&self, key: ConnectionKey, flow: &Flow) -> bool {
         self.links.get(&key).is_some_and(|link| {
-            !self.may_export(flow) || link.exported.contains_key(&flow.offer.generation)
+            !self.may_export(flow) || link.exported.contains_key(&flow.generation)
         })
     }
 
     /// The message that offers a flow, if `key` is a link.
     pub fn export(&mut self, key: ConnectionKey, id: FlowId, flow: &Flow) -> Option<Vec<u8>> {
-        self.links.get_mut(&key)?.exported.insert(flow.offer.generation, id.channel);
-        let mut qos = flow.offer.qos;
+        self.links.get_mut(&key)?.exported.insert(flow.generation, id.channel);
+        let mut qos = flow.terms.qos;
         qos.lifetime = None;
         let offer = Offer {
             id,
-            flow: FlowOffer { qos, ..flow.offer.clone() },
+            flow: FlowOffer { qos, ..flow.offer() },
             instance: flow.publisher.map_or(0, |(_, instance)| instance),
             age: if flow.granted == Time::LONG_AGO {
                 Duration::ZERO
@@ -71,11 +71,10 @@ impl Directory {
     /// however that crosses with what it asks for, it ends up with the flows that it wants.
     pub(in super::super) fn export_afresh(&mut self, key: ConnectionKey, generation: u64) {
         let flow = self.flows.get(generation).filter(|_| self.fleet.is_link(key));
-        let Some(flow) = flow.filter(|flow| flow.retained.is_none() && self.flows.is_listed(flow))
-        else {
+        let Some(flow) = flow.filter(|flow| flow.retained.is_none() && flow.is_listed()) else {
             return;
         };
-        let mut interests = self.interests.matching(&flow.offer.name).into_iter();
+        let mut interests = self.interests.matching(&flow.name).into_iter();
         if let Some(interest) = interests.find(|interest| interest.0 == key) {
             self.offer(interest, generation, Occasion::OldFlow);
         }
@@ -94,7 +93,7 @@ impl Directory {
         let request = link.last_request;
         link.interests.insert(pattern.clone(), request);
         self.interests.insert(&pattern, (key, request));
-        let named = self.flows.named(pattern.as_str()).map(|flow| flow.offer.generation);
+        let named = self.flows.named(pattern.as_str()).map(|flow| flow.generation);
         if !pattern.is_name() {
             client.catching_up.insert(request);
         }
@@ -123,7 +122,10 @@ impl Directory {
         if self.unanswered_export(key, offered).is_none() {
             return;
         }
-        self.deliveries.entry(offered.channel).and_modify(|delivery| delivery.answered = true);
+        self.deliveries
+            .get_mut(offered.channel)
+            .into_iter()
+            .for_each(|found| found.answered = true);
         self.clients.entry(key).and_modify(|client| client.unanswered_offers -= 1);
         self.link_command(key, LinkCommand::Alias(mirror, offered));
         self.command(key.id.shard(), Command::Activate(offered));
@@ -141,7 +143,7 @@ impl Directory {
     pub(super) fn retract(&mut self, generation: u64) {
         for key in self.fleet.greeted() {
             let Some(&channel) = self.fleet.links[&key].exported.get(&generation) else { continue };
-            if let Some(delivery) = self.deliveries.get(&channel).filter(|found| !found.answered) {
+            if let Some(delivery) = self.deliveries.get(channel).filter(|found| !found.answered) {
                 let offered = FlowId { channel, epoch: delivery.epoch };
                 self.tell(key, &Word::Retract(offered));
             }
@@ -149,7 +151,7 @@ impl Directory {
     }
 
     fn unanswered_export(&self, key: ConnectionKey, id: FlowId) -> Option<u64> {
-        let delivery = self.deliveries.get(&id.channel)?;
+        let delivery = self.deliveries.get(id.channel)?;
         ((delivery.epoch, delivery.interest.0, delivery.answered) == (id.epoch, key, false))
             .then_some(delivery.generation)
     }

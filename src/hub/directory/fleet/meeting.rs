@@ -220,7 +220,7 @@ impl Directory {
         let name = format!("hub:{node}").into();
         let client =
             Client { is_link: true, ..Client::new(now, name, Role::Operator, public, run) };
-        self.clients.insert(key, client);
+        self.clients.insert(key, Box::new(client));
         self.fleet.links.insert(key, Link::new(node));
         let link = NewLink { own: own_node, peer: node, secrets, clock };
         self.link_command(key, LinkCommand::Open(Box::new(link)));

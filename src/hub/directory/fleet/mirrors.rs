@@ -179,7 +179,7 @@ impl Directory {
                 continue;
             };
             let id = flow.id;
-            if self.is_wanted_here(&flow.offer.name) {
+            if self.is_wanted_here(&flow.name) {
                 self.fleet.mirrors.idle.insert(generation);
             } else {
                 self.flows.unlist(generation);
@@ -250,7 +250,7 @@ impl Directory {
                 (true, Some(_)) => Verdict::Decline,
             };
         };
-        let from_same_hub = present.mirror_of.filter(|origin| origin.0 == key);
+        let from_same_hub = present.mirror_of.as_deref().filter(|origin| origin.0 == key);
         let is_successor = from_same_hub.map(|origin| origin.1 < offer.flow.generation);
         match (&present.retained, offer.retained) {
             (Some(_), _) if is_overtaken => Verdict::Decline,
@@ -262,14 +262,15 @@ impl Directory {
             (Some(_), None) => Verdict::Import,
             (None, _) if is_successor == Some(true) && present.claimant.is_none() => {
                 // Subscribers read the one to its end before they take the other.
-                self.flows.unlist(present.offer.generation);
+                self.flows.unlist(present.generation);
                 Verdict::Import
             }
             (None, Some(_)) => Verdict::Decline,
             (None, None) => {
-                let link = present.mirror_of.and_then(|origin| self.fleet.links.get(&origin.0));
+                let link =
+                    present.mirror_of.as_ref().and_then(|origin| self.fleet.links.get(&origin.0));
                 if link.is_some_and(|link| link.is_silent) {
-                    let (id, is_command) = (present.id, present.offer.qos.class == Class::Command);
+                    let (id, is_command) = (present.id, present.terms.qos.class == Class::Command);
                     let close = FlowClose::new(CloseReason::SessionDegraded)
                         .because(CloseCause::ConnectionLost)
                         .saying("its hub is silent, and it is now published on another");
@@ -285,7 +286,7 @@ impl Directory {
     fn cut_short(&mut self, key: ConnectionKey, offer: Offer) {
         self.tell(key, &Word::Decline(offer.id));
         let Some(flow) = self.open_mirror(key, offer, Time::LONG_AGO) else { return };
-        let (id, generation) = (flow.id, flow.offer.generation);
+        let (id, generation) = (flow.id, flow.generation);
         let close = FlowClose::new(CloseReason::SessionDegraded)
             .because(CloseCause::ConnectionLost)
             .saying("it came from another hub only after a later flow of its name");
@@ -301,7 +302,7 @@ impl Directory {
         let Some(flow) = self.open_mirror(key, offer, granted) else {
             return self.tell(key, &Word::Decline(offered));
         };
-        let (mirror, generation) = (flow.id, flow.offer.generation);
+        let (mirror, generation) = (flow.id, flow.generation);
         self.link_command(key, LinkCommand::Alias(offered, mirror));
         self.tell(key, &Word::Accept { offered, mirror });
         self.note_mirror_audience(generation);
@@ -319,7 +320,7 @@ impl Directory {
             .ok()?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         let flow = self.flows.on_channel(id.channel)?;
-        flow.mirror_of = Some(origin);
+        flow.mirror_of = Some(Box::new(origin));
         Some(flow)
     }
 }

@@ -1,0 +1,38 @@
+//! The last message of a latched flow.
+
+use bytes::Bytes;
+
+use super::Payload;
+use crate::time::Time;
+use crate::wire::frame::MAX_BODY_BYTES;
+
+/// Small messages reuse one buffer, and a large one is never copied.
+#[derive(Default)]
+pub enum Latch {
+    #[default]
+    Empty,
+    Small(Time, Vec<u8>),
+    Large(Time, Bytes),
+}
+
+impl Latch {
+    pub fn set(&mut self, origin: Time, payload: &Payload) {
+        *self = match std::mem::take(self) {
+            _ if payload.len() > MAX_BODY_BYTES => Latch::Large(origin, payload.to_bytes()),
+            Latch::Small(_, mut buffer) => {
+                payload[..].clone_into(&mut buffer);
+                Latch::Small(origin, buffer)
+            }
+            Latch::Empty | Latch::Large(..) => Latch::Small(origin, payload.to_vec()),
+        };
+    }
+
+    /// With its origin.
+    pub fn get(&self) -> Option<(Time, Payload<'_>)> {
+        match self {
+            Latch::Empty => None,
+            Latch::Small(origin, bytes) => Some((*origin, Payload::Borrowed(bytes))),
+            Latch::Large(origin, bytes) => Some((*origin, Payload::Shared(bytes.clone()))),
+        }
+    }
+}
