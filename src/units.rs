@@ -1,4 +1,4 @@
-//! Durations and sizes as a configuration file writes them, for serde's `deserialize_with`.
+//! Durations and sizes as people write them, for flags and for serde's `deserialize_with`.
 
 use std::fmt;
 use std::time::Duration;
@@ -16,9 +16,23 @@ const SIZE_UNITS: [(&str, u64); 8] = [
     ("gib", 1 << 30),
 ];
 
+/// Short enough to add to any clock.
+const LONGEST: Duration = Duration::from_secs(1000 * 366 * 24 * 3600);
+
+pub fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    // Term by term, since humantime panics on a sum of exactly 2^64 seconds.
+    let letters: Vec<char> = text.trim().chars().collect();
+    let mut terms = letters.chunk_by(|last, next| !last.is_alphabetic() || next.is_alphabetic());
+    let first = terms.next().unwrap_or_default();
+    [first].into_iter().chain(terms).try_fold(Duration::ZERO, |sum, term| {
+        let sum = sum.saturating_add(humantime::parse_duration(&String::from_iter(term))?);
+        (sum <= LONGEST).then_some(sum).ok_or(humantime::DurationError::NumberOverflow)
+    })
+}
+
 /// Into a `Duration` or an `Option` of one.
 pub fn duration<'de, D: Deserializer<'de>, T: From<Duration>>(from: D) -> Result<T, D::Error> {
-    let read = |text: &str| humantime::parse_duration(text.trim()).ok();
+    let read = |text: &str| parse_duration(text).ok();
     let wanted = r#"a duration with its unit, such as "200ms" or "10s""#;
     from.deserialize_any(Text { wanted, read, takes_numbers: false }).map(T::from)
 }
@@ -70,6 +84,16 @@ impl<T, F: Fn(&str) -> Option<T>> Visitor<'_> for Text<F> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn durations_add_up_and_never_overflow() {
+        for (text, micros) in [("0", 0), (" 1.5 s", 1_500_000), ("1m 2ms3µs", 60_002_003)] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_micros(micros)), "{text}");
+        }
+        for text in ["", "5", "1s 5", "s", "18446744073709551615s 1000ms", "2000years"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn sizes_are_decimal_or_binary_and_never_bits() {

@@ -32,6 +32,6 @@ pub fn restore(globals: &Globals, args: RestoreArgs) -> anyhow::Result<()> {
     let identities = if active == 1 { "identity" } else { "identities" };
     let path = state.path().display();
     terminal::print(format_args!("restored {path}, with {active} {identities}"))?;
-    terminal::note("repeat any `revoke` or `hold` that came after this backup was made");
+    terminal::note("repeat any `revoke`, `rekey` or `hold` that came after this backup was made");
     Ok(())
 }

@@ -18,7 +18,7 @@ pub struct Args {
     params: String,
 
     /// The Operation does not start later than this, and no reply is awaited for longer
-    #[arg(long, value_name = "D", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = crate::units::parse_duration)]
     timeout: Duration,
 
     #[command(flatten)]

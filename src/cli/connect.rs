@@ -13,7 +13,7 @@ const RELOAD_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Patience {
     /// How long to wait for a hub to answer
     #[arg(long, env = "FLOWHUB_WAIT", value_name = "D", default_value = "4s")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = crate::units::parse_duration)]
     wait: Duration,
 }
 

@@ -14,7 +14,7 @@ pub struct Args {
     query: Query,
 
     /// How long rates are measured for; 0s lists at once, without them
-    #[arg(long, value_name = "D", default_value = "1s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", default_value = "1s", value_parser = crate::units::parse_duration)]
     window: Duration,
 
     #[command(flatten)]

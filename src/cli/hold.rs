@@ -23,7 +23,7 @@ pub struct HoldArgs {
     patterns: Vec<Who>,
 
     /// How long to wait for the robots to confirm; the hold stands either way
-    #[arg(long, value_name = "D", default_value = "2s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", default_value = "2s", value_parser = crate::units::parse_duration)]
     timeout: Duration,
 
     /// Print one JSON object

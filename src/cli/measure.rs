@@ -44,7 +44,7 @@ struct Report<'a> {
 
 pub fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
-    let interval = humantime::parse_duration(text).ok().filter(|found| allowed.contains(found));
+    let interval = crate::units::parse_duration(text).ok().filter(|found| allowed.contains(found));
     interval.ok_or("give a time from 10ms to 24h, such as 5s")
 }
 

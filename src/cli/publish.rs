@@ -41,7 +41,7 @@ pub struct Args {
     best_effort: bool,
 
     /// Deliver no message later than this
-    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", value_parser = crate::units::parse_duration)]
     ttl: Option<Duration>,
 
     /// Messages a second [default: as fast as they are taken; 10 with --repeat]

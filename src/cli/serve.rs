@@ -67,7 +67,7 @@ pub struct Args {
 
     /// How long heavy traffic may gather between wake-ups; 0s for never [default: 250us]
     #[arg(long, env = "FLOWHUB_GATHER", value_name = "D")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = crate::units::parse_duration)]
     gather: Option<Duration>,
 
     /// Never sleep: the lowest latency, for a whole CPU a shard

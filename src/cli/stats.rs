@@ -35,7 +35,7 @@ const TOTALS: [&str; 19] = [
 #[derive(clap::Args)]
 pub struct Args {
     /// Count only what happens in this time from now, not all since the hub started
-    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", value_parser = crate::units::parse_duration)]
     window: Option<Duration>,
 
     /// Print one JSON object

@@ -60,13 +60,7 @@ impl FromStr for Span {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Span, Self::Err> {
-        // Term by term, since humantime panics on a sum of exactly 2^64 seconds.
-        let is_one_term =
-            |last: &u8, next: &u8| !last.is_ascii_alphabetic() || next.is_ascii_alphabetic();
-        let terms = text.trim().as_bytes().chunk_by(is_one_term);
-        let terms = terms.map(|term| humantime::parse_duration(str::from_utf8(term).ok()?).ok());
-        let span = terms.reduce(|sum, term| sum?.checked_add(term?)).flatten();
-        let span = span.filter(|&span| span <= LONGEST_SPAN);
+        let span = flowhub::units::parse_duration(text).ok().filter(|&span| span <= LONGEST_SPAN);
         span.map(Span).ok_or("give a time of up to 7 days with its unit, such as \"200ms\"")
     }
 }

@@ -19,7 +19,7 @@ struct Target {
     unit: String,
 
     /// How long the node keeps trying
-    #[arg(long, value_name = "D", default_value = "20s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", default_value = "20s", value_parser = crate::units::parse_duration)]
     timeout: Duration,
 
     #[command(flatten)]

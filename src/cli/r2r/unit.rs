@@ -70,7 +70,7 @@ pub struct Args {
 
     /// How long to wait for the first login; later ones are tried for ever
     #[arg(long, env = "FLOWHUB_WAIT", value_name = "D", default_value = "10s")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = crate::units::parse_duration)]
     wait: Duration,
 }
 

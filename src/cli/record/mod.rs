@@ -39,7 +39,7 @@ pub struct Args {
     force: bool,
 
     /// Stop after this long [default: at Ctrl-C]
-    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", value_parser = crate::units::parse_duration)]
     duration: Option<Duration>,
 
     /// Stop after this many messages

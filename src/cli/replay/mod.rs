@@ -56,7 +56,7 @@ pub struct Args {
     command: Vec<String>,
 
     /// Shorten each longer pause in the recording to this
-    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", value_parser = crate::units::parse_duration)]
     max_gap: Option<Duration>,
 
     /// Use each flow's recorded reliability, TTL and priority [default: reliable, with no TTL]

@@ -115,5 +115,5 @@ impl Monitor {
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = String::deserialize(deserializer)?;
-    humantime::parse_duration(text.trim()).map_err(serde::de::Error::custom)
+    crate::units::parse_duration(&text).map_err(serde::de::Error::custom)
 }
