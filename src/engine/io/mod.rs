@@ -125,8 +125,9 @@ impl Io {
         })
     }
 
-    /// Blocks until there are datagrams, a wake or the timeout, unless `has_work` is true. It may
-    /// return early, and does so without calling `has_work` when it would not have slept anyway.
+    /// Blocks until there are datagrams, a wake or the timeout, unless `has_work` is true. A
+    /// gathering window comes first, whatever waits. It may return early, and does so without
+    /// calling `has_work` when it would not have slept anyway.
     pub fn wait(
         &mut self,
         timeout: Option<Duration>,
@@ -139,12 +140,11 @@ impl Io {
         if self.busy_poll || timeout == Some(Duration::ZERO) {
             return self.fill(Some(Duration::ZERO));
         }
-        let result = if self.waker.announce_sleep() && !has_work() {
-            self.counters.wake_ups += 1;
-            self.sleep(timeout)
-        } else {
-            self.fill(Some(Duration::ZERO))
-        };
+        let is_gathering = self.gather.pause().is_some();
+        let timeout = self.let_gather(timeout);
+        let may_sleep = self.waker.announce_sleep() && !has_work();
+        self.counters.wake_ups += u64::from(is_gathering || may_sleep);
+        let result = if may_sleep { self.fill(timeout) } else { self.fill(Some(Duration::ZERO)) };
         self.waker.announce_awake();
         result
     }
@@ -179,17 +179,14 @@ impl Io {
         Counters { kernel_drops, ..self.counters }
     }
 
-    fn sleep(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
-        if let Some(pause) = self.gather.pause() {
-            // No one waits on the sockets meanwhile, so an arrival wakes nothing on any kernel.
-            let pause = timeout.map_or(pause, |timeout| timeout.min(pause));
-            self.counters.gathers += 1;
-            timeout = match self.waker.sleep(pause)? {
-                true => Some(Duration::ZERO),
-                false => timeout.map(|timeout| timeout - pause),
-            };
-        }
-        self.fill(timeout)
+    /// Returns what is left of `timeout`. No one waits on the sockets or the waker meanwhile, so
+    /// neither a datagram nor another shard's parcel costs a wake-up.
+    fn let_gather(&mut self, timeout: Option<Duration>) -> Option<Duration> {
+        let Some(pause) = self.gather.pause() else { return timeout };
+        let pause = timeout.map_or(pause, |timeout| timeout.min(pause));
+        self.counters.gathers += 1;
+        std::thread::sleep(pause);
+        timeout.map(|timeout| timeout - pause)
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> io::Result<()> {

@@ -4,12 +4,9 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
 use rustix::event::{EventfdFlags, eventfd};
-
-use super::sys;
 
 const AWAKE: u8 = 0;
 const ASLEEP: u8 = 1;
@@ -50,17 +47,6 @@ impl Waker {
         self.0.state.swap(AWAKE, Ordering::AcqRel);
     }
 
-    /// Sleeps on the waker alone. True if it was woken.
-    pub(super) fn sleep(&self, duration: Duration) -> io::Result<bool> {
-        let mut watched = [sys::watch(self.descriptor())];
-        sys::poll(&mut watched, Some(duration))?;
-        let woken = watched[0].revents != 0;
-        if woken {
-            self.clear();
-        }
-        Ok(woken)
-    }
-
     pub(super) fn descriptor(&self) -> RawFd {
         self.0.event.as_raw_fd()
     }
@@ -79,11 +65,12 @@ mod tests {
     fn only_a_sleeping_owner_costs_a_system_call() {
         let waker = Waker::new().unwrap();
         waker.wake();
-        assert!(!waker.sleep(Duration::ZERO).unwrap());
+        let was_signalled = || rustix::io::read(&waker.0.event, &mut [0; 8]).is_ok();
+        assert!(!was_signalled());
         assert!(!waker.announce_sleep(), "the wake is remembered");
         waker.announce_awake();
         assert!(waker.announce_sleep());
         waker.wake();
-        assert!(waker.sleep(Duration::ZERO).unwrap());
+        assert!(was_signalled());
     }
 }
