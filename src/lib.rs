@@ -19,6 +19,7 @@
 
 #[cfg(feature = "hub")]
 pub mod admin;
+pub mod cache;
 #[cfg(feature = "hub")]
 pub mod cli;
 pub mod client;

@@ -81,6 +81,14 @@ impl Flight {
         if self.is_full() { 0 } else { self.congestion.allowance(now) }
     }
 
+    /// The oldest record, and the place of the next.
+    #[inline]
+    pub fn foresee(&self, prefetch: impl Fn(*const u8) + Copy) {
+        crate::cache::whole(self.datagrams.front(), prefetch);
+        let last = self.datagrams.back().map(std::ptr::from_ref);
+        last.into_iter().for_each(|last| prefetch(last.wrapping_add(1).cast()));
+    }
+
     pub fn is_full(&self) -> bool {
         self.datagrams.len() >= MAX_DATAGRAMS
     }

@@ -103,6 +103,11 @@ impl Sealer {
         self.ready.get_or_insert_with(|| Box::new(expand_key(algorithm(self.cipher), &self.key)));
     }
 
+    #[inline]
+    pub fn expanded_key(&self) -> Option<&LessSafeKey> {
+        self.ready.as_deref()
+    }
+
     pub fn rest(&mut self) {
         self.ready = None;
     }

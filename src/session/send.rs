@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 use super::flight::Cargo;
 use super::packer::Packer;
 use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, receive};
+use crate::cache::whole;
 use crate::flow::{Body, Outbound, Payload};
 use crate::net::Outbox;
 use crate::time::Time;
@@ -50,6 +51,24 @@ impl Session {
         self.scheduler.change(id, &mut endpoint.outbound, |flow| {
             flow.push(arrived, origin, payload, crowded, &mut endpoint.ledger);
         });
+    }
+
+    /// Gives `prefetch` the cache lines of the session that a send reads, which leaves out the
+    /// key for opening.
+    #[inline]
+    pub fn foresee_sending(&self, prefetch: impl Fn(*const u8)) {
+        let start = std::ptr::from_ref(self).cast::<u8>();
+        let head = (0..std::mem::offset_of!(Session, opener)).step_by(64);
+        let tail = (std::mem::offset_of!(Session, replay) & !63..size_of::<Session>()).step_by(64);
+        head.chain(tail).for_each(|offset| prefetch(start.wrapping_add(offset)));
+    }
+
+    /// The same for what the session points to.
+    #[inline]
+    pub fn foresee_sealing(&self, prefetch: impl Fn(*const u8) + Copy) {
+        whole(self.sealer.expanded_key(), prefetch);
+        whole(self.pulse.as_deref(), prefetch);
+        self.flight.foresee(prefetch);
     }
 
     /// Changes one of this connection's outbound flows in some other way than by a message.

@@ -17,6 +17,7 @@ use indicatif::{HumanCount, ProgressBar};
 
 pub use placement::Placement;
 pub use recorder::{Counts, Histogram, Recorder, Tally};
+pub use schedule::Beat;
 pub use stamp::STAMP_BYTES;
 pub use worker::Results;
 

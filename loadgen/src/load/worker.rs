@@ -34,6 +34,8 @@ pub struct Worker<'a> {
     clients: &'a [usize],
     transport: Box<dyn Transport + 'a>,
     schedule: Schedule,
+    /// The messages of this turn, with their planned times.
+    batch: Vec<(i64, Beat)>,
     payload: Vec<u8>,
     /// Clients that have not joined yet, last first.
     waiting: Vec<usize>,
@@ -87,6 +89,7 @@ impl<'a> Worker<'a> {
             clients,
             transport: target.transport(plan, clients)?,
             schedule: Schedule::new(plan, clients, &mut random),
+            batch: Vec::new(),
             payload,
             waiting: own().rev().filter(|own| !own.1.joins_late()).map(|own| own.0).collect(),
             joining: Vec::new(),
@@ -175,15 +178,19 @@ impl<'a> Worker<'a> {
     }
 
     fn publish_due(&mut self, turn: Time) -> anyhow::Result<bool> {
-        let (elapsed, mut count) = (self.results.recorder.elapsed(turn), 0);
-        while count < MESSAGES_PER_TURN
+        let elapsed = self.results.recorder.elapsed(turn);
+        self.batch.clear();
+        while self.batch.len() < MESSAGES_PER_TURN
             && let Some((planned, beat)) = self.schedule.pop(elapsed)
         {
-            if !self.is_on_duty(planned, &beat) {
-                continue;
+            if self.is_on_duty(planned, &beat) {
+                self.batch.push((planned, beat));
             }
-            let now = if count == 0 { turn } else { Time::now() };
-            count += 1;
+        }
+        self.transport.foresee(&self.batch);
+        for index in 0..self.batch.len() {
+            let (planned, beat) = self.batch[index];
+            let now = if index == 0 { turn } else { Time::now() };
             let taken = self.publish(now, planned, &beat, 1)?;
             let recorder = &mut self.results.recorder;
             match taken {
@@ -191,7 +198,7 @@ impl<'a> Worker<'a> {
                 _ => recorder.count_sent(planned, now, &beat, taken),
             }
         }
-        Ok(count > 0)
+        Ok(!self.batch.is_empty())
     }
 
     /// A saturating flow's message is due when there is room for it.

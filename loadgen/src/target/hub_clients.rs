@@ -6,12 +6,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use flowhub::client::core::{Core, Handle};
+use flowhub::engine::cpu::prefetch;
 use flowhub::time::Time;
 use flowhub::{Class, Credential, Drops, Error, FlowState, Received, SubscribeOptions};
 
 use super::udp::Sockets;
 use super::{ClientCounters, Transport};
-use crate::load::Recorder;
+use crate::load::{Beat, Recorder};
 use crate::plan::Plan;
 
 const TIMERS_PER_TURN: usize = 64;
@@ -32,6 +33,8 @@ pub struct HubClients<'a> {
     changed: Vec<Handle>,
     /// The client that published last. Its next messages may share the datagram.
     unflushed: Option<(usize, Time)>,
+    /// The client whose outbox has the buffers. They are passed on, and so stay in the cache.
+    buffers_with: usize,
     departed_drops: Drops,
 }
 
@@ -64,8 +67,18 @@ impl<'a> HubClients<'a> {
             ready: Vec::new(),
             changed: Vec::new(),
             unflushed: None,
+            buffers_with: 0,
             departed_drops: Drops::default(),
         })
+    }
+
+    /// The last holder must have been flushed.
+    #[inline]
+    fn pass_buffers(&mut self, index: usize) {
+        let holder = std::mem::replace(&mut self.buffers_with, index);
+        if let Ok([Some(holder), Some(next)]) = self.clients.get_disjoint_mut([holder, index]) {
+            std::mem::swap(holder.core.outbox(), next.core.outbox());
+        }
     }
 
     #[inline]
@@ -188,6 +201,18 @@ impl Transport for HubClients<'_> {
     }
 
     #[inline]
+    fn foresee(&self, batch: &[(i64, Beat)]) {
+        let slots = batch.iter().map(|(_, beat)| (&self.clients[beat.client as usize], beat));
+        slots.clone().for_each(|(slot, _)| flowhub::cache::whole(Some(slot), prefetch));
+        let publications = slots.filter_map(|(slot, beat)| {
+            let Client { core, first_publication, .. } = slot.as_ref()?;
+            Some((core, first_publication + Handle::from(beat.publication)))
+        });
+        publications.clone().for_each(|(core, handle)| core.foresee_connection(handle, prefetch));
+        publications.for_each(|(core, handle)| core.foresee_flow(handle, prefetch));
+    }
+
+    #[inline]
     fn publish(
         &mut self,
         now: Time,
@@ -198,6 +223,7 @@ impl Transport for HubClients<'_> {
         if let Some((other, _)) = self.unflushed.replace((index, now)).filter(|it| it.0 != index) {
             self.flush(now, other);
         }
+        self.pass_buffers(index);
         let Some(client) = &mut self.clients[index] else { return Ok(false) };
         match client.core.publish(now, client.first_publication + publication as Handle, payload) {
             Ok(()) => Ok(true),

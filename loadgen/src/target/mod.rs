@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use flowhub::time::Time;
 
-use crate::load::Recorder;
+use crate::load::{Beat, Recorder};
 use crate::plan::Plan;
 
 /// Dropping it stops the server, if the generator started it.
@@ -61,6 +61,9 @@ pub trait Transport {
 
     /// Disconnects, if it is connected. It may join again.
     fn leave(&mut self, client: usize);
+
+    /// These messages are about to be published.
+    fn foresee(&self, _batch: &[(i64, Beat)]) {}
 
     /// False is back-pressure. The message must be on its way by the next `poll`.
     fn publish(

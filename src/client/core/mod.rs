@@ -7,6 +7,7 @@
 mod commands;
 mod dialer;
 mod feeds;
+mod foresight;
 mod history;
 mod inbox;
 mod operations;

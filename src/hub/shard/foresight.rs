@@ -1,6 +1,7 @@
 //! Asks for the memory that a batch of datagrams will touch, so that its cache misses overlap.
 
 use super::Shard;
+use crate::cache::whole;
 use crate::wire::datagram::Header;
 
 impl Shard {
@@ -33,13 +34,5 @@ impl Shard {
         for hop in flows.filter_map(|flow| self.relays.hops(flow).next()) {
             whole(self.endpoint.outbound.get(hop.channel.slot()), prefetch);
         }
-    }
-}
-
-#[inline]
-fn whole<T>(value: Option<&T>, prefetch: impl Fn(*const u8)) {
-    if let Some(value) = value {
-        let (start, last) = (std::ptr::from_ref(value).cast::<u8>(), size_of::<T>() - 1);
-        (0..last).step_by(64).chain([last]).for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 }

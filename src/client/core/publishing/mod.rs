@@ -89,7 +89,7 @@ pub struct PublicationStatus {
 
 impl Publication {
     #[inline]
-    fn outbound<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a Outbound> {
+    pub(super) fn outbound<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a Outbound> {
         match &self.phase {
             Phase::Parked { held, .. } => Some(held),
             Phase::Open(flow) => endpoint.outbound.get(flow.channel.slot()),

@@ -1,0 +1,24 @@
+//! For a driver of thousands of clients, whose every publish would otherwise start from a cold
+//! cache. It calls each step for a batch of clients before the next, since a step reads only what
+//! the one before has asked for.
+
+use super::{Core, Handle};
+use crate::cache::whole;
+
+impl Core {
+    /// The second step, after the core itself.
+    #[inline]
+    pub fn foresee_connection(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
+        self.session.iter().for_each(|session| session.foresee_sending(prefetch));
+        self.dialer.foresee(prefetch);
+        whole(self.publications.get(&handle), prefetch);
+    }
+
+    /// The last step.
+    #[inline]
+    pub fn foresee_flow(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
+        self.session.iter().for_each(|session| session.foresee_sealing(prefetch));
+        let publication = self.publications.get(&handle);
+        whole(publication.and_then(|found| found.outbound(&self.endpoint)), prefetch);
+    }
+}
