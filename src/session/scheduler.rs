@@ -165,6 +165,8 @@ impl Scheduler {
         if id != FlowId::CONTROL {
             return self.note_progress(now, id, flows, notices);
         }
+        // The control stream is idle for most of a connection's life, and there are many.
+        self.control.trim();
         while let Some(&(position, flow)) = self.starting.front()
             && position <= self.control.positions().0
         {
@@ -225,9 +227,9 @@ impl Scheduler {
             let Some(flow) = find(self.connection, &mut self.control, flows, id) else {
                 return false;
             };
-            flow.watched = flow.backlog() > 0 || now.since(flow.progress().at) < IDLE_LOG;
-            // The control stream is idle for most of a connection's life, and there are many.
-            if !flow.watched || id == FlowId::CONTROL {
+            let is_lively = id != FlowId::CONTROL && now.since(flow.progress().at) < IDLE_LOG;
+            flow.watched = flow.backlog() > 0 || is_lively;
+            if !flow.watched {
                 flow.trim();
             }
             flow.watched

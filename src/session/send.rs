@@ -99,11 +99,13 @@ impl Session {
         if now >= self.next_sweep {
             self.sweep(now, endpoint);
         }
+        let has_direct_data = !(self.urgent.is_empty() && self.paced.is_empty());
+        let sent = endpoint.ledger.sent;
         let probe = self.is_connected() && self.pack_paced(now, endpoint);
         if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
             self.next_sweep = now + SWEEP_INTERVAL;
         }
-        if !(self.urgent.is_empty() && self.paced.is_empty()) {
+        if has_direct_data || endpoint.ledger.sent > sent || self.paced.datagram_index() > 0 {
             self.sealer.get_ready();
         }
         let outbox = &mut endpoint.outbox;

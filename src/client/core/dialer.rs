@@ -96,11 +96,11 @@ impl Dialer {
     }
 
     #[inline]
-    #[inline]
     pub fn foresee(&self, prefetch: impl Fn(*const u8)) {
         crate::cache::whole(Some(&self.next_dial), prefetch);
     }
 
+    #[inline]
     pub fn deadline(&self) -> Time {
         self.next_dial
     }

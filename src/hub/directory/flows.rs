@@ -1,9 +1,12 @@
 //! The flows that exist, by name, by channel and by segment.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
+
+use hashbrown::HashTable;
 
 use super::commanders::Commanders;
 use super::generations::Generations;
@@ -75,7 +78,9 @@ pub struct Claimant {
 
 pub struct Flows {
     by_generation: Generations<Flow>,
-    by_name: HashMap<Arc<str>, u64>,
+    /// The generations of the listed flows.
+    by_name: HashTable<u64>,
+    hasher: RandomState,
     by_channel: ByChannel<NonZeroU64>,
     index: FlowIndex,
     terms: SharedTerms,
@@ -95,7 +100,8 @@ impl Flows {
     pub fn new(shards: usize) -> Flows {
         Flows {
             by_generation: Generations::default(),
-            by_name: HashMap::new(),
+            by_name: HashTable::new(),
+            hasher: RandomState::new(),
             by_channel: ByChannel::new(shards, ChannelId::to_hub),
             index: FlowIndex::default(),
             terms: SharedTerms::default(),
@@ -114,7 +120,8 @@ impl Flows {
     }
 
     pub fn named(&self, name: &str) -> Option<&Flow> {
-        self.get(*self.by_name.get(name)?)
+        let generations = self.by_name.iter_hash(self.hasher.hash_one(name));
+        generations.flat_map(|&found| self.get(found)).find(|flow| &*flow.name == name)
     }
 
     /// Oldest first.
@@ -157,9 +164,8 @@ impl Flows {
             None => {}
         }
         let generation = self.next_generation();
-        self.by_name.insert(offer.name.clone(), generation);
+        self.list(&offer.name, generation);
         self.by_channel.insert(id.channel, self.by_generation.next());
-        self.index.insert(&offer.name, generation);
         self.by_generation.push(Flow {
             name: offer.name,
             generation,
@@ -177,11 +183,27 @@ impl Flows {
         generation
     }
 
+    fn list(&mut self, name: &str, generation: u64) {
+        let hash = |name: &str| self.hasher.hash_one(name);
+        let rehash = |&found: &u64| self.by_generation.get(found).map_or(0, |it| hash(&it.name));
+        // One pass over the flows, where the table's own growth would search for each.
+        if self.by_name.len() == self.by_name.capacity() {
+            let mut larger = HashTable::with_capacity(self.by_name.len() * 3 / 2 + 1);
+            for flow in self.listed() {
+                larger.insert_unique(hash(&flow.name), flow.generation, rehash);
+            }
+            self.by_name = larger;
+        }
+        self.by_name.insert_unique(hash(name), generation, rehash);
+        self.index.insert(name, generation);
+    }
+
     /// Frees the name, and hides the flow from new subscribers, while its source is still closing.
     pub fn unlist(&mut self, generation: u64) {
         let Some(flow) = self.by_generation.get_mut(generation) else { return };
         if std::mem::take(&mut flow.is_listed) {
-            self.by_name.remove(&flow.name);
+            let hash = self.hasher.hash_one(&*flow.name);
+            _ = self.by_name.find_entry(hash, |&found| found == generation).map(|it| it.remove());
             self.index.remove(&flow.name, generation);
         }
     }
