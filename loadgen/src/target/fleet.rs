@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -169,9 +169,7 @@ impl Target for FleetTarget {
 
 /// On a free port of loopback. Gives its URL too.
 pub fn start_nats(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, String)> {
-    // Debian puts it where only root's path looks.
-    let path = format!("{}:/usr/sbin", std::env::var("PATH").unwrap_or_default());
-    let mut command = Command::new("nats-server");
+    let mut command = super::peer::NATS_SERVER.command().context("several hubs need NATS")?;
     command.args([
         "--addr=127.0.0.1",
         "--port=-1",
@@ -179,9 +177,8 @@ pub fn start_nats(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, 
         "--store_dir=.",
         "--ports_file_dir=.",
     ]);
-    command.env("PATH", path).current_dir(directory).stdin(Stdio::null()).stderr(Stdio::null());
-    let server = Process::start("nats-server", &mut command, cpus)
-        .context("several hubs need NATS; install it with `apt-get install nats-server`")?;
+    command.current_dir(directory).stderr(Stdio::null());
+    let server = Process::start("nats-server", &mut command, cpus)?;
     let url = wait_until("nats-server did not start", || {
         let mut files = std::fs::read_dir(directory).ok()?.flatten().map(|entry| entry.path());
         let file = files.find(|file| file.extension().is_some_and(|it| it == "ports"))?;

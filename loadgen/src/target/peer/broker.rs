@@ -46,6 +46,14 @@ impl Program {
         found.with_context(|| format!("it is not installed; run `sudo apt install {}`", self.name))
     }
 
+    /// It ends when the generator does, however that happens.
+    pub fn command(&self) -> anyhow::Result<Command> {
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", SUPERVISOR, "sh"]).arg(self.find()?);
+        command.stdin(Stdio::piped()).stdout(Stdio::null());
+        Ok(command)
+    }
+
     fn version(&self) -> anyhow::Result<String> {
         let output = Command::new(self.find()?).arg(self.version_flag).output();
         let output = output.with_context(|| format!("cannot run {}", self.name))?;
@@ -67,9 +75,7 @@ impl<P> Broker<P> {
         let mut file = tempfile::NamedTempFile::new().context("cannot write its settings")?;
         let server = Listening::start(cpus, |address| {
             file.write_all(configuration(address).as_bytes())?;
-            let mut command = Command::new("/bin/sh");
-            command.args(["-c", SUPERVISOR, "sh"]).arg(program.find()?).arg("-c").arg(file.path());
-            Process::start(program.name, command.stdin(Stdio::piped()).stdout(Stdio::null()), cpus)
+            Process::start(program.name, program.command()?.arg("-c").arg(file.path()), cpus)
         })?;
         Ok(Broker { name, description, protocol, server, in_flight: AtomicI64::new(0) })
     }
