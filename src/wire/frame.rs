@@ -41,8 +41,6 @@ pub enum Codec {
 
 /// Names a FlowContext: the top byte is the shard, the next bit the direction, the rest a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-// So that a `FlowId`, of which a hub keeps several for each flow, has no padding.
-#[repr(C, packed(2))]
 pub struct ChannelId(pub u32);
 
 impl ChannelId {

@@ -36,16 +36,19 @@ pub struct Flow {
     is_listed: bool,
     /// When its publisher got the name. Kept only in a fleet.
     pub granted: Time,
-    /// For a flow from another hub: the link, and its generation there.
-    pub mirror_of: Option<Box<(ConnectionKey, u64)>>,
-    /// A publisher that waits for the holder to be evicted.
-    pub claimant: Option<Box<Claimant>>,
-    /// Set once the flow has ended and only its latched value is left.
-    pub retained: Option<Box<Latched>>,
+    rare: Option<Box<Rare>>,
+}
+
+/// What few flows have.
+#[derive(Default)]
+struct Rare {
+    mirror_of: Option<(ConnectionKey, u64)>,
+    claimant: Option<Box<Claimant>>,
+    retained: Option<Latched>,
 }
 
 // A hub may have a million of them.
-const _: () = assert!(size_of::<Flow>() <= 120);
+const _: () = assert!(size_of::<Flow>() <= 104);
 
 impl Flow {
     /// As subscribers are offered it, with the publisher's grant.
@@ -64,6 +67,33 @@ impl Flow {
 
     pub fn is_listed(&self) -> bool {
         self.is_listed
+    }
+
+    /// For a flow from another hub: the link, and its generation there.
+    pub fn mirror_of(&self) -> Option<(ConnectionKey, u64)> {
+        self.rare.as_ref()?.mirror_of
+    }
+
+    pub fn set_mirror_of(&mut self, origin: (ConnectionKey, u64)) {
+        self.rare.get_or_insert_default().mirror_of = Some(origin);
+    }
+
+    /// Its latched value, once the flow has ended and only that is left.
+    pub fn retained(&self) -> Option<&Latched> {
+        self.rare.as_ref()?.retained.as_ref()
+    }
+
+    /// A publisher that waits for the holder to be evicted.
+    pub fn claimant(&self) -> Option<&Claimant> {
+        self.rare.as_ref()?.claimant.as_deref()
+    }
+
+    pub fn replace_claimant(&mut self, claimant: Claimant) -> Option<Box<Claimant>> {
+        self.rare.get_or_insert_default().claimant.replace(Box::new(claimant))
+    }
+
+    pub fn take_claimant(&mut self) -> Option<Box<Claimant>> {
+        self.rare.as_mut()?.claimant.take()
     }
 }
 
@@ -91,9 +121,7 @@ pub struct Flows {
 
 fn retained_bytes(flow: &Flow) -> usize {
     let schema_bytes = flow.terms.schema.as_ref().map_or(0, |schema| schema.definition.len());
-    flow.retained
-        .as_ref()
-        .map_or(0, |value| value.payload.len() + schema_bytes + RETAINED_OVERHEAD_BYTES)
+    flow.retained().map_or(0, |value| value.payload.len() + schema_bytes + RETAINED_OVERHEAD_BYTES)
 }
 
 impl Flows {
@@ -158,7 +186,7 @@ impl Flows {
         publisher: Option<(ConnectionKey, u64)>,
         granted: Time,
     ) -> u64 {
-        match self.named(&offer.name).map(|flow| (flow.generation, flow.retained.is_some())) {
+        match self.named(&offer.name).map(|flow| (flow.generation, flow.retained().is_some())) {
             Some((retained, true)) => self.remove(retained),
             Some((running, false)) => self.unlist(running),
             None => {}
@@ -176,9 +204,7 @@ impl Flows {
             subscribers: 0,
             is_listed: true,
             granted,
-            mirror_of: None,
-            claimant: None,
-            retained: None,
+            rare: None,
         });
         generation
     }
@@ -222,7 +248,7 @@ impl Flows {
     /// Keeps a closed flow for its latched value. The oldest such flows make way past `limit_bytes`.
     pub fn retain(&mut self, generation: u64, value: Latched, limit_bytes: usize) {
         let Some(flow) = self.by_generation.get_mut(generation) else { return };
-        flow.retained = Some(Box::new(value));
+        flow.rare.get_or_insert_default().retained = Some(value);
         self.by_channel.remove(flow.id.channel);
         self.retained_bytes += retained_bytes(flow);
         self.retained.insert(generation);

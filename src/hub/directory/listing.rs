@@ -72,7 +72,7 @@ impl Directory {
         generations.start = slice.get(SLICE_ENTRIES - 1).map_or(generations.end, |last| last + 1);
         let flows = slice.into_iter().filter_map(|generation| self.flows.get(generation));
         let entries = flows.filter(|flow| pattern.covers(&flow.name)).map(|flow| FlowEntry {
-            source: flow.retained.is_none().then_some(flow.id),
+            source: flow.retained().is_none().then_some(flow.id),
             name: flow.name.clone(),
             publisher: flow.identity.clone().unwrap_or_default(),
             grant: flow.terms.qos,

@@ -64,7 +64,7 @@ impl Directory {
             return Ok(());
         }
         let client = &self.clients[&key];
-        if let Some(holder) = self.flows.named(&name).filter(|flow| flow.retained.is_none()) {
+        if let Some(holder) = self.flows.named(&name).filter(|flow| flow.retained().is_none()) {
             let (name, role, instance) = (client.name.clone(), client.role, client.instance);
             let contender = (key, Contender { name, role, instance });
             return self.contest(now, holder.generation, contender, request, grant.class);
@@ -145,19 +145,19 @@ impl Directory {
                 .publisher
                 .is_some_and(|(holder, instance)| instance == client.instance && holder != key);
         let holder = flow.publisher.map(|(holder, _)| holder);
-        let rivals = holder.into_iter().chain(flow.claimant.iter().map(|first| first.connection));
+        let rivals = holder.into_iter().chain(flow.claimant().map(|first| first.connection));
         let mut rivals = rivals.flat_map(|rival| self.clients.get(&rival));
         if self.clients.get(&key).is_some_and(|own| rivals.any(|rival| own.predates(rival))) {
             return Err(held(flow));
         }
         // A commander that restarts twice must not be kept out by its own dead run's claim.
-        let is_first_in_line = flow.claimant.as_ref().is_none_or(|waiting| {
+        let is_first_in_line = flow.claimant().is_none_or(|waiting| {
             waiting.waits_for_idle
                 && (waiting.identity == client.name
                     || !self.clients.contains_key(&waiting.connection))
         });
         let waits_for_idle = match request.claim {
-            _ if is_reconnect && flow.claimant.is_none() => false,
+            _ if is_reconnect && flow.claimant().is_none() => false,
             Claim::Take
                 if client.role == Role::Operator
                     || (is_same_identity && flow.terms.qos.class != Class::Command) =>
@@ -182,7 +182,7 @@ impl Directory {
             asked: now,
             waits_for_idle,
         };
-        if let Some(outbid) = flow.claimant.replace(Box::new(claimant)) {
+        if let Some(outbid) = flow.replace_claimant(claimant) {
             let refusal = held(flow);
             self.refuse_publish(outbid.connection, outbid.request.request, refusal);
         }
@@ -192,9 +192,9 @@ impl Directory {
 
     pub(super) fn ask_holder(&mut self, now: Time, generation: u64) {
         let Some(flow) = self.flows.get_mut(generation) else { return };
-        let Some(claimant) = &flow.claimant else { return };
+        let Some(claimant) = flow.claimant() else { return };
         if !self.clients.contains_key(&claimant.connection) {
-            flow.claimant = None;
+            flow.take_claimant();
             return;
         }
         let reason = match claimant.request.flow.schema == flow.terms.schema {
@@ -215,10 +215,10 @@ impl Directory {
         let refusal = held(flow);
         // What it sent before it died can arrive up to a TTL later.
         let in_transit = flow.terms.qos.ttl.unwrap_or_default();
-        let is_alive = |claimant: &mut Box<Claimant>| {
+        let is_alive = |claimant: &Claimant| {
             claimant.waits_for_idle && last_data > claimant.asked + in_transit
         };
-        match flow.claimant.take_if(is_alive) {
+        match flow.claimant().is_some_and(is_alive).then(|| flow.take_claimant()).flatten() {
             Some(claimant) => {
                 self.refuse_publish(claimant.connection, claimant.request.request, refusal)
             }
@@ -232,7 +232,7 @@ impl Directory {
     pub(super) fn handle_source_closed(&mut self, now: Time, id: FlowId, latched: Option<Latched>) {
         self.shards[id.channel.shard()].sources.release(id.channel.slot());
         let Some(flow) = self.flows.on_channel(id.channel) else { return };
-        let (generation, claimant) = (flow.generation, flow.claimant.take());
+        let (generation, claimant) = (flow.generation, flow.take_claimant());
         let (name, granted) = (flow.name.clone(), flow.granted);
         if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);

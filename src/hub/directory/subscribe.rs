@@ -219,8 +219,8 @@ impl Directory {
         client.unanswered_offers += usize::from(!answered);
         flow.subscribers += 1;
         let is_first = flow.subscribers == 1;
-        let (shard, command) = match &flow.retained {
-            Some(value) => (shard, Command::Replay(attachment, (**value).clone())),
+        let (shard, command) = match flow.retained() {
+            Some(value) => (shard, Command::Replay(attachment, value.clone())),
             None => (flow.id.channel.shard(), Command::Attach(flow.id, attachment)),
         };
         let (via, is_command) = (shard as u8, qos.class == Class::Command);
@@ -292,7 +292,7 @@ impl Directory {
         }
         if let Some(flow) = self.flows.get_mut(generation) {
             flow.subscribers -= 1;
-            if missed && !is_cut && flow.retained.is_some() {
+            if missed && !is_cut && flow.retained().is_some() {
                 self.offer(interest, generation, Occasion::OldFlow);
             } else if flow.subscribers == 0 {
                 self.tell_audience(generation);

@@ -35,7 +35,8 @@ pub struct Relays {
 }
 
 struct Relay {
-    source: FlowId,
+    /// The source's. Its channel is where the relay stands in the tables.
+    epoch: u16,
     changed: bool,
     /// Zero for a best-effort flow, which has nothing to report.
     position: u64,
@@ -81,9 +82,9 @@ impl Standing {
 
 impl Relay {
     #[inline]
-    fn note_change(&mut self, changed: &mut Vec<FlowId>) {
+    fn note_change(&mut self, source: FlowId, changed: &mut Vec<FlowId>) {
         if self.position > 0 && !std::mem::replace(&mut self.changed, true) {
-            changed.push(self.source);
+            changed.push(source);
         }
     }
 }
@@ -92,7 +93,7 @@ impl Relay {
 fn find(by_source: &mut [Table<Relay>], source: FlowId) -> Option<&mut Relay> {
     by_source[source.channel.shard()]
         .get_mut(source.channel.slot())
-        .filter(|found| found.source == source)
+        .filter(|found| found.epoch == source.epoch)
 }
 
 impl Relays {
@@ -114,7 +115,7 @@ impl Relays {
             return endpoint.ledger.count(DropReason::NoSubscriber);
         };
         relay.position = message.position;
-        relay.note_change(&mut self.changed);
+        relay.note_change(message.source, &mut self.changed);
         endpoint.ledger.copied += relay.subscribers.len() as u64 - 1;
         for subscriber in &mut relay.subscribers {
             let id = subscriber.flow;
@@ -139,9 +140,10 @@ impl Relays {
     }
 
     pub fn note_progress(&mut self, flow: FlowId) {
-        let source = self.source_of.get(flow.channel.slot());
-        if let Some(relay) = source.and_then(|&source| find(&mut self.by_source, source)) {
-            relay.note_change(&mut self.changed);
+        if let Some(&source) = self.source_of.get(flow.channel.slot())
+            && let Some(relay) = find(&mut self.by_source, source)
+        {
+            relay.note_change(source, &mut self.changed);
         }
     }
 
@@ -149,7 +151,7 @@ impl Relays {
     #[inline]
     pub fn hops(&self, source: FlowId) -> impl Iterator<Item = FlowId> {
         let relay = self.by_source[source.channel.shard()].get(source.channel.slot());
-        let relay = relay.filter(|found| found.source == source);
+        let relay = relay.filter(|found| found.epoch == source.epoch);
         relay.into_iter().flat_map(|relay| &relay.subscribers).map(|subscriber| subscriber.flow)
     }
 
@@ -188,12 +190,17 @@ impl Shard {
         let relays = &mut self.relays;
         relays.source_of.insert(subscriber.flow.channel.slot(), source);
         if find(&mut relays.by_source, source).is_none() {
-            let relay = Relay { source, changed: false, position, subscribers: SmallVec::new() };
+            let relay = Relay {
+                epoch: source.epoch,
+                changed: false,
+                position,
+                subscribers: SmallVec::new(),
+            };
             relays.by_source[source.channel.shard()].insert(source.channel.slot(), relay);
         }
         if let Some(relay) = find(&mut relays.by_source, source) {
             relay.subscribers.push(subscriber);
-            relay.note_change(&mut relays.changed);
+            relay.note_change(source, &mut relays.changed);
         }
     }
 
@@ -253,7 +260,7 @@ impl Shard {
     ) {
         let Some(relay) = find(&mut self.relays.by_source, source) else { return };
         relay.position = position;
-        relay.note_change(&mut self.relays.changed);
+        relay.note_change(source, &mut self.relays.changed);
         for subscriber in &relay.subscribers {
             let is_lagging = subscriber.reliable.as_ref().is_some_and(|standing| standing.lagging);
             // Gaps of one reason merge, so a lagging subscriber's log cannot grow by them.
@@ -311,7 +318,7 @@ impl Shard {
         let Some(source) = self.relays.source_of.remove(flow.channel.slot()) else { return };
         if let Some(relay) = find(&mut self.relays.by_source, source) {
             relay.subscribers.retain(|subscriber| subscriber.flow != flow);
-            relay.note_change(&mut self.relays.changed);
+            relay.note_change(source, &mut self.relays.changed);
             if relay.subscribers.is_empty() {
                 self.relays.by_source[source.channel.shard()].remove(source.channel.slot());
             }
@@ -335,7 +342,7 @@ impl Shard {
                 Pace::OthersWait => {}
             }
         }
-        relay.note_change(&mut self.relays.changed);
+        relay.note_change(source, &mut self.relays.changed);
     }
 
     pub(super) fn report_relays(&mut self, now: Time) {

@@ -238,7 +238,7 @@ impl Directory {
 
     /// A new flow of the name, anywhere, outdates its latched value.
     pub(super) fn forget_retained(&mut self, name: &str) {
-        if let Some(flow) = self.flows.named(name).filter(|flow| flow.retained.is_some()) {
+        if let Some(flow) = self.flows.named(name).filter(|flow| flow.retained().is_some()) {
             self.flows.remove(flow.generation);
         }
     }
@@ -305,9 +305,9 @@ impl Directory {
 
     /// Its hub has given up the name, and its last messages are still on their way.
     fn unlist_ended_mirror(&mut self, name: &str, answered: &[ConnectionKey]) {
-        let live = self.flows.named(name).filter(|flow| flow.retained.is_none());
+        let live = self.flows.named(name).filter(|flow| flow.retained().is_none());
         if let Some(flow) =
-            live.filter(|flow| flow.mirror_of.as_ref().is_some_and(|of| answered.contains(&of.0)))
+            live.filter(|flow| flow.mirror_of().is_some_and(|of| answered.contains(&of.0)))
         {
             self.flows.unlist(flow.generation);
         }

@@ -20,7 +20,7 @@ const LOCAL_NAMESPACES: [&str; 2] = ["/hub/", "/presence/"];
 
 impl Fleet {
     pub fn is_mirror(&self, flow: &Flow) -> bool {
-        flow.mirror_of.is_some() || flow.publisher.is_some_and(|(key, _)| self.is_link(key))
+        flow.mirror_of().is_some() || flow.publisher.is_some_and(|(key, _)| self.is_link(key))
     }
 
     pub(super) fn may_export(&self, flow: &Flow) -> bool {
@@ -49,7 +49,7 @@ impl Fleet {
             } else {
                 self.now.since(flow.granted)
             },
-            retained: flow.retained.as_ref().map(|value| self.now.since(value.origin)),
+            retained: flow.retained().map(|value| self.now.since(value.origin)),
             doubted_since: None,
             is_refused: false,
         };
@@ -71,7 +71,7 @@ impl Directory {
     /// however that crosses with what it asks for, it ends up with the flows that it wants.
     pub(in super::super) fn export_afresh(&mut self, key: ConnectionKey, generation: u64) {
         let flow = self.flows.get(generation).filter(|_| self.fleet.is_link(key));
-        let Some(flow) = flow.filter(|flow| flow.retained.is_none() && flow.is_listed()) else {
+        let Some(flow) = flow.filter(|flow| flow.retained().is_none() && flow.is_listed()) else {
             return;
         };
         let mut interests = self.interests.matching(&flow.name).into_iter();

@@ -109,7 +109,7 @@ impl Directory {
     /// In place of telling a mirror's publisher of its audience. False for any other flow.
     pub(in super::super) fn note_mirror_audience(&mut self, generation: u64) -> bool {
         let flow = self.flows.get(generation).filter(|flow| self.fleet.is_mirror(flow));
-        if flow.is_some_and(|flow| flow.subscribers == 0 && flow.retained.is_none()) {
+        if flow.is_some_and(|flow| flow.subscribers == 0 && flow.retained().is_none()) {
             self.fleet.mirrors.idle.insert(generation);
             self.fleet.mirrors.needs_sweep = true;
         }
@@ -250,9 +250,9 @@ impl Directory {
                 (true, Some(_)) => Verdict::Decline,
             };
         };
-        let from_same_hub = present.mirror_of.as_deref().filter(|origin| origin.0 == key);
+        let from_same_hub = present.mirror_of().filter(|origin| origin.0 == key);
         let is_successor = from_same_hub.map(|origin| origin.1 < offer.flow.generation);
-        match (&present.retained, offer.retained) {
+        match (present.retained(), offer.retained) {
             (Some(_), _) if is_overtaken => Verdict::Decline,
             (Some(kept), Some(age)) => {
                 // A latched value is better repeated than missed.
@@ -260,15 +260,14 @@ impl Directory {
                 if is_newer { Verdict::Import } else { Verdict::Decline }
             }
             (Some(_), None) => Verdict::Import,
-            (None, _) if is_successor == Some(true) && present.claimant.is_none() => {
+            (None, _) if is_successor == Some(true) && present.claimant().is_none() => {
                 // Subscribers read the one to its end before they take the other.
                 self.flows.unlist(present.generation);
                 Verdict::Import
             }
             (None, Some(_)) => Verdict::Decline,
             (None, None) => {
-                let link =
-                    present.mirror_of.as_ref().and_then(|origin| self.fleet.links.get(&origin.0));
+                let link = present.mirror_of().and_then(|origin| self.fleet.links.get(&origin.0));
                 if link.is_some_and(|link| link.is_silent) {
                     let (id, is_command) = (present.id, present.terms.qos.class == Class::Command);
                     let close = FlowClose::new(CloseReason::SessionDegraded)
@@ -320,7 +319,7 @@ impl Directory {
             .ok()?;
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         let flow = self.flows.on_channel(id.channel)?;
-        flow.mirror_of = Some(Box::new(origin));
+        flow.set_mirror_of(origin);
         Some(flow)
     }
 }
