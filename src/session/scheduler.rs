@@ -21,6 +21,8 @@ const TURN_FRAMES: usize = 16;
 const SHARED_TURN: u8 = 16;
 /// How long an empty reliable log keeps its memory.
 const IDLE_LOG: Duration = Duration::from_secs(5);
+/// About the most control messages that it takes to join.
+const JOINING_MESSAGES: u64 = 64;
 
 type Notices = Vec<(ConnectionId, FlowId, Notice)>;
 
@@ -165,8 +167,10 @@ impl Scheduler {
         if id != FlowId::CONTROL {
             return self.note_progress(now, id, flows, notices);
         }
-        // The control stream is idle for most of a connection's life, and there are many.
-        self.control.trim();
+        // Thousands may be joining at once, and most then leave the control stream idle.
+        if self.control.positions().1 <= JOINING_MESSAGES {
+            self.control.trim();
+        }
         while let Some(&(position, flow)) = self.starting.front()
             && position <= self.control.positions().0
         {
@@ -229,7 +233,7 @@ impl Scheduler {
             };
             let is_lively = id != FlowId::CONTROL && now.since(flow.progress().at) < IDLE_LOG;
             flow.watched = flow.backlog() > 0 || is_lively;
-            if !flow.watched {
+            if !is_lively {
                 flow.trim();
             }
             flow.watched

@@ -100,7 +100,7 @@ impl World {
     }
 
     /// Each writer that a reader has heard, in turn.
-    fn speakers(&mut self, reader: usize) -> Vec<usize> {
+    pub fn speakers(&mut self, reader: usize) -> Vec<usize> {
         let mut writers: Vec<_> =
             self.reader(reader).messages.iter().map(|it| it.1.writer).collect();
         writers.dedup();

@@ -8,7 +8,9 @@ use crate::world::World;
 
 #[test]
 fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
-    for qos in [Qos::reliable(), Qos::reliable().latched()] {
+    let kinds = [Qos::reliable(), Qos::reliable().latched()];
+    let ends = [World::kill_hub, World::drain_hub];
+    for (qos, end_hub) in kinds.into_iter().flat_map(|qos| ends.map(|end| (qos, end))) {
         let mut world = World::fleet(1);
         let (robot, resident) = (world.robot_on(0, "amr"), world.desk_on(2, "resident"));
         let mover = world.join_on(&[1, 2], "mover", Role::Operator);
@@ -18,7 +20,7 @@ fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
         readers.iter().for_each(|&reader| _ = world.expect_fresh(reader, writer, ms(3000)));
         world.backbone[0][2].faults.dark_until = world.now + ms(8000);
         world.run(ms(4000));
-        world.kill_hub(1);
+        end_hub(&mut world, 1);
 
         readers.iter().for_each(|&reader| _ = world.expect_fresh(reader, writer, ms(10_000)));
         world.run(ms(2000));
@@ -31,6 +33,28 @@ fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
         };
         assert_eq!(numbers(&mut world, readers[1]), numbers(&mut world, readers[0]));
     }
+}
+
+#[test]
+fn a_lagging_hub_does_not_bring_back_the_value_of_a_publisher_that_was_replaced() {
+    let mut world = World::fleet(1);
+    let [first, second] = ["first", "second"].map(|name| world.desk_on(0, name));
+    let resident = world.desk_on(2, "resident");
+    let mover = world.join_on(&[1, 2], "mover", Role::Operator);
+    let readers = [resident, mover].map(|desk| world.read(desk, "/fleet/plan"));
+    let plan = Qos::reliable().latched();
+    let old = world.write(first, "/fleet/plan", plan, (10.0, 64));
+    readers.iter().for_each(|&reader| _ = world.expect_fresh(reader, old, ms(1000)));
+    world.backbone[0][2].faults.dark_until = world.now + ms(8000);
+    world.close_writer(old);
+    world.run(ms(1000));
+    let new = world.write(second, "/fleet/plan", plan, (0.6, 64));
+    world.expect_fresh(readers[1], new, ms(3000));
+    world.kill_hub(1);
+
+    world.run(ms(8000));
+    world.expect_fresh(readers[1], new, ms(3000));
+    assert_eq!(world.speakers(readers[1]), [old, new]);
 }
 
 fn refusals(world: &mut World, reader: usize) -> Vec<RefusalCode> {
@@ -52,13 +76,17 @@ fn a_flow_that_the_subscribers_hub_has_no_room_for_is_reported_once_and_comes_wh
     let reader = world.read(near, "/far/**");
     let writer = world.write(far, "/far/log", Qos::reliable(), (10.0, 32));
     world.run(ms(2000));
-    assert_eq!(refusals(&mut world, reader), [RefusalCode::LimitReached]);
+    let later = world.read(near, "/far/**");
+    world.run(ms(1000));
+    for reader in [reader, later] {
+        assert_eq!(refusals(&mut world, reader), [RefusalCode::LimitReached]);
+    }
     world.close_writer(own[0]);
     world.expect_fresh(reader, writer, ms(1000));
 }
 
 #[test]
-fn a_flow_that_the_publishers_hub_has_no_delivery_left_for_is_reported() {
+fn a_flow_crosses_though_the_publishers_hub_has_no_delivery_left() {
     let mut settings = Settings::new(2);
     settings.limits.deliveries = 1;
     let mut world = World::fleet_with(1, settings);
@@ -67,6 +95,5 @@ fn a_flow_that_the_publishers_hub_has_no_delivery_left_for_is_reported() {
     let writer = world.write(far, "/far/log", Qos::reliable(), (10.0, 32));
     world.expect_fresh(local, writer, ms(1000));
     let reader = world.read(near, "/far/**");
-    world.run(ms(1000));
-    assert_eq!(refusals(&mut world, reader), [RefusalCode::LimitReached]);
+    world.expect_fresh(reader, writer, ms(1000));
 }

@@ -287,6 +287,7 @@ impl Core {
         feed.watched_until.take().map(|until| self.feeds.deadlines.remove(&(until, index)));
         let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) else { return };
         self.changes.insert(feed.subscription);
+        subscription.history.handle_flow_end(now, &feed.info, feed.last_origin);
         let mut line = subscription.by_name.remove(&feed.info.name).unwrap_or_default();
         line.retain(|other| *other != index);
         if !line.is_empty() {
@@ -324,12 +325,7 @@ impl Core {
             .because(CloseCause::ConnectionLost)
             .saying(farewell.to_string());
         let open = self.feeds.all.iter().filter(|(_, feed)| feed.stage != Stage::Ended);
-        self.subscriptions.values_mut().for_each(|found| found.history.handle_disconnect(now));
-        for (_, feed) in open.clone() {
-            if let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) {
-                subscription.history.handle_interrupted(now, &feed.info, feed.last_origin);
-            }
-        }
+        self.subscriptions.values_mut().for_each(|found| found.history.handle_disconnect());
         let mut open: Vec<_> = open.map(|(_, feed)| (feed.generation, feed.flow)).collect();
         open.sort_unstable();
         open.into_iter().for_each(|(_, flow)| self.end_feed(now, flow, close.clone()));

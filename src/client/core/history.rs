@@ -18,33 +18,47 @@ pub struct History {
     pub last_arrival: Time,
     /// The same, as it stood when the last connection ended.
     had_until: Time,
-    /// The latched flows that ended with a connection.
+    /// The latched flows that have ended.
     latched: HashMap<Arc<str>, LastValue>,
+    /// The size at which `latched` is next cleared of old entries.
+    prune_at: usize,
 }
 
 struct LastValue {
     publisher: Arc<str>,
+    /// Who had the name before, and whom a lagging hub may still take for its publisher.
+    predecessor: Option<Arc<str>>,
     origin: Time,
-    interrupted: Time,
+    ended: Time,
 }
 
 impl Default for History {
     fn default() -> History {
-        History { last_arrival: Time::LONG_AGO, had_until: Time::LONG_AGO, latched: HashMap::new() }
+        let (last_arrival, had_until) = (Time::LONG_AGO, Time::LONG_AGO);
+        History { last_arrival, had_until, latched: HashMap::new(), prune_at: 0 }
     }
 }
 
 impl History {
-    pub fn handle_disconnect(&mut self, now: Time) {
+    pub fn handle_disconnect(&mut self) {
         self.had_until = self.last_arrival;
-        self.latched.retain(|_, last| now < last.interrupted + MEMORY);
     }
 
-    pub fn handle_interrupted(&mut self, now: Time, flow: &FlowInfo, origin: Time) {
-        if flow.qos.latched && origin > Time::LONG_AGO {
-            let last = LastValue { publisher: flow.publisher.clone(), origin, interrupted: now };
-            self.latched.insert(flow.name.clone(), last);
+    /// `origin` is that of its last message.
+    pub fn handle_flow_end(&mut self, now: Time, flow: &FlowInfo, origin: Time) {
+        if !flow.qos.latched || origin == Time::LONG_AGO {
+            return;
         }
+        if self.latched.len() >= self.prune_at {
+            self.latched.retain(|_, last| now < last.ended + MEMORY);
+            self.prune_at = 2 * self.latched.len() + 1;
+        }
+        let publisher = flow.publisher.clone();
+        let predecessor = self.latched.remove(&flow.name).and_then(|last| {
+            if last.publisher == publisher { last.predecessor } else { Some(last.publisher) }
+        });
+        let last = LastValue { publisher, predecessor, origin, ended: now };
+        self.latched.insert(flow.name.clone(), last);
     }
 
     /// The origin before which the first messages of a lagging flow are passed over.
@@ -55,7 +69,10 @@ impl History {
         if !flow.qos.latched {
             return self.had_until;
         }
-        let last = self.latched.get(&flow.name).filter(|last| last.publisher == flow.publisher);
-        last.map_or(Time::LONG_AGO, |last| last.origin - ORIGIN_DOUBT)
+        match self.latched.get(&flow.name) {
+            Some(last) if last.publisher == flow.publisher => last.origin - ORIGIN_DOUBT,
+            Some(last) if last.predecessor.as_ref() == Some(&flow.publisher) => last.origin,
+            _ => Time::LONG_AGO,
+        }
     }
 }

@@ -184,7 +184,10 @@ impl Directory {
         };
         let Some(wanted) = client.interests.get(&request) else { return Ok(()) };
         let qos = grant(flow, &wanted.want)?;
-        check_limit(self.deliveries.len(), self.settings.limits.deliveries, "deliveries")?;
+        // A link has each flow at most once, so the limit on flows bounds it.
+        if !client.is_link {
+            check_limit(self.deliveries.len(), self.settings.limits.deliveries, "deliveries")?;
+        }
         let shard = key.id.shard();
         let (slot, epoch) =
             self.shards[shard].deliveries.take().ok_or_else(|| invalid("no channel is free"))?;

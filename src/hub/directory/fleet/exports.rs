@@ -51,7 +51,7 @@ impl Fleet {
             },
             retained: flow.retained().map(|value| self.now.since(value.origin)),
             doubted_since: None,
-            is_refused: false,
+            refused_at: None,
         };
         Some(Word::Offer(offer).encode(self.now))
     }

@@ -189,13 +189,14 @@ impl Directory {
         }
     }
 
-    /// Says why a flow does not cross, to those here who would have had it.
-    pub(super) fn tell_subscribers(&mut self, name: &Arc<str>, refusal: &Refusal) {
-        for interest in self.interests.matching(name) {
-            let client = &self.clients[&interest.0];
-            let rule = self.policy.rules.access(client.subject(), Action::Subscribe, name);
-            if !client.is_link && rule.is_none_or(|(allows, _)| allows) {
-                self.respond(interest, Some(refusal.clone()), Some(name.clone()));
+    /// Says why a flow does not cross, to those who would have had it and have not been `told`.
+    fn tell_subscribers(&mut self, name: &Arc<str>, refusal: &Refusal, told: Option<Time>) {
+        for (key, request) in self.interests.matching(name) {
+            let client = &self.clients[&key];
+            let is_new = client.interests.get(&request).map(|interest| interest.since) > told;
+            let rule = || self.policy.rules.access(client.subject(), Action::Subscribe, name);
+            if is_new && !client.is_link && rule().is_none_or(|(allows, _)| allows) {
+                self.respond((key, request), Some(refusal.clone()), Some(name.clone()));
             }
         }
     }
@@ -222,9 +223,7 @@ impl Directory {
         if let Err(refusal) =
             check_limit(self.flows.live_count(), self.settings.limits.flows, "flows")
         {
-            if !std::mem::replace(&mut offer.is_refused, true) {
-                self.tell_subscribers(name, &refusal);
-            }
+            self.tell_subscribers(name, &refusal, offer.refused_at.replace(now));
             return Verdict::Wait;
         }
         if offer.flow.qos.class == Class::Command

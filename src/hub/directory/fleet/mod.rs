@@ -309,10 +309,6 @@ impl Directory {
                     self.fleet.mirrors.forget_offer(key, flow);
                     self.link_command(key, LinkCommand::Close(message));
                 }
-                (_, Control::SubscribeResponse(response)) => {
-                    let name = Pattern::parse(&response.refused_flow?).and_then(Pattern::into_name);
-                    self.tell_subscribers(&name.ok()?, &response.refusal?);
-                }
                 // The start of a flow that has ended since.
                 _ => {}
             },

@@ -65,9 +65,9 @@ pub struct Offer {
     /// At the receiver: since when it has waited only because its commander counts as replaced.
     #[serde(skip)]
     pub doubted_since: Option<Time>,
-    /// At the receiver: whether subscribers have been told that there is no room for it.
+    /// At the receiver: when subscribers were last told that there is no room for it.
     #[serde(skip)]
-    pub is_refused: bool,
+    pub refused_at: Option<Time>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
