@@ -21,3 +21,8 @@ fn every_target_takes_its_seeds_whole_and_damaged() {
         }
     }
 }
+
+#[test]
+fn a_datagram_for_a_unit_that_has_gone_leaves_the_node_at_its_baseline() {
+    behind_node::run(include_bytes!("findings/node-late-datagram"));
+}

@@ -453,10 +453,12 @@ impl World {
             }
             Happening::ToRobot(index, mut bytes) => {
                 (self.tamper)(&mut bytes);
-                self.robots[index].unit.handle_message(now, &mut bytes);
+                // It may have been switched off while the datagram was on its way.
+                let Some(robot) = self.robots.get_mut(index) else { return };
+                robot.unit.handle_message(now, &mut bytes);
             }
             Happening::Finish(index, job) => {
-                let Robot { unit, verdict, .. } = &mut self.robots[index];
+                let Some(Robot { unit, verdict, .. }) = self.robots.get_mut(index) else { return };
                 unit.finish(now, job, verdict.clone());
             }
         }

@@ -1,6 +1,6 @@
 def check(holds; text): "\(if holds then "ok  " else "FAIL" end) \(text)";
 def percent: . * 1000 | round / 10;
-def quarter(index): .[(length * index / 4 | floor):(length * (index + 1) / 4 | floor)];
+def quarter($index): .[(length * $index / 4 | floor):(length * ($index + 1) / 4 | floor)];
 def dropped_messages:
     [.lost, .expired, .rate_limited, .not_active, .no_subscriber, .downsampled, .queue_full,
      .ring_full, .slow_subscriber, .superseded, .over_quota, .held, .flow_closed] | add;
@@ -20,8 +20,7 @@ def tables:
 | ([$run.loss_by_reason | to_entries[] | select(.key | startswith("client.")).value] | add // 0) as $shed
 | check($offered >= 2 * ([$capacity, $run.delivered_per_second] | max) and $run.delivered_per_second >= $capacity / 2;
     "load: \($offered) deliveries a second offered, \($capacity) possible, \($run.delivered_per_second | round) made"),
-  # A leak moves the mean. The peaks come and go with the queues.
-  check($late.mean <= $early.mean * 1.05 and $late.peak <= $early.peak * 1.25;
+  check($late.mean <= $early.mean * 1.05 and $late.peak <= $early.peak * 1.05;
     "memory in KiB: \($early) in the second quarter, \($late) in the last"),
   check($class.command.loss_percent <= 75;
     "commands: \($class.command.delivered / $class.command.expected | percent)% of \($class.command.expected) arrived, p99 \($class.command.latency_us.p99 // 0 | . / 1000 | round) ms"),
