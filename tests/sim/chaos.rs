@@ -15,7 +15,7 @@ use crate::world::World;
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
 /// For each thread.
-const FAILURES_SHOWN: usize = 5;
+const FAILURES_SHOWN: usize = 10;
 
 #[test]
 fn chaos() {
