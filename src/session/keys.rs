@@ -36,8 +36,8 @@ fn key_of(secret: &[u8; 32]) -> [u8; 32] {
     derive(secret, b"flowhub key")
 }
 
-fn next_secret(secret: &[u8; 32]) -> [u8; 32] {
-    derive(secret, b"flowhub next")
+fn later_secret(secret: [u8; 32], generations: std::ops::Range<u64>) -> [u8; 32] {
+    generations.fold(secret, |secret, _| derive(&secret, b"flowhub next"))
 }
 
 fn expand_key(algorithm: &'static aead::Algorithm, key: &[u8; 32]) -> LessSafeKey {
@@ -51,7 +51,7 @@ impl Key {
 
     #[cold]
     fn advanced_to(&self, generation: u64) -> Key {
-        let secret = (self.generation..generation).fold(self.secret, |it, _| next_secret(&it));
+        let secret = later_secret(self.secret, self.generation..generation);
         Key::new(self.aead.algorithm(), generation, secret)
     }
 
@@ -114,7 +114,7 @@ impl Sealer {
 
     #[cold]
     fn advance_to(&mut self, generation: u64) {
-        self.secret = (self.generation..generation).fold(self.secret, |it, _| next_secret(&it));
+        self.secret = later_secret(self.secret, self.generation..generation);
         (self.generation, self.key, self.ready) = (generation, key_of(&self.secret), None);
     }
 

@@ -162,13 +162,20 @@ pub(super) fn withholding(
     flow: &Flow,
 ) -> Option<FlowClose> {
     let name = &flow.name;
-    if !client.is_link
-        && let Some((false, rule)) = policy.rules.access(client.subject(), Action::Subscribe, name)
-    {
+    if let Some(rule) = denying_rule(policy, client, name) {
         return Some(by_policy(format!("access rule {rule} keeps it from {}", client.name)));
     }
     let is_command = flow.terms.qos.class == Class::Command;
     is_command.then(|| holds.on_flow(name).or_else(|| holds.on_subscriber(client)))?
+}
+
+/// The access rule that keeps a name from a subscriber. Another hub applies its own.
+pub(super) fn denying_rule(policy: &Policy, client: &Client, name: &str) -> Option<usize> {
+    if client.is_link {
+        return None;
+    }
+    let (allows, rule) = policy.rules.access(client.subject(), Action::Subscribe, name)?;
+    (!allows).then_some(rule)
 }
 
 fn by_policy(reason: String) -> FlowClose {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::super::flows::Flow;
 use super::super::publish::HANDOVER_SILENCE;
+use super::super::review::denying_rule;
 use super::super::{Directory, check_limit};
 use super::words::{Offer, Word};
 use crate::flow::name::Pattern;
 use crate::hub::link::LinkCommand;
 use crate::hub::message::{Command, ConnectionKey};
-use crate::hub::policy::Action;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, FlowClose, Refusal};
 use crate::wire::frame::FlowId;
@@ -194,8 +194,7 @@ impl Directory {
         for (key, request) in self.interests.matching(name) {
             let client = &self.clients[&key];
             let is_new = client.interests.get(&request).map(|interest| interest.since) > told;
-            let rule = || self.policy.rules.access(client.subject(), Action::Subscribe, name);
-            if is_new && !client.is_link && rule().is_none_or(|(allows, _)| allows) {
+            if is_new && !client.is_link && denying_rule(&self.policy, client, name).is_none() {
                 self.respond((key, request), Some(refusal.clone()), Some(name.clone()));
             }
         }
