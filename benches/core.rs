@@ -14,7 +14,7 @@ use flowhub::net::MAX_DATAGRAM_BYTES;
 use flowhub::session::keys::{Opener, Sealer, Secrets};
 use flowhub::session::replay::ReplayWindow;
 use flowhub::time::Time;
-use flowhub::wire::datagram::{self, ConnectionId};
+use flowhub::wire::datagram::{self, Ask, ConnectionId};
 use flowhub::wire::frame::{self, ChannelId, Codec, FlowId, Frames};
 use flowhub::wire::hello::Cipher;
 use forwarding::{BURST, COMMAND, FANOUT, FLEET, Forwarding, RELIABLE};
@@ -25,7 +25,8 @@ fn parsing(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("parse");
     let flow = FlowId { channel: ChannelId::to_hub(0, 1), epoch: 1 };
     let now = Time::from_nanos(1 << 40);
-    let mut bytes = datagram::Header::sealed(ConnectionId(1), 9, false, false).as_bytes().to_vec();
+    let mut bytes =
+        datagram::Header::sealed(ConnectionId(1), 9, false, Ask::Nothing).as_bytes().to_vec();
     for sequence in 1..=FRAMES {
         bytes.extend(frame::Header::data(flow, Codec::Binary, sequence, now, 64).as_bytes());
         bytes.extend([7; 64]);
@@ -95,10 +96,10 @@ fn sealing(criterion: &mut Criterion) {
             let (mut sealed, mut scratch) = (vec![0; length], vec![0; length]);
             let (mut sealer, mut opener) = (Sealer::new(&secrets), Opener::new(&secrets));
             sealer.get_ready();
-            let counter = sealer.seal(ConnectionId(1), false, &mut sealed);
+            let counter = sealer.seal(ConnectionId(1), Ask::Nothing, &mut sealed);
             group.throughput(Throughput::Bytes(length as u64));
             group.bench_function(format!("seal/{name}/{length}"), |bencher| {
-                bencher.iter(|| sealer.seal(ConnectionId(1), false, black_box(&mut scratch)))
+                bencher.iter(|| sealer.seal(ConnectionId(1), Ask::Nothing, black_box(&mut scratch)))
             });
             // Opening is in place, so the time includes a fresh copy.
             group.bench_function(format!("open/{name}/{length}"), |bencher| {

@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use flowhub::engine::io::{self, Backend, Io, Settings, Waker};
+use flowhub::engine::io::{self, Backend, Bypass, Io, Mark, Settings, Waker};
 use flowhub::net::{MAX_DATAGRAM_BYTES, MAX_RUN_DATAGRAMS, Outbox, Path};
 use no_uring::without_uring;
 
@@ -32,7 +32,7 @@ fn cases() -> impl Iterator<Item = (Backend, &'static str)> {
 }
 
 fn start(backend: Backend, sockets: Vec<UdpSocket>) -> Io {
-    Io::new(backend, sockets, Waker::new().unwrap(), Settings::default()).unwrap()
+    Io::new(backend, sockets, None, Waker::new().unwrap(), Settings::default()).unwrap()
 }
 
 /// One `Io` over a whole group, steered by the first byte.
@@ -171,7 +171,7 @@ fn a_wait_ends_at_its_timeout_or_for_work_and_otherwise_sleeps() {
     for backend in backends() {
         let waker = Waker::new().unwrap();
         let sockets = vec![peer(LOOPBACKS[0])];
-        let mut io = Io::new(backend, sockets, waker.clone(), Settings::default()).unwrap();
+        let mut io = Io::new(backend, sockets, None, waker.clone(), Settings::default()).unwrap();
         let started = Instant::now();
         io.wait(Some(PATIENCE), || true).unwrap();
         waker.wake();
@@ -200,7 +200,7 @@ fn no_wake_is_lost() {
         let turn = AtomicU32::new(0);
         let play = |side: u32| {
             let waker = wakers[side as usize].clone();
-            let mut io = Io::new(backend, Vec::new(), waker, Settings::default()).unwrap();
+            let mut io = Io::new(backend, Vec::new(), None, waker, Settings::default()).unwrap();
             for mine in (side..2000).step_by(2) {
                 let is_my_turn = || turn.load(Ordering::Acquire) == mine;
                 while !is_my_turn() {
@@ -274,6 +274,76 @@ fn f20_a_burst_is_counted_and_receiving_goes_on() {
         peer.send_to(&[3], bound.address).unwrap();
         assert_eq!(take(&mut io, 1)[0].2, [3]);
     }
+}
+
+/// Three shards, of which the peer overloads the second. A datagram is its shard, its mark and a number.
+struct Overloaded {
+    shards: Vec<Io>,
+    peer: UdpSocket,
+}
+
+impl Overloaded {
+    const MARK: u8 = 0x20;
+
+    fn new(backend: Backend, loopback: &str) -> Overloaded {
+        let bound = io::bind(loopback.parse().unwrap(), 3, Some(0)).unwrap();
+        let bypasses = Bypass::bind(&bound, 0, Mark { offset: 1, bits: Self::MARK }).unwrap();
+        socket2::SockRef::from(&bound.sockets[1]).set_recv_buffer_size(200_000).unwrap();
+        let peer = peer(loopback);
+        peer.connect(bound.address).unwrap();
+        let start = |(socket, bypass)| {
+            Io::new(backend, vec![socket], Some(bypass), Waker::new().unwrap(), Settings::default())
+        };
+        let shards = bound.sockets.into_iter().zip(bypasses).map(start);
+        Overloaded { shards: shards.map(Result::unwrap).collect(), peer }
+    }
+
+    /// Sends twice what a batch holds and then a marked datagram. Returns the marked ones read.
+    fn flood(&mut self, number: u8) -> Vec<u8> {
+        (0..256).for_each(|_| _ = self.peer.send(&[1, !Self::MARK, 0]).unwrap());
+        self.peer.send(&[1, Self::MARK, number]).unwrap();
+        let mut marked = Vec::new();
+        let note = |socket, _, bytes: &mut [u8]| {
+            assert_eq!(socket, 0);
+            marked.extend((bytes[1] == Self::MARK).then_some(bytes[2]));
+        };
+        self.shards[1].receive(note).unwrap();
+        marked
+    }
+
+    fn keeps_order(&mut self, shard: u8) -> bool {
+        let io = &mut self.shards[usize::from(shard)];
+        while io.receive(|_, _, _| {}).unwrap() > 0 {}
+        self.peer.send(&[shard, 0, 0]).unwrap();
+        self.peer.send(&[shard, Self::MARK, 0]).unwrap();
+        take(io, 2)[0].2[1] == 0
+    }
+}
+
+#[test]
+fn marked_datagrams_pass_a_full_socket_for_as_long_as_its_shard_is_overloaded() {
+    let check = |backend, loopback| {
+        let (mut hub, started) = (Overloaded::new(backend, loopback), Instant::now());
+        assert!((0..3).all(|shard| hub.keeps_order(shard)));
+        (0..10).for_each(|_| _ = hub.flood(0));
+        while !hub.flood(1).contains(&1) {
+            assert!(started.elapsed() < PATIENCE, "{backend} on {loopback}: none got past");
+        }
+        let drops = hub.shards[1].counters().kernel_drops;
+        let marked = (2..200).chain([0; 2]).flat_map(|number| hub.flood(number));
+        assert!(marked.filter(|&number| number > 1).eq(2..200), "{backend} on {loopback}");
+        assert!(hub.shards[1].counters().kernel_drops > drops + 200 * 100);
+        assert!(hub.keeps_order(0) && hub.keeps_order(2));
+        while !hub.keeps_order(1) {
+            assert!(started.elapsed() < PATIENCE, "{backend} on {loopback}: it stayed open");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    };
+    std::thread::scope(|scope| {
+        for (backend, loopback) in cases() {
+            scope.spawn(move || check(backend, loopback));
+        }
+    });
 }
 
 #[test]

@@ -43,7 +43,7 @@ pub fn run(
     waker: Waker,
     stop: &AtomicBool,
 ) -> anyhow::Result<Counters> {
-    let mut io = Io::new(backend, vec![socket], waker, settings)?;
+    let mut io = Io::new(backend, vec![socket], None, waker, settings)?;
     let mut relay = Relay::default();
     while !stop.load(Ordering::Acquire) {
         io.wait(None, || false)?;

@@ -22,8 +22,8 @@ use std::thread::JoinHandle;
 
 use crate::hub::{self, Directory, MAX_SHARDS};
 use crate::registry::{Lock, RegistryError, StateDir};
-use crate::wire::datagram::SHARD_OFFSET;
-use io::{Backend, IoError};
+use crate::wire::datagram::{Ask, FLAGS_OFFSET, SHARD_OFFSET};
+use io::{Backend, Bypass, IoError, Mark};
 use mailboxes::{ControlInput, Mailboxes};
 use observer::{Observer, ObserverThread};
 use shard_thread::ShardSeed;
@@ -112,6 +112,8 @@ impl Hub {
         }
         let choice = io::choose_backend(config.backend)?;
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
+        let mark = Mark { offset: FLAGS_OFFSET, bits: Ask::Bypass as u8 };
+        let bypasses = Bypass::bind(&bound, SHARD_OFFSET, mark)?;
         let mut r2r = r2r::Seed::bind(config)?;
         let lock = state.lock()?;
         let fleet = fleet::Seed::join(state, config)?;
@@ -138,13 +140,14 @@ impl Hub {
         };
 
         let (started, outcomes) = std::sync::mpsc::channel();
-        for (index, (socket, rings)) in
-            bound.sockets.into_iter().zip(rings::connect(shards)).enumerate()
+        for (index, ((socket, bypass), rings)) in
+            bound.sockets.into_iter().zip(bypasses).zip(rings::connect(shards)).enumerate()
         {
             let config = Config { backend: choice.backend, ..config.clone() };
             let r2r_socket = r2r.as_mut().map(|r2r| r2r.sockets.remove(0));
             let sockets = [socket].into_iter().chain(r2r_socket).collect();
-            let seed = ShardSeed { index, cpu: cpus[index % cpus.len()], sockets, rings, config };
+            let cpu = cpus[index % cpus.len()];
+            let seed = ShardSeed { index, cpu, sockets, bypass, rings, config };
             let (mailboxes, started) = (hub.mailboxes.clone(), started.clone());
             hub.workers
                 .push(spawn(format!("shard-{index}"), move || seed.run(mailboxes, &started))?);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use super::io::Io;
+use super::io::{Bypass, Io};
 use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
 use super::meter::Meter;
 use super::r2r::{self, ShardHalf};
@@ -26,6 +26,7 @@ pub struct ShardSeed {
     pub cpu: usize,
     /// For flows, and then for R2R if it is on.
     pub sockets: Vec<UdpSocket>,
+    pub bypass: Bypass,
     pub rings: Rings,
     pub config: Config,
 }
@@ -57,10 +58,10 @@ impl ShardSeed {
 
     /// Pinning comes first, so that the shard's memory is local to its CPU.
     fn set_up(self, mailboxes: Arc<Mailboxes>) -> Result<ShardThread, StartError> {
-        let ShardSeed { index, cpu, sockets, rings, config } = self;
+        let ShardSeed { index, cpu, sockets, bypass, rings, config } = self;
         cpu::pin_this_thread(cpu)?;
-        let io =
-            Io::new(config.backend, sockets, mailboxes.shards[index].waker.clone(), config.io)?;
+        let waker = mailboxes.shards[index].waker.clone();
+        let io = Io::new(config.backend, sockets, Some(bypass), waker, config.io)?;
         let shard = Shard::new(Time::now(), index, &config.hub);
         let r2r = mailboxes.r2r.clone().map(|mailbox| ShardHalf::new(&config, index, mailbox));
         let r2r = r2r.transpose()?.map(Box::new);

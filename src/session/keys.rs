@@ -3,7 +3,7 @@
 use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::hkdf;
 
-use crate::wire::datagram::{HEADER_BYTES, Header, TAG_BYTES};
+use crate::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, Header, TAG_BYTES};
 use crate::wire::hello::Cipher;
 
 /// How many keys a receiver will skip, and so the most work that a forgery can cause.
@@ -120,12 +120,7 @@ impl Sealer {
 
     /// Fills in the header and the tag around the frames, and returns the counter used.
     #[inline]
-    pub fn seal(
-        &mut self,
-        connection: crate::wire::datagram::ConnectionId,
-        ack_wanted: bool,
-        datagram: &mut [u8],
-    ) -> u64 {
+    pub fn seal(&mut self, connection: ConnectionId, ask: Ask, datagram: &mut [u8]) -> u64 {
         let counter = self.next_counter;
         self.next_counter += 1;
         let generation = counter >> self.rekey_bits;
@@ -140,7 +135,7 @@ impl Sealer {
                 &expanded
             }
         };
-        let header = Header::sealed(connection, counter, generation & 1 == 1, ack_wanted);
+        let header = Header::sealed(connection, counter, generation & 1 == 1, ask);
         let (head, rest) = datagram.split_at_mut(HEADER_BYTES);
         head.copy_from_slice(zerocopy::IntoBytes::as_bytes(&header));
         let (frames, tag_room) = rest.split_at_mut(rest.len() - TAG_BYTES);
@@ -208,7 +203,7 @@ mod tests {
                 if index % 2 == 0 {
                     sealer.get_ready();
                 }
-                sealer.seal(ConnectionId(1), false, datagram);
+                sealer.seal(ConnectionId(1), Ask::Nothing, datagram);
             }
             // The last of the old key's datagrams arrives after the new key's first.
             for index in [0, 1, 3, 2, 5, 4] {

@@ -184,6 +184,11 @@ impl Pulse {
         }
     }
 
+    #[inline]
+    pub fn is_probe_due(&self, now: Time, liveness: &Liveness) -> bool {
+        self.unanswered_since.is_some() && now >= self.deadline(liveness)
+    }
+
     /// A heartbeat goes a little early if it can share a datagram that is leaving anyway.
     #[inline]
     pub fn is_nearly_due(&self, now: Time) -> bool {

@@ -12,7 +12,7 @@ use crate::flow::{Inbound, Intake, Item, Payload, Table, Verdict};
 use crate::ledger::{DropReason, Ledger};
 use crate::net::Path;
 use crate::time::Time;
-use crate::wire::datagram::{ConnectionId, Header};
+use crate::wire::datagram::{Ask, ConnectionId, Header};
 use crate::wire::expand;
 use crate::wire::frame::{ChannelId, FlowId, Frame, Frames, Kind};
 use crate::wire::hello::ConnectionClose;
@@ -89,7 +89,7 @@ impl Session {
         let is_newest = counter >= self.replay.end();
         self.replay.commit(counter);
         self.liveness.handle_heard(now);
-        if header.ack_wanted() {
+        if header.asks_for(Ask::Ack) {
             self.asked_by = (counter, now);
             (self.ack_due, self.needs_flush) = (true, true);
         }

@@ -3,12 +3,14 @@
 use zerocopy::IntoBytes;
 
 use super::flight::Cargo;
+use super::liveness::Pulse;
 use super::packer::Packer;
 use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, receive};
 use crate::cache::whole;
 use crate::flow::{Body, Outbound, Payload};
 use crate::net::Outbox;
 use crate::time::Time;
+use crate::wire::datagram::Ask;
 use crate::wire::frame::{self, FlowId, Header, Kind, MAX_BODY_BYTES};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::qos::Priority;
@@ -110,12 +112,16 @@ impl Session {
         }
         let outbox = &mut endpoint.outbox;
         self.pack_signals(now, outbox);
+        // Only a hub has a bypass, and a farewell must not overtake the data before it.
+        let may_overtake = self.pulse.is_some() && self.state() != ConnectionState::Closing;
+        let ask = if may_overtake { Ask::Bypass } else { Ask::Nothing };
         self.urgent.finish(outbox, (self.path, true), |_, datagram, _| {
-            self.sealer.seal(self.id, false, datagram);
+            self.sealer.seal(self.id, ask, datagram);
         });
         self.paced.finish(outbox, (self.path, false), |index, datagram, is_last| {
             self.flight.launch(now, (index, datagram.len()), probe && is_last, |ack_wanted| {
-                self.sealer.seal(self.id, ack_wanted, datagram)
+                let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
+                self.sealer.seal(self.id, ask, datagram)
             });
         });
         self.send_challenge(now, outbox);
@@ -240,8 +246,12 @@ impl Session {
             }
             return;
         }
-        let shares =
-            self.urgent.is_empty() && !self.paced.is_empty() && self.flight.congestion.is_clear();
+        // The last heartbeat may have been dropped along with the data that it shared with.
+        let is_probe = |pulse: &Pulse| pulse.is_probe_due(now, &self.liveness);
+        let shares = self.urgent.is_empty()
+            && !self.paced.is_empty()
+            && self.flight.congestion.is_clear()
+            && !self.pulse.as_deref().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
         let lane = if shares { &mut self.paced } else { &mut self.urgent };
         let mut push = |kind, body: &[u8]| push_signal(lane, outbox, kind, FlowId::CONTROL, body);
@@ -295,7 +305,7 @@ impl Session {
                 &challenge.token,
             );
             self.urgent.finish(outbox, (challenge.path, true), |_, datagram, _| {
-                self.sealer.seal(self.id, false, datagram);
+                self.sealer.seal(self.id, Ask::Nothing, datagram);
             });
         }
     }

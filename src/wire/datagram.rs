@@ -12,10 +12,20 @@ pub const TAG_BYTES: usize = 16;
 pub const MAX_FRAMES_BYTES: usize = MAX_DATAGRAM_BYTES - HEADER_BYTES - TAG_BYTES;
 /// Where the byte that names the connection's shard lies, for the kernel to steer by.
 pub const SHARD_OFFSET: usize = std::mem::offset_of!(Header, connection);
+/// Where the byte that holds the [`Ask`] lies.
+pub const FLAGS_OFFSET: usize = std::mem::offset_of!(Header, flags);
 
 const KIND_MASK: u8 = 0x0f;
-const ACK_WANTED: u8 = 0x40;
 const KEY_PHASE: u8 = 0x80;
+
+/// What a sealed datagram asks of its receiver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ask {
+    Nothing = 0,
+    /// To be read ahead of what waits at an overloaded hub, its sender's own datagrams included.
+    Bypass = 0x20,
+    Ack = 0x40,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -61,10 +71,10 @@ const _: () = assert!(HEADER_BYTES == 10);
 
 impl Header {
     #[inline]
-    pub fn sealed(id: ConnectionId, counter: u64, key_phase: bool, ack_wanted: bool) -> Header {
+    pub fn sealed(id: ConnectionId, counter: u64, key_phase: bool, ask: Ask) -> Header {
         Header {
             version: VERSION,
-            flags: u8::from(key_phase) * KEY_PHASE + u8::from(ack_wanted) * ACK_WANTED,
+            flags: u8::from(key_phase) * KEY_PHASE + ask as u8,
             connection: id.0.into(),
             counter: (counter as u32).into(),
         }
@@ -110,7 +120,7 @@ impl Header {
         self.counter.get()
     }
 
-    pub fn ack_wanted(&self) -> bool {
-        self.flags & ACK_WANTED != 0
+    pub fn asks_for(&self, ask: Ask) -> bool {
+        self.flags & ask as u8 != 0
     }
 }

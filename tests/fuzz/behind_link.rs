@@ -4,7 +4,7 @@ use flowhub::hub::FleetOutput;
 use flowhub::identity::SecretKey;
 use flowhub::session::handshake::{Initiator, preferred_ciphers};
 use flowhub::session::keys::Sealer;
-use flowhub::wire::datagram::{ConnectionId, HEADER_BYTES, TAG_BYTES, VERSION};
+use flowhub::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, TAG_BYTES, VERSION};
 use flowhub::wire::frame::{ChannelId, FlowId, Header, MAX_BODY_BYTES};
 use flowhub::wire::hello::{Answer, Hello};
 use flowhub::{Codec, Ledger};
@@ -61,7 +61,7 @@ fn play(input: &[u8]) -> Ledger {
             }
         };
         let mut datagram = [&[0; HEADER_BYTES], &frames[..], &[0; TAG_BYTES]].concat();
-        sealer.seal(ConnectionId(0), false, &mut datagram);
+        sealer.seal(ConnectionId(0), Ask::Nothing, &mut datagram);
         deliver(
             &mut world,
             [&BATCH[..], &(datagram.len() as u16).to_be_bytes(), &datagram].concat(),
@@ -153,7 +153,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             word(json!({ "arrived": { "name": "amr", "instance": 1 } })),
             word(json!({ "online": ["amr"] })),
             word(json!({ "serving": [{ "operation": "/real/stop", "identity": "amr", "instance": 1, "age": age }] })),
-            word(json!({ "call": { "request": 1, "operation": "/hub/stats", "timeout_ms": 900, "origin_us": 1, "caller": "amr" } })),
+            word(json!({ "call": { "ask": 1, "operation": "/hub/stats", "timeout_ms": 900, "origin_us": 1, "caller": "amr" } })),
             word(json!({ "not_serving": "/real/stop" })),
             word(json!({ "offline": ["amr", "done"] })),
             step(CARGO, 0, "\x71r2r"),

@@ -5,7 +5,7 @@ use flowhub::session::keys::{Opener, Sealer, Secrets};
 use flowhub::session::replay::ReplayWindow;
 use flowhub::time::Time;
 use flowhub::wire::control::Control;
-use flowhub::wire::datagram::ConnectionId;
+use flowhub::wire::datagram::{Ask, ConnectionId};
 use flowhub::wire::frame::{ChannelId, FlowId, Fragment, Frames, Header, Kind};
 use flowhub::wire::hello::{Answer, Cipher, Hello};
 use flowhub::wire::signal::{Ack, Credit, Heartbeat, Skip};
@@ -82,14 +82,16 @@ fn the_frames_are_those_that_the_code_writes() {
 
 #[test]
 fn the_sealed_datagrams_are_those_that_the_code_seals() {
-    let cases =
-        [("sealed-aes", Cipher::Aes256Gcm, 0), ("sealed-chacha", Cipher::ChaCha20Poly1305, 5)];
-    for (label, cipher, counter) in cases {
+    let cases = [
+        ("sealed-aes", Cipher::Aes256Gcm, 0, Ask::Ack),
+        ("sealed-chacha", Cipher::ChaCha20Poly1305, 5, Ask::Nothing),
+    ];
+    for (label, cipher, counter, ask) in cases {
         let secrets = Secrets { cipher, rekey_bits: 2, sending: [7; 32], receiving: [7; 32] };
         let (mut sealer, mut datagram) = (Sealer::new(&secrets), Vec::new());
         for _ in 0..=counter {
             datagram = [&[0; 10], &bytes("data")[..], &[0; 16]].concat();
-            sealer.seal(ConnectionId(0x0100_0002), counter == 0, &mut datagram);
+            sealer.seal(ConnectionId(0x0100_0002), ask, &mut datagram);
         }
         assert_eq!(datagram, bytes(label));
         assert_eq!(Opener::new(&secrets).open(counter, &mut datagram), Some(&bytes("data")[..]));

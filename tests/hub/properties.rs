@@ -16,7 +16,7 @@ use flowhub::session::keys::{Opener, Sealer, Secrets};
 use flowhub::session::replay::{ReplayWindow, WIDTH};
 use flowhub::time::Time;
 use flowhub::wire::control::Control;
-use flowhub::wire::datagram::{self, ConnectionId};
+use flowhub::wire::datagram::{self, Ask, ConnectionId};
 use flowhub::wire::frame::{
     ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Frame, Frames, Header, MAX_BODY_BYTES,
 };
@@ -219,9 +219,9 @@ proptest! {
     ) {
         let secrets = Secrets { cipher, rekey_bits: 2, sending: [3; 32], receiving: [3; 32] };
         let (mut sealer, mut opener) = (Sealer::new(&secrets), Opener::new(&secrets));
-        (0..skipped).for_each(|_| _ = sealer.seal(ConnectionId(1), false, &mut [0; 26]));
+        (0..skipped).for_each(|_| _ = sealer.seal(ConnectionId(1), Ask::Nothing, &mut [0; 26]));
         let mut sealed = [&[0; 10], &frames[..], &[0; 16]].concat();
-        let counter = sealer.seal(ConnectionId(1), true, &mut sealed);
+        let counter = sealer.seal(ConnectionId(1), Ask::Ack, &mut sealed);
         let mut forged = sealed.clone();
         *place.get_mut(&mut forged) ^= 1u8 << bit;
         prop_assert_eq!(opener.open(counter, &mut forged), None);

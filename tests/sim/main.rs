@@ -15,6 +15,7 @@ mod hub;
 mod link;
 mod operations;
 mod oracle;
+mod overload;
 mod policy;
 mod raw;
 mod recovery;

@@ -6,7 +6,7 @@ use flowhub::session::handshake::{Initiator, preferred_ciphers};
 use flowhub::session::keys::{Opener, Sealer};
 use flowhub::time::Time;
 use flowhub::wire::control::{Claim, Control, Empty, FlowOffer, PublishRequest, PublishResponse};
-use flowhub::wire::datagram::{self, ConnectionId, HEADER_BYTES, TAG_BYTES, VERSION};
+use flowhub::wire::datagram::{self, Ask, ConnectionId, HEADER_BYTES, TAG_BYTES, VERSION};
 use flowhub::wire::frame::{FlowId, Frames, Header, Kind};
 use flowhub::wire::hello::{Answer, Hello};
 use flowhub::wire::signal::{Ack, AckRun};
@@ -157,7 +157,7 @@ impl Raw {
 
     fn seal(&mut self, world: &mut World, frames: &[u8]) {
         let mut datagram = [&[0; HEADER_BYTES], frames, &[0; TAG_BYTES]].concat();
-        self.sealer.seal(self.id, false, &mut datagram);
+        self.sealer.seal(self.id, Ask::Nothing, &mut datagram);
         world.send(self.node, 0, &datagram);
     }
 

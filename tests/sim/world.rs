@@ -10,6 +10,7 @@ use flowhub::hub::{Packet, Settings};
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::MAX_DATAGRAM_BYTES;
 use flowhub::time::Time;
+use flowhub::wire::datagram::{Ask, Header};
 use flowhub::{Credential, Event, Ledger, Role};
 
 use crate::apps::Apps;
@@ -53,6 +54,8 @@ pub struct Node {
     pub unread: Vec<Vec<u8>>,
     /// Copies of what it sends, while this is set.
     pub tapped: Option<Vec<Vec<u8>>>,
+    /// The share of its datagrams that the hub's full socket drops, but for those that bypass it.
+    pub crowded_out: f64,
     turn: Time,
 }
 
@@ -64,6 +67,10 @@ enum Happening {
 }
 
 // These addresses exist only in the simulation, and no socket is ever opened.
+pub fn bypasses(datagram: &[u8]) -> bool {
+    Header::parse(datagram).is_some_and(|(_, header)| header.asks_for(Ask::Bypass))
+}
+
 pub fn hub_address(hub: usize) -> SocketAddr {
     SocketAddr::from(([127, 0, 0, 1], 1 + hub as u16))
 }
@@ -179,6 +186,7 @@ impl World {
             events: Vec::new(),
             unread: Vec::new(),
             tapped: None,
+            crowded_out: 0.0,
             turn: Time::NEVER,
         });
         self.readdress(self.nodes.len() - 1);
@@ -248,6 +256,10 @@ impl World {
     pub fn send(&mut self, node: usize, hub: usize, datagram: &[u8]) {
         assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
         self.nodes[node].tapped.iter_mut().for_each(|tapped| tapped.push(datagram.to_vec()));
+        let crowded_out = self.nodes[node].crowded_out;
+        if crowded_out > 0.0 && !bypasses(datagram) && self.random.f64() < crowded_out {
+            return;
+        }
         for arrival in self.nodes[node].up.carry(self.now, datagram.len(), &mut self.random) {
             self.plan(
                 arrival,

@@ -32,6 +32,10 @@ const BATCH_DATAGRAMS: usize = 256;
 pub struct Inbox {
     pages: Pages,
     arrivals: Vec<Arrival>,
+    /// The index of the bypass, whether or not there is one.
+    bypass_socket: usize,
+    /// How many of the arrivals, from the front, came by it.
+    bypassed: usize,
     handed_out: usize,
     batch: Batch,
     open_slots: usize,
@@ -56,10 +60,12 @@ pub struct Filled {
 }
 
 impl Inbox {
-    pub fn new() -> io::Result<Inbox> {
+    pub fn new(bypass_socket: usize) -> io::Result<Inbox> {
         Ok(Inbox {
             pages: Pages::new(SLOTS * STRIDE_BYTES)?,
             arrivals: Vec::with_capacity(SLOTS),
+            bypass_socket,
+            bypassed: 0,
             handed_out: 0,
             batch: Batch::default(),
             open_slots: SLOTS,
@@ -78,7 +84,7 @@ impl Inbox {
             bytes => (FILL_BYTES * self.batch.arrivals).div_ceil(bytes).min(SLOTS),
         };
         self.arrivals.clear();
-        self.handed_out = 0;
+        (self.bypassed, self.handed_out) = (0, 0);
         self.batch = Batch::default();
     }
 
@@ -123,7 +129,13 @@ impl Inbox {
         let mut arrival =
             Arrival { socket, slot, path: remote.into(), bytes, segment_bytes: bytes };
         arrival.read_control(&memory[CONTROL][..filled.control_bytes]);
-        self.arrivals.push(arrival);
+        if socket == self.bypass_socket {
+            // Behind the others, a flow's last command would come after the flow's close.
+            self.arrivals.insert(self.bypassed, Arrival { socket: 0, ..arrival });
+            self.bypassed += 1;
+        } else {
+            self.arrivals.push(arrival);
+        }
 
         self.batch.arrivals += 1;
         self.batch.bytes += bytes;

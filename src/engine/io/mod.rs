@@ -1,12 +1,13 @@
 //! A shard's UDP sockets. Its loop is [`Io::wait`], [`Io::receive`], [`Io::send`].
 //!
 //! A back end (`uring` or `portable`) fills the `inbox`, `gather` decides when to let datagrams
-//! pile up first, `overload` how many may, and `send` is common to both. Nothing here looks inside
-//! a datagram.
+//! pile up first, `overload` how many may and when to open the `bypass`, and `send` is common to
+//! both. Nothing here looks inside a datagram.
 
 #![allow(unsafe_code)]
 
 mod backend;
+mod bypass;
 mod counters;
 mod gather;
 mod inbox;
@@ -25,12 +26,14 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 pub use backend::{Backend, Choice, choose_backend};
+pub use bypass::{Bypass, Mark};
 pub use counters::Counters;
 pub use socket::{Bound, bind};
 pub use waker::Waker;
 
 use crate::net::{Outbox, Path};
 use crate::time::Time;
+use bypass::Switch;
 use gather::Gather;
 use inbox::Inbox;
 use overload::Overload;
@@ -74,6 +77,7 @@ pub struct Io {
     waker: Waker,
     gather: Gather,
     overload: Overload,
+    bypass: Option<Switch>,
     busy_poll: bool,
     /// Whether `wait` has just asked the kernel, so that `receive` need not.
     just_filled: bool,
@@ -86,17 +90,21 @@ enum Receiver {
 }
 
 impl Io {
-    /// Call this on the thread that will use it. A waker serves one `Io`.
+    /// Call this on the thread that will use it. A waker serves one `Io`. What comes by the bypass
+    /// counts as the first socket's.
     pub fn new(
         backend: Backend,
         sockets: Vec<UdpSocket>,
+        bypass: Option<Bypass>,
         waker: Waker,
         settings: Settings,
     ) -> Result<Io, IoError> {
         let setup = |action| move |cause| IoError::Setup { action, cause };
-        let sockets: io::Result<Vec<_>> = sockets.into_iter().map(Socket::new).collect();
+        let inbox = Inbox::new(sockets.len()).map_err(setup("reserve receive buffers"))?;
+        let (last, bypass) = bypass.map(|bypass| (bypass.socket, bypass.switch)).unzip();
+        let sockets: io::Result<Vec<_>> =
+            sockets.into_iter().chain(last).map(Socket::new).collect();
         let sockets = sockets.map_err(setup("inspect a socket"))?;
-        let inbox = Inbox::new().map_err(setup("reserve receive buffers"))?;
         let descriptors: Vec<_> = sockets.iter().map(|socket| socket.udp.as_raw_fd()).collect();
         let backend = match backend {
             Backend::Auto => choose_backend(backend)?.backend,
@@ -119,6 +127,7 @@ impl Io {
             waker,
             gather: Gather::new(settings.gather_window, queue_bytes.unwrap_or(0), Time::now()),
             overload: Overload::new(Time::now()),
+            bypass,
             busy_poll: settings.busy_poll,
             just_filled: false,
             counters: Counters::default(),
@@ -203,6 +212,9 @@ impl Io {
         if self.overload.record(now, batch) {
             let limit_bytes = self.overload.limit_bytes();
             self.sockets.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+        }
+        if let Some(bypass) = &mut self.bypass {
+            bypass.set(self.overload.needs_bypass(now), &self.sockets[0].udp);
         }
         Ok(())
     }

@@ -1,8 +1,9 @@
-//! How much may wait in a shard's sockets. It reads no clock and does no I/O.
+//! How much may wait in a shard's sockets, and when urgent datagrams may pass it. It reads no clock
+//! and does no I/O.
 //!
-//! A large buffer rides out bursts. Under lasting overload it saves nothing and stays full, so every
-//! command and heartbeat waits behind all of it and arrives too late. The buffer is then cut to what
-//! the shard takes in a moment, and the kernel drops and counts the excess as it comes.
+//! A large buffer rides out bursts. Under lasting overload it saves nothing and stays full, so all
+//! that is read from it is stale. The buffer is then cut to what the shard takes in a moment, and the
+//! kernel drops and counts the excess as it comes. The bypass loses nothing, so it opens much sooner.
 
 use std::time::Duration;
 
@@ -26,6 +27,9 @@ pub struct Overload {
     has_caught_up: bool,
     periods_behind: u32,
     last_behind: Time,
+    /// The first of the batches in a row that have left a backlog.
+    behind_since: Option<Time>,
+    bypass_until: Time,
 }
 
 impl Overload {
@@ -37,6 +41,8 @@ impl Overload {
             has_caught_up: false,
             periods_behind: 0,
             last_behind: now,
+            behind_since: None,
+            bypass_until: now,
         }
     }
 
@@ -45,11 +51,19 @@ impl Overload {
         self.limit_bytes
     }
 
+    pub fn needs_bypass(&self, now: Time) -> bool {
+        now < self.bypass_until || self.limit_bytes.is_some()
+    }
+
     /// True if the limit has changed.
     pub fn record(&mut self, now: Time, batch: Batch) -> bool {
         // A buffer that has been cut may fit in one batch, and so never leave a backlog.
         let was_full = self.limit_bytes.is_some_and(|limit| batch.buffer_bytes() >= limit / 2);
-        self.has_caught_up |= !batch.has_backlog && !was_full;
+        if !batch.has_backlog && !was_full {
+            (self.has_caught_up, self.behind_since) = (true, None);
+        } else if now.since(*self.behind_since.get_or_insert(now)) >= LONGEST_WAIT {
+            self.bypass_until = now + CALM;
+        }
         self.period_bytes += batch.buffer_bytes();
         let elapsed = now.since(self.period_start);
         if elapsed < PERIOD {
@@ -96,12 +110,20 @@ mod tests {
         now: Time,
         waiting: usize,
         dropped: usize,
+        /// The longest wait while the bypass was closed.
+        longest_unaided: Option<Duration>,
     }
 
     impl Shard {
         fn new() -> Shard {
             let now = Time::default();
-            Shard { overload: Overload::new(now), now, waiting: 0, dropped: 0 }
+            Shard {
+                overload: Overload::new(now),
+                now,
+                waiting: 0,
+                dropped: 0,
+                longest_unaided: None,
+            }
         }
 
         fn offer(&mut self, count: usize) {
@@ -116,6 +138,10 @@ mod tests {
             let (end, mut longest) = (self.now + Duration::from_secs(seconds), 0);
             while self.now < end {
                 longest = longest.max(self.waiting);
+                if !self.overload.needs_bypass(self.now) {
+                    self.longest_unaided =
+                        self.longest_unaided.max(Some(COST * self.waiting as u32));
+                }
                 let arrivals = self.waiting.min(SLOTS);
                 self.waiting -= arrivals;
                 self.overload.record(self.now, batch(arrivals));
@@ -135,6 +161,24 @@ mod tests {
             assert!(shard.run(load, 20) <= LONGEST_WAIT, "at {load}");
             shard.run(0.5, 2);
             assert_eq!(shard.overload.limit_bytes(), None);
+        }
+    }
+
+    #[test]
+    fn the_bypass_opens_as_the_queue_begins_to_grow_and_closes_after_the_overload() {
+        for load in [1.25, 2.0, 10.0] {
+            let mut shard = Shard::new();
+            shard.offer(2 * SLOTS);
+            shard.run(0.5, 3);
+            assert_eq!(shard.longest_unaided, Some(COST * 2 * SLOTS as u32));
+            assert_eq!(shard.overload.bypass_until, Time::default(), "a short burst opened it");
+            shard.run(load, 3);
+            let waited = shard.longest_unaided.take().unwrap();
+            assert!(waited < LONGEST_WAIT.mul_f64(load * 2.0), "{waited:?} at {load}");
+            shard.run(load, 20);
+            assert_eq!(shard.longest_unaided, None, "at {load}");
+            shard.run(0.5, 2);
+            assert!(!shard.overload.needs_bypass(shard.now));
         }
     }
 

@@ -32,16 +32,18 @@ pub fn bind(
     shards: usize,
     steering_offset: Option<usize>,
 ) -> Result<Bound, IoError> {
-    bind_group(address, shards, steering_offset).map_err(|cause| {
-        let remedy = match cause.raw_os_error() {
-            Some(libc::EADDRINUSE) => "stop the program that holds the port, or choose another",
-            Some(libc::EACCES) => "choose a port above 1023, or grant CAP_NET_BIND_SERVICE",
-            Some(libc::EAFNOSUPPORT) => "enable IPv6, or choose an IPv4 address",
-            Some(libc::EMFILE | libc::ENFILE) => "raise the open-file limit (ulimit -n)",
-            _ => "choose an address that this machine has (ip address lists them)",
-        };
-        IoError::Bind { address, cause, remedy }
-    })
+    bind_group(address, shards, steering_offset).map_err(|cause| bind_error(address, cause))
+}
+
+pub(super) fn bind_error(address: SocketAddr, cause: io::Error) -> IoError {
+    let remedy = match cause.raw_os_error() {
+        Some(libc::EADDRINUSE) => "stop the program that holds the port, or choose another",
+        Some(libc::EACCES) => "choose a port above 1023, or grant CAP_NET_BIND_SERVICE",
+        Some(libc::EAFNOSUPPORT) => "enable IPv6, or choose an IPv4 address",
+        Some(libc::EMFILE | libc::ENFILE) => "raise the open-file limit (ulimit -n)",
+        _ => "choose an address that this machine has (ip address lists them)",
+    };
+    IoError::Bind { address, cause, remedy }
 }
 
 fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::Result<Bound> {
@@ -53,18 +55,26 @@ fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::
     let mut sockets = vec![UdpSocket::from(first)];
     let address = sockets[0].local_addr()?;
     if shards > 1 {
-        SockRef::from(&sockets[0]).set_reuse_port(true)?;
-        for _ in 1..shards {
-            let socket = open(address)?;
-            socket.set_reuse_port(true)?;
-            socket.bind(&address.into())?;
-            sockets.push(socket.into());
-        }
+        sockets.extend(bind_beside(&sockets[0], shards - 1)?);
         if let Some(offset) = offset {
-            steer(&sockets[0], offset, shards)?;
+            let [load, reduce] = choose_shard(offset, shards);
+            steer(&sockets[0], &mut [load, reduce, instruction(libc::BPF_RET | libc::BPF_A, 0)])?;
         }
     }
     Ok(Bound { sockets, address, buffer_warning })
+}
+
+/// More sockets on the address of `first`.
+pub(super) fn bind_beside(first: &UdpSocket, count: usize) -> io::Result<Vec<UdpSocket>> {
+    SockRef::from(first).set_reuse_port(true)?;
+    let address = first.local_addr()?;
+    let bind = |_| {
+        let socket = open(address)?;
+        socket.set_reuse_port(true)?;
+        socket.bind(&address.into())?;
+        Ok(socket.into())
+    };
+    (0..count).map(bind).collect()
 }
 
 /// The kernel takes a killed hub's rings down after the process has gone, and until then they
@@ -111,15 +121,21 @@ fn set_receive_buffer(socket: &socket2::Socket, bytes: usize) -> io::Result<()> 
 }
 
 /// The program sees the UDP payload and returns an index, in the order that sockets were bound.
-fn steer(socket: &UdpSocket, offset: usize, shards: usize) -> io::Result<()> {
-    let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, offset as u32),
-        step(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, shards as u32),
-        step(libc::BPF_RET | libc::BPF_A, 0),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+pub(super) fn steer(socket: &UdpSocket, program: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     sys::set_option(socket, SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+}
+
+/// Leaves `payload[offset] % shards` in the accumulator.
+pub(super) fn choose_shard(offset: usize, shards: usize) -> [libc::sock_filter; 2] {
+    [
+        instruction(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, offset),
+        instruction(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, shards),
+    ]
+}
+
+pub(super) fn instruction(code: u32, operand: usize) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, jt: 0, jf: 0, k: operand as u32 }
 }
 
 /// The kernel grants twice the smaller of the request and the sysctl, which gives the live value.

@@ -38,7 +38,7 @@ pub struct Uring {
 pub fn probe() -> io::Result<()> {
     let (sender, receiver) = UnixDatagram::pair()?;
     sender.send(&[0])?;
-    let mut inbox = Inbox::new()?;
+    let mut inbox = Inbox::new(1)?;
     let mut uring = Uring::new(vec![receiver.as_raw_fd()], Waker::new()?)?;
     uring.fill(&mut inbox, Some(Duration::from_secs(1)), &mut Counters::default())?;
     if uring.buffers_taken == 1 && uring.unarmed.is_empty() {

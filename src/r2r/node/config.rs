@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use crate::r2r::profile::{DEFAULT_NODE_NUMBER, DEFAULT_RESEND_LIMIT};
 use crate::r2r::{Function, Id, Serial, Tag};
+use crate::units::duration;
 
 const MAX_MONITORS: usize = 64;
 
@@ -111,9 +112,4 @@ impl Monitor {
             _ => None,
         }
     }
-}
-
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let text = String::deserialize(deserializer)?;
-    crate::units::parse_duration(&text).map_err(serde::de::Error::custom)
 }

@@ -34,7 +34,7 @@ pub struct RelayTarget {
 pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
     let bound = io::bind(([127, 0, 0, 1], 0).into(), 1, None)?;
     let address = bound.address;
-    let mut io = Io::new(options.io, bound.sockets, Waker::new()?, options.settings())?;
+    let mut io = Io::new(options.io, bound.sockets, None, Waker::new()?, options.settings())?;
     std::thread::spawn(move || std::process::exit(announce_and_wait(address).is_err().into()));
     let mut paths: Vec<Option<Path>> = vec![None; usize::from(MAX_UNIT_NUMBER) + 1];
     let mut outbox = Outbox::default();
