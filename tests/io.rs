@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use flowhub::engine::io::{self, Backend, Bypass, Io, Mark, Settings, Waker};
 use flowhub::net::{MAX_DATAGRAM_BYTES, MAX_RUN_DATAGRAMS, Outbox, Path};
+use flowhub::time::Time;
 use no_uring::without_uring;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -344,6 +345,23 @@ fn marked_datagrams_pass_a_full_socket_for_as_long_as_its_shard_is_overloaded() 
             scope.spawn(move || check(backend, loopback));
         }
     });
+}
+
+#[test]
+fn time_away_from_the_sockets_is_a_stall_and_time_spent_waiting_is_not() {
+    const PAUSE: Duration = Duration::from_millis(300);
+    for backend in backends() {
+        let (mut io, _) = group(backend, LOOPBACKS[0], 1);
+        let waited = Time::now();
+        io.wait(Some(PAUSE), || false).unwrap();
+        assert!(io.take_stall().is_none_or(|stall| stall.end < waited + PAUSE));
+        let left = Time::now();
+        std::thread::sleep(PAUSE);
+        io.wait(Some(Duration::ZERO), || false).unwrap();
+        let stall = io.take_stall().unwrap();
+        assert!(waited < stall.start && stall.start <= left && left + PAUSE <= stall.end);
+        assert_eq!(io.take_stall(), None);
+    }
 }
 
 #[test]

@@ -75,6 +75,9 @@ impl ShardThread {
         let inputs = &self.mailboxes.shards[self.index].inputs;
         self.io.wait(self.timeout, || !inputs.is_empty() || self.rings.have_incoming())?;
 
+        if let Some(stall) = self.io.take_stall() {
+            self.shard.handle_stall(stall);
+        }
         self.shard.foresee(self.io.waiting(0), cpu::prefetch);
         let now = Time::now();
         let (woke, mut received_bytes) = (now, 0);

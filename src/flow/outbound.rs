@@ -94,12 +94,9 @@ impl Outbound {
             Delivery::Reliable(log) => log.push(now, origin, payload),
             Delivery::BestEffort { backlog, .. } => {
                 let tally = &mut Tally { ledger, drops: &mut self.drops };
-                backlog.get_or_insert_default().push(
-                    Times { origin, arrived: now },
-                    payload,
-                    crowded,
-                    tally,
-                );
+                let backlog = backlog.get_or_insert_default();
+                backlog.expire((now, self.ttl), tally);
+                backlog.push(Times { origin, arrived: now }, payload, crowded, tally);
             }
         }
     }

@@ -46,6 +46,14 @@ impl Backlog {
         self.waiting.push(times, payload);
     }
 
+    /// A flow's turn may be long in coming, and what has expired need not take memory until then.
+    pub fn expire(&mut self, (now, ttl): (Time, Ttl), tally: &mut Tally) {
+        while self.waiting.label(0).is_some_and(|oldest| ttl.has_expired(oldest.origin, now)) {
+            self.waiting.pop();
+            tally.count(DropReason::Expired, 1);
+        }
+    }
+
     pub fn cost(&self) -> u64 {
         self.waiting.cost() + self.started.as_ref().map_or(0, |started| cost(started.payload.len()))
     }

@@ -103,13 +103,20 @@ impl Congestion {
         self.round.lost_bytes = self.round.lost_bytes.saturating_add(bytes);
     }
 
-    /// Takes the round trip of a datagram that left at `sent`.
-    pub fn handle_round_trip(&mut self, now: Time, sent: Time, sample: Duration) {
+    /// Takes the round trip of a datagram that left at `sent`. The part for which this end was
+    /// `stalled` is no sign of a queue in the link, and a smaller window would only add to the harm.
+    pub fn handle_round_trip(
+        &mut self,
+        now: Time,
+        sent: Time,
+        sample: Duration,
+        stalled: Duration,
+    ) {
         if self.base == Duration::MAX {
             (self.latest, self.smoothed, self.variation) = ([sample; 2], sample, sample / 2);
         }
         self.base = self.base.min(sample);
-        self.latest = [sample, self.latest[0]];
+        self.latest = [sample.saturating_sub(stalled).max(self.base), self.latest[0]];
         self.variation = (self.variation * 3 + self.smoothed.abs_diff(sample)) / 4;
         self.smoothed = (self.smoothed * 7 + sample) / 8;
         if sent >= self.round.started {

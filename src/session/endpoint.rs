@@ -1,10 +1,13 @@
 //! What all the connections of one shard, or of one client, share.
 
+use std::ops::Range;
+
 use super::transit::Transit;
 use crate::flow::budget::Budget;
 use crate::flow::{Inbound, Outbound, Table};
 use crate::ledger::Ledger;
 use crate::net::Outbox;
+use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 
@@ -16,6 +19,8 @@ pub struct Endpoint {
     pub transit: Transit,
     pub outbox: Outbox,
     pub reassembly: Budget,
+    /// The last time that the owner was held up, and ACKs may have lain unread.
+    pub stall: Range<Time>,
     /// For the owner to drain after each call into a session.
     pub notices: Vec<(ConnectionId, FlowId, Notice)>,
 }
@@ -50,6 +55,7 @@ impl Endpoint {
             transit: Transit::default(),
             outbox: Outbox::default(),
             reassembly: Budget::new(reassembly_bytes),
+            stall: Time::LONG_AGO..Time::LONG_AGO,
             notices: Vec::new(),
         }
     }

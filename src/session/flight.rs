@@ -1,6 +1,7 @@
 //! The paced datagrams that await an ACK, and the reliable data that each carried.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::congestion::Congestion;
@@ -157,7 +158,7 @@ impl Flight {
         &mut self,
         now: Time,
         body: &[u8],
-        trusted: Time,
+        (trusted, stall): (Time, Range<Time>),
         report: &mut impl FnMut(FlowId, Cargo, Fate),
     ) -> bool {
         let Some((ack, ranges)) = Ack::parse(body) else { return false };
@@ -179,7 +180,8 @@ impl Flight {
             let delay = Duration::from_micros(ack.delay_micros.get().into());
             // A long delay is measured on the peer's clock, and its error would pass for a short trip.
             if delay <= MAX_ACK_DELAY.min(now.since(sent)) {
-                self.congestion.handle_round_trip(now, sent, now.since(sent) - delay);
+                let stalled = stall.end.since(stall.start.max(sent));
+                self.congestion.handle_round_trip(now, sent, now.since(sent) - delay, stalled);
             }
         }
         self.detect_losses(now, report);

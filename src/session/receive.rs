@@ -271,9 +271,9 @@ impl Session {
         self.needs_flush = true;
         match (frame.header.kind()?, &mut self.pulse) {
             (Kind::Ack, _) => {
-                let trusted = self.liveness.since();
+                let (trusted, stall) = (self.liveness.since(), endpoint.stall.clone());
                 self.settle(now, endpoint, |flight, mut report| {
-                    flight.handle_ack(now, frame.body, trusted, &mut report)
+                    flight.handle_ack(now, frame.body, (trusted, stall), &mut report)
                 })
                 .then_some(())?;
             }

@@ -103,8 +103,22 @@ impl Scheduler {
     }
 
     #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.backlog > CROWDED_BYTES
+    pub fn push(
+        &mut self,
+        id: FlowId,
+        (arrived, origin): (Time, Time),
+        payload: &Payload,
+        Endpoint { outbound, ledger, .. }: &mut Endpoint,
+    ) {
+        let (crowded, expired) =
+            (self.backlog > CROWDED_BYTES, ledger.drops.get(DropReason::Expired));
+        let priority = self.change(id, outbound, |flow| {
+            flow.push(arrived, origin, payload, crowded, ledger);
+            flow.priority
+        });
+        if priority == Some(Priority::Urgent) {
+            self.expired_commands += ledger.drops.get(DropReason::Expired) - expired;
+        }
     }
 
     /// Changes one of this connection's flows, and schedules it if that leaves it a backlog.

@@ -48,11 +48,7 @@ impl Session {
             endpoint.ledger.sent += 1;
             return;
         }
-        let crowded = self.scheduler.is_crowded();
-        let arrived = endpoint.transit.arrived(now);
-        self.scheduler.change(id, &mut endpoint.outbound, |flow| {
-            flow.push(arrived, origin, payload, crowded, &mut endpoint.ledger);
-        });
+        self.scheduler.push(id, (endpoint.transit.arrived(now), origin), payload, endpoint);
     }
 
     /// Gives `prefetch` the cache lines of the session that a send reads, which leaves out the

@@ -29,6 +29,8 @@ pub struct Hub {
     pub clock: Clock,
     /// A shard that is frozen until then, so that its rings fill.
     pub frozen: (usize, Time),
+    /// The first turn that it missed.
+    frozen_since: Option<Time>,
     /// For the backbone.
     pub packets: Vec<Packet>,
     signals: Vec<Vec<u8>>,
@@ -63,6 +65,7 @@ impl Hub {
             directory: Directory::new(secret, settings.clone()),
             clock,
             frozen: (0, Time::LONG_AGO),
+            frozen_since: None,
             cores: (0..settings.shards).map(core).collect(),
             events: VecDeque::new(),
             packets: Vec::new(),
@@ -120,7 +123,12 @@ impl Hub {
         for index in 0..self.cores.len() {
             if self.cores[index].turn <= now && index == self.frozen.0 && now < self.frozen.1 {
                 self.cores[index].turn = self.frozen.1;
+                self.frozen_since.get_or_insert(now);
             } else if self.cores[index].turn <= now {
+                if let Some(since) = self.frozen_since.take_if(|_| index == self.frozen.0) {
+                    let stall = self.clock.read(since)..self.clock.read(now);
+                    self.cores[index].shard.handle_stall(stall);
+                }
                 self.run_shard(now, index, random, &mut sent);
             }
         }

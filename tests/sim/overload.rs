@@ -1,6 +1,7 @@
-//! What a client sends by an overloaded hub's bypass, and what it leaves in the queue.
+//! A hub that is short of CPU: what takes its bypass, and what becomes of its queues.
 
-use flowhub::Qos;
+use flowhub::hub::Settings;
+use flowhub::{DropReason, Qos, Role};
 
 use crate::ms;
 use crate::world::{World, bypasses};
@@ -56,4 +57,38 @@ fn a_farewell_waits_its_turn() {
     marks(&mut world, robot);
     world.run(ms(1000));
     assert_eq!(marks(&mut world, robot), [false]);
+}
+
+#[test]
+fn a_hub_that_keeps_being_frozen_does_not_blame_its_subscribers_links() {
+    let mut world = World::with(4, Settings::new(1), 1);
+    let console = world.join("desk", Role::Operator);
+    let poses = world.read(console, "/*/pose");
+    for robot in 0..20 {
+        let name = format!("amr-{robot}");
+        let robot = world.join(&name, Role::Robot);
+        world.write(robot, &format!("/{name}/pose"), Qos::telemetry(), (100.0, 128));
+    }
+    world.run(ms(1000));
+    let before = world.reader(poses).messages.len();
+    for _ in 0..100 {
+        world.hub().frozen = (0, world.now + ms(59));
+        world.run(ms(60));
+    }
+    world.run(ms(500));
+    let delivered = world.reader(poses).messages.len() - before;
+    assert!(delivered > 20 * 640, "{delivered} came: {:?}", world.hub().ledger());
+}
+
+#[test]
+fn messages_that_have_expired_do_not_wait_for_their_flows_turn() {
+    let (mut world, robot, console) = World::with_robot_and_console(5);
+    world.read(console, "/amr/pose");
+    world.write(robot, "/amr/pose", Qos::telemetry().ttl(ms(100)), (1000.0, 128));
+    world.run(ms(1000));
+    world.black_out(console, ms(5000));
+    world.run(ms(4000));
+    let ledger = world.hub().ledger();
+    assert!((90..=101).contains(&ledger.queued()), "{ledger:?}");
+    assert!(ledger.drops.get(DropReason::Expired) > 3000, "{ledger:?}");
 }

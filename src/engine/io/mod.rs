@@ -22,6 +22,7 @@ mod waker;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -41,6 +42,9 @@ use portable::Portable;
 use send::Sender;
 use socket::Socket;
 use uring::Uring;
+
+/// Longer than a duty cycle takes, and a fair part of the queue that congestion control allows.
+const LEAST_STALL: Duration = Duration::from_millis(5);
 
 /// Why the I/O layer could not start. Each reads as one line, with the remedy where there is one.
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +85,8 @@ pub struct Io {
     busy_poll: bool,
     /// Whether `wait` has just asked the kernel, so that `receive` need not.
     just_filled: bool,
+    last_fill: Time,
+    stall: Option<Range<Time>>,
     counters: Counters,
 }
 
@@ -130,6 +136,8 @@ impl Io {
             bypass,
             busy_poll: settings.busy_poll,
             just_filled: false,
+            last_fill: Time::now(),
+            stall: None,
             counters: Counters::default(),
         })
     }
@@ -162,6 +170,12 @@ impl Io {
     #[inline]
     pub fn waiting(&self, socket: usize) -> impl Iterator<Item = &[u8]> + Clone {
         self.inbox.waiting(socket)
+    }
+
+    /// When this thread was last kept from its sockets for long, if it has been since the last call.
+    #[inline]
+    pub fn take_stall(&mut self) -> Option<Range<Time>> {
+        self.stall.take()
     }
 
     /// Hands a bounded batch to `handle`, one datagram at a time with the index of its socket,
@@ -199,6 +213,7 @@ impl Io {
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        let started = Time::now();
         self.inbox.reset();
         let (inbox, counters) = (&mut self.inbox, &mut self.counters);
         match &mut self.receiver {
@@ -215,6 +230,12 @@ impl Io {
         }
         if let Some(bypass) = &mut self.bypass {
             bypass.set(self.overload.needs_bypass(now), &self.sockets[0].udp);
+        }
+        // A thread that had been waiting would have woken before a backlog built up.
+        let back = if self.overload.is_behind() { now } else { started };
+        let left = std::mem::replace(&mut self.last_fill, now);
+        if back.since(left) >= LEAST_STALL {
+            self.stall = Some(left..back);
         }
         Ok(())
     }

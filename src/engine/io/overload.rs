@@ -51,6 +51,10 @@ impl Overload {
         self.limit_bytes
     }
 
+    pub fn is_behind(&self) -> bool {
+        self.behind_since.is_some()
+    }
+
     pub fn needs_bypass(&self, now: Time) -> bool {
         now < self.bypass_until || self.limit_bytes.is_some()
     }

@@ -15,6 +15,7 @@ mod relay;
 mod restraints;
 mod source;
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -163,6 +164,11 @@ impl Shard {
             }
         }
         self.connections.note_change(id);
+    }
+
+    /// The shard could not look at its socket during `stall`. Call this before handling what waited.
+    pub fn handle_stall(&mut self, stall: Range<Time>) {
+        self.endpoint.stall = stall;
     }
 
     /// Handles what shard `from` has sent, and leaves the parcel empty for reuse.
