@@ -103,8 +103,8 @@ impl Congestion {
         self.round.lost_bytes = self.round.lost_bytes.saturating_add(bytes);
     }
 
-    /// Takes the round trip of a datagram that left at `sent`. The part for which this end was
-    /// `stalled` is no sign of a queue in the link, and a smaller window would only add to the harm.
+    /// Takes the round trip of a datagram that left at `sent`. This end was `stalled` for a part of
+    /// it, which may or may not have been the link's doing, so the sample gives only bounds.
     pub fn handle_round_trip(
         &mut self,
         now: Time,
@@ -116,7 +116,8 @@ impl Congestion {
             (self.latest, self.smoothed, self.variation) = ([sample; 2], sample, sample / 2);
         }
         self.base = self.base.min(sample);
-        self.latest = [sample.saturating_sub(stalled).max(self.base), self.latest[0]];
+        self.latest =
+            [self.latest[0].clamp(sample.saturating_sub(stalled), sample), self.latest[0]];
         self.variation = (self.variation * 3 + self.smoothed.abs_diff(sample)) / 4;
         self.smoothed = (self.smoothed * 7 + sample) / 8;
         if sent >= self.round.started {

@@ -153,7 +153,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             word(json!({ "arrived": { "name": "amr", "instance": 1 } })),
             word(json!({ "online": ["amr"] })),
             word(json!({ "serving": [{ "operation": "/real/stop", "identity": "amr", "instance": 1, "age": age }] })),
-            word(json!({ "call": { "ask": 1, "operation": "/hub/stats", "timeout_ms": 900, "origin_us": 1, "caller": "amr" } })),
+            word(json!({ "call": { "request": 1, "operation": "/hub/stats", "timeout_ms": 900, "origin_us": 1, "caller": "amr" } })),
             word(json!({ "not_serving": "/real/stop" })),
             word(json!({ "offline": ["amr", "done"] })),
             step(CARGO, 0, "\x71r2r"),

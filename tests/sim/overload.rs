@@ -92,3 +92,24 @@ fn messages_that_have_expired_do_not_wait_for_their_flows_turn() {
     assert!((90..=101).contains(&ledger.queued()), "{ledger:?}");
     assert!(ledger.drops.get(DropReason::Expired) > 3000, "{ledger:?}");
 }
+
+#[test]
+fn f6_a_hubs_stalls_do_not_let_bulk_data_fill_a_slow_link() {
+    let mut world = World::with(6, Settings::new(1), 1);
+    let [robot, console] =
+        [("amr", Role::Robot), ("desk", Role::Operator)].map(|(name, role)| world.join(name, role));
+    let link = &mut world.nodes[robot].down.faults;
+    (link.bytes_per_second, link.delay) = (Some(500_000.0), ms(10));
+    let (helm, bulk) = (world.read_commands(robot, "cmd_vel"), world.read(robot, "/fleet/map"));
+    world.run(ms(100));
+    world.write(console, "/amr/cmd_vel", Qos::command(), (100.0, 48));
+    world.write(console, "/fleet/map", Qos::reliable(), (40.0, 50_000));
+    for _ in 0..200 {
+        world.hub().frozen = (0, world.now + ms(50));
+        world.run(ms(100));
+    }
+    assert_eq!(world.reader(helm).stops, []);
+    let slowest = *world.reader(helm).latencies().last().unwrap();
+    let maps = world.reader(bulk).messages.len();
+    assert!(slowest < ms(130) && maps > 120, "{slowest:?}, with {maps} maps");
+}

@@ -46,7 +46,7 @@ impl Bypass {
         let steering = Steering { shards, shard_offset, mark, open: BTreeSet::new() };
         let sockets = socket::bind_beside(&bound.sockets[0], shards)
             .and_then(|sockets| steering.attach(&sockets[0]).map(|()| sockets))
-            .map_err(|cause| socket::bind_error(bound.address, cause))?;
+            .map_err(|cause| IoError::Setup { action: "steer datagrams between sockets", cause })?;
         let steering = Arc::new(Mutex::new(steering));
         let bypass = |(shard, socket)| Bypass {
             socket,

@@ -73,6 +73,10 @@ impl Inbox {
         })
     }
 
+    pub fn bypass_socket(&self) -> usize {
+        self.bypass_socket
+    }
+
     pub fn is_empty(&self) -> bool {
         self.handed_out == self.arrivals.len()
     }

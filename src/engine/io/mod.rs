@@ -37,7 +37,7 @@ use crate::time::Time;
 use bypass::Switch;
 use gather::Gather;
 use inbox::Inbox;
-use overload::Overload;
+use overload::{BYPASS_LIMIT_FACTOR, Overload};
 use portable::Portable;
 use send::Sender;
 use socket::Socket;
@@ -226,7 +226,10 @@ impl Io {
         self.gather.record(now, batch);
         if self.overload.record(now, batch) {
             let limit_bytes = self.overload.limit_bytes();
-            self.sockets.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+            let (own, bypass) = self.sockets.split_at(self.inbox.bypass_socket());
+            own.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+            let limit_bytes = limit_bytes.map(|bytes| bytes * BYPASS_LIMIT_FACTOR);
+            bypass.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
         }
         if let Some(bypass) = &mut self.bypass {
             bypass.set(self.overload.needs_bypass(now), &self.sockets[0].udp);

@@ -3,7 +3,7 @@
 //!
 //! A large buffer rides out bursts. Under lasting overload it saves nothing and stays full, so all
 //! that is read from it is stale. The buffer is then cut to what the shard takes in a moment, and the
-//! kernel drops and counts the excess as it comes. The bypass loses nothing, so it opens much sooner.
+//! kernel drops and counts the excess as it comes. The bypass costs less, and opens much sooner.
 
 use std::time::Duration;
 
@@ -15,8 +15,12 @@ const PERIOD: Duration = Duration::from_millis(100);
 const OVERLOAD_PERIODS: u32 = 5;
 /// The time without such a period after which the overload is over.
 const CALM: Duration = Duration::from_secs(1);
+/// Senders back off and return, and each opening lets a command overtake, and so cost, an older one.
+const BYPASS_CALM: Duration = Duration::from_secs(5);
 /// Far below a command's TTL.
 const LONGEST_WAIT: Duration = Duration::from_millis(30);
+/// The bypass holds this many times more, to ride out a stall. A longer queue would outlast that TTL.
+pub const BYPASS_LIMIT_FACTOR: usize = 4;
 /// Room for one GRO run.
 const LEAST_BYTES: usize = 64 << 10;
 
@@ -66,7 +70,7 @@ impl Overload {
         if !batch.has_backlog && !was_full {
             (self.has_caught_up, self.behind_since) = (true, None);
         } else if now.since(*self.behind_since.get_or_insert(now)) >= LONGEST_WAIT {
-            self.bypass_until = now + CALM;
+            self.bypass_until = now + BYPASS_CALM;
         }
         self.period_bytes += batch.buffer_bytes();
         let elapsed = now.since(self.period_start);
@@ -181,7 +185,7 @@ mod tests {
             assert!(waited < LONGEST_WAIT.mul_f64(load * 2.0), "{waited:?} at {load}");
             shard.run(load, 20);
             assert_eq!(shard.longest_unaided, None, "at {load}");
-            shard.run(0.5, 2);
+            shard.run(0.5, 6);
             assert!(!shard.overload.needs_bypass(shard.now));
         }
     }

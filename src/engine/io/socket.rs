@@ -32,18 +32,16 @@ pub fn bind(
     shards: usize,
     steering_offset: Option<usize>,
 ) -> Result<Bound, IoError> {
-    bind_group(address, shards, steering_offset).map_err(|cause| bind_error(address, cause))
-}
-
-pub(super) fn bind_error(address: SocketAddr, cause: io::Error) -> IoError {
-    let remedy = match cause.raw_os_error() {
-        Some(libc::EADDRINUSE) => "stop the program that holds the port, or choose another",
-        Some(libc::EACCES) => "choose a port above 1023, or grant CAP_NET_BIND_SERVICE",
-        Some(libc::EAFNOSUPPORT) => "enable IPv6, or choose an IPv4 address",
-        Some(libc::EMFILE | libc::ENFILE) => "raise the open-file limit (ulimit -n)",
-        _ => "choose an address that this machine has (ip address lists them)",
-    };
-    IoError::Bind { address, cause, remedy }
+    bind_group(address, shards, steering_offset).map_err(|cause| {
+        let remedy = match cause.raw_os_error() {
+            Some(libc::EADDRINUSE) => "stop the program that holds the port, or choose another",
+            Some(libc::EACCES) => "choose a port above 1023, or grant CAP_NET_BIND_SERVICE",
+            Some(libc::EAFNOSUPPORT) => "enable IPv6, or choose an IPv4 address",
+            Some(libc::EMFILE | libc::ENFILE) => "raise the open-file limit (ulimit -n)",
+            _ => "choose an address that this machine has (ip address lists them)",
+        };
+        IoError::Bind { address, cause, remedy }
+    })
 }
 
 fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::Result<Bound> {
