@@ -3,6 +3,9 @@
 pub const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down a header may be, under a title.
 pub const MAX_TITLE_ROWS: usize = 20;
+/// What a formula leaves in its cell when it fails.
+const FORMULA_ERRORS: [&str; 7] =
+    ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"];
 
 /// `None` unless it is UTF-8 text.
 pub fn text(bytes: &[u8]) -> Option<&str> {
@@ -15,8 +18,45 @@ pub fn unmarked(cell: &str) -> &str {
     cell.trim_start_matches(['\'', '=']).trim_matches('"')
 }
 
-/// The rows that hold anything but a comment, each with its line number and trimmed cells.
+/// The rows among which a header may be, each with its line number and trimmed cells. A `#` alone
+/// may head a column of row numbers.
 pub fn records(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, Vec<String>)> {
+    rows(text, delimiter).filter(|(_, cells)| !is_comment(cells) || cells[0] == "#")
+}
+
+/// The rows after the first `skipped` records, without comments.
+pub fn entries(
+    text: &str,
+    delimiter: u8,
+    skipped: usize,
+) -> impl Iterator<Item = (u64, Vec<String>)> {
+    records(text, delimiter).skip(skipped).filter(|(_, cells)| !is_comment(cells))
+}
+
+/// Refuses a row such as `#102,amr-2`, which may as well hold an asset tag as be commented out.
+/// The error is its line and the cause.
+pub fn check_comments(
+    text: &str,
+    delimiter: u8,
+    key_column: usize,
+    is_key: impl Fn(&str) -> bool,
+) -> Result<(), (u64, String)> {
+    let is_doubtful = |cells: &[String]| {
+        is_comment(cells)
+            && cells[0].split(' ').next() != Some("#")
+            && cells.get(key_column).is_some_and(|cell| is_key(unmarked(cell)))
+    };
+    let cause = "the first cell starts with #; remove that to have the row read, or put a space \
+                 after it to make the row a comment";
+    let found = rows(text, delimiter).find(|(_, cells)| is_doubtful(cells));
+    found.map_or(Ok(()), |(line, _)| Err((line, cause.into())))
+}
+
+fn is_comment(cells: &[String]) -> bool {
+    cells[0].starts_with('#') && !FORMULA_ERRORS.contains(&&*cells[0])
+}
+
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, Vec<String>)> {
     let mut builder = csv::ReaderBuilder::new();
     let reader = builder.has_headers(false).flexible(true).delimiter(delimiter);
     let (mut line, mut counted) = (1, 0);
@@ -30,5 +70,5 @@ pub fn records(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, Vec<Stri
         let cell = |cell: &str| cell.trim().trim_matches('"').trim().to_owned();
         (line, record.iter().map(cell).collect::<Vec<_>>())
     });
-    numbered.filter(|(_, cells)| cells.iter().any(|c| !c.is_empty()) && !cells[0].starts_with('#'))
+    numbered.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()))
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::{Role, check_name};
-use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, records};
+use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, entries, records};
 
 pub const MAX_ROWS: usize = 65_536;
 pub const MAX_BYTES: usize = 32 << 20;
@@ -67,8 +67,10 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
         let cause = "this row is above the header, as after sorting; move it below, or remove it";
         return Err(RosterError::Line(line, cause.into()));
     }
+    spreadsheet::check_comments(text, layout.delimiter, layout.name, |it| check_name(it).is_ok())
+        .map_err(|(line, cause)| RosterError::Line(line, cause))?;
     let (mut rows, mut lines) = (Vec::new(), HashMap::new());
-    for (line, cells) in records(text, layout.delimiter).skip(layout.skipped_rows) {
+    for (line, cells) in entries(text, layout.delimiter, layout.skipped_rows) {
         // Pasting one sheet under another repeats the header.
         if cells == layout.header {
             continue;
@@ -125,9 +127,9 @@ impl Layout {
 
     /// The first row must show that it is data, or an unknown heading would be enrolled.
     fn headless(text: &str) -> Result<Layout, RosterError> {
-        records(text, b',').next().ok_or(RosterError::Empty)?;
+        entries(text, b',', 0).next().ok_or(RosterError::Empty)?;
         let starts_with_data = |&delimiter: &u8| {
-            records(text, delimiter).next().is_some_and(|(_, cells)| {
+            entries(text, delimiter, 0).next().is_some_and(|(_, cells)| {
                 let has_role = cells.get(1).is_some_and(|cell| cell.parse::<Role>().is_ok());
                 has_role || is_numbered_name(&cells[0])
             })

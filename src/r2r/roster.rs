@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Function, NameError, Permission, Serial};
-use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, records};
+use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, entries, records};
 
 /// Four times the units that one node can register.
 pub const MAX_ENROLLED: usize = 65_536;
@@ -45,10 +45,13 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
     if has(Column::Other) && !has(Column::Functions) {
         return Err(RosterError::NoFunctions);
     }
+    let serials = layout.columns.iter().position(|&column| column == Column::Serial).unwrap_or(0);
+    spreadsheet::check_comments(text, layout.delimiter, serials, |it| read_serial(it).is_ok())
+        .map_err(|(line, cause)| RosterError::Line(line, cause))?;
 
     let mut rows = Vec::new();
     let mut lines = BTreeMap::new();
-    for (line, cells) in records(text, layout.delimiter).skip(layout.skipped_rows) {
+    for (line, cells) in entries(text, layout.delimiter, layout.skipped_rows) {
         let row = layout.read(&cells).map_err(|cause| RosterError::Line(line, cause))?;
         if let Some(first) = lines.insert(row.serial, line) {
             let cause = format!("{} is also on line {first}; keep one of them", row.serial);
@@ -93,7 +96,9 @@ impl Layout {
     /// Without a header, the delimiter is whichever follows the first serial.
     fn headless(text: &str) -> Layout {
         let starts_with_serial = |&delimiter: &u8| {
-            records(text, delimiter).next().is_some_and(|(_, cells)| read_serial(&cells[0]).is_ok())
+            entries(text, delimiter, 0)
+                .next()
+                .is_some_and(|(_, cells)| read_serial(&cells[0]).is_ok())
         };
         let fits = DELIMITERS.into_iter().filter(starts_with_serial);
         let delimiter = fits.min_by_key(|&byte| !text.contains(char::from(byte))).unwrap_or(b',');

@@ -23,6 +23,11 @@ fn a_roster_reads_the_same_however_it_was_saved() {
         "\"role\"\t\"notes\"\t\"name\"\nrobot\t\"two\nlines, here\"\t amr-1 \nobserver\t\twall\n",
         ",Robot,Role\n,amr-1,robot\n,Robot,Role\n# spare\n,wall,observer\n",
         "amr-1,robot\nwall,observer\n",
+        "#,name,role\n1,amr-1,robot\n# 2,amr-2,robot\n#,,\n3,wall,observer\n",
+        ",Robot,Role\n,amr-1,robot\n# ,amr-2,robot\n,wall,observer\n",
+        "#\n# Dock 2\n#\namr-1,robot\nwall,observer\n",
+        "Asset,name,role\n#N/A,amr-1,robot\n#REF!,wall,observer\n",
+        "name,role\namr-1,robot\n#amr-2,robot\nwall,observer\n",
     ] {
         let rows = roster::parse(text.as_bytes()).unwrap_or_else(|error| panic!("{text}: {error}"));
         let rows: Vec<_> = rows.iter().map(|row| (&*row.name, row.role.unwrap())).collect();
@@ -50,6 +55,8 @@ fn a_doubtful_roster_is_refused_with_its_line() {
         ("name,cost\namr-1,5\nTotal,5\n", "line 3: \"Total\" reads as"),
         ("amr-1,robot\nname,role\ntug-1,robot\n", "line 1: this row is above the header"),
         ("name,notes\namr-1,\"open\namr-2,x\n", "line 2: a quote is never closed"),
+        ("Asset,name\n101,amr-1\n#102,amr-2\n", "line 3: the first cell starts with #"),
+        ("name\namr-1\n#N/A\n", "line 3: \"#N/A\""),
         ("n\0a\0m\0e\0", "CSV UTF-8"),
     ] {
         let error = roster::parse(text.as_bytes()).unwrap_err().to_string();

@@ -29,6 +29,7 @@ fn every_way_of_saving_a_roster_reads_the_same() {
         "sep=;\nserial;function 1;function 2\n'$1;carry;lift\n=\"$2\";;\n",
         "serial, functions\n$1, \"lift, carry\"\n# spare\n$2\n",
         "$1,lift,carry\n$2\n",
+        "#,serial,functions\n1,$1,lift,carry\n#N/A,$2\n",
         "$1;lift;carry\n$2\n",
         "序列号,功能\n$1,lift、carry\n$2,\n",
     ] {
@@ -53,6 +54,7 @@ fn a_bad_roster_names_the_line_and_the_remedy() {
         ("serial,functions,permission\n$1,lift,read,full", "past the header"),
         ("serial,functions\n$1,\"lift\n$2,carry\n", "line 2: a quote is never closed"),
         ("serial,abilities\n$1,lift", "no functions column"),
+        ("tag,serial,functions\n1,$1\n#2,$2", "line 3: the first cell starts with #"),
         ("SHORT,lift\n$1,lift", "line 1"),
         ("serial,functions\n", "lists no unit"),
         ("s\0e\0r\0", "UTF-8"),
