@@ -11,6 +11,8 @@ use super::{
     private_file,
 };
 
+/// The name of the credential that commands on the hub's machine use.
+pub const LOCAL_OPERATOR: &str = "operator";
 /// The local operator's credential, within a state directory.
 pub const LOCAL_CREDENTIAL_FILE: &str = "operator.toml";
 

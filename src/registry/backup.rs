@@ -1,5 +1,5 @@
 //! A backup is one SQLite file: a snapshot of the registry, with the directory's other files in
-//! a table of their own.
+//! a table of their own, and a checksum at its end.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -9,7 +9,7 @@ use rusqlite::Connection;
 use tempfile::NamedTempFile;
 
 use super::state_dir::{KEY_FILE, REGISTRY_FILE, give_to_owner, lock_for_setup, make_directory};
-use super::{Registry, RegistryError, StateDir, schema};
+use super::{Registry, RegistryError, StateDir, checksum, schema};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
 
 /// Besides the registry. Only the first is required.
@@ -61,6 +61,7 @@ pub fn back_up(directory: &Path, out: &Path) -> Result<(), BackupError> {
         return Err(RegistryError::LostKey { path: directory.join(KEY_FILE) }.into());
     }
 
+    checksum::append(staged.as_file()).map_err(|cause| failed(&cause))?;
     staged.as_file().sync_all().map_err(|cause| failed(&cause))?;
     staged.persist_noclobber(out).map_err(|failure| match failure.error.kind() {
         ErrorKind::AlreadyExists => BackupError::Exists(out.into()),
@@ -88,6 +89,9 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
 
     let mut staged = NamedTempFile::new_in(&directory).map_err(&failed)?;
     io::copy(&mut source, staged.as_file_mut()).map_err(&failed)?;
+    if !checksum::strip(staged.as_file()).map_err(&failed)? {
+        return Err(BackupError::Damaged(backup.into()));
+    }
     let files = unpack(staged.path(), true).map_err(|error| match error {
         RegistryError::NewerSchema { .. } => BackupError::Newer(backup.into()),
         _ => BackupError::Damaged(backup.into()),

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod backup;
+mod checksum;
 mod error;
 mod fleet;
 mod holds;
@@ -21,5 +22,4 @@ pub use r2r_units::UnitEnrollment;
 pub use sharing::{Placing, SharedIdentity};
 pub use state_dir::{Lock, StateDir};
 
-/// The name of the credential that commands on the hub's machine use.
-pub const LOCAL_OPERATOR: &str = "operator";
+pub use crate::identity::LOCAL_OPERATOR;

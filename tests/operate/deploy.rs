@@ -55,11 +55,16 @@ fn a_bad_backup_is_refused_and_leaves_room_for_a_good_one() {
     site.run("backup --out good").success();
     let good = std::fs::read(site.path("good")).unwrap();
     let registry = std::fs::read(site.path("state/registry.db")).unwrap();
-    for bad in [&good[..good.len() / 2], &good[..good.len() - 4096], &registry, b"text", b""] {
+    let mut flipped = good.clone();
+    flipped[good.windows(10).position(|bytes| bytes == b"amr-7robot").unwrap() + 5] ^= 1;
+    let (half, most) = (&good[..good.len() / 2], &good[..good.len() - 4096]);
+    for bad in [half, most, &flipped, &registry, b"text", b""] {
         site.write("bad", bad);
         site.run_on(&site.path("new"), "restore bad").fails_with(&["damaged"]);
     }
     site.run_on(&site.path("new"), "restore good").success();
+    site.write("unsummed", &good[..good.len() / 4096 * 4096]);
+    site.run_on(&site.path("newer"), "restore unsummed").success();
 
     site.write("state/hub.key", "spoilt");
     site.run("backup --out worthless").fails_with(&["hub.key"]);
