@@ -136,7 +136,7 @@ fn revoke_says_what_it_did_not_shut_out() {
     assert!(!site.path("mistyped").exists());
     site.succeeds("enroll am* --out pattern.toml");
     let output = site.command("revoke amr").output().unwrap();
-    assert_eq!(output.stderr, b"the holder of am* can still take this name\n");
+    assert!(output.stderr.starts_with(b"the holder of am* can still take this name\nno hub is"));
 }
 
 #[test]

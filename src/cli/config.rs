@@ -1,5 +1,6 @@
 //! `flowhub config`
 
+use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -7,6 +8,7 @@ use anyhow::Context;
 
 use super::terminal;
 use crate::config::{ConfigFile, DEFAULT_TEXT};
+use crate::engine::cpu;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,10 +28,33 @@ pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Check { file, config } => {
             let path = file.or(config).context("name the file: flowhub config check FILE")?;
-            ConfigFile::load(&path)?;
+            let file = ConfigFile::load(&path)?;
             terminal::print(format_args!("{} is valid", path.display()))?;
+            for obstacle in obstacles(&file)? {
+                terminal::note(format_args!("but a hub would not start from it here: {obstacle}"));
+            }
         }
         Command::Default => std::io::stdout().write_all(DEFAULT_TEXT.as_bytes())?,
     }
     Ok(())
+}
+
+/// These fail no check, since the file may be meant for another machine.
+fn obstacles(file: &ConfigFile) -> std::io::Result<Vec<String>> {
+    let allowed = cpu::allowed()?;
+    let mut cpus = file.cpus.iter().flat_map(|cpus| &cpus.0);
+    let stray = cpus.find(|cpu| !allowed.contains(cpu));
+    let stray = stray.map(|cpu| format!("cpus lists {cpu}, which this process may not use"));
+    let paths = [
+        ("http.token_file", &file.http.token_file),
+        ("nats.credentials", &file.nats.credentials),
+        ("nats.ca", &file.nats.ca),
+        ("nats.certificate", &file.nats.certificate),
+        ("nats.key", &file.nats.key),
+    ];
+    let unreadable = paths.into_iter().filter_map(|(key, path)| {
+        let path = path.as_ref()?;
+        File::open(path).err().map(|cause| format!("cannot read {key}, {path:?}: {cause}"))
+    });
+    Ok(stray.into_iter().chain(unreadable).collect())
 }

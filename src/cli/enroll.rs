@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
+use super::stopped::note_if_stopped;
 use super::{Globals, terminal};
 use crate::identity::Role;
 use crate::identity::roster::{self, Row};
@@ -55,7 +56,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     ensure!(!name.to_lowercase().ends_with(".csv"), "give a file of names with --csv {name}");
     let state = StateDir::open(globals.state_dir())?;
     let hubs = state.enroll_to_file(&name, role, addresses(globals, &state)?, &out)?.hubs;
-    report(globals, format!("enrolled {name} as {role}"), &out, &hubs)
+    report(globals, &state, format!("enrolled {name} as {role}"), &out, &hubs)
 }
 
 pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
@@ -64,7 +65,7 @@ pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
     let state = StateDir::open_existing(globals.state_dir())?;
     let new = state.rekey_to_file(&name, role, addresses(globals, &state)?, &out)?;
     let done = format!("revoked the old key of {name}, and put its new one as {}", new.role);
-    report(globals, done, &out, &new.hubs)
+    report(globals, &state, done, &out, &new.hubs)
 }
 
 /// Passes over those who are enrolled already, so that a sheet can grow and be given again.
@@ -107,7 +108,7 @@ fn enroll_roster(globals: &Globals, csv: &Path, usual: Role, out: &Path) -> anyh
     });
     match counts.into_iter().flatten().collect::<Vec<_>>().join(", ") {
         counts if counts.is_empty() => terminal::print("no one in the file is new")?,
-        counts => report(globals, format!("enrolled {counts}"), out, &hubs)?,
+        counts => report(globals, &state, format!("enrolled {counts}"), out, &hubs)?,
     }
     if let already @ 1.. = rows.len() - new.len() - revoked.len() {
         terminal::note(format_args!("already enrolled, and left as they were: {already}"));
@@ -122,7 +123,13 @@ fn addresses(globals: &Globals, state: &StateDir) -> anyhow::Result<Vec<String>>
     Ok(if globals.hubs.is_empty() { state.addresses()? } else { globals.hubs.clone() })
 }
 
-fn report(globals: &Globals, done: String, out: &Path, hubs: &[String]) -> anyhow::Result<()> {
+fn report(
+    globals: &Globals,
+    state: &StateDir,
+    done: String,
+    out: &Path,
+    hubs: &[String],
+) -> anyhow::Result<()> {
     let (out, addresses) = (out.display(), hubs.join(", "));
     terminal::print(format_args!("{done} in {out}, for the hub at {addresses}"))?;
     let is_loopback =
@@ -132,5 +139,6 @@ fn report(globals: &Globals, done: String, out: &Path, hubs: &[String]) -> anyho
             "that address works on this machine only; for another, edit `hubs` in the file",
         );
     }
+    note_if_stopped(state);
     Ok(())
 }

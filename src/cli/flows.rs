@@ -6,6 +6,7 @@ use super::listing::Listing;
 use super::table::{self, or_dash};
 use super::{Globals, terminal};
 use crate::engine::observer::flows::{DropCounts, OPERATION, Query, Row, Subscriber};
+use crate::hub::Withheld;
 use crate::{Class, DropReason, FlowState, Qos};
 
 #[derive(clap::Args)]
@@ -68,8 +69,12 @@ fn print_details(row: &Row) -> std::io::Result<()> {
         let headings = ["SUBSCRIBER", "STATE", ">SENT", ">QUEUED", "DROPS"];
         table::print(headings, row.subscribers.iter().map(cells))?;
     }
-    if !row.drops.is_empty() {
+    if !row.drops.is_empty() || !row.withheld.is_empty() {
         terminal::print("")?;
+    }
+    for Withheld { name, access_rule } in &row.withheld {
+        let cause = access_rule.map_or("a hold".into(), |rule| format!("access rule {rule}"));
+        terminal::print(format_args!("{name} has subscribed, but {cause} keeps the flow from it"))?;
     }
     let mut reasons = DropReason::ALL.iter().filter(|reason| row.drops.contains_key(reason.name()));
     reasons.try_for_each(|reason| terminal::print(format_args!("{reason}: {}", reason.meaning())))

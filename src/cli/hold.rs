@@ -6,6 +6,7 @@ use anyhow::bail;
 use serde_json::json;
 
 use super::connect::{Patience, connect};
+use super::stopped::{check_for_another_hub, note_if_stopped};
 use super::{Globals, terminal};
 use crate::Client;
 use crate::engine::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
@@ -49,9 +50,12 @@ pub struct ReleaseArgs {
 }
 
 pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
-    let mut hub = Target { globals, patience: &args.patience, client: None };
+    let mut hub = Target { globals, patience: &args.patience, client: None, stopped: None };
     let is_listing = args.patterns.is_empty();
     let mut report = hub.call(if is_listing { LIST } else { HOLD }, &args.patterns)?;
+    if !is_listing && let Some(state) = &hub.stopped {
+        check_for_another_hub(state)?;
+    }
     let started = Instant::now();
     while !is_listing
         && (count(&report, Standing::Unconfirmed) > 0 || !report.unreached_hubs.is_empty())
@@ -65,12 +69,9 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     } else {
         describe(&report, &args.patterns).iter().try_for_each(terminal::print)?;
     }
+    hub.stopped.iter().for_each(note_if_stopped);
     if is_listing {
         return Ok(());
-    }
-    if hub.client.is_none() {
-        let path = globals.state_dir();
-        terminal::note(format_args!("no hub is running on {path:?}; the hold applies once one is"));
     }
     let matches_none = |who: &&Who| !report.robots.keys().any(|name| who.covers(name));
     for pattern in args.patterns.iter().filter(matches_none) {
@@ -100,11 +101,12 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
 }
 
 pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
-    let mut hub = Target { globals, patience: &args.patience, client: None };
+    let mut hub = Target { globals, patience: &args.patience, client: None, stopped: None };
     let held: Vec<Who> = hub.call(LIST, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
     let listed =
         || held.iter().take(20).map(|who| format!("'{who}'")).collect::<Vec<_>>().join(", ");
     if held.is_empty() {
+        hub.stopped.iter().for_each(note_if_stopped);
         return Ok(terminal::print("nothing is held")?);
     }
     if let Some(stray) = args.patterns.iter().find(|pattern| !held.contains(pattern)) {
@@ -119,6 +121,7 @@ pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
     for Hold { pattern, by, .. } in &report.holds {
         terminal::note(format_args!("{by} still holds {pattern}"));
     }
+    hub.stopped.iter().for_each(note_if_stopped);
     Ok(())
 }
 
@@ -127,11 +130,12 @@ struct Target<'a> {
     globals: &'a Globals,
     patience: &'a Patience,
     client: Option<Client>,
+    stopped: Option<StateDir>,
 }
 
 impl Target<'_> {
     fn call(&mut self, operation: &str, patterns: &[Who]) -> anyhow::Result<Report> {
-        let Target { globals, patience, client } = self;
+        let Target { globals, patience, client, stopped } = self;
         if client.is_none()
             && globals.credential.is_none()
             && globals.hubs.is_empty()
@@ -141,6 +145,7 @@ impl Target<'_> {
                 holds::operate_on_disk(&state.registry()?, operation, patterns, LOCAL_OPERATOR)
             })
         {
+            *stopped = Some(state);
             return Ok(outcome?);
         }
         let client = match client {

@@ -25,6 +25,7 @@ mod retire;
 mod revoke;
 mod serve;
 mod stats;
+mod stopped;
 mod subscribe;
 mod supervisor;
 mod table;

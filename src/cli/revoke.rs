@@ -1,5 +1,6 @@
 //! `flowhub revoke`
 
+use super::stopped::note_if_stopped;
 use super::{Globals, terminal};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, name_matches};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
@@ -27,5 +28,6 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     {
         terminal::note(format_args!("the holder of {} can still take this name", pattern.name));
     }
+    note_if_stopped(&state);
     Ok(())
 }

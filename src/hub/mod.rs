@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use directory::{
     ClientEntry, Closed, Directory, DirectorySizes, FleetOutput, FlowEntry, Hold, HubCall, Knock,
-    Output, PeerState, PeerStatus,
+    Output, PeerState, PeerStatus, Withheld,
 };
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};

@@ -112,7 +112,8 @@ impl Registry {
         Ok(true)
     }
 
-    pub(super) fn listen_address(&self) -> Result<SocketAddr, RegistryError> {
+    /// Where the hub last listened, or will by default.
+    pub fn listen_address(&self) -> Result<SocketAddr, RegistryError> {
         self.first("SELECT listen FROM hub", [], |row| row.get::<_, String>(0))?
             .and_then(|text| text.parse().ok())
             .ok_or_else(|| RegistryError::LostRegistry { path: self.path.clone() })

@@ -159,6 +159,27 @@ fn rates_are_measured_by_the_hub_and_by_sub() {
 }
 
 #[test]
+fn a_flow_names_the_subscribers_that_a_rule_or_a_hold_keeps_from_it() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "[[access]]\nwho = 'wall'\nnames = '/fleet/**'\ndeny = 'subscribe'")
+        .unwrap();
+    let watched = Watched::start(&["--config", config.path().to_str().unwrap()]);
+    let clients = [("wall", Role::Observer), ("amr-1", Role::Robot), ("amr-2", Role::Robot)]
+        .map(|(name, role)| watched.hub.client(name, role));
+    let _all = clients[0].subscribe("/**").unwrap();
+    let _helms = [1, 2].map(|robot| clients[robot].commands("/fleet/cmd_vel").unwrap());
+    let _commander = watched.hub.spawn(&["pub", "/fleet/cmd_vel", "go", "--repeat"]);
+    watched.hub.run(&["hold", "amr-1", "--timeout", "20s"]).success();
+    let expected = "amr-1 has subscribed, but a hold keeps the flow from it\n\
+                    wall has subscribed, but access rule 1 keeps the flow from it\n";
+    let said = eventually("the withheld subscribers", || {
+        let said = watched.hub.run(&["flows", "/fleet/cmd_vel", "--window", "0s"]).success();
+        said.contains(expected).then_some(said)
+    });
+    assert!(!said.contains("amr-2 has subscribed"), "{said}");
+}
+
+#[test]
 fn a_long_listing_comes_whole_in_pages_and_only_to_those_allowed() {
     let watched = Watched::start(&[]);
     let robot = watched.hub.client("amr-1", Role::Robot);

@@ -97,6 +97,18 @@ fn a_bad_file_stops_check_and_serve_alike_and_makes_no_state() {
 }
 
 #[test]
+fn check_warns_of_what_this_machine_lacks() {
+    let site = Site::new();
+    site.write("flowhub.toml", "cpus = '1023'\n[http]\ntoken_file = 'token'\n");
+    let outcome = site.run("config check flowhub.toml");
+    assert!(outcome.success().contains("is valid"));
+    assert!(outcome.stderr.contains("cpus lists 1023") && outcome.stderr.contains("token_file"));
+    site.write("flowhub.toml", "[http]\ntoken_file = 'token'\n");
+    site.write("token", "known-to-prometheus");
+    assert_eq!(site.run("config check flowhub.toml").stderr, "");
+}
+
+#[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {
     let site = Site::new();
     site.write("flowhub.toml", "listen = '127.0.0.1:0'\nshards = 1\nio = 'portable'");

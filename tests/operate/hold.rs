@@ -1,5 +1,6 @@
 //! `flowhub hold` and `flowhub release`. The simulator has the races.
 
+use flowhub::registry::StateDir;
 use flowhub::{CommandReceiver, Drive, Role, StopReason};
 
 use crate::Site;
@@ -81,6 +82,19 @@ fn a_hold_can_be_placed_before_the_hub_starts() {
     assert_held(&hub, &commands);
     hub.run(&["release", "--all"]).success();
     wait_for_command(&commands);
+}
+
+#[test]
+fn the_wrong_state_directory_does_not_pass_for_the_running_hubs() {
+    let (site, hub) = (Site::new(), HubProcess::start(&["--shards", "1"]));
+    let right = site.run_on(hub.directory.path(), "enroll amr-7 --out right.toml");
+    let wrong = site.run("enroll amr-7 --out wrong.toml");
+    assert_eq!([right, wrong].map(|it| it.stderr.contains("no hub is running")), [false, true]);
+    for words in ["hold", "release"] {
+        assert!(site.run(words).stderr.contains("no hub is running"));
+    }
+    StateDir::open(site.path("state")).unwrap().record_addresses(hub.address).unwrap();
+    site.run("hold amr-7").fails_with(&["no running hub has this hold", "--state-dir"]);
 }
 
 #[test]

@@ -285,3 +285,43 @@ fn by_default_a_robot_is_metered_with_room_for_the_largest_messages_and_an_opera
     assert_eq!(taken(&mut world, readers, 3000)[0], 1);
     assert_eq!(world.hub().ledger().drops.get(DropReason::OverQuota), 0);
 }
+
+#[test]
+fn commands_on_a_shared_name_count_as_held_whichever_came_first() {
+    type Step = fn(&mut World, usize, usize);
+    let steps: [Step; 3] = [
+        |world, _, _| hold(world, "amr"),
+        |world, robot, _| _ = world.read_commands(robot, "/fleet/cmd_vel"),
+        |world, _, console| _ = world.write(console, "/fleet/cmd_vel", Qos::command(), (50.0, 48)),
+    ];
+    for last in 0..3 {
+        let (mut world, robot, console) = World::with_robot_and_console(1);
+        for step in 1..=3 {
+            steps[(last + step) % 3](&mut world, robot, console);
+            world.run(ms(100));
+        }
+        let held = |world: &mut World| {
+            let before = world.hub().ledger().drops.get(DropReason::Held);
+            world.run(ms(1000));
+            world.hub().ledger().drops.get(DropReason::Held) - before
+        };
+        assert_eq!(held(&mut world), 50, "with step {last} last");
+        release(&mut world, "amr");
+        world.run(ms(100));
+        assert_eq!(held(&mut world), 0);
+    }
+}
+
+#[test]
+fn a_full_hub_still_admits_its_local_operator() {
+    let mut settings = Settings::new(1);
+    settings.limits.connections = 1;
+    let mut world = World::with(1, settings, 1);
+    let names = ["amr", "desk", flowhub::identity::LOCAL_OPERATOR];
+    let admitted = names.map(|name| {
+        let node = world.join(name, Role::Operator);
+        world.run(ms(100));
+        world.core(node).is_connected()
+    });
+    assert_eq!(admitted, [true, false, true]);
+}

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
+use crate::cli::stopped::note_if_stopped;
 use crate::cli::{Globals, terminal};
 use crate::r2r::roster::{self, MAX_ROSTER_BYTES, Row};
 use crate::r2r::{Function, Id, Permission, Serial};
@@ -55,7 +56,8 @@ impl Enroll {
             ..UnitEnrollment::new(row.serial)
         };
         let units: Vec<_> = rows.into_iter().map(enrollment).collect();
-        let mut registry = StateDir::open(globals.state_dir())?.registry()?;
+        let state = StateDir::open(globals.state_dir())?;
+        let mut registry = state.registry()?;
         let node = self.node_id.map(Id::of_node).transpose()?.unwrap_or(registry.r2r_node()?);
         if self.csv.is_some() {
             let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.out);
@@ -66,10 +68,9 @@ impl Enroll {
             None => self.out.clone(),
         })?;
         let (who, out) = (named(units.iter().map(|unit| unit.serial)), self.out.display());
-        Ok(terminal::print(format_args!(
-            "enrolled {who} in {out}, for node {}",
-            node.node_number()
-        ))?)
+        terminal::print(format_args!("enrolled {who} in {out}, for node {}", node.node_number()))?;
+        note_if_stopped(&state);
+        Ok(())
     }
 }
 
@@ -80,11 +81,13 @@ pub struct Revoke {
 
 impl Revoke {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
-        let mut registry = StateDir::open_existing(globals.state_dir())?.registry()?;
-        Ok(terminal::print(match registry.revoke_unit(self.serial)? {
+        let state = StateDir::open_existing(globals.state_dir())?;
+        terminal::print(match state.registry()?.revoke_unit(self.serial)? {
             true => format!("revoked {}", self.serial),
             false => format!("{} was already revoked", self.serial),
-        })?)
+        })?;
+        note_if_stopped(&state);
+        Ok(())
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Observer, mentions, rounded};
 use crate::flow::FlowState;
 use crate::flow::name::Pattern;
-use crate::hub::{ConnectionKey, FlowEntry, HopReading, SourceReading};
+use crate::hub::{ConnectionKey, FlowEntry, HopReading, SourceReading, Withheld};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -51,6 +51,9 @@ pub struct Row {
     pub subscriber_count: usize,
     /// Those with the most drops first.
     pub subscribers: Vec<Subscriber>,
+    /// Only where the flow was asked for by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<Withheld>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -276,6 +279,7 @@ impl Describer<'_> {
             drops: counts(hops.iter().flat_map(|hop| hop.drops.as_deref()).chain(at_source)),
             subscriber_count: hops.len(),
             subscribers: self.subscribers(hops),
+            withheld: entry.withheld,
             name: entry.name,
             publisher: entry.publisher,
             grant: entry.grant,

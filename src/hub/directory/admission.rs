@@ -18,6 +18,8 @@ use crate::wire::hello::{Answer, Cipher, Hello, Welcome};
 
 /// A cookie is good for this period and the next.
 const COOKIE_PERIOD_NANOS: i64 = 30_000_000_000;
+/// Past the limit, for the local operator: a full hub must still take a hold.
+const SPARE_CONNECTIONS: usize = 16;
 
 pub struct Gate {
     secret: SecretKey,
@@ -161,7 +163,9 @@ impl Directory {
             return Err(Refusal::new(RefusalCode::Incompatible, message));
         };
         self.refuse_if_draining()?;
-        check_limit(self.clients.len(), self.settings.limits.connections, "connections")?;
+        let spare = if enrollment.name == identity::LOCAL_OPERATOR { SPARE_CONNECTIONS } else { 0 };
+        let counted = self.clients.len().saturating_sub(spare);
+        check_limit(counted, self.settings.limits.connections, "connections")?;
         self.check_connection_quota((&hello.name, enrollment.role), hello.instance)?;
         Ok((enrollment, cipher))
     }

@@ -121,6 +121,16 @@ impl Directory {
         Some(reason.to_string())
     }
 
+    /// The same for a shared name, such as `/fleet/cmd_vel`, that a held robot subscribes to.
+    pub(super) fn mark_if_subscriber_is_held(&mut self, key: ConnectionKey, generation: u64) {
+        if let Some(flow) =
+            self.flows.get(generation).filter(|it| it.terms.qos.class == Class::Command)
+            && self.is_held(key)
+        {
+            self.command(flow.id.channel.shard(), Command::MarkHeld(flow.id, true));
+        }
+    }
+
     /// Tells a connection if it is newly held, or no longer.
     pub(super) fn announce_hold(&mut self, key: ConnectionKey) {
         let Some(client) = self.clients.get_mut(&key) else { return };
@@ -145,12 +155,20 @@ impl Directory {
         hold.is_confirmed |= echo == hold.notice && !hold.is_unsent;
     }
 
+    fn is_held(&self, key: ConnectionKey) -> bool {
+        self.clients.get(&key).is_some_and(|client| self.holds.on(&client.name).is_some())
+    }
+
     fn announce_holds(&mut self) {
         let established = self.clients.iter().filter(|(_, client)| client.ephemeral.is_none());
         let keys: Vec<_> = established.map(|(&key, _)| key).collect();
         keys.into_iter().for_each(|key| self.announce_hold(key));
         let commands = self.flows.listed().filter(|flow| flow.terms.qos.class == Class::Command);
-        let marks = commands.map(|flow| (flow.id, self.holds.on_flow(&flow.name).is_some()));
+        let is_held = |name: &str| {
+            self.holds.on_flow(name).is_some()
+                || self.interests.matching(name).into_iter().any(|(key, _)| self.is_held(key))
+        };
+        let marks = commands.map(|flow| (flow.id, is_held(&flow.name)));
         for (id, held) in marks.collect::<Vec<_>>() {
             self.command(id.channel.shard(), Command::MarkHeld(id, held));
         }

@@ -1,10 +1,15 @@
 //! The directory's tables for people to read. Each call looks at a bounded slice, so that a
 //! listing holds up no handshake.
 
+use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Directory;
+use super::flows::Flow;
+use super::review::{denying_rule, withholding};
 use crate::flow::name::Pattern;
 use crate::hub::ConnectionKey;
 use crate::identity::Role;
@@ -32,6 +37,16 @@ pub struct FlowEntry {
     pub grant: Qos,
     pub schema: Option<Box<str>>,
     pub subscribers: u32,
+    /// Only where the flow was asked for by name.
+    pub withheld: Vec<Withheld>,
+}
+
+/// A client that has subscribed to a flow, and is kept from it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Withheld {
+    pub name: Arc<str>,
+    /// The number of the access rule that does so, or `None` for a hold.
+    pub access_rule: Option<usize>,
 }
 
 impl Directory {
@@ -77,9 +92,22 @@ impl Directory {
             publisher: flow.identity.clone().unwrap_or_default(),
             grant: flow.terms.qos,
             subscribers: flow.subscribers,
+            withheld: if pattern.is_name() { self.list_withheld(flow) } else { Vec::new() },
             schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
         });
         entries.collect()
+    }
+
+    fn list_withheld(&self, flow: &Flow) -> Vec<Withheld> {
+        let interests = self.interests.matching(&flow.name);
+        let clients = interests.iter().filter_map(|(key, _)| self.clients.get(key));
+        let kept =
+            clients.filter(|it| withholding((&self.policy, &self.holds), it, flow).is_some());
+        let listed = kept.take(SLICE_ENTRIES).map(|client| Withheld {
+            name: client.name.clone(),
+            access_rule: denying_rule(&self.policy, client, &flow.name),
+        });
+        Vec::from_iter(BTreeSet::from_iter(listed))
     }
 
     pub fn is_draining(&self) -> bool {

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use admission::Knock;
 pub use fleet::{FleetOutput, PeerState, PeerStatus};
 pub use holds::Hold;
-pub use listing::{ClientEntry, FlowEntry};
+pub use listing::{ClientEntry, FlowEntry, Withheld};
 pub use operations::HubCall;
 pub use review::Closed;
 

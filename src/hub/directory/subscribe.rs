@@ -158,9 +158,11 @@ impl Directory {
         occasion: Occasion,
     ) -> bool {
         let is_passed_over = |flow| self.fleet.passes_over(interest.0, flow);
-        if self.flows.get(generation).is_some_and(is_passed_over)
-            || self.is_withheld(interest, generation)
-        {
+        if self.flows.get(generation).is_some_and(is_passed_over) {
+            return false;
+        }
+        if self.is_withheld(interest, generation) {
+            self.mark_if_subscriber_is_held(interest.0, generation);
             return false;
         }
         let Err(refusal) = self.try_offer(interest, generation, occasion) else { return true };
