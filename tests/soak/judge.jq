@@ -22,9 +22,9 @@ def tables:
     "load: \($offered) deliveries a second offered, \($capacity) possible, \($run.delivered_per_second | round) made"),
   check($late.mean <= $early.mean * 1.05 and $late.peak <= $early.peak * 1.05;
     "memory in KiB: \($early) in the second quarter, \($late) in the last"),
-  check($class.command.loss_percent <= 75;
+  check($class.command.loss_percent <= 5;
     "commands: \($class.command.delivered / $class.command.expected | percent)% of \($class.command.expected) arrived, p99 \($class.command.latency_us.p99 // 0 | . / 1000 | round) ms"),
-  check($silence <= 2; "commands: the longest time without one was \($silence) s"),
+  check($silence <= 1; "commands: the longest time without one was \($silence) s"),
   check($in == $after.sent + $dropped;
     "ledger: \($in) in, \($after.sent) sent, \($dropped) dropped"),
   # A flow's last messages can vanish unseen, and a client counts what it could not send.
