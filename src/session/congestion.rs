@@ -116,11 +116,15 @@ impl Congestion {
             (self.latest, self.smoothed, self.variation) = ([sample; 2], sample, sample / 2);
         }
         self.base = self.base.min(sample);
-        self.latest =
-            [self.latest[0].clamp(sample.saturating_sub(stalled), sample), self.latest[0]];
+        let ends_round = sent >= self.round.started;
+        // The belief fades, or one bad sample would stand for as long as the stalls go on.
+        let fading =
+            if ends_round { self.delay().saturating_sub(self.base) / 4 } else { Duration::ZERO };
+        let believed = (self.delay() - fading).clamp(sample.saturating_sub(stalled), sample);
+        self.latest = [believed, self.latest[0]];
         self.variation = (self.variation * 3 + self.smoothed.abs_diff(sample)) / 4;
         self.smoothed = (self.smoothed * 7 + sample) / 8;
-        if sent >= self.round.started {
+        if ends_round {
             self.end_round(now);
         }
         self.set_pace();
@@ -147,9 +151,13 @@ impl Congestion {
         (self.smoothed + self.variation * 4 + TIMER_SLACK).min(Duration::from_secs(1))
     }
 
+    /// The lower of two samples, so that one hiccup does not halve the window.
+    fn delay(&self) -> Duration {
+        self.latest[0].min(self.latest[1])
+    }
+
     fn end_round(&mut self, now: Time) {
-        // The lower of two samples, so that one hiccup does not halve the window.
-        let delay = self.latest[0].min(self.latest[1]);
+        let delay = self.delay();
         let ratio = (self.base + TARGET_QUEUE).div_duration_f64(delay.max(Duration::from_nanos(1)));
         // Half the step, since the sample is a round old.
         let factor = ratio.midpoint(1.0).min(if self.round.held_back { 2.0 } else { 1.0 });

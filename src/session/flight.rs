@@ -17,8 +17,6 @@ const ACK_SPACING_DATAGRAMS: u32 = 256;
 /// Random loss is likelier than a dead link at first, so probes slow down only after this many.
 const EAGER_PROBES: u32 = 4;
 const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
-/// About how long it takes to read what a stall has left in the socket.
-const CATCHING_UP: Duration = Duration::from_millis(5);
 const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
@@ -182,7 +180,7 @@ impl Flight {
             let delay = Duration::from_micros(ack.delay_micros.get().into());
             // A long delay is measured on the peer's clock, and its error would pass for a short trip.
             if delay <= MAX_ACK_DELAY.min(now.since(sent)) {
-                let stalled = stalled_part(sent..now, stall);
+                let stalled = stall.end.since(stall.start.max(sent));
                 self.congestion.handle_round_trip(now, sent, now.since(sent) - delay, stalled);
             }
         }
@@ -268,10 +266,4 @@ impl Flight {
         }
         true
     }
-}
-
-/// A stall lengthens a round trip only if the datagram, or its ACK, had to wait for the stall's end.
-fn stalled_part(trip: Range<Time>, stall: Range<Time>) -> Duration {
-    let has_waited = trip.start >= stall.start || trip.end.since(stall.end) <= CATCHING_UP;
-    if has_waited { stall.end.since(stall.start.max(trip.start)) } else { Duration::ZERO }
 }

@@ -34,10 +34,14 @@ else
     echo 8192 >"$group/cpu.shares"
 fi
 
-"$flowhub" serve --config tests/soak/hub.toml 2>"$work/hub.log" &
-hub=$!
-echo "$hub" >"$group/cgroup.procs"
-address=$("$flowhub" ping | cut -d' ' -f1)
+start_hub() {
+    "$flowhub" serve --config tests/soak/hub.toml 2>"$work/hub.log" &
+    hub=$!
+    echo "$hub" >"$group/cgroup.procs"
+    address=$("$flowhub" ping | cut -d' ' -f1)
+}
+
+start_hub
 "$flowhub" enroll 'load-*' --role operator --out "$work/state/load.toml" >/dev/null 2>&1
 
 # Runs the fleet with poses at $1 Hz for $2 seconds, after a warm-up of $3.
@@ -65,6 +69,10 @@ capacity=$(jq -s 'map(.delivered_per_second) | max | round' "$work/trials.json")
 rate=$(jq -s --argjson rate "$rate" --argjson capacity "$capacity" \
     'last | 2.4 * $capacity / (.expected / .seconds) * $rate | ceil' "$work/trials.json")
 echo "the hub delivers at most $capacity a second; poses will be sent at $rate Hz" >&2
+# A leak could hide in memory that the trials have freed.
+kill "$hub"
+wait "$hub"
+start_hub
 idle_stats >"$work/before.json"
 
 # Numbered commands, 20 a second, show the longest time for which none arrived.

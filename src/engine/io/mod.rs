@@ -234,8 +234,9 @@ impl Io {
         if let Some(bypass) = &mut self.bypass {
             bypass.set(self.overload.needs_bypass(now), &self.sockets[0].udp);
         }
-        // A thread that had been waiting would have woken before a backlog built up.
-        let back = if self.overload.is_behind() { now } else { started };
+        // A long fill is a wait for traffic, unless there has been too much of that.
+        let is_busy = self.overload.is_behind() || self.overload.needs_bypass(now);
+        let back = if is_busy { now } else { started };
         let left = std::mem::replace(&mut self.last_fill, now);
         if back.since(left) >= LEAST_STALL {
             self.stall = Some(left..back);
