@@ -4,7 +4,7 @@
 #
 #   benches/scraped.sh [ROUNDS [DURATION [SCRAPES_A_SECOND]]]
 #
-# PAGE=1 also asks for all that an open status page does.
+# PAGE=1 also asks for all that an open status page does. FLOWHUB_ROBOT_METRICS reaches the hub.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -32,22 +32,27 @@ keep_asking() {
 measure() {
     rm -rf "$FLOWHUB_STATE_DIR" "$work/load.toml"
     taskset -c "$hub_cpu" "$bin/flowhub" serve --listen 127.0.0.1:0 --http "$1" --shards 1 \
-        --robot-metrics 1000 --log-level error &
-    local page
+        --log-level error &
+    local address page
+    address=$("$bin/flowhub" ping | cut -d' ' -f1)
     page=$("$bin/flowhub" stats --json | jq -r '.status_page // empty')
     [[ -z $page ]] || keep_asking "${page}metrics" "$scrapes"
     if [[ -n $page && -n ${PAGE:-} ]]; then
         for path in overview robots flows; do keep_asking "${page}api/$path" 1; done
     fi
     "$bin/flowhub" enroll 'load-*' --role operator --out "$work/load.toml" >/dev/null 2>&1
-    taskset -c "$load_cpu" "$bin/flowhub-loadgen" run fleet --credential "$work/load.toml" \
-        --duration "$duration" --json >>"$work/$2" 2>"$work/log" || cat "$work/log" >&2
+    taskset -c "$load_cpu" "$bin/flowhub-loadgen" run fleet --hub "$address" \
+        --credential "$work/load.toml" --duration "$duration" --json >>"$work/$2" 2>"$work/log" ||
+        cat "$work/log" >&2
+    # The load must have gone through the hub that was watched.
+    "$bin/flowhub" stats --json | jq -e '.received > 0' >/dev/null
     stop_jobs
 }
 
 for ((round = 0; round < rounds; round++)); do
-    measure off quiet
+    ((round % 2)) || measure off quiet
     measure 127.0.0.1:0 watched
+    ((round % 2 == 0)) || measure off quiet
 done
 
 echo "$(grep -c '^200$' "$work/statuses") requests were answered"
