@@ -17,6 +17,7 @@ use super::history::{History, is_intended, rate};
 use super::routes::unavailable;
 use crate::engine::observer::{Observer, clients, flows, mentions};
 use crate::engine::stats::Stats;
+use crate::hub::Viewer;
 use crate::identity::Role;
 use crate::ledger::DropReason;
 use crate::wire::control::Refusal;
@@ -153,7 +154,10 @@ async fn list_flows(
     Query(view): Query<View<flows::Sort>>,
 ) -> Response {
     let observer = api.observer.clone();
-    let reading = api.flows.recent(async move { observer.flows(&Default::default()).await }).await;
+    let reading = api
+        .flows
+        .recent(async move { observer.flows(&Default::default(), &Viewer::default()).await })
+        .await;
     let query = flows::Query { search: Some(view.search.clone()), ..Default::default() };
     let admits = |row: &flows::Row| query.admits(row) || row.drops.contains_key(&*view.search);
     screenful(&reading, view.offset, admits, |a, b| view.sort.compare(a, b))

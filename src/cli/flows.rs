@@ -72,8 +72,10 @@ fn print_details(row: &Row) -> std::io::Result<()> {
     if !row.drops.is_empty() || !row.withheld.is_empty() {
         terminal::print("")?;
     }
-    for Withheld { name, access_rule } in &row.withheld {
-        let cause = access_rule.map_or("a hold".into(), |rule| format!("access rule {rule}"));
+    for Withheld { name, access_rule, by_role } in &row.withheld {
+        let otherwise =
+            if *by_role { "its role, which may not read the original," } else { "a hold" };
+        let cause = access_rule.map_or(otherwise.into(), |rule| format!("access rule {rule}"));
         terminal::print(format_args!("{name} has subscribed, but {cause} keeps the flow from it"))?;
     }
     let mut reasons = DropReason::ALL.iter().filter(|reason| row.drops.contains_key(reason.name()));

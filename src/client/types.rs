@@ -9,6 +9,7 @@ use bytes::Bytes;
 use crate::wire::control::{FlowClose, Refusal};
 use crate::wire::frame::Codec;
 use crate::wire::hello::Farewell;
+use crate::wire::originals::Original;
 use crate::wire::qos::{Class, Qos, Reliability, Schema, Want};
 use crate::wire::signal::GapReason;
 
@@ -20,11 +21,19 @@ pub struct PublishOptions {
     pub codec: Codec,
     pub schema: Option<Schema>,
     pub take: bool,
+    /// For a replay: the names that its messages had before. Only their readers get it.
+    pub originals: Vec<Original>,
 }
 
 impl From<Qos> for PublishOptions {
     fn from(qos: Qos) -> PublishOptions {
-        PublishOptions { qos, codec: Codec::Binary, schema: None, take: false }
+        PublishOptions {
+            qos,
+            codec: Codec::Binary,
+            schema: None,
+            take: false,
+            originals: Vec::new(),
+        }
     }
 }
 
@@ -113,6 +122,8 @@ pub struct FlowInfo {
     pub qos: Qos,
     pub codec: Codec,
     pub schema: Option<Arc<Schema>>,
+    /// For a replay: the names that its messages had before.
+    pub originals: Vec<Original>,
 }
 
 #[derive(Clone, Debug)]

@@ -191,7 +191,7 @@ impl Control {
             let outcome = match &*call.operation {
                 stats::OPERATION => Ok(serde_json::json!(observer.stats().await)),
                 clients::OPERATION | flows::OPERATION => {
-                    observer.list(call.operation.clone(), call.params).await
+                    observer.list(call.operation.clone(), call.params, call.viewer).await
                 }
                 name if name.starts_with(r2r::NAMESPACE) => {
                     // Dropping the call stops its resends, and the directory reports the timeout.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::mailboxes::Mailboxes;
-use crate::hub::{Directory, Hold, HubCall, NodeId, Who};
+use crate::hub::{Directory, Hold, HubCall, NodeId, Viewer, Who};
 use crate::identity::Role;
 use crate::registry::{HoldRow, Placing, Registry, RegistryError, StateDir};
 use crate::wire::control::{Refusal, RefusalCode};
@@ -18,6 +18,8 @@ use crate::wire::control::{Refusal, RefusalCode};
 pub const HOLD: &str = "/hub/hold";
 pub const RELEASE: &str = "/hub/release";
 pub const LIST: &str = "/hub/holds";
+/// Stands in a report for names that an access rule hides from the caller.
+pub const HIDDEN: &str = "(hidden)";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -88,9 +90,11 @@ impl Desk {
         let look = |directory: &mut Directory, _| (directory.holds(), directory.held_robots());
         let (holds, mut connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
         let unreached_hubs = self.share(mailboxes, &patterns, &mut connected).await?;
+        let asked = patterns.clone();
         let report = move |registry: &Registry| Report::new(registry, holds, connected, &patterns);
         let is_cut_off = mailboxes.fleet.as_ref().is_some_and(|outlet| !outlet.is_connected());
-        Ok(json!(Report { unreached_hubs, is_cut_off, ..self.on_disk(report).await? }))
+        let report = Report { unreached_hubs, is_cut_off, ..self.on_disk(report).await? };
+        Ok(json!(report.seen_by(&call.viewer, &asked)))
     }
 
     async fn hold(&self, mailboxes: &Mailboxes, holds: Vec<Hold>) -> Result<(), Refusal> {
@@ -195,6 +199,32 @@ impl Report {
         let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
         robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
         Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false })
+    }
+
+    /// Whoever may place holds must learn that one is not confirmed, and must be able to lift it.
+    /// So it sees every hold's pattern, and as one entry the hidden robots that it has not named.
+    fn seen_by(mut self, viewer: &Viewer, asked: &[Who]) -> Report {
+        let may_hold = viewer.may_call(HOLD);
+        let is_named = |name: &str| may_hold && asked.iter().any(|who| who.as_str() == name);
+        let (seen, hidden): (BTreeMap<_, _>, BTreeMap<_, _>) = self
+            .robots
+            .into_iter()
+            .partition(|(name, _)| viewer.sees_client(name) || is_named(name));
+        self.robots = seen;
+        self.holds.retain(|Hold { pattern, .. }| {
+            may_hold
+                || viewer.sees_client(pattern.as_str())
+                || (pattern.as_str().ends_with('*')
+                    && self.robots.keys().any(|it| pattern.covers(it)))
+        });
+        for hold in self.holds.iter_mut().filter(|hold| !viewer.sees_client(&hold.by)) {
+            hold.by = HIDDEN.into();
+        }
+        let worst = [Standing::Unconfirmed, Standing::Offline, Standing::Confirmed]
+            .into_iter()
+            .find(|standing| may_hold && hidden.values().any(|found| found == standing));
+        self.robots.extend(worst.map(|standing| (HIDDEN.into(), standing)));
+        self
     }
 }
 

@@ -9,6 +9,7 @@ pub mod policy;
 pub mod rules;
 mod selector;
 mod shard;
+mod viewer;
 mod wheel;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::Who;
 pub use shard::{HopReading, Parcel, Shard, ShardSizes, SourceReading};
+pub use viewer::Viewer;
 
 use crate::wire::hello::Timers;
 

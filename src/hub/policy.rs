@@ -10,6 +10,7 @@ use crate::flow::name::{Pattern, segments};
 use crate::identity::Role;
 use crate::wire::control::{Refusal, RefusalCode};
 use crate::wire::frame::MAX_MESSAGE_BYTES;
+use crate::wire::originals::{self, Original};
 use crate::wire::qos::{Class, Priority, Qos, Reliability, Want};
 
 /// First segments under which only the hub publishes and serves.
@@ -30,6 +31,15 @@ pub enum Action {
     Call,
 }
 
+/// What keeps a flow from a reader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// The access rule with this number.
+    Rule(usize),
+    Role,
+}
+
+#[derive(Clone)]
 pub struct Policy {
     pub rules: Arc<Rules>,
     always_commands: Pattern,
@@ -75,7 +85,7 @@ impl Policy {
             (Role::Robot, Action::Command) => "only an operator sends commands".into(),
             (Role::Robot, _) if is_own => return Ok(()),
             (Role::Robot, Action::Subscribe) => {
-                if self.robots_read.iter().any(|allowed| allowed.covers(target)) {
+                if self.role_reads((identity, role), target) {
                     return Ok(());
                 }
                 format!("a robot reads only /{identity}/**, /fleet/** and /*/shared/**")
@@ -92,6 +102,30 @@ impl Policy {
             RefusalCode::Forbidden,
             format!("{identity} may not {verb} {target}: {limit}"),
         ))
+    }
+
+    /// Why a client may neither receive a flow nor learn that it exists, if it may not.
+    pub fn read_denial(
+        &self,
+        subject: Subject,
+        name: &str,
+        declared: &[Original],
+    ) -> Option<Denial> {
+        let access = |name| self.rules.access(subject, Action::Subscribe, name);
+        let mut names = std::iter::once((name, false)).chain(originals::of(name, declared));
+        names.find_map(|(name, is_foreign)| match access(name) {
+            // Roles and a closing rule for `/**` are about this fleet's names alone.
+            ruled if is_foreign && (ruled.is_none() || ruled == access("/**")) => None,
+            Some((false, rule)) => Some(Denial::Rule(rule)),
+            None if !self.role_reads(subject, name) => Some(Denial::Role),
+            _ => self.rules.hiding(subject, name.strip_prefix("/presence/")?).map(Denial::Rule),
+        })
+    }
+
+    fn role_reads(&self, (identity, role): Subject, target: &str) -> bool {
+        role != Role::Robot
+            || segments(target).next() == Some(identity)
+            || self.robots_read.iter().any(|allowed| allowed.covers(target))
     }
 
     /// The publisher's grant, and a sentence for each way in which it differs from `asked`.

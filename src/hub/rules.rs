@@ -97,6 +97,30 @@ impl Rules {
         })
     }
 
+    /// The access rule that hides a client from `subject`: one that denies it the client's presence
+    /// or all the names under the client's, before any rule allows it some of those.
+    pub fn hiding(&self, subject: Subject, client: &str) -> Option<usize> {
+        if self.access.is_empty() || subject.0 == client {
+            return None;
+        }
+        let (presence, all) = (format!("/presence/{client}"), format!("/{client}/**"));
+        let decision = self.access.iter().zip(1..).find_map(|(rule, number)| {
+            let (allows, scope) = (rule.verdict(Action::Subscribe)?, rule.scope());
+            let is_about = match allows {
+                true => scope.is_for(subject) && rule.names.iter().any(|it| it.reaches(client)),
+                false => scope.matches(subject, &all),
+            };
+            (is_about || scope.matches(subject, &presence)).then_some((!allows).then_some(number))
+        });
+        decision.flatten()
+    }
+
+    /// Whether any rule keeps anything from this reader.
+    pub fn restricts(&self, subject: Subject) -> bool {
+        let denies = |rule: &AccessRule| rule.verdict(Action::Subscribe) == Some(false);
+        self.access.iter().any(|rule| denies(rule) && rule.scope().is_for(subject))
+    }
+
     /// With its number in the file.
     pub fn qos(&self, subject: Subject, name: &str) -> Option<(&QosRule, usize)> {
         self.qos.iter().zip(1..).find(|(rule, _)| rule.scope().matches(subject, name))
@@ -236,10 +260,14 @@ struct Scope<'a> {
 }
 
 impl Scope<'_> {
-    fn matches(&self, (identity, role): Subject, target: &str) -> bool {
+    fn is_for(&self, (identity, role): Subject) -> bool {
         (self.roles.is_empty() || self.roles.contains(&role))
             && (self.who.is_empty() || self.who.iter().any(|who| who.covers(identity)))
-            && (self.names.is_empty() || self.names.iter().any(|it| it.matches(identity, target)))
+    }
+
+    fn matches(&self, subject: Subject, target: &str) -> bool {
+        self.is_for(subject)
+            && (self.names.is_empty() || self.names.iter().any(|it| it.matches(subject.0, target)))
     }
 
     fn covers(&self, other: &Scope) -> bool {

@@ -7,7 +7,7 @@ use serde::de::value::{SeqAccessDeserializer, StrDeserializer};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::flow::name::Pattern;
+use crate::flow::name::{Pattern, segments};
 use crate::identity::check_enrolled_name;
 
 const MAX_LIST_ITEMS: usize = 1024;
@@ -79,6 +79,12 @@ impl Names {
         rest.is_some_and(|rest| {
             (rest.is_empty() || rest.starts_with('/')) && self.pattern.covers(rest)
         })
+    }
+
+    /// Whether this can match a name under that of `client`, for any other client.
+    pub fn reaches(&self, client: &str) -> bool {
+        let first = segments(self.pattern.as_str()).next().filter(|_| !self.is_own);
+        first.is_some_and(|first| first == client || first.starts_with('*'))
     }
 
     /// Whether this matches all that `other` does, whoever the client is.

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::wire::originals::Original;
 use crate::{Codec, FlowInfo, Qos, Schema};
 
 const QOS_KEY: &str = "flowhub.qos";
 const CODEC_KEY: &str = "flowhub.codec";
 const PUBLISHER_KEY: &str = "flowhub.publisher";
+const ORIGINALS_KEY: &str = "flowhub.originals";
 /// rosbag2 keeps a YAML list here, with the QoS of each of the topic's publishers.
 const ROS2_QOS_KEY: &str = "offered_qos_profiles";
 const ROS1_LATCHED_KEY: &str = "latching";
@@ -22,6 +24,8 @@ pub struct Channel {
     pub qos: Qos,
     /// Known only in flowhub's own recordings.
     pub publisher: Option<String>,
+    /// The earlier names of a replay that was recorded. `None` if the file's list is unreadable.
+    pub originals: Option<Vec<Original>>,
     pub codec: Codec,
     pub schema: Option<Arc<Schema>>,
     pub messages: u64,
@@ -36,6 +40,8 @@ impl Channel {
             topic: record.topic.clone(),
             qos: metadata.get(QOS_KEY).map_or_else(|| ros_qos(metadata), |json| own_qos(json)),
             publisher: metadata.get(PUBLISHER_KEY).cloned(),
+            originals: (metadata.get(ORIGINALS_KEY))
+                .map_or(Some(Vec::new()), |json| serde_json::from_str(json).ok()),
             codec: if is_json { Codec::Json } else { Codec::Binary },
             schema: Some(schema).filter(|schema| **schema != Schema::default()),
             messages,
@@ -87,9 +93,13 @@ pub(super) fn schema(flow: &FlowInfo) -> Option<&Schema> {
 pub(super) fn metadata(flow: &FlowInfo) -> BTreeMap<String, String> {
     let qos = serde_json::to_string(&flow.qos).expect("a QoS has only string keys");
     let codec = if flow.codec == Codec::Json { JSON } else { "binary" };
+    let originals = (!flow.originals.is_empty())
+        .then(|| (ORIGINALS_KEY, serde_json::json!(flow.originals).to_string()));
     [(QOS_KEY, qos), (CODEC_KEY, codec.into()), (PUBLISHER_KEY, flow.publisher.to_string())]
+        .into_iter()
+        .chain(originals)
         .map(|(key, value)| (key.to_owned(), value))
-        .into()
+        .collect()
 }
 
 #[cfg(test)]

@@ -79,6 +79,11 @@ impl Prefix {
     }
 }
 
+/// The valid name that is nearest to a topic.
+pub fn flow_name(topic: &str) -> String {
+    Prefix(String::new()).mend(topic)
+}
+
 /// The topic with a leading slash, which ROS topics may lack.
 pub fn rooted(topic: &str) -> String {
     format!("/{}", topic.strip_prefix('/').unwrap_or(topic))

@@ -8,6 +8,7 @@ use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::frame::{ChannelId, Codec, FlowId};
+use super::originals::Original;
 use super::qos::{Qos, Schema, Want};
 
 /// The largest control message that the hub takes from a client.
@@ -133,6 +134,9 @@ pub struct FlowOffer {
     /// may start with messages that were published long before.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_lag: bool,
+    /// For a replay: the names that its messages had before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub originals: Vec<Original>,
 }
 
 /// How hard a publisher insists on a name that another holds.

@@ -4,6 +4,7 @@ pub mod control;
 pub mod datagram;
 pub mod frame;
 pub mod hello;
+pub mod originals;
 pub mod qos;
 pub mod signal;
 

@@ -6,6 +6,7 @@ mod deploy;
 mod fairness;
 mod fleet;
 mod hold;
+mod listings;
 mod manual;
 #[path = "../support/process.rs"]
 mod process;

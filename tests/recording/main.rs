@@ -1,5 +1,6 @@
 //! `flowhub record` and `flowhub replay`, and the MCAP reader under them.
 
+mod access;
 mod files;
 #[path = "../support/process.rs"]
 mod process;

@@ -5,11 +5,16 @@ use std::sync::Arc;
 use flowhub::config::ConfigFile;
 use flowhub::hub::rules::Rules;
 use flowhub::hub::{Closed, Hold, Settings};
+use flowhub::wire::control::{Control, SubscribeRequest, Withdraw};
+use flowhub::wire::frame::FlowId;
+use flowhub::wire::originals::Original;
 use flowhub::{
-    CloseCause, DropReason, Error, Event, Farewell, Qos, Received, RefusalCode, Role, StopReason,
+    CloseCause, DropReason, Error, Event, Farewell, PublishOptions, Qos, Received, RefusalCode,
+    Role, StopReason, SubscribeOptions,
 };
 
 use crate::ms;
+use crate::raw::Raw;
 use crate::world::World;
 
 fn rules(text: &str) -> Arc<Rules> {
@@ -324,4 +329,109 @@ fn a_full_hub_still_admits_its_local_operator() {
         world.core(node).is_connected()
     });
     assert_eq!(admitted, [true, false, true]);
+}
+
+const NO_CAMERAS: &str = "[[access]]\nwho = 'wall'\nnames = '/*/camera/**'\ndeny = 'subscribe'\n";
+
+fn fleet_with(seed: u64, text: &str) -> World {
+    World::fleet_with(seed, Settings { rules: rules(text), ..Settings::new(2) })
+}
+
+#[test]
+fn a_withdrawn_subscription_whose_flows_stay_open_obeys_new_rules() {
+    for reuses_the_number in [false, true] {
+        let allowed = "[[access]]\nrole = 'robot'\nnames = '/dock/**'\nallow = 'subscribe'";
+        let mut world = world_with(20, allowed);
+        let desk = world.join("desk", Role::Operator);
+        world.write(desk, "/dock/state", Qos::telemetry(), (100.0, 48));
+        world.run(ms(100));
+        let mut raw = Raw::connect(&mut world, "amr", Role::Robot);
+        let subscribe = |name: &str| {
+            let (name, qos) = (name.into(), Default::default());
+            Control::SubscribeRequest(SubscribeRequest { request: 1, name, qos, must_exist: false })
+        };
+        raw.send_control(&mut world, FlowId::CONTROL, &subscribe("/dock/state"));
+        let flow = raw.controls.pop_back().unwrap().0;
+        raw.send_control(&mut world, FlowId::CONTROL, &Control::Withdraw(Withdraw { request: 1 }));
+        if reuses_the_number {
+            raw.send_control(&mut world, FlowId::CONTROL, &subscribe("/amr/goal"));
+        }
+        assert!(!raw.sequences(flow).is_empty());
+
+        assert_eq!(reload(&mut world, "").deliveries, 1);
+        raw.listen(&mut world);
+        let before = raw.sequences(flow);
+        (0..5).for_each(|_| raw.listen(&mut world));
+        assert_eq!(raw.sequences(flow), before);
+    }
+}
+
+#[test]
+fn a_replay_reaches_only_the_readers_of_its_original_on_every_hub() {
+    let mut world = fleet_with(21, NO_CAMERAS);
+    let desk = world.join_on(&[0], "desk", Role::Operator);
+    let mut options = PublishOptions::new(Qos::telemetry());
+    options.originals = vec![Original { name: "/amr/camera/front".into(), foreign: false }];
+    world.write(desk, "/fleet/show", options, (50.0, 48));
+    let readers = [("wall", Role::Observer), ("tug", Role::Robot), ("amr", Role::Robot)];
+    let readers = readers.map(|(name, role)| {
+        let node = world.join_on(&[1], name, role);
+        world.read(node, "/fleet/**")
+    });
+    world.run(ms(500));
+    assert_eq!(taken(&mut world, readers, 1000).map(|count| count > 0), [false, false, true]);
+
+    let (now, hub) = (world.now, world.hubs[1].as_mut().unwrap());
+    hub.wake_control(now);
+    hub.directory.set_rules(rules("[[access]]\nnames = '/amr/**'\nallow = 'subscribe'"));
+    assert_eq!(taken(&mut world, readers, 1000).map(|count| count > 0), [true; 3]);
+}
+
+#[test]
+fn a_hidden_flow_does_not_exist_on_any_hub() {
+    for hub in [0, 1] {
+        let mut world = fleet_with(22, NO_CAMERAS);
+        let robot = world.join_on(&[0], "amr", Role::Robot);
+        world.write(robot, "/amr/camera/front", Qos::telemetry(), (50.0, 48));
+        world.write(robot, "/amr/lidar/rear", Qos::telemetry(), (50.0, 48));
+        let wall = world.join_on(&[hub], "wall", Role::Observer);
+        world.run(ms(200));
+        let readers = ["/**/front", "/**/rear"]
+            .map(|pattern| world.read_with(wall, pattern, SubscribeOptions::new().must_exist()));
+        world.run(ms(200));
+        let codes = readers.map(|reader| refusal_code(&world.reader(reader).error));
+        assert_eq!(codes, [Some(RefusalCode::NoSuchFlow), None], "hub {hub}");
+    }
+}
+
+/// The publisher may still run, and either hub may be the only one to learn of the revocation.
+#[test]
+fn what_a_revoked_key_has_latched_is_served_on_no_hub() {
+    for (has_ended, informed) in [(true, 0), (true, 1), (false, 0), (false, 1)] {
+        let mut world = fleet_with(23, "");
+        let robots = ["amr", "tug"].map(|name| world.join_on(&[0], name, Role::Robot));
+        let desks = [0, 1].map(|hub| world.join_on(&[hub], &format!("desk-{hub}"), Role::Operator));
+        let tell = |world: &mut World, hub: usize, active| {
+            let (now, hub) = (world.now, world.hubs[hub].as_mut().unwrap());
+            hub.wake_control(now);
+            hub.directory.retain_keys(&active);
+        };
+        let mut active: std::collections::HashSet<_> = world.registry.keys().copied().collect();
+        (0..2).for_each(|hub| tell(&mut world, hub, active.clone()));
+        world.read(desks[1], "/*/mode");
+        for (robot, name) in robots.into_iter().zip(["/amr/mode", "/tug/mode"]) {
+            let writer = world.write(robot, name, Qos::reliable().latched(), (50.0, 48));
+            world.run(ms(200));
+            if has_ended { world.close_writer(writer) } else { world.stop_writing(writer) }
+        }
+        world.run(ms(500));
+
+        active.remove(&world.nodes[robots[0]].credential.secret.public());
+        tell(&mut world, informed, active);
+        world.run(ms(500));
+        for desk in desks {
+            let readers = ["/amr/mode", "/tug/mode"].map(|name| world.read(desk, name));
+            assert_eq!(taken(&mut world, readers, 500), [0, 1], "{has_ended} {informed} {desk}");
+        }
+    }
 }

@@ -111,6 +111,7 @@ impl Raw {
             publisher: None,
             generation: 0,
             may_lag: false,
+            originals: Vec::new(),
         };
         let request =
             PublishRequest { request: self.control_sequence + 1, flow, claim: Claim::Normal };

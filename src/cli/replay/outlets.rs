@@ -250,6 +250,7 @@ fn open_together(client: &Client, flows: &[Flow]) -> Vec<Result<Publisher, Error
 fn options(flow: &Flow, format: &Format) -> PublishOptions {
     let mut options = PublishOptions::new(flow.qos);
     (options.codec, options.schema) = (format.codec, format.schema.as_deref().cloned());
+    options.originals = flow.originals.clone();
     options
 }
 

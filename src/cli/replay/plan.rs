@@ -1,15 +1,16 @@
 //! Which of a recording's topics a replay publishes, under which names and on what terms.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 
 use super::{Args, note_some};
 use crate::flow::name::{Pattern, is_replay_name, segments};
 use crate::hub::policy::is_hub_name;
-use crate::recording::names::{Prefix, rooted};
+use crate::recording::names::{Prefix, flow_name, rooted};
 use crate::recording::{Channel, Recording};
+use crate::wire::originals::{self, Original};
 use crate::wire::qos::MAX_SCHEMA_BYTES;
 use crate::{Class, Codec, Qos, Schema};
 
@@ -20,6 +21,7 @@ pub struct Flow {
     pub name: String,
     pub topic: String,
     pub qos: Qos,
+    pub originals: Vec<Original>,
     /// False if the flow must be left out, should the hub treat it as a command.
     pub may_command: bool,
     /// The ids of its channels, in order, and what their payloads are.
@@ -74,6 +76,9 @@ impl Plan {
                 name: name.clone(),
                 topic: topic.into(),
                 qos: qos(&channels, drives || args.recorded_qos),
+                originals: earlier_names(name, &channels).with_context(|| {
+                    format!("cannot play {topic:?}; leave it out with --exclude")
+                })?,
                 may_command,
                 channels: formats.collect(),
             });
@@ -121,6 +126,22 @@ fn check_choices(args: &Args, names: &BTreeMap<&str, String>) -> anyhow::Result<
         bail!("--command takes a topic's whole name, not a pattern such as {unknown}");
     }
     bail!("no topic of {file} matches {unknown}; the nearest are {topics:?}")
+}
+
+/// Every name that these messages have had, so that the hub keeps them from the same clients.
+fn earlier_names(name: &str, channels: &[(u16, &Channel)]) -> anyhow::Result<Vec<Original>> {
+    let mut all = BTreeSet::new();
+    for (_, channel) in channels {
+        let declared = channel.originals.as_ref().context("its flowhub.originals is unreadable")?;
+        let recorded = flow_name(&channel.topic);
+        let names = originals::of(&recorded, declared);
+        let names = names.chain([(recorded.as_str(), channel.publisher.is_none())]);
+        let others = names.filter(|(earlier, _)| *earlier != name);
+        all.extend(others.map(|(name, foreign)| Original { name: name.into(), foreign }));
+    }
+    let all = Vec::from_iter(all);
+    originals::check(&all).map_err(anyhow::Error::msg)?;
+    Ok(all)
 }
 
 /// Rates, deadlines and lifetimes are left behind: at another speed they would cut the replay short.

@@ -179,7 +179,8 @@ impl Core {
         let Some(subscription) = self.subscriptions.get_mut(&handle) else {
             return decline(CloseReason::Unsubscribe);
         };
-        let FlowOffer { name, qos, codec, schema, publisher, generation, may_lag } = offer;
+        let FlowOffer { name, qos, codec, schema, publisher, generation, may_lag, originals } =
+            offer;
         let is_command = qos.class == Class::Command && !qos.is_reliable() && qos.ttl.is_some();
         if qos.check().is_err() || (subscription.helm.is_some() && !is_command) {
             return decline(CloseReason::QosNotAcceptable);
@@ -195,6 +196,7 @@ impl Core {
             qos,
             codec,
             schema,
+            originals,
         });
         let floor = if may_lag { subscription.history.floor(&info) } else { Time::LONG_AGO };
         let index = self.feeds.all.insert(Feed {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Observer, mentions, rounded};
 use crate::flow::FlowState;
 use crate::flow::name::Pattern;
-use crate::hub::{ConnectionKey, FlowEntry, HopReading, SourceReading, Withheld};
+use crate::hub::{ConnectionKey, FlowEntry, HopReading, SourceReading, Viewer, Withheld};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -168,7 +168,7 @@ struct Describer<'a> {
 
 impl Observer {
     /// In no particular order, and whatever the query's limit.
-    pub async fn flows(&self, query: &Query) -> Result<Vec<Row>, Refusal> {
+    pub async fn flows(&self, query: &Query, viewer: &Viewer) -> Result<Vec<Row>, Refusal> {
         let invalid = |problem: String| Refusal::new(RefusalCode::Invalid, problem);
         let pattern = Pattern::parse(query.pattern.as_deref().unwrap_or("/**"))
             .map_err(|error| invalid(error.to_string()))?;
@@ -176,7 +176,11 @@ impl Observer {
         if window > LONGEST_WINDOW {
             return Err(invalid(format!("the window may be at most {LONGEST_WINDOW:?}")));
         }
-        let entries = self.find_flows(&pattern, query).await;
+        let mut entries = self.find_flows(&pattern, query).await;
+        entries.retain_mut(|entry| {
+            entry.withheld.retain(|client| viewer.sees_client(&client.name));
+            viewer.sees_flow(&entry.name, &entry.originals)
+        });
 
         let mut earlier = Vec::new();
         if !window.is_zero() && !entries.is_empty() {
@@ -189,6 +193,7 @@ impl Observer {
         }
 
         let connections = self.connections().await.into_iter();
+        let connections = connections.filter(|entry| viewer.sees_client(&entry.name));
         let (by_pattern, by_name) = LISTED_SUBSCRIBERS;
         let describer = Describer {
             query,

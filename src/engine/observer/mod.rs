@@ -18,6 +18,7 @@ pub use paging::Page;
 use super::io::Backend;
 use super::mailboxes::Mailboxes;
 use super::stats::{self, Stats};
+use crate::hub::Viewer;
 use crate::registry::Registry;
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -99,9 +100,15 @@ impl Observer {
     }
 
     /// Answers [`clients::OPERATION`] or [`flows::OPERATION`].
-    pub(super) async fn list(&self, operation: Arc<str>, params: Value) -> Result<Value, Refusal> {
+    pub(super) async fn list(
+        &self,
+        operation: Arc<str>,
+        params: Value,
+        viewer: Viewer,
+    ) -> Result<Value, Refusal> {
         let observer = self.clone();
-        let listed = self.spawn(async move { paging::answer(&observer, &operation, params).await });
+        let listed =
+            self.spawn(async move { paging::answer(&observer, &operation, params, &viewer).await });
         listed.await.map_err(|error| Refusal::new(RefusalCode::Failed, error))?
     }
 }

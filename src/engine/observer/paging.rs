@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::{Observer, clients, flows};
+use crate::hub::Viewer;
 use crate::wire::control::{Refusal, RefusalCode};
 
 const PAGE_ROWS: usize = 1000;
@@ -75,11 +76,18 @@ impl Listing {
     }
 }
 
-pub async fn answer(observer: &Observer, operation: &str, params: Value) -> Result<Value, Refusal> {
+pub async fn answer(
+    observer: &Observer,
+    operation: &str,
+    params: Value,
+    viewer: &Viewer,
+) -> Result<Value, Refusal> {
+    // The rest of a listing is for the caller that it was cut for.
+    let ticket = |next: &str| format!("{operation} {} {next}", viewer.name());
     let listings = &observer.0.listings;
     let mut listing = match params["next"].as_str() {
-        None => start(observer, operation, params).await?,
-        Some(next) => listings.take(&format!("{operation} {next}")).ok_or_else(|| {
+        None => start(observer, operation, params, viewer).await?,
+        Some(next) => listings.take(&ticket(next)).ok_or_else(|| {
             Refusal::new(RefusalCode::Failed, "the hub no longer holds that listing; ask again")
         })?,
     };
@@ -87,7 +95,7 @@ pub async fn answer(observer: &Observer, operation: &str, params: Value) -> Resu
     page["rows"] = listing.rows.by_ref().take(PAGE_ROWS).collect();
     if listing.rows.len() > 0 {
         let next = format!("{:016x}", fastrand::u64(..));
-        let (ticket, observer) = (format!("{operation} {next}"), observer.clone());
+        let (ticket, observer) = (ticket(&next), observer.clone());
         page["next"] = next.into();
         listings.hold(ticket.clone(), listing);
         tokio::spawn(async move {
@@ -98,7 +106,12 @@ pub async fn answer(observer: &Observer, operation: &str, params: Value) -> Resu
     Ok(page)
 }
 
-async fn start(observer: &Observer, operation: &str, params: Value) -> Result<Listing, Refusal> {
+async fn start(
+    observer: &Observer,
+    operation: &str,
+    params: Value,
+    viewer: &Viewer,
+) -> Result<Listing, Refusal> {
     let listings = &observer.0.listings;
     let _place = listings.waiting.try_acquire().map_err(|_| {
         let message = format!("{MOST_WAITING} listings are under way; try again in a moment");
@@ -108,12 +121,12 @@ async fn start(observer: &Observer, operation: &str, params: Value) -> Result<Li
     if operation == clients::OPERATION {
         let query: clients::Query = read(params)?;
         let mut rows = observer.clients(query.wants_absent()).await?;
-        rows.retain(|row| query.admits(row));
+        rows.retain(|row| query.admits(row) && viewer.sees_client(&row.name));
         rows.sort_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
     } else {
         let query: flows::Query = read(params)?;
-        let mut rows = observer.flows(&query).await?;
+        let mut rows = observer.flows(&query, viewer).await?;
         rows.sort_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
     }

@@ -15,9 +15,11 @@ use super::index::FlowIndex;
 use super::terms::{SharedTerms, Terms};
 use crate::flow::name::Pattern;
 use crate::hub::message::{ConnectionKey, Latched};
+use crate::identity::PublicKey;
 use crate::time::Time;
 use crate::wire::control::{FlowOffer, PublishRequest};
 use crate::wire::frame::{ChannelId, FlowId};
+use crate::wire::originals::Original;
 
 /// What a retained value is charged beyond its bytes and its schema's.
 const RETAINED_OVERHEAD_BYTES: usize = 1024;
@@ -45,6 +47,9 @@ struct Rare {
     mirror_of: Option<(ConnectionKey, u64)>,
     claimant: Option<Box<Claimant>>,
     retained: Option<Latched>,
+    /// The key of a latched flow's publisher.
+    author: Option<PublicKey>,
+    originals: Vec<Original>,
 }
 
 // A hub may have a million of them.
@@ -62,6 +67,7 @@ impl Flow {
             publisher: self.identity.clone(),
             generation: self.generation,
             may_lag: false,
+            originals: self.originals().to_vec(),
         }
     }
 
@@ -76,6 +82,21 @@ impl Flow {
 
     pub fn set_mirror_of(&mut self, origin: (ConnectionKey, u64)) {
         self.rare.get_or_insert_default().mirror_of = Some(origin);
+    }
+
+    pub fn originals(&self) -> &[Original] {
+        self.rare.as_ref().map_or(&[], |rare| &rare.originals)
+    }
+
+    pub fn author(&self) -> Option<PublicKey> {
+        self.rare.as_ref()?.author
+    }
+
+    /// Only a latched flow keeps it, since nothing of another outlives its publisher.
+    pub fn set_author(&mut self, key: Option<PublicKey>) {
+        if self.terms.qos.latched {
+            self.rare.get_or_insert_default().author = key;
+        }
     }
 
     /// Its latched value, once the flow has ended and only that is left.
@@ -121,7 +142,9 @@ pub struct Flows {
 
 fn retained_bytes(flow: &Flow) -> usize {
     let schema_bytes = flow.terms.schema.as_ref().map_or(0, |schema| schema.definition.len());
-    flow.retained().map_or(0, |value| value.payload.len() + schema_bytes + RETAINED_OVERHEAD_BYTES)
+    let name_bytes: usize = flow.originals().iter().map(|original| original.name.len()).sum();
+    let overhead = schema_bytes + name_bytes + RETAINED_OVERHEAD_BYTES;
+    flow.retained().map_or(0, |value| value.payload.len() + overhead)
 }
 
 impl Flows {
@@ -194,6 +217,7 @@ impl Flows {
         let generation = self.next_generation();
         self.list(&offer.name, generation);
         self.by_channel.insert(id.channel, self.by_generation.next());
+        let originals = Some(offer.originals).filter(|originals| !originals.is_empty());
         self.by_generation.push(Flow {
             name: offer.name,
             generation,
@@ -204,7 +228,7 @@ impl Flows {
             subscribers: 0,
             is_listed: true,
             granted,
-            rare: None,
+            rare: originals.map(|originals| Box::new(Rare { originals, ..Rare::default() })),
         });
         generation
     }

@@ -9,12 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Directory;
 use super::flows::Flow;
-use super::review::{denying_rule, withholding};
+use super::review::{denial, withholding};
 use crate::flow::name::Pattern;
 use crate::hub::ConnectionKey;
+use crate::hub::policy::Denial;
 use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::frame::FlowId;
+use crate::wire::originals::Original;
 use crate::wire::qos::Qos;
 
 const SLICE_ENTRIES: usize = 1024;
@@ -36,6 +38,7 @@ pub struct FlowEntry {
     pub publisher: Arc<str>,
     pub grant: Qos,
     pub schema: Option<Box<str>>,
+    pub originals: Vec<Original>,
     pub subscribers: u32,
     /// Only where the flow was asked for by name.
     pub withheld: Vec<Withheld>,
@@ -45,8 +48,11 @@ pub struct FlowEntry {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Withheld {
     pub name: Arc<str>,
-    /// The number of the access rule that does so, or `None` for a hold.
+    /// The number of the access rule that does so, or `None` for a hold or its role.
     pub access_rule: Option<usize>,
+    /// The flow is a replay, and the client's role may not read the original.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_role: bool,
 }
 
 impl Directory {
@@ -91,6 +97,7 @@ impl Directory {
             name: flow.name.clone(),
             publisher: flow.identity.clone().unwrap_or_default(),
             grant: flow.terms.qos,
+            originals: flow.originals().to_vec(),
             subscribers: flow.subscribers,
             withheld: if pattern.is_name() { self.list_withheld(flow) } else { Vec::new() },
             schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
@@ -103,9 +110,13 @@ impl Directory {
         let clients = interests.iter().filter_map(|(key, _)| self.clients.get(key));
         let kept =
             clients.filter(|it| withholding((&self.policy, &self.holds), it, flow).is_some());
-        let listed = kept.take(SLICE_ENTRIES).map(|client| Withheld {
-            name: client.name.clone(),
-            access_rule: denying_rule(&self.policy, client, &flow.name),
+        let listed = kept.take(SLICE_ENTRIES).map(|client| {
+            let denial = denial(&self.policy, client, &flow.name, flow.originals());
+            Withheld {
+                name: client.name.clone(),
+                access_rule: if let Some(Denial::Rule(rule)) = denial { Some(rule) } else { None },
+                by_role: denial == Some(Denial::Role),
+            }
         });
         Vec::from_iter(BTreeSet::from_iter(listed))
     }

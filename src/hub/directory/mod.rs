@@ -15,6 +15,7 @@ mod presence;
 mod publish;
 mod quotas;
 mod review;
+mod revocations;
 mod subscribe;
 mod terms;
 
@@ -64,6 +65,7 @@ pub struct Directory {
     identities: HashMap<Arc<str>, Identity>,
     homes: HashMap<Arc<str>, quotas::Home>,
     flows: Flows,
+    revocations: revocations::Revocations,
     interests: InterestIndex,
     deliveries: ByChannel<Delivery>,
     operations: Operations,
@@ -193,6 +195,7 @@ impl Directory {
             identities: HashMap::new(),
             homes: HashMap::new(),
             flows: Flows::new(settings.shards),
+            revocations: Default::default(),
             interests: InterestIndex::default(),
             deliveries: ByChannel::new(settings.shards, ChannelId::to_client),
             operations: Operations::default(),
@@ -254,7 +257,7 @@ impl Directory {
         std::mem::take(&mut self.outputs)
     }
 
-    /// Cuts off every client whose key is not among these.
+    /// Cuts off every client whose key is not among these, and drops what such keys have latched.
     pub fn retain_keys(&mut self, active: &HashSet<PublicKey>) {
         let revoked = self
             .clients
@@ -263,6 +266,9 @@ impl Directory {
         for key in revoked.map(|(&key, _)| key).collect::<Vec<_>>() {
             self.disconnect(key, Farewell::Revoked);
         }
+        let gone = self.revocations.update(active, &self.flows);
+        self.revocations.revoke(&gone, &mut self.flows);
+        self.tell_revoked(&gone);
     }
 
     /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::{Client, Directory, Output, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
-use crate::hub::ConnectionKey;
 use crate::hub::policy::{Action, is_hub_name};
+use crate::hub::{ConnectionKey, Viewer};
 use crate::time::Time;
 use crate::wire::control::{
     Claim, Control, MAX_TIMEOUT, OperationError, OperationRequest, OperationResponse, Refusal,
@@ -24,6 +24,7 @@ pub struct HubCall {
     pub operation: Arc<str>,
     pub params: Value,
     pub caller: Arc<str>,
+    pub viewer: Viewer,
     /// When the caller is told that it timed out.
     pub deadline: Time,
 }
@@ -195,6 +196,10 @@ impl Directory {
                 operation,
                 params: request.params,
                 caller,
+                viewer: match &self.clients[&key] {
+                    client if client.is_link => Viewer::default(),
+                    client => Viewer::new(&self.policy, client.subject()),
+                },
                 deadline,
             })),
             Some(target) => {

@@ -16,6 +16,7 @@ use crate::wire::control::{
     Refusal, RefusalCode, RequestId,
 };
 use crate::wire::frame::{ChannelId, Codec, FlowId};
+use crate::wire::originals;
 use crate::wire::qos::{Class, Qos};
 
 /// How long a command flow must have been silent before it changes hands unasked.
@@ -52,6 +53,7 @@ impl Directory {
             .map_err(invalid)?;
         asked.qos.check().map_err(invalid)?;
         asked.schema.iter().try_for_each(|schema| schema.check()).map_err(invalid)?;
+        originals::check(&asked.originals).map_err(invalid)?;
         let (grant, mut changes) =
             self.policy.grant_publisher(client.subject(), &name, &asked.qos)?;
         self.refuse_if_draining()?;
@@ -85,6 +87,9 @@ impl Directory {
         let offer = FlowOffer { name: name.clone(), qos: grant, publisher, ..request.flow };
         let (id, subscribed) =
             self.open_flow(key.id.shard(), offer, Some((key, instance)), Time::LONG_AGO)?;
+        if let Some(flow) = self.flows.on_channel(id.channel) {
+            flow.set_author(Some(self.clients[&key].key));
+        }
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         self.count_flow(key, 1);
         self.announce_grant(now, &name, request.claim);
@@ -239,7 +244,9 @@ impl Directory {
             self.count_flow(key, -1);
         }
         // What one replay left behind would pass for a part of the next.
-        let is_kept = |flow: &Flow| flow.is_listed() && !is_replay_name(&name);
+        let is_kept = |flow: &Flow| {
+            flow.is_listed() && !is_replay_name(&name) && !self.revocations.covers(flow.author())
+        };
         match latched.filter(|_| self.flows.get(generation).is_some_and(is_kept)) {
             Some(value) => {
                 self.flows.retain(generation, value, self.settings.limits.retained_bytes)
@@ -281,6 +288,7 @@ impl Directory {
                 publisher: Some("hub".into()),
                 generation: 0,
                 may_lag: false,
+                originals: Vec::new(),
             };
             let shard = self.flows.next_generation() as usize % self.shards.len();
             Some(self.open_flow(shard, offer, None, Time::LONG_AGO).ok()?.0)

@@ -8,11 +8,12 @@ use super::index::InterestKey;
 use super::subscribe::Occasion;
 use super::{Client, Directory};
 use crate::hub::message::Command;
-use crate::hub::policy::{Action, Policy};
+use crate::hub::policy::{Action, Denial, Policy};
 use crate::hub::rules::Rules;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, ServeResponse};
 use crate::wire::frame::FlowId;
+use crate::wire::originals::Original;
 use crate::wire::qos::Class;
 
 /// What new rules have ended.
@@ -36,7 +37,7 @@ impl Directory {
             services: self.review_services(),
             publications: self.review_publications(),
         };
-        if !before.rules.access.is_empty() {
+        if !(before.rules.access.is_empty() && self.policy.rules.access.is_empty()) {
             self.offer_again(|directory, client, flow| {
                 withholding((&before, &directory.holds), client, flow).is_some()
             });
@@ -65,6 +66,10 @@ impl Directory {
             let close = match (refusal, self.flows.get(delivery.generation)) {
                 (Some(refusal), _) => Some(by_policy(refusal.message)),
                 (None, Some(flow)) => withholding((&self.policy, &self.holds), client, flow),
+                // With neither a flow nor an interest left, nothing shows that it is allowed.
+                (None, None) if interest.is_none() && !client.is_link && !client.closing => {
+                    Some(FlowClose::new(CloseReason::Unsubscribe))
+                }
                 // Its flow has ended, and the last commands could still be on their way out.
                 (None, None) => self.holds.on_subscriber(client).filter(|_| delivery.is_command),
             };
@@ -162,20 +167,27 @@ pub(super) fn withholding(
     flow: &Flow,
 ) -> Option<FlowClose> {
     let name = &flow.name;
-    if let Some(rule) = denying_rule(policy, client, name) {
-        return Some(by_policy(format!("access rule {rule} keeps it from {}", client.name)));
+    if let Some(denial) = denial(policy, client, name, flow.originals()) {
+        return Some(by_policy(match denial {
+            Denial::Rule(rule) => format!("access rule {rule} keeps it from {}", client.name),
+            Denial::Role => format!("no rule lets {} read it", client.name),
+        }));
     }
     let is_command = flow.terms.qos.class == Class::Command;
     is_command.then(|| holds.on_flow(name).or_else(|| holds.on_subscriber(client)))?
 }
 
-/// The access rule that keeps a name from a subscriber. Another hub applies its own.
-pub(super) fn denying_rule(policy: &Policy, client: &Client, name: &str) -> Option<usize> {
+/// What keeps a flow from a subscriber, whatever it subscribed to. Another hub applies its own rules.
+pub(super) fn denial(
+    policy: &Policy,
+    client: &Client,
+    name: &str,
+    originals: &[Original],
+) -> Option<Denial> {
     if client.is_link {
         return None;
     }
-    let (allows, rule) = policy.rules.access(client.subject(), Action::Subscribe, name)?;
-    (!allows).then_some(rule)
+    policy.read_denial(client.subject(), name, originals)
 }
 
 fn by_policy(reason: String) -> FlowClose {

@@ -89,14 +89,17 @@ impl Directory {
             "subscriptions a connection",
         )?;
 
-        let named = self.flows.named(pattern.as_str());
+        let is_visible = |flow: &&Flow| {
+            self.policy.read_denial(client.subject(), &flow.name, flow.originals()).is_none()
+        };
+        let named = self.flows.named(pattern.as_str()).filter(is_visible);
         let older = 0..self.flows.next_generation();
         let exists = || {
             let mut candidates = self
                 .flows
                 .candidates(&pattern, older.clone())
                 .flat_map(|found| self.flows.get(found));
-            candidates.any(|flow| pattern.covers(&flow.name))
+            candidates.any(|flow| pattern.covers(&flow.name) && is_visible(&flow))
         };
         if request.must_exist && named.is_none() && (pattern.is_name() || !exists()) {
             if self.poll_existence(now, key, &pattern, request) {

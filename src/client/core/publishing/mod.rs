@@ -134,7 +134,7 @@ impl Core {
         let name = Pattern::resolve(name, self.name())
             .and_then(Pattern::into_name)
             .map_err(Error::invalid)?;
-        let PublishOptions { qos, codec, schema, take } = options;
+        let PublishOptions { qos, codec, schema, take, originals } = options;
         qos.check()
             .and(schema.iter().try_for_each(|schema| schema.check()))
             .map_err(Error::invalid)?;
@@ -147,6 +147,7 @@ impl Core {
             publisher: None,
             generation: 0,
             may_lag: false,
+            originals,
         };
         let claim = if take { Claim::Take } else { Claim::Normal };
         let mut publication = Publication {

@@ -16,6 +16,7 @@ use super::PeerState;
 use super::words::{Answer, Bid, Question, Word};
 use crate::flow::name::Pattern;
 use crate::hub::message::ConnectionKey;
+use crate::hub::rules::Subject;
 use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{
@@ -113,7 +114,9 @@ impl Directory {
     ) -> bool {
         let asks = self.can_poll() && self.fleet.polls.standing.insert((key, request.request));
         if asks {
-            let question = Question::Exists(pattern.to_string());
+            let reader = Some(self.clients[&key].subject());
+            let reader = reader.filter(|&reader| self.policy.rules.restricts(reader));
+            let question = Question::exists(pattern, reader);
             self.start_poll(now, key, Request::Subscribe(request), question);
         }
         asks
@@ -177,14 +180,19 @@ impl Directory {
         (key, poll): (ConnectionKey, u64),
         question: Question,
     ) {
-        let exists = |pattern: Pattern| {
+        let exists = |(pattern, reader): (Pattern, Option<Subject>)| {
             let candidates = self.flows.candidates(&pattern, 0..u64::MAX);
             let mut flows = candidates.filter_map(|found| self.flows.get(found));
-            flows.any(|flow| pattern.covers(&flow.name) && self.fleet.may_export(flow))
+            flows.any(|flow| {
+                let denial = |reader| self.policy.read_denial(reader, &flow.name, flow.originals());
+                pattern.covers(&flow.name)
+                    && self.fleet.may_export(flow)
+                    && reader.and_then(denial).is_none()
+            })
         };
         let answer = match question {
             Question::Claim(bid) => return self.handle_bid(now, (key, poll), bid),
-            Question::Exists(pattern) if Pattern::parse(&pattern).is_ok_and(exists) => {
+            Question::Exists(text) if Question::parse_exists(&text).is_some_and(exists) => {
                 Answer::Found
             }
             Question::Exists(_) | Question::CaughtUp => Answer::Nothing,

@@ -50,6 +50,7 @@ impl Fleet {
                 self.now.since(flow.granted)
             },
             retained: flow.retained().map(|value| self.now.since(value.origin)),
+            author: flow.author(),
             doubted_since: None,
             refused_at: None,
         };

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use super::super::flows::Flow;
 use super::super::publish::HANDOVER_SILENCE;
-use super::super::review::denying_rule;
+use super::super::review::denial;
 use super::super::{Directory, check_limit};
 use super::words::{Offer, Word};
 use crate::flow::name::Pattern;
 use crate::hub::link::LinkCommand;
 use crate::hub::message::{Command, ConnectionKey};
 use crate::time::Time;
-use crate::wire::control::{CloseCause, CloseReason, FlowClose, Refusal};
+use crate::wire::control::{CloseCause, CloseReason, FlowClose, FlowOffer, Refusal};
 use crate::wire::frame::FlowId;
 use crate::wire::qos::Class;
 
@@ -190,11 +190,13 @@ impl Directory {
     }
 
     /// Says why a flow does not cross, to those who would have had it and have not been `told`.
-    fn tell_subscribers(&mut self, name: &Arc<str>, refusal: &Refusal, told: Option<Time>) {
+    fn tell_subscribers(&mut self, flow: &FlowOffer, refusal: &Refusal, told: Option<Time>) {
+        let FlowOffer { name, originals, .. } = flow;
         for (key, request) in self.interests.matching(name) {
             let client = &self.clients[&key];
             let is_new = client.interests.get(&request).map(|interest| interest.since) > told;
-            if is_new && !client.is_link && denying_rule(&self.policy, client, name).is_none() {
+            if is_new && !client.is_link && denial(&self.policy, client, name, originals).is_none()
+            {
                 self.respond((key, request), Some(refusal.clone()), Some(name.clone()));
             }
         }
@@ -213,7 +215,8 @@ impl Directory {
         offer: &mut Offer,
     ) -> Verdict {
         let (name, doubted_since) = (&offer.flow.name, offer.doubted_since.take());
-        if !self.is_wanted_here(name) {
+        let is_revoked = offer.retained.is_some() && self.revocations.covers(offer.author);
+        if is_revoked || !self.is_wanted_here(name) {
             return Verdict::Decline;
         }
         if self.draining || self.fleet.links[&key].is_silent {
@@ -222,7 +225,7 @@ impl Directory {
         if let Err(refusal) =
             check_limit(self.flows.live_count(), self.settings.limits.flows, "flows")
         {
-            self.tell_subscribers(name, &refusal, offer.refused_at.replace(now));
+            self.tell_subscribers(&offer.flow, &refusal, offer.refused_at.replace(now));
             return Verdict::Wait;
         }
         if offer.flow.qos.class == Class::Command
@@ -318,6 +321,7 @@ impl Directory {
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         let flow = self.flows.on_channel(id.channel)?;
         flow.set_mirror_of(origin);
+        flow.set_author(offer.author);
         Some(flow)
     }
 }

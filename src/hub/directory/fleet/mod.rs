@@ -352,9 +352,15 @@ impl Directory {
                 services.into_iter().for_each(|theirs| self.handle_serving(at, key, theirs));
             }
             Word::NotServing(name) => drop(self.fleet.links.get_mut(&key)?.services.remove(&name)),
+            Word::Revoked(keys) => self.revocations.revoke(&keys, &mut self.flows),
             Word::Call(request) => self.handle_peer_call((now, at), key, request),
         }
         Some(())
+    }
+
+    /// Other hubs keep copies of latched values, and may not know the key or its fate yet.
+    pub(super) fn tell_revoked(&mut self, keys: &[PublicKey]) {
+        keys.chunks(LIST_ENTRIES).for_each(|part| self.tell_all(&Word::Revoked(part.to_vec())));
     }
 
     fn link_command(&mut self, key: ConnectionKey, command: LinkCommand) {

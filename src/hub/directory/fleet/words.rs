@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::flow::name::Pattern;
 use crate::hub::link::Cargo;
-use crate::identity::Role;
+use crate::hub::rules::Subject;
+use crate::identity::{PublicKey, Role};
 use crate::time::Time;
 use crate::wire::control::{Claim, FlowOffer, OperationRequest, Refusal};
 use crate::wire::frame::FlowId;
@@ -52,6 +54,8 @@ pub enum Word {
     NotServing(Arc<str>),
     /// Stamped with the call's origin.
     Call(OperationRequest),
+    /// Keys whose latched values are to be dropped.
+    Revoked(Vec<PublicKey>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +66,9 @@ pub struct Offer {
     pub age: Duration,
     /// The age of its latched value, if that is all that is left of it.
     pub retained: Option<Duration>,
+    /// The key of a latched flow's publisher.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub author: Option<PublicKey>,
     /// At the receiver: since when it has waited only because its commander counts as replaced.
     #[serde(skip)]
     pub doubted_since: Option<Time>,
@@ -75,7 +82,7 @@ pub struct Offer {
 pub enum Question {
     /// May this client publish?
     Claim(Bid),
-    /// Does any flow match this pattern?
+    /// Does any flow match this pattern? See [`Question::exists`].
     Exists(String),
     /// Its answer comes after all that the peer had to say before.
     CaughtUp,
@@ -120,6 +127,24 @@ pub struct Serving {
     pub identity: Arc<str>,
     pub instance: u64,
     pub age: Duration,
+}
+
+impl Question {
+    /// A reader from whom rules hide flows follows the pattern, as its name and role. A hub that
+    /// cannot tell what it may see finds no valid pattern, and so answers no.
+    pub fn exists(pattern: &Pattern, reader: Option<Subject>) -> Question {
+        let reader = reader.map(|(name, role)| format!(" {name} {role}"));
+        Question::Exists(format!("{pattern}{}", reader.unwrap_or_default()))
+    }
+
+    pub fn parse_exists(text: &str) -> Option<(Pattern, Option<Subject<'_>>)> {
+        let mut words = text.split(' ');
+        let pattern = Pattern::parse(words.next()?).ok()?;
+        match words.next() {
+            Some(name) => Some((pattern, Some((name, words.next()?.parse().ok()?)))),
+            None => Some((pattern, None)),
+        }
+    }
 }
 
 impl Word {
