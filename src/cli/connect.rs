@@ -75,25 +75,13 @@ pub fn report_events(client: &Client) {
     });
 }
 
-/// Lets Ctrl-C and SIGTERM say farewell to the hub, so that others learn of it at once.
+/// Lets Ctrl-C and its like say farewell to the hub, so that others learn of it at once.
 pub fn close_on_signal(client: &Client) -> anyhow::Result<()> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (runtime, client) = (super::runtime()?, client.clone());
-    let _context = runtime.enter();
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    std::thread::spawn(move || {
-        let number = runtime.block_on(async {
-            tokio::select! {
-                _ = terminate.recv() => libc::SIGTERM,
-                _ = interrupt.recv() => libc::SIGINT,
-            }
-        });
+    let client = client.clone();
+    Ok(super::interrupt::on_stop_signal(move |number| {
         // The main thread may be blocked on stdin or stdout, and is kept from reporting the close.
         let _quiet = std::io::stderr().lock();
         _ = client.close();
         std::process::exit(128 + number);
-    });
-    Ok(())
+    })?)
 }

@@ -1,53 +1,48 @@
-//! Ctrl-C for commands that have work to finish before they exit.
+//! Ctrl-C and its like, for commands that have work to finish before they exit.
 
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
 
+/// `timeout` and some supervisors send one signal twice: to the process and to its group.
+const ECHO_TIME: Duration = Duration::from_secs(1);
+
+/// Counts the requests to stop, up to two.
 #[derive(Clone)]
-pub struct Interrupt(Arc<AtomicBool>);
+pub struct Interrupt(Arc<AtomicU8>);
 
 impl Interrupt {
-    /// The first SIGINT or SIGTERM is a request to stop. A second ends the process at once.
-    pub fn watch() -> std::io::Result<Interrupt> {
-        let (runtime, requested) = (super::runtime()?, Arc::new(AtomicBool::new(false)));
-        let _context = runtime.enter();
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let (flag, sleeper) = (requested.clone(), std::thread::current());
-        std::thread::spawn(move || {
-            loop {
-                let number = runtime.block_on(async {
-                    tokio::select! {
-                        _ = terminate.recv() => libc::SIGTERM,
-                        _ = interrupt.recv() => libc::SIGINT,
-                    }
-                });
-                if flag.swap(true, Ordering::Relaxed) {
-                    std::process::exit(128 + number);
+    /// The first signal is a request to stop, and the second is one to hurry. From `grace` after
+    /// the second, a signal ends the process at once. With no grace, the second does so itself.
+    pub fn watch(grace: Duration) -> std::io::Result<Interrupt> {
+        let requests = Arc::new(AtomicU8::new(0));
+        let (count, sleeper) = (requests.clone(), std::thread::current());
+        let (mut first, mut second) = (None, None);
+        on_stop_signal(move |number| {
+            match first {
+                None => first = Some(Instant::now()),
+                Some(first) if first.elapsed() < ECHO_TIME => return,
+                Some(_) if second.get_or_insert_with(Instant::now).elapsed() >= grace => {
+                    std::process::exit(128 + number)
                 }
-                sleeper.unpark();
-                // `timeout` and some supervisors send one signal twice: to the process and its group.
-                runtime.block_on(async {
-                    let echoes = async {
-                        loop {
-                            tokio::select! {
-                                _ = terminate.recv() => {}
-                                _ = interrupt.recv() => {}
-                            }
-                        }
-                    };
-                    _ = tokio::time::timeout(std::time::Duration::from_secs(1), echoes).await;
-                });
+                Some(_) => {}
             }
-        });
-        Ok(Interrupt(requested))
+            count.store(1 + u8::from(second.is_some()), Ordering::Relaxed);
+            sleeper.unpark();
+        })?;
+        Ok(Interrupt(requests))
     }
 
     pub fn is_requested(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.0.load(Ordering::Relaxed) > 0
+    }
+
+    pub fn is_repeated(&self) -> bool {
+        self.0.load(Ordering::Relaxed) > 1
     }
 
     /// For the thread that called [`watch`](Interrupt::watch). A request ends the sleep.
@@ -58,4 +53,36 @@ impl Interrupt {
             std::thread::park_timeout(left);
         }
     }
+}
+
+/// Calls `handle` on a thread of its own, with the number of each signal that asks for a stop.
+pub fn on_stop_signal(mut handle: impl FnMut(i32) + Send + 'static) -> std::io::Result<()> {
+    let runtime = super::runtime()?;
+    let _context = runtime.enter();
+    // Once caught, a limit on file sizes is a failed write and not the end of the process.
+    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+    let optional = [libc::SIGHUP, libc::SIGQUIT].into_iter().filter(|&number| !is_ignored(number));
+    let mut signals = Vec::new();
+    for number in [libc::SIGINT, libc::SIGTERM].into_iter().chain(optional) {
+        signals.push((number, signal(SignalKind::from_raw(number))?));
+    }
+    std::thread::spawn(move || {
+        loop {
+            handle(runtime.block_on(poll_fn(|context| {
+                let mut signals = signals.iter_mut();
+                let raised = signals
+                    .find_map(|(number, it)| it.poll_recv(context).is_ready().then_some(*number));
+                raised.map_or(Poll::Pending, Poll::Ready)
+            })));
+        }
+    });
+    Ok(())
+}
+
+/// Whether the process was started with this signal ignored, as `nohup` does with SIGHUP.
+fn is_ignored(number: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::gaps::Gaps;
 use super::table::{self, or_dash};
 use super::terminal;
 use crate::{Error, Message, Received, Subscriber};
@@ -54,6 +55,7 @@ pub fn run(
     interval: Duration,
     limit: Option<u64>,
     as_json: bool,
+    gaps: &mut Gaps,
 ) -> anyhow::Result<()> {
     let mut flows: HashMap<Arc<str>, Flow> = HashMap::new();
     let mut count = 0;
@@ -73,6 +75,10 @@ pub fn run(
                 }
                 Ok(Received::Closed(closed, _)) => {
                     flows.entry(closed.name.clone()).or_default().is_closed = true;
+                }
+                Ok(Received::Gap(gap)) => {
+                    gaps.note(&gap.flow);
+                    terminal::note(format_args!("gap: {gap}"));
                 }
                 Ok(Received::Refused(refusal)) => terminal::note(refusal.message),
                 Ok(_) | Err(Error::Timeout) => {}

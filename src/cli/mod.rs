@@ -9,6 +9,7 @@ mod connect;
 mod doctor;
 mod enroll;
 mod flows;
+mod gaps;
 mod globals;
 mod hold;
 mod identities;

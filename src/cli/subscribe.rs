@@ -6,8 +6,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
 use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
+use super::gaps::Gaps;
 use super::{Globals, measure, parse_rate, terminal};
-use crate::{Message, Received, SubscribeOptions, Subscriber};
+use crate::{Error, Message, Received, SubscribeOptions, Subscriber};
 
 /// A pattern over a whole fleet would bury the messages under this many more notes.
 const MOST_FLOW_NOTES: usize = 40;
@@ -62,22 +63,27 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let client = connect(globals, &args.patience)?;
     close_on_signal(&client)?;
     report_events(&client);
-    let options = SubscribeOptions::new();
+    let closer = client.clone();
+    terminal::on_closed_stdout(move || _ = closer.close());
+    let (options, mut gaps) = (SubscribeOptions::new(), Gaps::default());
     let options =
         args.rate.into_iter().fold(options, |options, rate| options.best_effort().max_rate(rate));
     let printed =
         client.subscribe_with(&args.pattern, options).map_err(Into::into).and_then(|subscriber| {
             terminal::note(format_args!("subscribed to {}", full_name(&client, &args.pattern)?));
             match args.stats {
-                true => measure::run(&subscriber, args.every, args.count, args.json),
-                false => print_all(&subscriber, &args),
+                true => measure::run(&subscriber, args.every, args.count, args.json, &mut gaps),
+                false => print_all(&subscriber, &args, &mut gaps),
             }
         });
     _ = client.close();
-    printed
+    gaps.check_after(printed.or_else(|error| match error.downcast_ref() {
+        Some(Error::Closed) if terminal::has_no_reader(std::io::stdout()) => Ok(()),
+        _ => Err(error),
+    }))
 }
 
-fn print_all(subscriber: &Subscriber, args: &Args) -> anyhow::Result<()> {
+fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::Result<()> {
     let is_terminal = std::io::stdout().is_terminal();
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let (mut count, mut flow_notes) = (0, 0);
@@ -93,6 +99,7 @@ fn print_all(subscriber: &Subscriber, args: &Args) -> anyhow::Result<()> {
                 continue;
             }
             Received::Gap(gap) => {
+                gaps.note(&gap.flow);
                 out.flush()?;
                 terminal::note(format_args!("gap: {gap}"));
                 continue;

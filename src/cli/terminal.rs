@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -31,12 +32,32 @@ fn is_unsafe(character: char) -> bool {
 
 /// Writes one [`safe`] line of results to stdout.
 pub fn print(line: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", safe(&line.to_string()))
+    unless_unread(writeln!(io::stdout(), "{}", safe(&line.to_string())))
 }
 
 /// Writes one line of JSON to stdout.
 pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
-    write_json(&mut io::stdout().lock(), value)
+    unless_unread(write_json(&mut io::stdout().lock(), value))
+}
+
+/// A command whose reader has left still runs to its end, so that its exit status stays true.
+fn unless_unread(written: io::Result<()>) -> io::Result<()> {
+    written.or_else(|error| if has_no_reader(io::stdout()) { Ok(()) } else { Err(error) })
+}
+
+/// Whether it is a pipe, a socket or a terminal whose other end has closed.
+pub fn has_no_reader(output: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(&output, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+}
+
+/// Runs `action` on a thread of its own once stdout has no reader, even if nothing is written.
+pub fn on_closed_stdout(action: impl FnOnce() + Send + 'static) {
+    std::thread::spawn(|| {
+        let wait = || poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None);
+        if rustix::io::retry_on_intr(wait).is_ok() {
+            action();
+        }
+    });
 }
 
 /// JSON escapes only the ASCII controls by itself; here the other unsafe characters are too.
@@ -65,9 +86,7 @@ pub fn is_closed_stdout(error: &anyhow::Error) -> bool {
             == Some(io::ErrorKind::BrokenPipe)
     });
     // Any other broken pipe is a real failure.
-    let stdout = io::stdout();
-    let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
-    broken_pipe && poll(&mut polled, Some(&Timespec::default())) == Ok(1)
+    broken_pipe && has_no_reader(io::stdout())
 }
 
 #[cfg(test)]

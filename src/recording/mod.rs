@@ -5,6 +5,7 @@ mod channel;
 mod disk;
 mod file;
 pub mod names;
+mod room;
 mod timeline;
 mod writer;
 

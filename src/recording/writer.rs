@@ -12,6 +12,7 @@ use mcap::write::NoSeek;
 use mcap::{Compression, McapError, WriteOptions};
 
 use super::disk::Disk;
+use super::room::Room;
 use super::{LIBRARY, channel};
 use crate::FlowInfo;
 
@@ -25,6 +26,12 @@ const MESSAGE_OVERHEAD_BYTES: usize = 31;
 const INDEX_BYTES_PER_CHUNK: u64 = 256;
 const INDEX_BYTES_PER_CHANNEL: u64 = 24;
 const MOST_INDEX_BYTES: u64 = 128 << 20;
+/// The most that a message takes besides its payload, with its entries in the chunk's index.
+const MESSAGE_ROOM_BYTES: u64 = 128;
+/// The same for a channel or a schema besides its texts.
+const DEFINITION_ROOM_BYTES: usize = 64;
+/// Kept free for the last chunk's head, a small metadata record and the summary's fixed parts.
+const ENDING_ROOM_BYTES: u64 = 8 << 10;
 /// Ids have 16 bits, and the `mcap` crate gives out neither the first nor, safely, the last.
 const MOST_CHANNELS: usize = u16::MAX as usize - 1;
 
@@ -33,6 +40,9 @@ pub enum WriteError {
     /// Nothing was written, and the file's other flows can go on.
     #[error("an MCAP file holds at most {MOST_CHANNELS} flows")]
     TooManyFlows,
+    /// Nothing was written, and there is still room to finish the file.
+    #[error(transparent)]
+    NoRoom(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
@@ -51,6 +61,12 @@ pub struct Writer {
     encoder: mcap::Writer<NoSeek<Spool>>,
     spool: Spool,
     disk: Disk,
+    room: Room,
+    /// The most that what the encoder holds can add to the file.
+    unflushed_bytes: u64,
+    /// Of the channels and schemas, which the summary repeats.
+    definition_bytes: u64,
+    last_schema: u16,
     /// The latest flow of each name, and its channel.
     flows: HashMap<Arc<str>, (Arc<FlowInfo>, u16)>,
     /// For each channel id, whether the open chunk has a message of it.
@@ -63,7 +79,8 @@ pub struct Writer {
 impl Writer {
     /// `file` must be empty.
     pub fn new(file: File, compression: Option<Compression>) -> Result<Writer, WriteError> {
-        let spool = Spool::default();
+        let (spool, mut room) = (Spool::default(), Room::new(&file)?);
+        room.reserve(ENDING_ROOM_BYTES).map_err(WriteError::NoRoom)?;
         let encoder = WriteOptions::new()
             .library(format!("{LIBRARY} {}", env!("CARGO_PKG_VERSION")))
             .compression(compression)
@@ -76,6 +93,10 @@ impl Writer {
             encoder,
             spool,
             disk: Disk::start(file)?,
+            room,
+            unflushed_bytes: 0,
+            definition_bytes: 0,
+            last_schema: 0,
             flows: HashMap::new(),
             is_in_chunk: vec![false],
             chunk_bytes: 0,
@@ -96,10 +117,23 @@ impl Writer {
             _ if self.is_in_chunk.len() > MOST_CHANNELS => return Err(WriteError::TooManyFlows),
             _ => {}
         }
+        let (encoding, metadata) = (channel::message_encoding(flow), channel::metadata(flow));
+        let texts = metadata.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>();
+        let channel_bytes = DEFINITION_ROOM_BYTES + flow.name.len() + encoding.len() + texts;
+        let schema_bytes = channel::schema(flow).map_or(0, |it| {
+            DEFINITION_ROOM_BYTES
+                + it.name.len()
+                + it.definition_encoding.len()
+                + it.definition.len()
+        });
+        self.make_room(2 * (channel_bytes + schema_bytes) as u64)?;
         let schema = channel::schema(flow).map_or(Ok(0), |schema| {
             self.encoder.add_schema(&schema.name, &schema.definition_encoding, &schema.definition)
         })?;
-        let (encoding, metadata) = (channel::message_encoding(flow), channel::metadata(flow));
+        let added = channel_bytes + if schema > self.last_schema { schema_bytes } else { 0 };
+        self.last_schema = self.last_schema.max(schema);
+        self.definition_bytes += added as u64;
+        self.unflushed_bytes += added as u64;
         let id = self.encoder.add_channel(schema, &flow.name, encoding, &metadata)?;
         self.is_in_chunk.resize(self.is_in_chunk.len().max(usize::from(id) + 1), false);
         self.flows.insert(flow.name.clone(), (flow.clone(), id));
@@ -113,6 +147,8 @@ impl Writer {
         payload: &[u8],
     ) -> Result<(), WriteError> {
         let channel_id = self.add_flow(flow)?;
+        self.make_room(MESSAGE_ROOM_BYTES + payload.len() as u64)?;
+        self.unflushed_bytes += MESSAGE_ROOM_BYTES + payload.len() as u64;
         let header = MessageHeader {
             channel_id,
             sequence: stamp.sequence as u32,
@@ -137,9 +173,21 @@ impl Writer {
         let records = self.spool.0.take();
         self.file_bytes += records.len() as u64;
         self.index_bytes += if records.is_empty() { 0 } else { INDEX_BYTES_PER_CHUNK };
-        self.chunk_bytes = 0;
+        (self.chunk_bytes, self.unflushed_bytes) = (0, 0);
         self.is_in_chunk.fill(false);
         Ok(self.disk.append(records)?)
+    }
+
+    /// Sets aside the space for `bytes` more, and for finishing the file after them.
+    fn make_room(&mut self, bytes: u64) -> Result<(), WriteError> {
+        // Compression makes noise a little longer.
+        let unflushed = (self.unflushed_bytes + bytes) * 65 / 64;
+        let ending = self.index_bytes + self.definition_bytes + ENDING_ROOM_BYTES;
+        match self.room.reserve(self.file_bytes + unflushed + ending) {
+            // The open chunk may well take less than it is reckoned at.
+            Err(_) if self.unflushed_bytes > 0 => self.flush().and_then(|()| self.make_room(bytes)),
+            reserved => reserved.map_err(WriteError::NoRoom),
+        }
     }
 
     /// The size so far, without the open chunk.
@@ -152,11 +200,16 @@ impl Writer {
         self.index_bytes >= MOST_INDEX_BYTES
     }
 
+    /// There is always room for one record of up to 4 KiB.
     pub fn add_metadata(
         &mut self,
         name: &str,
         metadata: BTreeMap<String, String>,
     ) -> Result<(), WriteError> {
+        let bytes: usize = metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
+        if let beyond @ 1.. = (bytes as u64).saturating_sub(ENDING_ROOM_BYTES / 2) {
+            self.make_room(beyond)?;
+        }
         Ok(self.encoder.write_metadata(&Metadata { name: name.into(), metadata })?)
     }
 
@@ -164,7 +217,8 @@ impl Writer {
     pub fn finish(mut self) -> Result<(), WriteError> {
         self.flush()?;
         self.encoder.finish()?;
-        Ok(self.disk.finish(self.spool.0.take())?)
+        self.disk.finish(self.spool.0.take())?;
+        Ok(self.room.release()?)
     }
 }
 

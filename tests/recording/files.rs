@@ -94,6 +94,12 @@ pub fn texts(path: &str) -> BTreeMap<String, Vec<String>> {
     topics
 }
 
+/// The number of messages by the summary, which only a finished file has.
+pub fn indexed(path: &str) -> u64 {
+    let summary = mcap::Summary::read(&std::fs::read(path).unwrap()).unwrap();
+    summary.expect("the file was finished").stats.unwrap().message_count
+}
+
 pub fn loss_record(path: &str) -> BTreeMap<String, String> {
     let bytes = std::fs::read(path).unwrap();
     let found = mcap::read::LinearReader::new(&bytes).unwrap().find_map(|record| match record {

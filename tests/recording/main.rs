@@ -1,6 +1,7 @@
 //! `flowhub record` and `flowhub replay`, and the MCAP reader under them.
 
 mod access;
+mod endings;
 mod files;
 #[path = "../support/process.rs"]
 mod process;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use flowhub::{PublishOptions, Qos, Role, Schema};
 
 use crate::files::{
-    count, loss_record, noise, path_in, read, recordings_in, start_recorder, texts,
+    count, indexed, loss_record, noise, path_in, read, recordings_in, start_recorder, texts,
 };
 use crate::process::{HubProcess, PATIENCE, Process, Signal, eventually, isolated};
 
@@ -120,7 +120,9 @@ fn messages_that_expire_are_reported_as_lost() {
         recorder.signal(Signal::CONT);
         recorder.signal(Signal::TERM);
         let outcome = recorder.finish();
-        assert!(outcome.success().contains("5 lost"), "{}{}", outcome.success(), outcome.stderr);
+        let line = String::from_utf8_lossy(&outcome.stdout);
+        assert!(line.contains("5 lost"), "{line}{}", outcome.stderr);
+        assert_eq!(outcome.status.code(), Some(qos.is_reliable().into()), "{}", outcome.stderr);
         assert!(outcome.stderr.contains("lost 5 of "), "{}", outcome.stderr);
         assert_eq!((read(&out).len(), &*loss_record(&out)["lost"]), (1, "5"));
     }
@@ -160,16 +162,11 @@ fn a_split_recording_has_each_message_once_and_overwrites_no_part() {
 }
 
 #[test]
-fn a_write_that_fails_ends_the_recording_and_leaves_a_valid_file() {
+fn a_write_that_fails_ends_the_recording_and_leaves_a_whole_file() {
     let hub = HubProcess::start(&[]);
     let (out, robot) = (path_in(&hub.directory, "out.mcap"), hub.client("amr-7", Role::Robot));
     let mut limited: Command = isolated("sh", hub.directory.path());
-    limited.args([
-        "-c",
-        r#"trap '' XFSZ; ulimit -f 100; exec "$@""#,
-        "sh",
-        env!("CARGO_BIN_EXE_flowhub"),
-    ]);
+    limited.args(["-c", r#"ulimit -f 100; exec "$@""#, "sh", env!("CARGO_BIN_EXE_flowhub")]);
     limited.args(["record", "/amr-7/**", "--out", &out]);
     let mut recorder = Process::start(limited);
     recorder.wait_for_stderr("recording /");
@@ -185,6 +182,7 @@ fn a_write_that_fails_ends_the_recording_and_leaves_a_valid_file() {
         outcome.stderr
     );
     assert_eq!(texts(&out)["/amr-7/cloud"], ["small"]);
+    assert_eq!((indexed(&out), &*loss_record(&out)["certain"]), (1, "false"));
 }
 
 #[test]

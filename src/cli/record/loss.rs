@@ -1,10 +1,14 @@
 //! What was published during a recording and is not in it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::outage::Outages;
+use super::progress::{Progress, Shortfall};
+use crate::cli::gaps::Gaps;
 use crate::engine::stats::{OPERATION, Stats};
+use crate::time::Time;
 use crate::wire::control::CloseCause;
 use crate::{Client, DropReason, Drops, FlowClose, FlowInfo, Gap, Message};
 
@@ -12,6 +16,8 @@ pub const METADATA_NAME: &str = "flowhub.loss";
 /// The file has the rest.
 const MOST_LINES: usize = 20;
 const MOST_DOUBTS: usize = 10_000;
+/// Of the details, where the disk has no room for them all.
+const SHORT_DETAILS_BYTES: usize = 3 << 10;
 const BEST_EFFORT: &str = "best-effort messages that were lost or came too late";
 /// The ways in which a best-effort message that someone wanted can end.
 const UNWANTED_DROPS: [DropReason; 8] = [
@@ -31,45 +37,64 @@ pub struct Loss {
     counts: BTreeMap<(Arc<str>, String), u64>,
     /// Reasons to think that more is missing, by an amount that no one knows.
     doubts: BTreeSet<String>,
-    /// The last sequence of each best-effort flow that is open.
-    sequences: HashMap<Arc<str>, u64>,
+    pub progress: Progress,
+    pub outages: Outages,
+    pub gaps: Gaps,
     saw_best_effort: bool,
     hub_drops_before: Option<Drops>,
 }
 
 impl Loss {
     pub fn start(client: &Client) -> Loss {
-        Loss { hub_drops_before: hub_drops(client), ..Loss::default() }
+        let stats = hub_stats(client);
+        let outages = Outages::watch(client, stats.as_ref());
+        Loss { outages, hub_drops_before: stats.map(|it| it.ledger.drops), ..Loss::default() }
     }
 
-    pub fn note_open(&mut self, flow: &FlowInfo) {
+    pub fn note_open(&mut self, flow: &Arc<FlowInfo>) {
+        self.progress.open(flow);
         self.saw_best_effort |= !flow.qos.is_reliable();
     }
 
-    pub fn note_message(&mut self, message: &Message) {
+    pub fn note_message(&mut self, message: &Message, is_past_stop: bool) {
+        let name = &message.flow.name;
+        let passed_over = self.progress.advance(name, message.sequence, is_past_stop);
         if !message.flow.qos.is_reliable() {
-            let name = &message.flow.name;
-            let last = self.sequences.insert(name.clone(), message.sequence).unwrap_or(0);
-            self.count(name, message.sequence.saturating_sub(last + 1), BEST_EFFORT);
+            self.count(name, passed_over, BEST_EFFORT);
         }
     }
 
     pub fn note_close(&mut self, flow: &FlowInfo, close: &FlowClose) {
+        let last = self.progress.close(&flow.name);
+        if matches!(close.cause, Some(CloseCause::PolicyChanged | CloseCause::Held)) {
+            self.doubt(format!("{} was closed: {close}", flow.name));
+        }
         if !flow.qos.is_reliable() {
             // No one knows how far its publisher got. A reliable flow says so with a gap.
             if close.cause == Some(CloseCause::ConnectionLost) {
                 self.doubt(format!("{} was cut off: its publisher is gone", flow.name));
             }
-            let last = self.sequences.remove(&flow.name).unwrap_or(0);
             let tail = close.final_sequence.unwrap_or(0).saturating_sub(last);
             self.count(&flow.name, tail, BEST_EFFORT);
         }
     }
 
     pub fn note_gap(&mut self, gap: &Gap) {
+        self.gaps.note(&gap.flow);
+        if gap.flow.qos.is_reliable() {
+            self.progress.skip(&gap.flow.name, gap.count.unwrap_or(0));
+        }
         match gap.count {
             Some(count) => self.count(&gap.flow.name, count, &gap.reason.to_string()),
             None => self.doubt(format!("{} was cut off: {}", gap.flow.name, gap.reason)),
+        }
+    }
+
+    pub fn note_shortfall(&mut self, flow: &Arc<str>, shortfall: &Shortfall) {
+        match shortfall {
+            Shortfall::Tail(count) => self.count(flow, *count, BEST_EFFORT),
+            Shortfall::Waiting => self.doubt(format!("the hub still had some of {flow} to send")),
+            Shortfall::Paused => self.doubt(format!("the publisher of {flow} was out of reach")),
         }
     }
 
@@ -91,8 +116,11 @@ impl Loss {
 
     /// The hub numbers what it sends, so what it drops first leaves no hole in the sequence.
     fn note_hub_drops(&mut self, client: &Client) {
+        let can_ask = self.hub_drops_before.is_some() && !self.outages.is_going_on();
+        let stats = can_ask.then(|| hub_stats(client)).flatten();
+        stats.iter().for_each(|stats| self.outages.note_fleet(stats));
         let rises = self.hub_drops_before.and_then(|before| {
-            let after = hub_drops(client)?;
+            let after = stats?.ledger.drops;
             let rise = |reason| Some((reason, after.get(reason).checked_sub(before.get(reason))?));
             UNWANTED_DROPS.into_iter().map(rise).collect::<Option<Vec<_>>>()
         });
@@ -116,6 +144,7 @@ impl Loss {
         let unplaced = unwanted(&client.ledger().drops).saturating_sub(self.total());
         self.count(&"flows still open".into(), unplaced, BEST_EFFORT);
         self.note_hub_drops(client);
+        self.doubts.extend(self.outages.doubts(Time::now()));
         let counted = self
             .counts
             .iter()
@@ -125,6 +154,7 @@ impl Loss {
             lost: self.total(),
             is_certain: self.doubts.is_empty(),
             details: counted.chain(doubted).collect(),
+            gaps: self.gaps,
         }
     }
 }
@@ -134,15 +164,16 @@ fn unwanted(drops: &Drops) -> u64 {
 }
 
 /// `None` if the hub is away, or the role may not ask.
-fn hub_drops(client: &Client) -> Option<Drops> {
+pub fn hub_stats(client: &Client) -> Option<Stats> {
     let json = client.call(OPERATION, serde_json::Value::Null, Duration::from_secs(2)).ok()?;
-    Some(serde_json::from_value::<Stats>(json).ok()?.ledger.drops)
+    serde_json::from_value(json).ok()
 }
 
 pub struct Report {
     lost: u64,
     is_certain: bool,
     details: Vec<String>,
+    pub gaps: Gaps,
 }
 
 impl Report {
@@ -162,11 +193,17 @@ impl Report {
         self.details.iter().take(MOST_LINES).cloned().chain(rest)
     }
 
-    pub fn metadata(&self) -> BTreeMap<String, String> {
+    pub fn metadata(&self, is_short: bool) -> BTreeMap<String, String> {
+        let mut details = self.details.join("\n");
+        if is_short && details.len() > SHORT_DETAILS_BYTES {
+            let last =
+                details.as_bytes()[..SHORT_DETAILS_BYTES].iter().rposition(|&it| it == b'\n');
+            details.truncate(last.unwrap_or(0));
+        }
         [
             ("lost".into(), self.lost.to_string()),
             ("certain".into(), self.is_certain.to_string()),
-            ("details".into(), self.details.join("\n")),
+            ("details".into(), details),
         ]
         .into()
     }

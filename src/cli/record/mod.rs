@@ -1,10 +1,14 @@
 //! `flowhub record`
 
 mod loss;
+mod outage;
 mod output;
+mod progress;
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
 
 use indicatif::{HumanBytes, ProgressBar};
 use mcap::Compression;
@@ -12,18 +16,22 @@ use mcap::Compression;
 use super::connect::{Patience, connect, full_name};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
+use crate::engine::observer::flows::Row;
 use crate::recording::Stamp;
 use crate::time::Time;
-use crate::{Client, Error, Event, Message, Received, Subscriber};
+use crate::{Client, Error, Message, Received, RefusalCode, Subscriber};
 use loss::Loss;
 use output::Output;
+use progress::Shortfall;
 
 /// The most that `kill -9` can cost, while the disk keeps up.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(50);
-/// After a stop, what was published before it is awaited until none has come for this long.
+/// After a stop, the hub is asked what it has sent once nothing earlier has come for this long.
 const DRAIN_SILENCE: Duration = Duration::from_millis(300);
 const LONGEST_DRAIN: Duration = Duration::from_secs(5);
+/// Time to finish the file after a second Ctrl-C, in which further ones do not cut it short.
+const FINISHING_TIME: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,7 +82,8 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
 }
 
 fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
-    let (interrupt, pattern) = (Interrupt::watch()?, full_name(client, &args.pattern)?);
+    let (interrupt, pattern) =
+        (Interrupt::watch(FINISHING_TIME)?, full_name(client, &args.pattern)?);
     let loss = Loss::start(client);
     client.try_next_event();
     // The file comes last, so that a refusal leaves none behind and overwrites none.
@@ -88,34 +97,44 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
     let output = Output::create(&args.out, args.force, compression, split_bytes)?;
     terminal::note(format_args!("recording {pattern} to {}", args.out.display()));
 
-    let progress = ProgressBar::new_spinner();
+    let (progress, clock) = (ProgressBar::new_spinner(), Clock::start()?);
     let mut recorder = Recorder {
         client,
         subscriber,
         output,
         loss,
-        clock: Clock::start()?,
+        stop: args.duration.map_or(Time::NEVER, |duration| clock.started + duration),
+        last_kept: Time::LONG_AGO,
+        last_flush: clock.started,
+        clock,
         progress,
         messages: 0,
     };
     let received = recorder.receive(args, &interrupt);
+    recorder.show_progress();
     recorder.progress.finish_and_clear();
-    let Recorder { mut output, loss, messages, .. } = recorder;
+    let Recorder { mut output, mut loss, messages, .. } = recorder;
+    if let Err(error) = &received {
+        loss.doubt(format!("the recording ended early: {error:#}"));
+    }
     let report = loss.report(client);
     report.lines().for_each(terminal::note);
-    let finished = output.add_metadata(loss::METADATA_NAME, report.metadata());
-    let finished = finished.and(output.finish());
-    received?;
-    if messages == 0 {
+    let mut add = |is_short| output.add_metadata(loss::METADATA_NAME, report.metadata(is_short));
+    let finished = add(false).or_else(|_| add(true)).and(output.finish());
+    let files = match finished {
+        Ok(files) => files,
+        Err(error) => return report.gaps.check_after(received.and(Err(error))),
+    };
+    if messages == 0 && received.is_ok() {
         terminal::note(format_args!("nothing was published on {pattern}; see `flowhub flows`"));
     }
-    let line = format!("recorded {messages} messages to {}; {}", finished?, report.headline());
+    let line = format!("recorded {messages} messages to {files}; {}", report.headline());
     // A recording that is itself going to stdout must end with its footer.
     match output::is_stdout(&args.out) {
         true => terminal::note(line),
         false => terminal::print(line)?,
     }
-    Ok(())
+    report.gaps.check_after(received)
 }
 
 /// Wall time that never steps, so that log times keep the order and spacing of arrival.
@@ -146,53 +165,110 @@ struct Recorder<'a> {
     output: Output,
     loss: Loss,
     clock: Clock,
+    /// What is published after this is left out.
+    stop: Time,
+    last_kept: Time,
+    last_flush: Time,
     progress: ProgressBar,
     messages: u64,
 }
 
 impl Recorder<'_> {
     fn receive(&mut self, args: &Args, interrupt: &Interrupt) -> anyhow::Result<()> {
-        let mut stop = args.duration.map_or(Time::NEVER, |duration| self.clock.started + duration);
-        let (mut last_kept, mut last_flush) = (Time::LONG_AGO, Instant::now());
-        while args.count != Some(self.messages) {
-            let received = match self.subscriber.next_timeout(TICK) {
-                Err(Error::Timeout) => None,
-                received => Some(received?),
-            };
+        while !self.has_enough(args) && Time::now() < self.stop {
+            self.take_next(interrupt)?;
+        }
+        // With --count, the recording is the first so many messages, and awaits no others.
+        let (mut asking, mut last_answer, mut shortfalls) = (None, None, Vec::new());
+        while !self.has_enough(args) {
+            let is_idle = self.take_next(interrupt)?;
             let now = Time::now();
-            if interrupt.is_requested() {
-                stop = stop.min(now);
-            }
-            match received {
-                Some(Received::Message(message)) => {
-                    self.loss.note_message(&message);
-                    if now - message.age <= stop {
-                        self.write(&message, now)?;
-                        last_kept = now;
-                    }
-                }
-                Some(event) => self.handle(event)?,
-                None => {}
-            }
-            if now.since(stop.max(last_kept)) >= DRAIN_SILENCE {
+            if is_idle && self.loss.outages.is_going_on() {
                 break;
-            } else if now.since(stop) >= LONGEST_DRAIN {
-                self.loss.doubt("it stopped while earlier messages were still coming".into());
+            } else if interrupt.is_repeated() || now.since(self.stop) >= LONGEST_DRAIN {
+                self.loss.doubt("it stopped before the hub had confirmed that all was sent".into());
                 break;
-            } else if last_flush.elapsed() >= FLUSH_INTERVAL {
-                last_flush = Instant::now();
-                self.output.flush()?;
-                self.show_progress();
+            }
+            let quiet_since = self.stop.max(self.last_kept).max(last_answer.unwrap_or(self.stop));
+            if asking.is_none() && now.since(quiet_since) >= DRAIN_SILENCE {
+                asking = Some(self.ask_hub(&args.pattern));
+            }
+            // What the hub sent before its answer must have been taken, or it would look lost.
+            let is_caught_up = is_idle || now.since(self.last_kept) >= DRAIN_SILENCE;
+            let Some(asked) = asking.take_if(|it| it.is_finished() && is_caught_up) else {
+                continue;
+            };
+            shortfalls = self.judge(asked.join().expect("a call does not panic"));
+            let is_second = last_answer.replace(now).is_some();
+            if shortfalls.iter().all(|(_, it)| is_second && *it != Shortfall::Waiting) {
+                break;
             }
         }
-        self.show_progress();
+        shortfalls.iter().for_each(|(flow, shortfall)| self.loss.note_shortfall(flow, shortfall));
         Ok(())
+    }
+
+    fn has_enough(&self, args: &Args) -> bool {
+        args.count == Some(self.messages)
+    }
+
+    /// Waits for one message or event at most. True if none came.
+    fn take_next(&mut self, interrupt: &Interrupt) -> anyhow::Result<bool> {
+        let received = match self.subscriber.next_timeout(TICK) {
+            Err(Error::Timeout) => None,
+            received => Some(received?),
+        };
+        let (now, is_idle) = (Time::now(), received.is_none());
+        if interrupt.is_requested() {
+            self.stop = self.stop.min(now);
+        }
+        match received {
+            Some(Received::Message(message)) => {
+                let is_past_stop = now - message.age > self.stop;
+                self.loss.note_message(&message, is_past_stop);
+                if !is_past_stop {
+                    self.write(&message, now)?;
+                    self.last_kept = now;
+                }
+            }
+            Some(event) => self.handle(event)?,
+            None => {}
+        }
+        if now.since(self.last_flush) >= FLUSH_INTERVAL {
+            self.last_flush = now;
+            self.output.flush()?;
+            self.show_progress();
+        }
+        Ok(is_idle)
+    }
+
+    /// On a thread of its own, since messages that were left waiting could outlive their TTL.
+    fn ask_hub(&self, pattern: &str) -> JoinHandle<anyhow::Result<Vec<Row>>> {
+        let (client, pattern) = (self.client.clone(), pattern.to_owned());
+        std::thread::spawn(move || {
+            progress::listing(&client, &full_name(&client, &pattern)?, LONGEST_DRAIN)
+        })
+    }
+
+    fn judge(&mut self, answer: anyhow::Result<Vec<Row>>) -> Vec<(Arc<str>, Shortfall)> {
+        match answer {
+            Ok(rows) => return self.loss.progress.shortfalls(&rows, &self.client.name()),
+            // A refusal too shows that the hub is there.
+            Err(error)
+                if error.downcast_ref().and_then(Error::code) == Some(RefusalCode::Forbidden)
+                    && self.loss.progress.is_past_stop() => {}
+            Err(error) => self.loss.doubt(format!("the hub did not say what it has sent: {error}")),
+        }
+        Vec::new()
     }
 
     fn write(&mut self, message: &Message, now: Time) -> anyhow::Result<()> {
         match self.output.write(message, self.clock.stamp(message, now))? {
             true => self.messages += 1,
-            false => self.loss.count(&message.flow.name, 1, output::NO_CHANNEL),
+            false => {
+                self.loss.gaps.note(&message.flow);
+                self.loss.count(&message.flow.name, 1, output::NO_CHANNEL);
+            }
         }
         Ok(())
     }
@@ -213,9 +289,8 @@ impl Recorder<'_> {
 
     fn show_progress(&mut self) {
         while let Some(event) = self.client.try_next_event() {
-            if matches!(event, Event::Degraded | Event::Disconnected(_)) {
-                self.loss.doubt("the hub was out of reach for a time".into());
-            }
+            let last_heard = self.client.link().map(|link| link.last_heard);
+            self.loss.outages.note(&event, last_heard, Time::now());
             self.progress.suspend(|| terminal::note(event));
         }
         let (bytes, lost) = (HumanBytes(self.output.bytes()), self.loss.total());

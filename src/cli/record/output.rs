@@ -18,6 +18,8 @@ pub const NO_CHANNEL: &str =
 
 pub struct Output {
     writer: Writer,
+    /// The first file, if it is a pipe or the like.
+    stream: Option<File>,
     first: PathBuf,
     current: PathBuf,
     number: u32,
@@ -63,7 +65,8 @@ impl Output {
             .truncate(false)
             .open(path);
         let file = file.map_err(|cause| cannot_create(path, cause))?;
-        if file.metadata()?.is_file() {
+        let stream = (!file.metadata()?.is_file()).then(|| file.try_clone()).transpose()?;
+        if stream.is_none() {
             let is_held = matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
             anyhow::ensure!(
                 !is_held,
@@ -74,6 +77,7 @@ impl Output {
         }
         Ok(Output {
             writer: Writer::new(file, compression).with_context(|| cannot_write(path))?,
+            stream,
             first: path.into(),
             current: path.into(),
             number: 0,
@@ -99,7 +103,12 @@ impl Output {
         self.check(written)
     }
 
+    /// Fails if a pipe's reader has left, even with nothing to write.
     pub fn flush(&mut self) -> anyhow::Result<()> {
+        if self.stream.as_ref().is_some_and(crate::cli::terminal::has_no_reader) {
+            let broken = io::Error::from(ErrorKind::BrokenPipe);
+            return Err(broken).with_context(|| cannot_write(&self.current));
+        }
         self.writer.flush().with_context(|| cannot_write(&self.current))
     }
 
@@ -118,9 +127,9 @@ impl Output {
     /// Names the files that were written.
     pub fn finish(self) -> anyhow::Result<String> {
         self.writer.finish().with_context(|| cannot_write(&self.current))?;
-        Ok(match self.number {
-            0 => self.first.display().to_string(),
-            _ => format!("{} through {}", self.first.display(), self.current.display()),
+        Ok(match self.first == self.current {
+            true => self.first.display().to_string(),
+            false => format!("{} through {}", self.first.display(), self.current.display()),
         })
     }
 
@@ -134,7 +143,10 @@ impl Output {
                 created => break (created.map_err(|cause| cannot_create(&path, cause))?, path),
             }
         };
-        let next = Writer::new(file, self.compression).with_context(|| cannot_write(&path))?;
+        let next =
+            Writer::new(file, self.compression).inspect_err(|_| _ = std::fs::remove_file(&path));
+        let next = next.with_context(|| format!("cannot start {}", path.display()))?;
+        self.stream = None;
         self.earlier_bytes += self.writer.file_bytes();
         let full = std::mem::replace(&mut self.current, path);
         std::mem::replace(&mut self.writer, next).finish().with_context(|| cannot_write(&full))

@@ -88,7 +88,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         terminal::note(format_args!("{file} was cut off; it plays as far as it goes"));
     }
     let plan = Plan::new(&recording, &args)?;
-    let interrupt = Interrupt::watch()?;
+    let interrupt = Interrupt::watch(Duration::ZERO)?;
     let mut outlets = Outlets::new(globals, &args.patience, &interrupt);
     let played =
         outlets.open(plan).and_then(|()| play(&recording, &args, &mut outlets, &interrupt));

@@ -1,0 +1,105 @@
+//! How far each flow has come, to compare with what the hub says that it has sent.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::engine::observer::Page;
+use crate::engine::observer::flows::{OPERATION, Query, Row};
+use crate::{Client, FlowInfo, FlowState};
+
+/// The flows that are open.
+#[derive(Default)]
+pub struct Progress(HashMap<Arc<str>, Position>);
+
+struct Position {
+    flow: Arc<FlowInfo>,
+    /// Of the last message that came or was reported missing.
+    sequence: u64,
+    /// A message from after the stop has come, so no earlier one is still on its way.
+    is_past_stop: bool,
+}
+
+/// Why a flow is not known to be complete up to the stop.
+#[derive(Debug, PartialEq)]
+pub enum Shortfall {
+    /// The hub has more of it for the recorder.
+    Waiting,
+    /// The hub has sent this many more best-effort messages than have come.
+    Tail(u64),
+    /// The hub does not hear its publisher.
+    Paused,
+}
+
+impl Progress {
+    pub fn open(&mut self, flow: &Arc<FlowInfo>) {
+        let position = Position { flow: flow.clone(), sequence: 0, is_past_stop: false };
+        self.0.insert(flow.name.clone(), position);
+    }
+
+    /// Gives the sequence that the flow had reached.
+    pub fn close(&mut self, name: &str) -> u64 {
+        self.0.remove(name).map_or(0, |position| position.sequence)
+    }
+
+    /// Gives the number of messages that this one passes over.
+    pub fn advance(&mut self, name: &str, sequence: u64, is_past_stop: bool) -> u64 {
+        let Some(position) = self.0.get_mut(name) else { return 0 };
+        position.is_past_stop |= is_past_stop;
+        sequence.saturating_sub(std::mem::replace(&mut position.sequence, sequence) + 1)
+    }
+
+    pub fn skip(&mut self, name: &str, count: u64) {
+        self.0.get_mut(name).into_iter().for_each(|position| position.sequence += count);
+    }
+
+    pub fn is_past_stop(&self) -> bool {
+        self.0.values().all(|position| position.is_past_stop)
+    }
+
+    /// `rows` is a [`listing`] from after the stop, and `own` is the recorder's name.
+    pub fn shortfalls(&self, rows: &[Row], own: &str) -> Vec<(Arc<str>, Shortfall)> {
+        let is_offered = |row: &&Row| {
+            let mut hops = row.subscribers.iter();
+            !self.0.contains_key(&row.name)
+                && hops.any(|hop| *hop.name == *own && hop.state == FlowState::Negotiating)
+        };
+        let offered =
+            rows.iter().filter(is_offered).map(|it| (it.name.clone(), Shortfall::Waiting));
+        let by_name: HashMap<_, _> = rows.iter().map(|row| (&row.name, row)).collect();
+        let open = self.0.iter().filter(|(_, position)| !position.is_past_stop);
+        let behind = open.filter_map(|(name, position)| {
+            Some((name.clone(), position.shortfall(by_name.get(name).copied(), own)?))
+        });
+        behind.chain(offered).collect()
+    }
+}
+
+impl Position {
+    /// A flow with no row has ended at its source, and its close is still to come.
+    fn shortfall(&self, row: Option<&Row>, own: &str) -> Option<Shortfall> {
+        let Some(row) = row else { return Some(Shortfall::Waiting) };
+        // Other processes may go by the recorder's name. Their sequences start later or end higher.
+        let idle = row.subscribers.iter().filter(|hop| *hop.name == *own && hop.queued_bytes == 0);
+        match idle.filter_map(|hop| hop.sent.checked_sub(self.sequence)).min() {
+            Some(0) => (row.state == FlowState::Paused).then_some(Shortfall::Paused),
+            Some(tail) if !self.flow.qos.is_reliable() => Some(Shortfall::Tail(tail)),
+            _ => Some(Shortfall::Waiting),
+        }
+    }
+}
+
+/// The matching flows that this client has a part in.
+pub fn listing(client: &Client, pattern: &str, timeout: Duration) -> anyhow::Result<Vec<Row>> {
+    let (pattern, name) = (Some(pattern.into()), Some(client.name()));
+    let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
+    let (mut rows, mut params) = (Vec::new(), json!(query));
+    loop {
+        let page: Page<Row> = serde_json::from_value(client.call(OPERATION, params, timeout)?)?;
+        rows.extend(page.rows);
+        let Some(next) = page.next else { return Ok(rows) };
+        params = json!({ "next": next });
+    }
+}
