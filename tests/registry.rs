@@ -372,3 +372,21 @@ fn a_closed_stdout_ends_quietly() {
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     assert!(site.lookup(site.key("amr.toml")).revoked);
 }
+
+/// From 3.7.0 to 3.51.2, connections that write and checkpoint at once could damage a database.
+#[test]
+fn the_bundled_sqlite_is_past_its_fault_in_wal_mode() {
+    assert!(rusqlite::version_number() >= 3_051_003, "SQLite {}", rusqlite::version());
+}
+
+#[test]
+fn only_the_command_names_that_came_into_use_last_are_kept() {
+    let site = Site::new();
+    let registry = site.state().registry().unwrap();
+    for (name, instances) in [("/a", [1, 2]), ("/b", [3, 4]), ("/b", [4, u64::MAX]), ("/c", [5, 6])]
+    {
+        registry.save_commanders([(name, &instances[..])], 2).unwrap();
+    }
+    let kept = [("/b".to_string(), vec![4, u64::MAX]), ("/c".to_string(), vec![5, 6])];
+    assert_eq!(registry.commanders().unwrap(), kept);
+}

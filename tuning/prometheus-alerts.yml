@@ -41,6 +41,13 @@ groups:
         annotations:
           summary: "Messages wait over 50 ms in the hub; see flowhub clients --sort queued"
 
+      - alert: FlowhubStateNotSaved
+        expr: flowhub_state_writable == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A hub cannot save revocations or holds; see flowhub stats"
+
       - alert: FlowhubBackboneDown
         expr: flowhub_backbone_sharing == 0
         for: 1m

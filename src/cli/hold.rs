@@ -8,10 +8,11 @@ use serde_json::json;
 use super::connect::{Patience, connect};
 use super::stopped::{check_for_another_hub, note_if_stopped};
 use super::{Globals, terminal};
-use crate::Client;
 use crate::engine::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
+use crate::engine::unmatched::Unmatched;
 use crate::hub::{Hold, Who};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
+use crate::{Client, RefusalCode};
 
 /// Longer than the hub waits for a busy registry.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -52,12 +53,21 @@ pub struct ReleaseArgs {
 pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     let mut hub = Target { globals, patience: &args.patience, client: None, stopped: None };
     let is_listing = args.patterns.is_empty();
-    let mut report = hub.call(if is_listing { LIST } else { HOLD }, &args.patterns)?;
+    let mut report = match hub.call(if is_listing { LIST } else { HOLD }, &args.patterns) {
+        // The hold stands although a pattern matches no robot, and the other robots are waited for.
+        Err(error) if is_refused_as_invalid(&error) => {
+            let report = hub.call(LIST, &args.patterns)?;
+            let stands = |who: &Who| report.holds.iter().any(|hold| hold.pattern == *who);
+            if args.patterns.iter().all(stands) { report } else { return Err(error) }
+        }
+        outcome => outcome?,
+    };
     if !is_listing && let Some(state) = &hub.stopped {
         check_for_another_hub(state)?;
     }
     let started = Instant::now();
     while !is_listing
+        && hub.stopped.is_none()
         && (count(&report, Standing::Unconfirmed) > 0 || !report.unreached_hubs.is_empty())
         && started.elapsed() < args.timeout
     {
@@ -73,10 +83,16 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     if is_listing {
         return Ok(());
     }
-    let matches_none = |who: &&Who| !report.robots.keys().any(|name| who.covers(name));
-    for pattern in args.patterns.iter().filter(matches_none) {
-        terminal::note(format_args!("no robot matches {pattern} yet; check `flowhub identities`"));
+    match (check_confirmed(&report), Unmatched::describe(&report.unmatched)) {
+        (Ok(()), Some(unmatched)) => bail!(unmatched),
+        (outcome, unmatched) => {
+            unmatched.into_iter().for_each(terminal::note);
+            outcome
+        }
     }
+}
+
+fn check_confirmed(report: &Report) -> anyhow::Result<()> {
     if !report.unreached_hubs.is_empty() {
         bail!(
             "the hubs {:?} are out of reach; they get the hold once they are back, so check on \
@@ -91,7 +107,7 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
              back; run `flowhub hold` on another hub too"
         );
     }
-    match count(&report, Standing::Unconfirmed) {
+    match count(report, Standing::Unconfirmed) {
         0 => Ok(()),
         silent => bail!(
             "{silent} of the connected robots did not confirm; the hold is in force and the hub \
@@ -107,6 +123,9 @@ pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
         || held.iter().take(20).map(|who| format!("'{who}'")).collect::<Vec<_>>().join(", ");
     if held.is_empty() {
         hub.stopped.iter().for_each(note_if_stopped);
+        if let Some(stray) = args.patterns.first() {
+            bail!("there is no hold of '{stray}', nor any other");
+        }
         return Ok(terminal::print("nothing is held")?);
     }
     if let Some(stray) = args.patterns.iter().find(|pattern| !held.contains(pattern)) {
@@ -122,7 +141,18 @@ pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
         terminal::note(format_args!("{by} still holds {pattern}"));
     }
     hub.stopped.iter().for_each(note_if_stopped);
+    if !report.unreached_hubs.is_empty() {
+        let hubs = report.unreached_hubs;
+        bail!("the hubs {hubs:?} are out of reach, and hold their robots until they are back");
+    }
+    if report.is_cut_off {
+        bail!("this hub is cut off from its fleet, whose other hubs hold on until it is back");
+    }
     Ok(())
+}
+
+fn is_refused_as_invalid(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<crate::Error>().and_then(crate::Error::code) == Some(RefusalCode::Invalid)
 }
 
 /// The hub, or the registry of this machine's hub while that is stopped.

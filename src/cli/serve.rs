@@ -8,8 +8,8 @@ use super::Globals;
 use super::supervisor::Supervisor;
 use crate::admin;
 use crate::config::{ConfigFile, CpuList, log};
-use crate::engine::Hub;
 use crate::engine::io::Backend;
+use crate::engine::{Hub, open_files};
 use crate::registry::StateDir;
 
 /// No flag has a default of clap's, since that would override the file.
@@ -116,10 +116,11 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let settings = args.settings()?;
     let _log = super::logging::start(settings.log)?;
     let config = settings.engine();
-    let state = StateDir::open(globals.state_dir())?;
+    open_files::ensure(&config)?;
 
     super::runtime()?.block_on(async {
         let supervisor = Supervisor::new()?;
+        let state = StateDir::open(globals.state_dir())?;
         let hub = Hub::start(&state, &config)?;
         if let Some(server) = admin::Server::bind(&settings.http, settings.listen, &state)? {
             server.start(hub.observer());

@@ -10,7 +10,7 @@ use crate::engine::stats::{OPERATION, Stats};
 use crate::hub::PeerStatus;
 
 /// The fields that count up from the hub's start, with all that lies under them.
-const TOTALS: [&str; 19] = [
+const TOTALS: [&str; 20] = [
     "alarms",
     "busy_ns",
     "bytes_received",
@@ -21,6 +21,7 @@ const TOTALS: [&str; 19] = [
     "delivered",
     "dropped_packets",
     "drops",
+    "nats_errors",
     "published",
     "received",
     "received_bytes",
@@ -103,6 +104,9 @@ fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
         ),
     ];
     lines.extend(stats.status_page.iter().map(|url| format!("status page at {url}")));
+    lines.extend(
+        stats.storage_problem.iter().map(|it| format!("warning: changes cannot be saved: {it}")),
+    );
     lines.extend(window_seconds.map(|seconds| format!("counts are for {}", table::time(seconds))));
     let mut section = |title: &str, rows: Vec<(&str, u64, &str)>| {
         lines.extend([String::new(), title.into()]);

@@ -154,6 +154,7 @@ impl Control {
 
     /// Wakes each shard once, however many commands it gets.
     fn dispatch(&mut self) {
+        self.mailboxes.state_writer.save(&mut self.directory);
         let mut to_wake = 0u64;
         for output in self.directory.take_outputs() {
             match output {
@@ -202,6 +203,9 @@ impl Control {
                     }
                 }
                 fleet::holds::SHARE => holds.take_shared(&mailboxes, &call).await,
+                fleet::records::COMPARE | fleet::records::FETCH => {
+                    fleet::records::answer(&mailboxes, &call).await
+                }
                 fleet::retire::OPERATION => fleet::retire::operate(&mailboxes, &call).await,
                 fleet::retire::SHARE => fleet::retire::take_shared(&mailboxes, &call).await,
                 holds::HOLD | holds::RELEASE | holds::LIST => {

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::mailboxes::Mailboxes;
+use super::unmatched::Unmatched;
 use crate::hub::{Directory, Hold, HubCall, NodeId, Viewer, Who};
 use crate::identity::Role;
 use crate::registry::{HoldRow, Placing, Registry, RegistryError, StateDir};
@@ -20,6 +21,7 @@ pub const RELEASE: &str = "/hub/release";
 pub const LIST: &str = "/hub/holds";
 /// Stands in a report for names that an access rule hides from the caller.
 pub const HIDDEN: &str = "(hidden)";
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -39,6 +41,9 @@ pub struct Report {
     /// This hub is out of touch with its fleet, which may have hubs that it has never heard of.
     #[serde(default)]
     pub is_cut_off: bool,
+    /// The patterns that are held, and match no enrolled or connected robot.
+    #[serde(default)]
+    pub unmatched: Vec<Unmatched>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,8 +59,9 @@ pub enum Standing {
 
 pub(super) struct Desk {
     state: StateDir,
-    /// Keeps the directory and the disk changing in the same order.
-    turn: Mutex<()>,
+    /// The holds in force that the disk has refused, by pattern. Its lock keeps the directory and
+    /// the disk changing in the same order.
+    unsaved: Mutex<BTreeMap<String, HoldRow>>,
 }
 
 impl Desk {
@@ -67,11 +73,11 @@ impl Desk {
         for Hold { pattern, by, .. } in directory.holds().iter().take(10) {
             tracing::warn!("{by} holds {pattern}: no commands until `flowhub release '{pattern}'`");
         }
-        Ok(Arc::new(Desk { state: state.clone(), turn: Mutex::new(()) }))
+        Ok(Arc::new(Desk { state: state.clone(), unsaved: Mutex::default() }))
     }
 
     pub async fn operate(
-        &self,
+        self: &Arc<Self>,
         mailboxes: &Arc<Mailboxes>,
         call: &HubCall,
     ) -> Result<Value, Refusal> {
@@ -91,13 +97,25 @@ impl Desk {
         let (holds, mut connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
         let unreached_hubs = self.share(mailboxes, &patterns, &mut connected).await?;
         let asked = patterns.clone();
-        let report = move |registry: &Registry| Report::new(registry, holds, connected, &patterns);
+        let viewer = call.viewer.clone();
+        let report = move |registry: &Registry| {
+            Report::new(registry, holds, connected, &patterns, |name| viewer.sees_client(name))
+        };
         let is_cut_off = mailboxes.fleet.as_ref().is_some_and(|outlet| !outlet.is_connected());
         let report = Report { unreached_hubs, is_cut_off, ..self.on_disk(report).await? };
+        if let Some(message) = Unmatched::describe(&report.unmatched)
+            && &*call.operation == HOLD
+        {
+            return Err(Refusal::new(RefusalCode::Invalid, message));
+        }
         Ok(json!(report.seen_by(&call.viewer, &asked)))
     }
 
-    async fn hold(&self, mailboxes: &Mailboxes, holds: Vec<Hold>) -> Result<(), Refusal> {
+    async fn hold(
+        self: &Arc<Self>,
+        mailboxes: &Mailboxes,
+        holds: Vec<Hold>,
+    ) -> Result<(), Refusal> {
         let apply = || {
             let holds = holds.clone();
             mailboxes.visit_directory(|directory, _| directory.hold(holds))
@@ -105,14 +123,39 @@ impl Desk {
         // The robots stop first, whatever the disk is doing.
         apply().await.ok_or_else(stopping)??;
         holds.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
-        let _turn = self.turn.lock().await;
+        let mut unsaved = self.unsaved.lock().await;
         // A release that was under way may have undone that.
         apply().await.ok_or_else(stopping)??;
-        let rows = rows(&holds);
-        self.on_disk(move |registry| registry.add_holds(&rows)).await.map_err(|refusal| {
-            let message = format!("the hold is in force, but a restart would end it: {refusal}");
+        let was_saving = !unsaved.is_empty();
+        unsaved.extend(rows(&holds).into_iter().map(|row| (row.0.clone(), row)));
+        self.save(&mut unsaved).await.map_err(|refusal| {
+            if !was_saving {
+                tokio::spawn(self.clone().keep_saving());
+            }
+            let message = format!(
+                "the hold is in force on this hub, but a restart would end it until it can be \
+                 saved: {refusal}"
+            );
             Refusal { message, ..refusal }
         })
+    }
+
+    async fn save(&self, unsaved: &mut BTreeMap<String, HoldRow>) -> Result<(), Refusal> {
+        let rows = Vec::from_iter(unsaved.values().cloned());
+        if !rows.is_empty() {
+            self.on_disk(move |registry| registry.add_holds(&rows)).await?;
+        }
+        unsaved.clear();
+        Ok(())
+    }
+
+    async fn keep_saving(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            if self.save(&mut *self.unsaved.lock().await).await.is_ok() {
+                return;
+            }
+        }
     }
 
     async fn release(
@@ -121,9 +164,17 @@ impl Desk {
         patterns: Vec<Who>,
         by: &str,
     ) -> Result<(), Refusal> {
-        let _turn = self.turn.lock().await;
+        let mut unsaved = self.unsaved.lock().await;
+        let holds = mailboxes.visit_directory(|directory, _| directory.holds()).await;
+        let held: BTreeSet<_> =
+            holds.ok_or_else(stopping)?.into_iter().map(|it| it.pattern).collect();
+        if let Some(stray) = patterns.iter().find(|pattern| !held.contains(pattern)) {
+            let message = format!("there is no hold of exactly '{stray}', so nothing was released");
+            return Err(Refusal::new(RefusalCode::Invalid, message));
+        }
         let texts: Vec<_> = patterns.iter().map(Who::to_string).collect();
         self.on_disk(move |registry| registry.remove_holds(&texts)).await?;
+        patterns.iter().for_each(|pattern| drop(unsaved.remove(pattern.as_str())));
         patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
         let release = move |directory: &mut Directory, _| directory.release(&patterns);
         mailboxes.visit_directory(release).await.ok_or_else(stopping)
@@ -135,9 +186,11 @@ impl Desk {
         mailboxes: &Mailboxes,
         placings: Vec<Placing>,
     ) -> Result<(), Refusal> {
-        let _turn = self.turn.lock().await;
-        let (held, released) =
+        let unsaved = self.unsaved.lock().await;
+        let (held, mut released) =
             self.on_disk(move |registry| registry.merge_placings(&placings)).await?;
+        // No other hub can have known of these.
+        released.retain(|pattern| !unsaved.contains_key(pattern));
         let held: Vec<_> = held.into_iter().filter_map(from_row).collect();
         let released: Vec<Who> = released.iter().flat_map(|pattern| pattern.parse()).collect();
         held.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
@@ -176,7 +229,9 @@ pub fn operate_on_disk(
         }
         _ => {}
     }
-    Report::new(registry, stored(registry)?, BTreeMap::new(), patterns)
+    let members = registry.known_hubs()?.into_iter().filter(|(_, is_member)| *is_member);
+    let report = Report::new(registry, stored(registry)?, BTreeMap::new(), patterns, |_| true)?;
+    Ok(Report { unreached_hubs: members.map(|(node, _)| node).collect(), ..report })
 }
 
 impl Report {
@@ -185,20 +240,23 @@ impl Report {
         holds: Vec<Hold>,
         connected: BTreeMap<String, bool>,
         patterns: &[Who],
+        may_suggest: impl Fn(&str) -> bool,
     ) -> Result<Report, RegistryError> {
         let held: BTreeSet<_> = holds.iter().map(|hold| hold.pattern.as_str()).collect();
         let enrolled = registry.list()?.into_iter().map(|entry| entry.enrollment);
-        let enrolled = enrolled.filter(|found| {
-            let is_one_robot = found.role == Role::Robot && !found.name.ends_with('*');
-            is_one_robot && !found.revoked && is_among(&held, &found.name)
-        });
-        let mut robots: BTreeMap<_, _> = enrolled.map(|it| (it.name, Standing::Offline)).collect();
+        let enrolled = enrolled.filter(|found| found.role == Role::Robot && !found.revoked);
+        let enrolled = Vec::from_iter(enrolled.map(|found| found.name));
+        let names = enrolled.iter().chain(connected.keys()).map(String::as_str).collect();
+        let standing = patterns.iter().filter(|pattern| held.contains(pattern.as_str()));
+        let unmatched = Unmatched::find(standing, &names, may_suggest);
+        let offline = enrolled.into_iter().filter(|it| !it.ends_with('*') && is_among(&held, it));
+        let mut robots: BTreeMap<_, _> = offline.map(|name| (name, Standing::Offline)).collect();
         robots.extend(connected.into_iter().map(|(name, is_confirmed)| {
             (name, if is_confirmed { Standing::Confirmed } else { Standing::Unconfirmed })
         }));
         let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
         robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
-        Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false })
+        Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false, unmatched })
     }
 
     /// Whoever may place holds must learn that one is not confirmed, and must be able to lift it.
@@ -211,6 +269,7 @@ impl Report {
             .into_iter()
             .partition(|(name, _)| viewer.sees_client(name) || is_named(name));
         self.robots = seen;
+        self.unmatched.retain(|_| may_hold);
         self.holds.retain(|Hold { pattern, .. }| {
             may_hold
                 || viewer.sees_client(pattern.as_str())

@@ -24,6 +24,9 @@ pub struct Mailboxes {
     /// With the shard that each came in on. Anyone can send these, so they have a queue of their own.
     pub hellos: ArrayQueue<(usize, Path, Vec<u8>)>,
     pub control_bell: Notify,
+    /// The registry's thread notifies it at each turn, for the watchdog.
+    pub registry_turn: Notify,
+    pub state_writer: super::state_writer::Mailbox,
     /// `None` while R2R is off.
     pub r2r: Option<super::r2r::Mailbox>,
     /// `None` for a hub on its own.
@@ -66,6 +69,8 @@ impl Mailboxes {
             control: SegQueue::new(),
             hellos: ArrayQueue::new(WAITING_HELLOS),
             control_bell: Notify::new(),
+            registry_turn: Notify::new(),
+            state_writer: Default::default(),
             r2r,
             fleet,
         })

@@ -9,12 +9,15 @@ pub mod lanes;
 mod mailboxes;
 pub mod meter;
 pub mod observer;
+pub mod open_files;
 pub mod r2r;
 mod registry_thread;
 pub mod rings;
 mod shard_thread;
+mod state_writer;
 pub mod stats;
 mod steering;
+pub mod unmatched;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -27,6 +30,7 @@ use io::{Backend, Bypass, IoError, Mark};
 use mailboxes::{ControlInput, Mailboxes};
 use observer::{Observer, ObserverThread};
 use shard_thread::ShardSeed;
+use state_writer::StateWriter;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -155,21 +159,22 @@ impl Hub {
         outcomes.iter().take(shards).collect::<Result<(), StartError>>()?;
 
         let (mut registry, mailboxes) = (state.registry()?, hub.mailboxes.clone());
+        r2r::settle_restored_units(&registry, config)?;
         let r2r = r2r.map(|r2r| r2r.start(&mut registry, mailboxes.clone(), config, hub.backend));
         let storage;
         (hub.r2r, storage) = r2r.transpose()?.unzip();
         hub.warnings.extend(hub.r2r.as_mut().and_then(|node| node.warning.take()));
         let (lookups, requests) = crossbeam::channel::unbounded();
-        state.record_addresses(hub.address)?;
-        hub.workers.push(spawn("registry".into(), move || {
-            registry_thread::run(registry, &requests, storage, &mailboxes)
-        })?);
         let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
+        directory.commanders().restore(registry.commanders()?);
         let holds = holds::Desk::open(state, &mut directory)?;
         if let Some(seed) = fleet {
             directory.join_fleet(crate::time::Time::now(), seed.outlet.node_id, fastrand::u64(..));
+            directory.learn_of_hubs(registry.known_hubs()?);
             hub.fleet = Some(seed.start(hub.mailboxes.clone(), holds.clone()));
         }
+        let writer = StateWriter::new(state, hub.address, &directory, mailboxes.clone())?;
+        hub.workers.push(spawn("state-writer".into(), move || writer.run())?);
         let control = control::Control::new(
             directory,
             holds,
@@ -179,6 +184,11 @@ impl Hub {
             choice.backend,
         );
         hub.control = Some(spawn("control".into(), move || control.run())?);
+        // No client is let in before the revocations and holds that this hub has missed.
+        hub.fleet.iter().for_each(fleet::Member::wait_for_comparison);
+        hub.workers.push(spawn("registry".into(), move || {
+            registry_thread::run(registry, &requests, storage, &mailboxes)
+        })?);
         Ok(hub)
     }
 
@@ -213,6 +223,7 @@ impl Drop for Hub {
         self.mailboxes.tell_control(ControlInput::Drain);
         self.control.take().map(JoinHandle::join);
         self.mailboxes.stop_shards();
+        self.mailboxes.state_writer.stop();
         self.workers.drain(..).for_each(|worker| _ = worker.join());
         self.fleet = None;
     }

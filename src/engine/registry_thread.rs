@@ -22,6 +22,7 @@ pub fn run(
     let r2r_requests = r2r.as_ref().map_or_else(never, |r2r| r2r.requests.clone());
     let (mut next_poll, mut is_failing) = (Instant::now(), false);
     loop {
+        mailboxes.registry_turn.notify_waiters();
         let input = if Instant::now() >= next_poll {
             next_poll = Instant::now() + POLL_INTERVAL;
             let polled = r2r.as_mut().map_or(Ok(()), |r2r| r2r.poll_changes(&registry));

@@ -41,6 +41,9 @@ pub struct Stats {
     pub fleet: Option<super::fleet::Stats>,
     /// Its URL. `None` while HTTP is off.
     pub status_page: Option<String>,
+    /// Why the state directory cannot be written, while it cannot.
+    #[serde(default)]
+    pub storage_problem: Option<String>,
 }
 
 impl Stats {
@@ -122,6 +125,7 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         r2r: super::r2r::gather(mailboxes).await,
         fleet: super::fleet::gather(mailboxes).await,
         status_page: None,
+        storage_problem: mailboxes.state_writer.problem(),
     }
 }
 

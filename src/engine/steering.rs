@@ -13,10 +13,18 @@ impl Hub {
         closed.await.unwrap_or_default()
     }
 
-    /// Completes once every shard and the control thread has taken a turn.
+    /// Completes once each of the hub's threads has taken a turn.
     pub async fn answer_roll_call(&self) {
-        self.mailboxes.visit_shards(|_| ()).await;
-        self.mailboxes.visit_directory(|_, _| ()).await;
+        let mailboxes = &self.mailboxes;
+        _ = tokio::join!(
+            mailboxes.visit_shards(|_| ()),
+            mailboxes.visit_directory(|_, _| ()),
+            mailboxes.registry_turn.notified(),
+            mailboxes.state_writer.next_turn(),
+            self.observer.spawn(async {}),
+            async { mailboxes.r2r.as_ref()?.visit(|_, _| ()).await },
+            async { self.fleet.as_ref()?.next_turn().await },
+        );
     }
 }
 

@@ -15,8 +15,8 @@ mod wheel;
 use std::sync::Arc;
 
 pub use directory::{
-    ClientEntry, Closed, Directory, DirectorySizes, FleetOutput, FlowEntry, Hold, HubCall, Knock,
-    Output, PeerState, PeerStatus, Withheld,
+    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FleetOutput, FlowEntry, Hold,
+    HubCall, Knock, Output, PeerState, PeerStatus, Withheld,
 };
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};

@@ -2,18 +2,21 @@
 //! a table of their own, and a checksum at its end.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use rusqlite::Connection;
 use tempfile::NamedTempFile;
 
+use super::snapshot::Stamp;
 use super::state_dir::{KEY_FILE, REGISTRY_FILE, give_to_owner, lock_for_setup, make_directory};
 use super::{Registry, RegistryError, StateDir, checksum, schema};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
 
 /// Besides the registry. Only the first is required.
 const FILES: [&str; 3] = [KEY_FILE, LOCAL_CREDENTIAL_FILE, "http.token"];
+/// Far more than a registry with every table at its limit.
+const MAX_BYTES: u64 = 4 << 30;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -49,10 +52,16 @@ pub fn back_up(directory: &Path, out: &Path) -> Result<(), BackupError> {
     // The lock keeps the local credential in step with its key in the snapshot.
     let setup = lock_for_setup(&directory)?;
     let files = read_files(&directory)?;
-    let (source, _) = schema::connect(&registry_path)?;
+    let (source, _) = match schema::connect(&registry_path) {
+        Err(error) if error.is_failed_write() => {
+            schema::connect_to_snapshot(&registry_path, Stamp::of(&registry_path))?
+        }
+        opened => opened?,
+    };
     snapshot(&source, staged.path(), &files).map_err(|cause| {
         match RegistryError::database(&registry_path)(cause) {
             RegistryError::Database { cause, .. } => failed(&cause),
+            RegistryError::DiskFull { .. } => failed(&ErrorKind::StorageFull),
             other => other.into(),
         }
     })?;
@@ -87,9 +96,14 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
         return Err(BackupError::NotEmpty(directory.clone()));
     }
 
+    // It may be a pipe or a device, so only its header can say where it must end.
+    let mut header = Vec::new();
+    (&mut source).take(32).read_to_end(&mut header).map_err(unreadable)?;
+    let limit = declared_bytes(&header).ok_or_else(|| BackupError::Damaged(backup.into()))?;
     let mut staged = NamedTempFile::new_in(&directory).map_err(&failed)?;
-    io::copy(&mut source, staged.as_file_mut()).map_err(&failed)?;
-    if !checksum::strip(staged.as_file()).map_err(&failed)? {
+    let mut whole = header.as_slice().chain(source).take(limit + 1);
+    let length = io::copy(&mut whole, staged.as_file_mut()).map_err(&failed)?;
+    if length > limit || !checksum::strip(staged.as_file()).map_err(&failed)? {
         return Err(BackupError::Damaged(backup.into()));
     }
     let files = unpack(staged.path(), true).map_err(|error| match error {
@@ -110,6 +124,17 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
     let state = StateDir::open(&directory)?;
     state.registry()?.mark_restored_units()?;
     Ok(state)
+}
+
+/// The length of a backup that starts so, from the page size and count in SQLite's header.
+fn declared_bytes(header: &[u8]) -> Option<u64> {
+    let fields: &[u8; 16] = header.strip_prefix(b"SQLite format 3\0")?.first_chunk()?;
+    let page_bytes = match u16::from_be_bytes(*fields.first_chunk()?) {
+        1 => 65_536,
+        bytes => u64::from(bytes),
+    };
+    let pages = u64::from(u32::from_be_bytes(*fields.last_chunk()?));
+    Some(page_bytes * pages + checksum::TRAILER_BYTES as u64).filter(|bytes| *bytes <= MAX_BYTES)
 }
 
 type Files = Vec<(&'static str, String)>;

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use ring::digest::{Digest, SHA256, SHA256_OUTPUT_LEN, digest};
+use ring::digest::{Context, Digest, SHA256, SHA256_OUTPUT_LEN};
 
 /// Comes before the digest. SQLite ignores both, since they lie past its last page.
 const LABEL: &[u8] = b"flowhub sha-256\n";
-const TRAILER_BYTES: usize = LABEL.len() + SHA256_OUTPUT_LEN;
+pub const TRAILER_BYTES: usize = LABEL.len() + SHA256_OUTPUT_LEN;
+const CHUNK_BYTES: usize = 64 << 10;
 
 pub fn append(file: &File) -> io::Result<()> {
     let length = file.metadata()?.len();
@@ -28,7 +29,11 @@ pub fn strip(file: &File) -> io::Result<bool> {
 }
 
 fn digest_of(file: &File, length: u64) -> io::Result<Digest> {
-    let mut bytes = vec![0; length as usize];
-    file.read_exact_at(&mut bytes, 0)?;
-    Ok(digest(&SHA256, &bytes))
+    let (mut digest, mut buffer) = (Context::new(&SHA256), vec![0; CHUNK_BYTES]);
+    for offset in (0..length).step_by(CHUNK_BYTES) {
+        let chunk = &mut buffer[..(length - offset).min(CHUNK_BYTES as u64) as usize];
+        file.read_exact_at(chunk, offset)?;
+        digest.update(chunk);
+    }
+    Ok(digest.finish())
 }

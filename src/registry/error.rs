@@ -1,10 +1,12 @@
 //! Each message is one line, with the cause and the remedy.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use rusqlite::ErrorCode;
+use rusqlite::{ErrorCode, ffi};
+use rustix::io::Errno;
 
+use super::snapshot::is_disk_full;
 use crate::identity::{CredentialError, NameError};
 use crate::r2r::{SecretError, Serial};
 
@@ -15,6 +17,10 @@ pub enum RegistryError {
          and write"
     )]
     Io { path: PathBuf, cause: io::Error },
+    #[error("there is no room to write {path:?}; free some space on its disk")]
+    DiskFull { path: PathBuf },
+    #[error("cannot use {path:?}: {cause}; raise the limit with `ulimit -n` or LimitNOFILE=")]
+    OpenFiles { path: PathBuf, cause: io::Error },
     #[error("there is no hub state in {path:?}; give the hub's --state-dir")]
     NoState { path: PathBuf },
     #[error("another hub is running on {path:?}; stop it, or give this one its own --state-dir")]
@@ -71,7 +77,13 @@ pub enum RegistryError {
 
 impl RegistryError {
     pub(super) fn io(path: &Path) -> impl Fn(io::Error) -> RegistryError {
-        move |cause| RegistryError::Io { path: path.into(), cause }
+        move |cause| match (Errno::from_io_error(&cause), cause.kind()) {
+            (Some(Errno::MFILE), _) => RegistryError::OpenFiles { path: path.into(), cause },
+            (_, ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge) => {
+                RegistryError::DiskFull { path: path.into() }
+            }
+            _ => RegistryError::Io { path: path.into(), cause },
+        }
     }
 
     pub(super) fn database(path: &Path) -> impl Fn(rusqlite::Error) -> RegistryError + Copy {
@@ -80,7 +92,27 @@ impl RegistryError {
                 RegistryError::LostRegistry { path: path.into() }
             }
             Some(ErrorCode::DatabaseBusy) => RegistryError::Busy { path: path.into() },
+            _ if lacks_room(&cause, path) => RegistryError::DiskFull { path: path.into() },
             _ => RegistryError::Database { path: path.into(), cause },
         }
     }
+
+    /// Whether it comes from a write, so that reading may still work.
+    pub(super) fn is_failed_write(&self) -> bool {
+        match self {
+            RegistryError::DiskFull { .. } => true,
+            // SQLite gives this for a quota too.
+            RegistryError::Database { cause, .. } => cause
+                .sqlite_error()
+                .is_some_and(|it| it.extended_code.get() == ffi::SQLITE_IOERR_WRITE),
+            _ => false,
+        }
+    }
+}
+
+fn lacks_room(cause: &rusqlite::Error, path: &Path) -> bool {
+    cause.sqlite_error().is_some_and(|error| match error.extended_code.get() {
+        ffi::SQLITE_FULL | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_IOERR_SHMOPEN => true,
+        _ => error.code == ErrorCode::CannotOpen && is_disk_full(path),
+    })
 }

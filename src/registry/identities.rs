@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior};
 
-use super::{LOCAL_OPERATOR, RegistryError};
+use super::snapshot::{Stamp, is_disk_full};
+use super::{LOCAL_OPERATOR, RegistryError, schema};
 use crate::identity::{DEFAULT_HUB, Enrollment, PublicKey, Role, check_enrolled_name};
 
 /// One connection to the registry, from [`StateDir::registry`](super::StateDir::registry).
@@ -15,6 +16,8 @@ use crate::identity::{DEFAULT_HUB, Enrollment, PublicKey, Role, check_enrolled_n
 pub struct Registry {
     connection: Connection,
     path: PathBuf,
+    /// Set while the disk is full, and `connection` is to a copy in memory.
+    snapshot: Option<Stamp>,
     /// SQLite's `data_version` and this connection's own count of changes, at the last poll.
     polled_at: Option<(i64, u64)>,
 }
@@ -37,7 +40,50 @@ pub(super) const REVOKE: &str = "
 
 impl Registry {
     pub(super) fn new(connection: Connection, path: &Path) -> Registry {
-        Registry { connection, path: path.into(), polled_at: None }
+        Registry { connection, path: path.into(), snapshot: None, polled_at: None }
+    }
+
+    /// On a full disk this gives a snapshot, which refuses writes.
+    pub(super) fn open(path: &Path) -> Result<Registry, RegistryError> {
+        Registry::open_on_disk(path)?.map_or_else(|| Registry::open_snapshot(path), Ok)
+    }
+
+    /// For a connection that is kept: replaces a snapshot that is outdated or no longer needed.
+    pub fn refresh(&mut self) -> Result<(), RegistryError> {
+        let Some(stamp) = self.snapshot else { return Ok(()) };
+        match Registry::open_on_disk(&self.path)? {
+            Some(registry) => *self = registry,
+            None if stamp != Stamp::of(&self.path) => *self = Registry::open_snapshot(&self.path)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Fails while the disk is full, even if a small write might still fit.
+    pub fn check_room(&self) -> Result<(), RegistryError> {
+        self.refuse_if_snapshot()?;
+        match is_disk_full(&self.path) {
+            true => Err(RegistryError::DiskFull { path: self.path.clone() }),
+            false => Ok(()),
+        }
+    }
+
+    /// `None` if there is no room.
+    fn open_on_disk(path: &Path) -> Result<Option<Registry>, RegistryError> {
+        match schema::connect(path).and_then(|opened| schema::update(opened, path)) {
+            Err(error) if error.is_failed_write() => Ok(None),
+            connection => Ok(Some(Registry::new(connection?, path))),
+        }
+    }
+
+    fn open_snapshot(path: &Path) -> Result<Registry, RegistryError> {
+        let stamp = Stamp::of(path);
+        let copy = schema::update(schema::connect_to_snapshot(path, stamp)?, path)?;
+        Ok(Registry { snapshot: Some(stamp), ..Registry::new(copy, path) })
+    }
+
+    fn refuse_if_snapshot(&self) -> Result<(), RegistryError> {
+        self.snapshot.map_or(Ok(()), |_| Err(RegistryError::DiskFull { path: self.path.clone() }))
     }
 
     pub fn lookup(&self, key: &PublicKey) -> Result<Option<Enrollment>, RegistryError> {
@@ -52,6 +98,7 @@ impl Registry {
 
     /// The keys that may connect: on the first call, and then whenever the registry has changed.
     pub fn poll_active_keys(&mut self) -> Result<Option<HashSet<PublicKey>>, RegistryError> {
+        self.refresh()?;
         // Read before the keys, so that a change between the two shows at the next poll.
         let version = self.first("PRAGMA data_version", [], |row| row.get(0))?;
         let now = version.map(|version| (version, self.connection.total_changes()));
@@ -120,7 +167,9 @@ impl Registry {
     }
 
     pub(super) fn set_listen_address(&self, listen: SocketAddr) -> Result<(), RegistryError> {
-        self.execute("UPDATE hub SET listen = ?1 WHERE listen != ?1", [listen.to_string()])?;
+        if self.listen_address().ok() != Some(listen) {
+            self.execute("UPDATE hub SET listen = ?", [listen.to_string()])?;
+        }
         Ok(())
     }
 
@@ -145,6 +194,7 @@ impl Registry {
         &self,
         work: impl FnOnce() -> Result<(), RegistryError>,
     ) -> Result<(), RegistryError> {
+        self.refuse_if_snapshot()?;
         let failed = RegistryError::database(&self.path);
         let transaction =
             Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)
@@ -158,6 +208,7 @@ impl Registry {
         sql: &str,
         parameters: impl Params,
     ) -> Result<usize, RegistryError> {
+        self.refuse_if_snapshot()?;
         self.connection.execute(sql, parameters).map_err(RegistryError::database(&self.path))
     }
 

@@ -3,14 +3,17 @@
 mod addresses;
 mod backup;
 mod checksum;
+mod commanders;
 mod error;
 mod fleet;
 mod holds;
+mod hubs;
 mod identities;
 mod r2r_alarms;
 mod r2r_units;
 mod schema;
 mod sharing;
+mod snapshot;
 mod state_dir;
 
 pub use backup::{BackupError, back_up, restore};

@@ -147,8 +147,10 @@ impl Registry {
     }
 
     pub fn set_r2r_node(&mut self, node: Id) -> Result<(), RegistryError> {
-        let sql = "UPDATE r2r_node SET node_id = ?1 WHERE node_id IS NOT ?1";
-        self.execute(sql, [node.node_number()]).map(drop)
+        if self.r2r_node()? != node {
+            self.execute("UPDATE r2r_node SET node_id = ?", [node.node_number()])?;
+        }
+        Ok(())
     }
 
     /// Serves one request of the node's control half.
@@ -179,7 +181,12 @@ impl Registry {
                 (SELECT coalesce(max(number), 0) FROM r2r_units), ?4) + 1)
             WHERE serial = ?1 AND secret = ?2";
         let description = serde_json::to_string(description).expect("it is plain data");
-        self.execute(sql, (serial.as_str(), secret.bytes(), description, MAX_UNIT_NUMBER))?;
+        // A unit that comes back as it was needs no write, so it can log in on a full disk.
+        let same =
+            "SELECT 1 FROM r2r_units WHERE serial = ? AND description = ? AND number NOT NULL";
+        if self.first(same, (serial.as_str(), &description), |_| Ok(()))?.is_none() {
+            self.execute(sql, (serial.as_str(), secret.bytes(), description, MAX_UNIT_NUMBER))?;
+        }
         self.unit(serial)
     }
 

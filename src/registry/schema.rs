@@ -1,12 +1,14 @@
 //! The registry's tables, and how a connection to them is set up.
 
 use std::path::Path;
+use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 
 use super::RegistryError;
+use super::snapshot::{self, Stamp};
 use crate::identity::Role;
 
 /// `user_version` counts how many have been applied. Append; never edit a released one.
@@ -76,36 +78,82 @@ const MIGRATIONS: &[&str] = &[
     INSERT INTO hold_placings SELECT hex(randomblob(16)), *, 0 FROM holds;
     CREATE TABLE restored_units (secret BLOB PRIMARY KEY) STRICT, WITHOUT ROWID;
 ",
+    "
+    CREATE TABLE commanders (
+        id INTEGER PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        instances TEXT NOT NULL
+    ) STRICT;
+    CREATE TABLE known_hubs (node_id INTEGER PRIMARY KEY, is_member INTEGER NOT NULL) STRICT;
+",
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// SQLite shares a WAL index within a process, so a connection that was opened during a snapshot
+/// would get the snapshot's, and stay read-only.
+static OPENING: RwLock<()> = RwLock::new(());
+
 /// Opens an existing file, and gives the version of its schema.
 pub(super) fn connect(path: &Path) -> Result<(Connection, u32), RegistryError> {
+    let _shared = OPENING.read().unwrap_or_else(PoisonError::into_inner);
     let failed = RegistryError::database(path);
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(path, flags).map_err(failed)?;
     connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
     // A revocation must outlive a power cut.
     connection.pragma_update(None, "synchronous", "FULL").map_err(failed)?;
-    let found = connection.pragma_query_value(None, "user_version", |row| row.get(0));
-    let (found, known) = (found.map_err(failed)?, MIGRATIONS.len() as u32);
+    with_version(connection, path)
+}
+
+/// As [`connect`], but to a copy in memory, which needs no room on the disk.
+pub(super) fn connect_to_snapshot(
+    path: &Path,
+    stamp: Stamp,
+) -> Result<(Connection, u32), RegistryError> {
+    let _alone = OPENING.write().unwrap_or_else(PoisonError::into_inner);
+    let copy = snapshot::copy_to_memory(path, stamp).map_err(RegistryError::database(path))?;
+    with_version(copy, path)
+}
+
+/// Brings a registry that has been set up to the latest schema.
+pub(super) fn update(
+    (mut connection, version): (Connection, u32),
+    path: &Path,
+) -> Result<Connection, RegistryError> {
+    if version == 0 {
+        return Err(RegistryError::LostRegistry { path: path.into() });
+    }
+    migrate(&mut connection).map_err(RegistryError::database(path))?;
+    Ok(connection)
+}
+
+pub(super) fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
+    connection.pragma_update(None, "journal_mode", "WAL")?;
+    while (version(connection)? as usize) < MIGRATIONS.len() {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // Another connection may have got there first.
+        let version = version(&transaction)?;
+        if let Some(migration) = MIGRATIONS.get(version as usize) {
+            transaction.execute_batch(migration)?;
+            transaction.pragma_update(None, "user_version", version + 1)?;
+        }
+        transaction.commit()?;
+    }
+    Ok(())
+}
+
+fn version(connection: &Connection) -> rusqlite::Result<u32> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+fn with_version(connection: Connection, path: &Path) -> Result<(Connection, u32), RegistryError> {
+    let found = version(&connection).map_err(RegistryError::database(path))?;
+    let known = MIGRATIONS.len() as u32;
     if found > known {
         return Err(RegistryError::NewerSchema { path: path.into(), found, known });
     }
     Ok((connection, found))
-}
-
-/// The caller holds the state directory's setup lock, so `version` is still true.
-pub(super) fn migrate(connection: &mut Connection, version: u32) -> rusqlite::Result<()> {
-    connection.pragma_update(None, "journal_mode", "WAL")?;
-    for (migration, reached) in MIGRATIONS.iter().zip(1..).skip(version as usize) {
-        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        transaction.execute_batch(migration)?;
-        transaction.pragma_update(None, "user_version", reached)?;
-        transaction.commit()?;
-    }
-    Ok(())
 }
 
 impl FromSql for Role {

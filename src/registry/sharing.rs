@@ -103,10 +103,13 @@ impl Registry {
         self.execute(sql, []).map(drop)
     }
 
-    /// For the first run of a restored registry as an R2R node. If that is another node of the
+    /// For the first run of a restored registry. If that is another node of the
     /// fleet, the backup's units stay with their own. Gives how many were left out.
     pub fn settle_restored_units(&self, is_another_node: bool) -> Result<usize, RegistryError> {
         let mut left_out = 0;
+        if self.first("SELECT 1 FROM restored_units", [], |_| Ok(()))?.is_none() {
+            return Ok(left_out);
+        }
         self.in_transaction(|| {
             if is_another_node {
                 let units = "SELECT serial FROM r2r_units WHERE secret IN restored_units";

@@ -44,7 +44,11 @@ impl StateDir {
         if !registry.bind_to(&state.hub_secret.public())? {
             return Err(RegistryError::LostKey { path: state.path.join(KEY_FILE) });
         }
-        state.ensure_operator(&registry)?;
+        match state.ensure_operator(&registry) {
+            // An outdated local credential must not keep the hub from serving its robots.
+            Err(_) if registry.check_room().is_err() && state.was_set_up()? => {}
+            outcome => outcome?,
+        }
         Ok(state)
     }
 
@@ -84,10 +88,9 @@ impl StateDir {
         }
     }
 
-    /// A new connection.
+    /// A new connection. On a full disk it can still read.
     pub fn registry(&self) -> Result<Registry, RegistryError> {
-        let path = self.path.join(REGISTRY_FILE);
-        Ok(Registry::new(schema::connect(&path)?.0, &path))
+        Registry::open(&self.path.join(REGISTRY_FILE))
     }
 
     /// Tells local commands and later enrollments the address that the hub has bound.
@@ -148,9 +151,13 @@ impl StateDir {
         Credential { name: name.into(), role, secret, hub_key, hubs }
     }
 
+    fn was_set_up(&self) -> Result<bool, RegistryError> {
+        exists(&self.path.join(LOCAL_CREDENTIAL_FILE))
+    }
+
     fn open_or_make_registry(&self) -> Result<Registry, RegistryError> {
         let path = self.path.join(REGISTRY_FILE);
-        let was_set_up = exists(&self.path.join(LOCAL_CREDENTIAL_FILE))?;
+        let was_set_up = self.was_set_up()?;
         if !exists(&path)? {
             if was_set_up {
                 return Err(RegistryError::LostRegistry { path });
@@ -159,12 +166,11 @@ impl StateDir {
             private_file::create(&path, "").map_err(RegistryError::io(&path))?;
             give_to_owner(&self.path, &path)?;
         }
-        let (mut connection, version) = schema::connect(&path)?;
-        if version == 0 && was_set_up {
-            return Err(RegistryError::LostRegistry { path });
+        if !was_set_up {
+            let (mut connection, _) = schema::connect(&path)?;
+            schema::migrate(&mut connection).map_err(RegistryError::database(&path))?;
         }
-        schema::migrate(&mut connection, version).map_err(RegistryError::database(&path))?;
-        Ok(Registry::new(connection, &path))
+        Registry::open(&path)
     }
 
     /// Leaves a local credential with an active key and the hub's address. Needs the setup lock.
@@ -179,7 +185,7 @@ impl StateDir {
                 .then_some(saved),
             Err(CredentialError::NoLocal { .. }) => None,
             Err(CredentialError::Read { cause, .. }) if cause.kind() != ErrorKind::InvalidData => {
-                return Err(RegistryError::Io { path, cause });
+                return Err(RegistryError::io(&path)(cause));
             }
             Err(newer @ CredentialError::Newer { .. }) => return Err(newer.into()),
             Err(_) => return Err(RegistryError::DamagedOperator { path }),
@@ -241,7 +247,7 @@ fn load_or_make_key(directory: &Path) -> Result<SecretKey, RegistryError> {
         Err(error) if error.kind() == ErrorKind::InvalidData => {
             Err(RegistryError::LostKey { path })
         }
-        Err(cause) => Err(RegistryError::Io { path, cause }),
+        Err(cause) => Err(RegistryError::io(&path)(cause)),
     }
 }
 

@@ -5,9 +5,12 @@ use flowhub::Role;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
+use crate::converging::await_problem;
 use crate::joining::assert_refused;
 use crate::nats::Nats;
-use crate::{Fleet, restored, serve};
+use crate::process::eventually;
+use crate::sharing::Visitor;
+use crate::{Fleet, await_status, restored, serve};
 
 /// Starts a hub with each set of flags, and uses both their link and their bucket.
 fn assert_joins(nats: Nats, [first, second]: [&[&str]; 2]) -> Fleet {
@@ -99,4 +102,64 @@ fn a_creds_file_logs_a_hub_in_and_a_wrong_one_is_refused() {
     let plain = save("plain.creds", right);
     let fleet = assert_joins(nats, [&["--nats", &url, &plain], &["--nats", &url, &windows]]);
     assert!(!fleet.nats.servers[0].stderr().contains("Violation - "));
+}
+
+#[test]
+fn a_renewed_creds_file_is_used_without_a_restart() {
+    let (account, user, next) = (KeyPair::new_account(), KeyPair::new_user(), KeyPair::new_user());
+    let Some(mut nats) = Nats::start(1, &operator_mode(&account)) else { return };
+    let files = tempfile::tempdir().unwrap();
+    let path = files.path().join("hub.creds").display().to_string();
+    std::fs::write(&path, creds(&account, &user, &user)).unwrap();
+    let args = ["--nats", &nats.url(0), "--nats-credentials", &path];
+    let hub = serve(tempfile::tempdir().unwrap(), &args);
+
+    std::fs::write(&path, creds(&KeyPair::new_account(), &user, &user)).unwrap();
+    nats.kill(0);
+    nats.restart(0);
+    await_problem(&hub, "authorization violation");
+    hub.process.wait_for_stderr("authorization violation");
+    std::fs::write(&path, creds(&account, &next, &next)).unwrap();
+    await_status(&hub, "the new login", |status| status["problems"] == json!([]));
+}
+
+#[test]
+fn a_missing_permission_is_a_problem_and_fails_a_hold_until_it_is_given() {
+    let subjects = r#"["flowhub.*", "$KV.flowhub.>", "$JS.>", "_INBOX.>"]"#;
+    let permissions = format!("{{ publish: {subjects}, subscribe: {subjects} }}");
+    let settings = format!(
+        "authorization {{ users: [{{ user: hub, password: word, permissions: {permissions} }}] }}"
+    );
+    let Some(nats) = Nats::start(1, &settings) else { return };
+    let url = format!("nats://hub:word@{}", nats.address(0));
+    let first = serve(tempfile::tempdir().unwrap(), &["--nats", &url]);
+    first.state().enroll("amr", Role::Robot).unwrap();
+    let second = serve(restored(&first), &["--nats", &url, "--node-id", "2"]);
+    let status = await_problem(&first, "Permissions Violation for Subscription");
+    assert!(status["nats_errors"].as_u64() > Some(0));
+    first.process.wait_for_stderr("Permissions Violation for Publish");
+    let hold = first.run(&["hold", "amr"]);
+    assert!(!hold.status.success() && hold.stderr.contains("cut off"), "{}", hold.stderr);
+
+    let mut fleet = Fleet { hubs: vec![first, second], nats };
+    fleet.nats.reconfigure(0, "flowhub.*", "flowhub.>");
+    fleet.await_links();
+}
+
+#[test]
+fn the_bucket_gets_the_limit_that_is_set_or_that_its_account_demands() {
+    let account = "accounts { a { jetstream { max_bytes_required: true }, users: [{ user: a, \
+                   password: a }] } }\nno_auth_user: a";
+    for (settings, expected) in [("", 64 << 20), ("max_bytes = '2MiB'", 2 << 20)] {
+        let Some(nats) = Nats::start(1, account) else { return };
+        let state = tempfile::tempdir().unwrap();
+        let config = state.path().join("hub.toml").display().to_string();
+        std::fs::write(&config, format!("[nats]\n{settings}")).unwrap();
+        let hub = serve(state, &["--config", &config, "--nats", &nats.url(0)]);
+        await_status(&hub, "a bucket", |status| status["bucket_created"].is_string());
+        hub.state().enroll("amr", Role::Robot).unwrap();
+        let visitor = Visitor::new(&nats);
+        eventually("its record", || visitor.keys("enrolled.").pop());
+        assert_eq!(visitor.max_bytes(), expected);
+    }
 }

@@ -3,6 +3,7 @@
 
 #![cfg(feature = "nats")]
 
+mod converging;
 mod failures;
 mod flows;
 mod joining;
@@ -11,6 +12,7 @@ mod nats;
 #[path = "../support/process.rs"]
 mod process;
 mod r2r;
+mod restarts;
 mod retiring;
 mod sharing;
 

@@ -30,7 +30,13 @@ fn program() -> Option<&'static str> {
 impl Nats {
     /// `settings` go into each server's configuration.
     pub fn start(count: usize, settings: &str) -> Option<Nats> {
+        Nats::start_in_domain(count, None, settings)
+    }
+
+    pub fn start_in_domain(count: usize, domain: Option<&str>, settings: &str) -> Option<Nats> {
         program()?;
+        let (name, domain) =
+            (domain.unwrap_or("s"), domain.map_or(String::new(), |it| format!(", domain: {it}")));
         // A cluster's ports must be known beforehand, and stay the same after a restart.
         let held =
             Vec::from_iter((0..2 * count).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()));
@@ -41,7 +47,7 @@ impl Nats {
         for index in 0..count {
             let (port, store) = (nats.ports[index], nats.store(index));
             let mut text = format!(
-                "server_name: s{index}\nlisten: 127.0.0.1:{port}\njetstream {{ store_dir: {store:?} }}\n{settings}\n"
+                "server_name: {name}{index}\nlisten: 127.0.0.1:{port}\njetstream {{ store_dir: {store:?}{domain} }}\n{settings}\n"
             );
             if count > 1 {
                 let port = nats.ports[count + index];
@@ -70,6 +76,19 @@ impl Nats {
     pub fn kill(&mut self, index: usize) {
         self.servers[index].signal(Signal::KILL);
         self.servers[index].finish();
+    }
+
+    /// Unlike a kill, this leaves all that it has acknowledged on the disk.
+    pub fn stop(&mut self, index: usize) {
+        self.servers[index].signal(Signal::INT);
+        self.servers[index].finish();
+    }
+
+    /// Has a server take up a change to its configuration.
+    pub fn reconfigure(&mut self, index: usize, from: &str, to: &str) {
+        let path = self.store(index).with_extension("conf");
+        std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replace(from, to)).unwrap();
+        self.servers[index].signal(Signal::HUP);
     }
 
     pub fn restart(&mut self, index: usize) {

@@ -19,6 +19,7 @@ fn await_peers(hub: &HubProcess, expected: Value) {
 #[test]
 fn a_retired_hub_no_longer_fails_a_hold_on_any_hub_and_rejoins_if_it_returns() {
     let Some(mut fleet) = Fleet::start(1, 4, &["--shards", "1"]) else { return };
+    fleet.enroll("amr", Role::Robot);
     fleet.hubs[2].process.signal(Signal::KILL);
     // To the others a hub that hangs is dead, but it comes back with all that it knew.
     fleet.hubs[3].process.signal(Signal::STOP);

@@ -51,13 +51,17 @@ impl Visitor {
         String::from_utf8(value.unwrap_or_default().into()).unwrap()
     }
 
+    pub fn max_bytes(&self) -> i64 {
+        self.bucket().stream.cached_info().config.max_bytes
+    }
+
     fn bucket(&self) -> kv::Store {
         let context = || jetstream::new(self.client.clone());
         self.runtime.block_on(async { context().get_key_value("flowhub").await }).unwrap()
     }
 }
 
-fn is_revoked(hub: &HubProcess, credential: &Credential) -> Option<bool> {
+pub fn is_revoked(hub: &HubProcess, credential: &Credential) -> Option<bool> {
     let found = hub.state().registry().unwrap().lookup(&credential.secret.public()).unwrap();
     found.map(|enrollment| enrollment.revoked)
 }

@@ -62,6 +62,11 @@ fn a_bad_backup_is_refused_and_leaves_room_for_a_good_one() {
         site.write("bad", bad);
         site.run_on(&site.path("new"), "restore bad").fails_with(&["damaged"]);
     }
+    site.run_on(&site.path("new"), "restore /dev/zero").fails_with(&["damaged"]);
+    let mut endless = crate::process::isolated("sh", &site.path("new"));
+    let script = r#"cat good /dev/zero 2> /dev/null | "$0" restore /dev/stdin"#;
+    endless.args(["-c", script, env!("CARGO_BIN_EXE_flowhub")]).current_dir(site.path(""));
+    Process::start(endless).finish().fails_with(&["damaged"]);
     site.run_on(&site.path("new"), "restore good").success();
     site.write("unsummed", &good[..good.len() / 4096 * 4096]);
     site.run_on(&site.path("newer"), "restore unsummed").success();

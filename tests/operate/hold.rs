@@ -1,10 +1,12 @@
 //! `flowhub hold` and `flowhub release`. The simulator has the races.
 
 use flowhub::registry::StateDir;
-use flowhub::{CommandReceiver, Drive, Role, StopReason};
+use flowhub::{CommandReceiver, Drive, RefusalCode, Role, StopReason};
+use serde_json::json;
 
 use crate::Site;
-use crate::process::{HubProcess, Signal, eventually};
+use crate::process::{HubProcess, PATIENCE, Signal, connect, eventually};
+use crate::relay::{Faults, Relay};
 
 const DRIVE: [&str; 6] = ["pub", "/amr-7/cmd_vel", "go", "--repeat", "--rate", "50"];
 
@@ -68,6 +70,7 @@ fn a_robot_that_does_not_answer_is_listed_and_the_command_fails() {
 #[test]
 fn a_hold_can_be_placed_before_the_hub_starts() {
     let mut hub = HubProcess::start(&["--shards", "1"]);
+    let [robot, _] = ["amr-7", "tug"].map(|name| hub.state().enroll(name, Role::Robot).unwrap());
     hub.process.signal(Signal::TERM);
     hub.process.finish();
     let outcome = hub.run(&["hold", "amr-7", "tug"]);
@@ -76,7 +79,7 @@ fn a_hold_can_be_placed_before_the_hub_starts() {
     );
     hub.run(&["release"]).fails_with(&["2 holds", "--all"]);
     hub.restart();
-    let commands = hub.client("amr-7", Role::Robot).commands("cmd_vel").unwrap();
+    let commands = connect(&robot).commands("cmd_vel").unwrap();
     let commander = hub.spawn(&DRIVE);
     commander.wait_for_stderr("operator holds amr-7");
     assert_held(&hub, &commands);
@@ -102,8 +105,8 @@ fn only_an_operator_holds_or_releases() {
     let (site, hub) = (Site::new(), HubProcess::start(&["--shards", "1"]));
     let run = |words: &str| site.run_on(hub.directory.path(), words);
     run("hold /amr-7/**").fails_with(&["such as amr-*"]);
-    run("hold amr-7").success();
     run("enroll amr-7 --out robot.toml").success();
+    run("hold amr-7").success();
     run("enroll wall --role observer --out wall.toml").success();
     for file in ["robot.toml", "wall.toml"] {
         run(&format!("release amr-7 --credential {file}")).fails_with(&["may not call"]);
@@ -111,4 +114,85 @@ fn only_an_operator_holds_or_releases() {
     }
     assert!(run("hold --credential wall.toml").success().starts_with("amr-7 is held"));
     assert!(run("identities amr-7").success().contains("held"));
+}
+
+#[test]
+fn a_hold_that_matches_no_robot_fails_with_a_suggestion_and_stands() {
+    let mut hub = HubProcess::start(&["--shards", "1"]);
+    for name in ["amr-1", "tug-*", "gone"] {
+        hub.state().enroll(name, Role::Robot).unwrap();
+    }
+    hub.state().enroll("desk", Role::Operator).unwrap();
+    hub.state().revoke("gone").unwrap();
+    for is_running in [true, false] {
+        for (typed, meant) in [
+            ("amr1", Some("amr-1")),
+            ("AMR-1", Some("amr-1")),
+            ("arm-*", Some("amr-*")),
+            ("Tug-*", Some("tug-*")),
+            ("amr-", Some("amr-*")),
+            ("desk", None),
+            ("gone", None),
+        ] {
+            let outcome = hub.run(&["hold", "amr-1", typed]);
+            let hint = meant.map_or(";".into(), |meant| format!(" (did you mean '{meant}'?);"));
+            let words = format!("robot matches '{typed}'{hint}");
+            assert!(outcome.stderr.contains(&words), "{}", outcome.stderr);
+            assert_eq!(outcome.status.code(), Some(1));
+            assert!(String::from_utf8_lossy(&outcome.stdout).contains(&format!("{typed} is held")));
+            hub.run(&["release", typed]).success();
+        }
+        hub.run(&["hold", "tug-*", "a*", "*"]).success();
+        hub.run(&["release", "--all"]).success();
+        let release = hub.run(&["release", "amr-1"]);
+        assert!(!release.status.success() && release.stderr.contains("no hold of 'amr-1'"));
+        if is_running {
+            hub.process.signal(Signal::TERM);
+            hub.process.finish();
+        }
+    }
+}
+
+#[test]
+fn a_program_is_told_of_a_hold_or_a_release_that_matches_nothing() {
+    let hub = HubProcess::start(&["--shards", "1"]);
+    hub.state().enroll("amr-1", Role::Robot).unwrap();
+    let operator = connect(&hub.operator());
+    let call =
+        |name, patterns: &[&str]| operator.call(name, json!({ "patterns": patterns }), PATIENCE);
+    let error = call("/hub/hold", &["amr1"]).unwrap_err();
+    assert_eq!(error.code(), Some(RefusalCode::Invalid));
+    assert!(error.to_string().contains("did you mean 'amr-1'"), "{error}");
+    let error = call("/hub/release", &["amr1", "AMR1"]).unwrap_err();
+    assert!(error.to_string().contains("no hold of exactly 'AMR1'"), "{error}");
+    assert_eq!(call("/hub/holds", &[]).unwrap()["holds"][0]["pattern"], "amr1");
+    assert_eq!(call("/hub/release", &["amr1"]).unwrap()["holds"], json!([]));
+}
+
+#[test]
+fn a_replaced_commander_stays_replaced_when_the_hub_restarts() {
+    for is_replaced_first in [true, false] {
+        let mut hub = HubProcess::start(&["--shards", "1"]);
+        let commands = hub.client("amr-7", Role::Robot).commands("cmd_vel").unwrap();
+        let restart = |hub: &mut HubProcess| {
+            hub.process.signal(Signal::KILL);
+            hub.restart();
+        };
+        let relay = Relay::start(hub.address, Faults::NONE, 1);
+        let mut first = hub.spawn(&[&DRIVE[..], &["--hub", &relay.address.to_string()]].concat());
+        wait_for_command(&commands);
+        relay.set_faults(Faults::BLACKOUT);
+        if !is_replaced_first {
+            let registry = hub.state().registry().unwrap();
+            eventually("the first commander on disk", || registry.commanders().unwrap().pop());
+            restart(&mut hub);
+        }
+        hub.run(&["pub", "/amr-7/cmd_vel", "halt", "--take"]).success();
+        if is_replaced_first {
+            restart(&mut hub);
+        }
+        relay.set_faults(Faults::NONE);
+        let outcome = first.finish();
+        assert!(outcome.stderr.contains("taken over during the outage"), "{}", outcome.stderr);
+    }
 }

@@ -6,12 +6,16 @@ mod deploy;
 mod fairness;
 mod fleet;
 mod hold;
+mod limits;
 mod listings;
 mod manual;
 #[path = "../support/process.rs"]
 mod process;
+#[path = "../support/relay.rs"]
+mod relay;
 mod reload;
 mod rules;
+mod watchdog;
 
 use std::path::{Path, PathBuf};
 

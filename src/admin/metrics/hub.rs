@@ -27,6 +27,8 @@ fn process(stats: &Stats, out: &mut Exposition) {
     out.counter("process_cpu_seconds_total", "User and system CPU time of all threads.")
         .set(stats.cpu_ns as f64 / 1e9);
     out.gauge("process_resident_memory_bytes", "Resident memory.").set(stats.resident_bytes as f64);
+    out.gauge("flowhub_state_writable", "1 while the state directory can be written.")
+        .set(f64::from(stats.storage_problem.is_none()));
 }
 
 fn traffic(stats: &Stats, out: &mut Exposition) {
@@ -127,13 +129,14 @@ fn backbone(stats: &fleet::Stats, out: &mut Exposition) {
     let is_up = state.backbone == fleet::Backbone::Connected;
     let mut flag = |name, help, value: bool| out.gauge(name, help).set(f64::from(value));
     flag("flowhub_backbone_up", "1 while the hub is on NATS and has its node id.", is_up);
-    let is_sharing = is_up && state.bucket_problem.is_none();
+    let is_sharing = is_up && state.bucket_problem.is_none() && state.differing_hubs.is_empty();
     flag("flowhub_backbone_sharing", "1 while identities and holds are shared.", is_sharing);
     let mut count = |name, help, value: u64| out.counter(name, help).set(value as f64);
     count("flowhub_backbone_received_bytes_total", "Bytes from other hubs.", state.received_bytes);
     count("flowhub_backbone_sent_bytes_total", "Bytes to other hubs.", state.sent_bytes);
     let help = "Packets that found NATS down or a queue full.";
     count("flowhub_backbone_dropped_packets_total", help, stats.dropped_packets);
+    count("flowhub_backbone_errors_total", "Errors that NATS has reported.", stats.nats_errors);
     let queued = out.gauge("flowhub_backbone_queued_packets", "Packets waiting for NATS.");
     queued.set(stats.queued_packets as f64);
     let mut each = |name, help, value: fn(&PeerStatus) -> usize| {

@@ -17,7 +17,7 @@ const KEPT_POINTS = 300;
  * @typedef {{ node_id: number, backbone: string, peers: Peer[], problems: string[] }} Fleet
  * @typedef {{ version: string, io: string, uptime_seconds: number, resident_bytes: number,
  *   connections: number, flows: number, subscriptions: number, queued: number, shards: Shard[],
- *   r2r: R2r | null, fleet: Fleet | null }} Stats
+ *   r2r: R2r | null, fleet: Fleet | null, storage_problem: string | null }} Stats
  * @typedef {{ healthy: boolean, stats: Stats, points: Point[], shard_rates: ShardRates[],
  *   drops: Drop[] }} Overview
  * @typedef {Partial<Record<string, number>>} RobotCounts By state.
@@ -96,6 +96,9 @@ function tiles(stats, robots, now) {
   if (stats.r2r) {
     const { online, registered, alarms } = stats.r2r;
     all.push(tile("R2R units online", count(online), `of ${count(registered)}, ${plural(alarms, "alarm")}`));
+  }
+  if (stats.storage_problem) {
+    all.push(tile("State directory", "not saving", stats.storage_problem, { valueColour: "bad" }));
   }
   if (stats.fleet) {
     const { node_id, backbone, peers, problems } = stats.fleet;

@@ -12,6 +12,8 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::bucket::Bucket;
+use super::compare::Comparer;
+use super::records::OwnRecords;
 use super::{Backbone, Member, Outlet, Running, Seed, Settings, Shared, connect};
 use crate::engine::mailboxes::{ControlInput, Mailboxes, ShardInput};
 use crate::engine::{Config, StartError};
@@ -41,7 +43,10 @@ struct Carrier {
 pub(super) fn spawn(state: &StateDir, config: &Config) -> Result<Seed, StartError> {
     let (node_id, shared) = (config.r2r.node_id, Arc::<Shared>::default());
     let (sender, packets) = mpsc::channel(OUTLET_PACKETS);
-    let outlet = Outlet { node_id, packets: sender, shared: shared.clone() };
+    let records = Arc::new(OwnRecords::new(state.clone()));
+    let outlet = Outlet { node_id, packets: sender, shared: shared.clone(), records };
+    let (is_comparing, compared) = crossbeam::channel::bounded(0);
+    let comparer = Comparer::new(&outlet, is_comparing);
     let ((start, running), (stop, mut stopped)) = (oneshot::channel(), oneshot::channel());
     let (report, outcome) = std::sync::mpsc::channel();
     let (state, settings) = (state.clone(), config.nats.clone());
@@ -53,15 +58,16 @@ pub(super) fn spawn(state: &StateDir, config: &Config) -> Result<Seed, StartErro
         };
         _ = report.send(Ok(()));
         tokio::select! {
-            Ok(running) = running => carrier.run(running, bucket, packets, &mut stopped).await,
+            Ok(running) = running => carrier.run(running, (bucket, comparer), packets, &mut stopped).await,
             _ = &mut stopped => {}
         }
     };
+    let handle = runtime.handle().clone();
     let thread = crate::engine::spawn("backbone".into(), move || {
         runtime.block_on(work());
         runtime.shutdown_timeout(PARTING_TIME);
     })?;
-    let member = Member { stop: Some(stop), thread: Some(thread) };
+    let member = Member { stop: Some(stop), thread: Some(thread), runtime: handle, compared };
     outcome.recv().expect("the thread reports before it ends").map_err(StartError::Fleet)?;
     Ok(Seed { outlet, start, member })
 }
@@ -73,7 +79,7 @@ impl Carrier {
         node: NodeId,
         shared: Arc<Shared>,
     ) -> Result<(Carrier, Bucket), String> {
-        let (client, is_connected) = connect::connect(settings, node).await?;
+        let (client, is_connected) = connect::connect(settings, node, &shared).await?;
         // Hubs with different keys could make no link, and must not take each other's node ids.
         let key = hex::encode(&state.hub_secret().public().0[..4]);
         let prefix = format!("{}.{key}", settings.fleet);
@@ -95,7 +101,7 @@ impl Carrier {
     async fn run(
         &self,
         running: Running,
-        bucket: Bucket,
+        (bucket, comparer): (Bucket, Comparer),
         mut packets: mpsc::Receiver<Packet>,
         stopped: &mut oneshot::Receiver<()>,
     ) {
@@ -106,6 +112,7 @@ impl Carrier {
             _ = self.guard_node_id() => {}
             _ = self.watch_connection() => {}
             _ = bucket.keep_in_step(&running) => {}
+            _ = comparer.run(&running) => {}
             _ = stopped => {}
         }
         packets.close();
@@ -226,6 +233,10 @@ impl Carrier {
                 (_, Backbone::NodeIdInUse) => {}
                 (Connection::Connected, _) => self.set_state(Backbone::Connected),
                 _ => self.set_state(Backbone::Down),
+            }
+            // Only a new connection asks again for a subscription that was refused.
+            if self.shared.errors().should_reconnect(Instant::now()) {
+                _ = self.client.force_reconnect().await;
             }
             sleep(WATCH_INTERVAL).await;
         }

@@ -7,33 +7,32 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use async_nats::Client;
 use async_nats::connection::State as Connection;
-use async_nats::jetstream::{self, kv};
+use async_nats::jetstream::context::CreateStreamErrorKind;
+use async_nats::jetstream::{self, ErrorCode, kv};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use ring::{hkdf, hmac};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
+use super::disk::Disk;
+use super::records::{Record, identity_name};
 use super::{Running, Settings, Shared};
-use crate::registry::{Placing, Registry, RegistryError, SharedIdentity, StateDir};
+use crate::registry::{Registry, SharedIdentity, StateDir};
 
 /// Asking costs less than a watch that may have died with its server unnoticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(2);
 const PUTS_AT_ONCE: usize = 64;
 const HUB_KEY: &str = "hub";
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Record {
-    Identity(SharedIdentity),
-    Hold(Placing),
-}
+/// For an account that demands a limit. A record takes about 330 bytes.
+const USUAL_MAX_BYTES: i64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Signed {
@@ -57,26 +56,15 @@ pub struct Bucket {
     store: Option<kv::Store>,
     /// When the bucket was made, which tells it from one that has taken its place.
     created: i128,
+    /// How often the client had connected at the last reading. A server that restarts may have
+    /// lost its last records, and then gives their revisions to others.
+    connects: u64,
     read_through: u64,
     /// The revision of each sound record that the bucket is known to have.
     known: HashMap<String, u64>,
     /// The size of the registry's shared tables when all of them were last in the bucket.
     shared_at: Option<u64>,
-    registry: Option<Registry>,
-}
-
-impl Record {
-    fn name(&self) -> String {
-        match self {
-            Record::Identity(identity) => identity_name(&identity.key, identity.revoked),
-            Record::Hold(placing) if placing.released => format!("released.{}", placing.token),
-            Record::Hold(placing) => format!("held.{}", placing.token),
-        }
-    }
-}
-
-fn identity_name(key: &crate::identity::PublicKey, revoked: bool) -> String {
-    format!("{}.{}", if revoked { "revoked" } else { "enrolled" }, hex::encode(key.0))
+    disk: Disk,
 }
 
 impl Bucket {
@@ -92,14 +80,15 @@ impl Bucket {
             client,
             settings: settings.clone(),
             mac_key: mac_key.expect("one block is within HKDF's limit").into(),
+            disk: Disk::new(state.clone()),
             state,
             shared,
             store: None,
             created: 0,
+            connects: 0,
             read_through: 0,
             known: HashMap::new(),
             shared_at: None,
-            registry: None,
         }
     }
 
@@ -127,6 +116,9 @@ impl Bucket {
                     self.report(outcome.err());
                 }
             }
+            if failures > 0 || self.client.connection_state() != Connection::Connected {
+                self.shared.state().bucket_created = None;
+            }
             sleep(POLL_INTERVAL * (1 + failures.min(4))).await;
         }
     }
@@ -139,7 +131,9 @@ impl Bucket {
         let before = std::mem::replace(&mut self.shared.state().bucket_problem, problem.clone());
         match (before, problem) {
             (None, Some(problem)) => {
-                tracing::warn!("identities and holds are not being shared: {problem}")
+                tracing::warn!(
+                    "identities and holds are not being shared through the bucket: {problem}"
+                )
             }
             (Some(_), None) => tracing::info!("identities and holds are being shared again"),
             _ => {}
@@ -150,23 +144,13 @@ impl Bucket {
         if let Some(store) = &self.store {
             return Ok(store.clone());
         }
-        let mut context = jetstream::new(self.client.clone());
+        let mut context = match &self.settings.domain {
+            Some(domain) => jetstream::with_domain(self.client.clone(), domain),
+            None => jetstream::new(self.client.clone()),
+        };
         context.set_timeout(PATIENCE);
         let fleet = &self.settings.fleet;
-        let usual = if self.client.server_info().cluster.is_some() { 3 } else { 1 };
-        // A bucket's layout, since `create_key_value` cannot read the replies of servers before 2.10.
-        let config = jetstream::stream::Config {
-            name: format!("KV_{fleet}"),
-            subjects: vec![format!("$KV.{fleet}.>")],
-            num_replicas: self.settings.replicas.unwrap_or(usual),
-            max_messages_per_subject: 1,
-            discard: jetstream::stream::DiscardPolicy::New,
-            allow_rollup: true,
-            deny_delete: true,
-            ..Default::default()
-        };
-        let needs = format!("the bucket needs JetStream, with replicas = {}", config.num_replicas);
-        context.get_or_create_stream(config).await.context(needs)?;
+        self.create(&context).await?;
         let store = context.get_key_value(fleet).await?;
         let own = self.state.hub_secret().public().to_string();
         match store.get(HUB_KEY).await? {
@@ -177,14 +161,56 @@ impl Bucket {
         Ok(self.store.insert(store).clone())
     }
 
+    /// Makes the bucket if there is none. What the settings leave open is fitted to the server.
+    async fn create(&self, context: &jetstream::Context) -> anyhow::Result<()> {
+        let Settings { fleet, replicas, max_bytes, domain, .. } = &self.settings;
+        // A lone server that is a leaf node has a cluster's name too.
+        let may_be_cluster = self.client.server_info().cluster.is_some() || domain.is_some();
+        // A bucket's layout, since `create_key_value` cannot read the replies of servers before 2.10.
+        let mut config = jetstream::stream::Config {
+            name: format!("KV_{fleet}"),
+            subjects: vec![format!("$KV.{fleet}.>")],
+            num_replicas: replicas.unwrap_or(if may_be_cluster { 3 } else { 1 }),
+            max_bytes: max_bytes.map_or(-1, |bytes| bytes as i64),
+            max_messages_per_subject: 1,
+            discard: jetstream::stream::DiscardPolicy::New,
+            allow_rollup: true,
+            deny_delete: true,
+            ..Default::default()
+        };
+        while let Err(error) = context.get_or_create_stream(config.clone()).await {
+            let is = |code| match error.kind() {
+                CreateStreamErrorKind::JetStream(error) => error.error_code() == code,
+                _ => false,
+            };
+            let copies = config.num_replicas;
+            if is(ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED) && replicas.is_none() && copies > 1 {
+                config.num_replicas = 1;
+            } else if is(ErrorCode::STREAM_MAX_BYTES_REQUIRED) && config.max_bytes < 0 {
+                config.max_bytes = USUAL_MAX_BYTES;
+            } else {
+                let domain = domain.as_ref().map(|it| format!(" and domain = {it}"));
+                let bytes = config.max_bytes;
+                let bytes = (bytes > 0).then(|| format!(" and max_bytes = {bytes}"));
+                let rest: String = bytes.into_iter().chain(domain).collect();
+                let needs = format!("the bucket needs JetStream, with replicas = {copies}{rest}");
+                return Err(error).context(needs);
+            }
+        }
+        Ok(())
+    }
+
     /// Takes in all that is new at once, so that a replaced key never looks like a clash.
     async fn pull(&mut self, running: Option<&Running>) -> anyhow::Result<()> {
         let store = self.open().await?;
+        let connects = self.client.statistics().connects.load(Relaxed);
         let stream = store.stream.get_info().await.context("the bucket does not answer")?;
         let (created, last) = (stream.created.unix_timestamp_nanos(), stream.state.last_sequence);
         // Besides the records, it has the hub key.
         let was_purged = stream.state.messages <= self.known.len() as u64;
-        if created != self.created || last < self.read_through || was_purged {
+        let has_reconnected = std::mem::replace(&mut self.connects, connects) != connects;
+        self.shared.state().bucket_created = Some(created.to_string());
+        if created != self.created || last < self.read_through || was_purged || has_reconnected {
             (self.created, self.read_through, self.shared_at) = (created, 0, None);
             self.known.clear();
             self.store.take_if(|_| was_purged);
@@ -218,35 +244,28 @@ impl Bucket {
         match running {
             _ if placings.is_empty() => {}
             Some(running) => running.holds.merge(&running.mailboxes, placings).await?,
-            None => _ = self.on_disk(move |registry| registry.merge_placings(&placings)).await?,
+            None => _ = self.disk.run(move |registry| registry.merge_placings(&placings)).await?,
         }
         self.read_through = through;
         Ok(())
     }
 
-    async fn merge_identities(&mut self, identities: Vec<SharedIdentity>) -> anyhow::Result<()> {
+    async fn merge_identities(&self, identities: Vec<SharedIdentity>) -> anyhow::Result<()> {
         if identities.is_empty() {
             return Ok(());
         }
-        let (state, known) = (self.state.clone(), Arc::new(self.known.clone()));
+        let known = self.known.clone();
         let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
-        let clashes =
-            self.on_disk(move |registry| state.merge_identities(registry, &identities, revision));
-        for name in clashes.await? {
-            tracing::warn!(
-                "{name} was enrolled on two hubs; the key that was shared second is revoked"
-            );
-        }
-        Ok(())
+        self.disk.merge_identities(identities, revision).await
     }
 
     async fn push(&mut self) -> anyhow::Result<()> {
-        let size = Some(self.on_disk(|registry| registry.shared_size()).await?);
+        let size = Some(self.disk.run(|registry| registry.shared_size()).await?);
         if size == self.shared_at {
             return Ok(());
         }
         let read = |registry: &Registry| Ok((registry.shared_identities()?, registry.placings()?));
-        let (store, (identities, placings)) = (self.open().await?, self.on_disk(read).await?);
+        let (store, (identities, placings)) = (self.open().await?, self.disk.run(read).await?);
         let (revoked, enrolled): (Vec<_>, Vec<_>) =
             identities.into_iter().partition(|it| it.revoked);
         let urgent =
@@ -280,20 +299,5 @@ impl Bucket {
         let Signed { record, mac } = serde_json::from_slice(&entry.value).ok()?;
         hmac::verify(&self.mac_key, record.as_bytes(), &BASE64_STANDARD.decode(mac).ok()?).ok()?;
         serde_json::from_str(&record).ok().filter(|record: &Record| record.name() == entry.key)
-    }
-
-    /// A slow disk must not hold up the packets, which share this thread.
-    async fn on_disk<T: Send + 'static>(
-        &mut self,
-        work: impl FnOnce(&Registry) -> Result<T, RegistryError> + Send + 'static,
-    ) -> anyhow::Result<T> {
-        let (state, open) = (self.state.clone(), self.registry.take());
-        let task = tokio::task::spawn_blocking(move || {
-            let registry = open.map_or_else(|| state.registry(), Ok)?;
-            work(&registry).map(|result| (registry, result))
-        });
-        let (registry, result) = task.await??;
-        self.registry = Some(registry);
-        Ok(result)
     }
 }

@@ -1,11 +1,14 @@
 //! The connection to NATS.
 
-use std::time::Duration;
+use std::future::ready;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr};
+use async_nats::{Auth, AuthError, Client, ConnectErrorKind, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
 
-use super::Settings;
+use super::creds::Creds;
+use super::{Settings, Shared};
 use crate::hub::NodeId;
 
 /// A server that has hung is given up after three of these, well before a link would end.
@@ -33,11 +36,15 @@ pub fn servers(settings: &Settings) -> Result<Vec<ServerAddr>, String> {
 }
 
 /// A client that keeps connecting by itself, and whether it is connected now.
-pub async fn connect(settings: &Settings, node: NodeId) -> Result<(Client, bool), String> {
+pub(super) async fn connect(
+    settings: &Settings,
+    node: NodeId,
+    shared: &Arc<Shared>,
+) -> Result<(Client, bool), String> {
     let servers = servers(settings)?;
     let names: Vec<_> = servers.iter().map(|it| format!("{}:{}", it.host(), it.port())).collect();
     let names = names.join(", ");
-    let error = match options(settings, &servers, node).await?.connect(&servers).await {
+    let error = match options(settings, &servers, node, shared)?.connect(&servers).await {
         Ok(client) => return Ok((client, true)),
         Err(error) => error,
     };
@@ -65,7 +72,7 @@ pub async fn connect(settings: &Settings, node: NodeId) -> Result<(Client, bool)
         }
     }
     tracing::warn!("cannot reach NATS at {names}: {cause}; serving local clients, and trying on");
-    let options = options(settings, &servers, node).await?.retry_on_initial_connect();
+    let options = options(settings, &servers, node, shared)?.retry_on_initial_connect();
     Ok((options.connect(&servers).await.map_err(|error| error.to_string())?, false))
 }
 
@@ -75,12 +82,22 @@ fn is_about_tls(error: &async_nats::ConnectError) -> bool {
     cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::InvalidData)
 }
 
-async fn options(
+fn options(
     settings: &Settings,
     servers: &[ServerAddr],
     node: NodeId,
+    shared: &Arc<Shared>,
 ) -> Result<ConnectOptions, String> {
-    let mut options = ConnectOptions::new()
+    let files = [&settings.credentials, &settings.ca, &settings.certificate, &settings.key];
+    for path in files.into_iter().flatten() {
+        std::fs::File::open(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    }
+    let shared = shared.clone();
+    let mut options = login(settings, servers)?
+        .event_callback(move |event| {
+            shared.errors().handle_event(Instant::now(), event);
+            ready(())
+        })
         .name(format!("{} node {node}", settings.fleet))
         .no_echo()
         .ping_interval(PING_INTERVAL)
@@ -91,23 +108,6 @@ async fn options(
             (Duration::from_millis(20) * attempt.saturating_sub(1).min(100) as u32)
                 .min(LONGEST_PAUSE)
         });
-    let files = [&settings.credentials, &settings.ca, &settings.certificate, &settings.key];
-    for path in files.into_iter().flatten() {
-        std::fs::File::open(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
-    }
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
-        Some((user, Some(password))) => {
-            options = options.user_and_password(decode(user), decode(password));
-        }
-        Some((token, None)) => options = options.token(decode(token)),
-        None => {}
-    }
-    if let Some(path) = &settings.credentials {
-        options = options.credentials_file(path).await.map_err(|error| {
-            format!("{path:?} is not a NATS .creds file, with a JWT and a seed: {error}")
-        })?;
-    }
     if let Some(path) = &settings.ca {
         options = options.add_root_certificates(path.clone()).require_tls(true);
     }
@@ -115,4 +115,30 @@ async fn options(
         options = options.add_client_certificate(certificate, key).require_tls(true);
     }
     Ok(options)
+}
+
+/// A `.creds` file is read at each connection, so that a renewed one needs no restart.
+fn login(settings: &Settings, servers: &[ServerAddr]) -> Result<ConnectOptions, String> {
+    let decode = |text| Some(percent_decode_str(text).decode_utf8_lossy().into_owned());
+    let mut from_url = Auth::new();
+    match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
+        Some((user, Some(password))) => {
+            (from_url.username, from_url.password) = (decode(user), decode(password));
+        }
+        Some((token, None)) => from_url.token = decode(token),
+        None => {}
+    }
+    let path = settings.credentials.clone();
+    path.as_deref().map(Creds::load).transpose()?;
+    let answer = move |nonce: &[u8]| {
+        let mut auth = from_url.clone();
+        if let Some(Creds { jwt, key }) = path.as_deref().map(Creds::load).transpose()? {
+            auth.signature = Some(key.sign(nonce).map_err(|error| error.to_string())?);
+            auth.jwt = Some(jwt);
+        }
+        Ok::<_, String>(auth)
+    };
+    Ok(ConnectOptions::with_auth_callback(move |nonce| {
+        ready(answer(&nonce).map_err(AuthError::new))
+    }))
 }

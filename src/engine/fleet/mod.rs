@@ -6,15 +6,26 @@ mod backbone;
 #[cfg(feature = "nats")]
 mod bucket;
 #[cfg(feature = "nats")]
+mod compare;
+#[cfg(feature = "nats")]
 mod connect;
+#[cfg(feature = "nats")]
+mod creds;
+#[cfg_attr(not(feature = "nats"), allow(dead_code))]
+mod disk;
+#[cfg_attr(not(feature = "nats"), allow(dead_code))]
+mod errors;
 pub mod holds;
+#[cfg_attr(not(feature = "nats"), allow(dead_code))]
+pub mod records;
 pub mod retire;
 mod settings;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -31,17 +42,22 @@ use crate::registry::StateDir;
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 
+/// How long a starting hub waits for hubs that it knows of, which may be dead.
+const FIRST_COMPARISON_TIME: Duration = Duration::from_millis(1500);
+
 /// The way to the backbone's thread.
 #[derive(Clone)]
 pub struct Outlet {
     pub node_id: NodeId,
     packets: mpsc::Sender<Packet>,
     shared: Arc<Shared>,
+    records: Arc<records::OwnRecords>,
 }
 
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
+    errors: Mutex<errors::NatsErrors>,
     dropped_packets: AtomicU64,
 }
 
@@ -59,8 +75,14 @@ pub enum Backbone {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     pub backbone: Backbone,
-    /// Why identities and holds are not being shared, while they are not.
+    /// Why the bucket cannot be used, while it cannot.
     pub bucket_problem: Option<String>,
+    /// When the bucket in use was made, in Unix nanoseconds. It tells one bucket from another.
+    #[serde(default)]
+    pub bucket_created: Option<String>,
+    /// The linked hubs that have had other identities or holds than this one for a while, and why.
+    #[serde(default)]
+    pub differing_hubs: BTreeMap<String, String>,
     pub sent_packets: u64,
     pub sent_bytes: u64,
     pub received_packets: u64,
@@ -75,6 +97,9 @@ pub struct Stats {
     /// Packets that found NATS down or a queue full. The links repeat or count what was in them.
     pub dropped_packets: u64,
     pub queued_packets: usize,
+    /// Errors that the NATS server or client has reported.
+    #[serde(default)]
+    pub nats_errors: u64,
     pub peers: Vec<PeerStatus>,
     /// Empty while all is well.
     pub problems: Vec<String>,
@@ -97,6 +122,9 @@ struct Running {
 pub struct Member {
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
+    runtime: tokio::runtime::Handle,
+    /// Disconnects once the hub has first compared its records with the other hubs.
+    compared: crossbeam::channel::Receiver<()>,
 }
 
 impl Seed {
@@ -118,6 +146,16 @@ impl Seed {
     }
 }
 
+impl Member {
+    pub(super) fn wait_for_comparison(&self) {
+        _ = self.compared.recv_timeout(FIRST_COMPARISON_TIME);
+    }
+
+    pub(super) async fn next_turn(&self) -> Option<()> {
+        self.runtime.spawn(async {}).await.ok()
+    }
+}
+
 impl Drop for Member {
     fn drop(&mut self) {
         self.stop.take();
@@ -126,8 +164,10 @@ impl Drop for Member {
 }
 
 impl Outlet {
+    /// False also while NATS forbids this hub to hear the others, or to be heard.
     pub fn is_connected(&self) -> bool {
-        self.shared.state().backbone == Backbone::Connected
+        let is_up = self.shared.state().backbone == Backbone::Connected;
+        is_up && !self.shared.errors().is_cut_off(Instant::now())
     }
 
     /// Never waits.
@@ -142,15 +182,18 @@ impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn errors(&self) -> MutexGuard<'_, errors::NatsErrors> {
+        self.errors.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// What an operator should know, one sentence each.
 fn problems(node_id: NodeId, state: &State, peers: &[PeerStatus]) -> Vec<String> {
     let backbone = match state.backbone {
-        Backbone::Connected => state
-            .bucket_problem
-            .as_ref()
-            .map(|problem| format!("Identities and holds are not being shared: {problem}")),
+        Backbone::Connected => state.bucket_problem.as_ref().map(|problem| {
+            format!("Identities and holds are not being shared through the bucket: {problem}")
+        }),
         Backbone::Down => Some("NATS is down, so this hub serves only its own clients".into()),
         Backbone::NodeIdInUse => Some(format!(
             "Another hub has node id {node_id}, so this one serves only its own clients"
@@ -158,16 +201,22 @@ fn problems(node_id: NodeId, state: &State, peers: &[PeerStatus]) -> Vec<String>
     };
     let unwell = peers.iter().filter(|peer| peer.state != PeerState::Linked);
     let peers = unwell.map(|peer| format!("Hub {} is {}", peer.node_id, peer.state));
-    backbone.into_iter().chain(peers).collect()
+    let differing = state.differing_hubs.iter().map(|(node, cause)| {
+        format!("Hub {node} may have other identities or holds than this one: {cause}")
+    });
+    backbone.into_iter().chain(peers).chain(differing).collect()
 }
 
 /// `None` for a hub on its own.
 pub async fn gather(mailboxes: &Mailboxes) -> Option<Stats> {
-    let Outlet { node_id, packets, shared } = mailboxes.fleet.as_ref()?;
+    let Outlet { node_id, packets, shared, .. } = mailboxes.fleet.as_ref()?;
     let peers = mailboxes.visit_directory(|directory, _| directory.peers()).await?;
     let state = shared.state().clone();
+    let (mut problems, errors) = (problems(*node_id, &state, &peers), shared.errors());
+    problems.extend(errors.current(Instant::now()).map(|text| format!("NATS reports: {text}")));
     Some(Stats {
-        problems: problems(*node_id, &state, &peers),
+        problems,
+        nats_errors: errors.total(),
         node_id: *node_id,
         state,
         dropped_packets: shared.dropped_packets.load(Relaxed),

@@ -19,6 +19,11 @@ pub struct Settings {
     pub key: Option<PathBuf>,
     /// Copies of the bucket, when this hub is the one to make it.
     pub replicas: Option<usize>,
+    /// The most that the bucket may hold, when this hub is the one to make it.
+    #[serde(deserialize_with = "crate::units::bytes")]
+    pub max_bytes: Option<u64>,
+    /// The JetStream domain of the bucket. By default, that of the server.
+    pub domain: Option<String>,
 }
 
 impl Default for Settings {
@@ -31,6 +36,8 @@ impl Default for Settings {
             certificate: None,
             key: None,
             replicas: None,
+            max_bytes: None,
+            domain: None,
         }
     }
 }
@@ -45,8 +52,13 @@ impl std::fmt::Debug for Settings {
 impl Settings {
     pub fn check(&self) -> Result<(), String> {
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
-        if !(1..=64).contains(&self.fleet.len()) || !self.fleet.chars().all(is_plain) {
-            return Err("nats.fleet must be 1 to 64 letters, digits, `-` and `_`".into());
+        for (key, name) in [("fleet", Some(&self.fleet)), ("domain", self.domain.as_ref())] {
+            if name.is_some_and(|it| !(1..=64).contains(&it.len()) || !it.chars().all(is_plain)) {
+                return Err(format!("nats.{key} must be 1 to 64 letters, digits, `-` and `_`"));
+            }
+        }
+        if self.max_bytes.is_some_and(|bytes| !(1 << 20..=1 << 40).contains(&bytes)) {
+            return Err("nats.max_bytes must be 1MiB to 1024GiB".into());
         }
         match (&self.certificate, &self.key, self.replicas) {
             (Some(_), None, _) => Err("nats.certificate needs nats.key too".into()),

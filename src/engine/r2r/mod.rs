@@ -133,12 +133,6 @@ impl Seed {
     ) -> Result<(Node, Storage), StartError> {
         let Seed { mailbox, id, address, listener, inputs, .. } = self;
         let storage = Storage::new(registry, mailbox.clone())?;
-        let is_another_node = config.r2r.is_in_fleet && registry.r2r_node()? != id;
-        if let count @ 1.. = registry.settle_restored_units(is_another_node)? {
-            tracing::info!(
-                "the {count} R2R units of the backup stay with their own node, and are left out here"
-            );
-        }
         let units = registry.units()?;
         let warning = check_renumbering(registry.r2r_node()?, id, &units)?;
         registry.set_r2r_node(id)?;
@@ -148,6 +142,24 @@ impl Seed {
         let thread = super::spawn("r2r".into(), move || node_thread::run(control, ends, backend))?;
         Ok((Node { address, warning, mailbox, thread: Some(thread) }, storage))
     }
+}
+
+/// Also while R2R is off, or `flowhub r2r revoke` here would seem to revoke another node's unit.
+pub fn settle_restored_units(registry: &Registry, config: &Config) -> Result<(), StartError> {
+    let is_another_node = config.r2r.is_in_fleet && registry.r2r_node()? != config.r2r.check()?;
+    if !is_another_node && config.r2r.listen.is_none() {
+        return Ok(());
+    }
+    match registry.settle_restored_units(is_another_node) {
+        Ok(0) => {}
+        Ok(count) => tracing::info!(
+            "the {count} R2R units of the backup stay with their own node, and are left out here"
+        ),
+        // A full disk must not stop a start that serves no unit of another node.
+        Err(_) if !is_another_node || config.r2r.listen.is_none() => {}
+        Err(error) => return Err(error.into()),
+    }
+    Ok(())
 }
 
 /// What the node's thread talks to.

@@ -26,6 +26,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use admission::Knock;
+pub use commanders::Commanders;
 pub use fleet::{FleetOutput, PeerState, PeerStatus};
 pub use holds::Hold;
 pub use listing::{ClientEntry, FlowEntry, Withheld};
@@ -269,6 +270,11 @@ impl Directory {
         let gone = self.revocations.update(active, &self.flows);
         self.revocations.revoke(&gone, &mut self.flows);
         self.tell_revoked(&gone);
+    }
+
+    /// For whoever runs the directory to save, and to restore.
+    pub fn commanders(&mut self) -> &mut Commanders {
+        &mut self.flows.commanders
     }
 
     /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).

@@ -41,7 +41,7 @@ struct Peer {
     /// With the invitation that it answers, and when it was first sent.
     dialling: Option<(u64, Time, Initiator)>,
     has_left: bool,
-    /// An operator has given it up, and nothing has come from it since.
+    /// An operator has given it up, or it left in an earlier run, and nothing has come from it since.
     is_retired: bool,
 }
 
@@ -61,8 +61,11 @@ impl Membership {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
-        let members = self.peers.iter().filter(|(_, peer)| !peer.has_left && !peer.is_retired);
-        members.map(|(&node, _)| node)
+        self.known().filter_map(|(node, is_member)| is_member.then_some(node))
+    }
+
+    fn known(&self) -> impl Iterator<Item = (NodeId, bool)> {
+        self.peers.iter().map(|(&node, peer)| (node, !peer.has_left && !peer.is_retired))
     }
 
     pub fn knows(&self, node: NodeId) -> bool {
@@ -120,6 +123,20 @@ impl Directory {
         };
         if outcome.is_none() {
             self.drops.add(DropReason::HandshakeRefused, 1);
+        }
+    }
+
+    /// Each hub that has been heard of, and whether it is a member: it has neither left nor been
+    /// retired.
+    pub fn known_hubs(&self) -> impl Iterator<Item = (NodeId, bool)> {
+        self.fleet.membership.iter().flat_map(Membership::known)
+    }
+
+    /// Adds hubs that an earlier run or another hub knows of. What is known already stands.
+    pub fn learn_of_hubs(&mut self, hubs: impl IntoIterator<Item = (NodeId, bool)>) {
+        let Some(own) = &mut self.fleet.membership else { return };
+        for (node, is_member) in hubs.into_iter().filter(|hub| hub.0 != own.node) {
+            own.peers.entry(node).or_insert(Peer { is_retired: !is_member, ..Peer::default() });
         }
     }
 

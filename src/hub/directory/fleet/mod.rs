@@ -202,7 +202,7 @@ impl Directory {
         true
     }
 
-    /// Whether that hub has been heard of in this run, whatever has become of it since.
+    /// Whether that hub has been heard of, whatever has become of it since.
     pub fn knows_hub(&self, node: NodeId) -> bool {
         self.fleet.membership.as_ref().is_some_and(|own| own.knows(node))
     }

@@ -1,0 +1,222 @@
+//! Keeps the registry in step with each linked hub, whatever the bucket has lost and whether or not
+//! the two have the same one. A hub only fetches what it lacks; the other does the same.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use crossbeam::channel::Sender;
+use futures_util::future::join_all;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::records::{COMPARE, Comparison, FETCH, OwnRecords, Record, Summary};
+use super::{Backbone, Outlet, Running, Shared};
+use crate::hub::{NodeId, PeerState};
+use crate::identity::PublicKey;
+use crate::registry::SharedIdentity;
+use crate::time::Time;
+use crate::wire::control::{Refusal, RefusalCode};
+
+const INTERVAL: Duration = Duration::from_millis(500);
+const STARTING_INTERVAL: Duration = Duration::from_millis(50);
+/// Every hub that runs has sent a beacon by then.
+const LISTENING_TIME: Duration = Duration::from_millis(300);
+const STARTING_TIME: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Two hubs do not notice at the same moment that their bucket has been replaced.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
+/// A difference that lasts this long is a problem.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Comparer {
+    records: Arc<OwnRecords>,
+    shared: Arc<Shared>,
+    /// Dropped once every known hub has been compared with.
+    is_starting: Option<Sender<()>>,
+    peers: BTreeMap<NodeId, Peer>,
+}
+
+#[derive(Default)]
+struct Peer {
+    /// Since when each range has differed. In a busy fleet some range always does, but not for long.
+    differing: BTreeMap<u8, Instant>,
+    failure: Option<(Instant, String)>,
+    /// What was compared when the last fetch was merged. The same again would bring nothing.
+    merged: Option<(String, Vec<String>, bool)>,
+    other_bucket_since: Option<Instant>,
+    has_answered: bool,
+}
+
+impl Comparer {
+    pub fn new(outlet: &Outlet, is_starting: Sender<()>) -> Comparer {
+        Comparer {
+            records: outlet.records.clone(),
+            shared: outlet.shared.clone(),
+            is_starting: Some(is_starting),
+            peers: BTreeMap::new(),
+        }
+    }
+
+    pub async fn run(mut self, running: &Running) -> Option<()> {
+        let started = Instant::now();
+        loop {
+            let hubs = running.mailboxes.visit_directory(|directory, _| directory.peers()).await?;
+            let is_heard = |state| matches!(state, PeerState::Linked | PeerState::Slow);
+            let heard = hubs.iter().filter(|hub| is_heard(hub.state)).map(|hub| hub.node_id);
+            let entry = |node| (node, self.peers.remove(&node).unwrap_or_default());
+            self.peers = heard.map(entry).collect();
+            let (records, shared) = (&*self.records, &*self.shared);
+            let rounds = self.peers.iter_mut().map(|(&node, peer)| async move {
+                let outcome = peer.compare(Remote { node, running }, records, shared).await;
+                peer.note_outcome(node, outcome);
+            });
+            join_all(rounds).await;
+            self.report();
+
+            let has_answered = |node| self.peers.get(node).is_some_and(|peer| peer.has_answered);
+            let has_all = started.elapsed() >= LISTENING_TIME
+                && hubs.iter().all(|hub| has_answered(&hub.node_id));
+            let is_alone = self.shared.state().backbone != Backbone::Connected;
+            self.is_starting.take_if(|_| has_all || is_alone || started.elapsed() > STARTING_TIME);
+            let pause = if self.is_starting.is_some() { STARTING_INTERVAL } else { INTERVAL };
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    fn report(&self) {
+        let lasting = |(node, peer): (&NodeId, &Peer)| Some((node.to_string(), peer.problem()?));
+        let now: BTreeMap<_, _> = self.peers.iter().filter_map(lasting).collect();
+        let before = std::mem::replace(&mut self.shared.state().differing_hubs, now.clone());
+        for (node, cause) in now.iter().filter(|(node, _)| !before.contains_key(*node)) {
+            tracing::warn!("hub {node} may have other identities or holds than this one: {cause}");
+        }
+    }
+}
+
+impl Peer {
+    async fn compare(
+        &mut self,
+        remote: Remote<'_>,
+        records: &OwnRecords,
+        shared: &Shared,
+    ) -> anyhow::Result<()> {
+        let (own, Running { mailboxes, holds }) = (records.summary().await?, remote.running);
+        let theirs: Comparison = remote.call(COMPARE, json!(own.digest)).await?;
+        let hubs = theirs.hubs.into_iter().map(|node| (node, true));
+        mailboxes.visit_directory(|directory, _| directory.learn_of_hubs(hubs)).await;
+
+        let pairs = (0..=u8::MAX).zip(own.digests.iter().zip(&theirs.digests));
+        let ranges = Vec::from_iter(pairs.filter(|(_, (a, b))| a != b).map(|(range, _)| range));
+        let since = |range| self.differing.get(&range).copied().unwrap_or_else(Instant::now);
+        self.differing = ranges.iter().map(|&range| (range, since(range))).collect();
+        let buckets = shared.state().bucket_created.clone().zip(theirs.bucket_created);
+        let since = self.other_bucket_since.unwrap_or_else(Instant::now);
+        self.other_bucket_since = buckets.filter(|(own, theirs)| own != theirs).map(|_| since);
+        let has_other_bucket = self.other_bucket_since.is_some() && since.elapsed() > SETTLING_TIME;
+        let compared = Some((own.digest.clone(), theirs.digests, has_other_bucket));
+        if ranges.is_empty() || compared == self.merged {
+            return Ok(());
+        }
+
+        let fetched = remote.fetch(&ranges).await?;
+        let (mut identities, mut placings) = (Vec::new(), Vec::new());
+        let own = records.summary().await?;
+        for record in news(&own, &ranges, fetched, has_other_bucket) {
+            match record {
+                Record::Identity(identity) => identities.push(identity),
+                Record::Hold(placing) => placings.push(placing),
+            }
+        }
+        if !placings.is_empty() {
+            holds.merge(mailboxes, placings).await?;
+        }
+        if !identities.is_empty() {
+            // Any order will do, if all hubs have the same.
+            let rank = |key: &PublicKey| key.0.first_chunk().copied().map(u64::from_be_bytes);
+            records.disk.merge_identities(identities, rank).await?;
+        }
+        self.merged = compared;
+        Ok(())
+    }
+
+    fn note_outcome(&mut self, node: NodeId, outcome: anyhow::Result<()>) {
+        let is_older = |error: &anyhow::Error| {
+            error
+                .downcast_ref::<Refusal>()
+                .is_some_and(|it| it.code == RefusalCode::NoSuchOperation)
+        };
+        match outcome {
+            Err(error) if !is_older(&error) => {
+                let since = self.failure.take().map_or_else(Instant::now, |failure| failure.0);
+                self.failure = Some((since, error.to_string()));
+                return;
+            }
+            Err(_) if !self.has_answered => {
+                tracing::warn!("hub {node} shares only through the bucket until it is upgraded");
+            }
+            _ => {}
+        }
+        (self.failure, self.has_answered) = (None, true);
+    }
+
+    fn problem(&self) -> Option<String> {
+        if let Some((since, cause)) = &self.failure {
+            let oldest = self.differing.values().fold(since, Ord::min);
+            return (oldest.elapsed() > GRACE).then(|| cause.clone());
+        }
+        let is_lasting = self.differing.values().any(|since| since.elapsed() > GRACE);
+        is_lasting.then(|| "the two have not come to agree; see the problems of both".into())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Remote<'a> {
+    node: NodeId,
+    running: &'a Running,
+}
+
+impl Remote<'_> {
+    async fn call<T: DeserializeOwned>(self, operation: &str, params: Value) -> anyhow::Result<T> {
+        let (mailboxes, deadline) = (&self.running.mailboxes, Time::now() + PATIENCE);
+        let answer = super::call(mailboxes, self.node, (operation, params), deadline).await?;
+        serde_json::from_value(answer).context("its answer cannot be read")
+    }
+
+    async fn fetch(self, mut ranges: &[u8]) -> anyhow::Result<Vec<Record>> {
+        let mut records = Vec::new();
+        while !ranges.is_empty() {
+            let page: Vec<Vec<Record>> = self.call(FETCH, json!(ranges)).await?;
+            ensure!((1..=ranges.len()).contains(&page.len()), "it answered for other ranges");
+            ranges = &ranges[page.len()..];
+            records.extend(page.into_iter().flatten());
+        }
+        Ok(records)
+    }
+}
+
+/// The fetched records that this hub lacks. A second live key for a name is left to the bucket if
+/// the hubs may have the same one, since two rules at once could revoke both keys.
+fn news(own: &Summary, ranges: &[u8], fetched: Vec<Record>, takes_clashes: bool) -> Vec<Record> {
+    let own = || ranges.iter().flat_map(|&range| &own.ranges[usize::from(range)]);
+    let identity = |record: &Record| match record {
+        Record::Identity(identity) => Some(identity.clone()),
+        Record::Hold(_) => None,
+    };
+    let all: Vec<SharedIdentity> = own().chain(&fetched).filter_map(identity).collect();
+    let revoked: HashSet<_> = all.iter().filter(|it| it.revoked).map(|it| it.key).collect();
+    let mut live: HashMap<&str, HashSet<PublicKey>> = HashMap::new();
+    for identity in all.iter().filter(|it| !revoked.contains(&it.key)) {
+        live.entry(&identity.name).or_default().insert(identity.key);
+    }
+    let known: HashSet<_> = own().map(Record::name).collect();
+    let is_news = |record: &Record| match record {
+        _ if known.contains(&record.name()) => false,
+        Record::Identity(it) if !it.revoked => {
+            !revoked.contains(&it.key) && (takes_clashes || live[&*it.name].len() == 1)
+        }
+        _ => true,
+    };
+    fetched.into_iter().filter(is_news).collect()
+}

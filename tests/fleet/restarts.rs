@@ -1,0 +1,61 @@
+//! What a hub knows of its fleet when it starts.
+
+use flowhub::Role;
+use flowhub::registry::UnitEnrollment;
+use serde_json::json;
+
+use crate::converging::await_problem;
+use crate::process::{HubProcess, Signal, eventually};
+use crate::{Fleet, await_status, restored, serve};
+
+#[track_caller]
+fn assert_misses(hub: &HubProcess, command: &[&str], hubs: &str) {
+    let outcome = hub.run(command);
+    let words = format!("{hubs} are out of reach");
+    assert!(!outcome.status.success() && outcome.stderr.contains(&words), "{}", outcome.stderr);
+}
+
+#[test]
+fn a_hold_fails_while_a_hub_that_was_known_before_a_restart_is_out_of_reach() {
+    const HOLD: [&str; 4] = ["hold", "amr", "--timeout", "0s"];
+    let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
+    let newcomer = restored(&fleet.hubs[0]);
+    fleet.add_hub(&["--shards", "1"]);
+    fleet.await_links();
+    fleet.enroll("amr", Role::Robot);
+    fleet.hubs[1].process.signal(Signal::STOP);
+    fleet.hubs[0].process.signal(Signal::KILL);
+    fleet.hubs[0].process.finish();
+    assert_misses(&fleet.hubs[0], &HOLD, "[2]");
+    fleet.hubs[0].restart();
+    assert_misses(&fleet.hubs[0], &HOLD, "[2]");
+    assert_misses(&fleet.hubs[0], &["release", "amr"], "[2]");
+
+    // One that has never heard the lost hub learns of it from the others.
+    let mut third = serve(newcomer, &["--nats", &fleet.nats.url(0), "--node-id", "3"]);
+    await_problem(&third, "Hub 2 is lost");
+    assert_misses(&third, &HOLD, "[2]");
+
+    third.run(&["retire", "2"]).success();
+    third.process.signal(Signal::TERM);
+    third.process.finish();
+    let registry = fleet.hubs[0].state().registry().unwrap();
+    eventually("both gone", || {
+        (registry.known_hubs().unwrap() == [(2, false), (3, false)]).then_some(())
+    });
+    fleet.hubs[0].process.signal(Signal::KILL);
+    fleet.hubs[0].restart();
+    await_status(&fleet.hubs[0], "no problems", |status| status["problems"] == json!([]));
+    fleet.hubs[0].run(&HOLD).success();
+}
+
+#[test]
+fn a_hub_without_r2r_does_not_seem_to_revoke_a_unit_of_its_backup() {
+    let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
+    let serial = format!("UNIT{:018}", 1);
+    let unit = UnitEnrollment::new(serial.parse().unwrap());
+    fleet.hubs[0].state().registry().unwrap().enroll_units(&[unit]).unwrap();
+    fleet.add_hub(&["--shards", "1"]);
+    fleet.hubs[1].run(&["r2r", "revoke", &serial]).fails_with(&["not enrolled"]);
+    fleet.hubs[0].run(&["r2r", "revoke", &serial]).success();
+}
