@@ -3,6 +3,8 @@
 pub const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down a header may be, under a title.
 pub const MAX_TITLE_ROWS: usize = 20;
+/// As many as a spreadsheet can have.
+const MAX_COLUMNS: usize = 16_384;
 /// What a formula leaves in its cell when it fails.
 const FORMULA_ERRORS: [&str; 7] =
     ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"];
@@ -11,6 +13,29 @@ const FORMULA_ERRORS: [&str; 7] =
 pub fn text(bytes: &[u8]) -> Option<&str> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))?;
     Some(text.trim_start_matches('\u{feff}'))
+}
+
+/// Refuses a row with more cells than a sheet has, before any row is held in memory. The error is
+/// its line and the cause.
+pub fn check_width(text: &str) -> Result<(), (u64, String)> {
+    let is_frequent =
+        |delimiter: &u8| text.matches(char::from(*delimiter)).nth(MAX_COLUMNS - 1).is_some();
+    for delimiter in DELIMITERS.into_iter().filter(is_frequent) {
+        let mut reader = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
+        let (mut rest, mut cells, mut unused) = (text.as_bytes(), 0, [0; 1024]);
+        while !rest.is_empty() {
+            let (outcome, taken, _) = reader.read_field(rest, &mut unused);
+            rest = &rest[taken..];
+            if let csv_core::ReadFieldResult::Field { record_end } = outcome {
+                cells = if record_end { 0 } else { cells + 1 };
+            }
+            if cells == MAX_COLUMNS {
+                let cause = "the row is over the limit of 16,384 columns; remove the spare ones";
+                return Err((reader.line(), cause.into()));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Without the marks that tell a spreadsheet that digits are text.
@@ -60,8 +85,10 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, Vec<String>)> {
     let mut builder = csv::ReaderBuilder::new();
     let reader = builder.has_headers(false).flexible(true).delimiter(delimiter);
     let (mut line, mut counted) = (1, 0);
-    let numbered = reader.from_reader(text.as_bytes()).into_records().map(move |record| {
-        let record = record.expect("text in memory, with rows of any length, always reads");
+    let records = reader.from_reader(text.as_bytes()).into_records();
+    let records =
+        records.map(|it| it.expect("text in memory, with rows of any length, always reads"));
+    let numbered = records.filter(|record| !record.as_slice().is_empty()).map(move |record| {
         // The reader's own count is off after blank lines and CRLF.
         let at = record.position().map_or(0, |position| position.byte() as usize);
         let at = text.len() - text[at..].trim_start_matches(['\r', '\n']).len();

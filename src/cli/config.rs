@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::terminal;
+use super::{Globals, spelling, terminal};
 use crate::config::{ConfigFile, DEFAULT_TEXT};
 use crate::engine::cpu;
+use crate::registry::{RegistryError, StateDir};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,11 +25,12 @@ pub enum Command {
     Default,
 }
 
-pub fn run(command: Command) -> anyhow::Result<()> {
+pub fn run(globals: &Globals, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Check { file, config } => {
             let path = file.or(config).context("name the file: flowhub config check FILE")?;
             let file = ConfigFile::load(&path)?;
+            spelling::check_rules(&file, &enrolled(globals, &file))?;
             terminal::print(format_args!("{} is valid", path.display()))?;
             for obstacle in obstacles(&file)? {
                 terminal::note(format_args!("but a hub would not start from it here: {obstacle}"));
@@ -37,6 +39,21 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Default => std::io::stdout().write_all(DEFAULT_TEXT.as_bytes())?,
     }
     Ok(())
+}
+
+/// A machine that has no hub has no one enrolled.
+fn enrolled(globals: &Globals, file: &ConfigFile) -> Vec<String> {
+    if file.rules().mentions().is_empty() {
+        return Vec::new();
+    }
+    let names = match StateDir::open_existing(globals.state_dir()) {
+        Err(RegistryError::NoState { .. }) => Ok(Vec::new()),
+        state => state.map_err(Into::into).and_then(|state| spelling::enrolled(&state)),
+    };
+    names.unwrap_or_else(|error| {
+        terminal::note(format_args!("the rules are not compared with enrolled names: {error:#}"));
+        Vec::new()
+    })
 }
 
 /// These fail no check, since the file may be meant for another machine.

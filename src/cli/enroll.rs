@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 
 use super::stopped::note_if_stopped;
-use super::{Globals, terminal};
+use super::{Globals, spelling, terminal};
 use crate::identity::Role;
 use crate::identity::roster::{self, Row};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
@@ -55,6 +55,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let name = name.unwrap_or_default();
     ensure!(!name.to_lowercase().ends_with(".csv"), "give a file of names with --csv {name}");
     let state = StateDir::open(globals.state_dir())?;
+    spelling::check_new_names(&state, &[name.as_str()].into())?;
     let hubs = state.enroll_to_file(&name, role, addresses(globals, &state)?, &out)?.hubs;
     report(globals, &state, format!("enrolled {name} as {role}"), &out, &hubs)
 }
@@ -63,6 +64,10 @@ pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
     let RekeyArgs { name, role, out } = args;
     ensure!(name != LOCAL_OPERATOR, "replace the local key with `flowhub revoke operator`");
     let state = StateDir::open_existing(globals.state_dir())?;
+    // A leaked key must be replaceable at any time, so only a revoked name counts as new.
+    if !spelling::enrolled(&state)?.contains(&name) {
+        spelling::check_new_names(&state, &[name.as_str()].into())?;
+    }
     let new = state.rekey_to_file(&name, role, addresses(globals, &state)?, &out)?;
     let done = format!("revoked the old key of {name}, and put its new one as {}", new.role);
     report(globals, &state, done, &out, &new.hubs)
@@ -97,6 +102,7 @@ fn enroll_roster(globals: &Globals, csv: &Path, usual: Role, out: &Path) -> anyh
             ),
         }
     }
+    spelling::check_new_names(&state, &new.iter().map(|client| client.0).collect())?;
     let hubs = addresses(globals, &state)?;
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(out);
     made.with_context(|| format!("cannot make the directory {out:?}"))?;

@@ -25,6 +25,7 @@ mod replay;
 mod retire;
 mod revoke;
 mod serve;
+mod spelling;
 mod stats;
 mod stopped;
 mod subscribe;
@@ -107,7 +108,7 @@ pub fn main() -> ExitCode {
     };
     let result = match command {
         Command::Serve(args) => serve::run(&globals, args),
-        Command::Config(command) => config::run(command),
+        Command::Config(command) => config::run(&globals, command),
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Identities(args) => identities::run(&globals, args),
         Command::Rekey(args) => enroll::rekey(&globals, args),

@@ -121,6 +121,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     super::runtime()?.block_on(async {
         let supervisor = Supervisor::new()?;
         let state = StateDir::open(globals.state_dir())?;
+        super::spelling::adopt_rules(&settings, &state)?;
         let hub = Hub::start(&state, &config)?;
         if let Some(server) = admin::Server::bind(&settings.http, settings.listen, &state)? {
             server.start(hub.observer());
@@ -131,7 +132,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
             tracing::info!("R2R node {} is at {address}, on UDP and TCP", config.r2r.node_id);
         }
         tracing::info!(shards, %io, state = ?state.path(), "listening on {address}");
-        supervisor.run(&hub, &settings).await;
+        supervisor.run(&hub, &state, &settings).await;
         Ok(())
     })
 }

@@ -8,6 +8,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::config::ConfigFile;
 use crate::engine::Hub;
 use crate::hub::Closed;
+use crate::registry::StateDir;
 
 pub struct Supervisor {
     terminate: Signal,
@@ -28,7 +29,7 @@ impl Supervisor {
     }
 
     /// Returns when the hub is to stop. `started` is what it was started from.
-    pub async fn run(mut self, hub: &Hub, started: &ConfigFile) {
+    pub async fn run(mut self, hub: &Hub, state: &StateDir, started: &ConfigFile) {
         let address = hub.address();
         if address.ip().is_loopback() {
             tracing::info!(
@@ -43,7 +44,8 @@ impl Supervisor {
             while self.hang_up.recv().await.is_some() {
                 let now = NotifyState::monotonic_usec_now();
                 notify(&[NotifyState::Reloading].into_iter().chain(now).collect::<Vec<_>>());
-                let status = reload(hub, started).await.err().unwrap_or_else(|| serving.clone());
+                let status =
+                    reload(hub, state, started).await.err().unwrap_or_else(|| serving.clone());
                 notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
             }
         };
@@ -59,12 +61,14 @@ impl Supervisor {
 }
 
 /// The error is one line for `systemctl status`.
-async fn reload(hub: &Hub, started: &ConfigFile) -> Result<(), String> {
+async fn reload(hub: &Hub, state: &StateDir, started: &ConfigFile) -> Result<(), String> {
     let Some(path) = started.path() else {
         tracing::warn!("SIGHUP: there is nothing to reload, since no --config was given");
         return Ok(());
     };
-    let file = ConfigFile::load(path).map_err(|error| {
+    let file = ConfigFile::load(path).map_err(anyhow::Error::from);
+    let file = file.and_then(|file| super::spelling::adopt_rules(&file, state).map(|()| file));
+    let file = file.map_err(|error| {
         let problem = super::terminal::safe(&error.to_string()).into_owned();
         tracing::error!("not reloaded, so the running settings stay in force: {problem}");
         format!("the last reload failed: {problem}")

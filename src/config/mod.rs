@@ -58,6 +58,8 @@ pub struct ConfigFile {
     /// As it was written, before any flag.
     #[serde(skip)]
     written: toml::Table,
+    #[serde(skip)]
+    text: String,
 }
 
 impl Default for ConfigFile {
@@ -81,6 +83,7 @@ impl Default for ConfigFile {
             quota: Vec::new(),
             path: None,
             written: toml::Table::new(),
+            text: String::new(),
         }
     }
 }
@@ -108,12 +111,18 @@ impl ConfigFile {
         let file: ConfigFile =
             toml::from_str(text).map_err(|error| Mistake::from_toml(text, &error))?;
         file.check().map_err(|problem| Mistake::from_check(text, problem))?;
-        Ok(ConfigFile { written: text.parse().unwrap_or_default(), ..file })
+        Ok(ConfigFile { written: text.parse().unwrap_or_default(), text: text.into(), ..file })
     }
 
     /// Where it was loaded from.
     pub fn path(&self) -> Option<&Path> {
         self.path.as_deref()
+    }
+
+    /// Gives a problem that starts with its key the file's name and the key's line.
+    pub fn mistake(&self, problem: String) -> ConfigError {
+        let path = self.path.clone().unwrap_or_default();
+        ConfigError::In(path, Mistake::from_check(&self.text, problem))
     }
 
     pub fn rules(&self) -> Rules {

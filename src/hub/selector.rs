@@ -87,13 +87,13 @@ impl Names {
         first.is_some_and(|first| first == client || first.starts_with('*'))
     }
 
-    /// Whether this matches all that `other` does, whoever the client is.
-    pub fn covers(&self, other: &Names) -> bool {
-        match (self.is_own, other.is_own) {
-            (true, false) => false,
-            (false, true) => self.pattern.covers(&format!("/*{}", other.pattern)),
-            _ => self.pattern.covers(other.pattern.as_str()),
-        }
+    pub fn is_own(&self) -> bool {
+        self.is_own
+    }
+
+    /// Without its `~`.
+    pub fn path(&self) -> &str {
+        self.pattern.as_str()
     }
 }
 

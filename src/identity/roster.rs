@@ -53,6 +53,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
         return Err(RosterError::TooLarge);
     }
     let text = spreadsheet::text(bytes).ok_or(RosterError::Encoding)?;
+    spreadsheet::check_width(text).map_err(|(line, cause)| RosterError::Line(line, cause))?;
     let layout = Layout::headed(text).map_or_else(|| Layout::headless(text), Ok)?;
     let above = || records(text, layout.delimiter).take(layout.skipped_rows.saturating_sub(1));
     // Under `role`, "robot" is a value and no heading.

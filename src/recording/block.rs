@@ -1,18 +1,20 @@
 //! Blocks: the stretches of a file that hold messages, each of which can be read by itself.
 
 use std::fs::File;
-use std::io::{self, BufReader, Chain, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 
-use mcap::McapResult;
 use mcap::records::{Record, op};
-use mcap::sans_io::{LinearReadEvent, LinearReader, LinearReaderOptions};
+use mcap::{McapError, McapResult};
+
+use crate::wire::frame::MAX_MESSAGE_BYTES;
 
 /// A record starts with its opcode and its length.
 pub const RECORD_HEAD_BYTES: u64 = 9;
-/// Far past the largest message that a flow carries. A longer record is taken for damage.
-pub const MAX_RECORD_BYTES: usize = 512 << 20;
+/// Of a schema, a channel or the like. A flow carries a thousandth of this.
+pub const MAX_DEFINITION_BYTES: u64 = 64 << 20;
 const MAX_COMPRESSION_NAME_BYTES: u32 = 64;
+const BUFFER_BYTES: usize = 64 << 10;
 
 /// A chunk, or a run of messages that lie outside chunks.
 #[derive(Clone, Debug)]
@@ -22,57 +24,69 @@ pub struct Block {
     pub end: u64,
     /// No message in it has an earlier log time.
     pub earliest: u64,
-    /// What goes before a chunk's records. Empty for a run of messages.
-    pub head: Vec<u8>,
+    /// `None` for a run of messages.
+    pub chunk: Option<Chunk>,
     /// The file ends inside it.
     pub is_cut: bool,
 }
 
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    compression: String,
+    uncompressed_bytes: u64,
+    /// Zero if there is none.
+    checksum: u32,
+}
+
+pub enum Item {
+    Definition(Record<'static>),
+    /// A payload that no flow can carry is passed over, and left empty.
+    Message {
+        channel: u16,
+        log_time: u64,
+        bytes: u64,
+        payload: Vec<u8>,
+    },
+}
+
 impl Block {
     /// Reads the header of the chunk whose body is at `offset`, and leaves `body` just after it.
-    ///
-    /// The header is rewritten to describe only the bytes that are there, so that a chunk which
-    /// its writer never finished gives up its whole messages.
+    /// A chunk that its writer never finished still gives up its whole messages.
     pub fn chunk(body: &mut io::Take<impl Read>, offset: u64, is_cut: bool) -> io::Result<Block> {
         let available = body.limit();
-        let earliest = read_array(body)?;
-        let latest_and_size: [u8; 16] = read_array(body)?;
-        let checksum: [u8; 4] = read_array(body)?;
+        let earliest = u64::from_le_bytes(read_array(body)?);
+        let _latest: [u8; 8] = read_array(body)?;
+        let uncompressed_bytes = u64::from_le_bytes(read_array(body)?);
+        let checksum = u32::from_le_bytes(read_array(body)?);
         let name_bytes = u32::from_le_bytes(read_array(body)?);
         if name_bytes > MAX_COMPRESSION_NAME_BYTES {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let mut compression = vec![0; name_bytes as usize];
-        body.read_exact(&mut compression)?;
+        let compression = String::from_utf8_lossy(&read_vec(body, name_bytes.into())?).into();
         let size = u64::from_le_bytes(read_array(body)?).min(body.limit());
-        let header_bytes = available - body.limit();
-        let head = [
-            &[op::CHUNK][..],
-            &(header_bytes + size).to_le_bytes(),
-            &earliest,
-            &latest_and_size,
-            &if is_cut { [0; 4] } else { checksum },
-            &name_bytes.to_le_bytes(),
-            &compression,
-            &size.to_le_bytes(),
-        ];
-        let start = offset + header_bytes;
-        let earliest = u64::from_le_bytes(earliest);
-        Ok(Block { start, end: start + size, earliest, head: head.concat(), is_cut })
+        let start = offset + available - body.limit();
+        let chunk = Some(Chunk { compression, uncompressed_bytes, checksum });
+        Ok(Block { start, end: start + size, earliest, chunk, is_cut })
     }
 
     pub fn read<'a>(&'a self, file: &'a File) -> BlockReader<'a> {
-        let options = LinearReaderOptions::default()
-            .with_skip_start_magic(true)
-            .with_skip_end_magic(true)
-            .with_validate_chunk_crcs(true)
-            .with_record_length_limit(MAX_RECORD_BYTES);
+        BlockReader { block: self, file, records: None }
+    }
+
+    fn records<'a>(&self, file: &'a File) -> McapResult<Records<'a>> {
         let section = Section { file, position: self.start, end: self.end };
-        BlockReader {
-            source: Cursor::new(&self.head[..]).chain(BufReader::with_capacity(64 << 10, section)),
-            parser: LinearReader::new_with_options(options),
-            is_cut: self.is_cut,
-        }
+        let source: Box<dyn Read> = match &self.chunk {
+            Some(Chunk { compression, uncompressed_bytes, .. }) if !compression.is_empty() => {
+                match compression.as_str() {
+                    "zstd" => Box::new(zstd::Decoder::new(section)?.take(*uncompressed_bytes)),
+                    "lz4" => Box::new(lz4::Decoder::new(section)?.take(*uncompressed_bytes)),
+                    _ => return Err(McapError::UnsupportedCompression(compression.clone())),
+                }
+            }
+            _ => Box::new(section),
+        };
+        let summed = Summed { source, bytes: 0, hasher: crc32fast::Hasher::new() };
+        Ok(BufReader::with_capacity(BUFFER_BYTES, summed))
     }
 }
 
@@ -81,31 +95,96 @@ pub fn read_array<const N: usize>(source: &mut impl Read) -> io::Result<[u8; N]>
     source.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// Gives a block's schemas, channels and messages. A checksum fails only after the last of them.
-pub struct BlockReader<'a> {
-    source: Chain<Cursor<&'a [u8]>, BufReader<Section<'a>>>,
-    parser: LinearReader,
-    is_cut: bool,
+fn read_vec(source: &mut impl Read, length: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; length as usize];
+    source.read_exact(&mut bytes).map(|()| bytes)
 }
 
+/// Gives a block's schemas, channels and messages. A checksum fails only after the last of them.
+pub struct BlockReader<'a> {
+    block: &'a Block,
+    file: &'a File,
+    records: Option<Records<'a>>,
+}
+
+type Records<'a> = BufReader<Summed<'a>>;
+
 impl BlockReader<'_> {
-    pub fn next_record(&mut self) -> McapResult<Option<Record<'static>>> {
-        while let Some(event) = self.parser.next_event() {
-            match event {
-                Ok(LinearReadEvent::ReadRequest(wanted)) => {
-                    let count = self.source.read(self.parser.insert(wanted.min(64 << 10)))?;
-                    self.parser.notify_read(count);
-                }
-                Ok(LinearReadEvent::Record { opcode, data }) => {
-                    if matches!(opcode, op::SCHEMA | op::CHANNEL | op::MESSAGE) {
-                        return Ok(Some(mcap::parse_record(opcode, data)?.into_owned()));
-                    }
-                }
-                Err(_) if self.is_cut => break,
-                Err(error) => return Err(error),
+    pub fn next_item(&mut self) -> McapResult<Option<Item>> {
+        match self.try_next() {
+            Err(McapError::Io(cause)) if self.block.is_cut && cause.raw_os_error().is_none() => {
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn try_next(&mut self) -> McapResult<Option<Item>> {
+        let records = match &mut self.records {
+            Some(records) => records,
+            None => self.records.insert(self.block.records(self.file)?),
+        };
+        while !records.fill_buf()?.is_empty() {
+            let [opcode] = read_array(records)?;
+            let length = u64::from_le_bytes(read_array(records)?);
+            let mut body = records.by_ref().take(length);
+            let item = read_item(opcode, &mut body)?;
+            io::copy(&mut body, &mut io::sink())?;
+            if body.limit() > 0 {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+            } else if item.is_some() {
+                return Ok(item);
             }
         }
+        let Some(chunk) = self.block.chunk.as_ref().filter(|_| !self.block.is_cut) else {
+            return Ok(None);
+        };
+        let Summed { bytes, hasher, .. } = records.get_ref();
+        let (saved, calculated) = (chunk.checksum, hasher.clone().finalize());
+        if !chunk.compression.is_empty() && *bytes != chunk.uncompressed_bytes {
+            return Err(McapError::UnexpectedEoc);
+        } else if saved != 0 && saved != calculated {
+            return Err(McapError::BadChunkCrc { saved, calculated });
+        }
         Ok(None)
+    }
+}
+
+fn read_item(opcode: u8, body: &mut io::Take<impl Read>) -> McapResult<Option<Item>> {
+    match (opcode, body.limit()) {
+        (op::MESSAGE, _) => {
+            let channel = u16::from_le_bytes(read_array(body)?);
+            let _sequence: [u8; 4] = read_array(body)?;
+            let log_time = u64::from_le_bytes(read_array(body)?);
+            let _publish_time: [u8; 8] = read_array(body)?;
+            let bytes = body.limit();
+            let payload = read_vec(body, if bytes > MAX_MESSAGE_BYTES as u64 { 0 } else { bytes })?;
+            Ok(Some(Item::Message { channel, log_time, bytes, payload }))
+        }
+        (op::SCHEMA | op::CHANNEL, length) if length > MAX_DEFINITION_BYTES => {
+            Err(io::Error::other("a schema or a channel is over the limit of 64 MiB").into())
+        }
+        (op::SCHEMA | op::CHANNEL, length) => {
+            let record = mcap::parse_record(opcode, &read_vec(body, length)?)?.into_owned();
+            Ok(Some(Item::Definition(record)))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Keeps the length and the checksum of what is read.
+struct Summed<'a> {
+    source: Box<dyn Read + 'a>,
+    bytes: u64,
+    hasher: crc32fast::Hasher,
+}
+
+impl Read for Summed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        self.bytes += count as u64;
+        self.hasher.update(&buffer[..count]);
+        Ok(count)
     }
 }
 

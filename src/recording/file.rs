@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mcap::McapError;
 use mcap::records::{self, Record, op};
 
-use super::block::{Block, MAX_RECORD_BYTES, RECORD_HEAD_BYTES, read_array};
+use super::block::{Block, Item, MAX_DEFINITION_BYTES, RECORD_HEAD_BYTES, read_array};
 use super::{Channel, LIBRARY, Timeline};
 use crate::Schema;
 
@@ -60,6 +60,9 @@ impl Recording {
 
         let mut survey = Survey::default();
         survey.walk(&mut source, metadata.len()).map_err(failed)?;
+        if survey.is_over_limit {
+            return Err(unusable("has a schema or a channel that is over the limit of 64 MiB"));
+        }
         let counts = match survey.counts_from_summary() {
             Some(counts) => counts,
             None => survey.read_blocks(&file, path)?,
@@ -116,6 +119,7 @@ struct Survey {
     statistics: Option<records::Statistics>,
     has_footer: bool,
     is_own: bool,
+    is_over_limit: bool,
 }
 
 impl Survey {
@@ -156,18 +160,25 @@ impl Survey {
                 let _channel_and_sequence: [u8; 6] = read_array(body)?;
                 let earliest = u64::from_le_bytes(read_array(body)?);
                 match self.blocks.last_mut() {
-                    Some(run) if run.head.is_empty() && end - run.start <= RUN_BYTES => {
+                    Some(run) if run.chunk.is_none() && end - run.start <= RUN_BYTES => {
                         (run.end, run.earliest) = (end, run.earliest.min(earliest));
                     }
-                    _ => {
-                        let head = Vec::new();
-                        self.blocks.push(Block { start: offset, end, earliest, head, is_cut });
-                    }
+                    _ => self.blocks.push(Block {
+                        start: offset,
+                        end,
+                        earliest,
+                        chunk: None,
+                        is_cut,
+                    }),
                 }
             }
             op::HEADER | op::SCHEMA | op::CHANNEL | op::STATISTICS => {
+                if body.limit() > MAX_DEFINITION_BYTES {
+                    self.is_over_limit = true;
+                    return Ok(());
+                }
                 let mut bytes = Vec::new();
-                body.take(MAX_RECORD_BYTES as u64).read_to_end(&mut bytes)?;
+                body.read_to_end(&mut bytes)?;
                 match mcap::parse_record(opcode, &bytes).map_err(io::Error::other)? {
                     Record::Header(header) => self.is_own = header.library.starts_with(LIBRARY),
                     Record::Statistics(statistics) => self.statistics = Some(statistics),
@@ -195,11 +206,11 @@ impl Survey {
         for block in &self.blocks {
             let (mut reader, mut definitions) = (block.read(file), Vec::new());
             loop {
-                match reader.next_record() {
-                    Ok(Some(Record::Message { header, .. })) => {
-                        *counts.entry(header.channel_id).or_default() += 1;
+                match reader.next_item() {
+                    Ok(Some(Item::Message { channel, .. })) => {
+                        *counts.entry(channel).or_default() += 1
                     }
-                    Ok(Some(definition)) => definitions.push(definition),
+                    Ok(Some(Item::Definition(definition))) => definitions.push(definition),
                     Ok(None) => break,
                     // The timeline meets the damage again, and reports it.
                     Err(error) => break check_damage(error, path).map(|_| definitions.clear())?,

@@ -3,9 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use mcap::records::Record;
-
-use super::block::BlockReader;
+use super::block::{BlockReader, Item};
 use super::file::check_damage;
 use super::{ReadError, Recording};
 
@@ -20,6 +18,9 @@ pub struct Entry {
     /// Its block's offset, and its number among those read.
     place: (u64, u64),
     pub channel: u16,
+    /// The length of the payload in the file.
+    pub bytes: u64,
+    /// Empty if the message is larger than a flow can carry.
     pub payload: Vec<u8>,
 }
 
@@ -97,21 +98,20 @@ impl<'a> Timeline<'a> {
     /// Reads to the block's end if there is room, so that a bad checksum withholds all of it.
     fn read_block(&mut self) -> Result<(), ReadError> {
         let Some((mut reader, offset)) = self.reading.take() else { return Ok(()) };
-        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let (mut entries, mut cost) = (Vec::new(), 0);
         let is_finished = loop {
-            match reader.next_record() {
-                Ok(Some(Record::Message { header, data })) => {
-                    let (log_time, channel) = (header.log_time, header.channel_id);
+            match reader.next_item() {
+                Ok(Some(Item::Message { channel, log_time, bytes, payload })) => {
                     if !self.recording.channels().contains_key(&channel) {
                         self.omissions.undescribed += 1;
                         continue;
                     }
                     self.read += 1;
                     let place = (offset, self.read);
-                    let entry = Entry { log_time, place, channel, payload: data.into_owned() };
-                    bytes += entry.cost();
+                    let entry = Entry { log_time, place, channel, bytes, payload };
+                    cost += entry.cost();
                     entries.push(Reverse(entry));
-                    if bytes >= HELD_BYTES / 2 {
+                    if cost >= HELD_BYTES / 2 {
                         break false;
                     }
                 }
@@ -128,7 +128,7 @@ impl<'a> Timeline<'a> {
             }
         };
         self.held.extend(entries);
-        self.held_bytes += bytes;
+        self.held_bytes += cost;
         self.reading = (!is_finished).then_some((reader, offset));
         Ok(())
     }

@@ -122,3 +122,17 @@ fn a_new_key_cuts_off_the_old_one_and_keeps_the_role() {
         ["wall observer", "wall observer revoked"]
     );
 }
+
+#[test]
+fn a_row_wider_than_any_sheet_is_refused_before_it_is_read() {
+    for row in [",".repeat(31 << 20), "\"\n\";".repeat(20_000), "\t".repeat(16_384)] {
+        let text = format!("name\n{row}");
+        let used = allocation_counter::measure(|| {
+            let error = roster::parse(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains("over the limit of 16,384 columns"), "{error}");
+        });
+        assert!(used.bytes_max < 1 << 20, "{used:?}");
+    }
+    let widest = format!("name{0}\namr-1{0}\n", ",".repeat(16_383));
+    assert_eq!(roster::parse(widest.as_bytes()).unwrap().len(), 1);
+}

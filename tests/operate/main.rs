@@ -15,6 +15,7 @@ mod process;
 mod relay;
 mod reload;
 mod rules;
+mod spelling;
 mod watchdog;
 
 use std::path::{Path, PathBuf};

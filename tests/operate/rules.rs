@@ -124,3 +124,16 @@ fn only_a_rule_for_commands_can_loosen_cmd_vel_and_none_can_demote_it() {
         assert_eq!(again, Ok((grant(name), Vec::new())));
     }
 }
+
+/// Comparing these in pairs would take minutes without optimisation.
+#[test]
+fn the_largest_files_are_checked_in_proportion_to_their_size() {
+    let rule = |number: usize| {
+        let shared = (0..60).map(|name| format!("'/s/{name}/**',"));
+        let names: String = shared.chain([format!("'/r/{number}'")]).collect();
+        format!("[[qos]]\nnames = [{names}]\n")
+    };
+    let site = Site::new();
+    site.write("big.toml", (0..1023).chain([700]).map(rule).collect::<String>());
+    site.run("config check big.toml").fails_with(&["qos[1024] is hidden by qos[701]"]);
+}

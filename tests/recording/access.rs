@@ -71,7 +71,7 @@ fn a_denied_flow_stays_denied_under_any_prefix_and_when_recorded_again() {
 #[test]
 fn leave_to_read_replays_is_no_leave_to_read_their_originals() {
     let (hub, directory) = start(
-        "[[access]]\nwho = ['amr-2', 'wall']\nnames = ['/replay/**', '/*/pose']\n\
+        "[[access]]\nwho = ['amr-2', 'wall']\nnames = ['/replay/**', '/*/pose', '/end']\n\
          allow = 'subscribe'\n[[access]]\nwho = 'wall'\nnames = '/**'\ndeny = 'subscribe'\n",
     );
     let (robot, wall) = (hub.client("amr-2", Role::Robot), hub.client("wall", Role::Observer));

@@ -157,3 +157,22 @@ fn what_is_not_a_recording_is_named_as_such() {
         assert!(problem(&path).contains(expected), "{}", problem(&path));
     }
 }
+
+#[test]
+fn a_message_that_no_flow_can_carry_is_passed_over_in_little_memory() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = path_in(&directory, "a.mcap");
+    for (options, huge) in layouts().into_iter().zip([600 << 20, 20 << 20, 20 << 20, 20 << 20]) {
+        let messages = vec![(0, noise(20, 0)), (1, vec![0; huge]), (2, noise(20, 2))];
+        write(&path, options.chunk_size(None), &messages);
+        let used = allocation_counter::measure(|| {
+            let recording = Recording::open(Path::new(&path)).unwrap();
+            let mut timeline = recording.timeline();
+            let entries = std::iter::from_fn(|| timeline.next_entry().unwrap());
+            let sizes: Vec<_> = entries.map(|it| (it.bytes as usize, it.payload.len())).collect();
+            assert_eq!(sizes, [(20, 20), (huge, 0), (20, 20)]);
+            assert_eq!(*timeline.omissions(), Omissions::default());
+        });
+        assert!(used.bytes_max < 4 << 20, "{used:?}");
+    }
+}

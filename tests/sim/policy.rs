@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flowhub::config::ConfigFile;
 use flowhub::hub::rules::Rules;
 use flowhub::hub::{Closed, Hold, Settings};
-use flowhub::wire::control::{Control, SubscribeRequest, Withdraw};
+use flowhub::wire::control::{Control, Empty, SubscribeRequest, Withdraw};
 use flowhub::wire::frame::FlowId;
 use flowhub::wire::originals::Original;
 use flowhub::{
@@ -352,6 +352,7 @@ fn a_withdrawn_subscription_whose_flows_stay_open_obeys_new_rules() {
         };
         raw.send_control(&mut world, FlowId::CONTROL, &subscribe("/dock/state"));
         let flow = raw.controls.pop_back().unwrap().0;
+        raw.send_control(&mut world, flow, &Control::SubscribeAck(Empty {}));
         raw.send_control(&mut world, FlowId::CONTROL, &Control::Withdraw(Withdraw { request: 1 }));
         if reuses_the_number {
             raw.send_control(&mut world, FlowId::CONTROL, &subscribe("/amr/goal"));

@@ -110,7 +110,7 @@ fn read_topics<'a>(
         if channel.qos.class == Class::Command {
             topic.channel = channel;
         }
-        topic.messages.push((offset, entry.payload.len()));
+        topic.messages.push((offset, entry.bytes as usize));
         count += 1;
         progress.inc(1);
     }

@@ -178,7 +178,7 @@ fn play(
                 });
             }
             interrupt.sleep_until(due);
-            outlets.publish(entry.channel, &entry.payload)?;
+            outlets.publish(&entry)?;
             progress.inc(1);
         }
         if pass == 1 {

@@ -10,6 +10,8 @@ use super::plan::{Flow, Format, Plan, command_left_out};
 use crate::cli::Globals;
 use crate::cli::connect::{Patience, connect, report_events};
 use crate::cli::interrupt::Interrupt;
+use crate::recording::Entry;
+use crate::wire::frame::MAX_MESSAGE_BYTES;
 use crate::{Class, Client, DropReason, Error, FlowState, PublishOptions, Publisher, RefusalCode};
 
 /// How long the hub may be away while messages wait for it.
@@ -116,8 +118,8 @@ impl<'a> Outlets<'a> {
     }
 
     /// Does nothing once a stop has been requested.
-    pub fn publish(&mut self, channel: u16, payload: &[u8]) -> anyhow::Result<()> {
-        let (index, format) = &self.routes[&channel];
+    pub fn publish(&mut self, entry: &Entry) -> anyhow::Result<()> {
+        let (index, format) = &self.routes[&entry.channel];
         let outlet = &mut self.outlets[*index];
         // A flow has one schema, so channels that share a topic but not a schema take turns.
         if outlet.format != *format {
@@ -140,9 +142,13 @@ impl<'a> Outlets<'a> {
             outlet.flow.name,
             outlet.flow.topic
         );
-        match outlet
-            .persist(self.interrupt, |publisher| publisher.publish_timeout(payload, TICK))?
-        {
+        let send = |publisher: &Publisher| match entry.bytes as usize {
+            bytes if bytes > MAX_MESSAGE_BYTES => {
+                Err(Error::TooLarge { bytes, limit: MAX_MESSAGE_BYTES })
+            }
+            _ => publisher.publish_timeout(&entry.payload, TICK),
+        };
+        match outlet.persist(self.interrupt, send)? {
             Some(Ok(())) => self.messages += 1,
             Some(Err(error @ Error::TooLarge { .. })) => {
                 self.too_large

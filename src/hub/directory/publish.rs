@@ -87,9 +87,6 @@ impl Directory {
         let offer = FlowOffer { name: name.clone(), qos: grant, publisher, ..request.flow };
         let (id, subscribed) =
             self.open_flow(key.id.shard(), offer, Some((key, instance)), Time::LONG_AGO)?;
-        if let Some(flow) = self.flows.on_channel(id.channel) {
-            flow.set_author(Some(self.clients[&key].key));
-        }
         self.clients.entry(key).and_modify(|client| client.publications += 1);
         self.count_flow(key, 1);
         self.announce_grant(now, &name, request.claim);
@@ -127,6 +124,10 @@ impl Directory {
         self.command(shard, Command::OpenSource(Box::new(source)));
         let interests = self.interests.matching(&offer.name);
         let generation = self.flows.insert(offer, flow, publisher, granted);
+        let author = publisher.and_then(|(key, _)| self.clients.get(&key)).filter(|it| !it.is_link);
+        if let Some(flow) = self.flows.get_mut(generation) {
+            flow.set_author(author.map(|client| client.key));
+        }
         let mut subscribed = false;
         for interest in interests {
             subscribed |= self.offer(interest, generation, super::subscribe::Occasion::NewFlow);

@@ -1,9 +1,14 @@
 //! The `[[access]]`, `[[qos]]` and `[[quota]]` tables. Of each kind, the first rule in the file
 //! that matches decides alone: nothing is merged, and no later rule is looked at.
 
+mod hidden;
+mod spelling;
+
 use std::time::Duration;
 
 use serde::Deserialize;
+
+pub use spelling::{Mention, Misspelling, misspellings};
 
 use super::policy::{Action, LONGEST_COMMAND_TIME};
 use super::selector::{List, Names, Who};
@@ -142,17 +147,29 @@ impl Rules {
 
     /// A problem starts with its key, such as `qos[2].max_ttl`.
     pub fn check(&self) -> Result<(), String> {
-        check_each("access", &self.access, AccessRule::check, |earlier, later| {
+        let shares_an_action = |earlier: &AccessRule, later: &AccessRule| {
             let mut actions = later.allow.iter().chain(later.deny.iter());
             actions.any(|&action| earlier.verdict(action).is_some())
-                && earlier.scope().covers(&later.scope())
-        })?;
-        check_each("qos", &self.qos, QosRule::check, |earlier, later| {
-            earlier.scope().covers(&later.scope())
-        })?;
-        check_each("quota", &self.quota, QuotaRule::check, |earlier, later| {
-            earlier.scope().covers(&later.scope())
-        })
+        };
+        check_each("access", &self.access, AccessRule::check, AccessRule::scope, shares_an_action)?;
+        check_each("qos", &self.qos, QosRule::check, QosRule::scope, |_, _| true)?;
+        check_each("quota", &self.quota, QuotaRule::check, QuotaRule::scope, |_, _| true)
+    }
+
+    /// The clients that the rules name, for [`misspellings`].
+    pub fn mentions(&self) -> Vec<Mention> {
+        let tables: [(_, Vec<_>); 3] = [
+            ("access", self.access.iter().map(AccessRule::scope).collect()),
+            ("qos", self.qos.iter().map(QosRule::scope).collect()),
+            ("quota", self.quota.iter().map(QuotaRule::scope).collect()),
+        ];
+        let mut all = Vec::new();
+        for (table, scopes) in tables {
+            for (scope, number) in scopes.into_iter().zip(1..) {
+                all.extend(spelling::mentions(format!("{table}[{number}]"), scope));
+            }
+        }
+        all
     }
 }
 
@@ -161,8 +178,10 @@ fn check_each<R>(
     table: &str,
     rules: &[R],
     check: impl Fn(&R) -> Result<(), String>,
-    hides: impl Fn(&R, &R) -> bool,
+    scope: impl Fn(&R) -> Scope,
+    competes: impl Fn(&R, &R) -> bool,
 ) -> Result<(), String> {
+    let mut earlier_rules = hidden::EarlierRules::default();
     for (rule, number) in rules.iter().zip(1..) {
         if number > MAX_RULES {
             return Err(format!(
@@ -170,13 +189,15 @@ fn check_each<R>(
             ));
         }
         check(rule).map_err(|problem| format!("{table}[{number}]{problem}"))?;
-        if let Some(index) = rules[..number - 1].iter().position(|earlier| hides(earlier, rule)) {
+        let hiding = earlier_rules.covering(scope(rule)).find(|&it| competes(&rules[it], rule));
+        if let Some(index) = hiding {
             let earlier = index + 1;
             return Err(format!(
                 "{table}[{number}] is hidden by {table}[{earlier}], since the first rule that \
                  matches wins; move it above that one"
             ));
         }
+        earlier_rules.push(scope(rule));
     }
     Ok(())
 }
@@ -253,6 +274,7 @@ fn at_least(key: &str, value: Option<u64>, floor: u64) -> Result<(), String> {
 }
 
 /// Whom and what a rule is about. An empty list stands for all.
+#[derive(Clone, Copy)]
 struct Scope<'a> {
     who: &'a [Who],
     roles: &'a [Role],
@@ -268,16 +290,5 @@ impl Scope<'_> {
     fn matches(&self, subject: Subject, target: &str) -> bool {
         self.is_for(subject)
             && (self.names.is_empty() || self.names.iter().any(|it| it.matches(subject.0, target)))
-    }
-
-    fn covers(&self, other: &Scope) -> bool {
-        fn all<T>(ours: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
-            let is_covered = |their: &T| ours.iter().any(|our| covers(our, their));
-            ours.is_empty() || (!theirs.is_empty() && theirs.iter().all(is_covered))
-        }
-        let is_everyone = self.who.iter().any(|who| who.covers("*"));
-        all(self.roles, other.roles, Role::eq)
-            && (is_everyone || all(self.who, other.who, |our, their| our.covers(their.as_str())))
-            && all(self.names, other.names, Names::covers)
     }
 }
