@@ -31,6 +31,7 @@ macro_rules! drop_reasons {
 drop_reasons! {
     Lost "lost" "never arrived whole, or only after a newer message",
     Expired "expired" "older than its TTL",
+    FutureOrigin "future_origin" "stamped with a time in the future, so that its age is unknown",
     RateLimited "rate_limited" "over the granted rate",
     NotActive "not_active" "arrived while its flow was negotiating or paused",
     NoSubscriber "no_subscriber" "no one was subscribed",
@@ -55,6 +56,7 @@ drop_reasons! {
     WrongType "wrong_type" "frame of a type that its flow does not allow",
     WrongCodec "wrong_codec" "frame in a codec other than its flow's",
     BadLength "bad_length" "frame of a message larger than the grant, or a misplaced fragment",
+    BadSequence "bad_sequence" "frame with a sequence number that cannot be right",
     Duplicate "duplicate" "second copy of a frame",
     Late "late" "frame of a message that was already counted as lost",
     Deferred "deferred" "reliable frame turned away for now; its sender repeats it",

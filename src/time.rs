@@ -1,7 +1,10 @@
 //! Monotonic time. Protocol code is handed a [`Time`] and never reads a clock.
 
 use std::ops::{Add, Sub};
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 
 /// Nanoseconds on some monotonic clock. Signed, since a message can be older than the clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,10 +16,14 @@ impl Time {
     /// Earlier than any event.
     pub const LONG_AGO: Time = Time(i64::MIN);
 
-    /// Reads `CLOCK_BOOTTIME`, which counts time spent suspended, so a sleep ages messages too.
+    /// Reads this machine's [`Clock`].
+    #[inline]
     pub fn now() -> Time {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-        Time(now.tv_sec * 1_000_000_000 + now.tv_nsec)
+        static CLOCK: Clock = Clock::new();
+        CLOCK.read(|id| {
+            let time = clock_gettime(id);
+            time.tv_sec * 1_000_000_000 + time.tv_nsec
+        })
     }
 
     pub const fn from_nanos(nanos: i64) -> Time {
@@ -45,6 +52,55 @@ impl Time {
     #[inline]
     pub const fn plus_nanos(self, nanos: i64) -> Time {
         Time(self.0.saturating_add(nanos))
+    }
+}
+
+/// `CLOCK_MONOTONIC_RAW` plus the time spent suspended. The kernel has no such clock: NTP slews
+/// `CLOCK_BOOTTIME` by up to 8%, which would stretch a TTL, and the raw clock stops in a suspend.
+pub struct Clock {
+    suspended_nanos: AtomicI64,
+    /// What the coarse wall clock read when that was measured.
+    measured_at: AtomicI64,
+}
+
+impl Clock {
+    /// A thread that is held up for longer between two readings takes them again.
+    const LONGEST_READING_NANOS: i64 = 100_000;
+
+    pub const fn new() -> Clock {
+        Clock { suspended_nanos: AtomicI64::new(i64::MIN), measured_at: AtomicI64::new(i64::MIN) }
+    }
+
+    /// `kernel` gives one of the kernel's clocks in nanoseconds.
+    #[inline]
+    pub fn read(&self, kernel: impl Fn(ClockId) -> i64) -> Time {
+        // This one is nearly free to read, and moves at each tick and across each suspend.
+        let tick = kernel(ClockId::RealtimeCoarse);
+        if tick != self.measured_at.load(Ordering::Acquire) {
+            self.measure_suspension(&kernel);
+            self.measured_at.store(tick, Ordering::Release);
+        }
+        Time(kernel(ClockId::MonotonicRaw) + self.suspended_nanos.load(Ordering::Relaxed))
+    }
+
+    /// The two clocks are slewed alike, so their difference is the suspension alone. A reading
+    /// can only fall short of that, so the highest is kept, and time never goes back.
+    #[cold]
+    fn measure_suspension(&self, kernel: impl Fn(ClockId) -> i64) {
+        loop {
+            let [before, boot, after] =
+                [ClockId::Monotonic, ClockId::Boottime, ClockId::Monotonic].map(&kernel);
+            self.suspended_nanos.fetch_max(boot - after, Ordering::Relaxed);
+            if after - before <= Clock::LONGEST_READING_NANOS {
+                return;
+            }
+        }
+    }
+}
+
+impl Default for Clock {
+    fn default() -> Clock {
+        Clock::new()
     }
 }
 

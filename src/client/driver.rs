@@ -19,7 +19,7 @@ use crate::time::Time;
 /// it is part of a burst, which the driver's thread sends in full datagrams.
 const BURST_GAP: Duration = Duration::from_micros(20);
 /// `poll` does not count time spent suspended, so a sleep is never longer than this.
-const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const FIRST_LOOKUP: Duration = Duration::from_millis(50);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -135,7 +135,7 @@ impl Driver {
     /// Wakes whoever waits on a handle that is being closed.
     pub fn wake(&self, handle: Handle) {
         let waiting = self.lock().waiting.remove(&handle);
-        waiting.into_iter().flat_map(|(wakers, _)| wakers).for_each(Waker::wake);
+        wake_all(waiting.into_iter().flat_map(|(wakers, _)| wakers));
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -179,7 +179,7 @@ impl Driver {
             state.next_turn = state.core.deadline().min(next_alarm).min(now + LONGEST_SLEEP);
             let (sleep, is_finished) = (state.next_turn.since(now), state.core.is_finished());
             drop(state);
-            woken.drain(..).for_each(Waker::wake);
+            wake_all(woken.drain(..));
             if is_finished && Arc::strong_count(&self) == 1 {
                 return;
             }
@@ -220,6 +220,11 @@ impl State {
     }
 }
 
+/// A waker is the application's code, and its panic must not silence the others or end the thread.
+pub(super) fn wake_all(wakers: impl IntoIterator<Item = Waker>) {
+    wakers.into_iter().for_each(|waker| _ = std::panic::catch_unwind(|| waker.wake()));
+}
+
 fn resolve(hubs: &[String]) -> Vec<SocketAddr> {
     hubs.iter().flat_map(|hub| hub.to_socket_addrs()).flatten().collect()
 }
@@ -232,7 +237,7 @@ fn resolve_briefly(names: Vec<String>) -> std::io::Result<Option<Vec<SocketAddr>
 }
 
 /// Names may not resolve yet when a robot boots, and may move. A lookup can block for long, so
-/// it must not be on the thread that rings a command receiver's `Stop`.
+/// it must not be on the driver's thread.
 fn keep_resolving(driver: &Weak<Driver>, names: &[String]) {
     while let Some(is_connected) = driver.upgrade().map(|driver| driver.lock().core.is_connected())
     {

@@ -24,9 +24,26 @@ pub fn poll_once<T>(waker: &Waker, future: impl Future<Output = T>) -> Option<T>
     }
 }
 
-/// Runs a future on this thread for at most `timeout`. It also works while the thread's storage
-/// is being destroyed, which is when a C++ program's static objects free their clients.
+/// Runs a future on this thread for at most `timeout`.
 pub fn block_for<T>(timeout: Duration, future: impl Future<Output = T>) -> Option<T> {
+    let (mut future, mut started) = (std::pin::pin!(future), None);
+    with_parker(|parker, waker| {
+        loop {
+            if let Some(value) = poll_once(waker, future.as_mut()) {
+                return Some(value);
+            }
+            let left = timeout.saturating_sub(started.get_or_insert_with(Instant::now).elapsed());
+            if left.is_zero() {
+                return None;
+            }
+            parker.park(left);
+        }
+    })
+}
+
+/// Lends this thread's parker and its waker. It also works while the thread's storage is being
+/// destroyed, which is when a C++ program's static objects free their clients.
+pub(super) fn with_parker<T>(mut run: impl FnMut(&Parker, &Waker) -> T) -> T {
     fn parker() -> (Arc<Parker>, Waker) {
         let parker = Arc::<Parker>::default();
         (parker.clone(), parker.into())
@@ -35,29 +52,19 @@ pub fn block_for<T>(timeout: Duration, future: impl Future<Output = T>) -> Optio
         static PARKER: (Arc<Parker>, Waker) = parker();
     }
 
-    let (mut future, mut started) = (std::pin::pin!(future), None);
-    let mut run = |(parker, waker): &(Arc<Parker>, Waker)| loop {
-        if let Some(value) = poll_once(waker, future.as_mut()) {
-            return Some(value);
-        }
-        let left = timeout.saturating_sub(started.get_or_insert_with(Instant::now).elapsed());
-        if left.is_zero() {
-            return None;
-        }
-        parker.park(left);
-    };
+    let mut run = |(parker, waker): &(Arc<Parker>, Waker)| run(parker, waker);
     PARKER.try_with(&mut run).unwrap_or_else(|_| run(&parker()))
 }
 
 /// `std::thread::park` needs the thread's storage.
 #[derive(Default)]
-struct Parker {
+pub(super) struct Parker {
     is_woken: Mutex<bool>,
     change: Condvar,
 }
 
 impl Parker {
-    fn park(&self, timeout: Duration) {
+    pub(super) fn park(&self, timeout: Duration) {
         let parked = self.change.wait_timeout_while(lock(&self.is_woken), timeout, |woken| !*woken);
         *parked.unwrap_or_else(PoisonError::into_inner).0 = false;
     }

@@ -1,6 +1,7 @@
 //! The client library. Each call that waits has a blocking form, and an `_async` form that works
 //! on any executor. A thread of the client's own keeps the connection up and restores it.
 
+mod alarm;
 mod connection;
 pub mod core;
 mod driver;

@@ -1,13 +1,16 @@
 //! [`Subscriber`] and [`CommandReceiver`]: the receiving ends of flows.
 
 use std::sync::{Mutex, PoisonError};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use futures_lite::future::block_on;
 
+use super::alarm::Alarm;
 use super::core::{Core, Handle};
-use super::driver::Attempt;
-use super::{Client, Drive, Error, Gap, Message, Received, StopReason, SubscribeOptions};
+use super::driver::{Attempt, LONGEST_SLEEP};
+use super::embed::{poll_once, with_parker};
+use super::{Client, Drive, Error, Gap, Message, Received, SubscribeOptions};
 use crate::time::Time;
 
 /// Gets the messages of every flow that matches its pattern, now or later.
@@ -19,7 +22,7 @@ pub struct Subscriber {
 }
 
 /// Gets the commands of one flow, and says when to stop.
-pub struct CommandReceiver(Subscriber);
+pub struct CommandReceiver(Subscriber, Alarm);
 
 impl Client {
     /// Subscribes to a name, or to a pattern in which `*` is one segment and `**` any number.
@@ -55,7 +58,7 @@ impl Client {
     pub async fn commands_async(&self, name: &str) -> Result<CommandReceiver, Error> {
         self.confirm(self.0.with(|core, now| core.subscribe_commands(now, name))?)
             .await
-            .map(CommandReceiver)
+            .map(|subscriber| CommandReceiver(subscriber, Alarm::default()))
     }
 
     async fn confirm(&self, handle: Handle) -> Result<Subscriber, Error> {
@@ -153,18 +156,44 @@ impl Drop for Subscriber {
 
 impl CommandReceiver {
     /// A fresh command, or `Stop` once the flow's deadline passes without one, and again after
-    /// each further deadline. It cannot fail and cannot hang, whatever becomes of the hub.
+    /// each further deadline. It cannot fail and cannot hang, whatever becomes of the hub or of the
+    /// client's thread.
     pub fn recv(&self) -> Drive {
-        block_on(self.recv_async())
+        with_parker(|parker, waker| {
+            loop {
+                match self.poll(waker) {
+                    Ok(drive) => return drive,
+                    Err(next_stop) => parker.park(next_stop.since(Time::now()).min(LONGEST_SLEEP)),
+                }
+            }
+        })
     }
 
     pub async fn recv_async(&self) -> Drive {
+        std::future::poll_fn(|context| match self.poll(context.waker()) {
+            Ok(drive) => Poll::Ready(drive),
+            Err(next_stop) => {
+                // Where no thread can be had, the driver's is left to wake it.
+                _ = self.1.set(next_stop, context.waker());
+                Poll::Pending
+            }
+        })
+        .await
+    }
+
+    /// Failing a command or a `Stop`, when the next `Stop` is due. `waker` hears of any change.
+    fn poll(&self, waker: &Waker) -> Result<Drive, Time> {
         let Subscriber { client, handle, .. } = &self.0;
-        let take = |core: &mut Core, now| {
-            core.take_drive(now, *handle)
-                .map_or_else(Attempt::Again, |drive| Attempt::Done(Ok(drive)))
+        let mut next_stop = Time::NEVER;
+        let take = |core: &mut Core, now| match core.take_drive(now, *handle) {
+            Ok(drive) => Attempt::Done(Ok(drive)),
+            Err(due) => {
+                next_stop = due;
+                Attempt::Again(due)
+            }
         };
-        client.0.wait(*handle, Time::NEVER, take).await.unwrap_or(Drive::Stop(StopReason::Closed))
+        let taken = poll_once(waker, client.0.wait(*handle, Time::NEVER, take));
+        taken.and_then(Result::ok).ok_or(next_stop)
     }
 
     /// For a control loop with its own tick. `None` means that the last answer still holds.
@@ -172,9 +201,10 @@ impl CommandReceiver {
         self.0.client.0.with(|core, now| core.take_drive(now, self.0.handle).ok())
     }
 
-    /// An error if commands can never come again, as when the credential has been revoked.
+    /// An error if commands cannot come: for good, as when the credential has been revoked, or
+    /// until the next flow of its name, if the hub has refused it the last one.
     pub fn check(&self) -> Result<(), Error> {
-        self.0.client.0.with(|core, _| core.is_subscribed(self.0.handle)).map(drop)
+        self.0.client.0.with(|core, _| core.check_commands(self.0.handle))
     }
 
     /// Unsubscribes, as dropping it does. From then on it gives only `Stop`, at once.

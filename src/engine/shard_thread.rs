@@ -79,7 +79,7 @@ impl ShardThread {
             self.shard.handle_stall(stall);
         }
         self.shard.foresee(self.io.waiting(0), cpu::prefetch);
-        let now = Time::now();
+        let mut now = Time::now();
         let (woke, mut received_bytes) = (now, 0);
         self.shard.begin_batch(woke);
         self.io.receive(|socket, path, datagram| match &mut self.r2r {
@@ -92,6 +92,8 @@ impl ShardThread {
             }
         })?;
         self.rings.receive(|from, arrived, parcel| {
+            // A parcel can be newer than this cycle, and its origins must not seem to lie ahead.
+            now = now.max(arrived);
             self.shard.begin_batch(arrived);
             self.shard.handle_parcel(now, from, parcel);
             if let Some(half) = &mut self.r2r {

@@ -28,6 +28,11 @@ impl DedupWindow {
         }
     }
 
+    /// Forgets all, and takes `newest` for the last that came.
+    pub fn restart(&mut self, newest: u64) {
+        *self = DedupWindow { newest, arrived: u64::MAX };
+    }
+
     /// Records a [`Fresh`](Seen::Fresh) sequence, and returns how many it skipped.
     #[inline]
     pub fn commit(&mut self, sequence: u64) -> u64 {

@@ -9,12 +9,13 @@ use super::budget::Budgets;
 use super::dedup::{DedupWindow, Seen};
 use super::pending::{Added, Pending, Skipped, Slot};
 use super::rate::RateWindow;
-use super::{FlowState, Payload, Ttl, WINDOW_BYTES, cost};
+use super::strays::{LONGEST_JUMP, Strays};
+use super::{Fault, FlowState, MAX_GAP, Payload, Ttl, WINDOW_BYTES, cost};
 use crate::ledger::{DropReason, FlowDrops, Ledger};
 use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::{Codec, FlowId, Fragment, Frame, Kind};
-use crate::wire::qos::Qos;
+use crate::wire::qos::{Class, Qos};
 use crate::wire::signal::{GapReason, Skip};
 
 /// How many best-effort messages of one flow may be in reassembly at once.
@@ -22,8 +23,12 @@ const MAX_PARTIAL_MESSAGES: usize = 4;
 const BEST_EFFORT_PATIENCE: Duration = Duration::from_secs(2);
 /// Long, since a low-priority flow may rightly wait for others in the middle of a message.
 const RELIABLE_PATIENCE: Duration = Duration::from_secs(60);
-/// A message over the rate adds 2 and one within it takes 1 away.
-const MAX_STRIKES: u16 = 2000;
+/// How long a hole that no lost datagram explains may stay open.
+const HOLE_PATIENCE: Duration = Duration::from_secs(2);
+/// A sender repeats what was lost before it sends more, and learns of a loss sooner than this.
+const LOSS_MEMORY: Duration = Duration::from_secs(15);
+/// A sender that is this many messages over the rate loses its flow.
+const MOST_EXCESS: u16 = 1000;
 /// Rates go by origin time, so that a stalled link is not taken for a burst. This bounds what
 /// a sender gains by backdating on a flow with no TTL.
 const MAX_BACKDATING: Duration = Duration::from_secs(24 * 3600);
@@ -40,10 +45,15 @@ pub struct Inbound {
     pub reports_expiry: bool,
     codec: Codec,
     reliable: bool,
+    is_command: bool,
+    /// A best-effort message over the rate adds 2, and one within it takes 1 away.
     strikes: u16,
+    fault: Option<Fault>,
     max_message_bytes: u32,
     ttl: Ttl,
     dedup: DedupWindow,
+    newest_origin: Time,
+    strays: Strays,
     rate: RateWindow,
     pending: Option<Box<Pending>>,
     received_cost: u64,
@@ -78,8 +88,21 @@ pub enum Verdict<'a> {
 pub struct Intake<'a> {
     pub now: Time,
     pub connected: bool,
+    /// Whether no later datagram has come before this frame's.
+    pub is_newest: bool,
+    /// The most messages that all the sender's datagrams can have held.
+    pub most_messages: u64,
+    /// When one of them was last found missing, or left unacknowledged.
+    pub last_loss: Time,
     pub ledger: &'a mut Ledger,
     pub budgets: Budgets<'a>,
+}
+
+/// How a flow stood when it was closed.
+pub struct Ending {
+    pub last_sequence: u64,
+    /// The reliable messages that its sender said it had delivered, and that were not handed on.
+    pub missing: u32,
 }
 
 impl Inbound {
@@ -92,10 +115,14 @@ impl Inbound {
             reports_expiry: grant.is_reliable(),
             codec,
             reliable: grant.is_reliable(),
+            is_command: grant.class == Class::Command,
             strikes: 0,
+            fault: None,
             max_message_bytes: grant.max_message_bytes,
             ttl: Ttl::new(grant.ttl),
             dedup: DedupWindow::default(),
+            newest_origin: Time::LONG_AGO,
+            strays: Strays::default(),
             rate: RateWindow::policing(grant),
             pending: None,
             received_cost: 0,
@@ -115,11 +142,13 @@ impl Inbound {
             && self.pending.is_none()
             && self.strikes == 0
             && !(self.reliable && self.is_out_of_credit())
+            && origin <= now
             && !self.ttl.has_expired(origin, now)
             && self.rate.admit(origin.max(now - MAX_BACKDATING));
         is_plain.then(|| {
             self.received_cost += cost(frame.body.len());
             self.dedup.commit(sequence);
+            self.newest_origin = origin;
             sequence
         })
     }
@@ -136,14 +165,31 @@ impl Inbound {
             return self.handle_skip(frame, intake);
         }
         if !frame.header.has_codec(self.codec) {
-            return self.reject(DropReason::WrongCodec, intake);
+            return self.refuse(DropReason::WrongCodec, intake);
         }
         if frame.body.len() > self.max_message_bytes as usize {
-            return self.reject(DropReason::BadLength, intake);
+            return self.refuse(DropReason::BadLength, intake);
         }
+        // Judged on arrival, since a wait for fragments would make a wrong origin look right.
+        let is_in_future = self.id != FlowId::CONTROL && self.ttl.is_in_future(origin, intake.now);
+        let origin = if is_in_future { Time::NEVER } else { origin.min(intake.now) };
         let sequence = frame.header.sequence(self.next_sequence());
+        if !self.reliable && self.is_stray(sequence, origin, intake) {
+            let is_ahead = sequence > self.dedup.newest();
+            return self
+                .reject(if is_ahead { DropReason::BadSequence } else { DropReason::Late }, intake);
+        }
         if let Some(verdict) = self.screen(sequence, intake) {
             return verdict;
+        }
+        // An acknowledged message cannot be dropped, so one that is over the rate is put off.
+        let before = sequence - self.next_sequence();
+        if self.reliable && !self.rate.has_had_turn(before, intake.now) {
+            let is_early = |before| !self.rate.has_had_turn(before, intake.now);
+            if before.checked_sub(MOST_EXCESS.into()).is_some_and(is_early) {
+                self.fault = Some(Fault::Flooded);
+            }
+            return self.defer(intake);
         }
         if frame.header.is_fragment() {
             return self.handle_fragment(sequence, origin, frame.body, intake);
@@ -172,10 +218,14 @@ impl Inbound {
         self.pending.is_some()
     }
 
-    /// Whether its sender keeps going over the granted rate.
+    /// What its sender has done wrong since the last call.
     #[inline]
-    pub fn is_flooded(&self) -> bool {
-        self.strikes >= MAX_STRIKES
+    pub fn take_fault(&mut self) -> Option<Fault> {
+        self.fault.take()
+    }
+
+    pub fn is_command(&self) -> bool {
+        self.is_command
     }
 
     pub fn is_reliable(&self) -> bool {
@@ -203,25 +253,42 @@ impl Inbound {
         self.received_cost >= self.credit_limit
     }
 
-    /// Frees a best-effort reassembly that has stopped. False if a reliable one has.
-    pub fn sweep(&mut self, intake: &mut Intake) -> bool {
-        let Some(pending) = &self.pending else { return true };
+    /// Frees a best-effort reassembly that has stopped, and finds fault with a reliable one.
+    pub fn sweep(&mut self, intake: &mut Intake) {
+        let Some(pending) = &self.pending else { return };
         let waited = intake.now.since(pending.last_arrival);
-        if !self.reliable && waited > BEST_EFFORT_PATIENCE {
-            self.discard_through(u64::MAX, intake);
+        if !self.reliable {
+            if waited > BEST_EFFORT_PATIENCE {
+                self.discard_through(u64::MAX, intake);
+            }
+        } else if pending.last_sequence() > self.next_sequence()
+            && intake.last_loss < pending.since - LOSS_MEMORY
+            && intake.now.since(pending.since) >= HOLE_PATIENCE
+        {
+            self.fault = Some(Fault::Hole);
+        } else if waited >= RELIABLE_PATIENCE {
+            self.fault = Some(Fault::Stalled);
         }
-        !self.reliable || waited < RELIABLE_PATIENCE
     }
 
-    /// Frees what is held. With the sender's last sequence, a lost tail is counted too.
-    pub fn close(&mut self, final_sequence: Option<u64>, intake: &mut Intake) {
+    /// Frees what is held, and counts it. `sent` is there if the sender closed the flow, with
+    /// its last sequence if it gave one. A tail that never came is then counted too.
+    pub fn close(&mut self, sent: Option<u64>, intake: &mut Intake) -> Ending {
+        let last_sequence = self.dedup.newest();
+        let pending = self.pending.as_deref();
+        let (held, last_held) =
+            pending.map_or((0, 0), |it| (it.whole_messages(), it.last_sequence()));
         self.discard_through(u64::MAX, intake);
         intake.budgets.end_overdraft((self.connection, self.id.channel));
-        let tail = final_sequence.map_or(0, |last| last.saturating_sub(self.dedup.newest()));
-        if !self.reliable && tail <= u32::MAX.into() {
-            intake.ledger.received += tail;
-            self.drops.count(intake.ledger, DropReason::Lost, tail);
-        }
+        let tail = sent.map_or(0, |sent| sent.max(last_held).saturating_sub(last_sequence));
+        // A wrong number must not swamp the totals.
+        let lost = if tail <= intake.most_messages { tail.saturating_sub(held) } else { 0 };
+        intake.ledger.received += held + lost;
+        self.drops.count(intake.ledger, DropReason::FlowClosed, held);
+        self.drops.count(intake.ledger, DropReason::Lost, lost);
+        let missing =
+            if self.reliable && tail > 0 { (held + lost).clamp(1, MAX_GAP.into()) } else { 0 };
+        Ending { last_sequence, missing: missing as u32 }
     }
 
     #[inline]
@@ -234,12 +301,32 @@ impl Inbound {
         self.state.given(intake.connected) == FlowState::Active
     }
 
+    /// Whether a best-effort frame is out of line: far ahead, or numbered below an earlier message.
+    /// One such frame is taken for wrong. A run of them shows that it is the flow's count that is.
+    #[inline]
+    fn is_stray(&mut self, sequence: u64, origin: Time, intake: &mut Intake) -> bool {
+        let newest = self.dedup.newest();
+        let goes_back =
+            (1..newest).contains(&sequence) && intake.is_newest && origin > self.newest_origin;
+        if !goes_back && sequence.saturating_sub(newest) <= LONGEST_JUMP {
+            return false;
+        }
+        let Some(dropped) = self.strays.record(sequence, newest) else { return true };
+        // After an outage the jump is right, and what it passes over is counted as lost.
+        if goes_back || sequence - newest > intake.most_messages {
+            self.discard_through(u64::MAX, intake);
+            self.dedup.restart((sequence - 1).saturating_sub(dropped));
+            self.fault = Some(Fault::Renumbered);
+        }
+        false
+    }
+
     /// The verdict on a sequence that is not new, or that a reliable flow cannot take just now.
     #[inline]
     fn screen(&mut self, sequence: u64, intake: &mut Intake) -> Option<Verdict<'static>> {
         match self.dedup.check(sequence) {
             Seen::Fresh if sequence > MAX_SEQUENCE => {
-                Some(self.reject(DropReason::MalformedFrame, intake))
+                Some(self.refuse(DropReason::BadSequence, intake))
             }
             Seen::Fresh
                 if self.reliable && (!self.is_active(intake) || self.is_out_of_credit()) =>
@@ -269,21 +356,29 @@ impl Inbound {
         if !self.is_active(intake) {
             return self.reject(DropReason::NotActive, intake);
         }
+        if origin == Time::NEVER {
+            self.fault = Some(Fault::FutureOrigin);
+            let verdict = self.reject(DropReason::FutureOrigin, intake);
+            let gap = Item::Gap { count: 1, reason: GapReason::Expired };
+            return if self.reliable { Verdict::Ready(gap) } else { verdict };
+        }
+        self.newest_origin = origin;
         if self.ttl.has_expired(origin, intake.now) {
             let verdict = self.reject(DropReason::Expired, intake);
             let gap = Item::Gap { count: 1, reason: GapReason::Expired };
             return if self.reports_expiry { Verdict::Ready(gap) } else { verdict };
         }
-        // A reliable publish call waits for the rate, so its turn may have come after its origin.
-        let turn = if self.reliable { self.rate.next_admission().min(intake.now) } else { origin };
-        if self.rate.admit(origin.max(turn).max(intake.now - MAX_BACKDATING)) {
+        let earliest = origin.max(intake.now - MAX_BACKDATING);
+        if self.reliable {
+            self.rate.admit_in_turn(earliest, intake.now);
+        } else if self.rate.admit(earliest) {
             self.strikes = self.strikes.saturating_sub(1);
         } else {
             self.strikes = self.strikes.saturating_add(2);
-            // A reliable message has been acknowledged, so only closing the flow can refuse it.
-            if !self.reliable {
-                return self.reject(DropReason::RateLimited, intake);
+            if self.strikes >= 2 * MOST_EXCESS {
+                self.fault = Some(Fault::Flooded);
             }
+            return self.reject(DropReason::RateLimited, intake);
         }
         Verdict::Ready(Item::Message { sequence, origin, payload })
     }
@@ -310,8 +405,10 @@ impl Inbound {
         if !self.reliable || frame.header.kind() != Some(Kind::FlowSkip) {
             return self.reject(DropReason::WrongType, intake);
         }
-        let skip = Skip::ref_from_bytes(frame.body).ok().filter(|skip| skip.count.get() > 0);
-        let Some(skip) = skip else { return self.reject(DropReason::MalformedFrame, intake) };
+        let skip = Skip::ref_from_bytes(frame.body).ok();
+        let Some(skip) = skip.filter(|skip| (1..=MAX_GAP).contains(&skip.count.get())) else {
+            return self.refuse(DropReason::MalformedFrame, intake);
+        };
         let sequence = skip.first_sequence.get();
         if let Some(verdict) = self.screen(sequence, intake) {
             return verdict;
@@ -347,7 +444,7 @@ impl Inbound {
             None if self.has_credit_ahead() && intake.budgets.have_room() => {}
             None => return self.defer(intake),
         }
-        let pending = self.pending.get_or_insert_default();
+        let pending = self.pending.get_or_insert_with(|| Box::new(Pending::new(intake.now)));
         pending.last_arrival = intake.now;
         pending.insert(sequence, slot, &mut intake.budgets);
         Verdict::Absorbed
@@ -368,7 +465,7 @@ impl Inbound {
         let fragment = Fragment::parse(body)
             .filter(|(fragment, _)| fragment.message_bytes.get() <= self.max_message_bytes);
         let Some((fragment, part)) = fragment else {
-            return self.reject(DropReason::BadLength, intake);
+            return self.refuse(DropReason::BadLength, intake);
         };
         let place = (fragment.message_bytes.get() as usize, fragment.offset.get() as usize);
         let is_next = sequence == self.next_sequence();
@@ -393,7 +490,7 @@ impl Inbound {
             }
         }
 
-        let pending = self.pending.get_or_insert_default();
+        let pending = self.pending.get_or_insert_with(|| Box::new(Pending::new(intake.now)));
         if is_new {
             let oldest = pending.first().map(|first| first.0);
             if let Some(oldest) = oldest.filter(|_| !self.reliable)
@@ -408,7 +505,7 @@ impl Inbound {
             Added::Complete if is_next || !self.reliable => self.release(sequence, intake),
             Added::Complete | Added::Incomplete => Verdict::Absorbed,
             Added::Duplicate => self.reject(DropReason::Duplicate, intake),
-            Added::Inconsistent => self.reject(DropReason::BadLength, intake),
+            Added::Inconsistent => self.refuse(DropReason::BadLength, intake),
         }
     }
 
@@ -427,6 +524,17 @@ impl Inbound {
     fn reject(&mut self, reason: DropReason, intake: &mut Intake) -> Verdict<'static> {
         self.drops.count(intake.ledger, reason, 1);
         Verdict::Absorbed
+    }
+
+    /// For a frame that would be no better the second time, which ends a reliable flow.
+    #[cold]
+    fn refuse(&mut self, reason: DropReason, intake: &mut Intake) -> Verdict<'static> {
+        let verdict = self.reject(reason, intake);
+        if !self.reliable {
+            return verdict;
+        }
+        self.fault = Some(Fault::BadFrame(reason));
+        Verdict::Deferred
     }
 
     #[cold]

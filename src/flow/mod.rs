@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod dedup;
 
+mod fault;
 mod inbound;
 mod latch;
 pub mod name;
@@ -14,9 +15,11 @@ pub mod rate;
 mod reliable;
 mod shedding;
 mod state;
+mod strays;
 mod table;
 
-pub use inbound::{Inbound, Intake, Item, Verdict};
+pub use fault::Fault;
+pub use inbound::{Ending, Inbound, Intake, Item, Verdict};
 pub use latch::Latch;
 pub use outbound::Outbound;
 pub use piece::{Body, Piece, Span};
@@ -29,6 +32,10 @@ use crate::time::{Time, nanos};
 
 /// How far a reliable flow's sender may run ahead of whoever consumes it, in [`cost`].
 pub const WINDOW_BYTES: u64 = 1 << 20;
+
+/// The most messages that one FLOW_SKIP may stand for. It keeps the sequences in flight close
+/// enough for 32 bits to tell them apart.
+const MAX_GAP: u32 = 1 << 29;
 
 /// What a message counts for in credit and in queue bounds, so that empty ones are bounded too.
 #[inline]
@@ -43,6 +50,11 @@ pub struct Ttl {
 }
 
 impl Ttl {
+    /// Every message has outlived it.
+    pub const OVER: Ttl = Ttl { nanos: i64::MIN };
+    /// More than an honest client's clock is out after a pause that does not degrade its connection.
+    const MOST_LEAD_NANOS: i64 = 2_000_000_000;
+
     pub fn new(ttl: Option<std::time::Duration>) -> Ttl {
         // A clock that runs slow must not stretch it.
         Ttl { nanos: ttl.map_or(i64::MAX, |ttl| nanos(ttl) - (nanos(ttl) >> DRIFT_SHIFT)) }
@@ -56,6 +68,12 @@ impl Ttl {
     #[inline]
     pub fn expiry(self, origin: Time) -> Time {
         origin.plus_nanos(self.nanos)
+    }
+
+    /// Whether `origin` lies further in the future than a rough reading of the clock explains.
+    #[inline]
+    fn is_in_future(self, origin: Time, now: Time) -> bool {
+        origin > now.plus_nanos((self.nanos / 16).min(Ttl::MOST_LEAD_NANOS))
     }
 
     fn halved(self) -> Ttl {

@@ -57,7 +57,7 @@ impl Outbound {
             watched: false,
             ttl: Ttl::new(grant.ttl),
             delivery: match grant.is_reliable() {
-                true => Delivery::Reliable(Box::new(Log::new())),
+                true => Delivery::Reliable(Box::new(Log::new(grant))),
                 false => Delivery::BestEffort { last_sequence: 0, backlog: None },
             },
             finish: None,
@@ -80,7 +80,7 @@ impl Outbound {
         }
     }
 
-    /// `crowded` says that the connection holds too much, so a best-effort backlog may not grow.
+    /// `crowded` says that the connection holds too much, so only commands and reliable data may add to it.
     #[inline]
     pub fn push(
         &mut self,
@@ -96,6 +96,7 @@ impl Outbound {
                 let tally = &mut Tally { ledger, drops: &mut self.drops };
                 let backlog = backlog.get_or_insert_default();
                 backlog.expire((now, self.ttl), tally);
+                let crowded = crowded && self.priority != Priority::Urgent;
                 backlog.push(Times { origin, arrived: now }, payload, crowded, tally);
             }
         }

@@ -87,15 +87,32 @@ pub enum Added {
     Inconsistent,
 }
 
-#[derive(Default)]
 pub struct Pending {
     slots: BTreeMap<u64, Slot>,
     /// The credit that the slots will have used once they are handed on.
     cost: u64,
+    /// Since when it has held something.
+    pub since: Time,
     pub last_arrival: Time,
 }
 
 impl Pending {
+    pub fn new(now: Time) -> Pending {
+        Pending { slots: BTreeMap::new(), cost: 0, since: now, last_arrival: now }
+    }
+
+    /// The highest sequence that a slot stands for.
+    pub fn last_sequence(&self) -> u64 {
+        match self.slots.last_key_value() {
+            Some((first, Slot::Skip(skipped))) => first + u64::from(skipped.count) - 1,
+            last => last.map_or(0, |(sequence, _)| *sequence),
+        }
+    }
+
+    pub fn whole_messages(&self) -> u64 {
+        self.slots.values().filter(|slot| matches!(slot, Slot::Whole { .. })).count() as u64
+    }
+
     pub fn get(&self, sequence: u64) -> Option<&Slot> {
         self.slots.get(&sequence)
     }

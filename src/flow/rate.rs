@@ -43,6 +43,18 @@ impl RateWindow {
         admitted
     }
 
+    /// For a reliable message, which waits for its turn, and so may have had it after its origin.
+    pub fn admit_in_turn(&mut self, origin: Time, now: Time) -> bool {
+        self.admit(origin.max(self.next_admission().min(now)))
+    }
+
+    /// Whether a message with so many `before` it can have had its turn by `now`.
+    #[inline]
+    pub fn has_had_turn(&self, before: u64, now: Time) -> bool {
+        let wait_nanos = self.interval_nanos.saturating_mul(before as i64);
+        self.due == Time::LONG_AGO || self.next_admission().plus_nanos(wait_nanos) <= now
+    }
+
     #[inline]
     pub fn next_admission(&self) -> Time {
         self.due.plus_nanos(-self.burst_nanos)

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 
 use super::outbound::Tally;
 use super::queue::MessageQueue;
-use super::{Body, Payload, Piece, Span, Ttl, WINDOW_BYTES, cost};
+use super::rate::RateWindow;
+use super::{Body, MAX_GAP, Payload, Piece, Span, Ttl, WINDOW_BYTES, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::frame::MAX_BODY_BYTES;
+use crate::wire::qos::Qos;
 use crate::wire::signal::{GapReason, Skip};
 
-/// Bounds on gaps keep the sequences in flight close enough for 32 bits to tell them apart.
-const MAX_GAP: u32 = 1 << 20;
+/// With [`MAX_GAP`], it keeps the sequences in flight less than 2^31 apart.
 const MAX_SEQUENCE_SPREAD: u64 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,11 +60,13 @@ pub struct Log {
     pub last_sequence: u64,
     credit_used: u64,
     credit_limit: u64,
+    /// The receiver's limit, which what was queued before the grant could otherwise exceed.
+    rate: Option<Box<RateWindow>>,
     pub progress: Progress,
 }
 
 impl Log {
-    pub fn new() -> Log {
+    pub fn new(grant: &Qos) -> Log {
         Log {
             entries: MessageQueue::default(),
             first_position: 0,
@@ -73,6 +76,7 @@ impl Log {
             last_sequence: 0,
             credit_used: 0,
             credit_limit: WINDOW_BYTES,
+            rate: grant.max_rate_hz.map(|_| Box::new(RateWindow::policing(grant))),
             progress: Progress::default(),
         }
     }
@@ -92,10 +96,9 @@ impl Log {
             *last += added;
             count -= added;
         }
-        // One entry a call keeps a peer from filling the log with a single huge gap.
+        debug_assert!(count <= MAX_GAP);
         if count > 0 {
-            let gap = Content::Gap(count.min(MAX_GAP), reason);
-            self.append(now, now, gap, &Payload::Borrowed(&[]));
+            self.append(now, now, Content::Gap(count, reason), &Payload::Borrowed(&[]));
         }
     }
 
@@ -145,6 +148,7 @@ impl Log {
         let next = self.entries.get_mut((position - self.first_position) as usize);
         let Some((entry, bytes)) = next.filter(|(entry, bytes)| {
             self.resend.is_empty()
+                && self.rate.is_none()
                 && self.credit_used < self.credit_limit
                 && entry.content == Content::Message
                 && bytes.len() <= MAX_BODY_BYTES
@@ -239,6 +243,12 @@ impl Log {
         if self.next_position == self.end_position()
             || self.credit_used >= self.credit_limit
             || too_spread
+        {
+            return false;
+        }
+        let next = self.entries.label((self.next_position - self.first_position) as usize);
+        if let Some(Entry { content: Content::Message, origin, .. }) = next
+            && self.rate.as_mut().is_some_and(|rate| !rate.admit_in_turn(*origin, now))
         {
             return false;
         }

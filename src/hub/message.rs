@@ -84,6 +84,8 @@ pub struct Attachment {
     pub codec: Codec,
     pub grant: Qos,
     pub downsample_hz: Option<f64>,
+    /// An observer that stalls gets a gap even when it is the only subscriber.
+    pub is_observer: bool,
     /// The control message that starts the negotiation.
     pub offer: Vec<u8>,
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::transit::Transit;
 use crate::flow::budget::Budget;
-use crate::flow::{Inbound, Outbound, Table};
+use crate::flow::{Fault, Inbound, Outbound, Table};
 use crate::ledger::Ledger;
 use crate::net::Outbox;
 use crate::time::Time;
@@ -32,10 +32,8 @@ pub enum Notice {
     Progressed,
     /// An outbound flow has sent its FLOW_CLOSE and is gone.
     Finished,
-    /// An inbound flow's sender keeps going over its rate.
-    Flooded,
-    /// An inbound reliable message has stood incomplete for too long.
-    Stalled,
+    /// An inbound flow's sender has broken a rule.
+    Faulted(Fault),
 }
 
 impl Endpoint {

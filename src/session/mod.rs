@@ -24,9 +24,8 @@ pub use endpoint::{Endpoint, Notice};
 pub use liveness::ConnectionState;
 pub use receive::{Arrival, Opened, Plain};
 
-use crate::flow::budget::{Budget, Budgets};
-use crate::flow::{FlowState, Inbound, Intake, Outbound};
-use crate::ledger::Ledger;
+use crate::flow::budget::Budget;
+use crate::flow::{Ending, FlowState, Inbound, Outbound};
 use crate::net::Path;
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose, MAX_REQUEST_BYTES};
@@ -69,6 +68,8 @@ pub struct Session {
     /// The last datagram that asked for an ACK, and when it came.
     asked_by: (u64, Time),
     acknowledged_end: u64,
+    /// When one of the other end's datagrams was last found missing, or left unacknowledged.
+    last_loss: Time,
     heartbeat_to_answer: Option<i64>,
     challenge_to_answer: Option<PathToken>,
     challenge: Option<Box<Challenge>>,
@@ -136,6 +137,7 @@ impl Session {
             replay: ReplayWindow::default(),
             asked_by: (u64::MAX, now),
             acknowledged_end: 0,
+            last_loss: Time::LONG_AGO,
             heartbeat_to_answer: None,
             challenge_to_answer: None,
             challenge: None,
@@ -257,10 +259,10 @@ impl Session {
     }
 
     pub fn release(mut self, now: Time, endpoint: &mut Endpoint) {
-        let budgets =
-            Budgets { connection: &mut self.reassembly, endpoint: &mut endpoint.reassembly };
-        let ledger = &mut Ledger::default();
-        self.control.close(None, &mut Intake { now, connected: false, ledger, budgets });
+        // Control messages are not the application's, so they stay out of the ledger.
+        let ledger = endpoint.ledger;
+        self.with_inbound(now, FlowId::CONTROL, endpoint, |flow, intake| flow.close(None, intake));
+        endpoint.ledger = ledger;
     }
 
     /// Queues a control message, and returns the position that confirms it.
@@ -307,25 +309,18 @@ impl Session {
         self.scheduler.remove(flow, &mut endpoint.outbound)
     }
 
-    /// Frees a flow, and returns its last sequence. `final_sequence` is its sender's.
+    /// Frees a flow. `final_sequence` is its sender's.
     pub fn remove_inbound(
         &mut self,
         now: Time,
         flow: FlowId,
         final_sequence: Option<u64>,
         endpoint: &mut Endpoint,
-    ) -> Option<u64> {
-        let slot = flow.channel.slot();
-        endpoint
-            .inbound
-            .get(slot)
-            .filter(|found| (found.id, found.connection) == (flow, self.id))?;
-        let mut inbound = endpoint.inbound.remove(slot)?;
-        let budgets =
-            Budgets { connection: &mut self.reassembly, endpoint: &mut endpoint.reassembly };
-        let ledger = &mut endpoint.ledger;
-        inbound.close(final_sequence, &mut Intake { now, connected: false, ledger, budgets });
-        Some(inbound.last_sequence())
+    ) -> Option<Ending> {
+        let ending = self
+            .with_inbound(now, flow, endpoint, |flow, intake| flow.close(final_sequence, intake))?;
+        endpoint.inbound.remove(flow.channel.slot());
+        Some(ending)
     }
 
     /// Says how much of a reliable inbound flow is still unconsumed, which sets its credit.

@@ -8,15 +8,17 @@ use super::flight::{Cargo, Fate};
 use super::roaming::Challenge;
 use super::{ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session};
 use crate::flow::budget::Budgets;
-use crate::flow::{Inbound, Intake, Item, Payload, Table, Verdict};
+use crate::flow::{Inbound, Intake, Item, Outbound, Payload, Table, Verdict};
 use crate::ledger::{DropReason, Ledger};
 use crate::net::Path;
 use crate::time::Time;
-use crate::wire::datagram::{Ask, ConnectionId, Header};
+use crate::wire::datagram::{Ask, ConnectionId, Header, MAX_FRAMES_BYTES};
 use crate::wire::expand;
-use crate::wire::frame::{ChannelId, FlowId, Frame, Frames, Kind};
+use crate::wire::frame::{self, ChannelId, FlowId, Frame, Frames, Kind};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
+
+const MOST_FRAMES: u64 = (MAX_FRAMES_BYTES / frame::HEADER_BYTES) as u64;
 
 /// An authentic datagram, part of the way through its frames.
 pub struct Opened<'a> {
@@ -41,7 +43,8 @@ pub struct Plain<'a> {
 impl Opened<'_> {
     #[inline]
     fn origin(&self, frame: Frame) -> Time {
-        self.now - self.hub_now.since(frame.header.origin(self.hub_now))
+        let origin = frame.header.origin(self.hub_now);
+        self.now.plus_nanos(origin.nanos().saturating_sub(self.hub_now.nanos()))
     }
 }
 
@@ -87,6 +90,9 @@ impl Session {
         }
         let frames = self.opener.open(counter, datagram).ok_or(DropReason::Unauthentic)?;
         let is_newest = counter >= self.replay.end();
+        if counter > self.replay.end() {
+            self.last_loss = now;
+        }
         self.replay.commit(counter);
         self.liveness.handle_heard(now);
         if header.asks_for(Ask::Ack) {
@@ -112,7 +118,7 @@ impl Session {
             self.open(now, self.path, header, datagram)?;
         let length = frames.0.len();
         let frames = &mut datagram[crate::wire::datagram::HEADER_BYTES..][..length];
-        crate::wire::frame::renumber(frames, own_id);
+        frame::renumber(frames, own_id);
         Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
     }
 
@@ -161,7 +167,7 @@ impl Session {
     ) -> Option<Arrival<'a>> {
         loop {
             if let Some(flow) = opened.draining {
-                match self.poll_held(opened.now, flow, endpoint) {
+                match self.with_inbound(opened.now, flow, endpoint, Inbound::poll_held).flatten() {
                     Some(item) => return Some(Arrival::new(flow, item, &mut endpoint.ledger)),
                     None => opened.draining = None,
                 }
@@ -201,63 +207,72 @@ impl Session {
         endpoint: &mut Endpoint,
     ) -> Option<Item<'a>> {
         let id = frame.header.flow();
-        let Some(flow) = find(self.id, &mut self.control, &mut endpoint.inbound, id) else {
-            self.turn_away(id, opened.counter, endpoint);
-            return None;
-        };
         let (now, origin) = (opened.now, opened.origin(frame));
-        let mut intake = Intake {
-            now,
-            connected: self.liveness.is_connected(),
-            ledger: &mut endpoint.ledger,
-            budgets: Budgets {
-                connection: &mut self.reassembly,
-                endpoint: &mut endpoint.reassembly,
-            },
-        };
-        let verdict = flow.handle_frame(frame, origin, &mut intake);
-        if flow.is_holding() {
-            opened.draining = Some(id);
-            if !std::mem::replace(&mut flow.watched, true) {
-                self.reassembling.push(id);
-                self.next_sweep = self.next_sweep.min(now + SWEEP_INTERVAL);
-                self.needs_flush = true;
-            }
-        }
-        if flow.is_flooded() {
-            endpoint.notices.push((self.id, id, Notice::Flooded));
+        let is_newest = opened.counter + 1 == self.replay.end();
+        let handled = self.with_inbound(now, id, endpoint, |flow, intake| {
+            intake.is_newest = is_newest;
+            let verdict = flow.handle_frame(frame, origin, intake);
+            opened.draining = flow.is_holding().then_some(id);
+            (verdict, flow.is_holding() && !std::mem::replace(&mut flow.watched, true))
+        });
+        let (verdict, needs_watching) =
+            handled.unwrap_or_else(|| (self.turn_away(id, endpoint), false));
+        if needs_watching {
+            self.reassembling.push(id);
+            self.next_sweep = self.next_sweep.min(now + SWEEP_INTERVAL);
+            self.needs_flush = true;
         }
         match verdict {
             Verdict::Ready(item) => return Some(item),
             Verdict::Absorbed => {}
-            Verdict::Deferred => self.replay.withhold_ack(opened.counter),
+            Verdict::Deferred => {
+                self.replay.withhold_ack(opened.counter);
+                self.last_loss = now;
+            }
         }
         None
     }
 
     /// The datagram goes unacknowledged, or a reliable sender would think its data delivered.
     #[cold]
-    fn turn_away(&mut self, id: FlowId, counter: u64, endpoint: &mut Endpoint) {
-        self.replay.withhold_ack(counter);
+    fn turn_away(&self, id: FlowId, endpoint: &mut Endpoint) -> Verdict<'static> {
         let ours =
             |flow: &&mut Inbound| (flow.id.channel, flow.connection) == (id.channel, self.id);
         match endpoint.inbound.get_mut(id.channel.slot()).filter(ours) {
             Some(flow) => flow.drops.count(&mut endpoint.ledger, DropReason::StaleEpoch, 1),
             None => endpoint.ledger.count(DropReason::UnknownChannel),
         }
+        Verdict::Deferred
     }
 
-    fn poll_held(
+    /// Runs `act` on one of this connection's inbound flows, and tells the owner of what it finds.
+    #[inline]
+    pub(super) fn with_inbound<R>(
         &mut self,
         now: Time,
         id: FlowId,
         endpoint: &mut Endpoint,
-    ) -> Option<Item<'static>> {
+        act: impl FnOnce(&mut Inbound, &mut Intake) -> R,
+    ) -> Option<R> {
         let flow = find(self.id, &mut self.control, &mut endpoint.inbound, id)?;
-        let budgets =
-            Budgets { connection: &mut self.reassembly, endpoint: &mut endpoint.reassembly };
-        let connected = self.liveness.is_connected();
-        flow.poll_held(&mut Intake { now, connected, ledger: &mut endpoint.ledger, budgets })
+        let mut intake = Intake {
+            now,
+            connected: self.liveness.is_connected(),
+            is_newest: false,
+            most_messages: self.replay.end().saturating_mul(MOST_FRAMES),
+            last_loss: self.last_loss,
+            ledger: &mut endpoint.ledger,
+            budgets: Budgets {
+                connection: &mut self.reassembly,
+                endpoint: &mut endpoint.reassembly,
+                for_commands: flow.is_command(),
+            },
+        };
+        let result = act(flow, &mut intake);
+        if let Some(fault) = flow.take_fault() {
+            endpoint.notices.push((self.id, id, Notice::Faulted(fault)));
+        }
+        Some(result)
     }
 
     /// `None` if the frame is malformed, or not one that this end takes.
@@ -280,8 +295,12 @@ impl Session {
             (Kind::FlowCredit, _) => {
                 let limit = Credit::read_from_bytes(frame.body).ok()?.get();
                 let flow = frame.header.flow();
-                self.scheduler
-                    .change(flow, &mut endpoint.outbound, |flow| flow.handle_credit(limit));
+                let raise = |flow: &mut Outbound| flow.handle_credit(limit);
+                if self.scheduler.change(flow, &mut endpoint.outbound, raise).is_none()
+                    && let Some(own) = find(self.id, &mut self.control, &mut endpoint.inbound, flow)
+                {
+                    own.drops.count(&mut endpoint.ledger, DropReason::WrongType, 1);
+                }
             }
             (Kind::Heartbeat, None) => {
                 let heartbeat = Heartbeat::ref_from_bytes(frame.body).ok()?;
@@ -363,23 +382,16 @@ impl Session {
     /// Frees reassemblies that have stopped, and memory that a burst left behind.
     #[cold]
     pub(super) fn sweep(&mut self, now: Time, endpoint: &mut Endpoint) {
-        self.reassembling.retain(|&id| {
-            let Some(flow) = find(self.id, &mut self.control, &mut endpoint.inbound, id) else {
-                return false;
-            };
-            let budgets =
-                Budgets { connection: &mut self.reassembly, endpoint: &mut endpoint.reassembly };
-            if !flow.sweep(&mut Intake {
-                now,
-                connected: false,
-                ledger: &mut Ledger::default(),
-                budgets,
-            }) {
-                endpoint.notices.push((self.id, id, Notice::Stalled));
-            }
-            flow.watched = flow.is_holding();
-            flow.watched
+        let mut reassembling = std::mem::take(&mut self.reassembling);
+        reassembling.retain(|&id| {
+            let is_watched = self.with_inbound(now, id, endpoint, |flow, intake| {
+                flow.sweep(intake);
+                flow.watched = flow.is_holding();
+                flow.watched
+            });
+            is_watched == Some(true)
         });
+        self.reassembling = reassembling;
         let again =
             self.scheduler.sweep(now, &mut endpoint.outbound) || !self.reassembling.is_empty();
         if !again {

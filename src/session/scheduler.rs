@@ -26,6 +26,13 @@ const JOINING_MESSAGES: u64 = 64;
 
 type Notices = Vec<(ConnectionId, FlowId, Notice)>;
 
+/// Commands go in datagrams of their own, which never wait for the congestion window.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lane {
+    Urgent,
+    Paced,
+}
+
 pub struct Scheduler {
     connection: ConnectionId,
     backlog: u64,
@@ -44,7 +51,7 @@ pub struct Scheduler {
 fn rank(flow: &Outbound) -> usize {
     match flow.priority {
         _ if flow.id == FlowId::CONTROL => 1,
-        Priority::Urgent => 0,
+        Priority::Urgent if !flow.is_reliable() => 0,
         priority => priority as usize + 1,
     }
 }
@@ -74,6 +81,11 @@ impl Scheduler {
     #[inline]
     pub fn has_ready(&self) -> bool {
         self.ready_count > 0
+    }
+
+    #[inline]
+    pub fn has_commands(&self) -> bool {
+        !self.ready[0].is_empty()
     }
 
     pub fn control_positions(&self) -> (u64, u64) {
@@ -193,17 +205,18 @@ impl Scheduler {
         }
     }
 
-    /// Hands pieces to `write`, highest priority first, for as long as it says there is room.
+    /// Hands the pieces for a lane to `write`, highest priority first, while it says there is room.
     #[inline]
     pub fn emit(
         &mut self,
         now: Time,
+        lane: Lane,
         (flows, ledger, notices): (&mut Table<Outbound>, &mut Ledger, &mut Notices),
         mut write: impl FnMut(FlowId, Codec, &Piece) -> bool,
     ) {
         let mut has_room = true;
         let mut control_ledger = Ledger::default();
-        while has_room && let Some(id) = self.next_turn() {
+        while has_room && let Some(id) = self.next_turn(lane) {
             let Some(flow) = find(self.connection, &mut self.control, flows, id) else { continue };
             let ledger = if id == FlowId::CONTROL { &mut control_ledger } else { &mut *ledger };
             let (before, codec) = (flow.backlog(), flow.codec);
@@ -227,20 +240,26 @@ impl Scheduler {
     }
 
     #[inline]
-    fn next_turn(&mut self) -> Option<FlowId> {
+    fn next_turn(&mut self, lane: Lane) -> Option<FlowId> {
         let [urgent, others @ ..] = &mut self.ready;
+        if lane == Lane::Urgent {
+            return urgent.pop_front().inspect(|_| self.ready_count -= 1);
+        }
         self.turns = self.turns.wrapping_add(1);
         let is_shared = self.turns.is_multiple_of(SHARED_TURN);
         let first =
             if is_shared { usize::from(self.turns / SHARED_TURN) % others.len() } else { 0 };
         let (above, rest) = others.split_at_mut(first);
-        let id = [urgent].into_iter().chain(rest).chain(above).find_map(VecDeque::pop_front)?;
+        let id = rest.iter_mut().chain(above).find_map(VecDeque::pop_front)?;
         self.ready_count -= 1;
         Some(id)
     }
 
-    /// Frees idle logs. True while some are left to look at again.
+    /// Frees idle logs, and tries again those that wait for their rate. True while some are left.
     pub fn sweep(&mut self, now: Time, flows: &mut Table<Outbound>) -> bool {
+        for index in 0..self.watched.len() {
+            self.change(self.watched[index], flows, |_| {});
+        }
         self.watched.retain(|&id| {
             let Some(flow) = find(self.connection, &mut self.control, flows, id) else {
                 return false;

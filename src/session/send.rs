@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 use super::flight::Cargo;
 use super::liveness::Pulse;
 use super::packer::Packer;
+use super::scheduler::Lane;
 use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, receive};
 use crate::cache::whole;
 use crate::flow::{Body, Outbound, Payload};
@@ -168,8 +169,11 @@ impl Session {
                 self.flight.load(self.paced.datagram_index(), id, Cargo::Credit);
             }
         }
+        if self.scheduler.has_commands() {
+            self.pack_queued(now, Lane::Urgent, endpoint);
+        }
         if self.scheduler.has_ready() {
-            self.pack_queued(now, endpoint);
+            self.pack_queued(now, Lane::Paced, endpoint);
         }
         self.held_back = self.scheduler.has_ready();
         if self.held_back {
@@ -189,27 +193,30 @@ impl Session {
         timed_out || self.held_back
     }
 
-    fn pack_queued(&mut self, now: Time, endpoint: &mut Endpoint) {
-        let allowance = self.flight.allowance(now);
-        if self.paced.packed_bytes() >= allowance {
+    fn pack_queued(&mut self, now: Time, lane: Lane, endpoint: &mut Endpoint) {
+        let (packer, allowance) = match lane {
+            Lane::Urgent => (&mut self.urgent, usize::MAX),
+            Lane::Paced => (&mut self.paced, self.flight.allowance(now)),
+        };
+        if packer.packed_bytes() >= allowance {
             return;
         }
         let Endpoint { outbound, ledger, notices, outbox, transit, .. } = endpoint;
-        self.scheduler.emit(now, (outbound, ledger, notices), |id, codec, piece| {
+        self.scheduler.emit(now, lane, (outbound, ledger, notices), |id, codec, piece| {
             let origin = self.clock.earliest_hub(piece.origin);
             let data = |length| Header::data(id, codec, piece.sequence, origin, length);
             let body_bytes = match piece.body {
                 Body::Whole(bytes) => {
-                    self.paced.push(outbox, data(bytes.len()), &[], bytes);
+                    packer.push(outbox, data(bytes.len()), &[], bytes);
                     bytes.len()
                 }
                 Body::Fragment(fragment, part) => {
                     let header = data(size_of_val(&fragment) + part.len()).fragmented();
-                    self.paced.push(outbox, header, fragment.as_bytes(), part);
+                    packer.push(outbox, header, fragment.as_bytes(), part);
                     part.len()
                 }
                 Body::Skip(skip) => {
-                    push_signal(&mut self.paced, outbox, Kind::FlowSkip, id, skip.as_bytes());
+                    push_signal(packer, outbox, Kind::FlowSkip, id, skip.as_bytes());
                     size_of_val(&skip)
                 }
             };
@@ -217,10 +224,10 @@ impl Session {
                 transit.note_sent(arrived, 1);
             }
             if let Some(span) = piece.span {
-                self.flight.load(self.paced.datagram_index(), id, Cargo::Data(span));
+                self.flight.load(packer.datagram_index(), id, Cargo::Data(span));
             }
             // The last datagram is filled, judging by the frame before, rather than sent half empty.
-            self.paced.packed_bytes() < allowance || self.paced.has_room(body_bytes)
+            packer.packed_bytes() < allowance || packer.has_room(body_bytes)
         });
     }
 

@@ -21,6 +21,7 @@ mod refusals;
 #[path = "../support/relay.rs"]
 mod relay;
 mod start_up;
+mod wakers;
 
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;

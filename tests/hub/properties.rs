@@ -424,17 +424,24 @@ fn a_reliable_publisher_is_policed_by_when_its_calls_can_have_had_their_turns() 
         flow.state = FlowState::Active;
         // They were all called at one moment, and waited.
         let origin = Time::default();
-        for sequence in 1..=2000 {
+        (1..=2000).any(|sequence| {
             let header = Header::data(id, Codec::Binary, sequence.into(), origin, 0);
             let mut intake = Intake {
                 now: origin + spacing * sequence,
                 connected: true,
+                is_newest: true,
+                most_messages: u64::MAX,
+                last_loss: Time::LONG_AGO,
                 ledger: &mut Ledger::default(),
-                budgets: Budgets { connection: &mut Budget::new(0), endpoint: &mut Budget::new(0) },
+                budgets: Budgets {
+                    connection: &mut Budget::new(0),
+                    endpoint: &mut Budget::new(0),
+                    for_commands: false,
+                },
             };
             flow.handle_frame(Frame { header: &header, body: &[] }, origin, &mut intake);
-        }
-        flow.is_flooded()
+            flow.take_fault().is_some()
+        })
     };
     assert!(!is_flooded(Duration::from_millis(10)));
     assert!(is_flooded(Duration::from_millis(1)));

@@ -9,6 +9,7 @@ use flowhub::time::Time;
 use flowhub::wire::frame::MAX_BODY_BYTES;
 use flowhub::{Class, DropReason, Event, Farewell, Ledger, Priority, Qos, Role, SubscribeOptions};
 
+use crate::faulty_client::FaultyClient;
 use crate::link::Faults;
 use crate::ms;
 use crate::world::World;
@@ -65,6 +66,7 @@ struct Fleet {
     readers: Vec<Vec<usize>>,
     /// In a gentle run no connection or subscription ends early, so the counts must match exactly.
     is_gentle: bool,
+    faulty: Option<FaultyClient>,
     /// When each disturbance came, its number, and the node and span that were drawn for it.
     story: Vec<(Time, u8, usize, Duration)>,
 }
@@ -108,6 +110,7 @@ impl Fleet {
             writers: vec![Vec::new(); nodes],
             readers: vec![Vec::new(); nodes],
             is_gentle: random.u8(..3) == 0,
+            faulty: None,
             story: Vec::new(),
         };
         for node in 0..nodes {
@@ -122,6 +125,9 @@ impl Fleet {
             fleet.worsen_link(node);
             fleet.start_programs(node);
         }
+        if !fleet.is_gentle && random.bool() {
+            fleet.faulty = Some(FaultyClient::join(&mut fleet.world));
+        }
         fleet
     }
 
@@ -129,11 +135,13 @@ impl Fleet {
         for _ in 0..self.world.random.usize(10..40) {
             let pause = ms(self.world.random.u64(..400));
             self.world.run(pause);
+            self.faulty.iter_mut().for_each(|faulty| faulty.misbehave(&mut self.world));
             self.disturb();
         }
         self.heal();
         self.demand_progress();
         self.wind_down();
+        self.faulty.iter().for_each(|faulty| faulty.judge(&self.world));
         (self.world.total(), self.world.now)
     }
 

@@ -112,6 +112,7 @@ fn f3_clocks_that_are_wrong_or_drift_lose_nothing() {
                     world.nodes[node].clock = Clock {
                         offset_nanos: if role == Role::Robot { offset_nanos } else { WEEK },
                         drift_ppm,
+                        ..Clock::default()
                     };
                     world.boot(node);
                     node
@@ -130,13 +131,52 @@ fn f3_clocks_that_are_wrong_or_drift_lose_nothing() {
     }
 }
 
+#[test]
+fn f3_a_clock_that_ntp_slews_stretches_no_ttl() {
+    for slew_ppm in [-83_333, 83_333] {
+        let mut world = World::new(3);
+        let [robot, console] =
+            [("amr", Role::Robot), ("desk", Role::Operator)].map(|(name, role)| {
+                let credential = world.enroll(name, role);
+                let node = world.add_machine(credential);
+                world.nodes[node].clock.slew_ppm = slew_ppm;
+                world.boot(node);
+                node
+            });
+        let helm = world.read_commands(robot, "cmd_vel");
+        world.write(console, "/amr/cmd_vel", Qos::command(), (50.0, 48));
+        world.run(ms(5000));
+        assert_eq!(world.reader(helm).stops, []);
+        world.nodes[robot].down.faults.delay = ms(300);
+        world.run(ms(10));
+        let fresh = world.reader(helm).messages.len();
+        world.run(ms(30_000));
+        assert_eq!(world.reader(helm).messages.len(), fresh);
+    }
+}
+
+#[test]
+fn a_command_receiver_knows_why_it_is_refused_a_flow_until_it_is_given_one() {
+    let (mut world, robot, console) = World::with_robot_and_console(3);
+    let helm = world.read_commands(robot, "arm_cmd");
+    let handle = world.reader(helm).handle;
+    let wrong = world.write(console, "/amr/arm_cmd", Qos::telemetry(), (50.0, 48));
+    world.run(ms(100));
+    let refusal = world.core(robot).check_commands(handle).unwrap_err();
+    assert_eq!(refusal.code(), Some(RefusalCode::QosNotAcceptable), "{refusal}");
+    world.close_writer(wrong);
+    let right = world.write(console, "/amr/arm_cmd", Qos::command(), (50.0, 48));
+    world.expect_fresh(helm, right, ms(200));
+    world.core(robot).check_commands(handle).unwrap();
+}
+
 /// No wall clock is read, so a step can come only from a suspend, which the monotonic clock counts.
 #[test]
 fn f3_a_clock_that_steps_forward_an_hour_delivers_nothing_stale_and_recovers() {
     for on_robot in [true, false] {
         let Drive { mut world, robot, console, helm, writer } = Drive::new(4);
         let node = if on_robot { robot } else { console };
-        world.nodes[node].clock.offset_nanos += 3_600_000_000_000;
+        world.nodes[node].clock.suspended_nanos += 3_600_000_000_000;
         world.schedule_turn(node, world.now);
         world.run(ms(300));
         world.expect_fresh(helm, writer, ms(30));

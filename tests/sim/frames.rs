@@ -10,41 +10,41 @@ use crate::raw::{Raw, frame};
 use crate::world::World;
 
 /// An active flow from a raw client to a real one.
-struct Bench {
-    world: World,
-    raw: Raw,
-    flow: FlowId,
-    reader: usize,
+pub struct Bench {
+    pub world: World,
+    pub raw: Raw,
+    pub flow: FlowId,
+    pub reader: usize,
 }
 
 impl Bench {
-    fn new(qos: Qos) -> Bench {
+    pub fn new(qos: Qos) -> Bench {
         let (mut world, _, console) = World::with_robot_and_console(1);
         let reader = world.read(console, "/raw/*");
-        let mut raw = Raw::connect(&mut world, "raw", Role::Robot);
+        let mut raw = Raw::connect(&mut world, "raw", Role::Operator);
         let flow = raw.publish(&mut world, "imu", qos);
         Bench { world, raw, flow, reader }
     }
 
-    fn header(&mut self, sequence: u64, length: usize) -> Header {
+    pub fn header(&mut self, sequence: u64, length: usize) -> Header {
         Header::data(self.flow, Codec::Binary, sequence, Raw::hub_time(&mut self.world), length)
     }
 
     /// Each message's one byte is its sequence.
-    fn send(&mut self, sequences: &[u8]) {
+    pub fn send(&mut self, sequences: &[u8]) {
         sequences.iter().for_each(|&sequence| {
             self.raw.send_data(&mut self.world, self.flow, sequence.into(), &[sequence])
         });
     }
 
-    fn heard(&mut self) -> Vec<u8> {
+    pub fn heard(&mut self) -> Vec<u8> {
         let byte = |(_, other): &(_, Received)| {
             if let Received::Message(message) = other { Some(message.payload[0]) } else { None }
         };
         self.world.reader(self.reader).others.iter().filter_map(byte).collect()
     }
 
-    fn drops(&mut self) -> Vec<(DropReason, u64)> {
+    pub fn drops(&mut self) -> Vec<(DropReason, u64)> {
         let drops = self.world.hub().ledger().drops;
         // The robot's presence is published to no one.
         drops.iter().filter(|(reason, _)| *reason != DropReason::NoSubscriber).collect()

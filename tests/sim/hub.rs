@@ -29,6 +29,8 @@ pub struct Hub {
     pub clock: Clock,
     /// A shard that is frozen until then, so that its rings fill.
     pub frozen: (usize, Time),
+    /// Whether every datagram lands on its own shard, so that none is overtaken.
+    pub steers_truly: bool,
     /// The first turn that it missed.
     frozen_since: Option<Time>,
     /// For the backbone.
@@ -65,6 +67,7 @@ impl Hub {
             directory: Directory::new(secret, settings.clone()),
             clock,
             frozen: (0, Time::LONG_AGO),
+            steers_truly: false,
             frozen_since: None,
             cores: (0..settings.shards).map(core).collect(),
             events: VecDeque::new(),
@@ -78,7 +81,7 @@ impl Hub {
 
     /// Now and then it lands on the wrong shard, as in a batch that the kernel steered.
     pub fn receive(&mut self, now: Time, from: SocketAddr, datagram: Vec<u8>, random: &mut Rng) {
-        let steered = if random.u8(..50) == 0 {
+        let steered = if random.u8(..50) == 0 && !self.steers_truly {
             random.u8(..)
         } else {
             *datagram.get(SHARD_OFFSET).unwrap_or(&0)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use flowhub::time::Time;
+use rustix::time::ClockId;
 
 /// What a link does to datagrams. Probabilities are from 0 to 1.
 #[derive(Clone, Copy, Debug)]
@@ -78,11 +79,27 @@ impl Link {
 pub struct Clock {
     pub offset_nanos: i64,
     pub drift_ppm: i64,
+    /// What NTP adds to the rate of every clock but the raw one.
+    pub slew_ppm: i64,
+    pub suspended_nanos: i64,
 }
 
 impl Clock {
+    /// NTP may be working off an offset, as fast as chrony does by default.
+    pub fn new(offset_nanos: i64, drift_ppm: i64, random: &mut Rng) -> Clock {
+        let slew_ppm = [0, 5000, -5000, 83_333, -83_333][random.usize(..5)];
+        Clock { offset_nanos, drift_ppm, slew_ppm, suspended_nanos: 0 }
+    }
+
+    /// The kernel's clocks are simulated, and flowhub's own code makes its time from them.
     pub fn read(&self, now: Time) -> Time {
-        now.plus_nanos(self.offset_nanos + now.nanos() / 1000 * self.drift_ppm / 1000)
+        let share = |ppm| now.nanos() / 1000 * ppm / 1000;
+        let raw = now.nanos() + self.offset_nanos + share(self.drift_ppm);
+        flowhub::time::Clock::new().read(|id| match id {
+            ClockId::MonotonicRaw => raw,
+            ClockId::Monotonic => raw + share(self.slew_ppm),
+            _ => raw + share(self.slew_ppm) + self.suspended_nanos,
+        })
     }
 
     /// A true time at which the clock reads `local` or a little more.

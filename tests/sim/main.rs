@@ -6,7 +6,10 @@
 
 mod apps;
 mod chaos;
+mod classes;
 mod commands;
+mod faulty;
+mod faulty_client;
 mod fleet;
 mod fleet_chaos;
 mod fleet_gaps;

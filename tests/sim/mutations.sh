@@ -28,5 +28,7 @@ mutate dedup 'duplicate or out-of-order message was delivered' src/flow/dedup.rs
     'let step = sequence - self.newest;' 'let step = sequence.saturating_sub(self.newest).max(1);'
 mutate TTL 'stale message was delivered' src/flow/mod.rs \
     'now > self.expiry(origin)' 'now > self.expiry(origin).plus_nanos(50_000_000)'
+mutate clock 'stale message was delivered|an age of .* was given as' src/time.rs \
+    'kernel(ClockId::MonotonicRaw)' 'kernel(ClockId::Monotonic)'
 mutate epoch 'delivered on the wrong flow' src/session/receive.rs \
     'flow.id == id && flow.connection == connection' 'flow.connection == connection'

@@ -89,11 +89,16 @@ impl Raw {
     }
 
     pub fn send_encoded_control(&mut self, world: &mut World, message: &[u8]) {
+        self.seal_control(world, message);
+        self.listen(world);
+    }
+
+    pub fn seal_control(&mut self, world: &mut World, message: &[u8]) {
         self.control_sequence += 1;
         let now = Raw::hub_time(world);
         let header =
             Header::data(FlowId::CONTROL, Codec::Json, self.control_sequence, now, message.len());
-        self.send(world, &frame(header, message));
+        self.seal(world, &frame(header, message));
     }
 
     /// The first two steps of a publish negotiation.
@@ -117,6 +122,7 @@ impl Raw {
             PublishRequest { request: self.control_sequence + 1, flow, claim: Claim::Normal };
         self.controls.clear();
         self.send_control(world, FlowId::CONTROL, &Control::PublishRequest(request));
+        self.controls.retain(|(_, control)| !matches!(control, Control::Audience(_)));
         match self.controls.pop_front() {
             Some((flow, Control::PublishResponse(response))) => (flow, response),
             other => panic!("the answer to a FLOW_PUBLISH_REQUEST was {other:?}"),
@@ -156,7 +162,8 @@ impl Raw {
         data.map(|header| header.sequence(0)).collect()
     }
 
-    fn seal(&mut self, world: &mut World, frames: &[u8]) {
+    /// As [`send`](Raw::send), without running the world.
+    pub fn seal(&mut self, world: &mut World, frames: &[u8]) {
         let mut datagram = [&[0; HEADER_BYTES], frames, &[0; TAG_BYTES]].concat();
         self.sealer.seal(self.id, Ask::Nothing, &mut datagram);
         world.send(self.node, 0, &datagram);

@@ -49,6 +49,25 @@ fn f2_a_message_that_expires_while_it_waits_is_counted_and_reported() {
 }
 
 #[test]
+fn an_observer_that_stalls_alone_gets_a_gap_and_an_operator_paces_the_publisher() {
+    for role in [Role::Observer, Role::Operator] {
+        let (mut world, robot, _) = World::with_robot_and_console(2);
+        let node = world.join("wall", role);
+        let reader = world.read(node, "/amr/map");
+        world.run(ms(100));
+        world.reader(reader).asleep_until = world.now + ms(6000);
+        let writer = world.write(robot, "/amr/map", Qos::reliable(), (50.0, 100_000));
+        world.writer(writer).limit = 100;
+        world.run(ms(5000));
+        assert_eq!(world.writer(writer).published == 100, role == Role::Observer);
+        world.run(ms(6000));
+        let missed = missed(&mut world, reader, GapReason::TooSlow);
+        assert_eq!(missed > 0, role == Role::Observer);
+        assert_eq!(missed + world.reader(reader).messages.len() as u64, 100);
+    }
+}
+
+#[test]
 fn f2_a_message_can_expire_behind_a_rate_limit() {
     let (mut world, robot, console) = World::with_robot_and_console(2);
     let reader = world.read(console, "/amr/log");

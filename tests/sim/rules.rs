@@ -142,6 +142,37 @@ fn n5_a_flow_can_close_while_it_negotiates() {
 }
 
 #[test]
+fn n3_what_has_come_is_kept_from_the_application_until_the_connection_recovers_or_ends() {
+    for outage in [ms(4000), ms(12_000)] {
+        let (mut world, robot, console) = World::with_robot_and_console(3);
+        let reader = world.read(console, "/amr/log");
+        world.reader(reader).asleep_until = world.now + ms(3000);
+        let writer = world.write(robot, "/amr/log", Qos::reliable(), (100.0, 40));
+        world.writer(writer).limit = 50;
+        world.run(ms(1000));
+        world.black_out(console, outage);
+        world.run(ms(3900));
+        assert_eq!(world.reader(reader).numbers(), [0; 0]);
+        world.run(outage - ms(3000));
+        assert_eq!(world.reader(reader).numbers(), Vec::from_iter(1..=50));
+    }
+}
+
+#[test]
+fn n7_an_expired_flows_unread_data_is_dropped_unless_it_was_acknowledged() {
+    for (qos, kept) in [(Qos::telemetry().ttl(ms(60_000)), 0), (Qos::reliable(), 5)] {
+        let (mut world, robot, console) = World::with_robot_and_console(6);
+        let reader = world.read(console, "/amr/brief");
+        world.reader(reader).asleep_until = world.now + ms(2000);
+        let writer = world.write(robot, "/amr/brief", qos.lifetime(ms(1000)), (10.0, 40));
+        world.writer(writer).limit = 5;
+        world.run(ms(2100));
+        assert_eq!(world.reader(reader).messages.len(), kept);
+        assert_eq!(world.core(console).ledger().drops.get(DropReason::Expired), 5 - kept as u64);
+    }
+}
+
+#[test]
 fn n7_a_flow_expires_with_its_grant_or_its_connection() {
     let (mut world, robot, console) = World::with_robot_and_console(6);
     let (brief, lasting) = (world.read(console, "/amr/brief"), world.read(console, "/amr/lasting"));

@@ -140,8 +140,11 @@ fn f22_sequences_pass_2_to_the_32() {
     let mut raw = Raw::connect(&mut world, "raw", Role::Robot);
     let flow = raw.publish(&mut world, "imu", Qos::telemetry());
     const WRAP: u64 = 1 << 32;
-    let fresh = [1, 1 << 30, 1 << 31, 3 << 30, WRAP - 1, WRAP, WRAP + 2];
-    for sequence in fresh.into_iter().chain([WRAP - 1, WRAP + 1, WRAP]) {
+    // A long jump is believed at its third message.
+    let jumps = [1 << 30, 1 << 31, 3 << 30, WRAP - 1];
+    let climb = jumps.into_iter().flat_map(|to| to - 2..=to);
+    let fresh = [&jumps[..], &[WRAP, WRAP + 2]].concat();
+    for sequence in climb.chain([WRAP, WRAP + 2, WRAP + 1, WRAP]) {
         raw.send_data(&mut world, flow, sequence, &sequence.to_be_bytes());
     }
     let sequence = |(_, other): &(_, Received)| match other {

@@ -121,7 +121,7 @@ impl World {
 
     pub fn start_hub_at(&mut self, hub: usize, clock_nanos: i64) {
         let drift_ppm = if self.backbone.is_empty() { 0 } else { self.random.i64(-200..=200) };
-        let clock = Clock { offset_nanos: clock_nanos - self.now.nanos(), drift_ppm };
+        let clock = Clock::new(clock_nanos - self.now.nanos(), drift_ppm, &mut self.random.fork());
         self.kill_hub(hub);
         let started = Hub::new(self.now, self.hub_secret.clone(), &self.settings, clock);
         let started = self.hubs[hub].insert(started);
@@ -172,10 +172,8 @@ impl World {
     }
 
     pub fn add_machine(&mut self, credential: Credential) -> usize {
-        let clock = Clock {
-            offset_nanos: self.random.i64(0..1 << 52),
-            drift_ppm: self.random.i64(-200..=200),
-        };
+        let (offset_nanos, drift_ppm) = (self.random.i64(0..1 << 52), self.random.i64(-200..=200));
+        let clock = Clock::new(offset_nanos, drift_ppm, &mut self.random.fork());
         self.nodes.push(Node {
             core: None,
             credential,

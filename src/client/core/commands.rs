@@ -9,7 +9,7 @@ use crate::flow::name::Pattern;
 use crate::flow::{Payload, Ttl};
 use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
-use crate::wire::control::{CloseCause, Control, FlowClose, HoldNotice};
+use crate::wire::control::{CloseCause, Control, FlowClose, HoldNotice, Refusal};
 use crate::wire::frame::FlowId;
 use crate::wire::qos::{Class, Qos};
 
@@ -22,6 +22,8 @@ pub struct Helm {
     next_stop: Time,
     /// What a repeated `Stop` says while the connection is up.
     idle_reason: StopReason,
+    /// Why the latest flow of its name was kept from it.
+    pub refusal: Option<Refusal>,
 }
 
 struct Held {
@@ -114,6 +116,7 @@ impl Core {
             deadline,
             next_stop: now + deadline,
             idle_reason: StopReason::Deadline,
+            refusal: None,
         };
         self.subscriptions
             .entry(handle)
@@ -134,6 +137,12 @@ impl Core {
             Some(helm) => helm.take(now, obstacle, &mut self.endpoint.ledger).ok_or(helm.next_stop),
             None => Ok(Drive::Stop(StopReason::Closed)),
         }
+    }
+
+    pub fn check_commands(&self, handle: Handle) -> Result<(), Error> {
+        self.is_subscribed(handle)?;
+        let helm = self.subscriptions.get(&handle).and_then(|found| found.helm.as_ref());
+        helm.and_then(|helm| helm.refusal.clone()).map_or(Ok(()), |refusal| Err(refusal.into()))
     }
 
     /// The hub has closed its command flows by now. The echo says that none of theirs is left.

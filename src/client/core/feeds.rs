@@ -26,7 +26,8 @@ pub struct Feed {
     subscription: Handle,
     flow: FlowId,
     is_reliable: bool,
-    /// A copy, to spare each message a look at `info`.
+    /// Copies, to spare each message a look at `info`.
+    is_command: bool,
     has_deadline: bool,
     /// Whether its credit needs another look.
     changed: bool,
@@ -145,7 +146,8 @@ impl Core {
             feed.unread += cost(payload.len());
             subscription.inbox.push_kept(entry, payload);
         } else {
-            let dropped = subscription.inbox.push_best_effort(entry, payload);
+            let mut dropped = 0;
+            subscription.inbox.push_best_effort(feed.is_command, entry, payload, |_| dropped += 1);
             ledger.drops.add(DropReason::QueueFull, dropped);
         }
         self.feeds.watch(index);
@@ -205,6 +207,7 @@ impl Core {
             subscription: handle,
             flow,
             is_reliable: qos.is_reliable(),
+            is_command,
             has_deadline: qos.deadline.is_some(),
             changed: false,
             stage: Stage::Offered { named },
@@ -234,10 +237,12 @@ impl Core {
         if line.any(|&other| self.feeds.all[other].generation < feed.generation) {
             return;
         }
-        if subscription.is_crowded() {
+        if subscription.is_crowded() && !feed.is_command {
             return subscription.put_off.push_back(feed.flow);
         }
-        if subscription.helm.is_none() {
+        if let Some(helm) = &mut subscription.helm {
+            helm.refusal = None;
+        } else {
             subscription.inbox.push_event(Entry::Opened(index));
             self.changes.insert(feed.subscription);
         }
@@ -287,6 +292,10 @@ impl Core {
         self.feeds.by_slot.remove(&flow.channel.slot());
         let feed = &mut self.feeds.all[index];
         feed.watched_until.take().map(|until| self.feeds.deadlines.remove(&(until, index)));
+        // Reliable messages have been acknowledged, so they stay to be read.
+        if close.reason == CloseReason::FlowExpired && !feed.is_reliable {
+            feed.ttl = Ttl::OVER;
+        }
         let Some(subscription) = self.subscriptions.get_mut(&feed.subscription) else { return };
         self.changes.insert(feed.subscription);
         subscription.history.handle_flow_end(now, &feed.info, feed.last_origin);

@@ -6,7 +6,7 @@ use crate::time::Time;
 use crate::wire::control::{FlowClose, Refusal};
 use crate::wire::signal::GapReason;
 
-/// How much best-effort data may wait ahead of the newest message.
+/// How much best-effort data, or how much in commands, may wait ahead of the newest message.
 const BEST_EFFORT_BYTES: u64 = 32 << 20;
 
 /// Numbers are indexes of feeds.
@@ -19,33 +19,44 @@ pub enum Entry {
     Refused(Box<Refusal>),
 }
 
-/// Two queues, so that old best-effort messages can make way without touching anything else.
-/// Each entry has its place in the one order of arrival.
+type Queue = MessageQueue<(u64, Entry)>;
+
+const KEPT: usize = 0;
+const BEST_EFFORT: usize = 1;
+const COMMANDS: usize = 2;
+
+/// A queue for each class, so that old best-effort messages can make way without touching anything
+/// else. Each entry has its place in the one order of arrival.
 #[derive(Default)]
 pub struct Inbox {
-    best_effort: MessageQueue<(u64, Entry)>,
-    kept: MessageQueue<(u64, Entry)>,
+    queues: [Queue; 3],
     arrivals: u64,
 }
 
 impl Inbox {
-    /// Returns how many old messages made way.
+    /// `made_way` is given each old message that goes.
     #[inline(always)]
-    pub fn push_best_effort(&mut self, entry: Entry, payload: &Payload) -> u64 {
-        let mut dropped = 0;
-        while self.best_effort.cost() > BEST_EFFORT_BYTES {
-            self.best_effort.pop();
-            dropped += 1;
+    pub fn push_best_effort(
+        &mut self,
+        is_command: bool,
+        entry: Entry,
+        payload: &Payload,
+        mut made_way: impl FnMut(Entry),
+    ) {
+        let queue = &mut self.queues[if is_command { COMMANDS } else { BEST_EFFORT }];
+        while queue.cost() > BEST_EFFORT_BYTES
+            && let Some((_, oldest)) = queue.pop()
+        {
+            made_way(oldest);
         }
         self.arrivals += 1;
-        self.best_effort.push((self.arrivals, entry), payload);
-        dropped
+        queue.push((self.arrivals, entry), payload);
     }
 
     #[inline(always)]
     pub fn push_kept(&mut self, entry: Entry, payload: &Payload) {
         self.arrivals += 1;
-        self.kept.push((self.arrivals, entry), payload);
+        self.queues[KEPT].push((self.arrivals, entry), payload);
     }
 
     pub fn push_event(&mut self, entry: Entry) {
@@ -54,34 +65,33 @@ impl Inbox {
 
     #[inline(always)]
     pub fn front(&self) -> Option<(&Entry, Payload<'_>)> {
-        let queue = if self.is_kept_first() { &self.kept } else { &self.best_effort };
-        queue.get(0).map(|((_, entry), payload)| (entry, payload))
+        self.queues[self.first()].get(0).map(|((_, entry), payload)| (entry, payload))
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
-        let queue = if self.is_kept_first() { &mut self.kept } else { &mut self.best_effort };
-        queue.pop().map(|(_, entry)| entry)
+        self.queues[self.first()].pop().map(|(_, entry)| entry)
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.kept.is_empty() && self.best_effort.is_empty()
+        self.queues.iter().all(Queue::is_empty)
     }
 
     pub fn kept_cost(&self) -> u64 {
-        self.kept.cost()
+        self.queues[KEPT].cost()
     }
 
     pub fn messages(&self) -> u64 {
-        let entries = self.kept.labels().chain(self.best_effort.labels());
+        let entries = self.queues.iter().flat_map(Queue::labels);
         entries.filter(|(_, entry)| matches!(entry, Entry::Message { .. })).count() as u64
     }
 
-    #[inline]
-    fn is_kept_first(&self) -> bool {
-        let place =
-            |queue: &MessageQueue<(u64, Entry)>| queue.label(0).map_or(u64::MAX, |label| label.0);
-        place(&self.kept) < place(&self.best_effort)
+    /// The queue whose front came first.
+    #[inline(always)]
+    fn first(&self) -> usize {
+        let place = |index: usize| self.queues[index].label(0).map_or(u64::MAX, |label| label.0);
+        let earlier = |first, second| if place(first) < place(second) { first } else { second };
+        earlier(COMMANDS, earlier(KEPT, BEST_EFFORT))
     }
 }

@@ -29,7 +29,7 @@ use crate::ledger::{DropReason, Ledger};
 use crate::net::Outbox;
 use crate::session::{Arrival, ConnectionState, Endpoint, LinkReport, Notice, Session};
 use crate::time::Time;
-use crate::wire::control::{CloseReason, Control, FlowClose, Refusal, RefusalCode, RequestId};
+use crate::wire::control::{Control, Refusal, RefusalCode, RequestId};
 use crate::wire::datagram::{Header, Kind};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
@@ -290,15 +290,13 @@ impl Core {
     #[inline]
     fn handle_notices(&mut self, now: Time) {
         while let Some((_, flow, notice)) = self.endpoint.notices.pop() {
-            let reason = match notice {
-                Notice::Progressed | Notice::Finished => {
-                    self.handle_progress(flow, notice == Notice::Finished);
-                    continue;
+            match notice {
+                Notice::Progressed => self.handle_progress(flow, false),
+                Notice::Finished => self.handle_progress(flow, true),
+                Notice::Faulted(fault) => {
+                    fault.close().into_iter().for_each(|close| self.reject_feed(now, flow, close));
                 }
-                Notice::Flooded => CloseReason::RateLimited,
-                Notice::Stalled => CloseReason::FlowExpired,
-            };
-            self.reject_feed(now, flow, FlowClose::new(reason));
+            }
         }
         if !self.closing.is_empty() {
             self.confirm_closes(now);

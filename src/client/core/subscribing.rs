@@ -13,6 +13,7 @@ use crate::client::{Error, Gap, MessageView, Received, SubscribeOptions};
 use crate::flow::cost;
 use crate::flow::name::Pattern;
 use crate::ledger::DropReason;
+use crate::session::ConnectionState;
 use crate::time::Time;
 use crate::wire::control::{
     CloseReason, Control, FlowClose, Refusal, RefusalCode, SubscribeRequest, SubscribeResponse,
@@ -108,6 +109,10 @@ impl Core {
         while let Some((&Entry::Message { feed: index, sequence, origin }, payload)) =
             subscription.inbox.front()
         {
+            // What has come stays here until the connection has recovered, or ended.
+            if self.last_state.is_some_and(|state| state != ConnectionState::Connected) {
+                return Ok(None);
+            }
             let feed = self.feeds.consume(index, cost(payload.len()));
             if !feed.ttl.has_expired(origin, now) {
                 let message = read(MessageView {
@@ -190,7 +195,9 @@ impl Core {
             match response.refusal {
                 Some(refusal) if refusal.code == RefusalCode::ShuttingDown => {}
                 Some(refusal) if response.refused_flow.is_some() => {
-                    if subscription.helm.is_none() && !subscription.is_crowded() {
+                    if let Some(helm) = &mut subscription.helm {
+                        helm.refusal = Some(refusal);
+                    } else if !subscription.is_crowded() {
                         subscription.inbox.push_event(Entry::Refused(Box::new(refusal)));
                     }
                 }

@@ -9,6 +9,7 @@ use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
 use crate::hub::message::{Attachment, Command, ConnectionKey};
 use crate::hub::policy::{Action, grant_subscriber};
+use crate::identity::Role;
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{
@@ -222,6 +223,7 @@ impl Directory {
             downsample_hz: qos
                 .max_rate_hz
                 .filter(|_| qos.max_rate_hz != flow.terms.qos.max_rate_hz),
+            is_observer: client.role == Role::Observer,
             offer: self.fleet.export(key, id, flow).unwrap_or_else(|| message.encode(id)),
         });
         client.unanswered_offers += usize::from(!answered);

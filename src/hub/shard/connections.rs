@@ -187,7 +187,8 @@ impl Shard {
             self.drop_delivery(now, id, flow);
         } else {
             // A publisher may give its reason, but only the hub knows of a cause.
-            self.close_source(now, flow, FlowClose { cause: None, ..close });
+            let final_sequence = close.final_sequence.or(Some(0));
+            self.close_source(now, flow, FlowClose { cause: None, final_sequence, ..close });
         }
     }
 

@@ -32,12 +32,11 @@ use crate::net::{Outbox, Path};
 use crate::session::handshake::Envelope;
 use crate::session::{Arrival, Endpoint, Notice, Opened};
 use crate::time::Time;
-use crate::wire::control::{CloseReason, FlowClose};
-use crate::wire::datagram::{ConnectionId, Header, Kind};
+use crate::wire::datagram::{Ask, ConnectionId, Header, Kind};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::{Farewell, Timers};
 use connections::Connections;
-use parcel::Note;
+use parcel::{Note, Sheddable};
 use relay::Relays;
 use restraints::MeterId;
 use source::Source;
@@ -118,7 +117,7 @@ impl Shard {
         };
         let id = header.connection();
         if id.shard() != self.index {
-            return self.pass_on(id.shard(), path, datagram);
+            return self.pass_on(&header, path, datagram);
         }
         let Some(connection) = self.connections.get_mut(id) else {
             return self.count(DropReason::UnknownConnection);
@@ -189,6 +188,7 @@ impl Shard {
                 break;
             }
         }
+        self.outgoing.iter_mut().for_each(Parcel::mark_ready);
     }
 
     pub fn deadline(&self) -> Time {
@@ -250,13 +250,15 @@ impl Shard {
 
     /// The kernel steers a batch by its first datagram, so another shard's can land here.
     #[cold]
-    fn pass_on(&mut self, shard: usize, path: Path, datagram: &[u8]) {
-        match self.outgoing.get_mut(shard) {
-            Some(parcel) if parcel.cost() < self.limits.ring_backlog_bytes => {
-                parcel.push(Note::Datagram(Box::new(path)), &Payload::Borrowed(datagram));
-            }
-            Some(_) => self.count(DropReason::Misdirected),
-            None => self.count(DropReason::UnknownConnection),
+    fn pass_on(&mut self, header: &Header, path: Path, datagram: &[u8]) {
+        let Some(parcel) = self.outgoing.get_mut(header.connection().shard()) else {
+            return self.count(DropReason::UnknownConnection);
+        };
+        let kind =
+            if header.asks_for(Ask::Bypass) { Sheddable::Command } else { Sheddable::BestEffort };
+        let (note, payload) = (Note::Datagram(Box::new(path)), Payload::Borrowed(datagram));
+        if !parcel.offer(kind, note, &payload, self.limits.ring_backlog_bytes) {
+            self.count(DropReason::Misdirected);
         }
     }
 
@@ -298,18 +300,16 @@ impl Shard {
     }
 
     fn handle_notice(&mut self, now: Time, connection: ConnectionId, flow: FlowId, notice: Notice) {
-        let close = match notice {
-            Notice::Progressed => return self.relays.note_progress(flow),
-            Notice::Finished => return self.forget_delivery(now, connection, flow),
-            Notice::Stalled if flow == FlowId::CONTROL => {
-                return self.close_connection(now, connection, Farewell::Backlog);
+        match notice {
+            Notice::Progressed => self.relays.note_progress(flow),
+            Notice::Finished => self.forget_delivery(now, connection, flow),
+            Notice::Faulted(_) if flow == FlowId::CONTROL => {
+                self.close_connection(now, connection, Farewell::Backlog);
             }
-            Notice::Stalled => FlowClose::new(CloseReason::FlowExpired)
-                .saying("a message stood incomplete for a minute"),
-            Notice::Flooded => FlowClose::new(CloseReason::RateLimited)
-                .saying("the publisher kept going over its granted rate"),
-        };
-        self.evict(now, flow, close);
+            Notice::Faulted(fault) => {
+                fault.close().into_iter().for_each(|close| self.evict(now, flow, close));
+            }
+        }
     }
 
     fn run_timers(&mut self, now: Time) {

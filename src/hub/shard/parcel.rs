@@ -1,8 +1,8 @@
 //! What one shard sends another: a batch of notes, which costs one ring entry.
 
 use super::entries::Entries;
-use crate::flow::Payload;
 use crate::flow::queue::MessageQueue;
+use crate::flow::{Payload, cost};
 use crate::hub::message::Attachment;
 use crate::net::Path;
 use crate::time::Time;
@@ -51,13 +51,26 @@ pub struct Report {
 pub enum Pace {
     /// Someone is waiting, so a subscriber that has stalled must stop holding the flow up.
     OthersWait,
+    /// Only the publisher is waiting, which an observer may not make it do.
+    PublisherWaits,
     /// Only lagging subscribers are left, so they set the pace again.
     NoOthers,
+}
+
+/// What a parcel may turn away. Each kind has a bound of its own, so that none costs another a place.
+#[derive(Clone, Copy)]
+pub enum Sheddable {
+    Command,
+    BestEffort,
 }
 
 #[derive(Default)]
 pub struct Parcel {
     notes: MessageQueue<Note>,
+    /// By kind, what has been added since it found its ring full.
+    waiting_cost: [u64; 2],
+    /// Whether it has been ready to go. If it is still being added to, its ring was full.
+    was_ready: bool,
     /// R2R messages, which the engine puts in and takes out.
     pub r2r: Entries,
 }
@@ -85,8 +98,34 @@ impl Parcel {
         self.notes.push(note, payload);
     }
 
+    /// False if the ring is full, and `limit_bytes` of this kind have piled up before it.
+    #[inline]
+    pub(super) fn offer(
+        &mut self,
+        kind: Sheddable,
+        note: Note,
+        payload: &Payload,
+        limit_bytes: u64,
+    ) -> bool {
+        if self.was_ready {
+            let waiting = &mut self.waiting_cost[kind as usize];
+            if *waiting >= limit_bytes {
+                return false;
+            }
+            *waiting += cost(payload.len());
+        }
+        self.notes.push(note, payload);
+        true
+    }
+
+    #[inline]
+    pub(super) fn mark_ready(&mut self) {
+        self.was_ready = !self.notes.is_empty();
+    }
+
     #[inline]
     pub(super) fn drain(&mut self, handle: impl FnMut(Note, &Payload)) {
+        (self.waiting_cost, self.was_ready) = Default::default();
         let was_large = self.cost() > KEPT_BYTES;
         self.notes.drain(handle);
         if was_large {

@@ -54,6 +54,7 @@ struct Subscriber {
 struct Standing {
     /// It no longer paces the publisher, and misses what does not fit its backlog.
     lagging: bool,
+    is_observer: bool,
     granted_hz: Option<f64>,
     /// Since when it has kept others waiting, and how far it had got by then.
     holding_up: (Time, Progress),
@@ -174,6 +175,7 @@ impl Shard {
     ) {
         let standing = Standing {
             lagging: false,
+            is_observer: new.is_observer,
             granted_hz: new.grant.max_rate_hz,
             holding_up: Default::default(),
             last_reminded: Time::LONG_AGO,
@@ -332,14 +334,18 @@ impl Shard {
             let flow = self.endpoint.outbound.get(subscriber.flow.channel.slot());
             let (Some(standing), Some(flow)) = (&mut subscriber.reliable, flow) else { continue };
             match pace {
-                Pace::NoOthers => standing.lagging = false,
-                Pace::OthersWait if flow.backlog() >= WINDOW_BYTES / 2 => {
+                Pace::NoOthers => standing.lagging &= standing.is_observer,
+                _ if flow.backlog() < WINDOW_BYTES / 2 => {}
+                Pace::PublisherWaits if standing.is_observer => {
+                    standing.judge(now, flow.progress())
+                }
+                Pace::PublisherWaits => {}
+                Pace::OthersWait => {
                     standing.judge(now, flow.progress());
                     let connection = self.connections.get(subscriber.connection);
                     standing.lagging |=
                         connection.is_some_and(|it| self.links.is_struggling(&it.session));
                 }
-                Pace::OthersWait => {}
             }
         }
         relay.note_change(source, &mut self.relays.changed);

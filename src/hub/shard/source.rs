@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
+use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report, Sheddable};
 use super::{Shard, Timer};
-use crate::flow::{Inbound, Latch, Payload, WINDOW_BYTES, cost};
+use crate::flow::{Ending, Inbound, Latch, Payload, WINDOW_BYTES, cost};
 use crate::hub::message::{Attachment, Event, Latched, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
@@ -30,6 +30,8 @@ pub struct Source {
     latched: Option<Box<Latch>>,
     pacing: Option<Box<Pacing>>,
     publisher: Option<ConnectionId>,
+    /// `None` for a reliable flow, which credit bounds.
+    sheddable: Option<Sheddable>,
 }
 
 #[derive(Clone, Copy)]
@@ -105,10 +107,12 @@ impl Shard {
                     &mut self.connections,
                     &mut self.endpoint,
                 );
-            } else if position > 0 || parcel.cost() < self.limits.ring_backlog_bytes {
-                parcel.push(Note::Message(message), payload);
+            } else if let Some(kind) = source.sheddable {
+                let limit_bytes = self.limits.ring_backlog_bytes;
+                full_rings +=
+                    u32::from(!parcel.offer(kind, Note::Message(message), payload, limit_bytes));
             } else {
-                full_rings += 1;
+                parcel.push(Note::Message(message), payload);
             }
         }
         (0..full_rings).for_each(|_| self.count_at_source(id, DropReason::RingFull));
@@ -122,14 +126,21 @@ impl Shard {
         }
         source.note_change(&mut self.changed_sources);
         let position = source.position();
+        let gap = || Note::Gap(id, position, count, reason);
+        let Some(kind) = source.sheddable else { return self.post_to_relays(now, id, gap) };
         // No credit bounds a command flow's gaps, so at a full ring they give way as its data does.
-        let is_full = |route: &Route| {
-            self.outgoing[route.shard as usize].cost() >= self.limits.ring_backlog_bytes
-        };
-        if position == 0 && source.routes.iter().any(is_full) {
-            return;
+        for shard in source.routes.clone().into_iter().map(|route| route.shard as usize) {
+            if shard == self.index {
+                self.post(now, shard, gap(), &NO_PAYLOAD);
+            } else {
+                self.outgoing[shard].offer(
+                    kind,
+                    gap(),
+                    &NO_PAYLOAD,
+                    self.limits.ring_backlog_bytes,
+                );
+            }
         }
-        self.post_to_relays(now, id, || Note::Gap(id, position, count, reason));
     }
 
     pub(super) fn source(&mut self, id: FlowId) -> Option<&mut Source> {
@@ -156,6 +167,11 @@ impl Shard {
             latched: grant.latched.then(Box::default),
             pacing: grant.is_reliable().then(Box::default),
             publisher: publisher.map(|key| key.id),
+            sheddable: match grant.class {
+                _ if grant.is_reliable() => None,
+                Class::Command => Some(Sheddable::Command),
+                _ => Some(Sheddable::BestEffort),
+            },
         };
         self.sources.insert(id.channel.slot(), source);
         if grant.class == Class::Command {
@@ -236,11 +252,9 @@ impl Shard {
             let pace = match reports.iter().filter_map(|report| report.fastest).max() {
                 _ if pacing.reminder_armed || reports.is_empty() => None,
                 None => Some(Pace::NoOthers),
-                Some(fastest) => {
-                    let others_wait =
-                        backlog >= WINDOW_BYTES / 4 * 3 && position - fastest <= backlog / 4;
-                    others_wait.then_some(Pace::OthersWait)
-                }
+                Some(_) if backlog < WINDOW_BYTES / 4 * 3 => None,
+                Some(fastest) if position - fastest <= backlog / 4 => Some(Pace::OthersWait),
+                Some(_) => Some(Pace::PublisherWaits),
             };
             if let Some(pace) = pace {
                 pacing.reminder_armed = true;
@@ -303,17 +317,29 @@ impl Shard {
     }
 
     /// Returns the last sequence that was received.
-    pub(super) fn close_source(&mut self, now: Time, id: FlowId, close: FlowClose) -> Option<u64> {
-        self.source(id)?;
+    pub(super) fn close_source(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        mut close: FlowClose,
+    ) -> Option<u64> {
+        let publisher = self.source(id)?.publisher.and_then(|id| self.connections.get_mut(id));
+        let ending = publisher.and_then(|connection| {
+            connection.flows.remove(&id);
+            connection.session.remove_inbound(now, id, close.final_sequence, &mut self.endpoint)
+        });
+        if let Some(Ending { missing: missing @ 1.., .. }) = ending {
+            self.forward_gap(now, id, missing, GapReason::Interrupted);
+            close = FlowClose::new(CloseReason::InternalError)
+                .saying("the publisher closed the flow with messages missing");
+        }
         self.post_to_relays(now, id, || Note::End(id, Box::new(close.clone())));
         let source = self.sources.remove(id.channel.slot())?;
         self.restraints.commands.remove(&id);
         let is_kept = source.publisher.is_some()
             && (close.is_orderly() || close.cause == Some(CloseCause::ConnectionLost));
         self.events.push(Event::SourceClosed(id, source.last_value().filter(|_| is_kept)));
-        let connection = self.connections.get_mut(source.publisher?)?;
-        connection.flows.remove(&id);
-        connection.session.remove_inbound(now, id, close.final_sequence, &mut self.endpoint)
+        ending.map(|ending| ending.last_sequence)
     }
 
     fn post_to_relays(&mut self, now: Time, id: FlowId, note: impl Fn() -> Note) {

@@ -1,0 +1,52 @@
+//! The ways in which a flow's sender can break the rules, and what it is told of each.
+
+use crate::ledger::DropReason;
+use crate::wire::control::{CloseReason, FlowClose};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Flooded,
+    /// A reliable message has stood incomplete for too long.
+    Stalled,
+    /// A reliable sequence never came, though every datagram did.
+    Hole,
+    /// A reliable frame could not be used.
+    BadFrame(DropReason),
+    FutureOrigin,
+    /// A best-effort flow's numbering broke, and has been picked up afresh.
+    Renumbered,
+}
+
+impl Fault {
+    /// `None` if the flow can go on.
+    pub fn close(self) -> Option<FlowClose> {
+        let reason = match self {
+            Fault::Flooded => CloseReason::RateLimited,
+            Fault::Stalled => CloseReason::FlowExpired,
+            Fault::Hole | Fault::BadFrame(_) => CloseReason::InternalError,
+            Fault::FutureOrigin | Fault::Renumbered => return None,
+        };
+        Some(FlowClose::new(reason).saying(self.to_string()))
+    }
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(match self {
+            Fault::Flooded => "the publisher kept going over its granted rate",
+            Fault::Stalled => "a message stood incomplete for a minute",
+            Fault::Hole => "the publisher left out a sequence number",
+            Fault::BadFrame(reason) => {
+                return write!(formatter, "the publisher sent a {}", reason.meaning());
+            }
+            Fault::FutureOrigin => {
+                "messages are dropped because their origin times lie in the future; \
+                 stamp each with the earliest time that the hub's clock can show"
+            }
+            Fault::Renumbered => {
+                "messages were dropped because of a wrong sequence number; \
+                 number each one higher than the one before"
+            }
+        })
+    }
+}
