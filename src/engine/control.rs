@@ -177,8 +177,9 @@ impl Control {
                         self.directory.count_drop(DropReason::Deferred);
                     }
                 }
-                (FleetOutput::R2r(..), _, None) => {
-                    self.directory.count_drop(DropReason::UnknownChannel)
+                (FleetOutput::R2r(from, message), _, None) => {
+                    self.directory.count_drop(DropReason::UnknownChannel);
+                    r2r::refuse_foreign(&self.mailboxes, from, &message);
                 }
                 (FleetOutput::Packet(_), None, _) => {}
             }

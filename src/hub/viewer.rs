@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::policy::{Action, Policy};
+use super::policy::{Action, Denial, Policy};
 use super::rules::Subject;
 use crate::identity::Role;
 use crate::wire::originals::Original;
@@ -22,6 +22,18 @@ impl Viewer {
 
     pub fn sees_flow(&self, name: &str, originals: &[Original]) -> bool {
         self.passes(|policy, subject| policy.read_denial(subject, name, originals).is_none())
+    }
+
+    /// Whether an access rule denies it a flow. Its role alone does not count.
+    pub fn is_denied_by_rule(&self, name: &str) -> bool {
+        !self.passes(|policy, subject| {
+            !matches!(policy.read_denial(subject, name, &[]), Some(Denial::Rule(_)))
+        })
+    }
+
+    /// Whether any access rule keeps anything from it.
+    pub fn is_restricted(&self) -> bool {
+        !self.passes(|policy, subject| !policy.rules.restricts(subject))
     }
 
     pub fn sees_client(&self, name: &str) -> bool {

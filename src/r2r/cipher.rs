@@ -123,7 +123,8 @@ impl Key {
         Ok(())
     }
 
-    /// Turns a sealed message into an open one, and gives its new length.
+    /// Turns a sealed message into an open one, and gives its new length. It is
+    /// [`Malformed`](DropReason::Malformed) only if the key's holder wrote it so.
     pub fn open(&mut self, message: &mut [u8], at: usize) -> Result<usize, DropReason> {
         const FAILED: DropReason = DropReason::DecryptionError;
         let iv_bytes = if self.cipher == Cipher::TripleDes { BLOCK_BYTES } else { 0 };
@@ -150,11 +151,11 @@ impl Key {
                 plain_bytes
             }
         };
+        self.seen.commit(counter);
+        self.opened_use = self.opened_use.saturating_add(self.use_of(end - start));
         if wire::check_body(&message[start..start + plain_bytes]) != Ok(None) {
             return Err(DropReason::Malformed);
         }
-        self.seen.commit(counter);
-        self.opened_use = self.opened_use.saturating_add(self.use_of(end - start));
         message.copy_within(start..start + plain_bytes, at);
         wire::set_lengths(&mut message[..at + plain_bytes], Some(at));
         Ok(at + plain_bytes)
@@ -247,6 +248,17 @@ pub(super) fn nonce(counter: u32) -> aead::Nonce {
     let mut bytes = [0; aead::NONCE_LEN];
     bytes[8..].copy_from_slice(&counter.to_be_bytes());
     aead::Nonce::assume_unique_for_key(bytes)
+}
+
+/// The start of the parts' SHA-256, to tell messages apart. It proves nothing.
+#[cfg(feature = "hub")]
+pub(super) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u32 {
+    let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
+    for part in parts {
+        hash.update(&(part.len() as u32).to_be_bytes());
+        hash.update(part);
+    }
+    read_u32(hash.finish().as_ref(), 0).expect("a hash is longer")
 }
 
 /// HKDF-SHA256.

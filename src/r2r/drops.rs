@@ -38,6 +38,8 @@ drop_reasons! {
     UnaskedReply = "unasked_reply",
     /// A resend whose answer is no longer kept.
     Forgotten = "forgotten",
+    /// A new request with the counter of one that is still remembered.
+    CounterReused = "counter_reused",
     RingFull = "ring_full",
     ControlBacklog = "control_backlog",
     ShardBacklog = "shard_backlog",

@@ -11,7 +11,7 @@ use super::profile::{
     CHALLENGE_BYTES, KEY_BYTES, MAC_BYTES, MAX_TEXT_BYTES, NONCE_BYTES, label, result,
 };
 use super::wire::{Header, Message, Writer};
-use super::{Cipher, Function, Id, Permission, Secret, Serial, Tag, tag};
+use super::{Cipher, Field, Function, Id, Permission, Secret, Serial, Tag, tag};
 
 pub type Nonce = [u8; NONCE_BYTES];
 pub type Challenge = [u8; CHALLENGE_BYTES];
@@ -42,6 +42,16 @@ impl Description {
             (tag::MODEL, &self.model),
             (tag::SOFTWARE_VERSION, &self.software_version),
         ]
+    }
+
+    /// This one with the fields that belong to it. `None` if one breaks its limits.
+    pub fn with(&self, fields: &[Field]) -> Option<Description> {
+        let functions = Function::join(&self.functions);
+        let old = || self.texts().into_iter().chain([(tag::FUNCTIONS, functions.as_str())]);
+        Description::read(|tag| match fields.iter().rfind(|field| field.tag == tag) {
+            Some(field) => Some(&field.value[..]),
+            None => old().find(|text| text.0 == tag).map(|text| text.1.as_bytes()),
+        })
     }
 
     /// Reads the parameter tags of a login or a tag store. `None` if one breaks its limits.

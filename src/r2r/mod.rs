@@ -18,7 +18,7 @@ pub mod stream;
 pub mod unit;
 pub mod wire;
 
-pub use exchange::{Field, Protection, Refusal, Request, RequestError, Ticket, Token};
+pub use exchange::{Field, Protection, Reading, Refusal, Request, RequestError, Ticket, Token};
 pub use names::{Function, Id, NameError, Serial, Tag};
 pub use profile::{Cipher, Command, Permission, Priority, Reason, tag};
 pub use secret::{Secret, SecretError, SecretFile};

@@ -187,6 +187,10 @@ pub mod tag {
     pub const CIPHER: Tag = Tag(0xE008);
     pub const RUN: Tag = Tag(0xE009);
     pub const TERMS: Tag = Tag(0xE00A);
+    /// In the answer to a retrieve: the tags that have no value.
+    pub const MISSING: Tag = Tag(0xE00B);
+    /// In the answer to a function query: the nodes whose units it leaves out.
+    pub const SILENT_NODES: Tag = Tag(0xE00C);
     pub const FUNCTION_QUERY: Tag = Tag(0xE010);
     pub const UPGRADE: Tag = Tag(0xE011);
 }

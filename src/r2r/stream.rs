@@ -7,20 +7,29 @@ use super::wire::{Header, Malformed};
 #[derive(Default)]
 pub struct Deframer {
     partial: Vec<u8>,
+    /// What is left of a message that was too large.
+    skipped_bytes: usize,
 }
 
 impl Deframer {
     /// Takes bytes off `input` until a message is whole. After an error the boundaries are lost,
-    /// and the connection must be closed.
+    /// and the connection must be closed. A message that is too large is cut one byte past the limit.
     pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
+        let skipped_now = self.skipped_bytes.min(input.len());
+        (*input, self.skipped_bytes) = (&input[skipped_now..], self.skipped_bytes - skipped_now);
         if !self.fill_to(HEADER_BYTES, input) {
             return Ok(None);
         }
         let length = usize::from(Header::peek(&self.partial)?.length.get());
-        if !(HEADER_BYTES..=MAX_WIRE_BYTES).contains(&length) {
+        if length < HEADER_BYTES {
             return Err(Malformed::Length);
         }
-        Ok(self.fill_to(length, input).then(|| std::mem::take(&mut self.partial)))
+        let kept_bytes = length.min(MAX_WIRE_BYTES + 1);
+        if !self.fill_to(kept_bytes, input) {
+            return Ok(None);
+        }
+        self.skipped_bytes = length - kept_bytes;
+        Ok(Some(std::mem::take(&mut self.partial)))
     }
 
     pub fn is_mid_message(&self) -> bool {

@@ -87,7 +87,6 @@ impl Header {
         self.command & REPLY != 0
     }
 
-    /// Whether a reply could be written, which for an unknown command it cannot.
     pub fn is_known_request(&self) -> bool {
         Command::ALL.iter().any(|&command| command as u8 == self.command)
     }
@@ -250,6 +249,19 @@ pub(super) fn check_body(body: &[u8]) -> Result<Option<usize>, Malformed> {
         }
     }
     if rest.is_empty() { Ok(envelope_at) } else { Err(Malformed::Body) }
+}
+
+/// Where the envelope's value would start in a message that does not parse.
+#[cfg(feature = "hub")]
+pub(super) fn find_envelope(message: &[u8]) -> Option<usize> {
+    let mut rest = message.get(HEADER_BYTES + 1..)?;
+    loop {
+        let &[high, low, ..] = rest.first_chunk::<TLV_HEAD_BYTES>()?;
+        if let tag::PARTLY_ENCRYPTED | tag::FULLY_ENCRYPTED = Tag(u16::from_be_bytes([high, low])) {
+            return Some(message.len() - rest.len() + TLV_HEAD_BYTES);
+        }
+        take_tlv(&mut rest)?;
+    }
 }
 
 #[inline]

@@ -6,6 +6,7 @@ use super::r2r_units::converted;
 use super::{Registry, RegistryError};
 use crate::r2r::Serial;
 use crate::r2r::node::storage::Alarm;
+use crate::r2r::profile::REMEMBER_FOR;
 
 pub const MAX_ALARMS: u32 = 100_000;
 /// Keeps a noisy unit to its own share.
@@ -23,21 +24,24 @@ impl Registry {
         )
     }
 
-    /// An alarm that is resent after the node restarted is recorded once.
+    /// An alarm that is resent after the node restarted is recorded once. The `counter` column
+    /// holds its fingerprint.
     pub(super) fn record_alarm(&self, alarm: &Alarm) -> Result<(), RegistryError> {
         let insert = "
             INSERT INTO r2r_alarms (serial, unit_id, unix_micros, counter, text)
             SELECT ?1, ?2, ?3, ?4, ?5 WHERE NOT EXISTS (
-                SELECT 1 FROM r2r_alarms WHERE serial = ?1 AND counter = ?4 AND text = ?5)";
+                SELECT 1 FROM r2r_alarms WHERE serial = ?1 AND counter = ?4 AND text = ?5
+                    AND unix_micros > ?6)";
         let trim_unit = "
             DELETE FROM r2r_alarms WHERE serial = ?1 AND id <= (
                 SELECT id FROM r2r_alarms WHERE serial = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
         let trim_all = "
             DELETE FROM r2r_alarms WHERE id <= (
                 SELECT min(id) FROM r2r_alarms) AND (SELECT count(*) FROM r2r_alarms) > ?";
-        let Alarm { serial, id, unix_micros, counter, text } = alarm;
+        let Alarm { serial, id, unix_micros, fingerprint, text } = alarm;
+        let since = unix_micros.saturating_sub(REMEMBER_FOR.as_micros() as i64);
         self.in_transaction(|| {
-            self.execute(insert, (serial.as_str(), id, unix_micros, counter, text))?;
+            self.execute(insert, (serial.as_str(), id, unix_micros, fingerprint, text, since))?;
             self.execute(trim_unit, (serial.as_str(), MAX_ALARMS_PER_UNIT))?;
             self.execute(trim_all, [MAX_ALARMS]).map(drop)
         })
@@ -49,7 +53,7 @@ fn alarm(row: &Row) -> rusqlite::Result<Alarm> {
         serial: converted(0, row.get::<_, String>(0)?.parse())?,
         id: row.get(1)?,
         unix_micros: row.get(2)?,
-        counter: row.get(3)?,
+        fingerprint: row.get(3)?,
         text: row.get(4)?,
     })
 }

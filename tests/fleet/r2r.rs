@@ -1,7 +1,7 @@
 //! R2R units on different nodes.
 
 use flowhub::r2r::client::{Client, ClientError, Options};
-use flowhub::r2r::{Field, Function, Id, Permission, Reason, SecretFile, Tag};
+use flowhub::r2r::{Field, Function, Id, Permission, Reason, Request, SecretFile, Tag, tag};
 use flowhub::registry::UnitEnrollment;
 use serde_json::{Value, json};
 
@@ -64,7 +64,7 @@ fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
         other => panic!("{other}"),
     };
     let [nowhere, node] = [7, 2].map(|number| Id::of_node(number).unwrap());
-    for receiver in [nowhere.with_unit(1), node.with_unit(99), node] {
+    for receiver in [nowhere.with_unit(1), node.with_unit(99), nowhere] {
         assert_eq!(reason(receiver), Some(Reason::UnknownReceiver));
     }
     second.close();
@@ -77,4 +77,58 @@ fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
     await_status(&fleet.hubs[0], "the silence", |status| status["peers"][0]["state"] != "linked");
     assert_eq!(reason(ids[1]), Some(Reason::ReceiverOffline));
     assert_eq!(reason(nowhere.with_unit(1)), Some(Reason::UnknownReceiver));
+    assert_eq!(reason(node), Some(Reason::ReceiverOffline));
+
+    // With a hub silent, no list passes for a whole one.
+    let answer = first.request(Request::function_query(first.node(), &lift)).unwrap();
+    assert_eq!(answer[1], Field::new(tag::SILENT_NODES, vec![0, 0x80, 0]));
+    let error = first.find(&"weld".parse().unwrap()).unwrap_err();
+    assert!(error.to_string().contains("node 2 did not answer"), "{error}");
+    let found = fleet.hubs[0].run(&["r2r", "find", "lift"]);
+    assert!(String::from_utf8_lossy(&found.stdout).contains("16385"));
+    for listing in [found, fleet.hubs[0].run(&["r2r", "alarms"])] {
+        assert!(!listing.status.success() && listing.stderr.contains("hub 2 did not answer"));
+    }
+}
+
+#[test]
+fn a_unit_addresses_another_node() {
+    let Some(mut fleet) = Fleet::start(1, 1, &R2R) else { return };
+    fleet.add_hub(&R2R);
+    fleet.await_links();
+    let unit = join(&fleet.hubs[0], 1, false);
+    let (node, data) = (Id::of_node(2).unwrap(), Tag(0x1001));
+
+    let readings = unit.retrieve_each(node, &[tag::SERIAL, data]).unwrap();
+    let values: Vec<_> = readings.into_iter().map(|reading| reading.value).collect();
+    assert_eq!(values, [Some("FLOWHUB000000000000002".into()), None]);
+    unit.request(Request::probe(node)).unwrap();
+    unit.delete(node, &[data]).unwrap();
+    let lift = Request::function_query(node, &"lift".parse().unwrap());
+    assert_eq!(unit.request(lift).unwrap(), [Field::new(tag::FUNCTION_QUERY, vec![0, 0x40, 1])]);
+
+    let subscriber = fleet.hubs[0].subscribe(&["/r2r/16385/data"]);
+    unit.transfer(node, vec![Field::new(data, "x".repeat(3000) + "end")]).unwrap();
+    subscriber.wait_for_stdout("xend");
+    subscriber.wait_for_stdout(r#""node":32768"#);
+
+    unit.request(Request::alarm(node, vec![Field::new(data, "hot")])).unwrap();
+    unit.request(Request { alarm: true, ..Request::retrieve(node, &[tag::NAME]) }).unwrap();
+    crate::process::eventually("both alarms, once each, at the other hub", || {
+        let listed = fleet.hubs[1].run(&["r2r", "alarms", "--json"]).success();
+        let alarms: Vec<Value> = serde_json::from_str(&listed).unwrap();
+        let texts: Vec<_> = alarms.iter().map(|alarm| &alarm["text"]).collect();
+        (texts == ["alarm bit on a retrieve 0x0002", "0x1001: hot"]).then_some(())
+    });
+}
+
+#[test]
+fn a_hub_with_r2r_off_answers_requests_and_leaves_no_gap_in_a_list() {
+    let Some(mut fleet) = Fleet::start(1, 1, &R2R) else { return };
+    fleet.add_hub(&[]);
+    fleet.await_links();
+    let unit = join(&fleet.hubs[0], 1, false);
+    let error = unit.request(Request::probe(Id::of_node(2).unwrap().with_unit(1))).unwrap_err();
+    assert!(error.to_string().starts_with("receiver offline"), "{error}");
+    assert!(fleet.hubs[0].run(&["r2r", "find", "lift"]).success().contains("16385"));
 }

@@ -161,6 +161,7 @@ fn a_tcp_unit_that_stops_reading_has_a_bounded_queue_and_is_closed() {
     world.run_for(seconds(21));
     assert_eq!(world.drops(DropReason::StreamBacklog), 2000 - 1024);
     assert_eq!(world.drops(DropReason::StreamStalled), 1);
+    assert_eq!(world.drops(DropReason::StreamClosed), 1024);
     assert_eq!(world.flow(unit, "status")[1]["cause"], "connection closed");
 }
 

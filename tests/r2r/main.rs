@@ -2,7 +2,10 @@
 
 #![cfg(feature = "hub")]
 
+mod alarms;
+mod answers;
 mod bad_input;
+mod clocks;
 mod files;
 #[path = "../support/no_uring.rs"]
 mod no_uring;
@@ -14,6 +17,7 @@ mod raw;
 mod registry;
 #[path = "../support/relay.rs"]
 mod relay;
+mod restarts;
 mod rules;
 mod simulation;
 mod sockets;

@@ -16,7 +16,10 @@ fn set_get_and_delete_reach_a_unit_by_id_or_serial() {
     let tags = json!({ "unit": a.to_string(), "tags": ["0x1001", "0x2002"] });
     assert_eq!(world.operate("/r2r/get", tags.clone()), Ok(json!({ "id": a, "fields": values })));
     world.operate("/r2r/delete", tags.clone()).unwrap();
-    assert_eq!(world.operate("/r2r/get", tags), Err("unit 16385: unsupported tag: 0x1001".into()));
+    assert_eq!(
+        world.operate("/r2r/get", tags),
+        Err("unit 16385: unsupported tag: 0x1001, 0x2002".into())
+    );
 }
 
 #[test]
@@ -97,4 +100,29 @@ fn bad_settings_name_their_remedy() {
         let error = toml::from_str::<Config>(text).unwrap().check().unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn listings_and_queries_follow_a_configuration_at_once() {
+    let (mut world, a, _) = World::pair();
+    let found = |world: &mut World| {
+        world.run_for(millis(50));
+        let found = world.operate("/r2r/find", json!({ "function": "lift" })).unwrap();
+        (
+            found.as_array().unwrap().len(),
+            world.registry.units().unwrap()[0].description.name.clone(),
+        )
+    };
+    let fields = json!([{ "tag": "0x0006", "value": "lift" }, { "tag": "0x0002", "value": "arm" }]);
+    world.robot(a).verdict = Err(Reason::Unable.into());
+    world.operate("/r2r/configure", json!({ "unit": a, "fields": fields })).unwrap_err();
+    assert_eq!(found(&mut world), (0, "".into()));
+    world.robot(a).verdict = Ok(());
+    world.control.reload();
+    world.operate("/r2r/configure", json!({ "unit": a, "fields": fields })).unwrap();
+    let tags = json!({ "unit": a, "tags": ["0x0006"] });
+    world.operate("/r2r/get", tags.clone()).unwrap();
+    assert_eq!(found(&mut world), (1, "arm".into()));
+    world.operate("/r2r/delete", tags).unwrap();
+    assert_eq!(found(&mut world), (0, "arm".into()));
 }

@@ -123,7 +123,7 @@ fn alarms_are_bounded_for_each_unit_and_in_all() {
             serial: serial(unit),
             id: 1,
             unix_micros: -1,
-            counter: None,
+            fingerprint: None,
             text: "new".into(),
         };
         let query = Query::RecordAlarm(alarm.clone());

@@ -1,6 +1,7 @@
 //! Whole fleets under faults. `R2R_SEEDS=1000` runs more seeds; a failure prints its own.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::node::Footprint;
@@ -13,8 +14,14 @@ use flowhub::r2r::{
 use crate::raw::stranger;
 use crate::world::*;
 
-const ROUGH: Faults =
-    Faults { loss: 0.1, duplication: 0.05, wrong_shard: 0.2, full_ring: 0.01, jitter_micros: 8000 };
+const ROUGH: Faults = Faults {
+    loss: 0.1,
+    duplication: 0.05,
+    wrong_shard: 0.2,
+    full_ring: 0.01,
+    jitter_micros: 8000,
+    delay: Duration::ZERO,
+};
 /// Every unit holds a long value here, made from its ID.
 const BADGE: Tag = Tag(0x3003);
 

@@ -71,6 +71,8 @@ pub struct Faults {
     pub wrong_shard: f64,
     pub full_ring: f64,
     pub jitter_micros: u64,
+    /// Added in each direction.
+    pub delay: Duration,
 }
 
 pub struct Robot {
@@ -498,7 +500,7 @@ impl World {
     }
 
     /// Delivers the bytes in order, in two reads that are cut anywhere.
-    fn write_stream(&mut self, index: usize, to_node: bool, bytes: Vec<u8>) {
+    pub fn write_stream(&mut self, index: usize, to_node: bool, bytes: Vec<u8>) {
         let Robot { stream: Some((id, _)), cut_off: false, address, .. } = self.robots[index]
         else {
             return;
@@ -525,7 +527,8 @@ impl World {
     }
 
     fn delay(&mut self) -> Duration {
-        Duration::from_micros(1000 + self.random.u64(..=self.faults.jitter_micros))
+        self.faults.delay
+            + Duration::from_micros(1000 + self.random.u64(..=self.faults.jitter_micros))
     }
 
     fn after(&mut self, delay: Duration, happening: Happening) {

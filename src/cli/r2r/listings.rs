@@ -74,9 +74,11 @@ pub struct Find {
 impl Find {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let client = connect(globals, &self.listing.patience)?;
-        let found = client.call("/r2r/find", json!({ "function": self.function }), NODE_TIMEOUT)?;
-        self.listing
-            .print(&found, ["ID", "SERIAL"], |unit| ["id", "serial"].map(|k| cell(&unit[k])))
+        let (query, mut gap) = (json!({ "function": self.function }), None);
+        let found = list_fleet(&client, "/r2r/find", query, &mut gap)?;
+        let row = |unit: &Value| ["id", "serial"].map(|key| cell(&unit[key]));
+        self.listing.print(&found, ["ID", "SERIAL"], row)?;
+        gap.map_or(Ok(()), Err)
     }
 }
 
@@ -97,7 +99,8 @@ pub struct Alarms {
 impl Alarms {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let query = json!({ "unit": self.unit, "limit": self.limit });
-        let from_node = |client: &Client| client.call("/r2r/alarms", query, NODE_TIMEOUT);
+        let mut gap = None;
+        let from_node = |client: &Client| list_fleet(client, "/r2r/alarms", query, &mut gap);
         let alarms = self.listing.fetch(globals, from_node, |registry| {
             let serial = self.unit.as_ref().map(|name| serial_of(registry, name)).transpose()?;
             Ok(json!(registry.alarms(serial, self.limit)?))
@@ -106,7 +109,26 @@ impl Alarms {
             let at = UNIX_EPOCH + Duration::from_micros(alarm["unix_micros"].as_u64().unwrap_or(0));
             let [id, serial, text] = ["id", "serial", "text"].map(|key| cell(&alarm[key]));
             [humantime::format_rfc3339_seconds(at).to_string(), id, serial, text]
-        })
+        })?;
+        gap.map_or(Ok(()), Err)
+    }
+}
+
+/// What the hubs that answer have. If one does not, `gap` is the error to end with.
+fn list_fleet(
+    client: &Client,
+    operation: &str,
+    mut query: Value,
+    gap: &mut Option<anyhow::Error>,
+) -> Result<Value, Error> {
+    match client.call(operation, query.clone(), NODE_TIMEOUT) {
+        Err(Error::Refused(refusal)) if refusal.message.contains("\"partial\"") => {
+            let cause = refusal.message.split(';').next().unwrap_or_default();
+            *gap = Some(anyhow::anyhow!("{cause}"));
+            query["partial"] = json!(true);
+            client.call(operation, query, NODE_TIMEOUT)
+        }
+        outcome => outcome,
     }
 }
 

@@ -55,16 +55,25 @@ impl Get {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let mut answer = self.target.call(globals, "/r2r/get", json!({ "tags": self.tags }))?;
         if self.json {
-            return Ok(terminal::print_json(&answer["fields"])?);
+            terminal::print_json(&answer["fields"])?;
         }
-        for field in serde_json::from_value::<Vec<JsonField>>(answer["fields"].take())? {
-            let field = field.into_field().map_err(anyhow::Error::msg)?;
-            match self.raw {
-                true => std::io::stdout().write_all(&field.value)?,
-                false => terminal::print(bridge::fields_to_text(&[field]))?,
+        let mut missing = Vec::new();
+        for field in serde_json::from_value::<Vec<Value>>(answer["fields"].take())? {
+            if field["missing"] == true {
+                missing.push(serde_json::from_value::<String>(field["tag"].clone())?);
+            } else if !self.json {
+                let field = serde_json::from_value::<JsonField>(field)?;
+                let field = field.into_field().map_err(anyhow::Error::msg)?;
+                match self.raw {
+                    true => std::io::stdout().write_all(&field.value)?,
+                    false => terminal::print(bridge::fields_to_text(&[field]))?,
+                }
             }
         }
-        Ok(std::io::stdout().flush()?)
+        std::io::stdout().flush()?;
+        let unit = &answer["id"];
+        anyhow::ensure!(missing.is_empty(), "unit {unit} has no value for {}", missing.join(", "));
+        Ok(())
     }
 }
 

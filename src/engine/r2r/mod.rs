@@ -17,7 +17,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-pub use fleet::operate_in_fleet;
+pub use fleet::{operate_in_fleet, refuse_foreign};
 pub use shard_half::{SOCKET, ShardHalf};
 pub use stats::{Stats, gather};
 pub use storage::Storage;

@@ -21,14 +21,19 @@ pub struct Stats {
 
 /// `None` if R2R is off, or has stopped.
 pub async fn gather(mailboxes: &Mailboxes) -> Option<Stats> {
-    let read = mailboxes.r2r.as_ref()?.visit(|node, _| (node.census(), node.drops().clone()));
-    let (census, drops) = read.await?;
+    let read = mailboxes
+        .r2r
+        .as_ref()?
+        .visit(|node, _| (node.census(), node.delivered(), node.drops().clone()));
+    let (census, delivered, drops) = read.await?;
     let shards = mailboxes.visit_shards(|thread| {
         let half = thread.r2r.as_ref()?;
         Some((half.datagrams_received, half.shard.delivered(), half.shard.drops().clone()))
     });
     let mut stats = Stats { census, ..Stats::default() };
-    for (received, delivered, drops) in shards.await.into_iter().flatten().chain([(0, 0, drops)]) {
+    for (received, delivered, drops) in
+        shards.await.into_iter().flatten().chain([(0, delivered, drops)])
+    {
         stats.datagrams_received += received;
         stats.delivered += delivered;
         for (reason, count) in drops.iter() {

@@ -22,7 +22,9 @@ use zerocopy::FromBytes;
 
 use super::login::Description;
 use super::unit::{Action, Job, Unit};
-use super::{Cipher, Field, Function, Id, Reason, Refusal, Request, RequestError, SecretFile, Tag};
+use super::{
+    Cipher, Field, Function, Id, Reading, Reason, Refusal, Request, RequestError, SecretFile, Tag,
+};
 use crate::time::Time;
 
 #[derive(Clone, Debug)]
@@ -143,8 +145,19 @@ impl Client {
         self.request(Request::transfer(receiver, fields)).map(drop)
     }
 
+    /// Fails if a tag has no value.
     pub fn retrieve(&self, receiver: Id, tags: &[Tag]) -> Result<Vec<Field>, ClientError> {
         self.request(Request::retrieve(receiver, tags))
+    }
+
+    /// One reading for each tag, whether or not it has a value.
+    pub fn retrieve_each(&self, receiver: Id, tags: &[Tag]) -> Result<Vec<Reading>, ClientError> {
+        let outcome = match self.retrieve(receiver, tags) {
+            Ok(fields) => Ok(fields),
+            Err(ClientError::Request(error)) => Err(error),
+            Err(error) => return Err(error),
+        };
+        Ok(Reading::all(outcome)?)
     }
 
     pub fn delete(&self, receiver: Id, tags: &[Tag]) -> Result<(), ClientError> {
@@ -156,7 +169,8 @@ impl Client {
         self.request(Request::alarm(self.node, vec![Field::new(tag, text.to_owned())])).map(drop)
     }
 
-    /// The logged-in units that have a function.
+    /// The logged-in units that have a function, on the nodes that answer. It fails rather than
+    /// say "none" while a node is silent; [`Request::function_query`] also names such nodes.
     pub fn find(&self, function: &Function) -> Result<Vec<Id>, ClientError> {
         let fields = self.request(Request::function_query(self.node, function))?;
         let units = fields.first().and_then(|field| <[Id]>::ref_from_bytes(&field.value).ok());

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::readings::check_answer;
 use super::segments::{Assembly, Split};
 use super::{Field, Refusal, RequestError, Ticket};
 use crate::r2r::drops::DropReason;
@@ -9,7 +10,7 @@ use crate::r2r::profile::{
     FIRST_RESEND_AFTER, SEGMENT_SPAN, SEGMENT_WINDOW, STALL_LIMIT, WORK_LIMIT, status,
 };
 use crate::r2r::wire::{Header, Message, Writer};
-use crate::r2r::{Reason, tag};
+use crate::r2r::{Command, Reason, tag};
 use crate::time::Time;
 
 const MIN_RESEND_AFTER: Duration = Duration::from_millis(50);
@@ -31,6 +32,8 @@ pub struct Call {
     pub overtakes: usize,
     pub wake_at: Time,
     pub was_sent: bool,
+    /// When the time that starts the request was right.
+    pub stamped_at: Option<Time>,
     phase: Phase,
     /// The first segment of this phase that was never sent.
     next_index: u16,
@@ -75,6 +78,7 @@ impl Call {
             overtakes: 0,
             wake_at: Time::NEVER,
             was_sent: false,
+            stamped_at: None,
             phase: Phase::Sending,
             next_index: 0,
             flights: Vec::new(),
@@ -102,12 +106,18 @@ impl Call {
         let flight = &mut self.flights[slot];
         let overdue = matches!(self.phase, Phase::Waiting { since } if now > since + WORK_LIMIT);
         if flight.sends > resend_limit.into() || now > self.progress_at + STALL_LIMIT || overdue {
-            return Step::Fail(self.obstacle.take().map_or(RequestError::GaveUp, Into::into));
+            // The obstacle stopped the last copy, but perhaps not those before it.
+            let unsure =
+                |last: Refusal| Refusal::new(last.reason, "it may or may not have run").into();
+            return Step::Fail(self.obstacle.take().map_or(RequestError::GaveUp, unsure));
         }
         header.set_resends(flight.sends as u8);
         flight.sends += 1;
         flight.due_at = now + resend_after;
         self.was_sent = true;
+        if let Some(stamped_at) = &mut self.stamped_at {
+            self.request.advance_time(now.micros() - std::mem::replace(stamped_at, now).micros());
+        }
         let answer_count = match &self.phase {
             Phase::Sending => return Step::Send(self.request.write(header, flight.index)),
             Phase::Waiting { .. } => 1,
@@ -131,7 +141,10 @@ impl Call {
         let is_genuine = reply.is_encrypted() || !self.encrypted;
         if header.has(status::WHOLE) && !header.has(status::ACKNOWLEDGEMENT) {
             let value = reply.field(tag::RESULT).ok_or(DropReason::Malformed)?;
-            if let Err(refusal) = Refusal::check(value) {
+            // Fields may follow this one failure, so it is read as an answer.
+            if let Err(refusal) = Refusal::check(value)
+                && refusal.reason != Reason::UnsupportedTag
+            {
                 return self.handle_refusal(now, refusal, is_genuine);
             }
         }
@@ -160,10 +173,32 @@ impl Call {
         let Phase::Fetching(answer) = &mut self.phase else { unreachable!("set above") };
         let added =
             if answer.fits(header) { answer.add(reply, max_bytes) } else { Err(Reason::Malformed) };
-        Ok(match added {
-            Err(reason) => Some(Err(reason.into())),
-            Ok(()) => answer.is_complete().then(|| without_result(answer.take_fields())),
-        })
+        if let Err(reason) = added {
+            return Ok(Some(Err(reason.into())));
+        }
+        let fields = answer.is_complete().then(|| answer.take_fields());
+        Ok(fields.map(|fields| self.read_answer(fields).map_err(Into::into)))
+    }
+
+    fn read_answer(&self, mut fields: Vec<Field>) -> Result<Vec<Field>, Refusal> {
+        if fields.first().is_none_or(|field| field.tag != tag::RESULT) {
+            return Err(Reason::Malformed.into());
+        }
+        let is_retrieve =
+            self.header.command == Command::Retrieve as u8 && self.header.has(status::ENABLE);
+        let Err(refusal) = Refusal::check(&fields.remove(0).value) else {
+            if is_retrieve {
+                check_answer(self.request.fields(), &fields)?;
+            }
+            return Ok(fields);
+        };
+        if let [Field { tag: tag::MISSING, .. }, readings @ ..] = &fields[..]
+            && is_retrieve
+        {
+            check_answer(self.request.fields(), readings)?;
+            return Err(Refusal { rest: fields, ..refusal });
+        }
+        Err(refusal)
     }
 
     fn handle_refusal(
@@ -258,11 +293,4 @@ impl Call {
         let first = self.round_trip.map_or(FIRST_RESEND_AFTER, |trip| (trip * 2).max(least));
         (first * (1 << sends.min(5))).min(MAX_BACKOFF).max(first)
     }
-}
-
-fn without_result(mut fields: Vec<Field>) -> Outcome {
-    let result = fields.first().filter(|field| field.tag == tag::RESULT);
-    Refusal::check(&result.ok_or(Reason::Malformed)?.value)?;
-    fields.remove(0);
-    Ok(fields)
 }

@@ -4,6 +4,7 @@
 //! segments, each drawing a receipt and the last the answer's first segment, then fetches the rest.
 
 mod call;
+mod readings;
 mod requester;
 mod responder;
 mod segments;
@@ -11,6 +12,8 @@ mod segments;
 use std::fmt;
 
 use bytes::Bytes;
+pub use readings::Reading;
+pub(super) use readings::answer_retrieve;
 pub(super) use requester::Requester;
 pub use responder::Token;
 pub(super) use responder::{Incoming, Responder};
@@ -88,7 +91,7 @@ impl Request {
         Request { alarm: true, priority: Priority::Urgent, ..Request::transfer(node, fields) }
     }
 
-    /// The answer is one field of IDs, three bytes each.
+    /// The answer is a field of IDs, three bytes each, then [`tag::SILENT_NODES`] if there are any.
     pub fn function_query(node: Id, function: &Function) -> Request {
         Request::transfer(node, vec![Field::new(tag::FUNCTION_QUERY, function.to_string())])
     }
@@ -116,6 +119,8 @@ impl Request {
 pub struct Refusal {
     pub reason: Reason,
     detail: String,
+    /// The fields after the result, which [`Reading::all`] reads.
+    rest: Vec<Field>,
 }
 
 impl Refusal {
@@ -127,7 +132,7 @@ impl Refusal {
             bytes += c.len_utf8();
             bytes <= MAX_DETAIL_BYTES
         });
-        Refusal { reason, detail: kept.collect() }
+        Refusal { reason, detail: kept.collect(), rest: Vec::new() }
     }
 
     pub fn unsupported(tag: Tag) -> Refusal {
@@ -150,14 +155,16 @@ impl Refusal {
         }
     }
 
-    fn to_field(&self) -> Field {
-        Field::new(tag::RESULT, [&[self.reason as u8], self.detail.as_bytes()].concat())
+    fn into_fields(mut self) -> Vec<Field> {
+        let result = [&[self.reason as u8], self.detail.as_bytes()].concat();
+        self.rest.insert(0, Field::new(tag::RESULT, result));
+        self.rest
     }
 }
 
 impl From<Reason> for Refusal {
     fn from(reason: Reason) -> Refusal {
-        Refusal { reason, detail: String::new() }
+        Refusal::new(reason, "")
     }
 }
 

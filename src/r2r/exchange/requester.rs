@@ -60,6 +60,15 @@ impl Requester {
     }
 
     pub fn submit(&mut self, request: Request) -> Result<Ticket, RequestError> {
+        self.submit_stamped(request, None)
+    }
+
+    /// A time in the first field, which was right at `stamped_at`, is kept right in each copy sent.
+    pub fn submit_stamped(
+        &mut self,
+        request: Request,
+        stamped_at: Option<Time>,
+    ) -> Result<Ticket, RequestError> {
         let Request { receiver, protection, .. } = request;
         let split = Split::new(request.fields, protection)?;
         let lane = self.lanes.entry(receiver).or_default();
@@ -73,7 +82,8 @@ impl Requester {
         header.set(status::ENABLE, request.enabled);
         let ticket = Ticket(self.next_ticket);
         self.next_ticket += 1;
-        let call = Call::new(ticket, header, split, protection != Protection::Plain);
+        let mut call = Call::new(ticket, header, split, protection != Protection::Plain);
+        call.stamped_at = stamped_at;
         lane.waiting.insert(rank(&call), call);
         self.start_waiting(receiver);
         Ok(ticket)
@@ -141,13 +151,14 @@ impl Requester {
         self.timers.first().map_or(Time::NEVER, |timer| timer.0)
     }
 
-    /// Fails what a restarted receiver may have run and forgotten, unless it is safe to repeat.
-    pub fn handle_restart(&mut self, receiver: Id, repeatable: impl Fn(&Header, &[Field]) -> bool) {
-        for counter in self.lanes.get(&receiver).map(|l| l.started.clone()).unwrap_or_default() {
-            let call = &self.calls[&counter];
-            if call.was_sent && !repeatable(&call.header, call.request.fields()) {
-                self.finish(counter, Err(RequestError::Restarted));
-            }
+    /// Fails the requests that `is_at_risk` names, which a restarted receiver may have run and
+    /// forgotten.
+    pub fn handle_restart(&mut self, is_at_risk: impl Fn(&Header, &[Field]) -> bool) {
+        let is_lost =
+            |call: &Call| call.was_sent && is_at_risk(&call.header, call.request.fields());
+        let lost = self.calls.iter().filter(|(_, call)| is_lost(call));
+        for counter in lost.map(|(&counter, _)| counter).collect::<Vec<_>>() {
+            self.finish(counter, Err(RequestError::Restarted));
         }
     }
 

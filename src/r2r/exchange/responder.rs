@@ -1,6 +1,7 @@
 //! Puts requests together, hands each over once, and answers resends from memory.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -32,6 +33,8 @@ pub struct Token {
 
 pub struct Incoming {
     pub token: Token,
+    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node answers for others"))]
+    pub receiver: Id,
     pub command: Command,
     pub alarm: bool,
     pub fields: Vec<Field>,
@@ -61,6 +64,11 @@ struct Entry {
     /// Of the latest message, which the next reply echoes.
     header: Header,
     encrypted: bool,
+    /// Whether any segment had the alarm bit.
+    alarm: bool,
+    segment_count: u16,
+    /// Of the first segment's TLVs, once it has come.
+    first_hash: Option<u64>,
     heard_at: Time,
     charged_bytes: usize,
     state: State,
@@ -194,8 +202,8 @@ impl Responder {
         }
         let peer = self.peers.get_mut(&token.sender).expect("it was admitted");
         let entry = peer.entries.get_mut(&token.counter).expect("it was admitted");
-        if (entry.header.command, entry.encrypted) != (header.command, message.is_encrypted()) {
-            return Err(MALFORMED);
+        if !entry.is_same_request(message) {
+            return Err((Reason::Malformed, DropReason::CounterReused));
         }
         let is_fetch = header.has(status::ACKNOWLEDGEMENT);
         let index = if is_fetch { header.segment_index.get() } else { 0 };
@@ -209,6 +217,7 @@ impl Responder {
         }
         (entry.header, entry.heard_at) = (*header, now);
         if let State::Assembling(assembly) = &mut entry.state {
+            entry.alarm |= header.has(status::ALARM);
             let added = assembly.add(message, self.max_request_bytes);
             let charged_bytes = assembly.held_bytes() + ENTRY_BYTES;
             self.request_bytes = self.request_bytes - entry.charged_bytes + charged_bytes;
@@ -219,9 +228,10 @@ impl Responder {
                 return Err((reason, DropReason::TooLarge));
             }
             if assembly.is_complete() {
-                let (fields, alarm) = (assembly.take_fields(), header.has(status::ALARM));
+                let (fields, alarm) = (assembly.take_fields(), entry.alarm);
+                let (receiver, command) = (header.receiver, message.command);
                 entry.state = State::Working { reply_owed: true };
-                return Ok(Some(Incoming { token, command: message.command, alarm, fields }));
+                return Ok(Some(Incoming { token, receiver, command, alarm, fields }));
             }
         }
         self.replies.push_back(entry.reply(index));
@@ -250,6 +260,9 @@ impl Responder {
         let entry = Entry {
             header: *header,
             encrypted: message.is_encrypted(),
+            alarm: false,
+            segment_count: header.segment_count.get(),
+            first_hash: None,
             heard_at: now,
             charged_bytes: 0,
             state: State::Assembling(Box::new(assembly)),
@@ -301,6 +314,26 @@ impl Peer {
 }
 
 impl Entry {
+    /// Tells a resend from another request with its counter, which must not get its answer.
+    fn is_same_request(&mut self, message: &Message) -> bool {
+        let header = message.header;
+        if (self.header.command, self.encrypted) != (header.command, message.is_encrypted()) {
+            return false;
+        }
+        if header.has(status::ACKNOWLEDGEMENT) {
+            return true;
+        }
+        if header.segment_count != self.segment_count {
+            return false;
+        }
+        header.segment_index != 0 || {
+            let mut hasher = DefaultHasher::new();
+            // A time is brought up to date for each resend.
+            message.fields().filter(|tlv| tlv.0 != tag::TIME).for_each(|tlv| tlv.hash(&mut hasher));
+            *self.first_hash.get_or_insert(hasher.finish()) == hasher.finish()
+        }
+    }
+
     /// A receipt for the latest message, or once there is an answer, its segment `index`.
     fn reply(&self, index: u16) -> Vec<u8> {
         let mut header = self.header.reply(self.header.receiver);
@@ -330,7 +363,7 @@ impl State {
                 fields.insert(0, Field::new(tag::RESULT, Bytes::from_static(&[result::DONE])));
                 fields
             }
-            Err(refusal) => vec![refusal.to_field()],
+            Err(refusal) => refusal.into_fields(),
         };
         let protection = if encrypted { Protection::Full } else { Protection::Plain };
         (Split::new(fields, protection))

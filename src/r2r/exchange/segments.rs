@@ -43,6 +43,15 @@ impl Split {
         &self.fields
     }
 
+    /// Moves on the time that the first field holds, if it holds one.
+    pub fn advance_time(&mut self, micros: i64) {
+        if let Some(Field { tag: tag::TIME, value }) = self.fields.first_mut()
+            && let Ok(bytes) = value[..].try_into()
+        {
+            *value = i64::from_be_bytes(bytes).saturating_add(micros).to_be_bytes().to_vec().into();
+        }
+    }
+
     pub fn value_bytes(&self) -> usize {
         self.fields.iter().map(|field| field.value.len()).sum()
     }

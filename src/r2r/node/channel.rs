@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use crate::net::Path;
 use crate::r2r::cipher::Key;
 use crate::r2r::drops::DropReason;
-use crate::r2r::login::KeyWrapper;
+use crate::r2r::login::{KeyWrapper, Run};
 use crate::r2r::wire::Header;
 use crate::r2r::{Id, Permission};
 
@@ -69,11 +69,13 @@ pub(super) enum ToShard {
 
 pub(super) enum ToControl {
     Login(Path, Vec<u8>),
-    /// Plain or open: a message to the node, or a copy of a forwarded one with the alarm bit.
+    /// Plain or open.
     ForNode(Vec<u8>),
+    /// Plain or open: a copy of a message with the alarm bit that the node does not answer itself.
+    Alarm(Vec<u8>),
     /// Ready for the wire.
     ToStream(StreamId, Vec<u8>),
-    /// Plain or open, for a unit of another node.
+    /// Plain or open, for another node or one of its units.
     Foreign(Vec<u8>),
     Offline {
         unit: Id,
@@ -87,6 +89,7 @@ pub(super) struct Admission {
     pub unit: Id,
     /// Tells this login from the unit's others.
     pub login: u64,
+    pub run: Run,
     pub link: Link,
     pub permission: Permission,
     pub plain_allowed: bool,

@@ -7,10 +7,16 @@
 mod channel;
 mod config;
 mod control;
+mod parameters;
 mod shard;
 pub mod storage;
+mod visibility;
 
 pub use channel::{Link, STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shard};
 pub use config::{Config, ConfigError, Monitor};
-pub use control::{Census, Control, Footprint, OPERATIONS, OperationId, Output, bridge};
+pub use control::{
+    Census, Control, DEFAULT_LISTED_ALARMS, Footprint, MAX_LISTED_ALARMS, OPERATIONS, OperationId,
+    Output, bridge, refuse_foreign,
+};
 pub use shard::{MAX_PEER_ENTRY_BYTES, Ports, Shard};
+pub use visibility::Visibility;

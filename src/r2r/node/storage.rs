@@ -53,9 +53,9 @@ pub struct Alarm {
     pub serial: Serial,
     pub id: u32,
     pub unix_micros: i64,
-    /// The counter of the message that raised it, or `None` for a monitored value.
+    /// Tells a resend of the message that raised it from another alarm.
     #[serde(skip)]
-    pub counter: Option<u32>,
+    pub fingerprint: Option<u32>,
     /// One printable line.
     pub text: String,
 }

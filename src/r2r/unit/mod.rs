@@ -1,5 +1,6 @@
 //! A robot unit, without I/O: give it messages and the time, and take messages and events.
 
+mod clock;
 mod serve;
 mod session;
 mod store;
@@ -7,6 +8,7 @@ mod store;
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use clock::Clock;
 pub use serve::{Action, Job, Upgrade};
 use session::{Attempt, Session, State};
 pub use store::{MAX_STORE_BYTES, TagStore};
@@ -17,8 +19,8 @@ use super::login::{Description, Run};
 use super::profile::{DEFAULT_RESEND_LIMIT, MAX_MESSAGE_BYTES, MAX_WIRE_BYTES, status};
 use super::wire::{Header, Message};
 use super::{
-    Cipher, Command, Field, Function, Id, Permission, Protection, Reason, Refusal, Request,
-    RequestError, SecretFile, Ticket, cipher, tag,
+    Cipher, Command, Field, Id, Permission, Protection, Reason, Refusal, Request, RequestError,
+    SecretFile, Ticket, cipher, tag,
 };
 use crate::time::Time;
 
@@ -66,14 +68,14 @@ pub struct Unit {
     run: Run,
     node_run: Option<Run>,
     state: State,
-    /// The node's wall clock less ours.
-    clock_offset_micros: Option<i64>,
+    clock: Clock,
     requester: Requester,
     responder: Responder,
     store: TagStore,
     /// The keepalive or log-out under way, whose outcome is not the application's.
     keepalive: Option<Ticket>,
     logout: Option<Ticket>,
+    keepalive_sent_at: Time,
     events: VecDeque<Event>,
     drops: Drops,
 }
@@ -81,22 +83,18 @@ pub struct Unit {
 impl Unit {
     /// Starts logging in at the first [`poll_transmit`](Unit::poll_transmit).
     pub fn new(now: Time, config: Config) -> Result<Unit, Refusal> {
-        let mut store = TagStore::default();
-        let texts = config.description.texts().map(|(tag, text)| Field::new(tag, text.to_owned()));
-        store.set(&texts)?;
-        store.set(&[Field::new(tag::FUNCTIONS, Function::join(&config.description.functions))])?;
-        store.insert(tag::SERIAL, config.secret.serial.to_string().into());
-        store.insert(tag::RESEND_LIMIT, DEFAULT_RESEND_LIMIT.to_string().into());
+        let store = TagStore::with_parameters(config.secret.serial, &config.description)?;
         Ok(Unit {
             run: cipher::random(),
             node_run: None,
             state: State::LoggingIn(Attempt::new(now)),
-            clock_offset_micros: None,
+            clock: Clock::default(),
             requester: Requester::new(config.first_counter, config.over_tcp, MAX_MESSAGE_BYTES + 1),
             responder: Responder::new(MAX_MESSAGE_BYTES),
             store,
             keepalive: None,
             logout: None,
+            keepalive_sent_at: now,
             events: VecDeque::new(),
             drops: Drops::default(),
             config,
@@ -130,7 +128,12 @@ impl Unit {
         if let Err(reason) = self.receive(now, bytes) {
             self.drops.count(reason);
         }
+        let awaits_keepalive = self.keepalive.is_some();
         self.collect_outcomes();
+        let answers_first_copy = Header::peek(bytes).is_ok_and(|reply| reply.retransmissions == 0);
+        if awaits_keepalive && self.keepalive.is_none() && answers_first_copy {
+            self.clock.note_round_trip(now.since(self.keepalive_sent_at));
+        }
     }
 
     /// The next message for the node. Also runs the timers, so call it until it gives `None`
@@ -203,9 +206,9 @@ impl Unit {
         self.session().map(|session| session.keys.current.number())
     }
 
-    /// The node's wall clock, as of the last time it told the unit.
+    /// The node's wall clock, as it last told the unit, with half a round trip added.
     pub fn unix_micros(&self, now: Time) -> Option<i64> {
-        self.clock_offset_micros.map(|offset| offset.saturating_add(now.micros()))
+        self.clock.unix_micros(now)
     }
 
     /// A later run must start past this, or receivers could take its requests for resends.
@@ -314,11 +317,13 @@ impl Unit {
     }
 }
 
-/// Whether running a request to the node twice does no harm. The node records an alarm once.
-fn is_repeatable(header: &Header, fields: &[Field]) -> bool {
-    header.command != Command::Transfer as u8
-        || header.has(status::ALARM)
-        || fields.first().is_some_and(|field| field.tag == tag::FUNCTION_QUERY)
+/// Whether the node would publish this twice, if it were resent after a restart. The unit's own
+/// node serves transfers to any node, and records an alarm once.
+fn is_data_for_a_node(header: &Header, fields: &[Field]) -> bool {
+    header.receiver.is_node()
+        && header.command == Command::Transfer as u8
+        && !header.has(status::ALARM)
+        && fields.first().is_none_or(|field| field.tag != tag::FUNCTION_QUERY)
 }
 
 fn time_value(unix_micros: i64) -> Bytes {

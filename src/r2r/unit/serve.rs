@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use ring::digest::{SHA256, digest};
 
-use super::store::denied;
+use super::store::{check_deletable, cleared, denied};
 use super::{Event, Unit, time_value};
-use crate::r2r::exchange::Incoming;
+use crate::r2r::exchange::{Incoming, answer_retrieve};
 use crate::r2r::profile::{TagKind, upgrade};
 use crate::r2r::{Command, Field, Id, Reason, Refusal, Tag, Token, tag};
 use crate::time::Time;
@@ -16,7 +16,19 @@ pub struct Job {
     token: Token,
     action: Action,
     alarm: bool,
+    extras: Extras,
 }
+
+/// The parts of a request that the application is not shown, and that stand or fall with the rest.
+#[derive(Debug, Default)]
+struct Extras {
+    /// The node's time, and when it arrived.
+    time: Option<(Time, i64)>,
+    deleted: Vec<Tag>,
+}
+
+/// `None` if nothing is left for the application to decide.
+type Plan = (Option<Action>, Extras);
 
 impl Job {
     pub fn sender(&self) -> Id {
@@ -37,7 +49,8 @@ impl Job {
 pub enum Action {
     /// Function tags, stored if accepted.
     Transfer(Vec<Field>),
-    /// The node's settings, with at least one parameter tag. Stored if accepted.
+    /// The node's settings, with at least one parameter tag. Stored if accepted. A parameter that
+    /// the node deletes comes empty, or with its default.
     Configure(Vec<Field>),
     Upgrade(Upgrade),
 }
@@ -60,60 +73,81 @@ impl Unit {
             Action::Transfer(fields) | Action::Configure(fields) => self.store.set(fields),
             Action::Upgrade(_) => Ok(()),
         });
-        self.responder.answer(now, job.token, answer.map(|()| Vec::new()));
+        let answer = answer.and_then(|()| self.apply(job.extras));
+        self.responder.answer(now, job.token, answer);
     }
 
     pub(super) fn serve(&mut self, now: Time, request: Incoming) {
-        let Incoming { token, command, alarm, fields } = request;
-        let tags = fields.iter().map(|field| field.tag);
-        let answer = match command {
-            Command::Retrieve => tags.map(|tag| self.retrieve(now, tag)).collect(),
-            Command::Delete => self.store.delete(&tags.collect::<Vec<_>>()).map(|()| Vec::new()),
-            Command::Transfer => match self.read_transfer(now, token.sender, fields) {
-                Ok(Some(action)) => {
-                    return self.events.push_back(Event::Job(Job { token, action, alarm }));
-                }
-                Ok(None) => Ok(Vec::new()),
-                Err(refusal) => Err(refusal),
-            },
+        let Incoming { token, command, alarm, fields, .. } = request;
+        let plan = match command {
+            Command::Retrieve => {
+                let answer = answer_retrieve(&fields, |tag| self.retrieve(now, tag));
+                return self.responder.answer(now, token, answer);
+            }
+            Command::Delete => self.plan_delete(token.sender, &fields),
+            Command::Transfer => self.plan_transfer(now, token.sender, fields),
             Command::Create | Command::LogOut => Err(Reason::Malformed.into()),
+        };
+        let answer = match plan {
+            Ok((Some(action), extras)) => {
+                return self.events.push_back(Event::Job(Job { token, action, alarm, extras }));
+            }
+            Ok((None, extras)) => self.apply(extras),
+            Err(refusal) => Err(refusal),
         };
         self.responder.answer(now, token, answer);
     }
 
-    fn retrieve(&self, now: Time, tag: Tag) -> Result<Field, Refusal> {
-        let value = match tag {
-            tag::TIME => self.unix_micros(now).map(time_value),
-            _ => self.store.get(tag).cloned(),
-        };
-        value.map(|value| Field { tag, value }).ok_or_else(|| Refusal::unsupported(tag))
+    fn apply(&mut self, Extras { time, deleted }: Extras) -> Result<Vec<Field>, Refusal> {
+        self.store.delete(&deleted)?;
+        if let Some((arrived_at, unix_micros)) = time {
+            self.clock.set(arrived_at, unix_micros);
+        }
+        Ok(Vec::new())
     }
 
-    /// `None` if nothing is left for the application to decide.
-    fn read_transfer(
-        &mut self,
+    fn retrieve(&self, now: Time, tag: Tag) -> Option<Bytes> {
+        match tag {
+            tag::TIME => self.unix_micros(now).map(time_value),
+            _ => self.store.get(tag).cloned(),
+        }
+    }
+
+    fn plan_delete(&self, sender: Id, fields: &[Field]) -> Result<Plan, Refusal> {
+        let is_setting = |tag: &Tag| sender == self.node() && tag.kind() == TagKind::Parameter;
+        let (settings, deleted): (Vec<_>, _) = fields.iter().map(|f| f.tag).partition(is_setting);
+        let settings: Vec<_> = settings.into_iter().map(cleared).collect();
+        check_deletable(&deleted)?;
+        self.store.check(&settings)?;
+        let action = (!settings.is_empty()).then_some(Action::Configure(settings));
+        Ok((action, Extras { time: None, deleted }))
+    }
+
+    fn plan_transfer(
+        &self,
         now: Time,
         sender: Id,
         mut fields: Vec<Field>,
-    ) -> Result<Option<Action>, Refusal> {
+    ) -> Result<Plan, Refusal> {
+        let mut extras = Extras::default();
         let is_nodes = |tag: Tag| tag == tag::UPGRADE || tag.kind() == TagKind::Parameter;
         let Some(first) = fields.iter().map(|field| field.tag).find(|&tag| is_nodes(tag)) else {
             self.store.check(&fields)?;
-            return Ok(Some(Action::Transfer(fields)));
+            return Ok((Some(Action::Transfer(fields)), extras));
         };
         if sender != self.node() {
             return Err(denied(first, "is the node's to send"));
         }
         if let [Field { tag: tag::UPGRADE, value }] = &fields[..] {
-            return Ok(Some(Action::Upgrade(read_upgrade(value)?)));
+            return Ok((Some(Action::Upgrade(read_upgrade(value)?)), extras));
         }
         let time = fields.extract_if(.., |field| field.tag == tag::TIME).last();
         self.store.check(&fields)?;
         if let Some(Field { value, .. }) = time {
             let bytes = value[..].try_into().map_err(|_| Reason::Malformed)?;
-            self.set_clock(now, i64::from_be_bytes(bytes));
+            extras.time = Some((now, i64::from_be_bytes(bytes)));
         }
-        Ok((!fields.is_empty()).then_some(Action::Configure(fields)))
+        Ok(((!fields.is_empty()).then_some(Action::Configure(fields)), extras))
     }
 }
 

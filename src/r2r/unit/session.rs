@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::{Event, Unit, is_repeatable};
+use super::{Event, Unit, is_data_for_a_node};
 use crate::r2r::cipher::{self, Keyring};
 use crate::r2r::drops::DropReason;
 use crate::r2r::login::{self, Challenge, KeyWrapper, Login, Nonce, Welcome};
@@ -32,7 +32,8 @@ pub struct Attempt {
     counter: u32,
     nonce: Nonce,
     challenge: Challenge,
-    resends: u8,
+    sends: u16,
+    first_sent_at: Time,
     /// Challenges and refusals so far. Only the first is followed up at once.
     rounds: u8,
 }
@@ -56,7 +57,8 @@ impl Attempt {
             counter: u32::from_be_bytes(cipher::random()),
             nonce: cipher::random(),
             challenge: [0; CHALLENGE_BYTES],
-            resends: 0,
+            sends: 0,
+            first_sent_at: now,
             rounds: 0,
         }
     }
@@ -80,6 +82,7 @@ impl Session {
 impl Unit {
     /// Call this when the TCP connection is replaced. Requests under way carry on after the login.
     pub fn handle_disconnect(&mut self, now: Time) {
+        self.clock.forget_round_trips();
         match &mut self.state {
             State::LoggedIn(_) if self.logout.is_some() => self.end_session(),
             State::LoggedIn(_) => {
@@ -122,6 +125,7 @@ impl Unit {
             if self.keepalive.is_none() {
                 let probe = Request { priority: Priority::High, ..Request::probe(self.node()) };
                 self.keepalive = self.requester.submit(probe).ok();
+                self.keepalive_sent_at = now;
             }
         }
     }
@@ -134,12 +138,20 @@ impl Unit {
         if now >= attempt.since + OFFLINE_LIMIT {
             self.requester.fail_all(&RequestError::GaveUp);
         }
-        let node = self.config.secret.node;
+        // At the limit this login is given up, and a new one begins.
+        let limit = self.requester.resend_limit;
+        if attempt.sends > limit.into() {
+            *attempt = Attempt { since: attempt.since, ..Attempt::new(now) };
+        }
+        if attempt.sends == 0 {
+            attempt.first_sent_at = now;
+        }
+        let (node, resends) = (self.config.secret.node, attempt.sends as u8);
         let mut header = Header::request(self.config.id, node, Command::Create, attempt.counter);
-        header.set_resends(attempt.resends);
+        header.set_resends(resends);
         header.set_over_tcp(self.config.over_tcp);
-        attempt.due_at = now + pause(attempt.resends);
-        attempt.resends = attempt.resends.saturating_add(1);
+        attempt.due_at = now + if resends == limit { MAX_LOGIN_PAUSE } else { pause(resends) };
+        attempt.sends += 1;
         Some(self.login()?.write(&header, &self.config.secret.secret))
     }
 
@@ -153,6 +165,9 @@ impl Unit {
         };
         if !reply.header.is_reply() || reply.header.counter != attempt.counter {
             return Err(DropReason::UnaskedReply);
+        }
+        if reply.header.retransmissions == 0 {
+            self.clock.note_round_trip(now.since(attempt.first_sent_at));
         }
         match reply.result().ok_or(DropReason::Malformed)? {
             result::DONE => return self.handle_welcome(now, reply),
@@ -194,10 +209,6 @@ impl Unit {
         Ok(())
     }
 
-    pub(super) fn set_clock(&mut self, now: Time, unix_micros: i64) {
-        self.clock_offset_micros = Some(unix_micros.saturating_sub(now.micros()));
-    }
-
     fn handle_welcome(&mut self, now: Time, reply: &Message) -> Result<(), DropReason> {
         let secret = &self.config.secret.secret;
         let login = self.login().ok_or(DropReason::UnaskedReply)?;
@@ -220,11 +231,11 @@ impl Unit {
         });
         if self.node_run.replace(welcome.run).is_some_and(|run| run != welcome.run) {
             self.responder.forget_sender(self.node());
-            self.requester.handle_restart(self.node(), is_repeatable);
+            self.requester.handle_restart(is_data_for_a_node);
         }
         self.config.id = welcome.id;
         self.store.insert(tag::ID, welcome.id.as_bytes().to_vec().into());
-        self.set_clock(now, welcome.unix_micros);
+        self.clock.set(now, welcome.unix_micros);
         self.events.push_back(Event::LoggedIn(welcome.id));
         Ok(())
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use crate::r2r::login::Description;
-use crate::r2r::profile::TagKind;
-use crate::r2r::{Field, Reason, Refusal, Tag, tag};
+use crate::r2r::profile::{DEFAULT_RESEND_LIMIT, TagKind};
+use crate::r2r::{Field, Function, Reason, Refusal, Serial, Tag, tag};
 
 pub const MAX_STORE_BYTES: usize = 128 << 20;
 
@@ -17,6 +17,18 @@ pub struct TagStore {
 }
 
 impl TagStore {
+    pub(in crate::r2r) fn with_parameters(
+        serial: Serial,
+        description: &Description,
+    ) -> Result<TagStore, Refusal> {
+        let mut store = TagStore::default();
+        store.set(&description.texts().map(|(tag, text)| Field::new(tag, text.to_owned())))?;
+        store.set(&[Field::new(tag::FUNCTIONS, Function::join(&description.functions))])?;
+        store.set(&[cleared(tag::RESEND_LIMIT)])?;
+        store.insert(tag::SERIAL, serial.to_string().into());
+        Ok(store)
+    }
+
     pub fn get(&self, tag: Tag) -> Option<&Bytes> {
         self.values.get(&tag)
     }
@@ -34,13 +46,7 @@ impl TagStore {
 
     /// Removes all the tags, or none. A tag with no value is already as asked.
     pub fn delete(&mut self, tags: &[Tag]) -> Result<(), Refusal> {
-        for &tag in tags {
-            match tag.kind() {
-                TagKind::Function { .. } | TagKind::Vendor => {}
-                TagKind::Parameter => return Err(denied(tag, "is a parameter")),
-                TagKind::Command | TagKind::Reserved => return Err(Refusal::unsupported(tag)),
-            }
-        }
+        check_deletable(tags)?;
         for tag in tags {
             self.bytes -= self.values.remove(tag).map_or(0, |value| value.len());
         }
@@ -75,7 +81,7 @@ impl TagStore {
         Ok(())
     }
 
-    pub(super) fn insert(&mut self, tag: Tag, value: Bytes) {
+    pub(in crate::r2r) fn insert(&mut self, tag: Tag, value: Bytes) {
         self.bytes += value.len();
         self.bytes -= self.values.insert(tag, value).map_or(0, |old| old.len());
     }
@@ -86,6 +92,22 @@ impl TagStore {
 
     pub(super) fn resend_limit(&self) -> Option<u8> {
         resend_limit(self.get(tag::RESEND_LIMIT)?)
+    }
+}
+
+pub(super) fn check_deletable(tags: &[Tag]) -> Result<(), Refusal> {
+    tags.iter().try_for_each(|&tag| match tag.kind() {
+        TagKind::Function { .. } | TagKind::Vendor => Ok(()),
+        TagKind::Parameter => Err(denied(tag, "is a parameter")),
+        TagKind::Command | TagKind::Reserved => Err(Refusal::unsupported(tag)),
+    })
+}
+
+/// A parameter whose content was deleted. Every unit must have the tag itself.
+pub(super) fn cleared(tag: Tag) -> Field {
+    match tag {
+        tag::RESEND_LIMIT => Field::new(tag, DEFAULT_RESEND_LIMIT.to_string()),
+        _ => Field::new(tag, Bytes::new()),
     }
 }
 

@@ -112,3 +112,50 @@ fn monitored_values_raise_alarms_and_a_silent_unit_goes_offline() {
     let gone = std::iter::repeat_with(|| next(&status)).find(|status| status["online"] == false);
     assert_eq!(gone.unwrap()["cause"], "silent");
 }
+
+#[test]
+fn operations_show_nothing_that_a_rule_hides_as_a_flow() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let rules = "
+        [[access]]
+        who = 'desk'
+        names = '/r2r/16385/**'
+        deny = 'subscribe'
+        [[access]]
+        role = 'robot'
+        names = '/r2r/find'
+        allow = 'call'";
+    file.write_all(rules.as_bytes()).unwrap();
+    let node = Node::start(&["--config", file.path().to_str().unwrap()]);
+    let [hidden, shown] = [1, 2].map(|number| {
+        let mut options = node.enroll(number, false);
+        options.description.functions = vec!["lift".parse().unwrap()];
+        flowhub::r2r::client::Client::connect(options).unwrap()
+    });
+    shown.alarm(DATA, "older").unwrap();
+    hidden.alarm(DATA, "private").unwrap();
+
+    let desk = node.hub.client("desk", Role::Operator);
+    let call = |operation, params| desk.call(operation, params, PATIENCE);
+    let lift = json!({ "function": "lift" });
+    for list in [
+        call("/r2r/units", Value::Null).unwrap()["units"].take(),
+        call("/r2r/find", lift.clone()).unwrap(),
+        call("/r2r/alarms", json!({ "limit": 1 })).unwrap(),
+    ] {
+        assert_eq!(
+            list.as_array().unwrap().iter().map(|it| &it["id"]).collect::<Vec<_>>(),
+            [16386]
+        );
+    }
+    for (operation, params) in [
+        ("/r2r/alarms", json!({ "unit": serial(1) })),
+        ("/r2r/get", json!({ "unit": 16385, "tags": ["0x0001"] })),
+        ("/r2r/upgrade_status", json!({ "unit": "16385" })),
+    ] {
+        assert_eq!(call(operation, params).unwrap_err().code(), Some(RefusalCode::Forbidden));
+    }
+    call("/r2r/get", json!({ "unit": 16386, "tags": ["0x0001"] })).unwrap();
+    let found = node.hub.client("amr", Role::Robot).call("/r2r/find", lift, PATIENCE).unwrap();
+    assert_eq!(found.as_array().unwrap().len(), 2, "a role alone hides nothing");
+}

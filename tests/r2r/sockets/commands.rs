@@ -67,6 +67,9 @@ fn an_operator_lists_finds_reads_writes_and_revokes_a_unit() {
     assert!(read_back.stdout == noise(1, 256 << 10), "{}", read_back.stderr);
     node.run("r2r delete 16385 0x1001").success();
     node.run("r2r get 16385 0x1001").fails_with(&["unit 16385", "0x1001"]);
+    let some = node.run("r2r get 16385 0x1001 0x0001");
+    assert_eq!(some.stdout, format!("0x0001: {LIFTER}\n").as_bytes());
+    assert!(!some.status.success() && some.stderr.contains("16385 has no value for 0x1001"));
     node.run("r2r get 16385 1001").fails_with(&["0x1001"]);
     node.run("r2r get 99 0x1001").fails_with(&["no unit \"99\"", "flowhub r2r units"]);
     assert!(node.run("stats").success().contains("R2R node 1"));

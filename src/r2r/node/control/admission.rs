@@ -8,7 +8,7 @@ use crate::r2r::drops::DropReason;
 use crate::r2r::login::{self, Challenge, KeyWrapper, Login, Welcome};
 use crate::r2r::node::channel::{Admission, Link, ToShard, home_shard};
 use crate::r2r::node::storage::{Query, Stored, UnitRecord};
-use crate::r2r::profile::{CHALLENGE_BYTES, CHALLENGE_LIFETIME, result};
+use crate::r2r::profile::{CHALLENGE_BYTES, CHALLENGE_LIFETIME, result, status};
 use crate::r2r::wire::{Header, Message, Writer};
 use crate::r2r::{Id, Reason, Serial, cipher, tag};
 use crate::time::Time;
@@ -33,7 +33,9 @@ impl Control {
         bytes: Vec<u8>,
     ) {
         let header = *Header::peek(&bytes).expect("callers have read the header");
-        let message = Message::parse(&bytes).ok().filter(|message| !message.is_encrypted());
+        // A probe's "done" would be taken for a welcome, so a create cannot be one.
+        let is_valid = |message: &Message| !message.is_encrypted() && header.has(status::ENABLE);
+        let message = Message::parse(&bytes).ok().filter(is_valid);
         let Some(login) = message.as_ref().and_then(Login::read) else {
             self.drops.count(DropReason::Malformed);
             return self.refuse_stranger(now, link, &header, bytes.len(), Reason::Malformed);
@@ -74,7 +76,7 @@ impl Control {
         }
     }
 
-    /// Replies in plain to one who has not logged in, with no more bytes than it sent.
+    /// Replies in plain to one who has not logged in, over UDP with no more bytes than it sent.
     pub(super) fn refuse_stranger(
         &mut self,
         now: Time,
@@ -84,21 +86,20 @@ impl Control {
         reason: Reason,
     ) {
         let reply = Writer::new(&self.reply_header(link, header)).result(false, reason as u8);
-        if header.is_known_request() && reply.len() <= received_bytes {
+        let may_be_forged = matches!(link, Link::Datagram(_));
+        if header.is_known_request() && (!may_be_forged || reply.len() <= received_bytes) {
             self.send(now, link, header.sender, reply);
         }
     }
 
     fn consider(&mut self, now: Time, applicant: Applicant) {
         let serial = applicant.login.serial;
-        let description = &applicant.login.description;
+        let description = applicant.login.description.clone();
         let Some(record) = self.proven_record(&applicant) else {
             // It may have been enrolled a moment ago.
             return self.apply(Query::Unit(serial), Storing::Lookup, applicant);
         };
         let secret = record.secret.clone().expect("it was proven");
-        let is_changed = record.description != *description;
-        let register = Query::Register { serial, secret, description: description.clone() };
         let (claimed, id) =
             (applicant.header.sender, record.number.map(|n| self.node.with_unit(n)));
         if claimed != Id::UNREGISTERED && Some(claimed) != id {
@@ -109,14 +110,11 @@ impl Control {
                 DropReason::LoginRefused,
             );
         }
-        let Some(id) = id else { return self.apply(register, Storing::Registration, applicant) };
-        // A unit that has its ID gets in even when the disk is full.
-        if is_changed {
-            self.units.get_mut(&serial).expect("it was found").description = description.clone();
-            if self.storing.len() < MAX_STORAGE_BACKLOG / 2 {
-                self.store(register, Storing::Description);
-            }
-        }
+        let Some(id) = id else {
+            let register = Query::Register { serial, secret, description };
+            return self.apply(register, Storing::Registration, applicant);
+        };
+        self.update_description(id, description);
         self.admit(now, id, applicant);
     }
 
@@ -158,13 +156,18 @@ impl Control {
         self.logins += 1;
         let last = self.last_logins.insert(login.serial, (self.logins, login.run));
         if last.is_some_and(|(_, run)| run != login.run) {
-            self.requester.handle_restart(unit, |_, _| false);
+            self.requester.handle_restart(|request, _| request.receiver == unit);
         }
         self.put_online(now, unit, Online::new(now, self.logins, link, remote, welcome));
-        let login = self.logins;
-        let admission = Admission { unit, login, link, permission, plain_allowed, key, wrapper };
+        let (login, run) = (self.logins, login.run);
+        let admission =
+            Admission { unit, login, run, link, permission, plain_allowed, key, wrapper };
         self.command(home_shard(unit, self.channels.len()), ToShard::LogIn(Box::new(admission)));
         self.repeat_welcome(now, &applicant);
+        // Only now is the header proven, and known to be no recording.
+        if applicant.header.has(status::ALARM) {
+            self.note_login_alarm(now, unit, &applicant.bytes);
+        }
     }
 
     /// Sends the welcome if this is the login that the unit is now in by, or its resend.

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Control, Output};
-use crate::r2r::{Field, Id, Tag};
+use crate::r2r::{Field, Id, Reading, Tag};
 
 const MAX_LINE_BYTES: usize = 400;
 
@@ -41,11 +41,21 @@ pub(super) fn decode(name: &str, text: &str) -> Result<Vec<u8>, String> {
 }
 
 pub fn fields_to_json(fields: &[Field]) -> Value {
-    let to_json = |Field { tag, value }: &Field| match as_text(value) {
+    fields.iter().map(|Field { tag, value }| value_to_json(*tag, value)).collect()
+}
+
+pub(super) fn reading_to_json(Reading { tag, value }: &Reading) -> Value {
+    match value {
+        Some(value) => value_to_json(*tag, value),
+        None => json!({ "tag": tag, "missing": true }),
+    }
+}
+
+fn value_to_json(tag: Tag, value: &[u8]) -> Value {
+    match as_text(value) {
         Some(text) => json!({ "tag": tag, "value": text }),
         None => json!({ "tag": tag, "value_base64": STANDARD.encode(value) }),
-    };
-    fields.iter().map(to_json).collect()
+    }
 }
 
 pub fn fields_to_text(fields: &[Field]) -> String {

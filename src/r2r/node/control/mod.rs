@@ -14,7 +14,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use admission::Applicant;
 use alarms::Alarms;
-pub use operations::{OPERATIONS, OperationId};
+pub use foreign::refuse_foreign;
+pub use operations::{DEFAULT_LISTED_ALARMS, MAX_LISTED_ALARMS, OPERATIONS, OperationId};
 use ring::hmac;
 use roll::Online;
 use serde::{Deserialize, Serialize};
@@ -27,10 +28,11 @@ use super::channel::{
     CREDIT_BATCH, Link, MAX_BACKLOG, Receipts, ShardCommand, ShardEvent, StreamId, ToControl,
     ToShard, home_shard,
 };
+use super::parameters::Parameters;
 use super::storage::{Query, StorageRequest, StorageResult, Stored, UnitRecord};
 use super::{Config, ConfigError};
 use crate::r2r::drops::{DropReason, Drops};
-use crate::r2r::exchange::{Requester, Responder};
+use crate::r2r::exchange::{Incoming, Requester, Responder};
 use crate::r2r::login::Run;
 use crate::r2r::profile::MAX_BRIDGED_BYTES;
 use crate::r2r::wire::Header;
@@ -89,6 +91,7 @@ pub struct Control {
     run: Run,
     challenge_key: hmac::Key,
     clock_offset_micros: i64,
+    parameters: Parameters,
 
     units: BTreeMap<Serial, UnitRecord>,
     /// Every unit that has registered, by ID.
@@ -121,6 +124,8 @@ pub struct Control {
     timers: BTreeSet<(Time, Timer)>,
     outputs: VecDeque<Output>,
     drops: Drops,
+    /// Requests that other nodes' units addressed to this node.
+    delivered: u64,
     alarms: Alarms,
 }
 
@@ -146,8 +151,8 @@ enum Storing {
     Lookup(Box<Applicant>),
     Registration(Box<Applicant>),
     Description,
-    /// With the request to answer afterwards.
-    Alarm(Id, Option<Token>),
+    /// With the request to serve afterwards.
+    Alarm(Id, Option<Incoming>),
     AlarmListing(OperationId),
     UnitListing(OperationId),
 }
@@ -165,8 +170,10 @@ impl Control {
         let first_counter = u32::from_be_bytes(cipher::random());
         let mut requester = Requester::new(first_counter, false, MAX_BRIDGED_BYTES + 1);
         requester.resend_limit = config.resend_limit;
+        let node = config.check()?;
         let mut control = Control {
-            node: config.check()?,
+            node,
+            parameters: Parameters::new(node, &config),
             config,
             run: cipher::random(),
             challenge_key: hmac::Key::new(hmac::HMAC_SHA256, &cipher::random::<32>()),
@@ -194,6 +201,7 @@ impl Control {
             timers: BTreeSet::new(),
             outputs: VecDeque::new(),
             drops: Drops::default(),
+            delivered: 0,
             alarms: Alarms::default(),
         };
         control.update_records(units);
@@ -218,9 +226,10 @@ impl Control {
             ToControl::Login(..) => {
                 channel.login_receipts.take_one().then_some(ToShard::LoginCredit)
             }
-            ToControl::ForNode(_) | ToControl::ToStream(..) | ToControl::Foreign(_) => {
-                channel.receipts.take_one().then_some(ToShard::Credit)
-            }
+            ToControl::ForNode(_)
+            | ToControl::Alarm(_)
+            | ToControl::ToStream(..)
+            | ToControl::Foreign(_) => channel.receipts.take_one().then_some(ToShard::Credit),
             ToControl::Offline { .. } | ToControl::Credit => None,
         };
         if let Some(credit) = credit {
@@ -231,6 +240,7 @@ impl Control {
                 self.handle_login(now, Link::Datagram(path), path.remote, bytes);
             }
             ToControl::ForNode(bytes) => self.handle_message(now, &bytes),
+            ToControl::Alarm(bytes) => self.note_passing_alarm(now, &bytes),
             ToControl::Foreign(bytes) => {
                 let receiver = Header::peek(&bytes).expect("a shard checked it").receiver;
                 self.outputs.push_back(Output::Foreign(receiver.node_number(), bytes));
@@ -265,9 +275,11 @@ impl Control {
             (Storing::Registration(applicant), outcome) => {
                 self.resume(now, *applicant, outcome, true)
             }
+            // A reload that was asked for earlier has put the old description back.
+            (Storing::Description, Ok(Stored::Unit(record))) => self.update_records(record),
             (Storing::Description, _) => {}
-            (Storing::Alarm(unit, token), outcome) => {
-                self.alarm_stored(now, unit, token, outcome.is_ok())
+            (Storing::Alarm(unit, request), outcome) => {
+                self.alarm_stored(now, unit, request, outcome.is_ok())
             }
             (Storing::AlarmListing(operation), outcome) => self.list_alarms(operation, outcome),
             (Storing::UnitListing(operation), outcome) => {
@@ -287,7 +299,12 @@ impl Control {
             self.responder.handle_timeout(now);
             if let Some(message) = self.responder.poll_reply().or_else(|| self.poll_request(now)) {
                 let receiver = Header::peek(&message).expect("the node wrote it").receiver;
-                self.pass(receiver, ToShard::FromNode(message));
+                match receiver.node_number() {
+                    node if node != self.node.node_number() => {
+                        return Some(Output::Foreign(node, message));
+                    }
+                    _ => self.pass(receiver, ToShard::FromNode(message)),
+                }
             } else if let Some((ticket, outcome)) = self.requester.poll_outcome() {
                 self.handle_outcome(now, ticket, outcome);
             } else {
@@ -311,6 +328,11 @@ impl Control {
 
     pub fn drops(&self) -> &Drops {
         &self.drops
+    }
+
+    /// Messages from units that no shard has counted as delivered.
+    pub fn delivered(&self) -> u64 {
+        self.delivered
     }
 
     pub fn census(&self) -> Census {

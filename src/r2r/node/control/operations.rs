@@ -12,7 +12,7 @@ use super::{Control, MAX_STORAGE_BACKLOG, Output, Storing};
 use crate::r2r::node::channel::Link;
 use crate::r2r::node::storage::{Query, UnitRecord};
 use crate::r2r::profile::TagKind;
-use crate::r2r::{Field, Function, Id, Request, Serial, Tag};
+use crate::r2r::{Command, Field, Function, Id, Request, Serial, Tag, tag};
 use crate::time::Time;
 
 /// The names that [`Control::handle_operation`] takes.
@@ -32,7 +32,8 @@ pub const OPERATIONS: [&str; 10] = [
 /// Operators' requests to units that have not been answered.
 const MAX_OPEN_OPERATIONS: usize = 256;
 const MAX_PAGE_BYTES: usize = 512 << 10;
-const MAX_LISTED_ALARMS: u32 = 1000;
+pub const DEFAULT_LISTED_ALARMS: u32 = 100;
+pub const MAX_LISTED_ALARMS: u32 = 1000;
 
 /// The engine's name for one call, which comes back in [`Output::Answer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -94,12 +95,17 @@ impl Control {
     /// Sends no more of an operation's request, since no one waits for it. Its answer still follows.
     pub fn abandon_operation(&mut self, id: OperationId) {
         let request = self.purposes.iter().find_map(|(&ticket, purpose)| match *purpose {
-            Purpose::Operation(operation, unit) if operation == id => Some((unit, ticket)),
+            Purpose::Operation(operation, unit, _) if operation == id => Some((unit, ticket)),
             _ => None,
         });
         if let Some((unit, ticket)) = request {
             self.requester.give_up(unit, ticket);
         }
+    }
+
+    /// The ID of the registered unit that an operation's `unit` names.
+    pub fn unit_named(&self, name: Value) -> Option<Id> {
+        self.registered_unit(&serde_json::from_value(name).ok()?).ok()
     }
 
     /// `None` if the answer comes later.
@@ -134,8 +140,12 @@ impl Control {
         if open >= MAX_OPEN_OPERATIONS {
             return Err(format!("{open} R2R operations are unanswered; let some finish first"));
         }
-        let purpose = Purpose::Operation(id, request.receiver);
-        let asked = request.check_tags().and_then(|()| self.ask(request, purpose));
+        let is_setting = |field: &&Field| {
+            request.command != Command::Retrieve && field.tag.kind() == TagKind::Parameter
+        };
+        let settings = request.fields.iter().filter(is_setting).cloned().collect();
+        let purpose = Purpose::Operation(id, request.receiver, settings);
+        let asked = request.check_tags().and_then(|()| self.ask(now, request, purpose));
         asked.map(|_| None).map_err(|error| error.to_string())
     }
 
@@ -168,6 +178,10 @@ impl Control {
             return Err(format!("{tag} is not a parameter tag; use /r2r/set"));
         }
         fields.extend(settings.time.then(|| self.time_field(now)));
+        // Only a time that comes first is kept right while it waits to be sent.
+        if let Some(at) = fields.iter().position(|field| field.tag == tag::TIME) {
+            fields[..=at].rotate_right(1);
+        }
         Ok(Request::transfer(self.online_unit(&settings.unit)?, fields))
     }
 
@@ -215,7 +229,7 @@ impl Control {
         Alarms { unit, limit }: Alarms,
     ) -> Result<(), String> {
         let unit = unit.map(|name| self.registered_unit(&name)).transpose()?;
-        let limit = limit.unwrap_or(100);
+        let limit = limit.unwrap_or(DEFAULT_LISTED_ALARMS);
         if limit > MAX_LISTED_ALARMS {
             return Err(format!("limit is {limit}; ask for {MAX_LISTED_ALARMS} or fewer"));
         }

@@ -1,14 +1,13 @@
 //! Which units are enrolled, and which of them are online.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use serde_json::json;
 
-use super::{Control, Timer};
-use crate::r2r::login::Welcome;
+use super::{Control, MAX_STORAGE_BACKLOG, Storing, Timer};
+use crate::r2r::login::{Description, Welcome};
 use crate::r2r::node::channel::{Link, ToShard, home_shard};
-use crate::r2r::node::storage::UnitRecord;
+use crate::r2r::node::storage::{Query, UnitRecord};
 use crate::r2r::{Function, Id};
 use crate::time::Time;
 
@@ -22,8 +21,6 @@ pub struct Online {
     pub time_sync_at: Time,
     /// One for each configured monitor.
     pub watches: Vec<Watch>,
-    /// The receivers and counters of its latest alarms that were not requests to the node.
-    pub passing_alarms: VecDeque<(Id, u32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -35,19 +32,8 @@ pub struct Watch {
 
 impl Online {
     pub fn new(now: Time, login: u64, link: Link, remote: SocketAddr, welcome: Welcome) -> Online {
-        let (functions, watches, passing_alarms) = Default::default();
-        let time_sync_at = Time::NEVER;
-        Online {
-            since: now,
-            login,
-            link,
-            remote,
-            welcome,
-            functions,
-            time_sync_at,
-            watches,
-            passing_alarms,
-        }
+        let (functions, watches, time_sync_at) = (Vec::new(), Vec::new(), Time::NEVER);
+        Online { since: now, login, link, remote, welcome, functions, time_sync_at, watches }
     }
 }
 
@@ -80,11 +66,23 @@ impl Control {
         }
     }
 
+    /// Takes effect at once, even when the disk is full.
+    pub(super) fn update_description(&mut self, unit: Id, description: Description) {
+        let serial = self.serials[&unit];
+        let record = self.units.get_mut(&serial).expect("a serial has a record");
+        let is_changed = record.description != description;
+        let Some(secret) = record.secret.clone().filter(|_| is_changed) else { return };
+        record.description = description.clone();
+        self.index_functions(unit);
+        if self.storing.len() < MAX_STORAGE_BACKLOG / 2 {
+            self.store(Query::Register { serial, secret, description }, Storing::Description);
+        }
+    }
+
     pub(super) fn put_online(&mut self, now: Time, unit: Id, mut online: Online) {
         let old = self.online.remove(&unit);
         if let Some(old) = &old {
             self.release(unit, old, Some(online.link));
-            online.passing_alarms = old.passing_alarms.clone();
         }
         online.time_sync_at = now + self.config.time_sync_every;
         self.timers.insert((online.time_sync_at, Timer::TimeSync(unit)));

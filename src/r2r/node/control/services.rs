@@ -1,21 +1,21 @@
 //! The node as a party: what it answers, and what it asks of units unbidden.
 
-use serde_json::json;
-use zerocopy::IntoBytes;
+use serde_json::{Value, json};
 
 use super::{Control, OperationId, Output, Timer, bridge};
 use crate::r2r::exchange::Incoming;
-use crate::r2r::profile::{TagKind, status};
+use crate::r2r::profile::TagKind;
 use crate::r2r::wire::Message;
 use crate::r2r::{
-    Command, Field, Function, Id, Priority, Reason, Refusal, Request, RequestError, Tag, Ticket,
-    Token, tag,
+    Command, Field, Function, Id, Priority, Reading, Reason, Refusal, Request, RequestError,
+    Ticket, Token, tag,
 };
 use crate::time::Time;
 
 /// What a request of the node is for.
 pub enum Purpose {
-    Operation(OperationId, Id),
+    /// With the parameters that it sets or deletes.
+    Operation(OperationId, Id, Vec<Field>),
     TimeSync,
     Monitor(Id, usize),
     Rollout(Id),
@@ -25,18 +25,20 @@ impl Control {
     /// Takes a plain or open message that a shard has checked.
     pub(super) fn handle_message(&mut self, now: Time, bytes: &[u8]) {
         let message = Message::parse(bytes).expect("a shard checked it");
-        let header = message.header;
-        let is_for_node = header.receiver == self.node;
-        let handled = if is_for_node && !header.is_reply() {
-            let incoming = self.responder.handle_request(now, &message);
-            incoming.map(|incoming| incoming.into_iter().for_each(|whole| self.serve(now, whole)))
+        let handled = if message.header.is_reply() {
+            self.requester.handle_reply(now, &message)
         } else {
-            let handled =
-                if is_for_node { self.requester.handle_reply(now, &message) } else { Ok(()) };
-            if handled.is_ok() && header.has(status::ALARM) {
-                self.note_passing_alarm(now, &message);
-            }
-            handled
+            let whole = self.responder.handle_request(now, &message);
+            whole.map(|whole| match whole {
+                // The alarm of another node's unit is recorded there.
+                Some(request)
+                    if request.alarm && self.serials.contains_key(&request.token.sender) =>
+                {
+                    self.note_request_alarm(now, request);
+                }
+                Some(request) => self.serve(now, request),
+                None => {}
+            })
         };
         if let Err(reason) = handled {
             self.drops.count(reason);
@@ -45,10 +47,11 @@ impl Control {
 
     pub(super) fn ask(
         &mut self,
+        now: Time,
         request: Request,
         purpose: Purpose,
     ) -> Result<Ticket, RequestError> {
-        let ticket = self.requester.submit(request)?;
+        let ticket = self.requester.submit_stamped(request, Some(now))?;
         self.purposes.insert(ticket, purpose);
         Ok(ticket)
     }
@@ -60,9 +63,14 @@ impl Control {
         outcome: Result<Vec<Field>, RequestError>,
     ) {
         match self.purposes.remove(&ticket).expect("every request has a purpose") {
-            Purpose::Operation(operation, unit) => {
-                let answer = outcome
-                    .map(|fields| json!({ "id": unit, "fields": bridge::fields_to_json(&fields) }))
+            Purpose::Operation(operation, unit, settings) => {
+                let serial = self.serials[&unit];
+                let description = self.units[&serial].description.with(&settings);
+                if let Some(description) = description.filter(|_| outcome.is_ok()) {
+                    self.update_description(unit, description);
+                }
+                let answer = operation_fields(outcome)
+                    .map(|fields| json!({ "id": unit, "fields": fields }))
                     .map_err(|error| format!("unit {unit}: {error}"));
                 self.outputs.push_back(Output::Answer(operation, answer));
             }
@@ -82,7 +90,7 @@ impl Control {
         self.timers.insert((online.time_sync_at, Timer::TimeSync(unit)));
         let request = Request::transfer(unit, vec![self.time_field(now)]);
         // A unit too busy for it gets the next one.
-        let _ = self.ask(Request { priority: Priority::High, ..request }, Purpose::TimeSync);
+        let _ = self.ask(now, Request { priority: Priority::High, ..request }, Purpose::TimeSync);
     }
 
     pub(super) fn monitor(&mut self, now: Time, unit: Id, index: usize) {
@@ -90,13 +98,13 @@ impl Control {
         let applies = monitor.function.as_ref().is_none_or(|name| self.has_function(unit, name));
         let (request, due_at) = (Request::retrieve(unit, &[monitor.tag]), now + monitor.every);
         let is_asking = self.online[&unit].watches[index].is_asking
-            || (applies && self.ask(request, Purpose::Monitor(unit, index)).is_ok());
+            || (applies && self.ask(now, request, Purpose::Monitor(unit, index)).is_ok());
         let watch = &mut self.online.get_mut(&unit).expect("a timer has a unit").watches[index];
         (watch.due_at, watch.is_asking) = (due_at, is_asking);
         self.timers.insert((due_at, Timer::Monitor(unit, index)));
     }
 
-    /// An abnormal value raises one alarm, and no other until it has been normal again.
+    /// An abnormal or unreadable value raises one alarm, and no other until it has been normal again.
     fn handle_reading(
         &mut self,
         now: Time,
@@ -107,40 +115,42 @@ impl Control {
         let Some(online) = self.online.get_mut(&unit) else { return };
         let (watch, monitor) = (&mut online.watches[index], &self.config.monitors[index]);
         watch.is_asking = false;
-        let Some(field) = outcome.into_iter().flatten().find(|field| field.tag == monitor.tag)
-        else {
-            return;
+        let (fields, fault) = match outcome {
+            Ok(fields) => {
+                let fault = fields.iter().find_map(|field| monitor.fault(&field.value));
+                (fields, fault)
+            }
+            // The unit has no such value, or is between two logins.
+            Err(RequestError::Restarted) => return,
+            Err(RequestError::Refused(Refusal {
+                reason: Reason::UnsupportedTag | Reason::ReceiverOffline,
+                ..
+            })) => return,
+            Err(_) if monitor.min.or(monitor.max).is_none() => return,
+            Err(error) => (Vec::new(), Some(format!("{} cannot be read: {error}", monitor.tag))),
         };
-        let fault = monitor.fault(&field.value);
         let was_abnormal = std::mem::replace(&mut watch.is_abnormal, fault.is_some());
-        let fields = [field];
-        let payload =
-            json!({ "fields": bridge::fields_to_json(&fields), "abnormal": fault.is_some() });
-        self.publish(unit, "monitor", payload);
+        if !fields.is_empty() {
+            let payload =
+                json!({ "fields": bridge::fields_to_json(&fields), "abnormal": fault.is_some() });
+            self.publish(unit, "monitor", payload);
+        }
         if let Some(text) = fault.filter(|_| !was_abnormal) {
             self.raise_alarm(now, unit, None, &text, &fields, None);
         }
     }
 
-    fn serve(&mut self, now: Time, Incoming { token, command, alarm, fields }: Incoming) {
-        if alarm {
-            let text = bridge::fields_to_text(&fields);
-            return self.raise_alarm(
-                now,
-                token.sender,
-                Some(token.counter),
-                &text,
-                &fields,
-                Some(token),
-            );
-        }
+    pub(super) fn serve(&mut self, now: Time, request: Incoming) {
+        let Incoming { token, receiver, command, alarm, fields } = request;
         let answer = match (command, &fields[..]) {
             (Command::Transfer, [Field { tag: tag::FUNCTION_QUERY, value }]) => {
                 return self.query(now, token, value);
             }
-            (Command::Transfer, _) => self.bridge_transfer(token.sender, &fields),
-            (Command::Retrieve, _) => fields.iter().map(|f| self.parameter(now, f.tag)).collect(),
-            _ => Err(Refusal::new(Reason::PermissionDenied, "the node has nothing to delete")),
+            (Command::Transfer, _) if alarm => Ok(Vec::new()),
+            (Command::Transfer, _) => self.bridge_transfer(token.sender, receiver, &fields),
+            (Command::Retrieve, _) => self.parameters.retrieve(self.unix_micros(now), &fields),
+            (Command::Delete, _) => self.parameters.delete(&fields).map(|()| Vec::new()),
+            (Command::Create | Command::LogOut, _) => Err(Reason::Malformed.into()),
         };
         self.responder.answer(now, token, answer);
     }
@@ -150,26 +160,41 @@ impl Control {
             Some(function) if self.config.is_in_fleet => {
                 self.outputs.push_back(Output::Query(token, function))
             }
-            Some(function) => self.answer_query(now, token, &function, Vec::new()),
+            Some(function) => self.answer_query(now, token, &function, Vec::new(), &[]),
             None => self.responder.answer(now, token, Err(Reason::Malformed.into())),
         }
     }
 
-    fn bridge_transfer(&mut self, unit: Id, fields: &[Field]) -> Result<Vec<Field>, Refusal> {
-        let is_foreign = |f: &&Field| matches!(f.tag.kind(), TagKind::Command | TagKind::Reserved);
-        if let Some(field) = fields.iter().find(is_foreign) {
-            return Err(Refusal::unsupported(field.tag));
+    fn bridge_transfer(
+        &mut self,
+        unit: Id,
+        node: Id,
+        fields: &[Field],
+    ) -> Result<Vec<Field>, Refusal> {
+        for &Field { tag, .. } in fields {
+            match tag.kind() {
+                TagKind::Function { .. } | TagKind::Vendor => {}
+                TagKind::Parameter => {
+                    let cause = format!("{tag} is a parameter, which no unit sets");
+                    return Err(Refusal::new(Reason::PermissionDenied, &cause));
+                }
+                TagKind::Command | TagKind::Reserved => return Err(Refusal::unsupported(tag)),
+            }
         }
-        self.publish(unit, "data", json!({ "fields": bridge::fields_to_json(fields) }));
+        let mut payload = json!({ "fields": bridge::fields_to_json(fields) });
+        if node != self.node {
+            payload["node"] = json!(node);
+        }
+        self.publish(unit, "data", payload);
         Ok(Vec::new())
     }
+}
 
-    fn parameter(&self, now: Time, tag: Tag) -> Result<Field, Refusal> {
-        match tag {
-            tag::SERIAL => Ok(Field::new(tag, self.config.node_serial().to_string())),
-            tag::ID => Ok(Field::new(tag, self.node.as_bytes().to_vec())),
-            tag::TIME => Ok(self.time_field(now)),
-            _ => Err(Refusal::unsupported(tag)),
-        }
+/// A retrieve succeeds if any of its tags has a value, and marks those that have none.
+fn operation_fields(outcome: Result<Vec<Field>, RequestError>) -> Result<Value, RequestError> {
+    let readings = Reading::all(outcome.clone())?;
+    if readings.iter().all(|reading| reading.value.is_none()) {
+        outcome?;
     }
+    Ok(readings.iter().map(bridge::reading_to_json).collect())
 }

@@ -1,5 +1,6 @@
 //! TCP connections. Each carries one unit, whose messages go to its shard as datagrams do.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ pub struct Stream {
     unit: Option<Id>,
     deframer: Deframer,
     unwritten_bytes: usize,
+    /// What is left to write of each message, so that a close can count them.
+    unwritten: VecDeque<usize>,
     written_at: Time,
     check_at: Time,
 }
@@ -38,8 +41,15 @@ impl Control {
         self.next_stream += 1;
         self.strangers += 1;
         let (deframer, check_at) = (Deframer::default(), now + CHECK_EVERY);
-        let stream =
-            Stream { remote, unit: None, deframer, unwritten_bytes: 0, written_at: now, check_at };
+        let stream = Stream {
+            remote,
+            unit: None,
+            deframer,
+            unwritten_bytes: 0,
+            unwritten: VecDeque::new(),
+            written_at: now,
+            check_at,
+        };
         self.streams.insert(id, stream);
         self.timers.insert((check_at, Timer::Stream(id)));
         Some(id)
@@ -72,10 +82,16 @@ impl Control {
     }
 
     /// The socket has taken this many bytes of earlier [`Output::StreamWrite`]s.
-    pub fn handle_stream_written(&mut self, now: Time, id: StreamId, bytes: usize) {
+    pub fn handle_stream_written(&mut self, now: Time, id: StreamId, mut bytes: usize) {
         if let Some(stream) = self.streams.get_mut(&id) {
             stream.unwritten_bytes -= bytes;
             stream.written_at = now;
+            while let Some(left) = stream.unwritten.pop_front() {
+                if left > bytes {
+                    return stream.unwritten.push_front(left - bytes);
+                }
+                bytes -= left;
+            }
         }
     }
 
@@ -99,6 +115,7 @@ impl Control {
             stream.written_at = now;
         }
         stream.unwritten_bytes += bytes.len();
+        stream.unwritten.push_back(bytes.len());
         self.outputs.push_back(Output::StreamWrite(id, bytes));
     }
 
@@ -140,6 +157,7 @@ impl Control {
     fn remove_stream(&mut self, id: StreamId) {
         let Some(stream) = self.streams.remove(&id) else { return };
         self.timers.remove(&(stream.check_at, Timer::Stream(id)));
+        stream.unwritten.iter().for_each(|_| self.drops.count(DropReason::StreamClosed));
         match stream.unit {
             Some(unit) => self.evict(unit, "connection closed"),
             None => self.strangers -= 1,

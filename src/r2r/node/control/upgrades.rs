@@ -129,7 +129,7 @@ impl Control {
         let head = Field::new(tag::UPGRADE, [&[kind][..], &sha256.0].concat());
         let request = Request::transfer(unit, vec![head, Field::new(tag::UPGRADE, content)]);
         let request = Request { priority: Priority::Bulk, ..request };
-        let ticket = self.ask(request, Purpose::Rollout(unit)).map_err(|e| e.to_string())?;
+        let ticket = self.ask(now, request, Purpose::Rollout(unit)).map_err(|e| e.to_string())?;
         let rollout =
             Rollout { checksum: sha256, total_bytes, ticket, report_at: now, outcome: None };
         self.rollouts.insert(unit, rollout);

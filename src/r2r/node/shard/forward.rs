@@ -5,7 +5,7 @@ use super::{Ports, Shard, session_of};
 use crate::r2r::drops::DropReason;
 use crate::r2r::node::channel::{Link, MAX_BACKLOG, ShardEvent, ToControl, home_shard};
 use crate::r2r::profile::{MAX_WIRE_BYTES, result, status};
-use crate::r2r::wire::{Header, Message, RESULT_BYTES, Writer};
+use crate::r2r::wire::{self, Header, Message, RESULT_BYTES, Writer};
 use crate::r2r::{Command, Id, Priority, Reason, tag};
 use crate::time::Time;
 
@@ -15,14 +15,28 @@ enum Destination {
     Foreign,
 }
 
+/// Why a message was refused on arrival, and how far its sender is known.
+enum Rejection {
+    /// Anyone may have sent it.
+    Stranger(DropReason),
+    /// It came from the unit's address or connection.
+    Unproven(DropReason),
+    /// The unit's key opened it.
+    Proven(DropReason),
+}
+
 impl Shard {
     /// Checks a message from a unit whose home is this shard, and sends it on.
     pub(super) fn receive(&mut self, now: Time, link: Link, bytes: &mut [u8], ports: &mut Ports) {
         let header = *Header::peek(bytes).expect("callers have read the header");
         let length = match self.authenticate(now, &link, &header, bytes) {
             Ok(length) => length,
-            Err(reason) => return self.refuse_unproven(link, &header, bytes.len(), reason, ports),
+            Err(rejection) => return self.reject(link, &header, bytes.len(), rejection, ports),
         };
+        if !header.is_reply() {
+            let counters = &mut self.counters[usize::from(header.sender.unit_number())];
+            Header::of_mut(bytes).counter = counters.for_receiver(header.counter.get()).into();
+        }
         let message = Message::parse(&bytes[..length]).expect("it was checked");
         if message.is_encrypted() {
             self.offer_key(now, header.sender, ports);
@@ -35,7 +49,7 @@ impl Shard {
     /// Sends a plain or open message to a unit whose home is this shard.
     pub(super) fn deliver(&mut self, now: Time, message: &Message, ports: &mut Ports) {
         match self.try_deliver(now, message, ports) {
-            Ok(()) => self.delivered += u64::from(message.header.sender != self.node),
+            Ok(()) => self.delivered += u64::from(!message.header.sender.is_node()),
             Err(reason) => self.refuse(now, message, reason, ports),
         }
     }
@@ -52,7 +66,7 @@ impl Shard {
         }
     }
 
-    /// Gives the length of the message, now plain or open. A failure changes nothing.
+    /// Gives the length of the message, now plain or open.
     #[inline]
     fn authenticate(
         &mut self,
@@ -60,20 +74,34 @@ impl Shard {
         link: &Link,
         header: &Header,
         bytes: &mut [u8],
-    ) -> Result<usize, DropReason> {
+    ) -> Result<usize, Rejection> {
+        use Rejection::{Proven, Stranger, Unproven};
         let is_ours = header.sender.node_number() == self.node.node_number();
         let session = session_of(&mut self.sessions, header.sender).filter(|_| is_ours);
-        let session = session.ok_or(DropReason::NotLoggedIn)?;
+        let session = session.ok_or(Stranger(DropReason::NotLoggedIn))?;
         if !session.link.is_same_peer(link) {
-            return Err(DropReason::ForgedSender);
+            return Err(Stranger(DropReason::ForgedSender));
         }
-        if bytes.len() > MAX_WIRE_BYTES {
-            return Err(DropReason::TooLarge);
-        }
-        let length = match Message::parse(bytes).map_err(|_| DropReason::Malformed)?.envelope_at() {
-            Some(at) => session.open(now, bytes, at)?,
-            None if session.plain_allowed => bytes.len(),
-            None => return Err(DropReason::EncryptionRequired),
+        let envelope_at = match Message::parse(bytes) {
+            _ if bytes.len() > MAX_WIRE_BYTES => Err(DropReason::TooLarge),
+            Ok(message) => Ok(message.envelope_at()),
+            Err(_) => Err(DropReason::Malformed),
+        };
+        let length = match envelope_at {
+            Ok(Some(at)) => session.open(now, bytes, at).map_err(|reason| match reason {
+                DropReason::Malformed => Proven(reason),
+                _ => Unproven(reason),
+            })?,
+            Ok(None) if session.plain_allowed => bytes.len(),
+            Ok(None) => return Err(Unproven(DropReason::EncryptionRequired)),
+            // The unit believes only a sealed refusal, which a forgery must not draw.
+            Err(reason) => {
+                let at = wire::find_envelope(bytes).filter(|_| bytes.len() <= u16::MAX.into());
+                return Err(match at.map(|at| session.open(now, bytes, at)) {
+                    Some(Ok(_) | Err(DropReason::Malformed)) => Proven(reason),
+                    _ => Unproven(reason),
+                });
+            }
         };
         session.heard_at = now;
         Ok(length)
@@ -84,13 +112,18 @@ impl Shard {
         let header = message.header;
         let destination = self.locate(header.receiver);
         let session = session_of(&mut self.sessions, header.sender).expect("it was authenticated");
-        if !header.is_reply() && header.permission() > session.permission {
+        let is_raised = !header.is_reply() && header.permission() > session.permission;
+        if header.has(status::ALARM) && (is_raised || !self.is_served_by_control(message)) {
+            self.copy_alarm(message)?;
+        }
+        if is_raised {
             return Err(DropReason::PermissionRaised);
         }
         if matches!(destination, Destination::Node) {
             return self.route_to_node(now, message, ports);
         }
         if header.is_reply() {
+            let session = session_of(&mut self.sessions, header.sender).expect("found above");
             if !self.awaited.take(&mut session.share, header, message.is_encrypted()) {
                 return Err(DropReason::UnaskedReply);
             }
@@ -99,10 +132,26 @@ impl Shard {
         } else if header.permission() < message.command.needs() {
             return Err(DropReason::PermissionDenied);
         }
-        if header.has(status::ALARM) && header.segment_index == 0 {
-            self.tell_control(header, ToControl::ForNode(message.bytes().to_vec()))?;
-        }
         self.pass(now, destination, message, ports)
+    }
+
+    fn is_served_by_control(&self, message: &Message) -> bool {
+        let header = message.header;
+        header.receiver == self.node
+            && !header.is_reply()
+            && header.has(status::ENABLE)
+            && message.command != Command::LogOut
+    }
+
+    /// An alarm is raised whatever becomes of its message. A fetch only repeats its request's bit.
+    #[cold]
+    fn copy_alarm(&mut self, message: &Message) -> Result<(), DropReason> {
+        let header = message.header;
+        if header.segment_index != 0 || (!header.is_reply() && header.has(status::ACKNOWLEDGEMENT))
+        {
+            return Ok(());
+        }
+        self.tell_control(header, ToControl::Alarm(message.bytes().to_vec()))
     }
 
     fn route_to_node(
@@ -147,9 +196,7 @@ impl Shard {
             Destination::Node => {
                 self.tell_control(message.header, ToControl::ForNode(message.bytes().to_vec()))
             }
-            Destination::Foreign
-                if self.is_in_fleet && message.header.receiver.unit_number() != 0 =>
-            {
+            Destination::Foreign if self.is_in_fleet => {
                 self.tell_control(message.header, ToControl::Foreign(message.bytes().to_vec()))
             }
             Destination::Foreign => Err(DropReason::ForeignReceiver),
@@ -180,8 +227,13 @@ impl Shard {
         if is_forwarded_request && !self.awaited.add(now, &mut session.share, header, encrypted) {
             return Err(DropReason::ReceiverBusy);
         }
-        let link = session.link;
+        let (link, mut counter) = (session.link, header.counter.get());
+        if header.is_reply() {
+            let counters = &self.counters[usize::from(header.receiver.unit_number())];
+            counter = counters.for_unit(counter).ok_or(DropReason::UnaskedReply)?;
+        }
         let mut bytes = self.buffer_for(&link, message.bytes(), ports);
+        Header::of_mut(&mut bytes).counter = counter.into();
         if let Some(at) = message.envelope_at() {
             self.offer_key(now, header.receiver, ports);
             let session = session_of(&mut self.sessions, header.receiver).expect("found above");
@@ -263,24 +315,37 @@ impl Shard {
         }
     }
 
-    /// Anyone may have sent this, so the reply is plain and no longer than what was received.
+    /// Counts a message that was refused on arrival, and tells its sender why if it was a request.
     #[cold]
-    fn refuse_unproven(
+    fn reject(
         &mut self,
         link: Link,
         header: &Header,
         received_bytes: usize,
-        reason: DropReason,
+        rejection: Rejection,
         ports: &mut Ports,
     ) {
+        let (reason, may_reply, is_sealed) = match rejection {
+            // A forged address must draw no more bytes than were sent.
+            Rejection::Stranger(reason) => {
+                (reason, header.is_known_request() && received_bytes >= RESULT_BYTES, false)
+            }
+            Rejection::Unproven(reason) => (reason, !header.is_reply(), false),
+            Rejection::Proven(reason) => (reason, !header.is_reply(), true),
+        };
         self.drops.count(reason);
-        let may_reply = header.is_known_request() && received_bytes >= RESULT_BYTES;
-        if let Some(failure) = failure_for(reason).filter(|_| may_reply) {
-            let writer =
-                Writer::reusing(std::mem::take(&mut self.scratch), &header.reply(self.node));
-            let reply = writer.result(false, failure as u8);
-            self.transmit_own(link, &reply, ports);
-            self.scratch = reply;
+        let Some(failure) = failure_for(reason).filter(|_| may_reply) else { return };
+        let header = header.reply(self.node);
+        let writer = Writer::reusing(std::mem::take(&mut self.scratch), &header);
+        let reply = writer.result(is_sealed, failure as u8);
+        let mut bytes = self.buffer_for(&link, &reply, ports);
+        self.scratch = reply;
+        let sealed = wire::find_envelope(&bytes).map_or(Ok(()), |at| {
+            let session = session_of(&mut self.sessions, header.receiver).expect("it was proven");
+            session.keys.current.seal(&mut bytes, at)
+        });
+        if let Err(reason) = sealed.and_then(|()| self.transmit(link, &header, bytes, ports)) {
+            self.drops.count(reason);
         }
     }
 

@@ -1,6 +1,7 @@
 //! A shard's half of the node: its inputs, its sessions and its timers.
 
 mod awaited;
+mod counters;
 mod entry;
 mod forward;
 mod session;
@@ -9,6 +10,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use awaited::Awaited;
+use counters::Counters;
 pub use entry::MAX_PEER_ENTRY_BYTES;
 use session::Session;
 
@@ -41,6 +43,8 @@ pub struct Shard {
     key_lifetime: Duration,
     /// By unit number.
     sessions: Vec<Option<Box<Session>>>,
+    /// By unit number, and as long as `sessions`.
+    counters: Vec<Counters>,
     registered: u16,
     awaited: Awaited,
     /// When to look at each session again. A message moves no timer.
@@ -66,6 +70,7 @@ impl Shard {
             offline_after: config.offline_after,
             key_lifetime: config.key_lifetime,
             sessions: Vec::new(),
+            counters: Vec::new(),
             registered: 0,
             awaited: Awaited::new(),
             timers: BTreeSet::new(),
@@ -117,6 +122,8 @@ impl Shard {
                 self.remove_session(unit);
                 let slot = usize::from(unit.unit_number());
                 self.sessions.resize_with(self.sessions.len().max(slot + 1), || None);
+                self.counters.resize(self.sessions.len(), Counters::default());
+                self.counters[slot].handle_login(admission.run);
                 self.sessions[slot] = Some(Box::new(Session::new(now, *admission)));
                 self.check_session(now, unit);
             }
