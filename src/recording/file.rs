@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -32,6 +33,8 @@ pub struct Recording {
     pub(super) blocks: Vec<Block>,
     channels: BTreeMap<u16, Channel>,
     is_cut_off: bool,
+    /// Where the records stop making sense, in a file that still has its end.
+    pub(super) broken_at: Option<u64>,
 }
 
 impl Recording {
@@ -59,7 +62,8 @@ impl Recording {
         }
 
         let mut survey = Survey::default();
-        survey.walk(&mut source, metadata.len()).map_err(failed)?;
+        let last_record = survey.walk(&mut source, metadata.len()).map_err(failed)?;
+        let is_broken = !survey.has_footer && has_ending(&file, metadata.len()).map_err(failed)?;
         if survey.is_over_limit {
             return Err(unusable("has a schema or a channel that is over the limit of 64 MiB"));
         }
@@ -76,7 +80,9 @@ impl Recording {
         Ok(Recording {
             channels: survey.definitions.describe(&counts),
             // Our writer keeps a footer in place at all times, and adds the summary last.
-            is_cut_off: !survey.has_footer || (survey.is_own && survey.statistics.is_none()),
+            is_cut_off: !is_broken
+                && (!survey.has_footer || (survey.is_own && survey.statistics.is_none())),
+            broken_at: is_broken.then_some(last_record),
             blocks: survey.blocks,
             path: path.into(),
             file,
@@ -96,6 +102,13 @@ impl Recording {
     pub fn timeline(&self) -> Timeline<'_> {
         Timeline::new(self)
     }
+}
+
+/// Whether the file ends as a finished one does, apart from starting that way.
+fn has_ending(file: &File, file_bytes: u64) -> io::Result<bool> {
+    let mut last = vec![0; mcap::MAGIC.len()];
+    let offset = file_bytes.saturating_sub(last.len() as u64);
+    file.read_exact_at(&mut last, offset).map(|()| offset > 0 && last == mcap::MAGIC)
 }
 
 /// Tells a failure that ends the reading from damage, which costs only one block.
@@ -123,10 +136,12 @@ struct Survey {
 }
 
 impl Survey {
-    /// Steps from record to record, as far as they make sense.
-    fn walk(&mut self, source: &mut BufReader<&File>, file_bytes: u64) -> io::Result<()> {
+    /// Steps from record to record, as far as they make sense. Gives the offset of the last.
+    fn walk(&mut self, source: &mut BufReader<&File>, file_bytes: u64) -> io::Result<u64> {
         let mut offset = mcap::MAGIC.len() as u64;
+        let mut last = offset;
         while !self.has_footer && offset + RECORD_HEAD_BYTES <= file_bytes {
+            last = offset;
             let [opcode] = read_array(source)?;
             let claimed = u64::from_le_bytes(read_array(source)?);
             let length = claimed.min(file_bytes - offset - RECORD_HEAD_BYTES);
@@ -143,7 +158,7 @@ impl Survey {
             source.seek_relative(unread as i64)?;
             offset += RECORD_HEAD_BYTES + length;
         }
-        Ok(())
+        Ok(last)
     }
 
     fn note(

@@ -72,7 +72,10 @@ impl<'a> Timeline<'a> {
         while self.held_bytes < HELD_BYTES && self.has_block_due() {
             self.read_block()?;
         }
-        let Some(Reverse(entry)) = self.held.pop() else { return Ok(None) };
+        let Some(Reverse(entry)) = self.held.pop() else {
+            self.check_whole();
+            return Ok(None);
+        };
         self.held_bytes -= entry.cost();
         self.omissions.out_of_order += u64::from(entry.log_time < self.latest);
         self.latest = self.latest.max(entry.log_time);
@@ -81,6 +84,20 @@ impl<'a> Timeline<'a> {
 
     pub fn omissions(&self) -> &Omissions {
         &self.omissions
+    }
+
+    /// Damage between the chunks can hide whole ones, and then no checksum fails.
+    fn check_whole(&mut self) {
+        let counts = self.recording.channels().values().map(|channel| channel.messages);
+        let missing = counts.fold(0, u64::saturating_add).saturating_sub(self.read);
+        let damage = match self.recording.broken_at {
+            Some(offset) => format!("at byte {offset}: what follows cannot be read"),
+            None if missing > 0 => format!("so that {missing} of its messages cannot be found"),
+            None => return,
+        };
+        if self.omissions.first_damage.is_none() {
+            (self.omissions.first_damage, self.omissions.damaged_chunks) = (Some(damage), 1);
+        }
     }
 
     fn has_block_due(&mut self) -> bool {

@@ -12,6 +12,7 @@ mod nats;
 #[path = "../support/process.rs"]
 mod process;
 mod r2r;
+mod recording;
 mod restarts;
 mod retiring;
 mod sharing;

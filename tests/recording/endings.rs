@@ -8,8 +8,9 @@ use flowhub::{Client, Publisher, Qos, Role};
 
 use crate::files::{count, indexed, loss_record, noise, path_in, read, start_recorder};
 use crate::process::{
-    HubProcess, Outcome, PATIENCE, Process, Signal, eventually, flowhub, isolated,
+    HubProcess, Outcome, Process, Signal, connect, eventually, flowhub, isolated,
 };
+use crate::relay::{Faults, Relay};
 
 /// A recording that has its first message.
 struct Scene {
@@ -115,14 +116,32 @@ fn a_revoked_recorder_finishes_its_file_and_says_why_it_is_short() {
 
 #[test]
 fn a_message_that_is_slow_to_arrive_is_awaited_or_doubted() {
-    let mut scene = Scene::new();
-    scene.recorder.signal(Signal::STOP);
+    let mut link = None;
+    let mut scene = Scene::with(|hub, out| {
+        let relay = link.insert(Relay::start(hub.address, Faults::NONE, 1));
+        start_recorder(hub, "/amr-7/**", out, &["--hub", &relay.address.to_string()])
+    });
+    link.as_ref().unwrap().set_faults(Faults { loss: 0.3, ..Faults::NONE });
     scene.publisher.publish(noise(12 << 20, 1)).unwrap();
-    scene.publisher.flush(PATIENCE).unwrap();
+    eventually("the hub to have it", || {
+        (scene.hub.stats()["bytes_received"].as_u64() > Some(12 << 20)).then_some(())
+    });
     scene.recorder.signal(Signal::INT);
-    scene.recorder.signal(Signal::CONT);
     let claims_all = scene.recorder.finish().stdout.ends_with(b"none lost\n");
     assert!(read(&scene.out).len() == 2 || !claims_all);
+}
+
+#[test]
+fn a_stop_just_after_a_publisher_has_lost_its_link_claims_nothing() {
+    let mut scene = Scene::new();
+    let relay = Relay::start(scene.hub.address, Faults::NONE, 1);
+    let mut credential = scene.hub.state().enroll("desk", Role::Operator).unwrap();
+    credential.hubs = vec![relay.address.to_string()];
+    let publisher = connect(&credential).publisher("/amr-7/plan", Qos::reliable()).unwrap();
+    relay.set_faults(Faults::BLACKOUT);
+    publisher.publish("never arrives").unwrap();
+    scene.recorder.signal(Signal::INT);
+    scene.expect_doubt("the publisher of /amr-7/plan was out of reach");
 }
 
 #[test]

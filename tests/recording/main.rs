@@ -7,5 +7,7 @@ mod files;
 mod process;
 mod reader;
 mod record;
+#[path = "../support/relay.rs"]
+mod relay;
 mod replay;
 mod round_trip;

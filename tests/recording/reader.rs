@@ -176,3 +176,20 @@ fn a_message_that_no_flow_can_carry_is_passed_over_in_little_memory() {
         assert!(used.bytes_max < 4 << 20, "{used:?}");
     }
 }
+
+#[test]
+fn damage_that_hides_chunks_passes_neither_for_a_cut_nor_for_a_whole_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let (path, messages) = (path_in(&directory, "a.mcap"), in_order(12));
+    write(&path, WriteOptions::new().compression(None).chunk_size(Some(200)), &messages);
+    let whole = std::fs::read(&path).unwrap();
+    let summary = mcap::Summary::read(&whole).unwrap().unwrap();
+    let chunk = summary.chunk_indexes[1].chunk_start_offset as usize;
+    for (place, value) in [(chunk, 0), (chunk, 0x90), (chunk + 7, 1)] {
+        let mut bytes = whole.clone();
+        bytes[place] = value;
+        std::fs::write(&path, bytes).unwrap();
+        let (played, omissions, is_cut_off) = play(&path).unwrap();
+        assert!(played.len() < 12 && omissions.first_damage.is_some() && !is_cut_off, "{value}");
+    }
+}

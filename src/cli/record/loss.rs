@@ -94,7 +94,9 @@ impl Loss {
         match shortfall {
             Shortfall::Tail(count) => self.count(flow, *count, BEST_EFFORT),
             Shortfall::Waiting => self.doubt(format!("the hub still had some of {flow} to send")),
-            Shortfall::Paused => self.doubt(format!("the publisher of {flow} was out of reach")),
+            Shortfall::Unheard | Shortfall::Paused => {
+                self.doubt(format!("the publisher of {flow} was out of reach"))
+            }
         }
     }
 

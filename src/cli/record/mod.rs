@@ -16,13 +16,12 @@ use mcap::Compression;
 use super::connect::{Patience, connect, full_name};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
-use crate::engine::observer::flows::Row;
 use crate::recording::Stamp;
 use crate::time::Time;
 use crate::{Client, Error, Message, Received, RefusalCode, Subscriber};
 use loss::Loss;
 use output::Output;
-use progress::Shortfall;
+use progress::{HubView, Shortfall};
 
 /// The most that `kill -9` can cost, while the disk keeps up.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
@@ -200,7 +199,7 @@ impl Recorder<'_> {
             };
             shortfalls = self.judge(asked.join().expect("a call does not panic"));
             let is_second = last_answer.replace(now).is_some();
-            if shortfalls.iter().all(|(_, it)| is_second && *it != Shortfall::Waiting) {
+            if shortfalls.iter().all(|(_, it)| is_second && !it.may_pass()) {
                 break;
             }
         }
@@ -243,16 +242,16 @@ impl Recorder<'_> {
     }
 
     /// On a thread of its own, since messages that were left waiting could outlive their TTL.
-    fn ask_hub(&self, pattern: &str) -> JoinHandle<anyhow::Result<Vec<Row>>> {
-        let (client, pattern) = (self.client.clone(), pattern.to_owned());
+    fn ask_hub(&self, pattern: &str) -> JoinHandle<anyhow::Result<HubView>> {
+        let (client, pattern, stop) = (self.client.clone(), pattern.to_owned(), self.stop);
         std::thread::spawn(move || {
-            progress::listing(&client, &full_name(&client, &pattern)?, LONGEST_DRAIN)
+            HubView::fetch(&client, &full_name(&client, &pattern)?, stop, LONGEST_DRAIN)
         })
     }
 
-    fn judge(&mut self, answer: anyhow::Result<Vec<Row>>) -> Vec<(Arc<str>, Shortfall)> {
+    fn judge(&mut self, answer: anyhow::Result<HubView>) -> Vec<(Arc<str>, Shortfall)> {
         match answer {
-            Ok(rows) => return self.loss.progress.shortfalls(&rows, &self.client.name()),
+            Ok(view) => return self.loss.progress.shortfalls(&view, &self.client.name()),
             // A refusal too shows that the hub is there.
             Err(error)
                 if error.downcast_ref().and_then(Error::code) == Some(RefusalCode::Forbidden)

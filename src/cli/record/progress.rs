@@ -1,13 +1,15 @@
 //! How far each flow has come, to compare with what the hub says that it has sent.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use crate::engine::observer::Page;
-use crate::engine::observer::flows::{OPERATION, Query, Row};
+use crate::engine::observer::flows::{self, Query, Row};
+use crate::engine::observer::{Page, clients};
+use crate::time::Time;
 use crate::{Client, FlowInfo, FlowState};
 
 /// The flows that are open.
@@ -22,6 +24,14 @@ struct Position {
     is_past_stop: bool,
 }
 
+/// What the hub says after the stop.
+pub struct HubView {
+    /// The matching flows that the recorder has a part in.
+    flows: Vec<Row>,
+    /// Publishers that it has not heard from since the stop.
+    unheard: HashSet<Arc<str>>,
+}
+
 /// Why a flow is not known to be complete up to the stop.
 #[derive(Debug, PartialEq)]
 pub enum Shortfall {
@@ -29,8 +39,16 @@ pub enum Shortfall {
     Waiting,
     /// The hub has sent this many more best-effort messages than have come.
     Tail(u64),
-    /// The hub does not hear its publisher.
+    /// Its publisher has been silent since before the stop, and may have more.
+    Unheard,
+    /// The hub has given up hearing its publisher for now.
     Paused,
+}
+
+impl Shortfall {
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Shortfall::Waiting | Shortfall::Unheard)
+    }
 }
 
 impl Progress {
@@ -59,8 +77,9 @@ impl Progress {
         self.0.values().all(|position| position.is_past_stop)
     }
 
-    /// `rows` is a [`listing`] from after the stop, and `own` is the recorder's name.
-    pub fn shortfalls(&self, rows: &[Row], own: &str) -> Vec<(Arc<str>, Shortfall)> {
+    /// `own` is the recorder's name.
+    pub fn shortfalls(&self, view: &HubView, own: &str) -> Vec<(Arc<str>, Shortfall)> {
+        let rows = &view.flows;
         let is_offered = |row: &&Row| {
             let mut hops = row.subscribers.iter();
             !self.0.contains_key(&row.name)
@@ -71,7 +90,9 @@ impl Progress {
         let by_name: HashMap<_, _> = rows.iter().map(|row| (&row.name, row)).collect();
         let open = self.0.iter().filter(|(_, position)| !position.is_past_stop);
         let behind = open.filter_map(|(name, position)| {
-            Some((name.clone(), position.shortfall(by_name.get(name).copied(), own)?))
+            let unheard =
+                view.unheard.contains(&position.flow.publisher).then_some(Shortfall::Unheard);
+            Some((name.clone(), position.shortfall(by_name.get(name).copied(), own).or(unheard)?))
         });
         behind.chain(offered).collect()
     }
@@ -91,13 +112,39 @@ impl Position {
     }
 }
 
-/// The matching flows that this client has a part in.
-pub fn listing(client: &Client, pattern: &str, timeout: Duration) -> anyhow::Result<Vec<Row>> {
-    let (pattern, name) = (Some(pattern.into()), Some(client.name()));
-    let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
-    let (mut rows, mut params) = (Vec::new(), json!(query));
+impl HubView {
+    pub fn fetch(
+        client: &Client,
+        pattern: &str,
+        stop: Time,
+        timeout: Duration,
+    ) -> anyhow::Result<HubView> {
+        let since_stop_ms = Time::now().since(stop).as_secs_f64() * 1e3;
+        let connections: Vec<clients::Row> = list(client, clients::OPERATION, json!({}), timeout)?;
+        // One that has been silent for longer has its flows paused.
+        let unheard = connections.into_iter().filter(|row| {
+            let is_unheard =
+                |it: &clients::Link| it.publications > 0 && it.silent_ms > since_stop_ms;
+            row.state == clients::State::Connected && row.link.as_ref().is_some_and(is_unheard)
+        });
+        let (pattern, name) = (Some(pattern.into()), Some(client.name()));
+        let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
+        Ok(HubView {
+            unheard: unheard.map(|row| row.name).collect(),
+            flows: list(client, flows::OPERATION, json!(query), timeout)?,
+        })
+    }
+}
+
+fn list<T: DeserializeOwned>(
+    client: &Client,
+    operation: &str,
+    mut params: Value,
+    timeout: Duration,
+) -> anyhow::Result<Vec<T>> {
+    let mut rows = Vec::new();
     loop {
-        let page: Page<Row> = serde_json::from_value(client.call(OPERATION, params, timeout)?)?;
+        let page: Page<T> = serde_json::from_value(client.call(operation, params, timeout)?)?;
         rows.extend(page.rows);
         let Some(next) = page.next else { return Ok(rows) };
         params = json!({ "next": next });

@@ -119,7 +119,10 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     ))?;
     let mut failures = sent.failures;
     failures.extend(omissions.first_damage.map(|damage| {
-        format!("{file} is damaged {damage}; {} chunks were skipped", omissions.damaged_chunks)
+        format!(
+            "{file} is damaged {damage}; at least {} chunks were skipped",
+            omissions.damaged_chunks
+        )
     }));
     failures.extend((omissions.undescribed > 0).then(|| {
         format!(
