@@ -39,6 +39,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
         return Err(RosterError::TooLarge);
     }
     let text = spreadsheet::text(bytes).ok_or(RosterError::Encoding)?;
+    spreadsheet::check_width(text).map_err(|(line, cause)| RosterError::Line(line, cause))?;
     let layout = DELIMITERS.into_iter().find_map(|delimiter| Layout::headed(text, delimiter));
     let layout = layout.unwrap_or_else(|| Layout::headless(text));
     let has = |column| layout.columns.contains(&column);

@@ -44,6 +44,12 @@ fn an_accent_is_the_same_function_however_it_is_encoded() {
 }
 
 #[test]
+fn a_row_wider_than_any_sheet_is_refused() {
+    let error = roster::parse(",".repeat(31 << 20).as_bytes()).unwrap_err().to_string();
+    assert!(error.contains("line 1: the row is over the limit of 16,384 columns"), "{error}");
+}
+
+#[test]
 fn a_bad_roster_names_the_line_and_the_remedy() {
     for (text, message) in [
         ("serial\r\n$1\r\n\r\n1.23457E+21\r\n", "line 4: \"1.23457E+21\" is not a serial"),

@@ -182,6 +182,9 @@ fn parse_field(text: &str) -> anyhow::Result<Field> {
 fn run_commands(client: &Client) -> anyhow::Result<()> {
     let mut failures = 0;
     for (line, number) in std::io::stdin().lines().zip(1..) {
+        if terminal::has_no_reader(std::io::stdout()) {
+            break;
+        }
         let line = line.context("cannot read a command")?;
         let line = line.trim_start_matches('\u{feff}').trim();
         if line.is_empty() || line.starts_with('#') {
