@@ -95,9 +95,9 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
 fn check_confirmed(report: &Report) -> anyhow::Result<()> {
     if !report.unreached_hubs.is_empty() {
         bail!(
-            "the hubs {:?} are out of reach; they get the hold once they are back, so check on \
-             their robots, or run `flowhub hold` there too; for one that is gone for good, run \
-             `flowhub retire NODE`",
+            "the hubs {:?} are out of reach, or cannot save the hold; they get it once they are \
+             back, so check on their robots, or run `flowhub hold` there too; for one that is gone \
+             for good, run `flowhub retire NODE`",
             report.unreached_hubs
         );
     }

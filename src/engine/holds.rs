@@ -59,10 +59,12 @@ pub enum Standing {
 
 pub(super) struct Desk {
     state: StateDir,
-    /// The holds in force that the disk has refused, by pattern. Its lock keeps the directory and
-    /// the disk changing in the same order.
-    unsaved: Mutex<BTreeMap<String, HoldRow>>,
+    /// Its lock keeps the directory and the disk changing in the same order.
+    unsaved: Mutex<Unsaved>,
 }
+
+/// The placings that the disk has yet to take, by token. Their holds are in force meanwhile.
+type Unsaved = BTreeMap<String, Placing>;
 
 impl Desk {
     /// Puts the holds on disk into force, before any client can connect.
@@ -84,18 +86,26 @@ impl Desk {
         let params = Option::<Patterns>::deserialize(&call.params);
         let params = params.map_err(|error| Refusal::new(RefusalCode::Invalid, error))?;
         let patterns = params.unwrap_or_default().patterns;
+        let mut saved = Ok(());
         match &*call.operation {
             LIST => {}
             _ if patterns.is_empty() => {
                 let message = r#"give the robots, as in {"patterns": ["amr-*"]}"#;
                 return Err(Refusal::new(RefusalCode::Invalid, message));
             }
-            HOLD => self.hold(mailboxes, new_holds(&patterns, &call.caller)).await?,
+            HOLD => saved = self.hold(mailboxes, new_holds(&patterns, &call.caller)).await?,
             _ => self.release(mailboxes, patterns.clone(), &call.caller).await?,
         }
         let look = |directory: &mut Directory, _| (directory.holds(), directory.held_robots());
         let (holds, mut connected) = mailboxes.visit_directory(look).await.ok_or_else(stopping)?;
         let unreached_hubs = self.share(mailboxes, &patterns, &mut connected).await?;
+        saved.map_err(|refusal| {
+            let message = format!(
+                "the hold is in force, but a restart of this hub would end it until it can be \
+                 saved: {refusal}"
+            );
+            Refusal { message, ..refusal }
+        })?;
         let asked = patterns.clone();
         let viewer = call.viewer.clone();
         let report = move |registry: &Registry| {
@@ -111,51 +121,18 @@ impl Desk {
         Ok(json!(report.seen_by(&call.viewer, &asked)))
     }
 
+    /// The inner error says that the hold is in force, and not saved.
     async fn hold(
         self: &Arc<Self>,
-        mailboxes: &Mailboxes,
+        mailboxes: &Arc<Mailboxes>,
         holds: Vec<Hold>,
-    ) -> Result<(), Refusal> {
-        let apply = || {
-            let holds = holds.clone();
-            mailboxes.visit_directory(|directory, _| directory.hold(holds))
-        };
+    ) -> Result<Result<(), Refusal>, Refusal> {
+        let applied = holds.clone();
         // The robots stop first, whatever the disk is doing.
-        apply().await.ok_or_else(stopping)??;
+        let outcome = mailboxes.visit_directory(|directory, _| directory.hold(applied)).await;
+        outcome.ok_or_else(stopping)??;
         holds.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
-        let mut unsaved = self.unsaved.lock().await;
-        // A release that was under way may have undone that.
-        apply().await.ok_or_else(stopping)??;
-        let was_saving = !unsaved.is_empty();
-        unsaved.extend(rows(&holds).into_iter().map(|row| (row.0.clone(), row)));
-        self.save(&mut unsaved).await.map_err(|refusal| {
-            if !was_saving {
-                tokio::spawn(self.clone().keep_saving());
-            }
-            let message = format!(
-                "the hold is in force on this hub, but a restart would end it until it can be \
-                 saved: {refusal}"
-            );
-            Refusal { message, ..refusal }
-        })
-    }
-
-    async fn save(&self, unsaved: &mut BTreeMap<String, HoldRow>) -> Result<(), Refusal> {
-        let rows = Vec::from_iter(unsaved.values().cloned());
-        if !rows.is_empty() {
-            self.on_disk(move |registry| registry.add_holds(&rows)).await?;
-        }
-        unsaved.clear();
-        Ok(())
-    }
-
-    async fn keep_saving(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(RETRY_INTERVAL).await;
-            if self.save(&mut *self.unsaved.lock().await).await.is_ok() {
-                return;
-            }
-        }
+        Ok(self.merge(mailboxes, holds.iter().map(new_placing).collect()).await)
     }
 
     async fn release(
@@ -173,36 +150,66 @@ impl Desk {
             return Err(Refusal::new(RefusalCode::Invalid, message));
         }
         let texts: Vec<_> = patterns.iter().map(Who::to_string).collect();
+        self.save(mailboxes, &mut unsaved).await?;
         self.on_disk(move |registry| registry.remove_holds(&texts)).await?;
-        patterns.iter().for_each(|pattern| drop(unsaved.remove(pattern.as_str())));
         patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
         let release = move |directory: &mut Directory, _| directory.release(&patterns);
         mailboxes.visit_directory(release).await.ok_or_else(stopping)
     }
 
-    /// Takes in what other hubs have placed and released.
+    /// Takes in what has been placed or released, here or on other hubs. If the disk refuses, the
+    /// holds take effect at once, and the releases when it has room.
     pub async fn merge(
-        &self,
-        mailboxes: &Mailboxes,
+        self: &Arc<Self>,
+        mailboxes: &Arc<Mailboxes>,
         placings: Vec<Placing>,
     ) -> Result<(), Refusal> {
-        let unsaved = self.unsaved.lock().await;
-        let (held, mut released) =
-            self.on_disk(move |registry| registry.merge_placings(&placings)).await?;
-        // No other hub can have known of these.
-        released.retain(|pattern| !unsaved.contains_key(pattern));
-        let held: Vec<_> = held.into_iter().filter_map(from_row).collect();
-        let released: Vec<Who> = released.iter().flat_map(|pattern| pattern.parse()).collect();
-        held.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
-        released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
-        let apply = move |directory: &mut Directory, _| {
-            let outcome = if held.is_empty() { Ok(()) } else { directory.hold(held) };
-            if !released.is_empty() {
-                directory.release(&released);
+        let mut unsaved = self.unsaved.lock().await;
+        let is_retrying = !unsaved.is_empty();
+        for placing in placings {
+            let released = placing.released;
+            unsaved.entry(placing.token.clone()).or_insert(placing).released |= released;
+        }
+        let outcome = self.save(mailboxes, &mut unsaved).await;
+        if !unsaved.is_empty() && !is_retrying {
+            tokio::spawn(self.clone().keep_saving(mailboxes.clone()));
+        }
+        outcome
+    }
+
+    /// Every placing that this hub knows of.
+    pub(super) async fn placings(&self) -> Result<Vec<Placing>, Refusal> {
+        let unsaved = Vec::from_iter(self.unsaved.lock().await.values().cloned());
+        Ok([self.on_disk(|registry| registry.placings()).await?, unsaved].concat())
+    }
+
+    async fn save(&self, mailboxes: &Mailboxes, unsaved: &mut Unsaved) -> Result<(), Refusal> {
+        if unsaved.is_empty() {
+            return Ok(());
+        }
+        let placings = Vec::from_iter(unsaved.values().cloned());
+        match self.on_disk(move |registry| registry.merge_placings(&placings)).await {
+            Ok((held, released)) => {
+                unsaved.clear();
+                apply(mailboxes, held, &released).await
             }
-            outcome
-        };
-        mailboxes.visit_directory(apply).await.ok_or_else(stopping)?
+            Err(refusal) => {
+                let standing = unsaved.values().filter(|placing| !placing.released);
+                let held = standing.map(|it| (it.pattern.clone(), it.by.clone(), it.unix_seconds));
+                apply(mailboxes, held.collect(), &[]).await.and(Err(refusal))
+            }
+        }
+    }
+
+    async fn keep_saving(self: Arc<Self>, mailboxes: Arc<Mailboxes>) {
+        loop {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            let mut unsaved = self.unsaved.lock().await;
+            _ = self.save(&mailboxes, &mut unsaved).await;
+            if unsaved.is_empty() {
+                return;
+            }
+        }
     }
 
     pub(super) async fn on_disk<T: Send + 'static>(
@@ -213,6 +220,29 @@ impl Desk {
         let outcome = tokio::task::spawn_blocking(move || work(&state.registry()?)).await;
         outcome.map_err(|_| stopping())?.map_err(|error| Refusal::new(RefusalCode::Failed, error))
     }
+}
+
+/// Makes and logs those of these changes that are news to the directory.
+async fn apply(
+    mailboxes: &Mailboxes,
+    held: Vec<HoldRow>,
+    released: &[String],
+) -> Result<(), Refusal> {
+    let mut held: Vec<_> = held.into_iter().filter_map(from_row).collect();
+    let mut released: Vec<Who> = released.iter().flat_map(|pattern| pattern.parse()).collect();
+    let change = move |directory: &mut Directory, _| {
+        let before: BTreeSet<_> = directory.holds().into_iter().map(|it| it.pattern).collect();
+        held.retain(|hold| !before.contains(&hold.pattern));
+        released.retain(|pattern| before.contains(pattern));
+        held.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
+        released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
+        let outcome = if held.is_empty() { Ok(()) } else { directory.hold(held) };
+        if !released.is_empty() {
+            directory.release(&released);
+        }
+        outcome
+    };
+    mailboxes.visit_directory(change).await.ok_or_else(stopping)?
 }
 
 /// Does what the Operation would, to the registry of a hub that is not running.
@@ -295,6 +325,17 @@ fn new_holds(patterns: &[Who], by: &str) -> Vec<Hold> {
     let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let hold = |pattern: &Who| Hold { pattern: pattern.clone(), by: by.into(), unix_seconds };
     patterns.iter().map(hold).collect()
+}
+
+fn new_placing(hold: &Hold) -> Placing {
+    let token = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
+    Placing {
+        token: hex::encode_upper(token.expect("the kernel gives random bytes").expose()),
+        pattern: hold.pattern.to_string(),
+        by: hold.by.clone(),
+        unix_seconds: hold.unix_seconds,
+        released: false,
+    }
 }
 
 fn rows(holds: &[Hold]) -> Vec<HoldRow> {

@@ -6,7 +6,7 @@ use super::Config;
 
 /// The runtimes, the registry's connections and HTTP, with room to save a hold.
 const FOR_THE_HUB: u64 = 36;
-const FOR_A_SHARD: u64 = 5;
+const FOR_A_SHARD: u64 = 4;
 const FOR_R2R: u64 = 7;
 const FOR_A_FLEET: u64 = 9;
 

@@ -57,7 +57,7 @@ impl Registry {
         })
     }
 
-    /// Gives the holds that this puts into force, and the patterns that it releases.
+    /// Gives how the patterns of these placings stand afterwards: those held, and those released.
     pub fn merge_placings(
         &self,
         placings: &[Placing],
@@ -68,27 +68,22 @@ impl Registry {
                         WHERE pattern = ? AND NOT released ORDER BY unix_seconds";
         let (mut held, mut released) = (Vec::new(), Vec::new());
         self.in_transaction(|| {
-            let mut changed = BTreeSet::new();
             for it in placings {
-                if self.execute(
+                self.execute(
                     merge,
                     (&it.token, &it.pattern, &it.by, it.unix_seconds, it.released),
-                )? > 0
-                {
-                    changed.insert(&it.pattern);
-                }
+                )?;
             }
-            for pattern in changed {
+            for pattern in BTreeSet::from_iter(placings.iter().map(|it| &it.pattern)) {
                 match self.first(standing, [pattern], |row| HoldRow::try_from(row))? {
                     Some(row) => {
                         let sql = "INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
-                        let is_new = self.execute(sql, (&row.0, &row.1, row.2))? > 0;
-                        held.extend(is_new.then_some(row));
+                        self.execute(sql, (&row.0, &row.1, row.2))?;
+                        held.push(row);
                     }
                     None => {
-                        let was_held =
-                            self.execute("DELETE FROM holds WHERE pattern = ?", [pattern])? > 0;
-                        released.extend(was_held.then(|| pattern.clone()));
+                        self.execute("DELETE FROM holds WHERE pattern = ?", [pattern])?;
+                        released.push(pattern.clone());
                     }
                 }
             }

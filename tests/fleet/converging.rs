@@ -31,6 +31,12 @@ pub fn await_problem(hub: &HubProcess, words: &str) -> Value {
     await_status(hub, words, |status| status["problems"].to_string().contains(words))
 }
 
+/// A limit of zero fails each write, as a full disk does.
+fn limit_files(hub: &HubProcess, bytes: Option<u64>) {
+    let hub = Pid::from_raw(hub.process.id() as i32);
+    prlimit(hub, Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap();
+}
+
 /// Two sites, each with a hub and a JetStream of its own. The second's server is a leaf node.
 fn two_sites(second_settings: &str) -> Option<(Fleet, Nats)> {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -148,21 +154,38 @@ fn a_domain_gives_a_leaf_the_bucket_of_another_site() {
 fn a_hub_that_cannot_take_a_revocation_is_a_problem_on_both_until_it_can() {
     let Some(fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
     let stolen = fleet.enroll("amr", Role::Robot);
-    let limit_files = |bytes| {
-        let hub = Pid::from_raw(fleet.hubs[1].process.id() as i32);
-        prlimit(hub, Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap();
-    };
-    limit_files(Some(0));
+    limit_files(&fleet.hubs[1], Some(0));
     fleet.hubs[0].run(&["revoke", "amr"]).success();
     await_problem(&fleet.hubs[0], "Hub 2 may have other identities or holds");
     await_problem(&fleet.hubs[1], "Hub 1 may have other identities or holds");
     fleet.hubs[0].process.wait_for_stderr("hub 2 may have other identities or holds");
 
-    limit_files(None);
+    limit_files(&fleet.hubs[1], None);
     await_revocation(&fleet.hubs[1], &stolen);
     fleet.await_links();
     let client = Client::start(&fleet.on(1, stolen)).unwrap();
     assert_eq!(client.wait_connected(PATIENCE).unwrap_err().code(), Some(RefusalCode::Revoked));
+}
+
+#[test]
+fn a_hold_takes_effect_on_every_hub_though_one_cannot_save_it() {
+    let Some(fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    let names = ["amr", "tug"];
+    _ = names.map(|name| fleet.enroll(name, Role::Robot));
+    let is_held = |hub: &HubProcess, name: &str| hub.run(&["hold"]).success().contains(name);
+    limit_files(&fleet.hubs[1], Some(0));
+    for (hub, name) in fleet.hubs.iter().zip(names) {
+        assert_eq!(hub.run(&["hold", name, "--timeout", "0s"]).status.code(), Some(1));
+        for hub in &fleet.hubs {
+            eventually("the hold", || is_held(hub, name).then_some(()));
+        }
+    }
+    assert_eq!(fleet.hubs[0].run(&["release", "amr"]).status.code(), Some(1));
+
+    limit_files(&fleet.hubs[1], None);
+    eventually("the release", || (!is_held(&fleet.hubs[1], "amr")).then_some(()));
+    let saved = fleet.hubs[1].state().registry().unwrap().holds().unwrap();
+    assert_eq!(Vec::from_iter(saved.into_iter().map(|hold| hold.0)), ["tug"]);
 }
 
 #[test]

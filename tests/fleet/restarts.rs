@@ -50,6 +50,26 @@ fn a_hold_fails_while_a_hub_that_was_known_before_a_restart_is_out_of_reach() {
 }
 
 #[test]
+fn a_hold_fails_for_a_hub_that_rejoined_and_was_lost_while_this_one_was_away() {
+    let Some(mut fleet) = Fleet::start(1, 3, &["--shards", "1"]) else { return };
+    fleet.enroll("amr", Role::Robot);
+    let await_peers = |hub: &HubProcess, count| {
+        await_status(hub, "its peers", |status| status["peers"].as_array().unwrap().len() == count)
+    };
+    fleet.hubs[1].process.signal(Signal::TERM);
+    _ = [0, 2].map(|hub| await_peers(&fleet.hubs[hub], 1));
+    fleet.hubs[0].process.signal(Signal::TERM);
+    fleet.hubs[0].process.finish();
+    await_peers(&fleet.hubs[2], 0);
+    fleet.hubs[1].restart();
+    await_status(&fleet.hubs[2], "hub 2", |status| status["peers"][0]["state"] == "linked");
+    fleet.hubs[1].process.signal(Signal::STOP);
+    fleet.hubs[0].restart();
+    await_status(&fleet.hubs[0], "hub 3", |status| status["peers"][0]["state"] == "linked");
+    assert_misses(&fleet.hubs[0], &["hold", "amr"], "[2]");
+}
+
+#[test]
 fn a_hub_without_r2r_does_not_seem_to_revoke_a_unit_of_its_backup() {
     let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
     let serial = format!("UNIT{:018}", 1);

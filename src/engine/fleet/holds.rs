@@ -19,8 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Desk {
     pub(in crate::engine) async fn take_shared(
-        &self,
-        mailboxes: &Mailboxes,
+        self: &Arc<Self>,
+        mailboxes: &Arc<Mailboxes>,
         call: &HubCall,
     ) -> Result<Value, Refusal> {
         let placings = serde_json::from_value(call.params.clone()).ok();
@@ -38,19 +38,23 @@ impl Desk {
         patterns: &[Who],
         robots: &mut BTreeMap<String, bool>,
     ) -> Result<Vec<NodeId>, Refusal> {
-        if mailboxes.fleet.is_none() {
-            return Ok(Vec::new());
-        }
-        let mut placings = self.on_disk(|registry| registry.placings()).await?;
+        let Some(outlet) = &mailboxes.fleet else { return Ok(Vec::new()) };
+        let mut placings = self.placings().await?;
         let is_asked =
             |placing: &Placing| patterns.iter().any(|who| who.as_str() == placing.pattern);
         placings.retain(|placing| !placing.released || is_asked(placing));
-        let mut unreached = Vec::new();
-        for (node, answer) in super::call_all(mailboxes, (SHARE, json!(placings)), PATIENCE).await {
+        // A hub that had left may have rejoined the others, and been lost, while this one was away.
+        let (answers, mut unreached) = tokio::join!(
+            super::call_all(mailboxes, (SHARE, json!(placings)), PATIENCE),
+            outlet.records.members_known_elsewhere(mailboxes, PATIENCE),
+        );
+        unreached.remove(&outlet.node_id);
+        for (node, answer) in answers {
+            unreached.remove(&node);
             let mut theirs: Option<BTreeMap<String, bool>> =
                 answer.and_then(|it| serde_json::from_value(it).ok());
             if theirs.is_none() {
-                unreached.push(node);
+                unreached.insert(node);
                 theirs = mailboxes
                     .visit_directory(move |directory, _| unconfirmed(directory, node))
                     .await;
@@ -59,7 +63,7 @@ impl Desk {
                 *robots.entry(name).or_insert(true) &= is_confirmed;
             }
         }
-        Ok(unreached)
+        Ok(unreached.into_iter().collect())
     }
 }
 

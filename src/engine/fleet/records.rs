@@ -2,7 +2,9 @@
 //!
 //! Records fall into ranges, each with a digest, so that a hub fetches only the ranges that differ.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ring::digest::{Context, SHA256, digest};
 use serde::{Deserialize, Serialize};
@@ -114,6 +116,18 @@ fn digest_of(lines: &[String]) -> String {
 impl OwnRecords {
     pub fn new(state: StateDir) -> OwnRecords {
         OwnRecords { disk: Disk::new(state), latest: Mutex::default() }
+    }
+
+    /// The hubs that the other hubs count as members just now.
+    pub async fn members_known_elsewhere(
+        &self,
+        mailboxes: &Arc<Mailboxes>,
+        patience: Duration,
+    ) -> BTreeSet<NodeId> {
+        let digest = self.summary().await.map(|summary| summary.digest.clone()).ok();
+        let answers = super::call_all(mailboxes, (COMPARE, json!(digest)), patience).await;
+        let answers = answers.into_iter().filter_map(|it| Comparison::deserialize(it.1?).ok());
+        answers.flat_map(|answer| answer.hubs).collect()
     }
 
     pub async fn summary(&self) -> anyhow::Result<Arc<Summary>> {
