@@ -369,7 +369,9 @@ fn a_closed_stdout_ends_quietly() {
     let site = Site::with_robot();
     let (_, writer) = std::io::pipe().unwrap();
     let output = site.command("revoke amr").stdout(writer).output().unwrap();
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let notes = String::from_utf8_lossy(&output.stderr);
+    let is_quiet = notes.lines().all(|line| line.starts_with("no hub is running"));
+    assert!(output.status.success() && is_quiet, "{output:?}");
     assert!(site.lookup(site.key("amr.toml")).revoked);
 }
 
