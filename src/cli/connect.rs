@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Globals, terminal};
 use crate::flow::name::Pattern;
-use crate::{Client, Error, Event, Farewell, RefusalCode};
+use crate::{Client, Error, Event, Farewell};
 
 /// How soon the credential is read again while no hub answers.
 const RELOAD_INTERVAL: Duration = Duration::from_millis(100);
@@ -43,15 +43,12 @@ pub fn connect(globals: &Globals, patience: &Patience) -> anyhow::Result<Client>
                     credential.hubs.join(", ")
                 );
             }
-            Err(error) if !is_last && may_pass(&error) => current = Some((credential.hubs, client)),
+            Err(_) if !is_last && !client.is_refused_everywhere() => {
+                current = Some((credential.hubs, client))
+            }
             Err(error) => return Err(error.into()),
         }
     }
-}
-
-fn may_pass(error: &Error) -> bool {
-    matches!(error, Error::Unreachable { .. })
-        || matches!(error.code(), Some(RefusalCode::ShuttingDown | RefusalCode::LimitReached))
 }
 
 /// The name or pattern as the hub takes it, so that notes show where a relative one lies.
@@ -65,7 +62,7 @@ fn is_missing_local(error: &anyhow::Error) -> bool {
 
 /// Tells of each later change in the connection on stderr, until the client is closed.
 pub fn report_events(client: &Client) {
-    client.try_next_event();
+    while client.try_next_event().is_some_and(|event| !matches!(event, Event::Connected(_))) {}
     let client = client.clone();
     std::thread::spawn(move || {
         let events = std::iter::from_fn(|| client.next_event().ok());

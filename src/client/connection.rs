@@ -58,21 +58,24 @@ impl Owner {
         flushed.and(self.with(|core, _| core.take_losses())).and(finished)
     }
 
-    /// Waits for the hub's answer to a request, unless there is no hub to give one just now.
+    /// Waits for the hub's answer to a request, unless there is no hub to give one just now
+    /// or the request is on standby.
     pub async fn answered(
         &self,
         handle: Handle,
         is_accepted: impl Fn(&Core) -> Result<bool, Error>,
     ) -> Result<(), Error> {
         let settled = |core: &mut Core, _| {
-            is_accepted(core).map(|yes| (yes || !core.is_connected()).then_some(())).into()
+            let is_put_off = !core.is_connected() || core.standby(handle).is_some();
+            let accepted = core.check_answered(handle).and_then(|()| is_accepted(core));
+            accepted.map(|yes| (yes || is_put_off).then_some(())).into()
         };
         self.wait(handle, Time::NEVER, settled).await
     }
 }
 
 impl Client {
-    /// Connects, and fails if no hub has accepted the credential within five seconds.
+    /// Connects. It fails once every hub has refused the credential, or after five seconds.
     pub fn connect(credential: &Credential) -> Result<Client, Error> {
         block_on(Client::connect_async(credential))
     }
@@ -95,6 +98,8 @@ impl Client {
         Ok(Client(Arc::new(Owner(Driver::start(credential)?))))
     }
 
+    /// The error says why there is no connection. Before the first one, it comes as soon as every
+    /// hub has refused the credential. The client goes on trying, unless that was revoked.
     pub fn wait_connected(&self, timeout: Duration) -> Result<(), Error> {
         block_on(self.wait_connected_async(timeout))
     }
@@ -107,6 +112,12 @@ impl Client {
             _ => Attempt::Again(give_up),
         };
         self.0.wait(CONNECTION, Time::NEVER, connected).await
+    }
+
+    /// Whether a first connection is not worth waiting for.
+    #[cfg(feature = "hub")]
+    pub(crate) fn is_refused_everywhere(&self) -> bool {
+        self.0.with(|core, _| core.check().is_err() || core.obstacle().1)
     }
 
     /// The name under which relative flow names lie.

@@ -61,7 +61,7 @@ impl Driver {
         };
         let seed = ring::rand::generate(&ring::rand::SystemRandom::new())
             .expect("the kernel gives random bytes");
-        let core = Core::new(
+        let mut core = Core::new(
             Time::now(),
             credential,
             if has_names {
@@ -71,6 +71,10 @@ impl Driver {
             },
             u64::from_ne_bytes(seed.expose()),
         );
+        // Containers share their host's. Without one, the hub cannot tell this machine from others.
+        if let Ok(boot_id) = std::fs::read("/proc/sys/kernel/random/boot_id") {
+            core.set_boot_id(boot_id.trim_ascii());
+        }
         let state = State {
             core,
             waiting: HashMap::default(),

@@ -22,7 +22,6 @@ pub struct Request {
     pub params: Value,
     /// The identity that calls.
     pub caller: Arc<str>,
-    deadline: Time,
     client: Client,
     ticket: Option<Ticket>,
 }
@@ -32,7 +31,7 @@ struct OpenCall<'a>(&'a Client, Handle);
 
 impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
-        self.0.0.with(|core, _| core.abandon_call(self.1));
+        self.0.0.with(|core, now| core.abandon_call(now, self.1));
         self.0.0.wake(self.1);
     }
 }
@@ -102,7 +101,7 @@ impl Service {
             operation: request.ticket.operation.clone(),
             params: request.params,
             caller: request.caller,
-            deadline: request.deadline,
+
             client: self.client.clone(),
             ticket: Some(request.ticket),
         }))
@@ -116,11 +115,14 @@ impl Drop for Service {
 }
 
 impl Request {
-    /// How much longer the caller is sure to wait.
+    /// How much longer the caller waits. It drops to zero once the call is known to have ended, as
+    /// when the caller has gone or this client has lost its connection.
     pub fn time_left(&self) -> Duration {
-        self.deadline.since(Time::now())
+        let time_left = |ticket| self.client.0.with(|core, now| core.time_left(now, ticket));
+        self.ticket.as_ref().map_or(Duration::ZERO, time_left)
     }
 
+    /// Fails with `Timeout` if the time is up, and with `TargetGone` if the call has ended otherwise.
     pub fn reply(mut self, result: Value) -> Result<(), Error> {
         self.respond(Ok(result))
     }

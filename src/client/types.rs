@@ -225,6 +225,12 @@ pub enum Event {
     Recovering,
     /// The client reconnects by itself, and restores its flows.
     Disconnected(Farewell),
+    /// A hub refuses the credential. The client goes on trying, since that hub may be put right
+    /// or another may accept it.
+    Refused(Refusal),
+    /// Another machine with this credential has the name of a publication or service. This client
+    /// gets it once that machine has gone.
+    Standby(Refusal),
 }
 
 impl std::fmt::Display for Event {
@@ -234,6 +240,8 @@ impl std::fmt::Display for Event {
             Event::Degraded => write!(formatter, "the hub is silent; flows are paused"),
             Event::Recovering => write!(formatter, "the hub is back; confirming path and clock"),
             Event::Disconnected(farewell) => write!(formatter, "disconnected: {farewell}"),
+            Event::Refused(refusal) => write!(formatter, "not connected: {refusal}"),
+            Event::Standby(refusal) => write!(formatter, "on standby: {refusal}"),
         }
     }
 }

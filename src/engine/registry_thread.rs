@@ -7,7 +7,7 @@ use crossbeam::channel::{Receiver, never, select};
 use super::mailboxes::{ControlInput, Mailboxes};
 use super::r2r::Storage;
 use crate::hub::Knock;
-use crate::registry::Registry;
+use crate::registry::{Registry, RegistryError};
 
 /// `flowhub revoke` only writes the registry, so this is how soon a live connection is cut.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -26,7 +26,9 @@ pub fn run(
         let input = if Instant::now() >= next_poll {
             next_poll = Instant::now() + POLL_INTERVAL;
             let polled = r2r.as_mut().map_or(Ok(()), |r2r| r2r.poll_changes(&registry));
-            let keys = polled.and_then(|()| registry.poll_active_keys());
+            let keys = polled.and_then(|()| registry.poll_active_keys()).and_then(|keys| {
+                keys.map(|keys| reserve_names(&registry, mailboxes).map(|()| keys)).transpose()
+            });
             keys.map(|keys| keys.map(ControlInput::ActiveKeys))
         } else {
             select! {
@@ -55,4 +57,14 @@ pub fn run(
     if let Some(r2r) = r2r {
         r2r.finish(&mut registry);
     }
+}
+
+/// Tells the directory which names have a credential of their own.
+fn reserve_names(registry: &Registry, mailboxes: &Mailboxes) -> Result<(), RegistryError> {
+    let enrolled = registry.list()?.into_iter().map(|entry| entry.enrollment);
+    let alone = enrolled.filter(|enrolled| !enrolled.revoked && !enrolled.name.ends_with('*'));
+    let names = alone.map(|enrolled| enrolled.name).collect();
+    mailboxes
+        .tell_control(ControlInput::Visit(Box::new(|directory, _| directory.reserve_names(names))));
+    Ok(())
 }

@@ -104,6 +104,8 @@ pub enum Event {
     /// With the time at which the client made it.
     Control(ConnectionKey, Time, Bytes),
     Link(ConnectionKey, LinkEvent),
+    /// A connection has become DEGRADED, and was last heard at this time; or it is heard again.
+    Silent(ConnectionKey, Option<Time>),
     /// About how many bytes the hub holds for a connection.
     Queued(ConnectionKey, u64),
     /// Comes after the closing of each of its flows.

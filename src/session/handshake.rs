@@ -35,10 +35,10 @@ fn write(noise: &mut HandshakeState, head: &[u8], payload: &[u8]) -> Option<Vec<
     Some(datagram)
 }
 
-fn read<T: serde::de::DeserializeOwned>(noise: &mut HandshakeState, message: &[u8]) -> Option<T> {
+fn read(noise: &mut HandshakeState, message: &[u8]) -> Option<Vec<u8>> {
     let mut payload = [0; MAX_DATAGRAM_BYTES];
     let length = noise.read_message(message, &mut payload).ok()?;
-    serde_json::from_slice(&payload[..length]).ok()
+    Some(payload[..length].to_vec())
 }
 
 fn secrets(noise: &mut HandshakeState, welcome: &Welcome) -> Secrets {
@@ -63,6 +63,17 @@ pub fn preferred_ciphers() -> Vec<Cipher> {
     ciphers
 }
 
+/// The hub's choice among a client's ciphers: AES-GCM only if both ends prefer it, or it is alone.
+pub fn choose_cipher(offered: &[Cipher]) -> Option<Cipher> {
+    choose(&preferred_ciphers(), offered)
+}
+
+fn choose(own: &[Cipher], offered: &[Cipher]) -> Option<Cipher> {
+    let without_aes = own.first().filter(|&&first| first == Cipher::ChaCha20Poly1305);
+    let first_known = offered.iter().find(|cipher| own.contains(cipher));
+    without_aes.filter(|cipher| offered.contains(cipher)).or(first_known).copied()
+}
+
 /// The client's side of one attempt.
 pub struct Initiator {
     noise: Box<HandshakeState>,
@@ -70,18 +81,26 @@ pub struct Initiator {
 }
 
 impl Initiator {
-    /// `None` if the hello does not fit a datagram, or the hub's key is no valid point.
+    /// `None` if the hello does not fit a datagram.
     pub fn new(
         secret: &SecretKey,
         hub_key: &PublicKey,
         attempt: u32,
         hello: &Hello,
     ) -> Option<Initiator> {
+        Initiator::with_json(secret, hub_key, attempt, serde_json::to_vec(hello).ok()?)
+    }
+
+    pub fn with_json(
+        secret: &SecretKey,
+        hub_key: &PublicKey,
+        attempt: u32,
+        mut payload: Vec<u8>,
+    ) -> Option<Initiator> {
         let mut noise =
             builder(secret).remote_public_key(&hub_key.0).ok()?.build_initiator().ok()?;
         let head =
             [Header::handshake(Kind::Hello, attempt).as_bytes(), &Cookie::default()].concat();
-        let mut payload = serde_json::to_vec(hello).ok()?;
         let padded = MIN_HELLO_BYTES - head.len() - NOISE_OVERHEAD_BYTES;
         payload.resize(payload.len().max(padded), b' ');
         let datagram = write(&mut noise, &head, &payload)?;
@@ -104,7 +123,7 @@ impl Initiator {
 
     /// A forged answer gives `None`, and leaves the attempt able to take the real one.
     pub fn read_answer(&mut self, datagram: &[u8]) -> Option<Answer> {
-        read(&mut self.noise, datagram.get(HEADER_BYTES..)?)
+        serde_json::from_slice(&read(&mut self.noise, datagram.get(HEADER_BYTES..)?)?).ok()
     }
 
     pub fn secrets(&mut self, welcome: &Welcome) -> Secrets {
@@ -135,21 +154,38 @@ impl<'a> Envelope<'a> {
 }
 
 /// The hub's side: a hello that has been opened, and awaits its answer.
-pub struct Responder {
+pub struct Responder<H = Hello> {
     noise: Box<HandshakeState>,
     attempt: u32,
     pub client_key: PublicKey,
-    pub hello: Hello,
+    pub hello: H,
 }
 
 impl Responder {
+    /// `None` unless the hello is both authentic and well formed.
     pub fn open(secret: &SecretKey, envelope: &Envelope) -> Option<Responder> {
+        Responder::unseal(secret, envelope)?.parse().ok()
+    }
+}
+
+impl Responder<Vec<u8>> {
+    /// `None` if the hello was not sealed for this key.
+    pub fn unseal(secret: &SecretKey, envelope: &Envelope) -> Option<Self> {
         let mut noise = builder(secret).build_responder().ok()?;
         let hello = read(&mut noise, envelope.message)?;
         let client_key = PublicKey(noise.get_remote_static()?.try_into().ok()?);
         Some(Responder { noise: Box::new(noise), attempt: envelope.attempt, client_key, hello })
     }
 
+    /// Gives itself back if the JSON is no hello, so that it can still be refused.
+    pub fn parse(self) -> Result<Responder, Self> {
+        let Ok(hello) = serde_json::from_slice(&self.hello) else { return Err(self) };
+        let Responder { noise, attempt, client_key, .. } = self;
+        Ok(Responder { noise, attempt, client_key, hello })
+    }
+}
+
+impl<H> Responder<H> {
     /// The datagram to send, or `None` if it would be longer than a hello.
     pub fn answer(&mut self, answer: &Answer) -> Option<Vec<u8>> {
         let head = Header::handshake(Kind::Welcome, self.attempt);
@@ -160,5 +196,21 @@ impl Responder {
     /// Valid once the welcome has been answered.
     pub fn secrets(&mut self, welcome: &Welcome) -> Secrets {
         secrets(&mut self.noise, welcome)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Cipher::{Aes256Gcm as Aes, ChaCha20Poly1305 as ChaCha, Unknown};
+    use super::choose;
+
+    #[test]
+    fn aes_is_chosen_only_if_both_ends_prefer_it_or_it_is_alone() {
+        let (with_aes, without_aes) = ([Aes, ChaCha], [ChaCha, Aes]);
+        assert_eq!(choose(&with_aes, &[Unknown, Aes, ChaCha]), Some(Aes));
+        assert_eq!(choose(&with_aes, &without_aes), Some(ChaCha));
+        assert_eq!(choose(&without_aes, &with_aes), Some(ChaCha));
+        assert_eq!(choose(&without_aes, &[Aes]), Some(Aes));
+        assert_eq!(choose(&without_aes, &[Unknown]), None);
     }
 }

@@ -280,6 +280,11 @@ impl Session {
         self.scheduler.control_positions()
     }
 
+    /// Whether a long control message is coming in, behind which any other has to wait.
+    pub fn is_receiving_control(&self) -> bool {
+        self.control.is_holding()
+    }
+
     /// Adds a flow, which holds its messages until it is activated.
     pub fn add_outbound(&mut self, flow: Outbound, endpoint: &mut Endpoint) {
         self.scheduler.add(flow, endpoint);

@@ -44,9 +44,14 @@ macro_rules! control_messages {
                 Some((kind, FlowId { channel: ChannelId(head.channel.get()), epoch: head.epoch.get() }))
             }
 
+            /// The JSON after the head.
+            pub fn body(message: &[u8]) -> &[u8] {
+                message.get(size_of::<Head>()..).unwrap_or_default()
+            }
+
             pub fn parse(message: &[u8]) -> Option<(FlowId, Control)> {
                 let (kind, flow) = Control::peek(message)?;
-                let json = &message[size_of::<Head>()..];
+                let json = Control::body(message);
                 let control = match kind {
                     $(Kind::$variant => Control::$variant(serde_json::from_slice(json).ok()?),)*
                 };
@@ -82,6 +87,10 @@ control_messages! {
     OperationError(OperationError) = 0x22,
     ServeRequest(ServeRequest) = 0x23,
     ServeResponse(ServeResponse) = 0x24,
+    CallEnded(CallEnded) = 0x25,
+    Standby(Standby) = 0x26,
+    Defer(Empty) = 0x27,
+    Mistake(Refusal) = 0x28,
 }
 
 /// A client's number for a publication, subscription, service or call of its own.
@@ -175,7 +184,7 @@ pub struct PublishResponse {
     pub refusal: Option<Refusal>,
 }
 
-/// Ends a standing interest or a service.
+/// Ends a standing interest, a service, a call, or a request that is on standby.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Withdraw {
     pub request: RequestId,
@@ -336,6 +345,22 @@ pub struct OperationError {
     pub request: RequestId,
     pub operation: String,
     pub error: Refusal,
+    /// From a server only: it never started the handler.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub declined: bool,
+}
+
+/// Tells a server that no one waits for its answer any more.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallEnded {
+    pub request: RequestId,
+}
+
+/// Says why a publication or service is refused for now. Its response follows once that is over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standby {
+    pub request: RequestId,
+    pub refusal: Refusal,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

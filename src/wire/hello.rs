@@ -30,6 +30,9 @@ pub struct Hello {
     pub previous: Option<ConnectionId>,
     #[serde(default)]
     pub software: String,
+    /// The same for all clients with this credential on one machine, until it reboots.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +100,10 @@ pub enum Farewell {
     Backlog,
     /// The identity has as many connections as its quota allows.
     OverQuota,
+    /// The client took its name under a pattern, and the name now has a credential of its own.
+    NameEnrolled,
+    /// Another machine with the same credential comes first for a name that the client was using.
+    OtherMachine,
     /// Nothing was heard for too long. Never sent.
     Silence,
     #[serde(other)]
@@ -112,6 +119,10 @@ impl std::fmt::Display for Farewell {
             Farewell::Replaced => "a newer connection replaced this one",
             Farewell::Backlog => "the client left too much unread",
             Farewell::OverQuota => "the identity has too many connections",
+            Farewell::NameEnrolled => "its name now has a credential of its own",
+            Farewell::OtherMachine => {
+                "another machine with the same credential has taken its place"
+            }
             Farewell::Silence => "the other end fell silent",
             Farewell::Unknown => "the other end closed the connection",
         })

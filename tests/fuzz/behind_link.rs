@@ -75,6 +75,7 @@ fn play(input: &[u8]) -> Ledger {
 fn dial(world: &mut World) -> Sealer {
     let (now, secret) = (Raw::hub_time(world), SecretKey::from_bytes([9; 32]));
     let hello = Hello {
+machine: None,
         versions: vec![VERSION.into()],
         ciphers: preferred_ciphers(),
         name: "1 to 2".into(),

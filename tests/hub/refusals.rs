@@ -6,7 +6,7 @@ use flowhub::identity::SecretKey;
 use flowhub::{Client, Credential, DropReason, Error, Qos, RefusalCode, Role};
 use serde_json::Value;
 
-use crate::process::{HubProcess, PATIENCE, connect};
+use crate::process::{HubProcess, PATIENCE, connect, eventually};
 use crate::{next_text, on_each_hub, read_stats};
 
 fn refusal_of(credential: &Credential) -> Error {
@@ -39,6 +39,19 @@ fn only_an_enrolled_key_gets_in_and_only_under_its_name() {
         assert!(stats.ledger.drops.get(DropReason::Unauthentic) >= 1);
         assert_eq!(stats.sizes.connections, 1);
     });
+}
+
+#[test]
+fn a_patterns_credential_loses_a_name_once_that_is_enrolled_alone() {
+    let hub = HubProcess::start(&[]);
+    let pattern = hub.state().enroll("amr-*", Role::Robot).unwrap();
+    let borrowed = Credential { name: "amr-7".into(), ..pattern };
+    let intruder = connect(&borrowed);
+    let own = hub.state().enroll("amr-7", Role::Robot).unwrap();
+    eventually("the cut", || intruder.link().is_none().then_some(()));
+    let refusal = Err::<(), _>(refusal_of(&borrowed));
+    assert_refused(refusal, RefusalCode::Forbidden, "a credential of its own");
+    connect(&own);
 }
 
 #[test]

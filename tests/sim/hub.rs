@@ -33,6 +33,8 @@ pub struct Hub {
     pub steers_truly: bool,
     /// The first turn that it missed.
     frozen_since: Option<Time>,
+    /// Whether control messages are lost between the shards and the directory.
+    pub loses_requests: bool,
     /// For the backbone.
     pub packets: Vec<Packet>,
     signals: Vec<Vec<u8>>,
@@ -69,6 +71,7 @@ impl Hub {
             frozen: (0, Time::LONG_AGO),
             steers_truly: false,
             frozen_since: None,
+            loses_requests: false,
             cores: (0..settings.shards).map(core).collect(),
             events: VecDeque::new(),
             packets: Vec::new(),
@@ -208,6 +211,7 @@ impl Hub {
                     self.hellos.push_back((index, path, hello))
                 }
                 Event::Hello(..) => {}
+                Event::Control(..) if self.loses_requests => {}
                 event => self.events.push_back(event),
             }
             self.wake_control(now);

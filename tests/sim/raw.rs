@@ -37,6 +37,7 @@ impl Raw {
     pub fn connect(world: &mut World, name: &str, role: Role) -> Raw {
         let credential = world.enroll(name, role);
         let hello = Hello {
+            machine: None,
             versions: vec![VERSION.into()],
             ciphers: preferred_ciphers(),
             name: name.into(),

@@ -408,10 +408,8 @@ fn n19_a_sub_cannot_answer_with_another_grant() {
     let response =
         PublishResponse { request: 1, grant: Some(Qos::reliable()), ..PublishResponse::default() };
     raw.send_control(&mut world, flow, &Control::PublishResponse(response));
-    assert_eq!(
-        (raw.sequences(flow), world.hub().ledger().drops.get(DropReason::MalformedFrame)),
-        (vec![], 1)
-    );
+    let Some((_, Control::FlowClose(close))) = raw.controls.pop_back() else { panic!("no close") };
+    assert_eq!((raw.sequences(flow), close.reason), (vec![], CloseReason::QosNotAcceptable));
 }
 
 #[test]

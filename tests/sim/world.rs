@@ -56,6 +56,8 @@ pub struct Node {
     pub tapped: Option<Vec<Vec<u8>>>,
     /// The share of its datagrams that the hub's full socket drops, but for those that bypass it.
     pub crowded_out: f64,
+    /// Of its next run. Nodes that share one are processes on one machine.
+    pub boot_id: u8,
     turn: Time,
 }
 
@@ -185,6 +187,7 @@ impl World {
             unread: Vec::new(),
             tapped: None,
             crowded_out: 0.0,
+            boot_id: 0,
             turn: Time::NEVER,
         });
         self.readdress(self.nodes.len() - 1);
@@ -195,9 +198,9 @@ impl World {
     pub fn boot(&mut self, node: usize) {
         self.kill(node);
         let hubs = (0..self.hubs.len()).map(hub_address).collect();
-        let Node { core, credential, clock, .. } = &mut self.nodes[node];
-        *core =
-            Some(Box::new(Core::new(clock.read(self.now), credential, hubs, self.random.u64(..))));
+        let Node { core, credential, clock, boot_id, .. } = &mut self.nodes[node];
+        let started = Core::new(clock.read(self.now), credential, hubs, self.random.u64(..));
+        core.insert(Box::new(started)).set_boot_id(&[*boot_id]);
         self.schedule_turn(node, self.now);
     }
 

@@ -433,7 +433,11 @@ void flowhub_service_close(const flowhub_service *service);
 // Closes it too.
 void flowhub_service_free(flowhub_service *service);
 
+// For how much longer the caller waits: 0 once the call is known to have ended, or is answered.
+uint64_t flowhub_request_time_left_us(const flowhub_request *request);
+
 // Answers with a JSON `result`, or NULL for none. The request must still be freed.
+// FLOWHUB_NO_REPLY says that the time is up, and FLOWHUB_TARGET_GONE that the call ended early.
 flowhub_status flowhub_request_reply(const flowhub_request *request, const char *result);
 
 // Answers with an error, which the caller gets as FLOWHUB_OPERATION_FAILED with this text.

@@ -180,7 +180,7 @@ pub extern "C" fn flowhub_client_next_event(
         let (client, out) = (required(client, "the client")?, required(event, "the event")?);
         let event = client.inner.wait(timeout_ms, Client::next_event_async)?;
         let state = match event {
-            Event::Connected(_) => FLOWHUB_STATE_CONNECTED,
+            Event::Connected(_) | Event::Standby(_) => FLOWHUB_STATE_CONNECTED,
             Event::Degraded => FLOWHUB_STATE_DEGRADED,
             Event::Recovering => FLOWHUB_STATE_RECOVERING,
             _ => FLOWHUB_STATE_DISCONNECTED,

@@ -216,7 +216,19 @@ unsafe fn take_unanswered(request: *const flowhub_request) -> Outcome<Request> {
     request.ok_or_else(|| Failure::invalid("this request has been answered already"))
 }
 
+/// For how much longer the caller waits: 0 once the call is known to have ended, or is answered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_time_left_us(request: *const flowhub_request) -> u64 {
+    guard_or(0, || {
+        // SAFETY: it is null, or came from `flowhub_service_recv` and has not been freed.
+        let given = required(unsafe { request.cast::<GivenRequest>().as_ref() }, "the request")?;
+        let request = given.hidden.0.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(request.as_ref().map_or(0, |request| request.time_left().as_micros() as u64))
+    })
+}
+
 /// Answers with a JSON `result`, or NULL for none. The request must still be freed.
+/// FLOWHUB_NO_REPLY says that the time is up, and FLOWHUB_TARGET_GONE that the call ended early.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn flowhub_request_reply(
     request: *const flowhub_request,

@@ -237,6 +237,18 @@ static void operations_are_called_and_served(flowhub_client *client) {
         CHECK(flowhub_pending_call_result(call, 0, &result) == FLOWHUB_CLOSED);
         flowhub_pending_call_free(call);
     }
+
+    flowhub_pending_call *abandoned;
+    flowhub_request *request;
+    OK(flowhub_call_start(client, "echo", NULL, 10 * PATIENCE_MS, &abandoned));
+    OK(flowhub_service_recv(service, PATIENCE_MS, &request));
+    CHECK(flowhub_request_time_left_us(request) > 0);
+    flowhub_pending_call_free(abandoned);
+    // The hub answers in order, so word of the abandoned call comes before this refusal.
+    CHECK(flowhub_call(client, "none", NULL, PATIENCE_MS, &result) == FLOWHUB_NO_SUCH_OPERATION);
+    CHECK(flowhub_request_time_left_us(request) == 0);
+    FAILS(flowhub_request_reply(request, NULL), FLOWHUB_TARGET_GONE, "ended before the reply");
+    flowhub_request_free(request);
     flowhub_service_close(service);
     flowhub_service_free(service);
 }

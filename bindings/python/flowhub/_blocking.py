@@ -180,7 +180,7 @@ class Service(_common.ServiceBase):
         """Replies to each request with what `handler` returns, until the service is closed."""
         for request in self:
             with request._handling():
-                request._native.reply(_common.to_json(handler(request)))
+                request._reply_if_awaited(handler(request))
 
     def __iter__(self) -> Iterator[Request]:
         return _until_closed(self, self._poll)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
 
 from . import _native, _waiting
-from ._errors import ClosedError, Error, InvalidError, OperationError, TimedOutError
+from ._errors import ClosedError, Error, InvalidError, OperationError, RefusedError, TimedOutError
 from ._native import Message
 from ._types import FlowClass, Ledger, Link, PublisherStatus, Reliability, Stop
 
@@ -157,11 +157,14 @@ class Request:
         self.params: Any = json.loads(native.params)
 
     def time_left(self) -> float:
-        """For how many more seconds the caller is sure to wait."""
+        """For how many more seconds the caller waits: 0 once the call is known to have ended."""
         return self._native.time_left()
 
     def reply(self, result: object = None) -> None:
-        """Answers with anything that `json.dumps` takes."""
+        """Answers with anything that `json.dumps` takes.
+
+        Raises TimedOutError if the time is up, and RefusedError if the call has ended otherwise.
+        """
         if not self._native.reply(to_json(result)):
             raise InvalidError("this request has been answered already")
 
@@ -172,6 +175,14 @@ class Request:
 
     def __repr__(self) -> str:
         return f"<Request for {self.operation} from {self.caller}>"
+
+    def _reply_if_awaited(self, result: object) -> None:
+        """A caller that has gone is no fault of the handler's."""
+        text = to_json(result)
+        try:
+            self._native.reply(text)
+        except (TimedOutError, RefusedError) as error:
+            _log.warning("%s", error)
 
     @contextmanager
     def _handling(self) -> Iterator[None]:

@@ -123,9 +123,9 @@ FlowEvent: TypeAlias = Message | Gap | FlowOpened | FlowClosed | DeadlineMissed 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A change in the connection. "connected" has a `hub`, and "disconnected" a `reason`."""
+    """A change in the connection. "connected" has a `hub`. The last three kinds have a `reason`."""
 
-    kind: Literal["connected", "degraded", "recovering", "disconnected"]
+    kind: Literal["connected", "degraded", "recovering", "disconnected", "refused", "standby"]
     message: str
     hub: str | None
     reason: str | None

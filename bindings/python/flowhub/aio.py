@@ -214,7 +214,7 @@ class Service(_Part["_native.Service"], _common.ServiceBase):
                 result = handler(request)
                 if inspect.isawaitable(result):
                     result = await result
-                request._native.reply(_common.to_json(result))
+                request._reply_if_awaited(result)
 
     def __aiter__(self) -> AsyncIterator[Request]:
         return _UntilClosed(self, self._poll)

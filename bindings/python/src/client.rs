@@ -106,6 +106,8 @@ impl Client {
             Event::Degraded => ("degraded", None, None),
             Event::Recovering => ("recovering", None, None),
             Event::Disconnected(farewell) => ("disconnected", None, Some(word(farewell))),
+            Event::Refused(ref refusal) => ("refused", None, Some(word(refusal.code))),
+            Event::Standby(ref refusal) => ("standby", None, Some(word(refusal.code))),
             _ => ("other", None, None),
         };
         Ok(Some(record(py, "Event", (kind, event.to_string(), hub, reason))?))

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use flowhub::client::embed::ProcessBound;
-use flowhub::time::Time;
+
 use pyo3::prelude::*;
 use serde_json::Value;
 
@@ -30,7 +30,7 @@ impl Service {
             operation: request.operation.to_string(),
             caller: request.caller.to_string(),
             params: request.params.to_string(),
-            deadline: Time::now() + request.time_left(),
+
             unanswered: ProcessBound::new(Mutex::new(Some(request))),
         }))
     }
@@ -48,7 +48,7 @@ pub struct Request {
     caller: String,
     #[pyo3(get)]
     params: String,
-    deadline: Time,
+
     unanswered: ProcessBound<Mutex<Option<flowhub::Request>>>,
 }
 
@@ -60,8 +60,9 @@ impl Request {
 
 #[pymethods]
 impl Request {
-    fn time_left(&self) -> f64 {
-        self.deadline.since(Time::now()).as_secs_f64()
+    fn time_left(&self) -> Outcome<f64> {
+        let request = self.unanswered.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(request.as_ref().map_or(0.0, |request| request.time_left().as_secs_f64()))
     }
 
     /// False if it had been answered already.

@@ -30,6 +30,16 @@ def test_json_crosses_both_ways_unchanged(client, name, call):
         assert service.try_recv() is None
 
 
+def test_a_reply_after_the_call_has_ended_raises(client, name):
+    with client.serve(name) as service, ThreadPoolExecutor() as pool:
+        result = pool.submit(client.call, name, timeout=1)
+        request = service.recv(PATIENCE)
+        assert isinstance(result.exception(), flowhub.TimedOutError)
+        assert request.time_left() == 0
+        with pytest.raises(flowhub.TimedOutError, match="is up"):
+            request.reply()
+
+
 def test_a_request_that_is_failed_or_forgotten_fails_its_call(client, name, call):
     service = client.serve(name)
     for answer, text in [(lambda request: request.fail("jammed"), "jammed"), (id, "no reply")]:

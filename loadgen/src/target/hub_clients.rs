@@ -171,6 +171,11 @@ impl Transport for HubClients<'_> {
     fn is_ready(&mut self, index: usize) -> anyhow::Result<bool> {
         let Some(client) = &self.clients[index] else { return Ok(false) };
         client.core.check()?;
+        if !client.core.is_connected()
+            && let (refusal, true) = client.core.obstacle()
+        {
+            return Err(refusal.into());
+        }
         let mut is_ready = client.core.is_connected();
         let publications = self.plan.clients[self.indexes[index]].publications.len();
         for handle in (client.first_publication..).take(publications) {

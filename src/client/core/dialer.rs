@@ -1,8 +1,10 @@
 //! Finds a hub: handshakes with each address in turn, with jittered back-off between rounds.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
+
+use ring::hmac;
 
 use crate::client::Error;
 use crate::identity::{Credential, PublicKey, SecretKey};
@@ -23,6 +25,17 @@ const STAGGER: Duration = Duration::from_millis(100);
 /// Answers to this many rounds are still taken, since a busy hub or a bad link answers late.
 const OPEN_ROUNDS: usize = 4;
 
+/// A hub that has answered none of the hellos in this time is no longer said to refuse them.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(10);
+
+pub enum Reply {
+    Welcome(Box<Session>),
+    /// Trying again cannot change this.
+    Revoked(Refusal),
+    /// That hub has not given this reason before. Dialling goes on.
+    Refused(Refusal),
+}
+
 pub struct Dialer {
     pub hubs: Vec<SocketAddr>,
     secret: SecretKey,
@@ -33,9 +46,29 @@ pub struct Dialer {
     next_dial: Time,
     next_hub: usize,
     pause: Duration,
-    /// These cannot be authenticated, so they only improve an error message.
-    wrong_hubs: BTreeSet<SocketAddr>,
-    put_off: Option<Refusal>,
+    /// Each hub's latest refusal, and when it came.
+    refusals: BTreeMap<SocketAddr, (Time, Obstacle)>,
+    has_connected: bool,
+}
+
+#[derive(PartialEq)]
+enum Obstacle {
+    /// This cannot be authenticated.
+    WrongHub,
+    Refused(Refusal),
+}
+
+impl Obstacle {
+    /// Whether it lasts until someone changes the hub or the credential.
+    fn is_lasting(&self) -> bool {
+        use RefusalCode::*;
+        match self {
+            Obstacle::WrongHub => true,
+            Obstacle::Refused(refusal) => {
+                matches!(refusal.code, UnknownIdentity | Forbidden | Incompatible | Invalid)
+            }
+        }
+    }
 }
 
 struct Attempt {
@@ -55,6 +88,7 @@ impl Dialer {
             // Within what every JSON library holds exactly.
             instance: random.u64(..1 << 53),
             previous: None,
+            machine: None,
             software: concat!("flowhub ", env!("CARGO_PKG_VERSION")).into(),
         };
         Dialer {
@@ -67,13 +101,21 @@ impl Dialer {
             next_dial: now,
             next_hub: 0,
             pause: FIRST_PAUSE,
-            wrong_hubs: BTreeSet::new(),
-            put_off: None,
+            refusals: BTreeMap::new(),
+            has_connected: false,
         }
     }
 
     pub fn name(&self) -> &str {
         &self.hello.name
+    }
+
+    /// Keyed with the credential's secret, so that the hub learns nothing of the id itself.
+    pub fn set_boot_id(&mut self, boot_id: &[u8]) {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
+        let tag = hmac::sign(&key, &[b"flowhub machine ", boot_id].concat());
+        let bytes = tag.as_ref().first_chunk().expect("SHA-256 gives 32 bytes");
+        self.hello.machine = Some(u64::from_be_bytes(*bytes) >> 11);
     }
 
     /// A whole fleet loses its hub at one moment, so even the first try is spread out.
@@ -87,7 +129,7 @@ impl Dialer {
     /// What stood in the way of this connection says nothing of the next.
     pub fn handle_connected(&mut self) {
         self.stop();
-        (self.wrong_hubs, self.put_off) = (BTreeSet::new(), None);
+        (self.refusals, self.has_connected) = (BTreeMap::new(), true);
     }
 
     pub fn stop(&mut self) {
@@ -111,6 +153,7 @@ impl Dialer {
         previous: Option<ConnectionId>,
         outbox: &mut Outbox,
     ) -> Result<(), Error> {
+        self.refusals.retain(|_, (at, _)| now < *at + REFUSAL_MEMORY);
         if let Some(&hub) = self.hubs.get(self.next_hub) {
             self.hello.previous = previous;
             let number = self.random.u32(..);
@@ -132,27 +175,27 @@ impl Dialer {
         Ok(())
     }
 
-    /// A session if this is a welcome; an error if it is a refusal that trying again cannot change.
     pub fn handle_reply(
         &mut self,
         now: Time,
         (kind, number): (Kind, u32),
         datagram: &[u8],
         endpoint: &mut Endpoint,
-    ) -> Result<Option<Box<Session>>, Refusal> {
+    ) -> Option<Reply> {
         let Some(attempt) = self.attempts.iter_mut().find(|attempt| attempt.number == number)
         else {
             endpoint.ledger.count(DropReason::UnknownConnection);
-            return Ok(None);
+            return None;
         };
-        match (
+        let obstacle = match (
             kind,
             (kind == Kind::Welcome).then(|| attempt.initiator.read_answer(datagram)).flatten(),
         ) {
             (Kind::Cookie, _) if attempt.initiator.set_cookie(datagram) => {
                 endpoint.outbox.push_copy(attempt.hub.into(), true, attempt.initiator.datagram());
+                return None;
             }
-            (Kind::WrongHub, _) => _ = self.wrong_hubs.insert(attempt.hub),
+            (Kind::WrongHub, _) => Obstacle::WrongHub,
             (_, Some(Answer::Welcome(welcome))) if welcome.is_usable() => {
                 let secrets = attempt.initiator.secrets(&welcome);
                 let clock =
@@ -165,42 +208,55 @@ impl Dialer {
                     &secrets,
                     (welcome.timers, clock),
                 );
-                return Ok(Some(Box::new(session)));
+                return Some(Reply::Welcome(Box::new(session)));
             }
-            (_, Some(Answer::Welcome(_))) => {
-                return Err(Refusal::new(
-                    RefusalCode::Incompatible,
-                    "the hub's terms are not usable; upgrade this client",
-                ));
+            (_, Some(Answer::Welcome(_))) => Obstacle::Refused(Refusal::new(
+                RefusalCode::Incompatible,
+                "the hub's terms are not usable; upgrade this client",
+            )),
+            (_, Some(Answer::StillConnected {})) => {
+                self.refusals.remove(&attempt.hub);
+                return None;
             }
-            (_, Some(Answer::StillConnected {})) => {}
-            (_, Some(Answer::Refused(refusal))) => match refusal.code {
-                RefusalCode::UnknownIdentity
-                | RefusalCode::Revoked
-                | RefusalCode::Forbidden
-                | RefusalCode::Incompatible => {
-                    return Err(refusal);
-                }
-                _ => self.put_off = Some(refusal),
-            },
-            (_, None) => endpoint.ledger.count(DropReason::Unauthentic),
-        }
-        Ok(None)
+            (_, Some(Answer::Refused(refusal))) if refusal.code == RefusalCode::Revoked => {
+                return Some(Reply::Revoked(refusal));
+            }
+            (_, Some(Answer::Refused(refusal))) => Obstacle::Refused(refusal),
+            (_, None) => {
+                endpoint.ledger.count(DropReason::Unauthentic);
+                return None;
+            }
+        };
+        let hub = attempt.hub;
+        let is_news = obstacle.is_lasting()
+            && self.refusals.get(&hub).is_none_or(|known| known.1 != obstacle);
+        let refusal = match &obstacle {
+            Obstacle::Refused(refusal) => refusal.clone(),
+            Obstacle::WrongHub => Refusal::new(
+                RefusalCode::UnknownIdentity,
+                Error::WrongHub { hubs: hub.to_string() },
+            ),
+        };
+        self.refusals.insert(hub, (now, obstacle));
+        is_news.then_some(Reply::Refused(refusal))
     }
 
+    /// The best account of why there is no connection, and whether a first one is not worth
+    /// waiting for, since every hub has refused the credential.
     pub fn obstacle(&self) -> (Error, bool) {
+        let of = |hub: &SocketAddr| self.refusals.get(hub).map(|(_, obstacle)| obstacle);
         let list = |hubs: Vec<&SocketAddr>| {
             hubs.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
         };
-        match &self.put_off {
-            Some(refusal) => (refusal.clone().into(), false),
-            None if self.wrong_hubs.is_empty() => {
-                (Error::Unreachable { hubs: list(self.hubs.iter().collect()) }, false)
-            }
-            None => {
-                let everywhere = self.hubs.iter().all(|hub| self.wrong_hubs.contains(hub));
-                (Error::WrongHub { hubs: list(self.wrong_hubs.iter().collect()) }, everywhere)
-            }
-        }
+        let obstacles = self.hubs.iter().filter_map(of);
+        let error = match obstacles.min_by_key(|it| (**it == Obstacle::WrongHub, it.is_lasting())) {
+            Some(Obstacle::Refused(refusal)) => refusal.clone().into(),
+            Some(Obstacle::WrongHub) => Error::WrongHub {
+                hubs: list(self.hubs.iter().filter(|hub| of(hub).is_some()).collect()),
+            },
+            None => return (Error::Unreachable { hubs: list(self.hubs.iter().collect()) }, false),
+        };
+        let everywhere = self.hubs.iter().all(|hub| of(hub).is_some_and(Obstacle::is_lasting));
+        (error, everywhere && !self.has_connected)
     }
 }

@@ -238,7 +238,8 @@ impl Core {
             return;
         }
         if subscription.is_crowded() && !feed.is_command {
-            return subscription.put_off.push_back(feed.flow);
+            subscription.put_off.push_back(feed.flow);
+            return self.send_control(now, feed.flow, &Control::Defer(Empty {}));
         }
         if let Some(helm) = &mut subscription.helm {
             helm.refusal = None;

@@ -13,6 +13,7 @@ mod inbox;
 mod operations;
 mod publishing;
 mod subscribing;
+mod unanswered;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -33,11 +34,12 @@ use crate::wire::control::{Control, Refusal, RefusalCode, RequestId};
 use crate::wire::datagram::{Header, Kind};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
-use dialer::Dialer;
+use dialer::{Dialer, Reply};
 use feeds::Feeds;
 use operations::Operations;
 use publishing::{Losses, Publication};
 use subscribing::Subscription;
+use unanswered::Unanswered;
 
 /// Names a publication, subscription, service or call within its client.
 pub type Handle = RequestId;
@@ -62,6 +64,7 @@ pub struct Core {
     feeds: Feeds,
     operations: Operations,
     dialer: Box<Dialer>,
+    unanswered: Unanswered,
     /// Counts connections, so that nothing meant for one is sent on the next.
     connection_number: u64,
     last_state: Option<ConnectionState>,
@@ -89,6 +92,7 @@ impl Core {
             feeds: Feeds::default(),
             operations: Operations::default(),
             dialer: Box::new(Dialer::new(now, credential, hubs, seed)),
+            unanswered: Unanswered::default(),
             connection_number: 0,
             last_state: None,
             is_held: false,
@@ -145,6 +149,10 @@ impl Core {
     pub fn flush(&mut self, now: Time) {
         self.update_feeds(now);
         self.expire_calls(now);
+        if self.session.as_ref().is_some_and(|it| self.unanswered.has_timed_out(now, it)) {
+            // Only a new connection can ask again without the risk of two answers.
+            self.lose_session(now, Farewell::Silence);
+        }
         while let Some(session) = &mut self.session {
             session.flush(now, &mut self.endpoint);
             self.handle_notices(now);
@@ -176,6 +184,7 @@ impl Core {
             .min(self.dialer.deadline())
             .min(self.feeds.deadline())
             .min(self.operations.deadline())
+            .min(self.unanswered.deadline())
     }
 
     /// The datagrams to send. The driver clears it once they have gone.
@@ -207,6 +216,22 @@ impl Core {
 
     pub fn name(&self) -> &str {
         self.dialer.name()
+    }
+
+    /// Lets the hub tell this machine from another with the same credential. Call it before the
+    /// first [`flush`](Core::flush).
+    pub fn set_boot_id(&mut self, boot_id: &[u8]) {
+        self.dialer.set_boot_id(boot_id);
+    }
+
+    /// Why the hub has not granted a publication or service yet, if it has said.
+    pub fn standby(&self, handle: Handle) -> Option<&Refusal> {
+        self.unanswered.standby(handle)
+    }
+
+    /// An error if the hub left this request unanswered, and the connection was given up for it.
+    pub fn check_answered(&self, handle: Handle) -> Result<(), Error> {
+        self.unanswered.check(handle)
     }
 
     pub fn set_hubs(&mut self, hubs: Vec<SocketAddr>) {
@@ -264,6 +289,7 @@ impl Core {
         let Some((flow, control)) = Control::parse(message) else {
             return self.endpoint.ledger.count(DropReason::MalformedFrame);
         };
+        self.unanswered.handle_received(now, flow, &control);
         match control {
             Control::PublishResponse(response) => self.handle_grant(now, flow, response),
             Control::Audience(audience) => self.handle_audience(flow, audience.subscribed),
@@ -278,6 +304,11 @@ impl Core {
             }
             Control::FlowClose(close) => self.handle_eviction(now, flow, close),
             Control::ServeResponse(response) => self.handle_serve_response(response),
+            Control::Standby(notice) => {
+                self.emit(Event::Standby(notice.refusal));
+                self.close_if_on_standby(now, notice.request);
+            }
+            Control::CallEnded(ended) => self.handle_call_ended(&ended),
             Control::OperationRequest(request) => self.handle_request(now, request),
             Control::OperationResponse(response) => {
                 self.end_call(response.request, Ok(response.result))
@@ -329,8 +360,9 @@ impl Core {
 
     fn handle_handshake(&mut self, now: Time, attempt: (Kind, u32), datagram: &[u8]) {
         match self.dialer.handle_reply(now, attempt, datagram, &mut self.endpoint) {
-            Ok(None) => _ = self.changes.insert(CONNECTION),
-            Ok(Some(session)) => {
+            None => _ = self.changes.insert(CONNECTION),
+            Some(Reply::Refused(refusal)) => self.emit(Event::Refused(refusal)),
+            Some(Reply::Welcome(session)) => {
                 self.lose_session(now, Farewell::Replaced);
                 self.session = Some(session);
                 self.connection_number += 1;
@@ -339,7 +371,7 @@ impl Core {
                 self.restore_services(now);
                 self.observe_state(now);
             }
-            Err(refusal) => self.fail(now, refusal.into()),
+            Some(Reply::Revoked(refusal)) => self.fail(now, refusal.into()),
         }
     }
 
@@ -350,6 +382,7 @@ impl Core {
         self.park_publications(now);
         self.end_all_feeds(now, farewell);
         self.abandon_operations();
+        self.unanswered.handle_disconnect();
         self.pause_commands();
         self.session
             .take()
@@ -394,7 +427,8 @@ impl Core {
     /// With no connection nothing is sent; the next connection restores what is needed.
     fn send_control(&mut self, now: Time, flow: FlowId, message: &Control) {
         if let Some(session) = &mut self.session {
-            session.send_control(now, flow, message);
+            let position = session.send_control(now, flow, message);
+            self.unanswered.handle_sent(now, flow, message, position);
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::flow::Ttl;
 use crate::flow::name::Pattern;
 use crate::time::Time;
 use crate::wire::control::{
-    Claim, Control, MAX_REQUEST_BYTES, MAX_TIMEOUT, OperationError, OperationRequest,
+    CallEnded, Claim, Control, MAX_REQUEST_BYTES, MAX_TIMEOUT, OperationError, OperationRequest,
     OperationResponse, Refusal, RefusalCode, ServeRequest, ServeResponse, Withdraw,
 };
 use crate::wire::frame::FlowId;
@@ -29,6 +29,8 @@ pub struct Operations {
     calls: BTreeMap<Handle, Call>,
     deadlines: BTreeSet<(Time, Handle)>,
     services: BTreeMap<Handle, Service>,
+    /// The deadline of each request that is still worth an answer, by the hub's number.
+    open_requests: BTreeMap<u64, Time>,
 }
 
 struct Call {
@@ -76,6 +78,14 @@ impl Operations {
     pub fn deadline(&self) -> Time {
         self.deadlines.first().map_or(Time::NEVER, |first| first.0)
     }
+}
+
+/// Forgets a request that is not.
+fn is_awaited(now: Time, request: &Request, open: &mut BTreeMap<u64, Time>) -> bool {
+    if now >= request.deadline {
+        open.remove(&request.ticket.request);
+    }
+    open.contains_key(&request.ticket.request)
 }
 
 fn is_nested_past(value: &Value, levels: usize) -> bool {
@@ -135,9 +145,15 @@ impl Core {
         })
     }
 
-    /// Loses interest in a call. If it has been sent, it may still run.
-    pub fn abandon_call(&mut self, handle: Handle) {
-        self.remove_call(handle);
+    /// Loses interest in a call. If it has been sent, it may still run, and its server is told.
+    pub fn abandon_call(&mut self, now: Time, handle: Handle) {
+        if matches!(self.remove_call(handle), Some(Stage::Sent)) {
+            self.send_control(
+                now,
+                FlowId::CONTROL,
+                &Control::Withdraw(Withdraw { request: handle }),
+            );
+        }
     }
 
     pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle, Error> {
@@ -156,18 +172,27 @@ impl Core {
         Ok(service.outcome.clone().transpose()?.is_some())
     }
 
-    /// The next request that has not expired. The hub answers the expired ones.
+    /// The next request whose caller still waits. The hub answers the expired ones.
     pub fn take_request(&mut self, now: Time, handle: Handle) -> Result<Option<Request>, Error> {
-        let service = self.operations.services.get_mut(&handle).ok_or(Error::Closed)?;
+        let Operations { services, open_requests, .. } = &mut self.operations;
+        let service = services.get_mut(&handle).ok_or(Error::Closed)?;
         match std::iter::from_fn(|| service.requests.pop_front())
-            .find(|request| now < request.deadline)
+            .find(|request| is_awaited(now, request, open_requests))
         {
             Some(request) => Ok(Some(request)),
             None => self.is_serving(handle).map(|_| None),
         }
     }
 
-    /// A result that is too large fails the call, and is an error here too.
+    /// How much longer the caller waits: nothing once the call is known to have ended.
+    pub fn time_left(&self, now: Time, ticket: &Ticket) -> Duration {
+        let deadline = self.operations.open_requests.get(&ticket.request);
+        let deadline = deadline.filter(|_| ticket.connection_number == self.connection_number);
+        deadline.map_or(Duration::ZERO, |deadline| deadline.since(now))
+    }
+
+    /// An error if the call has ended. A result that is too large fails the call, and is an error
+    /// here too.
     pub fn respond(
         &mut self,
         now: Time,
@@ -183,11 +208,26 @@ impl Core {
             Err(why) => {
                 let error =
                     Refusal::new(RefusalCode::Failed, why.chars().take(4096).collect::<String>());
-                Control::OperationError(OperationError { request, operation, error })
+                Control::OperationError(OperationError {
+                    request,
+                    operation,
+                    error,
+                    declined: false,
+                })
             }
         };
-        if ticket.connection_number == self.connection_number {
-            self.send_control(now, FlowId::CONTROL, &message);
+        let is_current = ticket.connection_number == self.connection_number;
+        let Some(deadline) =
+            is_current.then(|| self.operations.open_requests.remove(&request)).flatten()
+        else {
+            let message = format!("the call of {} ended before the reply", ticket.operation);
+            return Err(Refusal::new(RefusalCode::TargetGone, message).into());
+        };
+        // The deadline errs towards the past, so a late reply may still be in time.
+        self.send_control(now, FlowId::CONTROL, &message);
+        if now >= deadline {
+            let message = format!("the time for a reply to {} is up", ticket.operation);
+            return Err(Refusal::new(RefusalCode::Timeout, message).into());
         }
         fits
     }
@@ -241,7 +281,8 @@ impl Core {
             );
         };
         if service.requests.len() >= MAX_WAITING_REQUESTS {
-            service.requests.retain(|request| now < request.deadline);
+            let open = &mut self.operations.open_requests;
+            service.requests.retain(|request| is_awaited(now, request, open));
         }
         if service.requests.len() >= MAX_WAITING_REQUESTS {
             return self.turn_down(
@@ -251,6 +292,7 @@ impl Core {
                 "its server is too far behind",
             );
         }
+        self.operations.open_requests.insert(ticket.request, deadline);
         service.requests.push_back(Request {
             params: request.params,
             caller: request.caller.unwrap_or_default(),
@@ -258,6 +300,10 @@ impl Core {
             ticket,
         });
         self.changes.insert(handle);
+    }
+
+    pub(super) fn handle_call_ended(&mut self, ended: &CallEnded) {
+        self.operations.open_requests.remove(&ended.request);
     }
 
     pub(super) fn end_call(&mut self, handle: Handle, outcome: Result<Value, Refusal>) {
@@ -279,7 +325,12 @@ impl Core {
         {
             let Call { operation, stage, .. } = &self.operations.calls[&handle];
             let message = match stage {
-                Stage::Waiting(_) => format!("{operation} did not run: no hub answered in time"),
+                Stage::Waiting(_) => match self.dialer.obstacle().0 {
+                    Error::Unreachable { .. } => {
+                        format!("{operation} did not run: no hub answered in time")
+                    }
+                    obstacle => format!("{operation} did not run: {obstacle}"),
+                },
                 _ => format!("{operation} did not reply in time"),
             };
             self.end_call(handle, Err(Refusal::new(RefusalCode::Timeout, message)));
@@ -301,6 +352,7 @@ impl Core {
     /// The connection is gone, and with it every call in transit.
     pub(super) fn abandon_operations(&mut self) {
         self.operations.services.values_mut().for_each(|service| service.requests.clear());
+        self.operations.open_requests.clear();
         let sent =
             self.operations.calls.iter().filter(|(_, call)| matches!(call.stage, Stage::Sent));
         for handle in sent.map(|(&handle, _)| handle).collect::<Vec<_>>() {
@@ -341,19 +393,21 @@ impl Core {
             .services
             .get_mut(&handle)
             .filter(|found| !matches!(found.outcome, Some(Err(_))));
-        let (Some(service), Some(session)) = (service, &mut self.session) else { return };
+        let Some(service) = service else { return };
         let claim = if service.outcome.is_some() { Claim::Restore } else { Claim::Normal };
         let request =
             ServeRequest { request: handle, operation: service.operation.to_string(), claim };
-        session.send_control(now, FlowId::CONTROL, &Control::ServeRequest(request));
+        self.send_control(now, FlowId::CONTROL, &Control::ServeRequest(request));
     }
 
     fn turn_down(&mut self, now: Time, ticket: Ticket, code: RefusalCode, why: &str) {
+        self.operations.open_requests.remove(&ticket.request);
         let error = Refusal::new(code, format!("{} did not run: {why}", ticket.operation));
         let failure = OperationError {
             request: ticket.request,
             operation: ticket.operation.to_string(),
             error,
+            declined: true,
         };
         self.send_control(now, FlowId::CONTROL, &Control::OperationError(failure));
     }

@@ -214,15 +214,9 @@ impl Core {
     }
 
     pub(super) fn restore_subscriptions(&mut self, now: Time) {
-        let Some(session) = &mut self.session else { return };
-        for subscription in
-            self.subscriptions.values().filter(|found| !matches!(found.outcome, Some(Err(_))))
-        {
-            session.send_control(
-                now,
-                FlowId::CONTROL,
-                &Control::SubscribeRequest(subscription.request.clone()),
-            );
+        let standing = self.subscriptions.values().filter(|it| !matches!(it.outcome, Some(Err(_))));
+        for request in standing.map(|it| it.request.clone()).collect::<Vec<_>>() {
+            self.send_control(now, FlowId::CONTROL, &Control::SubscribeRequest(request));
         }
     }
 }

@@ -5,16 +5,18 @@ use std::collections::HashSet;
 use ring::hmac;
 use zerocopy::IntoBytes;
 
-use super::{Client, Directory, check_limit};
+use super::failures::FailureLimiter;
+use super::machines::Machine;
+use super::{Client, Directory, check_limit, invalid, mistakes};
 use crate::hub::message::{Acceptance, Command, ConnectionKey};
-use crate::identity::{self, Enrollment, PublicKey, SecretKey};
+use crate::identity::{self, Enrollment, PublicKey, Role, SecretKey};
 use crate::ledger::DropReason;
 use crate::net::Path;
-use crate::session::handshake::{Cookie, Envelope, Responder};
+use crate::session::handshake::{Cookie, Envelope, Responder, choose_cipher};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 use crate::wire::datagram::{ConnectionId, Header, Kind, VERSION};
-use crate::wire::hello::{Answer, Cipher, Hello, Welcome};
+use crate::wire::hello::{Answer, Cipher, Farewell, Hello, Welcome};
 
 /// A cookie is good for this period and the next.
 const COOKIE_PERIOD_NANOS: i64 = 30_000_000_000;
@@ -26,6 +28,9 @@ pub struct Gate {
     cookie_key: hmac::Key,
     /// The ephemeral keys of the handshakes that have been answered and have not taken effect.
     pending: HashSet<[u8; 32]>,
+    failures: FailureLimiter,
+    /// Names with a credential of their own, which no pattern's credential may take.
+    enrolled_alone: HashSet<String>,
 }
 
 /// A hello that has been opened, and waits for the registry's word on its key.
@@ -33,6 +38,8 @@ pub struct Knock {
     shard: usize,
     path: Path,
     ephemeral: [u8; 32],
+    /// Whether it had a valid cookie, and so truly comes from its address.
+    has_cookie: bool,
     responder: Responder,
 }
 
@@ -46,7 +53,13 @@ impl Gate {
     pub fn new(secret: SecretKey) -> Gate {
         let cookie_key = hmac::Key::generate(hmac::HMAC_SHA256, &ring::rand::SystemRandom::new());
         let cookie_key = cookie_key.expect("the kernel gives random bytes");
-        Gate { secret, cookie_key, pending: HashSet::new() }
+        Gate {
+            secret,
+            cookie_key,
+            pending: HashSet::new(),
+            failures: FailureLimiter::default(),
+            enrolled_alone: HashSet::new(),
+        }
     }
 
     pub fn secret(&self) -> &SecretKey {
@@ -61,7 +74,13 @@ impl Gate {
         self.pending.remove(ephemeral);
     }
 
-    /// Only one who receives at `path` can learn it, and it is good for one hello.
+    fn handle_failure(&mut self, now: Time, path: Path, has_cookie: bool) {
+        if has_cookie {
+            self.failures.handle_failure(now, path.remote.ip());
+        }
+    }
+
+    /// Only one who receives at `path` can learn it, and it fits one ephemeral key.
     fn cookie(&self, period: i64, path: Path, envelope: &Envelope) -> Cookie {
         let message =
             [format!("{period} {} ", path.remote).as_bytes(), envelope.ephemeral].concat();
@@ -88,25 +107,50 @@ impl Directory {
             self.drops.add(DropReason::Replayed, 1);
             return None;
         }
-        if busy || self.gate.pending() >= self.settings.limits.pending_handshakes / 2 {
-            let period = now.nanos() / COOKIE_PERIOD_NANOS;
-            let [current, last] =
-                [period, period - 1].map(|period| self.gate.cookie(period, path, &envelope));
-            if ![current, last].contains(envelope.cookie) {
-                self.command(
-                    shard,
-                    Command::Transmit(path, [head(Kind::Cookie).as_bytes(), &current].concat()),
-                );
-                self.drops.add(DropReason::HandshakeOverload, 1);
-                return None;
-            }
-        }
-        let Some(responder) = Responder::open(&self.gate.secret, &envelope) else {
-            self.command(shard, Command::Transmit(path, head(Kind::WrongHub).as_bytes().to_vec()));
-            self.drops.add(DropReason::Unauthentic, 1);
+        let period = now.nanos() / COOKIE_PERIOD_NANOS;
+        let cookie = |period| self.gate.cookie(period, path, &envelope);
+        let has_cookie = *envelope.cookie != Cookie::default()
+            && [period, period - 1].map(cookie).contains(envelope.cookie);
+        if has_cookie && !self.gate.failures.allows(now, path.remote.ip()) {
+            self.drops.add(DropReason::HandshakeOverload, 1);
             return None;
+        }
+        let is_loaded = busy || self.gate.pending() >= self.settings.limits.pending_handshakes / 2;
+        if is_loaded && !has_cookie {
+            let reply = [head(Kind::Cookie).as_bytes(), &cookie(period)].concat();
+            self.command(shard, Command::Transmit(path, reply));
+            self.drops.add(DropReason::HandshakeOverload, 1);
+            return None;
+        }
+        let reply = match Responder::unseal(&self.gate.secret, &envelope).map(Responder::parse) {
+            Some(Ok(responder)) => {
+                let ephemeral = *envelope.ephemeral;
+                return Some(Knock { shard, path, ephemeral, has_cookie, responder });
+            }
+            Some(Err(mut malformed)) => {
+                self.drops.add(DropReason::HandshakeRefused, 1);
+                let refusal = refuse_malformed(&malformed.hello);
+                tracing::warn!(from = %path.remote, why = %refusal, "refused a connection");
+                malformed.answer(&Answer::Refused(refusal))
+            }
+            None => {
+                self.drops.add(DropReason::Unauthentic, 1);
+                Some(head(Kind::WrongHub).as_bytes().to_vec())
+            }
         };
-        Some(Knock { shard, path, ephemeral: *envelope.ephemeral, responder })
+        self.gate.handle_failure(now, path, has_cookie);
+        self.command(shard, Command::Transmit(path, reply?));
+        None
+    }
+
+    /// Keeps these names from the credentials of patterns, and cuts off those that have one.
+    pub fn reserve_names(&mut self, enrolled_alone: HashSet<String>) {
+        let is_intruder = |it: &Client| it.is_by_pattern && enrolled_alone.contains(&*it.name);
+        let intruders = self.clients.iter().filter(|(_, client)| is_intruder(client));
+        for key in intruders.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.disconnect(key, Farewell::NameEnrolled);
+        }
+        self.gate.enrolled_alone = enrolled_alone;
     }
 
     /// Answers a hello, given what the registry knows of its key.
@@ -118,6 +162,7 @@ impl Directory {
             return self.drops.add(DropReason::HandshakeOverload, 1);
         }
         if enrollment.is_none() && self.may_be_enrolling(now, knock.client_key()) {
+            self.gate.handle_failure(now, knock.path, knock.has_cookie);
             return self.drops.add(DropReason::HandshakeRefused, 1);
         }
         let answer = match self.screen(&knock.responder.hello, enrollment) {
@@ -125,6 +170,7 @@ impl Directory {
             Ok((enrollment, cipher)) => return self.welcome(now, knock, enrollment, cipher),
             Err(refusal) => {
                 self.drops.add(DropReason::HandshakeRefused, 1);
+                self.gate.handle_failure(now, knock.path, knock.has_cookie);
                 let (name, from) = (&knock.responder.hello.name, knock.path.remote);
                 tracing::warn!(name, %from, why = %refusal, "refused a connection");
                 Answer::Refused(refusal)
@@ -155,13 +201,16 @@ impl Directory {
             let message = format!("this credential is for the name {}", enrollment.name);
             return Err(Refusal::new(RefusalCode::Forbidden, message));
         }
-        let cipher = hello.ciphers.iter().copied().find(|&cipher| cipher != Cipher::Unknown);
-        let Some(cipher) = cipher.filter(|_| hello.versions.contains(&VERSION.into())) else {
+        if enrollment.name != hello.name && self.gate.enrolled_alone.contains(&hello.name) {
             let message = format!(
-                "the hub speaks version {VERSION} with AES-GCM or ChaCha20; upgrade the older end"
+                "this name has a credential of its own, so the one for {} may not take it",
+                enrollment.name
             );
-            return Err(Refusal::new(RefusalCode::Incompatible, message));
-        };
+            return Err(Refusal::new(RefusalCode::Forbidden, message));
+        }
+        let cipher =
+            choose_cipher(&hello.ciphers).filter(|_| hello.versions.contains(&VERSION.into()));
+        let cipher = cipher.ok_or_else(incompatible)?;
         self.refuse_if_draining()?;
         let spare = if enrollment.name == identity::LOCAL_OPERATOR { SPARE_CONNECTIONS } else { 0 };
         let counted = self.clients.len().saturating_sub(spare);
@@ -205,14 +254,40 @@ impl Directory {
         let acceptance = Acceptance { connection, path: knock.path, secrets, welcome: datagram };
         self.command(shard, Command::Accept(Box::new(acceptance)));
         self.gate.pending.insert(knock.ephemeral);
+        self.gate.failures.handle_success(knock.path.remote.ip());
         let software: String = knock.responder.hello.software.chars().take(64).collect();
-        let Hello { name, instance, .. } = &knock.responder.hello;
+        let Hello { name, instance, machine, .. } = &knock.responder.hello;
+        // People use one credential from several machines, and obey no commands.
+        let machine = machine.filter(|_| enrollment.role == Role::Robot);
         let client = Client {
             software: software.into(),
             ephemeral: Some(knock.ephemeral),
+            is_by_pattern: enrollment.name != *name,
+            machine: machine.map(|id| Box::new(Machine::new(now, id, knock.path.remote))),
             ..Client::new(now, name.as_str().into(), enrollment.role, knock.client_key(), *instance)
         };
         self.join_home(client.name.clone(), shard);
         self.clients.insert(connection, Box::new(client));
+    }
+}
+
+fn incompatible() -> Refusal {
+    let message =
+        format!("the hub speaks version {VERSION} with AES-GCM or ChaCha20; upgrade the older end");
+    Refusal::new(RefusalCode::Incompatible, message)
+}
+
+/// Another version's hello may rightly have other fields.
+fn refuse_malformed(json: &[u8]) -> Refusal {
+    #[derive(serde::Deserialize)]
+    struct Versions {
+        versions: Vec<u32>,
+    }
+    match serde_json::from_slice(json) {
+        Ok(Versions { versions }) if !versions.contains(&VERSION.into()) => incompatible(),
+        _ => {
+            let mistake = mistakes::find::<Hello>(json).unwrap_or_default();
+            invalid(format!("the hello is not valid: {mistake}"))
+        }
     }
 }

@@ -3,6 +3,7 @@
 
 mod admission;
 mod commanders;
+mod failures;
 mod fleet;
 mod flows;
 mod generations;
@@ -10,10 +11,13 @@ mod holds;
 mod ids;
 mod index;
 mod listing;
+mod machines;
+mod mistakes;
 mod operations;
 mod presence;
 mod publish;
 mod quotas;
+mod requests;
 mod review;
 mod revocations;
 mod subscribe;
@@ -41,7 +45,7 @@ use crate::flow::{WINDOW_BYTES, cost};
 use crate::identity::{PublicKey, Role, SecretKey};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
-use crate::wire::control::{Control, Refusal, RefusalCode, RequestId};
+use crate::wire::control::{Control, Kind, Refusal, RefusalCode, RequestId};
 use crate::wire::frame::{ChannelId, FlowId};
 use crate::wire::hello::Farewell;
 use admission::Gate;
@@ -65,6 +69,9 @@ pub struct Directory {
     clients: BTreeMap<ConnectionKey, Box<Client>>,
     identities: HashMap<Arc<str>, Identity>,
     homes: HashMap<Arc<str>, quotas::Home>,
+    machines: machines::Machines,
+    /// How many flows are promised to publish requests that wait.
+    reserved_flows: usize,
     flows: Flows,
     revocations: revocations::Revocations,
     interests: InterestIndex,
@@ -96,6 +103,10 @@ struct Client {
     role: Role,
     key: PublicKey,
     instance: u64,
+    /// Whether its credential is for a pattern of names.
+    is_by_pattern: bool,
+    /// Known only of a robot, and only if it says.
+    machine: Option<Box<machines::Machine>>,
     /// What it says that it runs.
     software: Arc<str>,
     connected_at: Time,
@@ -114,7 +125,7 @@ struct Client {
     services: BTreeMap<RequestId, Arc<str>>,
     /// The calls that it has made and those that it is serving.
     calls: BTreeSet<u64>,
-    calls_made: usize,
+    requests: requests::Requests,
     /// The cost of its control messages that has not been returned as credit.
     handled: u64,
     usage: quotas::Usage,
@@ -146,11 +157,17 @@ impl Client {
             unanswered_offers: 0,
             services: Default::default(),
             calls: Default::default(),
-            calls_made: 0,
+            requests: Default::default(),
+            is_by_pattern: false,
+            machine: None,
             handled: 0,
             usage: Default::default(),
             hold: Default::default(),
         }
+    }
+
+    fn machine_id(&self) -> Option<u64> {
+        self.machine.as_ref().map(|machine| machine.id)
     }
 
     fn subject(&self) -> Subject<'_> {
@@ -195,6 +212,8 @@ impl Directory {
             clients: BTreeMap::new(),
             identities: HashMap::new(),
             homes: HashMap::new(),
+            machines: Default::default(),
+            reserved_flows: 0,
             flows: Flows::new(settings.shards),
             revocations: Default::default(),
             interests: InterestIndex::default(),
@@ -216,6 +235,7 @@ impl Directory {
             Event::Established(key) => self.establish(now, key),
             Event::Link(key, event) => self.handle_link_event(now, key, event),
             Event::Control(key, origin, message) => self.handle_control(now, key, origin, &message),
+            Event::Silent(key, since) => self.handle_silence(now, key, since),
             Event::Queued(key, bytes) => self.handle_queued(key, bytes),
             Event::ConnectionClosed(key, farewell) => self.forget_client(now, key, farewell),
             Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
@@ -248,10 +268,13 @@ impl Directory {
                 Timer::Fleet => self.fleet_tick(now),
             }
         }
+        for name in self.machines.take_due(now) {
+            self.review_machines(now, &name);
+        }
     }
 
     pub fn deadline(&self) -> Time {
-        self.timers.first().map_or(Time::NEVER, |first| first.0)
+        self.timers.first().map_or(Time::NEVER, |first| first.0).min(self.machines.deadline())
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
@@ -316,6 +339,8 @@ impl Directory {
                 + self.flows.index_entries()
                 + self.interests.len()
                 + self.homes.len()
+                + self.machines.len()
+                + self.reserved_flows
                 + self.fleet.entries()
                 + self.timers.len(),
         }
@@ -339,8 +364,11 @@ impl Directory {
             return;
         }
         self.clients.entry(key).and_modify(|client| client.last_asked = origin);
+        self.review_machines_of(now, key);
         match Control::parse(message) {
-            Some((_, Control::PublishRequest(request))) => self.handle_publish(now, key, request),
+            Some((_, Control::PublishRequest(request))) => {
+                self.handle_publish_request(now, key, request)
+            }
             Some((flow, Control::PublishResponse(response))) => {
                 self.handle_acceptance(now, key, flow, &response);
             }
@@ -350,17 +378,59 @@ impl Directory {
             Some((_, Control::Withdraw(withdraw))) => {
                 self.withdraw_interest(key, withdraw.request);
                 self.withdraw_service(key, withdraw.request);
+                self.withdraw_call(key, withdraw.request);
+                self.withdraw_waiting(key, withdraw.request);
             }
-            Some((_, Control::ServeRequest(request))) => self.handle_serve(now, key, &request),
+            Some((_, Control::ServeRequest(request))) => {
+                self.handle_serve_request(now, key, request)
+            }
             Some((_, Control::OperationRequest(request))) => self.handle_call(now, key, request),
             Some((_, Control::OperationResponse(response))) => {
                 self.handle_outcome(key, response.request, Ok(response.result));
             }
             Some((_, Control::OperationError(failure))) => {
-                self.handle_outcome(key, failure.request, Err(failure.error));
+                self.handle_server_error(key, failure);
             }
             Some((_, Control::Hold(echo))) => self.handle_hold_echo(key, echo),
-            _ => self.drops.add(DropReason::MalformedFrame, 1),
+            _ => self.handle_mistake(key, message),
+        }
+    }
+
+    /// Tells whoever waits on a message that the hub could not use it, and why.
+    fn handle_mistake(&mut self, key: ConnectionKey, message: &[u8]) {
+        self.drops.add(DropReason::MalformedFrame, 1);
+        let Some((kind, flow)) = Control::peek(message) else { return };
+        let json = Control::body(message);
+        let refusal = invalid(mistakes::in_control(kind, json));
+        tracing::info!(name = %self.clients[&key].name, why = %refusal, "refused a message");
+        match (kind, mistakes::request_number(json)) {
+            (Kind::SubscribeRequest, Some(id)) => self.respond((key, id), Some(refusal), None),
+            (Kind::PublishRequest, Some(id)) => self.send_publish_refusal(key, id, refusal),
+            (Kind::ServeRequest, Some(id)) => self.respond_to_server(key, id, Some(refusal)),
+            (Kind::OperationRequest, Some(id)) => self.refuse_call(key, (id, ""), refusal),
+            (Kind::PublishResponse, _) => self.reject_acceptance(key, flow, refusal.message),
+            (Kind::OperationResponse | Kind::OperationError, Some(id)) => {
+                let message = format!("the server's answer could not be read: {refusal}");
+                self.handle_outcome(key, id, Err(Refusal::new(RefusalCode::Failed, message)));
+                self.send(key, flow, &Control::Mistake(refusal));
+            }
+            _ => self.send(key, flow, &Control::Mistake(refusal)),
+        }
+    }
+
+    /// Two requests with one number could not be told apart in what follows.
+    fn check_request_number(&self, key: ConnectionKey, request: RequestId) -> Result<(), Refusal> {
+        // A link's interests are numbered by this hub, and its calls by the other.
+        let Some(client) = self.clients.get(&key).filter(|it| !it.is_link) else { return Ok(()) };
+        let is_used = client.interests.contains_key(&request)
+            || client.services.contains_key(&request)
+            || client.requests.calls.contains_key(&request)
+            || client.requests.is_reserved(request)
+            || client.requests.generation(request).is_some_and(|it| self.publishes(key, it))
+            || self.waiting_services(key).any(|waiting| waiting == request);
+        match is_used {
+            true => Err(invalid(format!("the request number {request} is in use"))),
+            false => Ok(()),
         }
     }
 
@@ -376,6 +446,7 @@ impl Directory {
     }
 
     fn withdraw_all(&mut self, key: ConnectionKey) {
+        self.review_machines_of(self.fleet.now, key);
         let interests =
             self.clients.get(&key).into_iter().flat_map(|client| client.interests.keys());
         for request in interests.copied().collect::<Vec<_>>() {
@@ -386,6 +457,7 @@ impl Directory {
 
     fn forget_client(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
         self.withdraw_all(key);
+        self.release_reservations(key);
         let Some(client) = self.clients.remove(&key) else { return };
         self.shards[key.id.shard()].connections.release(key.id.slot());
         self.leave_home(&client);

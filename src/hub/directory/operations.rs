@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::machines::{self, Request};
 use super::{Client, Directory, Output, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
 use crate::hub::policy::{Action, is_hub_name};
 use crate::hub::{ConnectionKey, Viewer};
 use crate::time::Time;
 use crate::wire::control::{
-    Claim, Control, MAX_TIMEOUT, OperationError, OperationRequest, OperationResponse, Refusal,
-    RefusalCode, RequestId, ServeRequest, ServeResponse,
+    CallEnded, Claim, Control, MAX_TIMEOUT, OperationError, OperationRequest, OperationResponse,
+    Refusal, RefusalCode, RequestId, ServeRequest, ServeResponse,
 };
 use crate::wire::frame::FlowId;
 
@@ -66,16 +67,69 @@ impl Operations {
 }
 
 impl Directory {
+    pub(super) fn handle_serve_request(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: ServeRequest,
+    ) {
+        match self.check_service(key, &request) {
+            Err(refusal) => self.respond_to_server(key, request.request, Some(refusal)),
+            Ok(name) if self.needs_review(key) => {
+                self.put_on_standby(now, key, name, Request::Serve(request))
+            }
+            Ok(_) => self.handle_serve(now, key, &request),
+        }
+    }
+
+    /// Also tries a request again, after whatever it had to wait for.
     pub(super) fn handle_serve(&mut self, now: Time, key: ConnectionKey, request: &ServeRequest) {
         if self.poll_servers(now, key, request) {
             return;
         }
-        let refusal = self.try_serve(now, key, request).err();
+        let outcome = match self.check_service(key, request) {
+            Ok(name) if self.is_served_by_other_machine(&name, key) => {
+                return self.put_on_standby(now, key, name, Request::Serve(request.clone()));
+            }
+            checked => checked.and_then(|name| self.try_serve(now, key, name, request)),
+        };
+        self.respond_to_server(key, request.request, outcome.err());
+    }
+
+    pub(super) fn respond_to_server(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestId,
+        refusal: Option<Refusal>,
+    ) {
         self.send(
             key,
             FlowId::CONTROL,
-            &Control::ServeResponse(ServeResponse { request: request.request, refusal }),
+            &Control::ServeResponse(ServeResponse { request, refusal }),
         );
+    }
+
+    /// The name, if the client may have one more service and this one.
+    fn check_service(
+        &self,
+        key: ConnectionKey,
+        request: &ServeRequest,
+    ) -> Result<Arc<str>, Refusal> {
+        let name = self.resolve_operation(key, &request.operation, Action::Serve)?;
+        self.check_request_number(key, request.request)?;
+        check_limit(
+            self.clients[&key].services.len() + self.waiting_services(key).count(),
+            self.settings.limits.services_per_connection,
+            "services a connection",
+        )?;
+        Ok(name)
+    }
+
+    fn is_served_by_other_machine(&self, name: &str, key: ConnectionKey) -> bool {
+        let client = &self.clients[&key];
+        self.operations.server(name).map(|holder| &self.clients[&holder]).is_some_and(|holder| {
+            holder.name == client.name && machines::differ(holder.machine_id(), client.machine_id())
+        })
     }
 
     /// Names are held as flows are: the same identity takes over, but not by reconnecting.
@@ -83,18 +137,10 @@ impl Directory {
         &mut self,
         now: Time,
         key: ConnectionKey,
+        name: Arc<str>,
         request: &ServeRequest,
     ) -> Result<(), Refusal> {
-        let name = self.resolve_operation(key, &request.operation, Action::Serve)?;
         let client = &self.clients[&key];
-        check_limit(
-            client.services.len(),
-            self.settings.limits.services_per_connection,
-            "services a connection",
-        )?;
-        if client.services.contains_key(&request.request) {
-            return Err(invalid("the request number is in use"));
-        }
         let holder = self.operations.server(&name).map(|holder| &self.clients[&holder]);
         let stays = |holder: &&Client| {
             holder.name != client.name || request.claim == Claim::Restore || client.predates(holder)
@@ -108,6 +154,7 @@ impl Directory {
         self.displace_server(&name, &client.name.clone());
         self.operations.services.insert(name.clone(), (key, request.request));
         self.tell_serving(now, &name);
+        self.review_machines_of(now, key);
         self.clients
             .entry(key)
             .and_modify(|client| drop(client.services.insert(request.request, name)));
@@ -132,13 +179,35 @@ impl Directory {
     }
 
     pub(super) fn handle_call(&mut self, now: Time, key: ConnectionKey, request: OperationRequest) {
-        let (id, operation) = (request.request, request.operation.chars().take(255).collect());
+        let (id, operation): (_, String) =
+            (request.request, request.operation.chars().take(255).collect());
         if let Err(error) = self.try_call(now, key, request) {
-            self.send(
-                key,
-                FlowId::CONTROL,
-                &Control::OperationError(OperationError { request: id, operation, error }),
-            );
+            self.refuse_call(key, (id, &operation), error);
+        }
+    }
+
+    pub(super) fn refuse_call(
+        &mut self,
+        key: ConnectionKey,
+        (request, operation): (RequestId, &str),
+        error: Refusal,
+    ) {
+        let failure =
+            OperationError { request, operation: operation.into(), error, declined: false };
+        self.send(key, FlowId::CONTROL, &Control::OperationError(failure));
+    }
+
+    /// The caller no longer waits.
+    pub(super) fn withdraw_call(&mut self, key: ConnectionKey, request: RequestId) {
+        if let Some(&id) = self.clients.get(&key).and_then(|it| it.requests.calls.get(&request)) {
+            self.cancel(id);
+        }
+    }
+
+    /// Ends a call without a word to its caller, and tells its server.
+    fn cancel(&mut self, id: u64) {
+        if let Some(target) = self.remove_call(id).and_then(|call| call.target) {
+            self.send(target, FlowId::CONTROL, &Control::CallEnded(CallEnded { request: id }));
         }
     }
 
@@ -149,10 +218,11 @@ impl Directory {
         request: OperationRequest,
     ) -> Result<(), Refusal> {
         let operation = self.resolve_operation(key, &request.operation, Action::Call)?;
+        self.check_request_number(key, request.request)?;
         let client = &self.clients[&key];
         if !client.is_link {
             check_limit(
-                client.calls_made,
+                client.requests.calls.len(),
                 self.settings.limits.calls_per_connection,
                 "open calls a connection",
             )?;
@@ -186,7 +256,7 @@ impl Directory {
             Call { caller: (key, request.request), target, operation: operation.clone(), deadline };
         self.operations.calls.insert(id, call);
         self.timers.insert((deadline, Timer::Call(id)));
-        self.clients.entry(key).and_modify(|client| client.calls_made += 1);
+        self.clients.entry(key).and_modify(|it| _ = it.requests.calls.insert(request.request, id));
         for party in [Some(key), target].into_iter().flatten() {
             self.clients.entry(party).and_modify(|client| _ = client.calls.insert(id));
         }
@@ -222,6 +292,20 @@ impl Directory {
         Ok(())
     }
 
+    /// Every other code tells the caller something that only the hub can know, such as that the
+    /// handler did not run.
+    pub(super) fn handle_server_error(&mut self, key: ConnectionKey, failure: OperationError) {
+        let code = match failure.error.code {
+            code @ (RefusalCode::NoSuchOperation | RefusalCode::LimitReached)
+                if failure.declined =>
+            {
+                code
+            }
+            _ => RefusalCode::Failed,
+        };
+        self.handle_outcome(key, failure.request, Err(Refusal { code, ..failure.error }));
+    }
+
     /// Only the client that was asked may answer.
     pub(super) fn handle_outcome(
         &mut self,
@@ -236,26 +320,31 @@ impl Directory {
 
     /// Ends a call. Whatever comes for it later is ignored.
     pub fn answer(&mut self, id: u64, outcome: Result<Value, Refusal>) {
-        let Some(Call { caller: (caller, request), target, operation, deadline }) =
-            self.operations.calls.remove(&id)
-        else {
+        let Some(Call { caller: (caller, request), operation, .. }) = self.remove_call(id) else {
             return;
         };
-        self.timers.remove(&(deadline, Timer::Call(id)));
-        self.clients.entry(caller).and_modify(|client| client.calls_made -= 1);
-        for party in [Some(caller), target].into_iter().flatten() {
-            self.clients.entry(party).and_modify(|client| _ = client.calls.remove(&id));
-        }
-        let operation = operation.to_string();
-        let message = match outcome {
+        match outcome {
             Ok(result) => {
-                Control::OperationResponse(OperationResponse { request, operation, result })
+                let response =
+                    OperationResponse { request, operation: operation.to_string(), result };
+                self.send(caller, FlowId::CONTROL, &Control::OperationResponse(response));
             }
-            Err(error) => Control::OperationError(OperationError { request, operation, error }),
-        };
-        self.send(caller, FlowId::CONTROL, &message);
+            Err(error) => self.refuse_call(caller, (request, &operation), error),
+        }
     }
 
+    fn remove_call(&mut self, id: u64) -> Option<Call> {
+        let call = self.operations.calls.remove(&id)?;
+        let (caller, request) = call.caller;
+        self.timers.remove(&(call.deadline, Timer::Call(id)));
+        self.clients.entry(caller).and_modify(|client| _ = client.requests.calls.remove(&request));
+        for party in [Some(caller), call.target].into_iter().flatten() {
+            self.clients.entry(party).and_modify(|client| _ = client.calls.remove(&id));
+        }
+        Some(call)
+    }
+
+    /// The server needs no word of it, since its own deadline is never later.
     pub(super) fn time_out(&mut self, id: u64) {
         if let Some(call) = self.operations.calls.get(&id) {
             self.answer(id, Err(timed_out(&call.operation)));
@@ -270,6 +359,10 @@ impl Directory {
             self.tell_not_serving(name);
         }
         for id in calls {
+            if self.operations.calls.get(&id).is_some_and(|call| call.caller.0 == key) {
+                self.cancel(id);
+                continue;
+            }
             let message = "the Operation's server went away before it replied; it may have run";
             self.answer(id, Err(Refusal::new(RefusalCode::TargetGone, message)));
         }

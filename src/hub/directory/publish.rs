@@ -6,6 +6,8 @@ use bytes::Bytes;
 
 use super::fleet::Contender;
 use super::flows::{Claimant, Flow};
+use super::machines::{self, Request};
+use super::requests::Reservation;
 use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::{Pattern, is_replay_name};
 use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
@@ -23,6 +25,19 @@ use crate::wire::qos::{Class, Qos};
 pub(super) const HANDOVER_SILENCE: Duration = Duration::from_secs(1);
 
 impl Directory {
+    pub(super) fn handle_publish_request(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        request: PublishRequest,
+    ) {
+        match self.check_request_number(key, request.request) {
+            Ok(()) => self.handle_publish(now, key, request),
+            Err(refusal) => self.send_publish_refusal(key, request.request, refusal),
+        }
+    }
+
+    /// Also tries a request again, after whatever it had to wait for.
     pub(super) fn handle_publish(
         &mut self,
         now: Time,
@@ -62,6 +77,14 @@ impl Directory {
         {
             return Err(taken_during_outage(&name));
         }
+        let is_new = !client.requests.is_reserved(request.request);
+        if is_new {
+            self.reserve(key, request.request, &name)?;
+        }
+        if (is_new && self.needs_review(key)) || self.is_published_by_other_machine(&name, key) {
+            self.put_on_standby(now, key, name, Request::Publish(request));
+            return Ok(());
+        }
         if self.poll_claim(now, key, (&name, grant.class), &request) {
             return Ok(());
         }
@@ -71,15 +94,6 @@ impl Directory {
             let contender = (key, Contender { name, role, instance });
             return self.contest(now, holder.generation, contender, request, grant.class);
         }
-        let limits = &self.settings.limits;
-        check_limit(
-            client.publications,
-            limits.publications_per_connection,
-            "publications a connection",
-        )?;
-        check_limit(self.flows.live_count(), limits.flows, "flows")?;
-        self.check_flow_quota(key)?;
-
         let (instance, publisher) = (client.instance, Some(client.name.clone()));
         if grant.class == Class::Command {
             self.flows.commanders.record(&name, instance);
@@ -87,7 +101,7 @@ impl Directory {
         let offer = FlowOffer { name: name.clone(), qos: grant, publisher, ..request.flow };
         let (id, subscribed) =
             self.open_flow(key.id.shard(), offer, Some((key, instance)), Time::LONG_AGO)?;
-        self.clients.entry(key).and_modify(|client| client.publications += 1);
+        self.record_grant(key, request.request, id);
         self.count_flow(key, 1);
         self.announce_grant(now, &name, request.claim);
         if grant.class == Class::Command {
@@ -102,6 +116,83 @@ impl Directory {
         };
         self.send(key, id, &Control::PublishResponse(response));
         Ok(())
+    }
+
+    /// Checks the limits before anyone is evicted, and keeps room for the flow from then on.
+    fn reserve(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestId,
+        name: &str,
+    ) -> Result<(), Refusal> {
+        let (client, limits) = (&self.clients[&key], &self.settings.limits);
+        let holder = self.flows.named(name).and_then(|flow| flow.publisher).map(|it| it.0);
+        let holder_name = holder.and_then(|holder| self.clients.get(&holder)).map(|it| &it.name);
+        let reservation = Reservation {
+            of_connection: holder != Some(key),
+            of_identity: holder_name != Some(&client.name),
+            of_hub: holder.is_none(),
+        };
+        let publications = match reservation.of_connection {
+            true => client.publications + client.requests.reserved_publications(),
+            false => client.requests.reserved().len(),
+        };
+        check_limit(publications, limits.publications_per_connection, "publications a connection")?;
+        if reservation.of_hub {
+            check_limit(self.flows.live_count() + self.reserved_flows, limits.flows, "flows")?;
+        }
+        if reservation.of_identity {
+            self.check_flow_quota(key)?;
+        }
+        self.reserved_flows += usize::from(reservation.of_hub);
+        self.count_flow(key, reservation.of_identity.into());
+        self.clients.entry(key).and_modify(|it| it.requests.reserve(request, reservation));
+        Ok(())
+    }
+
+    pub(super) fn release_reservation(&mut self, key: ConnectionKey, request: RequestId) {
+        let client = self.clients.get_mut(&key);
+        if let Some(reservation) = client.and_then(|client| client.requests.release(request)) {
+            self.reserved_flows -= usize::from(reservation.of_hub);
+            self.count_flow(key, -isize::from(reservation.of_identity));
+        }
+    }
+
+    pub(super) fn release_reservations(&mut self, key: ConnectionKey) {
+        let reserved = self.clients.get(&key).into_iter().flat_map(|it| it.requests.reserved());
+        for request in reserved.collect::<Vec<_>>() {
+            self.release_reservation(key, request);
+        }
+    }
+
+    fn record_grant(&mut self, key: ConnectionKey, request: RequestId, id: FlowId) {
+        self.release_reservation(key, request);
+        let generation = self.flows.on_channel(id.channel).map(|flow| flow.generation);
+        let (Some(client), Some(generation)) = (self.clients.get_mut(&key), generation) else {
+            return;
+        };
+        client.publications += 1;
+        let is_open = |found| self.flows.get(found).is_some_and(|flow| flow.publisher.is_some());
+        client.requests.record_grant((request, generation), client.publications, is_open);
+    }
+
+    pub(super) fn publishes(&self, key: ConnectionKey, generation: u64) -> bool {
+        self.flows.get(generation).and_then(|flow| flow.publisher).is_some_and(|it| it.0 == key)
+    }
+
+    fn is_published_by_other_machine(&self, name: &str, key: ConnectionKey) -> bool {
+        let client = &self.clients[&key];
+        self.is_held_on_other_machine(name, (&client.name, client.machine_id()))
+    }
+
+    /// Whether a client here publishes `name` as `identity`, from a machine other than this one.
+    pub(super) fn is_held_on_other_machine(
+        &self,
+        name: &str,
+        (identity, machine): (&str, Option<u64>),
+    ) -> bool {
+        let holder = self.flows.named(name).and_then(|flow| self.clients.get(&flow.publisher?.0));
+        holder.is_some_and(|it| &*it.name == identity && machines::differ(it.machine_id(), machine))
     }
 
     /// The waiting subscribers are attached before any data can come. Says whether there were any.
@@ -243,6 +334,7 @@ impl Directory {
         if let Some((key, _)) = flow.publisher.take() {
             self.clients.entry(key).and_modify(|client| client.publications -= 1);
             self.count_flow(key, -1);
+            self.review_machines_of(now, key);
         }
         // What one replay left behind would pass for a part of the next.
         let is_kept = |flow: &Flow| {
@@ -269,18 +361,28 @@ impl Directory {
         if self.answer_claim((key, request), Err(&refusal)) {
             return;
         }
+        self.release_reservation(key, request);
         let name = self.clients.get(&key).map(|client| &*client.name);
         tracing::info!(name, why = %refusal, "refused a flow");
+        self.send_publish_refusal(key, request, refusal);
+    }
+
+    pub(super) fn send_publish_refusal(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestId,
+        refusal: Refusal,
+    ) {
         let response =
             PublishResponse { request, refusal: Some(refusal), ..PublishResponse::default() };
         self.send(key, FlowId::CONTROL, &Control::PublishResponse(response));
     }
 
     /// Publishes JSON on one of the hub's own flows, which opens with `qos` on first use.
+    /// The limit on flows does not apply: the number of robots and R2R units bounds these.
     pub fn publish(&mut self, name: &str, qos: &Qos, json: Bytes) {
         let id = self.flows.named(name).map(|flow| flow.id).or_else(|| {
-            let limit = check_limit(self.flows.live_count(), self.settings.limits.flows, "flows");
-            limit.and(self.refuse_if_draining()).ok()?;
+            self.refuse_if_draining().ok()?;
             let offer = FlowOffer {
                 name: name.into(),
                 qos: *qos,
@@ -294,6 +396,7 @@ impl Directory {
             let shard = self.flows.next_generation() as usize % self.shards.len();
             Some(self.open_flow(shard, offer, None, Time::LONG_AGO).ok()?.0)
         });
+        // A hub that is shutting down has closed all flows, and told their subscribers.
         if let Some(id) = id {
             self.command(id.channel.shard(), Command::Publish(id, json));
         }

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use super::flows::Flow;
 use super::index::InterestKey;
+use super::machines::Request;
 use super::{Directory, Timer, check_limit, invalid};
 use crate::flow::name::Pattern;
 use crate::hub::message::{Attachment, Command, ConnectionKey};
 use crate::hub::policy::{Action, grant_subscriber};
 use crate::identity::Role;
-use crate::ledger::DropReason;
+
 use crate::time::Time;
 use crate::wire::control::{
-    Audience, Claim, Control, FlowOffer, PublishRequest, PublishResponse, Refusal, RefusalCode,
-    RequestId, SubscribeRequest, SubscribeResponse,
+    Audience, Claim, CloseReason, Control, FlowClose, FlowOffer, PublishRequest, PublishResponse,
+    Refusal, RefusalCode, RequestId, SubscribeRequest, SubscribeResponse,
 };
 use crate::wire::frame::{ChannelId, FlowId};
 use crate::wire::qos::{Class, Qos, Want};
@@ -75,13 +76,12 @@ impl Directory {
         request: SubscribeRequest,
     ) -> Result<(), Refusal> {
         self.refuse_if_draining()?;
+        self.check_request_number(key, request.request)?;
         let Some(client) = self.clients.get_mut(&key) else { return Ok(()) };
         let pattern = Pattern::resolve(&request.name, &client.name).map_err(invalid)?;
         request.qos.check().map_err(invalid)?;
-        if request.qos.schema.as_ref().is_some_and(|name| name.len() > 255)
-            || client.interests.contains_key(&request.request)
-        {
-            return Err(invalid("the schema's name is too long, or the request number is in use"));
+        if request.qos.schema.as_ref().is_some_and(|name| name.len() > 255) {
+            return Err(invalid("the schema's name is too long"));
         }
         self.policy.authorize((&client.name, client.role), Action::Subscribe, pattern.as_str())?;
         check_limit(
@@ -169,10 +169,28 @@ impl Directory {
             self.mark_if_subscriber_is_held(interest.0, generation);
             return false;
         }
+        if let Some(name) = self.command_needing_review(interest, generation) {
+            let request = Request::Obey(interest.1, generation);
+            self.put_on_standby(self.fleet.now, interest.0, name, request);
+            return false;
+        }
         let Err(refusal) = self.try_offer(interest, generation, occasion) else { return true };
         let name = self.flows.get(generation).map(|flow| flow.name.clone());
         self.respond(interest, Some(refusal), name);
         false
+    }
+
+    /// The name of a command flow that another machine of this robot may come first for.
+    fn command_needing_review(
+        &self,
+        (key, request): InterestKey,
+        generation: u64,
+    ) -> Option<std::sync::Arc<str>> {
+        let flow = self.flows.get(generation).filter(|it| it.terms.qos.class == Class::Command)?;
+        let client = self.clients.get(&key).filter(|client| client.machine.is_some())?;
+        let robot = self.machines.get(&client.name)?;
+        let suits = grant(flow, &client.interests.get(&request)?.want).is_ok();
+        (suits && !robot.may_obey(key, &flow.name)).then(|| flow.name.clone())
     }
 
     fn try_offer(
@@ -227,6 +245,12 @@ impl Directory {
             offer: self.fleet.export(key, id, flow).unwrap_or_else(|| message.encode(id)),
         });
         client.unanswered_offers += usize::from(!answered);
+        if let Some(machine) =
+            client.machine.as_mut().filter(|_| flow.terms.qos.class == Class::Command)
+        {
+            machine.obeys.push((id.channel, flow.name.clone()));
+            self.machines.review_at(self.fleet.now, &client.name);
+        }
         flow.subscribers += 1;
         let is_first = flow.subscribers == 1;
         let (shard, command) = match flow.retained() {
@@ -272,11 +296,12 @@ impl Directory {
             self.flows.get(delivery.generation).zip(client.interests.get(&delivery.interest.1));
         // A grant is bound to its flow, so the client cannot answer with another.
         let is_other = |(flow, interest): (&Flow, &Interest)| {
-            grant(flow, &interest.want).ok().map(|qos| terms(&qos))
-                != response.grant.as_ref().map(terms)
+            let pair = grant(flow, &interest.want).ok().zip(response.grant);
+            !pair.is_some_and(|(offered, returned)| is_same_grant(&offered, &returned))
         };
         if response.grant.is_none() || offered.is_some_and(is_other) {
-            return self.drops.add(DropReason::MalformedFrame, 1);
+            let why = "an offer is accepted by returning its QoS unchanged as the grant";
+            return self.reject_acceptance(key, id, why.into());
         }
         delivery.answered = true;
         client.unanswered_offers -= 1;
@@ -284,11 +309,28 @@ impl Directory {
         self.catch_up(now, key);
     }
 
+    /// Ends a flow whose subscriber has answered its offer with anything but an acceptance.
+    pub(super) fn reject_acceptance(&mut self, key: ConnectionKey, id: FlowId, why: String) {
+        let offered = self.deliveries.get(id.channel).filter(|found| {
+            (found.epoch, found.interest.0, found.answered) == (id.epoch, key, false)
+        });
+        if let Some(delivery) = offered {
+            let close = FlowClose::new(CloseReason::QosNotAcceptable).saying(why);
+            self.command(delivery.via.into(), Command::Cut(id, Box::new(close)));
+        }
+    }
+
     /// `missed` says that the flow ended before the offer could be made.
     pub(super) fn handle_delivery_closed(&mut self, now: Time, id: FlowId, missed: bool) {
         let Some(delivery) = self.deliveries.remove(id.channel) else { return };
         let Delivery { interest, generation, occasion, answered, is_cut, .. } = delivery;
         self.count_flow(interest.0, -1);
+        if let Some(machine) = self.clients.get_mut(&interest.0).and_then(|it| it.machine.as_mut())
+            && let Some(place) = machine.obeys.iter().position(|it| it.0 == id.channel)
+        {
+            machine.obeys.swap_remove(place);
+            self.review_machines_of(now, interest.0);
+        }
         self.fleet.forget_export(interest.0, generation, id);
         if is_cut {
             self.handle_cut_done(interest.0);
@@ -352,9 +394,13 @@ impl Directory {
     }
 }
 
-/// What must come back unchanged. A rate is left out, since JSON need not keep its last digit.
-fn terms(qos: &Qos) -> Qos {
-    Qos { max_rate_hz: None, ..*qos }
+/// JSON need not keep a rate's last digits.
+fn is_same_grant(offered: &Qos, returned: &Qos) -> bool {
+    let is_same_rate = match (offered.max_rate_hz, returned.max_rate_hz) {
+        (Some(offered), Some(returned)) => (offered - returned).abs() <= offered / 1000.0,
+        (offered, returned) => offered.is_none() && returned.is_none(),
+    };
+    is_same_rate && Qos { max_rate_hz: None, ..*offered } == Qos { max_rate_hz: None, ..*returned }
 }
 
 fn grant(flow: &Flow, want: &Want) -> Result<Qos, Refusal> {

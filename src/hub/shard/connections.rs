@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use super::negotiations;
 use super::restraints::{MeterId, QueuedBand};
 use super::{Shard, Timer};
 use crate::flow::{FlowState, Payload, Table, cost};
 use crate::hub::message::{Acceptance, ConnectionKey, Event};
-use crate::ledger::DropReason;
 use crate::session::{ConnectionState, Session};
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, Kind};
@@ -23,6 +23,8 @@ pub struct Connection {
     pub established: bool,
     /// Whether it is in the list of those to flush.
     listed: bool,
+    /// Whether the directory has been told that it is DEGRADED.
+    is_silent: bool,
     epoch: u16,
     pub meter: Option<MeterId>,
     pub last_flow: FlowId,
@@ -118,6 +120,7 @@ impl Shard {
             session,
             established: false,
             listed: false,
+            is_silent: false,
             epoch: key.epoch,
             armed: Time::NEVER,
             meter: None,
@@ -140,6 +143,7 @@ impl Shard {
         message: &Payload,
     ) {
         let Some(connection) = self.connections.touch(id) else { return };
+        self.negotiations.handle_control(connection.key(), origin);
         match Control::peek(message) {
             Some((Kind::PublishAck | Kind::SubscribeAck | Kind::FlowClose, flow))
                 if !connection.flows.contains(&flow) => {}
@@ -151,6 +155,7 @@ impl Shard {
             Some((Kind::SubscribeAck, flow)) if flow.channel.is_to_client() => {
                 connection.session.activate(now, flow, &mut self.endpoint);
             }
+            Some((Kind::Defer, flow)) => self.negotiations.defer(connection.key(), flow),
             Some((Kind::FlowClose, flow)) => {
                 match Some(message)
                     .filter(|bytes| bytes.len() <= MAX_CLOSE_BYTES)
@@ -159,7 +164,15 @@ impl Shard {
                     Some((_, Control::FlowClose(close))) => {
                         self.handle_flow_close(now, id, flow, close)
                     }
-                    _ => self.count(DropReason::MalformedFrame),
+                    // The directory tells the client what is wrong with it.
+                    _ => {
+                        connection.unhandled += cost(message.len());
+                        self.events.push(Event::Control(
+                            connection.key(),
+                            origin,
+                            message.to_bytes(),
+                        ));
+                    }
                 }
             }
             _ => {
@@ -168,6 +181,34 @@ impl Shard {
             }
         }
         self.return_control_credit(now, id, 0);
+    }
+
+    /// Another hub may rightly keep an offer waiting, and its link has its own timeouts.
+    pub(super) fn start_negotiation(&mut self, now: Time, key: ConnectionKey, flow: FlowId) {
+        if !self.links.has(key) && self.negotiations.start(now, key, flow) {
+            self.wheel.insert(now + negotiations::CHECK_INTERVAL, Timer::Negotiations(key));
+        }
+    }
+
+    pub(super) fn check_negotiations(&mut self, now: Time, key: ConnectionKey) {
+        let Some(connection) = self.connections.get(key.id).filter(|it| it.key() == key) else {
+            return self.negotiations.forget(key);
+        };
+        let (session, endpoint) = (&connection.session, &self.endpoint);
+        let expired = self.negotiations.check(now, (key, session), &connection.flows, endpoint);
+        if self.negotiations.has(key) {
+            self.wheel.insert(now + negotiations::CHECK_INTERVAL, Timer::Negotiations(key));
+        }
+        for flow in expired {
+            let close = FlowClose::new(CloseReason::FlowExpired).saying(format!(
+                "the client did not finish negotiating it within {:?}",
+                negotiations::TIMEOUT
+            ));
+            match flow.channel.is_to_client() {
+                true => self.cut(now, flow, close),
+                false => self.evict(now, flow, close),
+            }
+        }
     }
 
     pub(super) fn return_control_credit(&mut self, now: Time, id: ConnectionId, handled: u64) {
@@ -229,6 +270,11 @@ impl Shard {
             }
             if let Some(bytes) = connection.queued_band.update(connection.session.backlog()) {
                 self.events.push(Event::Queued(connection.key(), bytes));
+            }
+            let is_silent = connection.session.state() == ConnectionState::Degraded;
+            if std::mem::replace(&mut connection.is_silent, is_silent) != is_silent {
+                let since = is_silent.then(|| connection.session.report().last_heard);
+                self.events.push(Event::Silent(connection.key(), since));
             }
             let is_overdrawn =
                 connection.session.backlog() > self.limits.backlog_bytes_per_connection;

@@ -9,6 +9,7 @@ mod connections;
 mod entries;
 mod foresight;
 mod links;
+mod negotiations;
 mod parcel;
 mod readings;
 mod relay;
@@ -55,6 +56,7 @@ pub struct Shard {
     changed_sources: Vec<FlowId>,
     relays: Relays,
     links: links::Links,
+    negotiations: negotiations::Negotiations,
     restraints: restraints::Restraints,
     /// What waits for each other shard.
     outgoing: Vec<Parcel>,
@@ -69,6 +71,7 @@ enum Timer {
     Lifetime(FlowId, Time),
     Pacing(FlowId),
     Link(super::ConnectionKey),
+    Negotiations(super::ConnectionKey),
     Drain,
 }
 
@@ -94,6 +97,7 @@ impl Shard {
             changed_sources: Vec::new(),
             relays: Relays::new(settings.shards),
             links: Default::default(),
+            negotiations: Default::default(),
             restraints: Default::default(),
             outgoing: (0..settings.shards).map(|_| Parcel::default()).collect(),
             wheel: Wheel::new(now),
@@ -320,6 +324,7 @@ impl Shard {
                 Timer::Lifetime(flow, expiry) => self.arm_lifetime(now, flow, expiry),
                 Timer::Pacing(flow) => self.resume_pacing(flow),
                 Timer::Link(key) => self.watch_link(now, key),
+                Timer::Negotiations(key) => self.check_negotiations(now, key),
                 Timer::Drain => {
                     self.close_drained(now);
                     self.wheel.insert(now + DRAIN_TICK, Timer::Drain);

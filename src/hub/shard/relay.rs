@@ -219,6 +219,7 @@ impl Shard {
             .add_outbound(Outbound::new(flow, subscriber.id, codec, &grant), &mut self.endpoint);
         super::links::restamp(&mut offer, &connection.session);
         connection.session.send_encoded_control(now, offer);
+        self.start_negotiation(now, subscriber, flow);
         true
     }
 

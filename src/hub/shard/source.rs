@@ -158,6 +158,7 @@ impl Shard {
             // So that an expired command is counted for the robot that it was meant for.
             inbound.reports_expiry |= grant.class == Class::Command;
             self.endpoint.inbound.insert(id.channel.slot(), inbound);
+            self.start_negotiation(now, key, id);
         }
         let source = Source {
             id,

@@ -8,7 +8,7 @@ use crate::flow::rate::RateWindow;
 use crate::time::Time;
 use crate::wire::control::{
     Claim, CloseCause, CloseReason, Control, FlowClose, PublishRequest, PublishResponse,
-    RefusalCode,
+    RefusalCode, Withdraw,
 };
 use crate::wire::frame::FlowId;
 
@@ -20,6 +20,12 @@ impl Core {
         response: PublishResponse,
     ) {
         let handle = response.request;
+        let is_over = |publication: &Publication| matches!(publication.phase, Phase::Ended(_));
+        if response.grant.is_some() && self.publications.get(&handle).is_none_or(is_over) {
+            // The grant has crossed the withdrawal of a request that was on standby.
+            let close = FlowClose::new(CloseReason::PublisherStopped);
+            return self.send_control(now, flow, &Control::FlowClose(close));
+        }
         let (Some(publication), Some(session)) =
             (self.publications.get_mut(&handle), &mut self.session)
         else {
@@ -78,6 +84,21 @@ impl Core {
         self.changes.insert(handle);
         if publication.wants_close {
             self.close_publication(now, handle);
+        }
+    }
+
+    /// The name may never come free, so a publication that wants to close does not wait for it.
+    pub(in crate::client) fn close_if_on_standby(&mut self, now: Time, handle: Handle) {
+        if self.publications.get(&handle).is_some_and(|publication| publication.wants_close)
+            && let Some(refusal) = self.standby(handle).cloned()
+        {
+            self.send_control(
+                now,
+                FlowId::CONTROL,
+                &Control::Withdraw(Withdraw { request: handle }),
+            );
+            self.end_publication(handle, Some(refusal.into()));
+            self.ask_for_successors(now);
         }
     }
 
@@ -176,7 +197,7 @@ impl Core {
         let earlier = (name.clone(), Handle::MIN)..(name.clone(), handle);
         if self.succession.leaving.range(earlier).next().is_some() {
             self.succession.waiting.insert(handle);
-        } else if let Some(session) = &mut self.session
+        } else if self.session.is_some()
             && let Some(Publication { phase: Phase::Parked { asked, .. }, details, .. }) =
                 self.publications.get_mut(&handle)
         {
@@ -185,7 +206,7 @@ impl Core {
             let claim = details.claim;
             details.claim = if claim == Claim::Take { Claim::Normal } else { claim };
             let request = PublishRequest { request: handle, flow: details.offer.clone(), claim };
-            session.send_control(now, FlowId::CONTROL, &Control::PublishRequest(request));
+            self.send_control(now, FlowId::CONTROL, &Control::PublishRequest(request));
         }
     }
 

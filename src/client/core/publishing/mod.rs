@@ -245,7 +245,7 @@ impl Core {
             return Err(error);
         }
         if publication.backlog(&self.endpoint) > 0 {
-            return Ok(false);
+            return self.standby(handle).map_or(Ok(false), |refusal| Err(refusal.clone().into()));
         }
         match std::mem::take(&mut publication.details.unconfirmed) {
             0 => Ok(true),
@@ -297,7 +297,7 @@ impl Core {
             (Phase::Parked { held, asked: false }, _) if held.backlog() == 0 => {
                 self.end_publication(handle, None)
             }
-            _ => {}
+            _ => self.close_if_on_standby(now, handle),
         }
     }
 

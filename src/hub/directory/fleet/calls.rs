@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::super::{Client, Directory};
+use super::super::{Client, Directory, machines};
 use super::Fleet;
 use super::conflicts::keeps_name;
 use super::words::{Serving, Word};
@@ -43,7 +43,9 @@ impl Fleet {
         let mut servers = heard.filter_map(|link| Some(&link.services.get(operation)?.0));
         let rival = servers.find(|server| {
             server.identity != client.name
-                || (claim == Claim::Restore && server.instance != client.instance)
+                || (claim == Claim::Restore
+                    && server.instance != client.instance
+                    && !machines::differ(server.machine, client.machine_id()))
         });
         rival.map(|rival| &rival.identity)
     }
@@ -105,6 +107,7 @@ impl Directory {
     pub(super) fn handle_serving(&mut self, at: Time, key: ConnectionKey, theirs: Serving) {
         let (now, since) = (self.fleet.now, at - theirs.age.min(Duration::from_secs(1 << 30)));
         if let Some(ours) = self.serving(now, &theirs.operation)
+            && (ours.identity != theirs.identity || !machines::differ(ours.machine, theirs.machine))
             && !keeps_name(ours.identity == theirs.identity, ours.age, now.since(since))
         {
             self.displace_server(&theirs.operation, &theirs.identity);
@@ -140,6 +143,7 @@ impl Directory {
         Some(Serving {
             operation: operation.clone(),
             identity: client.name.clone(),
+            machine: client.machine_id(),
             instance: client.instance,
             age: now.since(*self.fleet.serving.get(operation)?),
         })

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::super::Directory;
 use super::super::index::InterestKey;
+use super::super::machines;
 use super::super::publish::taken_during_outage;
 use super::PeerState;
 use super::words::{Answer, Bid, Question, Word};
@@ -44,7 +45,7 @@ pub struct Polls {
     last: u64,
     /// The latest open claim to each name.
     claims: HashMap<Arc<str>, u64>,
-    /// Subscriptions and services that wait for an answer, and have not been withdrawn.
+    /// Subscriptions, services and calls that wait for an answer, and have not been withdrawn.
     standing: HashSet<InterestKey>,
     /// While a request is tried again after its poll: the links that answered.
     pub(super) cleared_by: Option<Vec<ConnectionKey>>,
@@ -97,6 +98,7 @@ impl Directory {
             claim: request.claim,
             class,
             schema_hash: schema_hash(&request.flow),
+            machine: client.machine_id(),
         };
         let request = Request::Publish(name.clone(), request.clone());
         let poll = self.start_poll(now, key, request, Question::Claim(bid));
@@ -129,7 +131,9 @@ impl Directory {
         key: ConnectionKey,
         request: &OperationRequest,
     ) -> bool {
-        let asks = self.can_poll() && !self.fleet.is_link(key);
+        let asks = self.can_poll()
+            && !self.fleet.is_link(key)
+            && self.fleet.polls.standing.insert((key, request.request));
         if asks {
             self.start_poll(now, key, Request::Call(request.clone()), Question::CaughtUp);
         }
@@ -288,6 +292,13 @@ impl Directory {
                 }
                 if let Answer::Refused(refusal) = answer {
                     self.refuse_publish(key, request.request, refusal);
+                } else if matches!(answer, Answer::OtherMachine) {
+                    self.put_on_standby(
+                        now + super::TICK,
+                        key,
+                        name,
+                        machines::Request::Publish(request),
+                    );
                 } else {
                     self.unlist_ended_mirror(&name, &answered);
                     self.handle_publish(now, key, request);
@@ -304,8 +315,11 @@ impl Directory {
                     self.handle_serve(now, key, &request);
                 }
             }
-            Request::Call(request) if is_there => self.handle_call(now, key, request),
-            Request::Call(_) => {}
+            Request::Call(request) => {
+                if self.fleet.polls.standing.remove(&(key, request.request)) && is_there {
+                    self.handle_call(now, key, request);
+                }
+            }
         }
         self.fleet.polls.cleared_by = None;
         rivals.into_iter().for_each(|(poll, bid)| self.handle_bid(now, poll, bid));
@@ -337,6 +351,9 @@ impl Directory {
             && self.flows.commanders.was_replaced(&bid.name, bid.instance)
         {
             return self.refuse_publish(key, id, taken_during_outage(&bid.name));
+        }
+        if self.is_held_on_other_machine(&bid.name, (&bid.identity, bid.machine)) {
+            return self.tell(key, &Word::Answer(id, Answer::OtherMachine));
         }
         let Some(holder) = self.held_here(&bid.name).and_then(|held| self.flows.get(held)) else {
             self.answer_claim((key, id), Ok(&bid.name));

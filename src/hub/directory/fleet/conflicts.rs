@@ -65,6 +65,10 @@ impl Directory {
         }
         let ours = self.held_here(&theirs.name).and_then(|held| self.holding(now, held, false));
         let Some(ours) = ours else { return self.acknowledge(now, &theirs) };
+        if self.is_held_on_other_machine(&theirs.name, (&theirs.identity, theirs.machine)) {
+            // The review of the robot's machines settles this, and the loser gets its turn later.
+            return;
+        }
         let own_node = self.fleet.membership.as_ref().map(|own| own.node);
         if own_node > self.fleet.links.get(&key).map(|link| link.node) {
             return self.tell_at(now, key, &Word::Holding(vec![ours]));
@@ -122,6 +126,7 @@ impl Directory {
             name: flow.name.clone(),
             generation,
             identity: flow.identity.clone()?,
+            machine: self.clients.get(&flow.publisher?.0)?.machine_id(),
             instance: flow.publisher?.1,
             age: now.since(flow.granted),
             is_command,

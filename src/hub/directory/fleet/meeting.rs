@@ -15,11 +15,11 @@ use crate::hub::message::ConnectionKey;
 use crate::identity::{PublicKey, Role, SecretKey};
 use crate::ledger::DropReason;
 use crate::session::HubClock;
-use crate::session::handshake::{Envelope, Initiator, Responder, preferred_ciphers};
+use crate::session::handshake::{Envelope, Initiator, Responder, choose_cipher, preferred_ciphers};
 use crate::session::keys::Secrets;
 use crate::time::Time;
 use crate::wire::datagram::{ConnectionId, VERSION};
-use crate::wire::hello::{Answer, Cipher, Farewell, Hello, Welcome};
+use crate::wire::hello::{Answer, Farewell, Hello, Welcome};
 
 /// A link that stays silent through this many of its peer's beacons has lost its other end.
 const BEACONS_IN_VAIN: u32 = 10;
@@ -166,6 +166,7 @@ impl Directory {
         let dialling = &mut own.peers.get_mut(&to)?.dialling;
         if dialling.as_ref().is_none_or(|dialling| dialling.0 != invitation) {
             let hello = Hello {
+                machine: None,
                 versions: vec![VERSION.into()],
                 ciphers: preferred_ciphers(),
                 name: route(own.node, to),
@@ -192,7 +193,7 @@ impl Directory {
         let Hello { name, instance, ciphers, versions, .. } = &responder.hello;
         let is_invited = (responder.client_key, name, *instance)
             == (own.public, &route(from.0, own.node), invitation);
-        let cipher = ciphers.iter().copied().find(|&cipher| cipher != Cipher::Unknown);
+        let cipher = choose_cipher(ciphers);
         let welcome = Welcome {
             version: VERSION.into(),
             cipher: cipher.filter(|_| is_invited && versions.contains(&VERSION.into()))?,

@@ -276,6 +276,7 @@ impl Directory {
         }
         self.fleet.membership.iter_mut().for_each(|own| own.forget_link(link.node, key, farewell));
         self.fleet.mirrors.forget_link(key);
+        self.machines.forget_link(now, key);
         self.stop_waiting_for(now, key);
         link.calls.into_values().for_each(|reply| reply(Err(calls::out_of_reach(link.node))));
         link.robots.iter().for_each(|name| self.announce_if_gone(name, farewell));
@@ -305,6 +306,7 @@ impl Directory {
                 (_, Control::OperationError(failure)) => {
                     self.handle_peer_outcome(key, failure.request, Err(failure.error));
                 }
+                (_, Control::CallEnded(ended)) => self.withdraw_call(key, ended.request),
                 (flow, Control::FlowClose(_)) => {
                     self.fleet.mirrors.forget_offer(key, flow);
                     self.link_command(key, LinkCommand::Close(message));
@@ -348,6 +350,7 @@ impl Directory {
             Word::Arrived { name, instance } => self.handle_arrival(now.since(at), &name, instance),
             Word::Online(names) => names.into_iter().for_each(|name| self.handle_online(key, name)),
             Word::Offline(name, farewell) => self.handle_offline(key, &name, farewell),
+            Word::Machines(name, reports) => self.handle_machines((now, at), key, &name, reports),
             Word::Serving(services) => {
                 services.into_iter().for_each(|theirs| self.handle_serving(at, key, theirs));
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::super::Directory;
+use super::super::machines::{Connection, Report};
 use super::Fleet;
 use super::words::Word;
 use crate::hub::link::SILENCE;
@@ -13,6 +14,11 @@ use crate::time::Time;
 use crate::wire::hello::Farewell;
 
 impl Fleet {
+    pub fn is_lower_node(&self, link: ConnectionKey) -> bool {
+        let pair = self.links.get(&link).zip(self.membership.as_ref());
+        pair.is_some_and(|(link, own)| link.node < own.node)
+    }
+
     pub fn is_online_elsewhere(&self, name: &str) -> bool {
         self.links.values().any(|link| link.robots.contains(name))
     }
@@ -45,6 +51,7 @@ impl Directory {
     }
 
     pub(in super::super) fn tell_departure(&mut self, name: &str, farewell: Farewell) {
+        self.machines.forget(name);
         if !self.fleet.links.is_empty() {
             self.tell_all(&Word::Offline(name.into(), farewell));
         }
@@ -69,7 +76,47 @@ impl Directory {
         }
     }
 
+    /// Tells the other hubs that have a robot about its connections here. True if one that is
+    /// heard has yet to do the same.
+    pub(in super::super) fn exchange_reports(
+        &mut self,
+        now: Time,
+        name: &Arc<str>,
+        all: &[Connection],
+    ) -> bool {
+        let mut awaits_report = false;
+        for key in self.fleet.greeted() {
+            let (link, Some(robot)) = (&self.fleet.links[&key], self.machines.get_mut(name)) else {
+                break;
+            };
+            if !link.robots.contains(name) {
+                robot.forget_link(key);
+                continue;
+            }
+            awaits_report |= !link.is_silent && !robot.has_report(key);
+            if let Some(reports) = robot.report(now, key, all) {
+                self.tell_at(now, key, &Word::Machines(name.clone(), reports));
+            }
+        }
+        awaits_report
+    }
+
+    pub(super) fn handle_machines(
+        &mut self,
+        (now, at): (Time, Time),
+        key: ConnectionKey,
+        name: &Arc<str>,
+        reports: Vec<Report>,
+    ) {
+        if self.identities.contains_key(name) {
+            self.machines.watch(now, name).handle_report(at, key, reports);
+        }
+    }
+
     pub(super) fn handle_online(&mut self, key: ConnectionKey, name: Arc<str>) {
+        if self.clients_of(&name).any(|(_, client)| client.machine.is_some()) {
+            self.machines.watch(self.fleet.now, &name);
+        }
         if !self.is_online(&name) {
             self.announce_online(&name);
         }
@@ -78,6 +125,8 @@ impl Directory {
 
     pub(super) fn handle_offline(&mut self, key: ConnectionKey, name: &str, farewell: Farewell) {
         if self.fleet.links.get_mut(&key).is_some_and(|link| link.robots.remove(name)) {
+            self.machines.get_mut(name).into_iter().for_each(|robot| robot.forget_link(key));
+            self.machines.review_at(self.fleet.now, name);
             self.announce_if_gone(name, farewell);
         }
     }

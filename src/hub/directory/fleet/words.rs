@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::name::Pattern;
+use crate::hub::directory::machines::Report;
 use crate::hub::link::Cargo;
 use crate::hub::rules::Subject;
 use crate::identity::{PublicKey, Role};
@@ -50,6 +51,8 @@ pub enum Word {
     },
     Online(Vec<Arc<str>>),
     Offline(Arc<str>, Farewell),
+    /// The connections here of a robot that both hubs have.
+    Machines(Arc<str>, Vec<Report>),
     Serving(Vec<Serving>),
     NotServing(Arc<str>),
     /// Stamped with the call's origin.
@@ -97,6 +100,8 @@ pub struct Bid {
     pub claim: Claim,
     pub class: Class,
     pub schema_hash: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -105,6 +110,8 @@ pub enum Answer {
     Nothing,
     Found,
     Refused(Refusal),
+    /// The bidder's identity has the name here, from a machine other than the one in the bid.
+    OtherMachine,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -119,11 +126,15 @@ pub struct Holding {
     pub drives: bool,
     /// It was asked for or has won just now, so it is no commander coming back unasked.
     pub is_news: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Serving {
     pub operation: Arc<str>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<u64>,
     pub identity: Arc<str>,
     pub instance: u64,
     pub age: Duration,

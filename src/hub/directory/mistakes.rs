@@ -1,0 +1,71 @@
+//! Says what is wrong with JSON that a client has sent, in words that its author can act on.
+
+use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
+
+use crate::wire::control::{
+    FlowClose, HoldNotice, Kind, OperationError, OperationRequest, OperationResponse,
+    PublishRequest, PublishResponse, RequestId, ServeRequest, SubscribeRequest, Withdraw,
+};
+
+/// With every byte escaped, a refusal that holds this much is still no longer than a hello.
+const MAX_MISTAKE_BYTES: usize = 180;
+
+/// The field at fault and what is wrong with it. `None` if `json` is a good `T`.
+pub fn find<T: DeserializeOwned>(json: &[u8]) -> Option<String> {
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let mistake = match serde_path_to_error::deserialize::<_, T>(&mut reader) {
+        Ok(_) => reader.end().err()?.to_string(),
+        Err(error) => error.to_string(),
+    };
+    // It can quote the client's text, and goes into the log.
+    let plain = mistake.chars().map(|c| if matches!(c, ' '..='~') { c } else { '?' });
+    Some(plain.take(MAX_MISTAKE_BYTES).collect())
+}
+
+/// Why the hub could not act on a control message.
+pub fn in_control(kind: Kind, json: &[u8]) -> String {
+    let mistake = match kind {
+        Kind::SubscribeRequest => find::<SubscribeRequest>(json),
+        Kind::PublishRequest => find::<PublishRequest>(json),
+        Kind::PublishResponse => find::<PublishResponse>(json),
+        Kind::Withdraw => find::<Withdraw>(json),
+        Kind::Hold => find::<HoldNotice>(json),
+        Kind::OperationRequest => find::<OperationRequest>(json),
+        Kind::OperationResponse => find::<OperationResponse>(json),
+        Kind::OperationError => find::<OperationError>(json),
+        Kind::ServeRequest => find::<ServeRequest>(json),
+        Kind::FlowClose => find::<FlowClose>(json).or(Some("it is over 1,024 bytes long".into())),
+        _ => None,
+    };
+    let mistake = mistake.as_deref().unwrap_or("the hub does not take it from a client");
+    format!("a control message of type {:#04x} is not valid: {mistake}", kind as u8)
+}
+
+/// The `request` field, if the JSON is sound as far as that.
+pub fn request_number(json: &[u8]) -> Option<RequestId> {
+    let mut found = None;
+    _ = serde_json::Deserializer::from_slice(json).deserialize_map(RequestField(&mut found));
+    found
+}
+
+/// Keeps what it has found, though the parser goes on to fail.
+struct RequestField<'a>(&'a mut Option<RequestId>);
+
+impl<'de> Visitor<'de> for RequestField<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        while let Some(name) = fields.next_key::<String>()? {
+            if name == "request" {
+                *self.0 = Some(fields.next_value()?);
+                break;
+            }
+            fields.next_value::<IgnoredAny>()?;
+        }
+        Ok(())
+    }
+}
