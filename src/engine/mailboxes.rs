@@ -26,6 +26,8 @@ pub struct Mailboxes {
     pub control_bell: Notify,
     /// The registry's thread notifies it at each turn, for the watchdog.
     pub registry_turn: Notify,
+    /// For the registry's thread: the keys that other hubs have revoked.
+    pub revoked_keys: SegQueue<PublicKey>,
     pub state_writer: super::state_writer::Mailbox,
     /// `None` while R2R is off.
     pub r2r: Option<super::r2r::Mailbox>,
@@ -70,6 +72,7 @@ impl Mailboxes {
             hellos: ArrayQueue::new(WAITING_HELLOS),
             control_bell: Notify::new(),
             registry_turn: Notify::new(),
+            revoked_keys: SegQueue::new(),
             state_writer: Default::default(),
             r2r,
             fleet,

@@ -1,5 +1,6 @@
 //! SQLite's thread. A slow disk holds up new connections here, and nothing else.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, never, select};
@@ -7,39 +8,49 @@ use crossbeam::channel::{Receiver, never, select};
 use super::mailboxes::{ControlInput, Mailboxes};
 use super::r2r::Storage;
 use crate::hub::Knock;
+use crate::identity::{Enrollment, PublicKey};
 use crate::registry::{Registry, RegistryError};
 
 /// `flowhub revoke` only writes the registry, so this is how soon a live connection is cut.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The registry's keys, less those that other hubs have revoked, which a full disk may not have.
+struct Keys {
+    registry: Registry,
+    revoked_elsewhere: HashSet<PublicKey>,
+    /// Whether the directory has yet to be told of a change.
+    has_changed: bool,
+}
+
 /// Runs until the control thread has gone.
 pub fn run(
-    mut registry: Registry,
+    registry: Registry,
     lookups: &Receiver<Box<Knock>>,
     mut r2r: Option<Storage>,
     mailboxes: &Mailboxes,
 ) {
+    let mut keys = Keys { registry, revoked_elsewhere: HashSet::new(), has_changed: false };
     let r2r_requests = r2r.as_ref().map_or_else(never, |r2r| r2r.requests.clone());
     let (mut next_poll, mut is_failing) = (Instant::now(), false);
     loop {
         mailboxes.registry_turn.notify_waiters();
-        let input = if Instant::now() >= next_poll {
+        while let Some(key) = mailboxes.revoked_keys.pop() {
+            keys.has_changed |= keys.revoked_elsewhere.insert(key);
+        }
+        let outcome = if Instant::now() >= next_poll {
             next_poll = Instant::now() + POLL_INTERVAL;
-            let polled = r2r.as_mut().map_or(Ok(()), |r2r| r2r.poll_changes(&registry));
-            let keys = polled.and_then(|()| registry.poll_active_keys()).and_then(|keys| {
-                keys.map(|keys| reserve_names(&registry, mailboxes).map(|()| keys)).transpose()
-            });
-            keys.map(|keys| keys.map(ControlInput::ActiveKeys))
+            let units = r2r.as_mut().map_or(Ok(()), |r2r| r2r.poll_changes(&keys.registry));
+            keys.report_changes(mailboxes).and(units)
         } else {
             select! {
                 recv(lookups) -> knock => {
                     let Ok(knock) = knock else { break };
-                    let found = registry.lookup(&knock.client_key());
-                    found.map(|found| Some(ControlInput::LookedUp(knock, found)))
+                    let found = keys.look_up(&knock.client_key());
+                    found.map(|found| mailboxes.tell_control(ControlInput::LookedUp(knock, found)))
                 }
                 recv(r2r_requests) -> request => {
                     if let (Some(r2r), Ok(request)) = (&mut r2r, request) {
-                        r2r.serve(&mut registry, request);
+                        r2r.serve(&mut keys.registry, request);
                     }
                     continue;
                 }
@@ -47,24 +58,36 @@ pub fn run(
             }
         };
         // A hello that could not be checked goes unanswered, so its client tries again.
-        let was_failing = std::mem::replace(&mut is_failing, input.is_err());
-        match input {
-            Ok(input) => input.into_iter().for_each(|input| mailboxes.tell_control(input)),
-            Err(error) if !was_failing => tracing::error!("new clients cannot connect: {error}"),
-            Err(_) => {}
+        let was_failing = std::mem::replace(&mut is_failing, outcome.is_err());
+        if let (Err(error), false) = (outcome, was_failing) {
+            tracing::error!("new clients cannot connect: {error}");
         }
     }
     if let Some(r2r) = r2r {
-        r2r.finish(&mut registry);
+        r2r.finish(&mut keys.registry);
     }
 }
 
-/// Tells the directory which names have a credential of their own.
-fn reserve_names(registry: &Registry, mailboxes: &Mailboxes) -> Result<(), RegistryError> {
-    let enrolled = registry.list()?.into_iter().map(|entry| entry.enrollment);
-    let alone = enrolled.filter(|enrolled| !enrolled.revoked && !enrolled.name.ends_with('*'));
-    let names = alone.map(|enrolled| enrolled.name).collect();
-    mailboxes
-        .tell_control(ControlInput::Visit(Box::new(|directory, _| directory.reserve_names(names))));
-    Ok(())
+impl Keys {
+    fn look_up(&self, key: &PublicKey) -> Result<Option<Enrollment>, RegistryError> {
+        let revoked = self.revoked_elsewhere.contains(key);
+        Ok(self.registry.lookup(key)?.map(|it| Enrollment { revoked: revoked || it.revoked, ..it }))
+    }
+
+    /// Tells the directory which keys may connect, and which names have a credential of their own.
+    fn report_changes(&mut self, mailboxes: &Mailboxes) -> Result<(), RegistryError> {
+        self.has_changed |= self.registry.poll_active_keys()?.is_some();
+        if self.has_changed {
+            let mut active = self.registry.list()?;
+            active.retain(|it| !it.enrollment.revoked && !self.revoked_elsewhere.contains(&it.key));
+            let keys = active.iter().map(|entry| entry.key).collect();
+            let names = active.into_iter().map(|entry| entry.enrollment.name);
+            let names = names.filter(|name| !name.ends_with('*')).collect();
+            let reserve = |directory: &mut crate::hub::Directory, _| directory.reserve_names(names);
+            mailboxes.tell_control(ControlInput::Visit(Box::new(reserve)));
+            mailboxes.tell_control(ControlInput::ActiveKeys(keys));
+            self.has_changed = false;
+        }
+        Ok(())
+    }
 }

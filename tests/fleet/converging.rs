@@ -151,11 +151,17 @@ fn a_domain_gives_a_leaf_the_bucket_of_another_site() {
 }
 
 #[test]
-fn a_hub_that_cannot_take_a_revocation_is_a_problem_on_both_until_it_can() {
+fn a_hub_that_cannot_save_a_revocation_obeys_it_and_is_a_problem_on_both_until_it_can() {
     let Some(fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
     let stolen = fleet.enroll("amr", Role::Robot);
+    let thief = connect(&fleet.on(1, stolen.clone()));
     limit_files(&fleet.hubs[1], Some(0));
     fleet.hubs[0].run(&["revoke", "amr"]).success();
+    let cut = eventually("the cut", || thief.wait_connected(PATIENCE).err());
+    let again = Client::start(&fleet.on(1, stolen.clone())).unwrap();
+    for error in [cut, again.wait_connected(PATIENCE).unwrap_err()] {
+        assert_eq!(error.code(), Some(RefusalCode::Revoked));
+    }
     await_problem(&fleet.hubs[0], "Hub 2 may have other identities or holds");
     await_problem(&fleet.hubs[1], "Hub 1 may have other identities or holds");
     fleet.hubs[0].process.wait_for_stderr("hub 2 may have other identities or holds");

@@ -22,9 +22,9 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::disk::Disk;
-use super::records::{Record, identity_name};
+use super::records::{self, Record, identity_name};
 use super::{Running, Settings, Shared};
-use crate::registry::{Registry, SharedIdentity, StateDir};
+use crate::registry::{Registry, StateDir};
 
 /// Asking costs less than a watch that may have died with its server unnoticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -219,8 +219,7 @@ impl Bucket {
             return Ok(());
         }
         let mut watch = store.watch_all_from_revision(self.read_through + 1).await?;
-        let (mut identities, mut placings, mut through) = (Vec::new(), Vec::new(), last);
-        let mut is_current = false;
+        let (mut records, mut through, mut is_current) = (Vec::new(), last, false);
         while !is_current {
             let entry = timeout(PATIENCE, watch.next()).await.ok().flatten();
             let entry = entry.context("the bucket stopped in mid-reading")??;
@@ -228,10 +227,7 @@ impl Bucket {
             match self.verify(&entry) {
                 Some(record) => {
                     self.known.insert(entry.key, entry.revision);
-                    match record {
-                        Record::Identity(identity) => identities.push(identity),
-                        Record::Hold(placing) => placings.push(placing),
-                    }
+                    records.push(record);
                 }
                 // Deleted or spoilt, so it is put again if this hub has it.
                 None => {
@@ -240,23 +236,18 @@ impl Bucket {
                 }
             }
         }
-        self.merge_identities(identities).await?;
+        let known = self.known.clone();
+        let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
         match running {
-            _ if placings.is_empty() => {}
-            Some(running) => running.holds.merge(&running.mailboxes, placings).await?,
-            None => _ = self.disk.run(move |registry| registry.merge_placings(&placings)).await?,
+            Some(running) => running.merge(&self.disk, records, revision).await?,
+            None => {
+                let (identities, placings) = records::split(records);
+                self.disk.merge_identities(identities, revision).await?;
+                self.disk.run(move |registry| registry.merge_placings(&placings)).await?;
+            }
         }
         self.read_through = through;
         Ok(())
-    }
-
-    async fn merge_identities(&self, identities: Vec<SharedIdentity>) -> anyhow::Result<()> {
-        if identities.is_empty() {
-            return Ok(());
-        }
-        let known = self.known.clone();
-        let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
-        self.disk.merge_identities(identities, revision).await
     }
 
     async fn push(&mut self) -> anyhow::Result<()> {

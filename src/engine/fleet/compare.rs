@@ -102,7 +102,7 @@ impl Peer {
         records: &OwnRecords,
         shared: &Shared,
     ) -> anyhow::Result<()> {
-        let (own, Running { mailboxes, holds }) = (records.summary().await?, remote.running);
+        let (own, mailboxes) = (records.summary().await?, &remote.running.mailboxes);
         let theirs: Comparison = remote.call(COMPARE, json!(own.digest)).await?;
         let hubs = theirs.hubs.into_iter().map(|node| (node, true));
         mailboxes.visit_directory(|directory, _| directory.learn_of_hubs(hubs)).await;
@@ -121,22 +121,10 @@ impl Peer {
         }
 
         let fetched = remote.fetch(&ranges).await?;
-        let (mut identities, mut placings) = (Vec::new(), Vec::new());
-        let own = records.summary().await?;
-        for record in news(&own, &ranges, fetched, has_other_bucket) {
-            match record {
-                Record::Identity(identity) => identities.push(identity),
-                Record::Hold(placing) => placings.push(placing),
-            }
-        }
-        if !placings.is_empty() {
-            holds.merge(mailboxes, placings).await?;
-        }
-        if !identities.is_empty() {
-            // Any order will do, if all hubs have the same.
-            let rank = |key: &PublicKey| key.0.first_chunk().copied().map(u64::from_be_bytes);
-            records.disk.merge_identities(identities, rank).await?;
-        }
+        let news = news(&*records.summary().await?, &ranges, fetched, has_other_bucket);
+        // Any order will do, if all hubs have the same.
+        let rank = |key: &PublicKey| key.0.first_chunk().copied().map(u64::from_be_bytes);
+        remote.running.merge(&records.disk, news, rank).await?;
         self.merged = compared;
         Ok(())
     }

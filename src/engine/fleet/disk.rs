@@ -35,6 +35,9 @@ impl Disk {
         identities: Vec<SharedIdentity>,
         rank: impl Fn(&PublicKey) -> Option<u64> + Send + 'static,
     ) -> anyhow::Result<()> {
+        if identities.is_empty() {
+            return Ok(());
+        }
         let state = self.state.clone();
         let merged = self.run(move |registry| state.merge_identities(registry, &identities, rank));
         for name in merged.await? {

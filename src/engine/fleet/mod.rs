@@ -118,6 +118,24 @@ struct Running {
     holds: Arc<Desk>,
 }
 
+#[cfg(feature = "nats")]
+impl Running {
+    /// Takes in records from other hubs. Holds and revocations apply even if the disk refuses them.
+    async fn merge(
+        &self,
+        disk: &disk::Disk,
+        records: Vec<records::Record>,
+        rank: impl Fn(&crate::identity::PublicKey) -> Option<u64> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let (identities, placings) = records::split(records);
+        let revoked = identities.iter().filter(|identity| identity.revoked);
+        revoked.for_each(|identity| self.mailboxes.revoked_keys.push(identity.key));
+        let held = self.holds.merge(&self.mailboxes, placings).await;
+        disk.merge_identities(identities, rank).await?;
+        Ok(held?)
+    }
+}
+
 /// Dropping it sends what is left, and ends the backbone's thread.
 pub struct Member {
     stop: Option<oneshot::Sender<()>>,

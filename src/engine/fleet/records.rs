@@ -75,6 +75,17 @@ impl Record {
     }
 }
 
+pub(super) fn split(records: Vec<Record>) -> (Vec<SharedIdentity>, Vec<Placing>) {
+    let (mut identities, mut placings) = (Vec::new(), Vec::new());
+    for record in records {
+        match record {
+            Record::Identity(identity) => identities.push(identity),
+            Record::Hold(placing) => placings.push(placing),
+        }
+    }
+    (identities, placings)
+}
+
 pub(super) fn identity_name(key: &PublicKey, revoked: bool) -> String {
     format!("{}.{}", if revoked { "revoked" } else { "enrolled" }, hex::encode(key.0))
 }
