@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,8 @@ pub const LIST: &str = "/hub/holds";
 /// Stands in a report for names that an access rule hides from the caller.
 pub const HIDDEN: &str = "(hidden)";
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// In the state directory, from when the hub says farewell to other hubs until it has caught up.
+const LEFT_FILE: &str = "left-fleet";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,6 +64,8 @@ pub(super) struct Desk {
     state: StateDir,
     /// Its lock keeps the directory and the disk changing in the same order.
     unsaved: Mutex<Unsaved>,
+    /// The hub has left its fleet, whose holds have not waited for it since.
+    has_left: AtomicBool,
 }
 
 /// The placings that the disk has yet to take, by token. Their holds are in force meanwhile.
@@ -75,7 +80,45 @@ impl Desk {
         for Hold { pattern, by, .. } in directory.holds().iter().take(10) {
             tracing::warn!("{by} holds {pattern}: no commands until `flowhub release '{pattern}'`");
         }
-        Ok(Arc::new(Desk { state: state.clone(), unsaved: Mutex::default() }))
+        let has_left = state.path().join(LEFT_FILE).exists().into();
+        Ok(Arc::new(Desk { state: state.clone(), unsaved: Mutex::default(), has_left }))
+    }
+
+    /// Call this before the hub says farewell to other hubs.
+    pub async fn leave(&self) {
+        let _order = self.unsaved.lock().await;
+        self.has_left.store(false, Relaxed);
+        if let Err(error) = std::fs::File::create(self.state.path().join(LEFT_FILE)) {
+            tracing::error!("start this hub again only where it reaches NATS: {error}");
+        }
+    }
+
+    /// A hub that has left cannot know which robots are held, so it holds all until it has caught up.
+    pub async fn hold_all_if_left(&self, mailboxes: &Mailboxes) {
+        let _order = self.unsaved.lock().await;
+        if self.has_left.load(Relaxed) {
+            tracing::warn!(
+                "this hub may have missed holds while it was stopped, so it holds all robots until \
+                 it hears from its fleet, or until `flowhub release '*'` here"
+            );
+            let all = new_holds(&Vec::from_iter("*".parse()), "hub");
+            mailboxes.visit_directory(|directory, _| directory.hold(all)).await;
+        }
+    }
+
+    /// Call this whenever the hub has all the holds of the bucket, or of another hub.
+    #[cfg(feature = "nats")]
+    pub async fn catch_up(&self, mailboxes: &Mailboxes) -> Result<(), Refusal> {
+        let unsaved = self.unsaved.lock().await;
+        if self.has_left.load(Relaxed) {
+            let saved = self.on_disk(|registry| registry.placings()).await?;
+            if saved.iter().chain(unsaved.values()).all(|it| it.released || it.pattern != "*") {
+                apply(mailboxes, Vec::new(), &["*".into()]).await?;
+            }
+            self.has_left.store(false, Relaxed);
+            _ = std::fs::remove_file(self.state.path().join(LEFT_FILE));
+        }
+        Ok(())
     }
 
     pub async fn operate(

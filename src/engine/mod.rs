@@ -23,6 +23,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use futures_lite::future::block_on;
+
 use crate::hub::{self, Directory, MAX_SHARDS};
 use crate::registry::{Lock, RegistryError, StateDir};
 use crate::wire::datagram::{Ask, FLAGS_OFFSET, SHARD_OFFSET};
@@ -94,7 +96,7 @@ pub struct Hub {
     r2r: Option<r2r::Node>,
     control: Option<JoinHandle<()>>,
     workers: Vec<JoinHandle<()>>,
-    fleet: Option<fleet::Member>,
+    fleet: Option<(fleet::Member, Arc<holds::Desk>)>,
     observer: Observer,
     _observer_thread: ObserverThread,
     _lock: Lock,
@@ -171,7 +173,7 @@ impl Hub {
         if let Some(seed) = fleet {
             directory.join_fleet(crate::time::Time::now(), seed.outlet.node_id, fastrand::u64(..));
             directory.learn_of_hubs(registry.known_hubs()?);
-            hub.fleet = Some(seed.start(hub.mailboxes.clone(), holds.clone()));
+            hub.fleet = Some((seed.start(hub.mailboxes.clone(), holds.clone()), holds.clone()));
         }
         let writer = StateWriter::new(state, hub.address, &directory, mailboxes.clone())?;
         hub.workers.push(spawn("state-writer".into(), move || writer.run())?);
@@ -185,7 +187,10 @@ impl Hub {
         );
         hub.control = Some(spawn("control".into(), move || control.run())?);
         // No client is let in before the revocations and holds that this hub has missed.
-        hub.fleet.iter().for_each(fleet::Member::wait_for_comparison);
+        if let Some((member, holds)) = &hub.fleet {
+            member.wait_for_comparison();
+            block_on(holds.hold_all_if_left(&hub.mailboxes));
+        }
         hub.workers.push(spawn("registry".into(), move || {
             registry_thread::run(registry, &requests, storage, &mailboxes)
         })?);
@@ -220,6 +225,12 @@ impl Drop for Hub {
     fn drop(&mut self) {
         // The node goes first, so that what it has bridged is drained with the rest.
         self.r2r = None;
+        if let (Some((_, holds)), Some(_)) = (&self.fleet, &self.control) {
+            let peers = block_on(self.mailboxes.visit_directory(|directory, _| directory.peers()));
+            if peers.iter().flatten().any(|peer| peer.state != hub::PeerState::Lost) {
+                block_on(holds.leave());
+            }
+        }
         self.mailboxes.tell_control(ControlInput::Drain);
         self.control.take().map(JoinHandle::join);
         self.mailboxes.stop_shards();

@@ -23,7 +23,7 @@ impl Hub {
             mailboxes.state_writer.next_turn(),
             self.observer.spawn(async {}),
             async { mailboxes.r2r.as_ref()?.visit(|_, _| ()).await },
-            async { self.fleet.as_ref()?.next_turn().await },
+            async { self.fleet.as_ref()?.0.next_turn().await },
         );
     }
 }

@@ -70,6 +70,36 @@ fn a_hold_fails_for_a_hub_that_rejoined_and_was_lost_while_this_one_was_away() {
 }
 
 #[test]
+fn a_hub_that_left_holds_all_robots_until_it_has_the_holds_that_it_missed() {
+    let Some(mut fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    fleet.enroll("amr", Role::Robot);
+    let holds = |hub: &HubProcess| hub.run(&["hold"]).success();
+    fleet.hubs[1].process.signal(Signal::TERM);
+    fleet.hubs[1].restart();
+    assert_eq!(holds(&fleet.hubs[1]), "nothing is held\n");
+    fleet.await_links();
+
+    fleet.hubs[1].process.signal(Signal::TERM);
+    fleet.hubs[1].process.finish();
+    await_status(&fleet.hubs[0], "the farewell", |status| status["peers"] == json!([]));
+    fleet.hubs[0].run(&["hold", "amr"]).success();
+    fleet.nats.kill(0);
+    fleet.hubs[1].restart();
+    assert!(holds(&fleet.hubs[1]).contains("* is held, by hub"));
+    fleet.hubs[1].run(&["release", "*"]);
+    assert_eq!(holds(&fleet.hubs[1]), "nothing is held\n");
+    fleet.hubs[1].process.signal(Signal::KILL);
+    fleet.hubs[1].restart();
+    assert!(holds(&fleet.hubs[1]).contains("* is held, by hub"));
+
+    fleet.nats.restart(0);
+    let listed = eventually("the release", || {
+        Some(holds(&fleet.hubs[1])).filter(|listed| !listed.contains("* is held"))
+    });
+    assert!(listed.contains("amr is held"), "{listed}");
+}
+
+#[test]
 fn a_hub_without_r2r_does_not_seem_to_revoke_a_unit_of_its_backup() {
     let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
     let serial = format!("UNIT{:018}", 1);

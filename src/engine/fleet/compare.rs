@@ -29,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 /// A difference that lasts this long is a problem.
 const GRACE: Duration = Duration::from_secs(5);
+/// The bucket may lack the latest holds, so it is relied on only after no hub is heard for this long.
+const ALONE_TIME: Duration = Duration::from_secs(1);
 
 pub struct Comparer {
     records: Arc<OwnRecords>,
@@ -60,7 +62,7 @@ impl Comparer {
     }
 
     pub async fn run(mut self, running: &Running) -> Option<()> {
-        let started = Instant::now();
+        let (started, mut alone_since) = (Instant::now(), None);
         loop {
             let hubs = running.mailboxes.visit_directory(|directory, _| directory.peers()).await?;
             let is_heard = |state| matches!(state, PeerState::Linked | PeerState::Slow);
@@ -71,9 +73,16 @@ impl Comparer {
             let rounds = self.peers.iter_mut().map(|(&node, peer)| async move {
                 let outcome = peer.compare(Remote { node, running }, records, shared).await;
                 peer.note_outcome(node, outcome);
+                peer.failure.is_none()
             });
-            join_all(rounds).await;
+            let has_compared = join_all(rounds).await.contains(&true);
             self.report();
+
+            let has_only_bucket = self.peers.is_empty() && shared.state().bucket_created.is_some();
+            alone_since = has_only_bucket.then(|| alone_since.unwrap_or_else(Instant::now));
+            if has_compared || alone_since.is_some_and(|since| since.elapsed() > ALONE_TIME) {
+                _ = running.holds.catch_up(&running.mailboxes).await;
+            }
 
             let has_answered = |node| self.peers.get(node).is_some_and(|peer| peer.has_answered);
             let has_all = started.elapsed() >= LISTENING_TIME
