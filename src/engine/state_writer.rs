@@ -56,7 +56,9 @@ impl Mailbox {
     /// before it can drive.
     pub fn save(&self, directory: &mut Directory) {
         let (commanders, mut queue) = (directory.commanders().take_changes(), self.queue());
-        let has_new_hubs = !directory.known_hubs().eq(queue.hubs.iter().copied());
+        // A link that ends in this hub's own farewell does not mean that the other hub has left.
+        let has_new_hubs =
+            !directory.is_draining() && !directory.known_hubs().eq(queue.hubs.iter().copied());
         if commanders.is_empty() && !has_new_hubs {
             return;
         }

@@ -100,6 +100,18 @@ fn a_hub_that_left_holds_all_robots_until_it_has_the_holds_that_it_missed() {
 }
 
 #[test]
+fn a_hub_that_was_stopped_still_waits_for_the_hubs_that_it_was_linked_to() {
+    let Some(mut fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    fleet.enroll("amr", Role::Robot);
+    fleet.hubs[0].process.signal(Signal::TERM);
+    fleet.hubs[0].process.finish();
+    assert_misses(&fleet.hubs[0], &["hold", "amr", "--timeout", "0s"], "[2]");
+    fleet.hubs[1].process.signal(Signal::STOP);
+    fleet.hubs[0].restart();
+    assert_misses(&fleet.hubs[0], &["hold", "amr", "--timeout", "0s"], "[2]");
+}
+
+#[test]
 fn a_hub_without_r2r_does_not_seem_to_revoke_a_unit_of_its_backup() {
     let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
     let serial = format!("UNIT{:018}", 1);
