@@ -14,6 +14,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let credential = Credential::discover().map_err(|error| error.to_string())?;
     let client = Client::connect(&credential).map_err(|error| error.to_string())?;
 
+    // Among the events is a warning if the path to the robot is too slow for the commands' TTL.
+    let watched = client.clone();
+    thread::spawn(move || {
+        while let Ok(event) = watched.next_event() {
+            eprintln!("{event}");
+        }
+    });
+
     // Presence is latched, so robots that are already there are reported too.
     let presence = client.subscribe("/presence/*")?;
     thread::spawn(move || {

@@ -20,6 +20,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let commands = client.commands(&format!("/{name}/cmd_vel"))?;
     let service = client.serve(&format!("/{name}/emergency_stop"))?;
 
+    // Events say why commands do not come: a silent hub, or a path that is too slow for the TTL.
+    let watched = client.clone();
+    std::thread::spawn(move || {
+        while let Ok(event) = watched.next_event() {
+            eprintln!("{event}");
+        }
+    });
+
     // It holds until the robot restarts.
     let emergency = Arc::new(AtomicBool::new(false));
     let trip = emergency.clone();

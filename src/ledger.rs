@@ -124,30 +124,6 @@ impl From<BTreeMap<String, u64>> for Drops {
     }
 }
 
-/// One flow's share of the drops. It takes memory only once the flow has dropped something.
-#[derive(Clone, Debug, Default)]
-pub struct FlowDrops(Option<Box<Drops>>);
-
-impl FlowDrops {
-    /// Counts for the flow and in `ledger` alike.
-    #[cold]
-    pub fn count(&mut self, ledger: &mut Ledger, reason: DropReason, count: u64) {
-        if count > 0 {
-            self.0.get_or_insert_default().add(reason, count);
-            ledger.drops.add(reason, count);
-        }
-    }
-
-    /// `None` if the flow has dropped nothing.
-    pub fn counted(&self) -> Option<&Drops> {
-        self.0.as_deref()
-    }
-
-    pub fn total(&self) -> Drops {
-        self.0.as_deref().copied().unwrap_or_default()
-    }
-}
-
 /// The message counts of a client, a shard or a whole hub.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

@@ -56,8 +56,10 @@ pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};
 pub use ledger::{DropReason, Drops, Ledger};
 pub use session::{ConnectionState, LinkReport};
-pub use wire::control::{CloseCause, CloseReason, FlowClose, Refusal, RefusalCode};
+pub use wire::control::{
+    CloseCause, CloseReason, FlowClose, FlowWarning, Refusal, RefusalCode, WarningCode,
+};
 pub use wire::frame::Codec;
 pub use wire::hello::Farewell;
-pub use wire::qos::{Class, Priority, Qos, Reliability, Schema};
+pub use wire::qos::{Class, Minimum, Priority, Qos, Reliability, Schema};
 pub use wire::signal::GapReason;

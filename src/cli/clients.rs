@@ -14,7 +14,7 @@ pub struct Args {
     listing: Listing,
 }
 
-const HEADINGS: [&str; 12] = [
+const HEADINGS: [&str; 13] = [
     "NAME",
     "ROLE",
     "STATE",
@@ -27,6 +27,7 @@ const HEADINGS: [&str; 12] = [
     ">LOSS DOWN",
     ">EXPIRED",
     ">QUEUED",
+    ">DROPPED",
 ];
 
 pub fn run(globals: &Globals, Args { query, listing }: Args) -> anyhow::Result<()> {
@@ -42,7 +43,7 @@ pub fn run(globals: &Globals, Args { query, listing }: Args) -> anyhow::Result<(
     })
 }
 
-fn cells(row: &Row) -> [String; 12] {
+fn cells(row: &Row) -> [String; 13] {
     let cell = |show: fn(&Link) -> Option<String>| or_dash(row.link.as_ref().and_then(show));
     [
         row.name.to_string(),
@@ -57,6 +58,7 @@ fn cells(row: &Row) -> [String; 12] {
         cell(|link| percentage(link.lost_down, link.datagrams_down)),
         cell(|link| Some(link.expired_commands.to_string())),
         cell(|link| Some(table::bytes(link.queued_bytes as f64))),
+        cell(|link| Some(link.dropped.to_string())),
     ]
 }
 

@@ -29,6 +29,14 @@ pub fn run(globals: &Globals, Args { mut query, window, listing }: Args) -> anyh
     query.window_ms = Some(u64::try_from(window.as_millis()).unwrap_or(u64::MAX));
     listing.show(globals, (OPERATION, &query), "flows", |rows: &[Row]| {
         table::print(HEADINGS, rows.iter().map(cells))?;
+        for row in rows {
+            if let Some(needed_ms) = row.ttl_needed_ms {
+                terminal::note(format_args!(
+                    "{}: a subscriber's path is too slow for this TTL; {needed_ms}ms would do",
+                    row.name
+                ));
+            }
+        }
         match rows {
             [row] if query.pattern.as_deref() == Some(&row.name) => print_details(row),
             _ => Ok(()),
@@ -62,15 +70,20 @@ fn print_details(row: &Row) -> std::io::Result<()> {
             subscriber.sent.to_string(),
             table::bytes(subscriber.queued_bytes as f64),
             drops(&subscriber.drops),
+            drops(&subscriber.subscriber_drops),
         ]
     };
     if !row.subscribers.is_empty() {
         terminal::print("")?;
-        let headings = ["SUBSCRIBER", "STATE", ">SENT", ">QUEUED", "DROPS"];
+        let headings = ["SUBSCRIBER", "STATE", ">SENT", ">QUEUED", "DROPS", "OF WHICH ITS OWN"];
         table::print(headings, row.subscribers.iter().map(cells))?;
     }
     if !row.drops.is_empty() || !row.withheld.is_empty() {
         terminal::print("")?;
+    }
+    if !row.publisher_drops.is_empty() {
+        let drops = drops(&row.publisher_drops);
+        terminal::print(format_args!("dropped before they left {}: {drops}", row.publisher))?;
     }
     for Withheld { name, access_rule, by_role } in &row.withheld {
         let otherwise =

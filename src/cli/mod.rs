@@ -17,6 +17,7 @@ mod interrupt;
 mod listing;
 mod logging;
 mod measure;
+mod minimum;
 mod ping;
 mod publish;
 mod r2r;

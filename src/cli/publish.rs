@@ -62,6 +62,9 @@ pub struct Args {
 
     #[command(flatten)]
     patience: Patience,
+
+    #[command(flatten)]
+    minimum: super::minimum::Args,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
@@ -124,7 +127,7 @@ fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
 fn options(args: &Args) -> PublishOptions {
     let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
     (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
-    let options = PublishOptions::new(qos);
+    let options = PublishOptions::new(qos).minimum((&args.minimum).into());
     if args.take { options.take() } else { options }
 }
 

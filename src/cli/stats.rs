@@ -10,11 +10,12 @@ use crate::engine::stats::{OPERATION, Stats};
 use crate::hub::PeerStatus;
 
 /// The fields that count up from the hub's start, with all that lies under them.
-const TOTALS: [&str; 20] = [
+const TOTALS: [&str; 22] = [
     "alarms",
     "busy_ns",
     "bytes_received",
     "bytes_sent",
+    "client_drops",
     "copied",
     "cpu_ns",
     "datagrams_received",
@@ -29,6 +30,7 @@ const TOTALS: [&str; 20] = [
     "sent",
     "sent_bytes",
     "sent_packets",
+    "slow_path_warnings",
     "sockets",
     "time_in_hub",
 ];
@@ -129,6 +131,15 @@ fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
     let out =
         [("sent", ledger.sent, "to subscribers"), ("queued", stats.queued, "waiting in the hub")];
     section("Messages out", out.into_iter().chain(drops(true)).collect());
+    if stats.client_drops.messages() > 0 {
+        let drops = stats.client_drops.iter();
+        let rows = drops.map(|(reason, count)| (reason.name(), count, reason.meaning()));
+        section("Messages that clients dropped", rows.collect());
+    }
+    if stats.slow_path_warnings > 0 {
+        let note = "commands kept expiring on the way; see `flowhub flows --class command`";
+        section("Warnings", vec![("slow_path", stats.slow_path_warnings, note)]);
+    }
     let bytes = [stats.bytes_received, stats.bytes_sent].map(|count| table::bytes(count as f64));
     let datagrams = [
         ("received", sockets.datagrams_received, &*bytes[0]),

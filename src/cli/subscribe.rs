@@ -45,6 +45,9 @@ pub struct Args {
 
     #[command(flatten)]
     patience: Patience,
+
+    #[command(flatten)]
+    minimum: super::minimum::Args,
 }
 
 #[derive(Serialize)]
@@ -65,7 +68,8 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     report_events(&client);
     let closer = client.clone();
     terminal::on_closed_stdout(move || _ = closer.close());
-    let (options, mut gaps) = (SubscribeOptions::new(), Gaps::default());
+    let options = SubscribeOptions::new().minimum((&args.minimum).into());
+    let mut gaps = Gaps::default();
     let options =
         args.rate.into_iter().fold(options, |options, rate| options.best_effort().max_rate(rate));
     let printed =

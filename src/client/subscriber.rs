@@ -12,6 +12,7 @@ use super::driver::{Attempt, LONGEST_SLEEP};
 use super::embed::{poll_once, with_parker};
 use super::{Client, Drive, Error, Gap, Message, Received, SubscribeOptions};
 use crate::time::Time;
+use crate::wire::control::Refusal;
 
 /// Gets the messages of every flow that matches its pattern, now or later.
 pub struct Subscriber {
@@ -205,6 +206,12 @@ impl CommandReceiver {
     /// until the next flow of its name, if the hub has refused it the last one.
     pub fn check(&self) -> Result<(), Error> {
         self.0.client.0.with(|core, _| core.check_commands(self.0.handle))
+    }
+
+    /// The error of [`check`](CommandReceiver::check), if it is one that the next flow may end.
+    pub fn passing_refusal(&self) -> Option<Refusal> {
+        let Subscriber { client, handle, .. } = &self.0;
+        client.0.with(|core, _| core.is_subscribed(*handle).ok().and(core.command_refusal(*handle)))
     }
 
     /// Unsubscribes, as dropping it does. From then on it gives only `Stop`, at once.

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::wire::control::{FlowClose, Refusal};
+use crate::wire::control::{FlowClose, FlowWarning, Refusal};
 use crate::wire::frame::Codec;
 use crate::wire::hello::Farewell;
 use crate::wire::originals::Original;
-use crate::wire::qos::{Class, Qos, Reliability, Schema, Want};
+use crate::wire::qos::{Class, Minimum, Qos, Reliability, Schema, Want};
 use crate::wire::signal::GapReason;
 
 /// How to publish a flow. A [`Qos`] alone converts into one.
@@ -21,6 +21,7 @@ pub struct PublishOptions {
     pub codec: Codec,
     pub schema: Option<Schema>,
     pub take: bool,
+    pub minimum: Minimum,
     /// For a replay: the names that its messages had before. Only their readers get it.
     pub originals: Vec<Original>,
 }
@@ -32,6 +33,7 @@ impl From<Qos> for PublishOptions {
             codec: Codec::Binary,
             schema: None,
             take: false,
+            minimum: Minimum::default(),
             originals: Vec::new(),
         }
     }
@@ -51,6 +53,11 @@ impl PublishOptions {
         PublishOptions { schema: Some(schema), ..self }
     }
 
+    /// Fails, in place of publishing with a grant that the hub's rules have cut below this.
+    pub fn minimum(self, minimum: Minimum) -> Self {
+        PublishOptions { minimum, ..self }
+    }
+
     /// Displaces whoever holds the name, even in the middle of driving. The hub logs it.
     pub fn take(self) -> Self {
         PublishOptions { take: true, ..self }
@@ -63,6 +70,7 @@ impl PublishOptions {
 pub struct SubscribeOptions {
     pub want: Want,
     pub must_exist: bool,
+    pub minimum: Minimum,
 }
 
 impl SubscribeOptions {
@@ -106,6 +114,11 @@ impl SubscribeOptions {
         self
     }
 
+    /// Refuses flows whose grant is below this.
+    pub fn minimum(self, minimum: Minimum) -> Self {
+        SubscribeOptions { minimum, ..self }
+    }
+
     /// Fails if no such flow exists now, in place of waiting for one.
     pub fn must_exist(self) -> Self {
         SubscribeOptions { must_exist: true, ..self }
@@ -124,6 +137,8 @@ pub struct FlowInfo {
     pub schema: Option<Arc<Schema>>,
     /// For a replay: the names that its messages had before.
     pub originals: Vec<Original>,
+    /// Whether the hub hears of the messages that its publisher drops before sending them.
+    pub reports_drops: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -215,7 +230,7 @@ pub enum StopReason {
     Held,
 }
 
-/// A change in the client's connection.
+/// A change in the client's connection, or trouble with one of its flows.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
@@ -231,6 +246,12 @@ pub enum Event {
     /// Another machine with this credential has the name of a publication or service. This client
     /// gets it once that machine has gone.
     Standby(Refusal),
+    /// A flow stays open and loses messages, as when its path is too slow for its TTL. The hub
+    /// repeats this every ten seconds while it lasts.
+    Warning {
+        flow: Arc<str>,
+        warning: FlowWarning,
+    },
 }
 
 impl std::fmt::Display for Event {
@@ -242,6 +263,7 @@ impl std::fmt::Display for Event {
             Event::Disconnected(farewell) => write!(formatter, "disconnected: {farewell}"),
             Event::Refused(refusal) => write!(formatter, "not connected: {refusal}"),
             Event::Standby(refusal) => write!(formatter, "on standby: {refusal}"),
+            Event::Warning { flow, warning } => write!(formatter, "{flow}: {}", warning.message),
         }
     }
 }

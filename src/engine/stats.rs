@@ -8,7 +8,7 @@ use super::mailboxes::Mailboxes;
 use super::meter::Histogram;
 use super::shard_thread::ShardThread;
 use crate::hub::{DirectorySizes, ShardSizes};
-use crate::ledger::Ledger;
+use crate::ledger::{Drops, Ledger};
 use crate::time::Time;
 
 pub const OPERATION: &str = "/hub/stats";
@@ -26,6 +26,11 @@ pub struct Stats {
     pub ledger: Ledger,
     /// The shards are read one after another, so under load this can be off by a batch.
     pub queued: u64,
+    /// What clients say that they have dropped, before sending it or after receiving it.
+    #[serde(default)]
+    pub client_drops: Drops,
+    #[serde(default)]
+    pub slow_path_warnings: u64,
     pub sockets: Counters,
     /// UDP payload bytes.
     pub bytes_received: u64,
@@ -76,7 +81,16 @@ pub struct ShardStats {
     pub sizes: ShardSizes,
 }
 
-fn read_shard(thread: &mut ShardThread) -> ((Ledger, Histogram), ShardStats) {
+/// The counts that are shown only summed over the shards.
+#[derive(Default)]
+struct Totals {
+    ledger: Ledger,
+    time_in_hub: Histogram,
+    client_drops: Drops,
+    slow_path_warnings: u64,
+}
+
+fn read_shard(thread: &mut ShardThread) -> (Totals, ShardStats) {
     let cpu_ns = super::cpu::thread_time().as_nanos() as u64;
     let ledger = *thread.shard.ledger();
     let stats = ShardStats {
@@ -92,7 +106,13 @@ fn read_shard(thread: &mut ShardThread) -> ((Ledger, Histogram), ShardStats) {
         sockets: thread.io.counters(),
         sizes: thread.shard.sizes(),
     };
-    ((ledger, thread.meter.time_in_hub), stats)
+    let totals = Totals {
+        ledger,
+        time_in_hub: thread.meter.time_in_hub,
+        client_drops: thread.shard.client_drops,
+        slow_path_warnings: thread.shard.slow_path_warnings,
+    };
+    (totals, stats)
 }
 
 pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) -> Stats {
@@ -101,11 +121,13 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
     let directory =
         mailboxes.visit_directory(|directory, _| (*directory.drops(), directory.sizes())).await;
     let (drops, sizes) = directory.unwrap_or_default();
-    let mut ledger = Ledger { drops, ..Ledger::default() };
-    let mut time_in_hub = Histogram::default();
-    for (shard_ledger, shard_times) in &counts {
-        ledger += shard_ledger;
-        time_in_hub += shard_times;
+    let Totals { mut ledger, mut time_in_hub, mut client_drops, mut slow_path_warnings } =
+        Totals { ledger: Ledger { drops, ..Ledger::default() }, ..Totals::default() };
+    for shard in &counts {
+        ledger += &shard.ledger;
+        time_in_hub += &shard.time_in_hub;
+        client_drops += &shard.client_drops;
+        slow_path_warnings += shard.slow_path_warnings;
     }
     let cpu = clock_gettime(ClockId::ProcessCPUTime);
     Stats {
@@ -116,6 +138,8 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         resident_bytes: resident_bytes().unwrap_or(0),
         ledger,
         queued: ledger.queued().max(0) as u64,
+        client_drops,
+        slow_path_warnings,
         sockets: shards.iter().map(|shard: &ShardStats| shard.sockets).sum(),
         bytes_received: shards.iter().map(|shard| shard.bytes_received).sum(),
         bytes_sent: shards.iter().map(|shard| shard.bytes_sent).sum(),

@@ -1,7 +1,7 @@
 //! The ways in which a flow's sender can break the rules, and what it is told of each.
 
 use crate::ledger::DropReason;
-use crate::wire::control::{CloseReason, FlowClose};
+use crate::wire::control::{CloseReason, FlowClose, FlowWarning, WarningCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -27,6 +27,16 @@ impl Fault {
             Fault::FutureOrigin | Fault::Renumbered => return None,
         };
         Some(FlowClose::new(reason).saying(self.to_string()))
+    }
+
+    /// `None` if the flow is closed for it.
+    pub fn warning(self) -> Option<FlowWarning> {
+        let code = match self {
+            Fault::FutureOrigin => WarningCode::FutureOrigin,
+            Fault::Renumbered => WarningCode::BadSequence,
+            _ => return None,
+        };
+        Some(FlowWarning { code, message: self.to_string(), ttl_needed: None })
     }
 }
 

@@ -10,9 +10,10 @@ use super::dedup::{DedupWindow, Seen};
 use super::pending::{Added, Pending, Skipped, Slot};
 use super::rate::RateWindow;
 use super::strays::{LONGEST_JUMP, Strays};
-use super::{Fault, FlowState, MAX_GAP, Payload, Ttl, WINDOW_BYTES, cost};
-use crate::ledger::{DropReason, FlowDrops, Ledger};
+use super::{Fault, FlowDrops, FlowState, MAX_GAP, Payload, Ttl, WINDOW_BYTES, cost};
+use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
+use crate::wire::control::FlowReport;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::{Codec, FlowId, Fragment, Frame, Kind};
 use crate::wire::qos::{Class, Qos};
@@ -41,8 +42,6 @@ pub struct Inbound {
     pub state: FlowState,
     /// Whether its connection looks in on it from time to time.
     pub watched: bool,
-    /// Whether an expired message is handed on as a gap.
-    pub reports_expiry: bool,
     codec: Codec,
     reliable: bool,
     is_command: bool,
@@ -74,6 +73,10 @@ pub enum Item<'a> {
         count: u32,
         reason: GapReason,
     },
+    /// A command that came too late. It has been counted.
+    ExpiredCommand {
+        origin: Time,
+    },
 }
 
 pub enum Verdict<'a> {
@@ -103,6 +106,7 @@ pub struct Ending {
     pub last_sequence: u64,
     /// The reliable messages that its sender said it had delivered, and that were not handed on.
     pub missing: u32,
+    pub last_report: Option<FlowReport>,
 }
 
 impl Inbound {
@@ -112,7 +116,6 @@ impl Inbound {
             connection,
             state: FlowState::Negotiating,
             watched: false,
-            reports_expiry: grant.is_reliable(),
             codec,
             reliable: grant.is_reliable(),
             is_command: grant.class == Class::Command,
@@ -288,7 +291,8 @@ impl Inbound {
         self.drops.count(intake.ledger, DropReason::Lost, lost);
         let missing =
             if self.reliable && tail > 0 { (held + lost).clamp(1, MAX_GAP.into()) } else { 0 };
-        Ending { last_sequence, missing: missing as u32 }
+        let last_report = self.drops.take_report(intake.now);
+        Ending { last_sequence, missing: missing as u32, last_report }
     }
 
     #[inline]
@@ -365,8 +369,11 @@ impl Inbound {
         self.newest_origin = origin;
         if self.ttl.has_expired(origin, intake.now) {
             let verdict = self.reject(DropReason::Expired, intake);
-            let gap = Item::Gap { count: 1, reason: GapReason::Expired };
-            return if self.reports_expiry { Verdict::Ready(gap) } else { verdict };
+            return match (self.reliable, self.is_command) {
+                (true, _) => Verdict::Ready(Item::Gap { count: 1, reason: GapReason::Expired }),
+                (_, true) => Verdict::Ready(Item::ExpiredCommand { origin }),
+                _ => verdict,
+            };
         }
         let earliest = origin.max(intake.now - MAX_BACKDATING);
         if self.reliable {

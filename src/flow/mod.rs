@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod dedup;
 
+mod drops;
 mod fault;
 mod inbound;
 mod latch;
@@ -18,6 +19,7 @@ mod state;
 mod strays;
 mod table;
 
+pub use drops::{FlowDrops, REPORT_INTERVAL};
 pub use fault::Fault;
 pub use inbound::{Ending, Inbound, Intake, Item, Verdict};
 pub use latch::Latch;
@@ -72,7 +74,7 @@ impl Ttl {
 
     /// Whether `origin` lies further in the future than a rough reading of the clock explains.
     #[inline]
-    fn is_in_future(self, origin: Time, now: Time) -> bool {
+    pub fn is_in_future(self, origin: Time, now: Time) -> bool {
         origin > now.plus_nanos((self.nanos / 16).min(Ttl::MOST_LEAD_NANOS))
     }
 

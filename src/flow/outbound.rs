@@ -2,8 +2,8 @@
 
 use super::reliable::{Leftover, Log, Progress};
 use super::shedding::{Backlog, Times};
-use super::{FlowState, Payload, Piece, Span, Ttl};
-use crate::ledger::{DropReason, FlowDrops, Ledger};
+use super::{FlowDrops, FlowState, Payload, Piece, Span, Ttl};
+use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
 use crate::wire::control::FlowClose;
 use crate::wire::datagram::ConnectionId;
@@ -21,6 +21,8 @@ pub struct Outbound {
     pub scheduled: bool,
     /// Whether its connection will come back to free its log.
     pub watched: bool,
+    /// Whether the receiver is told of the messages that are dropped before they are sent.
+    pub reports_drops: bool,
     pub ttl: Ttl,
     delivery: Delivery,
     /// The FLOW_CLOSE to send once all before it has gone.
@@ -55,6 +57,7 @@ impl Outbound {
             priority: grant.priority,
             scheduled: false,
             watched: false,
+            reports_drops: false,
             ttl: Ttl::new(grant.ttl),
             delivery: match grant.is_reliable() {
                 true => Delivery::Reliable(Box::new(Log::new(grant))),
@@ -100,6 +103,14 @@ impl Outbound {
                 backlog.push(Times { origin, arrived: now }, payload, crowded, tally);
             }
         }
+    }
+
+    /// See [`FlowDrops::poll_schedule`].
+    #[inline]
+    pub fn poll_report_schedule(&mut self) -> Option<Time> {
+        (self.reports_drops && self.state == FlowState::Active)
+            .then(|| self.drops.poll_schedule())
+            .flatten()
     }
 
     /// A best-effort flow promises nothing, so it reports no gaps.
@@ -216,7 +227,7 @@ impl Outbound {
             Leftover::Gap(count, reason) => heir.push_gap(now, count, reason),
         };
         let tally = &mut Tally { ledger, drops: &mut self.drops };
-        match &self.delivery {
+        let unconfirmed = match &self.delivery {
             Delivery::Reliable(log) => log.bequeath(received_through, tally, inherit) + too_large,
             Delivery::BestEffort { backlog, .. } => {
                 let waiting = backlog.iter().flat_map(|backlog| {
@@ -227,7 +238,9 @@ impl Outbound {
                 });
                 0
             }
-        }
+        };
+        self.drops.take_report(now).iter().for_each(|report| heir.drops.pass_on(report));
+        unconfirmed
     }
 
     fn log(&self) -> Option<&Log> {

@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::session::HubClock;
 use crate::session::keys::Secrets;
 use crate::time::Time;
+use crate::wire::datagram::{Ask, Header};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Timers;
 
@@ -54,6 +55,18 @@ impl Packet {
     pub fn shard(bytes: &[u8], shards: usize) -> Option<usize> {
         let (kind, from, _) = Packet::parse(bytes)?;
         (kind == PacketKind::Batch).then(|| home_shard(from, shards))
+    }
+
+    /// How many places of a queue these bytes must leave free. Bulk data leaves a quarter to
+    /// commands and heartbeats, which travel in packets of their own.
+    pub fn places_to_leave(bytes: &[u8], queue_places: usize) -> usize {
+        let is_bulk = match Packet::parse(bytes) {
+            Some((PacketKind::Batch, _, [_, _, first @ ..])) => {
+                Header::parse(first).is_none_or(|(_, header)| !header.asks_for(Ask::Bypass))
+            }
+            _ => false,
+        };
+        if is_bulk { queue_places / 4 } else { 0 }
     }
 
     pub(super) fn new(kind: PacketKind, from: NodeId, to: Option<NodeId>) -> Packet {

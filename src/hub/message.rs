@@ -5,10 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::link::{LinkCommand, LinkEvent};
+use crate::flow::Fault;
 use crate::net::Path;
 use crate::session::keys::Secrets;
 use crate::time::Time;
-use crate::wire::control::FlowClose;
+use crate::wire::control::{FlowClose, FlowWarning};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::{Codec, FlowId};
 use crate::wire::hello::Farewell;
@@ -44,6 +45,8 @@ pub enum Command {
     Activate(FlowId),
     /// End a subscriber's hop now. It goes the way that its attachment went, so never ahead of it.
     Cut(FlowId, Box<FlowClose>),
+    /// Pass a warning to a flow's publisher.
+    Warn(FlowId, Box<FlowWarning>),
     /// Whether a hold is why this command flow has no subscribers.
     MarkHeld(FlowId, bool),
     Allow(ConnectionKey, Box<Allowance>),
@@ -57,6 +60,7 @@ pub struct Acceptance {
     pub path: Path,
     pub secrets: Secrets,
     pub welcome: Vec<u8>,
+    pub takes_warnings: bool,
 }
 
 /// A connection's part in its identity's quota.
@@ -86,6 +90,8 @@ pub struct Attachment {
     pub downsample_hz: Option<f64>,
     /// An observer that stalls gets a gap even when it is the only subscriber.
     pub is_observer: bool,
+    /// Whether the subscriber wants to hear of the best-effort messages that it is not sent.
+    pub reports_drops: bool,
     /// The control message that starts the negotiation.
     pub offer: Vec<u8>,
 }
@@ -114,6 +120,10 @@ pub enum Event {
     SourceClosed(FlowId, Option<Latched>),
     /// An eviction did not happen, because the flow last had data at this time.
     SourceBusy(FlowId, Time),
+    /// A source's publisher has broken a rule.
+    Faulted(FlowId, Fault),
+    /// Commands keep expiring on the way to this subscriber's hop, or beyond it.
+    SlowPath(FlowId, Box<FlowWarning>),
     DeliveryClosed(FlowId),
     /// An attachment came too late: its source had closed.
     DeliveryMissed(FlowId),

@@ -2,6 +2,7 @@
 //! [`Directory`] decides who may connect, which flows exist and who gets them.
 
 mod directory;
+mod lateness;
 mod limits;
 mod link;
 mod message;
@@ -22,7 +23,7 @@ pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::Who;
-pub use shard::{HopReading, Parcel, Shard, ShardSizes, SourceReading};
+pub use shard::{ConnectionReading, HopReading, Parcel, Shard, ShardSizes, SourceReading};
 pub use viewer::Viewer;
 
 use crate::wire::hello::Timers;

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::transit::Transit;
 use crate::flow::budget::Budget;
-use crate::flow::{Fault, Inbound, Outbound, Table};
-use crate::ledger::Ledger;
+use crate::flow::{Fault, FlowDrops, Inbound, Outbound, Table};
+use crate::ledger::{DropReason, Ledger};
 use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
@@ -34,6 +34,8 @@ pub enum Notice {
     Finished,
     /// An inbound flow's sender has broken a rule.
     Faulted(Fault),
+    /// A flow has dropped messages, whose report is due at this time.
+    Dropped(Time),
 }
 
 impl Endpoint {
@@ -55,6 +57,29 @@ impl Endpoint {
             reassembly: Budget::new(reassembly_bytes),
             stall: Time::LONG_AGO..Time::LONG_AGO,
             notices: Vec::new(),
+        }
+    }
+
+    pub fn connection_of(&self, id: FlowId) -> Option<ConnectionId> {
+        let inbound = self.inbound.get(id.channel.slot()).filter(|flow| flow.id == id);
+        let outbound = self.outbound.get(id.channel.slot()).filter(|flow| flow.id == id);
+        inbound.map(|flow| flow.connection).or(outbound.map(|flow| flow.connection))
+    }
+
+    pub fn drops_of(&mut self, id: FlowId) -> Option<&mut FlowDrops> {
+        let inbound = self.inbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
+        let outbound = self.outbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
+        inbound.map(|flow| &mut flow.drops).or(outbound.map(|flow| &mut flow.drops))
+    }
+
+    /// Counts a message that came in and went no further: for its flow too, if that is still open.
+    #[cold]
+    pub fn count_inbound(&mut self, id: FlowId, reason: DropReason) {
+        let flow = self.inbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
+        let Some(flow) = flow else { return self.ledger.count(reason) };
+        flow.drops.count(&mut self.ledger, reason, 1);
+        if let Some(due) = flow.drops.poll_schedule() {
+            self.notices.push((flow.connection, id, Notice::Dropped(due)));
         }
     }
 }

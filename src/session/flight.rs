@@ -225,6 +225,12 @@ impl Flight {
         self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay))
     }
 
+    /// Those that a peer has left unacknowledged through several probes. No ACK proves them lost.
+    pub fn overdue_datagrams(&self) -> u64 {
+        let unsettled = self.datagrams.iter().filter(|datagram| datagram.bytes > 0);
+        if self.probes > 2 * EAGER_PROBES { unsettled.count() as u64 } else { 0 }
+    }
+
     pub fn count_probe(&mut self) {
         self.probes = self.probes.saturating_add(1);
     }

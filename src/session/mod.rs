@@ -57,6 +57,7 @@ pub struct Session {
     /// Whether something has happened that [`flush`](Session::flush) should see to.
     needs_flush: bool,
     ack_due: bool,
+    faces_hub: bool,
     path: Path,
     liveness: Liveness,
     clock: HubClock,
@@ -129,6 +130,7 @@ impl Session {
             id,
             needs_flush: false,
             ack_due: false,
+            faces_hub: false,
             path,
             liveness: Liveness::new(now, timers),
             clock: HubClock::OWN,
@@ -165,7 +167,7 @@ impl Session {
         (timers, clock): (Timers, HubClock),
     ) -> Session {
         let mut session = Session::at_hub(now, id, path, secrets, timers);
-        session.clock = clock;
+        (session.clock, session.faces_hub) = (clock, true);
         session.pulse = Some(Box::new(Pulse::new(&timers, clock.doubt(now))));
         session.flight = Flight::new(Congestion::new(now, clock.doubt(now)));
         // The hub's listings are longer than anything that a client has to say.
@@ -221,29 +223,34 @@ impl Session {
         self.scheduler.backlog()
     }
 
+    /// As the client last measured it.
+    #[inline]
+    pub fn round_trip(&self) -> Duration {
+        self.pulse.as_ref().map_or(self.reported.round_trip, |pulse| pulse.round_trip)
+    }
+
     pub fn report(&self) -> LinkReport {
-        let own = self.pulse.as_ref().map(|pulse| PeerReport {
-            round_trip: pulse.round_trip,
-            clock_offset_micros: self.clock.offset_nanos() / 1000,
-        });
-        let PeerReport { round_trip, clock_offset_micros } = own.unwrap_or(self.reported);
+        let clock_offset_micros = match self.pulse {
+            Some(_) => self.clock.offset_nanos() / 1000,
+            None => self.reported.clock_offset_micros,
+        };
         LinkReport {
             state: self.state(),
             path: self.path,
             last_heard: self.liveness.last_heard(),
-            round_trip,
+            round_trip: self.round_trip(),
             clock_offset_micros,
             sent_datagrams: self.flight.sent_datagrams,
-            lost_datagrams: self.flight.lost_datagrams,
+            lost_datagrams: self.flight.lost_datagrams + self.flight.overdue_datagrams(),
             peer_datagrams: self.replay.end(),
             missed_datagrams: self.replay.missing(),
             expired_commands: self.scheduler.expired_commands,
         }
     }
 
-    /// For commands that were too old already when they reached the hub.
-    pub fn count_expired_commands(&mut self, count: u32) {
-        self.scheduler.expired_commands += u64::from(count);
+    /// For a command that was too old already when it reached the hub.
+    pub fn count_expired_command(&mut self) {
+        self.scheduler.expired_commands += 1;
     }
 
     /// Enters CLOSING. The farewell is repeated until it is returned, or for a moment.
@@ -273,6 +280,15 @@ impl Session {
     pub fn send_encoded_control(&mut self, now: Time, message: Vec<u8>) -> u64 {
         self.needs_flush = true;
         self.scheduler.push_control(now, message)
+    }
+
+    /// Tells the other end what one of this connection's flows has dropped since its last report.
+    pub fn send_drop_report(&mut self, now: Time, flow: FlowId, endpoint: &mut Endpoint) {
+        if endpoint.connection_of(flow) == Some(self.id)
+            && let Some(report) = endpoint.drops_of(flow).and_then(|drops| drops.take_report(now))
+        {
+            self.send_control(now, flow, &Control::FlowReport(report));
+        }
     }
 
     /// How many control messages the other end is known to have, and how many were queued.

@@ -65,7 +65,7 @@ impl<'a> Arrival<'a> {
                 Arrival::Control(origin, payload)
             }
             // The control stream has no gaps, so its owner will count this as malformed.
-            Item::Gap { .. } => Arrival::Control(Time::LONG_AGO, Payload::Borrowed(&[])),
+            _ => Arrival::Control(Time::LONG_AGO, Payload::Borrowed(&[])),
         }
     }
 }
@@ -271,6 +271,9 @@ impl Session {
         let result = act(flow, &mut intake);
         if let Some(fault) = flow.take_fault() {
             endpoint.notices.push((self.id, id, Notice::Faulted(fault)));
+        }
+        if let Some(due) = flow.drops.poll_schedule() {
+            endpoint.notices.push((self.id, id, Notice::Dropped(due)));
         }
         Some(result)
     }

@@ -120,12 +120,13 @@ impl Scheduler {
         id: FlowId,
         (arrived, origin): (Time, Time),
         payload: &Payload,
-        Endpoint { outbound, ledger, .. }: &mut Endpoint,
+        Endpoint { outbound, ledger, notices, .. }: &mut Endpoint,
     ) {
         let (crowded, expired) =
             (self.backlog > CROWDED_BYTES, ledger.drops.get(DropReason::Expired));
         let priority = self.change(id, outbound, |flow| {
             flow.push(arrived, origin, payload, crowded, ledger);
+            note_drops(flow, notices);
             flow.priority
         });
         if priority == Some(Priority::Urgent) {
@@ -295,10 +296,14 @@ impl Scheduler {
         notices: &mut Notices,
     ) {
         let Some(flow) = find(self.connection, &mut self.control, flows, id) else { return };
+        note_drops(flow, notices);
         let drained = flow.backlog() == 0;
         let mut notice = (self.connection, id, Notice::Progressed);
         if let Some(mut close) = flow.finish.take_if(|_| drained) {
             close.final_sequence = Some(flow.last_sequence());
+            if let Some(report) = flow.drops.take_report(now).filter(|_| flow.reports_drops) {
+                self.push_control(now, Control::FlowReport(report).encode(id));
+            }
             self.remove(id, flows);
             self.push_control(now, Control::FlowClose(*close).encode(id));
             notice.2 = Notice::Finished;
@@ -306,6 +311,13 @@ impl Scheduler {
         if notices.last() != Some(&notice) {
             notices.push(notice);
         }
+    }
+}
+
+#[inline]
+pub fn note_drops(flow: &mut Outbound, notices: &mut Notices) {
+    if let Some(due) = flow.poll_report_schedule() {
+        notices.push((flow.connection, flow.id, Notice::Dropped(due)));
     }
 }
 

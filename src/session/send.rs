@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 use super::flight::Cargo;
 use super::liveness::Pulse;
 use super::packer::Packer;
-use super::scheduler::Lane;
+use super::scheduler::{Lane, note_drops};
 use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, receive};
 use crate::cache::whole;
 use crate::flow::{Body, Outbound, Payload};
@@ -78,8 +78,10 @@ impl Session {
         change: impl FnOnce(&mut Outbound, &mut crate::ledger::Ledger),
     ) {
         self.needs_flush = true;
-        self.scheduler
-            .change(id, &mut endpoint.outbound, |flow| change(flow, &mut endpoint.ledger));
+        self.scheduler.change(id, &mut endpoint.outbound, |flow| {
+            change(flow, &mut endpoint.ledger);
+            note_drops(flow, &mut endpoint.notices);
+        });
     }
 
     #[inline]
@@ -110,7 +112,7 @@ impl Session {
         let outbox = &mut endpoint.outbox;
         self.pack_signals(now, outbox);
         // Only a hub has a bypass, and a farewell must not overtake the data before it.
-        let may_overtake = self.pulse.is_some() && self.state() != ConnectionState::Closing;
+        let may_overtake = self.faces_hub && self.state() != ConnectionState::Closing;
         let ask = if may_overtake { Ask::Bypass } else { Ask::Nothing };
         self.urgent.finish(outbox, (self.path, true), |_, datagram, _| {
             self.sealer.seal(self.id, ask, datagram);

@@ -1,6 +1,8 @@
 //! Control messages: a short binary head, so that a shard can act without parsing, then JSON.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -9,12 +11,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::frame::{ChannelId, Codec, FlowId};
 use super::originals::Original;
-use super::qos::{Qos, Schema, Want};
+use super::qos::{Minimum, Qos, Schema, Want, micros};
 
 /// The largest control message that the hub takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// The longest timeout of an Operation.
-pub const MAX_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -82,6 +84,8 @@ control_messages! {
     Withdraw(Withdraw) = 0x17,
     Audience(Audience) = 0x18,
     Hold(HoldNotice) = 0x19,
+    FlowReport(FlowReport) = 0x1A,
+    FlowWarning(FlowWarning) = 0x1B,
     OperationRequest(OperationRequest) = 0x20,
     OperationResponse(OperationResponse) = 0x21,
     OperationError(OperationError) = 0x22,
@@ -146,6 +150,9 @@ pub struct FlowOffer {
     /// For a replay: the names that its messages had before.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub originals: Vec<Original>,
+    /// Its publisher reports the messages that it drops before sending them.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub reports_drops: bool,
 }
 
 /// How hard a publisher insists on a name that another holds.
@@ -167,6 +174,9 @@ pub struct PublishRequest {
     pub flow: FlowOffer,
     #[serde(default)]
     pub claim: Claim,
+    /// The hub checks it before it takes the name from anyone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub minimum: Option<Minimum>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -194,6 +204,39 @@ pub struct Withdraw {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Audience {
     pub subscribed: bool,
+}
+
+/// The messages dropped since the last report, by reason: of one flow or, on channel 0, in all.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FlowReport {
+    pub drops: BTreeMap<String, u32>,
+}
+
+/// Trouble with a flow that stays open.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FlowWarning {
+    pub code: WarningCode,
+    #[serde(default)]
+    pub message: String,
+    /// For a path that is too slow: a TTL that would do.
+    #[serde(rename = "ttl_needed_us", default, with = "micros")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_needed: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[non_exhaustive]
+pub enum WarningCode {
+    /// Commands keep expiring between their commander and a subscriber.
+    PathTooSlow,
+    /// The publisher stamps messages with times in the future.
+    FutureOrigin,
+    /// The publisher's sequence numbers have jumped or gone back.
+    BadSequence,
+    #[serde(other)]
+    Unknown,
 }
 
 /// Tells a client that it is held, or no longer. The client sends it back once it has acted.

@@ -33,6 +33,9 @@ pub struct Hello {
     /// The same for all clients with this credential on one machine, until it reboots.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine: Option<u64>,
+    /// The client takes FLOW_WARNING, and would send FLOW_REPORT.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reports: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,6 +53,9 @@ pub struct Welcome {
     pub cipher: Cipher,
     pub connection: ConnectionId,
     pub hub_nanos: i64,
+    /// The hub takes FLOW_REPORT. It says so only to a client that has asked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reports: bool,
     #[serde(flatten)]
     pub timers: Timers,
 }

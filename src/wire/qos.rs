@@ -174,6 +174,75 @@ pub struct Want {
     /// Accept only flows whose schema has this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<String>,
+    /// Report the best-effort messages that are dropped before they are sent to this subscriber.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub report_drops: bool,
+}
+
+/// The least that a publisher or a subscriber accepts as its grant.
+///
+/// ```
+/// let minimum = flowhub::Minimum::new().reliable().rate(10.0);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Minimum {
+    pub reliable: bool,
+    #[serde(rename = "ttl_us", with = "micros")]
+    pub ttl: Option<Duration>,
+    pub rate_hz: Option<f64>,
+    pub message_bytes: Option<u32>,
+}
+
+impl Minimum {
+    pub fn new() -> Minimum {
+        Minimum::default()
+    }
+
+    /// Refuses best-effort delivery.
+    pub fn reliable(self) -> Minimum {
+        Minimum { reliable: true, ..self }
+    }
+
+    /// Refuses a shorter TTL.
+    pub fn ttl(self, ttl: Duration) -> Minimum {
+        Minimum { ttl: Some(ttl), ..self }
+    }
+
+    /// Refuses a lower limit on messages a second.
+    pub fn rate(self, hertz: f64) -> Minimum {
+        Minimum { rate_hz: Some(hertz), ..self }
+    }
+
+    /// Refuses a lower limit on a message's size.
+    pub fn message_bytes(self, bytes: u32) -> Minimum {
+        Minimum { message_bytes: Some(bytes), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), &'static str> {
+        check_rate_and_ttl(self.rate_hz, self.ttl)
+    }
+
+    /// Says how the grant for `flow` falls short, if it does.
+    pub(crate) fn admit(&self, flow: &str, grant: &Qos) -> Result<(), String> {
+        let shortfall = if self.reliable && !grant.is_reliable() {
+            "it is best-effort".into()
+        } else if let Some((ttl, least)) = grant.ttl.zip(self.ttl).filter(|(it, least)| it < least)
+        {
+            format!("its TTL is {ttl:?}, not {least:?}")
+        } else if let Some((rate, least)) =
+            grant.max_rate_hz.zip(self.rate_hz).filter(|(it, least)| it < least)
+        {
+            format!("its rate is {rate} Hz, not {least}")
+        } else if let Some(least) = self.message_bytes.filter(|&it| grant.max_message_bytes < it) {
+            format!("its messages have at most {} bytes, not {least}", grant.max_message_bytes)
+        } else {
+            return Ok(());
+        };
+        Err(format!("the grant for {flow} is below the minimum: {shortfall}"))
+    }
 }
 
 impl Want {
@@ -223,7 +292,7 @@ impl Schema {
     }
 }
 
-mod micros {
+pub(super) mod micros {
     use serde::{Deserializer, Serializer};
 
     use super::*;

@@ -75,6 +75,8 @@ pub enum GapReason {
     TooSlow = 2,
     /// A connection or a hub went away while they were in transit.
     Interrupted = 3,
+    /// Best-effort messages that their publisher or a hub dropped. Only a recorder asks for these.
+    Dropped = 4,
 }
 
 impl std::fmt::Display for GapReason {
@@ -83,6 +85,7 @@ impl std::fmt::Display for GapReason {
             GapReason::Expired => "they outlived their TTL",
             GapReason::TooSlow => "this subscriber fell behind the others",
             GapReason::Interrupted => "a connection was interrupted",
+            GapReason::Dropped => "dropped by the publisher, by a hub or between them",
         })
     }
 }

@@ -76,6 +76,7 @@ fn dial(world: &mut World) -> Sealer {
     let (now, secret) = (Raw::hub_time(world), SecretKey::from_bytes([9; 32]));
     let hello = Hello {
 machine: None,
+reports: false,
         versions: vec![VERSION.into()],
         ciphers: preferred_ciphers(),
         name: "1 to 2".into(),

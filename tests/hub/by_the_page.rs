@@ -144,7 +144,7 @@ impl PageClient {
         self.send_control(
             0x13,
             CONTROL,
-            json!({ "request": 1, "flow": { "name": name, "qos": qos } }),
+            json!({ "request": self.control_sequences[0] + 100, "flow": { "name": name, "qos": qos } }),
         );
         let (flow, response) = self.receive_control(0x14);
         assert_eq!(response["grant"]["reliability"], reliability);

@@ -64,6 +64,24 @@ fn each_signal_that_asks_for_a_stop_leaves_a_whole_file() {
 }
 
 #[test]
+fn what_a_publisher_drops_is_listed_and_counts_as_lost() {
+    let mut scene = Scene::new();
+    let qos = Qos::telemetry().max_rate(0.01).burst(2);
+    let camera = scene.robot.publisher("camera", qos).unwrap();
+    (0..5).for_each(|_| camera.publish("frame").unwrap());
+    let listed = |command: &[&str], expected: &str| {
+        let listing = || flowhub(scene.hub.directory.path(), command).output().unwrap().stdout;
+        eventually(expected, || {
+            String::from_utf8(listing()).unwrap().contains(expected).then_some(())
+        });
+    };
+    listed(&["flows", "/amr-7/camera", "--window", "0s"], "before they left amr-7: rate_limited=3");
+    listed(&["clients", "amr-7", "--json"], r#""dropped":3"#);
+    scene.recorder.signal(Signal::INT);
+    assert!(scene.recorder.finish().success().ends_with("; 3 lost\n"));
+}
+
+#[test]
 fn under_nohup_a_hang_up_stops_nothing() {
     let mut scene = Scene::with(|hub, out| {
         let mut command = isolated("nohup", hub.directory.path());

@@ -198,7 +198,7 @@ fn a_recording_can_go_to_a_pipe_and_ends_after_its_duration() {
 }
 
 #[test]
-fn a_flow_that_the_hub_drops_whole_is_reported_with_the_reason() {
+fn a_flow_that_the_hub_drops_whole_is_counted_as_lost() {
     let directory = tempfile::tempdir().unwrap();
     let (config, out) = (path_in(&directory, "hub.toml"), path_in(&directory, "out.mcap"));
     std::fs::write(&config, "[[quota]]\nrole = 'robot'\nbytes_per_second = 1000").unwrap();
@@ -215,9 +215,9 @@ fn a_flow_that_the_hub_drops_whole_is_reported_with_the_reason() {
     pose.flush(PATIENCE).unwrap();
     recorder.signal(Signal::TERM);
     let outcome = recorder.finish();
-    assert!(outcome.success().ends_with("some may be missing\n"), "{}", outcome.success());
-    assert!(outcome.stderr.contains(" as over_quota "), "{}", outcome.stderr);
-    assert_eq!(loss_record(&out)["certain"], "false");
+    assert!(outcome.success().ends_with("; 1 lost\n"), "{}", outcome.success());
+    assert!(outcome.stderr.contains("lost 1 of /amr-7/pose: dropped "), "{}", outcome.stderr);
+    assert_eq!(loss_record(&out)["certain"], "true");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use flowhub::wire::control::Control;
 use flowhub::wire::frame::{Header, Kind};
 use flowhub::wire::signal::Skip;
-use flowhub::{CloseReason, Codec, DropReason, FlowClose, GapReason, Qos};
+use flowhub::{CloseReason, Codec, DropReason, FlowClose, GapReason, Qos, WarningCode};
 use zerocopy::IntoBytes;
 
 use crate::frames::Bench;
@@ -35,6 +35,14 @@ impl Bench {
         })
     }
 
+    fn warnings(&self) -> Vec<WarningCode> {
+        let codes = self.raw.controls.iter().filter_map(|(_, control)| match control {
+            Control::FlowWarning(warning) => Some(warning.code),
+            _ => None,
+        });
+        codes.collect()
+    }
+
     fn gaps(&mut self) -> Vec<Option<u64>> {
         self.world.reader(self.reader).gaps().iter().map(|gap| gap.count).collect()
     }
@@ -54,6 +62,7 @@ fn an_origin_in_the_future_is_dropped_and_counted() {
         bench.send_ahead(3, ms(5));
         assert_eq!((bench.heard(), bench.drops()), (vec![3], vec![(DropReason::FutureOrigin, 2)]));
         assert_eq!(bench.gaps().len(), if qos.is_reliable() { 2 } else { 0 });
+        assert_eq!(bench.warnings(), [WarningCode::FutureOrigin]);
     }
 }
 
@@ -81,6 +90,7 @@ fn a_best_effort_flow_that_changes_its_numbering_is_picked_up_again() {
         (0..5).for_each(|step| bench.send_as(restart + u64::from(step), 7 + step));
         assert_eq!(bench.heard(), [1, 2, 3, 4, 5, 6, 9, 10, 11]);
         assert_eq!(bench.drops(), [(DropReason::Lost, 2), (reason, 2)]);
+        assert_eq!(bench.warnings(), [WarningCode::BadSequence]);
     }
 }
 

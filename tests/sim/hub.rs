@@ -156,6 +156,12 @@ impl Hub {
         self.cores.iter().map(in_core).sum()
     }
 
+    pub fn client_drops(&self) -> flowhub::Drops {
+        let mut drops = flowhub::Drops::default();
+        self.cores.iter().for_each(|core| drops += &core.shard.client_drops);
+        drops
+    }
+
     pub fn shard_sizes(&self) -> Vec<ShardSizes> {
         self.cores.iter().map(|core| core.shard.sizes()).collect()
     }

@@ -25,6 +25,7 @@ mod policy;
 mod raw;
 mod recovery;
 mod reliable;
+mod reports;
 mod requests;
 mod rules;
 mod scale;

@@ -17,7 +17,7 @@ use crate::ms;
 use crate::raw::Raw;
 use crate::world::World;
 
-fn rules(text: &str) -> Arc<Rules> {
+pub fn rules(text: &str) -> Arc<Rules> {
     ConfigFile::parse(text).unwrap().rules().into()
 }
 

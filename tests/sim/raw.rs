@@ -38,6 +38,7 @@ impl Raw {
         let credential = world.enroll(name, role);
         let hello = Hello {
             machine: None,
+            reports: true,
             versions: vec![VERSION.into()],
             ciphers: preferred_ciphers(),
             name: name.into(),
@@ -117,10 +118,15 @@ impl Raw {
             publisher: None,
             generation: 0,
             may_lag: false,
+            reports_drops: false,
             originals: Vec::new(),
         };
-        let request =
-            PublishRequest { request: self.control_sequence + 1, flow, claim: Claim::Normal };
+        let request = PublishRequest {
+            request: self.control_sequence + 1,
+            flow,
+            claim: Claim::Normal,
+            minimum: None,
+        };
         self.controls.clear();
         self.send_control(world, FlowId::CONTROL, &Control::PublishRequest(request));
         self.controls.retain(|(_, control)| !matches!(control, Control::Audience(_)));

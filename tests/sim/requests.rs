@@ -190,8 +190,8 @@ fn a_subscriber_may_say_that_it_will_answer_later() {
 
 #[test]
 fn an_offer_that_is_answered_with_another_grant_is_closed() {
-    let changes: [fn(Qos) -> Option<Qos>; 3] =
-        [|qos| Some(qos.ttl(ms(5))), |qos| Some(qos.max_rate(1.0)), |_| None];
+    let changes: [fn(Qos) -> Option<Qos>; 2] =
+        [|qos| Some(qos.ttl(ms(5))), |qos| Some(qos.max_rate(1.0))];
     let response = |grant| json!(PublishResponse { request: 1, grant, ..Default::default() });
     for change in changes.map(Some).into_iter().chain([None]) {
         let (mut world, mut raw, _, flow) = offered(7, "/amr/*");
@@ -371,7 +371,8 @@ impl OpenCalls {
 
 #[test]
 fn a_server_learns_that_a_call_has_ended_however_it_did() {
-    let endings: [(fn(&mut OpenCalls), u64); 6] = [
+    type Ending = fn(&mut OpenCalls);
+    let endings: [(Ending, u64); 6] = [
         (|it| it.world.act(it.desk, |core, now| core.close(now)), 100),
         (|it| it.world.kill(it.desk), 11_000),
         (

@@ -158,7 +158,7 @@ typedef struct {
   const char *name;
 } flowhub_options;
 
-// A change in the connection.
+// A change in the connection, or a warning about a flow, such as a path too slow for its TTL.
 typedef struct {
   flowhub_state state;
   // A line for a log.
@@ -273,6 +273,14 @@ typedef struct {
   // Displaces whoever holds the name, even in the middle of driving. The hub logs it.
   bool take;
 } flowhub_publish_options;
+
+// The least that a publisher or a subscriber accepts as its grant. Zero accepts anything.
+typedef struct {
+  uint64_t ttl_us;
+  double rate_hz;
+  uint32_t message_bytes;
+  bool reliable;
+} flowhub_minimum;
 
 // Where a publication stands.
 typedef struct {
@@ -454,6 +462,14 @@ flowhub_status flowhub_advertise(const flowhub_client *client,
                                  const flowhub_publish_options *options,
                                  flowhub_publisher **publisher);
 
+// As `flowhub_advertise`, but refused if the hub's rules cut the grant below `minimum`.
+flowhub_status flowhub_advertise_at_least(const flowhub_client *client,
+                                          const char *name,
+                                          flowhub_qos qos,
+                                          const flowhub_publish_options *options,
+                                          flowhub_minimum minimum,
+                                          flowhub_publisher **publisher);
+
 // Publishes one message. Only a reliable flow waits, while its queue is full or its rate is used
 // up. After FLOWHUB_TIMEOUT the message has not been published.
 flowhub_status flowhub_publish(const flowhub_publisher *publisher,
@@ -504,6 +520,13 @@ flowhub_status flowhub_subscribe(const flowhub_client *client,
                                  const char *pattern,
                                  const flowhub_subscribe_options *options,
                                  flowhub_subscriber **subscriber);
+
+// As `flowhub_subscribe`, but refuses each flow whose grant is below `minimum`.
+flowhub_status flowhub_subscribe_at_least(const flowhub_client *client,
+                                          const char *pattern,
+                                          const flowhub_subscribe_options *options,
+                                          flowhub_minimum minimum,
+                                          flowhub_subscriber **subscriber);
 
 // Takes the next message. A flow that the options refuse gives an error once, and the
 // subscription goes on.

@@ -45,7 +45,7 @@ pub enum flowhub_state {
     FLOWHUB_STATE_RECOVERING = 3,
 }
 
-/// A change in the connection.
+/// A change in the connection, or a warning about a flow, such as a path too slow for its TTL.
 #[repr(C)]
 pub struct flowhub_event {
     pub state: flowhub_state,
@@ -180,7 +180,9 @@ pub extern "C" fn flowhub_client_next_event(
         let (client, out) = (required(client, "the client")?, required(event, "the event")?);
         let event = client.inner.wait(timeout_ms, Client::next_event_async)?;
         let state = match event {
-            Event::Connected(_) | Event::Standby(_) => FLOWHUB_STATE_CONNECTED,
+            Event::Connected(_) | Event::Standby(_) | Event::Warning { .. } => {
+                FLOWHUB_STATE_CONNECTED
+            }
             Event::Degraded => FLOWHUB_STATE_DEGRADED,
             Event::Recovering => FLOWHUB_STATE_RECOVERING,
             _ => FLOWHUB_STATE_DISCONNECTED,

@@ -8,7 +8,7 @@ use flowhub::{Codec, FlowState, PublishOptions, Publisher};
 use self::flowhub_flow_state::*;
 use crate::boundary::{boxed, bytes, guard, guard_or, produce, release, required, text};
 use crate::client::{client_of, flowhub_client};
-use crate::qos::{flowhub_qos, flowhub_schema};
+use crate::qos::{flowhub_minimum, flowhub_qos, flowhub_schema};
 use crate::status::{Outcome, flowhub_status};
 use crate::waiting::{Pollable, duration, finish};
 
@@ -61,8 +61,22 @@ pub unsafe extern "C" fn flowhub_advertise(
     options: Option<&flowhub_publish_options>,
     publisher: Option<&mut MaybeUninit<*mut flowhub_publisher>>,
 ) -> flowhub_status {
+    // SAFETY: the caller makes the same promises for both.
+    unsafe { flowhub_advertise_at_least(client, name, qos, options, Default::default(), publisher) }
+}
+
+/// As `flowhub_advertise`, but refused if the hub's rules cut the grant below `minimum`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_advertise_at_least(
+    client: Option<&flowhub_client>,
+    name: *const c_char,
+    qos: flowhub_qos,
+    options: Option<&flowhub_publish_options>,
+    minimum: flowhub_minimum,
+    publisher: Option<&mut MaybeUninit<*mut flowhub_publisher>>,
+) -> flowhub_status {
     produce(publisher, || {
-        let mut asked = PublishOptions::new(qos.read()?);
+        let mut asked = PublishOptions::new(qos.read()?).minimum(minimum.into());
         if let Some(options) = options {
             // SAFETY: it is null or a schema whose own pointers are null or valid.
             asked.schema =

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::time::Duration;
 
-use flowhub::{Class, Priority, Qos, Reliability, Schema};
+use flowhub::{Class, Minimum, Priority, Qos, Reliability, Schema};
 
 use crate::boundary::{Backing, bytes, optional_text};
 use crate::status::{Failure, Outcome};
@@ -92,6 +92,27 @@ pub struct flowhub_qos {
     pub max_message_bytes: u32,
     /// Whether a new subscriber first gets the last message.
     pub latched: bool,
+}
+
+/// The least that a publisher or a subscriber accepts as its grant. Zero accepts anything.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct flowhub_minimum {
+    pub ttl_us: u64,
+    pub rate_hz: f64,
+    pub message_bytes: u32,
+    pub reliable: bool,
+}
+
+impl From<flowhub_minimum> for Minimum {
+    fn from(given: flowhub_minimum) -> Minimum {
+        let mut minimum = Minimum::new();
+        minimum.ttl = optional_time(given.ttl_us);
+        minimum.rate_hz = optional_rate(given.rate_hz);
+        minimum.message_bytes = Some(given.message_bytes).filter(|&bytes| bytes != 0);
+        minimum.reliable = given.reliable;
+        minimum
+    }
 }
 
 pub fn optional_time(micros: u64) -> Option<Duration> {

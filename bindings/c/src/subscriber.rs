@@ -11,7 +11,7 @@ use crate::boundary::{
 };
 use crate::client::{client_of, flowhub_client};
 use crate::message::{flowhub_flow, flowhub_gap, flowhub_message};
-use crate::qos::{CLASSES, RELIABILITIES, optional_rate, optional_time};
+use crate::qos::{CLASSES, RELIABILITIES, flowhub_minimum, optional_rate, optional_time};
 use crate::status::{Outcome, flowhub_status};
 use crate::waiting::{Pollable, finish};
 
@@ -110,6 +110,19 @@ pub unsafe extern "C" fn flowhub_subscribe(
     options: Option<&flowhub_subscribe_options>,
     subscriber: Option<&mut MaybeUninit<*mut flowhub_subscriber>>,
 ) -> flowhub_status {
+    // SAFETY: the caller makes the same promises for both.
+    unsafe { flowhub_subscribe_at_least(client, pattern, options, Default::default(), subscriber) }
+}
+
+/// As `flowhub_subscribe`, but refuses each flow whose grant is below `minimum`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_subscribe_at_least(
+    client: Option<&flowhub_client>,
+    pattern: *const c_char,
+    options: Option<&flowhub_subscribe_options>,
+    minimum: flowhub_minimum,
+    subscriber: Option<&mut MaybeUninit<*mut flowhub_subscriber>>,
+) -> flowhub_status {
     produce(subscriber, || {
         let options = options.copied().unwrap_or_default();
         // SAFETY: each is null or a C string.
@@ -117,7 +130,7 @@ pub unsafe extern "C" fn flowhub_subscribe(
             (text(pattern, "the pattern")?, optional_text(options.schema, "the schema")?)
         };
         let given = |number: u32| Some(number).filter(|&number| number != 0);
-        let mut asked = SubscribeOptions::new();
+        let mut asked = SubscribeOptions::new().minimum(minimum.into());
         asked.must_exist = options.must_exist;
         asked.want.max_rate_hz = optional_rate(options.max_rate_hz);
         asked.want.ttl = optional_time(options.ttl_us);

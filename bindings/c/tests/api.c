@@ -343,6 +343,22 @@ static void signals_are_left_to_the_program(void) {
     CHECK(sigwait(&signals, &number) == 0 && number == SIGUSR1);
 }
 
+static void a_grant_below_the_minimum_is_refused(flowhub_client *client) {
+    flowhub_minimum minimum = {.ttl_us = 2000000};
+    flowhub_qos qos = flowhub_qos_telemetry();
+    flowhub_publisher *publisher;
+    flowhub_subscriber *subscriber;
+    flowhub_message *message;
+    FAILS(flowhub_advertise_at_least(client, "least", qos, NULL, minimum, &publisher),
+          FLOWHUB_QOS_NOT_ACCEPTABLE, "below the minimum");
+    publisher = advertise(client, "least", qos);
+    OK(flowhub_subscribe_at_least(client, "least", NULL, minimum, &subscriber));
+    FAILS(flowhub_subscriber_recv(subscriber, PATIENCE_MS, &message), FLOWHUB_QOS_NOT_ACCEPTABLE,
+          "below the minimum");
+    flowhub_subscriber_free(subscriber);
+    flowhub_publisher_free(publisher);
+}
+
 int main(void) {
     a_message_describes_its_flow_and_outlives_its_client();
     closing_ends_the_waits_of_other_threads();
@@ -352,6 +368,7 @@ int main(void) {
     a_stop_makes_the_descriptor_readable(client);
     operations_are_called_and_served(client);
     bad_arguments_are_errors(client);
+    a_grant_below_the_minimum_is_refused(client);
     a_forked_child_cannot_use_or_close_the_client(client);
     signals_are_left_to_the_program();
     flowhub_client_free(client);

@@ -11,7 +11,7 @@ from . import _common
 from ._common import Path, Payload, Request, SubscribeOptions
 from ._errors import ClosedError
 from ._native import Message
-from ._types import Codec, Event, FlowEvent, Qos, Schema, Stop
+from ._types import Codec, Event, FlowEvent, Minimum, Qos, Schema, Stop
 from ._waiting import Poll, finish, seconds, wait
 
 if TYPE_CHECKING:
@@ -70,9 +70,11 @@ class Client(_common.ClientBase):
         codec: Codec = "binary",
         schema: Schema | None = None,
         take: bool = False,
+        minimum: Minimum | None = None,
     ) -> Publisher:
         """Opens a flow. `take` displaces whoever holds the name, and the hub logs it."""
-        return Publisher(self, finish(self._native.publisher(name, qos, codec, schema, take)))
+        pending = self._native.publisher(name, qos, codec, schema, take, minimum)
+        return Publisher(self, finish(pending))
 
     def subscribe(self, pattern: str, **options: Unpack[SubscribeOptions]) -> Subscriber:
         """Subscribes to a name, or to a pattern in which `*` is one segment and `**` any number."""

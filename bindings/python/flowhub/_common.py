@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
 from . import _native, _waiting
 from ._errors import ClosedError, Error, InvalidError, OperationError, RefusedError, TimedOutError
 from ._native import Message
-from ._types import FlowClass, Ledger, Link, PublisherStatus, Reliability, Stop
+from ._types import FlowClass, Ledger, Link, Minimum, PublisherStatus, Reliability, Stop
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
@@ -128,19 +128,28 @@ class SubscriberBase(Part[_native.Subscriber]):
 
 
 class CommandReceiverBase(Part[_native.CommandReceiver]):
+    _logged_refusal: str | None = None
+
     def try_recv(self) -> Message | Stop | None:
         """For a control loop with its own tick. None means that the last answer still holds."""
         return _take_now(self._native.poll)
 
     def check(self) -> None:
-        """Raises if commands can never come again, as when the credential has been revoked."""
+        """Raises if commands cannot come: the credential is revoked, or the flow was refused."""
         self._native.check()
 
     def _is_over(self, last: Message | Stop) -> bool:
         """Only a Stop can be the last item of a loop, so the machine is never left moving."""
         try:
-            if isinstance(last, Stop):
+            if not isinstance(last, Stop):
+                return False
+            # The next flow of this name may suit, so one that was refused does not end the loop.
+            refusal = self._native.passing_refusal()
+            if refusal is None:
                 self.check()
+            elif refusal != self._logged_refusal:
+                _log.warning("no commands can come: %s", refusal)
+            self._logged_refusal = refusal
         except ClosedError:
             return True
         return False
@@ -217,3 +226,4 @@ class SubscribeOptions(TypedDict, total=False):
     flow_class: FlowClass | None
     schema: str | None
     must_exist: bool
+    minimum: Minimum | None

@@ -60,6 +60,16 @@ class Qos:
         return replace(_native.class_defaults("reliable"), **changes)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Minimum:
+    """The least that a publisher or a subscriber accepts as its grant."""
+
+    reliable: bool = False
+    ttl: float | None = None
+    rate: float | None = None
+    message_bytes: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Schema:
     """Describes a flow's payloads. The hub passes it on and never interprets it."""
@@ -123,12 +133,20 @@ FlowEvent: TypeAlias = Message | Gap | FlowOpened | FlowClosed | DeadlineMissed 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A change in the connection. "connected" has a `hub`. The last three kinds have a `reason`."""
+    """A change in the connection, or trouble with a flow.
 
-    kind: Literal["connected", "degraded", "recovering", "disconnected", "refused", "standby"]
+    "connected" has a `hub`, and the last four kinds have a `reason`. A "warning" names its `flow`.
+    If its reason is "path_too_slow", it has the `ttl_needed` too.
+    """
+
+    kind: Literal[
+        "connected", "degraded", "recovering", "disconnected", "refused", "standby", "warning"
+    ]
     message: str
     hub: str | None
     reason: str | None
+    flow: str | None = None
+    ttl_needed: float | None = None
 
     def __str__(self) -> str:
         return self.message

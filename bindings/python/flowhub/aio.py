@@ -12,7 +12,7 @@ from . import _common
 from ._common import Native, Path, Payload, Request, SubscribeOptions
 from ._errors import ClosedError
 from ._native import Message
-from ._types import Codec, Event, FlowEvent, Qos, Schema, Stop
+from ._types import Codec, Event, FlowEvent, Minimum, Qos, Schema, Stop
 from ._waiting import Gate, Poll, seconds
 
 if TYPE_CHECKING:
@@ -98,8 +98,9 @@ class Client(_common.ClientBase):
         codec: Codec = "binary",
         schema: Schema | None = None,
         take: bool = False,
+        minimum: Minimum | None = None,
     ) -> Publisher:
-        pending = self._native.publisher(name, qos, codec, schema, take)
+        pending = self._native.publisher(name, qos, codec, schema, take, minimum)
         return Publisher(self, await self._finish(pending))
 
     async def subscribe(self, pattern: str, **options: Unpack[SubscribeOptions]) -> Subscriber:

@@ -10,7 +10,7 @@ use pyo3::types::IntoPyDict;
 use crate::errors::{Failure, Outcome};
 use crate::flows::{CommandReceiver, Publisher, Subscriber};
 use crate::operations::{Service, parse_json};
-use crate::values::{SchemaFields, Seconds, Word, qos_from, record, word};
+use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record, word};
 use crate::waiting::{Pending, Waker};
 
 #[pyclass(frozen, module = "flowhub._native")]
@@ -45,8 +45,9 @@ impl Client {
         codec: Word<flowhub::Codec>,
         schema: Option<SchemaFields>,
         take: bool,
+        minimum: Option<&Bound<PyAny>>,
     ) -> Outcome<Pending> {
-        let mut options = PublishOptions::new(qos_from(qos)?);
+        let mut options = PublishOptions::new(qos_from(qos)?).minimum(minimum_from(minimum)?);
         (options.codec, options.schema, options.take) = (codec.0, schema.map(Into::into), take);
         let client = self.0.get()?.clone();
         Ok(Pending::new(
@@ -55,7 +56,7 @@ impl Client {
     }
 
     #[pyo3(signature = (pattern, *, max_rate=None, ttl=None, reliability=None, flow_class=None,
-        schema=None, must_exist=false))]
+        schema=None, must_exist=false, minimum=None))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn subscribe(
         &self,
@@ -66,8 +67,9 @@ impl Client {
         flow_class: Option<Word<flowhub::Class>>,
         schema: Option<String>,
         must_exist: bool,
+        minimum: Option<&Bound<PyAny>>,
     ) -> Outcome<Pending> {
-        let mut options = SubscribeOptions::new();
+        let mut options = SubscribeOptions::new().minimum(minimum_from(minimum)?);
         options.must_exist = must_exist;
         options.want.max_rate_hz = max_rate;
         options.want.ttl = ttl.map(|ttl| ttl.0);
@@ -108,9 +110,16 @@ impl Client {
             Event::Disconnected(farewell) => ("disconnected", None, Some(word(farewell))),
             Event::Refused(ref refusal) => ("refused", None, Some(word(refusal.code))),
             Event::Standby(ref refusal) => ("standby", None, Some(word(refusal.code))),
+            Event::Warning { ref warning, .. } => ("warning", None, Some(word(warning.code))),
             _ => ("other", None, None),
         };
-        Ok(Some(record(py, "Event", (kind, event.to_string(), hub, reason))?))
+        let (flow, ttl_needed) = match &event {
+            Event::Warning { flow, warning } => {
+                (Some(&**flow), warning.ttl_needed.map(|ttl| ttl.as_secs_f64()))
+            }
+            _ => (None, None),
+        };
+        Ok(Some(record(py, "Event", (kind, event.to_string(), hub, reason, flow, ttl_needed))?))
     }
 
     fn link(&self, py: Python) -> Outcome<Option<Py<PyAny>>> {

@@ -139,6 +139,10 @@ impl CommandReceiver {
         Ok(self.0.get()?.check()?)
     }
 
+    fn passing_refusal(&self) -> Outcome<Option<String>> {
+        Ok(self.0.get()?.passing_refusal().map(|refusal| refusal.message))
+    }
+
     fn close(&self) {
         _ = self.0.get().map(flowhub::CommandReceiver::close);
     }

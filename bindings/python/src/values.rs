@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use flowhub::{Class, FlowInfo, Gap, GapReason, Qos, Schema};
+use flowhub::{Class, FlowInfo, Gap, GapReason, Minimum, Qos, Schema};
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -79,6 +79,19 @@ pub fn qos_from(qos: &Bound<PyAny>) -> PyResult<Qos> {
     asked.max_message_bytes = qos.getattr("max_message_bytes")?.extract()?;
     asked.latched = qos.getattr("latched")?.extract()?;
     Ok(asked)
+}
+
+pub fn minimum_from(given: Option<&Bound<PyAny>>) -> PyResult<Minimum> {
+    let mut minimum = Minimum::new();
+    let Some(given) = given else { return Ok(minimum) };
+    if !given.hasattr("message_bytes")? {
+        return Err(PyTypeError::new_err("minimum must be a flowhub.Minimum"));
+    }
+    minimum.reliable = given.getattr("reliable")?.extract()?;
+    minimum.ttl = given.getattr("ttl")?.extract::<Option<Seconds>>()?.map(|seconds| seconds.0);
+    minimum.rate_hz = given.getattr("rate")?.extract()?;
+    minimum.message_bytes = given.getattr("message_bytes")?.extract()?;
+    Ok(minimum)
 }
 
 pub fn qos_record(py: Python, qos: &Qos) -> PyResult<Py<PyAny>> {

@@ -233,3 +233,23 @@ def test_refusals_have_codes_and_survive_pickling(client, name):
     assert (copy.code, str(copy)) == ("no_such_flow", str(caught.value))
     with pytest.raises(flowhub.TooLargeError, match="limit of 4"):
         client.publisher(name, Qos.reliable(max_message_bytes=4)).publish(b"12345")
+
+
+def test_a_grant_below_the_minimum_is_refused_at_either_end(client, name):
+    minimum = flowhub.Minimum(ttl=2)
+    with pytest.raises(flowhub.RefusedError, match="its TTL is 1s, not 2s"):
+        client.publisher(name, Qos.telemetry(), minimum=minimum)
+    with client.publisher(name, Qos.telemetry()):
+        subscriber = client.subscribe(name, minimum=minimum)
+        with pytest.raises(flowhub.RefusedError, match="below the minimum"):
+            subscriber.recv(PATIENCE)
+
+
+def test_a_refused_flow_is_logged_once_and_does_not_end_a_control_loop(client, name, caplog):
+    with client.publisher(name, Qos.telemetry()):
+        commands = client.commands(name)
+        drives = iter(commands)
+        assert all(isinstance(next(drives), Stop) for _ in range(3))
+        with pytest.raises(flowhub.RefusedError, match="class"):
+            commands.check()
+    assert caplog.text.count("no commands can come") == 1

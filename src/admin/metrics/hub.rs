@@ -59,6 +59,13 @@ fn drops(stats: &Stats, out: &mut Exposition) {
         }
     };
     add(out.counter("flowhub_messages_dropped_total", "Messages that were not sent on."), true);
+    let help = "Messages that clients say they dropped, before sending or after receiving them.";
+    let at_clients = out.counter("flowhub_client_messages_dropped_total", help);
+    for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message()) {
+        at_clients.add(&[("reason", reason)], stats.client_drops.get(*reason) as f64);
+    }
+    let help = "Warnings that a path is too slow for the TTL of its commands.";
+    out.counter("flowhub_slow_path_warnings_total", help).set(stats.slow_path_warnings as f64);
     let help = "Datagrams and frames thrown away. A message that this cost is counted as well.";
     let packets = out.counter("flowhub_packets_dropped_total", help);
     add(packets, false);

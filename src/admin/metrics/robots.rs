@@ -12,8 +12,8 @@ use crate::hub::ConnectionKey;
 use crate::identity::Role;
 use crate::wire::control::Refusal;
 
-/// Datagrams up and down, those lost up and down, and expired commands.
-type Counts = [u64; 5];
+/// Datagrams up and down, those lost up and down, expired commands, and the robot's own drops.
+type Counts = [u64; 6];
 
 pub struct Robots {
     most: usize,
@@ -83,11 +83,15 @@ impl Robots {
         let help = "Datagrams sent on the robot's link. Up is towards the hub.";
         both_ways(out.counter("flowhub_robot_datagrams_total", help), 0);
         both_ways(out.counter("flowhub_robot_lost_datagrams_total", "Those that never came."), 2);
+        let each = |family: &mut Family, index: usize| {
+            for (name, robot) in &self.known {
+                family.add(&[("robot", name)], robot.totals[index] as f64);
+            }
+        };
         let help = "Commands for the robot that were too old for the hub to send on.";
-        let expired = out.counter("flowhub_robot_expired_commands_total", help);
-        for (name, robot) in &self.known {
-            expired.add(&[("robot", name)], robot.totals[4] as f64);
-        }
+        each(out.counter("flowhub_robot_expired_commands_total", help), 4);
+        let help = "Messages that the robot says it dropped.";
+        each(out.counter("flowhub_robot_messages_dropped_total", help), 5);
     }
 }
 
@@ -117,5 +121,6 @@ impl Robot {
 }
 
 fn counts(link: &Link) -> Counts {
-    [link.datagrams_up, link.datagrams_down, link.lost_up, link.lost_down, link.expired_commands]
+    let Link { datagrams_up, datagrams_down, lost_up, lost_down, .. } = *link;
+    [datagrams_up, datagrams_down, lost_up, lost_down, link.expired_commands, link.dropped]
 }

@@ -24,7 +24,7 @@ import { amount, bytes, count, element, percent, safe, time, update } from "./te
 /**
  * @typedef {{ name: string, role: string, state: string } & Partial<{ version: string,
  *   address: string, connected_seconds: number, round_trip_ms: number | null, loss: number,
- *   expired_commands: number, queued_bytes: number }>} Client
+ *   expired_commands: number, dropped: number, queued_bytes: number }>} Client
  * @typedef {{ class: string, reliability: string, ttl_us?: number, max_rate_hz?: number,
  *   latched: boolean }} Grant
  * @typedef {{ name: string, publisher: string, state: string, grant: Grant, received: number,
@@ -138,6 +138,7 @@ const clients = {
     { title: "Round trip", sort: "round_trip", style: "figure", cell: (row) => figure(row.round_trip_ms, (ms) => time(ms / 1e3), 100) },
     { title: "Loss", sort: "loss", style: "figure", cell: (row) => figure(row.loss, percent, 0.01) },
     { title: "Expired commands", sort: "expired", style: "figure", cell: (row) => figure(row.expired_commands, count, 1) },
+    { title: "Dropped", sort: "dropped", style: "figure", cell: (row) => figure(row.dropped, count, 1) },
     { title: "Queued", sort: "queued", style: "figure", cell: (row) => figure(row.queued_bytes, bytes, 1e6) },
   ],
 };

@@ -10,7 +10,7 @@ use crate::cli::gaps::Gaps;
 use crate::engine::stats::{OPERATION, Stats};
 use crate::time::Time;
 use crate::wire::control::CloseCause;
-use crate::{Client, DropReason, Drops, FlowClose, FlowInfo, Gap, Message};
+use crate::{Client, DropReason, FlowClose, FlowInfo, Gap, GapReason, Message};
 
 pub const METADATA_NAME: &str = "flowhub.loss";
 /// The file has the rest.
@@ -19,17 +19,9 @@ const MOST_DOUBTS: usize = 10_000;
 /// Of the details, where the disk has no room for them all.
 const SHORT_DETAILS_BYTES: usize = 3 << 10;
 const BEST_EFFORT: &str = "best-effort messages that were lost or came too late";
-/// The ways in which a best-effort message that someone wanted can end.
-const UNWANTED_DROPS: [DropReason; 8] = [
-    DropReason::Lost,
-    DropReason::Expired,
-    DropReason::RateLimited,
-    DropReason::NotActive,
-    DropReason::QueueFull,
-    DropReason::RingFull,
-    DropReason::OverQuota,
-    DropReason::Held,
-];
+/// The ways in which a best-effort message that was sent to the recorder can end.
+const OWN_DROPS: [DropReason; 4] =
+    [DropReason::Lost, DropReason::Expired, DropReason::NotActive, DropReason::QueueFull];
 
 #[derive(Default)]
 pub struct Loss {
@@ -40,20 +32,26 @@ pub struct Loss {
     pub progress: Progress,
     pub outages: Outages,
     pub gaps: Gaps,
-    saw_best_effort: bool,
-    hub_drops_before: Option<Drops>,
+    /// Those of the counts that were dropped before they were sent to the recorder.
+    never_sent: u64,
+    held_before: Option<u64>,
 }
 
 impl Loss {
     pub fn start(client: &Client) -> Loss {
         let stats = hub_stats(client);
         let outages = Outages::watch(client, stats.as_ref());
-        Loss { outages, hub_drops_before: stats.map(|it| it.ledger.drops), ..Loss::default() }
+        Loss { outages, held_before: stats.as_ref().map(held_commands), ..Loss::default() }
     }
 
     pub fn note_open(&mut self, flow: &Arc<FlowInfo>) {
         self.progress.open(flow);
-        self.saw_best_effort |= !flow.qos.is_reliable();
+        if !flow.qos.is_reliable() && !flow.reports_drops {
+            self.doubt(format!(
+                "the publisher of {}, or a hub on its way, does not report what it drops",
+                flow.name
+            ));
+        }
     }
 
     pub fn note_message(&mut self, message: &Message, is_past_stop: bool) {
@@ -83,6 +81,9 @@ impl Loss {
         self.gaps.note(&gap.flow);
         if gap.flow.qos.is_reliable() {
             self.progress.skip(&gap.flow.name, gap.count.unwrap_or(0));
+        }
+        if gap.reason == GapReason::Dropped {
+            self.never_sent += gap.count.unwrap_or(0);
         }
         match gap.count {
             Some(count) => self.count(&gap.flow.name, count, &gap.reason.to_string()),
@@ -116,36 +117,29 @@ impl Loss {
         self.counts.values().sum()
     }
 
-    /// The hub numbers what it sends, so what it drops first leaves no hole in the sequence.
-    fn note_hub_drops(&mut self, client: &Client) {
-        let can_ask = self.hub_drops_before.is_some() && !self.outages.is_going_on();
-        let stats = can_ask.then(|| hub_stats(client)).flatten();
-        stats.iter().for_each(|stats| self.outages.note_fleet(stats));
-        let rises = self.hub_drops_before.and_then(|before| {
-            let after = stats?.ledger.drops;
-            let rise = |reason| Some((reason, after.get(reason).checked_sub(before.get(reason))?));
-            UNWANTED_DROPS.into_iter().map(rise).collect::<Option<Vec<_>>>()
-        });
-        if rises.is_none() && self.saw_best_effort {
-            self.doubt("the hub did not say whether it dropped best-effort messages".into());
-        }
-        for (reason, count) in rises.into_iter().flatten() {
-            // A flow that is held is not even offered.
-            if count > 0 && (self.saw_best_effort || reason == DropReason::Held) {
-                self.doubt(format!(
-                    "the hub counted {count} as {reason} ({}), of these flows or others; \
-                     see `flowhub flows --reason {reason}`",
-                    reason.meaning()
-                ));
-            }
+    /// A held robot's commands are not even offered to it, so a recorder on it sees no trace of them.
+    fn note_held_commands(&mut self, client: &Client) {
+        let before = self.held_before.filter(|_| !self.outages.is_going_on());
+        let Some((before, stats)) = before.and_then(|it| Some((it, hub_stats(client)?))) else {
+            return;
+        };
+        self.outages.note_fleet(&stats);
+        if let count @ 1.. = held_commands(&stats).saturating_sub(before) {
+            self.doubt(format!(
+                "the hub counted {count} as held ({}), of these flows or others; \
+                 see `flowhub flows --reason held`",
+                DropReason::Held.meaning()
+            ));
         }
     }
 
     pub fn report(mut self, client: &Client) -> Report {
         // No later sequence shows what was dropped at the very end of a flow that is still open.
-        let unplaced = unwanted(&client.ledger().drops).saturating_sub(self.total());
+        let drops = client.ledger().drops;
+        let dropped_here: u64 = OWN_DROPS.into_iter().map(|reason| drops.get(reason)).sum();
+        let unplaced = dropped_here.saturating_sub(self.total() - self.never_sent);
         self.count(&"flows still open".into(), unplaced, BEST_EFFORT);
-        self.note_hub_drops(client);
+        self.note_held_commands(client);
         self.doubts.extend(self.outages.doubts(Time::now()));
         let counted = self
             .counts
@@ -161,8 +155,8 @@ impl Loss {
     }
 }
 
-fn unwanted(drops: &Drops) -> u64 {
-    UNWANTED_DROPS.into_iter().map(|reason| drops.get(reason)).sum()
+fn held_commands(stats: &Stats) -> u64 {
+    stats.ledger.drops.get(DropReason::Held)
 }
 
 /// `None` if the hub is away, or the role may not ask.

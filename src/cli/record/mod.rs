@@ -18,7 +18,7 @@ use super::interrupt::Interrupt;
 use super::{Globals, terminal};
 use crate::recording::Stamp;
 use crate::time::Time;
-use crate::{Client, Error, Message, Received, RefusalCode, Subscriber};
+use crate::{Client, Error, Message, Received, RefusalCode, SubscribeOptions, Subscriber};
 use loss::Loss;
 use output::Output;
 use progress::{HubView, Shortfall};
@@ -85,8 +85,10 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
         (Interrupt::watch(FINISHING_TIME)?, full_name(client, &args.pattern)?);
     let loss = Loss::start(client);
     client.try_next_event();
+    let mut options = SubscribeOptions::new();
+    options.want.report_drops = true;
     // The file comes last, so that a refusal leaves none behind and overwrites none.
-    let subscriber = client.subscribe(&pattern)?;
+    let subscriber = client.subscribe_with(&pattern, options)?;
     let compression = match args.compression {
         Packing::Zstd => Some(Compression::Zstd),
         Packing::Lz4 => Some(Compression::Lz4),

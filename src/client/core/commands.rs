@@ -1,13 +1,14 @@
 //! The command receiver. It gives a fresh command or a `Stop`, by the local clock alone.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use super::feeds::Feed;
 use super::{Core, Handle};
-use crate::client::{Drive, Error, FlowInfo, Message, StopReason, SubscribeOptions};
+use crate::client::{Drive, Error, Message, StopReason, SubscribeOptions};
 use crate::flow::name::Pattern;
 use crate::flow::{Payload, Ttl};
-use crate::ledger::{DropReason, Ledger};
+use crate::ledger::DropReason;
+use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, Control, FlowClose, HoldNotice, Refusal};
 use crate::wire::frame::FlowId;
@@ -29,6 +30,7 @@ pub struct Helm {
 struct Held {
     message: Message,
     origin: Time,
+    flow: FlowId,
 }
 
 fn usual_deadline() -> Duration {
@@ -39,12 +41,12 @@ impl Helm {
     pub fn handle_command(
         &mut self,
         now: Time,
-        flow: &Arc<FlowInfo>,
+        feed: &Feed,
         (sequence, origin): (u64, Time),
         payload: &Payload,
-        ledger: &mut Ledger,
+        endpoint: &mut Endpoint,
     ) {
-        let payload = payload.to_bytes();
+        let (flow, payload) = (&feed.info, payload.to_bytes());
         let message = Message {
             flow: flow.clone(),
             sequence,
@@ -52,15 +54,15 @@ impl Helm {
             payload,
             gaps: Vec::new(),
         };
-        self.discard(DropReason::Superseded, ledger);
-        self.newest = Some(Held { message, origin });
+        self.discard(DropReason::Superseded, endpoint);
+        self.newest = Some(Held { message, origin, flow: feed.flow });
         self.deadline = flow.qos.deadline.unwrap_or_else(usual_deadline);
         (self.next_stop, self.idle_reason) = (now + self.deadline, StopReason::Deadline);
     }
 
-    pub fn handle_close(&mut self, close: &FlowClose, ledger: &mut Ledger) {
+    pub fn handle_close(&mut self, close: &FlowClose, endpoint: &mut Endpoint) {
         let parting = self.newest.take_if(|_| close.is_orderly() && self.stop.is_none());
-        self.discard(DropReason::FlowClosed, ledger);
+        self.discard(DropReason::FlowClosed, endpoint);
         self.parting = parting;
         (self.stop, self.idle_reason) = match close.cause {
             Some(CloseCause::TakenOver) => (Some(StopReason::TakenOver), StopReason::Deadline),
@@ -73,9 +75,10 @@ impl Helm {
         [&self.parting, &self.newest].into_iter().flatten().count() as u64
     }
 
-    fn discard(&mut self, reason: DropReason, ledger: &mut Ledger) {
-        ledger.drops.add(reason, self.unread());
-        (self.parting, self.newest) = (None, None);
+    fn discard(&mut self, reason: DropReason, endpoint: &mut Endpoint) {
+        for held in [self.parting.take(), self.newest.take()].into_iter().flatten() {
+            endpoint.count_inbound(held.flow, reason);
+        }
     }
 
     /// `obstacle` is what keeps all commands from this client, if anything does.
@@ -83,15 +86,15 @@ impl Helm {
         &mut self,
         now: Time,
         obstacle: Option<StopReason>,
-        ledger: &mut Ledger,
+        endpoint: &mut Endpoint,
     ) -> Option<Drive> {
         let held = self.parting.take().or_else(|| self.newest.take_if(|_| self.stop.is_none()));
-        if let Some(Held { message, origin }) = held {
+        if let Some(Held { message, origin, flow }) = held {
             if !Ttl::new(message.flow.qos.ttl).has_expired(origin, now) {
-                ledger.delivered += 1;
+                endpoint.ledger.delivered += 1;
                 return Some(Drive::Command(Message { age: now.since(origin), ..message }));
             }
-            ledger.count(DropReason::Expired);
+            endpoint.count_inbound(flow, DropReason::Expired);
         }
         let idle_reason = obstacle.unwrap_or(self.idle_reason);
         let reason = self.stop.take().or((now >= self.next_stop).then_some(idle_reason))?;
@@ -134,15 +137,19 @@ impl Core {
             .get_mut(&handle)
             .and_then(|subscription| subscription.helm.as_mut())
         {
-            Some(helm) => helm.take(now, obstacle, &mut self.endpoint.ledger).ok_or(helm.next_stop),
+            Some(helm) => helm.take(now, obstacle, &mut self.endpoint).ok_or(helm.next_stop),
             None => Ok(Drive::Stop(StopReason::Closed)),
         }
     }
 
+    /// Why the latest flow of its name was kept from a command receiver, if it was.
+    pub fn command_refusal(&self, handle: Handle) -> Option<Refusal> {
+        self.subscriptions.get(&handle)?.helm.as_ref()?.refusal.clone()
+    }
+
     pub fn check_commands(&self, handle: Handle) -> Result<(), Error> {
         self.is_subscribed(handle)?;
-        let helm = self.subscriptions.get(&handle).and_then(|found| found.helm.as_ref());
-        helm.and_then(|helm| helm.refusal.clone()).map_or(Ok(()), |refusal| Err(refusal.into()))
+        self.command_refusal(handle).map_or(Ok(()), |refusal| Err(refusal.into()))
     }
 
     /// The hub has closed its command flows by now. The echo says that none of theirs is left.
@@ -150,7 +157,7 @@ impl Core {
         self.is_held = notice.held;
         for (&handle, subscription) in self.subscriptions.iter_mut().filter(|_| notice.held) {
             let Some(helm) = &mut subscription.helm else { continue };
-            helm.discard(DropReason::Held, &mut self.endpoint.ledger);
+            helm.discard(DropReason::Held, &mut self.endpoint);
             helm.stop = Some(StopReason::Held);
             self.changes.insert(handle);
         }
@@ -161,7 +168,7 @@ impl Core {
         for helm in
             self.subscriptions.values_mut().filter_map(|subscription| subscription.helm.as_mut())
         {
-            helm.discard(DropReason::NotActive, &mut self.endpoint.ledger);
+            helm.discard(DropReason::NotActive, &mut self.endpoint);
             helm.stop = Some(StopReason::Paused);
         }
     }

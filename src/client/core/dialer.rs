@@ -29,7 +29,10 @@ const OPEN_ROUNDS: usize = 4;
 const REFUSAL_MEMORY: Duration = Duration::from_secs(10);
 
 pub enum Reply {
-    Welcome(Box<Session>),
+    Welcome {
+        session: Box<Session>,
+        takes_reports: bool,
+    },
     /// Trying again cannot change this.
     Revoked(Refusal),
     /// That hub has not given this reason before. Dialling goes on.
@@ -89,6 +92,7 @@ impl Dialer {
             instance: random.u64(..1 << 53),
             previous: None,
             machine: None,
+            reports: true,
             software: concat!("flowhub ", env!("CARGO_PKG_VERSION")).into(),
         };
         Dialer {
@@ -208,7 +212,8 @@ impl Dialer {
                     &secrets,
                     (welcome.timers, clock),
                 );
-                return Some(Reply::Welcome(Box::new(session)));
+                let (session, takes_reports) = (Box::new(session), welcome.reports);
+                return Some(Reply::Welcome { session, takes_reports });
             }
             (_, Some(Answer::Welcome(_))) => Obstacle::Refused(Refusal::new(
                 RefusalCode::Incompatible,

@@ -10,10 +10,11 @@ use super::inbox::Entry;
 use super::{Core, Handle};
 use crate::client::FlowInfo;
 use crate::flow::{FlowState, Inbound, Payload, Ttl, cost};
-use crate::ledger::DropReason;
+use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{
-    CloseCause, CloseReason, Control, Empty, FlowClose, FlowOffer, PublishResponse,
+    CloseCause, CloseReason, Control, Empty, FlowClose, FlowOffer, FlowReport, PublishResponse,
+    Refusal, RefusalCode,
 };
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
@@ -24,7 +25,8 @@ pub struct Feed {
     pub info: Arc<FlowInfo>,
     pub ttl: Ttl,
     subscription: Handle,
-    flow: FlowId,
+    /// The control stream's once it has ended, since its own may be given to another flow.
+    pub flow: FlowId,
     is_reliable: bool,
     /// Copies, to spare each message a look at `info`.
     is_command: bool,
@@ -84,6 +86,10 @@ impl Feeds {
         self.all[index].flow
     }
 
+    pub fn name_of(&self, flow: FlowId) -> Option<Arc<str>> {
+        Some(self.all[self.find(flow)?].info.name.clone())
+    }
+
     #[inline]
     pub fn have_changed(&self) -> bool {
         !self.changed.is_empty()
@@ -128,7 +134,7 @@ impl Core {
         if origin < feed.floor {
             // Taking nothing still earns the sender its credit.
             self.feeds.consume(index, 0);
-            return self.endpoint.ledger.count(DropReason::Superseded);
+            return self.endpoint.count_inbound(flow, DropReason::Superseded);
         }
         (feed.floor, feed.last_origin) = (Time::LONG_AGO, origin);
         subscription.history.last_arrival = now;
@@ -137,18 +143,20 @@ impl Core {
             self.changes.insert(feed.subscription);
         }
         feed.last_data = now;
-        let ledger = &mut self.endpoint.ledger;
+        let endpoint = &mut self.endpoint;
         if let Some(helm) = &mut subscription.helm {
-            return helm.handle_command(now, &feed.info, (sequence, origin), payload, ledger);
+            return helm.handle_command(now, feed, (sequence, origin), payload, endpoint);
         }
         let entry = Entry::Message { feed: index, sequence, origin };
         if feed.is_reliable {
             feed.unread += cost(payload.len());
             subscription.inbox.push_kept(entry, payload);
         } else {
-            let mut dropped = 0;
-            subscription.inbox.push_best_effort(feed.is_command, entry, payload, |_| dropped += 1);
-            ledger.drops.add(DropReason::QueueFull, dropped);
+            subscription.inbox.push_best_effort(feed.is_command, entry, payload, |oldest| {
+                if let Entry::Message { feed, .. } = oldest {
+                    endpoint.count_inbound(self.feeds.all[feed].flow, DropReason::QueueFull);
+                }
+            });
         }
         self.feeds.watch(index);
     }
@@ -167,6 +175,18 @@ impl Core {
         self.feeds.watch(index);
     }
 
+    /// The hub says how many messages were dropped before they could be sent to us.
+    pub(super) fn handle_drop_report(&mut self, flow: FlowId, report: &FlowReport) {
+        let Some(index) = self.feeds.find(flow) else { return };
+        let Feed { subscription: handle, stage, .. } = self.feeds.all[index];
+        let subscription = self.subscriptions.get_mut(&handle).filter(|it| it.wants_drop_reports());
+        if let Some(subscription) = subscription.filter(|_| stage == Stage::Accepted) {
+            let (count, reason) = (Some(Drops::from(report).messages()), GapReason::Dropped);
+            subscription.inbox.push_event(Entry::Gap { feed: index, count, reason });
+            self.changes.insert(handle);
+        }
+    }
+
     pub(super) fn handle_offer(
         &mut self,
         now: Time,
@@ -181,8 +201,14 @@ impl Core {
         let Some(subscription) = self.subscriptions.get_mut(&handle) else {
             return decline(CloseReason::Unsubscribe);
         };
-        let FlowOffer { name, qos, codec, schema, publisher, generation, may_lag, originals } =
-            offer;
+        let FlowOffer {
+            name, qos, codec, schema, publisher, generation, may_lag, originals, ..
+        } = offer;
+        if let Err(why) = subscription.minimum.admit(&name, &qos) {
+            subscription.handle_refused_flow(Refusal::new(RefusalCode::QosNotAcceptable, why));
+            self.changes.insert(handle);
+            return decline(CloseReason::QosNotAcceptable);
+        }
         let is_command = qos.class == Class::Command && !qos.is_reliable() && qos.ttl.is_some();
         if qos.check().is_err() || (subscription.helm.is_some() && !is_command) {
             return decline(CloseReason::QosNotAcceptable);
@@ -199,6 +225,7 @@ impl Core {
             codec,
             schema,
             originals,
+            reports_drops: offer.reports_drops,
         });
         let floor = if may_lag { subscription.history.floor(&info) } else { Time::LONG_AGO };
         let index = self.feeds.all.insert(Feed {
@@ -292,6 +319,7 @@ impl Core {
         session.remove_inbound(now, flow, close.final_sequence, &mut self.endpoint);
         self.feeds.by_slot.remove(&flow.channel.slot());
         let feed = &mut self.feeds.all[index];
+        feed.flow = FlowId::CONTROL;
         feed.watched_until.take().map(|until| self.feeds.deadlines.remove(&(until, index)));
         // Reliable messages have been acknowledged, so they stay to be read.
         if close.reason == CloseReason::FlowExpired && !feed.is_reliable {
@@ -309,7 +337,7 @@ impl Core {
         let was_accepted = std::mem::replace(&mut feed.stage, Stage::Ended) == Stage::Accepted;
         if let Some(helm) = &mut subscription.helm {
             if was_accepted {
-                helm.handle_close(&close, &mut self.endpoint.ledger);
+                helm.handle_close(&close, &mut self.endpoint);
             }
             self.feeds.forget(index);
         } else if !was_accepted && subscription.is_crowded() && close.is_orderly() {

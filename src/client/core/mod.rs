@@ -12,6 +12,7 @@ mod history;
 mod inbox;
 mod operations;
 mod publishing;
+mod reports;
 mod subscribing;
 mod unanswered;
 
@@ -65,6 +66,7 @@ pub struct Core {
     operations: Operations,
     dialer: Box<Dialer>,
     unanswered: Unanswered,
+    reports: reports::Reports,
     /// Counts connections, so that nothing meant for one is sent on the next.
     connection_number: u64,
     last_state: Option<ConnectionState>,
@@ -93,6 +95,7 @@ impl Core {
             operations: Operations::default(),
             dialer: Box::new(Dialer::new(now, credential, hubs, seed)),
             unanswered: Unanswered::default(),
+            reports: Default::default(),
             connection_number: 0,
             last_state: None,
             is_held: false,
@@ -138,6 +141,7 @@ impl Core {
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.handle_gap(now, flow, count, reason)
                 }
+                Arrival::Data(_, Item::ExpiredCommand { .. }) => {}
                 Arrival::Control(_, message) => self.handle_control(now, &message),
             }
         }
@@ -154,12 +158,13 @@ impl Core {
             self.lose_session(now, Farewell::Silence);
         }
         while let Some(session) = &mut self.session {
+            self.reports.send_due(now, session, &mut self.endpoint);
             session.flush(now, &mut self.endpoint);
             self.handle_notices(now);
             self.observe_state(now);
             match self.session.as_ref().map(|session| (session.ended(), session.needs_flush())) {
                 Some((Some(farewell), _)) => self.lose_session(now, farewell),
-                Some((None, true)) => {}
+                Some((None, needs_flush)) if needs_flush || self.reports.deadline() <= now => {}
                 _ => break,
             }
         }
@@ -176,6 +181,7 @@ impl Core {
         self.session.as_ref().is_some_and(|session| session.needs_flush())
             || self.feeds.have_changed()
             || !self.endpoint.outbox.is_empty()
+            || !self.endpoint.notices.is_empty()
     }
 
     pub fn deadline(&self) -> Time {
@@ -185,6 +191,7 @@ impl Core {
             .min(self.feeds.deadline())
             .min(self.operations.deadline())
             .min(self.unanswered.deadline())
+            .min(self.reports.deadline())
     }
 
     /// The datagrams to send. The driver clears it once they have gone.
@@ -303,6 +310,13 @@ impl Core {
                 self.end_feed(now, flow, close)
             }
             Control::FlowClose(close) => self.handle_eviction(now, flow, close),
+            Control::FlowReport(report) => self.handle_drop_report(flow, &report),
+            Control::FlowWarning(warning) => {
+                let published = self.publication_on(flow).map(|(_, it)| it.name().clone());
+                if let Some(flow) = published.or_else(|| self.feeds.name_of(flow)) {
+                    self.emit(Event::Warning { flow, warning });
+                }
+            }
             Control::ServeResponse(response) => self.handle_serve_response(response),
             Control::Standby(notice) => {
                 self.emit(Event::Standby(notice.refusal));
@@ -324,6 +338,7 @@ impl Core {
             match notice {
                 Notice::Progressed => self.handle_progress(flow, false),
                 Notice::Finished => self.handle_progress(flow, true),
+                Notice::Dropped(due) => self.reports.schedule(due, flow),
                 Notice::Faulted(fault) => {
                     fault.close().into_iter().for_each(|close| self.reject_feed(now, flow, close));
                 }
@@ -362,8 +377,9 @@ impl Core {
         match self.dialer.handle_reply(now, attempt, datagram, &mut self.endpoint) {
             None => _ = self.changes.insert(CONNECTION),
             Some(Reply::Refused(refusal)) => self.emit(Event::Refused(refusal)),
-            Some(Reply::Welcome(session)) => {
+            Some(Reply::Welcome { session, takes_reports }) => {
                 self.lose_session(now, Farewell::Replaced);
+                self.reports.handle_connected(takes_reports);
                 self.session = Some(session);
                 self.connection_number += 1;
                 self.restore_subscriptions(now);
@@ -383,6 +399,7 @@ impl Core {
         self.end_all_feeds(now, farewell);
         self.abandon_operations();
         self.unanswered.handle_disconnect();
+        self.reports.handle_disconnect();
         self.pause_commands();
         self.session
             .take()

@@ -20,6 +20,7 @@ use crate::wire::control::{
     Withdraw,
 };
 use crate::wire::frame::FlowId;
+use crate::wire::qos::Minimum;
 use crate::wire::signal::GapReason;
 
 /// With this much unread, or this many ended flows, a subscription accepts no further flows
@@ -38,6 +39,7 @@ pub struct Subscription {
     /// Its feeds that have ended and are not read to the end.
     pub ended_feeds: usize,
     pub history: History,
+    pub minimum: Minimum,
     request: SubscribeRequest,
     /// `None` until the hub has answered.
     outcome: Option<Result<(), Refusal>>,
@@ -46,6 +48,19 @@ pub struct Subscription {
 impl Subscription {
     pub fn is_crowded(&self) -> bool {
         self.inbox.kept_cost() >= CROWDED_BYTES || self.ended_feeds >= CROWDED_FLOWS
+    }
+
+    pub fn wants_drop_reports(&self) -> bool {
+        self.request.qos.report_drops
+    }
+
+    /// One flow does not suit, and the subscription goes on.
+    pub fn handle_refused_flow(&mut self, refusal: Refusal) {
+        if let Some(helm) = &mut self.helm {
+            helm.refusal = Some(refusal);
+        } else if !self.is_crowded() {
+            self.inbox.push_event(Entry::Refused(Box::new(refusal)));
+        }
     }
 
     pub(super) fn unread(&self) -> u64 {
@@ -61,7 +76,7 @@ impl Core {
         options: SubscribeOptions,
     ) -> Result<Handle, Error> {
         let name = Pattern::resolve(pattern, self.name()).map_err(Error::invalid)?.to_string();
-        options.want.check().map_err(Error::invalid)?;
+        options.want.check().and(options.minimum.check()).map_err(Error::invalid)?;
         let handle = self.new_handle()?;
         let request = SubscribeRequest {
             request: handle,
@@ -77,6 +92,7 @@ impl Core {
             put_off: VecDeque::new(),
             ended_feeds: 0,
             history: History::default(),
+            minimum: options.minimum,
             request,
             outcome: None,
         };
@@ -126,7 +142,7 @@ impl Core {
                 return Ok(Some(Received::Message(message)));
             }
             subscription.inbox.pop();
-            self.endpoint.ledger.count(DropReason::Expired);
+            self.endpoint.count_inbound(feed.flow, DropReason::Expired);
             if feed.info.qos.is_reliable() {
                 let gap =
                     Gap { flow: feed.info.clone(), count: Some(1), reason: GapReason::Expired };
@@ -195,11 +211,7 @@ impl Core {
             match response.refusal {
                 Some(refusal) if refusal.code == RefusalCode::ShuttingDown => {}
                 Some(refusal) if response.refused_flow.is_some() => {
-                    if let Some(helm) = &mut subscription.helm {
-                        helm.refusal = Some(refusal);
-                    } else if !subscription.is_crowded() {
-                        subscription.inbox.push_event(Entry::Refused(Box::new(refusal)));
-                    }
+                    subscription.handle_refused_flow(refusal)
                 }
                 Some(refusal) => subscription.outcome = Some(Err(refusal)),
                 None => subscription.outcome = Some(Ok(())),

@@ -153,7 +153,8 @@ impl Carrier {
         let room = Arc::new(Semaphore::new(INLET_PACKETS));
         loop {
             let packet = messages.next().await?.payload;
-            let fits = packet.len() <= MAX_PACKET_BYTES;
+            let fits = packet.len() <= MAX_PACKET_BYTES
+                && room.available_permits() > Packet::places_to_leave(&packet, INLET_PACKETS);
             let permit = room.clone().try_acquire_owned().ok();
             let Some(permit) = permit.filter(|_| fits && self.is_member()) else {
                 self.shared.dropped_packets.fetch_add(1, Relaxed);

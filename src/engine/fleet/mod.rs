@@ -190,7 +190,8 @@ impl Outlet {
 
     /// Never waits.
     pub fn send(&self, packet: Packet) {
-        if self.packets.try_send(packet).is_err() {
+        let reserved = Packet::places_to_leave(&packet.bytes, self.packets.max_capacity());
+        if self.packets.capacity() <= reserved || self.packets.try_send(packet).is_err() {
             self.shared.dropped_packets.fetch_add(1, Relaxed);
         }
     }

@@ -8,10 +8,10 @@ use std::sync::{Arc, PoisonError};
 use serde::{Deserialize, Serialize};
 
 use super::{Observer, mentions, rounded};
-use crate::hub::{ClientEntry, ConnectionKey};
+use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading};
 use crate::identity::{Role, name_matches};
 use crate::registry::{Registry, RegistryError};
-use crate::session::{ConnectionState, LinkReport};
+use crate::session::ConnectionState;
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 
@@ -65,6 +65,9 @@ pub struct Link {
     /// The share lost in the worse direction, from 0 to 1, of [`FEWEST_FOR_LOSS`] or more.
     pub loss: f64,
     pub expired_commands: u64,
+    /// The messages that the client says it has dropped.
+    #[serde(default)]
+    pub dropped: u64,
     pub queued_bytes: u64,
     pub publications: usize,
     pub subscriptions: usize,
@@ -110,6 +113,7 @@ pub enum Sort {
     RoundTrip,
     Loss,
     Expired,
+    Dropped,
     Queued,
 }
 
@@ -153,6 +157,7 @@ impl Sort {
             (Sort::RoundTrip, Some(link)) => link.round_trip_ms.unwrap_or(0.0),
             (Sort::Loss, Some(link)) => link.loss,
             (Sort::Expired, Some(link)) => link.expired_commands as f64,
+            (Sort::Dropped, Some(link)) => link.dropped as f64,
             (Sort::Queued, Some(link)) => link.queued_bytes as f64,
         };
         badness(second).total_cmp(&badness(first)).then_with(|| first.name.cmp(&second.name))
@@ -242,7 +247,8 @@ impl Observer {
     }
 }
 
-fn row(now: Time, entry: &ClientEntry, (report, queued_bytes): (LinkReport, u64)) -> Row {
+fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading) -> Row {
+    let ConnectionReading { link: report, queued_bytes, dropped } = reading;
     let share = |lost: u64, of: u64| lost as f64 / of.max(FEWEST_FOR_LOSS) as f64;
     let has_reported = !report.round_trip.is_zero();
     let link = Link {
@@ -261,6 +267,7 @@ fn row(now: Time, entry: &ClientEntry, (report, queued_bytes): (LinkReport, u64)
         loss: share(report.missed_datagrams, report.peer_datagrams)
             .max(share(report.lost_datagrams, report.sent_datagrams)),
         expired_commands: report.expired_commands,
+        dropped,
         queued_bytes,
         publications: entry.publications,
         subscriptions: entry.subscriptions,

@@ -46,8 +46,14 @@ pub struct Row {
     pub rate_hz: Option<f64>,
     /// Since a message was last passed on, or the flow opened.
     pub idle_seconds: Option<f64>,
-    /// On the way in, and on the way to each present subscriber.
+    /// All of them: at the publisher, in the hub, and at each present subscriber.
     pub drops: DropCounts,
+    /// Those that the publisher says it dropped before sending them.
+    #[serde(default)]
+    pub publisher_drops: DropCounts,
+    /// While commands keep expiring on the way to a subscriber: a TTL that would do for all.
+    #[serde(default)]
+    pub ttl_needed_ms: Option<u64>,
     pub subscriber_count: usize,
     /// Those with the most drops first.
     pub subscribers: Vec<Subscriber>,
@@ -63,7 +69,13 @@ pub struct Subscriber {
     /// On a reliable flow, with those that it was told it missed.
     pub sent: u64,
     pub queued_bytes: u64,
+    /// In the hub on the way to it, and at the subscriber itself.
     pub drops: DropCounts,
+    /// Those that the subscriber says it dropped, or never got.
+    #[serde(default)]
+    pub subscriber_drops: DropCounts,
+    #[serde(default)]
+    pub ttl_needed_ms: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
@@ -272,6 +284,7 @@ impl Describer<'_> {
         }
         hops.retain(|hop| self.names.contains_key(&hop.subscriber));
         let at_source = source.as_ref().and_then(|(_, source)| source.drops.as_deref());
+        let at_publisher = source.as_ref().and_then(|(_, it)| it.publisher_drops.as_deref());
         let rate_hz = source.as_ref().zip(earlier).map(|((now, source), (then, received))| {
             rounded((source.received - received) as f64 / now.since(then).as_secs_f64().max(1e-6))
         });
@@ -281,7 +294,9 @@ impl Describer<'_> {
             rate_hz,
             idle_seconds: (source.as_ref())
                 .map(|(now, source)| rounded(now.since(source.last_data).as_secs_f64())),
-            drops: counts(hops.iter().flat_map(|hop| hop.drops.as_deref()).chain(at_source)),
+            drops: counts(hops.iter().flat_map(hop_drops).chain(at_source).chain(at_publisher)),
+            publisher_drops: counts(at_publisher),
+            ttl_needed_ms: hops.iter().filter_map(ttl_needed_ms).max(),
             subscriber_count: hops.len(),
             subscribers: self.subscribers(hops),
             withheld: entry.withheld,
@@ -296,7 +311,7 @@ impl Describer<'_> {
     fn subscribers(&self, mut hops: Vec<HopReading>) -> Vec<Subscriber> {
         hops.sort_by_cached_key(|hop| {
             let name = &*self.names[&hop.subscriber];
-            let dropped = hop.drops.as_deref().map_or(0, Drops::messages);
+            let dropped: u64 = hop_drops(hop).map(Drops::messages).sum();
             (self.query.client.as_deref() != Some(name), Reverse(dropped), name)
         });
         let described = hops.iter().take(self.most_subscribers).map(|hop| Subscriber {
@@ -304,10 +319,20 @@ impl Describer<'_> {
             state: hop.state,
             sent: hop.sent,
             queued_bytes: hop.queued_bytes,
-            drops: counts(hop.drops.as_deref()),
+            drops: counts(hop_drops(hop)),
+            subscriber_drops: counts(hop.subscriber_drops.as_deref()),
+            ttl_needed_ms: ttl_needed_ms(hop),
         });
         described.collect()
     }
+}
+
+fn hop_drops(hop: &HopReading) -> impl Iterator<Item = &Drops> {
+    hop.drops.as_deref().into_iter().chain(hop.subscriber_drops.as_deref())
+}
+
+fn ttl_needed_ms(hop: &HopReading) -> Option<u64> {
+    hop.ttl_needed.map(|ttl| ttl.as_millis() as u64)
 }
 
 fn counts<'a>(all: impl IntoIterator<Item = &'a Drops>) -> DropCounts {

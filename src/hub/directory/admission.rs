@@ -245,13 +245,16 @@ impl Directory {
             cipher,
             connection: connection.id,
             hub_nanos: now.nanos(),
+            reports: knock.responder.hello.reports,
             timers: self.settings.timers,
         };
         let Some(datagram) = knock.responder.answer(&Answer::Welcome(welcome)) else {
             return slots.connections.release(slot);
         };
         let secrets = knock.responder.secrets(&welcome);
-        let acceptance = Acceptance { connection, path: knock.path, secrets, welcome: datagram };
+        let (path, takes_warnings) = (knock.path, welcome.reports);
+        let acceptance =
+            Acceptance { connection, path, secrets, welcome: datagram, takes_warnings };
         self.command(shard, Command::Accept(Box::new(acceptance)));
         self.gate.pending.insert(knock.ephemeral);
         self.gate.failures.handle_success(knock.path.remote.ip());

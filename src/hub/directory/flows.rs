@@ -58,7 +58,7 @@ const _: () = assert!(size_of::<Flow>() <= 104);
 impl Flow {
     /// As subscribers are offered it, with the publisher's grant.
     pub fn offer(&self) -> FlowOffer {
-        let Terms { qos, codec, ref schema } = *self.terms;
+        let Terms { qos, codec, ref schema, reports_drops } = *self.terms;
         FlowOffer {
             name: self.name.clone(),
             qos,
@@ -68,6 +68,7 @@ impl Flow {
             generation: self.generation,
             may_lag: false,
             originals: self.originals().to_vec(),
+            reports_drops,
         }
     }
 
@@ -217,11 +218,12 @@ impl Flows {
         let generation = self.next_generation();
         self.list(&offer.name, generation);
         self.by_channel.insert(id.channel, self.by_generation.next());
+        let terms = self.terms.share(&offer);
         let originals = Some(offer.originals).filter(|originals| !originals.is_empty());
         self.by_generation.push(Flow {
             name: offer.name,
             generation,
-            terms: self.terms.share(offer.qos, offer.codec, offer.schema),
+            terms,
             identity: offer.publisher,
             id,
             publisher,

@@ -3,7 +3,7 @@
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::wire::control::{
-    FlowClose, HoldNotice, Kind, OperationError, OperationRequest, OperationResponse,
+    FlowClose, FlowReport, HoldNotice, Kind, OperationError, OperationRequest, OperationResponse,
     PublishRequest, PublishResponse, RequestId, ServeRequest, SubscribeRequest, Withdraw,
 };
 
@@ -24,6 +24,7 @@ pub fn find<T: DeserializeOwned>(json: &[u8]) -> Option<String> {
 
 /// Why the hub could not act on a control message.
 pub fn in_control(kind: Kind, json: &[u8]) -> String {
+    let too_long = || Some("it is over 1,024 bytes long".into());
     let mistake = match kind {
         Kind::SubscribeRequest => find::<SubscribeRequest>(json),
         Kind::PublishRequest => find::<PublishRequest>(json),
@@ -34,7 +35,8 @@ pub fn in_control(kind: Kind, json: &[u8]) -> String {
         Kind::OperationResponse => find::<OperationResponse>(json),
         Kind::OperationError => find::<OperationError>(json),
         Kind::ServeRequest => find::<ServeRequest>(json),
-        Kind::FlowClose => find::<FlowClose>(json).or(Some("it is over 1,024 bytes long".into())),
+        Kind::FlowClose => find::<FlowClose>(json).or_else(too_long),
+        Kind::FlowReport => find::<FlowReport>(json).or_else(too_long),
         _ => None,
     };
     let mistake = mistake.as_deref().unwrap_or("the hub does not take it from a client");

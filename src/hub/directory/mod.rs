@@ -22,6 +22,7 @@ mod review;
 mod revocations;
 mod subscribe;
 mod terms;
+mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -240,6 +241,8 @@ impl Directory {
             Event::ConnectionClosed(key, farewell) => self.forget_client(now, key, farewell),
             Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
             Event::SourceBusy(flow, last_data) => self.handle_source_busy(flow, last_data),
+            Event::Faulted(flow, fault) => self.log_fault(flow, fault),
+            Event::SlowPath(flow, warning) => self.handle_slow_path(flow, warning),
             Event::DeliveryClosed(flow) => self.handle_delivery_closed(now, flow, false),
             Event::DeliveryMissed(flow) => self.handle_delivery_closed(now, flow, true),
         }

@@ -231,7 +231,11 @@ impl Directory {
         if timeout > MAX_TIMEOUT {
             return Err(invalid("a timeout may be at most 24 hours"));
         }
-        let origin = Time::from_micros(request.origin_us).min(now);
+        let origin = Time::from_micros(request.origin_us);
+        if crate::flow::Ttl::new(Some(timeout)).is_in_future(origin, now) {
+            return Err(invalid("origin_us lies in the future, so the call's age is unknown"));
+        }
+        let origin = origin.min(now);
         if origin + timeout <= now {
             return Err(timed_out(&operation));
         }

@@ -71,6 +71,8 @@ impl Directory {
         originals::check(&asked.originals).map_err(invalid)?;
         let (grant, mut changes) =
             self.policy.grant_publisher(client.subject(), &name, &asked.qos)?;
+        let admitted = request.minimum.unwrap_or_default().admit(&name, &grant);
+        admitted.map_err(|why| Refusal::new(RefusalCode::QosNotAcceptable, why))?;
         self.refuse_if_draining()?;
         if request.claim == Claim::Restore
             && self.flows.commanders.was_replaced(&name, client.instance)
@@ -392,6 +394,7 @@ impl Directory {
                 generation: 0,
                 may_lag: false,
                 originals: Vec::new(),
+                reports_drops: true,
             };
             let shard = self.flows.next_generation() as usize % self.shards.len();
             Some(self.open_flow(shard, offer, None, Time::LONG_AGO).ok()?.0)

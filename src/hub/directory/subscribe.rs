@@ -231,6 +231,7 @@ impl Directory {
                 request,
                 flow: offer,
                 claim: Claim::Normal,
+                minimum: None,
             }),
         };
         let attachment = Box::new(Attachment {
@@ -242,6 +243,8 @@ impl Directory {
                 .max_rate_hz
                 .filter(|_| qos.max_rate_hz != flow.terms.qos.max_rate_hz),
             is_observer: client.role == Role::Observer,
+            // A reliable hop has gaps instead, but beyond a link the flow may go on as best-effort.
+            reports_drops: client.is_link || (wanted.want.report_drops && !qos.is_reliable()),
             offer: self.fleet.export(key, id, flow).unwrap_or_else(|| message.encode(id)),
         });
         client.unanswered_offers += usize::from(!answered);
@@ -299,7 +302,8 @@ impl Directory {
             let pair = grant(flow, &interest.want).ok().zip(response.grant);
             !pair.is_some_and(|(offered, returned)| is_same_grant(&offered, &returned))
         };
-        if response.grant.is_none() || offered.is_some_and(is_other) {
+        if response.refusal.is_some() || (response.grant.is_some() && offered.is_some_and(is_other))
+        {
             let why = "an offer is accepted by returning its QoS unchanged as the grant";
             return self.reject_acceptance(key, id, why.into());
         }

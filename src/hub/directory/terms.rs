@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use crate::wire::control::FlowOffer;
 use crate::wire::frame::Codec;
 use crate::wire::qos::{Qos, Schema};
 
@@ -13,6 +14,7 @@ pub struct Terms {
     pub qos: Qos,
     pub codec: Codec,
     pub schema: Option<Arc<Schema>>,
+    pub reports_drops: bool,
 }
 
 // A grant has been checked, so its rate is a positive number.
@@ -35,9 +37,10 @@ pub struct SharedTerms {
 }
 
 impl SharedTerms {
-    pub fn share(&mut self, qos: Qos, codec: Codec, schema: Option<Arc<Schema>>) -> Arc<Terms> {
-        let schema = schema.map(|schema| self.schemas.share(schema));
-        self.terms.share(Arc::new(Terms { qos, codec, schema }))
+    pub fn share(&mut self, offer: &FlowOffer) -> Arc<Terms> {
+        let FlowOffer { qos, codec, reports_drops, .. } = *offer;
+        let schema = offer.schema.clone().map(|schema| self.schemas.share(schema));
+        self.terms.share(Arc::new(Terms { qos, codec, schema, reports_drops }))
     }
 
     pub fn release(&mut self, terms: &Terms) {

@@ -50,6 +50,7 @@ impl Shard {
             Command::Cut(flow, close) => {
                 self.post(now, flow.channel.shard(), Note::Cut(flow, close), &NO_PAYLOAD)
             }
+            Command::Warn(flow, warning) => self.warn(now, flow, &warning),
             Command::MarkHeld(flow, held) => {
                 self.restraints.commands.entry(flow).and_modify(|is_held| *is_held = held);
             }

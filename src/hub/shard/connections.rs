@@ -14,8 +14,8 @@ use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 
-/// A FLOW_CLOSE is the only JSON that a shard parses, and a longer one would hold it up.
-const MAX_CLOSE_BYTES: usize = 1024;
+/// A shard parses only FLOW_CLOSE and FLOW_REPORT, and a longer one would hold it up.
+const MAX_PARSED_BYTES: usize = 1024;
 
 #[repr(C)]
 pub struct Connection {
@@ -25,6 +25,7 @@ pub struct Connection {
     listed: bool,
     /// Whether the directory has been told that it is DEGRADED.
     is_silent: bool,
+    pub takes_warnings: bool,
     epoch: u16,
     pub meter: Option<MeterId>,
     pub last_flow: FlowId,
@@ -33,6 +34,8 @@ pub struct Connection {
     pub queued_band: QueuedBand,
     /// The cost of its control messages that the directory has not dealt with yet.
     pub unhandled: u64,
+    /// The messages that the client says it has dropped.
+    pub dropped: u64,
     pub flows: BTreeSet<FlowId>,
 }
 
@@ -106,8 +109,9 @@ impl Connections {
 
 impl Shard {
     pub(super) fn accept(&mut self, now: Time, acceptance: &Acceptance) {
-        let Acceptance { connection: key, path, secrets, welcome } = acceptance;
-        self.add_connection(*key, Session::at_hub(now, key.id, *path, secrets, self.timers));
+        let Acceptance { connection: key, path, secrets, welcome, takes_warnings } = acceptance;
+        let session = Session::at_hub(now, key.id, *path, secrets, self.timers);
+        self.add_connection(*key, session, *takes_warnings);
         self.endpoint.outbox.push_copy(*path, true, welcome);
     }
 
@@ -115,12 +119,15 @@ impl Shard {
         &mut self,
         key: ConnectionKey,
         session: Session,
+        takes_warnings: bool,
     ) -> &mut Connection {
         let connection = Connection {
             session,
             established: false,
             listed: false,
             is_silent: false,
+            takes_warnings,
+            dropped: 0,
             epoch: key.epoch,
             armed: Time::NEVER,
             meter: None,
@@ -147,6 +154,8 @@ impl Shard {
         match Control::peek(message) {
             Some((Kind::PublishAck | Kind::SubscribeAck | Kind::FlowClose, flow))
                 if !connection.flows.contains(&flow) => {}
+            Some((Kind::FlowReport, flow))
+                if flow != FlowId::CONTROL && !connection.flows.contains(&flow) => {}
             Some((Kind::PublishAck, flow)) if !flow.channel.is_to_client() => {
                 if let Some(inbound) = self.endpoint.inbound.get_mut(flow.channel.slot()) {
                     inbound.state = FlowState::Active;
@@ -156,13 +165,16 @@ impl Shard {
                 connection.session.activate(now, flow, &mut self.endpoint);
             }
             Some((Kind::Defer, flow)) => self.negotiations.defer(connection.key(), flow),
-            Some((Kind::FlowClose, flow)) => {
+            Some((Kind::FlowClose | Kind::FlowReport, flow)) => {
                 match Some(message)
-                    .filter(|bytes| bytes.len() <= MAX_CLOSE_BYTES)
+                    .filter(|bytes| bytes.len() <= MAX_PARSED_BYTES)
                     .and_then(|bytes| Control::parse(bytes))
                 {
                     Some((_, Control::FlowClose(close))) => {
                         self.handle_flow_close(now, id, flow, close)
+                    }
+                    Some((_, Control::FlowReport(report))) => {
+                        self.handle_drop_report(id, flow, &report)
                     }
                     // The directory tells the client what is wrong with it.
                     _ => {

@@ -31,7 +31,7 @@ impl Shard {
             whole(connection.meter.and_then(|meter| self.restraints.meter(meter)), prefetch);
         }
         let flows = connections.map(|(_, connection)| connection.last_flow);
-        for hop in flows.filter_map(|flow| self.relays.hops(flow).next()) {
+        for (hop, _) in flows.filter_map(|flow| self.relays.hops(flow).next()) {
             whole(self.endpoint.outbound.get(hop.channel.slot()), prefetch);
         }
     }

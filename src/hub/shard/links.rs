@@ -100,11 +100,14 @@ impl Shard {
     #[inline]
     pub fn take_packets(&mut self, mut send: impl FnMut(Packet)) {
         let Some(own) = self.links.own else { return };
-        let mut open: Option<Packet> = None;
+        let (mut open, mut was_urgent): (Option<Packet>, _) = (None, false);
         self.endpoint.outbox.divert(|transmit| {
             let peer = transmit.path.remote.port();
             if transmit.path != path_to(peer) {
                 return false;
+            }
+            if std::mem::replace(&mut was_urgent, transmit.urgent) != transmit.urgent {
+                open.take().into_iter().for_each(&mut send);
             }
             for datagram in transmit.datagrams() {
                 let is_done = |packet: &mut Packet| {
@@ -174,7 +177,7 @@ impl Shard {
             &new.secrets,
             (TIMERS, new.clock),
         );
-        self.add_connection(key, session).established = true;
+        self.add_connection(key, session, true).established = true;
         self.links.own = Some(new.own);
         let link = Link { key, is_silent: true, aliases: FxHashMap::default() };
         self.links.by_peer.insert(new.peer, link);
@@ -227,7 +230,18 @@ impl Shard {
                 }
             }
             Some((Kind::FlowClose, flow)) => self.close_link_flow(now, key.id, flow, message),
-            _ => return false,
+            Some((Kind::FlowReport | Kind::FlowWarning, flow)) => match Control::parse(message) {
+                Some((_, Control::FlowReport(it))) => self.handle_drop_report(key.id, flow, &it),
+                Some((_, Control::FlowWarning(it))) => self.pass_on_warning(now, flow, it),
+                _ => self.count(DropReason::MalformedFrame),
+            },
+            // One for a flow that has just ended is of no more use.
+            _ => {
+                return matches!(
+                    Control::peek(message),
+                    Some((Kind::FlowReport | Kind::FlowWarning, _))
+                );
+            }
         }
         true
     }

@@ -13,22 +13,24 @@ mod negotiations;
 mod parcel;
 mod readings;
 mod relay;
+mod reports;
 mod restraints;
 mod source;
 
 use std::ops::Range;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 pub use parcel::Parcel;
-pub use readings::{HopReading, SourceReading};
+pub use readings::{ConnectionReading, HopReading, SourceReading};
 
 use super::message::Event;
 use super::wheel::Wheel;
 use super::{Limits, Settings};
 use crate::flow::{Item, Payload, Table};
-use crate::ledger::{DropReason, Ledger};
+use crate::ledger::{DropReason, Drops, Ledger};
 use crate::net::{Outbox, Path};
 use crate::session::handshake::Envelope;
 use crate::session::{Arrival, Endpoint, Notice, Opened};
@@ -64,12 +66,18 @@ pub struct Shard {
     fired: Vec<(Time, Timer)>,
     events: Vec<Event>,
     drain_by: Option<Time>,
+    /// When each publisher that has broken a rule was last told.
+    warned_sources: FxHashMap<FlowId, Time>,
+    /// What clients say that they have dropped.
+    pub client_drops: Drops,
+    pub slow_path_warnings: u64,
 }
 
 enum Timer {
     Connection(ConnectionId),
     Lifetime(FlowId, Time),
     Pacing(FlowId),
+    Report(ConnectionId, FlowId),
     Link(super::ConnectionKey),
     Negotiations(super::ConnectionKey),
     Drain,
@@ -104,6 +112,9 @@ impl Shard {
             fired: Vec::new(),
             events: Vec::new(),
             drain_by: None,
+            warned_sources: FxHashMap::default(),
+            client_drops: Drops::default(),
+            slow_path_warnings: 0,
         }
     }
 
@@ -163,6 +174,9 @@ impl Shard {
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
                 }
+                Arrival::Data(flow, Item::ExpiredCommand { origin }) => {
+                    self.forward_expired_command(now, flow, origin);
+                }
                 Arrival::Control(origin, message) => handle_control(self, origin, &message),
             }
         }
@@ -186,6 +200,7 @@ impl Shard {
             while let Some((connection, flow, notice)) = self.endpoint.notices.pop() {
                 self.handle_notice(now, connection, flow, notice);
             }
+            self.send_slow_path_warnings(now);
             self.report_relays(now);
             self.update_sources(now);
             if !self.flush_connections(now) {
@@ -293,6 +308,11 @@ impl Shard {
             Note::Attach(source, position, attachment) => {
                 self.add_subscriber(now, source, position, *attachment);
             }
+            Note::ExpiredCommand(source, origin) => {
+                self.relays.count_expired_command(now, source, origin, &mut self.connections)
+            }
+            Note::Dropped(source, report) => self.relay_drops(source, &report),
+            Note::Warning(source, warning) => self.relay_warning(now, source, &warning),
             Note::Latched(flow, origin) => self.send_latched(now, flow, origin, payload),
             Note::End(source, close) => self.end_relay(now, source, &close),
             Note::Cut(flow, close) => self.cut(now, flow, *close),
@@ -310,9 +330,8 @@ impl Shard {
             Notice::Faulted(_) if flow == FlowId::CONTROL => {
                 self.close_connection(now, connection, Farewell::Backlog);
             }
-            Notice::Faulted(fault) => {
-                fault.close().into_iter().for_each(|close| self.evict(now, flow, close));
-            }
+            Notice::Faulted(fault) => self.handle_fault(now, flow, fault),
+            Notice::Dropped(due) => self.wheel.insert(due, Timer::Report(connection, flow)),
         }
     }
 
@@ -323,6 +342,7 @@ impl Shard {
                 Timer::Connection(id) => self.connections.handle_timer(id, deadline),
                 Timer::Lifetime(flow, expiry) => self.arm_lifetime(now, flow, expiry),
                 Timer::Pacing(flow) => self.resume_pacing(flow),
+                Timer::Report(id, flow) => self.send_drop_report(now, id, flow),
                 Timer::Link(key) => self.watch_link(now, key),
                 Timer::Negotiations(key) => self.check_negotiations(now, key),
                 Timer::Drain => {

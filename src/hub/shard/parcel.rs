@@ -6,7 +6,7 @@ use crate::flow::{Payload, cost};
 use crate::hub::message::Attachment;
 use crate::net::Path;
 use crate::time::Time;
-use crate::wire::control::FlowClose;
+use crate::wire::control::{FlowClose, FlowReport, FlowWarning};
 use crate::wire::frame::FlowId;
 use crate::wire::signal::GapReason;
 
@@ -20,6 +20,10 @@ pub enum Note {
     /// With the source's position, as is `Attach`.
     Gap(FlowId, u64, u32, GapReason),
     Attach(FlowId, u64, Box<Attachment>),
+    /// A command with this origin was too old when it reached the hub.
+    ExpiredCommand(FlowId, Time),
+    Dropped(FlowId, Box<FlowReport>),
+    Warning(FlowId, Box<FlowWarning>),
     /// For the one subscriber's flow that was just attached.
     Latched(FlowId, Time),
     End(FlowId, Box<FlowClose>),

@@ -1,12 +1,22 @@
 //! A shard's counters for people to read, a few connections or flows at a time.
 
+use std::time::Duration;
+
 use super::Shard;
 use crate::flow::FlowState;
 use crate::hub::ConnectionKey;
-use crate::ledger::{Drops, FlowDrops};
+use crate::ledger::Drops;
 use crate::session::LinkReport;
 use crate::time::Time;
 use crate::wire::frame::FlowId;
+
+pub struct ConnectionReading {
+    pub link: LinkReport,
+    /// What the hub holds for it.
+    pub queued_bytes: u64,
+    /// The messages that its client says it has dropped.
+    pub dropped: u64,
+}
 
 /// A flow's hop from its publisher.
 pub struct SourceReading {
@@ -15,6 +25,7 @@ pub struct SourceReading {
     pub received: u64,
     pub last_data: Time,
     pub drops: Option<Box<Drops>>,
+    pub publisher_drops: Option<Box<Drops>>,
 }
 
 /// A flow's hop to one subscriber.
@@ -25,17 +36,20 @@ pub struct HopReading {
     pub sent: u64,
     pub queued_bytes: u64,
     pub drops: Option<Box<Drops>>,
+    pub subscriber_drops: Option<Box<Drops>>,
+    /// A TTL that would do, while commands keep expiring on the way.
+    pub ttl_needed: Option<Duration>,
 }
 
-fn copy(drops: &FlowDrops) -> Option<Box<Drops>> {
-    drops.counted().map(|drops| Box::new(*drops))
+fn copy(drops: Option<&Drops>) -> Option<Box<Drops>> {
+    drops.copied().map(Box::new)
 }
 
 impl Shard {
-    /// The link, and how many bytes the hub holds for it.
-    pub fn read_connection(&self, key: ConnectionKey) -> Option<(LinkReport, u64)> {
+    pub fn read_connection(&self, key: ConnectionKey) -> Option<ConnectionReading> {
         let connection = self.connections.get(key.id).filter(|found| found.key() == key)?;
-        Some((connection.session.report(), connection.session.backlog()))
+        let (link, queued_bytes) = (connection.session.report(), connection.session.backlog());
+        Some(ConnectionReading { link, queued_bytes, dropped: connection.dropped })
     }
 
     pub fn read_source(&self, id: FlowId) -> Option<SourceReading> {
@@ -48,6 +62,7 @@ impl Shard {
                 received,
                 last_data,
                 drops: None,
+                publisher_drops: None,
             });
         };
         let publisher = self.connections.get(inbound.connection)?;
@@ -55,13 +70,14 @@ impl Shard {
             state: inbound.state.given(publisher.session.is_connected()),
             received: inbound.last_sequence(),
             last_data,
-            drops: copy(&inbound.drops),
+            drops: copy(inbound.drops.own()),
+            publisher_drops: copy(inbound.drops.at_peer()),
         })
     }
 
     /// The subscribers on this shard of a flow from any shard.
     pub fn read_hops(&self, source: FlowId) -> impl Iterator<Item = HopReading> {
-        self.relays.hops(source).filter_map(|id| {
+        self.relays.hops(source).filter_map(|(id, ttl_needed)| {
             let flow = self.endpoint.outbound.get(id.channel.slot())?;
             let connection = self.connections.get(flow.connection)?;
             Some(HopReading {
@@ -69,7 +85,9 @@ impl Shard {
                 state: flow.state.given(connection.session.is_connected()),
                 sent: flow.last_sequence(),
                 queued_bytes: flow.backlog(),
-                drops: copy(&flow.drops),
+                drops: copy(flow.drops.own()),
+                subscriber_drops: copy(flow.drops.at_peer()),
+                ttl_needed,
             })
         })
     }

@@ -9,13 +9,15 @@ use super::connections::Connections;
 use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
 use crate::flow::rate::Downsampler;
 use crate::flow::{Outbound, Payload, Progress, Table, WINDOW_BYTES};
+use crate::hub::lateness::Lateness;
 use crate::hub::message::{Attachment, Event, Latched};
 use crate::ledger::DropReason;
-use crate::session::Endpoint;
+use crate::session::{Endpoint, Session};
 use crate::time::Time;
-use crate::wire::control::{CloseReason, FlowClose};
+use crate::wire::control::{CloseReason, FlowClose, FlowWarning};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
+use crate::wire::qos::Class;
 use crate::wire::signal::GapReason;
 
 /// A subscriber that keeps others waiting starts to lag if it takes nothing for this long,
@@ -32,6 +34,8 @@ pub struct Relays {
     source_of: Table<FlowId>,
     /// Those with something to report.
     changed: Vec<FlowId>,
+    /// Subscribers' flows whose commands keep arriving too late.
+    pub slow_paths: Vec<(FlowId, FlowWarning)>,
 }
 
 struct Relay {
@@ -47,7 +51,34 @@ struct Subscriber {
     flow: FlowId,
     connection: ConnectionId,
     downsampler: Option<Box<Downsampler>>,
-    reliable: Option<Box<Standing>>,
+    watch: Option<Box<Watch>>,
+}
+
+/// What is watched of a subscriber, which depends on the kind of flow.
+enum Watch {
+    Reliable(Standing),
+    Commands(Lateness),
+}
+
+impl Subscriber {
+    #[inline]
+    fn is_lagging(&self) -> bool {
+        matches!(self.watch.as_deref(), Some(Watch::Reliable(standing)) if standing.lagging)
+    }
+
+    fn standing(&mut self) -> Option<&mut Standing> {
+        match self.watch.as_deref_mut()? {
+            Watch::Reliable(standing) => Some(standing),
+            Watch::Commands(_) => None,
+        }
+    }
+
+    /// A subscriber allows for its whole round trip when it judges a command's age.
+    #[inline]
+    fn time_command(&mut self, now: Time, origin: Time, session: &Session) -> Option<FlowWarning> {
+        let Watch::Commands(lateness) = self.watch.as_deref_mut()? else { return None };
+        lateness.observe(now, now.since(origin) + session.round_trip())
+    }
 }
 
 /// Whether a reliable subscriber keeps up.
@@ -100,7 +131,7 @@ fn find(by_source: &mut [Table<Relay>], source: FlowId) -> Option<&mut Relay> {
 impl Relays {
     pub fn new(shards: usize) -> Relays {
         let by_source = (0..shards).map(|_| Table::dense()).collect();
-        Relays { by_source, source_of: Table::dense(), changed: Vec::new() }
+        Relays { by_source, source_of: Table::dense(), changed: Vec::new(), slow_paths: Vec::new() }
     }
 
     #[inline]
@@ -127,9 +158,11 @@ impl Relays {
                 continue;
             }
             let Some(connection) = connections.touch(subscriber.connection) else { continue };
-            if subscriber.reliable.as_ref().is_some_and(|standing| standing.lagging)
-                && backlog(endpoint, id) >= WINDOW_BYTES
+            if let Some(warning) = subscriber.time_command(now, message.origin, &connection.session)
             {
+                self.slow_paths.push((id, warning));
+            }
+            if subscriber.is_lagging() && backlog(endpoint, id) >= WINDOW_BYTES {
                 connection.session.change_outbound(id, endpoint, |flow, ledger| {
                     flow.drops.count(ledger, DropReason::SlowSubscriber, 1);
                     flow.push_gap(now, 1, GapReason::TooSlow);
@@ -137,6 +170,22 @@ impl Relays {
             } else {
                 connection.session.send(now, id, message.origin, payload, endpoint);
             }
+        }
+    }
+
+    pub fn count_expired_command(
+        &mut self,
+        now: Time,
+        source: FlowId,
+        origin: Time,
+        connections: &mut Connections,
+    ) {
+        let Some(relay) = find(&mut self.by_source, source) else { return };
+        for subscriber in &mut relay.subscribers {
+            let Some(connection) = connections.get_mut(subscriber.connection) else { continue };
+            connection.session.count_expired_command();
+            let warning = subscriber.time_command(now, origin, &connection.session);
+            self.slow_paths.extend(warning.map(|warning| (subscriber.flow, warning)));
         }
     }
 
@@ -148,12 +197,15 @@ impl Relays {
         }
     }
 
-    /// The subscribers' flows.
+    /// The subscribers' flows, each with the TTL that it needs if its path is too slow.
     #[inline]
-    pub fn hops(&self, source: FlowId) -> impl Iterator<Item = FlowId> {
+    pub fn hops(&self, source: FlowId) -> impl Iterator<Item = (FlowId, Option<Duration>)> {
         let relay = self.by_source[source.channel.shard()].get(source.channel.slot());
         let relay = relay.filter(|found| found.epoch == source.epoch);
-        relay.into_iter().flat_map(|relay| &relay.subscribers).map(|subscriber| subscriber.flow)
+        relay.into_iter().flat_map(|relay| &relay.subscribers).map(|it| match it.watch.as_deref() {
+            Some(Watch::Commands(lateness)) => (it.flow, lateness.ttl_needed()),
+            _ => (it.flow, None),
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -184,7 +236,10 @@ impl Shard {
             flow: new.flow,
             connection: new.subscriber.id,
             downsampler: new.downsample_hz.map(|rate| Box::new(Downsampler::new(rate))),
-            reliable: new.grant.is_reliable().then(|| Box::new(standing)),
+            watch: match new.grant.ttl.filter(|_| new.grant.class == Class::Command) {
+                Some(ttl) => Some(Box::new(Watch::Commands(Lateness::new(ttl)))),
+                None => new.grant.is_reliable().then(|| Box::new(Watch::Reliable(standing))),
+            },
         };
         if !self.offer(now, new) {
             return self.post(now, source.channel.shard(), Note::Detach(source), &NO_PAYLOAD);
@@ -208,15 +263,16 @@ impl Shard {
 
     /// Opens a subscriber's hop and starts its negotiation. False if the subscriber has gone.
     fn offer(&mut self, now: Time, attachment: Attachment) -> bool {
-        let Attachment { flow, subscriber, codec, grant, mut offer, .. } = attachment;
+        let Attachment { flow, subscriber, codec, grant, mut offer, reports_drops, .. } =
+            attachment;
         let Some(connection) = self.connections.touch_open(subscriber) else {
             self.events.push(Event::DeliveryClosed(flow));
             return false;
         };
         connection.flows.insert(flow);
-        connection
-            .session
-            .add_outbound(Outbound::new(flow, subscriber.id, codec, &grant), &mut self.endpoint);
+        let mut outbound = Outbound::new(flow, subscriber.id, codec, &grant);
+        outbound.reports_drops = reports_drops;
+        connection.session.add_outbound(outbound, &mut self.endpoint);
         super::links::restamp(&mut offer, &connection.session);
         connection.session.send_encoded_control(now, offer);
         self.start_negotiation(now, subscriber, flow);
@@ -265,14 +321,9 @@ impl Shard {
         relay.position = position;
         relay.note_change(source, &mut self.relays.changed);
         for subscriber in &relay.subscribers {
-            let is_lagging = subscriber.reliable.as_ref().is_some_and(|standing| standing.lagging);
             // Gaps of one reason merge, so a lagging subscriber's log cannot grow by them.
-            let reason = if is_lagging { GapReason::TooSlow } else { gap.1 };
+            let reason = if subscriber.is_lagging() { GapReason::TooSlow } else { gap.1 };
             if let Some(connection) = self.connections.touch(subscriber.connection) {
-                // A command flow is the only best-effort one that has gaps.
-                if position == 0 {
-                    connection.session.count_expired_commands(gap.0);
-                }
                 connection.session.change_outbound(
                     subscriber.flow,
                     &mut self.endpoint,
@@ -333,7 +384,8 @@ impl Shard {
         let Some(relay) = find(&mut self.relays.by_source, source) else { return };
         for subscriber in &mut relay.subscribers {
             let flow = self.endpoint.outbound.get(subscriber.flow.channel.slot());
-            let (Some(standing), Some(flow)) = (&mut subscriber.reliable, flow) else { continue };
+            let connection = self.connections.get(subscriber.connection);
+            let (Some(standing), Some(flow)) = (subscriber.standing(), flow) else { continue };
             match pace {
                 Pace::NoOthers => standing.lagging &= standing.is_observer,
                 _ if flow.backlog() < WINDOW_BYTES / 2 => {}
@@ -343,7 +395,6 @@ impl Shard {
                 Pace::PublisherWaits => {}
                 Pace::OthersWait => {
                     standing.judge(now, flow.progress());
-                    let connection = self.connections.get(subscriber.connection);
                     standing.lagging |=
                         connection.is_some_and(|it| self.links.is_struggling(&it.session));
                 }
@@ -358,9 +409,9 @@ impl Shard {
             relay.changed = false;
             let mut report = Report { slowest: relay.position, fastest: None };
             for subscriber in &mut relay.subscribers {
-                let mut reached = relay.position;
-                if let Some(standing) = &mut subscriber.reliable {
-                    let backlog = backlog(&self.endpoint, subscriber.flow);
+                let (mut reached, flow) = (relay.position, subscriber.flow);
+                if let Some(standing) = subscriber.standing() {
+                    let backlog = backlog(&self.endpoint, flow);
                     standing.lagging &= backlog > 0;
                     if standing.lagging {
                         continue;

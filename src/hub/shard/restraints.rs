@@ -138,7 +138,7 @@ impl Shard {
         let nanos = (cost(bytes) as f64 * 1e9 / meter.bytes_per_second) as i64;
         if !is_reliable {
             if meter.best_effort_paid >= now + BURST {
-                self.count_at_source(flow, DropReason::OverQuota);
+                self.endpoint.count_inbound(flow, DropReason::OverQuota);
                 return false;
             }
             meter.best_effort_paid = meter.best_effort_paid.max(now).plus_nanos(nanos);
@@ -151,10 +151,8 @@ impl Shard {
     #[cold]
     pub(super) fn count_unheard(&mut self, flow: FlowId) {
         let is_held = self.restraints.commands.get(&flow) == Some(&true);
-        self.count_at_source(
-            flow,
-            if is_held { DropReason::Held } else { DropReason::NoSubscriber },
-        );
+        self.endpoint
+            .count_inbound(flow, if is_held { DropReason::Held } else { DropReason::NoSubscriber });
     }
 
     /// Ends a subscriber's hop at once, and tells it why.

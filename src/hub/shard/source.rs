@@ -115,7 +115,7 @@ impl Shard {
                 parcel.push(Note::Message(message), payload);
             }
         }
-        (0..full_rings).for_each(|_| self.count_at_source(id, DropReason::RingFull));
+        (0..full_rings).for_each(|_| self.endpoint.count_inbound(id, DropReason::RingFull));
     }
 
     /// A gap reaches the subscribers, and uses credit like an empty message.
@@ -126,19 +126,19 @@ impl Shard {
         }
         source.note_change(&mut self.changed_sources);
         let position = source.position();
-        let gap = || Note::Gap(id, position, count, reason);
-        let Some(kind) = source.sheddable else { return self.post_to_relays(now, id, gap) };
-        // No credit bounds a command flow's gaps, so at a full ring they give way as its data does.
-        for shard in source.routes.clone().into_iter().map(|route| route.shard as usize) {
+        self.post_to_relays(now, id, || Note::Gap(id, position, count, reason));
+    }
+
+    /// So that it is counted for the robot that it was meant for. No credit bounds these notes, so
+    /// at a full ring they give way as commands do.
+    pub(super) fn forward_expired_command(&mut self, now: Time, id: FlowId, origin: Time) {
+        for route in self.source(id).map(|source| source.routes.clone()).unwrap_or_default() {
+            let (shard, note) = (route.shard as usize, Note::ExpiredCommand(id, origin));
             if shard == self.index {
-                self.post(now, shard, gap(), &NO_PAYLOAD);
+                self.post(now, shard, note, &NO_PAYLOAD);
             } else {
-                self.outgoing[shard].offer(
-                    kind,
-                    gap(),
-                    &NO_PAYLOAD,
-                    self.limits.ring_backlog_bytes,
-                );
+                let limit_bytes = self.limits.ring_backlog_bytes;
+                self.outgoing[shard].offer(Sheddable::Command, note, &NO_PAYLOAD, limit_bytes);
             }
         }
     }
@@ -154,10 +154,7 @@ impl Shard {
                 return self.events.push(Event::SourceClosed(id, None));
             };
             connection.flows.insert(id);
-            let mut inbound = Inbound::new(id, key.id, codec, grant);
-            // So that an expired command is counted for the robot that it was meant for.
-            inbound.reports_expiry |= grant.class == Class::Command;
-            self.endpoint.inbound.insert(id.channel.slot(), inbound);
+            self.endpoint.inbound.insert(id.channel.slot(), Inbound::new(id, key.id, codec, grant));
             self.start_negotiation(now, key, id);
         }
         let source = Source {
@@ -184,6 +181,10 @@ impl Shard {
     }
 
     pub(super) fn attach(&mut self, now: Time, id: FlowId, attachment: Box<Attachment>) {
+        // What was dropped before now is no loss to the new subscriber.
+        if attachment.reports_drops {
+            self.send_drop_report(now, attachment.subscriber.id, id);
+        }
         let Some(source) = self.source(id) else {
             return self.events.push(Event::DeliveryMissed(attachment.flow));
         };
@@ -325,10 +326,11 @@ impl Shard {
         mut close: FlowClose,
     ) -> Option<u64> {
         let publisher = self.source(id)?.publisher.and_then(|id| self.connections.get_mut(id));
-        let ending = publisher.and_then(|connection| {
+        let mut ending = publisher.and_then(|connection| {
             connection.flows.remove(&id);
             connection.session.remove_inbound(now, id, close.final_sequence, &mut self.endpoint)
         });
+        self.forward_drops(now, id, ending.as_mut().and_then(|it| it.last_report.take()));
         if let Some(Ending { missing: missing @ 1.., .. }) = ending {
             self.forward_gap(now, id, missing, GapReason::Interrupted);
             close = FlowClose::new(CloseReason::InternalError)
@@ -337,23 +339,16 @@ impl Shard {
         self.post_to_relays(now, id, || Note::End(id, Box::new(close.clone())));
         let source = self.sources.remove(id.channel.slot())?;
         self.restraints.commands.remove(&id);
+        self.warned_sources.remove(&id);
         let is_kept = source.publisher.is_some()
             && (close.is_orderly() || close.cause == Some(CloseCause::ConnectionLost));
         self.events.push(Event::SourceClosed(id, source.last_value().filter(|_| is_kept)));
         ending.map(|ending| ending.last_sequence)
     }
 
-    fn post_to_relays(&mut self, now: Time, id: FlowId, note: impl Fn() -> Note) {
+    pub(super) fn post_to_relays(&mut self, now: Time, id: FlowId, note: impl Fn() -> Note) {
         for route in self.source(id).map(|source| source.routes.clone()).unwrap_or_default() {
             self.post(now, route.shard as usize, note(), &NO_PAYLOAD);
-        }
-    }
-
-    #[cold]
-    pub(super) fn count_at_source(&mut self, id: FlowId, reason: DropReason) {
-        match self.endpoint.inbound.get_mut(id.channel.slot()) {
-            Some(inbound) => inbound.drops.count(&mut self.endpoint.ledger, reason, 1),
-            None => self.count(reason),
         }
     }
 }

@@ -7,10 +7,11 @@ use crate::flow::Outbound;
 use crate::flow::rate::RateWindow;
 use crate::time::Time;
 use crate::wire::control::{
-    Claim, CloseCause, CloseReason, Control, FlowClose, PublishRequest, PublishResponse,
+    Claim, CloseCause, CloseReason, Control, FlowClose, PublishRequest, PublishResponse, Refusal,
     RefusalCode, Withdraw,
 };
 use crate::wire::frame::FlowId;
+use crate::wire::qos::Minimum;
 
 impl Core {
     pub(in crate::client) fn handle_grant(
@@ -37,14 +38,24 @@ impl Core {
                 self.end_publication(handle, Some(refusal.into()));
                 return self.ask_for_successors(now);
             }
-            (Some(grant), None) if grant.check().is_ok() => grant,
-            _ => {
+            (Some(grant), None) if grant.check().is_ok() => {
+                // An older hub does not check the minimum.
+                let admitted = publication.details.minimum.admit(publication.name(), &grant);
+                admitted
+                    .map(|()| grant)
+                    .map_err(|it| Refusal::new(RefusalCode::QosNotAcceptable, it))
+            }
+            _ => Err(Refusal::new(RefusalCode::Invalid, "the hub's grant is not usable")),
+        };
+        let grant = match grant {
+            Ok(grant) => grant,
+            Err(refusal) => {
                 session.send_control(
                     now,
                     flow,
                     &Control::FlowClose(FlowClose::new(CloseReason::QosNotAcceptable)),
                 );
-                self.end_publication(handle, Some(Error::invalid("the hub's grant is not usable")));
+                self.end_publication(handle, Some(refusal.into()));
                 return self.ask_for_successors(now);
             }
         };
@@ -58,6 +69,7 @@ impl Core {
         };
         let mut outbound =
             Outbound::new(flow, session.id(), publication.details.offer.codec, &grant);
+        outbound.reports_drops = self.reports.is_wanted();
         let ledger = &mut self.endpoint.ledger;
         publication.details.unconfirmed +=
             held.bequeath(now, None, (&mut outbound, &grant), ledger);
@@ -205,7 +217,9 @@ impl Core {
             // A take is meant for whoever holds the name now, so it is never repeated.
             let claim = details.claim;
             details.claim = if claim == Claim::Take { Claim::Normal } else { claim };
-            let request = PublishRequest { request: handle, flow: details.offer.clone(), claim };
+            let minimum = Some(details.minimum).filter(|it| *it != Minimum::default());
+            let request =
+                PublishRequest { request: handle, flow: details.offer.clone(), claim, minimum };
             self.send_control(now, FlowId::CONTROL, &Control::PublishRequest(request));
         }
     }
@@ -253,7 +267,10 @@ impl Core {
         self.changes.insert(CONNECTION);
     }
 
-    fn publication_on(&mut self, flow: FlowId) -> Option<(Handle, &mut Publication)> {
+    pub(in crate::client) fn publication_on(
+        &mut self,
+        flow: FlowId,
+    ) -> Option<(Handle, &mut Publication)> {
         let handle = *self.published_on.get(&flow.channel.slot())?;
         let publication = self.publications.get_mut(&handle)?;
         matches!(publication.phase, Phase::Open(open) if open == flow)

@@ -17,7 +17,7 @@ use crate::time::Time;
 use crate::wire::control::{Claim, CloseReason, FlowClose, FlowOffer};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
-use crate::wire::qos::Qos;
+use crate::wire::qos::{Minimum, Qos};
 
 /// A reliable publication pushes back once it holds this much that the hub has not confirmed.
 const QUEUE_BYTES: u64 = 2 * WINDOW_BYTES;
@@ -36,6 +36,7 @@ pub struct Publication {
 struct Details {
     offer: FlowOffer,
     claim: Claim,
+    minimum: Minimum,
     changes: Vec<String>,
     subscribed: bool,
     unconfirmed: u64,
@@ -106,6 +107,10 @@ impl Publication {
         self.outbound(endpoint).map_or(0, Outbound::unsent_messages)
     }
 
+    pub(super) fn name(&self) -> &Arc<str> {
+        &self.details.offer.name
+    }
+
     fn error(&self) -> Option<Error> {
         match &self.phase {
             Phase::Ended(error) => error.as_deref().cloned(),
@@ -134,8 +139,9 @@ impl Core {
         let name = Pattern::resolve(name, self.name())
             .and_then(Pattern::into_name)
             .map_err(Error::invalid)?;
-        let PublishOptions { qos, codec, schema, take, originals } = options;
+        let PublishOptions { qos, codec, schema, take, originals, minimum } = options;
         qos.check()
+            .and(minimum.check())
             .and(schema.iter().try_for_each(|schema| schema.check()))
             .map_err(Error::invalid)?;
         let handle = self.new_handle()?;
@@ -148,6 +154,7 @@ impl Core {
             generation: 0,
             may_lag: false,
             originals,
+            reports_drops: true,
         };
         let claim = if take { Claim::Take } else { Claim::Normal };
         let mut publication = Publication {
@@ -159,6 +166,7 @@ impl Core {
             details: Box::new(Details {
                 offer,
                 claim,
+                minimum,
                 changes: Vec::new(),
                 subscribed: false,
                 unconfirmed: 0,
@@ -212,7 +220,16 @@ impl Core {
         }
         self.endpoint.ledger.published += 1;
         if !is_in_rate {
-            self.endpoint.ledger.count(DropReason::RateLimited);
+            let count = |flow: &mut Outbound, ledger: &mut _| {
+                flow.drops.count(ledger, DropReason::RateLimited, 1);
+            };
+            match (&mut publication.phase, &mut self.session) {
+                (Phase::Open(flow), Some(session)) => {
+                    session.change_outbound(*flow, &mut self.endpoint, count)
+                }
+                (Phase::Parked { held, .. }, _) => count(held, &mut self.endpoint.ledger),
+                _ => unreachable!("a publication is parked before its session goes"),
+            }
             return Ok(());
         }
         let payload = &Payload::Borrowed(bytes);
@@ -334,6 +351,10 @@ impl Core {
     /// Closes them all. True once none is left to finish.
     pub fn close_publications(&mut self, now: Time) -> bool {
         self.each_publication(|core, handle| core.close_publication(now, handle));
-        self.publications.values().all(|publication| matches!(publication.phase, Phase::Ended(_)))
+        let have_ended = self.publications.values().all(|it| matches!(it.phase, Phase::Ended(_)));
+        if let Some(session) = self.session.as_mut().filter(|_| have_ended) {
+            self.reports.send_last(now, session, &self.endpoint);
+        }
+        have_ended
     }
 }

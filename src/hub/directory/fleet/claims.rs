@@ -364,8 +364,10 @@ impl Directory {
         if schema_hash(&flow) != bid.schema_hash {
             flow.schema = flow.schema.is_none().then(Arc::default);
         }
-        let (generation, request) =
-            (flow.generation, PublishRequest { request: id, flow, claim: bid.claim });
+        let (generation, request) = (
+            flow.generation,
+            PublishRequest { request: id, flow, claim: bid.claim, minimum: None },
+        );
         let contender = Contender { name: bid.identity, role: bid.role, instance: bid.instance };
         match self.contest(now, generation, (key, contender), request, bid.class) {
             Ok(()) => self.tell(key, &Word::Wait(id)),

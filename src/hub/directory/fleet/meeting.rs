@@ -167,6 +167,7 @@ impl Directory {
         if dialling.as_ref().is_none_or(|dialling| dialling.0 != invitation) {
             let hello = Hello {
                 machine: None,
+                reports: false,
                 versions: vec![VERSION.into()],
                 ciphers: preferred_ciphers(),
                 name: route(own.node, to),
@@ -199,6 +200,7 @@ impl Directory {
             cipher: cipher.filter(|_| is_invited && versions.contains(&VERSION.into()))?,
             connection: ConnectionId(0),
             hub_nanos: now.nanos(),
+            reports: false,
             timers: TIMERS,
         };
         let answer = responder.answer(&Answer::Welcome(welcome))?;
