@@ -20,6 +20,16 @@ groups:
         annotations:
           summary: "Over 1% of messages are {{ $labels.reason }}; see flowhub flows --reason {{ $labels.reason }}"
 
+      - alert: FlowhubClientsDroppingMessages
+        expr: |
+          sum by (instance, reason) (rate(flowhub_client_messages_dropped_total{reason!~"no_subscriber|superseded|held"}[5m]))
+            / on (instance) group_left
+          sum by (instance) (rate(flowhub_messages_received_total[5m]) + rate(flowhub_messages_copied_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Clients drop over 1% of messages as {{ $labels.reason }}; see flowhub clients --sort dropped"
+
       - alert: FlowhubKernelDrops
         expr: rate(flowhub_packets_dropped_total{reason="kernel_drops"}[2m]) > 0
         for: 5m
@@ -41,6 +51,12 @@ groups:
         annotations:
           summary: "Messages wait over 50 ms in the hub; see flowhub clients --sort queued"
 
+      - alert: FlowhubPathTooSlow
+        expr: increase(flowhub_slow_path_warnings_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A path is too slow for its commands' TTL; see flowhub flows --class command"
+
       - alert: FlowhubStateNotSaved
         expr: flowhub_state_writable == 0
         for: 1m
@@ -53,7 +69,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "A hub is cut off from its fleet, or gets no revocations; see flowhub stats"
+          summary: "A hub is cut off from its federation, or gets no revocations; see flowhub stats"
 
       - alert: FlowhubPeerLost
         expr: flowhub_peer_linked == 0

@@ -13,6 +13,9 @@ tests:
       - { series: 'flowhub_messages_dropped_total{instance="good",reason="expired"}', values: 0+5x30 }
       - { series: 'flowhub_messages_dropped_total{instance="bad",reason="no_subscriber"}', values: 0+500x30 }
       - { series: 'flowhub_messages_dropped_total{instance="good",reason="no_subscriber"}', values: 0+500x30 }
+      - { series: 'flowhub_client_messages_dropped_total{instance="bad",reason="queue_full"}', values: 0+400x30 }
+      - { series: 'flowhub_client_messages_dropped_total{instance="good",reason="queue_full"}', values: 0+5x30 }
+      - { series: 'flowhub_client_messages_dropped_total{instance="good",reason="superseded"}', values: 0+400x30 }
       - { series: 'flowhub_packets_dropped_total{instance="bad",reason="kernel_drops"}', values: 0+1x30 }
       - { series: 'flowhub_packets_dropped_total{instance="good",reason="kernel_drops"}', values: 7x30 }
       - { series: 'flowhub_shard_busy_seconds_total{instance="bad",shard="0"}', values: 0+57x30 }
@@ -23,6 +26,8 @@ tests:
       - { series: 'flowhub_time_in_hub_seconds_bucket{instance="good",le="0.1"}', values: 0+100x30 }
       - { series: 'flowhub_time_in_hub_seconds_bucket{instance="bad",le="+Inf"}', values: 0+100x30 }
       - { series: 'flowhub_time_in_hub_seconds_bucket{instance="good",le="+Inf"}', values: 0+100x30 }
+      - { series: 'flowhub_slow_path_warnings_total{instance="bad"}', values: 0+6x30 }
+      - { series: 'flowhub_slow_path_warnings_total{instance="good"}', values: 2x30 }
       - { series: 'flowhub_r2r_alarms_total{instance="bad"}', values: 0+1x30 }
       - { series: 'flowhub_r2r_alarms_total{instance="good"}', values: 3x30 }
       - { series: 'flowhub_robot_state{instance="bad",robot="a",state="absent"}', values: 1x30 }
@@ -40,4 +45,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
-        exp_samples: [{ labels: '{instance="bad"}', value: 11 }]
+        exp_samples: [{ labels: '{instance="bad"}', value: 13 }]
