@@ -72,12 +72,9 @@ impl Key {
         self.number
     }
 
-    pub fn cipher(&self) -> Cipher {
-        self.cipher
-    }
-
     /// Whether it has been used enough to be replaced.
-    pub fn is_worn(&self) -> bool {
+    #[cfg(feature = "hub")]
+    pub(super) fn is_due_for_renewal(&self) -> bool {
         self.sealed_use.max(self.opened_use) >= self.cipher.use_limit() / 2
     }
 
@@ -170,7 +167,7 @@ impl Key {
 }
 
 /// The key in use, and the one before it for messages that were already under way.
-pub struct Keyring {
+pub(super) struct Keyring {
     pub current: Box<Key>,
     previous: Option<(Box<Key>, Time)>,
 }

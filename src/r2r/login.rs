@@ -33,9 +33,9 @@ pub struct Description {
 
 impl Description {
     /// The functions' names and commas, so that a login fits one message.
-    pub const MAX_FUNCTION_LIST_BYTES: usize = 768;
+    pub(super) const MAX_FUNCTION_LIST_BYTES: usize = 768;
 
-    pub fn texts(&self) -> [(Tag, &str); 4] {
+    pub(super) fn texts(&self) -> [(Tag, &str); 4] {
         [
             (tag::NAME, &self.name),
             (tag::MAKER, &self.maker),

@@ -19,6 +19,6 @@ pub mod unit;
 pub mod wire;
 
 pub use exchange::{Field, Protection, Reading, Refusal, Request, RequestError, Ticket, Token};
-pub use names::{Function, Id, NameError, Serial, Tag};
-pub use profile::{Cipher, Command, Permission, Priority, Reason, tag};
+pub use names::{Function, NameError, Serial};
+pub use profile::{Cipher, Command, Id, Permission, Priority, Reason, Tag, tag};
 pub use secret::{Secret, SecretError, SecretFile};

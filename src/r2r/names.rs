@@ -6,11 +6,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::profile::{
-    Cipher, MAX_FUNCTION_BYTES, MAX_FUNCTIONS, MAX_NODE_NUMBER, MAX_UNIT_NUMBER, Permission,
-    SERIAL_BYTES, UNIT_BITS,
+    Cipher, Id, MAX_FUNCTION_BYTES, MAX_FUNCTIONS, MAX_NODE_NUMBER, MAX_UNIT_NUMBER, Permission,
+    SERIAL_BYTES, Tag, UNIT_BITS,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,25 +24,6 @@ impl NameError {
         NameError { text: text.chars().take(64).collect(), expected }
     }
 }
-
-/// Ten bits of node and fourteen of unit. Written as one decimal number.
-#[derive(
-    Clone,
-    Copy,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    FromBytes,
-    IntoBytes,
-    KnownLayout,
-    Immutable,
-    Unaligned,
-)]
-#[repr(transparent)]
-pub struct Id([u8; 3]);
 
 impl Id {
     pub const UNREGISTERED: Id = Id([0; 3]);
@@ -140,9 +120,6 @@ impl fmt::Display for Serial {
         f.pad(self.as_str())
     }
 }
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Tag(pub u16);
 
 impl FromStr for Tag {
     type Err = NameError;

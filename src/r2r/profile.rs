@@ -7,11 +7,31 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
-
-use super::{Id, Tag};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 pub const VERSION: u8 = 1;
+
+/// Standard: ten bits of node and fourteen of unit. Written as one decimal number.
+#[derive(
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    FromBytes,
+    IntoBytes,
+    KnownLayout,
+    Immutable,
+    Unaligned,
+)]
+#[repr(transparent)]
+pub struct Id(pub(super) [u8; 3]);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u16);
 
 /// `sender` to `retransmissions` are the standard's fields.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -35,13 +55,13 @@ pub struct Header {
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
 /// Standard.
-pub const UNIT_BITS: u32 = 14;
+pub(super) const UNIT_BITS: u32 = 14;
 /// Standard.
 pub const MAX_UNIT_NUMBER: u16 = (1 << UNIT_BITS) - 1;
 /// Standard.
-pub const MAX_NODE_NUMBER: u16 = 1023;
+pub(super) const MAX_NODE_NUMBER: u16 = 1023;
 /// Standard.
-pub const SERIAL_BYTES: usize = 22;
+pub(super) const SERIAL_BYTES: usize = 22;
 pub const DEFAULT_NODE_NUMBER: u16 = 1;
 
 /// Standard.
@@ -132,7 +152,7 @@ impl Cipher {
 
     /// What one key may seal in one direction: 8-byte blocks for 3DES, so that both directions
     /// together stay within 2^20, and messages for AES-GCM. A new key is issued at half of it.
-    pub const fn use_limit(self) -> u32 {
+    pub(super) const fn use_limit(self) -> u32 {
         match self {
             Cipher::TripleDes => 1 << 19,
             Cipher::AesGcm => 1 << 22,
@@ -209,7 +229,7 @@ pub mod upgrade {
 }
 
 /// Why a request failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, thiserror::Error)]
 #[repr(u8)]
 pub enum Reason {
     #[error("permission denied")]
@@ -244,54 +264,34 @@ pub enum Reason {
     Unable = 0x1E,
 }
 
-impl Reason {
-    pub const ALL: [Reason; 15] = [
-        Self::PermissionDenied,
-        Self::NotLoggedIn,
-        Self::UnknownReceiver,
-        Self::ReceiverOffline,
-        Self::DecryptionError,
-        Self::Malformed,
-        Self::TooLarge,
-        Self::UnsupportedTag,
-        Self::NodeFull,
-        Self::EncryptionRequired,
-        Self::Busy,
-        Self::Forgotten,
-        Self::StorageFailed,
-        Self::ChecksumMismatch,
-        Self::Unable,
-    ];
-}
-
 /// One message on either transport, since a sender cannot know which one its receiver uses.
-pub const MAX_WIRE_BYTES: usize = crate::net::MAX_DATAGRAM_BYTES;
+pub(super) const MAX_WIRE_BYTES: usize = crate::net::MAX_DATAGRAM_BYTES;
 /// The most that an envelope adds: its tag and length, key number, counter, IV, inner tag count,
 /// padding and MAC.
-pub const MAX_ENVELOPE_BYTES: usize = 4 + 4 + 4 + 8 + 1 + 8 + MAC_BYTES;
+pub(super) const MAX_ENVELOPE_BYTES: usize = 4 + 4 + 4 + 8 + 1 + 8 + MAC_BYTES;
 /// The TLVs of one segment, so that it fits whichever cipher the node seals it with.
-pub const SEGMENT_BYTES: usize = MAX_WIRE_BYTES - HEADER_BYTES - 1 - MAX_ENVELOPE_BYTES;
+pub(super) const SEGMENT_BYTES: usize = MAX_WIRE_BYTES - HEADER_BYTES - 1 - MAX_ENVELOPE_BYTES;
 pub const MAX_PACKAGE_BYTES: usize = 64 << 20;
 /// The values of a split message: a package, and room to describe it.
 pub const MAX_MESSAGE_BYTES: usize = MAX_PACKAGE_BYTES + 4096;
-pub const MAX_MESSAGE_FIELDS: usize = 4096;
+pub(super) const MAX_MESSAGE_FIELDS: usize = 4096;
 /// The values of a message to the node, which has to fit a flow message as JSON.
 pub const MAX_BRIDGED_BYTES: usize = 256 << 10;
-pub const MAX_DETAIL_BYTES: usize = 200;
+pub(super) const MAX_DETAIL_BYTES: usize = 200;
 /// Each of name, maker, model and software version.
-pub const MAX_TEXT_BYTES: usize = 64;
-pub const MAX_FUNCTION_BYTES: usize = 48;
-pub const MAX_FUNCTIONS: usize = 64;
+pub(super) const MAX_TEXT_BYTES: usize = 64;
+pub(super) const MAX_FUNCTION_BYTES: usize = 48;
+pub(super) const MAX_FUNCTIONS: usize = 64;
 
-pub const SECRET_BYTES: usize = 32;
+pub(super) const SECRET_BYTES: usize = 32;
 pub const KEY_BYTES: usize = 32;
-pub const MAC_BYTES: usize = 16;
-pub const NONCE_BYTES: usize = 16;
+pub(super) const MAC_BYTES: usize = 16;
+pub(super) const NONCE_BYTES: usize = 16;
 pub const CHALLENGE_BYTES: usize = 24;
-pub const REPLAY_WINDOW: u32 = 1024;
+pub(super) const REPLAY_WINDOW: u32 = 1024;
 
 /// The `info` of each HKDF-SHA256 expansion.
-pub mod label {
+pub(super) mod label {
     pub const PROOF: &[u8] = b"r2r proof";
     pub const WRAP: &[u8] = b"r2r wrap";
     pub const TO_NODE: &[u8] = b"r2r to node";
@@ -299,27 +299,27 @@ pub mod label {
 }
 
 /// Unanswered segments of one request.
-pub const SEGMENT_WINDOW: usize = 32;
+pub(super) const SEGMENT_WINDOW: usize = 32;
 /// How far past the first missing segment a receiver takes others.
-pub const SEGMENT_SPAN: usize = 1024;
+pub(super) const SEGMENT_SPAN: usize = 1024;
 /// Requests under way from one sender to one receiver.
-pub const CONCURRENT_REQUESTS: usize = 32;
+pub(super) const CONCURRENT_REQUESTS: usize = 32;
 /// How many requests may start while an earlier one to that receiver makes no progress. With
 /// [`CONCURRENT_REQUESTS`] it stays below [`REMEMBERED_REQUESTS`].
-pub const MAX_OVERTAKES: usize = 64;
+pub(super) const MAX_OVERTAKES: usize = 64;
 /// Answers that a receiver keeps for each sender.
-pub const REMEMBERED_REQUESTS: usize = 128;
+pub(super) const REMEMBERED_REQUESTS: usize = 128;
 /// A counter up to this far behind a forgotten one is refused. Further back, it has wrapped.
-pub const STALE_COUNTER_SPAN: u32 = 1 << 24;
-pub const DEFAULT_RESEND_LIMIT: u8 = 16;
+pub(super) const STALE_COUNTER_SPAN: u32 = 1 << 24;
+pub(super) const DEFAULT_RESEND_LIMIT: u8 = 16;
 
-pub const FIRST_RESEND_AFTER: Duration = Duration::from_millis(200);
+pub(super) const FIRST_RESEND_AFTER: Duration = Duration::from_millis(200);
 /// A sender gives up after this long without progress, whatever its resend limit.
-pub const STALL_LIMIT: Duration = Duration::from_secs(60);
+pub(super) const STALL_LIMIT: Duration = Duration::from_secs(60);
 /// Longer than [`STALL_LIMIT`], so that no resend outlives the memory of its answer.
 pub const REMEMBER_FOR: Duration = Duration::from_secs(120);
 /// How long a receiver may take over one request, such as an upgrade.
-pub const WORK_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const WORK_LIMIT: Duration = Duration::from_secs(600);
 pub const CHALLENGE_LIFETIME: Duration = Duration::from_secs(10);
 /// How long a replaced key still opens messages, and a unit has to take up a new one.
-pub const KEY_GRACE: Duration = Duration::from_secs(30);
+pub(super) const KEY_GRACE: Duration = Duration::from_secs(30);

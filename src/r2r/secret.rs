@@ -1,19 +1,15 @@
 //! A unit's secret, and the file that carries it from enrolment to the unit.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
-use tempfile::NamedTempFile;
 
 use super::profile::SECRET_BYTES;
 use super::{Id, Serial, cipher};
-
-/// Far more than a secret file holds.
-const MAX_FILE_BYTES: u64 = 64 << 10;
+use crate::identity::private_file;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret([u8; SECRET_BYTES]);
@@ -62,27 +58,17 @@ pub struct SecretFile {
 
 impl SecretFile {
     pub fn read(path: &Path) -> Result<SecretFile, SecretError> {
-        let mut text = String::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text))
-            .map_err(|error| SecretError::Read(path.into(), error))?;
+        let text =
+            private_file::read(path).map_err(|error| SecretError::Read(path.into(), error))?;
         SecretFile::parse(&text).map_err(|cause| SecretError::Invalid(path.into(), cause))
     }
 
     /// Creates the file, private to the user, and waits until it is on disk.
     pub fn write_new(&self, path: &Path) -> Result<(), SecretError> {
-        let failed = |error: io::Error| match error.kind() {
+        private_file::create(path, &self.to_toml()).map_err(|error| match error.kind() {
             io::ErrorKind::AlreadyExists => SecretError::Exists(path.into()),
             _ => SecretError::Write(path.into(), error),
-        };
-        let write = || {
-            let mut file = NamedTempFile::new_in(directory_of(path))?;
-            file.write_all(self.to_toml().as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist_noclobber(path)?;
-            File::open(directory_of(path))?.sync_all()
-        };
-        write().map_err(failed)
+        })
     }
 
     pub fn parse(text: &str) -> Result<SecretFile, String> {
@@ -111,8 +97,4 @@ impl SecretFile {
             STANDARD.encode(self.secret.0),
         )
     }
-}
-
-pub(super) fn directory_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

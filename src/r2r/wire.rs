@@ -3,16 +3,18 @@
 //! Between [`cipher`](super::cipher) opening a message and sealing it again it is *open*: laid out
 //! as on the wire, but with a plain body as the value of its envelope (tag 0xE001 or 0xE002).
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
+use super::drops::DropReason;
 pub use super::profile::Header;
 use super::profile::{HEADER_BYTES, REPLY, VERSION, status, tag};
 use super::{Command, Id, Permission, Priority, Reason, Tag};
 
 /// A tag and a length.
-pub const TLV_HEAD_BYTES: usize = 4;
+pub(super) const TLV_HEAD_BYTES: usize = 4;
 /// A plain reply that holds only a result.
-pub const RESULT_BYTES: usize = HEADER_BYTES + 1 + TLV_HEAD_BYTES + 1;
+#[cfg(feature = "hub")]
+pub(super) const RESULT_BYTES: usize = HEADER_BYTES + 1 + TLV_HEAD_BYTES + 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
@@ -87,7 +89,8 @@ impl Header {
         self.command & REPLY != 0
     }
 
-    pub fn is_known_request(&self) -> bool {
+    #[cfg(feature = "hub")]
+    pub(super) fn is_known_request(&self) -> bool {
         Command::ALL.iter().any(|&command| command as u8 == self.command)
     }
 
@@ -115,7 +118,7 @@ impl Header {
         Priority::ALL[self.bits(status::PRIORITY)]
     }
 
-    pub fn set_priority(&mut self, priority: Priority) {
+    pub(super) fn set_priority(&mut self, priority: Priority) {
         self.set_bits(status::PRIORITY, priority as u16);
     }
 
@@ -126,14 +129,14 @@ impl Header {
     }
 
     /// Marks this as a resend, which raises its priority by one level each time.
-    pub fn set_resends(&mut self, resends: u8) {
+    pub(super) fn set_resends(&mut self, resends: u8) {
         self.retransmissions = resends;
         let raised = self.priority() as usize + usize::from(resends);
         self.set_priority(Priority::ALL.get(raised).copied().unwrap_or(Priority::Urgent));
     }
 
     /// Records the transport on which the creator sends this.
-    pub fn set_over_tcp(&mut self, over_tcp: bool) {
+    pub(super) fn set_over_tcp(&mut self, over_tcp: bool) {
         self.set(status::OVER_TCP, over_tcp);
         if over_tcp {
             self.retransmissions = 0;
@@ -230,7 +233,28 @@ impl<'a> Message<'a> {
 
 impl Reason {
     pub fn from_code(code: u8) -> Option<Reason> {
-        Reason::ALL.into_iter().find(|&reason| reason as u8 == code)
+        Reason::try_read_from_bytes(&[code]).ok()
+    }
+
+    /// What the sender of a dropped request is told. For the rest it hears nothing, and resends.
+    pub(super) fn for_drop(reason: DropReason) -> Option<Reason> {
+        use DropReason as Drop;
+        Some(match reason {
+            Drop::Malformed | Drop::CounterReused => Reason::Malformed,
+            Drop::TooLarge => Reason::TooLarge,
+            Drop::NotLoggedIn | Drop::ForgedSender => Reason::NotLoggedIn,
+            Drop::PermissionDenied | Drop::PermissionRaised | Drop::LoginRefused => {
+                Reason::PermissionDenied
+            }
+            Drop::EncryptionRequired => Reason::EncryptionRequired,
+            Drop::DecryptionError => Reason::DecryptionError,
+            Drop::UnknownReceiver | Drop::ForeignReceiver => Reason::UnknownReceiver,
+            Drop::ReceiverOffline => Reason::ReceiverOffline,
+            Drop::ReceiverBusy => Reason::Busy,
+            Drop::Forgotten => Reason::Forgotten,
+            Drop::NodeFull => Reason::NodeFull,
+            _ => return None,
+        })
     }
 }
 
@@ -292,7 +316,7 @@ impl Writer {
         Writer::reusing(Vec::with_capacity(128), header)
     }
 
-    pub fn reusing(mut bytes: Vec<u8>, header: &Header) -> Writer {
+    pub(super) fn reusing(mut bytes: Vec<u8>, header: &Header) -> Writer {
         bytes.clear();
         bytes.extend_from_slice(header.as_bytes());
         bytes.push(0);

@@ -179,8 +179,5 @@ fn no_message_from_a_logged_in_unit_breaks_the_node_or_another_unit() {
     }
     world.run_for(seconds(200));
     assert_eq!(world.request(a, Request::probe(b)), Ok(vec![]));
-    assert_eq!(
-        (world.control.footprint().held_bytes, world.robot(a).unit.footprint()),
-        (0, (0, 0, 0))
-    );
+    assert_eq!((world.control.footprint().held_bytes, world.robot(a).unit.is_idle()), (0, true));
 }

@@ -91,7 +91,7 @@ fn run_fleet(seed: u64) -> usize {
     assert_eq!(world.shards.iter().map(|shard| shard.awaited()).sum::<usize>(), 0);
     for (index, &unit) in units.iter().enumerate() {
         assert_eq!(world.robots[index].unit.id(), unit);
-        assert_eq!(world.robot(unit).unit.footprint(), (0, 0, 0));
+        assert!(world.robot(unit).unit.is_idle());
         assert_eq!(world.request(unit, Request::probe(units[0])), Ok(vec![]));
     }
     world.sent.len()

@@ -10,7 +10,7 @@ use flowhub::net::Outbox;
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::node::storage::{StorageRequest, StorageResult};
 use flowhub::r2r::node::{
-    Config, Control, MAX_PEER_ENTRY_BYTES, OperationId, Output, Ports, STEERING_OFFSET, Shard,
+    Config, NodeControl, MAX_PEER_ENTRY_BYTES, OperationId, Output, Ports, STEERING_OFFSET, NodeShard,
     ShardCommand, ShardEvent, StreamId,
 };
 use flowhub::r2r::stream::Deframer;
@@ -124,8 +124,8 @@ pub struct World {
     pub random: fastrand::Rng,
     pub faults: Faults,
     pub node: Id,
-    pub shards: Vec<Shard>,
-    pub control: Control,
+    pub shards: Vec<NodeShard>,
+    pub control: NodeControl,
     pub registry: Registry,
     pub disk_is_full: bool,
     pub robots: Vec<Robot>,
@@ -277,7 +277,7 @@ impl World {
     }
 
     pub fn drops(&self, reason: DropReason) -> u64 {
-        let shards = self.shards.iter().map(Shard::drops);
+        let shards = self.shards.iter().map(NodeShard::drops);
         shards.chain([self.control.drops()]).map(|drops| drops.get(reason)).sum()
     }
 
@@ -324,7 +324,7 @@ impl World {
 
     fn step(&mut self, end: Time) -> bool {
         let units = self.robots.iter().map(|robot| robot.unit.deadline());
-        let timer = units.chain(self.shards.iter().map(Shard::deadline)).min().unwrap();
+        let timer = units.chain(self.shards.iter().map(NodeShard::deadline)).min().unwrap();
         let timer = timer.min(self.control.deadline());
         assert!(timer > self.now, "a deadline that polling does not clear would spin");
         let next = self.happenings.keys().next().map_or(Time::NEVER, |key| key.0);
@@ -466,7 +466,7 @@ impl World {
         }
     }
 
-    fn on_shard(&mut self, index: usize, work: impl FnOnce(&mut Shard, &mut Ports)) {
+    fn on_shard(&mut self, index: usize, work: impl FnOnce(&mut NodeShard, &mut Ports)) {
         let (mut outbox, mut entries) = (Outbox::default(), Vec::new());
         let mut peers = |peer, entry: &[u8]| {
             assert!(peer != index && entry.len() <= MAX_PEER_ENTRY_BYTES);
@@ -542,8 +542,8 @@ impl World {
     }
 }
 
-fn start_node(now: Time, config: &Config, registry: &Registry) -> (Vec<Shard>, Control) {
-    let shards = (0..SHARDS).map(|index| Shard::new(config, index, SHARDS).unwrap()).collect();
+fn start_node(now: Time, config: &Config, registry: &Registry) -> (Vec<NodeShard>, NodeControl) {
+    let shards = (0..SHARDS).map(|index| NodeShard::new(config, index, SHARDS).unwrap()).collect();
     let (unix_micros, units) = (EPOCH_MICROS + now.micros(), registry.units().unwrap());
-    (shards, Control::new(now, unix_micros, config.clone(), SHARDS, units).unwrap())
+    (shards, NodeControl::new(now, unix_micros, config.clone(), SHARDS, units).unwrap())
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::Duration;
 
-use super::memory::Memory;
+use super::state_file::StateFile;
 use super::transport::Transport;
 use super::{ClientError, Options, Task};
 use crate::r2r::unit::{Action, Config, Event, Job, Unit};
@@ -20,7 +20,7 @@ type Waiter = Sender<Result<Vec<Field>, ClientError>>;
 pub struct Driver {
     pub unit: Unit,
     transport: Transport,
-    memory: Memory,
+    state: StateFile,
     waiters: BTreeMap<Ticket, Waiter>,
     jobs: Sender<Job>,
     first_login: Option<SyncSender<Result<(), ClientError>>>,
@@ -33,23 +33,23 @@ impl Driver {
         jobs: Sender<Job>,
         first_login: SyncSender<Result<(), ClientError>>,
     ) -> Result<Driver, ClientError> {
-        let mut memory = Memory::load(options.state_file.clone(), options.secret.serial)?;
+        let mut state = StateFile::load(options.state_file.clone(), options.secret.serial)?;
         let config = Config {
             secret: options.secret.clone(),
             description: options.description.clone(),
             cipher: options.cipher,
             over_tcp: options.over_tcp,
-            id: memory.id(),
-            first_counter: memory.free_counter(),
+            id: state.id(),
+            first_counter: state.free_counter(),
         };
         let mut unit = Unit::new(Time::now(), config)?;
         unit.store_mut().set(&options.tags)?;
-        unit.store_mut().set(&memory.settings())?;
-        memory.reserve(unit.next_counter())?;
+        unit.store_mut().set(&state.settings())?;
+        state.reserve(unit.next_counter())?;
         Ok(Driver {
             unit,
             transport: Transport::new(options.node, options.over_tcp)?,
-            memory,
+            state,
             waiters: BTreeMap::new(),
             jobs,
             first_login: Some(first_login),
@@ -73,7 +73,7 @@ impl Driver {
     }
 
     pub fn request(&mut self, request: Request, waiter: Waiter) {
-        let reserved = self.memory.reserve(self.unit.next_counter());
+        let reserved = self.state.reserve(self.unit.next_counter());
         match reserved.and_then(|()| Ok(self.unit.request(request)?)) {
             Ok(ticket) => drop(self.waiters.insert(ticket, waiter)),
             Err(error) => drop(waiter.send(Err(error))),
@@ -82,7 +82,7 @@ impl Driver {
 
     pub fn finish(&mut self, job: Job, mut verdict: Result<(), Refusal>) {
         if let (Ok(()), Action::Configure(fields)) = (&verdict, job.action()) {
-            let saved = self.memory.save_settings(fields);
+            let saved = self.state.save_settings(fields);
             verdict =
                 saved.map_err(|error| Refusal::new(Reason::StorageFailed, &error.to_string()));
         }
@@ -98,7 +98,7 @@ impl Driver {
         match event {
             Event::LoggedIn(id) => {
                 tracing::debug!("logged in as R2R unit {id}");
-                let saved = self.memory.save_id(id);
+                let saved = self.state.save_id(id);
                 self.report_login(saved);
             }
             Event::LoginRefused(reason) => self.report_login(Err(ClientError::Refused(reason))),

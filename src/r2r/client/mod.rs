@@ -4,7 +4,7 @@
 //! Another runs the hook, so that a slow upgrade stalls nothing.
 
 mod driver;
-mod memory;
+mod state_file;
 mod transport;
 
 use std::io;
@@ -82,7 +82,7 @@ impl From<Refusal> for ClientError {
 /// Logs out when dropped. Several threads may call it at once.
 pub struct Client {
     node: Id,
-    remote: Remote,
+    handle: DriverHandle,
     driver: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -90,7 +90,7 @@ type Task = Box<dyn FnOnce(&mut Driver) + Send>;
 
 /// Runs closures on the driver's thread.
 #[derive(Clone)]
-struct Remote {
+struct DriverHandle {
     tasks: mpsc::Sender<Task>,
     wake: Arc<OwnedFd>,
 }
@@ -116,18 +116,18 @@ impl Client {
         let (jobs, job_queue) = mpsc::channel::<Job>();
         let (logins, login_queue) = mpsc::sync_channel(1);
         let driver = Driver::new(&options, jobs, logins)?;
-        let remote = Remote { tasks, wake: wake.clone() };
+        let handle = DriverHandle { tasks, wake: wake.clone() };
 
-        let hook_remote = remote.clone();
+        let hook_handle = handle.clone();
         thread::Builder::new().name("r2r-hook".into()).spawn(move || {
             for job in job_queue {
                 let verdict = hook(job.sender(), job.action());
-                hook_remote.post(move |driver| driver.finish(job, verdict));
+                hook_handle.post(move |driver| driver.finish(job, verdict));
             }
         })?;
         let run = move || driver.run(&task_queue, &wake);
         let driver = Mutex::new(Some(thread::Builder::new().name("r2r-unit".into()).spawn(run)?));
-        let client = Client { node: options.secret.node, remote, driver };
+        let client = Client { node: options.secret.node, handle, driver };
         match login_queue.recv_timeout(options.connect_timeout) {
             Ok(login) => login.map(|()| client),
             Err(_) => Err(ClientError::NoAnswer(options.node)),
@@ -137,7 +137,7 @@ impl Client {
     /// Sends a request, resending as needed, and waits for its answer.
     pub fn request(&self, request: Request) -> Result<Vec<Field>, ClientError> {
         let (sender, outcome) = mpsc::channel();
-        self.remote.post(move |driver| driver.request(request, sender));
+        self.handle.post(move |driver| driver.request(request, sender));
         outcome.recv().map_err(|_| ClientError::Stopped)?
     }
 
@@ -207,7 +207,7 @@ impl Client {
 
     /// Logs out, which fails the requests of other threads.
     pub fn close(&self) {
-        self.remote.post(Driver::stop);
+        self.handle.post(Driver::stop);
         // A panic there has been printed already.
         let _ = self.driver.lock().map(|mut driver| driver.take().map(JoinHandle::join));
     }
@@ -217,7 +217,7 @@ impl Client {
         read: impl FnOnce(&mut Unit) -> T + Send + 'static,
     ) -> Result<T, ClientError> {
         let (sender, answer) = mpsc::channel();
-        self.remote.post(move |driver| drop(sender.send(read(&mut driver.unit))));
+        self.handle.post(move |driver| drop(sender.send(read(&mut driver.unit))));
         answer.recv().map_err(|_| ClientError::Stopped)
     }
 }
@@ -228,7 +228,7 @@ impl Drop for Client {
     }
 }
 
-impl Remote {
+impl DriverHandle {
     /// A stopped driver drops the task, and with it the channel that its caller waits on.
     fn post(&self, task: impl FnOnce(&mut Driver) + Send + 'static) {
         if self.tasks.send(Box::new(task)).is_ok() {

@@ -38,10 +38,10 @@ pub struct Call {
     /// The first segment of this phase that was never sent.
     next_index: u16,
     /// In order of index.
-    flights: Vec<Flight>,
+    unanswered: Vec<Unanswered>,
     progress_at: Time,
     /// The last failure that a resend might cure.
-    obstacle: Option<Refusal>,
+    last_refusal: Option<Refusal>,
 }
 
 enum Phase {
@@ -53,11 +53,18 @@ enum Phase {
     Fetching(Assembly),
 }
 
-struct Flight {
+struct Unanswered {
     index: u16,
     sends: u16,
     first_sent_at: Time,
     due_at: Time,
+}
+
+/// How many of a request's segments have arrived.
+pub struct Progress {
+    pub arrived: u16,
+    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node reports progress"))]
+    pub segments: u16,
 }
 
 pub enum Step {
@@ -81,50 +88,49 @@ impl Call {
             stamped_at: None,
             phase: Phase::Sending,
             next_index: 0,
-            flights: Vec::new(),
+            unanswered: Vec::new(),
             progress_at: Time::NEVER,
-            obstacle: None,
+            last_refusal: None,
         }
     }
 
-    /// The request's segments that have arrived, and how many it has.
-    pub fn progress(&self) -> (u16, u16) {
-        let count = self.request.count();
-        match self.phase {
-            Phase::Sending => (self.next_index - self.flights.len() as u16, count),
-            _ => (count, count),
-        }
+    pub fn progress(&self) -> Progress {
+        let segments = self.request.count();
+        let is_sending = matches!(self.phase, Phase::Sending);
+        let arrived =
+            if is_sending { self.next_index - self.unanswered.len() as u16 } else { segments };
+        Progress { arrived, segments }
     }
 
     /// `header` is this call's, with the sender's present ID and permission.
     pub fn step(&mut self, now: Time, mut header: Header, resend_limit: u8) -> Step {
         self.progress_at = self.progress_at.min(now);
-        let Some(slot) = self.due_flight(now) else {
-            return Step::Sleep(self.flights.iter().map(|f| f.due_at).min().unwrap_or(now));
+        let Some(slot) = self.due_segment(now) else {
+            return Step::Sleep(self.unanswered.iter().map(|it| it.due_at).min().unwrap_or(now));
         };
-        let resend_after = self.resend_after(self.flights[slot].sends);
-        let flight = &mut self.flights[slot];
+        let resend_after = self.resend_after(self.unanswered[slot].sends);
+        let segment = &mut self.unanswered[slot];
         let overdue = matches!(self.phase, Phase::Waiting { since } if now > since + WORK_LIMIT);
-        if flight.sends > resend_limit.into() || now > self.progress_at + STALL_LIMIT || overdue {
-            // The obstacle stopped the last copy, but perhaps not those before it.
+        if segment.sends > resend_limit.into() || now > self.progress_at + STALL_LIMIT || overdue {
+            // That refusal stopped the last copy, but perhaps not those before it.
             let unsure =
                 |last: Refusal| Refusal::new(last.reason, "it may or may not have run").into();
-            return Step::Fail(self.obstacle.take().map_or(RequestError::GaveUp, unsure));
+            return Step::Fail(self.last_refusal.take().map_or(RequestError::GaveUp, unsure));
         }
-        header.set_resends(flight.sends as u8);
-        flight.sends += 1;
-        flight.due_at = now + resend_after;
+        header.set_resends(segment.sends as u8);
+        segment.sends += 1;
+        segment.due_at = now + resend_after;
         self.was_sent = true;
         if let Some(stamped_at) = &mut self.stamped_at {
             self.request.advance_time(now.micros() - std::mem::replace(stamped_at, now).micros());
         }
         let answer_count = match &self.phase {
-            Phase::Sending => return Step::Send(self.request.write(header, flight.index)),
+            Phase::Sending => return Step::Send(self.request.write(header, segment.index)),
             Phase::Waiting { .. } => 1,
             Phase::Fetching(answer) => answer.count(),
         };
         header.set(status::ACKNOWLEDGEMENT, true);
-        header.set_segment(flight.index, answer_count);
+        header.set_segment(segment.index, answer_count);
         let writer = Writer::new(&header);
         let writer = if self.encrypted { writer.envelope(tag::FULLY_ENCRYPTED) } else { writer };
         Step::Send(writer.finish())
@@ -161,13 +167,13 @@ impl Call {
                 return Err(DropReason::UnaskedReply);
             }
             if self.request.count() == 1 {
-                self.land(now, header);
+                self.note_answered(now, header);
             }
             self.note_progress(now);
-            self.flights.clear();
+            self.unanswered.clear();
             self.next_index = 1;
             self.phase = Phase::Fetching(Assembly::new(header.segment_count.get()));
-        } else if !self.land(now, header) {
+        } else if !self.note_answered(now, header) {
             return Ok(None);
         }
         let Phase::Fetching(answer) = &mut self.phase else { unreachable!("set above") };
@@ -208,13 +214,13 @@ impl Call {
         is_genuine: bool,
     ) -> Result<Option<Outcome>, DropReason> {
         let is_first_try = matches!(self.phase, Phase::Sending)
-            && self.progress().0 == 0
-            && self.flights.iter().all(|flight| flight.sends <= 1);
+            && self.progress().arrived == 0
+            && self.unanswered.iter().all(|segment| segment.sends <= 1);
         match refusal.reason {
             // Only the first resend is at once, or a lasting fault would use them all up in a burst.
             Reason::DecryptionError => {
-                if let [flight @ Flight { sends: 1, .. }] = &mut self.flights[..] {
-                    flight.due_at = now;
+                if let [segment @ Unanswered { sends: 1, .. }] = &mut self.unanswered[..] {
+                    segment.due_at = now;
                 }
             }
             Reason::NotLoggedIn => return Ok(None),
@@ -224,15 +230,15 @@ impl Call {
             Reason::ReceiverOffline if !is_first_try => {}
             _ => return Ok(Some(Err(refusal.into()))),
         }
-        self.obstacle = Some(refusal);
+        self.last_refusal = Some(refusal);
         Ok(None)
     }
 
     fn handle_receipt(&mut self, now: Time, header: &Header) {
         match self.phase {
             Phase::Sending => {
-                self.land(now, header);
-                if !self.flights.is_empty() || self.next_index < self.request.count() {
+                self.note_answered(now, header);
+                if !self.unanswered.is_empty() || self.next_index < self.request.count() {
                     return;
                 }
                 self.phase = Phase::Waiting { since: now };
@@ -241,18 +247,19 @@ impl Call {
             Phase::Fetching(_) => return,
         }
         let due_at = now + POLL_EVERY;
-        self.flights = vec![Flight { index: 0, sends: 0, first_sent_at: due_at, due_at }];
+        self.unanswered = vec![Unanswered { index: 0, sends: 0, first_sent_at: due_at, due_at }];
     }
 
-    /// Ends the flight that a reply answers, if it is still out.
-    fn land(&mut self, now: Time, reply: &Header) -> bool {
-        let Some(slot) = self.flights.iter().position(|f| reply.segment_index == f.index) else {
+    /// Ends the segment that a reply answers, if it is still out.
+    fn note_answered(&mut self, now: Time, reply: &Header) -> bool {
+        let Some(slot) = self.unanswered.iter().position(|it| reply.segment_index == it.index)
+        else {
             return false;
         };
-        let flight = self.flights.remove(slot);
+        let segment = self.unanswered.remove(slot);
         // Over UDP the echoed count tells which copy was answered.
-        if flight.sends == 1 || (reply.retransmissions == 0 && !self.over_tcp) {
-            let sample = now.since(flight.first_sent_at).min(MAX_ROUND_TRIP);
+        if segment.sends == 1 || (reply.retransmissions == 0 && !self.over_tcp) {
+            let sample = now.since(segment.first_sent_at).min(MAX_ROUND_TRIP);
             self.round_trip = Some(self.round_trip.map_or(sample, |old| (old * 7 + sample) / 8));
         }
         self.note_progress(now);
@@ -262,12 +269,12 @@ impl Call {
     fn note_progress(&mut self, now: Time) {
         self.progress_at = now;
         self.overtakes = 0;
-        self.obstacle = None;
+        self.last_refusal = None;
     }
 
-    /// A flight that is due again, or else a new one if the window has room.
-    fn due_flight(&mut self, now: Time) -> Option<usize> {
-        if let Some(slot) = self.flights.iter().position(|flight| flight.due_at <= now) {
+    /// A segment that is due again, or else a new one if the window has room.
+    fn due_segment(&mut self, now: Time) -> Option<usize> {
+        if let Some(slot) = self.unanswered.iter().position(|segment| segment.due_at <= now) {
             return Some(slot);
         }
         let count = match &self.phase {
@@ -276,15 +283,15 @@ impl Call {
             Phase::Fetching(answer) => answer.count(),
         };
         let index = self.next_index;
-        if index >= count || self.flights.len() >= SEGMENT_WINDOW {
+        if index >= count || self.unanswered.len() >= SEGMENT_WINDOW {
             return None;
         }
-        if self.flights.first().is_some_and(|f| usize::from(index - f.index) >= SEGMENT_SPAN) {
+        if self.unanswered.first().is_some_and(|it| usize::from(index - it.index) >= SEGMENT_SPAN) {
             return None;
         }
         self.next_index += 1;
-        self.flights.push(Flight { index, sends: 0, first_sent_at: now, due_at: now });
-        Some(self.flights.len() - 1)
+        self.unanswered.push(Unanswered { index, sends: 0, first_sent_at: now, due_at: now });
+        Some(self.unanswered.len() - 1)
     }
 
     fn resend_after(&self, sends: u16) -> Duration {

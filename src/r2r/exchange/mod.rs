@@ -12,6 +12,8 @@ mod segments;
 use std::fmt;
 
 use bytes::Bytes;
+#[cfg(feature = "hub")]
+pub(super) use call::{Outcome, Progress};
 pub use readings::Reading;
 pub(super) use readings::answer_retrieve;
 pub(super) use requester::Requester;
@@ -31,6 +33,10 @@ pub struct Field {
 impl Field {
     pub fn new(tag: Tag, value: impl Into<Bytes>) -> Field {
         Field { tag, value: value.into() }
+    }
+
+    pub(super) fn time(unix_micros: i64) -> Field {
+        Field::new(tag::TIME, unix_micros.to_be_bytes().to_vec())
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Requester {
     next_counter: u32,
     next_ticket: u64,
     round_trip: Option<Duration>,
-    lanes: BTreeMap<Id, Lane>,
+    queues: BTreeMap<Id, Queue>,
     /// By counter. Each is in either `ready` or `timers`.
     calls: BTreeMap<u32, Call>,
     ready: BTreeMap<Rank, u32>,
@@ -37,7 +37,7 @@ pub struct Requester {
 
 /// The requests to one receiver.
 #[derive(Default)]
-struct Lane {
+struct Queue {
     started: Vec<u32>,
     waiting: BTreeMap<Rank, Call>,
 }
@@ -51,7 +51,7 @@ impl Requester {
             next_counter: first_counter,
             next_ticket: 0,
             round_trip: None,
-            lanes: BTreeMap::new(),
+            queues: BTreeMap::new(),
             calls: BTreeMap::new(),
             ready: BTreeMap::new(),
             timers: BTreeSet::new(),
@@ -71,8 +71,8 @@ impl Requester {
     ) -> Result<Ticket, RequestError> {
         let Request { receiver, protection, .. } = request;
         let split = Split::new(request.fields, protection)?;
-        let lane = self.lanes.entry(receiver).or_default();
-        if lane.waiting.len() >= MAX_WAITING {
+        let queue = self.queues.entry(receiver).or_default();
+        if queue.waiting.len() >= MAX_WAITING {
             return Err(RequestError::QueueFull);
         }
         let mut header = Header::request(Id::UNREGISTERED, receiver, request.command, 0);
@@ -84,7 +84,7 @@ impl Requester {
         self.next_ticket += 1;
         let mut call = Call::new(ticket, header, split, protection != Protection::Plain);
         call.stamped_at = stamped_at;
-        lane.waiting.insert(rank(&call), call);
+        queue.waiting.insert(rank(&call), call);
         self.start_waiting(receiver);
         Ok(ticket)
     }
@@ -164,11 +164,11 @@ impl Requester {
 
     #[cfg(feature = "hub")]
     pub fn give_up(&mut self, receiver: Id, ticket: Ticket) {
-        let Some(lane) = self.lanes.get_mut(&receiver) else { return };
-        if let Some(&counter) = lane.started.iter().find(|key| self.calls[key].ticket == ticket) {
+        let Some(queue) = self.queues.get_mut(&receiver) else { return };
+        if let Some(&counter) = queue.started.iter().find(|key| self.calls[key].ticket == ticket) {
             self.finish(counter, Err(RequestError::GaveUp));
-        } else if let Some(&rank) = lane.waiting.keys().find(|rank| rank.1 == ticket) {
-            lane.waiting.remove(&rank);
+        } else if let Some(&rank) = queue.waiting.keys().find(|rank| rank.1 == ticket) {
+            queue.waiting.remove(&rank);
             self.outcomes.push_back((ticket, Err(RequestError::GaveUp)));
         }
     }
@@ -179,9 +179,10 @@ impl Requester {
         }
     }
 
-    /// How many of a started request's segments have arrived, and how many it has.
-    pub fn progress(&self, receiver: Id, ticket: Ticket) -> Option<(u16, u16)> {
-        let mut calls = self.lanes.get(&receiver)?.started.iter().map(|key| &self.calls[key]);
+    /// `None` unless the request has started.
+    #[cfg(feature = "hub")]
+    pub fn progress(&self, receiver: Id, ticket: Ticket) -> Option<super::Progress> {
+        let mut calls = self.queues.get(&receiver)?.started.iter().map(|key| &self.calls[key]);
         calls.find(|call| call.ticket == ticket).map(Call::progress)
     }
 
@@ -190,7 +191,7 @@ impl Requester {
     }
 
     pub fn unfinished(&self) -> usize {
-        self.lanes.values().map(|lane| lane.started.len() + lane.waiting.len()).sum()
+        self.queues.values().map(|queue| queue.started.len() + queue.waiting.len()).sum()
     }
 
     fn make_ready(&mut self, counter: u32) {
@@ -204,32 +205,32 @@ impl Requester {
         self.timers.remove(&(call.wake_at, counter));
         self.ready.remove(&rank(&call));
         self.outcomes.push_back((call.ticket, outcome));
-        let lane = self.lanes.get_mut(&call.header.receiver).expect("a call has a lane");
-        lane.started.retain(|&started| started != counter);
+        let queue = self.queues.get_mut(&call.header.receiver).expect("a call has a queue");
+        queue.started.retain(|&started| started != counter);
         self.start_waiting(call.header.receiver);
     }
 
     /// Counters are given out here, so that the receiver sees them nearly in order.
     fn start_waiting(&mut self, receiver: Id) {
-        let lane = self.lanes.get_mut(&receiver).expect("callers have a lane");
-        while !lane.waiting.is_empty()
-            && lane.started.len() < CONCURRENT_REQUESTS
-            && lane.started.iter().all(|key| self.calls[key].overtakes < MAX_OVERTAKES)
+        let queue = self.queues.get_mut(&receiver).expect("callers have a queue");
+        while !queue.waiting.is_empty()
+            && queue.started.len() < CONCURRENT_REQUESTS
+            && queue.started.iter().all(|key| self.calls[key].overtakes < MAX_OVERTAKES)
         {
-            for earlier in &lane.started {
+            for earlier in &queue.started {
                 self.calls.get_mut(earlier).expect("it is started").overtakes += 1;
             }
-            let (rank, mut call) = lane.waiting.pop_first().expect("one is waiting");
+            let (rank, mut call) = queue.waiting.pop_first().expect("one is waiting");
             let counter = self.next_counter;
             self.next_counter = counter.wrapping_add(1);
             (call.header.counter, call.header.sequence) = (counter.into(), counter as u8);
             (call.over_tcp, call.round_trip) = (self.over_tcp, self.round_trip);
-            lane.started.push(counter);
+            queue.started.push(counter);
             self.ready.insert(rank, counter);
             self.calls.insert(counter, call);
         }
-        if lane.started.is_empty() {
-            self.lanes.remove(&receiver);
+        if queue.started.is_empty() {
+            self.queues.remove(&receiver);
         }
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::segments::{Assembly, Split};
 use super::{Field, Protection, Refusal};
-use crate::r2r::drops::DropReason;
+use crate::r2r::drops::DropReason::{self, Forgotten, Malformed, ReceiverBusy};
 use crate::r2r::profile::{
     CONCURRENT_REQUESTS, REMEMBER_FOR, REMEMBERED_REQUESTS, STALE_COUNTER_SPAN, result, status,
 };
@@ -36,6 +36,7 @@ pub struct Incoming {
     #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node answers for others"))]
     pub receiver: Id,
     pub command: Command,
+    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node raises alarms"))]
     pub alarm: bool,
     pub fields: Vec<Field>,
 }
@@ -108,15 +109,15 @@ impl Responder {
         now: Time,
         message: &Message,
     ) -> Result<Option<Incoming>, DropReason> {
-        let handled = self.advance(now, message);
-        handled.map_err(|(reason, counted)| {
-            self.reply_with(message, reason as u8);
-            counted
+        self.advance(now, message).inspect_err(|&reason| {
+            let failure = Reason::for_drop(reason).expect("it has a failure code");
+            self.reply_with(message, failure as u8);
         })
     }
 
     /// Answers a request that [`handle_request`](Responder::handle_request) gave.
     pub fn answer(&mut self, now: Time, token: Token, answer: Result<Vec<Field>, Refusal>) {
+        debug_assert!(self.is_working(token), "a request is answered once");
         let Some(peer) = self.peers.get_mut(&token.sender) else { return };
         let Some(entry) = peer.entries.get_mut(&token.counter) else { return };
         let State::Working { reply_owed } = entry.state else { return };
@@ -177,6 +178,7 @@ impl Responder {
         self.forget_where(|id, _| id == sender);
     }
 
+    /// How many requests it holds, answered or not.
     pub fn remembered(&self) -> usize {
         self.peers.values().map(|peer| peer.entries.len()).sum()
     }
@@ -185,12 +187,7 @@ impl Responder {
         self.request_bytes + self.kept_bytes
     }
 
-    fn advance(
-        &mut self,
-        now: Time,
-        message: &Message,
-    ) -> Result<Option<Incoming>, (Reason, DropReason)> {
-        const MALFORMED: (Reason, DropReason) = (Reason::Malformed, DropReason::Malformed);
+    fn advance(&mut self, now: Time, message: &Message) -> Result<Option<Incoming>, DropReason> {
         let header = message.header;
         if !header.has(status::ENABLE) {
             self.reply_with(message, result::DONE);
@@ -203,15 +200,15 @@ impl Responder {
         let peer = self.peers.get_mut(&token.sender).expect("it was admitted");
         let entry = peer.entries.get_mut(&token.counter).expect("it was admitted");
         if !entry.is_same_request(message) {
-            return Err((Reason::Malformed, DropReason::CounterReused));
+            return Err(DropReason::CounterReused);
         }
         let is_fetch = header.has(status::ACKNOWLEDGEMENT);
         let index = if is_fetch { header.segment_index.get() } else { 0 };
         match &mut entry.state {
-            State::Assembling(_) if is_fetch => return Err(FORGOTTEN),
-            State::Assembling(assembly) if !assembly.fits(header) => return Err(MALFORMED),
-            State::Assembling(_) if self.request_bytes > BUDGET_BYTES => return Err(BUSY),
-            State::Answered { answer, .. } if index >= answer.count() => return Err(MALFORMED),
+            State::Assembling(_) if is_fetch => return Err(Forgotten),
+            State::Assembling(assembly) if !assembly.fits(header) => return Err(Malformed),
+            State::Assembling(_) if self.request_bytes > BUDGET_BYTES => return Err(ReceiverBusy),
+            State::Answered { answer, .. } if index >= answer.count() => return Err(Malformed),
             State::Working { reply_owed } => *reply_owed = false,
             _ => {}
         }
@@ -225,7 +222,7 @@ impl Responder {
             if let Err(reason) = added {
                 entry.state = State::Working { reply_owed: false };
                 self.answer(now, token, Err(reason.into()));
-                return Err((reason, DropReason::TooLarge));
+                return Err(DropReason::TooLarge);
             }
             if assembly.is_complete() {
                 let (fields, alarm) = (assembly.take_fields(), entry.alarm);
@@ -238,12 +235,7 @@ impl Responder {
         Ok(None)
     }
 
-    fn admit(
-        &mut self,
-        now: Time,
-        token: Token,
-        message: &Message,
-    ) -> Result<(), (Reason, DropReason)> {
+    fn admit(&mut self, now: Time, token: Token, message: &Message) -> Result<(), DropReason> {
         let header = message.header;
         let peer = self.peers.get(&token.sender);
         let unfinished = peer.map_or(0, |peer| peer.entries.len() - peer.answered.len());
@@ -252,10 +244,10 @@ impl Responder {
             || !assembly.fits(header)
             || peer.is_some_and(|peer| peer.is_stale(token.counter))
         {
-            return Err(FORGOTTEN);
+            return Err(Forgotten);
         }
         if unfinished >= MAX_UNFINISHED || self.request_bytes > BUDGET_BYTES {
-            return Err(BUSY);
+            return Err(ReceiverBusy);
         }
         let entry = Entry {
             header: *header,
@@ -303,9 +295,6 @@ impl Responder {
         }
     }
 }
-
-const FORGOTTEN: (Reason, DropReason) = (Reason::Forgotten, DropReason::Forgotten);
-const BUSY: (Reason, DropReason) = (Reason::Busy, DropReason::ReceiverBusy);
 
 impl Peer {
     fn is_stale(&self, counter: u32) -> bool {

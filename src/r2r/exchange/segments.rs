@@ -45,10 +45,10 @@ impl Split {
 
     /// Moves on the time that the first field holds, if it holds one.
     pub fn advance_time(&mut self, micros: i64) {
-        if let Some(Field { tag: tag::TIME, value }) = self.fields.first_mut()
+        if let Some(Field { tag: tag::TIME, value }) = self.fields.first()
             && let Ok(bytes) = value[..].try_into()
         {
-            *value = i64::from_be_bytes(bytes).saturating_add(micros).to_be_bytes().to_vec().into();
+            self.fields[0] = Field::time(i64::from_be_bytes(bytes).saturating_add(micros));
         }
     }
 

@@ -16,7 +16,7 @@ pub const STEERING_OFFSET: usize = offset_of!(Header, sender) + 2;
 pub(super) const CREDIT_BATCH: usize = 64;
 /// The most messages that wait in one channel, and so about 20 MB.
 pub(super) const MAX_BACKLOG: usize = 16_384;
-/// Logins have their own allowance, so that strangers cannot crowd out units.
+/// Logins have their own allowance, so that anonymous callers cannot crowd out units.
 pub(super) const MAX_LOGIN_BACKLOG: usize = 2048;
 
 #[inline]
@@ -30,25 +30,30 @@ pub struct StreamId(pub(super) u64);
 
 /// Where a message came from, and where its reply goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub(super) enum UnitRoute {
     Datagram(Path),
     Stream(StreamId),
 }
 
-impl Link {
+impl UnitRoute {
     #[inline]
-    pub(super) fn is_same_peer(&self, other: &Link) -> bool {
+    pub fn is_stream(&self) -> bool {
+        matches!(self, UnitRoute::Stream(_))
+    }
+
+    #[inline]
+    pub fn is_same_peer(&self, other: &UnitRoute) -> bool {
         match (self, other) {
-            (Link::Datagram(left), Link::Datagram(right)) => left.remote == right.remote,
+            (UnitRoute::Datagram(left), UnitRoute::Datagram(right)) => left.remote == right.remote,
             _ => self == other,
         }
     }
 }
 
-/// Carry these to [`Shard::handle_command`](super::Shard::handle_command), in order.
+/// Carry these to [`NodeShard::handle_command`](super::NodeShard::handle_command), in order.
 pub struct ShardCommand(pub(super) ToShard);
 
-/// Carry these to [`Control::handle_event`](super::Control::handle_event), in order.
+/// Carry these to [`NodeControl::handle_event`](super::NodeControl::handle_event), in order.
 pub struct ShardEvent(pub(super) ToControl);
 
 pub(super) enum ToShard {
@@ -90,7 +95,7 @@ pub(super) struct Admission {
     /// Tells this login from the unit's others.
     pub login: u64,
     pub run: Run,
-    pub link: Link,
+    pub route: UnitRoute,
     pub permission: Permission,
     pub plain_allowed: bool,
     pub key: Box<Key>,

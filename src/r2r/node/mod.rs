@@ -1,8 +1,8 @@
 //! The interoperation node, without I/O, in two halves.
 //!
-//! Each logged-in unit has a home [`Shard`], which holds its address and keys, checks what it
-//! sends and seals what it receives. [`Control`] lets units in, carries TCP connections to their
-//! shards, and is the node that units talk to.
+//! Each logged-in unit has a home [`NodeShard`], which holds its address and keys, checks what it
+//! sends and seals what it receives. [`NodeControl`] lets units in, carries TCP connections to
+//! their shards, and is the node that units talk to.
 
 mod channel;
 mod config;
@@ -12,11 +12,10 @@ mod shard;
 pub mod storage;
 mod visibility;
 
-pub use channel::{Link, STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shard};
+pub use channel::{STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shard};
 pub use config::{Config, ConfigError, Monitor};
-pub use control::{
-    Census, Control, DEFAULT_LISTED_ALARMS, Footprint, MAX_LISTED_ALARMS, OPERATIONS, OperationId,
-    Output, bridge, refuse_foreign,
-};
-pub use shard::{MAX_PEER_ENTRY_BYTES, Ports, Shard};
-pub use visibility::Visibility;
+pub use control::{Census, Footprint, NodeControl, OperationId, Output};
+pub(crate) use control::{DEFAULT_LISTED_ALARMS, OPERATIONS, bridge, refuse_foreign};
+pub use shard::{MAX_PEER_ENTRY_BYTES, NodeShard, Ports};
+pub(crate) use visibility::Visibility;
+pub(crate) use {NodeControl as Control, NodeShard as Shard};

@@ -28,7 +28,7 @@ impl Parameters {
 
     pub fn retrieve(&self, unix_micros: i64, asked: &[Field]) -> Result<Vec<Field>, Refusal> {
         answer_retrieve(asked, |tag| match tag {
-            tag::TIME => Some(unix_micros.to_be_bytes().to_vec().into()),
+            tag::TIME => Some(Field::time(unix_micros).value),
             _ => self.0.get(tag).cloned(),
         })
     }

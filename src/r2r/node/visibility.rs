@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{DEFAULT_LISTED_ALARMS, MAX_LISTED_ALARMS};
+use super::control::{DEFAULT_LISTED_ALARMS, MAX_LISTED_ALARMS};
 use crate::r2r::Id;
 
 /// One call's view. `hides` says whether a rule denies the caller a flow.

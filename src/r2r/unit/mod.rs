@@ -7,11 +7,10 @@ mod store;
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
 use clock::Clock;
 pub use serve::{Action, Job, Upgrade};
-use session::{Attempt, Session, State};
-pub use store::{MAX_STORE_BYTES, TagStore};
+use session::{LoginAttempt, NodeSession, State};
+pub use store::TagStore;
 
 use super::drops::{DropReason, Drops};
 use super::exchange::{Requester, Responder};
@@ -19,8 +18,8 @@ use super::login::{Description, Run};
 use super::profile::{DEFAULT_RESEND_LIMIT, MAX_MESSAGE_BYTES, MAX_WIRE_BYTES, status};
 use super::wire::{Header, Message};
 use super::{
-    Cipher, Command, Field, Id, Permission, Protection, Reason, Refusal, Request, RequestError,
-    SecretFile, Ticket, cipher, tag,
+    Cipher, Command, Field, Id, Protection, Reason, Refusal, Request, RequestError, SecretFile,
+    Ticket, cipher, tag,
 };
 use crate::time::Time;
 
@@ -87,7 +86,7 @@ impl Unit {
         Ok(Unit {
             run: cipher::random(),
             node_run: None,
-            state: State::LoggingIn(Attempt::new(now)),
+            state: State::LoggingIn(LoginAttempt::new(now)),
             clock: Clock::default(),
             requester: Requester::new(config.first_counter, config.over_tcp, MAX_MESSAGE_BYTES + 1),
             responder: Responder::new(MAX_MESSAGE_BYTES),
@@ -109,18 +108,13 @@ impl Unit {
         }
         match &self.state {
             State::LoggedOut => Err(Reason::NotLoggedIn.into()),
-            State::LoggedIn(Session { plain_allowed: false, .. })
+            State::LoggedIn(NodeSession { plain_allowed: false, .. })
                 if request.protection == Protection::Plain =>
             {
                 Err(Reason::EncryptionRequired.into())
             }
             _ => self.requester.submit(request),
         }
-    }
-
-    /// How many segments of a request under way have arrived, and how many it has.
-    pub fn progress(&self, receiver: Id, ticket: Ticket) -> Option<(u16, u16)> {
-        self.requester.progress(receiver, ticket)
     }
 
     /// Takes one datagram, or one message of the stream, from the node.
@@ -192,11 +186,6 @@ impl Unit {
         self.config.secret.node
     }
 
-    /// What the node allows, while the unit is logged in.
-    pub fn permission(&self) -> Option<Permission> {
-        self.session().map(|session| session.permission)
-    }
-
     pub fn is_logged_in(&self) -> bool {
         self.session().is_some()
     }
@@ -228,14 +217,11 @@ impl Unit {
         &self.drops
     }
 
-    /// The application's unfinished requests, the requests remembered, and the bytes they hold.
-    pub fn footprint(&self) -> (usize, usize, usize) {
+    /// Whether it holds no request of the application, and none that it has received.
+    pub fn is_idle(&self) -> bool {
         let own = self.keepalive.iter().chain(&self.logout).count();
-        (
-            self.requester.unfinished() - own,
-            self.responder.remembered(),
-            self.responder.held_bytes(),
-        )
+        self.requester.unfinished() == own
+            && self.responder.remembered() + self.responder.held_bytes() == 0
     }
 
     fn receive(&mut self, now: Time, bytes: &mut [u8]) -> Result<(), DropReason> {
@@ -309,7 +295,7 @@ impl Unit {
         any
     }
 
-    fn session(&self) -> Option<&Session> {
+    fn session(&self) -> Option<&NodeSession> {
         match &self.state {
             State::LoggedIn(session) => Some(session),
             _ => None,
@@ -324,8 +310,4 @@ fn is_data_for_a_node(header: &Header, fields: &[Field]) -> bool {
         && header.command == Command::Transfer as u8
         && !header.has(status::ALARM)
         && fields.first().is_none_or(|field| field.tag != tag::FUNCTION_QUERY)
-}
-
-fn time_value(unix_micros: i64) -> Bytes {
-    Bytes::copy_from_slice(&unix_micros.to_be_bytes())
 }

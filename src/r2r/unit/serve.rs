@@ -4,7 +4,7 @@ use bytes::Bytes;
 use ring::digest::{SHA256, digest};
 
 use super::store::{check_deletable, cleared, denied};
-use super::{Event, Unit, time_value};
+use super::{Event, Unit};
 use crate::r2r::exchange::{Incoming, answer_retrieve};
 use crate::r2r::profile::{TagKind, upgrade};
 use crate::r2r::{Command, Field, Id, Reason, Refusal, Tag, Token, tag};
@@ -15,7 +15,6 @@ use crate::time::Time;
 pub struct Job {
     token: Token,
     action: Action,
-    alarm: bool,
     extras: Extras,
 }
 
@@ -33,11 +32,6 @@ type Plan = (Option<Action>, Extras);
 impl Job {
     pub fn sender(&self) -> Id {
         self.token.sender
-    }
-
-    /// Whether the sender set the alarm bit.
-    pub fn is_alarm(&self) -> bool {
-        self.alarm
     }
 
     pub fn action(&self) -> &Action {
@@ -78,7 +72,7 @@ impl Unit {
     }
 
     pub(super) fn serve(&mut self, now: Time, request: Incoming) {
-        let Incoming { token, command, alarm, fields, .. } = request;
+        let Incoming { token, command, fields, .. } = request;
         let plan = match command {
             Command::Retrieve => {
                 let answer = answer_retrieve(&fields, |tag| self.retrieve(now, tag));
@@ -90,7 +84,7 @@ impl Unit {
         };
         let answer = match plan {
             Ok((Some(action), extras)) => {
-                return self.events.push_back(Event::Job(Job { token, action, alarm, extras }));
+                return self.events.push_back(Event::Job(Job { token, action, extras }));
             }
             Ok((None, extras)) => self.apply(extras),
             Err(refusal) => Err(refusal),
@@ -108,7 +102,7 @@ impl Unit {
 
     fn retrieve(&self, now: Time, tag: Tag) -> Option<Bytes> {
         match tag {
-            tag::TIME => self.unix_micros(now).map(time_value),
+            tag::TIME => self.unix_micros(now).map(|time| Field::time(time).value),
             _ => self.store.get(tag).cloned(),
         }
     }

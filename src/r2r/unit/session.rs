@@ -1,4 +1,4 @@
-//! A unit's standing with its node: logging in and out, keepalives and new keys.
+//! A unit's session with its node: logging in and out, keepalives and new keys.
 
 use std::time::Duration;
 
@@ -20,12 +20,12 @@ const OFFLINE_LIMIT: Duration = Duration::from_secs(30);
 const SILENT_INTERVALS: u32 = 4;
 
 pub enum State {
-    LoggingIn(Attempt),
-    LoggedIn(Session),
+    LoggingIn(LoginAttempt),
+    LoggedIn(NodeSession),
     LoggedOut,
 }
 
-pub struct Attempt {
+pub struct LoginAttempt {
     pub due_at: Time,
     since: Time,
     /// Random, and new with each challenge, so that a late reply matches nothing.
@@ -38,7 +38,7 @@ pub struct Attempt {
     rounds: u8,
 }
 
-pub struct Session {
+pub struct NodeSession {
     pub keys: Keyring,
     pub permission: Permission,
     pub plain_allowed: bool,
@@ -49,9 +49,9 @@ pub struct Session {
     keepalive_at: Time,
 }
 
-impl Attempt {
-    pub fn new(now: Time) -> Attempt {
-        Attempt {
+impl LoginAttempt {
+    pub fn new(now: Time) -> LoginAttempt {
+        LoginAttempt {
             due_at: now,
             since: now,
             counter: u32::from_be_bytes(cipher::random()),
@@ -65,11 +65,11 @@ impl Attempt {
 
     fn next_round(&mut self, challenge: Challenge, due_at: Time) {
         let rounds = self.rounds.saturating_add(1);
-        *self = Attempt { challenge, due_at, rounds, ..Attempt::new(self.since) };
+        *self = LoginAttempt { challenge, due_at, rounds, ..LoginAttempt::new(self.since) };
     }
 }
 
-impl Session {
+impl NodeSession {
     pub fn deadline(&self) -> Time {
         self.keepalive_at.min(self.silent_at())
     }
@@ -86,11 +86,11 @@ impl Unit {
         match &mut self.state {
             State::LoggedIn(_) if self.logout.is_some() => self.end_session(),
             State::LoggedIn(_) => {
-                self.state = State::LoggingIn(Attempt::new(now));
+                self.state = State::LoggingIn(LoginAttempt::new(now));
                 self.events.push_back(Event::Disconnected);
             }
             State::LoggingIn(attempt) => {
-                *attempt = Attempt { since: attempt.since, ..Attempt::new(now) };
+                *attempt = LoginAttempt { since: attempt.since, ..LoginAttempt::new(now) };
             }
             State::LoggedOut => {}
         }
@@ -141,7 +141,7 @@ impl Unit {
         // At the limit this login is given up, and a new one begins.
         let limit = self.requester.resend_limit;
         if attempt.sends > limit.into() {
-            *attempt = Attempt { since: attempt.since, ..Attempt::new(now) };
+            *attempt = LoginAttempt { since: attempt.since, ..LoginAttempt::new(now) };
         }
         if attempt.sends == 0 {
             attempt.first_sent_at = now;
@@ -219,7 +219,7 @@ impl Unit {
         let wrapper = KeyWrapper::new(secret, &login);
         let key = wrapper.unwrap(&welcome.key).ok_or(DropReason::DecryptionError)?;
         let keepalive = welcome.keepalive.max(Duration::from_millis(10));
-        self.state = State::LoggedIn(Session {
+        self.state = State::LoggedIn(NodeSession {
             keys: Keyring::new(key),
             permission: welcome.permission,
             plain_allowed: welcome.plain_allowed,

@@ -8,7 +8,7 @@ use crate::r2r::login::Description;
 use crate::r2r::profile::{DEFAULT_RESEND_LIMIT, TagKind};
 use crate::r2r::{Field, Function, Reason, Refusal, Serial, Tag, tag};
 
-pub const MAX_STORE_BYTES: usize = 128 << 20;
+const MAX_STORE_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub struct TagStore {
@@ -31,10 +31,6 @@ impl TagStore {
 
     pub fn get(&self, tag: Tag) -> Option<&Bytes> {
         self.values.get(&tag)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (Tag, &Bytes)> {
-        self.values.iter().map(|(&tag, value)| (tag, value))
     }
 
     /// Stores all the fields, or none.

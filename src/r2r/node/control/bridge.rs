@@ -1,12 +1,12 @@
-//! Fields as JSON, and the flows under `/r2r/<id>/`.
+//! Fields as JSON and as text, for Operations and the flows under `/r2r/<id>/`.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Control, Output};
-use crate::r2r::{Field, Id, Reading, Tag};
+use crate::r2r::profile::TagKind;
+use crate::r2r::{Field, Id, Reading, Reason, Refusal, Tag};
 
 const MAX_LINE_BYTES: usize = 400;
 
@@ -28,12 +28,23 @@ impl JsonField {
     }
 }
 
-impl Control {
-    pub(super) fn publish(&mut self, unit: Id, leaf: &str, mut payload: Value) {
-        payload["id"] = json!(unit);
-        payload["serial"] = json!(self.serials[&unit]);
-        self.outputs.push_back(Output::Publish { flow: format!("/r2r/{unit}/{leaf}"), payload });
+/// The payload for a unit's transfer to its own node, or to `other_node`.
+pub(super) fn transfer_to_json(fields: &[Field], other_node: Option<Id>) -> Result<Value, Refusal> {
+    for &Field { tag, .. } in fields {
+        match tag.kind() {
+            TagKind::Function { .. } | TagKind::Vendor => {}
+            TagKind::Parameter => {
+                let cause = format!("{tag} is a parameter, which no unit sets");
+                return Err(Refusal::new(Reason::PermissionDenied, &cause));
+            }
+            TagKind::Command | TagKind::Reserved => return Err(Refusal::unsupported(tag)),
+        }
     }
+    let mut payload = json!({ "fields": fields_to_json(fields) });
+    if let Some(node) = other_node {
+        payload["node"] = json!(node);
+    }
+    Ok(payload)
 }
 
 pub(super) fn decode(name: &str, text: &str) -> Result<Vec<u8>, String> {

@@ -1,67 +1,53 @@
-//! The control half of the node: its inputs, outputs and timers.
+//! The control half of the node. Each part keeps one kind of state, and [`NodeControl`] passes
+//! inputs among them: here for messages, storage and timers, in `admission` for logins and
+//! connections, and in `operations` for the operator's calls.
 
 mod admission;
 mod alarms;
 pub mod bridge;
 mod foreign;
+mod logins;
 mod operations;
-mod roll;
-mod services;
+mod outputs;
+mod packages;
+mod polls;
+mod requests;
+mod rollouts;
+mod storage_queue;
 mod streams;
-mod upgrades;
+mod timers;
+mod units;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-
-use admission::Applicant;
-use alarms::Alarms;
+use alarms::{Alarms, Fault};
+use foreign::Disposal;
 pub use foreign::refuse_foreign;
-pub use operations::{DEFAULT_LISTED_ALARMS, MAX_LISTED_ALARMS, OPERATIONS, OperationId};
-use ring::hmac;
-use roll::Online;
+use logins::{Caller, Logins};
+pub use operations::{DEFAULT_LISTED_ALARMS, MAX_LISTED_ALARMS, OPERATIONS};
+use outputs::Outputs;
+pub use outputs::{OperationId, Output};
+use packages::Packages;
+use polls::{Finding, Polls};
+use requests::{Purpose, Requests};
+use rollouts::Rollouts;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use services::Purpose;
-use streams::Stream;
-use upgrades::{Checksum, Package, Rollout};
+use serde_json::{Value, json};
+use storage_queue::{StorageQueue, Storing};
+use streams::Streams;
+use units::Units;
 
-use super::channel::{
-    CREDIT_BATCH, Link, MAX_BACKLOG, Receipts, ShardCommand, ShardEvent, StreamId, ToControl,
-    ToShard, home_shard,
-};
+use super::channel::{ShardEvent, ToControl, ToShard, UnitRoute};
+use super::config::{Config, ConfigError};
 use super::parameters::Parameters;
-use super::storage::{Query, StorageRequest, StorageResult, Stored, UnitRecord};
-use super::{Config, ConfigError};
+use super::storage::{Alarm, Query, StorageResult, Stored, UnitRecord};
 use crate::r2r::drops::{DropReason, Drops};
-use crate::r2r::exchange::{Incoming, Requester, Responder};
+use crate::r2r::exchange::{Incoming, Outcome, Responder};
 use crate::r2r::login::Run;
 use crate::r2r::profile::MAX_BRIDGED_BYTES;
-use crate::r2r::wire::Header;
-use crate::r2r::{Function, Id, Permission, Serial, Ticket, Token, cipher};
+use crate::r2r::wire::{Header, Message};
+use crate::r2r::{Command, Field, Function, Id, Permission, Reason, Refusal, Token, tag};
 use crate::time::Time;
 
-/// Storage requests under way. Logins may be half as many, whatever else waits.
-const MAX_STORAGE_BACKLOG: usize = 4096;
-
-/// What the engine must do, in this order.
-pub enum Output {
-    Shard(usize, ShardCommand),
-    /// Write these after all earlier ones, and report with [`Control::handle_stream_written`].
-    StreamWrite(StreamId, Vec<u8>),
-    /// Close it at once. The control half has already forgotten it.
-    StreamClose(StreamId),
-    Storage(StorageRequest),
-    Publish {
-        flow: String,
-        payload: Value,
-    },
-    Answer(OperationId, Result<Value, String>),
-    /// Carry this to that node, or give it to [`Control::handle_unroutable`].
-    Foreign(u16, Vec<u8>),
-    /// Ask the other nodes which units have this function, then [`Control::answer_query`].
-    Query(Token, Function),
-}
-
-/// Sizes of what the control half holds, for metrics and leak checks.
+/// Sizes of what the control half holds, for leak checks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     pub online: usize,
@@ -85,79 +71,27 @@ pub struct Census {
     pub alarms: u64,
 }
 
-pub struct Control {
-    config: Config,
+pub struct NodeControl {
     node: Id,
-    run: Run,
-    challenge_key: hmac::Key,
+    is_in_fleet: bool,
     clock_offset_micros: i64,
-    parameters: Parameters,
-
-    units: BTreeMap<Serial, UnitRecord>,
-    /// Every unit that has registered, by ID.
-    serials: BTreeMap<Id, Serial>,
-    online: BTreeMap<Id, Online>,
-    /// The online units that have each function, so that a query scans nothing.
-    providers: BTreeMap<Function, BTreeSet<Id>>,
-    /// Each serial's latest login in this run. A challenge is good only until that changes.
-    last_logins: BTreeMap<Serial, (u64, Run)>,
-    logins: u64,
-    applying: BTreeSet<Serial>,
-    /// A reload is under way, and whether another must follow.
-    reloading: Option<bool>,
-    /// The registry's, as of the last reload.
-    revision: Option<i64>,
-
-    streams: BTreeMap<StreamId, Stream>,
-    next_stream: u64,
-    strangers: usize,
-
-    requester: Requester,
-    responder: Responder,
-    purposes: BTreeMap<Ticket, Purpose>,
-    packages: BTreeMap<Checksum, Package>,
-    rollouts: BTreeMap<Id, Rollout>,
-
-    storing: BTreeMap<u64, Storing>,
-    next_storage_id: u64,
-    channels: Vec<Channel>,
-    timers: BTreeSet<(Time, Timer)>,
-    outputs: VecDeque<Output>,
-    drops: Drops,
     /// Requests that other nodes' units addressed to this node.
     delivered: u64,
+    parameters: Parameters,
+    units: Units,
+    logins: Logins,
+    streams: Streams,
+    responder: Responder,
+    requests: Requests,
+    polls: Polls,
     alarms: Alarms,
+    packages: Packages,
+    rollouts: Rollouts,
+    storage: StorageQueue,
+    outputs: Outputs,
 }
 
-#[derive(Default)]
-struct Channel {
-    backlog: usize,
-    receipts: Receipts,
-    login_receipts: Receipts,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Stream(StreamId),
-    TimeSync(Id),
-    Monitor(Id, usize),
-    Rollout(Id),
-    Package(Checksum),
-}
-
-/// What a storage request is for.
-enum Storing {
-    Reload,
-    Lookup(Box<Applicant>),
-    Registration(Box<Applicant>),
-    Description,
-    /// With the request to serve afterwards.
-    Alarm(Id, Option<Incoming>),
-    AlarmListing(OperationId),
-    UnitListing(OperationId),
-}
-
-impl Control {
+impl NodeControl {
     /// `units` is the registry's whole list.
     pub fn new(
         now: Time,
@@ -165,44 +99,25 @@ impl Control {
         config: Config,
         shards: usize,
         units: Vec<UnitRecord>,
-    ) -> Result<Control, ConfigError> {
-        // Units forget an earlier run's counters, so any start will do.
-        let first_counter = u32::from_be_bytes(cipher::random());
-        let mut requester = Requester::new(first_counter, false, MAX_BRIDGED_BYTES + 1);
-        requester.resend_limit = config.resend_limit;
+    ) -> Result<NodeControl, ConfigError> {
         let node = config.check()?;
-        let mut control = Control {
+        let mut control = NodeControl {
             node,
-            parameters: Parameters::new(node, &config),
-            config,
-            run: cipher::random(),
-            challenge_key: hmac::Key::new(hmac::HMAC_SHA256, &cipher::random::<32>()),
+            is_in_fleet: config.is_in_fleet,
             clock_offset_micros: unix_micros.saturating_sub(now.micros()),
-            units: BTreeMap::new(),
-            serials: BTreeMap::new(),
-            online: BTreeMap::new(),
-            providers: BTreeMap::new(),
-            last_logins: BTreeMap::new(),
-            logins: 0,
-            applying: BTreeSet::new(),
-            reloading: None,
-            revision: None,
-            streams: BTreeMap::new(),
-            next_stream: 0,
-            strangers: 0,
-            requester,
-            responder: Responder::new(MAX_BRIDGED_BYTES),
-            purposes: BTreeMap::new(),
-            packages: BTreeMap::new(),
-            rollouts: BTreeMap::new(),
-            storing: BTreeMap::new(),
-            next_storage_id: 0,
-            channels: (0..shards).map(|_| Channel::default()).collect(),
-            timers: BTreeSet::new(),
-            outputs: VecDeque::new(),
-            drops: Drops::default(),
             delivered: 0,
+            parameters: Parameters::new(node, &config),
+            units: Units::new(node),
+            logins: Logins::new(node, config.offline_after),
+            streams: Streams::new(),
+            responder: Responder::new(MAX_BRIDGED_BYTES),
+            requests: Requests::new(config.resend_limit),
+            polls: Polls::new(&config),
             alarms: Alarms::default(),
+            packages: Packages::default(),
+            rollouts: Rollouts::new(),
+            storage: StorageQueue::default(),
+            outputs: Outputs::new(shards),
         };
         control.update_records(units);
         Ok(control)
@@ -215,119 +130,153 @@ impl Control {
 
     /// Call this when another process has changed the registry.
     pub fn reload(&mut self) {
-        if self.reloading.replace(self.reloading.is_some()).is_none() {
-            self.store(Query::Units { unless: self.revision }, Storing::Reload);
-        }
+        self.storage.reload(&mut self.outputs);
     }
 
-    pub fn handle_event(&mut self, now: Time, shard: usize, event: ShardEvent) {
-        let channel = &mut self.channels[shard];
-        let credit = match event.0 {
-            ToControl::Login(..) => {
-                channel.login_receipts.take_one().then_some(ToShard::LoginCredit)
-            }
-            ToControl::ForNode(_)
-            | ToControl::Alarm(_)
-            | ToControl::ToStream(..)
-            | ToControl::Foreign(_) => channel.receipts.take_one().then_some(ToShard::Credit),
-            ToControl::Offline { .. } | ToControl::Credit => None,
-        };
-        if let Some(credit) = credit {
-            self.command(shard, credit);
-        }
-        match event.0 {
+    pub fn handle_event(&mut self, now: Time, shard: usize, ShardEvent(event): ShardEvent) {
+        self.outputs.settle_credit(shard, &event);
+        match event {
             ToControl::Login(path, bytes) => {
-                self.handle_login(now, Link::Datagram(path), path.remote, bytes);
+                let (route, header) = (UnitRoute::Datagram(path), *checked(&bytes).header);
+                self.handle_login(now, Caller { route, remote: path.remote, header, bytes });
             }
-            ToControl::ForNode(bytes) => self.handle_message(now, &bytes),
-            ToControl::Alarm(bytes) => self.note_passing_alarm(now, &bytes),
+            ToControl::ForNode(bytes) => self.handle_message(now, &checked(&bytes)),
+            ToControl::Alarm(bytes) => {
+                let message = checked(&bytes);
+                let fault = Fault::of_segment(self.run_of(message.header.sender), &message);
+                self.raise_alarm(now, fault, None);
+            }
             ToControl::Foreign(bytes) => {
-                let receiver = Header::peek(&bytes).expect("a shard checked it").receiver;
-                self.outputs.push_back(Output::Foreign(receiver.node_number(), bytes));
+                let node = checked(&bytes).header.receiver.node_number();
+                self.outputs.push(Output::Foreign(node, bytes));
             }
             ToControl::ToStream(stream, bytes) => self.write_stream(now, stream, bytes),
             ToControl::Offline { unit, login, cause } => {
-                if self.online.get(&unit).is_some_and(|online| online.login == login) {
+                if self.units.online(unit).is_some_and(|online| online.login == login) {
                     self.take_offline(unit, cause);
                 }
             }
-            ToControl::Credit => self.channels[shard].backlog -= CREDIT_BATCH,
+            ToControl::Credit => {}
         }
     }
 
-    pub fn handle_storage(&mut self, now: Time, StorageResult { id, outcome }: StorageResult) {
-        let Some(purpose) = self.storing.remove(&id) else { return };
-        if let Err(error) = &outcome {
-            // One line for each doubling, or a full disk would flood the log.
-            self.drops.count(DropReason::StorageFailed);
-            if self.drops.get(DropReason::StorageFailed).is_power_of_two() {
-                tracing::error!("R2R cannot use the registry: {error}");
+    /// Takes a plain or open message that node `from` has checked.
+    pub fn handle_foreign(&mut self, now: Time, from: u16, bytes: &[u8]) {
+        let disposal = foreign::dispose(self.node, from, bytes, &self.units);
+        self.delivered += u64::from(matches!(disposal, Ok(Disposal::Serve | Disposal::HandBack)));
+        match disposal {
+            Ok(Disposal::Deliver(unit)) => self.outputs.pass(unit, ToShard::FromNode(bytes.into())),
+            Ok(Disposal::HandBack) => self.outputs.push(Output::Foreign(from, bytes.into())),
+            Ok(Disposal::Serve | Disposal::ServeHandedBack) => {
+                self.handle_message(now, &checked(bytes));
             }
+            Err(reason) => self.outputs.drops.count(reason),
         }
-        match (purpose, outcome) {
-            (Storing::Reload, outcome) => {
-                self.take_units(outcome);
-                if self.reloading.take() == Some(true) {
-                    self.reload();
-                }
-            }
-            (Storing::Lookup(applicant), outcome) => self.resume(now, *applicant, outcome, false),
-            (Storing::Registration(applicant), outcome) => {
-                self.resume(now, *applicant, outcome, true)
-            }
+    }
+
+    /// Takes back an [`Output::Foreign`] whose node is out of reach. "Unknown receiver" would end
+    /// a request of which an earlier copy may have run, so the units of a node that exists are
+    /// only offline.
+    pub fn handle_unroutable(&mut self, message: Vec<u8>, node_exists: bool) {
+        let reason =
+            if node_exists { DropReason::ReceiverOffline } else { DropReason::ForeignReceiver };
+        let sender = checked(&message).header.sender;
+        match sender.node_number() == self.node.node_number() {
+            true => self.outputs.pass(sender, ToShard::Unroutable(message, reason)),
+            false => self.outputs.drops.count(reason),
+        }
+    }
+
+    /// Answers a function query with this node's units and `others`, which leave out those of the
+    /// `silent` nodes.
+    pub fn answer_query(
+        &mut self,
+        now: Time,
+        token: Token,
+        function: &Function,
+        mut others: Vec<Id>,
+        silent: &[Id],
+    ) {
+        others.extend(self.units.find(function));
+        self.responder.answer(now, token, foreign::query_answer(others, silent));
+    }
+
+    pub fn handle_storage(&mut self, now: Time, result: StorageResult) {
+        let Some(purpose) = self.storage.complete(&result, &mut self.outputs) else { return };
+        match (purpose, result.outcome) {
+            (Storing::Login(request), outcome) => self.resume_login(now, *request, outcome.ok()),
+            (Storing::Reload, Ok(Stored::Units(_, units))) => self.update_records(units),
             // A reload that was asked for earlier has put the old description back.
             (Storing::Description, Ok(Stored::Unit(record))) => self.update_records(record),
-            (Storing::Description, _) => {}
             (Storing::Alarm(unit, request), outcome) => {
-                self.alarm_stored(now, unit, request, outcome.is_ok())
+                self.alarms.end_store(unit);
+                self.finish_alarm(now, request, outcome.is_ok());
             }
-            (Storing::AlarmListing(operation), outcome) => self.list_alarms(operation, outcome),
-            (Storing::UnitListing(operation), outcome) => {
-                self.take_units(outcome);
-                self.outputs.push_back(Output::Answer(operation, Ok(self.list_units(None))));
+            (Storing::AlarmListing(id), Ok(Stored::Alarms(alarms))) => {
+                self.outputs.push(Output::Answer(id, Ok(json!(alarms))));
             }
+            (Storing::AlarmListing(id), Err(error)) => {
+                self.outputs.push(Output::Answer(id, Err(error)));
+            }
+            (Storing::UnitListing(id), outcome) => {
+                if let Ok(Stored::Units(_, units)) = outcome {
+                    self.update_records(units);
+                }
+                self.outputs.push(Output::Answer(id, Ok(self.units.page(None))));
+            }
+            (_, outcome) => debug_assert!(outcome.is_err(), "the registry answers what was asked"),
         }
     }
 
     /// Also runs the timers, so call it until it gives `None` after every other call, and at the
-    /// [`deadline`](Control::deadline).
+    /// [`deadline`](NodeControl::deadline).
     pub fn poll_output(&mut self, now: Time) -> Option<Output> {
         loop {
-            if let Some(output) = self.outputs.pop_front() {
+            if let Some(output) = self.outputs.pop() {
                 return Some(output);
             }
             self.responder.handle_timeout(now);
             if let Some(message) = self.responder.poll_reply().or_else(|| self.poll_request(now)) {
                 let receiver = Header::peek(&message).expect("the node wrote it").receiver;
-                match receiver.node_number() {
-                    node if node != self.node.node_number() => {
-                        return Some(Output::Foreign(node, message));
-                    }
-                    _ => self.pass(receiver, ToShard::FromNode(message)),
+                if receiver.node_number() != self.node.node_number() {
+                    return Some(Output::Foreign(receiver.node_number(), message));
                 }
-            } else if let Some((ticket, outcome)) = self.requester.poll_outcome() {
-                self.handle_outcome(now, ticket, outcome);
-            } else {
-                let (at, timer) = *self.timers.first().filter(|timer| timer.0 <= now)?;
-                self.timers.remove(&(at, timer));
-                self.handle_timer(now, timer);
+                self.outputs.pass(receiver, ToShard::FromNode(message));
+            } else if let Some((unit, purpose, outcome)) = self.requests.poll_outcome() {
+                self.handle_outcome(now, unit, purpose, outcome);
+            } else if let Some(stream) = self.streams.poll_stalled(now) {
+                self.close_stream(stream, DropReason::StreamStalled);
+            } else if let Some((unit, status)) = self.rollouts.poll_report(now, &self.requests) {
+                self.publish(unit, "upgrade", status);
+            } else if !self.polls.ask_next(
+                now,
+                self.unix_micros(now),
+                &self.units,
+                &mut self.requests,
+            ) {
+                self.packages.handle_timeout(now);
+                return None;
             }
         }
     }
 
     pub fn deadline(&self) -> Time {
-        let requests = if self.is_backlogged() { Time::NEVER } else { self.requester.deadline() };
-        let timers = self.timers.first().map_or(Time::NEVER, |timer| timer.0);
-        requests.min(timers).min(self.responder.deadline())
+        let requests = self.requests.requester.deadline();
+        (if self.is_backlogged() { Time::NEVER } else { requests })
+            .min(self.responder.deadline())
+            .min(self.streams.deadline())
+            .min(self.polls.deadline())
+            .min(self.packages.deadline())
+            .min(self.rollouts.deadline())
     }
 
     /// While this holds, read from no TCP connection. A shard's event ends it.
     pub fn is_backlogged(&self) -> bool {
-        self.channels.iter().any(|channel| channel.backlog >= MAX_BACKLOG / 2)
+        self.outputs.is_backlogged()
     }
 
     pub fn drops(&self) -> &Drops {
-        &self.drops
+        &self.outputs.drops
     }
 
     /// Messages from units that no shard has counted as delivered.
@@ -338,30 +287,22 @@ impl Control {
     pub fn census(&self) -> Census {
         Census {
             node_id: self.node.node_number(),
-            registered: self.serials.len(),
-            online: self.online.len(),
+            registered: self.units.registered_count(),
+            online: self.units.online_count(),
             tcp_connections: self.streams.len(),
-            alarms: self.alarms.raised,
+            alarms: self.alarms.raised(),
         }
     }
 
     pub fn footprint(&self) -> Footprint {
-        let package_bytes: usize = self.packages.values().map(Package::bytes).sum();
         Footprint {
-            online: self.online.len(),
+            online: self.units.online_count(),
             streams: self.streams.len(),
-            timers: self.timers.len(),
-            requests: self.purposes.len(),
+            timers: self.polls.timers() + self.rollouts.timers(),
+            requests: self.requests.len(),
             remembered: self.responder.remembered(),
-            storage_backlog: self.storing.len(),
-            held_bytes: self.responder.held_bytes() + package_bytes,
-        }
-    }
-
-    fn take_units(&mut self, outcome: Result<Stored, String>) {
-        if let Ok(Stored::Units(revision, units)) = outcome {
-            self.revision = Some(revision);
-            self.update_records(units);
+            storage_backlog: self.storage.len(),
+            held_bytes: self.responder.held_bytes() + self.packages.held_bytes(),
         }
     }
 
@@ -369,41 +310,129 @@ impl Control {
         if self.is_backlogged() {
             return None;
         }
-        self.requester.poll_transmit(now, self.node, Permission::Full)
+        self.requests.requester.poll_transmit(now, self.node, Permission::Full)
     }
 
-    fn handle_timer(&mut self, now: Time, timer: Timer) {
-        match timer {
-            Timer::Stream(stream) => self.check_stream(now, stream),
-            Timer::TimeSync(unit) => self.sync_time(now, unit),
-            Timer::Monitor(unit, index) => self.monitor(now, unit, index),
-            Timer::Rollout(unit) => self.report_rollout(now, unit),
-            Timer::Package(checksum) => self.check_package(now, checksum),
+    fn handle_message(&mut self, now: Time, message: &Message) {
+        let handled = match message.header.is_reply() {
+            true => self.requests.requester.handle_reply(now, message).map(|()| None),
+            false => self.responder.handle_request(now, message),
+        };
+        match handled {
+            // The alarm of another node's unit is recorded there.
+            Ok(Some(request))
+                if request.alarm && self.units.is_registered(request.token.sender) =>
+            {
+                let fault = Fault::of_request(self.run_of(request.token.sender), &request);
+                self.raise_alarm(now, fault, Some(request));
+            }
+            Ok(Some(request)) => self.serve(now, request),
+            Ok(None) => {}
+            Err(reason) => self.outputs.drops.count(reason),
         }
     }
 
-    fn command(&mut self, shard: usize, command: ToShard) {
-        self.outputs.push_back(Output::Shard(shard, ShardCommand(command)));
+    fn serve(&mut self, now: Time, request: Incoming) {
+        let Incoming { token, receiver, command, alarm, fields } = request;
+        let answer = match (command, &fields[..]) {
+            (Command::Transfer, [Field { tag: tag::FUNCTION_QUERY, value }]) => {
+                match str::from_utf8(value).ok().and_then(|name| name.parse().ok()) {
+                    Some(function) if self.is_in_fleet => {
+                        return self.outputs.push(Output::Query(token, function));
+                    }
+                    Some(name) => foreign::query_answer(self.units.find(&name).collect(), &[]),
+                    None => Err(Reason::Malformed.into()),
+                }
+            }
+            (Command::Transfer, _) if alarm => Ok(Vec::new()),
+            (Command::Transfer, _) => {
+                let other_node = Some(receiver).filter(|&node| node != self.node);
+                let data = bridge::transfer_to_json(&fields, other_node);
+                data.map(|data| self.publish(token.sender, "data", data)).map(|()| Vec::new())
+            }
+            (Command::Retrieve, _) => self.parameters.retrieve(self.unix_micros(now), &fields),
+            (Command::Delete, _) => self.parameters.delete(&fields).map(|()| Vec::new()),
+            (Command::Create | Command::LogOut, _) => Err(Reason::Malformed.into()),
+        };
+        self.responder.answer(now, token, answer);
     }
 
-    /// Sends a command that carries a message to a unit's shard, if there is room.
-    fn pass(&mut self, unit: Id, command: ToShard) {
-        let shard = home_shard(unit, self.channels.len());
-        if self.channels[shard].backlog >= MAX_BACKLOG {
-            return self.drops.count(DropReason::ShardBacklog);
+    fn handle_outcome(&mut self, now: Time, unit: Id, purpose: Purpose, outcome: Outcome) {
+        match purpose {
+            Purpose::Operation(id, settings) => {
+                let description = self.units.record(unit).description.with(&settings);
+                if let Some(description) = description.filter(|_| outcome.is_ok()) {
+                    self.update_description(unit, description);
+                }
+                self.outputs.push(Output::Answer(id, operations::answer(unit, outcome)));
+            }
+            Purpose::TimeSync => {}
+            Purpose::Monitor(index) => {
+                let finding = self.polls.handle_reading(unit, index, outcome);
+                let Some(Finding { fields, is_abnormal, alarm }) = finding else { return };
+                if !fields.is_empty() {
+                    let read = bridge::fields_to_json(&fields);
+                    self.publish(
+                        unit,
+                        "monitor",
+                        json!({ "fields": read, "abnormal": is_abnormal }),
+                    );
+                }
+                if let Some(text) = alarm {
+                    self.raise_alarm(now, Fault::new(unit, &text, fields), None);
+                }
+            }
+            Purpose::Rollout => self.rollouts.end(now, unit, outcome.map(drop)),
         }
-        self.channels[shard].backlog += 1;
-        self.command(shard, command);
     }
 
-    fn store(&mut self, query: Query, purpose: Storing) {
-        let id = self.next_storage_id;
-        self.next_storage_id += 1;
-        self.storing.insert(id, purpose);
-        self.outputs.push_back(Output::Storage(StorageRequest { id, query }));
+    /// The administrator is alerted at once. The `request` is served once the alarm is on disk.
+    fn raise_alarm(&mut self, now: Time, fault: Fault, request: Option<Incoming>) {
+        let Fault { unit, fingerprint, .. } = fault;
+        let (serial, unix_micros) = (self.units.record(unit).serial, self.unix_micros(now));
+        if self.alarms.raise(now, &fault, serial) {
+            let (text, fields) = (&fault.text, bridge::fields_to_json(&fault.fields));
+            let payload = json!({ "unix_micros": unix_micros, "text": text, "fields": fields });
+            self.publish(unit, "alarm", payload);
+        } else if request.is_none() {
+            return;
+        }
+        if self.storage.is_full() || !self.alarms.begin_store(unit) {
+            self.outputs.drops.count(DropReason::StorageBacklog);
+            return self.finish_alarm(now, request, false);
+        }
+        let alarm = Alarm { serial, id: unit.bits(), unix_micros, fingerprint, text: fault.text };
+        let purpose = Storing::Alarm(unit, request);
+        self.storage.submit(Query::RecordAlarm(alarm), purpose, &mut self.outputs);
+    }
+
+    fn finish_alarm(&mut self, now: Time, request: Option<Incoming>, is_stored: bool) {
+        match request {
+            Some(request) if is_stored => self.serve(now, request),
+            Some(Incoming { token, .. }) => {
+                let cause = "the alarm was raised but not recorded";
+                self.responder.answer(now, token, Err(Refusal::new(Reason::StorageFailed, cause)));
+            }
+            None => {}
+        }
+    }
+
+    fn publish(&mut self, unit: Id, leaf: &str, mut payload: Value) {
+        payload["id"] = json!(unit);
+        payload["serial"] = json!(self.units.record(unit).serial);
+        self.outputs.push(Output::Publish { flow: format!("/r2r/{unit}/{leaf}"), payload });
+    }
+
+    fn run_of(&self, unit: Id) -> Run {
+        self.logins.run_of(self.units.record(unit).serial).unwrap_or_default()
     }
 
     fn unix_micros(&self, now: Time) -> i64 {
         self.clock_offset_micros.saturating_add(now.micros())
     }
+}
+
+/// A message that a shard, or `foreign`, has already parsed.
+fn checked(bytes: &[u8]) -> Message<'_> {
+    Message::parse(bytes).expect("it was checked")
 }

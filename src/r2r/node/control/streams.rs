@@ -1,166 +1,158 @@
 //! TCP connections. Each carries one unit, whose messages go to its shard as datagrams do.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::{Control, Output, Timer};
-use crate::r2r::drops::DropReason;
-use crate::r2r::node::channel::{Link, StreamId, ToShard};
+use super::timers::Timers;
+use crate::r2r::Id;
+use crate::r2r::drops::{DropReason, Drops};
+use crate::r2r::node::channel::StreamId;
 use crate::r2r::stream::Deframer;
-use crate::r2r::wire::Header;
-use crate::r2r::{Command, Id, Reason};
 use crate::time::Time;
 
 /// Connections on which no unit is logged in.
-const MAX_STRANGERS: usize = 2048;
+const MAX_ANONYMOUS: usize = 2048;
 const MAX_UNWRITTEN_BYTES: usize = 1 << 20;
-const MAX_STRANGER_UNWRITTEN_BYTES: usize = 4096;
+const MAX_ANONYMOUS_UNWRITTEN_BYTES: usize = 4096;
 /// How often a connection must have a unit, and have taken some of what waits for it.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 
+pub struct Streams {
+    open: BTreeMap<StreamId, Stream>,
+    next_id: u64,
+    anonymous: usize,
+    checks: Timers<StreamId>,
+}
+
 pub struct Stream {
-    remote: SocketAddr,
+    pub remote: SocketAddr,
+    pub deframer: Deframer,
     unit: Option<Id>,
-    deframer: Deframer,
     unwritten_bytes: usize,
     /// What is left to write of each message, so that a close can count them.
     unwritten: VecDeque<usize>,
     written_at: Time,
-    check_at: Time,
 }
 
-impl Control {
-    /// Takes an accepted connection. On `None`, close it.
-    pub fn open_stream(&mut self, now: Time, remote: SocketAddr) -> Option<StreamId> {
-        if self.strangers >= MAX_STRANGERS {
-            self.drops.count(DropReason::TooManyStreams);
+impl Stream {
+    pub fn unit(&self) -> Option<Id> {
+        self.unit
+    }
+}
+
+impl Streams {
+    pub fn new() -> Streams {
+        Streams { open: BTreeMap::new(), next_id: 0, anonymous: 0, checks: Timers::new() }
+    }
+
+    /// `None` if too many have no unit.
+    pub fn open(&mut self, now: Time, remote: SocketAddr) -> Option<StreamId> {
+        if self.anonymous >= MAX_ANONYMOUS {
             return None;
         }
-        let id = StreamId(self.next_stream);
-        self.next_stream += 1;
-        self.strangers += 1;
-        let (deframer, check_at) = (Deframer::default(), now + CHECK_EVERY);
-        let stream = Stream {
-            remote,
-            unit: None,
-            deframer,
-            unwritten_bytes: 0,
-            unwritten: VecDeque::new(),
-            written_at: now,
-            check_at,
-        };
-        self.streams.insert(id, stream);
-        self.timers.insert((check_at, Timer::Stream(id)));
+        let id = StreamId(self.next_id);
+        self.next_id += 1;
+        self.anonymous += 1;
+        let (deframer, unit, unwritten) = Default::default();
+        let stream =
+            Stream { remote, deframer, unit, unwritten_bytes: 0, unwritten, written_at: now };
+        self.open.insert(id, stream);
+        self.checks.set(id, now + CHECK_EVERY);
         Some(id)
     }
 
-    /// Takes what one read gave, cut anywhere.
-    pub fn handle_stream_bytes(&mut self, now: Time, id: StreamId, mut bytes: &[u8]) {
-        while let Some(stream) = self.streams.get_mut(&id) {
-            let message = match stream.deframer.next(&mut bytes) {
-                Ok(Some(message)) => message,
-                Ok(None) => return,
-                Err(_) => return self.close_stream(id, DropReason::Malformed),
-            };
-            let header = *Header::peek(&message).expect("the deframer read it");
-            let (link, remote) = (Link::Stream(id), stream.remote);
-            if header.command == Command::Create as u8 {
-                self.handle_login(now, link, remote, message);
-            } else if stream.unit == Some(header.sender) {
-                self.pass(header.sender, ToShard::FromStream(id, message));
-            } else {
-                let is_forged = self.online.contains_key(&header.sender);
-                self.drops.count(if is_forged {
-                    DropReason::ForgedSender
-                } else {
-                    DropReason::NotLoggedIn
-                });
-                self.refuse_stranger(now, link, &header, message.len(), Reason::NotLoggedIn);
-            }
+    pub fn get(&mut self, id: StreamId) -> Option<&mut Stream> {
+        self.open.get_mut(&id)
+    }
+
+    /// One that loses its unit stays open until its next check, so that the last reply gets out.
+    pub fn set_unit(&mut self, id: StreamId, unit: Option<Id>) {
+        if let Some(stream) = self.open.get_mut(&id) {
+            self.anonymous += usize::from(unit.is_none());
+            self.anonymous -= usize::from(std::mem::replace(&mut stream.unit, unit).is_none());
         }
     }
 
-    /// The socket has taken this many bytes of earlier [`Output::StreamWrite`]s.
-    pub fn handle_stream_written(&mut self, now: Time, id: StreamId, mut bytes: usize) {
-        if let Some(stream) = self.streams.get_mut(&id) {
-            stream.unwritten_bytes -= bytes;
-            stream.written_at = now;
-            while let Some(left) = stream.unwritten.pop_front() {
-                if left > bytes {
-                    return stream.unwritten.push_front(left - bytes);
-                }
-                bytes -= left;
-            }
-        }
-    }
-
-    /// The peer closed it, or a read or write failed.
-    pub fn handle_stream_closed(&mut self, id: StreamId) {
-        if self.streams.get(&id).is_some_and(|stream| stream.deframer.is_mid_message()) {
-            self.drops.count(DropReason::StreamClosed);
-        }
-        self.remove_stream(id);
-    }
-
-    pub(super) fn write_stream(&mut self, now: Time, id: StreamId, bytes: Vec<u8>) {
-        let Some(stream) = self.streams.get_mut(&id) else {
-            return self.drops.count(DropReason::StreamClosed);
-        };
-        let limit = stream.unit.map_or(MAX_STRANGER_UNWRITTEN_BYTES, |_| MAX_UNWRITTEN_BYTES);
-        if stream.unwritten_bytes + bytes.len() > limit {
-            return self.drops.count(DropReason::StreamBacklog);
+    /// Makes room for a message that is to be written.
+    pub fn reserve(&mut self, now: Time, id: StreamId, bytes: usize) -> Result<(), DropReason> {
+        let stream = self.get(id).ok_or(DropReason::StreamClosed)?;
+        let limit = stream.unit.map_or(MAX_ANONYMOUS_UNWRITTEN_BYTES, |_| MAX_UNWRITTEN_BYTES);
+        if stream.unwritten_bytes + bytes > limit {
+            return Err(DropReason::StreamBacklog);
         }
         if stream.unwritten_bytes == 0 {
             stream.written_at = now;
         }
-        stream.unwritten_bytes += bytes.len();
-        stream.unwritten.push_back(bytes.len());
-        self.outputs.push_back(Output::StreamWrite(id, bytes));
+        stream.unwritten_bytes += bytes;
+        stream.unwritten.push_back(bytes);
+        Ok(())
     }
 
-    /// Gives a connection to a unit that logs in on it. False if it has closed meanwhile.
-    pub(super) fn bind_stream(&mut self, link: Link, unit: Id) -> bool {
-        let Link::Stream(id) = link else { return true };
-        let Some(stream) = self.streams.get(&id) else { return false };
-        if let Some(other) = stream.unit.filter(|&other| other != unit) {
-            self.evict(other, "another unit took its connection");
-        }
-        let stream = self.streams.get_mut(&id).expect("evicting leaves it open");
-        self.strangers -= usize::from(stream.unit.replace(unit).is_none());
-        true
-    }
-
-    /// It stays open until its next check, so that the last reply gets out.
-    pub(super) fn unbind_stream(&mut self, id: StreamId) {
-        if let Some(stream) = self.streams.get_mut(&id) {
-            self.strangers += usize::from(stream.unit.take().is_some());
+    pub fn note_written(&mut self, now: Time, id: StreamId, mut bytes: usize) {
+        let Some(stream) = self.get(id) else { return };
+        stream.unwritten_bytes -= bytes;
+        stream.written_at = now;
+        while let Some(left) = stream.unwritten.pop_front() {
+            if left > bytes {
+                return stream.unwritten.push_front(left - bytes);
+            }
+            bytes -= left;
         }
     }
 
-    pub(super) fn check_stream(&mut self, now: Time, id: StreamId) {
-        let stream = self.streams.get_mut(&id).expect("a timer has a stream");
-        let is_stuck = stream.unwritten_bytes > 0 && now >= stream.written_at + CHECK_EVERY;
-        if stream.unit.is_none() || is_stuck {
-            return self.close_stream(id, DropReason::StreamStalled);
-        }
-        stream.check_at = now + CHECK_EVERY;
-        self.timers.insert((stream.check_at, Timer::Stream(id)));
+    /// Counts the messages that are lost with the connection, and gives its unit.
+    pub fn remove(&mut self, id: StreamId, drops: &mut Drops) -> Option<Id> {
+        let stream = self.open.remove(&id)?;
+        self.checks.remove(id);
+        self.anonymous -= usize::from(stream.unit.is_none());
+        stream.unwritten.iter().for_each(|_| drops.count(DropReason::StreamClosed));
+        stream.unit
     }
 
-    fn close_stream(&mut self, id: StreamId, reason: DropReason) {
-        self.drops.count(reason);
-        self.remove_stream(id);
-        self.outputs.push_back(Output::StreamClose(id));
+    /// The next connection that has failed its check, and must be removed.
+    pub fn poll_stalled(&mut self, now: Time) -> Option<StreamId> {
+        loop {
+            let id = self.checks.pop_due(now)?;
+            let stream = &self.open[&id];
+            let is_stuck = stream.unwritten_bytes > 0 && now >= stream.written_at + CHECK_EVERY;
+            if stream.unit.is_none() || is_stuck {
+                return Some(id);
+            }
+            self.checks.set(id, now + CHECK_EVERY);
+        }
     }
 
-    fn remove_stream(&mut self, id: StreamId) {
-        let Some(stream) = self.streams.remove(&id) else { return };
-        self.timers.remove(&(stream.check_at, Timer::Stream(id)));
-        stream.unwritten.iter().for_each(|_| self.drops.count(DropReason::StreamClosed));
-        match stream.unit {
-            Some(unit) => self.evict(unit, "connection closed"),
-            None => self.strangers -= 1,
+    pub fn deadline(&self) -> Time {
+        self.checks.deadline()
+    }
+
+    pub fn len(&self) -> usize {
+        debug_assert_eq!(self.open.len(), self.checks.len());
+        self.open.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_must_get_a_unit_and_keep_reading() {
+        let (mut streams, start) = (Streams::new(), Time::default());
+        let [anonymous, stuck, slow] =
+            [1, 2, 3].map(|port| streams.open(start, ([192, 0, 2, 1], port).into()).unwrap());
+        assert_eq!(streams.reserve(start, anonymous, 5000), Err(DropReason::StreamBacklog));
+        for id in [stuck, slow] {
+            streams.set_unit(id, Some(Id::UNREGISTERED));
+            (0..2).for_each(|_| streams.reserve(start, id, 5000).unwrap());
         }
+        streams.note_written(start + CHECK_EVERY / 2, slow, 6000);
+        let stalled = [(); 3].map(|()| streams.poll_stalled(start + CHECK_EVERY));
+        assert_eq!(stalled, [Some(anonymous), Some(stuck), None]);
+
+        let mut drops = Drops::default();
+        [anonymous, stuck, slow].into_iter().for_each(|id| _ = streams.remove(id, &mut drops));
+        assert_eq!((drops.get(DropReason::StreamClosed), streams.anonymous), (3, 0));
     }
 }

@@ -1,9 +1,9 @@
 //! A message's way through the node: `receive` on its sender's shard, then `deliver` on its
 //! receiver's. A request is noted where it leaves, which is where its reply comes in.
 
-use super::{Ports, Shard, session_of};
+use super::{NodeShard, Ports, session_of};
 use crate::r2r::drops::DropReason;
-use crate::r2r::node::channel::{Link, MAX_BACKLOG, ShardEvent, ToControl, home_shard};
+use crate::r2r::node::channel::{MAX_BACKLOG, ShardEvent, ToControl, UnitRoute, home_shard};
 use crate::r2r::profile::{MAX_WIRE_BYTES, result, status};
 use crate::r2r::wire::{self, Header, Message, RESULT_BYTES, Writer};
 use crate::r2r::{Command, Id, Priority, Reason, tag};
@@ -18,20 +18,26 @@ enum Destination {
 /// Why a message was refused on arrival, and how far its sender is known.
 enum Rejection {
     /// Anyone may have sent it.
-    Stranger(DropReason),
+    Anonymous(DropReason),
     /// It came from the unit's address or connection.
     Unproven(DropReason),
     /// The unit's key opened it.
     Proven(DropReason),
 }
 
-impl Shard {
+impl NodeShard {
     /// Checks a message from a unit whose home is this shard, and sends it on.
-    pub(super) fn receive(&mut self, now: Time, link: Link, bytes: &mut [u8], ports: &mut Ports) {
+    pub(super) fn receive(
+        &mut self,
+        now: Time,
+        route: UnitRoute,
+        bytes: &mut [u8],
+        ports: &mut Ports,
+    ) {
         let header = *Header::peek(bytes).expect("callers have read the header");
-        let length = match self.authenticate(now, &link, &header, bytes) {
+        let length = match self.authenticate(now, &route, &header, bytes) {
             Ok(length) => length,
-            Err(rejection) => return self.reject(link, &header, bytes.len(), rejection, ports),
+            Err(rejection) => return self.reject(route, &header, bytes.len(), rejection, ports),
         };
         if !header.is_reply() {
             let counters = &mut self.counters[usize::from(header.sender.unit_number())];
@@ -41,7 +47,7 @@ impl Shard {
         if message.is_encrypted() {
             self.offer_key(now, header.sender, ports);
         }
-        if let Err(reason) = self.route(now, &message, ports) {
+        if let Err(reason) = self.dispatch(now, &message, ports) {
             self.refuse(now, &message, reason, ports);
         }
     }
@@ -71,16 +77,16 @@ impl Shard {
     fn authenticate(
         &mut self,
         now: Time,
-        link: &Link,
+        route: &UnitRoute,
         header: &Header,
         bytes: &mut [u8],
     ) -> Result<usize, Rejection> {
-        use Rejection::{Proven, Stranger, Unproven};
+        use Rejection::{Anonymous, Proven, Unproven};
         let is_ours = header.sender.node_number() == self.node.node_number();
         let session = session_of(&mut self.sessions, header.sender).filter(|_| is_ours);
-        let session = session.ok_or(Stranger(DropReason::NotLoggedIn))?;
-        if !session.link.is_same_peer(link) {
-            return Err(Stranger(DropReason::ForgedSender));
+        let session = session.ok_or(Anonymous(DropReason::NotLoggedIn))?;
+        if !session.route.is_same_peer(route) {
+            return Err(Anonymous(DropReason::ForgedSender));
         }
         let envelope_at = match Message::parse(bytes) {
             _ if bytes.len() > MAX_WIRE_BYTES => Err(DropReason::TooLarge),
@@ -108,7 +114,12 @@ impl Shard {
     }
 
     #[inline]
-    fn route(&mut self, now: Time, message: &Message, ports: &mut Ports) -> Result<(), DropReason> {
+    fn dispatch(
+        &mut self,
+        now: Time,
+        message: &Message,
+        ports: &mut Ports,
+    ) -> Result<(), DropReason> {
         let header = message.header;
         let destination = self.locate(header.receiver);
         let session = session_of(&mut self.sessions, header.sender).expect("it was authenticated");
@@ -120,7 +131,7 @@ impl Shard {
             return Err(DropReason::PermissionRaised);
         }
         if matches!(destination, Destination::Node) {
-            return self.route_to_node(now, message, ports);
+            return self.dispatch_to_node(now, message, ports);
         }
         if header.is_reply() {
             let session = session_of(&mut self.sessions, header.sender).expect("found above");
@@ -154,7 +165,7 @@ impl Shard {
         self.tell_control(header, ToControl::Alarm(message.bytes().to_vec()))
     }
 
-    fn route_to_node(
+    fn dispatch_to_node(
         &mut self,
         now: Time,
         message: &Message,
@@ -227,30 +238,29 @@ impl Shard {
         if is_forwarded_request && !self.awaited.add(now, &mut session.share, header, encrypted) {
             return Err(DropReason::ReceiverBusy);
         }
-        let (link, mut counter) = (session.link, header.counter.get());
+        let (route, mut counter) = (session.route, header.counter.get());
         if header.is_reply() {
             let counters = &self.counters[usize::from(header.receiver.unit_number())];
             counter = counters.for_unit(counter).ok_or(DropReason::UnaskedReply)?;
         }
-        let mut bytes = self.buffer_for(&link, message.bytes(), ports);
+        let mut bytes = self.buffer_for(&route, message.bytes(), ports);
         Header::of_mut(&mut bytes).counter = counter.into();
         if let Some(at) = message.envelope_at() {
             self.offer_key(now, header.receiver, ports);
             let session = session_of(&mut self.sessions, header.receiver).expect("found above");
             session.keys.current.seal(&mut bytes, at)?;
         }
-        self.transmit(link, header, bytes, ports)
+        self.transmit(route, header, bytes, ports)
     }
 
     /// A copy of a message, in the buffer that it will be sent from.
     #[inline]
-    fn buffer_for(&self, link: &Link, message: &[u8], ports: &mut Ports) -> Vec<u8> {
-        let over_tcp = matches!(link, Link::Stream(_));
-        let mut bytes = if over_tcp { Vec::new() } else { ports.outbox.buffer() };
+    fn buffer_for(&self, route: &UnitRoute, message: &[u8], ports: &mut Ports) -> Vec<u8> {
+        let mut bytes = if route.is_stream() { Vec::new() } else { ports.outbox.buffer() };
         bytes.extend_from_slice(message);
         let header = Header::of_mut(&mut bytes);
         if header.sender == self.node {
-            header.set_over_tcp(over_tcp);
+            header.set_over_tcp(route.is_stream());
         }
         bytes
     }
@@ -258,18 +268,20 @@ impl Shard {
     #[inline]
     fn transmit(
         &mut self,
-        link: Link,
+        route: UnitRoute,
         header: &Header,
         bytes: Vec<u8>,
         ports: &mut Ports,
     ) -> Result<(), DropReason> {
-        match link {
-            Link::Datagram(path) => {
+        match route {
+            UnitRoute::Datagram(path) => {
                 let length = bytes.len();
                 ports.outbox.push(path, header.is_urgent(), bytes, [length]);
                 Ok(())
             }
-            Link::Stream(stream) => self.tell_control(header, ToControl::ToStream(stream, bytes)),
+            UnitRoute::Stream(stream) => {
+                self.tell_control(header, ToControl::ToStream(stream, bytes))
+            }
         }
     }
 
@@ -287,15 +299,15 @@ impl Shard {
     fn offer_key(&mut self, now: Time, unit: Id, ports: &mut Ports) {
         let session = session_of(&mut self.sessions, unit).expect("callers have its session");
         if let Some(offer) = session.poll_offer(now, unit, self.key_lifetime) {
-            let link = session.link;
-            self.transmit_own(link, &offer, ports);
+            let route = session.route;
+            self.transmit_own(route, &offer, ports);
         }
     }
 
-    fn transmit_own(&mut self, link: Link, message: &[u8], ports: &mut Ports) {
-        let bytes = self.buffer_for(&link, message, ports);
+    fn transmit_own(&mut self, route: UnitRoute, message: &[u8], ports: &mut Ports) {
+        let bytes = self.buffer_for(&route, message, ports);
         let header = Header::peek(message).expect("the node wrote it");
-        if let Err(reason) = self.transmit(link, header, bytes, ports) {
+        if let Err(reason) = self.transmit(route, header, bytes, ports) {
             self.drops.count(reason);
         }
     }
@@ -310,7 +322,7 @@ impl Shard {
         ports: &mut Ports,
     ) {
         self.drops.count(reason);
-        if let Some(failure) = failure_for(reason).filter(|_| !message.header.is_reply()) {
+        if let Some(failure) = Reason::for_drop(reason).filter(|_| !message.header.is_reply()) {
             self.reply(now, message, failure as u8, ports);
         }
     }
@@ -319,7 +331,7 @@ impl Shard {
     #[cold]
     fn reject(
         &mut self,
-        link: Link,
+        route: UnitRoute,
         header: &Header,
         received_bytes: usize,
         rejection: Rejection,
@@ -327,24 +339,24 @@ impl Shard {
     ) {
         let (reason, may_reply, is_sealed) = match rejection {
             // A forged address must draw no more bytes than were sent.
-            Rejection::Stranger(reason) => {
+            Rejection::Anonymous(reason) => {
                 (reason, header.is_known_request() && received_bytes >= RESULT_BYTES, false)
             }
             Rejection::Unproven(reason) => (reason, !header.is_reply(), false),
             Rejection::Proven(reason) => (reason, !header.is_reply(), true),
         };
         self.drops.count(reason);
-        let Some(failure) = failure_for(reason).filter(|_| may_reply) else { return };
+        let Some(failure) = Reason::for_drop(reason).filter(|_| may_reply) else { return };
         let header = header.reply(self.node);
         let writer = Writer::reusing(std::mem::take(&mut self.scratch), &header);
         let reply = writer.result(is_sealed, failure as u8);
-        let mut bytes = self.buffer_for(&link, &reply, ports);
+        let mut bytes = self.buffer_for(&route, &reply, ports);
         self.scratch = reply;
         let sealed = wire::find_envelope(&bytes).map_or(Ok(()), |at| {
             let session = session_of(&mut self.sessions, header.receiver).expect("it was proven");
             session.keys.current.seal(&mut bytes, at)
         });
-        if let Err(reason) = sealed.and_then(|()| self.transmit(link, &header, bytes, ports)) {
+        if let Err(reason) = sealed.and_then(|()| self.transmit(route, &header, bytes, ports)) {
             self.drops.count(reason);
         }
     }
@@ -359,21 +371,4 @@ impl Shard {
         }
         self.scratch = bytes;
     }
-}
-
-/// What a requester is told. For the rest it hears nothing, and resends.
-fn failure_for(reason: DropReason) -> Option<Reason> {
-    use DropReason as Drop;
-    Some(match reason {
-        Drop::Malformed => Reason::Malformed,
-        Drop::TooLarge => Reason::TooLarge,
-        Drop::NotLoggedIn | Drop::ForgedSender => Reason::NotLoggedIn,
-        Drop::PermissionDenied | Drop::PermissionRaised => Reason::PermissionDenied,
-        Drop::EncryptionRequired => Reason::EncryptionRequired,
-        Drop::DecryptionError => Reason::DecryptionError,
-        Drop::UnknownReceiver | Drop::ForeignReceiver => Reason::UnknownReceiver,
-        Drop::ReceiverOffline => Reason::ReceiverOffline,
-        Drop::ReceiverBusy => Reason::Busy,
-        _ => return None,
-    })
 }

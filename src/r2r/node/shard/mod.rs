@@ -12,11 +12,11 @@ use std::time::Duration;
 use awaited::Awaited;
 use counters::Counters;
 pub use entry::MAX_PEER_ENTRY_BYTES;
-use session::Session;
+use session::UnitSession;
 
 use super::channel::{
-    CREDIT_BATCH, Link, MAX_LOGIN_BACKLOG, Receipts, ShardCommand, ShardEvent, ToControl, ToShard,
-    home_shard,
+    CREDIT_BATCH, MAX_LOGIN_BACKLOG, Receipts, ShardCommand, ShardEvent, ToControl, ToShard,
+    UnitRoute, home_shard,
 };
 use super::{Config, ConfigError};
 use crate::net::{Outbox, Path};
@@ -34,7 +34,7 @@ pub struct Ports<'a> {
     pub peers: &'a mut dyn FnMut(usize, &[u8]) -> bool,
 }
 
-pub struct Shard {
+pub struct NodeShard {
     node: Id,
     is_in_fleet: bool,
     index: usize,
@@ -42,7 +42,7 @@ pub struct Shard {
     offline_after: Duration,
     key_lifetime: Duration,
     /// By unit number.
-    sessions: Vec<Option<Box<Session>>>,
+    sessions: Vec<Option<Box<UnitSession>>>,
     /// By unit number, and as long as `sessions`.
     counters: Vec<Counters>,
     registered: u16,
@@ -59,10 +59,10 @@ pub struct Shard {
     drops: Drops,
 }
 
-impl Shard {
-    pub fn new(config: &Config, index: usize, shards: usize) -> Result<Shard, ConfigError> {
+impl NodeShard {
+    pub fn new(config: &Config, index: usize, shards: usize) -> Result<NodeShard, ConfigError> {
         assert!(index < shards);
-        Ok(Shard {
+        Ok(NodeShard {
             node: config.check()?,
             is_in_fleet: config.is_in_fleet,
             index,
@@ -95,7 +95,7 @@ impl Shard {
         }
         let home = home_shard(header.sender, self.shards);
         if home == self.index {
-            return self.receive(now, Link::Datagram(path), bytes, ports);
+            return self.receive(now, UnitRoute::Datagram(path), bytes, ports);
         }
         entry::write_stray(&mut self.scratch, path, bytes);
         if !(ports.peers)(home, &self.scratch) {
@@ -109,7 +109,7 @@ impl Shard {
             Some((path, datagram)) => {
                 let bytes = &mut [0; MAX_WIRE_BYTES + 1][..datagram.len()];
                 bytes.copy_from_slice(datagram);
-                self.receive(now, Link::Datagram(path), bytes, ports);
+                self.receive(now, UnitRoute::Datagram(path), bytes, ports);
             }
             None => self.deliver(now, &Message::parse(entry).expect("a shard checked it"), ports),
         }
@@ -124,7 +124,7 @@ impl Shard {
                 self.sessions.resize_with(self.sessions.len().max(slot + 1), || None);
                 self.counters.resize(self.sessions.len(), Counters::default());
                 self.counters[slot].handle_login(admission.run);
-                self.sessions[slot] = Some(Box::new(Session::new(now, *admission)));
+                self.sessions[slot] = Some(Box::new(UnitSession::new(now, *admission)));
                 self.check_session(now, unit);
             }
             ToShard::LogOut(unit) => drop(self.remove_session(unit)),
@@ -137,7 +137,7 @@ impl Shard {
             }
             ToShard::FromStream(stream, mut message) => {
                 self.note_taken();
-                self.receive(now, Link::Stream(stream), &mut message, ports);
+                self.receive(now, UnitRoute::Stream(stream), &mut message, ports);
             }
             ToShard::Unroutable(message, reason) => {
                 self.note_taken();
@@ -233,7 +233,7 @@ impl Shard {
         }
     }
 
-    fn remove_session(&mut self, unit: Id) -> Option<Box<Session>> {
+    fn remove_session(&mut self, unit: Id) -> Option<Box<UnitSession>> {
         let session = self.sessions.get_mut(usize::from(unit.unit_number()))?.take()?;
         self.timers.remove(&(session.check_at, unit));
         Some(session)
@@ -242,6 +242,6 @@ impl Shard {
 
 /// The caller has checked that `unit` is one of this node's.
 #[inline]
-fn session_of(sessions: &mut [Option<Box<Session>>], unit: Id) -> Option<&mut Session> {
+fn session_of(sessions: &mut [Option<Box<UnitSession>>], unit: Id) -> Option<&mut UnitSession> {
     sessions.get_mut(usize::from(unit.unit_number()))?.as_deref_mut()
 }

@@ -6,19 +6,19 @@ use super::awaited::Share;
 use crate::r2r::cipher::{self, Key, Keyring};
 use crate::r2r::drops::DropReason;
 use crate::r2r::login::{KeyWrapper, WrappedKey};
-use crate::r2r::node::channel::{Admission, Link};
+use crate::r2r::node::channel::{Admission, UnitRoute};
 use crate::r2r::profile::KEY_GRACE;
 use crate::r2r::wire::{Header, Writer};
 use crate::r2r::{Command, Id, Permission, Priority, tag};
 use crate::time::Time;
 
 /// A new key is offered again after this long or this many messages. Traffic drives the resends:
-/// a key wears only with traffic, and a unit's keepalives are traffic too.
+/// a key is used up only with traffic, and a unit's keepalives are traffic too.
 const REOFFER_AFTER: Duration = Duration::from_millis(100);
 const REOFFER_AFTER_MESSAGES: u8 = 64;
 
-pub struct Session {
-    pub link: Link,
+pub struct UnitSession {
+    pub route: UnitRoute,
     pub permission: Permission,
     pub plain_allowed: bool,
     pub heard_at: Time,
@@ -42,10 +42,10 @@ struct Offer {
     sends: u8,
 }
 
-impl Session {
-    pub fn new(now: Time, admission: Admission) -> Session {
-        Session {
-            link: admission.link,
+impl UnitSession {
+    pub fn new(now: Time, admission: Admission) -> UnitSession {
+        UnitSession {
+            route: admission.route,
             permission: admission.permission,
             plain_allowed: admission.plain_allowed,
             heard_at: now,
@@ -74,7 +74,7 @@ impl Session {
 
     /// The request that issues a new key, if one is due. Call it for each encrypted message.
     pub fn poll_offer(&mut self, now: Time, unit: Id, lifetime: Duration) -> Option<Vec<u8>> {
-        if !self.keys.current.is_worn() && now < self.key_since + lifetime {
+        if !self.keys.current.is_due_for_renewal() && now < self.key_since + lifetime {
             return None;
         }
         let number = self.keys.current.number().checked_add(1)?;

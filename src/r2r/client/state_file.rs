@@ -1,22 +1,20 @@
 //! What a unit keeps between runs: its ID, a bound on its counters, and the node's settings.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
 use super::ClientError;
+use crate::identity::private_file;
 use crate::r2r::profile::TagKind;
-use crate::r2r::secret::directory_of;
 use crate::r2r::{Field, Id, Serial, Tag, cipher};
 
 /// Counters claimed by one write. The next is made when half are used.
 const RESERVATION: u32 = 1 << 20;
 
-pub struct Memory {
+pub struct StateFile {
     path: Option<PathBuf>,
     saved: Saved,
 }
@@ -30,8 +28,8 @@ struct Saved {
     settings: BTreeMap<Tag, Vec<u8>>,
 }
 
-impl Memory {
-    pub fn load(path: Option<PathBuf>, serial: Serial) -> Result<Memory, ClientError> {
+impl StateFile {
+    pub fn load(path: Option<PathBuf>, serial: Serial) -> Result<StateFile, ClientError> {
         let read = |path: &PathBuf| match fs::read(path) {
             Ok(bytes) => Ok(Some(serde_json::from_slice::<Saved>(&bytes)?)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -45,7 +43,7 @@ impl Memory {
             let free_counter = u32::from_be_bytes(cipher::random());
             Saved { serial, id: 0, free_counter, settings: BTreeMap::new() }
         });
-        Ok(Memory { path, saved })
+        Ok(StateFile { path, saved })
     }
 
     pub fn id(&self) -> Id {
@@ -81,17 +79,10 @@ impl Memory {
 
     fn save(&mut self, saved: Saved) -> Result<(), ClientError> {
         if let Some(path) = self.path.as_ref().filter(|_| saved != self.saved) {
-            replace(path, &saved).map_err(|error| ClientError::State(path.clone(), error))?;
+            let text = serde_json::to_string(&saved).expect("it is plain data");
+            private_file::replace(path, &text).map_err(|e| ClientError::State(path.clone(), e))?;
         }
         self.saved = saved;
         Ok(())
     }
-}
-
-fn replace(path: &Path, saved: &Saved) -> io::Result<()> {
-    let mut file = NamedTempFile::new_in(directory_of(path))?;
-    file.write_all(&serde_json::to_vec(saved)?)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    fs::File::open(directory_of(path))?.sync_all()
 }

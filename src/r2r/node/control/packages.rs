@@ -1,0 +1,144 @@
+//! Upgrade packages, uploaded once in pieces and named by their SHA-256.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ring::digest::{Context, SHA256};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::bridge;
+use crate::r2r::profile::MAX_PACKAGE_BYTES;
+use crate::time::Time;
+
+const MAX_PACKAGES: usize = 4;
+const KEEP_FOR: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct Packages(BTreeMap<Checksum, Package>);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Checksum(pub [u8; 32]);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Piece {
+    sha256: Checksum,
+    total_bytes: usize,
+    offset: usize,
+    data_base64: String,
+}
+
+struct Package {
+    total_bytes: usize,
+    used_at: Time,
+    content: Content,
+}
+
+enum Content {
+    Partial(Vec<u8>, Box<Context>),
+    Whole(Bytes),
+}
+
+impl Packages {
+    /// Appends a piece that starts where the package ends, and tells where that now is. Any other
+    /// piece is passed over, so an upload can be repeated or resumed.
+    pub fn upload(&mut self, now: Time, piece: Piece) -> Result<Value, String> {
+        let Piece { sha256, total_bytes, offset, data_base64 } = piece;
+        let data = bridge::decode("data_base64", &data_base64)?;
+        if !(1..=MAX_PACKAGE_BYTES).contains(&total_bytes) {
+            return Err(format!(
+                "a package is 1 byte to 64 MiB, not {total_bytes}; send an address"
+            ));
+        }
+        if offset.saturating_add(data.len()) > total_bytes {
+            return Err(format!("the piece at {offset} runs past total_bytes, {total_bytes}"));
+        }
+        if self.0.len() == MAX_PACKAGES && !self.0.contains_key(&sha256) {
+            let idle = self.0.iter().filter(|(_, package)| !package.is_in_use());
+            let oldest = idle.min_by_key(|(_, package)| package.used_at).map(|(&name, _)| name);
+            let busy = || format!("{MAX_PACKAGES} packages are being rolled out; wait for one");
+            self.0.remove(&oldest.ok_or_else(busy)?);
+        }
+        let package = self.0.entry(sha256).or_insert_with(|| {
+            let content = Content::Partial(Vec::new(), Box::new(Context::new(&SHA256)));
+            Package { total_bytes, used_at: now, content }
+        });
+        if package.total_bytes != total_bytes {
+            return Err(format!("package {sha256} has total_bytes {}", package.total_bytes));
+        }
+        package.used_at = now;
+        if let Content::Partial(bytes, hash) = &mut package.content
+            && offset == bytes.len()
+        {
+            hash.update(&data);
+            bytes.extend_from_slice(&data);
+            if bytes.len() == total_bytes {
+                if hash.clone().finish().as_ref() != sha256.0 {
+                    self.0.remove(&sha256);
+                    return Err(format!("the package's SHA-256 is not {sha256}; upload it again"));
+                }
+                package.content = Content::Whole(std::mem::take(bytes).into_boxed_slice().into());
+            }
+        }
+        Ok(json!({ "received_bytes": package.bytes(), "complete": package.bytes() == total_bytes }))
+    }
+
+    /// A whole package, which is kept for as long as the result is.
+    pub fn take_for_rollout(&mut self, now: Time, sha256: Checksum) -> Result<Bytes, String> {
+        let Some(Package { content: Content::Whole(bytes), used_at, .. }) = self.0.get_mut(&sha256)
+        else {
+            return Err(format!("no whole package {sha256}; send it with /r2r/upload"));
+        };
+        *used_at = now;
+        Ok(bytes.clone())
+    }
+
+    pub fn handle_timeout(&mut self, now: Time) {
+        self.0.retain(|_, package| {
+            if package.is_in_use() {
+                package.used_at = now;
+            }
+            now < package.used_at + KEEP_FOR
+        });
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.0.values().map(|package| package.used_at + KEEP_FOR).min().unwrap_or(Time::NEVER)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.0.values().map(Package::bytes).sum()
+    }
+}
+
+impl Package {
+    fn bytes(&self) -> usize {
+        match &self.content {
+            Content::Partial(bytes, _) => bytes.len(),
+            Content::Whole(bytes) => bytes.len(),
+        }
+    }
+
+    fn is_in_use(&self) -> bool {
+        matches!(&self.content, Content::Whole(bytes) if !bytes.is_unique())
+    }
+}
+
+impl TryFrom<String> for Checksum {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Checksum, &'static str> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text.trim(), &mut bytes).or(Err("sha256 is 64 hexadecimal digits"))?;
+        Ok(Checksum(bytes))
+    }
+}
+
+impl std::fmt::Display for Checksum {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}

@@ -1,0 +1,74 @@
+//! The node's own requests to units, and what each is for.
+
+use std::collections::BTreeMap;
+
+use super::outputs::OperationId;
+use crate::r2r::exchange::{Outcome, Requester};
+use crate::r2r::profile::MAX_BRIDGED_BYTES;
+use crate::r2r::{Field, Id, Request, RequestError, Ticket, cipher};
+use crate::time::Time;
+
+pub struct Requests {
+    /// Moves the messages. Requests enter and leave through the methods below.
+    pub requester: Requester,
+    open: BTreeMap<Ticket, (Id, Purpose)>,
+    operations: BTreeMap<OperationId, Ticket>,
+}
+
+pub enum Purpose {
+    /// With the parameters that it sets or deletes.
+    Operation(OperationId, Vec<Field>),
+    TimeSync,
+    /// With the monitor's index.
+    Monitor(usize),
+    Rollout,
+}
+
+impl Requests {
+    pub fn new(resend_limit: u8) -> Requests {
+        // Units forget an earlier run's counters, so any start will do.
+        let first_counter = u32::from_be_bytes(cipher::random());
+        let mut requester = Requester::new(first_counter, false, MAX_BRIDGED_BYTES + 1);
+        requester.resend_limit = resend_limit;
+        Requests { requester, open: BTreeMap::new(), operations: BTreeMap::new() }
+    }
+
+    pub fn ask(
+        &mut self,
+        now: Time,
+        request: Request,
+        purpose: Purpose,
+    ) -> Result<Ticket, RequestError> {
+        let unit = request.receiver;
+        let ticket = self.requester.submit_stamped(request, Some(now))?;
+        if let Purpose::Operation(operation, _) = purpose {
+            self.operations.insert(operation, ticket);
+        }
+        self.open.insert(ticket, (unit, purpose));
+        Ok(ticket)
+    }
+
+    /// Sends no more of an operation's request. Its outcome still follows.
+    pub fn abandon(&mut self, operation: OperationId) {
+        if let Some(&ticket) = self.operations.get(&operation) {
+            self.requester.give_up(self.open[&ticket].0, ticket);
+        }
+    }
+
+    pub fn poll_outcome(&mut self) -> Option<(Id, Purpose, Outcome)> {
+        let (ticket, outcome) = self.requester.poll_outcome()?;
+        let (unit, purpose) = self.open.remove(&ticket).expect("every request has a purpose");
+        if let Purpose::Operation(operation, _) = &purpose {
+            self.operations.remove(operation);
+        }
+        Some((unit, purpose, outcome))
+    }
+
+    pub fn open_operations(&self) -> usize {
+        self.operations.len()
+    }
+
+    pub fn len(&self) -> usize {
+        self.open.len()
+    }
+}
