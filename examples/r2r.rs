@@ -48,7 +48,7 @@ fn main() -> anyhow::Result<()> {
         let unit = UnitEnrollment::new(serial.parse()?);
         let secret =
             SecretFile { serial: unit.serial, node: Id::of_node(1)?, secret: unit.secret.clone() };
-        state.registry()?.enroll_units(&[unit])?;
+        state.registry()?.units().enroll(&[unit])?;
         let address = if over_tcp { node } else { lossy_link(node)? };
         Ok(Options { over_tcp, connect_timeout: PATIENCE, ..Options::new(secret, address) })
     };

@@ -387,8 +387,8 @@ fn only_the_command_names_that_came_into_use_last_are_kept() {
     let registry = site.state().registry().unwrap();
     for (name, instances) in [("/a", [1, 2]), ("/b", [3, 4]), ("/b", [4, u64::MAX]), ("/c", [5, 6])]
     {
-        registry.save_commanders([(name, &instances[..])], 2).unwrap();
+        registry.commanders().save([(name, &instances[..])], 2).unwrap();
     }
     let kept = [("/b".to_string(), vec![4, u64::MAX]), ("/c".to_string(), vec![5, 6])];
-    assert_eq!(registry.commanders().unwrap(), kept);
+    assert_eq!(registry.commanders().list().unwrap(), kept);
 }

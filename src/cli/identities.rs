@@ -39,7 +39,7 @@ struct Row {
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let registry = StateDir::open_existing(globals.state_dir())?.registry()?;
-    let holds: BTreeSet<_> = registry.holds()?.into_iter().map(|hold| hold.0).collect();
+    let holds: BTreeSet<_> = registry.holds().list()?.into_iter().map(|hold| hold.0).collect();
     let row = |Entry { key, enrollment, enrolled_at }| Row {
         held: Who::all_matching(&enrollment.name).any(|pattern| holds.contains(&pattern)),
         name: enrollment.name.clone(),

@@ -111,7 +111,7 @@ impl Desk {
     pub async fn catch_up(&self, mailboxes: &Mailboxes) -> Result<(), Refusal> {
         let unsaved = self.unsaved.lock().await;
         if self.has_left.load(Relaxed) {
-            let saved = self.on_disk(|registry| registry.placings()).await?;
+            let saved = self.on_disk(|registry| registry.holds().placings()).await?;
             if saved.iter().chain(unsaved.values()).all(|it| it.released || it.pattern != "*") {
                 apply(mailboxes, Vec::new(), &["*".into()]).await?;
             }
@@ -194,7 +194,7 @@ impl Desk {
         }
         let texts: Vec<_> = patterns.iter().map(Who::to_string).collect();
         self.save(mailboxes, &mut unsaved).await?;
-        self.on_disk(move |registry| registry.remove_holds(&texts)).await?;
+        self.on_disk(move |registry| registry.holds().remove(&texts)).await?;
         patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
         let release = move |directory: &mut Directory, _| directory.release(&patterns);
         mailboxes.visit_directory(release).await.ok_or_else(stopping)
@@ -223,7 +223,7 @@ impl Desk {
     /// Every placing that this hub knows of.
     pub(super) async fn placings(&self) -> Result<Vec<Placing>, Refusal> {
         let unsaved = Vec::from_iter(self.unsaved.lock().await.values().cloned());
-        Ok([self.on_disk(|registry| registry.placings()).await?, unsaved].concat())
+        Ok([self.on_disk(|registry| registry.holds().placings()).await?, unsaved].concat())
     }
 
     async fn save(&self, mailboxes: &Mailboxes, unsaved: &mut Unsaved) -> Result<(), Refusal> {
@@ -231,7 +231,7 @@ impl Desk {
             return Ok(());
         }
         let placings = Vec::from_iter(unsaved.values().cloned());
-        match self.on_disk(move |registry| registry.merge_placings(&placings)).await {
+        match self.on_disk(move |registry| registry.holds().merge(&placings)).await {
             Ok((held, released)) => {
                 unsaved.clear();
                 apply(mailboxes, held, &released).await
@@ -296,13 +296,13 @@ pub fn operate_on_disk(
     by: &str,
 ) -> Result<Report, RegistryError> {
     match operation {
-        HOLD => registry.add_holds(&rows(&new_holds(patterns, by)))?,
+        HOLD => registry.holds().add(&rows(&new_holds(patterns, by)))?,
         RELEASE => {
-            registry.remove_holds(&patterns.iter().map(Who::to_string).collect::<Vec<_>>())?
+            registry.holds().remove(&patterns.iter().map(Who::to_string).collect::<Vec<_>>())?
         }
         _ => {}
     }
-    let members = registry.known_hubs()?.into_iter().filter(|(_, is_member)| *is_member);
+    let members = registry.known_hubs().list()?.into_iter().filter(|(_, is_member)| *is_member);
     let report = Report::new(registry, stored(registry)?, BTreeMap::new(), patterns, |_| true)?;
     Ok(Report { unreached_hubs: members.map(|(node, _)| node).collect(), ..report })
 }
@@ -386,7 +386,7 @@ fn rows(holds: &[Hold]) -> Vec<HoldRow> {
 }
 
 fn stored(registry: &Registry) -> Result<Vec<Hold>, RegistryError> {
-    Ok(registry.holds()?.into_iter().filter_map(from_row).collect())
+    Ok(registry.holds().list()?.into_iter().filter_map(from_row).collect())
 }
 
 fn from_row((pattern, by, unix_seconds): HoldRow) -> Option<Hold> {

@@ -168,11 +168,11 @@ impl Hub {
         hub.warnings.extend(hub.r2r.as_mut().and_then(|node| node.warning.take()));
         let (lookups, requests) = crossbeam::channel::unbounded();
         let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
-        directory.commanders().restore(registry.commanders()?);
+        directory.commanders().restore(registry.commanders().list()?);
         let holds = holds::Desk::open(state, &mut directory)?;
         if let Some(seed) = fleet {
             directory.join_fleet(crate::time::Time::now(), seed.outlet.node_id, fastrand::u64(..));
-            directory.learn_of_hubs(registry.known_hubs()?);
+            directory.learn_of_hubs(registry.known_hubs().list()?);
             hub.fleet = Some((seed.start(hub.mailboxes.clone(), holds.clone()), holds.clone()));
         }
         let writer = StateWriter::new(state, hub.address, &directory, mailboxes.clone())?;

@@ -127,7 +127,7 @@ impl StateWriter {
     ) -> Result<StateWriter, RegistryError> {
         let (registry, hubs) = (state.registry()?, Vec::from_iter(directory.known_hubs()));
         mailboxes.state_writer.queue().hubs = hubs.clone();
-        let hubs = (hubs != registry.known_hubs()?).then_some(hubs);
+        let hubs = (hubs != registry.known_hubs().list()?).then_some(hubs);
         let mut writer = StateWriter {
             state: state.clone(),
             registry,
@@ -179,10 +179,10 @@ impl StateWriter {
         let Changes { commanders, hubs } = &mut self.unsaved;
         if !commanders.is_empty() {
             let names = commanders.iter().map(|(name, instances)| (&**name, &instances[..]));
-            self.registry.save_commanders(names, Commanders::MAX_NAMES)?;
+            self.registry.commanders().save(names, Commanders::MAX_NAMES)?;
             commanders.clear();
         }
-        hubs.iter().try_for_each(|hubs| self.registry.save_known_hubs(hubs))?;
+        hubs.iter().try_for_each(|hubs| self.registry.known_hubs().save(hubs))?;
         *hubs = None;
         self.unsaved_address
             .iter()

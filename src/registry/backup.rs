@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use rusqlite::Connection;
 use tempfile::NamedTempFile;
 
-use super::snapshot::Stamp;
+use super::database::Database;
+use super::error::{RegistryError, Result};
 use super::state_dir::{KEY_FILE, REGISTRY_FILE, give_to_owner, lock_for_setup, make_directory};
-use super::{Registry, RegistryError, StateDir, checksum, schema};
+use super::{Registry, StateDir, checksum};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
 
 /// Besides the registry. Only the first is required.
@@ -52,13 +53,11 @@ pub fn back_up(directory: &Path, out: &Path) -> Result<(), BackupError> {
     // The lock keeps the local credential in step with its key in the snapshot.
     let setup = lock_for_setup(&directory)?;
     let files = read_files(&directory)?;
-    let (source, _) = match schema::connect(&registry_path) {
-        Err(error) if error.is_failed_write() => {
-            schema::connect_to_snapshot(&registry_path, Stamp::of(&registry_path))?
-        }
+    let source = match Database::connect(&registry_path) {
+        Err(error) if error.is_failed_write() => Database::connect_to_snapshot(&registry_path)?,
         opened => opened?,
     };
-    snapshot(&source, staged.path(), &files).map_err(|cause| {
+    snapshot(&source.connection, staged.path(), &files).map_err(|cause| {
         match RegistryError::database(&registry_path)(cause) {
             RegistryError::Database { cause, .. } => failed(&cause),
             RegistryError::DiskFull { .. } => failed(&ErrorKind::StorageFull),
@@ -122,7 +121,7 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
     }
     drop(setup);
     let state = StateDir::open(&directory)?;
-    state.registry()?.mark_restored_units()?;
+    state.registry()?.units().mark_restored()?;
     Ok(state)
 }
 
@@ -139,7 +138,7 @@ fn declared_bytes(header: &[u8]) -> Option<u64> {
 
 type Files = Vec<(&'static str, String)>;
 
-fn read_files(directory: &Path) -> Result<Files, RegistryError> {
+fn read_files(directory: &Path) -> Result<Files> {
     let read = |name: &'static str| match private_file::read(&directory.join(name)) {
         Ok(text) => Some(Ok((name, text))),
         Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -160,13 +159,14 @@ fn snapshot(source: &Connection, to: &Path, files: &Files) -> rusqlite::Result<(
 }
 
 /// Checks a backup and gives its files. With `strip`, a plain registry is left.
-fn unpack(path: &Path, strip: bool) -> Result<Files, RegistryError> {
-    let registry = Registry::new(schema::connect(path)?.0, path);
-    let verdict = registry.first("PRAGMA integrity_check", [], |row| row.get::<_, String>(0))?;
+fn unpack(path: &Path, strip: bool) -> Result<Files> {
+    let registry = Registry::new(Database::connect(path)?);
+    let database = &registry.database;
+    let verdict = database.first("PRAGMA integrity_check", [], |row| row.get::<_, String>(0))?;
     let mut files = Files::new();
     for name in FILES {
         let sql = "SELECT contents FROM backup_files WHERE name = ?";
-        files.extend(registry.first(sql, [name], |row| Ok((name, row.get(0)?)))?);
+        files.extend(database.first(sql, [name], |row| Ok((name, row.get(0)?)))?);
     }
     let key = files.iter().find(|file| file.0 == KEY_FILE);
     let key = key.and_then(|(_, text)| text.parse::<SecretKey>().ok());
@@ -175,8 +175,8 @@ fn unpack(path: &Path, strip: bool) -> Result<Files, RegistryError> {
         _ => return Err(RegistryError::LostRegistry { path: path.into() }),
     }
     if strip {
-        registry.first("PRAGMA secure_delete = ON", [], |_| Ok(()))?;
-        registry.execute("DROP TABLE backup_files", [])?;
+        database.first("PRAGMA secure_delete = ON", [], |_| Ok(()))?;
+        database.execute("DROP TABLE backup_files", [])?;
     }
     Ok(files)
 }

@@ -10,6 +10,8 @@ use super::snapshot::is_disk_full;
 use crate::identity::{CredentialError, NameError};
 use crate::r2r::{SecretError, Serial};
 
+pub type Result<T, E = RegistryError> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error(

@@ -1,45 +1,86 @@
 //! Holds on disk. A running hub is their only writer, so that it never has to look for changes.
 
-use super::state_dir::lock_for_setup;
-use super::{Registry, RegistryError, StateDir};
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::database::Database;
+use super::error::Result;
+
+const ADD: &str = "INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
+const REMOVE: &str = "DELETE FROM holds WHERE pattern = ?";
+
+pub struct HoldTable<'a>(pub(super) &'a Database);
 
 /// A pattern, the identity that placed it, and when, in Unix seconds.
 pub type HoldRow = (String, String, u64);
 
-impl Registry {
-    pub fn holds(&self) -> Result<Vec<HoldRow>, RegistryError> {
+/// One `flowhub hold` of one pattern. A release ends only the placings that its hub knows of, so
+/// one that was made elsewhere in the meantime stands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placing {
+    pub token: String,
+    pub pattern: String,
+    pub by: String,
+    pub unix_seconds: u64,
+    pub released: bool,
+}
+
+impl HoldTable<'_> {
+    pub fn list(&self) -> Result<Vec<HoldRow>> {
         let sql = "SELECT pattern, held_by, unix_seconds FROM holds ORDER BY pattern";
-        self.all(sql, |row| row.try_into())
+        self.0.all(sql, |row| row.try_into())
     }
 
     /// A pattern that is held already keeps its first record.
-    pub fn add_holds(&self, holds: &[HoldRow]) -> Result<(), RegistryError> {
-        let sql = "INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
+    pub fn add(&self, holds: &[HoldRow]) -> Result<()> {
         let place = "INSERT INTO hold_placings VALUES (hex(randomblob(16)), ?, ?, ?, 0)";
         let add = |(pattern, by, at): &HoldRow| {
-            [sql, place].iter().try_for_each(|sql| self.execute(sql, (pattern, by, at)).map(drop))
+            [ADD, place].iter().try_for_each(|sql| self.0.execute(sql, (pattern, by, at)).map(drop))
         };
-        self.in_transaction(|| holds.iter().try_for_each(add))
+        self.0.in_transaction(|| holds.iter().try_for_each(add))
     }
 
-    pub fn remove_holds(&self, patterns: &[String]) -> Result<(), RegistryError> {
-        let sql = "DELETE FROM holds WHERE pattern = ?";
+    pub fn remove(&self, patterns: &[String]) -> Result<()> {
         let release = "UPDATE hold_placings SET released = 1 WHERE pattern = ?";
         let remove = |pattern| {
-            [sql, release].iter().try_for_each(|sql| self.execute(sql, [pattern]).map(drop))
+            [REMOVE, release].iter().try_for_each(|sql| self.0.execute(sql, [pattern]).map(drop))
         };
-        self.in_transaction(|| patterns.iter().try_for_each(remove))
+        self.0.in_transaction(|| patterns.iter().try_for_each(remove))
     }
-}
 
-impl StateDir {
-    /// Runs `work` unless a hub is running here. One that starts meanwhile waits for it.
-    pub fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> Result<Option<T>, RegistryError> {
-        let _setup = lock_for_setup(self.path())?;
-        match self.try_lock() {
-            Ok(_lock) => Ok(Some(work())),
-            Err(RegistryError::Locked { .. }) => Ok(None),
-            Err(error) => Err(error),
-        }
+    pub fn placings(&self) -> Result<Vec<Placing>> {
+        let sql = "SELECT token, pattern, held_by, unix_seconds, released FROM hold_placings";
+        self.0.all(sql, |row| {
+            let (token, pattern, by, unix_seconds, released) = row.try_into()?;
+            Ok(Placing { token, pattern, by, unix_seconds, released })
+        })
+    }
+
+    /// Merging is idempotent, and never undoes a release. Gives how the patterns of these placings
+    /// stand afterwards: those held, and those released.
+    pub fn merge(&self, placings: &[Placing]) -> Result<(Vec<HoldRow>, Vec<String>)> {
+        let merge = "INSERT INTO hold_placings VALUES (?, ?, ?, ?, ?)
+                     ON CONFLICT DO UPDATE SET released = 1 WHERE excluded.released > released";
+        let standing = "SELECT pattern, held_by, unix_seconds FROM hold_placings
+                        WHERE pattern = ? AND NOT released ORDER BY unix_seconds";
+        self.0.in_transaction(|| {
+            for Placing { token, pattern, by, unix_seconds, released } in placings {
+                self.0.execute(merge, (token, pattern, by, unix_seconds, released))?;
+            }
+            let (mut held, mut released) = (Vec::new(), Vec::new());
+            for pattern in BTreeSet::from_iter(placings.iter().map(|it| &it.pattern)) {
+                if let Some(row) =
+                    self.0.first(standing, [pattern], |row| HoldRow::try_from(row))?
+                {
+                    self.0.execute(ADD, row.clone())?;
+                    held.push(row);
+                } else {
+                    self.0.execute(REMOVE, [pattern])?;
+                    released.push(pattern.clone());
+                }
+            }
+            Ok((held, released))
+        })
     }
 }

@@ -2,22 +2,21 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior};
+use rusqlite::Row;
+use serde::{Deserialize, Serialize};
 
-use super::snapshot::{Stamp, is_disk_full};
-use super::{LOCAL_OPERATOR, RegistryError, schema};
-use crate::identity::{DEFAULT_HUB, Enrollment, PublicKey, Role, check_enrolled_name};
+use super::database::{Database, converted};
+use super::error::{RegistryError, Result};
+use crate::identity::{
+    DEFAULT_HUB, Enrollment, LOCAL_OPERATOR, PublicKey, Role, check_enrolled_name,
+};
 
 /// One connection to the registry, from [`StateDir::registry`](super::StateDir::registry).
 #[derive(Debug)]
 pub struct Registry {
-    connection: Connection,
-    path: PathBuf,
-    /// Set while the disk is full, and `connection` is to a copy in memory.
-    snapshot: Option<Stamp>,
+    pub(super) database: Database,
     /// SQLite's `data_version` and this connection's own count of changes, at the last poll.
     polled_at: Option<(i64, u64)>,
 }
@@ -30,221 +29,197 @@ pub struct Entry {
     pub enrolled_at: SystemTime,
 }
 
+/// An identity as the hubs of a fleet share it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SharedIdentity {
+    pub key: PublicKey,
+    pub name: String,
+    pub role: Role,
+    pub revoked: bool,
+}
+
 const SELECT_ENTRIES: &str = "
     SELECT public_key, name, role, revoked_unix_seconds IS NOT NULL, enrolled_unix_seconds
     FROM identities";
 
-pub(super) const REVOKE: &str = "
+const REVOKE: &str = "
     UPDATE identities SET revoked_unix_seconds = unixepoch()
     WHERE name = ? AND revoked_unix_seconds IS NULL";
 
 impl Registry {
-    pub(super) fn new(connection: Connection, path: &Path) -> Registry {
-        Registry { connection, path: path.into(), snapshot: None, polled_at: None }
-    }
-
-    /// On a full disk this gives a snapshot, which refuses writes.
-    pub(super) fn open(path: &Path) -> Result<Registry, RegistryError> {
-        Registry::open_on_disk(path)?.map_or_else(|| Registry::open_snapshot(path), Ok)
+    pub(super) fn new(database: Database) -> Registry {
+        Registry { database, polled_at: None }
     }
 
     /// For a connection that is kept: replaces a snapshot that is outdated or no longer needed.
-    pub fn refresh(&mut self) -> Result<(), RegistryError> {
-        let Some(stamp) = self.snapshot else { return Ok(()) };
-        match Registry::open_on_disk(&self.path)? {
-            Some(registry) => *self = registry,
-            None if stamp != Stamp::of(&self.path) => *self = Registry::open_snapshot(&self.path)?,
-            None => {}
+    pub fn refresh(&mut self) -> Result<()> {
+        if self.database.refresh()? {
+            self.polled_at = None;
         }
         Ok(())
     }
 
     /// Fails while the disk is full, even if a small write might still fit.
-    pub fn check_room(&self) -> Result<(), RegistryError> {
-        self.refuse_if_snapshot()?;
-        match is_disk_full(&self.path) {
-            true => Err(RegistryError::DiskFull { path: self.path.clone() }),
-            false => Ok(()),
-        }
+    pub fn check_room(&self) -> Result<()> {
+        self.database.check_room()
     }
 
-    /// `None` if there is no room.
-    fn open_on_disk(path: &Path) -> Result<Option<Registry>, RegistryError> {
-        match schema::connect(path).and_then(|opened| schema::update(opened, path)) {
-            Err(error) if error.is_failed_write() => Ok(None),
-            connection => Ok(Some(Registry::new(connection?, path))),
-        }
-    }
-
-    fn open_snapshot(path: &Path) -> Result<Registry, RegistryError> {
-        let stamp = Stamp::of(path);
-        let copy = schema::update(schema::connect_to_snapshot(path, stamp)?, path)?;
-        Ok(Registry { snapshot: Some(stamp), ..Registry::new(copy, path) })
-    }
-
-    fn refuse_if_snapshot(&self) -> Result<(), RegistryError> {
-        self.snapshot.map_or(Ok(()), |_| Err(RegistryError::DiskFull { path: self.path.clone() }))
-    }
-
-    pub fn lookup(&self, key: &PublicKey) -> Result<Option<Enrollment>, RegistryError> {
+    pub fn lookup(&self, key: &PublicKey) -> Result<Option<Enrollment>> {
         let sql = format!("{SELECT_ENTRIES} WHERE public_key = ?");
-        Ok(self.first(&sql, [key.0], entry)?.map(|entry| entry.enrollment))
+        Ok(self.database.first(&sql, [key.0], entry)?.map(|entry| entry.enrollment))
     }
 
     /// Every key ever enrolled, by name and then oldest first.
-    pub fn list(&self) -> Result<Vec<Entry>, RegistryError> {
-        self.all(&format!("{SELECT_ENTRIES} ORDER BY name, id"), entry)
+    pub fn list(&self) -> Result<Vec<Entry>> {
+        self.database.all(&format!("{SELECT_ENTRIES} ORDER BY name, id"), entry)
     }
 
     /// The keys that may connect: on the first call, and then whenever the registry has changed.
-    pub fn poll_active_keys(&mut self) -> Result<Option<HashSet<PublicKey>>, RegistryError> {
+    pub fn poll_active_keys(&mut self) -> Result<Option<HashSet<PublicKey>>> {
         self.refresh()?;
         // Read before the keys, so that a change between the two shows at the next poll.
-        let version = self.first("PRAGMA data_version", [], |row| row.get(0))?;
-        let now = version.map(|version| (version, self.connection.total_changes()));
+        let version = self.database.first("PRAGMA data_version", [], |row| row.get(0))?;
+        let now = version.map(|version| (version, self.database.connection.total_changes()));
         if now == self.polled_at {
             return Ok(None);
         }
         let sql = "SELECT public_key FROM identities WHERE revoked_unix_seconds IS NULL";
-        let keys = self.all(sql, |row| row.get(0).map(PublicKey))?;
+        let keys = self.database.all(sql, |row| row.get(0).map(PublicKey))?;
         self.polled_at = now;
         Ok(Some(keys.into_iter().collect()))
     }
 
     /// Lets the holder of `key` in. [`StateDir`](super::StateDir) makes whole credentials.
-    pub fn enroll(&mut self, name: &str, role: Role, key: &PublicKey) -> Result<(), RegistryError> {
-        self.enroll_if(name, role, key, || Ok(()))
+    pub fn enroll(&mut self, name: &str, role: Role, key: &PublicKey) -> Result<()> {
+        check_enrollable(name)?;
+        self.database.in_transaction(|| self.insert(name, role, key))
     }
 
     /// Shuts out the key of `name`, and says whether it was still active. For the local operator
     /// use [`StateDir::revoke`](super::StateDir::revoke), which issues its successor at once.
-    pub fn revoke(&mut self, name: &str) -> Result<bool, RegistryError> {
-        if self.execute(REVOKE, [name])? > 0 {
+    pub fn revoke(&mut self, name: &str) -> Result<bool> {
+        if self.database.execute(REVOKE, [name])? > 0 {
             return Ok(true);
         }
-        self.first("SELECT 1 FROM identities WHERE name = ?", [name], |_| Ok(false))?.ok_or_else(
-            || RegistryError::NotEnrolled { name: name.into(), path: self.path.clone() },
-        )
-    }
-
-    /// Commits only if `deliver`, which is called once nothing else stands in the way, succeeds.
-    pub(super) fn enroll_if(
-        &mut self,
-        name: &str,
-        role: Role,
-        key: &PublicKey,
-        deliver: impl FnOnce() -> Result<(), RegistryError>,
-    ) -> Result<(), RegistryError> {
-        check_enrollable(name)?;
-        self.in_transaction(|| {
-            self.insert(name, role, key)?;
-            deliver()
-        })
-    }
-
-    /// Makes `key` the local operator's only active key.
-    pub(super) fn replace_operator(&self, key: &PublicKey) -> Result<(), RegistryError> {
-        self.in_transaction(|| {
-            self.execute(REVOKE, [LOCAL_OPERATOR])?;
-            self.insert(LOCAL_OPERATOR, Role::Operator, key)
-        })
-    }
-
-    /// Ties a new registry to `hub_key`, and says whether this one is tied to it.
-    pub(super) fn bind_to(&self, hub_key: &PublicKey) -> Result<bool, RegistryError> {
-        if let Some(bound) = self.first("SELECT public_key FROM hub", [], |row| row.get(0))? {
-            return Ok(PublicKey(bound) == *hub_key);
-        }
-        self.execute("INSERT INTO hub VALUES (1, ?, ?)", (hub_key.0, DEFAULT_HUB.to_string()))?;
-        Ok(true)
+        let path = self.database.path.clone();
+        let unknown = RegistryError::NotEnrolled { name: name.into(), path };
+        self.latest(name)?.map(|_| false).ok_or(unknown)
     }
 
     /// Where the hub last listened, or will by default.
-    pub fn listen_address(&self) -> Result<SocketAddr, RegistryError> {
-        self.first("SELECT listen FROM hub", [], |row| row.get::<_, String>(0))?
+    pub fn listen_address(&self) -> Result<SocketAddr> {
+        (self.database.first("SELECT listen FROM hub", [], |row| row.get::<_, String>(0))?)
             .and_then(|text| text.parse().ok())
-            .ok_or_else(|| RegistryError::LostRegistry { path: self.path.clone() })
+            .ok_or_else(|| RegistryError::LostRegistry { path: self.database.path.clone() })
     }
 
-    pub(super) fn set_listen_address(&self, listen: SocketAddr) -> Result<(), RegistryError> {
-        if self.listen_address().ok() != Some(listen) {
-            self.execute("UPDATE hub SET listen = ?", [listen.to_string()])?;
-        }
-        Ok(())
+    /// Grows with every change to what the hubs of a fleet share: keys, revocations and holds.
+    pub fn shared_size(&self) -> Result<u64> {
+        let sql = "SELECT (SELECT count(*) + count(revoked_unix_seconds) FROM identities)
+                        + (SELECT count(*) + count(nullif(released, 0)) FROM hold_placings)";
+        Ok(self.database.first(sql, [], |row| row.get(0))?.unwrap_or(0))
     }
 
-    pub(super) fn insert(
-        &self,
-        name: &str,
-        role: Role,
-        key: &PublicKey,
-    ) -> Result<(), RegistryError> {
+    /// Each hub issues its own local operator's key, so only the revocation of one is shared.
+    pub fn shared_identities(&self) -> Result<Vec<SharedIdentity>> {
+        let shared = self.list()?.into_iter().map(|Entry { key, enrollment, .. }| {
+            let Enrollment { name, role, revoked } = enrollment;
+            SharedIdentity { key, name, role, revoked }
+        });
+        Ok(shared.filter(|it| it.revoked || it.name != LOCAL_OPERATOR).collect())
+    }
+
+    /// The active key of a name, or else its last.
+    pub(super) fn latest(&self, name: &str) -> Result<Option<Entry>> {
+        let order = "ORDER BY revoked_unix_seconds IS NULL DESC, id DESC";
+        self.database.first(&format!("{SELECT_ENTRIES} WHERE name = ? {order}"), [name], entry)
+    }
+
+    /// Makes `key` the only active key of `name`.
+    pub(super) fn replace_key(&self, name: &str, role: Role, key: &PublicKey) -> Result<()> {
+        self.database.in_transaction(|| {
+            self.database.execute(REVOKE, [name])?;
+            self.insert(name, role, key)
+        })
+    }
+
+    /// Needs a transaction.
+    pub(super) fn insert(&self, name: &str, role: Role, key: &PublicKey) -> Result<()> {
         if self.lookup(key)?.is_some() {
             return Err(RegistryError::KeyInUse);
         }
         let sql = "INSERT INTO identities (public_key, name, role) VALUES (?, ?, ?)
                    ON CONFLICT DO NOTHING";
-        match self.execute(sql, (key.0, name, role.as_str()))? {
+        match self.database.execute(sql, (key.0, name, role.as_str()))? {
             0 => Err(RegistryError::AlreadyEnrolled { name: name.into() }),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn in_transaction(
+    /// Merging is idempotent, and never undoes a revocation. Gives the names that had two keys.
+    pub(super) fn merge(
         &self,
-        work: impl FnOnce() -> Result<(), RegistryError>,
-    ) -> Result<(), RegistryError> {
-        self.refuse_if_snapshot()?;
-        let failed = RegistryError::database(&self.path);
-        let transaction =
-            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)
-                .map_err(failed)?;
-        work()?;
-        transaction.commit().map_err(failed)
+        identities: &[SharedIdentity],
+        revision: impl Fn(&PublicKey) -> Option<u64>,
+    ) -> Result<Vec<String>> {
+        let holder =
+            "SELECT public_key FROM identities WHERE name = ? AND revoked_unix_seconds IS NULL";
+        let merge = "INSERT INTO identities (public_key, name, role, revoked_unix_seconds)
+                     VALUES (?1, ?2, ?3, iif(?4, unixepoch(), NULL))
+                     ON CONFLICT (public_key) DO UPDATE SET revoked_unix_seconds = unixepoch()
+                     WHERE ?4 AND revoked_unix_seconds IS NULL";
+        let merge = |it: &SharedIdentity, revoked: bool| {
+            self.database.execute(merge, (it.key.0, &it.name, it.role.as_str(), revoked)).map(drop)
+        };
+        self.database.in_transaction(|| {
+            identities.iter().filter(|it| it.revoked).try_for_each(|it| merge(it, true))?;
+            let mut clashes = Vec::new();
+            for identity @ SharedIdentity { key, name, .. } in identities {
+                if self.lookup(key)?.is_some() {
+                    continue;
+                }
+                let rival = self.database.first(holder, [name], |row| row.get(0).map(PublicKey))?;
+                let is_later =
+                    rival.and_then(|it| revision(&it)).is_some_and(|at| Some(at) < revision(key));
+                if rival.is_some() && !is_later {
+                    self.database.execute(REVOKE, [name])?;
+                }
+                clashes.extend(rival.map(|_| name.clone()));
+                merge(identity, is_later)?;
+            }
+            Ok(clashes)
+        })
     }
 
-    pub(super) fn execute(
-        &self,
-        sql: &str,
-        parameters: impl Params,
-    ) -> Result<usize, RegistryError> {
-        self.refuse_if_snapshot()?;
-        self.connection.execute(sql, parameters).map_err(RegistryError::database(&self.path))
+    /// Ties a new registry to `hub_key`, and says whether this one is tied to it.
+    pub(super) fn bind_to(&self, hub_key: &PublicKey) -> Result<bool> {
+        let database = &self.database;
+        if let Some(bound) = database.first("SELECT public_key FROM hub", [], |row| row.get(0))? {
+            return Ok(PublicKey(bound) == *hub_key);
+        }
+        database
+            .execute("INSERT INTO hub VALUES (1, ?, ?)", (hub_key.0, DEFAULT_HUB.to_string()))?;
+        Ok(true)
     }
 
-    pub(super) fn first<T>(
-        &self,
-        sql: &str,
-        parameters: impl Params,
-        read: impl FnOnce(&Row) -> rusqlite::Result<T>,
-    ) -> Result<Option<T>, RegistryError> {
-        self.connection
-            .prepare_cached(sql)
-            .and_then(|mut statement| statement.query_row(parameters, read).optional())
-            .map_err(RegistryError::database(&self.path))
-    }
-
-    pub(super) fn all<T>(
-        &self,
-        sql: &str,
-        read: impl FnMut(&Row) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>, RegistryError> {
-        self.connection
-            .prepare_cached(sql)
-            .and_then(|mut statement| statement.query_map([], read)?.collect())
-            .map_err(RegistryError::database(&self.path))
+    pub(super) fn set_listen_address(&self, listen: SocketAddr) -> Result<()> {
+        if self.listen_address().ok() != Some(listen) {
+            self.database.execute("UPDATE hub SET listen = ?", [listen.to_string()])?;
+        }
+        Ok(())
     }
 }
 
-pub(super) fn check_enrollable(name: &str) -> Result<(), RegistryError> {
+pub(super) fn check_enrollable(name: &str) -> Result<()> {
     check_enrolled_name(name).map_err(|cause| RegistryError::Name { name: name.into(), cause })?;
     if name == LOCAL_OPERATOR { Err(RegistryError::LocalOperator) } else { Ok(()) }
 }
 
 fn entry(row: &Row) -> rusqlite::Result<Entry> {
+    let role = converted(2, row.get_ref(2)?.as_str()?.parse())?;
     Ok(Entry {
         key: PublicKey(row.get(0)?),
-        enrollment: Enrollment { name: row.get(1)?, role: row.get(2)?, revoked: row.get(3)? },
+        enrollment: Enrollment { name: row.get(1)?, role, revoked: row.get(3)? },
         enrolled_at: SystemTime::UNIX_EPOCH + Duration::from_secs(row.get(4)?),
     })
 }

@@ -1,28 +1,53 @@
-//! What a hub keeps on disk: its key, and the identities that it lets in.
+//! What a hub keeps on disk: its key, and the identities that it lets in. The other tables each
+//! have a type that borrows the registry's connection.
 
 mod addresses;
 mod backup;
 mod checksum;
 mod commanders;
+mod database;
+mod enrolment;
 mod error;
-mod fleet;
 mod holds;
 mod hubs;
 mod identities;
+mod new_files;
 mod r2r_alarms;
 mod r2r_units;
 mod schema;
-mod sharing;
 mod snapshot;
 mod state_dir;
 
 pub use backup::{BackupError, back_up, restore};
+pub use commanders::CommanderTable;
 pub use error::RegistryError;
-pub use holds::HoldRow;
-pub use identities::{Entry, Registry};
-pub use r2r_alarms::{MAX_ALARMS, MAX_ALARMS_PER_UNIT};
-pub use r2r_units::UnitEnrollment;
-pub use sharing::{Placing, SharedIdentity};
+pub use holds::{HoldRow, HoldTable, Placing};
+pub use hubs::HubTable;
+pub use identities::{Entry, Registry, SharedIdentity};
+pub use r2r_alarms::{AlarmTable, MAX_ALARMS, MAX_ALARMS_PER_UNIT};
+pub use r2r_units::{UnitEnrollment, UnitTable};
 pub use state_dir::{Lock, StateDir};
 
 pub use crate::identity::LOCAL_OPERATOR;
+
+impl Registry {
+    pub fn holds(&self) -> HoldTable<'_> {
+        HoldTable(&self.database)
+    }
+
+    pub fn commanders(&self) -> CommanderTable<'_> {
+        CommanderTable(&self.database)
+    }
+
+    pub fn known_hubs(&self) -> HubTable<'_> {
+        HubTable(&self.database)
+    }
+
+    pub fn units(&self) -> UnitTable<'_> {
+        UnitTable(&self.database)
+    }
+
+    pub fn alarms(&self) -> AlarmTable<'_> {
+        AlarmTable(&self.database)
+    }
+}

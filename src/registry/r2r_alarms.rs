@@ -2,8 +2,8 @@
 
 use rusqlite::Row;
 
-use super::r2r_units::converted;
-use super::{Registry, RegistryError};
+use super::database::{Database, converted};
+use super::error::Result;
 use crate::r2r::Serial;
 use crate::r2r::node::storage::Alarm;
 use crate::r2r::profile::REMEMBER_FOR;
@@ -12,21 +12,20 @@ pub const MAX_ALARMS: u32 = 100_000;
 /// Keeps a noisy unit to its own share.
 pub const MAX_ALARMS_PER_UNIT: u32 = 1000;
 
-impl Registry {
+pub struct AlarmTable<'a>(pub(super) &'a Database);
+
+impl AlarmTable<'_> {
     /// Newest first.
-    pub fn alarms(&self, serial: Option<Serial>, limit: u32) -> Result<Vec<Alarm>, RegistryError> {
+    pub fn list(&self, serial: Option<Serial>, limit: u32) -> Result<Vec<Alarm>> {
         // A serial is only digits and letters.
         let filter = serial.map(|serial| format!("WHERE serial = '{serial}'")).unwrap_or_default();
-        let columns = "serial, unit_id, unix_micros, counter, text";
-        self.all(
-            &format!("SELECT {columns} FROM r2r_alarms {filter} ORDER BY id DESC LIMIT {limit}"),
-            alarm,
-        )
+        let select = "SELECT serial, unit_id, unix_micros, counter, text FROM r2r_alarms";
+        self.0.all(&format!("{select} {filter} ORDER BY id DESC LIMIT {limit}"), alarm)
     }
 
     /// An alarm that is resent after the node restarted is recorded once. The `counter` column
     /// holds its fingerprint.
-    pub(super) fn record_alarm(&self, alarm: &Alarm) -> Result<(), RegistryError> {
+    pub(super) fn record(&self, alarm: &Alarm) -> Result<()> {
         let insert = "
             INSERT INTO r2r_alarms (serial, unit_id, unix_micros, counter, text)
             SELECT ?1, ?2, ?3, ?4, ?5 WHERE NOT EXISTS (
@@ -40,10 +39,10 @@ impl Registry {
                 SELECT min(id) FROM r2r_alarms) AND (SELECT count(*) FROM r2r_alarms) > ?";
         let Alarm { serial, id, unix_micros, fingerprint, text } = alarm;
         let since = unix_micros.saturating_sub(REMEMBER_FOR.as_micros() as i64);
-        self.in_transaction(|| {
-            self.execute(insert, (serial.as_str(), id, unix_micros, fingerprint, text, since))?;
-            self.execute(trim_unit, (serial.as_str(), MAX_ALARMS_PER_UNIT))?;
-            self.execute(trim_all, [MAX_ALARMS]).map(drop)
+        self.0.in_transaction(|| {
+            self.0.execute(insert, (serial.as_str(), id, unix_micros, fingerprint, text, since))?;
+            self.0.execute(trim_unit, (serial.as_str(), MAX_ALARMS_PER_UNIT))?;
+            self.0.execute(trim_all, [MAX_ALARMS]).map(drop)
         })
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! A row is never deleted, so an ID belongs to its serial for good, through revocation too.
 
-use std::fs;
 use std::path::PathBuf;
 
 use rusqlite::Row;
-use rusqlite::types::Type;
 
-use super::{Registry, RegistryError};
+use super::database::{Database, converted};
+use super::error::{RegistryError, Result};
+use super::new_files::remove_on_failure;
+use super::r2r_alarms::AlarmTable;
 use crate::r2r::login::Description;
 use crate::r2r::node::storage::{Query, StorageRequest, StorageResult, Stored, UnitRecord};
 use crate::r2r::profile::{DEFAULT_NODE_NUMBER, MAX_UNIT_NUMBER};
@@ -43,9 +44,11 @@ const SELECT_UNITS: &str = "
         (SELECT group_concat(function) FROM r2r_functions WHERE serial = r2r_units.serial)
     FROM r2r_units";
 
-impl Registry {
+pub struct UnitTable<'a>(pub(super) &'a Database);
+
+impl UnitTable<'_> {
     /// Enrolls all the units, or none. A revoked serial comes back with its old ID.
-    pub fn enroll_units(&mut self, units: &[UnitEnrollment]) -> Result<(), RegistryError> {
+    pub fn enroll(&self, units: &[UnitEnrollment]) -> Result<()> {
         let sql = "
             INSERT INTO r2r_units (serial, secret, permission, allow_plain) VALUES (?1, ?2, ?3, ?4)
             ON CONFLICT DO UPDATE SET secret = ?2, permission = ?3, allow_plain = ?4
@@ -53,59 +56,53 @@ impl Registry {
         self.revise(|| {
             for unit in units {
                 let (serial, level) = (unit.serial.as_str(), unit.permission.as_str());
-                if self.execute(sql, (serial, unit.secret.bytes(), level, unit.allow_plain))? == 0 {
+                if self.0.execute(sql, (serial, unit.secret.bytes(), level, unit.allow_plain))? == 0
+                {
                     return Err(RegistryError::UnitEnrolled(unit.serial));
                 }
                 self.replace_functions(unit.serial, &unit.functions)?;
             }
-            let count = self.first("SELECT count(*) FROM r2r_units", [], |row| row.get(0))?;
+            let count = self.0.first("SELECT count(*) FROM r2r_units", [], |row| row.get(0))?;
             if count > Some(MAX_ENROLLED) { Err(RegistryError::TooManyUnits) } else { Ok(()) }
         })
     }
 
     /// Writes each unit's secret file and then enrolls them all. A failure leaves neither.
-    pub fn enroll_units_to_files(
-        &mut self,
+    pub fn enroll_to_files(
+        &self,
         node: Id,
         units: &[UnitEnrollment],
         path_of: impl Fn(Serial) -> PathBuf,
-    ) -> Result<(), RegistryError> {
+    ) -> Result<()> {
         for &UnitEnrollment { serial, .. } in units {
-            if self.unit(serial)?.is_some_and(|unit| unit.secret.is_some()) {
+            if self.get(serial)?.is_some_and(|unit| unit.secret.is_some()) {
                 return Err(RegistryError::UnitEnrolled(serial));
             }
         }
         // The files come first, so that the running hub is not locked out while they are written.
-        let mut written = Vec::new();
-        let files = units.iter().try_for_each(|UnitEnrollment { serial, secret, .. }| {
-            let path = path_of(*serial);
-            SecretFile { serial: *serial, node, secret: secret.clone() }.write_new(&path)?;
-            written.push(path);
-            Ok(())
-        });
-        files.and_then(|()| self.enroll_units(units)).inspect_err(|_| {
-            written.iter().for_each(|path| drop(fs::remove_file(path)));
+        remove_on_failure(|made| {
+            for &UnitEnrollment { serial, ref secret, .. } in units {
+                let path = path_of(serial);
+                SecretFile { serial, node, secret: secret.clone() }.write_new(&path)?;
+                made.push(path);
+            }
+            self.enroll(units)
         })
     }
 
     /// Erases a unit's secret, and says whether it still had one.
-    pub fn revoke_unit(&mut self, serial: Serial) -> Result<bool, RegistryError> {
-        let unit = self.unit(serial)?.ok_or(RegistryError::UnitNotEnrolled(serial))?;
+    pub fn revoke(&self, serial: Serial) -> Result<bool> {
+        let unit = self.get(serial)?.ok_or(RegistryError::UnitNotEnrolled(serial))?;
         let sql = "UPDATE r2r_units SET secret = NULL WHERE serial = ?";
-        self.revise(|| self.execute(sql, [serial.as_str()]).map(drop))?;
+        self.revise(|| self.0.execute(sql, [serial.as_str()]).map(drop))?;
         Ok(unit.secret.is_some())
     }
 
     /// Changes what an enrolled unit may do. If it is online, it has to log in again.
-    pub fn permit_unit(
-        &mut self,
-        serial: Serial,
-        permission: Permission,
-        allow_plain: bool,
-    ) -> Result<(), RegistryError> {
+    pub fn permit(&self, serial: Serial, permission: Permission, allow_plain: bool) -> Result<()> {
         let sql = "UPDATE r2r_units SET permission = ?, allow_plain = ? WHERE serial = ?";
         self.revise(|| {
-            match self.execute(sql, (permission.as_str(), allow_plain, serial.as_str()))? {
+            match self.0.execute(sql, (permission.as_str(), allow_plain, serial.as_str()))? {
                 0 => Err(RegistryError::UnitNotEnrolled(serial)),
                 _ => Ok(()),
             }
@@ -113,61 +110,86 @@ impl Registry {
     }
 
     /// Replaces the catalogue's functions for all these enrolled units, or for none.
-    pub fn import_functions(
-        &mut self,
-        units: &[(Serial, Vec<Function>)],
-    ) -> Result<(), RegistryError> {
+    pub fn import_functions(&self, units: &[(Serial, Vec<Function>)]) -> Result<()> {
         self.revise(|| {
             units.iter().try_for_each(|(serial, functions)| {
-                self.unit(*serial)?.ok_or(RegistryError::UnitNotEnrolled(*serial))?;
+                self.get(*serial)?.ok_or(RegistryError::UnitNotEnrolled(*serial))?;
                 self.replace_functions(*serial, functions)
             })
         })
     }
 
     /// Every unit ever enrolled, by serial.
-    pub fn units(&self) -> Result<Vec<UnitRecord>, RegistryError> {
-        self.all(&format!("{SELECT_UNITS} ORDER BY serial"), record)
+    pub fn list(&self) -> Result<Vec<UnitRecord>> {
+        self.0.all(&format!("{SELECT_UNITS} ORDER BY serial"), record)
     }
 
-    pub fn unit(&self, serial: Serial) -> Result<Option<UnitRecord>, RegistryError> {
-        self.first(&format!("{SELECT_UNITS} WHERE serial = ?"), [serial.as_str()], record)
+    pub fn get(&self, serial: Serial) -> Result<Option<UnitRecord>> {
+        self.0.first(&format!("{SELECT_UNITS} WHERE serial = ?"), [serial.as_str()], record)
     }
 
     /// Moves whenever an operator changes a unit, but not with the node's own writes.
-    pub fn units_revision(&self) -> Result<i64, RegistryError> {
-        Ok(self.first("SELECT revision FROM r2r_node", [], |row| row.get(0))?.unwrap_or(0))
+    pub fn revision(&self) -> Result<i64> {
+        Ok(self.0.first("SELECT revision FROM r2r_node", [], |row| row.get(0))?.unwrap_or(0))
     }
 
     /// The ID that the node last ran with, for new secret files and offline listings.
-    pub fn r2r_node(&self) -> Result<Id, RegistryError> {
+    pub fn node(&self) -> Result<Id> {
         let sql = "SELECT coalesce(node_id, ?) FROM r2r_node";
         let read = |row: &Row| converted(0, Id::of_node(row.get(0)?));
-        Ok(self.first(sql, [DEFAULT_NODE_NUMBER], read)?.expect("the migration adds the row"))
+        Ok(self.0.first(sql, [DEFAULT_NODE_NUMBER], read)?.expect("the migration adds the row"))
     }
 
-    pub fn set_r2r_node(&mut self, node: Id) -> Result<(), RegistryError> {
-        if self.r2r_node()? != node {
-            self.execute("UPDATE r2r_node SET node_id = ?", [node.node_number()])?;
+    pub fn set_node(&self, node: Id) -> Result<()> {
+        if self.node()? != node {
+            self.0.execute("UPDATE r2r_node SET node_id = ?", [node.node_number()])?;
         }
         Ok(())
     }
 
     /// Serves one request of the node's control half.
-    pub fn serve_r2r(&mut self, StorageRequest { id, query }: StorageRequest) -> StorageResult {
+    pub fn serve(&self, StorageRequest { id, query }: StorageRequest) -> StorageResult {
+        let alarms = AlarmTable(self.0);
         let outcome = match query {
-            Query::Units { unless } => self.units_revision().and_then(|revision| {
-                let units = if unless == Some(revision) { Vec::new() } else { self.units()? };
+            Query::Units { unless } => self.revision().and_then(|revision| {
+                let units = if unless == Some(revision) { Vec::new() } else { self.list()? };
                 Ok(Stored::Units(revision, units))
             }),
-            Query::Unit(serial) => self.unit(serial).map(Stored::Unit),
+            Query::Unit(serial) => self.get(serial).map(Stored::Unit),
             Query::Register { serial, secret, description } => {
                 self.register(serial, &secret, &description).map(Stored::Unit)
             }
-            Query::RecordAlarm(alarm) => self.record_alarm(&alarm).map(|()| Stored::Recorded),
-            Query::Alarms { serial, limit } => self.alarms(serial, limit).map(Stored::Alarms),
+            Query::RecordAlarm(alarm) => alarms.record(&alarm).map(|()| Stored::Recorded),
+            Query::Alarms { serial, limit } => alarms.list(serial, limit).map(Stored::Alarms),
         };
         StorageResult { id, outcome: outcome.map_err(|error| error.to_string()) }
+    }
+
+    /// For the first run of a restored registry. If that is another node of the fleet, the
+    /// backup's units stay with their own. Gives how many were left out.
+    pub fn settle_restored(&self, is_another_node: bool) -> Result<usize> {
+        if self.0.first("SELECT 1 FROM restored_units", [], |_| Ok(()))?.is_none() {
+            return Ok(0);
+        }
+        self.0.in_transaction(|| {
+            let mut left_out = 0;
+            if is_another_node {
+                let units = "FROM r2r_units WHERE secret IN restored_units";
+                for table in ["r2r_alarms", "r2r_functions"] {
+                    let sql =
+                        format!("DELETE FROM {table} WHERE serial IN (SELECT serial {units})");
+                    self.0.execute(&sql, [])?;
+                }
+                left_out = self.0.execute(&format!("DELETE {units}"), [])?;
+            }
+            self.0.execute("DELETE FROM restored_units", []).map(|_| left_out)
+        })
+    }
+
+    /// Notes that the units here are a backup's.
+    pub(super) fn mark_restored(&self) -> Result<()> {
+        let units = "SELECT secret FROM r2r_units WHERE secret NOT NULL";
+        self.0.execute(&format!("INSERT OR IGNORE INTO restored_units {units}"), []).map(drop)
     }
 
     fn register(
@@ -175,7 +197,7 @@ impl Registry {
         serial: Serial,
         secret: &Secret,
         description: &Description,
-    ) -> Result<Option<UnitRecord>, RegistryError> {
+    ) -> Result<Option<UnitRecord>> {
         let sql = "
             UPDATE r2r_units SET description = ?3, number = coalesce(number, nullif(
                 (SELECT coalesce(max(number), 0) FROM r2r_units), ?4) + 1)
@@ -184,31 +206,24 @@ impl Registry {
         // A unit that comes back as it was needs no write, so it can log in on a full disk.
         let same =
             "SELECT 1 FROM r2r_units WHERE serial = ? AND description = ? AND number NOT NULL";
-        if self.first(same, (serial.as_str(), &description), |_| Ok(()))?.is_none() {
-            self.execute(sql, (serial.as_str(), secret.bytes(), description, MAX_UNIT_NUMBER))?;
+        if self.0.first(same, (serial.as_str(), &description), |_| Ok(()))?.is_none() {
+            self.0.execute(sql, (serial.as_str(), secret.bytes(), description, MAX_UNIT_NUMBER))?;
         }
-        self.unit(serial)
+        self.get(serial)
     }
 
-    fn replace_functions(
-        &self,
-        serial: Serial,
-        functions: &[Function],
-    ) -> Result<(), RegistryError> {
-        self.execute("DELETE FROM r2r_functions WHERE serial = ?", [serial.as_str()])?;
+    fn replace_functions(&self, serial: Serial, functions: &[Function]) -> Result<()> {
+        self.0.execute("DELETE FROM r2r_functions WHERE serial = ?", [serial.as_str()])?;
         let sql = "INSERT OR IGNORE INTO r2r_functions VALUES (?, ?)";
         functions
             .iter()
-            .try_for_each(|name| self.execute(sql, [serial.as_str(), name.as_str()]).map(drop))
+            .try_for_each(|name| self.0.execute(sql, [serial.as_str(), name.as_str()]).map(drop))
     }
 
-    fn revise(
-        &self,
-        work: impl FnOnce() -> Result<(), RegistryError>,
-    ) -> Result<(), RegistryError> {
-        self.in_transaction(|| {
+    fn revise(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.0.in_transaction(|| {
             work()?;
-            self.execute("UPDATE r2r_node SET revision = revision + 1", []).map(drop)
+            self.0.execute("UPDATE r2r_node SET revision = revision + 1", []).map(drop)
         })
     }
 }
@@ -225,14 +240,5 @@ fn record(row: &Row) -> rusqlite::Result<UnitRecord> {
         allow_plain: row.get(4)?,
         description: converted(5, serde_json::from_str(text(5)?))?,
         catalogue: catalogue.collect::<Result<_, _>>()?,
-    })
-}
-
-pub(super) fn converted<T>(
-    column: usize,
-    value: Result<T, impl std::error::Error + Send + Sync + 'static>,
-) -> rusqlite::Result<T> {
-    value.map_err(|error| {
-        rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into())
     })
 }

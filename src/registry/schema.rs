@@ -1,15 +1,10 @@
-//! The registry's tables, and how a connection to them is set up.
+//! The registry's tables, and the steps from each version of them to the next.
 
 use std::path::Path;
-use std::sync::{PoisonError, RwLock};
-use std::time::Duration;
 
-use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use rusqlite::{Connection, TransactionBehavior};
 
-use super::RegistryError;
-use super::snapshot::{self, Stamp};
-use crate::identity::Role;
+use super::error::{RegistryError, Result};
 
 /// `user_version` counts how many have been applied. Append; never edit a released one.
 const MIGRATIONS: &[&str] = &[
@@ -88,47 +83,7 @@ const MIGRATIONS: &[&str] = &[
 ",
 ];
 
-const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// SQLite shares a WAL index within a process, so a connection that was opened during a snapshot
-/// would get the snapshot's, and stay read-only.
-static OPENING: RwLock<()> = RwLock::new(());
-
-/// Opens an existing file, and gives the version of its schema.
-pub(super) fn connect(path: &Path) -> Result<(Connection, u32), RegistryError> {
-    let _shared = OPENING.read().unwrap_or_else(PoisonError::into_inner);
-    let failed = RegistryError::database(path);
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let connection = Connection::open_with_flags(path, flags).map_err(failed)?;
-    connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
-    // A revocation must outlive a power cut.
-    connection.pragma_update(None, "synchronous", "FULL").map_err(failed)?;
-    with_version(connection, path)
-}
-
-/// As [`connect`], but to a copy in memory, which needs no room on the disk.
-pub(super) fn connect_to_snapshot(
-    path: &Path,
-    stamp: Stamp,
-) -> Result<(Connection, u32), RegistryError> {
-    let _alone = OPENING.write().unwrap_or_else(PoisonError::into_inner);
-    let copy = snapshot::copy_to_memory(path, stamp).map_err(RegistryError::database(path))?;
-    with_version(copy, path)
-}
-
-/// Brings a registry that has been set up to the latest schema.
-pub(super) fn update(
-    (mut connection, version): (Connection, u32),
-    path: &Path,
-) -> Result<Connection, RegistryError> {
-    if version == 0 {
-        return Err(RegistryError::LostRegistry { path: path.into() });
-    }
-    migrate(&mut connection).map_err(RegistryError::database(path))?;
-    Ok(connection)
-}
-
-pub(super) fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
+pub fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
     connection.pragma_update(None, "journal_mode", "WAL")?;
     while (version(connection)? as usize) < MIGRATIONS.len() {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -143,21 +98,15 @@ pub(super) fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
     Ok(())
 }
 
-fn version(connection: &Connection) -> rusqlite::Result<u32> {
+pub fn version(connection: &Connection) -> rusqlite::Result<u32> {
     connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
-fn with_version(connection: Connection, path: &Path) -> Result<(Connection, u32), RegistryError> {
-    let found = version(&connection).map_err(RegistryError::database(path))?;
+pub fn check_known(connection: &Connection, path: &Path) -> Result<()> {
+    let found = version(connection).map_err(RegistryError::database(path))?;
     let known = MIGRATIONS.len() as u32;
     if found > known {
         return Err(RegistryError::NewerSchema { path: path.into(), found, known });
     }
-    Ok((connection, found))
-}
-
-impl FromSql for Role {
-    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Role> {
-        value.as_str()?.parse().map_err(|error| FromSqlError::Other(Box::new(error)))
-    }
+    Ok(())
 }

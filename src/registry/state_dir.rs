@@ -10,9 +10,13 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
-use super::{LOCAL_OPERATOR, Registry, RegistryError, addresses, schema};
+use super::database::Database;
+use super::error::{RegistryError, Result};
+use super::identities::Registry;
+use super::{addresses, schema};
 use crate::identity::{
-    Credential, CredentialError, LOCAL_CREDENTIAL_FILE, Role, SecretKey, private_file,
+    Credential, CredentialError, LOCAL_CREDENTIAL_FILE, LOCAL_OPERATOR, Role, SecretKey,
+    private_file,
 };
 
 pub(super) const KEY_FILE: &str = "hub.key";
@@ -33,7 +37,7 @@ pub struct Lock {
 }
 
 impl StateDir {
-    pub fn open(path: impl AsRef<Path>) -> Result<StateDir, RegistryError> {
+    pub fn open(path: impl AsRef<Path>) -> Result<StateDir> {
         let path = path.as_ref();
         // Absolute, because SQLite takes a name that starts with `file:` for a URI.
         let path = std::path::absolute(path).map_err(RegistryError::io(path))?;
@@ -53,7 +57,7 @@ impl StateDir {
     }
 
     /// Like [`open`](StateDir::open), but a mistyped path is an error and not a new hub.
-    pub fn open_existing(path: impl AsRef<Path>) -> Result<StateDir, RegistryError> {
+    pub fn open_existing(path: impl AsRef<Path>) -> Result<StateDir> {
         let path = path.as_ref();
         if !exists(&path.join(KEY_FILE))? && !exists(&path.join(REGISTRY_FILE))? {
             return Err(RegistryError::NoState { path: path.into() });
@@ -70,13 +74,23 @@ impl StateDir {
     }
 
     /// Claims the directory for one hub. Enrolling and revoking need no claim.
-    pub fn lock(&self) -> Result<Lock, RegistryError> {
+    pub fn lock(&self) -> Result<Lock> {
         let _setup = lock_for_setup(&self.path)?;
         self.try_lock()
     }
 
+    /// Runs `work` unless a hub is running here. One that starts meanwhile waits for it.
+    pub fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> Result<Option<T>> {
+        let _setup = lock_for_setup(&self.path)?;
+        match self.try_lock() {
+            Ok(_lock) => Ok(Some(work())),
+            Err(RegistryError::Locked { .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Needs the setup lock.
-    pub(super) fn try_lock(&self) -> Result<Lock, RegistryError> {
+    fn try_lock(&self) -> Result<Lock> {
         let path = self.path.join(LOCK_FILE);
         let file = File::options().append(true).create(true).mode(0o600).open(&path);
         let file = file.map_err(RegistryError::io(&path))?;
@@ -89,12 +103,12 @@ impl StateDir {
     }
 
     /// A new connection. On a full disk it can still read.
-    pub fn registry(&self) -> Result<Registry, RegistryError> {
-        Registry::open(&self.path.join(REGISTRY_FILE))
+    pub fn registry(&self) -> Result<Registry> {
+        Database::open(&self.path.join(REGISTRY_FILE)).map(Registry::new)
     }
 
     /// Tells local commands and later enrollments the address that the hub has bound.
-    pub fn record_addresses(&self, listen: SocketAddr) -> Result<(), RegistryError> {
+    pub fn record_addresses(&self, listen: SocketAddr) -> Result<()> {
         let _setup = lock_for_setup(&self.path)?;
         let registry = self.registry()?;
         registry.set_listen_address(listen)?;
@@ -102,48 +116,8 @@ impl StateDir {
     }
 
     /// The addresses at which enrolled clients reach the hub as it last listened.
-    pub fn addresses(&self) -> Result<Vec<String>, RegistryError> {
+    pub fn addresses(&self) -> Result<Vec<String>> {
         addresses::remote(self.registry()?.listen_address()?).map_err(RegistryError::Interfaces)
-    }
-
-    /// Enrolls a new key, for a client on this machine. The result holds its only copy.
-    pub fn enroll(&self, name: &str, role: Role) -> Result<Credential, RegistryError> {
-        let mut registry = self.registry()?;
-        let credential = self.issue(name, role, addresses::local(registry.listen_address()?));
-        registry.enroll(name, role, &credential.secret.public())?;
-        Ok(credential)
-    }
-
-    /// Enrolls a new key and writes its credential to a new file, or does neither.
-    pub fn enroll_to_file(
-        &self,
-        name: &str,
-        role: Role,
-        hubs: Vec<String>,
-        out: &Path,
-    ) -> Result<Credential, RegistryError> {
-        let credential = self.issue(name, role, hubs);
-        let mut written = false;
-        let result = self.registry()?.enroll_if(name, role, &credential.secret.public(), || {
-            credential.save(out)?;
-            written = true;
-            Ok(())
-        });
-        if result.is_err() && written {
-            // A file that stays behind holds a key that lets no one in.
-            let _ = fs::remove_file(out);
-        }
-        result.map(|()| credential)
-    }
-
-    /// Like [`Registry::revoke`], but the local operator gets a new key at once, so that whoever
-    /// owns the directory is never locked out.
-    pub fn revoke(&self, name: &str) -> Result<bool, RegistryError> {
-        let _setup = lock_for_setup(&self.path)?;
-        let mut registry = self.registry()?;
-        let was_active = registry.revoke(name)?;
-        self.ensure_operator(&registry)?;
-        Ok(was_active)
     }
 
     pub(super) fn issue(&self, name: &str, role: Role, hubs: Vec<String>) -> Credential {
@@ -151,11 +125,11 @@ impl StateDir {
         Credential { name: name.into(), role, secret, hub_key, hubs }
     }
 
-    fn was_set_up(&self) -> Result<bool, RegistryError> {
+    fn was_set_up(&self) -> Result<bool> {
         exists(&self.path.join(LOCAL_CREDENTIAL_FILE))
     }
 
-    fn open_or_make_registry(&self) -> Result<Registry, RegistryError> {
+    fn open_or_make_registry(&self) -> Result<Registry> {
         let path = self.path.join(REGISTRY_FILE);
         let was_set_up = self.was_set_up()?;
         if !exists(&path)? {
@@ -167,14 +141,14 @@ impl StateDir {
             give_to_owner(&self.path, &path)?;
         }
         if !was_set_up {
-            let (mut connection, _) = schema::connect(&path)?;
+            let mut connection = Database::connect(&path)?.connection;
             schema::migrate(&mut connection).map_err(RegistryError::database(&path))?;
         }
-        Registry::open(&path)
+        self.registry()
     }
 
     /// Leaves a local credential with an active key and the hub's address. Needs the setup lock.
-    pub(super) fn ensure_operator(&self, registry: &Registry) -> Result<(), RegistryError> {
+    pub(super) fn ensure_operator(&self, registry: &Registry) -> Result<()> {
         let path = self.path.join(LOCAL_CREDENTIAL_FILE);
         let hubs = addresses::local(registry.listen_address()?);
         let mut credential = self.issue(LOCAL_OPERATOR, Role::Operator, hubs);
@@ -199,7 +173,11 @@ impl StateDir {
                     Credential { hubs: credential.hubs, hub_key: credential.hub_key, ..saved }
             }
             // The registry goes first, so that no reader finds a key that the hub does not know.
-            None => registry.replace_operator(&credential.secret.public())?,
+            None => registry.replace_key(
+                LOCAL_OPERATOR,
+                credential.role,
+                &credential.secret.public(),
+            )?,
         }
         credential.replace(&path)?;
         give_to_owner(&self.path, &path)
@@ -222,13 +200,13 @@ pub(super) fn make_directory(path: &Path) -> io::Result<()> {
 }
 
 /// Waits for any other process that is setting the directory up.
-pub(super) fn lock_for_setup(path: &Path) -> Result<File, RegistryError> {
+pub(super) fn lock_for_setup(path: &Path) -> Result<File> {
     let directory = File::open(path).map_err(RegistryError::io(path))?;
     directory.lock().map_err(RegistryError::io(path))?;
     Ok(directory)
 }
 
-fn load_or_make_key(directory: &Path) -> Result<SecretKey, RegistryError> {
+fn load_or_make_key(directory: &Path) -> Result<SecretKey> {
     let path = directory.join(KEY_FILE);
     match private_file::read(&path) {
         Ok(text) => text.parse().map_err(|_| RegistryError::LostKey { path }),
@@ -251,12 +229,12 @@ fn load_or_make_key(directory: &Path) -> Result<SecretKey, RegistryError> {
     }
 }
 
-fn exists(path: &Path) -> Result<bool, RegistryError> {
+fn exists(path: &Path) -> Result<bool> {
     path.try_exists().map_err(RegistryError::io(path))
 }
 
 /// A command run under sudo must not leave a file that the hub's own user cannot read.
-pub(super) fn give_to_owner(directory: &Path, file: &Path) -> Result<(), RegistryError> {
+pub(super) fn give_to_owner(directory: &Path, file: &Path) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
         return Ok(());
     }

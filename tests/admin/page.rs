@@ -83,10 +83,10 @@ fn enroll_absent_robots(watched: &Watched, count: u32) {
 
 fn hostile_unit(watched: &Watched) -> Unit {
     let enrollment = UnitEnrollment::new("ACME000000000000000001".parse().unwrap());
-    let mut registry = watched.hub.state().registry().unwrap();
+    let registry = watched.hub.state().registry().unwrap();
     let (serial, secret) = (enrollment.serial, enrollment.secret.clone());
-    let secret = SecretFile { serial, node: registry.r2r_node().unwrap(), secret };
-    registry.enroll_units(&[enrollment]).unwrap();
+    let secret = SecretFile { serial, node: registry.units().node().unwrap(), secret };
+    registry.units().enroll(&[enrollment]).unwrap();
     let log = watched.hub.process.stderr();
     let node = log.split_once(" is at ").unwrap().1.split_once(',').unwrap().0.parse().unwrap();
     let description = Description { name: "<b>lift</b>".into(), ..Description::default() };

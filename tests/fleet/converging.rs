@@ -190,7 +190,7 @@ fn a_hold_takes_effect_on_every_hub_though_one_cannot_save_it() {
 
     limit_files(&fleet.hubs[1], None);
     eventually("the release", || (!is_held(&fleet.hubs[1], "amr")).then_some(()));
-    let saved = fleet.hubs[1].state().registry().unwrap().holds().unwrap();
+    let saved = fleet.hubs[1].state().registry().unwrap().holds().list().unwrap();
     assert_eq!(Vec::from_iter(saved.into_iter().map(|hold| hold.0)), ["tug"]);
 }
 

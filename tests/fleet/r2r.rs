@@ -17,8 +17,8 @@ fn join(hub: &HubProcess, number: usize, over_tcp: bool) -> Client {
         UnitEnrollment { permission: Permission::Full, functions, ..UnitEnrollment::new(serial) };
     let mut registry = hub.state().registry().unwrap();
     let secret =
-        SecretFile { serial, node: registry.r2r_node().unwrap(), secret: unit.secret.clone() };
-    registry.enroll_units(&[unit]).unwrap();
+        SecretFile { serial, node: registry.units().node().unwrap(), secret: unit.secret.clone() };
+    registry.units().enroll(&[unit]).unwrap();
     let address = logged(&hub.process, " is at ", |letter| letter == ',');
     let address = address.lines().next().unwrap().parse().unwrap();
     Client::connect(Options {

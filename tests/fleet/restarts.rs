@@ -41,7 +41,7 @@ fn a_hold_fails_while_a_hub_that_was_known_before_a_restart_is_out_of_reach() {
     third.process.finish();
     let registry = fleet.hubs[0].state().registry().unwrap();
     eventually("both gone", || {
-        (registry.known_hubs().unwrap() == [(2, false), (3, false)]).then_some(())
+        (registry.known_hubs().list().unwrap() == [(2, false), (3, false)]).then_some(())
     });
     fleet.hubs[0].process.signal(Signal::KILL);
     fleet.hubs[0].restart();
@@ -116,7 +116,7 @@ fn a_hub_without_r2r_does_not_seem_to_revoke_a_unit_of_its_backup() {
     let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
     let serial = format!("UNIT{:018}", 1);
     let unit = UnitEnrollment::new(serial.parse().unwrap());
-    fleet.hubs[0].state().registry().unwrap().enroll_units(&[unit]).unwrap();
+    fleet.hubs[0].state().registry().unwrap().units().enroll(&[unit]).unwrap();
     fleet.add_hub(&["--shards", "1"]);
     fleet.hubs[1].run(&["r2r", "revoke", &serial]).fails_with(&["not enrolled"]);
     fleet.hubs[0].run(&["r2r", "revoke", &serial]).success();

@@ -184,7 +184,9 @@ fn a_replaced_commander_stays_replaced_when_the_hub_restarts() {
         relay.set_faults(Faults::BLACKOUT);
         if !is_replaced_first {
             let registry = hub.state().registry().unwrap();
-            eventually("the first commander on disk", || registry.commanders().unwrap().pop());
+            eventually("the first commander on disk", || {
+                registry.commanders().list().unwrap().pop()
+            });
             restart(&mut hub);
         }
         hub.run(&["pub", "/amr-7/cmd_vel", "halt", "--take"]).success();

@@ -49,7 +49,7 @@ fn a_hub_starts_on_a_full_disk_and_saves_what_it_could_not_once_there_is_room() 
         make_room(&hub);
         eventually("room", || problem().is_null().then_some(()));
         let registry = hub.state().registry().unwrap();
-        eventually("the hold on disk", || registry.holds().unwrap().pop());
+        eventually("the hold on disk", || registry.holds().list().unwrap().pop());
         hub.client("amr-8", Role::Robot);
     }
 }
@@ -68,7 +68,7 @@ fn a_registry_of_the_first_release_opens_on_a_full_disk_and_is_updated_later() {
     make_room(&hub);
     hub.process.wait_for_stderr("changes are being saved again");
     let registry = StateDir::open(hub.directory.path()).unwrap().registry().unwrap();
-    assert!(registry.commanders().unwrap().is_empty());
+    assert!(registry.commanders().list().unwrap().is_empty());
 }
 
 #[test]

@@ -9,7 +9,15 @@ use crate::world::*;
 
 fn recorded(world: &mut World) -> Vec<String> {
     world.run_for(millis(50));
-    world.registry.alarms(None, 100).unwrap().into_iter().rev().map(|alarm| alarm.text).collect()
+    world
+        .registry
+        .alarms()
+        .list(None, 100)
+        .unwrap()
+        .into_iter()
+        .rev()
+        .map(|alarm| alarm.text)
+        .collect()
 }
 
 fn alarmed(request: Request) -> Request {

@@ -90,7 +90,7 @@ fn a_create_with_the_enable_bit_clear_registers_nothing() {
     header.set(status::ENABLE, false);
     let replies = exchange(&mut world, stranger(1), &login.write(&header, &config.secret.secret));
     assert_eq!(failure(&replies), Reason::Malformed);
-    assert_eq!(world.registry.units().unwrap()[0].number, None);
+    assert_eq!(world.registry.units().list().unwrap()[0].number, None);
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn leaves_no_trace(
             shards,
             robots,
             world.published.len(),
-            world.registry.units().unwrap(),
+            world.registry.units().list().unwrap(),
         )
     };
     let drops = |world: &World| DropReason::ALL.map(|reason| (reason, world.drops(reason)));

@@ -74,12 +74,12 @@ fn bad_arguments_name_their_cause() {
 fn changed_rights_take_hold_at_once_and_revocation_shuts_a_unit_out() {
     let (mut world, a, b) = World::pair();
     let serial = world.robot(a).config.secret.serial;
-    world.registry.permit_unit(serial, Permission::Read, false).unwrap();
+    world.registry.units().permit(serial, Permission::Read, false).unwrap();
     world.control.reload();
     world.run_for(millis(20));
     assert_eq!(reason(world.request(a, Request::delete(b, &[DATA]))), Reason::PermissionDenied);
 
-    world.registry.revoke_unit(serial).unwrap();
+    world.registry.units().revoke(serial).unwrap();
     world.control.reload();
     world.run_for(seconds(10));
     assert_eq!(world.robots[0].refusals[0], Reason::PermissionDenied);
@@ -110,7 +110,7 @@ fn listings_and_queries_follow_a_configuration_at_once() {
         let found = world.operate("/r2r/find", json!({ "function": "lift" })).unwrap();
         (
             found.as_array().unwrap().len(),
-            world.registry.units().unwrap()[0].description.name.clone(),
+            world.registry.units().list().unwrap()[0].description.name.clone(),
         )
     };
     let fields = json!([{ "tag": "0x0006", "value": "lift" }, { "tag": "0x0002", "value": "arm" }]);

@@ -25,7 +25,7 @@ fn an_id_that_was_handed_out_survives_a_kill_at_any_moment() {
         let handed_out = world.robots[index].unit.is_logged_in();
         world.restart_node();
         let stored =
-            world.registry.unit(world.robots[index].config.secret.serial).unwrap().unwrap();
+            world.registry.units().get(world.robots[index].config.secret.serial).unwrap().unwrap();
         assert!(!handed_out || stored.number == Some(index as u16 + 1));
         world.run_until(|world| world.robots[index].unit.is_logged_in());
         assert_eq!(world.robots[index].unit.id(), world.node.with_unit(index as u16 + 1));
@@ -77,10 +77,10 @@ fn a_full_disk_refuses_registrations_and_stops_no_login_or_forwarding() {
 fn a_revoked_serial_comes_back_with_its_id_and_a_new_secret() {
     let (mut world, a, _) = World::pair();
     let serial = world.robot(a).config.secret.serial;
-    let revision = world.registry.units_revision().unwrap();
-    assert!(world.registry.revoke_unit(serial).unwrap());
-    assert!(!world.registry.revoke_unit(serial).unwrap());
-    assert!(world.registry.units_revision().unwrap() > revision);
+    let revision = world.registry.units().revision().unwrap();
+    assert!(world.registry.units().revoke(serial).unwrap());
+    assert!(!world.registry.units().revoke(serial).unwrap());
+    assert!(world.registry.units().revision().unwrap() > revision);
     let again = world.join(|unit, config| (unit.serial, config.secret.serial) = (serial, serial));
     assert_eq!(again, a);
     world.run_until(|world| world.robots[0].refusals.contains(&Reason::PermissionDenied));
@@ -88,14 +88,14 @@ fn a_revoked_serial_comes_back_with_its_id_and_a_new_secret() {
 
 #[test]
 fn enrolling_to_files_is_all_or_nothing() {
-    let mut world = World::new(1);
+    let world = World::new(1);
     let out = tempfile::tempdir().unwrap();
     let units = [1, 2].map(|number| UnitEnrollment::new(serial(number)));
     let path_of = |serial| out.path().join(format!("{serial}.toml"));
     std::fs::write(path_of(serial(2)), "precious").unwrap();
-    assert!(world.registry.enroll_units_to_files(world.node, &units, path_of).is_err());
+    assert!(world.registry.units().enroll_to_files(world.node, &units, path_of).is_err());
     assert_eq!(
-        (world.registry.units().unwrap().len(), out.path().read_dir().unwrap().count()),
+        (world.registry.units().list().unwrap().len(), out.path().read_dir().unwrap().count()),
         (0, 1)
     );
     assert_eq!(std::fs::read(path_of(serial(2))).unwrap(), b"precious");
@@ -103,18 +103,19 @@ fn enrolling_to_files_is_all_or_nothing() {
     std::fs::remove_file(path_of(serial(2))).unwrap();
     world
         .registry
-        .enroll_units_to_files(world.registry.r2r_node().unwrap(), &units, path_of)
+        .units()
+        .enroll_to_files(world.registry.units().node().unwrap(), &units, path_of)
         .unwrap();
     let file = SecretFile::read(&path_of(serial(2))).unwrap();
     assert_eq!(
         (file.node, Some(file.secret)),
-        (world.node, world.registry.units().unwrap()[1].secret.clone())
+        (world.node, world.registry.units().list().unwrap()[1].secret.clone())
     );
 }
 
 #[test]
 fn alarms_are_bounded_for_each_unit_and_in_all() {
-    let mut world = World::new(1);
+    let world = World::new(1);
     sql(&world, &format!("
         WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {MAX_ALARMS} - 1)
         INSERT INTO r2r_alarms SELECT NULL, printf('TEST%018d', i / {MAX_ALARMS_PER_UNIT}), 1, i, NULL, '' FROM n"));
@@ -127,13 +128,13 @@ fn alarms_are_bounded_for_each_unit_and_in_all() {
             text: "new".into(),
         };
         let query = Query::RecordAlarm(alarm.clone());
-        world.registry.serve_r2r(StorageRequest { id: 0, query }).outcome.unwrap();
-        let all = world.registry.alarms(None, u32::MAX).unwrap();
+        world.registry.units().serve(StorageRequest { id: 0, query }).outcome.unwrap();
+        let all = world.registry.alarms().list(None, u32::MAX).unwrap();
         assert_eq!(
             (all.len() as u32, &all[0], all.last().unwrap().unix_micros),
             (MAX_ALARMS, &alarm, oldest)
         );
     }
-    let noisy = world.registry.alarms(Some(serial(5)), u32::MAX).unwrap();
+    let noisy = world.registry.alarms().list(Some(serial(5)), u32::MAX).unwrap();
     assert_eq!(noisy.len() as u32, MAX_ALARMS_PER_UNIT);
 }

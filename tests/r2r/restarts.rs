@@ -33,7 +33,7 @@ fn the_same_requests_run_once_in_each_run() {
         for _ in 0..140 {
             world.request(a, Request::delete(b, &[OTHER])).unwrap();
         }
-        let recorded = world.registry.alarms(None, 100).unwrap().len();
+        let recorded = world.registry.alarms().list(None, 100).unwrap().len();
         assert_eq!([recorded, world.flow(a, "alarm").len()], [2 * run; 2]);
         assert_eq!((world.flow(a, "data").len(), world.robot(b).transfers.len()), (run, 2 * run));
         reboot(&mut world, a);
@@ -46,7 +46,7 @@ fn an_alarm_of_a_new_run_is_recorded_after_the_node_has_restarted_too() {
     let unit = world.join(|_, config| config.first_counter = 1);
     for run in 1..=2 {
         world.request(unit, Request::alarm(world.node, fields(DATA, "hot"))).unwrap();
-        assert_eq!(world.registry.alarms(None, 100).unwrap().len(), run);
+        assert_eq!(world.registry.alarms().list(None, 100).unwrap().len(), run);
         world.restart_node();
         reboot(&mut world, unit);
     }

@@ -62,7 +62,7 @@ fn r03_an_id_is_ten_bits_of_node_and_fourteen_of_unit_and_is_given_once() {
     let first = world.join(|_, _| {});
     assert_eq!(traffic(&world, 0, true)[0].header.sender, Id::UNREGISTERED);
     let serial = world.robot(first).config.secret.serial;
-    world.registry.revoke_unit(serial).unwrap();
+    world.registry.units().revoke(serial).unwrap();
     world.restart_node();
     let second = world.join(|_, _| {});
     assert_eq!((first.bits(), second.bits()), (0xFF_C001, 0xFF_C002));
@@ -77,7 +77,7 @@ fn r04_a_serial_is_22_digits_and_capitals_and_is_unique() {
     }
     let (mut world, a, _) = World::pair();
     let again = flowhub::registry::UnitEnrollment::new(world.robot(a).config.secret.serial);
-    assert!(world.registry.enroll_units(&[again]).is_err());
+    assert!(world.registry.units().enroll(&[again]).is_err());
     let answer = world.request(a, Request::retrieve(world.node, &[tag::SERIAL]));
     assert_eq!(answer, Ok(fields(tag::SERIAL, "FLOWHUB000000000000001")));
 }
@@ -182,10 +182,10 @@ fn r10_registering_stores_the_unit_and_gives_it_an_id_and_the_time() {
     world.start(config.clone());
     world.run_until(|world| {
         let is_answered = traffic(world, 0, false).iter().any(|m| m.result() == Some(result::DONE));
-        assert!(!is_answered || world.registry.units().unwrap()[0].number == Some(1));
+        assert!(!is_answered || world.registry.units().list().unwrap()[0].number == Some(1));
         world.robots[0].unit.is_logged_in()
     });
-    assert_eq!(world.registry.units().unwrap()[0].description.model, "M7");
+    assert_eq!(world.registry.units().list().unwrap()[0].description.model, "M7");
     let error =
         world.robots[0].unit.unix_micros(world.now).unwrap() - EPOCH_MICROS - world.now.micros();
     assert!(error.abs() < 2000);
@@ -287,7 +287,7 @@ fn r15_a_function_query_lists_the_logged_in_units_that_have_it() {
         world.request(asker, Request::function_query(world.node, &"Lift".parse().unwrap()));
     assert_eq!(answer, Ok(fields(tag::FUNCTION_QUERY, [0, 0x40, 1, 0, 0x40, 2])));
     let serial = world.robot(asker).config.secret.serial;
-    world.registry.import_functions(&[(serial, lift())]).unwrap();
+    world.registry.units().import_functions(&[(serial, lift())]).unwrap();
     world.control.reload();
     world.run_for(millis(50));
     let found = world.operate("/r2r/find", json!({ "function": "lift" })).unwrap();
@@ -323,7 +323,7 @@ fn r17_an_alarm_bit_or_an_abnormal_value_is_recorded_and_raised() {
         world.run_for(seconds(2));
     }
     world.request(unit, Request::alarm(world.node, fields(OTHER, "motor\nhot"))).unwrap();
-    assert_eq!(world.registry.alarms(None, 1).unwrap()[0].text, "0x2002: motor hot");
+    assert_eq!(world.registry.alarms().list(None, 1).unwrap()[0].text, "0x2002: motor hot");
     let other = world.join(|_, _| {});
     world.faults.duplication = 1.0;
     world.request(unit, plain(Request::alarm(other, fields(OTHER, "stand clear")))).unwrap();

@@ -158,7 +158,7 @@ fn runs(world: &World, units: &[Id]) -> BTreeMap<(Id, Id, Vec<u8>), usize> {
         for payload in world.flow(unit, "data") {
             add(unit, world.node, payload["fields"][0]["value"].as_str().unwrap().as_bytes());
         }
-        for alarm in world.registry.alarms(Some(robot.config.secret.serial), 1000).unwrap() {
+        for alarm in world.registry.alarms().list(Some(robot.config.secret.serial), 1000).unwrap() {
             add(unit, world.node, alarm.text.trim_start_matches("0x1001: ").as_bytes());
         }
     }

@@ -10,8 +10,8 @@ use flowhub::net::Outbox;
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::node::storage::{StorageRequest, StorageResult};
 use flowhub::r2r::node::{
-    Config, NodeControl, MAX_PEER_ENTRY_BYTES, OperationId, Output, Ports, STEERING_OFFSET, NodeShard,
-    ShardCommand, ShardEvent, StreamId,
+    Config, MAX_PEER_ENTRY_BYTES, NodeControl, NodeShard, OperationId, Output, Ports,
+    STEERING_OFFSET, ShardCommand, ShardEvent, StreamId,
 };
 use flowhub::r2r::stream::Deframer;
 use flowhub::r2r::unit::{self, Action, Event, Job, Unit, Upgrade};
@@ -189,7 +189,7 @@ impl World {
         let mut config = unit::Config::new(SecretFile { serial, node: self.node, secret });
         config.first_counter = self.random.u32(..);
         adjust(&mut enrollment, &mut config);
-        self.registry.enroll_units(&[enrollment]).unwrap();
+        self.registry.units().enroll(&[enrollment]).unwrap();
         config
     }
 
@@ -438,7 +438,7 @@ impl World {
             Happening::Store(request) => {
                 let result = match self.disk_is_full {
                     true => StorageResult { id: request.id, outcome: Err("disk is full".into()) },
-                    false => self.registry.serve_r2r(request),
+                    false => self.registry.units().serve(request),
                 };
                 self.after(DISK_DELAY, Happening::Stored(result));
             }
@@ -544,6 +544,6 @@ impl World {
 
 fn start_node(now: Time, config: &Config, registry: &Registry) -> (Vec<NodeShard>, NodeControl) {
     let shards = (0..SHARDS).map(|index| NodeShard::new(config, index, SHARDS).unwrap()).collect();
-    let (unix_micros, units) = (EPOCH_MICROS + now.micros(), registry.units().unwrap());
+    let (unix_micros, units) = (EPOCH_MICROS + now.micros(), registry.units().list().unwrap());
     (shards, NodeControl::new(now, unix_micros, config.clone(), SHARDS, units).unwrap())
 }

@@ -57,13 +57,13 @@ impl Enroll {
         };
         let units: Vec<_> = rows.into_iter().map(enrollment).collect();
         let state = StateDir::open(globals.state_dir())?;
-        let mut registry = state.registry()?;
-        let node = self.node_id.map(Id::of_node).transpose()?.unwrap_or(registry.r2r_node()?);
+        let registry = state.registry()?;
+        let node = self.node_id.map(Id::of_node).transpose()?.unwrap_or(registry.units().node()?);
         if self.csv.is_some() {
             let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.out);
             made.with_context(|| format!("cannot make the directory {:?}", self.out))?;
         }
-        registry.enroll_units_to_files(node, &units, |serial| match self.csv {
+        registry.units().enroll_to_files(node, &units, |serial| match self.csv {
             Some(_) => self.out.join(format!("{serial}.toml")),
             None => self.out.clone(),
         })?;
@@ -82,7 +82,7 @@ pub struct Revoke {
 impl Revoke {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let state = StateDir::open_existing(globals.state_dir())?;
-        terminal::print(match state.registry()?.revoke_unit(self.serial)? {
+        terminal::print(match state.registry()?.units().revoke(self.serial)? {
             true => format!("revoked {}", self.serial),
             false => format!("{} was already revoked", self.serial),
         })?;
@@ -108,12 +108,12 @@ pub struct Permit {
 impl Permit {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let serial = self.serial;
-        let mut registry = StateDir::open_existing(globals.state_dir())?.registry()?;
-        let unit = registry.unit(serial)?.filter(|unit| unit.secret.is_some());
+        let registry = StateDir::open_existing(globals.state_dir())?.registry()?;
+        let unit = registry.units().get(serial)?.filter(|unit| unit.secret.is_some());
         let unit = unit.ok_or(RegistryError::UnitNotEnrolled(serial))?;
         let permission = self.permission.unwrap_or(unit.permission);
         let allow_plain = self.allow_plain.unwrap_or(unit.allow_plain);
-        registry.permit_unit(serial, permission, allow_plain)?;
+        registry.units().permit(serial, permission, allow_plain)?;
         let plain = if allow_plain { "may send plain messages" } else { "must encrypt" };
         let level = permission.as_str();
         Ok(terminal::print(format_args!("{serial} has the permission {level}, and {plain}"))?)
@@ -134,7 +134,10 @@ impl Import {
             terminal::note("permissions are not imported; change them with `flowhub r2r permit`");
         }
         let units: Vec<_> = rows.into_iter().map(|row| (row.serial, row.functions)).collect();
-        StateDir::open_existing(globals.state_dir())?.registry()?.import_functions(&units)?;
+        StateDir::open_existing(globals.state_dir())?
+            .registry()?
+            .units()
+            .import_functions(&units)?;
         let who = named(units.iter().map(|unit| unit.0));
         Ok(terminal::print(format_args!("imported the functions of {who}"))?)
     }

@@ -44,8 +44,13 @@ impl Units {
             }
         };
         let units = self.listing.fetch(globals, from_node, |registry| {
-            let node = registry.r2r_node()?;
-            Ok(registry.units()?.iter().map(|unit| unit.to_json(id_of(node, unit))).collect())
+            let node = registry.units().node()?;
+            Ok(registry
+                .units()
+                .list()?
+                .iter()
+                .map(|unit| unit.to_json(id_of(node, unit)))
+                .collect())
         })?;
         let titles = ["SERIAL", "ID", "STATE", "PERMISSION", "ADDRESS", "VERSION", "FUNCTIONS"];
         self.listing.print(&units, titles, |unit| {
@@ -103,7 +108,7 @@ impl Alarms {
         let from_node = |client: &Client| list_fleet(client, "/r2r/alarms", query, &mut gap);
         let alarms = self.listing.fetch(globals, from_node, |registry| {
             let serial = self.unit.as_ref().map(|name| serial_of(registry, name)).transpose()?;
-            Ok(json!(registry.alarms(serial, self.limit)?))
+            Ok(json!(registry.alarms().list(serial, self.limit)?))
         })?;
         self.listing.print(&alarms, ["TIME", "ID", "SERIAL", "ALARM"], |alarm| {
             let at = UNIX_EPOCH + Duration::from_micros(alarm["unix_micros"].as_u64().unwrap_or(0));
@@ -183,10 +188,10 @@ fn id_of(node: Id, unit: &UnitRecord) -> Option<Id> {
 }
 
 fn serial_of(registry: &Registry, name: &str) -> anyhow::Result<Serial> {
-    let (node, serial, id) = (registry.r2r_node()?, name.parse().ok(), name.parse().ok());
+    let (node, serial, id) = (registry.units().node()?, name.parse().ok(), name.parse().ok());
     let is_named = |unit: &UnitRecord| {
         unit.number.is_some() && (Some(unit.serial) == serial || id_of(node, unit) == id)
     };
-    let found = registry.units()?.into_iter().find(is_named).map(|unit| unit.serial);
+    let found = registry.units().list()?.into_iter().find(is_named).map(|unit| unit.serial);
     found.with_context(|| format!("no unit {name:?} has registered; see `flowhub r2r units`"))
 }

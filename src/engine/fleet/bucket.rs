@@ -243,7 +243,7 @@ impl Bucket {
             None => {
                 let (identities, placings) = records::split(records);
                 self.disk.merge_identities(identities, revision).await?;
-                self.disk.run(move |registry| registry.merge_placings(&placings)).await?;
+                self.disk.run(move |registry| registry.holds().merge(&placings)).await?;
             }
         }
         self.read_through = through;
@@ -255,7 +255,8 @@ impl Bucket {
         if size == self.shared_at {
             return Ok(());
         }
-        let read = |registry: &Registry| Ok((registry.shared_identities()?, registry.placings()?));
+        let read =
+            |registry: &Registry| Ok((registry.shared_identities()?, registry.holds().placings()?));
         let (store, (identities, placings)) = (self.open().await?, self.disk.run(read).await?);
         let (revoked, enrolled): (Vec<_>, Vec<_>) =
             identities.into_iter().partition(|it| it.revoked);

@@ -94,7 +94,7 @@ impl Summary {
     fn read(registry: &Registry, size: u64) -> Result<Summary, RegistryError> {
         let identities = registry.shared_identities()?.into_iter().map(Record::Identity);
         let mut ranges = vec![Vec::new(); RANGES];
-        for record in identities.chain(registry.placings()?.into_iter().map(Record::Hold)) {
+        for record in identities.chain(registry.holds().placings()?.into_iter().map(Record::Hold)) {
             ranges[record.range()].push(record);
         }
         let of_range = |records: &Vec<Record>| {

@@ -133,9 +133,9 @@ impl Seed {
     ) -> Result<(Node, Storage), StartError> {
         let Seed { mailbox, id, address, listener, inputs, .. } = self;
         let storage = Storage::new(registry, mailbox.clone())?;
-        let units = registry.units()?;
-        let warning = check_renumbering(registry.r2r_node()?, id, &units)?;
-        registry.set_r2r_node(id)?;
+        let units = registry.units().list()?;
+        let warning = check_renumbering(registry.units().node()?, id, &units)?;
+        registry.units().set_node(id)?;
         let (now, shards) = (Time::now(), config.hub.shards);
         let control = Control::new(now, unix_micros(), config.r2r.clone(), shards, units)?;
         let ends = Ends { listener, inputs, mailboxes, storage: storage.sender() };
@@ -146,11 +146,12 @@ impl Seed {
 
 /// Also while R2R is off, or `flowhub r2r revoke` here would seem to revoke another node's unit.
 pub fn settle_restored_units(registry: &Registry, config: &Config) -> Result<(), StartError> {
-    let is_another_node = config.r2r.is_in_fleet && registry.r2r_node()? != config.r2r.check()?;
+    let is_another_node =
+        config.r2r.is_in_fleet && registry.units().node()? != config.r2r.check()?;
     if !is_another_node && config.r2r.listen.is_none() {
         return Ok(());
     }
-    match registry.settle_restored_units(is_another_node) {
+    match registry.units().settle_restored(is_another_node) {
         Ok(0) => {}
         Ok(count) => tracing::info!(
             "the {count} R2R units of the backup stay with their own node, and are left out here"

@@ -18,7 +18,7 @@ impl Storage {
     /// Call this before reading the units, so that no change falls between the two.
     pub(super) fn new(registry: &Registry, mailbox: Mailbox) -> Result<Storage, RegistryError> {
         let (sender, requests) = crossbeam::channel::unbounded();
-        Ok(Storage { requests, sender, mailbox, revision: Some(registry.units_revision()?) })
+        Ok(Storage { requests, sender, mailbox, revision: Some(registry.units().revision()?) })
     }
 
     pub(super) fn sender(&self) -> Sender<StorageRequest> {
@@ -27,7 +27,7 @@ impl Storage {
 
     pub fn serve(&mut self, registry: &mut Registry, request: StorageRequest) {
         let is_reload = matches!(request.query, Query::Units { .. });
-        let result = registry.serve_r2r(request);
+        let result = registry.units().serve(request);
         // It may have held a revocation, so the next poll asks for it again.
         if is_reload && result.outcome.is_err() {
             self.revision = None;
@@ -37,7 +37,7 @@ impl Storage {
 
     /// Has the node read the units again if an operator has changed one.
     pub fn poll_changes(&mut self, registry: &Registry) -> Result<(), RegistryError> {
-        let revision = registry.units_revision()?;
+        let revision = registry.units().revision()?;
         if self.revision.replace(revision) != Some(revision) {
             self.mailbox.tell(Input::Visit(Box::new(|control, _| control.reload())));
         }
@@ -46,6 +46,6 @@ impl Storage {
 
     /// Alarms that were raised before a shutdown still reach the disk.
     pub fn finish(self, registry: &mut Registry) {
-        self.requests.try_iter().for_each(|request| drop(registry.serve_r2r(request)));
+        self.requests.try_iter().for_each(|request| drop(registry.units().serve(request)));
     }
 }

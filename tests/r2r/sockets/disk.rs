@@ -36,7 +36,10 @@ fn every_id_that_was_handed_out_survives_kill_9_during_registrations() {
             handed_out.extend(welcomes.try_iter());
             let registry = node.hub.state().registry().unwrap();
             for (&serial, id) in &handed_out {
-                assert_eq!(registry.unit(serial).unwrap().unwrap().number, Some(id.unit_number()));
+                assert_eq!(
+                    registry.units().get(serial).unwrap().unwrap().number,
+                    Some(id.unit_number())
+                );
             }
             node.restart();
             handed_out.extend(welcomes);

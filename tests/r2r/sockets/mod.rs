@@ -59,10 +59,10 @@ impl Node {
     fn enroll(&self, number: usize, over_tcp: bool) -> Options {
         let unit =
             UnitEnrollment { permission: Permission::Full, ..UnitEnrollment::new(serial(number)) };
-        let mut registry = self.hub.state().registry().unwrap();
-        let node = registry.r2r_node().unwrap();
+        let registry = self.hub.state().registry().unwrap();
+        let node = registry.units().node().unwrap();
         let secret = SecretFile { serial: unit.serial, node, secret: unit.secret.clone() };
-        registry.enroll_units(&[unit]).unwrap();
+        registry.units().enroll(&[unit]).unwrap();
         Options { over_tcp, connect_timeout: PATIENCE, ..Options::new(secret, self.address) }
     }
 

@@ -62,10 +62,10 @@ pub fn serve(options: &NodeOptions) -> anyhow::Result<()> {
     let state = StateDir::open(directory.path())?;
     let first = UnitEnrollment::new(serial(0));
     let unit = |index| UnitEnrollment { serial: serial(index), ..first.clone() };
-    let mut registry = state.registry()?;
-    registry.enroll_units(&Vec::from_iter((0..options.units).map(unit)))?;
+    let registry = state.registry()?;
+    registry.units().enroll(&Vec::from_iter((0..options.units).map(unit)))?;
     let secret =
-        SecretFile { serial: first.serial, node: registry.r2r_node()?, secret: first.secret };
+        SecretFile { serial: first.serial, node: registry.units().node()?, secret: first.secret };
     secret.write_new(&directory.path().join(SECRET_FILE))?;
 
     let mut config = options.hub.config();
