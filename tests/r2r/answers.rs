@@ -171,3 +171,13 @@ fn a_request_whose_receiver_left_after_running_it_does_not_claim_that_it_did_not
     let error = world.outcome(a, ticket).unwrap_err();
     assert_eq!(error.to_string(), "receiver offline: it may or may not have run");
 }
+
+#[test]
+fn a_unit_can_be_reached_as_soon_as_it_has_its_welcome() {
+    for over_tcp in [false, true] {
+        let (mut world, sender, _) = World::pair();
+        world.faults.shard_lag = millis(50);
+        let unit = world.join(|_, config| config.over_tcp = over_tcp);
+        assert_eq!(world.request(sender, Request::transfer(unit, fields(DATA, "hi"))), Ok(vec![]));
+    }
+}

@@ -21,6 +21,7 @@ const ROUGH: Faults = Faults {
     full_ring: 0.01,
     jitter_micros: 8000,
     delay: Duration::ZERO,
+    shard_lag: Duration::ZERO,
 };
 /// Every unit holds a long value here, made from its ID.
 const BADGE: Tag = Tag(0x3003);

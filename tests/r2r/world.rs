@@ -73,6 +73,8 @@ pub struct Faults {
     pub jitter_micros: u64,
     /// Added in each direction.
     pub delay: Duration,
+    /// How long shards take to get to what the control half tells them.
+    pub shard_lag: Duration,
 }
 
 pub struct Robot {
@@ -356,7 +358,7 @@ impl World {
         match output {
             Output::Foreign(..) | Output::Query(..) => unreachable!("this node is in no fleet"),
             Output::Shard(index, command) => {
-                self.after(THREAD_HOP, Happening::Command(index, command))
+                self.after(THREAD_HOP + self.faults.shard_lag, Happening::Command(index, command))
             }
             Output::Storage(request) => self.after(DISK_DELAY, Happening::Store(request)),
             Output::Publish { flow, payload } => self.published.push((flow, payload)),

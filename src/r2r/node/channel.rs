@@ -62,7 +62,7 @@ pub(super) enum ToShard {
     /// Unit numbers up to this one have been handed out.
     Registered(u16),
     /// Ready for the wire.
-    Send(Path, Vec<u8>),
+    Send(UnitRoute, Vec<u8>),
     FromStream(StreamId, Vec<u8>),
     /// Plain or open.
     FromNode(Vec<u8>),

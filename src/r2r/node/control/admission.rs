@@ -138,8 +138,7 @@ impl NodeControl {
                 if request.login.challenge != [0; CHALLENGE_BYTES] {
                     self.outputs.drops.count(DropReason::StaleLogin);
                 }
-                let Caller { route, header, .. } = request.caller;
-                self.send(now, route, header.sender, self.logins.challenge(now, &request));
+                self.reply(now, &request.caller, self.logins.challenge(now, &request));
             }
             Verdict::Ask(query, stage) => match self.logins.begin_wait(request.login.serial) {
                 Ok(()) => {
@@ -203,9 +202,12 @@ impl NodeControl {
         }
     }
 
+    /// It leaves by the unit's shard, so that a unit that has its welcome can be reached.
     fn send_welcome(&mut self, now: Time, request: &LoginRequest) -> bool {
         let welcome = request.welcome(now, self.unix_micros(now), &self.units);
-        welcome.map(|(unit, reply)| self.send(now, request.caller.route, unit, reply)).is_some()
+        let Some((unit, welcome)) = welcome else { return false };
+        self.outputs.pass(unit, ToShard::Send(request.caller.route, welcome));
+        true
     }
 
     fn refuse(&mut self, now: Time, caller: &Caller, reason: DropReason) {
@@ -215,15 +217,14 @@ impl NodeControl {
 
     fn send_refusal(&mut self, now: Time, caller: &Caller, reason: Reason) {
         if let Some(reply) = caller.refusal(self.node, reason) {
-            self.send(now, caller.route, caller.header.sender, reply);
+            self.reply(now, caller, reply);
         }
     }
 
-    /// A datagram leaves by the unit's shard, so that a welcome cannot overtake its session.
-    fn send(&mut self, now: Time, route: UnitRoute, unit: Id, reply: Vec<u8>) {
-        match route {
-            UnitRoute::Datagram(path) => self.outputs.pass(unit, ToShard::Send(path, reply)),
+    fn reply(&mut self, now: Time, caller: &Caller, reply: Vec<u8>) {
+        match caller.route {
             UnitRoute::Stream(stream) => self.write_stream(now, stream, reply),
+            route => self.outputs.pass(caller.header.sender, ToShard::Send(route, reply)),
         }
     }
 }

@@ -304,7 +304,7 @@ impl NodeShard {
         }
     }
 
-    fn transmit_own(&mut self, route: UnitRoute, message: &[u8], ports: &mut Ports) {
+    pub(super) fn transmit_own(&mut self, route: UnitRoute, message: &[u8], ports: &mut Ports) {
         let bytes = self.buffer_for(&route, message, ports);
         let header = Header::peek(message).expect("the node wrote it");
         if let Err(reason) = self.transmit(route, header, bytes, ports) {

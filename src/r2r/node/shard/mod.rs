@@ -131,9 +131,12 @@ impl NodeShard {
             ToShard::Registered(number) => self.registered = number,
             ToShard::Credit => self.backlog -= CREDIT_BATCH,
             ToShard::LoginCredit => self.login_backlog -= CREDIT_BATCH,
-            ToShard::Send(path, message) => {
+            ToShard::Send(route, message) => {
                 self.note_taken();
-                ports.outbox.push_copy(path, false, &message);
+                match route {
+                    UnitRoute::Datagram(path) => ports.outbox.push_copy(path, false, &message),
+                    UnitRoute::Stream(_) => self.transmit_own(route, &message, ports),
+                }
             }
             ToShard::FromStream(stream, mut message) => {
                 self.note_taken();
