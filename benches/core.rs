@@ -1,8 +1,5 @@
 //! The hub's work for each message, with no sockets: `cargo bench --bench core -- [FILTER]`.
 
-#[path = "../tests/support/forwarding.rs"]
-mod forwarding;
-
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -17,7 +14,7 @@ use flowhub::time::Time;
 use flowhub::wire::datagram::{self, Ask, ConnectionId};
 use flowhub::wire::frame::{self, ChannelId, Codec, FlowId, Frames};
 use flowhub::wire::hello::Cipher;
-use forwarding::{BURST, COMMAND, FANOUT, FLEET, Forwarding, RELIABLE};
+use flowhub_test_support::forwarding::{BURST, COMMAND, FANOUT, FLEET, Forwarding, RELIABLE};
 use zerocopy::IntoBytes;
 
 fn parsing(criterion: &mut Criterion) {

@@ -1,9 +1,6 @@
 //! `flowhub doctor` on the real host, whatever state that is in.
 
-#[path = "support/process.rs"]
-mod process;
-
-use process::{Process, flowhub, isolated};
+use flowhub_test_support::process::{Process, flowhub, isolated};
 use serde_json::Value;
 
 #[test]

@@ -2,9 +2,6 @@
 
 #![cfg(feature = "hub")]
 
-#[path = "support/no_uring.rs"]
-mod no_uring;
-
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -12,7 +9,7 @@ use std::time::{Duration, Instant};
 use flowhub::engine::io::{self, Backend, Bypass, Io, Mark, Settings, Waker};
 use flowhub::net::{MAX_DATAGRAM_BYTES, MAX_RUN_DATAGRAMS, Outbox, Path};
 use flowhub::time::Time;
-use no_uring::without_uring;
+use flowhub_test_support::no_uring::without_uring;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const LOOPBACKS: [&str; 2] = ["127.0.0.1:0", "[::1]:0"];

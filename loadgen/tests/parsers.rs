@@ -1,12 +1,7 @@
 //! The `loadgen` fuzz target, run for a moment on its seeds and on damaged copies of them, and
 //! the inputs that once broke a parser. `tests/fuzz/run.sh` runs the target under libFuzzer.
 
-#[allow(dead_code)]
-#[path = "../../tests/fuzz/input.rs"]
-mod input;
-#[path = "../../tests/fuzz/loadgen.rs"]
-mod target;
-
+use flowhub_fuzz_targets::loadgen as target;
 use flowhub_loadgen::plan::Plan;
 use flowhub_loadgen::scenario::{self, values::Span};
 

@@ -8,8 +8,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flowhub::admin::{DEFAULT_ADDRESS, Server, Settings};
 use flowhub::engine::{Config, Hub};
 use flowhub::registry::StateDir;
+use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, eventually, flowhub};
 
-use crate::process::{HubProcess, PATIENCE, Process, Signal, eventually, flowhub};
 use crate::{Watched, http_address, request};
 
 const PATHS: [&str; 6] = ["/", "/status.js", "/metrics", "/healthz", "/readyz", "/api/clients"];
@@ -116,7 +116,7 @@ fn a_hub_that_drains_is_healthy_but_not_ready() {
     // A subscriber that takes nothing keeps the hub draining.
     let mut subscriber = watched.hub.subscribe(&["/site/a"]);
     subscriber.signal(Signal::STOP);
-    let publisher = crate::process::connect(&watched.hub.operator());
+    let publisher = flowhub_test_support::process::connect(&watched.hub.operator());
     let publisher = publisher.publisher("/site/a", flowhub::Qos::reliable()).unwrap();
     publisher.publish("held").unwrap();
     publisher.flush(PATIENCE).unwrap();

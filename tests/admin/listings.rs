@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use flowhub::{DropReason, Error, Qos, RefusalCode, Role, SubscribeOptions};
+use flowhub_test_support::process::{PATIENCE, connect, eventually};
+use flowhub_test_support::relay::{Faults, Relay};
 use serde_json::{Value, json};
 
-use crate::process::{PATIENCE, connect, eventually};
-use crate::relay::{Faults, Relay};
 use crate::{Watched, many_flows};
 
 #[test]
@@ -251,7 +251,8 @@ fn stats_can_cover_just_a_window() {
 #[test]
 fn bash_completes_a_subcommand_and_a_flag() {
     let directory = tempfile::tempdir().unwrap();
-    let script = crate::process::flowhub(directory.path(), &["completions", "bash"]).output();
+    let script =
+        flowhub_test_support::process::flowhub(directory.path(), &["completions", "bash"]).output();
     let script = String::from_utf8(script.unwrap().stdout).unwrap();
     let file = directory.path().join("completions");
     std::fs::write(&file, script).unwrap();

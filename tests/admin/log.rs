@@ -3,11 +3,10 @@
 use std::io::Write;
 
 use flowhub::{Qos, Role};
+use flowhub_test_support::process::{Process, Signal, connect, eventually, flowhub};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{Pid, kill_process};
 use serde_json::Value;
-
-use crate::process::{Process, Signal, connect, eventually, flowhub};
 
 #[test]
 fn json_lines_say_who_came_and_who_was_refused_and_a_flood_is_counted() {

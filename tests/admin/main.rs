@@ -6,16 +6,12 @@ mod listings;
 mod log;
 mod metrics;
 mod page;
-#[path = "../support/process.rs"]
-mod process;
-#[path = "../support/relay.rs"]
-mod relay;
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use flowhub::{Client, Publisher, Qos};
-use process::{HubProcess, PATIENCE};
+use flowhub_test_support::process::{self, HubProcess, PATIENCE};
 use serde_json::Value;
 
 /// A hub with two shards, and HTTP on a free port.

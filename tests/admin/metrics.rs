@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use flowhub::{DropReason, Qos, Role};
+use flowhub_test_support::process::{PATIENCE, Process, Signal, connect, eventually};
 
-use crate::process::{PATIENCE, Process, Signal, connect, eventually};
 use crate::{Watched, has_program, many_flows};
 
 const DOCS: &str = include_str!("../../docs/monitoring.md");

@@ -9,9 +9,9 @@ use flowhub::r2r::client::{Client as Unit, Options};
 use flowhub::r2r::login::Description;
 use flowhub::registry::UnitEnrollment;
 use flowhub::{Qos, Role};
+use flowhub_test_support::process::{PATIENCE, Signal};
 use serde_json::json;
 
-use crate::process::{PATIENCE, Signal};
 use crate::{Watched, has_program, many_flows};
 
 const HOSTILE_FLOWS: [&str; 5] = [

@@ -7,11 +7,11 @@ use std::process::Command;
 use flowhub::identity::SecretKey;
 use flowhub::registry::SharedIdentity;
 use flowhub::{Client, Credential, RefusalCode, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, connect, eventually};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
 
 use crate::nats::Nats;
-use crate::process::{HubProcess, PATIENCE, Process, Signal, connect, eventually};
 use crate::sharing::{Visitor, is_revoked};
 use crate::{Fleet, await_status, restored, serve};
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use flowhub::time::Time;
 use flowhub::{Client, Credential, Qos, Received, Role};
+use flowhub_test_support::process::{HubProcess, Signal, connect, eventually};
 
-use crate::process::{HubProcess, Signal, connect, eventually};
 use crate::{Fleet, await_status, logged};
 
 const LOG: &str = "/amr/log";

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use flowhub::{Drive, Qos, RefusalCode, Role, StopReason};
+use flowhub_test_support::process::{PATIENCE, Signal, eventually};
 use serde_json::{Value, json};
 
-use crate::process::{PATIENCE, Signal, eventually};
 use crate::{Fleet, await_status};
 
 #[test]

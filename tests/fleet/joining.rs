@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
+use flowhub_test_support::process::{Process, Signal};
+
 use crate::nats::Nats;
-use crate::process::{Process, Signal};
 use crate::{Fleet, await_status, restored, serve, spawn_hub};
 
 #[track_caller]

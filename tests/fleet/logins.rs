@@ -2,13 +2,13 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use flowhub::Role;
+use flowhub_test_support::process::eventually;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
 use crate::converging::await_problem;
 use crate::joining::assert_refused;
 use crate::nats::Nats;
-use crate::process::eventually;
 use crate::sharing::Visitor;
 use crate::{Fleet, await_status, restored, serve};
 

@@ -9,8 +9,6 @@ mod flows;
 mod joining;
 mod logins;
 mod nats;
-#[path = "../support/process.rs"]
-mod process;
 mod r2r;
 mod recording;
 mod restarts;
@@ -20,11 +18,11 @@ mod sharing;
 use std::path::Path;
 
 use flowhub::{Client, Credential, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Process, connect, eventually, flowhub};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use nats::Nats;
-use process::{HubProcess, PATIENCE, Process, connect, eventually, flowhub};
 
 struct Fleet {
     hubs: Vec<HubProcess>,

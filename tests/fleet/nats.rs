@@ -4,9 +4,8 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::process::Command;
 
+use flowhub_test_support::process::{Process, Signal};
 use tempfile::TempDir;
-
-use crate::process::{Process, Signal};
 
 pub struct Nats {
     pub servers: Vec<Process>,

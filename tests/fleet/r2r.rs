@@ -3,9 +3,9 @@
 use flowhub::r2r::client::{Client, ClientError, Options};
 use flowhub::r2r::{Field, Function, Id, Permission, Reason, Request, SecretFile, Tag, tag};
 use flowhub::registry::UnitEnrollment;
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal};
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE, Signal};
 use crate::{Fleet, await_status, logged};
 
 const R2R: [&str; 2] = ["--r2r", "127.0.0.1:0"];
@@ -68,7 +68,7 @@ fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
         assert_eq!(reason(receiver), Some(Reason::UnknownReceiver));
     }
     second.close();
-    crate::process::eventually("its logout", || {
+    flowhub_test_support::process::eventually("its logout", || {
         (first.find(&lift).unwrap() == ids[..1]).then_some(())
     });
     assert_eq!(reason(ids[1]), Some(Reason::ReceiverOffline));
@@ -114,7 +114,7 @@ fn a_unit_addresses_another_node() {
 
     unit.request(Request::alarm(node, vec![Field::new(data, "hot")])).unwrap();
     unit.request(Request { alarm: true, ..Request::retrieve(node, &[tag::NAME]) }).unwrap();
-    crate::process::eventually("both alarms, once each, at the other hub", || {
+    flowhub_test_support::process::eventually("both alarms, once each, at the other hub", || {
         let listed = fleet.hubs[1].run(&["r2r", "alarms", "--json"]).success();
         let alarms: Vec<Value> = serde_json::from_str(&listed).unwrap();
         let texts: Vec<_> = alarms.iter().map(|alarm| &alarm["text"]).collect();

@@ -1,8 +1,8 @@
 //! A recorder on one hub, of flows on another.
 
 use flowhub::{Qos, Role};
+use flowhub_test_support::process::{PATIENCE, Signal};
 
-use crate::process::{PATIENCE, Signal};
 use crate::{Fleet, await_status};
 
 #[test]

@@ -2,10 +2,10 @@
 
 use flowhub::Role;
 use flowhub::registry::UnitEnrollment;
+use flowhub_test_support::process::{HubProcess, Signal, eventually};
 use serde_json::json;
 
 use crate::converging::await_problem;
-use crate::process::{HubProcess, Signal, eventually};
 use crate::{Fleet, await_status, restored, serve};
 
 #[track_caller]

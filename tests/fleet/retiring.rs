@@ -1,9 +1,9 @@
 //! `flowhub retire`
 
 use flowhub::{RefusalCode, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect, eventually};
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE, Signal, connect, eventually};
 use crate::{Fleet, await_status};
 
 const HOLD: [&str; 4] = ["hold", "*", "--timeout", "20s"];

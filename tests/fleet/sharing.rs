@@ -6,11 +6,11 @@ use async_nats::jetstream::{self, kv};
 use bytes::Bytes;
 use flowhub::registry::StateDir;
 use flowhub::{Client, Credential, RefusalCode, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::runtime::Runtime;
 
 use crate::nats::Nats;
-use crate::process::{HubProcess, PATIENCE, connect, eventually};
 use crate::{Fleet, await_status};
 
 /// Someone with access to the test's NATS, and no hub key.

@@ -7,12 +7,12 @@ use flowhub::time::Time;
 use flowhub::wire::datagram::MAX_FRAMES_BYTES;
 use flowhub::wire::frame::{self, ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Header, Kind};
 use flowhub::{Codec, Ledger, Qos, Role, SubscribeOptions};
+use flowhub_sim::ms;
+use flowhub_sim::raw::{Raw, frame};
+use flowhub_sim::world::World;
 use zerocopy::IntoBytes;
 
 use crate::input::{Step, step, steps, with_extremes};
-use crate::ms;
-use crate::raw::{Raw, frame};
-use crate::world::World;
 
 /// The body is a control message's type and JSON. The choice is of a flow, here and below.
 pub const CONTROL: u8 = 0;

@@ -8,13 +8,13 @@ use flowhub::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, TAG_BYTES, VERSIO
 use flowhub::wire::frame::{ChannelId, FlowId, Header, MAX_BODY_BYTES};
 use flowhub::wire::hello::{Answer, Hello};
 use flowhub::{Codec, Ledger};
+use flowhub_sim::ms;
+use flowhub_sim::raw::{Raw, frame};
+use flowhub_sim::world::World;
 use serde_json::{Value, json};
 
 use crate::behind_hub::{self, CONTROL, DATA, FRAMES, UNSEALED, WAIT};
 use crate::input::{Step, step, steps, with_extremes};
-use crate::ms;
-use crate::raw::{Raw, frame};
-use crate::world::World;
 
 /// The body is a cargo's type and its bytes. The choice is of the stamp.
 const CARGO: u8 = behind_hub::ACTIONS;
@@ -75,8 +75,8 @@ fn play(input: &[u8]) -> Ledger {
 fn dial(world: &mut World) -> Sealer {
     let (now, secret) = (Raw::hub_time(world), SecretKey::from_bytes([9; 32]));
     let hello = Hello {
-machine: None,
-reports: false,
+        machine: None,
+        reports: false,
         versions: vec![VERSION.into()],
         ciphers: preferred_ciphers(),
         name: "1 to 2".into(),

@@ -3,10 +3,10 @@
 
 use flowhub::r2r::wire::{Header, Message, Writer};
 use flowhub::r2r::{Command, Id, Permission, Request, Tag, tag};
+use flowhub_test_support::r2r::raw::{Raw, stranger};
+use flowhub_test_support::r2r::world::{DATA, World, fields, millis, seconds};
 
 use crate::input::{Step, step, steps};
-use crate::r2r::raw::{Raw, stranger};
-use crate::r2r::world::{DATA, World, fields, millis, seconds};
 
 /// The body is a message whose length and sender are put right. The choice is of its receiver.
 const REQUEST: u8 = 0;

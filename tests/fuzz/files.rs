@@ -9,10 +9,10 @@ use flowhub::hub::Who;
 use flowhub::identity::{self, SecretKey};
 use flowhub::r2r::{self, Function, Id, Secret, SecretFile, Serial, Tag};
 use flowhub::recording::{Recording, names};
+use flowhub_test_support::r2r::world::serial;
 use tempfile::NamedTempFile;
 
 use crate::input::with_extremes;
-use crate::r2r::world::serial;
 
 const PARSERS: [fn(&[u8]); 6] = [words, config, rosters, credential, secret, recording];
 

@@ -10,6 +10,7 @@ use flowhub::admin::{Access, Listen, Settings};
 use flowhub::flow::name::Pattern;
 use flowhub::registry::StateDir;
 use flowhub_loadgen::floor;
+use flowhub_loadgen::load::stamp::{STAMP_BYTES, Stamp};
 use flowhub_loadgen::plan::Plan;
 use flowhub_loadgen::scenario::values::{Count, Percent, Rate, Size, Span};
 use flowhub_loadgen::scenario::{self, PROFILES, Scenario};
@@ -17,10 +18,6 @@ use flowhub_loadgen::target::peer::{Frame, Mqtt, Nats, Protocol};
 use tempfile::NamedTempFile;
 
 use crate::input::with_extremes;
-use stamp::{STAMP_BYTES, Stamp};
-
-#[path = "../../loadgen/src/load/stamp.rs"]
-mod stamp;
 
 const PARSERS: [fn(&[u8]); 7] = [scenario_file, values, nats, mqtt, datagram, http, recording];
 

@@ -5,8 +5,7 @@ use flowhub::r2r::login::{self, Description, Login, Welcome};
 use flowhub::r2r::stream::Deframer;
 use flowhub::r2r::wire::{Header, Message, Writer};
 use flowhub::r2r::{Cipher, Command, Id, Secret, tag};
-
-use crate::r2r::world::{DATA, OTHER, serial};
+use flowhub_test_support::r2r::world::{DATA, OTHER, serial};
 
 fn key(side: Side, cipher: Cipher) -> Box<Key> {
     Key::new(side, cipher, 1, &[9; 32])

@@ -70,8 +70,8 @@ fn read_body(body: &[u8]) {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let hello = Hello {
-machine: None,
-reports: false,
+        machine: None,
+        reports: false,
         versions: vec![1],
         ciphers: preferred_ciphers(),
         name: "amr".into(),

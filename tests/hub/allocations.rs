@@ -1,6 +1,6 @@
 //! The shards allocate nothing for a message once its flow is running.
 
-use crate::forwarding::{BURST, COMMAND, FANOUT, FLEET, Forwarding, Load, RELIABLE};
+use flowhub_test_support::forwarding::{BURST, COMMAND, FANOUT, FLEET, Forwarding, Load, RELIABLE};
 
 /// More than one turn of the timer wheel, and two of each connection's sweeps.
 const TURNS: usize = 250;

@@ -5,9 +5,9 @@ use std::net::{SocketAddr, UdpSocket};
 use flowhub::DropReason::{MalformedDatagram, Replayed, Unauthentic, UnknownConnection};
 use flowhub::wire::datagram::{Header, Kind};
 use flowhub::{DropReason, Event, Qos, Role};
+use flowhub_test_support::process::{PATIENCE, Signal, connect, eventually};
+use flowhub_test_support::relay::{Faults, Relay};
 
-use crate::process::{PATIENCE, Signal, connect, eventually};
-use crate::relay::{Faults, Relay};
 use crate::{next_text, on_each_hub, read_stats, via};
 
 fn socket_to(hub: SocketAddr) -> UdpSocket {

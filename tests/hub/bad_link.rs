@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use flowhub_test_support::process::{HubProcess, Signal, connect};
+use flowhub_test_support::relay::{Faults, Relay};
+
 use crate::fast_backend;
-use crate::process::{HubProcess, Signal, connect};
-use crate::relay::{Faults, Relay};
 
 fn carry(io: &str, publish: &[&str], input: &[u8], subscribe: &[&str]) -> Vec<u8> {
     let hub = HubProcess::start(&["--io", io, "--shards", "2"]);

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use flowhub::DropReason::*;
 use flowhub::{Credential, Qos, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Prk};
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE, connect, eventually};
 use crate::{next_text, read_stats};
 
 /// A channel and its epoch.

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use flowhub::{Qos, Reliability, Role};
+use flowhub_test_support::process::{
+    HubProcess, PATIENCE, Process, Signal, connect, eventually, flowhub,
+};
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE, Process, Signal, connect, eventually, flowhub};
 use crate::{next_text, on_each_hub};
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::process::{HubProcess, Process, isolated};
+use flowhub_test_support::process::{HubProcess, Process, isolated};
 
 fn example(hub: &HubProcess, name: &str) -> Process {
     let program = Path::new(env!("CARGO_BIN_EXE_flowhub")).with_file_name("examples").join(name);

@@ -6,9 +6,9 @@ use flowhub::{
     Client, CloseCause, CommandReceiver, Drive, Error, Event, Farewell, GapReason, Qos, Received,
     Role, StopReason,
 };
+use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, connect, eventually};
 use serde_json::json;
 
-use crate::process::{HubProcess, PATIENCE, Process, Signal, connect, eventually};
 use crate::{next_text, on_each_hub, wait_for_command};
 
 /// The simulator checks the exact times. This leaves a loaded machine room, and is still less than

@@ -6,11 +6,11 @@ use flowhub::{
     Client, CloseReason, Drive, Error, Event, Farewell, FlowState, GapReason, Qos, Received,
     RefusalCode, Role, StopReason, SubscribeOptions,
 };
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect, eventually};
+use flowhub_test_support::relay::{Faults, Relay};
 use futures_lite::future::{block_on, poll_once, zip};
 use serde_json::{Value, json};
 
-use crate::process::{HubProcess, PATIENCE, Signal, connect, eventually};
-use crate::relay::{Faults, Relay};
 use crate::{next_text, on_each_hub, patient_command, read_stats, via, wait_for_command};
 
 #[test]

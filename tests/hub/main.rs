@@ -8,18 +8,10 @@ mod by_the_page;
 mod commands;
 mod examples;
 mod failures;
-#[path = "../support/forwarding.rs"]
-mod forwarding;
 mod library;
-#[path = "../support/no_uring.rs"]
-mod no_uring;
 mod page;
-#[path = "../support/process.rs"]
-mod process;
 mod properties;
 mod refusals;
-#[path = "../support/relay.rs"]
-mod relay;
 mod start_up;
 mod wakers;
 
@@ -29,7 +21,7 @@ use std::time::Duration;
 use flowhub::engine::io::{Backend, choose_backend};
 use flowhub::engine::stats::{self, Stats};
 use flowhub::{Client, Credential, Drive, Qos, Subscriber};
-use process::{HubProcess, PATIENCE};
+use flowhub_test_support::process::{self, HubProcess, PATIENCE};
 
 /// Runs `test` at once on hubs with each back end, each address family, and both one shard and
 /// more than there are cores. A failure's thread is named after its hub.

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use flowhub::identity::SecretKey;
 use flowhub::{Client, Credential, DropReason, Error, Qos, RefusalCode, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
 use serde_json::Value;
 
-use crate::process::{HubProcess, PATIENCE, connect, eventually};
 use crate::{next_text, on_each_hub, read_stats};
 
 fn refusal_of(credential: &Credential) -> Error {

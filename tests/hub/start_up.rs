@@ -4,9 +4,10 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::no_uring::without_uring;
-use crate::process::{HubProcess, Outcome, Process, Signal, flowhub};
-use crate::relay::{Faults, Relay};
+use flowhub_test_support::no_uring::without_uring;
+use flowhub_test_support::process::{HubProcess, Outcome, Process, Signal, flowhub};
+use flowhub_test_support::relay::{Faults, Relay};
+
 use crate::{fast_backend, has_ipv6};
 
 fn run(state_dir: &Path, args: &[&str]) -> Outcome {

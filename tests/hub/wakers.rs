@@ -5,10 +5,10 @@ use std::task::{Wake, Waker};
 
 use flowhub::client::embed::poll_once;
 use flowhub::{Drive, Qos, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE};
 use futures_lite::future::block_on;
 
 use crate::next_text;
-use crate::process::{HubProcess, PATIENCE};
 
 /// Says that it was woken, and then does as it is told: it panics, or blocks until told.
 struct Rogue {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use flowhub::config::{ConfigFile, DEFAULT_TEXT};
+use flowhub_test_support::process::{Process, connect};
 
 use crate::Site;
-use crate::process::{Process, connect};
 
 fn settings(text: &str) -> String {
     format!("{:?}", ConfigFile::parse(text).unwrap().engine())

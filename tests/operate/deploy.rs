@@ -5,9 +5,9 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use flowhub::{Credential, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, connect};
 
 use crate::Site;
-use crate::process::{HubProcess, PATIENCE, Process, Signal, connect};
 
 #[test]
 fn a_backup_of_a_busy_hub_restores_to_one_that_admits_the_same_clients() {
@@ -63,7 +63,7 @@ fn a_bad_backup_is_refused_and_leaves_room_for_a_good_one() {
         site.run_on(&site.path("new"), "restore bad").fails_with(&["damaged"]);
     }
     site.run_on(&site.path("new"), "restore /dev/zero").fails_with(&["damaged"]);
-    let mut endless = crate::process::isolated("sh", &site.path("new"));
+    let mut endless = flowhub_test_support::process::isolated("sh", &site.path("new"));
     let script = r#"cat good /dev/zero 2> /dev/null | "$0" restore /dev/stdin"#;
     endless.args(["-c", script, env!("CARGO_BIN_EXE_flowhub")]).current_dir(site.path(""));
     Process::start(endless).finish().fails_with(&["damaged"]);
@@ -102,7 +102,7 @@ fn systemd_hears_of_readiness_liveness_reloads_and_the_stop() {
     };
     site.write("flowhub.toml", "listen = '127.0.0.1:0'");
     // The shell's process id becomes the hub's, as systemd would arrange.
-    let mut command = crate::process::isolated("sh", &site.path("state"));
+    let mut command = flowhub_test_support::process::isolated("sh", &site.path("state"));
     let script = r#"WATCHDOG_PID=$$ exec "$0" serve --config flowhub.toml"#;
     command.args(["-c", script, env!("CARGO_BIN_EXE_flowhub")]).current_dir(site.path(""));
     command.env("NOTIFY_SOCKET", site.path("notify")).env("WATCHDOG_USEC", "2000000");

@@ -2,9 +2,8 @@
 
 use flowhub::engine::lanes::Lanes;
 use flowhub::{Error, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE};
 use serde_json::json;
-
-use crate::process::{HubProcess, PATIENCE};
 
 #[test]
 fn lanes_take_turns_and_each_keeps_its_order() {

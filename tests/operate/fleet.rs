@@ -2,10 +2,10 @@
 
 use flowhub::identity::roster;
 use flowhub::{Client, Credential, Event, Farewell, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
 use serde_json::Value;
 
 use crate::Site;
-use crate::process::{HubProcess, PATIENCE, connect, eventually};
 
 fn listed(outcome: &crate::Outcome) -> Vec<String> {
     let rows: Vec<Value> = serde_json::from_str(&outcome.success()).unwrap();

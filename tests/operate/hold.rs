@@ -2,11 +2,11 @@
 
 use flowhub::registry::StateDir;
 use flowhub::{CommandReceiver, Drive, RefusalCode, Role, StopReason};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect, eventually};
+use flowhub_test_support::relay::{Faults, Relay};
 use serde_json::json;
 
 use crate::Site;
-use crate::process::{HubProcess, PATIENCE, Signal, connect, eventually};
-use crate::relay::{Faults, Relay};
 
 const DRIVE: [&str; 6] = ["pub", "/amr-7/cmd_vel", "go", "--repeat", "--rate", "50"];
 

@@ -5,10 +5,10 @@ use std::process::Command;
 
 use flowhub::registry::StateDir;
 use flowhub::{Credential, Role};
+use flowhub_test_support::process::{HubProcess, Process, Signal, connect, eventually, isolated};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::Site;
-use crate::process::{HubProcess, Process, Signal, connect, eventually, isolated};
 
 fn limited(state: &Path, ulimit: &str, words: &str) -> Command {
     let mut command = isolated("sh", state);
@@ -38,7 +38,9 @@ fn a_hub_starts_on_a_full_disk_and_saves_what_it_could_not_once_there_is_room() 
         hub.process.finish();
         restart_without_room(&mut hub);
         let operator = connect(&hub.operator());
-        let call = |operation, params| operator.call(operation, params, crate::process::PATIENCE);
+        let call = |operation, params| {
+            operator.call(operation, params, flowhub_test_support::process::PATIENCE)
+        };
         let problem = || call("/hub/stats", ().into()).unwrap()["storage_problem"].take();
         let _robot = connect(&robot);
         hub.process.wait_for_stderr("changes cannot be saved");

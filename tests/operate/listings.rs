@@ -1,10 +1,10 @@
 //! Listings show a caller only what the access rules let it read.
 
 use flowhub::{Client, Qos, Role};
+use flowhub_test_support::process::{PATIENCE, connect};
 use serde_json::{Value, json};
 
 use crate::Site;
-use crate::process::{PATIENCE, connect};
 
 const RULES: &str = "[[access]]\nwho = ['wall', 'desk']\n\
                      names = ['/secret/**', '/*/camera/**']\ndeny = 'subscribe'\n";

@@ -9,10 +9,6 @@ mod hold;
 mod limits;
 mod listings;
 mod manual;
-#[path = "../support/process.rs"]
-mod process;
-#[path = "../support/relay.rs"]
-mod relay;
 mod reload;
 mod rules;
 mod spelling;
@@ -20,7 +16,7 @@ mod watchdog;
 
 use std::path::{Path, PathBuf};
 
-use process::{HubProcess, Outcome, Process};
+use flowhub_test_support::process::{self, HubProcess, Outcome, Process};
 use tempfile::TempDir;
 
 /// A directory for a test's files, and a state directory within it.

@@ -1,9 +1,9 @@
 //! SIGHUP.
 
 use flowhub::{Qos, Received, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect, eventually};
 
 use crate::Site;
-use crate::process::{HubProcess, PATIENCE, Signal, connect, eventually};
 
 const DOCK: &str = "[[access]]\nrole = 'robot'\nnames = '/dock/**'\nallow = ['publish', 'serve']\n";
 

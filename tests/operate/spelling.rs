@@ -1,9 +1,9 @@
 //! A rule that misses a client only by case is a mistake, whichever of the two came first.
 
 use flowhub::Role;
+use flowhub_test_support::process::Signal;
 
 use crate::Site;
-use crate::process::Signal;
 
 const DENY: &str = "names = '/**'\ndeny = 'publish'";
 

@@ -5,8 +5,9 @@ use std::os::unix::net::UnixDatagram;
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use flowhub_test_support::process::{PATIENCE, Process, isolated};
+
 use crate::Site;
-use crate::process::{PATIENCE, Process, isolated};
 
 /// Dropping it lets the thread go on.
 struct Stopped(libc::pid_t);

@@ -3,9 +3,8 @@
 use flowhub::r2r::profile::{result, status};
 use flowhub::r2r::wire::{Header, Writer};
 use flowhub::r2r::{Command, Id, Permission, Reason, Request, Secret, tag};
-
-use crate::raw::{Raw, answer_challenge, code, exchange, failure, stranger};
-use crate::world::*;
+use flowhub_test_support::r2r::raw::{Raw, answer_challenge, code, exchange, failure, stranger};
+use flowhub_test_support::r2r::world::*;
 
 fn recorded(world: &mut World) -> Vec<String> {
     world.run_for(millis(50));

@@ -5,10 +5,9 @@ use flowhub::r2r::profile::{result, status};
 use flowhub::r2r::stream::Deframer;
 use flowhub::r2r::wire::{Header, Message, Writer};
 use flowhub::r2r::{Command, Id, Permission, Protection, Reading, Reason, Request, Tag, tag};
+use flowhub_test_support::r2r::raw::{Raw, answer_challenge, exchange, failure, stranger};
+use flowhub_test_support::r2r::world::*;
 use serde_json::json;
-
-use crate::raw::{Raw, answer_challenge, exchange, failure, stranger};
-use crate::world::*;
 
 fn values(outcome: Outcome) -> Vec<Option<Vec<u8>>> {
     Reading::all(outcome).unwrap().into_iter().map(|it| it.value.map(Vec::from)).collect()

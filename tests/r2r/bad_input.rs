@@ -6,9 +6,8 @@ use flowhub::r2r::node::{Config, Ports, home_shard};
 use flowhub::r2r::profile::{result, status};
 use flowhub::r2r::wire::{Header, Message, Writer};
 use flowhub::r2r::{Command, Id, Permission, Protection, Reason, Request, Secret, tag};
-
-use crate::raw::{Raw, answer_challenge, code, exchange, failure, stranger};
-use crate::world::*;
+use flowhub_test_support::r2r::raw::{Raw, answer_challenge, code, exchange, failure, stranger};
+use flowhub_test_support::r2r::world::*;
 
 /// A world with a well-behaved unit and a raw one.
 fn scene(permission: Permission, allow_plain: bool) -> (World, Id, Raw) {

@@ -2,9 +2,8 @@
 
 use flowhub::r2r::node::Config;
 use flowhub::r2r::{Id, Reason, Refusal};
+use flowhub_test_support::r2r::world::*;
 use serde_json::json;
-
-use crate::world::*;
 
 #[track_caller]
 fn is_in_step(world: &mut World, unit: Id, epoch_micros: i64) {

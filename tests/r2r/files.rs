@@ -4,8 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use flowhub::r2r::roster::{self, Row};
 use flowhub::r2r::{Function, Id, Permission, Secret, SecretFile};
-
-use crate::world::serial;
+use flowhub_test_support::r2r::world::serial;
 
 /// Puts serials in place of `$1` and `$2`.
 fn parse(text: &str) -> Result<Vec<Row>, String> {

@@ -2,9 +2,8 @@
 
 use flowhub::r2r::node::Config;
 use flowhub::r2r::{Field, Permission, Reason, Request};
+use flowhub_test_support::r2r::world::*;
 use serde_json::{Value, json};
-
-use crate::world::*;
 
 #[test]
 fn set_get_and_delete_reach_a_unit_by_id_or_serial() {

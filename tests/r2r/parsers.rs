@@ -8,13 +8,12 @@ use flowhub::r2r::{
     Cipher, Command, Field, Function, Id, Permission, Protection, Request, Secret, SecretFile,
     Serial, Tag, roster, tag,
 };
+use flowhub_test_support::r2r::raw::Raw;
+use flowhub_test_support::r2r::world::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-
-use crate::raw::Raw;
-use crate::world::*;
 
 type Tlvs = Vec<(u16, Vec<u8>)>;
 

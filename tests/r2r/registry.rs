@@ -3,9 +3,8 @@
 use flowhub::r2r::node::storage::{Alarm, Query, StorageRequest};
 use flowhub::r2r::{Reason, Request, SecretFile};
 use flowhub::registry::{MAX_ALARMS, MAX_ALARMS_PER_UNIT, UnitEnrollment};
+use flowhub_test_support::r2r::world::*;
 use serde_json::{Value, json};
-
-use crate::world::*;
 
 fn sql(world: &World, statements: &str) {
     let entries = world.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path());

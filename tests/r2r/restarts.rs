@@ -4,9 +4,8 @@ use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::unit::Unit;
 use flowhub::r2r::wire::Writer;
 use flowhub::r2r::{Command, Id, Permission, Reason, Refusal, Request};
-
-use crate::raw::{Raw, code, failure};
-use crate::world::*;
+use flowhub_test_support::r2r::raw::{Raw, code, failure};
+use flowhub_test_support::r2r::world::*;
 
 fn reboot(world: &mut World, id: Id) {
     let now = world.now;

@@ -10,10 +10,9 @@ use flowhub::r2r::{
     Cipher, Command, Field, Id, Permission, Priority, Protection, Reason, Refusal, Request,
     RequestError, Serial, Tag, tag, unit,
 };
+use flowhub_test_support::r2r::raw::{self, Raw};
+use flowhub_test_support::r2r::world::*;
 use serde_json::json;
-
-use crate::raw::{self, Raw};
-use crate::world::*;
 
 fn plain(request: Request) -> Request {
     Request { protection: Protection::Plain, ..request }

@@ -10,9 +10,8 @@ use flowhub::r2r::{
     Cipher, Command, Field, Id, Permission, Priority, Protection, Request, RequestError, Tag,
     cipher,
 };
-
-use crate::raw::stranger;
-use crate::world::*;
+use flowhub_test_support::r2r::raw::stranger;
+use flowhub_test_support::r2r::world::*;
 
 const ROUGH: Faults = Faults {
     loss: 0.1,

@@ -1,10 +1,10 @@
 //! Whoever may not read a flow may not read its replay.
 
 use flowhub::{Client, Qos, Role};
+use flowhub_test_support::process::{HubProcess, PATIENCE};
 use tempfile::TempDir;
 
 use crate::files::{Builder, path_in, start_recorder, write_topics};
-use crate::process::{HubProcess, PATIENCE};
 
 const CAMERA: &str = "/amr-1/camera/front";
 const POSE: &str = "/amr-1/pose";

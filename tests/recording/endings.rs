@@ -5,12 +5,12 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use flowhub::{Client, Publisher, Qos, Role};
-
-use crate::files::{count, indexed, loss_record, noise, path_in, read, start_recorder};
-use crate::process::{
+use flowhub_test_support::process::{
     HubProcess, Outcome, Process, Signal, connect, eventually, flowhub, isolated,
 };
-use crate::relay::{Faults, Relay};
+use flowhub_test_support::relay::{Faults, Relay};
+
+use crate::files::{count, indexed, loss_record, noise, path_in, read, start_recorder};
 
 /// A recording that has its first message.
 struct Scene {

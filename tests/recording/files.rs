@@ -5,10 +5,9 @@ use std::fs::File;
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
+use flowhub_test_support::process::{HubProcess, Process};
 use mcap::records::{MessageHeader, Record};
 use mcap::{WriteOptions, Writer};
-
-use crate::process::{HubProcess, Process};
 
 pub const MS: u64 = 1_000_000;
 

@@ -3,11 +3,7 @@
 mod access;
 mod endings;
 mod files;
-#[path = "../support/process.rs"]
-mod process;
 mod reader;
 mod record;
-#[path = "../support/relay.rs"]
-mod relay;
 mod replay;
 mod round_trip;

@@ -4,11 +4,11 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use flowhub::{PublishOptions, Qos, Role, Schema};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, eventually, isolated};
 
 use crate::files::{
     count, indexed, loss_record, noise, path_in, read, recordings_in, start_recorder, texts,
 };
-use crate::process::{HubProcess, PATIENCE, Process, Signal, eventually, isolated};
 
 fn now_ns() -> u64 {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_nanos() as u64

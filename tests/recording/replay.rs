@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use flowhub::{Class, Drive, Qos, Received, Role};
+use flowhub_test_support::process::{HubProcess, Outcome, PATIENCE, Signal, connect, eventually};
 
 use crate::files::{Builder, MS, path_in, write_topics};
-use crate::process::{HubProcess, Outcome, PATIENCE, Signal, connect, eventually};
 
 /// Replays `count` messages, and returns the class of each flow that was opened.
 fn flows_of(hub: &HubProcess, args: &[&str], count: usize) -> (BTreeMap<String, Class>, Outcome) {

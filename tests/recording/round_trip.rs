@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use flowhub_test_support::process::HubProcess;
+
 use crate::files::{Builder, noise, path_in, read, recordings_in, start_recorder, write_topics};
-use crate::process::HubProcess;
 
 const DIRECTORY_VARIABLE: &str = "FLOWHUB_TEST_RECORDINGS";
 

@@ -1,9 +1,8 @@
 //! Child processes with captured output, and the real `flowhub` binary as a hub and as a client.
-#![allow(dead_code, reason = "each test binary uses a part of it")]
 
 use std::io::{Read, Write};
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -47,8 +46,15 @@ pub fn isolated(program: impl AsRef<Path>, state_dir: &Path) -> Command {
     command
 }
 
+/// The `flowhub` that was built with the running test. An older cargo names it only to the
+/// compiler, and keeps tests in `deps` beside it.
+fn binary() -> PathBuf {
+    let beside = || std::env::current_exe().unwrap().parent().unwrap().with_file_name("flowhub");
+    std::env::var_os("CARGO_BIN_EXE_flowhub").map_or_else(beside, PathBuf::from)
+}
+
 pub fn flowhub(state_dir: &Path, args: &[&str]) -> Command {
-    let mut command = isolated(env!("CARGO_BIN_EXE_flowhub"), state_dir);
+    let mut command = isolated(binary(), state_dir);
     command.args(args);
     command
 }

@@ -1,5 +1,4 @@
 //! A UDP relay on loopback that stands in for a bad radio link, for one client at a time.
-#![allow(dead_code, reason = "each test binary uses a part of it")]
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex};

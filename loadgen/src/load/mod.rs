@@ -4,7 +4,7 @@
 pub mod placement;
 mod recorder;
 mod schedule;
-mod stamp;
+pub mod stamp;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};

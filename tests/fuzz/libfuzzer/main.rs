@@ -2,17 +2,11 @@
 
 #![no_main]
 
-include!("../targets.rs");
-
-// Apart from the rest, since the hub's own tests cannot depend on the load generator.
-#[path = "../loadgen.rs"]
-mod loadgen;
-const LOADGEN: Target = Target { name: "loadgen", run: loadgen::run, seeds: loadgen::seeds };
+use flowhub_fuzz_targets::{TARGETS, Target};
 
 static TARGET: std::sync::LazyLock<&Target> = std::sync::LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
-    let mut targets = TARGETS.iter().chain([&LOADGEN]);
-    targets.find(|target| target.name == name).expect("FUZZ_TARGET must name a target")
+    TARGETS.iter().find(|target| target.name == name).expect("FUZZ_TARGET must name a target")
 });
 
 fn write_seeds() {

@@ -4,11 +4,11 @@ use std::io::{Read, Write};
 
 use flowhub::r2r::wire::Message;
 use flowhub::{RefusalCode, Role, Subscriber};
+use flowhub_test_support::process::{HubProcess, PATIENCE};
+use flowhub_test_support::r2r::world::{DATA, fields, millis, seconds, serial};
 use serde_json::{Value, json};
 
 use super::{Node, Puppet, on_both_back_ends};
-use crate::process::{HubProcess, PATIENCE};
-use crate::world::{DATA, fields, millis, seconds, serial};
 
 #[track_caller]
 fn next(subscriber: &Subscriber) -> Value {

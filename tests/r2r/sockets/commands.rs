@@ -2,11 +2,11 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use flowhub_test_support::process::{Outcome, Process, Signal, flowhub};
+use flowhub_test_support::r2r::world::{noise, sha256};
 use serde_json::{Value, json};
 
 use super::Node;
-use crate::process::{Outcome, Process, Signal, flowhub};
-use crate::world::{noise, sha256};
 
 const LIFTER: &str = "ACME000000000000000001";
 const CARRIER: &str = "ACME000000000000000002";

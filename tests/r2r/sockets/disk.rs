@@ -8,12 +8,12 @@ use flowhub::r2r::Reason;
 use flowhub::r2r::client::Client;
 use flowhub::r2r::profile::status;
 use flowhub::r2r::wire::Writer;
+use flowhub_test_support::process::{Signal, eventually};
+use flowhub_test_support::r2r::world::{DATA, fields, serial};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
 
 use super::{Node, Puppet, on_both_back_ends, reason};
-use crate::process::{Signal, eventually};
-use crate::world::{DATA, fields, serial};
 
 #[test]
 fn every_id_that_was_handed_out_survives_kill_9_during_registrations() {

@@ -7,13 +7,13 @@ use flowhub::r2r::client::{Client, Options};
 use flowhub::r2r::unit::Action;
 use flowhub::r2r::wire::Message;
 use flowhub::r2r::{Cipher, Reason, Secret, tag};
+use flowhub_test_support::no_uring::without_uring;
+use flowhub_test_support::process::{Signal, eventually};
+use flowhub_test_support::r2r::world::{DATA, fields, millis, noise};
+use flowhub_test_support::relay::{Faults, Relay};
 use serde_json::json;
 
 use super::{Node, Puppet, on_both_back_ends, reason};
-use crate::no_uring::without_uring;
-use crate::process::{Signal, eventually};
-use crate::relay::{Faults, Relay};
-use crate::world::{DATA, fields, millis, noise};
 
 #[test]
 fn every_unit_reaches_every_other_whatever_its_transport_shard_and_cipher() {

@@ -18,10 +18,9 @@ use flowhub::r2r::wire::{Header, Writer};
 use flowhub::r2r::{Command, Id, Permission, Reason, SecretFile};
 use flowhub::registry::UnitEnrollment;
 use flowhub::time::Time;
+use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
+use flowhub_test_support::r2r::world::{DATA, serial};
 use serde_json::Value;
-
-use crate::process::{HubProcess, PATIENCE, connect, eventually};
-use crate::world::{DATA, serial};
 
 /// Runs a test on io_uring, where the kernel allows it, and at the same time without.
 fn on_both_back_ends(test: impl Fn(Node) + Sync) {

@@ -5,10 +5,10 @@ use std::net::{Shutdown, TcpStream};
 
 use flowhub::r2r::wire::{Header, Writer};
 use flowhub::r2r::{Command, Id, Request};
+use flowhub_test_support::process::{PATIENCE, eventually};
+use flowhub_test_support::r2r::world::{DATA, fields};
 
 use super::{Node, Puppet, on_both_back_ends};
-use crate::process::{PATIENCE, eventually};
-use crate::world::{DATA, fields};
 
 fn open(node: &Node) -> TcpStream {
     let stream = TcpStream::connect(node.address).unwrap();

@@ -1,9 +1,7 @@
 //! The fuzz targets, each run for a moment on its seeds and on damaged copies of them.
 //! `tests/fuzz/run.sh` runs them under libFuzzer.
 
-#![cfg(feature = "hub")]
-
-include!("targets.rs");
+use flowhub_fuzz_targets::{LATE_DATAGRAM, TARGETS, Target, behind_node};
 
 const SAMPLES: usize = 12;
 
@@ -24,5 +22,5 @@ fn every_target_takes_its_seeds_whole_and_damaged() {
 
 #[test]
 fn a_datagram_for_a_unit_that_has_gone_leaves_the_node_at_its_baseline() {
-    behind_node::run(include_bytes!("findings/node-late-datagram"));
+    behind_node::run(LATE_DATAGRAM);
 }

@@ -1,0 +1,16 @@
+//! The simulator: the real hub and real clients on virtual time, from one seed. `main.rs` lists
+//! the tests that run on it.
+
+pub mod apps;
+pub mod backbone;
+pub mod hub;
+pub mod link;
+pub mod oracle;
+pub mod raw;
+pub mod world;
+
+use std::time::Duration;
+
+pub const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}

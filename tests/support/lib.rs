@@ -1,0 +1,7 @@
+//! What several test programs and the benchmark share.
+
+pub mod forwarding;
+pub mod no_uring;
+pub mod process;
+pub mod r2r;
+pub mod relay;
