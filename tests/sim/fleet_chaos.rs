@@ -14,18 +14,6 @@ fn chaos_in_a_fleet_is_followed_by_progress() {
     crate::chaos::try_seeds(0..6, run);
 }
 
-/// In these a hub took the last commander for a replaced one, and no one was told.
-#[test]
-fn a_doubted_commander_is_heard_or_told() {
-    [130, 196].into_iter().for_each(run);
-}
-
-/// In these a subscriber moved to a hub that was behind with a flow from a third.
-#[test]
-fn a_move_to_a_lagging_hub_repeats_nothing() {
-    [800, 823, 1148, 1267, 1439, 1492, 1530, 1968].into_iter().for_each(run);
-}
-
 fn run(seed: u64) {
     let mut world = World::fleet(seed);
     let join = |world: &mut World, name: String, role| {

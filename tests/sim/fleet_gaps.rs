@@ -57,6 +57,48 @@ fn a_lagging_hub_does_not_bring_back_the_value_of_a_publisher_that_was_replaced(
     assert_eq!(world.speakers(readers[1]), [old, new]);
 }
 
+/// A commander on hub 0 that only hub 2 takes for replaced: a rival came and went on hub 1 while
+/// that could not hear hub 0.
+fn doubted_commander(world: &mut World) -> usize {
+    let [first, second] = [0, 1].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
+    let doubted = world.drive(first, Qos::command());
+    world.run(ms(500));
+    for (from, to) in [(0, 1), (1, 0)] {
+        world.backbone[from][to].faults.dark_until = world.now + ms(60_000);
+    }
+    world.run(ms(12_000));
+    let (near, rival) = (world.read(second, "/amr/cmd_vel"), world.drive(second, Qos::command()));
+    world.expect_fresh(near, rival, ms(1000));
+    world.close_writer(rival);
+    world.run(ms(500));
+    doubted
+}
+
+/// Hub 2 waits for word of how the two commanders were settled, which never comes.
+fn assert_is_doubted(world: &mut World, commander: usize, reader: usize) {
+    world.run(ms(2500));
+    assert!(world.speakers(reader).is_empty() && world.writer(commander).error.is_none());
+}
+
+#[test]
+fn a_doubted_commander_is_told_that_the_robot_does_not_obey_it() {
+    let mut world = World::fleet(1);
+    let (commander, robot) = (doubted_commander(&mut world), world.robot_on(2, "amr"));
+    let reader = world.read_commands(robot, "cmd_vel");
+    assert_is_doubted(&mut world, commander, reader);
+    world.run(ms(2000));
+    assert!(world.was_taken_over(commander) && world.speakers(reader).is_empty());
+}
+
+#[test]
+fn a_doubted_commander_is_heard_by_those_who_only_watch() {
+    let mut world = World::fleet(1);
+    let (commander, watcher) = (doubted_commander(&mut world), world.desk_on(2, "watcher"));
+    let reader = world.read(watcher, "/amr/cmd_vel");
+    assert_is_doubted(&mut world, commander, reader);
+    world.expect_fresh(reader, commander, ms(2000));
+}
+
 fn refusals(world: &mut World, reader: usize) -> Vec<RefusalCode> {
     let code = |(_, other): &(_, Received)| match other {
         Received::Refused(refusal) => Some(refusal.code),
