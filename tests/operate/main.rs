@@ -9,6 +9,7 @@ mod hold;
 mod limits;
 mod listings;
 mod manual;
+mod released;
 mod reload;
 mod rules;
 mod spelling;
