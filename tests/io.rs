@@ -14,19 +14,24 @@ use flowhub_test_support::no_uring::without_uring;
 const PATIENCE: Duration = Duration::from_secs(30);
 const LOOPBACKS: [&str; 2] = ["127.0.0.1:0", "[::1]:0"];
 
+/// Containers often have neither. The other tests then do without, and only this one says so.
+#[test]
+#[ignore = "needs io_uring and IPv6"]
+fn both_back_ends_and_both_address_families_are_tested() {
+    assert_eq!(cases().count(), 4);
+}
+
 fn backends() -> Vec<Backend> {
-    let choice = io::choose_backend(Backend::Auto).unwrap();
-    match choice.fallback_reason {
-        None => vec![Backend::Uring, Backend::Portable],
-        Some(reason) => {
-            eprintln!("testing the portable back end alone: {reason}");
-            vec![Backend::Portable]
-        }
-    }
+    let both = [Backend::Uring, Backend::Portable].into_iter();
+    both.filter(|&backend| io::choose_backend(backend).is_ok()).collect()
 }
 
 fn cases() -> impl Iterator<Item = (Backend, &'static str)> {
-    backends().into_iter().flat_map(|backend| LOOPBACKS.map(|address| (backend, address)))
+    backends().into_iter().flat_map(|backend| loopbacks().map(move |address| (backend, address)))
+}
+
+fn loopbacks() -> impl Iterator<Item = &'static str> {
+    LOOPBACKS.into_iter().filter(|address| UdpSocket::bind(address).is_ok())
 }
 
 fn start(backend: Backend, sockets: Vec<UdpSocket>) -> Io {
@@ -386,11 +391,13 @@ fn f23_a_refused_ring_falls_back_or_fails_with_the_remedy() {
 #[test]
 fn f24_a_wildcard_socket_replies_from_the_address_that_was_called() {
     for backend in backends() {
-        for (wildcard, caller, called) in [
+        let calls = [
             ("0.0.0.0:0", LOOPBACKS[0], "127.0.0.2"),
             ("[::]:0", LOOPBACKS[0], "127.0.0.2"),
             ("[::]:0", LOOPBACKS[1], "::1"),
-        ] {
+        ];
+        let has_ipv6 = loopbacks().count() == 2;
+        for &(wildcard, caller, called) in if has_ipv6 { &calls[..] } else { &calls[..1] } {
             let (mut hub, address) = group(backend, wildcard, 2);
             let (mut caller, caller_address) = group(backend, caller, 1);
             let called = SocketAddr::new(called.parse::<IpAddr>().unwrap(), address.port());

@@ -303,30 +303,39 @@ fn an_unusable_state_directory_is_reported() {
 
     fs::create_dir(site.path("state")).unwrap();
     fs::set_permissions(site.path("state"), Permissions::from_mode(0o000)).unwrap();
-    let mut command = site.command("enroll a --out a.toml");
-    if rustix::process::geteuid().is_root() {
-        // Root reads anything, and another user may not reach the build directory. A child
-        // process copies the binary, so that no thread here forks with it open for writing.
-        assert_success(site.prepare("cp", "--").args([env!("CARGO_BIN_EXE_flowhub"), "flowhub"]));
-        command = site.prepare(site.path("flowhub"), "enroll a --out a.toml");
-        command.uid(NOBODY);
+    // Root reads anything, and another user may not reach the build directory. A child process
+    // copies the binary, so that no thread here forks with it open for writing.
+    assert_success(site.prepare("cp", "--").args([env!("CARGO_BIN_EXE_flowhub"), "flowhub"]));
+    for line in ["enroll a --out a.toml", "serve --listen 127.0.0.1:0 --http off"] {
+        let mut command = site.prepare(site.path("flowhub"), line);
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY);
+        }
+        assert_failure(&mut command, "Permission denied");
+        assert_failure(&mut command, "--state-dir");
     }
-    assert_failure(&mut command, "Permission denied");
     fs::set_permissions(site.path("state"), Permissions::from_mode(0o700)).unwrap();
 }
 
 #[test]
-fn new_files_belong_to_the_directorys_owner() {
+fn an_empty_state_directory_is_made_private() {
     let site = Site::new();
     fs::create_dir(site.path("state")).unwrap();
-    if rustix::process::geteuid().is_root() {
-        chown(site.path("state"), Some(NOBODY), None).unwrap();
-    }
+    site.succeeds("enroll amr --out amr.toml");
+    assert_eq!(mode(site.path("state")), 0o700);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn as_root_new_files_belong_to_the_directorys_owner() {
+    let site = Site::new();
+    fs::create_dir(site.path("state")).unwrap();
+    chown(site.path("state"), Some(NOBODY), None).expect("this test needs root");
     site.succeeds("enroll amr --out amr.toml");
     assert_eq!(mode(site.path("state")), 0o700);
     let owner = |name| fs::metadata(site.path(name)).unwrap().uid();
     let files = ["state/hub.key", "state/registry.db", "state/operator.toml"];
-    assert_eq!(files.map(owner), [owner("state"); 3]);
+    assert_eq!(files.map(owner), [NOBODY; 3]);
 }
 
 #[test]

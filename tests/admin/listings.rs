@@ -249,6 +249,7 @@ fn stats_can_cover_just_a_window() {
 }
 
 #[test]
+#[ignore = "needs bash"]
 fn bash_completes_a_subcommand_and_a_flag() {
     let directory = tempfile::tempdir().unwrap();
     let script =

@@ -88,13 +88,3 @@ fn many_flows(client: &Client, count: usize) -> Vec<Publisher> {
         publishers
     })
 }
-
-/// Whether a program can be run. If not, says which test is skipped.
-fn has_program(name: &str, needed_for: &str) -> bool {
-    let found = std::process::Command::new(name).arg("--version").output().is_ok();
-    if !found {
-        // Straight to stderr, since the test harness hides what a passing test prints.
-        _ = writeln!(std::io::stderr(), "skipped {needed_for}: {name} is not installed");
-    }
-    found
-}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use flowhub::{DropReason, Qos, Role};
 use flowhub_test_support::process::{PATIENCE, Process, Signal, connect, eventually};
 
-use crate::{Watched, has_program, many_flows};
+use crate::{Watched, many_flows};
 
 const DOCS: &str = include_str!("../../docs/monitoring.md");
 const RULES: &str = include_str!("../../tuning/prometheus-alerts.yml");
@@ -110,11 +110,15 @@ fn robots_have_capped_series_that_outlast_their_connections() {
     );
 }
 
-#[test]
-fn promtool_accepts_the_metrics_and_the_docs_and_rules_keep_to_them() {
+fn every_kind_of_metric() -> String {
     let watched = Watched::start(&["--robot-metrics", "10", "--r2r", "127.0.0.1:0"]);
     let _robot = watched.hub.client("amr-1", Role::Robot);
-    let text = watched.get("/metrics").body;
+    watched.get("/metrics").body
+}
+
+#[test]
+fn the_docs_and_the_alert_rules_keep_to_the_metrics() {
+    let text = every_kind_of_metric();
     let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     for family in families {
         let name = family.trim_start_matches("flowhub_");
@@ -135,16 +139,18 @@ fn promtool_accepts_the_metrics_and_the_docs_and_rules_keep_to_them() {
             "docs/monitoring.md leaves out {reason}"
         );
     }
+}
 
-    if has_program("promtool", "the check of the metrics and the alert rules") {
-        let promtool = |args: &[&str]| {
-            let mut command = Command::new("promtool");
-            command.args(args).current_dir(env!("CARGO_MANIFEST_DIR"));
-            Process::start(command)
-        };
-        let mut check = promtool(&["check", "metrics"]);
-        check.write(text);
-        check.finish().success();
-        promtool(&["test", "rules", "tests/admin/alerts.yml"]).finish().success();
-    }
+#[test]
+#[ignore = "needs promtool"]
+fn promtool_accepts_the_metrics_and_the_alert_rules() {
+    let promtool = |args: &[&str]| {
+        let mut command = Command::new("promtool");
+        command.args(args).current_dir(env!("CARGO_MANIFEST_DIR"));
+        Process::start(command)
+    };
+    let mut check = promtool(&["check", "metrics"]);
+    check.write(every_kind_of_metric());
+    check.finish().success();
+    promtool(&["test", "rules", "tests/admin/alerts.yml"]).finish().success();
 }

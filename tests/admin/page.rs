@@ -1,6 +1,5 @@
 //! Sets up a hub with a big, busy and ill-mannered fleet, for `browser/page.js` to look at.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -12,7 +11,7 @@ use flowhub::{Qos, Role};
 use flowhub_test_support::process::{PATIENCE, Signal};
 use serde_json::json;
 
-use crate::{Watched, has_program, many_flows};
+use crate::{Watched, many_flows};
 
 const HOSTILE_FLOWS: [&str; 5] = [
     "/amr-1/evil/<img/src=x/onerror=window.pwned=1>",
@@ -24,18 +23,10 @@ const HOSTILE_FLOWS: [&str; 5] = [
 const HOSTILE_TEXT: &str = "</td><svg onload=\"window.pwned=1\"> \u{202e}'&lt;";
 
 #[test]
+#[ignore = "needs node, chromium, and `npm ci` in tests/admin/browser"]
 fn the_page_shows_a_busy_fleet_and_keeps_hostile_text_as_text() {
     let browser = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/admin/browser");
-    if !["node", "chromium"].iter().all(|name| has_program(name, "the status page's test")) {
-        return;
-    }
-    if !browser.join("node_modules").exists() {
-        _ = writeln!(
-            std::io::stderr(),
-            "skipped the status page's test: run `npm ci` in {browser:?}"
-        );
-        return;
-    }
+    assert!(browser.join("node_modules").exists(), "run `npm ci` in {browser:?}");
     let mut watched = Watched::start(&["--r2r", "127.0.0.1:0"]);
     enroll_absent_robots(&watched, 10_000);
     let robot = watched.hub.client("amr-1", Role::Robot);

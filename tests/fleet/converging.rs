@@ -38,12 +38,12 @@ fn limit_files(hub: &HubProcess, bytes: Option<u64>) {
 }
 
 /// Two sites, each with a hub and a JetStream of its own. The second's server is a leaf node.
-fn two_sites(second_settings: &str) -> Option<(Fleet, Nats)> {
+fn two_sites(second_settings: &str) -> (Fleet, Nats) {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let listens = format!("leafnodes {{ listen: 127.0.0.1:{port} }}");
-    let nats = Nats::start_in_domain(1, Some("a"), &listens)?;
+    let nats = Nats::start_in_domain(1, Some("a"), &listens);
     let dials = format!("leafnodes {{ remotes: [{{ url: \"nats://127.0.0.1:{port}\" }}] }}");
-    let leaf = Nats::start_in_domain(1, Some("b"), &dials)?;
+    let leaf = Nats::start_in_domain(1, Some("b"), &dials);
     let first = serve(tempfile::tempdir().unwrap(), &["--nats", &nats.url(0)]);
     let directory = restored(&first);
     let config = directory.path().join("hub.toml").display().to_string();
@@ -51,7 +51,7 @@ fn two_sites(second_settings: &str) -> Option<(Fleet, Nats)> {
     let second = serve(directory, &["--config", &config, "--nats", &leaf.url(0), "--node-id", "2"]);
     let fleet = Fleet { hubs: vec![first, second], nats };
     fleet.await_links();
-    Some((fleet, leaf))
+    (fleet, leaf)
 }
 
 fn buckets(fleet: &Fleet) -> [Value; 2] {
@@ -60,8 +60,9 @@ fn buckets(fleet: &Fleet) -> [Value; 2] {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_revocation_is_read_from_a_bucket_that_has_lost_its_last_records() {
-    let Some(mut fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 2, &["--shards", "1"]);
     let await_keys = |nats: &Nats, prefix, count| {
         let visitor = Visitor::new(nats);
         eventually(prefix, || (visitor.keys(prefix).len() == count).then_some(()));
@@ -90,8 +91,9 @@ fn a_revocation_is_read_from_a_bucket_that_has_lost_its_last_records() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn hubs_with_separate_buckets_share_identities_and_holds() {
-    let Some((mut fleet, _leaf)) = two_sites("") else { return };
+    let (mut fleet, _leaf) = two_sites("");
     let [first, second] = buckets(&fleet);
     assert_ne!(first, second);
     let stolen = fleet.enroll("amr", Role::Robot);
@@ -136,8 +138,9 @@ fn hubs_with_separate_buckets_share_identities_and_holds() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_domain_gives_a_leaf_the_bucket_of_another_site() {
-    let Some((fleet, _leaf)) = two_sites("domain = 'a'") else { return };
+    let (fleet, _leaf) = two_sites("domain = 'a'");
     let [first, second] = buckets(&fleet);
     assert_eq!(first, second);
     fleet.hubs[0].state().enroll("amr", Role::Robot).unwrap();
@@ -151,8 +154,9 @@ fn a_domain_gives_a_leaf_the_bucket_of_another_site() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hub_that_cannot_save_a_revocation_obeys_it_and_is_a_problem_on_both_until_it_can() {
-    let Some(fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    let fleet = Fleet::start(1, 2, &["--shards", "1"]);
     let stolen = fleet.enroll("amr", Role::Robot);
     let thief = connect(&fleet.on(1, stolen.clone()));
     limit_files(&fleet.hubs[1], Some(0));
@@ -174,8 +178,9 @@ fn a_hub_that_cannot_save_a_revocation_obeys_it_and_is_a_problem_on_both_until_i
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hold_takes_effect_on_every_hub_though_one_cannot_save_it() {
-    let Some(fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    let fleet = Fleet::start(1, 2, &["--shards", "1"]);
     let names = ["amr", "tug"];
     _ = names.map(|name| fleet.enroll(name, Role::Robot));
     let is_held = |hub: &HubProcess, name: &str| hub.run(&["hold"]).success().contains(name);
@@ -195,8 +200,9 @@ fn a_hold_takes_effect_on_every_hub_though_one_cannot_save_it() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn only_hubs_compare_and_fetch_records() {
-    let Some(fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
+    let fleet = Fleet::start(1, 1, &["--shards", "1"]);
     let operator = connect(&fleet.hubs[0].operator());
     for operation in ["/hub/records/compare", "/hub/records/fetch"] {
         let refusal = operator.call(operation, json!([0]), PATIENCE).unwrap_err();

@@ -125,8 +125,8 @@ struct Scene {
 }
 
 impl Scene {
-    fn start() -> Option<Scene> {
-        let fleet = Fleet::start(3, 3, &["--shards", "1", "--http", "127.0.0.1:0"])?;
+    fn start() -> Scene {
+        let fleet = Fleet::start(3, 3, &["--shards", "1", "--http", "127.0.0.1:0"]);
         let hubs = fleet.hubs[..2].iter().map(|hub| hub.address.to_string()).collect();
         let robot = Credential { hubs, ..fleet.enroll("amr", Role::Robot) };
         // A loaded hub can lose the race to its spare.
@@ -148,7 +148,7 @@ impl Scene {
             fleet,
         };
         scene.expect_flows();
-        Some(scene)
+        scene
     }
 
     #[track_caller]
@@ -168,8 +168,9 @@ fn http_get(hub: &HubProcess, path: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn the_loss_of_any_one_nats_server_loses_no_reliable_message() {
-    let Some(mut scene) = Scene::start() else { return };
+    let mut scene = Scene::start();
     scene.fleet.nats.servers[2].signal(Signal::STOP);
     assert_eq!(scene.expect_flows(), 0);
     scene.fleet.nats.kill(2);
@@ -182,8 +183,9 @@ fn the_loss_of_any_one_nats_server_loses_no_reliable_message() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn clients_of_a_hub_that_dies_move_to_another_and_the_gap_is_reported() {
-    let Some(mut scene) = Scene::start() else { return };
+    let mut scene = Scene::start();
     scene.fleet.hubs[0].process.signal(Signal::KILL);
     let death = Instant::now();
     assert!(scene.expect_flows() > 0);
@@ -195,8 +197,9 @@ fn clients_of_a_hub_that_dies_move_to_another_and_the_gap_is_reported() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn without_the_backbone_local_traffic_goes_on_and_the_hubs_rejoin_by_themselves() {
-    let Some(mut scene) = Scene::start() else { return };
+    let mut scene = Scene::start();
     let metrics = http_get(&scene.fleet.hubs[0], "/metrics");
     assert!(
         metrics.contains("flowhub_backbone_sharing 1")

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use crate::{Fleet, await_status};
 
 #[test]
+#[ignore = "needs nats-server"]
 fn the_commands_work_from_one_hub_to_another() {
-    let Some(fleet) = Fleet::start(1, 3, &[]) else { return };
+    let fleet = Fleet::start(1, 3, &[]);
     let [first, second, third] = &fleet.hubs[..] else { unreachable!() };
     let lines: String = (0..5000).map(|number| format!("{number}\n")).collect();
     let readers = [(first, "/fleet/log"), (second, "/*/log"), (third, "/fleet/**")]
@@ -28,8 +29,9 @@ fn the_commands_work_from_one_hub_to_another() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn only_what_is_wanted_crosses_and_in_batches_that_nats_cannot_read() {
-    let Some(fleet) = Fleet::start(1, 2, &[]) else { return };
+    let fleet = Fleet::start(1, 2, &[]);
     let (robot, desk) =
         (fleet.client(0, "amr", Role::Robot), fleet.client(1, "desk", Role::Observer));
     let tap = crate::sharing::Visitor::new(&fleet.nats);
@@ -55,8 +57,9 @@ fn only_what_is_wanted_crosses_and_in_batches_that_nats_cannot_read() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn roles_names_presence_and_operations_hold_across_hubs() {
-    let Some(fleet) = Fleet::start(1, 2, &[]) else { return };
+    let fleet = Fleet::start(1, 2, &[]);
     let (desk, other) =
         (fleet.client(1, "desk", Role::Operator), fleet.client(1, "amr-2", Role::Robot));
     let presence = desk.subscribe("/presence/amr").unwrap();
@@ -88,8 +91,9 @@ fn roles_names_presence_and_operations_hold_across_hubs() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hold_stops_robots_on_every_hub_and_reaches_one_that_was_away() {
-    let Some(mut fleet) = Fleet::start(1, 3, &[]) else { return };
+    let mut fleet = Fleet::start(1, 3, &[]);
     let robot = fleet.client(1, "amr", Role::Robot);
     let helm = robot.commands("cmd_vel").unwrap();
     let _driver = fleet.hubs[1].spawn(&["pub", "/amr/cmd_vel", "go", "--repeat", "--rate", "50"]);
@@ -123,6 +127,7 @@ fn a_hold_stops_robots_on_every_hub_and_reaches_one_that_was_away() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn access_rules_and_grants_hold_across_hubs() {
     let config = tempfile::NamedTempFile::new().unwrap();
     let rules = r#"
@@ -134,7 +139,7 @@ fn access_rules_and_grants_hold_across_hubs() {
     "#;
     std::fs::write(&config, rules).unwrap();
     let args = ["--config", config.path().to_str().unwrap()];
-    let Some(fleet) = Fleet::start(1, 2, &args) else { return };
+    let fleet = Fleet::start(1, 2, &args);
     let clients = ["security", "desk"].map(|name| fleet.client(1, name, Role::Observer));
     let [security, desk] = clients.each_ref().map(|client| client.subscribe("/amr/*").unwrap());
     let robot = fleet.client(0, "amr", Role::Robot);

@@ -21,8 +21,9 @@ pub fn assert_refused(directory: &Path, args: &[&str], parts: &[&str]) -> String
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_node_id_in_use_is_refused_and_is_free_once_its_hub_has_died() {
-    let Some(mut fleet) = Fleet::start(1, 2, &[]) else { return };
+    let mut fleet = Fleet::start(1, 2, &[]);
     let (url, spare) = (fleet.nats.url(0), restored(&fleet.hubs[0]));
     assert_refused(
         spare.path(),
@@ -46,8 +47,9 @@ fn a_node_id_in_use_is_refused_and_is_free_once_its_hub_has_died() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn of_two_hubs_that_took_one_id_while_nats_was_down_the_younger_stands_back() {
-    let Some(mut fleet) = Fleet::start(1, 1, &[]) else { return };
+    let mut fleet = Fleet::start(1, 1, &[]);
     fleet.nats.kill(0);
     let younger = serve(restored(&fleet.hubs[0]), &["--nats", &fleet.nats.url(0)]);
     younger.run(&["ping"]).success();
@@ -63,6 +65,7 @@ fn of_two_hubs_that_took_one_id_while_nats_was_down_the_younger_stands_back() {
 }
 
 #[test]
+#[ignore = "needs nats-server and openssl"]
 fn a_password_and_tls_are_used_and_a_mistake_in_either_is_named() {
     let files = tempfile::tempdir().unwrap();
     let path = |name: &str| files.path().join(name).display().to_string();
@@ -74,9 +77,6 @@ fn a_password_and_tls_are_used_and_a_mistake_in_either_is_named() {
         openssl.args(line.split_whitespace()).current_dir(files.path());
         Process::start(openssl).finish().success()
     };
-    if Nats::start(0, "").is_none() {
-        return;
-    }
     let leaf = "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     _ = [("ca", ""), ("other", ""), ("server", leaf), ("hub", leaf)]
         .map(|(name, extra)| certify(name, extra));
@@ -86,7 +86,7 @@ fn a_password_and_tls_are_used_and_a_mistake_in_either_is_named() {
         path("server.key"),
         path("ca.pem")
     );
-    let nats = Nats::start(1, &settings).unwrap();
+    let nats = Nats::start(1, &settings);
     let config = format!(
         "[nats]\nca = {:?}\ncertificate = {:?}\nkey = {:?}\n",
         path("ca.pem"),

@@ -25,8 +25,9 @@ fn assert_joins(nats: Nats, [first, second]: [&[&str]; 2]) -> Fleet {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_token_logs_a_hub_in_and_is_never_shown() {
-    let Some(nats) = Nats::start(1, r#"authorization { token: "Open/Sesame" }"#) else { return };
+    let nats = Nats::start(1, r#"authorization { token: "Open/Sesame" }"#);
     let [right, wrong] =
         ["Open%2FSesame", "guess"].map(|token| format!("nats://{token}@{}", nats.address(0)));
     let state = tempfile::tempdir().unwrap();
@@ -77,9 +78,10 @@ fn creds(account: &KeyPair, user: &KeyPair, seed: &KeyPair) -> String {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_creds_file_logs_a_hub_in_and_a_wrong_one_is_refused() {
     let (account, user) = (KeyPair::new_account(), KeyPair::new_user());
-    let Some(nats) = Nats::start(1, &operator_mode(&account)) else { return };
+    let nats = Nats::start(1, &operator_mode(&account));
     let (url, files, state) =
         (nats.url(0), tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let save = |name: &str, text: String| {
@@ -105,9 +107,10 @@ fn a_creds_file_logs_a_hub_in_and_a_wrong_one_is_refused() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_renewed_creds_file_is_used_without_a_restart() {
     let (account, user, next) = (KeyPair::new_account(), KeyPair::new_user(), KeyPair::new_user());
-    let Some(mut nats) = Nats::start(1, &operator_mode(&account)) else { return };
+    let mut nats = Nats::start(1, &operator_mode(&account));
     let files = tempfile::tempdir().unwrap();
     let path = files.path().join("hub.creds").display().to_string();
     std::fs::write(&path, creds(&account, &user, &user)).unwrap();
@@ -124,13 +127,14 @@ fn a_renewed_creds_file_is_used_without_a_restart() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_missing_permission_is_a_problem_and_fails_a_hold_until_it_is_given() {
     let subjects = r#"["flowhub.*", "$KV.flowhub.>", "$JS.>", "_INBOX.>"]"#;
     let permissions = format!("{{ publish: {subjects}, subscribe: {subjects} }}");
     let settings = format!(
         "authorization {{ users: [{{ user: hub, password: word, permissions: {permissions} }}] }}"
     );
-    let Some(nats) = Nats::start(1, &settings) else { return };
+    let nats = Nats::start(1, &settings);
     let url = format!("nats://hub:word@{}", nats.address(0));
     let first = serve(tempfile::tempdir().unwrap(), &["--nats", &url]);
     first.state().enroll("amr", Role::Robot).unwrap();
@@ -147,11 +151,12 @@ fn a_missing_permission_is_a_problem_and_fails_a_hold_until_it_is_given() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn the_bucket_gets_the_limit_that_is_set_or_that_its_account_demands() {
     let account = "accounts { a { jetstream { max_bytes_required: true }, users: [{ user: a, \
                    password: a }] } }\nno_auth_user: a";
     for (settings, expected) in [("", 64 << 20), ("max_bytes = '2MiB'", 2 << 20)] {
-        let Some(nats) = Nats::start(1, account) else { return };
+        let nats = Nats::start(1, account);
         let state = tempfile::tempdir().unwrap();
         let config = state.path().join("hub.toml").display().to_string();
         std::fs::write(&config, format!("[nats]\n{settings}")).unwrap();

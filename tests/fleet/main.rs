@@ -1,5 +1,5 @@
-//! Real hubs, joined by real NATS servers on loopback. Without `nats-server` these are skipped,
-//! unless `FLOWHUB_REQUIRE_NATS` is set.
+//! Real hubs, joined by real NATS servers on loopback:
+//! `cargo test --test fleet -- --include-ignored`.
 
 #![cfg(feature = "nats")]
 
@@ -31,11 +31,11 @@ struct Fleet {
 
 impl Fleet {
     /// Hub `n` has the node id `n + 1`, and is first sent to server `n`, if there is one.
-    fn start(servers: usize, hubs: usize, args: &[&str]) -> Option<Fleet> {
-        let mut fleet = Fleet { hubs: Vec::new(), nats: Nats::start(servers, "")? };
+    fn start(servers: usize, hubs: usize, args: &[&str]) -> Fleet {
+        let mut fleet = Fleet { hubs: Vec::new(), nats: Nats::start(servers, "") };
         (0..hubs).for_each(|_| fleet.add_hub(args));
         fleet.await_links();
-        Some(fleet)
+        fleet
     }
 
     fn add_hub(&mut self, args: &[&str]) {

@@ -1,6 +1,5 @@
 //! NATS servers with JetStream, alone or as a cluster.
 
-use std::io::Write;
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -14,26 +13,19 @@ pub struct Nats {
 }
 
 /// Debian puts it where only root's path looks.
-fn program() -> Option<&'static str> {
+fn program() -> &'static str {
     let runs = |name: &&str| Command::new(name).arg("--version").output().is_ok();
     let found = ["nats-server", "/usr/sbin/nats-server"].into_iter().find(runs);
-    if found.is_none() {
-        assert!(std::env::var_os("FLOWHUB_REQUIRE_NATS").is_none(), "nats-server is not installed");
-        // Straight to stderr, since the test harness hides what a passing test prints.
-        let test = std::thread::current().name().unwrap_or_default().to_string();
-        _ = writeln!(std::io::stderr(), "skipped {test}: needs `apt-get install nats-server`");
-    }
-    found
+    found.expect("this test needs `apt-get install nats-server`")
 }
 
 impl Nats {
     /// `settings` go into each server's configuration.
-    pub fn start(count: usize, settings: &str) -> Option<Nats> {
+    pub fn start(count: usize, settings: &str) -> Nats {
         Nats::start_in_domain(count, None, settings)
     }
 
-    pub fn start_in_domain(count: usize, domain: Option<&str>, settings: &str) -> Option<Nats> {
-        program()?;
+    pub fn start_in_domain(count: usize, domain: Option<&str>, settings: &str) -> Nats {
         let (name, domain) =
             (domain.unwrap_or("s"), domain.map_or(String::new(), |it| format!(", domain: {it}")));
         // A cluster's ports must be known beforehand, and stay the same after a restart.
@@ -57,7 +49,7 @@ impl Nats {
             std::fs::write(store.with_extension("conf"), text).unwrap();
             nats.servers.push(nats.spawn(index));
         }
-        Some(nats)
+        nats
     }
 
     pub fn address(&self, index: usize) -> String {
@@ -95,7 +87,7 @@ impl Nats {
     }
 
     fn spawn(&self, index: usize) -> Process {
-        let mut command = Command::new(program().unwrap());
+        let mut command = Command::new(program());
         command.arg("--config").arg(self.store(index).with_extension("conf"));
         let server = Process::start(command);
         server.wait_for_stderr("Server is ready");

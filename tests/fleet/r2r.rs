@@ -15,7 +15,7 @@ fn join(hub: &HubProcess, number: usize, over_tcp: bool) -> Client {
     let functions = vec!["lift".parse().unwrap()];
     let unit =
         UnitEnrollment { permission: Permission::Full, functions, ..UnitEnrollment::new(serial) };
-    let mut registry = hub.state().registry().unwrap();
+    let registry = hub.state().registry().unwrap();
     let secret =
         SecretFile { serial, node: registry.units().node().unwrap(), secret: unit.secret.clone() };
     registry.units().enroll(&[unit]).unwrap();
@@ -30,8 +30,9 @@ fn join(hub: &HubProcess, number: usize, over_tcp: bool) -> Client {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
-    let Some(mut fleet) = Fleet::start(1, 1, &R2R) else { return };
+    let mut fleet = Fleet::start(1, 1, &R2R);
     // The second hub's backup has this unit in it, which must stay the first hub's.
     let first = join(&fleet.hubs[0], 1, false);
     fleet.add_hub(&R2R);
@@ -92,8 +93,9 @@ fn the_node_bits_of_an_id_route_to_that_hub_and_queries_cover_the_fleet() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_unit_addresses_another_node() {
-    let Some(mut fleet) = Fleet::start(1, 1, &R2R) else { return };
+    let mut fleet = Fleet::start(1, 1, &R2R);
     fleet.add_hub(&R2R);
     fleet.await_links();
     let unit = join(&fleet.hubs[0], 1, false);
@@ -123,8 +125,9 @@ fn a_unit_addresses_another_node() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hub_with_r2r_off_answers_requests_and_leaves_no_gap_in_a_list() {
-    let Some(mut fleet) = Fleet::start(1, 1, &R2R) else { return };
+    let mut fleet = Fleet::start(1, 1, &R2R);
     fleet.add_hub(&[]);
     fleet.await_links();
     let unit = join(&fleet.hubs[0], 1, false);

@@ -6,8 +6,9 @@ use flowhub_test_support::process::{PATIENCE, Signal};
 use crate::{Fleet, await_status};
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_recorder_claims_no_loss_only_while_its_hub_hears_the_others() {
-    let Some(mut fleet) = Fleet::start(1, 2, &[]) else { return };
+    let mut fleet = Fleet::start(1, 2, &[]);
     let robot = fleet.client(1, "amr-7", Role::Robot);
     let [mut linked, mut split] = ["/amr-7/log", "/amr-7/later"].map(|name| {
         let out = fleet.hubs[0].directory.path().join(name.replace('/', "_"));

@@ -16,9 +16,10 @@ fn assert_misses(hub: &HubProcess, command: &[&str], hubs: &str) {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hold_fails_while_a_hub_that_was_known_before_a_restart_is_out_of_reach() {
     const HOLD: [&str; 4] = ["hold", "amr", "--timeout", "0s"];
-    let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 1, &["--shards", "1"]);
     let newcomer = restored(&fleet.hubs[0]);
     fleet.add_hub(&["--shards", "1"]);
     fleet.await_links();
@@ -50,8 +51,9 @@ fn a_hold_fails_while_a_hub_that_was_known_before_a_restart_is_out_of_reach() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hold_fails_for_a_hub_that_rejoined_and_was_lost_while_this_one_was_away() {
-    let Some(mut fleet) = Fleet::start(1, 3, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 3, &["--shards", "1"]);
     fleet.enroll("amr", Role::Robot);
     let await_peers = |hub: &HubProcess, count| {
         await_status(hub, "its peers", |status| status["peers"].as_array().unwrap().len() == count)
@@ -70,8 +72,9 @@ fn a_hold_fails_for_a_hub_that_rejoined_and_was_lost_while_this_one_was_away() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hub_that_left_holds_all_robots_until_it_has_the_holds_that_it_missed() {
-    let Some(mut fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 2, &["--shards", "1"]);
     fleet.enroll("amr", Role::Robot);
     let holds = |hub: &HubProcess| hub.run(&["hold"]).success();
     fleet.hubs[1].process.signal(Signal::TERM);
@@ -100,8 +103,9 @@ fn a_hub_that_left_holds_all_robots_until_it_has_the_holds_that_it_missed() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hub_that_was_stopped_still_waits_for_the_hubs_that_it_was_linked_to() {
-    let Some(mut fleet) = Fleet::start(1, 2, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 2, &["--shards", "1"]);
     fleet.enroll("amr", Role::Robot);
     fleet.hubs[0].process.signal(Signal::TERM);
     fleet.hubs[0].process.finish();
@@ -112,8 +116,9 @@ fn a_hub_that_was_stopped_still_waits_for_the_hubs_that_it_was_linked_to() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_hub_without_r2r_does_not_seem_to_revoke_a_unit_of_its_backup() {
-    let Some(mut fleet) = Fleet::start(1, 1, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 1, &["--shards", "1"]);
     let serial = format!("UNIT{:018}", 1);
     let unit = UnitEnrollment::new(serial.parse().unwrap());
     fleet.hubs[0].state().registry().unwrap().units().enroll(&[unit]).unwrap();

@@ -17,8 +17,9 @@ fn await_peers(hub: &HubProcess, expected: Value) {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_retired_hub_no_longer_fails_a_hold_on_any_hub_and_rejoins_if_it_returns() {
-    let Some(mut fleet) = Fleet::start(1, 4, &["--shards", "1"]) else { return };
+    let mut fleet = Fleet::start(1, 4, &["--shards", "1"]);
     fleet.enroll("amr", Role::Robot);
     fleet.hubs[2].process.signal(Signal::KILL);
     // To the others a hub that hangs is dead, but it comes back with all that it knew.
@@ -52,9 +53,10 @@ fn a_retired_hub_no_longer_fails_a_hold_on_any_hub_and_rejoins_if_it_returns() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn only_an_operator_retires_and_only_a_hub_that_is_lost() {
     HubProcess::start(&[]).run(&["retire", "2"]).fails_with(&["in no fleet"]);
-    let Some(mut fleet) = Fleet::start(1, 2, &[]) else { return };
+    let mut fleet = Fleet::start(1, 2, &[]);
     let hub = &fleet.hubs[0];
     hub.run(&["retire", "2"]).fails_with(&["hub 1 still has a link to hub 2"]);
     hub.run(&["retire", "1"]).fails_with(&["this is hub 1"]);

@@ -67,8 +67,9 @@ pub fn is_revoked(hub: &HubProcess, credential: &Credential) -> Option<bool> {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_credential_works_on_every_hub_until_it_is_revoked_on_any() {
-    let Some(fleet) = Fleet::start(1, 3, &[]) else { return };
+    let fleet = Fleet::start(1, 3, &[]);
     let credential = fleet.hubs[1].state().enroll("amr", Role::Robot).unwrap();
     eventually("the enrolment", || is_revoked(&fleet.hubs[2], &credential));
     let clients = [0, 2].map(|hub| connect(&fleet.on(hub, credential.clone())));
@@ -103,8 +104,9 @@ fn a_credential_works_on_every_hub_until_it_is_revoked_on_any() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_record_that_no_hub_made_lets_no_one_in_and_is_put_right() {
-    let Some(fleet) = Fleet::start(1, 2, &[]) else { return };
+    let fleet = Fleet::start(1, 2, &[]);
     let genuine = fleet.enroll("amr", Role::Robot);
     let stranger =
         Credential { secret: flowhub::identity::SecretKey::generate(), ..genuine.clone() };
@@ -125,8 +127,9 @@ fn a_record_that_no_hub_made_lets_no_one_in_and_is_put_right() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn what_was_done_apart_is_merged_even_into_a_bucket_that_was_lost() {
-    let Some(mut fleet) = Fleet::start(1, 2, &[]) else { return };
+    let mut fleet = Fleet::start(1, 2, &[]);
     let old = fleet.enroll("old", Role::Robot);
     fleet.nats.kill(0);
     std::fs::remove_dir_all(fleet.nats.store(0)).unwrap();

@@ -48,18 +48,20 @@ fn on_each_hub(test: impl Fn(HubProcess) + Sync) {
     });
 }
 
-/// Containers often have neither io_uring nor IPv6.
+/// Containers often have neither. The other tests then do without, and only this one says so.
+#[test]
+#[ignore = "needs io_uring and IPv6"]
+fn both_back_ends_and_both_address_families_are_tested() {
+    choose_backend(Backend::Uring).unwrap();
+    assert!(has_ipv6(), "there is no ::1");
+}
+
 fn fast_backend() -> &'static str {
-    if choose_backend(Backend::Uring).is_ok() {
-        return "uring";
-    }
-    eprintln!("io_uring is not available, so only the portable back end is tested");
-    "portable"
+    if choose_backend(Backend::Uring).is_ok() { "uring" } else { "portable" }
 }
 
 fn has_ipv6() -> bool {
-    let bound = UdpSocket::bind("[::1]:0");
-    bound.inspect_err(|_| eprintln!("there is no ::1, so only IPv4 is tested")).is_ok()
+    UdpSocket::bind("[::1]:0").is_ok()
 }
 
 /// For commands whose TTL and deadline outlast a loaded machine's stalls.

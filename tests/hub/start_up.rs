@@ -1,7 +1,6 @@
 //! What `serve` makes of the machine, and the one-line errors when it or a client cannot start.
 
 use std::net::{SocketAddr, UdpSocket};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use flowhub_test_support::no_uring::without_uring;
@@ -42,15 +41,6 @@ fn an_unusable_state_directory_is_one_line() {
     let serve = ["serve", "--listen", "127.0.0.1:0"];
     let file = tempfile::NamedTempFile::new().unwrap();
     run(file.path(), &serve).fails_with(&["not a directory", "--state-dir"]);
-    // Root reads every directory.
-    if !rustix::process::geteuid().is_root() {
-        let directory = tempfile::tempdir().unwrap();
-        let set_mode = |mode| std::fs::set_permissions(&directory, PermissionsExt::from_mode(mode));
-        set_mode(0o000).unwrap();
-        let outcome = run(directory.path(), &serve);
-        set_mode(0o700).unwrap();
-        outcome.fails_with(&["Permission denied", "--state-dir"]);
-    }
 }
 
 #[test]

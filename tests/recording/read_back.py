@@ -1,8 +1,8 @@
 """Checks replay and record against Python's `mcap` package, a separate implementation.
 
-Usage: read_back.py FLOWHUB [DIRECTORY]
+Usage: read_back.py FLOWHUB SAMPLES [DIRECTORY]
 
-It uses files that it writes itself, and each .mcap file in DIRECTORY.
+It uses files that it writes into the directory SAMPLES, and each .mcap file in DIRECTORY.
 """
 
 import os
@@ -111,7 +111,7 @@ def wait_until_stored(out, count):
     raise AssertionError(f"{out} never had {count} messages") from problem
 
 
-def main(flowhub, directory=None):
+def main(flowhub, samples, directory=None):
     given = sorted(Path(directory).glob("*.mcap")) if directory else []
     assert given or not directory, f"no .mcap file in {directory}"
     with tempfile.TemporaryDirectory() as scratch:
@@ -119,7 +119,8 @@ def main(flowhub, directory=None):
             del os.environ[name]
         os.environ.update(FLOWHUB_STATE_DIR=f"{scratch}/state", FLOWHUB_HTTP="off")
         out = Path(scratch, "out.mcap")
-        made = [Path(scratch, f"{name}.mcap") for name in LAYOUTS]
+        Path(samples).mkdir(parents=True, exist_ok=True)
+        made = [Path(samples, f"{name}.mcap") for name in LAYOUTS]
         for path in made:
             generate(path, LAYOUTS[path.stem])
         with running([flowhub, "serve", "--listen", "127.0.0.1:0"], "listening on"):

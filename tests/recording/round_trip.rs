@@ -83,10 +83,9 @@ fn a_fleet_with_more_flows_than_one_connection_may_publish_comes_back_the_same()
 }
 
 #[test]
+#[ignore = "needs FLOWHUB_TEST_RECORDINGS to name a directory of .mcap files"]
 fn each_recording_in_a_given_directory_comes_back_the_same() {
-    let Some(directory) = std::env::var_os(DIRECTORY_VARIABLE) else {
-        return eprintln!("skipped: {DIRECTORY_VARIABLE} names no directory of .mcap files");
-    };
+    let directory = std::env::var_os(DIRECTORY_VARIABLE).expect(DIRECTORY_VARIABLE);
     let (hub, paths) = (HubProcess::start(&[]), recordings_in(Path::new(&directory)));
     assert!(!paths.is_empty(), "no .mcap file in {directory:?}");
     paths.iter().for_each(|path| assert_round_trip(&hub, path));

@@ -1,6 +1,6 @@
-//! `compare`, against the real peers where they are installed.
+//! `compare`, against the real peers.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read};
 use std::process::Stdio;
 
 use clap::ValueEnum;
@@ -30,22 +30,17 @@ subscribe = [{ flows = "arm/**" }, { flows = "map", robots = 2 }]
 send = [{ name = "goal", rate = 20, size = 48, qos = "reliable" }]
 "#;
 
-/// The names of those that are installed, or `None` if none is.
-fn installed(servers: &[Server]) -> Option<String> {
-    let found = servers.iter().filter(|server| {
-        let Err(error) = server.find() else { return true };
-        let is_built_in = cfg!(feature = "zenoh") || !server.name().starts_with("zenoh");
-        let is_required = is_built_in && std::env::var_os("FLOWHUB_REQUIRE_PEERS").is_some();
-        assert!(!is_required, "{}: {error}", server.name());
-        // The harness would hide `eprintln!`.
-        _ = writeln!(std::io::stderr(), "skipped {}: {error}", server.name());
-        false
-    });
-    Some(Vec::from_iter(found.map(|it| it.name())).join(",")).filter(|names| !names.is_empty())
+/// The names of all that this build can run.
+fn peers() -> String {
+    let is_built_in = |it: &&Server| cfg!(feature = "zenoh") || !it.name().starts_with("zenoh");
+    let peers = Server::value_variants().iter().filter(|it| it.is_peer()).filter(is_built_in);
+    Vec::from_iter(peers.map(|&it| installed(it))).join(",")
 }
 
-fn peers() -> Option<String> {
-    installed(&Vec::from_iter(Server::value_variants().iter().copied().filter(|it| it.is_peer())))
+/// Its name. `compare` would pass over one that is missing.
+fn installed(server: Server) -> String {
+    server.find().unwrap_or_else(|error| panic!("{}: {error}", server.name()));
+    server.name().to_string()
 }
 
 #[track_caller]
@@ -58,8 +53,9 @@ fn assert_lossless(report: &Value, peers: &str) {
 }
 
 #[test]
+#[ignore = "needs nats-server and mosquitto"]
 fn every_peer_delivers_exactly_what_is_due() {
-    let Some(peers) = peers() else { return };
+    let peers = peers();
     let sandbox = Sandbox::with(MIXED);
     let report = sandbox.json(&format!("compare s.toml --repeats 1 --threads 2 --against {peers}"));
     assert_lossless(&report, &peers);
@@ -67,8 +63,9 @@ fn every_peer_delivers_exactly_what_is_due() {
 }
 
 #[test]
+#[ignore = "needs nats-server and mosquitto"]
 fn a_stream_is_lossless_through_every_peer() {
-    let Some(peers) = peers() else { return };
+    let peers = peers();
     let flags = "--repeats 1 --duration 300ms --warm-up 1ms --payload 1000";
     let report = Sandbox::new().json(&format!("compare stream {flags} --against {peers}"));
     assert_lossless(&report, &peers);
@@ -76,8 +73,9 @@ fn a_stream_is_lossless_through_every_peer() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn repeats_take_turns_and_give_medians_leads_and_files() {
-    let Some(peer) = installed(&[Server::Nats]) else { return };
+    let peer = installed(Server::Nats);
     let sandbox = Sandbox::with(PATIENT);
     let output = sandbox.run(&format!(
         "compare s.toml --repeats 2 --against floor,{peer} --out o --min-lead 1e6 \
@@ -138,8 +136,9 @@ fn a_peer_that_fails_costs_the_others_nothing_but_fails_the_command() {
 }
 
 #[test]
+#[ignore = "needs mosquitto"]
 fn a_peer_ends_with_a_generator_that_is_killed() {
-    let Some(peer) = installed(&[Server::Mosquitto]) else { return };
+    let peer = installed(Server::Mosquitto);
     let sandbox = Sandbox::with(PATIENT);
     let mut command = sandbox.shell(&format!("exec \"$0\" compare s.toml --against {peer}"));
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
@@ -154,13 +153,18 @@ fn a_peer_ends_with_a_generator_that_is_killed() {
 }
 
 #[test]
-fn what_cannot_be_compared_is_refused_or_skipped() {
-    let sandbox = Sandbox::with(PATIENT.replace("\"pose\" }", "\"pose\", rate = 5 }"));
+fn what_cannot_be_compared_is_refused() {
+    let sandbox = Sandbox::new();
     sandbox.fails("compare --repeats 0", 1, "without --capacity");
     sandbox.fails("compare --max-p99 1ms", 1, "add --capacity");
     sandbox.fails("compare stream --capacity", 1, "give it a rate");
     sandbox.fails("compare --against kafka", 2, "mosquitto-nodelay");
-    if let Some(peer) = installed(&[Server::Nats]) {
-        sandbox.fails(&format!("compare s.toml --repeats 1 --against {peer}"), 0, "cannot thin");
-    }
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_peer_is_skipped_for_a_workload_that_it_cannot_carry() {
+    let sandbox = Sandbox::with(PATIENT.replace("\"pose\" }", "\"pose\", rate = 5 }"));
+    let peer = installed(Server::Nats);
+    sandbox.fails(&format!("compare s.toml --repeats 1 --against {peer}"), 0, "cannot thin");
 }

@@ -1,7 +1,7 @@
-//! A load over several hubs. Without `nats-server` these are skipped.
+//! A load over several hubs.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Command, Stdio};
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use flowhub::engine::{Config, Hub};
@@ -14,18 +14,6 @@ use super::{PATIENT, Sandbox, number};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const OWN_HUBS: &str = "PATH=/usr/local/bin:/usr/bin exec \"$0\" run s.toml --hub-count";
-
-fn lacks_nats() -> bool {
-    let runs = |name| Command::new(name).arg("--version").output().is_ok();
-    let is_missing = !["nats-server", "/usr/sbin/nats-server"].into_iter().any(runs);
-    if is_missing {
-        assert!(std::env::var_os("FLOWHUB_REQUIRE_NATS").is_none(), "nats-server is not installed");
-        // Straight to stderr, since the test harness hides what a passing test prints.
-        let test = std::thread::current().name().unwrap_or_default().to_string();
-        _ = writeln!(std::io::stderr(), "skipped {test}: needs `apt-get install nats-server`");
-    }
-    is_missing
-}
 
 fn ask(hub: &StateDir, operation: &str) -> Option<Value> {
     let client = Client::start(&Credential::local(hub.path()).ok()?).ok()?;
@@ -43,10 +31,8 @@ fn assert_whole(run: &Value, hubs: &str) {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn a_load_spread_over_three_hubs_is_delivered_whole() {
-    if lacks_nats() {
-        return;
-    }
     let sandbox = Sandbox::with(PATIENT);
     let output = sandbox.shell(&format!("{OWN_HUBS} 3 --json")).output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -54,10 +40,8 @@ fn a_load_spread_over_three_hubs_is_delivered_whole() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
 fn robots_have_the_robot_role_on_each_of_the_generators_own_hubs() {
-    if lacks_nats() {
-        return;
-    }
     let sandbox = Sandbox::with(PATIENT);
     let mut run = sandbox.shell(&format!("{OWN_HUBS} 2 --duration 30s"));
     let mut run = run.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
@@ -86,12 +70,14 @@ fn robots_have_the_robot_role_on_each_of_the_generators_own_hubs() {
 }
 
 #[test]
+fn spread_needs_several_hubs() {
+    Sandbox::with(PATIENT).fails("run s.toml --spread", 1, "--hub ADDR,ADDR");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
 fn spread_deals_the_clients_out_to_running_hubs_and_nothing_is_lost() {
     let sandbox = Sandbox::with(PATIENT);
-    sandbox.fails("run s.toml --spread", 1, "--hub ADDR,ADDR");
-    if lacks_nats() {
-        return;
-    }
     let path = |name: &str| sandbox.path().join(name);
     let (_nats, url) = start_nats(sandbox.path(), &[rustix::thread::sched_getcpu()]).unwrap();
     let origin = StateDir::open(path("origin")).unwrap();
