@@ -16,13 +16,14 @@ mod wheel;
 use std::sync::Arc;
 
 pub use directory::{
-    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FleetOutput, FlowEntry, Hold,
-    HubCall, Knock, Output, PeerState, PeerStatus, Withheld,
+    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FederationOutput as FleetOutput,
+    FlowEntry, Hold, HubCall, Output, PeerKind, PeerState, PeerStatus, PendingHello as Knock,
+    Withheld,
 };
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
-pub use selector::Who;
+pub use selector::IdentityPattern as Who;
 pub use shard::{ConnectionReading, HopReading, Parcel, Shard, ShardSizes, SourceReading};
 pub use viewer::Viewer;
 

@@ -15,9 +15,9 @@ const MAX_LIST_ITEMS: usize = 1024;
 /// A client's name, or the start of names and then `*`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Who(String);
+pub struct IdentityPattern(String);
 
-impl Who {
+impl IdentityPattern {
     /// Whether this matches `other`: a name, or a pattern with all that it could match.
     pub fn covers(&self, other: &str) -> bool {
         self.0.strip_suffix('*').map_or(self.0 == other, |prefix| other.starts_with(prefix))
@@ -34,12 +34,12 @@ impl Who {
     }
 }
 
-impl TryFrom<String> for Who {
+impl TryFrom<String> for IdentityPattern {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Who, String> {
+    fn try_from(text: String) -> Result<IdentityPattern, String> {
         match check_enrolled_name(&text) {
-            Ok(()) => Ok(Who(text)),
+            Ok(()) => Ok(IdentityPattern(text)),
             Err(_) => Err(format!(
                 "{text:?} does not name clients; write a name such as amr-7, or the start of \
                  names and then *, such as amr-*"
@@ -48,15 +48,15 @@ impl TryFrom<String> for Who {
     }
 }
 
-impl std::str::FromStr for Who {
+impl std::str::FromStr for IdentityPattern {
     type Err = String;
 
-    fn from_str(text: &str) -> Result<Who, String> {
+    fn from_str(text: &str) -> Result<IdentityPattern, String> {
         text.to_owned().try_into()
     }
 }
 
-impl fmt::Display for Who {
+impl fmt::Display for IdentityPattern {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.pad(&self.0)
     }

@@ -5,34 +5,47 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::review::withholding;
-use super::{Client, Directory, check_limit};
+use super::outbox::Outbox;
+use super::peers::{Peer, Peers};
+use super::refusals::check_limit;
 use crate::flow::name::segments;
-use crate::hub::Who;
-use crate::hub::message::{Command, ConnectionKey};
+use crate::hub::message::ConnectionKey;
+use crate::hub::selector::IdentityPattern;
 use crate::identity::{Role, check_name};
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, HoldNotice, Refusal};
-use crate::wire::frame::FlowId;
-use crate::wire::qos::Class;
 
-pub const MAX_HOLDS: usize = 16_384;
+const MAX_HOLDS: usize = 16_384;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
-    pub pattern: Who,
+    pub pattern: IdentityPattern,
     /// The identity that placed it.
     pub by: String,
     pub unix_seconds: u64,
 }
 
-/// By pattern.
-#[derive(Clone, Default)]
-pub struct Holds(BTreeMap<String, Hold>);
+impl Hold {
+    pub(super) fn reason(&self) -> String {
+        let Hold { pattern, by, .. } = self;
+        format!("{by} holds {pattern}, so no command is delivered until its release")
+    }
+
+    pub(super) fn close(&self) -> FlowClose {
+        FlowClose::new(CloseReason::Normal).because(CloseCause::Held).saying(self.reason())
+    }
+}
+
+#[derive(Default)]
+pub struct Holds {
+    by_pattern: BTreeMap<String, Hold>,
+    /// Only of connections that have been held, or have had a delivery cut.
+    progress: BTreeMap<ConnectionKey, Progress>,
+}
 
 /// How far a connection is in learning of a hold. It is told only once its command flows have
 /// been closed, on the same ordered stream, so that its answer vouches for those too.
 #[derive(Default)]
-pub struct HoldProgress {
+struct Progress {
     notice: HoldNotice,
     is_unsent: bool,
     is_confirmed: bool,
@@ -40,137 +53,103 @@ pub struct HoldProgress {
     was_cut: bool,
 }
 
-impl HoldProgress {
-    pub fn note_cut(&mut self) {
-        self.open_cuts += 1;
-        self.was_cut = true;
-    }
-}
-
 impl Holds {
-    pub(super) fn on(&self, name: &str) -> Option<&Hold> {
-        if self.0.is_empty() || check_name(name).is_err() {
-            return None;
-        }
-        Who::all_matching(name).find_map(|pattern| self.0.get(&pattern))
-    }
-
-    pub(super) fn on_flow(&self, name: &str) -> Option<FlowClose> {
-        self.on(segments(name).next()?).map(Hold::close)
-    }
-
-    pub(super) fn on_subscriber(&self, client: &Client) -> Option<FlowClose> {
-        self.on(&client.name).map(Hold::close)
-    }
-}
-
-impl Hold {
-    fn close(&self) -> FlowClose {
-        let Hold { pattern, by, .. } = self;
-        FlowClose::new(CloseReason::Normal)
-            .because(CloseCause::Held)
-            .saying(format!("{by} holds {pattern}, so no command is delivered until its release"))
-    }
-}
-
-impl Directory {
-    pub fn holds(&self) -> Vec<Hold> {
-        self.holds.0.values().cloned().collect()
+    pub fn list(&self) -> Vec<Hold> {
+        self.by_pattern.values().cloned().collect()
     }
 
     /// A pattern that is held already keeps its first record.
-    pub fn hold(&mut self, holds: impl IntoIterator<Item = Hold>) -> Result<(), Refusal> {
-        let outcome = holds.into_iter().try_for_each(|hold| {
-            if !self.holds.0.contains_key(hold.pattern.as_str()) {
-                check_limit(self.holds.0.len(), MAX_HOLDS, "holds")?;
-                self.holds.0.insert(hold.pattern.to_string(), hold);
-            }
-            Ok(())
-        });
-        self.cut_deliveries();
-        self.announce_holds();
-        outcome
+    pub fn add(&mut self, hold: Hold) -> Result<(), Refusal> {
+        if !self.by_pattern.contains_key(hold.pattern.as_str()) {
+            check_limit(self.by_pattern.len(), MAX_HOLDS, "holds")?;
+            self.by_pattern.insert(hold.pattern.to_string(), hold);
+        }
+        Ok(())
     }
 
-    /// Lifts the holds of exactly these patterns. A robot that another covers stays held.
-    pub fn release(&mut self, patterns: &[Who]) {
-        let before = self.holds.clone();
-        patterns.iter().for_each(|pattern| drop(self.holds.0.remove(pattern.as_str())));
-        self.announce_holds();
-        self.offer_again(|directory, client, flow| {
-            withholding((&directory.policy, &before), client, flow).is_some()
-        });
+    pub fn remove(&mut self, pattern: &IdentityPattern) {
+        self.by_pattern.remove(pattern.as_str());
+    }
+
+    pub fn on(&self, identity: &str) -> Option<&Hold> {
+        if self.by_pattern.is_empty() || check_name(identity).is_err() {
+            return None;
+        }
+        IdentityPattern::all_matching(identity).find_map(|pattern| self.by_pattern.get(&pattern))
+    }
+
+    /// The hold on the robot under whose name a flow lies.
+    pub fn on_flow(&self, name: &str) -> Option<&Hold> {
+        self.on(segments(name).next()?)
     }
 
     /// Each connected robot that is held, and whether all its connections have confirmed it.
-    pub fn held_robots(&self) -> BTreeMap<String, bool> {
+    pub fn held_robots(&self, peers: &Peers) -> BTreeMap<String, bool> {
         let mut robots = BTreeMap::new();
-        for client in self.clients.values().filter(|client| client.hold.notice.held) {
-            if client.role == Role::Robot || (client.role == Role::Operator && client.hold.was_cut)
-            {
-                *robots.entry(client.name.to_string()).or_insert(true) &= client.hold.is_confirmed;
+        for (&key, progress) in self.progress.iter().filter(|(_, it)| it.notice.held) {
+            let Peer { name, role, .. } = &peers[key];
+            if *role == Role::Robot || (*role == Role::Operator && progress.was_cut) {
+                *robots.entry(name.to_string()).or_insert(true) &= progress.is_confirmed;
             }
         }
         robots
     }
 
-    /// Has a new command flow's messages counted as held, and says why, if its robot is.
-    pub(super) fn mark_if_held(&mut self, id: FlowId, name: &str) -> Option<String> {
-        let reason = self.holds.on_flow(name)?.message?;
-        self.command(id.channel.shard(), Command::MarkHeld(id, true));
-        Some(reason.to_string())
-    }
-
-    /// The same for a shared name, such as `/fleet/cmd_vel`, that a held robot subscribes to.
-    pub(super) fn mark_if_subscriber_is_held(&mut self, key: ConnectionKey, generation: u64) {
-        if let Some(flow) =
-            self.flows.get(generation).filter(|it| it.terms.qos.class == Class::Command)
-            && self.is_held(key)
-        {
-            self.command(flow.id.channel.shard(), Command::MarkHeld(flow.id, true));
-        }
-    }
-
     /// Tells a connection if it is newly held, or no longer.
-    pub(super) fn announce_hold(&mut self, key: ConnectionKey) {
-        let Some(client) = self.clients.get_mut(&key) else { return };
-        let (held, progress) = (self.holds.on(&client.name).is_some(), &mut client.hold);
+    pub fn announce(&mut self, peer: &Peer, out: &mut Outbox) {
+        let held = self.on(&peer.name).is_some();
+        if !held && !self.progress.contains_key(&peer.key) {
+            return;
+        }
+        let progress = self.progress.entry(peer.key).or_default();
         if held != progress.notice.held {
             progress.notice = HoldNotice { held, number: progress.notice.number + 1 };
             (progress.is_unsent, progress.is_confirmed) = (true, false);
         }
         if progress.open_cuts == 0 && std::mem::take(&mut progress.is_unsent) {
-            let notice = Control::Hold(progress.notice);
-            self.send(key, FlowId::CONTROL, &notice);
+            out.send(peer.key, Control::Hold(progress.notice));
         }
     }
 
-    pub(super) fn handle_cut_done(&mut self, key: ConnectionKey) {
-        self.clients.entry(key).and_modify(|client| client.hold.open_cuts -= 1);
-        self.announce_hold(key);
+    pub fn start_cut(&mut self, key: ConnectionKey) {
+        let progress = self.progress.entry(key).or_default();
+        (progress.open_cuts, progress.was_cut) = (progress.open_cuts + 1, true);
     }
 
-    pub(super) fn handle_hold_echo(&mut self, key: ConnectionKey, echo: HoldNotice) {
-        let Some(Client { hold, .. }) = self.clients.get_mut(&key).map(Box::as_mut) else { return };
-        hold.is_confirmed |= echo == hold.notice && !hold.is_unsent;
+    pub fn finish_cut(&mut self, peer: &Peer, out: &mut Outbox) {
+        self.progress.entry(peer.key).and_modify(|progress| progress.open_cuts -= 1);
+        self.announce(peer, out);
     }
 
-    fn is_held(&self, key: ConnectionKey) -> bool {
-        self.clients.get(&key).is_some_and(|client| self.holds.on(&client.name).is_some())
-    }
-
-    fn announce_holds(&mut self) {
-        let established = self.clients.iter().filter(|(_, client)| client.ephemeral.is_none());
-        let keys: Vec<_> = established.map(|(&key, _)| key).collect();
-        keys.into_iter().for_each(|key| self.announce_hold(key));
-        let commands = self.flows.listed().filter(|flow| flow.terms.qos.class == Class::Command);
-        let is_held = |name: &str| {
-            self.holds.on_flow(name).is_some()
-                || self.interests.matching(name).into_iter().any(|(key, _)| self.is_held(key))
-        };
-        let marks = commands.map(|flow| (flow.id, is_held(&flow.name)));
-        for (id, held) in marks.collect::<Vec<_>>() {
-            self.command(id.channel.shard(), Command::MarkHeld(id, held));
+    pub fn handle_echo(&mut self, key: ConnectionKey, echo: HoldNotice) {
+        if let Some(progress) = self.progress.get_mut(&key) {
+            progress.is_confirmed |= echo == progress.notice && !progress.is_unsent;
         }
+    }
+
+    pub fn forget(&mut self, key: ConnectionKey) {
+        self.progress.remove(&key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_robot_can_confirm_a_hold_only_after_its_commands_are_cut() {
+        let (mut peers, mut holds, mut out) = (Peers::new(1), Holds::default(), Outbox::default());
+        let (key, notice) = (peers.add("amr-7", Role::Robot), HoldNotice { held: true, number: 1 });
+        holds
+            .add(Hold { pattern: "amr-*".parse().unwrap(), by: "desk".into(), unix_seconds: 0 })
+            .unwrap();
+        holds.start_cut(key);
+        holds.announce(&peers[key], &mut out);
+        holds.handle_echo(key, notice);
+        assert_eq!((out.take_messages(), holds.held_robots(&peers)["amr-7"]), (vec![], false));
+        holds.finish_cut(&peers[key], &mut out);
+        assert_eq!(out.take_messages(), [(key, Control::Hold(notice))]);
+        holds.handle_echo(key, notice);
+        assert!(holds.held_robots(&peers)["amr-7"]);
     }
 }

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::tables::RequestKey;
 use crate::flow::name::{Pattern, segments};
-use crate::hub::ConnectionKey;
-use crate::wire::control::RequestId;
 
 /// Stands for a segment that every name has, under which patterns with no literal are filed.
 const ANY: &str = "";
@@ -49,11 +48,9 @@ impl FlowIndex {
     }
 }
 
-pub type InterestKey = (ConnectionKey, RequestId);
-
 /// Standing interests, under the first literal segment of their patterns.
 #[derive(Default)]
-pub struct InterestIndex(HashMap<Box<str>, BTreeMap<Pattern, BTreeSet<InterestKey>>>);
+pub struct InterestIndex(HashMap<Box<str>, BTreeMap<Pattern, BTreeSet<RequestKey>>>);
 
 fn filed_under(pattern: &Pattern) -> &str {
     // A plain name is filed whole, since thousands may share a first segment such as `fleet`.
@@ -61,12 +58,12 @@ fn filed_under(pattern: &Pattern) -> &str {
 }
 
 impl InterestIndex {
-    pub fn insert(&mut self, pattern: &Pattern, interest: InterestKey) {
+    pub fn insert(&mut self, pattern: &Pattern, interest: RequestKey) {
         let patterns = self.0.entry(filed_under(pattern).into()).or_default();
         patterns.entry(pattern.clone()).or_default().insert(interest);
     }
 
-    pub fn remove(&mut self, pattern: &Pattern, interest: InterestKey) {
+    pub fn remove(&mut self, pattern: &Pattern, interest: RequestKey) {
         let Some(patterns) = self.0.get_mut(filed_under(pattern)) else { return };
         if patterns.get_mut(pattern).is_some_and(|keys| keys.remove(&interest) && keys.is_empty()) {
             patterns.remove(pattern);
@@ -76,7 +73,7 @@ impl InterestIndex {
         }
     }
 
-    pub fn matching(&self, name: &str) -> Vec<InterestKey> {
+    pub fn matching(&self, name: &str) -> Vec<RequestKey> {
         let files: BTreeSet<&str> = segments(name).chain([ANY, name]).collect();
         let patterns = files.into_iter().filter_map(|file| self.0.get(file)).flatten();
         patterns

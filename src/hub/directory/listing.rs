@@ -2,16 +2,17 @@
 //! listing holds up no handshake.
 
 use std::collections::BTreeSet;
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Directory;
-use super::flows::Flow;
-use super::review::{denial, withholding};
+use super::flows::{Flow, Flows};
+use super::peers::{Peer, Peers};
+use super::publications::Publications;
+use super::subscriptions::{Access, Subscriptions};
 use crate::flow::name::Pattern;
-use crate::hub::ConnectionKey;
+use crate::hub::message::ConnectionKey;
 use crate::hub::policy::Denial;
 use crate::identity::Role;
 use crate::time::Time;
@@ -55,73 +56,89 @@ pub struct Withheld {
     pub by_role: bool,
 }
 
-impl Directory {
-    /// Some of the established connections past `after`, and where to go on if there may be more.
-    pub fn list_clients(
-        &self,
-        after: Option<ConnectionKey>,
-    ) -> (Vec<ClientEntry>, Option<ConnectionKey>) {
-        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        let slice = self.clients.range((start, Bound::Unbounded)).take(SLICE_ENTRIES);
-        let next = slice.clone().nth(SLICE_ENTRIES - 1).map(|(&key, _)| key);
-        let established = slice.filter(|(_, client)| client.ephemeral.is_none() && !client.is_link);
-        let entries = established.map(|(&key, client)| ClientEntry {
-            key,
-            name: client.name.clone(),
-            role: client.role,
-            software: client.software.clone(),
-            connected_at: client.connected_at,
-            publications: client.publications,
-            subscriptions: client.interests.len(),
-        });
-        (entries.collect(), next)
-    }
+/// How much state the directory holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DirectorySizes {
+    pub connections: usize,
+    pub identities: usize,
+    pub flows: usize,
+    /// Latched values that outlive their publishers.
+    pub retained: usize,
+    pub subscriptions: usize,
+    pub deliveries: usize,
+    pub services: usize,
+    pub calls: usize,
+    /// Entries in the indexes, timers and slots behind the above.
+    pub bookkeeping: usize,
+}
 
-    /// The generations of the flows so far. A listing keeps to them, so that churn cannot prolong it.
-    pub fn flow_generations(&self) -> std::ops::Range<u64> {
-        0..self.flows.next_generation()
-    }
+/// What new rules have ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Closed {
+    pub publications: usize,
+    pub subscriptions: usize,
+    pub deliveries: usize,
+    pub services: usize,
+}
 
-    /// Some of the matching flows among `generations`, which is left as those still to look at.
-    pub fn list_flows(
-        &self,
-        pattern: &Pattern,
-        generations: &mut std::ops::Range<u64>,
-    ) -> Vec<FlowEntry> {
-        let candidates = self.flows.candidates(pattern, generations.clone());
-        let slice: Vec<u64> = candidates.take(SLICE_ENTRIES).collect();
-        generations.start = slice.get(SLICE_ENTRIES - 1).map_or(generations.end, |last| last + 1);
-        let flows = slice.into_iter().filter_map(|generation| self.flows.get(generation));
-        let entries = flows.filter(|flow| pattern.covers(&flow.name)).map(|flow| FlowEntry {
+pub fn clients(
+    after: Option<ConnectionKey>,
+    peers: &Peers,
+    publications: &Publications,
+    subscriptions: &Subscriptions,
+) -> (Vec<ClientEntry>, Option<ConnectionKey>) {
+    let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+    let slice: Vec<_> = peers.range((start, Bound::Unbounded)).take(SLICE_ENTRIES).collect();
+    let established = slice.iter().filter(|peer| peer.is_client() && peer.ephemeral.is_none());
+    let entries = established.map(|client| ClientEntry {
+        key: client.key,
+        name: client.name.clone(),
+        role: client.role,
+        software: client.software.clone(),
+        connected_at: client.connected_at,
+        publications: publications.count(client.key),
+        subscriptions: subscriptions.interests().count(client.key),
+    });
+    (entries.collect(), slice.get(SLICE_ENTRIES - 1).map(|last| last.key))
+}
+
+pub fn flows(
+    pattern: &Pattern,
+    generations: &mut Range<u64>,
+    flows: &Flows,
+    withheld: impl Fn(&Flow) -> Vec<Withheld>,
+) -> Vec<FlowEntry> {
+    let slice: Vec<_> =
+        flows.candidates(pattern, generations.clone()).take(SLICE_ENTRIES).collect();
+    generations.start =
+        slice.get(SLICE_ENTRIES - 1).map_or(generations.end, |it| it.generation + 1);
+    let entries =
+        slice.into_iter().filter(|flow| pattern.covers(&flow.name)).map(|flow| FlowEntry {
             source: flow.retained().is_none().then_some(flow.id),
             name: flow.name.clone(),
             publisher: flow.identity.clone().unwrap_or_default(),
             grant: flow.terms.qos,
             originals: flow.originals().to_vec(),
             subscribers: flow.subscribers,
-            withheld: if pattern.is_name() { self.list_withheld(flow) } else { Vec::new() },
+            withheld: if pattern.is_name() { withheld(flow) } else { Vec::new() },
             schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
         });
-        entries.collect()
-    }
+    entries.collect()
+}
 
-    fn list_withheld(&self, flow: &Flow) -> Vec<Withheld> {
-        let interests = self.interests.matching(&flow.name);
-        let clients = interests.iter().filter_map(|(key, _)| self.clients.get(key));
-        let kept =
-            clients.filter(|it| withholding((&self.policy, &self.holds), it, flow).is_some());
-        let listed = kept.take(SLICE_ENTRIES).map(|client| {
-            let denial = denial(&self.policy, client, &flow.name, flow.originals());
-            Withheld {
-                name: client.name.clone(),
-                access_rule: if let Some(Denial::Rule(rule)) = denial { Some(rule) } else { None },
-                by_role: denial == Some(Denial::Role),
-            }
-        });
-        Vec::from_iter(BTreeSet::from_iter(listed))
-    }
-
-    pub fn is_draining(&self) -> bool {
-        self.draining
-    }
+pub fn withheld<'a>(
+    flow: &Flow,
+    subscribers: impl Iterator<Item = &'a Peer>,
+    access: Access,
+) -> Vec<Withheld> {
+    let kept = subscribers.filter(|peer| access.withholding(peer, flow).is_some());
+    let listed = kept.take(SLICE_ENTRIES).map(|peer| {
+        let denial = peer.denial(access.policy, &flow.name, flow.originals());
+        Withheld {
+            name: peer.name.clone(),
+            access_rule: if let Some(Denial::Rule(rule)) = denial { Some(rule) } else { None },
+            by_role: denial == Some(Denial::Role),
+        }
+    });
+    Vec::from_iter(BTreeSet::from_iter(listed))
 }

@@ -1,251 +1,202 @@
 //! The control plane. It runs on one thread, sees no message data, and steers the shards by
 //! [`Command`]s.
+//!
+//! Each part owns one kind of state and its rules. [`Directory`] passes each input to the parts
+//! that it concerns: the shards' events in this file, requests in `requests`, and in `reviews`
+//! whatever else changes what is already running.
 
 mod admission;
-mod commanders;
-mod failures;
-mod fleet;
+mod calls;
+mod federation;
 mod flows;
-mod generations;
 mod holds;
-mod ids;
 mod index;
+mod link_message;
 mod listing;
 mod machines;
-mod mistakes;
-mod operations;
-mod presence;
-mod publish;
+mod outbox;
+mod peers;
+mod publications;
 mod quotas;
+mod refusals;
 mod requests;
-mod review;
+mod reviews;
 mod revocations;
-mod subscribe;
-mod terms;
+mod services;
+mod subscriptions;
+mod tables;
+mod takeovers;
 mod warnings;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use bytes::Bytes;
+use serde_json::{Value, json};
 
-pub use admission::Knock;
-pub use commanders::Commanders;
-pub use fleet::{FleetOutput, PeerState, PeerStatus};
+pub use admission::PendingHello;
+pub use federation::{FederationOutput, PeerState, PeerStatus};
 pub use holds::Hold;
-pub use listing::{ClientEntry, FlowEntry, Withheld};
-pub use operations::HubCall;
-pub use review::Closed;
+pub use listing::{ClientEntry, Closed, DirectorySizes, FlowEntry, Withheld};
+pub use outbox::{HubCall, Output};
+pub use peers::PeerKind;
+pub use takeovers::Commanders;
 
 use super::Settings;
-use super::message::{Command, ConnectionKey, Event};
+use super::link::LinkEvent;
+use super::message::{Command, ConnectionKey, Event, Latched};
 use super::policy::Policy;
-use super::rules::Subject;
-use crate::flow::{WINDOW_BYTES, cost};
-use crate::identity::{PublicKey, Role, SecretKey};
+use crate::flow::name::Pattern;
+use crate::identity::{Enrollment, Role, SecretKey};
 use crate::ledger::{DropReason, Drops};
+use crate::net::Path;
 use crate::time::Time;
-use crate::wire::control::{Control, Kind, Refusal, RefusalCode, RequestId};
-use crate::wire::frame::{ChannelId, FlowId};
+use crate::wire::control::{CloseReason, FlowClose, Refusal};
+use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
-use admission::Gate;
-use flows::Flows;
-use ids::{ByChannel, Slots};
-use index::InterestIndex;
-use operations::Operations;
-use presence::Identity;
-use subscribe::{Delivery, Interest};
+use crate::wire::qos::Qos;
+use admission::Admission;
+use calls::Calls;
+use federation::{Federation, Verdict};
+use flows::{Flows, NewFlow};
+use holds::Holds;
+use machines::Machines;
+use outbox::Outbox;
+use peers::Peers;
+use publications::Publications;
+use quotas::Quotas;
+use revocations::Revocations;
+use services::Services;
+use subscriptions::{Access, Delivery, Match, Occasion, Subscriptions};
+use takeovers::{Claimant, Takeovers};
 
 /// How long a hub that is shutting down goes on delivering what it holds.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 
 pub struct Directory {
-    settings: Settings,
     policy: Policy,
-    holds: holds::Holds,
-    gate: Gate,
-    fleet: fleet::Fleet,
-    shards: Vec<ShardSlots>,
-    clients: BTreeMap<ConnectionKey, Box<Client>>,
-    identities: HashMap<Arc<str>, Identity>,
-    homes: HashMap<Arc<str>, quotas::Home>,
-    machines: machines::Machines,
-    /// How many flows are promised to publish requests that wait.
-    reserved_flows: usize,
+    admission: Admission,
+    peers: Peers,
+    quotas: Quotas,
     flows: Flows,
-    revocations: revocations::Revocations,
-    interests: InterestIndex,
-    deliveries: ByChannel<Delivery>,
-    operations: Operations,
-    timers: BTreeSet<(Time, Timer)>,
-    outputs: Vec<Output>,
-    drops: Drops,
-    draining: bool,
-}
-
-/// What the directory asks of whoever runs it.
-pub enum Output {
-    Command(usize, Command),
-    /// To be answered with [`Directory::answer`].
-    Call(HubCall),
-}
-
-#[derive(Clone, Default)]
-struct ShardSlots {
-    connections: Slots,
-    sources: Slots,
-    deliveries: Slots,
-}
-
-/// One connection, from its welcome on.
-struct Client {
-    name: Arc<str>,
-    role: Role,
-    key: PublicKey,
-    instance: u64,
-    /// Whether its credential is for a pattern of names.
-    is_by_pattern: bool,
-    /// Known only of a robot, and only if it says.
-    machine: Option<Box<machines::Machine>>,
-    /// What it says that it runs.
-    software: Arc<str>,
-    connected_at: Time,
-    /// Set until the handshake takes effect.
-    ephemeral: Option<[u8; 32]>,
-    closing: bool,
-    /// When it made its latest control message.
-    last_asked: Time,
-    /// It is another hub, which has applied its own rules to its own clients.
-    is_link: bool,
-    publications: usize,
-    interests: BTreeMap<RequestId, Interest>,
-    /// The interests that have not been offered all the flows that were there before them.
-    catching_up: BTreeSet<RequestId>,
-    unanswered_offers: usize,
-    services: BTreeMap<RequestId, Arc<str>>,
-    /// The calls that it has made and those that it is serving.
-    calls: BTreeSet<u64>,
-    requests: requests::Requests,
-    /// The cost of its control messages that has not been returned as credit.
-    handled: u64,
-    usage: quotas::Usage,
-    hold: holds::HoldProgress,
-}
-
-impl Client {
-    /// Whether its request may be a straggler from the run that `successor` has replaced.
-    fn predates(&self, successor: &Client) -> bool {
-        self.name == successor.name
-            && self.connected_at.max(self.last_asked) < successor.connected_at
-    }
-
-    fn new(now: Time, name: Arc<str>, role: Role, key: PublicKey, instance: u64) -> Client {
-        Client {
-            name,
-            role,
-            key,
-            instance,
-            software: "".into(),
-            connected_at: now,
-            last_asked: now,
-            ephemeral: None,
-            closing: false,
-            is_link: false,
-            publications: 0,
-            interests: Default::default(),
-            catching_up: Default::default(),
-            unanswered_offers: 0,
-            services: Default::default(),
-            calls: Default::default(),
-            requests: Default::default(),
-            is_by_pattern: false,
-            machine: None,
-            handled: 0,
-            usage: Default::default(),
-            hold: Default::default(),
-        }
-    }
-
-    fn machine_id(&self) -> Option<u64> {
-        self.machine.as_ref().map(|machine| machine.id)
-    }
-
-    fn subject(&self) -> Subject<'_> {
-        (&self.name, self.role)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Call(u64),
-    /// Try again to take this flow from an idle holder.
-    Handover(u64),
-    /// The control plane has more old flows to look through for this client.
-    CatchUp(ConnectionKey),
-    Fleet,
-}
-
-/// How much state the directory holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DirectorySizes {
-    pub connections: usize,
-    pub identities: usize,
-    pub flows: usize,
-    /// Latched values that outlive their publishers.
-    pub retained: usize,
-    pub subscriptions: usize,
-    pub deliveries: usize,
-    pub services: usize,
-    pub calls: usize,
-    /// Entries in the indexes, timers and slots behind the above.
-    pub bookkeeping: usize,
+    publications: Publications,
+    takeovers: Takeovers,
+    commanders: Commanders,
+    revocations: Revocations,
+    subscriptions: Subscriptions,
+    services: Services,
+    calls: Calls,
+    holds: Holds,
+    machines: Machines,
+    federation: Federation,
+    outbox: Outbox,
+    /// The time of the latest event or timeout, for the public methods that are given none.
+    latest: Time,
 }
 
 impl Directory {
     pub fn new(secret: SecretKey, settings: Settings) -> Directory {
+        let Settings { shards, timers, limits, rules } = settings;
         Directory {
-            policy: Policy::new(settings.rules.clone()),
-            holds: Default::default(),
-            gate: Gate::new(secret),
-            fleet: Default::default(),
-            shards: vec![ShardSlots::default(); settings.shards],
-            clients: BTreeMap::new(),
-            identities: HashMap::new(),
-            homes: HashMap::new(),
-            machines: Default::default(),
-            reserved_flows: 0,
-            flows: Flows::new(settings.shards),
-            revocations: Default::default(),
-            interests: InterestIndex::default(),
-            deliveries: ByChannel::new(settings.shards, ChannelId::to_client),
-            operations: Operations::default(),
-            timers: BTreeSet::new(),
-            outputs: Vec::new(),
-            drops: Drops::default(),
-            draining: false,
-            settings,
+            policy: Policy::new(rules.clone()),
+            admission: Admission::new(secret, limits, timers),
+            peers: Peers::new(shards),
+            quotas: Quotas::new(rules),
+            flows: Flows::new(shards, limits),
+            publications: Publications::new(limits.publications_per_connection),
+            takeovers: Takeovers::default(),
+            commanders: Commanders::default(),
+            revocations: Revocations::default(),
+            subscriptions: Subscriptions::new(shards, limits),
+            services: Services::new(limits.services_per_connection),
+            calls: Calls::new(limits.calls_per_connection),
+            holds: Holds::default(),
+            machines: Machines::new(Duration::from_millis(timers.degraded_after_ms.into())),
+            federation: Federation::default(),
+            outbox: Outbox::default(),
+            latest: Time::default(),
+        }
+    }
+
+    /// Opens a hello that came in on `shard`. `busy` says that hellos are queueing up.
+    pub fn handle_hello(
+        &mut self,
+        now: Time,
+        (shard, path): (usize, Path),
+        datagram: &[u8],
+        busy: bool,
+    ) -> Option<PendingHello> {
+        self.admission.open(now, shard, path, datagram, busy, &mut self.outbox)
+    }
+
+    /// Answers a hello, given what the registry knows of its key.
+    pub fn admit(&mut self, now: Time, hello: PendingHello, enrollment: Option<Enrollment>) {
+        let Directory { admission, peers, quotas, federation, outbox, .. } = self;
+        if enrollment.is_none()
+            && federation.handle_unknown_key(now, hello.client_key()) == Verdict::Pending
+        {
+            return admission.count_failure(now, &hello, outbox);
+        }
+        let address = hello.path.remote;
+        if let Some(key) = admission.admit(now, hello, enrollment, peers, quotas, outbox) {
+            quotas.add(&peers[key]);
+            self.machines.add(&peers[key], address);
         }
     }
 
     /// Takes any event but a hello, which goes to [`handle_hello`](Directory::handle_hello).
     pub fn handle_event(&mut self, now: Time, event: Event) {
-        self.fleet.now = now;
+        self.latest = now;
         match event {
-            Event::Hello(..) => self.drops.add(DropReason::HandshakeOverload, 1),
+            Event::Hello(..) => self.count_drop(DropReason::HandshakeOverload),
             Event::Established(key) => self.establish(now, key),
-            Event::Link(key, event) => self.handle_link_event(now, key, event),
-            Event::Control(key, origin, message) => self.handle_control(now, key, origin, &message),
-            Event::Silent(key, since) => self.handle_silence(now, key, since),
-            Event::Queued(key, bytes) => self.handle_queued(key, bytes),
-            Event::ConnectionClosed(key, farewell) => self.forget_client(now, key, farewell),
-            Event::SourceClosed(flow, latched) => self.handle_source_closed(now, flow, latched),
-            Event::SourceBusy(flow, last_data) => self.handle_source_busy(flow, last_data),
-            Event::Faulted(flow, fault) => self.log_fault(flow, fault),
-            Event::SlowPath(flow, warning) => self.handle_slow_path(flow, warning),
-            Event::DeliveryClosed(flow) => self.handle_delivery_closed(now, flow, false),
-            Event::DeliveryMissed(flow) => self.handle_delivery_closed(now, flow, true),
+            Event::Link(key, LinkEvent::Message(_, ref bytes)) if !self.credit(key, bytes) => {}
+            Event::Link(key, event) => {
+                let (federation, hub) = self.federation(now);
+                if let Err(reason) = federation.handle_link_event(key, event, hub) {
+                    self.count_drop(reason);
+                }
+            }
+            Event::Control(key, _, message) if !self.credit(key, &message) => {}
+            Event::Control(key, origin, message) => {
+                if let Some(client) = self.peers.get_open(key) {
+                    client.last_asked = origin;
+                    self.machines.review_soon(&client.name);
+                }
+                self.handle_control(now, key, &message);
+            }
+            Event::Silent(key, since) => {
+                self.peers.get(key).inspect(|peer| self.machines.handle_silence(peer, since));
+            }
+            Event::Queued(key, bytes) => {
+                if let Some(fullest) = self.quotas.handle_queued(key, bytes, &self.peers) {
+                    self.disconnect(fullest, Farewell::Backlog);
+                }
+            }
+            Event::ConnectionClosed(key, farewell) => self.forget(now, key, farewell),
+            Event::SourceClosed(id, latched) => self.handle_source_closed(now, id, latched),
+            Event::SourceBusy(id, last_data) => {
+                let flow = self.flows.on_channel(id);
+                if let Some(loser) = flow.and_then(|it| self.takeovers.handle_busy(it, last_data)) {
+                    self.refuse_flow(loser);
+                }
+            }
+            Event::Faulted(id, fault) => {
+                self.flows.on_channel(id).inspect(|flow| warnings::log_fault(flow, fault));
+            }
+            Event::SlowPath(id, warning) => {
+                if let Some(delivery) = self.subscriptions.delivery(id)
+                    && let Some(flow) = self.flows.get(delivery.generation)
+                    && let Some(subscriber) = self.peers.get(delivery.interest.connection)
+                {
+                    warnings::slow_path(flow, subscriber, warning, &mut self.outbox);
+                }
+            }
+            Event::DeliveryClosed(id) => self.handle_delivery_closed(now, id, false),
+            Event::DeliveryMissed(id) => self.handle_delivery_closed(now, id, true),
         }
+        self.run_federation(now);
     }
 
     /// The client that an event comes from. Such events must keep their order among themselves,
@@ -257,250 +208,293 @@ impl Directory {
             return None;
         };
         // A link speaks for all the clients of another hub, so one client's share would starve it.
-        self.clients.get(key).filter(|client| !client.is_link).map(|client| client.name.clone())
+        self.peers.get(*key).filter(|peer| peer.is_client()).map(|client| client.name.clone())
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
-        self.fleet.now = now;
-        while let Some(&(deadline, timer)) = self.timers.first().filter(|first| first.0 <= now) {
-            self.timers.remove(&(deadline, timer));
-            match timer {
-                Timer::Call(call) => self.time_out(call),
-                Timer::Handover(generation) => self.ask_holder(now, generation),
-                Timer::CatchUp(key) => self.catch_up(now, key),
-                Timer::Fleet => self.fleet_tick(now),
-            }
+        self.latest = now;
+        self.calls.handle_timeout(now, &mut self.outbox);
+        self.takeovers.handle_timeout(now, &self.flows, &self.peers, &mut self.outbox);
+        while let Some(key) = self.subscriptions.next_catch_up(now) {
+            self.catch_up(now, key);
         }
-        for name in self.machines.take_due(now) {
-            self.review_machines(now, &name);
-        }
+        self.machines.take_due(now).iter().for_each(|name| self.review_machines(now, name));
+        let (federation, hub) = self.federation(now);
+        federation.handle_timeout(hub);
+        self.run_federation(now);
     }
 
     pub fn deadline(&self) -> Time {
-        self.timers.first().map_or(Time::NEVER, |first| first.0).min(self.machines.deadline())
+        let flows = self.takeovers.deadline().min(self.subscriptions.deadline());
+        let peers = self.machines.deadline().min(self.federation.deadline());
+        flows.min(peers).min(self.calls.deadline())
+    }
+
+    /// Ends a call of one of the hub's own Operations.
+    pub fn answer(&mut self, id: u64, outcome: Result<Value, Refusal>) {
+        self.calls.answer(id, outcome, &mut self.outbox);
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
-        std::mem::take(&mut self.outputs)
+        std::mem::take(&mut self.outbox.outputs)
     }
 
-    /// Cuts off every client whose key is not among these, and drops what such keys have latched.
-    pub fn retain_keys(&mut self, active: &HashSet<PublicKey>) {
-        let revoked = self
-            .clients
-            .iter()
-            .filter(|(_, client)| !client.is_link && !active.contains(&client.key));
-        for key in revoked.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.disconnect(key, Farewell::Revoked);
+    /// Publishes JSON on one of the hub's own flows, which opens with `qos` on first use.
+    /// The limit on flows does not apply: the number of robots and R2R units bounds these.
+    pub fn publish(&mut self, name: &str, qos: &Qos, json: Bytes) {
+        self.publish_at(self.latest, name, qos, json);
+    }
+
+    fn publish_at(&mut self, now: Time, name: &str, qos: &Qos, json: Bytes) {
+        let id = self.flows.named(name).map(|flow| flow.id).or_else(|| {
+            // A hub that is shutting down has closed all flows, and told their subscribers.
+            self.admission.check_open().ok()?;
+            let generation = self.open_flow(now, NewFlow::local(name, *qos)).ok()?;
+            Some(self.flows[generation].id)
+        });
+        id.inspect(|&id| self.outbox.command(id.channel.shard(), Command::Publish(id, json)));
+    }
+
+    /// Closes one of the hub's own flows.
+    pub fn unpublish(&mut self, name: &str) {
+        if let Some(flow) = self.flows.named(name) {
+            self.outbox.evict(flow.id, FlowClose::new(CloseReason::Normal), Time::NEVER);
+            self.flows.unlist(flow.generation);
         }
-        let gone = self.revocations.update(active, &self.flows);
-        self.revocations.revoke(&gone, &mut self.flows);
-        self.tell_revoked(&gone);
     }
 
     /// For whoever runs the directory to save, and to restore.
     pub fn commanders(&mut self) -> &mut Commanders {
-        &mut self.flows.commanders
+        &mut self.commanders
     }
 
     /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).
     pub fn drain(&mut self, now: Time) {
-        if !std::mem::replace(&mut self.draining, true) {
-            (0..self.shards.len())
-                .for_each(|shard| self.command(shard, Command::Drain(now + DRAIN_TIME)));
+        if self.admission.start_draining() {
+            self.federation.drain();
+            for shard in 0..self.peers.shards() {
+                self.outbox.command(shard, Command::Drain(now + DRAIN_TIME));
+            }
         }
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.admission.check_open().is_err()
+    }
+
     pub fn is_drained(&self) -> bool {
-        self.draining && self.clients.is_empty()
+        self.is_draining() && self.peers.len() == 0
     }
 
     /// Handshakes and control messages that were dropped here.
     pub fn drops(&self) -> &Drops {
-        &self.drops
+        &self.outbox.drops
+    }
+
+    pub fn count_drop(&mut self, reason: DropReason) {
+        self.outbox.drops.add(reason, 1);
+    }
+
+    /// Some of the established connections past `after`, and where to go on if there may be more.
+    pub fn list_clients(
+        &self,
+        after: Option<ConnectionKey>,
+    ) -> (Vec<ClientEntry>, Option<ConnectionKey>) {
+        listing::clients(after, &self.peers, &self.publications, &self.subscriptions)
+    }
+
+    /// The generations of the flows so far. A listing keeps to them, so that churn cannot prolong it.
+    pub fn flow_generations(&self) -> Range<u64> {
+        0..self.flows.next_generation()
+    }
+
+    /// Some of the matching flows among `generations`, which is left as those still to look at.
+    pub fn list_flows(&self, pattern: &Pattern, generations: &mut Range<u64>) -> Vec<FlowEntry> {
+        listing::flows(pattern, generations, &self.flows, |flow| {
+            let subscribers = self.subscriptions.subscribers(&flow.name, &self.peers);
+            listing::withheld(flow, subscribers, self.access())
+        })
     }
 
     pub fn sizes(&self) -> DirectorySizes {
-        let slots = |shard: &ShardSlots| {
-            shard.connections.in_use() + shard.sources.in_use() + shard.deliveries.in_use()
-        };
+        let clients = || self.peers.established_clients();
         DirectorySizes {
-            connections: self.clients.len() - self.gate.pending() - self.fleet.link_count(),
-            identities: self.identities.len(),
+            connections: clients().count(),
+            identities: self.peers.identity_count(),
             flows: self.flows.live_count(),
             retained: self.flows.retained_count(),
-            subscriptions: self
-                .clients
-                .values()
-                .filter(|client| !client.is_link)
-                .map(|client| client.interests.len())
-                .sum(),
-            deliveries: self.deliveries.len(),
-            services: self.operations.service_count(),
-            calls: self.operations.call_count(),
-            bookkeeping: self.shards.iter().map(slots).sum::<usize>()
-                + self.flows.index_entries()
-                + self.interests.len()
-                + self.homes.len()
-                + self.machines.len()
-                + self.reserved_flows
-                + self.fleet.entries()
-                + self.timers.len(),
+            subscriptions: clients().map(|it| self.subscriptions.interests().count(it.key)).sum(),
+            deliveries: self.subscriptions.delivery_count(),
+            services: self.services.len(),
+            calls: self.calls.len(),
+            bookkeeping: self.peers.entries()
+                + self.quotas.entries()
+                + self.flows.entries()
+                + self.publications.entries()
+                + self.takeovers.entries()
+                + self.subscriptions.entries()
+                + self.machines.entries()
+                + self.federation.entries(),
         }
     }
 
-    /// False if the connection has gone or is going.
-    fn credit_control(&mut self, key: ConnectionKey, cost: u64) -> bool {
-        let Some(client) = self.clients.get_mut(&key).filter(|client| !client.closing) else {
-            return false;
-        };
-        client.handled += cost;
-        if client.handled >= WINDOW_BYTES / 8 {
-            let handled = std::mem::take(&mut client.handled);
-            self.command(key.id.shard(), Command::Handled(key, handled));
+    fn access(&self) -> Access<'_> {
+        Access { policy: &self.policy, holds: &self.holds }
+    }
+
+    /// False if the connection has gone or is going, so that its message is to be ignored.
+    fn credit(&mut self, key: ConnectionKey, message: &[u8]) -> bool {
+        let Some(peer) = self.peers.get_open(key) else { return false };
+        if let Some(credit) = peer.earn_credit(message) {
+            self.outbox.command(key.id.shard(), Command::Handled(key, credit));
         }
         true
     }
 
-    fn handle_control(&mut self, now: Time, key: ConnectionKey, origin: Time, message: &[u8]) {
-        if !self.credit_control(key, cost(message.len())) {
-            return;
+    fn establish(&mut self, now: Time, key: ConnectionKey) {
+        let Some(ephemeral) = self.peers.establish(key) else { return };
+        self.admission.settle(&ephemeral);
+        let (peers, client) = (&self.peers, &self.peers[key]);
+        let (name, is_robot) = (client.name.clone(), client.role == Role::Robot);
+        // Commands come and go all day, and would bury the robots.
+        match is_robot {
+            true => tracing::info!(%name, version = %client.software, "connected"),
+            false => tracing::debug!(%name, version = %client.software, "connected"),
         }
-        self.clients.entry(key).and_modify(|client| client.last_asked = origin);
-        self.review_machines_of(now, key);
-        match Control::parse(message) {
-            Some((_, Control::PublishRequest(request))) => {
-                self.handle_publish_request(now, key, request)
-            }
-            Some((flow, Control::PublishResponse(response))) => {
-                self.handle_acceptance(now, key, flow, &response);
-            }
-            Some((_, Control::SubscribeRequest(request))) => {
-                self.handle_subscribe(now, key, request)
-            }
-            Some((_, Control::Withdraw(withdraw))) => {
-                self.withdraw_interest(key, withdraw.request);
-                self.withdraw_service(key, withdraw.request);
-                self.withdraw_call(key, withdraw.request);
-                self.withdraw_waiting(key, withdraw.request);
-            }
-            Some((_, Control::ServeRequest(request))) => {
-                self.handle_serve_request(now, key, request)
-            }
-            Some((_, Control::OperationRequest(request))) => self.handle_call(now, key, request),
-            Some((_, Control::OperationResponse(response))) => {
-                self.handle_outcome(key, response.request, Ok(response.result));
-            }
-            Some((_, Control::OperationError(failure))) => {
-                self.handle_server_error(key, failure);
-            }
-            Some((_, Control::Hold(echo))) => self.handle_hold_echo(key, echo),
-            _ => self.handle_mistake(key, message),
+        let is_first = is_robot && peers.robots_named(&name).nth(1).is_none();
+        self.federation.handle_arrival(now, client, is_first);
+        self.machines.handle_established(client, peers, self.federation.links().has_robot(&name));
+        self.quotas.refresh(client, peers, &mut self.outbox);
+        // Handshakes that overlap can all pass the first check.
+        let has_room =
+            self.quotas.check_connections(client.subject(), client.instance, peers).is_ok();
+        let same_run = peers.of_instance(&name, client.instance);
+        let older = same_run.filter(|it| it.key != key && it.public_key == client.public_key);
+        for older in older.map(|it| it.key).collect::<Vec<_>>() {
+            self.disconnect(older, Farewell::Replaced);
         }
-    }
-
-    /// Tells whoever waits on a message that the hub could not use it, and why.
-    fn handle_mistake(&mut self, key: ConnectionKey, message: &[u8]) {
-        self.drops.add(DropReason::MalformedFrame, 1);
-        let Some((kind, flow)) = Control::peek(message) else { return };
-        let json = Control::body(message);
-        let refusal = invalid(mistakes::in_control(kind, json));
-        tracing::info!(name = %self.clients[&key].name, why = %refusal, "refused a message");
-        match (kind, mistakes::request_number(json)) {
-            (Kind::SubscribeRequest, Some(id)) => self.respond((key, id), Some(refusal), None),
-            (Kind::PublishRequest, Some(id)) => self.send_publish_refusal(key, id, refusal),
-            (Kind::ServeRequest, Some(id)) => self.respond_to_server(key, id, Some(refusal)),
-            (Kind::OperationRequest, Some(id)) => self.refuse_call(key, (id, ""), refusal),
-            (Kind::PublishResponse, _) => self.reject_acceptance(key, flow, refusal.message),
-            (Kind::OperationResponse | Kind::OperationError, Some(id)) => {
-                let message = format!("the server's answer could not be read: {refusal}");
-                self.handle_outcome(key, id, Err(Refusal::new(RefusalCode::Failed, message)));
-                self.send(key, flow, &Control::Mistake(refusal));
-            }
-            _ => self.send(key, flow, &Control::Mistake(refusal)),
+        if is_first {
+            self.announce_online(now, &name);
         }
-    }
-
-    /// Two requests with one number could not be told apart in what follows.
-    fn check_request_number(&self, key: ConnectionKey, request: RequestId) -> Result<(), Refusal> {
-        // A link's interests are numbered by this hub, and its calls by the other.
-        let Some(client) = self.clients.get(&key).filter(|it| !it.is_link) else { return Ok(()) };
-        let is_used = client.interests.contains_key(&request)
-            || client.services.contains_key(&request)
-            || client.requests.calls.contains_key(&request)
-            || client.requests.is_reserved(request)
-            || client.requests.generation(request).is_some_and(|it| self.publishes(key, it))
-            || self.waiting_services(key).any(|waiting| waiting == request);
-        match is_used {
-            true => Err(invalid(format!("the request number {request} is in use"))),
-            false => Ok(()),
+        match has_room {
+            true => self.holds.announce(&self.peers[key], &mut self.outbox),
+            false => self.disconnect(key, Farewell::OverQuota),
         }
     }
 
     fn disconnect(&mut self, key: ConnectionKey, farewell: Farewell) {
-        if self
-            .clients
-            .get_mut(&key)
-            .is_some_and(|client| !std::mem::replace(&mut client.closing, true))
-        {
-            self.command(key.id.shard(), Command::Close(key, farewell));
-            self.withdraw_all(key);
+        if self.withdraw_all(key) {
+            self.outbox.command(key.id.shard(), Command::Close(key, farewell));
         }
     }
 
-    fn withdraw_all(&mut self, key: ConnectionKey) {
-        self.review_machines_of(self.fleet.now, key);
-        let interests =
-            self.clients.get(&key).into_iter().flat_map(|client| client.interests.keys());
-        for request in interests.copied().collect::<Vec<_>>() {
-            self.withdraw_interest(key, request);
-        }
-        self.abandon_operations(key);
+    /// Ends all that a connection has asked for, its flows aside. False if that is done already.
+    fn withdraw_all(&mut self, key: ConnectionKey) -> bool {
+        let Some(peer) = self.peers.get_open(key) else { return false };
+        peer.is_closing = true;
+        self.machines.review_soon(&peer.name);
+        self.subscriptions.interests().keys_of(key).into_iter().for_each(|it| self.unsubscribe(it));
+        self.services.names().keys_of(key).into_iter().for_each(|it| self.end_service(it, None));
+        self.calls.abandon(key, &mut self.outbox);
+        true
     }
 
-    fn forget_client(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
+    fn forget(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
         self.withdraw_all(key);
-        self.release_reservations(key);
-        let Some(client) = self.clients.remove(&key) else { return };
-        self.shards[key.id.shard()].connections.release(key.id.slot());
-        self.leave_home(&client);
-        match client.ephemeral {
-            None if client.is_link => self.forget_link(now, key, farewell),
-            Some(ephemeral) => self.gate.settle(&ephemeral),
-            None => {
-                self.leave((client.instance, key), &client.name, farewell);
-                self.close_account(&client);
+        let Some(peer) = self.peers.remove(key) else { return };
+        self.publications.forget(key, &mut self.quotas);
+        self.subscriptions.forget(key);
+        self.holds.forget(key);
+        self.machines.remove(&peer, &self.peers);
+        self.quotas.remove(key, &self.peers, &mut self.outbox);
+        if peer.kind == PeerKind::Hub {
+            return self.federation.forget_link(key, farewell);
+        } else if let Some(ephemeral) = peer.ephemeral {
+            return self.admission.settle(&ephemeral);
+        }
+        let (name, is_robot) = (&*peer.name, peer.role == Role::Robot);
+        match is_robot || !matches!(farewell, Farewell::Done | Farewell::HubShutdown) {
+            true => tracing::info!(name, why = %farewell, "disconnected"),
+            false => tracing::debug!(name, why = %farewell, "disconnected"),
+        }
+        if is_robot && self.peers.robots_named(name).next().is_none() {
+            self.federation.handle_departure(peer.name.clone(), farewell);
+            self.announce_if_offline(now, name, farewell);
+        }
+    }
+
+    fn handle_source_closed(&mut self, now: Time, id: FlowId, latched: Option<Latched>) {
+        let Some(flow) = self.flows.on_channel(id) else {
+            return debug_assert!(false, "a flow lasts until its source has closed");
+        };
+        self.federation.handle_flow_ended(now, flow);
+        if let Some(publisher) = flow.publisher.and_then(|it| self.peers.get(it.connection)) {
+            self.publications.count_flow(flow, -1, &mut self.quotas);
+            self.machines.review_soon(&publisher.name);
+        }
+        let claimant = self.takeovers.take_claimant(flow);
+        let latched = latched.filter(|_| !self.revocations.covers(flow.author()));
+        self.flows.end(flow.generation, latched);
+        match claimant.filter(|it| self.peers.get(it.key.connection).is_some()) {
+            Some(Claimant { key, request: Some(it), .. }) => self.request_flow(now, key, it),
+            Some(Claimant { key, bid, .. }) => {
+                self.federation.accept_bid(key, &bid.name, &self.flows)
             }
+            None => {}
         }
     }
 
-    fn command(&mut self, shard: usize, command: Command) {
-        self.outputs.push(Output::Command(shard, command));
+    /// `missed` says that the flow ended before the offer could be made.
+    fn handle_delivery_closed(&mut self, now: Time, id: FlowId, missed: bool) {
+        let Some(delivery) = self.subscriptions.handle_closed(id) else {
+            return debug_assert!(false, "a delivery closes once");
+        };
+        let Delivery { interest, generation, occasion, is_cut, .. } = delivery;
+        if self.flows.count_subscribers(generation, -1) == Some(0) {
+            self.announce_audience(generation);
+        }
+        let Some(peer) = self.peers.get(interest.connection) else { return };
+        self.quotas.count_flows(peer.key, -1);
+        self.machines.stop_obeying(peer, id);
+        if is_cut {
+            self.holds.finish_cut(peer, &mut self.outbox);
+        }
+        if missed && occasion == Occasion::Named {
+            self.outbox.answer_subscriber(interest, None, None);
+        }
+        let again = match self.flows.get(generation) {
+            Some(flow) if flow.retained().is_some() => Some(interest).filter(|_| missed && !is_cut),
+            // However a hub's closes cross with its patterns, it ends up with the flows it wants.
+            Some(flow) if flow.is_listed() && peer.kind == PeerKind::Hub => self
+                .subscriptions
+                .matching(&flow.name)
+                .into_iter()
+                .find(|it| it.connection == peer.key),
+            _ => None,
+        };
+        if let Some(interest) = again {
+            self.offer(now, Match { interest, generation }, Occasion::OldFlow);
+        }
+        self.catch_up(now, interest.connection);
     }
 
-    fn send(&mut self, key: ConnectionKey, flow: FlowId, message: &Control) {
-        self.command(key.id.shard(), Command::Send(key, message.encode(flow)));
-    }
-
-    fn refuse_if_draining(&self) -> Result<(), Refusal> {
-        match self.draining {
-            true => Err(Refusal::new(RefusalCode::ShuttingDown, "the hub is shutting down")),
-            false => Ok(()),
+    /// Each hub makes the presence flows for the robots of all hubs, so that a robot which moves
+    /// stays online and one whose hub dies goes offline.
+    fn announce_online(&mut self, now: Time, name: &str) {
+        let (flow, online) = (format!("/presence/{name}"), json!({ "name": name, "online": true }));
+        if self.flows.named(&flow).is_none() {
+            self.publish_at(now, &flow, &Qos::reliable().latched(), online.to_string().into());
         }
     }
-}
 
-fn invalid(problem: impl ToString) -> Refusal {
-    Refusal::new(RefusalCode::Invalid, problem)
-}
-
-/// Refuses one more of `what` when there are `limit` already.
-fn check_limit(count: usize, limit: usize, what: &str) -> Result<(), Refusal> {
-    match count < limit {
-        true => Ok(()),
-        false => Err(Refusal::new(
-            RefusalCode::LimitReached,
-            format!("the hub allows at most {limit} {what}"),
-        )),
+    fn announce_if_offline(&mut self, now: Time, name: &str, farewell: Farewell) {
+        if self.peers.robots_named(name).next().is_none()
+            && !self.federation.links().has_robot(name)
+        {
+            let flow = format!("/presence/{name}");
+            let offline = json!({ "name": name, "online": false, "reason": farewell });
+            self.publish_at(now, &flow, &Qos::reliable().latched(), offline.to_string().into());
+            self.unpublish(&flow);
+        }
     }
 }

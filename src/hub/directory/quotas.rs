@@ -1,162 +1,196 @@
 //! Each identity's quotas. Counts are kept here; a shard meters bytes, and reports in coarse
 //! steps what it holds for a connection.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Client, Directory};
+use rustc_hash::FxHashMap;
+
+use super::outbox::Outbox;
+use super::peers::{Peer, Peers};
 use crate::hub::message::{Allowance, Command, ConnectionKey};
-use crate::hub::rules::{Quota, Subject};
+use crate::hub::rules::{Quota, Rules, Subject};
 use crate::wire::control::{Refusal, RefusalCode};
-use crate::wire::hello::Farewell;
 
 /// A shard reports no less often than at each such part of the quota of queued bytes.
 const FEWEST_STEPS: usize = 32;
 
+/// Other hubs have no quota, and no entry here.
+#[derive(Default)]
+pub struct Quotas {
+    rules: Arc<Rules>,
+    accounts: HashMap<Arc<str>, Account>,
+    connections: FxHashMap<ConnectionKey, (Arc<str>, Usage)>,
+}
+
 /// What one connection uses, or all of an identity's together.
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
+#[derive(Default)]
+struct Usage {
     flows: usize,
     queued_bytes: u64,
 }
 
+/// An identity has one for as long as it has a connection, even half made.
 #[derive(Default)]
-pub struct Account {
+struct Account {
+    /// Where its first connection went.
+    home_shard: usize,
+    connections: usize,
     quota: Quota,
     usage: Usage,
-    /// What its connections were last told: the bytes a second on each shard, and the step.
-    terms: (Option<u64>, u64),
+    /// These two are what its connections were last told.
+    bytes_per_second: Option<u64>,
+    step_bytes: u64,
 }
 
-/// Where an identity's first connection went, for as long as it has any, even half made.
-pub struct Home {
-    shard: usize,
-    connections: usize,
-}
+impl Quotas {
+    pub fn new(rules: Arc<Rules>) -> Quotas {
+        Quotas { rules, ..Quotas::default() }
+    }
 
-impl Directory {
+    pub fn set_rules(&mut self, rules: Arc<Rules>, peers: &Peers, out: &mut Outbox) {
+        self.rules = rules;
+        peers.established_clients().for_each(|peer| self.refresh(peer, peers, out));
+    }
+
     /// Handshakes that have not taken effect do not count, so replayed ones lock no one out.
-    pub(super) fn check_connection_quota(
+    pub fn check_connections(
         &self,
-        subject: Subject,
+        who: Subject,
         instance: u64,
+        peers: &Peers,
     ) -> Result<(), Refusal> {
-        let Some(identity) = self.identities.get(subject.0) else { return Ok(()) };
-        let quota = identity.account.quota.connections;
         // A client that reconnects takes the place of its older connection.
-        let others = identity.connections.iter().filter(|other| other.0 != instance);
-        match identity.connections.len() >= quota && others.count() >= quota {
-            true => Err(over_quota(quota, "connections")),
-            false => Ok(()),
-        }
+        let others = peers.named(who.0).len() - peers.of_instance(who.0, instance).count();
+        check_quota(others, self.rules.quota(who).connections, "connections")
     }
 
     /// The connections of a metered identity share a shard, and with it one meter.
-    pub(super) fn home_shard(&self, subject: Subject) -> Option<usize> {
-        self.policy.rules.quota(subject).bytes_per_second?;
-        self.homes.get(subject.0).map(|home| home.shard)
+    pub fn home_shard(&self, subject: Subject) -> Option<usize> {
+        self.rules.quota(subject).bytes_per_second?;
+        self.accounts.get(subject.0).map(|account| account.home_shard)
     }
 
-    pub(super) fn join_home(&mut self, name: Arc<str>, shard: usize) {
-        self.homes.entry(name).or_insert(Home { shard, connections: 0 }).connections += 1;
+    pub fn add(&mut self, peer: &Peer) {
+        let new = Account { home_shard: peer.key.id.shard(), ..Account::default() };
+        self.accounts.entry(peer.name.clone()).or_insert(new).connections += 1;
+        self.connections.insert(peer.key, (peer.name.clone(), Usage::default()));
     }
 
-    pub(super) fn leave_home(&mut self, client: &Client) {
-        let Some(home) = self.homes.get_mut(&client.name).filter(|_| !client.is_link) else {
-            return;
+    /// Looks up the quota of an established client, and tells the shards what has changed.
+    pub fn refresh(&mut self, peer: &Peer, peers: &Peers, out: &mut Outbox) {
+        let Some(account) = self.accounts.get_mut(&peer.name) else {
+            return debug_assert!(false, "every client has an account");
         };
-        home.connections -= 1;
-        if home.connections == 0 {
-            self.homes.remove(&client.name);
-        }
-    }
-
-    /// For a connection that has just joined its identity. False if it is one too many, which
-    /// happens when handshakes overlap.
-    pub(super) fn open_account(&mut self, key: ConnectionKey) -> bool {
-        self.refresh_account(key);
-        let client = &self.clients[&key];
-        self.check_connection_quota(client.subject(), client.instance).is_ok()
-    }
-
-    /// Looks up the quota of a connection's identity, and tells the shards what has changed.
-    pub(super) fn refresh_account(&mut self, key: ConnectionKey) {
-        let client = &self.clients[&key];
-        let Some(identity) = self.identities.get_mut(&client.name) else { return };
-        let quota = self.policy.rules.quota(client.subject());
-        let keys = || identity.connections.iter().map(|connection| connection.1);
+        let quota = self.rules.quota(peer.subject());
+        let keys = || peers.named(&peer.name).map(|peer| peer.key);
         // Only a reload leaves a metered identity on several shards.
-        let share = quota.bytes_per_second.map(|rate| {
+        let bytes_per_second = quota.bytes_per_second.map(|rate| {
             let shards = keys().fold(0u64, |shards, key| shards | 1 << key.id.shard());
             rate / u64::from(shards.count_ones())
         });
         // What goes unreported stays under half the quota, however many connections there are.
-        let steps = FEWEST_STEPS.max(2 * identity.connections.len().next_power_of_two());
-        let mut step = quota.queued_bytes / steps as u64;
-        if quota == identity.account.quota {
-            step = step.min(identity.account.terms.1);
+        let steps = FEWEST_STEPS.max(2 * keys().len().next_power_of_two());
+        let mut step_bytes = quota.queued_bytes / steps as u64;
+        if quota == account.quota {
+            step_bytes = step_bytes.min(account.step_bytes);
         }
-        let is_news = identity.account.terms != (share, step);
-        let told: Vec<_> = if is_news { keys().collect() } else { vec![key] };
-        (identity.account.quota, identity.account.terms) = (quota, (share, step));
-        let identity = client.name.clone();
-        for key in told {
-            let allowance =
-                Allowance { identity: identity.clone(), bytes_per_second: share, step_bytes: step };
-            self.command(key.id.shard(), Command::Allow(key, Box::new(allowance)));
+        let terms = (bytes_per_second, step_bytes);
+        let is_news = terms != (account.bytes_per_second, account.step_bytes);
+        (account.quota, (account.bytes_per_second, account.step_bytes)) = (quota, terms);
+        for key in if is_news { keys().collect() } else { vec![peer.key] } {
+            let allowance = Allowance { identity: peer.name.clone(), bytes_per_second, step_bytes };
+            out.command(key.id.shard(), Command::Allow(key, Box::new(allowance)));
         }
     }
 
-    /// For a connection that has left its identity.
-    pub(super) fn close_account(&mut self, client: &Client) {
-        let Some(identity) = self.identities.get_mut(&client.name) else { return };
-        identity.account.usage.flows -= client.usage.flows;
-        identity.account.usage.queued_bytes -= client.usage.queued_bytes;
-        let remaining = identity.connections.first().map(|connection| connection.1);
-        if let Some(key) = remaining.filter(|_| identity.account.terms.0.is_some()) {
-            self.refresh_account(key);
+    /// For a connection that is no longer among `peers`.
+    pub fn remove(&mut self, key: ConnectionKey, peers: &Peers, out: &mut Outbox) {
+        let Some((name, usage)) = self.connections.remove(&key) else { return };
+        let account = self.accounts.get_mut(&name).expect("it lasts as long as its connections");
+        account.connections -= 1;
+        account.usage.flows -= usage.flows;
+        account.usage.queued_bytes -= usage.queued_bytes;
+        if account.connections == 0 {
+            self.accounts.remove(&name);
+        } else if let Some(remaining) = account.bytes_per_second.and(peers.named(&name).next()) {
+            self.refresh(remaining, peers, out);
         }
     }
 
-    pub(super) fn check_flow_quota(&self, key: ConnectionKey) -> Result<(), Refusal> {
-        let identity = self.clients.get(&key).and_then(|client| self.identities.get(&client.name));
-        match identity.map(|identity| &identity.account) {
-            Some(account) if account.usage.flows >= account.quota.flows => {
-                Err(over_quota(account.quota.flows, "flows, published and received together"))
-            }
-            _ => Ok(()),
-        }
+    pub fn check_flows(&self, peer: &Peer) -> Result<(), Refusal> {
+        let Some(Account { usage, quota, .. }) = self.accounts.get(&peer.name) else {
+            return Ok(());
+        };
+        check_quota(usage.flows, quota.flows, "flows, published and received together")
     }
 
-    pub(super) fn count_flow(&mut self, key: ConnectionKey, change: isize) {
-        let Some(client) = self.clients.get_mut(&key) else { return };
-        let Some(identity) = self.identities.get_mut(&client.name) else { return };
-        for usage in [&mut client.usage, &mut identity.account.usage] {
+    pub fn count_flows(&mut self, key: ConnectionKey, change: isize) {
+        let Some((own, account)) = self.usage(key) else { return };
+        debug_assert!(own.flows.checked_add_signed(change).is_some());
+        for usage in [own, &mut account.usage] {
             usage.flows = usage.flows.saturating_add_signed(change);
         }
     }
 
-    /// Past the quota, the identity's connection that has left the most unread is closed.
-    pub(super) fn handle_queued(&mut self, key: ConnectionKey, bytes: u64) {
-        let Some(client) = self.clients.get_mut(&key) else { return };
-        let Some(identity) = self.identities.get_mut(&client.name) else { return };
-        let Account { usage, quota, .. } = &mut identity.account;
+    /// Past the quota, gives the identity's connection that has left the most unread, to be closed.
+    pub fn handle_queued(
+        &mut self,
+        key: ConnectionKey,
+        bytes: u64,
+        peers: &Peers,
+    ) -> Option<ConnectionKey> {
+        let (own, Account { usage, quota, .. }) = self.usage(key)?;
         usage.queued_bytes += bytes;
-        usage.queued_bytes -= std::mem::replace(&mut client.usage.queued_bytes, bytes);
-        if usage.queued_bytes <= quota.queued_bytes {
-            return;
+        usage.queued_bytes -= std::mem::replace(&mut own.queued_bytes, bytes);
+        let limit = Some(quota.queued_bytes).filter(|&limit| usage.queued_bytes > limit)?;
+        let name = &peers[key].name;
+        let open = || peers.named(name).filter(|peer| !peer.is_closing).map(|peer| peer.key);
+        let queued = |key: ConnectionKey| self.connections[&key].1.queued_bytes;
+        if open().map(queued).sum::<u64>() <= limit {
+            return None;
         }
-        let open = identity.connections.iter().map(|&(_, key)| (&self.clients[&key], key));
-        let open = open.filter(|(client, _)| !client.closing);
-        let open: Vec<_> = open.map(|(client, key)| (client.usage.queued_bytes, key)).collect();
-        if open.iter().map(|connection| connection.0).sum::<u64>() > quota.queued_bytes
-            && let Some(&(_, fullest)) = open.iter().max()
-        {
-            tracing::warn!(name = %self.clients[&fullest].name, "over its quota of queued bytes");
-            self.disconnect(fullest, Farewell::Backlog);
-        }
+        tracing::warn!(%name, "over its quota of queued bytes");
+        open().max_by_key(|&key| (queued(key), key))
+    }
+
+    pub fn entries(&self) -> usize {
+        self.accounts.len() + self.connections.len()
+    }
+
+    fn usage(&mut self, key: ConnectionKey) -> Option<(&mut Usage, &mut Account)> {
+        let (name, usage) = self.connections.get_mut(&key)?;
+        Some((usage, self.accounts.get_mut(name)?))
     }
 }
 
-fn over_quota(quota: usize, what: &str) -> Refusal {
-    Refusal::new(RefusalCode::LimitReached, format!("this identity's quota is {quota} {what}"))
+fn check_quota(count: usize, quota: usize, what: &str) -> Result<(), Refusal> {
+    if count < quota {
+        return Ok(());
+    }
+    Err(Refusal::new(RefusalCode::LimitReached, format!("this identity's quota is {quota} {what}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::identity::Role;
+
+    #[test]
+    fn an_identitys_connections_share_one_quota() {
+        let (mut peers, mut quotas, mut out) =
+            (Peers::new(2), Quotas::default(), Outbox::default());
+        let [first, second] = [0; 2].map(|_| peers.add("amr", Role::Robot));
+        for key in [first, second] {
+            quotas.add(&peers[key]);
+            quotas.refresh(&peers[key], &peers, &mut out);
+        }
+        assert_eq!(quotas.handle_queued(first, 200 << 20, &peers), None);
+        assert_eq!(quotas.handle_queued(second, 100 << 20, &peers), Some(first));
+        quotas.count_flows(first, 65_536);
+        assert!(quotas.check_flows(&peers[second]).is_err());
+        peers.remove(first);
+        quotas.remove(first, &peers, &mut out);
+        assert!(quotas.check_flows(&peers[second]).is_ok());
+    }
 }

@@ -1,76 +1,437 @@
-//! A connection's publications and calls, by the numbers that its client gave them.
+//! Takes each of a peer's requests through the parts that have a say in it. One that has had to
+//! wait, for other hubs or for a name, is checked again when it goes on.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use crate::wire::control::RequestId;
+use super::Directory;
+use super::calls::Call;
+use super::federation::{Request, Verdict};
+use super::flows::NewFlow;
+use super::link_message::Question;
+use super::machines::{NameRequest, Waiting};
+use super::peers::PeerKind;
+use super::publications::Grant;
+use super::refusals::{invalid, invalid_control, request_number};
+use super::services::{may_displace, served_by};
+use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
+use super::tables::RequestKey;
+use super::takeovers::{Bid, Claimant, Refused};
+use crate::hub::message::ConnectionKey;
+use crate::hub::policy::Action;
+use crate::ledger::DropReason;
+use crate::time::Time;
+use crate::wire::control::{
+    Audience, Control, FlowOffer, Kind, OperationRequest, PublishRequest, PublishResponse, Refusal,
+    RefusalCode, ServeRequest, SubscribeRequest,
+};
+use crate::wire::frame::FlowId;
 
-#[derive(Default)]
-pub struct Requests {
-    /// Publish requests that are within the limits, and wait for their names.
-    reserved: BTreeMap<RequestId, Reservation>,
-    reserved_publications: usize,
-    /// The generation of each granted publication. Those that have ended are swept out later.
-    granted: BTreeMap<RequestId, u64>,
-    /// The hub's number for each open call.
-    pub calls: BTreeMap<RequestId, u64>,
-}
-
-/// The limits that a publish request counts against while it waits, so that no holder is evicted
-/// for a claimant that is then refused. It needs no room where the holder will leave it some.
-#[derive(Clone, Copy)]
-pub struct Reservation {
-    pub of_connection: bool,
-    pub of_identity: bool,
-    pub of_hub: bool,
-}
-
-impl Requests {
-    pub fn is_reserved(&self, request: RequestId) -> bool {
-        self.reserved.contains_key(&request)
-    }
-
-    pub fn reserved(&self) -> impl ExactSizeIterator<Item = RequestId> {
-        self.reserved.keys().copied()
-    }
-
-    pub fn reserved_publications(&self) -> usize {
-        self.reserved_publications
-    }
-
-    pub fn reserve(&mut self, request: RequestId, reservation: Reservation) {
-        self.reserved_publications += usize::from(reservation.of_connection);
-        self.reserved.insert(request, reservation);
-    }
-
-    pub fn release(&mut self, request: RequestId) -> Option<Reservation> {
-        let reservation = self.reserved.remove(&request)?;
-        self.reserved_publications -= usize::from(reservation.of_connection);
-        if self.reserved.is_empty() {
-            // An emptied map keeps its last node, and most connections never ask again.
-            self.reserved = BTreeMap::new();
+impl Directory {
+    pub(super) fn handle_control(&mut self, now: Time, from: ConnectionKey, message: &[u8]) {
+        let Some((flow, control)) = Control::parse(message) else {
+            return self.handle_mistake(from, message);
+        };
+        let (key, out) = (|number| RequestKey::new(from, number), &mut self.outbox);
+        match control {
+            Control::PublishRequest(it) => match self.check_number(key(it.request)) {
+                Ok(()) => self.request_flow(now, key(it.request), it),
+                Err(refusal) => self.outbox.refuse_publisher(key(it.request), refusal),
+            },
+            Control::PublishResponse(it) => {
+                if self.subscriptions.check_acceptance(from, flow, &it, &self.flows, out) {
+                    self.accept(now, from, flow);
+                }
+            }
+            Control::SubscribeRequest(it) => self.request_interest(now, key(it.request), it),
+            Control::ServeRequest(it) => self.handle_serve(now, key(it.request), it),
+            Control::OperationRequest(it) => self.request_call(now, key(it.request), it),
+            Control::OperationResponse(it) => self.calls.reply(key(it.request), Ok(it.result), out),
+            Control::OperationError(it) => self.calls.handle_error(from, it, out),
+            Control::Withdraw(it) => self.withdraw(key(it.request)),
+            Control::Hold(echo) => self.holds.handle_echo(from, echo),
+            _ => self.handle_mistake(from, message),
         }
-        Some(reservation)
     }
 
-    /// `open` is how many publications the connection has, and `is_open` tells them by generation.
-    pub fn record_grant(
+    /// Tells whoever waits on a message that the hub could not use it, and why.
+    fn handle_mistake(&mut self, from: ConnectionKey, message: &[u8]) {
+        self.count_drop(DropReason::MalformedFrame);
+        let Some((kind, flow)) = Control::peek(message) else { return };
+        let (json, out) = (Control::body(message), &mut self.outbox);
+        let why = invalid_control(kind, json);
+        tracing::info!(name = %self.peers[from].name, %why, "refused a message");
+        match (kind, request_number(json).map(|number| RequestKey::new(from, number))) {
+            (Kind::SubscribeRequest, Some(key)) => self.refuse_interest(key, why, None),
+            (Kind::PublishRequest, Some(key)) => out.refuse_publisher(key, why),
+            (Kind::ServeRequest, Some(key)) => out.answer_server(key, Some(why)),
+            (Kind::OperationRequest, Some(key)) => out.refuse_caller(key, "", why),
+            (Kind::PublishResponse, _) => self.subscriptions.reject(from, flow, &why.message, out),
+            (Kind::OperationResponse | Kind::OperationError, Some(key)) => {
+                let message = format!("the server's answer could not be read: {why}");
+                self.calls.reply(key, Err(Refusal::new(RefusalCode::Failed, message)), out);
+                out.send_on(from, flow, Control::Mistake(why));
+            }
+            _ => out.send_on(from, flow, Control::Mistake(why)),
+        }
+    }
+
+    /// Two requests with one number could not be told apart in what follows.
+    fn check_number(&self, key: RequestKey) -> Result<(), Refusal> {
+        let peer = &self.peers[key.connection];
+        let is_used = self.subscriptions.interests().get(key).is_some()
+            || self.services.names().get(key).is_some()
+            || self.calls.contains(key)
+            || self.publications.contains(key, &self.flows)
+            || self.machines.waiting_services(peer).any(|waiting| waiting == key);
+        // A link's interests are numbered by this hub, and its calls by the other.
+        match is_used && peer.is_client() {
+            true => Err(invalid(format!("the request number {} is in use", key.number))),
+            false => Ok(()),
+        }
+    }
+
+    fn withdraw(&mut self, key: RequestKey) {
+        self.unsubscribe(key);
+        self.end_service(key, None);
+        self.calls.cancel(key, &mut self.outbox);
+        self.federation.withdraw(key);
+        self.publications.release(key, &mut self.quotas);
+        self.machines.retain_waiting(&self.peers[key.connection].name, |it| it.key != key);
+    }
+
+    pub(super) fn request_flow(&mut self, now: Time, key: RequestKey, request: PublishRequest) {
+        let Some(grant) = self.check_flow(now, key, request) else { return };
+        if self.flows.held_here(&grant.name).is_some()
+            || self.federation.claim(now, &self.peers[key.connection], &grant) == Verdict::Proceed
+        {
+            self.grant_flow(now, grant, &[]);
+        }
+    }
+
+    /// `None` if the request has been refused or put on standby, or its client is going.
+    pub(super) fn check_flow(
         &mut self,
-        (request, generation): (RequestId, u64),
-        open: usize,
-        is_open: impl Fn(u64) -> bool,
-    ) {
-        if self.granted.len() > 2 * open {
-            self.granted.retain(|_, generation| is_open(*generation));
+        now: Time,
+        key: RequestKey,
+        request: PublishRequest,
+    ) -> Option<Grant> {
+        let client = self.peers.get(key.connection).filter(|client| !client.is_closing)?;
+        let needs_review = !self.publications.is_reserved(key) && self.machines.is_watched(client);
+        let checked = Grant::new(client, request, &self.policy).and_then(|grant| {
+            self.admission.check_open()?;
+            self.commanders.check_claim(&grant.name, grant.request.claim, client.instance)?;
+            self.publications.reserve(client, &grant, &self.flows, &mut self.quotas).map(|()| grant)
+        });
+        let grant = checked.map_err(|refusal| self.refuse_flow(Refused { key, refusal })).ok()?;
+        let (client, holder) =
+            (&self.peers[key.connection], self.flows.holder(&grant.name, &self.peers));
+        if needs_review
+            || holder.is_some_and(|it| it.is_other_machine(&client.name, client.machine))
+        {
+            self.put_on_standby(
+                now,
+                Waiting::new(key, grant.name, NameRequest::Publish(grant.request)),
+            );
+            return None;
         }
-        self.granted.insert(request, generation);
+        Some(grant)
     }
 
-    pub fn generation(&self, request: RequestId) -> Option<u64> {
-        self.granted.get(&request).copied()
+    /// `asked` are the links whose hubs have agreed to it.
+    pub(super) fn grant_flow(&mut self, now: Time, grant: Grant, asked: &[ConnectionKey]) {
+        let (key, client) = (grant.key, &self.peers[grant.key.connection]);
+        if let Some(held) = self.flows.named(&grant.name).filter(|it| it.retained().is_none()) {
+            let (bid, request) = (Bid::new(client, &grant), Some(grant.request));
+            return self.contest(now, held.generation, Claimant { key, bid, request });
+        }
+        let Grant { name, qos, mut changes, request, .. } = grant;
+        let new = NewFlow::of_client(now, client, FlowOffer { name, qos, ..request.flow });
+        self.publications.release(key, &mut self.quotas);
+        let generation = match self.open_flow(now, new) {
+            Ok(generation) => generation,
+            Err(refusal) => return self.refuse_flow(Refused { key, refusal }),
+        };
+        self.publications.record_grant(key, generation, &self.flows);
+        let (federation, hub) = self.federation(now);
+        federation.handle_grant(generation, request.claim, asked, hub);
+        let flow = &self.flows[generation];
+        if flow.is_command() {
+            self.commanders.record(&flow.name, self.peers[key.connection].instance);
+            if let Some(hold) = self.holds.on_flow(&flow.name) {
+                self.outbox.mark_held(flow.id, true);
+                changes.push(hold.reason());
+            }
+        }
+        let (request, grant, subscribed) = (key.number, Some(qos), flow.subscribers > 0);
+        let response = PublishResponse { request, grant, changes, subscribed, refusal: None };
+        self.outbox.send_on(key.connection, flow.id, Control::PublishResponse(response));
     }
 
-    /// Among them are those of all its open publications.
-    pub fn generations(&self) -> impl Iterator<Item = u64> {
-        self.granted.values().copied()
+    /// The waiting subscribers are attached before any data can come. Gives the flow's generation.
+    pub(super) fn open_flow(&mut self, now: Time, new: NewFlow) -> Result<u64, Refusal> {
+        let flow = self.flows.open(new, &mut self.outbox)?;
+        self.publications.count_flow(flow, 1, &mut self.quotas);
+        let generation = flow.generation;
+        for interest in self.subscriptions.matching(&flow.name) {
+            self.offer(now, Match { interest, generation }, Occasion::NewFlow);
+        }
+        Ok(generation)
+    }
+
+    pub(super) fn contest(&mut self, now: Time, generation: u64, claimant: Claimant) {
+        let (flow, out) = (&self.flows[generation], &mut self.outbox);
+        if let Some(loser) = self.takeovers.contest(now, flow, claimant, &self.peers, out) {
+            self.refuse_flow(loser);
+        }
+    }
+
+    pub(super) fn refuse_flow(&mut self, Refused { key, refusal }: Refused) {
+        let Some(peer) = self.peers.get(key.connection) else { return };
+        if peer.kind == PeerKind::Hub {
+            return self.federation.refuse_bid(key, refusal);
+        }
+        tracing::info!(name = &*peer.name, why = %refusal, "refused a flow");
+        self.publications.release(key, &mut self.quotas);
+        self.outbox.refuse_publisher(key, refusal);
+    }
+
+    fn request_interest(&mut self, now: Time, key: RequestKey, request: SubscribeRequest) {
+        let Err(refusal) = self.subscribe(now, key, &request) else { return };
+        let client = &self.peers[key.connection];
+        // The flow may be on another hub.
+        if refusal.code == RefusalCode::NoSuchFlow
+            && let Ok(pattern) = client.resolve_pattern(&request.name)
+        {
+            let reader = Some(client.subject()).filter(|&it| self.policy.rules.restricts(it));
+            let ask = || (Request::Subscribe(request), Question::exists(&pattern, reader));
+            if self.federation.ask(now, key, ask) == Verdict::Pending {
+                return;
+            }
+        }
+        self.refuse_interest(key, refusal, None);
+    }
+
+    pub(super) fn subscribe(
+        &mut self,
+        now: Time,
+        key: RequestKey,
+        request: &SubscribeRequest,
+    ) -> Result<(), Refusal> {
+        self.admission.check_open()?;
+        self.check_number(key)?;
+        let client = &self.peers[key.connection];
+        let pattern = self.subscriptions.check(client, request, &self.flows, &self.policy)?;
+        self.federation.want(&pattern);
+        let interest = Interest { pattern, want: request.qos.clone(), since: now };
+        let named = self.subscriptions.insert(key, interest, &self.flows);
+        if !named.is_some_and(|named| self.offer(now, named, Occasion::Named)) {
+            self.outbox.answer_subscriber(key, None, None);
+            self.catch_up(now, key.connection);
+        }
+        Ok(())
+    }
+
+    pub(super) fn unsubscribe(&mut self, key: RequestKey) {
+        let interest = self.subscriptions.remove(key);
+        if let Some(interest) = interest.filter(|_| self.peers[key.connection].is_client()) {
+            self.federation.unwant(&interest.pattern);
+        }
+    }
+
+    /// With a `flow`, only that is refused, and the interest stands.
+    pub(super) fn refuse_interest(
+        &mut self,
+        key: RequestKey,
+        why: Refusal,
+        flow: Option<Arc<str>>,
+    ) {
+        tracing::info!(name = &*self.peers[key.connection].name, %why, "refused a subscription");
+        self.outbox.answer_subscriber(key, Some(why), flow);
+    }
+
+    /// Offers a peer the flows that are older than its interests, as far as its window allows.
+    pub(super) fn catch_up(&mut self, now: Time, key: ConnectionKey) {
+        let mut budget = SCAN_FLOWS;
+        while let Some(old) = self.subscriptions.next_old_flow(now, key, &self.flows, &mut budget) {
+            self.offer(now, old, Occasion::OldFlow);
+        }
+    }
+
+    /// False if the flow does not go to the interest, or not yet.
+    pub(super) fn offer(&mut self, now: Time, pair: Match, occasion: Occasion) -> bool {
+        let Match { interest, generation } = pair;
+        let found = self.peers.get(interest.connection).zip(self.flows.get(generation));
+        let Some((peer, flow)) = found else { return false };
+        let is_barred = flow.is_command() && !self.machines.may_obey(peer, &flow.name);
+        let delivery = match self.subscriptions.select(interest, peer, flow, self.access()) {
+            Selection::PassedOver => return false,
+            Selection::Withheld => {
+                // A shared name, such as `/fleet/cmd_vel`, counts as held when a subscriber is.
+                if flow.is_command() && self.holds.on(&peer.name).is_some() {
+                    self.outbox.mark_held(flow.id, true);
+                }
+                return false;
+            }
+            Selection::Recipient(_) if is_barred => {
+                let request = NameRequest::Obey(generation);
+                self.put_on_standby(now, Waiting::new(interest, flow.name.clone(), request));
+                return false;
+            }
+            Selection::Recipient(recipient) => self.quotas.check_flows(peer).and_then(|()| {
+                self.subscriptions.deliver(now, recipient, occasion, &mut self.outbox)
+            }),
+            Selection::Unsuited(refusal) => Err(refusal),
+        };
+        match delivery {
+            Ok(id) if flow.is_command() => self.machines.start_obeying(peer, id, &flow.name),
+            Ok(_) => {}
+            Err(refusal) => {
+                self.refuse_interest(interest, refusal, Some(flow.name.clone()));
+                return false;
+            }
+        }
+        self.quotas.count_flows(peer.key, 1);
+        if self.flows.count_subscribers(generation, 1) == Some(1) && occasion != Occasion::NewFlow {
+            self.announce_audience(generation);
+        }
+        true
+    }
+
+    pub(super) fn accept(&mut self, now: Time, from: ConnectionKey, id: FlowId) {
+        self.subscriptions.accept(from, id, &mut self.outbox);
+        self.catch_up(now, from);
+    }
+
+    pub(super) fn announce_audience(&mut self, generation: u64) {
+        let flow = &self.flows[generation];
+        match (flow.kind, flow.publisher) {
+            (PeerKind::Hub, _) => self.federation.handle_audience(flow),
+            (PeerKind::Client, Some(publisher)) => {
+                let audience = Audience { subscribed: flow.subscribers > 0 };
+                self.outbox.send_on(publisher.connection, flow.id, Control::Audience(audience));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn put_on_standby(&mut self, review_at: Time, waiting: Waiting) {
+        self.machines.put_on_standby(review_at, &self.peers[waiting.key.connection], waiting);
+    }
+
+    /// The full name, if the peer may use the Operation so.
+    fn check_operation(
+        &self,
+        key: RequestKey,
+        text: &str,
+        action: Action,
+    ) -> Result<Arc<str>, Refusal> {
+        let peer = &self.peers[key.connection];
+        let name = peer.resolve(text)?;
+        peer.authorize(&self.policy, action, &name)?;
+        self.admission.check_open()?;
+        self.check_number(key).map(|()| name)
+    }
+
+    /// `None` if the request has been refused.
+    fn check_service(&mut self, key: RequestKey, request: &ServeRequest) -> Option<Arc<str>> {
+        let waiting = self.machines.waiting_services(&self.peers[key.connection]).count();
+        let name = self.check_operation(key, &request.operation, Action::Serve);
+        let name =
+            name.and_then(|it| self.services.check_room(key.connection, waiting).and(Ok(it)));
+        name.map_err(|refusal| self.outbox.answer_server(key, Some(refusal))).ok()
+    }
+
+    fn handle_serve(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
+        let Some(name) = self.check_service(key, &request) else { return };
+        match self.machines.is_watched(&self.peers[key.connection]) {
+            true => self.put_on_standby(now, Waiting::new(key, name, NameRequest::Serve(request))),
+            false => self.request_service(now, key, request),
+        }
+    }
+
+    /// Word of another server may be on its way from another hub.
+    pub(super) fn request_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
+        let ask = || (Request::Serve(request.clone()), Question::CaughtUp);
+        if self.federation.ask(now, key, ask) == Verdict::Proceed {
+            self.grant_service(now, key, request);
+        }
+    }
+
+    pub(super) fn grant_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
+        let Some(name) = self.check_service(key, &request) else { return };
+        let (client, old) = (&self.peers[key.connection], self.services.get(&name));
+        let holder = old.map(|old| &self.peers[old.key.connection]);
+        if holder.is_some_and(|it| it.is_other_machine(&client.name, client.machine)) {
+            return self.put_on_standby(now, Waiting::new(key, name, NameRequest::Serve(request)));
+        }
+        let here = holder.filter(|it| !may_displace(client, request.claim, it)).map(|it| &it.name);
+        let elsewhere = self.federation.links().rival_server(&name, client, request.claim);
+        if let Some(rival) = here.or(elsewhere) {
+            return self.outbox.answer_server(key, Some(served_by(&name, rival)));
+        }
+        self.machines.review_soon(&client.name);
+        if let Some(old) = old {
+            self.end_service(old.key, Some(served_by(&name, &client.name)));
+        }
+        self.services.insert(now, key, name.clone());
+        self.outbox.answer_server(key, None);
+        let (federation, hub) = self.federation(now);
+        federation.handle_service(&name, hub);
+    }
+
+    /// The server is told `why`, unless it has ended the service itself.
+    pub(super) fn end_service(&mut self, key: RequestKey, why: Option<Refusal>) {
+        let Some(operation) = self.services.remove(key) else { return };
+        self.federation.handle_service_ended(operation);
+        if why.is_some() {
+            self.outbox.answer_server(key, why);
+        }
+    }
+
+    /// Word of a new service may be on its way from another hub.
+    pub(super) fn request_call(&mut self, now: Time, key: RequestKey, request: OperationRequest) {
+        let call = self.route_call(now, key, &request);
+        let is_unserved = call.as_ref().is_err_and(|it| it.code == RefusalCode::NoSuchOperation);
+        let may_wait = is_unserved && self.peers[key.connection].is_client();
+        let ask = || (Request::Call(request.clone()), Question::CaughtUp);
+        if !may_wait || self.federation.ask(now, key, ask) == Verdict::Proceed {
+            self.start_call(key, request, call);
+        }
+    }
+
+    pub(super) fn route_call(
+        &self,
+        now: Time,
+        key: RequestKey,
+        request: &OperationRequest,
+    ) -> Result<Call, Refusal> {
+        let operation = self.check_operation(key, &request.operation, Action::Call)?;
+        let (peer, links) = (&self.peers[key.connection], self.federation.links());
+        let here = self.services.get(&operation).map(|service| service.key.connection);
+        // A hub passes on only its own clients' calls.
+        let server = here.or_else(|| links.server(&operation).filter(|_| peer.is_client()));
+        self.calls.check(now, peer, operation, server, request)
+    }
+
+    pub(super) fn start_call(
+        &mut self,
+        key: RequestKey,
+        request: OperationRequest,
+        call: Result<Call, Refusal>,
+    ) {
+        let call = match call {
+            Ok(call) => call,
+            Err(refusal) => return self.outbox.refuse_caller(key, &request.operation, refusal),
+        };
+        let (id, caller) = (self.calls.insert(call.clone()), &self.peers[key.connection]);
+        match call.server.map(|server| &self.peers[server]) {
+            Some(hub) if hub.kind == PeerKind::Hub => {
+                self.federation.pass_call(hub.key, call.for_server(id, request))
+            }
+            Some(client) => self
+                .outbox
+                .send(client.key, Control::OperationRequest(call.for_server(id, request))),
+            None => self.outbox.outputs.push(call.for_hub(id, request, caller, &self.policy)),
+        }
     }
 }

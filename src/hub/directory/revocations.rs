@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::flows::{Flow, Flows};
+use super::peers::PeerKind;
 use crate::identity::PublicKey;
 
 /// A key that is merely not active here may be new, or another hub's own. So a key counts as
@@ -17,7 +18,7 @@ impl Revocations {
     /// Takes the registry's active keys, and gives those that have gone since the last time.
     pub fn update(&mut self, active: &HashSet<PublicKey>, flows: &Flows) -> Vec<PublicKey> {
         // A key can be enrolled, used and revoked between two readings of the registry.
-        let local = flows.listed().filter(|flow| flow.mirror_of().is_none());
+        let local = flows.listed().filter(|flow| flow.kind == PeerKind::Client);
         let known = local.filter_map(Flow::author).chain(self.active.iter().copied());
         let mut gone: Vec<_> = known.filter(|key| !active.contains(key)).collect();
         gone.sort_unstable();
@@ -34,9 +35,8 @@ impl Revocations {
         }
         self.revoked.extend(keys);
         let latched = flows.listed().filter(|flow| self.covers(flow.author()));
-        let latched = latched.map(|flow| (flow.generation, flow.retained().is_some()));
-        for (generation, has_ended) in latched.collect::<Vec<_>>() {
-            if has_ended { flows.remove(generation) } else { flows.unlist(generation) }
+        for generation in latched.map(|flow| flow.generation).collect::<Vec<_>>() {
+            flows.unlist(generation);
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::{MAX_RULES, Scope};
 use crate::flow::name::segments;
-use crate::hub::selector::{Names, Who};
+use crate::hub::selector::{IdentityPattern, Names};
 
 /// One bit for each rule, by its index.
 type RuleSet = [u128; MAX_RULES / 128];
@@ -43,7 +43,10 @@ impl<'a> EarlierRules<'a> {
     /// The indices of those that match all that `later` does, in order.
     pub fn covering(&self, later: Scope) -> impl Iterator<Item = usize> {
         let by_who = clients(later).map(|who| {
-            union(Who::all_matching(who).filter_map(|pattern| self.by_who.get(pattern.as_str())))
+            union(
+                IdentityPattern::all_matching(who)
+                    .filter_map(|pattern| self.by_who.get(pattern.as_str())),
+            )
         });
         let mut left = RuleSet::default().map(|_| u128::MAX);
         for rules in by_who.chain(later.names.iter().map(|names| self.covering_names(names))) {
@@ -98,7 +101,7 @@ impl<'a> EarlierRules<'a> {
 }
 
 fn clients(scope: Scope<'_>) -> impl Iterator<Item = &str> {
-    scope.who.iter().map(Who::as_str).chain(scope.who.is_empty().then_some("*"))
+    scope.who.iter().map(IdentityPattern::as_str).chain(scope.who.is_empty().then_some("*"))
 }
 
 fn union<'a>(sets: impl Iterator<Item = &'a RuleSet>) -> RuleSet {

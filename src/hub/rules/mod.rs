@@ -11,7 +11,7 @@ use serde::Deserialize;
 pub use spelling::{Mention, Misspelling, misspellings};
 
 use super::policy::{Action, LONGEST_COMMAND_TIME};
-use super::selector::{List, Names, Who};
+use super::selector::{IdentityPattern, List, Names};
 use crate::flow::WINDOW_BYTES;
 use crate::identity::Role;
 use crate::units;
@@ -37,7 +37,7 @@ pub struct Rules {
 #[serde(deny_unknown_fields)]
 pub struct AccessRule {
     #[serde(default)]
-    who: List<Who>,
+    who: List<IdentityPattern>,
     #[serde(default)]
     role: List<Role>,
     names: List<Names>,
@@ -52,7 +52,7 @@ pub struct AccessRule {
 #[serde(deny_unknown_fields)]
 pub struct QosRule {
     #[serde(default)]
-    who: List<Who>,
+    who: List<IdentityPattern>,
     #[serde(default)]
     role: List<Role>,
     names: List<Names>,
@@ -71,7 +71,7 @@ pub struct QosRule {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct QuotaRule {
-    who: List<Who>,
+    who: List<IdentityPattern>,
     role: List<Role>,
     connections: Option<usize>,
     flows: Option<usize>,
@@ -276,7 +276,7 @@ fn at_least(key: &str, value: Option<u64>, floor: u64) -> Result<(), String> {
 /// Whom and what a rule is about. An empty list stands for all.
 #[derive(Clone, Copy)]
 struct Scope<'a> {
-    who: &'a [Who],
+    who: &'a [IdentityPattern],
     roles: &'a [Role],
     names: &'a [Names],
 }

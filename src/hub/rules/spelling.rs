@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Scope;
 use crate::flow::name::segments;
-use crate::hub::selector::Who;
+use crate::hub::selector::IdentityPattern;
 use crate::identity::RESERVED_NAMES;
 
 /// A client's name, or the start of names and then `*`, as a rule spells it.
@@ -88,6 +88,6 @@ impl<'a> Spellings<'a> {
 
     /// A pattern that covers `name`.
     fn around(&self, name: &str) -> Option<&'a str> {
-        Who::all_matching(name).find_map(|pattern| self.0.get(&pattern).copied())
+        IdentityPattern::all_matching(name).find_map(|pattern| self.0.get(&pattern).copied())
     }
 }

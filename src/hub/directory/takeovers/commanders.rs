@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::wire::control::{Claim, Refusal, RefusalCode};
+
 const COMMANDERS_A_NAME: usize = 16;
 
 #[derive(Default)]
@@ -54,6 +56,14 @@ impl Commanders {
             self.by_name.remove(&oldest);
             self.changed.remove(&oldest);
         }
+    }
+
+    pub fn check_claim(&self, name: &str, claim: Claim, instance: u64) -> Result<(), Refusal> {
+        if claim == Claim::Restore && self.was_replaced(name, instance) {
+            let message = format!("{name} was taken over during the outage");
+            return Err(Refusal::new(RefusalCode::NameHeld, message));
+        }
+        Ok(())
     }
 
     /// Whether `instance` held the name, and another has held it since.

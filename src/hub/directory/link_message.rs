@@ -5,24 +5,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::flows::Flow;
+use super::machines::Report;
+use super::takeovers::Bid;
 use crate::flow::name::Pattern;
-use crate::hub::directory::machines::Report;
 use crate::hub::link::Cargo;
 use crate::hub::rules::Subject;
-use crate::identity::{PublicKey, Role};
+use crate::identity::PublicKey;
 use crate::time::Time;
-use crate::wire::control::{Claim, FlowOffer, OperationRequest, Refusal};
+use crate::wire::control::{FlowOffer, OperationRequest, Refusal};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
-use crate::wire::qos::Class;
 
-/// How many entries of a list go in one word.
-pub const LIST_ENTRIES: usize = 256;
-
-/// An age counts back from the word's stamp.
+/// An age counts back from the message's stamp.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Word {
+pub enum LinkMessage {
     /// Patterns that the sender's clients subscribe to.
     Want(Vec<String>),
     Unwant(String),
@@ -72,12 +70,6 @@ pub struct Offer {
     /// The key of a latched flow's publisher.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub author: Option<PublicKey>,
-    /// At the receiver: since when it has waited only because its commander counts as replaced.
-    #[serde(skip)]
-    pub doubted_since: Option<Time>,
-    /// At the receiver: when subscribers were last told that there is no room for it.
-    #[serde(skip)]
-    pub refused_at: Option<Time>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -89,19 +81,6 @@ pub enum Question {
     Exists(String),
     /// Its answer comes after all that the peer had to say before.
     CaughtUp,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Bid {
-    pub name: Arc<str>,
-    pub identity: Arc<str>,
-    pub role: Role,
-    pub instance: u64,
-    pub claim: Claim,
-    pub class: Class,
-    pub schema_hash: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub machine: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -158,8 +137,25 @@ impl Question {
     }
 }
 
-impl Word {
-    pub fn encode(&self, at: Time) -> Vec<u8> {
-        Cargo::Word.wrap(at, &serde_json::to_vec(self).expect("words have only string keys"))
+impl LinkMessage {
+    pub fn offer(now: Time, id: FlowId, flow: &Flow) -> LinkMessage {
+        let mut offer = flow.offer();
+        offer.qos.lifetime = None;
+        LinkMessage::Offer(Offer {
+            id,
+            flow: offer,
+            instance: flow.publisher.map_or(0, |publisher| publisher.instance),
+            age: if flow.granted == Time::LONG_AGO {
+                Duration::ZERO
+            } else {
+                now.since(flow.granted)
+            },
+            retained: flow.retained().map(|value| now.since(value.origin)),
+            author: flow.author(),
+        })
+    }
+
+    pub fn encode(&self, stamp: Time) -> Vec<u8> {
+        Cargo::Word.wrap(stamp, &serde_json::to_vec(self).expect("its maps have simple keys"))
     }
 }

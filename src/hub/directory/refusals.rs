@@ -1,17 +1,30 @@
-//! Says what is wrong with JSON that a client has sent, in words that its author can act on.
+//! Common refusals. Those of faulty JSON say what is wrong, in words that its author can act on.
 
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::wire::control::{
     FlowClose, FlowReport, HoldNotice, Kind, OperationError, OperationRequest, OperationResponse,
-    PublishRequest, PublishResponse, RequestId, ServeRequest, SubscribeRequest, Withdraw,
+    PublishRequest, PublishResponse, Refusal, RefusalCode, RequestId, ServeRequest,
+    SubscribeRequest, Withdraw,
 };
 
 /// With every byte escaped, a refusal that holds this much is still no longer than a hello.
 const MAX_MISTAKE_BYTES: usize = 180;
 
+pub fn invalid(problem: impl ToString) -> Refusal {
+    Refusal::new(RefusalCode::Invalid, problem)
+}
+
+/// Refuses one more of `what` when there are `limit` already.
+pub fn check_limit(count: usize, limit: usize, what: &str) -> Result<(), Refusal> {
+    if count < limit {
+        return Ok(());
+    }
+    Err(Refusal::new(RefusalCode::LimitReached, format!("the hub allows at most {limit} {what}")))
+}
+
 /// The field at fault and what is wrong with it. `None` if `json` is a good `T`.
-pub fn find<T: DeserializeOwned>(json: &[u8]) -> Option<String> {
+pub fn mistake<T: DeserializeOwned>(json: &[u8]) -> Option<String> {
     let mut reader = serde_json::Deserializer::from_slice(json);
     let mistake = match serde_path_to_error::deserialize::<_, T>(&mut reader) {
         Ok(_) => reader.end().err()?.to_string(),
@@ -23,24 +36,24 @@ pub fn find<T: DeserializeOwned>(json: &[u8]) -> Option<String> {
 }
 
 /// Why the hub could not act on a control message.
-pub fn in_control(kind: Kind, json: &[u8]) -> String {
+pub fn invalid_control(kind: Kind, json: &[u8]) -> Refusal {
     let too_long = || Some("it is over 1,024 bytes long".into());
     let mistake = match kind {
-        Kind::SubscribeRequest => find::<SubscribeRequest>(json),
-        Kind::PublishRequest => find::<PublishRequest>(json),
-        Kind::PublishResponse => find::<PublishResponse>(json),
-        Kind::Withdraw => find::<Withdraw>(json),
-        Kind::Hold => find::<HoldNotice>(json),
-        Kind::OperationRequest => find::<OperationRequest>(json),
-        Kind::OperationResponse => find::<OperationResponse>(json),
-        Kind::OperationError => find::<OperationError>(json),
-        Kind::ServeRequest => find::<ServeRequest>(json),
-        Kind::FlowClose => find::<FlowClose>(json).or_else(too_long),
-        Kind::FlowReport => find::<FlowReport>(json).or_else(too_long),
+        Kind::SubscribeRequest => mistake::<SubscribeRequest>(json),
+        Kind::PublishRequest => mistake::<PublishRequest>(json),
+        Kind::PublishResponse => mistake::<PublishResponse>(json),
+        Kind::Withdraw => mistake::<Withdraw>(json),
+        Kind::Hold => mistake::<HoldNotice>(json),
+        Kind::OperationRequest => mistake::<OperationRequest>(json),
+        Kind::OperationResponse => mistake::<OperationResponse>(json),
+        Kind::OperationError => mistake::<OperationError>(json),
+        Kind::ServeRequest => mistake::<ServeRequest>(json),
+        Kind::FlowClose => mistake::<FlowClose>(json).or_else(too_long),
+        Kind::FlowReport => mistake::<FlowReport>(json).or_else(too_long),
         _ => None,
     };
     let mistake = mistake.as_deref().unwrap_or("the hub does not take it from a client");
-    format!("a control message of type {:#04x} is not valid: {mistake}", kind as u8)
+    invalid(format!("a control message of type {:#04x} is not valid: {mistake}", kind as u8))
 }
 
 /// The `request` field, if the JSON is sound as far as that.

@@ -1,0 +1,169 @@
+//! What the federation may read of this hub, and what it asks of it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::flow::name::Pattern;
+use crate::hub::directory::flows::{Flow, Flows, NewFlow};
+use crate::hub::directory::link_message::LinkMessage;
+use crate::hub::directory::machines::{Report, Waiting};
+use crate::hub::directory::peers::{Peer, Peers};
+use crate::hub::directory::revocations::Revocations;
+use crate::hub::directory::services::Services;
+use crate::hub::directory::subscriptions::Subscriptions;
+use crate::hub::directory::tables::RequestKey;
+use crate::hub::directory::takeovers::{Claimant, Commanders, Refused, Takeovers};
+use crate::hub::link::LinkCommand;
+use crate::hub::message::{Command, ConnectionKey};
+use crate::hub::policy::Policy;
+use crate::identity::{PublicKey, Role};
+use crate::time::Time;
+use crate::wire::control::{
+    FlowClose, OperationRequest, PublishRequest, Refusal, RequestId, ServeRequest, SubscribeRequest,
+};
+use crate::wire::frame::FlowId;
+use crate::wire::hello::Farewell;
+
+/// How many entries of a list go in one message.
+pub const LIST_ENTRIES: usize = 256;
+
+/// This hub at the time of an input. The federation changes it only by a [`Decision`].
+#[derive(Clone, Copy)]
+pub struct ThisHub<'a> {
+    pub now: Time,
+    pub peers: &'a Peers,
+    pub flows: &'a Flows,
+    pub takeovers: &'a Takeovers,
+    pub commanders: &'a Commanders,
+    pub revocations: &'a Revocations,
+    pub subscriptions: &'a Subscriptions,
+    pub services: &'a Services,
+    pub policy: &'a Policy,
+}
+
+impl ThisHub<'_> {
+    pub(super) fn is_wanted(self, name: &str) -> bool {
+        self.subscriptions.subscribers(name, self.peers).any(Peer::is_client)
+    }
+
+    pub(super) fn has_robot_subscriber(self, name: &str) -> bool {
+        self.subscriptions.subscribers(name, self.peers).any(|peer| peer.role == Role::Robot)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub enum Verdict {
+    Proceed,
+    /// Other hubs have yet to answer.
+    Pending,
+}
+
+/// A client's request that other hubs have a say in.
+pub enum Request {
+    /// With the full name.
+    Publish(Arc<str>, PublishRequest),
+    Subscribe(SubscribeRequest),
+    Call(OperationRequest),
+    Serve(ServeRequest),
+}
+
+pub enum Decision {
+    Command(usize, Command),
+
+    /// A pending request goes ahead. These links have answered.
+    Proceed(RequestKey, Request, Vec<ConnectionKey>),
+    Refuse(Refused),
+    /// The robot has the name on another hub, from another machine. To be reviewed at this time.
+    Standby(Time, Waiting),
+    /// Another hub's client claims the name of the flow of this generation.
+    Contest(u64, Claimant),
+    Unlist(u64),
+    /// This client instance has a command name on another hub.
+    RecordCommander(Arc<str>, u64),
+    Revoke(Vec<PublicKey>),
+
+    /// To be followed by `Federation::handle_mirror`.
+    OpenMirror(NewFlow, Import),
+    /// A flow that the interest matches does not cross to this hub.
+    RefuseFlow(RequestKey, Arc<str>, Refusal),
+    Subscribe(ConnectionKey, Vec<(RequestId, Pattern)>),
+    Unsubscribe(RequestKey),
+    Accept(ConnectionKey, FlowId),
+    ForgetExport(FlowId),
+
+    Call(RequestKey, OperationRequest),
+    Reply(RequestKey, Result<Value, Refusal>),
+    CancelCall(RequestKey),
+    EndService(RequestKey, Refusal),
+
+    /// The peer at this connection has made a newer one, here or to another hub.
+    Replace(ConnectionKey),
+    RobotOnline(Arc<str>),
+    RobotOffline(Arc<str>, ConnectionKey, Farewell),
+    /// What the hub at this link said of a robot's machines, and when.
+    Reports(Arc<str>, ConnectionKey, Time, Vec<Report>),
+}
+
+/// The offer that a mirror is opened for.
+pub struct Import {
+    pub(super) link: ConnectionKey,
+    pub(super) offered: FlowId,
+    /// What it holds is older than what subscribers have had, so they get only its gap.
+    pub(super) is_overtaken: bool,
+}
+
+#[derive(Default)]
+pub struct Decisions(VecDeque<Decision>);
+
+impl Decisions {
+    pub fn push(&mut self, decision: Decision) {
+        self.0.push_back(decision);
+    }
+
+    pub fn pop(&mut self) -> Option<Decision> {
+        self.0.pop_front()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn command(&mut self, link: ConnectionKey, command: LinkCommand) {
+        self.push(Decision::Command(link.id.shard(), Command::Link(link, command)));
+    }
+
+    /// For a message that has no ages.
+    pub fn send(&mut self, link: ConnectionKey, message: &LinkMessage) {
+        let command = Command::Send(link, message.encode(Time::NEVER));
+        self.push(Decision::Command(link.id.shard(), command));
+    }
+
+    pub fn send_at(&mut self, stamp: Time, link: ConnectionKey, message: &LinkMessage) {
+        self.command(link, LinkCommand::Tell(message.encode(stamp)));
+    }
+
+    pub fn send_list<T: Clone>(
+        &mut self,
+        stamp: Time,
+        link: ConnectionKey,
+        list: &[T],
+        wrap: fn(Vec<T>) -> LinkMessage,
+    ) {
+        list.chunks(LIST_ENTRIES).for_each(|part| self.send_at(stamp, link, &wrap(part.to_vec())));
+    }
+
+    /// Closes a flow, unless it has had data after `idle_since`.
+    pub fn evict(&mut self, flow: &Flow, close: FlowClose, idle_since: Time) {
+        let command = Command::Evict(flow.id, Box::new(close), idle_since);
+        self.push(Decision::Command(flow.id.channel.shard(), command));
+    }
+
+    /// Closes a flow, and frees its name at once.
+    pub fn close(&mut self, flow: &Flow, close: FlowClose) {
+        self.push(Decision::Unlist(flow.generation));
+        self.evict(flow, close, Time::NEVER);
+    }
+}

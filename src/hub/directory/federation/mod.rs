@@ -1,0 +1,276 @@
+//! This hub's dealings with other hubs, as a state machine. It takes what happens here and what
+//! comes over the links, and [`Federation::poll`] gives the [`Decision`]s that follow.
+//!
+//! Each link stands among the clients: it subscribes to what the other hub's clients want,
+//! publishes *mirrors* of that hub's flows, and serves and calls Operations. A hub speaks only for
+//! its own clients and passes nothing on, and all that it has said ends with the link, so a new
+//! link starts from scratch. A hub on its own keeps nothing here, and always says to proceed.
+
+mod decisions;
+mod links;
+mod membership;
+mod mirrors;
+mod names;
+mod polls;
+mod receive;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+pub use decisions::{Decision, Request, ThisHub, Verdict};
+pub use links::{PeerState, PeerStatus, Reply};
+
+use super::flows::Flow;
+use super::link_message::{LinkMessage, Question};
+use super::machines::Report;
+use super::peers::Peer;
+use super::publications::Publications;
+use super::subscriptions::Subscriptions;
+use super::tables::RequestKey;
+use crate::flow::name::Pattern;
+use crate::hub::link::{Cargo, LinkCommand, NodeId, Packet};
+use crate::hub::message::ConnectionKey;
+use crate::identity::{PublicKey, SecretKey};
+use crate::time::Time;
+use crate::wire::control::OperationRequest;
+use crate::wire::hello::Farewell;
+use decisions::{Decisions, Import, LIST_ENTRIES};
+use links::{Link, Links, out_of_reach};
+use membership::Membership;
+use mirrors::Mirrors;
+use polls::{Polls, Step};
+
+/// How often a hub shows itself, and looks at what is waiting.
+const TICK: Duration = Duration::from_millis(200);
+/// A key that was just enrolled on another hub has this long to get here before it is refused.
+const ENROLLMENT_GRACE: Duration = Duration::from_millis(1500);
+const REMEMBERED_KEYS: usize = 4096;
+
+#[derive(Default)]
+pub struct Federation {
+    /// These two are `None` for a hub on its own.
+    membership: Option<Membership>,
+    next_tick: Option<Time>,
+    links: Links,
+    /// How many of this hub's subscriptions have each pattern.
+    wanted: BTreeMap<Pattern, usize>,
+    mirrors: Mirrors,
+    polls: Polls,
+    /// When each was first seen.
+    unknown_keys: VecDeque<(PublicKey, Time)>,
+    decisions: Decisions,
+    r2r: Vec<(NodeId, Bytes)>,
+}
+
+/// What a hub that has joined others asks of whoever runs its directory.
+pub enum FederationOutput {
+    Packet(Packet),
+    /// An R2R message from that node.
+    R2r(NodeId, Bytes),
+}
+
+impl Federation {
+    pub fn join(&mut self, now: Time, secret: &SecretKey, node: NodeId, run: u64) {
+        (self.membership, self.next_tick) = (Some(Membership::new(secret, node, run)), Some(now));
+    }
+
+    /// Each decision must be carried out before the next call, which sees its effects.
+    pub fn poll(&mut self, hub: ThisHub) -> Option<Decision> {
+        while self.decisions.is_empty() {
+            match self.polls.next_step() {
+                Some(Step::Bid(from, bid)) => self.handle_bid(from, bid, hub),
+                Some(Step::Conclusion(poll, answer)) => self.conclude(*poll, answer, hub),
+                None => self.mirrors.judge_next(&self.links, hub, &mut self.decisions)?,
+            }
+        }
+        self.decisions.pop()
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<FederationOutput> {
+        let packets = self.membership.iter_mut().flat_map(Membership::take_packets);
+        let r2r = self.r2r.drain(..).map(|(node, message)| FederationOutput::R2r(node, message));
+        packets.map(FederationOutput::Packet).chain(r2r).collect()
+    }
+
+    pub fn deadline(&self) -> Time {
+        let tick = self.next_tick.unwrap_or(Time::NEVER);
+        if self.decisions.is_empty() { tick } else { Time::LONG_AGO }
+    }
+
+    pub fn handle_timeout(&mut self, hub: ThisHub) {
+        let Some(tick) = self.next_tick.as_mut().filter(|tick| **tick <= hub.now) else { return };
+        *tick = hub.now + TICK;
+        self.membership.iter_mut().for_each(Membership::send_beacon);
+        for link in self.polls.late_links(hub.now) {
+            self.links.0.entry(link).and_modify(|link| link.is_late = true);
+            self.polls.stop_waiting_for(link);
+        }
+        self.mirrors.handle_tick(hub, &mut self.decisions);
+    }
+
+    pub fn drain(&mut self) {
+        self.membership.iter_mut().for_each(Membership::drain);
+        self.mirrors.drain();
+    }
+
+    /// A hello with an unknown key is left unanswered while it is pending, so its client tries again.
+    pub fn handle_unknown_key(&mut self, now: Time, key: PublicKey) -> Verdict {
+        let first_seen = self.unknown_keys.iter().find(|it| it.0 == key).map(|it| it.1);
+        if self.membership.is_none() || first_seen.is_some_and(|it| now >= it + ENROLLMENT_GRACE) {
+            return Verdict::Proceed;
+        }
+        self.unknown_keys.extend(first_seen.is_none().then_some((key, now)));
+        if self.unknown_keys.len() > REMEMBERED_KEYS {
+            self.unknown_keys.pop_front();
+        }
+        Verdict::Pending
+    }
+
+    /// Keeps a request until the other hubs have answered the question that goes with it.
+    pub fn ask(
+        &mut self,
+        now: Time,
+        key: RequestKey,
+        ask: impl FnOnce() -> (Request, Question),
+    ) -> Verdict {
+        self.polls.start(now, key, &self.links, &mut self.decisions, ask)
+    }
+
+    pub fn withdraw(&mut self, request: RequestKey) {
+        self.polls.withdraw(request);
+    }
+
+    /// `is_first` says that a robot has come online here with this connection.
+    pub fn handle_arrival(&mut self, now: Time, client: &Peer, is_first: bool) {
+        if is_first {
+            self.broadcast(&LinkMessage::Online(vec![client.name.clone()]));
+        }
+        let arrived = LinkMessage::Arrived { name: client.name.clone(), instance: client.instance };
+        self.links.greeted().for_each(|link| self.decisions.send_at(now, link, &arrived));
+    }
+
+    pub fn handle_departure(&mut self, robot: Arc<str>, farewell: Farewell) {
+        self.broadcast(&LinkMessage::Offline(robot, farewell));
+    }
+
+    pub fn send_reports(
+        &mut self,
+        now: Time,
+        link: ConnectionKey,
+        robot: Arc<str>,
+        reports: Vec<Report>,
+    ) {
+        self.decisions.send_at(now, link, &LinkMessage::Machines(robot, reports));
+    }
+
+    /// Other hubs keep copies of latched values, and may not know the key or its fate yet.
+    pub fn handle_revoked(&mut self, keys: &[PublicKey]) {
+        for part in keys.chunks(LIST_ENTRIES) {
+            self.broadcast(&LinkMessage::Revoked(part.to_vec()));
+        }
+    }
+
+    /// A client here has subscribed.
+    pub fn want(&mut self, pattern: &Pattern) {
+        if self.membership.is_none() {
+            return;
+        }
+        let count = self.wanted.entry(pattern.clone()).or_default();
+        *count += 1;
+        if *count == 1 {
+            self.broadcast(&LinkMessage::Want(vec![pattern.to_string()]));
+        }
+    }
+
+    pub fn unwant(&mut self, pattern: &Pattern) {
+        let Some(count) = self.wanted.get_mut(pattern) else { return };
+        *count -= 1;
+        if *count == 0 {
+            self.wanted.remove(pattern);
+            self.mirrors.handle_unwanted();
+            self.broadcast(&LinkMessage::Unwant(pattern.to_string()));
+        }
+    }
+
+    /// `None` if the mirror could not be opened.
+    pub fn handle_mirror(&mut self, import: Import, mirror: Option<&Flow>) {
+        self.mirrors.handle_opened(import, mirror, &mut self.decisions);
+    }
+
+    pub fn handle_audience(&mut self, mirror: &Flow) {
+        self.mirrors.handle_audience(mirror);
+    }
+
+    pub fn handle_flow_ended(&mut self, now: Time, flow: &Flow) {
+        if self.membership.is_some() {
+            self.mirrors.handle_flow_ended(now, flow);
+        }
+    }
+
+    pub fn pass_call(&mut self, link: ConnectionKey, request: OperationRequest) {
+        let origin = Time::from_micros(request.origin_us);
+        self.decisions.send_at(origin, link, &LinkMessage::Call(request));
+    }
+
+    /// Makes a call of this hub's own, and numbers it.
+    pub fn call_hub(&mut self, node: NodeId, request: OperationRequest, reply: Reply) {
+        let key = self.link_to(node).filter(|(_, link)| link.is_greeted).map(|(key, _)| key);
+        let Some((key, link)) = key.and_then(|key| Some((key, self.links.0.get_mut(&key)?))) else {
+            return reply(Err(out_of_reach(node)));
+        };
+        let request = OperationRequest { request: link.add_call(reply), ..request };
+        self.pass_call(key, request);
+    }
+
+    /// False if that hub is out of reach.
+    pub fn send_r2r(&mut self, now: Time, node: NodeId, message: &[u8]) -> bool {
+        let Some((key, Link { is_silent: false, .. })) = self.link_to(node) else { return false };
+        self.decisions.command(key, LinkCommand::Tell(Cargo::R2r.wrap(now, message)));
+        true
+    }
+
+    pub fn links(&self) -> &Links {
+        &self.links
+    }
+
+    pub fn link_to(&self, node: NodeId) -> Option<(ConnectionKey, &Link)> {
+        let key = self.membership.as_ref()?.link_to(node)?;
+        Some((key, &self.links.0[&key]))
+    }
+
+    pub fn membership(&self) -> Option<&Membership> {
+        self.membership.as_ref()
+    }
+
+    pub fn membership_mut(&mut self) -> Option<&mut Membership> {
+        self.membership.as_mut()
+    }
+
+    pub fn statuses(&self, mirrors: &Publications, exports: &Subscriptions) -> Vec<PeerStatus> {
+        let status = |(node_id, _)| {
+            let (key, link) = self.link_to(node_id).unzip();
+            PeerStatus {
+                node_id,
+                state: link.map_or(PeerState::Lost, Link::state),
+                robots: link.map_or(0, |link| link.robots.len()),
+                flows_in: key.map_or(0, |key| mirrors.count(key)),
+                flows_out: key.map_or(0, |key| exports.export_count(key)),
+            }
+        };
+        let known = self.membership.iter().flat_map(Membership::known);
+        known.filter(|&(_, is_member)| is_member).map(status).collect()
+    }
+
+    /// Entries that go when the clients behind them have gone, and one for the tick.
+    pub fn entries(&self) -> usize {
+        let own = self.wanted.len() + usize::from(self.next_tick.is_some());
+        own + self.links.entries() + self.mirrors.entries() + self.polls.entries()
+    }
+
+    fn broadcast(&mut self, message: &LinkMessage) {
+        self.links.greeted().for_each(|link| self.decisions.send(link, message));
+    }
+}

@@ -1,0 +1,282 @@
+//! Who has a name, across hubs. No hub lists another's flows: a claim is put to all, and the one
+//! that has the holder decides, by the rules that it has for its own clients. Names that two hubs
+//! gave out while they could not hear each other are conflicts, which the lower node settles.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::decisions::{Decision, Request, ThisHub, Verdict};
+use super::polls::Poll;
+use super::{Federation, TICK};
+use crate::flow::name::Pattern;
+use crate::hub::directory::flows::{Flow, Flows};
+use crate::hub::directory::link_message::{Answer, Holding, LinkMessage, Question, Serving};
+use crate::hub::directory::machines::{NameRequest, Waiting};
+use crate::hub::directory::peers::Peer;
+use crate::hub::directory::publications::Grant;
+use crate::hub::directory::services::served_by;
+use crate::hub::directory::tables::RequestKey;
+use crate::hub::directory::takeovers::{Bid, Claimant, Refused};
+use crate::hub::message::ConnectionKey;
+use crate::hub::rules::Subject;
+use crate::time::Time;
+use crate::wire::control::{Claim, CloseCause, CloseReason, FlowClose, Refusal};
+
+impl Federation {
+    /// Asks the other hubs for a name that no client here holds.
+    pub fn claim(&mut self, now: Time, client: &Peer, grant: &Grant) -> Verdict {
+        self.ask(now, grant.key, || {
+            let request = Request::Publish(grant.name.clone(), grant.request.clone());
+            (request, Question::Claim(Bid::new(client, grant)))
+        })
+    }
+
+    /// Announces a client's new flow to the hubs that were not `asked`, and a commander to all.
+    pub fn handle_grant(
+        &mut self,
+        generation: u64,
+        claim: Claim,
+        asked: &[ConnectionKey],
+        hub: ThisHub,
+    ) {
+        let flow = &hub.flows[generation];
+        for link in self.links.greeted().filter(|it| flow.is_command() || !asked.contains(it)) {
+            let news =
+                holding(flow, hub).map(|it| Holding { is_news: claim != Claim::Restore, ..it });
+            self.decisions.send_at(hub.now, link, &LinkMessage::Holding(Vec::from_iter(news)));
+        }
+    }
+
+    /// Another hub's claim has won, or has found the name free.
+    pub fn accept_bid(&mut self, from: RequestKey, name: &str, flows: &Flows) {
+        self.forget_retained(name, flows);
+        self.answer(from, Answer::Nothing);
+    }
+
+    pub fn refuse_bid(&mut self, from: RequestKey, refusal: Refusal) {
+        self.answer(from, Answer::Refused(refusal));
+    }
+
+    pub fn handle_service(&mut self, operation: &Arc<str>, hub: ThisHub) {
+        for link in self.links.greeted() {
+            let news = Vec::from_iter(serving(operation, hub));
+            self.decisions.send_at(hub.now, link, &LinkMessage::Serving(news));
+        }
+    }
+
+    pub fn handle_service_ended(&mut self, operation: Arc<str>) {
+        self.broadcast(&LinkMessage::NotServing(operation));
+    }
+
+    /// Tells a new link of all the names that this hub's clients have.
+    pub(super) fn send_names(&mut self, link: ConnectionKey, hub: ThisHub) {
+        let services = hub.services.names().iter().filter_map(|(_, name)| serving(name, hub));
+        self.decisions.send_list(hub.now, link, &Vec::from_iter(services), LinkMessage::Serving);
+        let holdings = hub.flows.listed().filter_map(|flow| holding(flow, hub));
+        self.decisions.send_list(hub.now, link, &Vec::from_iter(holdings), LinkMessage::Holding);
+    }
+
+    pub(super) fn handle_question(&mut self, from: RequestKey, question: Question, hub: ThisHub) {
+        let exists = |(pattern, reader): (Pattern, Option<Subject>)| {
+            hub.flows.matching(&pattern).any(|flow| {
+                let denial = |reader| hub.policy.read_denial(reader, &flow.name, flow.originals());
+                flow.may_export() && reader.and_then(denial).is_none()
+            })
+        };
+        match question {
+            Question::Claim(bid) => self.handle_bid(from, bid, hub),
+            Question::Exists(text) if Question::parse_exists(&text).is_some_and(exists) => {
+                self.answer(from, Answer::Found)
+            }
+            Question::Exists(_) | Question::CaughtUp => self.answer(from, Answer::Nothing),
+        }
+    }
+
+    pub(super) fn handle_bid(&mut self, from: RequestKey, bid: Bid, hub: ThisHub) {
+        let Some(link) = self.links.0.get(&from.connection) else { return };
+        let Some(bid) = self.polls.defer_bid(from, bid, link.is_lower) else { return };
+        if let Err(refusal) = hub.commanders.check_claim(&bid.name, bid.claim, bid.instance) {
+            return self.refuse_bid(from, refusal);
+        }
+        let holder = hub.flows.holder(&bid.name, hub.peers);
+        if holder.is_some_and(|it| it.is_other_machine(&bid.identity, bid.machine)) {
+            return self.answer(from, Answer::OtherMachine);
+        }
+        let Some(held) = hub.flows.held_here(&bid.name) else {
+            return self.accept_bid(from, &bid.name, hub.flows);
+        };
+        self.decisions.send(from.connection, &LinkMessage::Wait(from.number));
+        let claimant = Claimant { key: from, bid, request: None };
+        self.decisions.push(Decision::Contest(held.generation, claimant));
+    }
+
+    pub(super) fn conclude(&mut self, poll: Poll, answer: Answer, hub: ThisHub) {
+        let Poll { key, request, answered, .. } = poll;
+        if hub.peers.get(key.connection).is_none_or(|client| client.is_closing) {
+            return;
+        }
+        let decision = match (request, answer) {
+            (Request::Publish(..), Answer::Refused(refusal)) => {
+                Decision::Refuse(Refused { key, refusal })
+            }
+            (Request::Publish(name, request), Answer::OtherMachine) => {
+                let waiting = Waiting::new(key, name, NameRequest::Publish(request));
+                Decision::Standby(hub.now + TICK, waiting)
+            }
+            (Request::Publish(name, request), _) => {
+                // Its hub has given up the name, and its last messages are still on their way.
+                if let Some(mirror) = hub.flows.named(&name).filter(|it| it.retained().is_none())
+                    && mirror.origin().is_some_and(|origin| answered.contains(&origin.link))
+                {
+                    self.decisions.push(Decision::Unlist(mirror.generation));
+                }
+                Decision::Proceed(key, Request::Publish(name, request), answered)
+            }
+            (Request::Subscribe(mut request), Answer::Found) => {
+                request.must_exist = false;
+                Decision::Proceed(key, Request::Subscribe(request), answered)
+            }
+            (request, _) => Decision::Proceed(key, request, answered),
+        };
+        self.decisions.push(decision);
+    }
+
+    /// `theirs` has its age as of now.
+    pub(super) fn handle_holding(&mut self, link: ConnectionKey, theirs: Holding, hub: ThisHub) {
+        let (flows, is_unasked) = (hub.flows, !(theirs.is_news || theirs.drives));
+        if theirs.is_command
+            && is_unasked
+            && hub.commanders.was_replaced(&theirs.name, theirs.instance)
+        {
+            return self.decisions.send(link, &LinkMessage::Yield(theirs.generation));
+        }
+        let ours = flows.named(&theirs.name).and_then(|flow| holding(flow, hub));
+        let Some(ours) = ours else { return self.acknowledge(theirs, flows) };
+        let holder = flows.holder(&theirs.name, hub.peers);
+        if holder.is_some_and(|it| it.is_other_machine(&theirs.identity, theirs.machine)) {
+            // The review of the robot's machines settles this, and the loser gets its turn later.
+            return;
+        }
+        if self.links.0[&link].is_lower {
+            return self.decisions.send_at(hub.now, link, &LinkMessage::Holding(vec![ours]));
+        }
+        let (ours_stays, theirs_stays) = settle(&ours, &theirs);
+        if !theirs_stays {
+            self.decisions.send(link, &LinkMessage::Yield(theirs.generation));
+        }
+        if !ours_stays {
+            self.give_up(ours.generation, hub);
+        } else if ours.is_command {
+            // Other hubs may have put the winner down as replaced.
+            let news = LinkMessage::Holding(vec![Holding { is_news: true, ..ours }]);
+            self.links.greeted().for_each(|link| self.decisions.send_at(hub.now, link, &news));
+        }
+        if theirs_stays {
+            self.acknowledge(theirs, flows);
+        }
+    }
+
+    pub(super) fn give_up(&mut self, generation: u64, hub: ThisHub) {
+        let flow = hub.flows.get(generation);
+        let Some(flow) = flow.filter(|flow| flow.is_held_here()) else { return };
+        let publisher = flow.identity.as_deref();
+        tracing::warn!(flow = %flow.name, publisher, "lost a name that was also claimed on another hub");
+        let close = FlowClose::new(CloseReason::PublisherStopped)
+            .because(CloseCause::TakenOver)
+            .saying("it was also claimed on another hub, while the two were apart");
+        self.decisions.close(flow, close);
+        // Its offers may be waiting at other hubs for the name.
+        for link in self.links.greeted() {
+            let offered = hub.subscriptions.export(link, flow);
+            if let Some(id) = offered.filter(|&id| hub.subscriptions.open_offer(link, id).is_some())
+            {
+                self.decisions.send(link, &LinkMessage::Retract(id));
+            }
+        }
+    }
+
+    /// Both hubs of a name that is served twice come to the same view of who must go.
+    pub(super) fn handle_serving(
+        &mut self,
+        link: ConnectionKey,
+        stamp: Time,
+        theirs: Serving,
+        hub: ThisHub,
+    ) {
+        let since = stamp - theirs.age.min(Duration::from_secs(1 << 30));
+        let Serving { operation, identity, machine, .. } = &theirs;
+        if let Some(ours) = hub.services.get(operation)
+            && let server = &hub.peers[ours.key.connection]
+            && !server.is_other_machine(identity, *machine)
+            && !keeps_name(
+                server.name == *identity,
+                hub.now.since(ours.since),
+                hub.now.since(since),
+            )
+        {
+            self.decisions.push(Decision::EndService(ours.key, served_by(operation, identity)));
+        }
+        if let Some(link) = self.links.0.get_mut(&link) {
+            link.services.insert(operation.clone(), (theirs, since));
+        }
+    }
+
+    fn answer(&mut self, to: RequestKey, answer: Answer) {
+        self.decisions.send(to.connection, &LinkMessage::Answer(to.number, answer));
+    }
+
+    fn acknowledge(&mut self, Holding { name, instance, is_command, .. }: Holding, flows: &Flows) {
+        self.forget_retained(&name, flows);
+        self.mirrors.review(&name);
+        if is_command {
+            self.decisions.push(Decision::RecordCommander(name, instance));
+        }
+    }
+
+    /// A new flow of the name, anywhere, outdates its latched value.
+    fn forget_retained(&mut self, name: &str, flows: &Flows) {
+        if let Some(flow) = flows.named(name).filter(|flow| flow.retained().is_some()) {
+            self.decisions.push(Decision::Unlist(flow.generation));
+        }
+    }
+}
+
+/// Whether each of the two keeps the name.
+fn settle(ours: &Holding, theirs: &Holding) -> (bool, bool) {
+    let is_same_identity = ours.identity == theirs.identity;
+    let is_same_client = is_same_identity && ours.instance == theirs.instance;
+    if (ours.is_command || theirs.is_command) && !is_same_client {
+        // A robot must not change drivers unasked, so in doubt it gets neither.
+        return (ours.drives && !theirs.drives, theirs.drives && !ours.drives);
+    }
+    let ours_wins = keeps_name(is_same_identity, ours.age, theirs.age);
+    (ours_wins, !ours_wins)
+}
+
+/// As on one hub: an identity displaces itself, and no other.
+fn keeps_name(is_same_identity: bool, own_age: Duration, other_age: Duration) -> bool {
+    is_same_identity == (own_age < other_age)
+}
+
+/// `None` unless a client of this hub publishes the flow.
+fn holding(flow: &Flow, hub: ThisHub) -> Option<Holding> {
+    let client = hub.peers.get(flow.publisher.filter(|_| flow.is_held_here())?.connection)?;
+    Some(Holding {
+        name: flow.name.clone(),
+        generation: flow.generation,
+        identity: client.name.clone(),
+        machine: client.machine,
+        instance: client.instance,
+        age: hub.now.since(flow.granted),
+        is_command: flow.is_command(),
+        drives: flow.is_command() && hub.has_robot_subscriber(&flow.name),
+        is_news: false,
+    })
+}
+
+fn serving(operation: &Arc<str>, hub: ThisHub) -> Option<Serving> {
+    let service = hub.services.get(operation)?;
+    let Peer { ref name, machine, instance, .. } = hub.peers[service.key.connection];
+    let (operation, age) = (operation.clone(), hub.now.since(service.since));
+    Some(Serving { operation, identity: name.clone(), machine, instance, age })
+}

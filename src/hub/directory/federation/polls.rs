@@ -1,0 +1,179 @@
+//! Questions to the other hubs, chiefly whether a name is free, and the requests that wait on them.
+//!
+//! A hub that is silent or late is not waited for. What it would have objected to is a conflict,
+//! and is settled once it is heard again.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::decisions::{Decisions, Request, Verdict};
+use super::links::Links;
+use crate::hub::directory::link_message::{Answer, LinkMessage, Question};
+use crate::hub::directory::tables::RequestKey;
+use crate::hub::directory::takeovers::Bid;
+use crate::hub::message::ConnectionKey;
+use crate::time::Time;
+
+const PATIENCE: Duration = Duration::from_secs(1);
+/// For a hub that has asked for time, as it does to see whether a commander has gone quiet.
+const LONG_PATIENCE: Duration = Duration::from_secs(8);
+/// Past this many open questions, a request goes ahead as if the other hubs were late.
+const MAX_POLLS: usize = 65_536;
+
+#[derive(Default)]
+pub struct Polls {
+    open: BTreeMap<u64, Poll>,
+    last_id: u64,
+    /// The latest open claim to each name.
+    claims: HashMap<Arc<str>, u64>,
+    /// The poll of each request that has not been withdrawn.
+    standing: BTreeMap<RequestKey, u64>,
+    concluded: VecDeque<(u64, Answer)>,
+    /// Other hubs' claims whose turn has come, each with its link and its poll there.
+    due_bids: VecDeque<(RequestKey, Bid)>,
+}
+
+pub struct Poll {
+    pub key: RequestKey,
+    pub request: Request,
+    pub answered: Vec<ConnectionKey>,
+    awaited: BTreeMap<ConnectionKey, Time>,
+    /// Claims to the same name from other hubs, which are answered after this one is settled.
+    rivals: Vec<(RequestKey, Bid)>,
+}
+
+pub enum Step {
+    Bid(RequestKey, Bid),
+    Conclusion(Box<Poll>, Answer),
+}
+
+impl Polls {
+    /// `ask` is called only if there is a hub to ask.
+    pub fn start(
+        &mut self,
+        now: Time,
+        key: RequestKey,
+        links: &Links,
+        out: &mut Decisions,
+        ask: impl FnOnce() -> (Request, Question),
+    ) -> Verdict {
+        let awaited: BTreeMap<_, _> = links.prompt().map(|link| (link, now + PATIENCE)).collect();
+        if awaited.is_empty() || self.open.len() >= MAX_POLLS {
+            return Verdict::Proceed;
+        }
+        self.last_id += 1;
+        let (id, (request, question)) = (self.last_id, ask());
+        let message = LinkMessage::Ask(id, question);
+        awaited.keys().for_each(|&link| out.send(link, &message));
+        if let Request::Publish(name, _) = &request {
+            self.claims.insert(name.clone(), id);
+        }
+        self.standing.insert(key, id);
+        self.open.insert(id, Poll { key, request, awaited, answered: vec![], rivals: vec![] });
+        Verdict::Pending
+    }
+
+    pub fn withdraw(&mut self, request: RequestKey) {
+        self.standing.remove(&request);
+    }
+
+    pub fn handle_wait(&mut self, now: Time, link: ConnectionKey, id: u64) {
+        if let Some(until) = self.open.get_mut(&id).and_then(|poll| poll.awaited.get_mut(&link)) {
+            *until = now + LONG_PATIENCE;
+        }
+    }
+
+    pub fn handle_answer(&mut self, link: ConnectionKey, id: u64, answer: Answer) {
+        let Some(poll) = self.open.get_mut(&id) else { return };
+        poll.awaited.remove(&link);
+        poll.answered.push(link);
+        if poll.awaited.is_empty() || !matches!(answer, Answer::Nothing) {
+            self.concluded.push_back((id, answer));
+        }
+    }
+
+    /// Keeps another hub's claim until this hub's own is settled, or else gives it back. Of two
+    /// claims that cross, the lower node's goes first.
+    pub fn defer_bid(&mut self, from: RequestKey, bid: Bid, is_from_lower: bool) -> Option<Bid> {
+        let own = self.claims.get(&bid.name).and_then(|id| self.open.get_mut(id));
+        match own.filter(|own| !is_from_lower || !own.awaited.contains_key(&from.connection)) {
+            Some(own) => own.rivals.push((from, bid)),
+            None => return Some(bid),
+        }
+        None
+    }
+
+    pub fn late_links(&self, now: Time) -> BTreeSet<ConnectionKey> {
+        let awaited = self.open.values().flat_map(|poll| &poll.awaited);
+        awaited.filter(|(_, until)| **until <= now).map(|(&link, _)| link).collect()
+    }
+
+    pub fn stop_waiting_for(&mut self, link: ConnectionKey) {
+        for (&id, poll) in &mut self.open {
+            if poll.awaited.remove(&link).is_some() && poll.awaited.is_empty() {
+                self.concluded.push_back((id, Answer::Nothing));
+            }
+        }
+    }
+
+    /// A poll's rivals come right after its conclusion, which a withdrawn request does not have.
+    pub fn next_step(&mut self) -> Option<Step> {
+        loop {
+            if let Some((from, bid)) = self.due_bids.pop_front() {
+                return Some(Step::Bid(from, bid));
+            }
+            let (id, answer) = self.concluded.pop_front()?;
+            let Some(mut poll) = self.open.remove(&id) else { continue };
+            if let Request::Publish(name, _) = &poll.request
+                && self.claims.get(name) == Some(&id)
+            {
+                self.claims.remove(name);
+            }
+            self.due_bids.extend(poll.rivals.drain(..));
+            if self.standing.get(&poll.key) == Some(&id) {
+                self.standing.remove(&poll.key);
+                return Some(Step::Conclusion(Box::new(poll), answer));
+            }
+        }
+    }
+
+    pub fn entries(&self) -> usize {
+        self.open.len() + self.claims.len() + self.standing.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hub::directory::federation::links::Link;
+    use crate::hub::directory::peers::Peers;
+    use crate::identity::Role;
+    use crate::wire::control::{Claim, ServeRequest};
+
+    #[test]
+    fn a_request_is_pending_until_each_hub_has_answered_or_is_late() {
+        let (mut peers, mut polls, mut links) = (Peers::new(1), Polls::default(), Links::default());
+        let [client, quick, slow] = ["a", "b", "c"].map(|name| peers.add(name, Role::Operator));
+        let (now, key, out) =
+            (Time::default(), RequestKey::new(client, 7), &mut Decisions::default());
+        let ask = || {
+            let request =
+                ServeRequest { request: 7, operation: "stop".into(), claim: Claim::Normal };
+            (Request::Serve(request), Question::CaughtUp)
+        };
+        assert_eq!(polls.start(now, key, &links, out, ask), Verdict::Proceed);
+        links
+            .0
+            .extend([quick, slow].map(|key| (key, Link { is_greeted: true, ..Link::default() })));
+        assert_eq!(polls.start(now, key, &links, out, ask), Verdict::Pending);
+        polls.handle_answer(quick, 1, Answer::Nothing);
+        assert!(polls.next_step().is_none());
+        assert_eq!(polls.late_links(now + PATIENCE), [slow].into());
+        polls.stop_waiting_for(slow);
+        assert!(
+            matches!(polls.next_step(), Some(Step::Conclusion(it, _)) if it.answered == [quick])
+        );
+        assert_eq!(polls.entries(), 0);
+    }
+}

@@ -1,0 +1,239 @@
+//! What comes from other hubs: the start and end of each link, and the messages on it.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::Federation;
+use super::decisions::{Decision, ThisHub};
+use super::links::{Link, out_of_reach};
+use super::membership::Handshake;
+use crate::flow::name::Pattern;
+use crate::hub::directory::link_message::{Holding, LinkMessage};
+use crate::hub::directory::tables::RequestKey;
+use crate::hub::link::{Cargo, LinkCommand, LinkEvent, SILENCE};
+use crate::hub::message::ConnectionKey;
+use crate::identity::Role;
+use crate::ledger::DropReason;
+use crate::time::Time;
+use crate::wire::control::{Control, Refusal};
+use crate::wire::hello::Farewell;
+
+/// An R2R message that took longer has been repeated by its sender.
+const R2R_LIFETIME: Duration = Duration::from_secs(1);
+
+impl Federation {
+    /// A handshake that this completes needs a connection, and then [`open_link`](Self::open_link).
+    pub fn handle_packet(
+        &mut self,
+        now: Time,
+        packet: &[u8],
+    ) -> Result<Option<Handshake>, DropReason> {
+        self.membership.as_mut().map_or(Ok(None), |own| own.handle_packet(now, packet, &self.links))
+    }
+
+    pub fn open_link(&mut self, key: ConnectionKey, Handshake { link, run }: Handshake) {
+        if let Some(old) = self.membership.as_mut().and_then(|it| it.set_link(link.peer, key, run))
+        {
+            self.links.0.entry(old).and_modify(|old| old.is_silent = true);
+            self.decisions.push(Decision::Replace(old));
+        }
+        let (node, is_lower) = (link.peer, link.peer < link.own);
+        self.links.0.insert(key, Link { node, is_lower, is_silent: true, ..Link::default() });
+        self.decisions.command(key, LinkCommand::Open(Box::new(link)));
+    }
+
+    /// Ends all that a hub has said. Its flows have been closed by the shard.
+    pub fn forget_link(&mut self, key: ConnectionKey, farewell: Farewell) {
+        let Some(link) = self.links.0.remove(&key) else {
+            return debug_assert!(false, "every hub's connection is a link");
+        };
+        if link.is_greeted {
+            tracing::warn!("the link to hub {} has ended: {farewell}", link.node);
+        }
+        self.membership.iter_mut().for_each(|own| own.forget_link(link.node, key, farewell));
+        self.mirrors.forget_link(key);
+        self.polls.stop_waiting_for(key);
+        link.calls.into_values().for_each(|reply| reply(Err(out_of_reach(link.node))));
+        for name in link.robots {
+            self.decisions.push(Decision::RobotOffline(name, key, farewell));
+        }
+    }
+
+    pub fn handle_link_event(
+        &mut self,
+        key: ConnectionKey,
+        event: LinkEvent,
+        hub: ThisHub,
+    ) -> Result<(), DropReason> {
+        let Some(link) = self.links.0.get_mut(&key) else { return Ok(()) };
+        let node = link.node;
+        match event {
+            LinkEvent::Heard if link.is_greeted => {
+                link.is_silent = false;
+                tracing::info!("hub {node} is heard again");
+            }
+            LinkEvent::Heard => {
+                (link.is_greeted, link.is_silent) = (true, false);
+                tracing::info!("linked to hub {node}");
+                self.greet(key, hub);
+            }
+            LinkEvent::Silent => {
+                link.is_silent = true;
+                tracing::warn!("hub {node} is silent");
+                self.polls.stop_waiting_for(key);
+                self.mirrors.review_all();
+            }
+            LinkEvent::Message(stamp, bytes) => {
+                let handled = match Cargo::of(&bytes) {
+                    Some((Cargo::R2r, ..)) if hub.now.since(stamp) > R2R_LIFETIME => {
+                        return Err(DropReason::Late);
+                    }
+                    Some((Cargo::R2r, _, body)) => {
+                        self.r2r.push((node, bytes.slice_ref(body)));
+                        Some(())
+                    }
+                    Some((Cargo::Word, _, json)) => serde_json::from_slice(json)
+                        .ok()
+                        .and_then(|message| self.handle_message(key, stamp, message, hub)),
+                    None => self.handle_control(key, bytes),
+                };
+                handled.ok_or(DropReason::MalformedFrame)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, link: ConnectionKey, hub: ThisHub) {
+        let robots = hub.peers.established_clients().filter(|peer| peer.role == Role::Robot);
+        let robots = Vec::from_iter(BTreeSet::from_iter(robots.map(|robot| robot.name.clone())));
+        self.decisions.send_list(hub.now, link, &robots, LinkMessage::Online);
+        let wanted: Vec<_> = self.wanted.keys().map(ToString::to_string).collect();
+        self.decisions.send_list(hub.now, link, &wanted, LinkMessage::Want);
+        self.send_names(link, hub);
+    }
+
+    /// Takes one of the messages that clients send too. `None` if it is malformed.
+    fn handle_control(&mut self, link: ConnectionKey, bytes: Bytes) -> Option<()> {
+        let key = |number| RequestKey::new(link, number);
+        match Control::parse(&bytes)? {
+            (_, Control::OperationResponse(it)) => {
+                self.handle_reply(key(it.request), Ok(it.result))
+            }
+            (_, Control::OperationError(it)) => self.handle_reply(key(it.request), Err(it.error)),
+            (_, Control::CallEnded(it)) => {
+                self.decisions.push(Decision::CancelCall(key(it.request)))
+            }
+            (flow, Control::FlowClose(_)) => {
+                self.mirrors.forget_offer(link, flow);
+                self.decisions.command(link, LinkCommand::Close(bytes));
+            }
+            // The start of a flow that has ended since.
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn handle_reply(&mut self, from: RequestKey, outcome: Result<Value, Refusal>) {
+        match self.links.0.get_mut(&from.connection).and_then(|it| it.calls.remove(&from.number)) {
+            Some(reply) => reply(outcome),
+            None => self.decisions.push(Decision::Reply(from, outcome)),
+        }
+    }
+
+    /// `None` if it is malformed.
+    fn handle_message(
+        &mut self,
+        key: ConnectionKey,
+        stamp: Time,
+        message: LinkMessage,
+        hub: ThisHub,
+    ) -> Option<()> {
+        let (link, out) = (self.links.0.get_mut(&key)?, &mut self.decisions);
+        let is_open = |id| hub.subscriptions.open_offer(key, id).is_some();
+        match message {
+            LinkMessage::Want(texts) => {
+                let patterns: Option<Vec<_>> =
+                    texts.iter().map(|it| Pattern::parse(it).ok()).collect();
+                let new =
+                    patterns?.into_iter().filter_map(|it| Some((link.add_interest(&it)?, it)));
+                out.push(Decision::Subscribe(key, new.collect()));
+            }
+            LinkMessage::Unwant(text) => {
+                if let Some(number) = link.interests.remove(&Pattern::parse(&text).ok()?) {
+                    out.push(Decision::Unsubscribe(RequestKey::new(key, number)));
+                }
+            }
+            LinkMessage::Offer(mut offer) => {
+                offer.flow.name =
+                    Pattern::parse(&offer.flow.name).and_then(Pattern::into_name).ok()?;
+                offer.flow.qos.check().ok()?;
+                self.mirrors.handle_offer(key, stamp, offer);
+            }
+            LinkMessage::Accept { offered, mirror } if is_open(offered) => {
+                out.command(key, LinkCommand::Alias(mirror, offered));
+                out.push(Decision::Accept(key, offered));
+            }
+            LinkMessage::Decline(offered) if is_open(offered) => {
+                out.push(Decision::ForgetExport(offered));
+                out.command(key, LinkCommand::Abandon(offered));
+            }
+            LinkMessage::Retract(offered) if self.mirrors.forget_offer(key, offered) => {
+                out.send(key, &LinkMessage::Decline(offered));
+            }
+            // It has crossed the offer's end.
+            LinkMessage::Accept { .. } | LinkMessage::Decline(_) | LinkMessage::Retract(_) => {}
+
+            LinkMessage::Ask(id, question) => {
+                self.handle_question(RequestKey::new(key, id), question, hub)
+            }
+            LinkMessage::Wait(id) => self.polls.handle_wait(hub.now, key, id),
+            LinkMessage::Answer(id, answer) => {
+                link.is_late = false;
+                self.polls.handle_answer(key, id, answer);
+            }
+            LinkMessage::Holding(names) => {
+                for theirs in names {
+                    let age = theirs.age.saturating_add(hub.now.since(stamp));
+                    self.handle_holding(key, Holding { age, ..theirs }, hub);
+                }
+            }
+            LinkMessage::Yield(generation) => self.give_up(generation, hub),
+
+            // A client that has moved leaves a dead connection here. Old news ends nothing, since
+            // the client may have come back.
+            LinkMessage::Arrived { .. } if hub.now.since(stamp) >= SILENCE => {}
+            LinkMessage::Arrived { name, instance } => {
+                let left = hub.peers.of_instance(&name, instance);
+                left.for_each(|client| out.push(Decision::Replace(client.key)));
+            }
+            LinkMessage::Online(names) => {
+                link.robots.extend(names.iter().cloned());
+                names.into_iter().for_each(|name| out.push(Decision::RobotOnline(name)));
+            }
+            LinkMessage::Offline(name, farewell) => {
+                if link.robots.remove(&name) {
+                    out.push(Decision::RobotOffline(name, key, farewell));
+                }
+            }
+            LinkMessage::Machines(name, reports) => {
+                if hub.peers.named(&name).len() > 0 {
+                    out.push(Decision::Reports(name, key, stamp, reports));
+                }
+            }
+
+            LinkMessage::Serving(services) => {
+                services.into_iter().for_each(|it| self.handle_serving(key, stamp, it, hub));
+            }
+            LinkMessage::NotServing(name) => drop(link.services.remove(&name)),
+            LinkMessage::Call(mut request) => {
+                request.origin_us = stamp.micros();
+                out.push(Decision::Call(RequestKey::new(key, request.request), request));
+            }
+            LinkMessage::Revoked(keys) => out.push(Decision::Revoke(keys)),
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,380 @@
+//! Brings what is already running into line with new rules, holds and keys, with a robot's other
+//! machines, and with what other hubs say.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::Directory;
+use super::federation::{
+    Decision, Federation, FederationOutput, PeerStatus, Reply, Request, ThisHub,
+};
+use super::holds::Hold;
+use super::listing::Closed;
+use super::machines::{NameRequest, Names, Waiting};
+use super::peers::{Peer, PeerKind};
+use super::subscriptions::{Access, Interest, Match, Occasion, Selection, closed_by_rules};
+use super::tables::RequestKey;
+use crate::hub::link::{NodeId, home_shard};
+use crate::hub::policy::{Action, Policy};
+use crate::hub::rules::Rules;
+use crate::hub::selector::IdentityPattern;
+use crate::identity::{PublicKey, Role};
+use crate::ledger::DropReason;
+use crate::time::Time;
+use crate::wire::control::{OperationRequest, Refusal};
+use crate::wire::hello::Farewell;
+use crate::wire::qos::{Class, Want};
+
+impl Directory {
+    pub fn set_rules(&mut self, rules: Arc<Rules>) -> Closed {
+        let is_about_access = !(rules.access.is_empty() && self.policy.rules.access.is_empty());
+        let withheld = if is_about_access { self.withheld() } else { Vec::new() };
+        self.policy = Policy::new(rules.clone());
+        self.quotas.set_rules(rules, &self.peers, &mut self.outbox);
+        let closed = Closed {
+            deliveries: self.cut_deliveries(),
+            subscriptions: self.review_interests(),
+            services: self.review_services(),
+            publications: self.review_publications(),
+        };
+        withheld.into_iter().for_each(|pair| _ = self.offer(self.latest, pair, Occasion::OldFlow));
+        closed
+    }
+
+    fn review_interests(&mut self) -> usize {
+        let interests = self.subscriptions.interests().iter();
+        let refused =
+            self.refused(Action::Subscribe, interests.map(|(key, it)| (key, it.pattern.as_str())));
+        for (key, refusal) in &refused {
+            self.unsubscribe(*key);
+            self.refuse_interest(*key, refusal.clone(), None);
+        }
+        refused.len()
+    }
+
+    fn review_services(&mut self) -> usize {
+        let services = self.services.names().iter().map(|(key, name)| (key, &**name));
+        let refused = self.refused(Action::Serve, services);
+        refused.iter().for_each(|(key, refusal)| self.end_service(*key, Some(refusal.clone())));
+        refused.len()
+    }
+
+    fn refused<'a>(
+        &self,
+        action: Action,
+        targets: impl Iterator<Item = (RequestKey, &'a str)>,
+    ) -> Vec<(RequestKey, Refusal)> {
+        let check =
+            |key: RequestKey, it| self.peers[key.connection].authorize(&self.policy, action, it);
+        targets.filter_map(|(key, target)| Some((key, check(key, target).err()?))).collect()
+    }
+
+    /// A running flow is never downgraded. It is closed, and its publisher asks again.
+    fn review_publications(&mut self) -> usize {
+        let mut count = 0;
+        for flow in self.flows.listed().filter(|flow| flow.is_held_here()) {
+            let Some(client) = self.flows.holder(&flow.name, &self.peers) else { continue };
+            let why =
+                match self.policy.grant_publisher(client.subject(), &flow.name, &flow.terms.qos) {
+                    Ok((grant, _)) if grant == flow.terms.qos => continue,
+                    Ok((_, changes)) => changes.join("; "),
+                    Err(refusal) => refusal.message,
+                };
+            self.outbox.evict(flow.id, closed_by_rules(why), Time::NEVER);
+            count += 1;
+        }
+        count
+    }
+
+    pub fn holds(&self) -> Vec<Hold> {
+        self.holds.list()
+    }
+
+    pub fn hold(&mut self, holds: impl IntoIterator<Item = Hold>) -> Result<(), Refusal> {
+        let outcome = holds.into_iter().try_for_each(|hold| self.holds.add(hold));
+        self.cut_deliveries();
+        self.announce_holds();
+        outcome
+    }
+
+    /// Lifts the holds of exactly these patterns. A robot that another covers stays held.
+    pub fn release(&mut self, patterns: &[IdentityPattern]) {
+        let withheld = self.withheld();
+        patterns.iter().for_each(|pattern| self.holds.remove(pattern));
+        self.announce_holds();
+        withheld.into_iter().for_each(|pair| _ = self.offer(self.latest, pair, Occasion::OldFlow));
+    }
+
+    /// Each connected robot that is held, and whether all its connections have confirmed it.
+    pub fn held_robots(&self) -> BTreeMap<String, bool> {
+        self.holds.held_robots(&self.peers)
+    }
+
+    /// Cuts off every client whose key is not among these, and drops what such keys have latched.
+    pub fn retain_keys(&mut self, active: &HashSet<PublicKey>) {
+        self.disconnect_all(Farewell::Revoked, |it| {
+            it.public_key.is_some_and(|it| !active.contains(&it))
+        });
+        let gone = self.revocations.update(active, &self.flows);
+        self.revocations.revoke(&gone, &mut self.flows);
+        self.federation.handle_revoked(&gone);
+    }
+
+    /// Keeps these names from the credentials of patterns, and cuts off those that have one.
+    pub fn reserve_names(&mut self, enrolled_alone: HashSet<String>) {
+        self.disconnect_all(Farewell::NameEnrolled, |it| {
+            it.is_by_pattern && enrolled_alone.contains(&*it.name)
+        });
+        self.admission.reserve_names(enrolled_alone);
+    }
+
+    fn disconnect_all(&mut self, farewell: Farewell, test: impl Fn(&Peer) -> bool) {
+        let keys: Vec<_> = self.peers.range(..).filter(|it| test(it)).map(|it| it.key).collect();
+        keys.into_iter().for_each(|key| self.disconnect(key, farewell));
+    }
+
+    fn cut_deliveries(&mut self) -> usize {
+        let access = Access { policy: &self.policy, holds: &self.holds };
+        let subscribers =
+            self.subscriptions.cut(&self.peers, &self.flows, access, &mut self.outbox);
+        subscribers.iter().for_each(|&key| self.holds.start_cut(key));
+        subscribers.len()
+    }
+
+    fn withheld(&self) -> Vec<Match> {
+        self.subscriptions.withheld(&self.peers, &self.flows, self.access())
+    }
+
+    fn announce_holds(&mut self) {
+        let Directory { holds, peers, subscriptions, outbox, .. } = self;
+        peers.established_clients().for_each(|client| holds.announce(client, outbox));
+        for flow in self.flows.listed().filter(|flow| flow.is_command()) {
+            let mut subscribers = subscriptions.subscribers(&flow.name, peers);
+            let hold = holds.on_flow(&flow.name).or(subscribers.find_map(|it| holds.on(&it.name)));
+            outbox.mark_held(flow.id, hold.is_some());
+        }
+    }
+
+    /// Settles which of a robot's machines has each name, and acts on it.
+    pub(super) fn review_machines(&mut self, now: Time, name: &Arc<str>) {
+        let Directory { peers, flows, publications, subscriptions, services, machines, .. } = self;
+        let access = Access { policy: &self.policy, holds: &self.holds };
+        machines.retain_waiting(name, |waiting| {
+            let client = peers.get(waiting.key.connection).filter(|client| !client.is_closing);
+            let NameRequest::Obey(generation) = waiting.request else { return client.is_some() };
+            let pair = client.zip(flows.get(generation).filter(|flow| flow.is_listed()));
+            let select = |(client, flow)| subscriptions.select(waiting.key, client, flow, access);
+            matches!(pair.map(select), Some(Selection::Recipient(_)))
+        });
+        let names = |key| {
+            let interests = subscriptions.interests().of(key).map(|(_, interest)| interest);
+            let obeying =
+                interests.filter(|it| it.want.class.is_none_or(|it| it == Class::Command));
+            Names {
+                published: publications.of(key, flows).map(|flow| flow.name.clone()).collect(),
+                served: services.names().of(key).map(|(_, name)| name.clone()).collect(),
+                obeyed: obeying.map(|interest| interest.pattern.as_str().into()).collect(),
+                all: false,
+            }
+        };
+        let local = peers.named(name).map(|client| (client, names(client.key))).collect();
+        let hubs = self.federation.links().hubs_with(name);
+        let review = machines.review(now, name, local, &hubs, &mut self.outbox);
+        for (link, reports) in review.reports {
+            self.federation.send_reports(now, link, name.clone(), reports);
+        }
+        review.losers.into_iter().for_each(|key| self.disconnect(key, Farewell::OtherMachine));
+        for Waiting { key, request, .. } in review.cleared {
+            match request {
+                _ if self.peers[key.connection].is_closing => {}
+                NameRequest::Publish(request) => self.request_flow(now, key, request),
+                NameRequest::Serve(request) => self.request_service(now, key, request),
+                NameRequest::Obey(generation) => {
+                    self.offer(now, Match { interest: key, generation }, Occasion::OldFlow);
+                }
+            }
+        }
+    }
+
+    /// For a new directory. `run` must differ each time that the hub starts.
+    pub fn join_fleet(&mut self, now: Time, node: NodeId, run: u64) {
+        self.federation.join(now, self.admission.secret(), node, run);
+        self.handle_timeout(now);
+    }
+
+    pub fn take_fleet_outputs(&mut self) -> Vec<FederationOutput> {
+        self.federation.take_outputs()
+    }
+
+    /// Takes a packet that is for no shard. `now` must have been read after it arrived.
+    pub fn handle_packet(&mut self, now: Time, packet: &[u8]) {
+        let handshake = self.federation.handle_packet(now, packet);
+        let Ok(Some(handshake)) = handshake.map_err(|reason| self.count_drop(reason)) else {
+            return;
+        };
+        let node = handshake.link.peer;
+        let Some(key) = self.peers.take_key(Some(home_shard(node, self.peers.shards()))) else {
+            return self.count_drop(DropReason::HandshakeRefused);
+        };
+        // No identity can have this name, so no quota or hold applies to it.
+        let peer = Peer::new(now, key, format!("hub:{node}").into(), Role::Operator);
+        self.peers.insert(Peer { kind: PeerKind::Hub, ..peer });
+        self.federation.open_link(key, handshake);
+        self.run_federation(now);
+    }
+
+    /// Has another hub run one of its own Operations, for a caller who is allowed to.
+    pub fn call_hub(
+        &mut self,
+        now: Time,
+        node: NodeId,
+        (operation, params): (String, Value),
+        deadline: Time,
+        reply: Reply,
+    ) {
+        let (timeout_ms, origin_us) = (deadline.since(now).as_millis() as u64, now.micros());
+        let request =
+            OperationRequest { request: 0, operation, params, timeout_ms, origin_us, caller: None };
+        self.federation.call_hub(node, request, reply);
+    }
+
+    /// Sends an R2R message to the hub of `node`. False if that hub is out of reach.
+    pub fn send_r2r(&mut self, now: Time, node: NodeId, message: &[u8]) -> bool {
+        self.federation.send_r2r(now, node, message)
+    }
+
+    /// Every hub that has been heard of and has not said farewell, in order of node id.
+    pub fn peers(&self) -> Vec<PeerStatus> {
+        self.federation.statuses(&self.publications, &self.subscriptions)
+    }
+
+    /// Each hub that has been heard of, and whether it is a member: it has neither left nor been
+    /// retired.
+    pub fn known_hubs(&self) -> impl Iterator<Item = (NodeId, bool)> {
+        self.federation.membership().into_iter().flat_map(|membership| membership.known())
+    }
+
+    pub fn knows_hub(&self, node: NodeId) -> bool {
+        self.known_hubs().any(|(known, _)| known == node)
+    }
+
+    /// Adds hubs that an earlier run or another hub knows of. What is known already stands.
+    pub fn learn_of_hubs(&mut self, hubs: impl IntoIterator<Item = (NodeId, bool)>) {
+        if let Some(membership) = self.federation.membership_mut() {
+            hubs.into_iter().for_each(|(node, is_member)| membership.learn_of(node, is_member));
+        }
+    }
+
+    /// Leaves a hub that has no link out of [`Directory::peers`], until it is heard again.
+    pub fn retire_hub(&mut self, node: NodeId) {
+        self.federation.membership_mut().into_iter().for_each(|membership| membership.retire(node));
+    }
+
+    /// Whether a link to that hub stands, is being made, or has yet to be given up.
+    pub fn has_link_to(&self, node: NodeId) -> bool {
+        self.federation.link_to(node).is_some()
+    }
+
+    pub fn robots_elsewhere(&self) -> Vec<Arc<str>> {
+        self.federation.links().robots().cloned().collect()
+    }
+
+    /// The robots that another hub last said it has, and that are held.
+    pub fn held_robots_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<str>> {
+        let robots = self.federation.link_to(node).into_iter().flat_map(|(_, link)| &link.robots);
+        robots.filter(|name| self.holds.on(name).is_some())
+    }
+
+    /// With what it may read.
+    pub(super) fn federation(&mut self, now: Time) -> (&mut Federation, ThisHub<'_>) {
+        let hub = ThisHub {
+            now,
+            peers: &self.peers,
+            flows: &self.flows,
+            takeovers: &self.takeovers,
+            commanders: &self.commanders,
+            revocations: &self.revocations,
+            subscriptions: &self.subscriptions,
+            services: &self.services,
+            policy: &self.policy,
+        };
+        (&mut self.federation, hub)
+    }
+
+    pub(super) fn run_federation(&mut self, now: Time) {
+        while let (federation, hub) = self.federation(now)
+            && let Some(decision) = federation.poll(hub)
+        {
+            self.carry_out(now, decision);
+        }
+    }
+
+    fn carry_out(&mut self, now: Time, decision: Decision) {
+        match decision {
+            Decision::Command(shard, command) => self.outbox.command(shard, command),
+            Decision::Proceed(key, Request::Publish(_, request), asked) => {
+                if let Some(grant) = self.check_flow(now, key, request) {
+                    self.grant_flow(now, grant, &asked);
+                }
+            }
+            Decision::Proceed(key, Request::Subscribe(request), _) => {
+                if let Err(refusal) = self.subscribe(now, key, &request) {
+                    self.refuse_interest(key, refusal, None);
+                }
+            }
+            Decision::Proceed(key, Request::Serve(it), _) => self.grant_service(now, key, it),
+            Decision::Proceed(key, Request::Call(request), _) => {
+                let call = self.route_call(now, key, &request);
+                self.start_call(key, request, call);
+            }
+            Decision::Refuse(refused) => self.refuse_flow(refused),
+            Decision::Standby(review_at, waiting) => self.put_on_standby(review_at, waiting),
+            Decision::Contest(generation, claimant) => self.contest(now, generation, claimant),
+            Decision::Unlist(generation) => self.flows.unlist(generation),
+            Decision::RecordCommander(name, instance) => self.commanders.record(&name, instance),
+            Decision::Revoke(keys) => self.revocations.revoke(&keys, &mut self.flows),
+
+            Decision::OpenMirror(new, import) => {
+                let mirror =
+                    self.open_flow(now, new).ok().map(|generation| &self.flows[generation]);
+                self.federation.handle_mirror(import, mirror);
+            }
+            Decision::RefuseFlow(key, name, why) => self.refuse_interest(key, why, Some(name)),
+            Decision::Subscribe(link, patterns) => {
+                for (number, pattern) in patterns {
+                    let key = RequestKey::new(link, number);
+                    let interest = Interest { pattern, want: Want::default(), since: now };
+                    if let Some(named) = self.subscriptions.insert(key, interest, &self.flows) {
+                        self.offer(now, named, Occasion::OldFlow);
+                    }
+                }
+                self.catch_up(now, link);
+            }
+            Decision::Unsubscribe(interest) => self.unsubscribe(interest),
+            Decision::Accept(link, id) => self.accept(now, link, id),
+            Decision::ForgetExport(id) => self.subscriptions.forget_export(id),
+
+            Decision::Call(key, request) => self.request_call(now, key, request),
+            Decision::Reply(from, outcome) => self.calls.reply(from, outcome, &mut self.outbox),
+            Decision::CancelCall(key) => self.calls.cancel(key, &mut self.outbox),
+            Decision::EndService(key, why) => self.end_service(key, Some(why)),
+
+            Decision::Replace(key) => self.disconnect(key, Farewell::Replaced),
+            Decision::RobotOnline(name) => {
+                if self.peers.named(&name).any(|client| client.machine.is_some()) {
+                    self.machines.watch(&name);
+                }
+                self.announce_online(now, &name);
+            }
+            Decision::RobotOffline(name, link, farewell) => {
+                self.machines.forget_hub(&name, link);
+                self.announce_if_offline(now, &name, farewell);
+            }
+            Decision::Reports(name, link, stamp, reports) => {
+                self.machines.handle_reports(&name, link, stamp, reports)
+            }
+        }
+    }
+}

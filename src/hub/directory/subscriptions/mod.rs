@@ -1,0 +1,501 @@
+//! Subscribers: their standing interests, and the delivery of each flow that matches one. Another
+//! hub subscribes as a client does, for all of its own.
+
+mod access;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+pub use access::{Access, closed_by_rules};
+
+use super::flows::{Flow, Flows};
+use super::holds::Hold;
+use super::index::InterestIndex;
+use super::link_message::LinkMessage;
+use super::outbox::Outbox;
+use super::peers::{Peer, PeerKind, Peers};
+use super::refusals::{check_limit, invalid};
+use super::tables::{ByRequest, Channels, Deadlines, RequestKey};
+use crate::flow::name::Pattern;
+use crate::hub::limits::Limits;
+use crate::hub::message::{Attachment, Command, ConnectionKey};
+use crate::hub::policy::{Action, Policy};
+use crate::identity::Role;
+use crate::time::Time;
+use crate::wire::control::{
+    Claim, CloseReason, Control, FlowClose, FlowOffer, PublishRequest, PublishResponse, Refusal,
+    RefusalCode, SubscribeRequest, SubscribeResponse,
+};
+use crate::wire::frame::{ChannelId, FlowId};
+use crate::wire::qos::{Class, Qos, Want};
+use access::{grant, is_same_grant};
+
+/// Flows that were there before an interest are offered this many at a time, which paces their
+/// latched values too.
+const OFFER_WINDOW: usize = 256;
+/// How many flows one turn may look at, so that a wide pattern holds up no other client.
+pub const SCAN_FLOWS: usize = 4096;
+
+pub struct Subscriptions {
+    limits: Limits,
+    interests: ByRequest<Interest>,
+    index: InterestIndex,
+    /// The generations of the older flows that an interest has not been offered yet.
+    backlogs: ByRequest<Range<u64>>,
+    /// When to go on with a connection's backlogs.
+    catch_ups: Deadlines<ConnectionKey>,
+    deliveries: Channels<Delivery>,
+    unanswered_offers: FxHashMap<ConnectionKey, usize>,
+    /// The delivery of each flow that goes to another hub, by generation.
+    exports: FxHashMap<ConnectionKey, FxHashMap<u64, FlowId>>,
+}
+
+pub struct Interest {
+    pub pattern: Pattern,
+    pub want: Want,
+    pub since: Time,
+}
+
+/// An interest, and a flow whose name it matches.
+#[derive(Clone, Copy)]
+pub struct Match {
+    pub interest: RequestKey,
+    pub generation: u64,
+}
+
+/// One flow on its way to one interest.
+pub struct Delivery {
+    pub interest: RequestKey,
+    pub generation: u64,
+    pub occasion: Occasion,
+    is_answered: bool,
+    /// The shard to which its attachment was sent.
+    via: u8,
+    is_command: bool,
+    pub is_cut: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    /// The flow was asked for by name, so it comes in the FLOW_SUBSCRIBE_RESPONSE.
+    Named,
+    OldFlow,
+    /// Its publisher is about to be told whether anyone is subscribed.
+    NewFlow,
+}
+
+/// Whether a flow goes to an interest that matches it.
+pub enum Selection<'a> {
+    Recipient(Recipient<'a>),
+    /// Its subscriber is to be told why not.
+    Unsuited(Refusal),
+    /// By a rule or a hold.
+    Withheld,
+    PassedOver,
+}
+
+pub struct Recipient<'a> {
+    flow: &'a Flow,
+    peer: &'a Peer,
+    interest: RequestKey,
+    grant: Qos,
+    may_lag: bool,
+    reports_drops: bool,
+}
+
+impl Subscriptions {
+    pub fn new(shards: usize, limits: Limits) -> Subscriptions {
+        Subscriptions {
+            limits,
+            interests: ByRequest::default(),
+            index: InterestIndex::default(),
+            backlogs: ByRequest::default(),
+            catch_ups: Deadlines::default(),
+            deliveries: Channels::new(shards, ChannelId::to_client),
+            unanswered_offers: FxHashMap::default(),
+            exports: FxHashMap::default(),
+        }
+    }
+
+    /// The pattern of a client's request, if it may stand.
+    pub fn check(
+        &self,
+        peer: &Peer,
+        request: &SubscribeRequest,
+        flows: &Flows,
+        policy: &Policy,
+    ) -> Result<Pattern, Refusal> {
+        let pattern = peer.resolve_pattern(&request.name)?;
+        request.qos.check().map_err(invalid)?;
+        if request.qos.schema.as_ref().is_some_and(|name| name.len() > 255) {
+            return Err(invalid("the schema's name is too long"));
+        }
+        peer.authorize(policy, Action::Subscribe, pattern.as_str())?;
+        let limit = self.limits.subscriptions_per_connection;
+        check_limit(self.interests.count(peer.key), limit, "subscriptions a connection")?;
+        // Otherwise the interest stands, since the next publisher of the name may suit it.
+        if request.must_exist {
+            let is_visible = |it: &&Flow| peer.denial(policy, &it.name, it.originals()).is_none();
+            if let Some(flow) = flows.named(pattern.as_str()).filter(is_visible) {
+                grant(flow, &request.qos)?;
+            } else if pattern.is_name() || !flows.matching(&pattern).any(|it| is_visible(&it)) {
+                let message = format!("no one publishes {pattern}");
+                return Err(Refusal::new(RefusalCode::NoSuchFlow, message));
+            }
+        }
+        Ok(pattern)
+    }
+
+    /// Gives the flow that the interest names, if any. Those that a pattern matches come by
+    /// [`next_old_flow`](Subscriptions::next_old_flow).
+    pub fn insert(&mut self, key: RequestKey, interest: Interest, flows: &Flows) -> Option<Match> {
+        let named = flows.named(interest.pattern.as_str()).map(|flow| flow.generation);
+        if !interest.pattern.is_name() {
+            self.backlogs.insert(key, 0..flows.next_generation());
+        }
+        self.index.insert(&interest.pattern, key);
+        self.interests.insert(key, interest);
+        named.map(|generation| Match { interest: key, generation })
+    }
+
+    /// Its deliveries stay, since the subscriber closes those itself, one by one.
+    pub fn remove(&mut self, key: RequestKey) -> Option<Interest> {
+        self.backlogs.remove(key);
+        self.interests.remove(key).inspect(|interest| self.index.remove(&interest.pattern, key))
+    }
+
+    pub fn interests(&self) -> &ByRequest<Interest> {
+        &self.interests
+    }
+
+    pub fn matching(&self, name: &str) -> Vec<RequestKey> {
+        self.index.matching(name)
+    }
+
+    /// The peer behind each interest that matches a name.
+    pub fn subscribers<'a>(&self, name: &str, peers: &'a Peers) -> impl Iterator<Item = &'a Peer> {
+        self.matching(name).into_iter().map(|interest| &peers[interest.connection])
+    }
+
+    /// The next flow that is older than one of a connection's interests, if its window has room.
+    /// Each flow that is looked at comes off `budget`, and when that is spent the rest is put off.
+    pub fn next_old_flow(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        flows: &Flows,
+        budget: &mut usize,
+    ) -> Option<Match> {
+        while *budget > 0 && self.unanswered_offers.get(&key).is_none_or(|&it| it < OFFER_WINDOW) {
+            *budget -= 1;
+            let (interest, backlog) = self.backlogs.of(key).next()?;
+            let pattern = &self.interests.get(interest)?.pattern;
+            let Some(flow) = flows.candidates(pattern, backlog.clone()).next() else {
+                self.backlogs.remove(interest);
+                continue;
+            };
+            self.backlogs.insert(interest, flow.generation + 1..backlog.end);
+            if pattern.covers(&flow.name) {
+                return Some(Match { interest, generation: flow.generation });
+            }
+        }
+        if *budget == 0 {
+            self.catch_ups.insert(now + Duration::from_millis(1), key);
+        }
+        None
+    }
+
+    pub fn next_catch_up(&mut self, now: Time) -> Option<ConnectionKey> {
+        self.catch_ups.pop_due(now)
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.catch_ups.next()
+    }
+
+    /// The one place that picks a flow's recipients. Whatever brings a flow and an interest
+    /// together, only this gives the [`Recipient`] that a delivery needs.
+    pub fn select<'a>(
+        &self,
+        key: RequestKey,
+        peer: &'a Peer,
+        flow: &'a Flow,
+        access: Access,
+    ) -> Selection<'a> {
+        let Some(&Interest { ref want, since, .. }) = self.interests.get(key) else {
+            return Selection::PassedOver;
+        };
+        // A flow goes to a hub once, however many of its patterns match.
+        if peer.kind == PeerKind::Hub
+            && (!flow.may_export() || self.export(peer.key, flow).is_some())
+        {
+            return Selection::PassedOver;
+        }
+        if access.withholding(peer, flow).is_some() {
+            return Selection::Withheld;
+        }
+        let recipient = |grant: Qos| Recipient {
+            flow,
+            peer,
+            interest: key,
+            grant,
+            may_lag: flow.kind == PeerKind::Hub && flow.granted < since,
+            // A reliable hop has gaps instead, but beyond a link the flow may go on as best-effort.
+            reports_drops: peer.kind == PeerKind::Hub
+                || (want.report_drops && !grant.is_reliable()),
+        };
+        grant(flow, want).map(recipient).map_or_else(Selection::Unsuited, Selection::Recipient)
+    }
+
+    /// Attaches a recipient to a flow, or to the value that is left of it, and offers it the flow.
+    pub fn deliver(
+        &mut self,
+        now: Time,
+        recipient: Recipient,
+        occasion: Occasion,
+        out: &mut Outbox,
+    ) -> Result<FlowId, Refusal> {
+        let Recipient { flow, peer, interest, grant, may_lag, reports_drops } = recipient;
+        // A hub has each flow at most once, so the limit on flows bounds it.
+        if peer.is_client() {
+            check_limit(self.deliveries.len(), self.limits.deliveries, "deliveries")?;
+        }
+        let shard = peer.key.id.shard();
+        let via = if flow.retained().is_some() { shard } else { flow.id.channel.shard() };
+        let is_answered = occasion == Occasion::Named;
+        let delivery = Delivery {
+            interest,
+            generation: flow.generation,
+            occasion,
+            is_answered,
+            via: via as u8,
+            is_command: grant.class == Class::Command,
+            is_cut: false,
+        };
+        let id =
+            self.deliveries.insert(shard, delivery).ok_or_else(|| invalid("no channel is free"))?;
+        if !is_answered {
+            *self.unanswered_offers.entry(peer.key).or_default() += 1;
+        }
+
+        let (request, offer) = (interest.number, FlowOffer { qos: grant, may_lag, ..flow.offer() });
+        let offer = if peer.kind == PeerKind::Hub {
+            self.exports.entry(peer.key).or_default().insert(flow.generation, id);
+            LinkMessage::offer(now, id, flow).encode(now)
+        } else if is_answered {
+            let response =
+                SubscribeResponse { request, flow: Some(offer), refusal: None, refused_flow: None };
+            Control::SubscribeResponse(response).encode(id)
+        } else {
+            let request =
+                PublishRequest { request, flow: offer, claim: Claim::Normal, minimum: None };
+            Control::PublishRequest(request).encode(id)
+        };
+        let attachment = Box::new(Attachment {
+            flow: id,
+            subscriber: peer.key,
+            codec: flow.terms.codec,
+            grant,
+            downsample_hz: grant.max_rate_hz.filter(|&it| Some(it) != flow.terms.qos.max_rate_hz),
+            is_observer: peer.role == Role::Observer,
+            reports_drops,
+            offer,
+        });
+        match flow.retained() {
+            Some(value) => out.command(via, Command::Replay(attachment, value.clone())),
+            None => out.command(via, Command::Attach(flow.id, attachment)),
+        }
+        Ok(id)
+    }
+
+    pub fn delivery(&self, id: FlowId) -> Option<&Delivery> {
+        self.deliveries.get(id)
+    }
+
+    /// The offer that a peer's answer is to, if it is that peer's and has had none.
+    pub fn open_offer(&self, key: ConnectionKey, id: FlowId) -> Option<&Delivery> {
+        self.deliveries.get(id).filter(|it| it.interest.connection == key && !it.is_answered)
+    }
+
+    /// Whether a client's FLOW_PUBLISH_RESPONSE accepts an open offer. A grant is bound to its flow,
+    /// so an answer with another ends the flow.
+    pub fn check_acceptance(
+        &self,
+        key: ConnectionKey,
+        id: FlowId,
+        response: &PublishResponse,
+        flows: &Flows,
+        out: &mut Outbox,
+    ) -> bool {
+        let Some(offer) = self.open_offer(key, id) else { return false };
+        let offered = flows.get(offer.generation).zip(self.interests.get(offer.interest));
+        let is_other = offered.zip(response.grant).is_some_and(|((flow, interest), returned)| {
+            !grant(flow, &interest.want).is_ok_and(|offered| is_same_grant(&offered, &returned))
+        });
+        let is_accepted = response.refusal.is_none() && !is_other;
+        if !is_accepted {
+            self.reject(
+                key,
+                id,
+                "an offer is accepted by returning its QoS unchanged as the grant",
+                out,
+            );
+        }
+        is_accepted
+    }
+
+    /// Starts the flow of an open offer.
+    pub fn accept(&mut self, key: ConnectionKey, id: FlowId, out: &mut Outbox) {
+        if let Some(delivery) = self.deliveries.get_mut(id) {
+            debug_assert!(delivery.interest.connection == key && !delivery.is_answered);
+            delivery.is_answered = true;
+            self.count_answer(key);
+            out.command(key.id.shard(), Command::Activate(id));
+        }
+    }
+
+    /// Ends a flow whose client has answered its offer with anything but an acceptance.
+    pub fn reject(&self, key: ConnectionKey, id: FlowId, why: &str, out: &mut Outbox) {
+        if let Some(delivery) = self.open_offer(key, id) {
+            let close = FlowClose::new(CloseReason::QosNotAcceptable).saying(why);
+            out.command(delivery.via.into(), Command::Cut(id, Box::new(close)));
+        }
+    }
+
+    pub fn handle_closed(&mut self, id: FlowId) -> Option<Delivery> {
+        self.forget_export(id);
+        let delivery = self.deliveries.remove(id)?;
+        if !delivery.is_answered {
+            self.count_answer(delivery.interest.connection);
+        }
+        Some(delivery)
+    }
+
+    /// The delivery by which a flow goes to another hub.
+    pub fn export(&self, link: ConnectionKey, flow: &Flow) -> Option<FlowId> {
+        self.exports.get(&link)?.get(&flow.generation).copied()
+    }
+
+    pub fn export_count(&self, link: ConnectionKey) -> usize {
+        self.exports.get(&link).map_or(0, HashMap::len)
+    }
+
+    /// Lets the flow be offered to its hub again. Does nothing for a client's delivery.
+    pub fn forget_export(&mut self, id: FlowId) {
+        if let Some(delivery) = self.deliveries.get(id)
+            && let Some(exports) = self.exports.get_mut(&delivery.interest.connection)
+            && exports.get(&delivery.generation) == Some(&id)
+        {
+            exports.remove(&delivery.generation);
+        }
+    }
+
+    /// Ends at once each delivery that may no longer run, with all that is queued for it. Gives the
+    /// subscriber of each.
+    pub fn cut(
+        &mut self,
+        peers: &Peers,
+        flows: &Flows,
+        access: Access,
+        out: &mut Outbox,
+    ) -> Vec<ConnectionKey> {
+        let objection = |delivery: &Delivery| {
+            let peer = peers.get(delivery.interest.connection).filter(|_| !delivery.is_cut)?;
+            let pattern = self.interests.get(delivery.interest).map(|it| it.pattern.as_str());
+            let verdict = pattern.map(|it| peer.authorize(access.policy, Action::Subscribe, it));
+            match (verdict, flows.get(delivery.generation)) {
+                (Some(Err(refusal)), _) => Some(closed_by_rules(refusal.message)),
+                (_, Some(flow)) => access.withholding(peer, flow),
+                // With neither a flow nor an interest left, nothing shows that it is allowed.
+                (None, None) if peer.is_client() && !peer.is_closing => {
+                    Some(FlowClose::new(CloseReason::Unsubscribe))
+                }
+                // Its flow has ended, and the last commands could still be on their way out.
+                _ => access.holds.on(&peer.name).filter(|_| delivery.is_command).map(Hold::close),
+            }
+        };
+        let cuts: Vec<_> =
+            self.deliveries.iter().filter_map(|(id, it)| Some((id, objection(it)?))).collect();
+        let cut = |(id, close)| {
+            let delivery = self.deliveries.get_mut(id)?;
+            delivery.is_cut = true;
+            out.command(delivery.via.into(), Command::Cut(id, Box::new(close)));
+            Some(delivery.interest.connection)
+        };
+        cuts.into_iter().filter_map(cut).collect()
+    }
+
+    /// The interests that a rule or a hold has kept a flow from.
+    pub fn withheld(&self, peers: &Peers, flows: &Flows, access: Access) -> Vec<Match> {
+        let mut withheld = Vec::new();
+        for flow in flows.listed() {
+            for key in self.matching(&flow.name) {
+                let is_to_come =
+                    self.backlogs.get(key).is_some_and(|it| it.contains(&flow.generation));
+                if !is_to_come && access.withholding(&peers[key.connection], flow).is_some() {
+                    withheld.push(Match { interest: key, generation: flow.generation });
+                }
+            }
+        }
+        withheld
+    }
+
+    pub fn forget(&mut self, key: ConnectionKey) {
+        debug_assert_eq!(self.interests.count(key), 0);
+        self.exports.remove(&key);
+    }
+
+    pub fn delivery_count(&self) -> usize {
+        self.deliveries.len()
+    }
+
+    pub fn entries(&self) -> usize {
+        let exports: usize = self.exports.values().map(HashMap::len).sum();
+        self.index.len() + self.catch_ups.len() + self.unanswered_offers.len() + exports
+    }
+
+    fn count_answer(&mut self, key: ConnectionKey) {
+        let count = self.unanswered_offers.entry(key).or_default();
+        *count -= 1;
+        if *count == 0 {
+            self.unanswered_offers.remove(&key);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hub::directory::flows::NewFlow;
+    use crate::hub::directory::holds::Holds;
+
+    #[test]
+    fn a_flow_goes_to_each_interest_of_a_client_and_to_one_of_a_hub() {
+        let (now, limits, out) = (Time::default(), Limits::default(), &mut Outbox::default());
+        let access = Access { policy: &Policy::new(Default::default()), holds: &Holds::default() };
+        for (kind, deliveries) in [(PeerKind::Client, 2), (PeerKind::Hub, 1)] {
+            let (mut flows, mut all) = (Flows::new(1, limits), Subscriptions::new(1, limits));
+            let key = Peers::new(1).take_key(None).unwrap();
+            let peer = Peer { kind, ..Peer::new(now, key, "desk".into(), Role::Operator) };
+            flows.open(NewFlow::local("/r2r/alarms", Qos::reliable()), out).unwrap();
+            for (number, text) in [(1, "/r2r/*"), (2, "/**"), (3, "/other/*")] {
+                let (pattern, want) = (Pattern::parse(text).unwrap(), Want::default());
+                all.insert(
+                    RequestKey::new(key, number),
+                    Interest { pattern, want, since: now },
+                    &flows,
+                );
+            }
+            while let Some(old) = all.next_old_flow(now, key, &flows, &mut 100) {
+                let selection = all.select(old.interest, &peer, &flows[old.generation], access);
+                if let Selection::Recipient(recipient) = selection {
+                    all.deliver(now, recipient, Occasion::OldFlow, out).unwrap();
+                }
+            }
+            assert_eq!(all.delivery_count(), deliveries);
+        }
+    }
+}
