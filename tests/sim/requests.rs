@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use flowhub::client::core::{Handle, Request};
 use flowhub::config::ConfigFile;
+use flowhub::flow::name::Pattern;
 use flowhub::hub::Settings;
 use flowhub::wire::control::{CloseReason, Control, FlowClose, PublishResponse};
 use flowhub::wire::frame::FlowId;
@@ -111,6 +112,41 @@ fn a_request_number_serves_one_request_at_a_time() {
         };
         let (kind, json) = &requests("b", now)[1];
         assert_eq!(ask(&mut raw, &mut world, *kind, &json.to_string()), (Some(7), None));
+    }
+}
+
+#[test]
+fn a_request_keeps_its_number_while_other_hubs_are_asked() {
+    let mut world = World::fleet(16);
+    let mut raw = Raw::connect(&mut world, "wall", Role::Operator);
+    world.cut_off(1, ms(200));
+    let [first, second] = ["a", "b"].map(|it| json!({ "request": 7, "operation": it }).to_string());
+    assert_eq!(say(&mut raw, &mut world, (0x23, FlowId::CONTROL), &first), []);
+    let refusal = ask(&mut raw, &mut world, 0x23, &second).1.unwrap();
+    assert_eq!(refusal.message, "the request number 7 is in use");
+    world.run(ms(1000));
+    assert_eq!(world.hub().directory.sizes().services, 1);
+}
+
+#[test]
+fn no_holder_is_evicted_for_a_claim_that_has_been_withdrawn() {
+    for is_withdrawn in [false, true] {
+        let (mut world, _, console) = World::with_robot_and_console(17);
+        let mut raw = Raw::connect(&mut world, "wall", Role::Operator);
+        let holder = world.write(console, "/amr/cmd_vel", Qos::command(), (20.0, 48));
+        world.writer(holder).limit = 2;
+        world.run(ms(300));
+        let flow = json!({ "name": "/amr/cmd_vel", "qos": Qos::command() });
+        let claim = json!({ "request": 7, "flow": flow }).to_string();
+        assert_eq!(say(&mut raw, &mut world, (0x13, FlowId::CONTROL), &claim), []);
+        if is_withdrawn {
+            say(&mut raw, &mut world, (0x17, FlowId::CONTROL), r#"{"request":7}"#);
+        }
+        world.run(ms(1200));
+        let directory = &world.hub().directory;
+        let name = Pattern::parse("/amr/cmd_vel").unwrap();
+        let flows = directory.list_flows(&name, &mut directory.flow_generations());
+        assert_eq!(&*flows[0].publisher == "wall", !is_withdrawn);
     }
 }
 

@@ -81,6 +81,7 @@ impl Directory {
         let is_used = self.subscriptions.interests().get(key).is_some()
             || self.services.names().get(key).is_some()
             || self.calls.contains(key)
+            || self.federation.is_pending(key)
             || self.publications.contains(key, &self.flows)
             || self.machines.waiting_services(peer).any(|waiting| waiting == key);
         // A link's interests are numbered by this hub, and its calls by the other.
@@ -95,7 +96,10 @@ impl Directory {
         self.end_service(key, None);
         self.calls.cancel(key, &mut self.outbox);
         self.federation.withdraw(key);
-        self.publications.release(key, &mut self.quotas);
+        if self.publications.is_reserved(key) {
+            self.publications.release(key, &mut self.quotas);
+            self.takeovers.withdraw(key);
+        }
         self.machines.retain_waiting(&self.peers[key.connection].name, |it| it.key != key);
     }
 

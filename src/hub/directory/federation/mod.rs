@@ -139,6 +139,10 @@ impl Federation {
         self.polls.start(now, key, &self.links, &mut self.decisions, ask)
     }
 
+    pub fn is_pending(&self, request: RequestKey) -> bool {
+        self.polls.contains(request)
+    }
+
     pub fn withdraw(&mut self, request: RequestKey) {
         self.polls.withdraw(request);
     }

@@ -74,6 +74,10 @@ impl Polls {
         Verdict::Pending
     }
 
+    pub fn contains(&self, request: RequestKey) -> bool {
+        self.standing.contains_key(&request)
+    }
+
     pub fn withdraw(&mut self, request: RequestKey) {
         self.standing.remove(&request);
     }

@@ -157,6 +157,11 @@ impl Takeovers {
         Some(self.waiting.remove(&flow.generation)?.claimant)
     }
 
+    /// An eviction that the holder's shard has been asked for still happens.
+    pub fn withdraw(&mut self, key: RequestKey) {
+        self.waiting.retain(|_, waiting| waiting.claimant.key != key);
+    }
+
     pub fn entries(&self) -> usize {
         self.waiting.len() + self.retries.len()
     }
