@@ -27,16 +27,27 @@ impl From<SocketAddr> for Path {
     }
 }
 
+/// A hub's number in its federation, from 1 to 1023.
+pub type NodeId = u16;
+
+/// The way that a connection's datagrams take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Udp(Path),
+    /// Through the backbone, to another hub.
+    Hub(NodeId),
+}
+
 /// A run of datagrams to one peer, back to back. All but the last are `segment_bytes` long.
 #[derive(Clone, Copy, Debug)]
-pub struct Transmit<'a> {
-    pub path: Path,
+pub struct Transmit<'a, To = Path> {
+    pub path: To,
     pub bytes: &'a [u8],
     pub segment_bytes: usize,
     pub urgent: bool,
 }
 
-impl<'a> Transmit<'a> {
+impl<'a, To> Transmit<'a, To> {
     pub fn datagrams(&self) -> std::slice::Chunks<'a, u8> {
         self.bytes.chunks(self.segment_bytes)
     }
@@ -47,12 +58,13 @@ impl<'a> Transmit<'a> {
 #[derive(Default)]
 pub struct Outbox {
     filled: Vec<Vec<u8>>,
-    runs: Vec<Run>,
+    udp: Vec<Run<Path>>,
     spare: Vec<Vec<u8>>,
+    to_hubs: Vec<Run<NodeId>>,
 }
 
-struct Run {
-    path: Path,
+struct Run<To> {
+    path: To,
     buffer: usize,
     range: Range<usize>,
     segment_bytes: usize,
@@ -77,7 +89,8 @@ impl Outbox {
         lengths: impl IntoIterator<Item = usize>,
     ) {
         let mut lengths = lengths.into_iter();
-        self.push_sealing(path, urgent, buffer, |rest| lengths.next().unwrap_or(rest.len()));
+        let next_length = |rest: &mut [u8]| lengths.next().unwrap_or(rest.len());
+        self.push_sealing(&Route::Udp(path), urgent, buffer, next_length);
     }
 
     /// As [`push`](Outbox::push), for datagrams that are not finished yet. `seal` gets the rest
@@ -85,7 +98,7 @@ impl Outbox {
     #[inline]
     pub fn push_sealing(
         &mut self,
-        path: Path,
+        route: &Route,
         urgent: bool,
         mut buffer: Vec<u8>,
         mut seal: impl FnMut(&mut [u8]) -> usize,
@@ -96,17 +109,10 @@ impl Outbox {
             let length = seal(&mut buffer[start..]);
             let range = start..start + length;
             start = range.end;
-            match self.runs.last_mut() {
-                Some(run) if run.buffer == index && run.can_take(length) => {
-                    run.range.end = range.end;
-                }
-                _ => self.runs.push(Run {
-                    path,
-                    buffer: index,
-                    range,
-                    segment_bytes: length,
-                    urgent,
-                }),
+            let run = Run { path: (), buffer: index, range, segment_bytes: length, urgent };
+            match *route {
+                Route::Udp(path) => run.append_to(&mut self.udp, path),
+                Route::Hub(node) => run.append_to(&mut self.to_hubs, node),
             }
         }
         self.filled.push(buffer);
@@ -120,24 +126,26 @@ impl Outbox {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.runs.is_empty()
+        self.udp.is_empty()
     }
 
+    /// The datagrams for the UDP socket.
     pub fn transmits(&self) -> impl ExactSizeIterator<Item = Transmit<'_>> {
-        self.runs.iter().map(|run| run.transmit(&self.filled))
+        self.udp.iter().map(|run| run.transmit(&self.filled))
     }
 
-    /// Leaves out each run that `take` has dealt with.
-    pub fn divert(&mut self, mut take: impl FnMut(Transmit) -> bool) {
-        self.runs.retain(|run| !take(run.transmit(&self.filled)));
-        if self.runs.is_empty() && !self.filled.is_empty() {
+    /// Takes out the datagrams for other hubs. Call it before [`clear`](Outbox::clear).
+    pub fn drain_to_hubs(&mut self, mut send: impl FnMut(Transmit<NodeId>)) {
+        self.to_hubs.drain(..).for_each(|run| send(run.transmit(&self.filled)));
+        if self.is_empty() && !self.filled.is_empty() {
             self.clear();
         }
     }
 
     /// Forgets what was sent.
     pub fn clear(&mut self) {
-        self.runs.clear();
+        self.udp.clear();
+        self.to_hubs.clear();
         let mut kept_bytes = 0;
         while let Some(mut buffer) = self.filled.pop() {
             kept_bytes += buffer.capacity();
@@ -149,9 +157,23 @@ impl Outbox {
     }
 }
 
-impl Run {
+impl Run<()> {
+    /// Adds one datagram to the last run if GSO can send it with those, and else starts a run.
     #[inline]
-    fn transmit<'a>(&self, filled: &'a [Vec<u8>]) -> Transmit<'a> {
+    fn append_to<To: Copy>(self, runs: &mut Vec<Run<To>>, path: To) {
+        let Run { buffer, range, segment_bytes, urgent, .. } = self;
+        match runs.last_mut() {
+            Some(run) if run.buffer == buffer && run.can_take(segment_bytes) => {
+                run.range.end = range.end;
+            }
+            _ => runs.push(Run { path, buffer, range, segment_bytes, urgent }),
+        }
+    }
+}
+
+impl<To: Copy> Run<To> {
+    #[inline]
+    fn transmit<'a>(&self, filled: &'a [Vec<u8>]) -> Transmit<'a, To> {
         let Run { path, segment_bytes, urgent, .. } = *self;
         Transmit { path, bytes: &filled[self.buffer][self.range.clone()], segment_bytes, urgent }
     }

@@ -1,78 +1,32 @@
 //! [`Client`]: the connection, and the way to everything else.
 
-use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_lite::future::block_on;
+use serde_json::Value;
 
+use super::alarm::Alarm;
 use super::core::{CONNECTION, Core, Handle};
 use super::driver::{Attempt, Driver};
-use super::{Error, Event};
+use super::error::Error;
+use super::operations::{OpenCall, Service};
+use super::owner::Owner;
+use super::publisher::{Publisher, status};
+use super::subscriber::{CommandReceiver, Subscriber};
+use super::types::{Event, PublishOptions, SubscribeOptions};
+use crate::flow::FlowState;
 use crate::identity::Credential;
 use crate::ledger::Ledger;
 use crate::session::LinkReport;
 use crate::time::Time;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long closing waits for messages that are still on their way to the hub.
-const LINGER: Duration = Duration::from_secs(5);
 
 /// A connection to a hub that restores itself, with its flows and services, whenever it is lost.
 /// Clones share it. It closes when the last clone, publisher, subscriber and service has gone.
 #[derive(Clone)]
-pub struct Client(pub(super) Arc<Owner>);
-
-pub(super) struct Owner(Arc<Driver>);
-
-impl Deref for Owner {
-    type Target = Driver;
-
-    fn deref(&self) -> &Driver {
-        &self.0
-    }
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        _ = super::embed::block_for(Duration::MAX, self.close());
-    }
-}
-
-impl Owner {
-    async fn close(&self) -> Result<(), Error> {
-        let give_up = Time::now() + LINGER;
-        let flushed = self.wait(CONNECTION, give_up, |core, now| {
-            match core.close_publications(now) && core.is_control_confirmed() {
-                true => Attempt::Done(Ok(())),
-                false if core.is_connected() => Attempt::Again(now + Duration::from_millis(1)),
-                false if !core.holds_reliable_messages() => Attempt::Done(Ok(())),
-                false if now < give_up => Attempt::Again(give_up),
-                false => Attempt::Done(Err(core.obstacle().0)),
-            }
-        });
-        let flushed = flushed.await;
-        self.with(Core::close);
-        let finished = |core: &mut Core, _| Ok(core.is_finished().then_some(())).into();
-        let finished = self.wait(CONNECTION, Time::now() + LINGER, finished).await;
-        flushed.and(self.with(|core, _| core.take_losses())).and(finished)
-    }
-
-    /// Waits for the hub's answer to a request, unless there is no hub to give one just now
-    /// or the request is on standby.
-    pub async fn answered(
-        &self,
-        handle: Handle,
-        is_accepted: impl Fn(&Core) -> Result<bool, Error>,
-    ) -> Result<(), Error> {
-        let settled = |core: &mut Core, _| {
-            let is_put_off = !core.is_connected() || core.standby(handle).is_some();
-            let accepted = core.check_answered(handle).and_then(|()| is_accepted(core));
-            accepted.map(|yes| (yes || is_put_off).then_some(())).into()
-        };
-        self.wait(handle, Time::NEVER, settled).await
-    }
-}
+pub struct Client(Arc<Owner>);
 
 impl Client {
     /// Connects. It fails once every hub has refused the credential, or after five seconds.
@@ -162,5 +116,106 @@ impl Client {
 
     pub async fn close_async(&self) -> Result<(), Error> {
         self.0.close().await
+    }
+
+    /// Opens a flow and, if the client is connected, waits for the hub's grant. A name with no
+    /// leading slash lies under the client's own.
+    pub fn publisher(
+        &self,
+        name: &str,
+        options: impl Into<PublishOptions>,
+    ) -> Result<Publisher, Error> {
+        block_on(self.publisher_async(name, options))
+    }
+
+    pub async fn publisher_async(
+        &self,
+        name: &str,
+        options: impl Into<PublishOptions>,
+    ) -> Result<Publisher, Error> {
+        let handle = self.0.with(|core, now| core.advertise(now, name, options.into()))?;
+        let publisher = Publisher { client: self.0.clone(), handle };
+        self.0
+            .answered(handle, |core| Ok(status(core, handle)?.state != FlowState::Negotiating))
+            .await?;
+        Ok(publisher)
+    }
+
+    /// Subscribes to a name, or to a pattern in which `*` is one segment and `**` any number.
+    pub fn subscribe(&self, pattern: &str) -> Result<Subscriber, Error> {
+        self.subscribe_with(pattern, SubscribeOptions::new())
+    }
+
+    pub async fn subscribe_async(&self, pattern: &str) -> Result<Subscriber, Error> {
+        self.subscribe_with_async(pattern, SubscribeOptions::new()).await
+    }
+
+    pub fn subscribe_with(
+        &self,
+        pattern: &str,
+        options: SubscribeOptions,
+    ) -> Result<Subscriber, Error> {
+        block_on(self.subscribe_with_async(pattern, options))
+    }
+
+    pub async fn subscribe_with_async(
+        &self,
+        pattern: &str,
+        options: SubscribeOptions,
+    ) -> Result<Subscriber, Error> {
+        self.confirm(self.0.with(|core, now| core.subscribe(now, pattern, options))?).await
+    }
+
+    /// Subscribes to one flow, and accepts it only with the command class.
+    pub fn commands(&self, name: &str) -> Result<CommandReceiver, Error> {
+        block_on(self.commands_async(name))
+    }
+
+    pub async fn commands_async(&self, name: &str) -> Result<CommandReceiver, Error> {
+        self.confirm(self.0.with(|core, now| core.subscribe_commands(now, name))?)
+            .await
+            .map(|subscriber| CommandReceiver(subscriber, Alarm::default()))
+    }
+
+    async fn confirm(&self, handle: Handle) -> Result<Subscriber, Error> {
+        let subscriber = Subscriber { client: self.0.clone(), handle, gaps: Mutex::default() };
+        self.0.answered(handle, |core| core.is_subscribed(handle)).await?;
+        Ok(subscriber)
+    }
+
+    /// Calls an Operation. Its handler runs at most once, and never starts after `timeout`.
+    /// [`Error::code`] tells the failures apart: `NoSuchOperation`, `TargetGone`, `Timeout`, `Failed`.
+    pub fn call(&self, operation: &str, params: Value, timeout: Duration) -> Result<Value, Error> {
+        block_on(self.call_async(operation, params, timeout))
+    }
+
+    pub async fn call_async(
+        &self,
+        operation: &str,
+        params: Value,
+        timeout: Duration,
+    ) -> Result<Value, Error> {
+        let call =
+            OpenCall(&self.0, self.0.with(|core, now| core.call(now, operation, params, timeout))?);
+        self.0
+            .wait(call.1, Time::NEVER, |core, _| core.take_outcome(call.1).transpose().into())
+            .await
+    }
+
+    /// Serves an Operation. A name with no leading slash lies under the client's own.
+    pub fn serve(&self, operation: &str) -> Result<Service, Error> {
+        block_on(self.serve_async(operation))
+    }
+
+    pub async fn serve_async(&self, operation: &str) -> Result<Service, Error> {
+        let handle = self.0.with(|core, now| core.serve(now, operation))?;
+        let service = Service { client: self.0.clone(), handle };
+        self.0.answered(handle, |core| core.is_serving(handle)).await?;
+        Ok(service)
+    }
+
+    /// Says farewell without waiting for what was published, so that dropping it is quick.
+    pub fn abort(&self) {
+        self.0.with(Core::close);
     }
 }

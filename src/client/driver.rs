@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
-use super::Error;
 use super::core::{CONNECTION, Core, Handle};
+use super::error::Error;
 use super::socket::{ReceiveBuffer, Socket};
 use crate::identity::Credential;
 use crate::time::Time;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Client, Error};
+use super::error::Error;
 use crate::identity::{Credential, CredentialError, parse_hubs};
 
 /// Tries a future once. If it is not ready, `waker` is woken when another try is worthwhile.
@@ -180,11 +180,4 @@ pub fn find_credential<E: From<CredentialError> + From<Error>>(
     }
     credential.name = name.map_or(credential.name, str::to_owned);
     Ok(credential)
-}
-
-impl Client {
-    /// Says farewell without waiting for what was published, so that dropping it is quick.
-    pub fn abort(&self) {
-        self.0.with(super::core::Core::close);
-    }
 }

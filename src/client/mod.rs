@@ -8,6 +8,7 @@ mod driver;
 pub mod embed;
 mod error;
 mod operations;
+mod owner;
 mod publisher;
 pub mod socket;
 mod subscriber;

@@ -7,13 +7,14 @@ use futures_lite::future::block_on;
 use serde_json::Value;
 
 use super::core::{Core, Handle, Ticket};
-use super::{Client, Error};
+use super::error::Error;
+use super::owner::Owner;
 use crate::time::Time;
 
 /// Receives the calls of one Operation until it is dropped.
 pub struct Service {
-    client: Client,
-    handle: Handle,
+    pub(super) client: Arc<Owner>,
+    pub(super) handle: Handle,
 }
 
 /// A call that had not expired when it was received. Dropping it unanswered fails the call.
@@ -22,50 +23,17 @@ pub struct Request {
     pub params: Value,
     /// The identity that calls.
     pub caller: Arc<str>,
-    client: Client,
+    pub(super) client: Arc<Owner>,
     ticket: Option<Ticket>,
 }
 
 /// Forgets a call whose future is dropped.
-struct OpenCall<'a>(&'a Client, Handle);
+pub(super) struct OpenCall<'a>(pub &'a Owner, pub Handle);
 
 impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
-        self.0.0.with(|core, now| core.abandon_call(now, self.1));
-        self.0.0.wake(self.1);
-    }
-}
-
-impl Client {
-    /// Calls an Operation. Its handler runs at most once, and never starts after `timeout`.
-    /// [`Error::code`] tells the failures apart: `NoSuchOperation`, `TargetGone`, `Timeout`, `Failed`.
-    pub fn call(&self, operation: &str, params: Value, timeout: Duration) -> Result<Value, Error> {
-        block_on(self.call_async(operation, params, timeout))
-    }
-
-    pub async fn call_async(
-        &self,
-        operation: &str,
-        params: Value,
-        timeout: Duration,
-    ) -> Result<Value, Error> {
-        let call =
-            OpenCall(self, self.0.with(|core, now| core.call(now, operation, params, timeout))?);
-        self.0
-            .wait(call.1, Time::NEVER, |core, _| core.take_outcome(call.1).transpose().into())
-            .await
-    }
-
-    /// Serves an Operation. A name with no leading slash lies under the client's own.
-    pub fn serve(&self, operation: &str) -> Result<Service, Error> {
-        block_on(self.serve_async(operation))
-    }
-
-    pub async fn serve_async(&self, operation: &str) -> Result<Service, Error> {
-        let handle = self.0.with(|core, now| core.serve(now, operation))?;
-        let service = Service { client: self.clone(), handle };
-        self.0.answered(handle, |core| core.is_serving(handle)).await?;
-        Ok(service)
+        self.0.with(|core, now| core.abandon_call(now, self.1));
+        self.0.wake(self.1);
     }
 }
 
@@ -75,25 +43,24 @@ impl Service {
     }
 
     pub async fn recv_async(&self) -> Result<Request, Error> {
-        self.client.0.wait(self.handle, Time::NEVER, |core, now| self.take(core, now).into()).await
+        self.client.wait(self.handle, Time::NEVER, |core, now| self.take(core, now).into()).await
     }
 
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Request, Error> {
         block_on(
             self.client
-                .0
                 .wait(self.handle, Time::now() + timeout, |core, now| self.take(core, now).into()),
         )
     }
 
     pub fn try_recv(&self) -> Result<Option<Request>, Error> {
-        self.client.0.with(|core, now| self.take(core, now))
+        self.client.with(|core, now| self.take(core, now))
     }
 
     /// Stops serving, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
-        self.client.0.with(|core, now| core.stop_serving(now, self.handle));
-        self.client.0.wake(self.handle);
+        self.client.with(|core, now| core.stop_serving(now, self.handle));
+        self.client.wake(self.handle);
     }
 
     fn take(&self, core: &mut Core, now: Time) -> Result<Option<Request>, Error> {
@@ -118,7 +85,7 @@ impl Request {
     /// How much longer the caller waits. It drops to zero once the call is known to have ended, as
     /// when the caller has gone or this client has lost its connection.
     pub fn time_left(&self) -> Duration {
-        let time_left = |ticket| self.client.0.with(|core, now| core.time_left(now, ticket));
+        let time_left = |ticket| self.client.with(|core, now| core.time_left(now, ticket));
         self.ticket.as_ref().map_or(Duration::ZERO, time_left)
     }
 
@@ -133,7 +100,7 @@ impl Request {
 
     fn respond(&mut self, outcome: Result<Value, String>) -> Result<(), Error> {
         self.ticket.take().map_or(Ok(()), |ticket| {
-            self.client.0.with(|core, now| core.respond(now, ticket, outcome))
+            self.client.with(|core, now| core.respond(now, ticket, outcome))
         })
     }
 }

@@ -1,47 +1,23 @@
 //! [`Publisher`]: the sending end of one flow.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::block_on;
 
 use super::core::{Core, Handle, PublicationStatus};
 use super::driver::Attempt;
-use super::{Client, Error, PublishOptions};
-use crate::flow::FlowState;
+use super::error::Error;
+use super::owner::Owner;
 use crate::time::Time;
 
 /// Dropping it closes the flow, after what was published has gone.
 pub struct Publisher {
-    client: Client,
-    handle: Handle,
+    pub(super) client: Arc<Owner>,
+    pub(super) handle: Handle,
 }
 
-impl Client {
-    /// Opens a flow and, if the client is connected, waits for the hub's grant. A name with no
-    /// leading slash lies under the client's own.
-    pub fn publisher(
-        &self,
-        name: &str,
-        options: impl Into<PublishOptions>,
-    ) -> Result<Publisher, Error> {
-        block_on(self.publisher_async(name, options))
-    }
-
-    pub async fn publisher_async(
-        &self,
-        name: &str,
-        options: impl Into<PublishOptions>,
-    ) -> Result<Publisher, Error> {
-        let handle = self.0.with(|core, now| core.advertise(now, name, options.into()))?;
-        let publisher = Publisher { client: self.clone(), handle };
-        self.0
-            .answered(handle, |core| Ok(status(core, handle)?.state != FlowState::Negotiating))
-            .await?;
-        Ok(publisher)
-    }
-}
-
-fn status(core: &Core, handle: Handle) -> Result<PublicationStatus, Error> {
+pub(super) fn status(core: &Core, handle: Handle) -> Result<PublicationStatus, Error> {
     let status = core.publication(handle).ok_or(Error::Closed)?;
     status.error.clone().map_or(Ok(status), Err)
 }
@@ -78,12 +54,12 @@ impl Publisher {
             Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
             result => Attempt::Done(result),
         };
-        self.client.0.wait(self.handle, give_up, publish).await
+        self.client.wait(self.handle, give_up, publish).await
     }
 
     /// Never waits: where [`publish`](Publisher::publish) would, this gives [`Error::Full`].
     pub fn try_publish(&self, payload: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.client.0.with(|core, now| core.publish(now, self.handle, payload.as_ref()))
+        self.client.with(|core, now| core.publish(now, self.handle, payload.as_ref()))
     }
 
     /// Waits until all that was published has been sent and, if reliable, the hub has it.
@@ -94,7 +70,7 @@ impl Publisher {
     pub async fn flush_async(&self, timeout: Duration) -> Result<(), Error> {
         let flushed =
             |core: &mut Core, _| core.is_flushed(self.handle).map(|yes| yes.then_some(())).into();
-        self.client.0.wait(self.handle, Time::now() + timeout, flushed).await
+        self.client.wait(self.handle, Time::now() + timeout, flushed).await
     }
 
     /// Waits until the flow has a subscriber.
@@ -106,27 +82,26 @@ impl Publisher {
         let heard = |core: &mut Core, _| {
             status(core, self.handle).map(|status| status.subscribed.then_some(())).into()
         };
-        self.client.0.wait(self.handle, Time::now() + timeout, heard).await
+        self.client.wait(self.handle, Time::now() + timeout, heard).await
     }
 
     /// The flow's state and grant, and whether anyone is subscribed.
     pub fn status(&self) -> PublicationStatus {
         self.client
-            .0
             .with(|core, _| core.publication(self.handle))
             .expect("it is kept until its publisher is dropped")
     }
 
     /// Closes the flow, after what was published has gone. It does not wait for that.
     pub fn close(&self) {
-        self.client.0.with(|core, now| core.close_publication(now, self.handle));
-        self.client.0.wake(self.handle);
+        self.client.with(|core, now| core.close_publication(now, self.handle));
+        self.client.wake(self.handle);
     }
 }
 
 impl Drop for Publisher {
     fn drop(&mut self) {
-        self.client.0.with(|core, now| core.release_publication(now, self.handle));
-        self.client.0.wake(self.handle);
+        self.client.with(|core, now| core.release_publication(now, self.handle));
+        self.client.wake(self.handle);
     }
 }

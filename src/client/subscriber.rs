@@ -1,6 +1,6 @@
 //! [`Subscriber`] and [`CommandReceiver`]: the receiving ends of flows.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -10,64 +10,22 @@ use super::alarm::Alarm;
 use super::core::{Core, Handle};
 use super::driver::{Attempt, LONGEST_SLEEP};
 use super::embed::{poll_once, with_parker};
-use super::{Client, Drive, Error, Gap, Message, Received, SubscribeOptions};
+use super::error::Error;
+use super::owner::Owner;
+use super::types::{Drive, Gap, Message, Received};
 use crate::time::Time;
 use crate::wire::control::Refusal;
 
 /// Gets the messages of every flow that matches its pattern, now or later.
 pub struct Subscriber {
-    client: Client,
-    handle: Handle,
+    pub(super) client: Arc<Owner>,
+    pub(super) handle: Handle,
     /// Gaps that wait for a message to be reported with.
-    gaps: Mutex<Vec<Gap>>,
+    pub(super) gaps: Mutex<Vec<Gap>>,
 }
 
 /// Gets the commands of one flow, and says when to stop.
-pub struct CommandReceiver(Subscriber, Alarm);
-
-impl Client {
-    /// Subscribes to a name, or to a pattern in which `*` is one segment and `**` any number.
-    pub fn subscribe(&self, pattern: &str) -> Result<Subscriber, Error> {
-        self.subscribe_with(pattern, SubscribeOptions::new())
-    }
-
-    pub async fn subscribe_async(&self, pattern: &str) -> Result<Subscriber, Error> {
-        self.subscribe_with_async(pattern, SubscribeOptions::new()).await
-    }
-
-    pub fn subscribe_with(
-        &self,
-        pattern: &str,
-        options: SubscribeOptions,
-    ) -> Result<Subscriber, Error> {
-        block_on(self.subscribe_with_async(pattern, options))
-    }
-
-    pub async fn subscribe_with_async(
-        &self,
-        pattern: &str,
-        options: SubscribeOptions,
-    ) -> Result<Subscriber, Error> {
-        self.confirm(self.0.with(|core, now| core.subscribe(now, pattern, options))?).await
-    }
-
-    /// Subscribes to one flow, and accepts it only with the command class.
-    pub fn commands(&self, name: &str) -> Result<CommandReceiver, Error> {
-        block_on(self.commands_async(name))
-    }
-
-    pub async fn commands_async(&self, name: &str) -> Result<CommandReceiver, Error> {
-        self.confirm(self.0.with(|core, now| core.subscribe_commands(now, name))?)
-            .await
-            .map(|subscriber| CommandReceiver(subscriber, Alarm::default()))
-    }
-
-    async fn confirm(&self, handle: Handle) -> Result<Subscriber, Error> {
-        let subscriber = Subscriber { client: self.clone(), handle, gaps: Mutex::default() };
-        self.0.answered(handle, |core| core.is_subscribed(handle)).await?;
-        Ok(subscriber)
-    }
-}
+pub struct CommandReceiver(pub(super) Subscriber, pub(super) Alarm);
 
 impl Subscriber {
     /// The next message. Gaps in reliable flows come with the message after them.
@@ -78,7 +36,6 @@ impl Subscriber {
     /// Nothing is lost if the future is dropped.
     pub async fn recv_async(&self) -> Result<Message, Error> {
         self.client
-            .0
             .wait(self.handle, Time::NEVER, |core, now| self.take_message(core, now).into())
             .await
     }
@@ -86,14 +43,12 @@ impl Subscriber {
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message, Error> {
         let give_up = Time::now() + timeout;
         block_on(
-            self.client
-                .0
-                .wait(self.handle, give_up, |core, now| self.take_message(core, now).into()),
+            self.client.wait(self.handle, give_up, |core, now| self.take_message(core, now).into()),
         )
     }
 
     pub fn try_recv(&self) -> Result<Option<Message>, Error> {
-        self.client.0.with(|core, now| self.take_message(core, now))
+        self.client.with(|core, now| self.take_message(core, now))
     }
 
     /// The next message or event: a gap, a flow that opens or closes, a missed deadline.
@@ -103,7 +58,6 @@ impl Subscriber {
 
     pub async fn next_async(&self) -> Result<Received, Error> {
         self.client
-            .0
             .wait(self.handle, Time::NEVER, |core, now| core.take(now, self.handle).into())
             .await
     }
@@ -111,20 +65,18 @@ impl Subscriber {
     pub fn next_timeout(&self, timeout: Duration) -> Result<Received, Error> {
         let give_up = Time::now() + timeout;
         block_on(
-            self.client
-                .0
-                .wait(self.handle, give_up, |core, now| core.take(now, self.handle).into()),
+            self.client.wait(self.handle, give_up, |core, now| core.take(now, self.handle).into()),
         )
     }
 
     pub fn try_next(&self) -> Result<Option<Received>, Error> {
-        self.client.0.with(|core, now| core.take(now, self.handle))
+        self.client.with(|core, now| core.take(now, self.handle))
     }
 
     /// Unsubscribes, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
-        self.client.0.with(|core, now| core.unsubscribe(now, self.handle));
-        self.client.0.wake(self.handle);
+        self.client.with(|core, now| core.unsubscribe(now, self.handle));
+        self.client.wake(self.handle);
     }
 
     fn take_message(&self, core: &mut Core, now: Time) -> Result<Option<Message>, Error> {
@@ -193,25 +145,28 @@ impl CommandReceiver {
                 Attempt::Again(due)
             }
         };
-        let taken = poll_once(waker, client.0.wait(*handle, Time::NEVER, take));
+        let taken = poll_once(waker, client.wait(*handle, Time::NEVER, take));
         taken.and_then(Result::ok).ok_or(next_stop)
     }
 
     /// For a control loop with its own tick. `None` means that the last answer still holds.
     pub fn try_recv(&self) -> Option<Drive> {
-        self.0.client.0.with(|core, now| core.take_drive(now, self.0.handle).ok())
+        self.0.client.with(|core, now| core.take_drive(now, self.0.handle).ok())
     }
 
     /// An error if commands cannot come: for good, as when the credential has been revoked, or
     /// until the next flow of its name, if the hub has refused it the last one.
     pub fn check(&self) -> Result<(), Error> {
-        self.0.client.0.with(|core, _| core.check_commands(self.0.handle))
+        self.refusal()?.map_or(Ok(()), |refusal| Err(refusal.into()))
     }
 
     /// The error of [`check`](CommandReceiver::check), if it is one that the next flow may end.
     pub fn passing_refusal(&self) -> Option<Refusal> {
-        let Subscriber { client, handle, .. } = &self.0;
-        client.0.with(|core, _| core.is_subscribed(*handle).ok().and(core.command_refusal(*handle)))
+        self.refusal().ok().flatten()
+    }
+
+    fn refusal(&self) -> Result<Option<Refusal>, Error> {
+        self.0.client.with(|core, _| core.command_refusal(self.0.handle))
     }
 
     /// Unsubscribes, as dropping it does. From then on it gives only `Stop`, at once.

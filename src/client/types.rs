@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::wire::control::{FlowClose, FlowWarning, Refusal};
+use crate::wire::control::{FlowClose, FlowOffer, FlowWarning, Refusal};
 use crate::wire::frame::Codec;
 use crate::wire::hello::Farewell;
 use crate::wire::originals::Original;
@@ -139,6 +139,15 @@ pub struct FlowInfo {
     pub originals: Vec<Original>,
     /// Whether the hub hears of the messages that its publisher drops before sending them.
     pub reports_drops: bool,
+}
+
+#[doc(hidden)]
+impl From<FlowOffer> for FlowInfo {
+    fn from(offer: FlowOffer) -> FlowInfo {
+        let FlowOffer { name, qos, codec, schema, publisher, originals, reports_drops, .. } = offer;
+        let publisher = publisher.unwrap_or_default();
+        FlowInfo { name, publisher, qos, codec, schema, originals, reports_drops }
+    }
 }
 
 #[derive(Clone, Debug)]

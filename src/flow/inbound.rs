@@ -1,4 +1,4 @@
-//! The FlowContext of a Sub: the checks on each frame, and putting messages back in order.
+//! The receiving end of one hop: the checks on each frame, and putting messages back in order.
 
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use super::dedup::{DedupWindow, Seen};
 use super::pending::{Added, Pending, Skipped, Slot};
 use super::rate::RateWindow;
 use super::strays::{LONGEST_JUMP, Strays};
-use super::{Fault, FlowDrops, FlowState, MAX_GAP, Payload, Ttl, WINDOW_BYTES, cost};
+use super::{Fault, FlowDrops, FlowKind, FlowState, MAX_GAP, Payload, Ttl, WINDOW_BYTES, cost};
 use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
 use crate::wire::control::FlowReport;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::{Codec, FlowId, Fragment, Frame, Kind};
-use crate::wire::qos::{Class, Qos};
+use crate::wire::qos::Qos;
 use crate::wire::signal::{GapReason, Skip};
 
 /// How many best-effort messages of one flow may be in reassembly at once.
@@ -43,8 +43,7 @@ pub struct Inbound {
     /// Whether its connection looks in on it from time to time.
     pub watched: bool,
     codec: Codec,
-    reliable: bool,
-    is_command: bool,
+    pub kind: FlowKind,
     /// A best-effort message over the rate adds 2, and one within it takes 1 away.
     strikes: u16,
     fault: Option<Fault>,
@@ -60,15 +59,18 @@ pub struct Inbound {
     pub drops: FlowDrops,
 }
 
+#[derive(Debug)]
+pub struct Message<'a> {
+    pub sequence: u64,
+    /// On the local clock. It errs towards the past.
+    pub origin: Time,
+    pub payload: Payload<'a>,
+}
+
 /// What a flow hands on.
 #[derive(Debug)]
 pub enum Item<'a> {
-    /// `origin` is on the local clock, and errs towards the past.
-    Message {
-        sequence: u64,
-        origin: Time,
-        payload: Payload<'a>,
-    },
+    Message(Message<'a>),
     Gap {
         count: u32,
         reason: GapReason,
@@ -117,8 +119,7 @@ impl Inbound {
             state: FlowState::Negotiating,
             watched: false,
             codec,
-            reliable: grant.is_reliable(),
-            is_command: grant.class == Class::Command,
+            kind: FlowKind::of(grant),
             strikes: 0,
             fault: None,
             max_message_bytes: grant.max_message_bytes,
@@ -134,6 +135,12 @@ impl Inbound {
         }
     }
 
+    pub fn control(connection: ConnectionId, max_message_bytes: usize) -> Inbound {
+        let grant = Qos::reliable().max_message_bytes(max_message_bytes as u32);
+        let flow = Inbound::new(FlowId::CONTROL, connection, Codec::Json, &grant);
+        Inbound { state: FlowState::Active, kind: FlowKind::Control, ..flow }
+    }
+
     /// Takes the next whole message if it passes every check, and gives its sequence. Any other
     /// frame changes nothing, and is for [`handle_frame`](Inbound::handle_frame).
     #[inline(always)]
@@ -144,7 +151,7 @@ impl Inbound {
             && self.state == FlowState::Active
             && self.pending.is_none()
             && self.strikes == 0
-            && !(self.reliable && self.is_out_of_credit())
+            && !(self.kind.is_reliable() && self.is_out_of_credit())
             && origin <= now
             && !self.ttl.has_expired(origin, now)
             && self.rate.admit(origin.max(now - MAX_BACKDATING));
@@ -174,10 +181,11 @@ impl Inbound {
             return self.refuse(DropReason::BadLength, intake);
         }
         // Judged on arrival, since a wait for fragments would make a wrong origin look right.
-        let is_in_future = self.id != FlowId::CONTROL && self.ttl.is_in_future(origin, intake.now);
+        let is_in_future =
+            self.kind != FlowKind::Control && self.ttl.is_in_future(origin, intake.now);
         let origin = if is_in_future { Time::NEVER } else { origin.min(intake.now) };
         let sequence = frame.header.sequence(self.next_sequence());
-        if !self.reliable && self.is_stray(sequence, origin, intake) {
+        if !self.kind.is_reliable() && self.is_stray(sequence, origin, intake) {
             let is_ahead = sequence > self.dedup.newest();
             return self
                 .reject(if is_ahead { DropReason::BadSequence } else { DropReason::Late }, intake);
@@ -187,7 +195,7 @@ impl Inbound {
         }
         // An acknowledged message cannot be dropped, so one that is over the rate is put off.
         let before = sequence - self.next_sequence();
-        if self.reliable && !self.rate.has_had_turn(before, intake.now) {
+        if self.kind.is_reliable() && !self.rate.has_had_turn(before, intake.now) {
             let is_early = |before| !self.rate.has_had_turn(before, intake.now);
             if before.checked_sub(MOST_EXCESS.into()).is_some_and(is_early) {
                 self.fault = Some(Fault::Flooded);
@@ -197,7 +205,7 @@ impl Inbound {
         if frame.header.is_fragment() {
             return self.handle_fragment(sequence, origin, frame.body, intake);
         }
-        if self.reliable && sequence > self.next_sequence() {
+        if self.kind.is_reliable() && sequence > self.next_sequence() {
             let payload = Bytes::copy_from_slice(frame.body);
             return self.hold(sequence, Slot::Whole { origin, payload }, intake);
         }
@@ -227,14 +235,6 @@ impl Inbound {
         self.fault.take()
     }
 
-    pub fn is_command(&self) -> bool {
-        self.is_command
-    }
-
-    pub fn is_reliable(&self) -> bool {
-        self.reliable
-    }
-
     pub fn last_sequence(&self) -> u64 {
         self.dedup.newest()
     }
@@ -260,7 +260,7 @@ impl Inbound {
     pub fn sweep(&mut self, intake: &mut Intake) {
         let Some(pending) = &self.pending else { return };
         let waited = intake.now.since(pending.last_arrival);
-        if !self.reliable {
+        if !self.kind.is_reliable() {
             if waited > BEST_EFFORT_PATIENCE {
                 self.discard_through(u64::MAX, intake);
             }
@@ -286,11 +286,16 @@ impl Inbound {
         let tail = sent.map_or(0, |sent| sent.max(last_held).saturating_sub(last_sequence));
         // A wrong number must not swamp the totals.
         let lost = if tail <= intake.most_messages { tail.saturating_sub(held) } else { 0 };
-        intake.ledger.received += held + lost;
-        self.drops.count(intake.ledger, DropReason::FlowClosed, held);
-        self.drops.count(intake.ledger, DropReason::Lost, lost);
-        let missing =
-            if self.reliable && tail > 0 { (held + lost).clamp(1, MAX_GAP.into()) } else { 0 };
+        if self.kind != FlowKind::Control {
+            intake.ledger.received += held + lost;
+            self.drops.count(intake.ledger, DropReason::FlowClosed, held);
+            self.drops.count(intake.ledger, DropReason::Lost, lost);
+        }
+        let missing = if self.kind.is_reliable() && tail > 0 {
+            (held + lost).clamp(1, MAX_GAP.into())
+        } else {
+            0
+        };
         let last_report = self.drops.take_report(intake.now);
         Ending { last_sequence, missing: missing as u32, last_report }
     }
@@ -333,12 +338,13 @@ impl Inbound {
                 Some(self.refuse(DropReason::BadSequence, intake))
             }
             Seen::Fresh
-                if self.reliable && (!self.is_active(intake) || self.is_out_of_credit()) =>
+                if self.kind.is_reliable()
+                    && (!self.is_active(intake) || self.is_out_of_credit()) =>
             {
                 Some(self.defer(intake))
             }
             Seen::Fresh => None,
-            Seen::Late if !self.reliable => Some(self.reject(DropReason::Late, intake)),
+            Seen::Late if !self.kind.is_reliable() => Some(self.reject(DropReason::Late, intake)),
             Seen::Late | Seen::Duplicate => Some(self.reject(DropReason::Duplicate, intake)),
         }
     }
@@ -353,7 +359,7 @@ impl Inbound {
         intake: &mut Intake,
     ) -> Verdict<'a> {
         let skipped = self.advance(sequence, cost(payload.len()), intake);
-        intake.ledger.received += 1 + skipped;
+        intake.ledger.received += u64::from(self.kind != FlowKind::Control) + skipped;
         if skipped > 0 {
             self.drops.count(intake.ledger, DropReason::Lost, skipped);
         }
@@ -364,19 +370,19 @@ impl Inbound {
             self.fault = Some(Fault::FutureOrigin);
             let verdict = self.reject(DropReason::FutureOrigin, intake);
             let gap = Item::Gap { count: 1, reason: GapReason::Expired };
-            return if self.reliable { Verdict::Ready(gap) } else { verdict };
+            return if self.kind.is_reliable() { Verdict::Ready(gap) } else { verdict };
         }
         self.newest_origin = origin;
         if self.ttl.has_expired(origin, intake.now) {
             let verdict = self.reject(DropReason::Expired, intake);
-            return match (self.reliable, self.is_command) {
-                (true, _) => Verdict::Ready(Item::Gap { count: 1, reason: GapReason::Expired }),
-                (_, true) => Verdict::Ready(Item::ExpiredCommand { origin }),
-                _ => verdict,
+            return match self.kind {
+                FlowKind::BestEffort => verdict,
+                FlowKind::Command => Verdict::Ready(Item::ExpiredCommand { origin }),
+                _ => Verdict::Ready(Item::Gap { count: 1, reason: GapReason::Expired }),
             };
         }
         let earliest = origin.max(intake.now - MAX_BACKDATING);
-        if self.reliable {
+        if self.kind.is_reliable() {
             self.rate.admit_in_turn(earliest, intake.now);
         } else if self.rate.admit(earliest) {
             self.strikes = self.strikes.saturating_sub(1);
@@ -387,7 +393,7 @@ impl Inbound {
             }
             return self.reject(DropReason::RateLimited, intake);
         }
-        Verdict::Ready(Item::Message { sequence, origin, payload })
+        Verdict::Ready(Item::Message(Message { sequence, origin, payload }))
     }
 
     #[inline]
@@ -409,7 +415,7 @@ impl Inbound {
 
     #[cold]
     fn handle_skip(&mut self, frame: Frame, intake: &mut Intake) -> Verdict<'static> {
-        if !self.reliable || frame.header.kind() != Some(Kind::FlowSkip) {
+        if !self.kind.is_reliable() || frame.header.kind() != Some(Kind::FlowSkip) {
             return self.reject(DropReason::WrongType, intake);
         }
         let skip = Skip::ref_from_bytes(frame.body).ok();
@@ -474,13 +480,12 @@ impl Inbound {
         let Some((fragment, part)) = fragment else {
             return self.refuse(DropReason::BadLength, intake);
         };
-        let place = (fragment.message_bytes.get() as usize, fragment.offset.get() as usize);
         let is_next = sequence == self.next_sequence();
         let is_new = self.pending.as_ref().is_none_or(|pending| pending.get(sequence).is_none());
         if let Some(pending) = &mut self.pending {
             pending.last_arrival = intake.now;
         }
-        if self.reliable {
+        if self.kind.is_reliable() {
             let has_room = intake.budgets.have_room()
                 || (is_next && intake.budgets.overdraw((self.connection, self.id.channel)));
             if !has_room || (is_new && !is_next && !self.has_credit_ahead()) {
@@ -500,16 +505,19 @@ impl Inbound {
         let pending = self.pending.get_or_insert_with(|| Box::new(Pending::new(intake.now)));
         if is_new {
             let oldest = pending.first().map(|first| first.0);
-            if let Some(oldest) = oldest.filter(|_| !self.reliable)
+            if let Some(oldest) = oldest.filter(|_| !self.kind.is_reliable())
                 && pending.len() == MAX_PARTIAL_MESSAGES
             {
                 pending.remove(oldest, &mut intake.budgets);
             }
             pending.last_arrival = intake.now;
-            pending.insert(sequence, Slot::partial(origin, place.0), &mut intake.budgets);
+            let slot = Slot::partial(origin, fragment.message_bytes.get() as usize);
+            pending.insert(sequence, slot, &mut intake.budgets);
         }
-        match pending.add_fragment(sequence, place, part, &mut intake.budgets) {
-            Added::Complete if is_next || !self.reliable => self.release(sequence, intake),
+        match pending.add_fragment(sequence, fragment, part, &mut intake.budgets) {
+            Added::Complete if is_next || !self.kind.is_reliable() => {
+                self.release(sequence, intake)
+            }
             Added::Complete | Added::Incomplete => Verdict::Absorbed,
             Added::Duplicate => self.reject(DropReason::Duplicate, intake),
             Added::Inconsistent => self.refuse(DropReason::BadLength, intake),
@@ -537,7 +545,7 @@ impl Inbound {
     #[cold]
     fn refuse(&mut self, reason: DropReason, intake: &mut Intake) -> Verdict<'static> {
         let verdict = self.reject(reason, intake);
-        if !self.reliable {
+        if !self.kind.is_reliable() {
             return verdict;
         }
         self.fault = Some(Fault::BadFrame(reason));

@@ -1,4 +1,4 @@
-//! One flow at one endpoint: its name, its lifecycle, and the two kinds of FlowContext.
+//! One hop of a flow: its sending end, [`Outbound`], and its receiving end, [`Inbound`].
 
 pub mod budget;
 pub mod dedup;
@@ -6,6 +6,7 @@ pub mod dedup;
 mod drops;
 mod fault;
 mod inbound;
+mod kind;
 mod latch;
 pub mod name;
 mod outbound;
@@ -14,6 +15,7 @@ mod piece;
 pub mod queue;
 pub mod rate;
 mod reliable;
+mod send_queue;
 mod shedding;
 mod state;
 mod strays;
@@ -21,12 +23,14 @@ mod table;
 
 pub use drops::{FlowDrops, REPORT_INTERVAL};
 pub use fault::Fault;
-pub use inbound::{Ending, Inbound, Intake, Item, Verdict};
+pub use inbound::{Ending, Inbound, Intake, Item, Message, Verdict};
+pub use kind::FlowKind;
 pub use latch::Latch;
 pub use outbound::Outbound;
-pub use piece::{Body, Piece, Span};
+pub use piece::{Body, Piece, Span, Times};
 pub use queue::Payload;
-pub use reliable::Progress;
+pub use reliable::{Log, Progress};
+pub use send_queue::SendQueue;
 pub use state::FlowState;
 pub use table::Table;
 

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::budget::Budgets;
 use super::cost;
 use crate::time::Time;
+use crate::wire::frame::Fragment;
 use crate::wire::signal::GapReason;
 
 /// What each held piece is charged beyond its bytes, for the map's and the allocator's share.
@@ -153,10 +154,12 @@ impl Pending {
     pub fn add_fragment(
         &mut self,
         sequence: u64,
-        (message_bytes, offset): (usize, usize),
+        fragment: &Fragment,
         part: &[u8],
         budgets: &mut Budgets,
     ) -> Added {
+        let message_bytes = fragment.message_bytes.get() as usize;
+        let offset = fragment.offset.get() as usize;
         let Some(slot) = self.slots.get_mut(&sequence) else { return Added::Inconsistent };
         let Slot::Partial(partial) = slot else { return Added::Duplicate };
         if partial.message_bytes != message_bytes {

@@ -4,6 +4,13 @@ use crate::time::Time;
 use crate::wire::frame::{FRAGMENT_BYTES, Fragment, MAX_BODY_BYTES};
 use crate::wire::signal::Skip;
 
+/// When a message was published, and when it reached this endpoint. Both are on the local clock.
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub origin: Time,
+    pub arrived: Time,
+}
+
 pub struct Piece<'a> {
     pub sequence: u64,
     /// On the local clock.

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::outbound::Tally;
+use super::drops::Tally;
 use super::queue::MessageQueue;
 use super::rate::RateWindow;
-use super::{Body, MAX_GAP, Payload, Piece, Span, Ttl, WINDOW_BYTES, cost};
+use super::{Body, MAX_GAP, Payload, Piece, Span, Times, Ttl, WINDOW_BYTES, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::frame::MAX_BODY_BYTES;
@@ -82,8 +82,8 @@ impl Log {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, now: Time, origin: Time, payload: &Payload) {
-        self.append(now, origin, Content::Message, payload);
+    pub fn push(&mut self, times: Times, payload: &Payload) {
+        self.append(times.arrived, times.origin, Content::Message, payload);
     }
 
     pub fn push_gap(&mut self, now: Time, mut count: u32, reason: GapReason) {
@@ -138,9 +138,10 @@ impl Log {
 
     /// Writes one piece, resends first. False if there is none, or no credit for it.
     #[inline]
-    pub fn emit(
+    pub(super) fn emit(
         &mut self,
-        (now, ttl): (Time, Ttl),
+        now: Time,
+        ttl: Ttl,
         tally: &mut Tally,
         write: impl FnOnce(&Piece),
     ) -> bool {
@@ -154,12 +155,11 @@ impl Log {
                 && bytes.len() <= MAX_BODY_BYTES
                 && !ttl.has_expired(entry.origin, now)
         }) else {
-            return self.emit_unusual((now, ttl), tally, write);
+            return self.emit_unusual(now, ttl, tally, write);
         };
         self.next_position += 1;
         self.last_sequence += 1;
         self.credit_used += cost(bytes.len());
-        tally.ledger.sent += 1;
         (entry.sequence, entry.unacknowledged_parts) = (self.last_sequence, 1);
         write(&Piece {
             sequence: entry.sequence,
@@ -175,7 +175,8 @@ impl Log {
     #[inline(never)]
     fn emit_unusual(
         &mut self,
-        (now, ttl): (Time, Ttl),
+        now: Time,
+        ttl: Ttl,
         tally: &mut Tally,
         write: impl FnOnce(&Piece),
     ) -> bool {
@@ -257,10 +258,7 @@ impl Log {
         entry.sequence = sequence;
         let (sequences, used) = match entry.content {
             Content::Gap(count, _) => (count.into(), cost(0)),
-            _ => {
-                tally.ledger.sent += 1;
-                (1, cost(bytes.len()))
-            }
+            _ => (1, cost(bytes.len())),
         };
         self.last_sequence += sequences;
         self.credit_used += used;
@@ -269,7 +267,7 @@ impl Log {
 
     /// Turns the expired messages at the head of the unsent ones into one gap.
     #[inline]
-    pub fn expire_unsent(&mut self, now: Time, ttl: Ttl, tally: &mut Tally) {
+    pub(super) fn expire_unsent(&mut self, now: Time, ttl: Ttl, tally: &mut Tally) {
         let is_stale = |log: &Log, position: u64| {
             log.entries.label((position - log.first_position) as usize).is_some_and(|entry| {
                 entry.content == Content::Message && ttl.has_expired(entry.origin, now)
@@ -328,12 +326,12 @@ impl Log {
     }
 
     /// Hands on whatever is known not to have arrived. A message that may have arrived becomes a
-    /// gap, never a duplicate; their number is returned. `received_through` removes the doubt.
-    pub fn bequeath(
+    /// gap, never a duplicate; tkeep number is returned. `received_through` removes the doubt.
+    pub(super) fn undelivered(
         &self,
         received_through: Option<u64>,
         tally: &mut Tally,
-        mut heir: impl FnMut(Leftover, &mut Tally),
+        mut keep: impl FnMut(Leftover, &mut Tally),
     ) -> u64 {
         let mut in_doubt = 0;
         for index in 0..self.entries.len() {
@@ -342,15 +340,15 @@ impl Log {
             match (entry.content, received_through) {
                 (Content::Merged, _) => {}
                 (_, Some(last)) if wholly_sent && entry.sequence <= last => {}
-                (Content::Gap(count, reason), _) => heir(Leftover::Gap(count, reason), tally),
-                (Content::Abandoned, _) => heir(Leftover::Gap(1, GapReason::Expired), tally),
+                (Content::Gap(count, reason), _) => keep(Leftover::Gap(count, reason), tally),
+                (Content::Abandoned, _) => keep(Leftover::Gap(1, GapReason::Expired), tally),
                 (Content::Message, None) if wholly_sent => {
                     in_doubt += 1;
-                    heir(Leftover::Gap(1, GapReason::Interrupted), tally);
+                    keep(Leftover::Gap(1, GapReason::Interrupted), tally);
                 }
                 (Content::Message, _) => {
                     tally.ledger.copied += u64::from(entry.sequence > 0);
-                    heir(Leftover::Message(entry.origin, payload), tally);
+                    keep(Leftover::Message(entry.origin, payload), tally);
                 }
             }
         }

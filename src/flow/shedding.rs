@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 
-use super::outbound::Tally;
+use super::drops::Tally;
 use super::queue::MessageQueue;
-use super::{Body, Payload, Piece, Ttl, cost};
+use super::{Body, Payload, Piece, Times, Ttl, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
 
@@ -15,12 +15,6 @@ const BACKLOG_BYTES: u64 = 4 << 20;
 pub struct Backlog {
     pub waiting: MessageQueue<Times>,
     started: Option<Started>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Times {
-    pub origin: Time,
-    pub arrived: Time,
 }
 
 /// A large message of which some fragments have gone.
@@ -47,7 +41,7 @@ impl Backlog {
     }
 
     /// A flow's turn may be long in coming, and what has expired need not take memory until then.
-    pub fn expire(&mut self, (now, ttl): (Time, Ttl), tally: &mut Tally) {
+    pub fn expire(&mut self, now: Time, ttl: Ttl, tally: &mut Tally) {
         while self.waiting.label(0).is_some_and(|oldest| ttl.has_expired(oldest.origin, now)) {
             self.waiting.pop();
             tally.count(DropReason::Expired, 1);
@@ -60,7 +54,8 @@ impl Backlog {
 
     pub fn emit(
         &mut self,
-        (now, ttl): (Time, Ttl),
+        now: Time,
+        ttl: Ttl,
         last_sequence: &mut u64,
         tally: &mut Tally,
         write: impl FnOnce(&Piece),
@@ -74,7 +69,6 @@ impl Backlog {
             let origin = times.origin;
             arrived = Some(times.arrived);
             *last_sequence += 1;
-            tally.ledger.sent += 1;
             let sequence = *last_sequence;
             let payload = match payload {
                 Payload::Shared(payload) => payload,

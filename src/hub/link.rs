@@ -15,8 +15,7 @@ use crate::wire::datagram::{Ask, Header};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Timers;
 
-/// A hub's number in its fleet, from 1 to 1023.
-pub type NodeId = u16;
+pub use crate::net::NodeId;
 
 pub const TIMERS: Timers =
     Timers { heartbeat_ms: 100, degraded_after_ms: 1500, closed_after_ms: 10_000, rekey_bits: 22 };

@@ -28,7 +28,7 @@ impl Credits {
     /// True if there is now something to send, or a new deadline.
     pub fn update(&mut self, now: Time, flow: &mut Inbound, backlog: u64) -> bool {
         let gain = flow.credit_gain(backlog);
-        if !flow.is_reliable() || gain == 0 {
+        if !flow.kind.is_reliable() || gain == 0 {
             return false;
         }
         if gain >= PROMPT_GAIN {

@@ -12,7 +12,7 @@ use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 
 pub struct Endpoint {
-    /// FlowContexts by the slot in their channel id.
+    /// The ends of hops, by the slot in their channel id.
     pub inbound: Table<Inbound>,
     pub outbound: Table<Outbound>,
     pub ledger: Ledger,
@@ -69,7 +69,7 @@ impl Endpoint {
     pub fn drops_of(&mut self, id: FlowId) -> Option<&mut FlowDrops> {
         let inbound = self.inbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
         let outbound = self.outbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
-        inbound.map(|flow| &mut flow.drops).or(outbound.map(|flow| &mut flow.drops))
+        inbound.map(|flow| &mut flow.drops).or(outbound.map(|flow| &mut flow.queue.drops))
     }
 
     /// Counts a message that came in and went no further: for its flow too, if that is still open.

@@ -130,7 +130,8 @@ impl Flight {
     pub fn launch(
         &mut self,
         now: Time,
-        (packed, bytes): (u32, usize),
+        packed: u32,
+        bytes: usize,
         probe: bool,
         seal: impl FnOnce(bool) -> u64,
     ) {
@@ -158,7 +159,8 @@ impl Flight {
         &mut self,
         now: Time,
         body: &[u8],
-        (trusted, stall): (Time, Range<Time>),
+        trusted: Time,
+        stall: Range<Time>,
         report: &mut impl FnMut(FlowId, Cargo, Fate),
     ) -> bool {
         let Some((ack, ranges)) = Ack::parse(body) else { return false };

@@ -22,17 +22,16 @@ use std::time::Duration;
 pub use clock::HubClock;
 pub use endpoint::{Endpoint, Notice};
 pub use liveness::ConnectionState;
-pub use receive::{Arrival, Opened, Plain};
+pub use receive::{Arrival, Opened};
 
 use crate::flow::budget::Budget;
-use crate::flow::{Ending, FlowState, Inbound, Outbound};
-use crate::net::Path;
+use crate::flow::{Ending, Inbound, Outbound};
+use crate::net::{Path, Route};
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose, MAX_REQUEST_BYTES};
 use crate::wire::datagram::ConnectionId;
-use crate::wire::frame::{Codec, FlowId};
+use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::hello::{Farewell, Timers};
-use crate::wire::qos::Qos;
 use crate::wire::signal::PathToken;
 use congestion::Congestion;
 use credit::Credits;
@@ -57,17 +56,14 @@ pub struct Session {
     /// Whether something has happened that [`flush`](Session::flush) should see to.
     needs_flush: bool,
     ack_due: bool,
-    faces_hub: bool,
-    path: Path,
+    route: Route,
     liveness: Liveness,
     clock: HubClock,
-    /// The client's heartbeat. The hub has none.
-    pulse: Option<Box<Pulse>>,
+    side: Side,
     opener: Opener,
     replay: ReplayWindow,
 
-    /// The last datagram that asked for an ACK, and when it came.
-    asked_by: (u64, Time),
+    last_ack_request: AckRequest,
     acknowledged_end: u64,
     /// When one of the other end's datagrams was last found missing, or left unacknowledged.
     last_loss: Time,
@@ -89,6 +85,40 @@ pub struct Session {
     next_sweep: Time,
 }
 
+/// The client sends the heartbeats, converts times to the hub's clock, and may change its address.
+/// Of two hubs, the one that dialled plays the client.
+enum Side {
+    Client(Box<Pulse>),
+    Hub,
+}
+
+impl Side {
+    #[inline]
+    fn heartbeat(&self) -> Option<&Pulse> {
+        match self {
+            Side::Client(timer) => Some(timer),
+            Side::Hub => None,
+        }
+    }
+}
+
+/// What a handshake leaves for the connection.
+pub struct Setup<'a> {
+    pub id: ConnectionId,
+    pub route: Route,
+    pub secrets: &'a Secrets,
+    pub timers: Timers,
+    /// At the end that dialled: the other's clock, whose doubt is the handshake's round trip.
+    pub hub_clock: Option<HubClock>,
+}
+
+/// A datagram that asked for an ACK.
+#[derive(Clone, Copy)]
+struct AckRequest {
+    counter: u64,
+    came: Time,
+}
+
 /// What a client's last heartbeat said of itself.
 #[derive(Clone, Copy, Debug, Default)]
 struct PeerReport {
@@ -98,6 +128,7 @@ struct PeerReport {
 
 /// How a connection is doing, for people to read.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct LinkReport {
     pub state: ConnectionState,
     pub path: Path,
@@ -116,28 +147,27 @@ pub struct LinkReport {
 }
 
 impl Session {
-    pub fn at_hub(
-        now: Time,
-        id: ConnectionId,
-        path: Path,
-        secrets: &Secrets,
-        timers: Timers,
-    ) -> Self {
-        let grant = Qos::reliable().max_message_bytes(MAX_REQUEST_BYTES as u32);
-        let mut control = Box::new(Inbound::new(FlowId::CONTROL, id, Codec::Json, &grant));
-        control.state = FlowState::Active;
+    pub fn new(now: Time, setup: Setup) -> Session {
+        let Setup { id, route, secrets, timers, hub_clock } = setup;
+        let round_trip = hub_clock.map_or(FIRST_ROUND_TRIP, |clock| clock.doubt(now));
+        let side = match hub_clock {
+            Some(_) => Side::Client(Box::new(Pulse::new(&timers, round_trip))),
+            None => Side::Hub,
+        };
+        // A hub's listings are longer than anything that a client has to say.
+        let max_control_bytes =
+            if faces_hub(&side, &route) { MAX_MESSAGE_BYTES } else { MAX_REQUEST_BYTES };
         Session {
             id,
-            needs_flush: false,
+            needs_flush: hub_clock.is_some(),
             ack_due: false,
-            faces_hub: false,
-            path,
+            route,
             liveness: Liveness::new(now, timers),
-            clock: HubClock::OWN,
-            pulse: None,
+            clock: hub_clock.unwrap_or(HubClock::OWN),
+            side,
             opener: Opener::new(secrets),
             replay: ReplayWindow::default(),
-            asked_by: (u64::MAX, now),
+            last_ack_request: AckRequest { counter: u64::MAX, came: now },
             acknowledged_end: 0,
             last_loss: Time::LONG_AGO,
             heartbeat_to_answer: None,
@@ -148,9 +178,9 @@ impl Session {
             paced: Packer::default(),
             held_back: false,
             scheduler: Scheduler::new(id),
-            flight: Flight::new(Congestion::new(now, FIRST_ROUND_TRIP)),
+            flight: Flight::new(Congestion::new(now, round_trip)),
             sealer: Sealer::new(secrets),
-            control,
+            control: Box::new(Inbound::control(id, max_control_bytes)),
             credits: Credits::default(),
             reassembly: Budget::new(REASSEMBLY_BYTES),
             reassembling: Vec::new(),
@@ -158,40 +188,12 @@ impl Session {
         }
     }
 
-    /// `clock` comes from the handshake, whose round trip is the clock's doubt.
-    pub fn at_client(
-        now: Time,
-        id: ConnectionId,
-        path: Path,
-        secrets: &Secrets,
-        (timers, clock): (Timers, HubClock),
-    ) -> Session {
-        let mut session = Session::at_hub(now, id, path, secrets, timers);
-        (session.clock, session.faces_hub) = (clock, true);
-        session.pulse = Some(Box::new(Pulse::new(&timers, clock.doubt(now))));
-        session.flight = Flight::new(Congestion::new(now, clock.doubt(now)));
-        // The hub's listings are longer than anything that a client has to say.
-        *session.control = Inbound::new(FlowId::CONTROL, id, Codec::Json, &Qos::reliable());
-        session.control.state = FlowState::Active;
-        session.needs_flush = true;
-        session
+    pub fn route(&self) -> Route {
+        self.route
     }
 
-    /// The end that has the other's clock plays the client. Both take long control messages.
-    pub fn between_hubs(
-        now: Time,
-        id: ConnectionId,
-        path: Path,
-        secrets: &Secrets,
-        (timers, clock): (Timers, Option<HubClock>),
-    ) -> Session {
-        let mut session =
-            Session::at_client(now, id, path, secrets, (timers, clock.unwrap_or(HubClock::OWN)));
-        if clock.is_none() {
-            (session.pulse, session.flight) =
-                (None, Flight::new(Congestion::new(now, FIRST_ROUND_TRIP)));
-        }
-        session
+    pub fn last_heard(&self) -> Time {
+        self.liveness.last_heard()
     }
 
     pub fn id(&self) -> ConnectionId {
@@ -226,18 +228,20 @@ impl Session {
     /// As the client last measured it.
     #[inline]
     pub fn round_trip(&self) -> Duration {
-        self.pulse.as_ref().map_or(self.reported.round_trip, |pulse| pulse.round_trip)
+        self.side.heartbeat().map_or(self.reported.round_trip, |timer| timer.round_trip)
     }
 
-    pub fn report(&self) -> LinkReport {
-        let clock_offset_micros = match self.pulse {
-            Some(_) => self.clock.offset_nanos() / 1000,
-            None => self.reported.clock_offset_micros,
+    /// `None` for a link between hubs.
+    pub fn report(&self) -> Option<LinkReport> {
+        let Route::Udp(path) = self.route else { return None };
+        let clock_offset_micros = match self.side {
+            Side::Client(_) => self.clock.offset_nanos() / 1000,
+            Side::Hub => self.reported.clock_offset_micros,
         };
-        LinkReport {
+        Some(LinkReport {
             state: self.state(),
-            path: self.path,
-            last_heard: self.liveness.last_heard(),
+            path,
+            last_heard: self.last_heard(),
             round_trip: self.round_trip(),
             clock_offset_micros,
             sent_datagrams: self.flight.sent_datagrams,
@@ -245,7 +249,7 @@ impl Session {
             peer_datagrams: self.replay.end(),
             missed_datagrams: self.replay.missing(),
             expired_commands: self.scheduler.expired_commands,
-        }
+        })
     }
 
     /// For a command that was too old already when it reached the hub.
@@ -266,10 +270,7 @@ impl Session {
     }
 
     pub fn release(mut self, now: Time, endpoint: &mut Endpoint) {
-        // Control messages are not the application's, so they stay out of the ledger.
-        let ledger = endpoint.ledger;
         self.with_inbound(now, FlowId::CONTROL, endpoint, |flow, intake| flow.close(None, intake));
-        endpoint.ledger = ledger;
     }
 
     /// Queues a control message, and returns the position that confirms it.
@@ -291,9 +292,13 @@ impl Session {
         }
     }
 
-    /// How many control messages the other end is known to have, and how many were queued.
-    pub fn control_positions(&self) -> (u64, u64) {
-        self.scheduler.control_positions()
+    /// How many control messages the other end is known to have.
+    pub fn control_confirmed(&self) -> u64 {
+        self.scheduler.control_log().confirmed_position()
+    }
+
+    pub fn control_queued(&self) -> u64 {
+        self.scheduler.control_log().end_position()
     }
 
     /// Whether a long control message is coming in, behind which any other has to wait.
@@ -309,7 +314,7 @@ impl Session {
     /// Lets data start, where the other end is known to be ready for it.
     pub fn activate(&mut self, now: Time, flow: FlowId, endpoint: &mut Endpoint) {
         self.needs_flush = true;
-        self.scheduler.activate(now, flow, &mut endpoint.outbound, &mut endpoint.notices);
+        self.scheduler.activate(now, flow, endpoint);
     }
 
     /// Sends FLOW_PUBLISH_ACK, and lets data start once that has arrived, so none outruns it.
@@ -352,4 +357,8 @@ impl Session {
             self.needs_flush |= self.credits.update(now, inbound, backlog);
         }
     }
+}
+
+fn faces_hub(side: &Side, route: &Route) -> bool {
+    matches!((side, route), (Side::Client(_), _) | (_, Route::Hub(_)))
 }

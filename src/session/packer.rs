@@ -2,7 +2,7 @@
 
 use zerocopy::FromBytes;
 
-use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Path};
+use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Route};
 use crate::wire::datagram::{HEADER_BYTES, TAG_BYTES};
 use crate::wire::frame::{self, Header};
 
@@ -72,7 +72,8 @@ impl Packer {
     pub fn finish(
         &mut self,
         outbox: &mut Outbox,
-        (path, urgent): (Path, bool),
+        route: &Route,
+        urgent: bool,
         mut seal: impl FnMut(u32, &mut [u8], bool),
     ) {
         if self.is_empty() {
@@ -80,7 +81,7 @@ impl Packer {
         }
         self.close();
         let mut index = 0;
-        outbox.push_sealing(path, urgent, std::mem::take(self).buffer, |rest| {
+        outbox.push_sealing(route, urgent, std::mem::take(self).buffer, |rest| {
             let length = usize::from(u16::from_ne_bytes([rest[0], rest[1]]));
             let is_last = length == rest.len();
             seal(index, &mut rest[..length], is_last);

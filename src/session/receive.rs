@@ -6,11 +6,13 @@ use zerocopy::FromBytes;
 
 use super::flight::{Cargo, Fate};
 use super::roaming::Challenge;
-use super::{ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session};
+use super::{
+    AckRequest, ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side,
+};
 use crate::flow::budget::Budgets;
-use crate::flow::{Inbound, Intake, Item, Outbound, Payload, Table, Verdict};
-use crate::ledger::{DropReason, Ledger};
-use crate::net::Path;
+use crate::flow::{FlowKind, Inbound, Intake, Item, Message, Outbound, Payload, Table, Verdict};
+use crate::ledger::DropReason;
+use crate::net::Route;
 use crate::time::Time;
 use crate::wire::datagram::{Ask, ConnectionId, Header, MAX_FRAMES_BYTES};
 use crate::wire::expand;
@@ -25,19 +27,10 @@ pub struct Opened<'a> {
     frames: Frames<'a>,
     now: Time,
     hub_now: Time,
-    path: Path,
+    route: Route,
     counter: u64,
     /// A flow that may hold items whose turn has now come.
     draining: Option<FlowId>,
-}
-
-/// A message that came whole and in turn.
-pub struct Plain<'a> {
-    pub flow: FlowId,
-    pub sequence: u64,
-    /// On the local clock.
-    pub origin: Time,
-    pub bytes: &'a [u8],
 }
 
 impl Opened<'_> {
@@ -56,14 +49,10 @@ pub enum Arrival<'a> {
 
 impl<'a> Arrival<'a> {
     #[inline]
-    fn new(flow: FlowId, item: Item<'a>, ledger: &mut Ledger) -> Arrival<'a> {
+    fn new(flow: FlowId, item: Item<'a>) -> Arrival<'a> {
         match item {
             item if flow != FlowId::CONTROL => Arrival::Data(flow, item),
-            Item::Message { origin, payload, .. } => {
-                // The flow code counted it, but the ledger is for the application's messages.
-                ledger.received -= 1;
-                Arrival::Control(origin, payload)
-            }
+            Item::Message(message) => Arrival::Control(message.origin, message.payload),
             // The control stream has no gaps, so its owner will count this as malformed.
             _ => Arrival::Control(Time::LONG_AGO, Payload::Borrowed(&[])),
         }
@@ -78,7 +67,7 @@ impl Session {
     pub fn open<'a>(
         &mut self,
         now: Time,
-        path: Path,
+        route: Route,
         header: &Header,
         datagram: &'a mut [u8],
     ) -> Result<Opened<'a>, DropReason> {
@@ -96,14 +85,14 @@ impl Session {
         self.replay.commit(counter);
         self.liveness.handle_heard(now);
         if header.asks_for(Ask::Ack) {
-            self.asked_by = (counter, now);
+            self.last_ack_request = AckRequest { counter, came: now };
             (self.ack_due, self.needs_flush) = (true, true);
         }
-        if !self.is_connected() || (path != self.path && is_newest) {
-            self.doubt_path(now, path, length);
+        if !self.is_connected() || (route != self.route && is_newest) {
+            self.doubt_path(now, route, length);
         }
         let hub_now = self.clock.latest_hub(now);
-        Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
+        Ok(Opened { frames: Frames(frames), now, hub_now, route, counter, draining: None })
     }
 
     /// As [`open`](Session::open), for a peer that numbers the flows in its own way.
@@ -114,12 +103,12 @@ impl Session {
         datagram: &'a mut [u8],
         own_id: impl Fn(FlowId) -> FlowId,
     ) -> Result<Opened<'a>, DropReason> {
-        let Opened { frames, hub_now, path, counter, .. } =
-            self.open(now, self.path, header, datagram)?;
+        let Opened { frames, hub_now, route, counter, .. } =
+            self.open(now, self.route, header, datagram)?;
         let length = frames.0.len();
         let frames = &mut datagram[crate::wire::datagram::HEADER_BYTES..][..length];
         frame::renumber(frames, own_id);
-        Ok(Opened { frames: Frames(frames), now, hub_now, path, counter, draining: None })
+        Ok(Opened { frames: Frames(frames), now, hub_now, route, counter, draining: None })
     }
 
     /// A short cut for nearly every frame, to try before [`next_arrival`](Session::next_arrival).
@@ -129,7 +118,7 @@ impl Session {
         &mut self,
         opened: &mut Opened<'a>,
         endpoint: &mut Endpoint,
-    ) -> Option<Plain<'a>> {
+    ) -> Option<(FlowId, Message<'a>)> {
         let mut rest = Frames(opened.frames.0);
         let frame = rest.next()?.ok()?;
         let flow = frame.header.flow();
@@ -141,7 +130,7 @@ impl Session {
         let sequence = inbound.take_plain(frame, origin, opened.now)?;
         opened.frames = rest;
         endpoint.ledger.received += 1;
-        Some(Plain { flow, sequence, origin, bytes: frame.body })
+        Some((flow, Message { sequence, origin, payload: Payload::Borrowed(frame.body) }))
     }
 
     /// Gives `prefetch` an address in each cache line that opening a datagram will read.
@@ -168,13 +157,13 @@ impl Session {
         loop {
             if let Some(flow) = opened.draining {
                 match self.with_inbound(opened.now, flow, endpoint, Inbound::poll_held).flatten() {
-                    Some(item) => return Some(Arrival::new(flow, item, &mut endpoint.ledger)),
+                    Some(item) => return Some(Arrival::new(flow, item)),
                     None => opened.draining = None,
                 }
             }
             let Some(frame) = opened.frames.next() else {
                 // A client handles control messages as they come, so their credit is due at once.
-                if self.pulse.is_some() {
+                if matches!(self.side, Side::Client(_)) {
                     self.needs_flush |= self.credits.update(opened.now, &mut self.control, 0);
                 }
                 return None;
@@ -194,7 +183,7 @@ impl Session {
                     endpoint.ledger.count(DropReason::MalformedFrame);
                 }
             } else if let Some(item) = self.handle_flow_frame(frame, opened, endpoint) {
-                return Some(Arrival::new(flow, item, &mut endpoint.ledger));
+                return Some(Arrival::new(flow, item));
             }
         }
     }
@@ -265,7 +254,7 @@ impl Session {
             budgets: Budgets {
                 connection: &mut self.reassembly,
                 endpoint: &mut endpoint.reassembly,
-                for_commands: flow.is_command(),
+                for_commands: flow.kind == FlowKind::Command,
             },
         };
         let result = act(flow, &mut intake);
@@ -287,25 +276,25 @@ impl Session {
     ) -> Option<()> {
         let now = opened.now;
         self.needs_flush = true;
-        match (frame.header.kind()?, &mut self.pulse) {
+        match (frame.header.kind()?, &mut self.side) {
             (Kind::Ack, _) => {
                 let (trusted, stall) = (self.liveness.since(), endpoint.stall.clone());
                 self.settle(now, endpoint, |flight, mut report| {
-                    flight.handle_ack(now, frame.body, (trusted, stall), &mut report)
+                    flight.handle_ack(now, frame.body, trusted, stall, &mut report)
                 })
                 .then_some(())?;
             }
             (Kind::FlowCredit, _) => {
                 let limit = Credit::read_from_bytes(frame.body).ok()?.get();
                 let flow = frame.header.flow();
-                let raise = |flow: &mut Outbound| flow.handle_credit(limit);
+                let raise = |flow: &mut Outbound| flow.queue.with_log(|it| it.raise_credit(limit));
                 if self.scheduler.change(flow, &mut endpoint.outbound, raise).is_none()
                     && let Some(own) = find(self.id, &mut self.control, &mut endpoint.inbound, flow)
                 {
                     own.drops.count(&mut endpoint.ledger, DropReason::WrongType, 1);
                 }
             }
-            (Kind::Heartbeat, None) => {
+            (Kind::Heartbeat, Side::Hub) => {
                 let heartbeat = Heartbeat::ref_from_bytes(frame.body).ok()?;
                 self.heartbeat_to_answer = Some(heartbeat.client_nanos.get());
                 self.reported = PeerReport {
@@ -313,7 +302,7 @@ impl Session {
                     clock_offset_micros: heartbeat.clock_offset_micros.get(),
                 };
             }
-            (Kind::HeartbeatReply, Some(pulse)) => {
+            (Kind::HeartbeatReply, Side::Client(pulse)) => {
                 let reply = HeartbeatReply::ref_from_bytes(frame.body).ok()?;
                 let sent =
                     Some(Time::from_nanos(reply.client_nanos.get())).filter(|sent| *sent <= now)?;
@@ -321,11 +310,11 @@ impl Session {
                 self.clock.handle_exchange(sent, Time::from_nanos(reply.hub_nanos.get()), now);
                 self.liveness.handle_confirmed(now, sent);
             }
-            (Kind::PathChallenge, Some(_)) => {
+            (Kind::PathChallenge, Side::Client(_)) => {
                 self.challenge_to_answer = Some(PathToken::read_from_bytes(frame.body).ok()?);
             }
-            (Kind::PathResponse, None) => {
-                self.confirm_path(now, opened.path, PathToken::read_from_bytes(frame.body).ok()?);
+            (Kind::PathResponse, Side::Hub) => {
+                self.confirm_path(now, opened.route, PathToken::read_from_bytes(frame.body).ok()?);
             }
             (Kind::ConnectionClose, _) => {
                 let close: ConnectionClose = serde_json::from_slice(frame.body).ok()?;
@@ -343,13 +332,13 @@ impl Session {
         endpoint: &mut Endpoint,
         decide: impl FnOnce(&mut super::Flight, &mut dyn FnMut(FlowId, Cargo, Fate)) -> R,
     ) -> R {
-        let (flows, notices) = (&mut endpoint.outbound, &mut endpoint.notices);
         decide(&mut self.flight, &mut |flow, cargo, fate| match (cargo, fate) {
             (Cargo::Data(span), Fate::Acknowledged) => {
-                self.scheduler.handle_acknowledged(now, (flow, span), flows, notices);
+                self.scheduler.handle_acknowledged(now, flow, span, endpoint);
             }
             (Cargo::Data(span), Fate::Lost) => {
-                self.scheduler.change(flow, flows, |flow| flow.handle_lost(span));
+                let resend = |flow: &mut Outbound| flow.queue.with_log(|it| it.handle_lost(span));
+                self.scheduler.change(flow, &mut endpoint.outbound, resend);
             }
             (Cargo::Credit, Fate::Lost) => self.credits.handle_lost(flow),
             (Cargo::Credit, Fate::Acknowledged) => {}
@@ -357,28 +346,29 @@ impl Session {
     }
 
     #[cold]
-    fn doubt_path(&mut self, now: Time, path: Path, length: usize) {
-        let is_hub = self.pulse.is_none();
+    fn doubt_path(&mut self, now: Time, route: Route, length: usize) {
+        let is_hub = matches!(self.side, Side::Hub);
         self.needs_flush |= is_hub || !self.is_connected();
         if !is_hub || self.state() == ConnectionState::Closing {
             return;
         }
         let since = self.liveness.since();
-        self.challenge.take_if(|challenge| challenge.path != path || challenge.started < since);
+        self.challenge.take_if(|challenge| challenge.route != route || challenge.started < since);
         self.challenge
-            .get_or_insert_with(|| Box::new(Challenge::new(now, path)))
+            .get_or_insert_with(|| Box::new(Challenge::new(now, route)))
             .handle_datagram(length);
     }
 
-    fn confirm_path(&mut self, now: Time, path: Path, token: PathToken) {
-        let answers =
-            |challenge: &mut Box<Challenge>| (challenge.path, challenge.token) == (path, token);
+    fn confirm_path(&mut self, now: Time, route: Route, token: PathToken) {
+        let answers = |it: &mut Box<Challenge>| (it.route, it.token) == (route, token);
         let Some(challenge) = self.challenge.take_if(answers) else { return };
         // A new port on the same address is a NAT's doing, and the link is as it was.
-        if path.remote.ip() != self.path.remote.ip() {
+        if let (Route::Udp(new), Route::Udp(old)) = (route, self.route)
+            && new.remote.ip() != old.remote.ip()
+        {
             self.flight.congestion.handle_new_path(now);
         }
-        self.path = path;
+        self.route = route;
         self.liveness.handle_confirmed(now, challenge.started);
     }
 
@@ -405,7 +395,7 @@ impl Session {
     }
 }
 
-/// The FlowContext of `channel_id` and `flow_epoch`, if it belongs to this connection.
+/// The receiving end of a hop, if it belongs to this connection.
 #[inline]
 pub(super) fn find<'a>(
     connection: ConnectionId,

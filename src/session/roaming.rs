@@ -3,7 +3,7 @@
 use ring::rand::{SystemRandom, generate};
 
 use super::liveness::PROBE_INTERVAL;
-use crate::net::Path;
+use crate::net::Route;
 use crate::time::Time;
 use crate::wire::signal::PathToken;
 use crate::wire::{datagram, frame};
@@ -13,7 +13,7 @@ pub const CHALLENGE_BYTES: usize =
     datagram::HEADER_BYTES + frame::HEADER_BYTES + size_of::<PathToken>() + datagram::TAG_BYTES;
 
 pub struct Challenge {
-    pub path: Path,
+    pub route: Route,
     pub token: PathToken,
     pub started: Time,
     last_sent: Time,
@@ -21,9 +21,9 @@ pub struct Challenge {
 }
 
 impl Challenge {
-    pub fn new(now: Time, path: Path) -> Challenge {
+    pub fn new(now: Time, route: Route) -> Challenge {
         let token = generate(&SystemRandom::new()).expect("the kernel gives random bytes").expose();
-        Challenge { path, token, started: now, last_sent: Time::LONG_AGO, earned: false }
+        Challenge { route, token, started: now, last_sent: Time::LONG_AGO, earned: false }
     }
 
     pub fn handle_datagram(&mut self, length: usize) {

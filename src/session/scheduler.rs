@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::endpoint::{Endpoint, Notice};
-use crate::flow::{FlowState, Outbound, Payload, Piece, Span, Table};
-use crate::ledger::{DropReason, Ledger};
+use crate::flow::{FlowKind, FlowState, Log, Outbound, Payload, Piece, Span, Table, Times};
+use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::{Codec, FlowId};
-use crate::wire::qos::{Priority, Qos};
 
 /// Past this backlog, a best-effort flow drops an old message for each new one.
 const CROWDED_BYTES: u64 = 32 << 20;
@@ -49,24 +48,22 @@ pub struct Scheduler {
 }
 
 fn rank(flow: &Outbound) -> usize {
-    match flow.priority {
-        _ if flow.id == FlowId::CONTROL => 1,
-        Priority::Urgent if !flow.is_reliable() => 0,
-        priority => priority as usize + 1,
+    match flow.kind {
+        FlowKind::Command => 0,
+        FlowKind::Control => 1,
+        FlowKind::BestEffort | FlowKind::Reliable => flow.priority as usize + 1,
     }
 }
 
 impl Scheduler {
     pub fn new(connection: ConnectionId) -> Scheduler {
-        let mut control = Outbound::new(FlowId::CONTROL, connection, Codec::Json, &Qos::reliable());
-        control.state = FlowState::Active;
         Scheduler {
             connection,
             backlog: 0,
             ready_count: 0,
             turns: 0,
             ready: Default::default(),
-            control: Box::new(control),
+            control: Box::new(Outbound::control(connection)),
             starting: VecDeque::new(),
             watched: Vec::new(),
             expired_commands: 0,
@@ -88,12 +85,12 @@ impl Scheduler {
         !self.ready[0].is_empty()
     }
 
-    pub fn control_positions(&self) -> (u64, u64) {
-        self.control.positions()
+    pub fn control_log(&self) -> &Log {
+        self.control.queue.log().expect("the control stream is reliable")
     }
 
     pub fn add(&mut self, flow: Outbound, endpoint: &mut Endpoint) {
-        self.backlog += flow.backlog();
+        self.backlog += flow.queue.backlog();
         endpoint.outbound.insert(flow.id.channel.slot(), flow);
     }
 
@@ -101,37 +98,32 @@ impl Scheduler {
         let slot = id.channel.slot();
         flows.get(slot).filter(|flow| (flow.id, flow.connection) == (id, self.connection))?;
         let flow = flows.remove(slot)?;
-        self.backlog -= flow.backlog();
+        self.backlog -= flow.queue.backlog();
         Some(flow)
     }
 
     pub fn push_control(&mut self, now: Time, message: Vec<u8>) -> u64 {
         let payload = Payload::Shared(message.into());
-        // Control messages are not the application's, so they stay out of the ledger.
         self.change(FlowId::CONTROL, &mut Table::sparse(), |control| {
-            control.push(now, now, &payload, false, &mut Ledger::default());
+            control.queue.with_log(|log| log.push(Times { origin: now, arrived: now }, &payload));
         });
-        self.control.positions().1
+        self.control_log().end_position()
     }
 
     #[inline]
-    pub fn push(
-        &mut self,
-        id: FlowId,
-        (arrived, origin): (Time, Time),
-        payload: &Payload,
-        Endpoint { outbound, ledger, notices, .. }: &mut Endpoint,
-    ) {
-        let (crowded, expired) =
-            (self.backlog > CROWDED_BYTES, ledger.drops.get(DropReason::Expired));
-        let priority = self.change(id, outbound, |flow| {
-            flow.push(arrived, origin, payload, crowded, ledger);
+    pub fn push(&mut self, id: FlowId, times: Times, payload: &Payload, endpoint: &mut Endpoint) {
+        let Endpoint { outbound, ledger, notices, .. } = endpoint;
+        let (is_crowded, mut expired) = (self.backlog > CROWDED_BYTES, 0);
+        let pushed = self.change(id, outbound, |flow| {
+            let is_command = flow.kind == FlowKind::Command;
+            if is_command {
+                expired = flow.queue.expire(times.arrived, ledger);
+            }
+            flow.queue.push(times, payload, is_crowded && !is_command, ledger);
             note_drops(flow, notices);
-            flow.priority
         });
-        if priority == Some(Priority::Urgent) {
-            self.expired_commands += ledger.drops.get(DropReason::Expired) - expired;
-        }
+        debug_assert!(pushed.is_some(), "a message for a flow that has gone would be in no count");
+        self.expired_commands += expired;
     }
 
     /// Changes one of this connection's flows, and schedules it if that leaves it a backlog.
@@ -143,9 +135,9 @@ impl Scheduler {
         change: impl FnOnce(&mut Outbound) -> R,
     ) -> Option<R> {
         let flow = find(self.connection, &mut self.control, flows, id)?;
-        let before = flow.backlog();
+        let before = flow.queue.backlog();
         let result = change(flow);
-        let after = flow.backlog();
+        let after = flow.queue.backlog();
         self.backlog = self.backlog + after - before;
         if after > 0 && !flow.scheduled && flow.state == FlowState::Active {
             flow.scheduled = true;
@@ -159,85 +151,89 @@ impl Scheduler {
         self.starting.push_back((control_position, flow));
     }
 
-    pub fn activate(
-        &mut self,
-        now: Time,
-        id: FlowId,
-        flows: &mut Table<Outbound>,
-        notices: &mut Notices,
-    ) {
-        self.change(id, flows, |flow| flow.state = FlowState::Active);
-        self.note_progress(now, id, flows, notices);
+    pub fn activate(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
+        self.change(id, &mut endpoint.outbound, |flow| flow.state = FlowState::Active);
+        self.note_progress(now, id, endpoint);
     }
 
     pub fn finish(&mut self, now: Time, id: FlowId, close: FlowClose, endpoint: &mut Endpoint) {
         self.change(id, &mut endpoint.outbound, |flow| {
             flow.finish.get_or_insert_with(|| Box::new(close));
         });
-        self.note_progress(now, id, &mut endpoint.outbound, &mut endpoint.notices);
+        self.note_progress(now, id, endpoint);
     }
 
     pub fn handle_acknowledged(
         &mut self,
         now: Time,
-        (id, span): (FlowId, Span),
-        flows: &mut Table<Outbound>,
-        notices: &mut Notices,
+        id: FlowId,
+        span: Span,
+        endpoint: &mut Endpoint,
     ) {
+        let flows = &mut endpoint.outbound;
         let Some(flow) = find(self.connection, &mut self.control, flows, id) else { return };
-        let before = flow.backlog();
-        flow.handle_acknowledged(now, span);
-        self.backlog -= before - flow.backlog();
+        let before = flow.queue.backlog();
+        flow.queue.with_log(|log| log.handle_acknowledged(now, span));
+        self.backlog -= before - flow.queue.backlog();
         if !std::mem::replace(&mut flow.watched, true) {
             self.watched.push(id);
         }
-        if id != FlowId::CONTROL {
-            return self.note_progress(now, id, flows, notices);
+        if flow.kind != FlowKind::Control {
+            return self.note_progress(now, id, endpoint);
         }
         // Thousands may be joining at once, and most then leave the control stream idle.
-        if self.control.positions().1 <= JOINING_MESSAGES {
-            self.control.trim();
+        if self.control_log().end_position() <= JOINING_MESSAGES {
+            self.control.queue.with_log(Log::trim);
         }
         while let Some(&(position, flow)) = self.starting.front()
-            && position <= self.control.positions().0
+            && position <= self.control_log().confirmed_position()
         {
             self.starting.pop_front();
-            self.activate(now, flow, flows, notices);
+            self.activate(now, flow, endpoint);
         }
     }
 
     /// Hands the pieces for a lane to `write`, highest priority first, while it says there is room.
+    /// Returns how many of the application's messages it started.
     #[inline]
     pub fn emit(
         &mut self,
         now: Time,
         lane: Lane,
-        (flows, ledger, notices): (&mut Table<Outbound>, &mut Ledger, &mut Notices),
-        mut write: impl FnMut(FlowId, Codec, &Piece) -> bool,
-    ) {
-        let mut has_room = true;
-        let mut control_ledger = Ledger::default();
+        endpoint: &mut Endpoint,
+        mut write: impl FnMut(FlowId, Codec, &Piece, &mut Outbox) -> bool,
+    ) -> u64 {
+        let (mut has_room, mut sent) = (true, 0);
         while has_room && let Some(id) = self.next_turn(lane) {
-            let Some(flow) = find(self.connection, &mut self.control, flows, id) else { continue };
-            let ledger = if id == FlowId::CONTROL { &mut control_ledger } else { &mut *ledger };
-            let (before, codec) = (flow.backlog(), flow.codec);
-            let expired = ledger.drops.get(DropReason::Expired);
-            flow.scheduled = (0..TURN_FRAMES).all(|_| {
-                !has_room || flow.emit(now, ledger, |piece| has_room = write(id, codec, piece))
-            }) && flow.backlog() > 0;
-            if flow.priority == Priority::Urgent {
-                self.expired_commands += ledger.drops.get(DropReason::Expired) - expired;
+            let Endpoint { outbound, ledger, outbox, transit, .. } = endpoint;
+            let Some(flow) = find(self.connection, &mut self.control, outbound, id) else {
+                continue;
+            };
+            let (before, codec, kind) = (flow.queue.backlog(), flow.codec, flow.kind);
+            if kind == FlowKind::Command {
+                self.expired_commands += flow.queue.expire(now, ledger);
             }
+            flow.scheduled = (0..TURN_FRAMES).all(|_| {
+                !has_room
+                    || flow.queue.emit(now, ledger, |piece| {
+                        if let Some(arrived) = piece.arrived.filter(|_| kind != FlowKind::Control) {
+                            transit.note_sent(arrived, 1);
+                            sent += 1;
+                        }
+                        has_room = write(id, codec, piece, outbox);
+                    })
+            }) && flow.queue.backlog() > 0;
             if flow.scheduled {
                 self.ready[rank(flow)].push_back(id);
                 self.ready_count += 1;
             }
-            let after = flow.backlog();
+            let after = flow.queue.backlog();
             self.backlog -= before - after;
-            if after < before && id != FlowId::CONTROL {
-                self.note_progress(now, id, flows, notices);
+            if after < before && kind != FlowKind::Control {
+                self.note_progress(now, id, endpoint);
             }
         }
+        sent
     }
 
     #[inline]
@@ -265,10 +261,12 @@ impl Scheduler {
             let Some(flow) = find(self.connection, &mut self.control, flows, id) else {
                 return false;
             };
-            let is_lively = id != FlowId::CONTROL && now.since(flow.progress().at) < IDLE_LOG;
-            flow.watched = flow.backlog() > 0 || is_lively;
+            let is_recent = |log: &Log| now.since(log.progress.at) < IDLE_LOG;
+            let is_lively =
+                flow.kind != FlowKind::Control && flow.queue.log().is_some_and(is_recent);
+            flow.watched = flow.queue.backlog() > 0 || is_lively;
             if !is_lively {
-                flow.trim();
+                flow.queue.with_log(Log::trim);
             }
             flow.watched
         });
@@ -288,20 +286,15 @@ impl Scheduler {
     }
 
     /// Tells the owner, and sends the FLOW_CLOSE of a finishing flow that has nothing left.
-    fn note_progress(
-        &mut self,
-        now: Time,
-        id: FlowId,
-        flows: &mut Table<Outbound>,
-        notices: &mut Notices,
-    ) {
+    fn note_progress(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
+        let Endpoint { outbound: flows, notices, .. } = endpoint;
         let Some(flow) = find(self.connection, &mut self.control, flows, id) else { return };
         note_drops(flow, notices);
-        let drained = flow.backlog() == 0;
+        let drained = flow.queue.backlog() == 0;
         let mut notice = (self.connection, id, Notice::Progressed);
         if let Some(mut close) = flow.finish.take_if(|_| drained) {
-            close.final_sequence = Some(flow.last_sequence());
-            if let Some(report) = flow.drops.take_report(now).filter(|_| flow.reports_drops) {
+            close.final_sequence = Some(flow.queue.last_sequence());
+            if let Some(report) = flow.queue.drops.take_report(now).filter(|_| flow.reports_drops) {
                 self.push_control(now, Control::FlowReport(report).encode(id));
             }
             self.remove(id, flows);

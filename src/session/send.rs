@@ -6,15 +6,16 @@ use super::flight::Cargo;
 use super::liveness::Pulse;
 use super::packer::Packer;
 use super::scheduler::{Lane, note_drops};
-use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, receive};
+use super::{
+    AckRequest, ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub, receive,
+};
 use crate::cache::whole;
-use crate::flow::{Body, Outbound, Payload};
+use crate::flow::{Body, FlowKind, FlowState, Outbound, Payload, SendQueue, Times};
 use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::datagram::Ask;
 use crate::wire::frame::{self, FlowId, Header, Kind, MAX_BODY_BYTES};
 use crate::wire::hello::ConnectionClose;
-use crate::wire::qos::Priority;
 use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
 
 impl Session {
@@ -31,10 +32,11 @@ impl Session {
         self.needs_flush = true;
         let bytes: &[u8] = payload;
         if let Some(flow) = endpoint.outbound.get_mut(id.channel.slot())
-            && !flow.is_reliable()
+            && !flow.kind.is_reliable()
+            && flow.state == FlowState::Active
             && self.can_pack(now, flow, bytes.len())
-            && !flow.ttl.has_expired(origin, now)
-            && let Some(sequence) = flow.claim_sequence()
+            && !flow.queue.ttl.has_expired(origin, now)
+            && let Some(sequence) = flow.queue.claim_sequence()
         {
             let header = Header::data(
                 id,
@@ -44,12 +46,13 @@ impl Session {
                 bytes.len(),
             );
             let lane =
-                if flow.priority == Priority::Urgent { &mut self.urgent } else { &mut self.paced };
+                if flow.kind == FlowKind::Command { &mut self.urgent } else { &mut self.paced };
             lane.push(&mut endpoint.outbox, header, &[], bytes);
             endpoint.ledger.sent += 1;
             return;
         }
-        self.scheduler.push(id, (endpoint.transit.arrived(now), origin), payload, endpoint);
+        let times = Times { origin, arrived: endpoint.transit.arrived(now) };
+        self.scheduler.push(id, times, payload, endpoint);
     }
 
     /// Gives `prefetch` the cache lines of the session that a send reads, which leaves out the
@@ -66,20 +69,20 @@ impl Session {
     #[inline]
     pub fn foresee_sealing(&self, prefetch: impl Fn(*const u8) + Copy) {
         whole(self.sealer.expanded_key(), prefetch);
-        whole(self.pulse.as_deref(), prefetch);
+        whole(self.side.heartbeat(), prefetch);
         self.flight.foresee(prefetch);
     }
 
-    /// Changes one of this connection's outbound flows in some other way than by a message.
-    pub fn change_outbound(
+    /// Changes the queue of one of this connection's flows in some other way than by a message.
+    pub fn change_queue(
         &mut self,
         id: FlowId,
         endpoint: &mut Endpoint,
-        change: impl FnOnce(&mut Outbound, &mut crate::ledger::Ledger),
+        change: impl FnOnce(&mut SendQueue, &mut crate::ledger::Ledger),
     ) {
         self.needs_flush = true;
         self.scheduler.change(id, &mut endpoint.outbound, |flow| {
-            change(flow, &mut endpoint.ledger);
+            change(&mut flow.queue, &mut endpoint.ledger);
             note_drops(flow, &mut endpoint.notices);
         });
     }
@@ -91,7 +94,7 @@ impl Session {
         };
         self.is_connected()
             && length <= MAX_BODY_BYTES
-            && (flow.priority == Priority::Urgent || (!self.held_back && has_window()))
+            && (flow.kind == FlowKind::Command || (!self.held_back && has_window()))
     }
 
     /// Runs the timers that are due, and seals whatever may be sent into the endpoint's outbox.
@@ -101,24 +104,24 @@ impl Session {
             self.sweep(now, endpoint);
         }
         let has_direct_data = !(self.urgent.is_empty() && self.paced.is_empty());
-        let sent = endpoint.ledger.sent;
         let probe = self.is_connected() && self.pack_paced(now, endpoint);
         if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
             self.next_sweep = now + SWEEP_INTERVAL;
         }
-        if has_direct_data || endpoint.ledger.sent > sent || self.paced.datagram_index() > 0 {
+        if has_direct_data || self.paced.datagram_index() > 0 {
             self.sealer.get_ready();
         }
         let outbox = &mut endpoint.outbox;
         self.pack_signals(now, outbox);
         // Only a hub has a bypass, and a farewell must not overtake the data before it.
-        let may_overtake = self.faces_hub && self.state() != ConnectionState::Closing;
+        let may_overtake =
+            faces_hub(&self.side, &self.route) && self.state() != ConnectionState::Closing;
         let ask = if may_overtake { Ask::Bypass } else { Ask::Nothing };
-        self.urgent.finish(outbox, (self.path, true), |_, datagram, _| {
+        self.urgent.finish(outbox, &self.route, true, |_, datagram, _| {
             self.sealer.seal(self.id, ask, datagram);
         });
-        self.paced.finish(outbox, (self.path, false), |index, datagram, is_last| {
-            self.flight.launch(now, (index, datagram.len()), probe && is_last, |ack_wanted| {
+        self.paced.finish(outbox, &self.route, false, |index, datagram, is_last| {
+            self.flight.launch(now, index, datagram.len(), probe && is_last, |ack_wanted| {
                 let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
                 self.sealer.seal(self.id, ask, datagram)
             });
@@ -131,7 +134,7 @@ impl Session {
     pub fn deadline(&self) -> Time {
         let mut deadline =
             self.liveness.deadline().min(self.next_sweep).min(self.challenge_deadline());
-        if let Some(pulse) = &self.pulse {
+        if let Some(pulse) = self.side.heartbeat() {
             deadline = deadline.min(pulse.deadline(&self.liveness));
         }
         if !self.is_connected() {
@@ -203,8 +206,7 @@ impl Session {
         if packer.packed_bytes() >= allowance {
             return;
         }
-        let Endpoint { outbound, ledger, notices, outbox, transit, .. } = endpoint;
-        self.scheduler.emit(now, lane, (outbound, ledger, notices), |id, codec, piece| {
+        let sent = self.scheduler.emit(now, lane, endpoint, |id, codec, piece, outbox| {
             let origin = self.clock.earliest_hub(piece.origin);
             let data = |length| Header::data(id, codec, piece.sequence, origin, length);
             let body_bytes = match piece.body {
@@ -222,15 +224,16 @@ impl Session {
                     size_of_val(&skip)
                 }
             };
-            if let Some(arrived) = piece.arrived.filter(|_| id != FlowId::CONTROL) {
-                transit.note_sent(arrived, 1);
-            }
             if let Some(span) = piece.span {
                 self.flight.load(packer.datagram_index(), id, Cargo::Data(span));
             }
             // The last datagram is filled, judging by the frame before, rather than sent half empty.
             packer.packed_bytes() < allowance || packer.has_room(body_bytes)
         });
+        endpoint.ledger.sent += sent;
+        if sent > 0 {
+            self.sealer.get_ready();
+        }
     }
 
     /// Heartbeats, ACKs and the like. They share a datagram with data only on a clear link.
@@ -240,7 +243,7 @@ impl Session {
                 let json =
                     serde_json::to_vec(&ConnectionClose { reason }).expect("it is a plain struct");
                 // What the other end has sent is acknowledged first, so that it is not left in doubt.
-                pack_ack(&mut self.urgent, outbox, now, &self.replay, self.asked_by);
+                pack_ack(&mut self.urgent, outbox, now, &self.replay, self.last_ack_request);
                 push_signal(
                     &mut self.urgent,
                     outbox,
@@ -256,13 +259,13 @@ impl Session {
         let shares = self.urgent.is_empty()
             && !self.paced.is_empty()
             && self.flight.congestion.is_clear()
-            && !self.pulse.as_deref().is_some_and(is_probe);
+            && !self.side.heartbeat().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
         let lane = if shares { &mut self.paced } else { &mut self.urgent };
         let mut push = |kind, body: &[u8]| push_signal(lane, outbox, kind, FlowId::CONTROL, body);
 
         let mut has_heartbeat = false;
-        if let Some(pulse) = &mut self.pulse
+        if let Side::Client(pulse) = &mut self.side
             && (now >= pulse.deadline(&self.liveness)
                 || ((has_company || self.ack_due) && pulse.is_nearly_due(now)))
         {
@@ -288,7 +291,7 @@ impl Session {
             || (has_heartbeat && self.replay.end() > self.acknowledged_end)
         {
             self.acknowledged_end = self.replay.end();
-            pack_ack(lane, outbox, now, &self.replay, self.asked_by);
+            pack_ack(lane, outbox, now, &self.replay, self.last_ack_request);
         }
     }
 
@@ -309,7 +312,7 @@ impl Session {
                 FlowId::CONTROL,
                 &challenge.token,
             );
-            self.urgent.finish(outbox, (challenge.path, true), |_, datagram, _| {
+            self.urgent.finish(outbox, &challenge.route, true, |_, datagram, _| {
                 self.sealer.seal(self.id, Ask::Nothing, datagram);
             });
         }
@@ -325,12 +328,12 @@ fn pack_ack(
     outbox: &mut Outbox,
     now: Time,
     replay: &super::ReplayWindow,
-    (asked_by, asked_at): (u64, Time),
+    request: AckRequest,
 ) {
     let Some(newest) = replay.end().checked_sub(1) else { return };
-    let delay_micros = u32::try_from(now.since(asked_at).as_micros()).unwrap_or(u32::MAX);
-    let ack =
-        Ack { newest: newest.into(), asked_by: asked_by.into(), delay_micros: delay_micros.into() };
+    let delay_micros =
+        u32::try_from(now.since(request.came).as_micros()).unwrap_or(u32::MAX).into();
+    let ack = Ack { newest: newest.into(), asked_by: request.counter.into(), delay_micros };
     let runs: smallvec::SmallVec<[AckRun; 64]> = replay.ack_runs().collect();
     let header =
         Header::signal(Kind::Ack, FlowId::CONTROL, size_of_val(&ack) + runs.as_bytes().len());

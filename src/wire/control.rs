@@ -155,6 +155,23 @@ pub struct FlowOffer {
     pub reports_drops: bool,
 }
 
+impl FlowOffer {
+    /// For a publisher that reports its drops.
+    pub fn new(name: Arc<str>, qos: Qos, codec: Codec) -> FlowOffer {
+        FlowOffer {
+            name,
+            qos,
+            codec,
+            schema: None,
+            publisher: None,
+            generation: 0,
+            may_lag: false,
+            originals: Vec::new(),
+            reports_drops: true,
+        }
+    }
+}
+
 /// How hard a publisher insists on a name that another holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

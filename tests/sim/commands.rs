@@ -162,12 +162,13 @@ fn a_command_receiver_knows_why_it_is_refused_a_flow_until_it_is_given_one() {
     let handle = world.reader(helm).handle;
     let wrong = world.write(console, "/amr/arm_cmd", Qos::telemetry(), (50.0, 48));
     world.run(ms(100));
-    let refusal = world.core(robot).check_commands(handle).unwrap_err();
+    let refusal =
+        world.core(robot).command_refusal(handle).unwrap().map(flowhub::Error::from).unwrap();
     assert_eq!(refusal.code(), Some(RefusalCode::QosNotAcceptable), "{refusal}");
     world.close_writer(wrong);
     let right = world.write(console, "/amr/arm_cmd", Qos::command(), (50.0, 48));
     world.expect_fresh(helm, right, ms(200));
-    world.core(robot).check_commands(handle).unwrap();
+    assert_eq!(world.core(robot).command_refusal(handle).unwrap(), None);
 }
 
 /// No wall clock is read, so a step can come only from a suspend, which the monotonic clock counts.

@@ -293,9 +293,9 @@ fn a_client_gives_up_on_a_hub_that_never_answers_and_asks_again() {
     world.hub().loses_requests = true;
     let handle = world.act(robot, |core, now| core.serve(now, "stop")).unwrap();
     world.run(ms(19_000));
-    assert!(world.core(robot).check_answered(handle).is_ok());
+    assert!(world.core(robot).is_put_off(handle).is_ok());
     world.hub().loses_requests = false;
-    let error = |world: &World| world.core(robot).check_answered(handle).err();
+    let error = |world: &World| world.core(robot).is_put_off(handle).err();
     world.run_until(ms(2000), "a timeout", |world| error(world).is_some());
     assert_eq!(error(&world).unwrap().code(), Some(RefusalCode::Timeout));
     assert!(world.events(robot).contains(&Event::Disconnected(Farewell::Silence)));

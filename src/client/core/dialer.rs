@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use ring::hmac;
 
-use crate::client::Error;
+use crate::client::error::Error;
 use crate::identity::{Credential, PublicKey, SecretKey};
 use crate::ledger::DropReason;
-use crate::net::Outbox;
+use crate::net::{Outbox, Route};
 use crate::session::handshake::{Initiator, preferred_ciphers};
-use crate::session::{Endpoint, HubClock, Session};
+use crate::session::{Endpoint, HubClock, Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 use crate::wire::datagram::{ConnectionId, Kind, VERSION};
@@ -182,7 +182,8 @@ impl Dialer {
     pub fn handle_reply(
         &mut self,
         now: Time,
-        (kind, number): (Kind, u32),
+        kind: Kind,
+        number: u32,
         datagram: &[u8],
         endpoint: &mut Endpoint,
     ) -> Option<Reply> {
@@ -204,15 +205,15 @@ impl Dialer {
                 let secrets = attempt.initiator.secrets(&welcome);
                 let clock =
                     HubClock::from_exchange(attempt.sent, Time::from_nanos(welcome.hub_nanos), now);
-                let path = attempt.hub.into();
-                let session = Session::at_client(
-                    now,
-                    welcome.connection,
-                    path,
-                    &secrets,
-                    (welcome.timers, clock),
-                );
-                let (session, takes_reports) = (Box::new(session), welcome.reports);
+                let setup = Setup {
+                    id: welcome.connection,
+                    route: Route::Udp(attempt.hub.into()),
+                    secrets: &secrets,
+                    timers: welcome.timers,
+                    hub_clock: Some(clock),
+                };
+                let (session, takes_reports) =
+                    (Box::new(Session::new(now, setup)), welcome.reports);
                 return Some(Reply::Welcome { session, takes_reports });
             }
             (_, Some(Answer::Welcome(_))) => Obstacle::Refused(Refusal::new(

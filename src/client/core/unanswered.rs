@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::client::Error;
+use crate::client::error::Error;
 use crate::session::Session;
 use crate::time::Time;
 use crate::wire::control::{Control, Refusal, RefusalCode, RequestId};
@@ -101,7 +101,7 @@ impl Unanswered {
         self.next_check = now + CHECK_INTERVAL;
         if was_away
             || !session.is_connected()
-            || session.control_positions().0 < self.position
+            || session.control_confirmed() < self.position
             || session.is_receiving_control()
         {
             self.counts_from = now;

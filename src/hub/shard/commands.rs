@@ -41,8 +41,7 @@ impl Shard {
             Command::Attach(source, attachment) => self.attach(now, source, attachment),
             Command::Replay(attachment, latched) => self.replay(now, *attachment, latched),
             Command::Activate(flow) => {
-                let outbound = self.endpoint.outbound.get(flow.channel.slot());
-                let id = outbound.filter(|found| found.id == flow).map(|found| found.connection);
+                let id = self.endpoint.connection_of(flow);
                 if let Some(connection) = id.and_then(|id| self.connections.touch(id)) {
                     connection.session.acknowledge_publish(now, flow);
                 }
@@ -52,7 +51,7 @@ impl Shard {
             }
             Command::Warn(flow, warning) => self.warn(now, flow, &warning),
             Command::MarkHeld(flow, held) => {
-                self.restraints.commands.entry(flow).and_modify(|is_held| *is_held = held);
+                self.source(flow).into_iter().for_each(|source| source.is_held = held);
             }
             Command::Allow(key, allowance) => self.allow(key, &allowance),
             Command::Link(key, command) => self.handle_link_command(now, key, command),

@@ -7,7 +7,8 @@ use super::restraints::{MeterId, QueuedBand};
 use super::{Shard, Timer};
 use crate::flow::{FlowState, Payload, Table, cost};
 use crate::hub::message::{Acceptance, ConnectionKey, Event};
-use crate::session::{ConnectionState, Session};
+use crate::net::Route;
+use crate::session::{ConnectionState, Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, Kind};
 use crate::wire::datagram::ConnectionId;
@@ -40,6 +41,10 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub fn is_link(&self) -> bool {
+        matches!(self.session.route(), Route::Hub(_))
+    }
+
     pub fn key(&self) -> ConnectionKey {
         ConnectionKey { id: self.session.id(), epoch: self.epoch }
     }
@@ -110,8 +115,9 @@ impl Connections {
 impl Shard {
     pub(super) fn accept(&mut self, now: Time, acceptance: &Acceptance) {
         let Acceptance { connection: key, path, secrets, welcome, takes_warnings } = acceptance;
-        let session = Session::at_hub(now, key.id, *path, secrets, self.timers);
-        self.add_connection(*key, session, *takes_warnings);
+        let (route, timers) = (Route::Udp(*path), self.timers);
+        let setup = Setup { id: key.id, route, secrets, timers, hub_clock: None };
+        self.add_connection(*key, Session::new(now, setup), *takes_warnings);
         self.endpoint.outbox.push_copy(*path, true, welcome);
     }
 
@@ -197,7 +203,8 @@ impl Shard {
 
     /// Another hub may rightly keep an offer waiting, and its link has its own timeouts.
     pub(super) fn start_negotiation(&mut self, now: Time, key: ConnectionKey, flow: FlowId) {
-        if !self.links.has(key) && self.negotiations.start(now, key, flow) {
+        let is_client = self.connections.get(key.id).is_some_and(|found| !found.is_link());
+        if is_client && self.negotiations.start(now, key, flow) {
             self.wheel.insert(now + negotiations::CHECK_INTERVAL, Timer::Negotiations(key));
         }
     }
@@ -207,7 +214,7 @@ impl Shard {
             return self.negotiations.forget(key);
         };
         let (session, endpoint) = (&connection.session, &self.endpoint);
-        let expired = self.negotiations.check(now, (key, session), &connection.flows, endpoint);
+        let expired = self.negotiations.check(now, key, session, &connection.flows, endpoint);
         if self.negotiations.has(key) {
             self.wheel.insert(now + negotiations::CHECK_INTERVAL, Timer::Negotiations(key));
         }
@@ -254,8 +261,7 @@ impl Shard {
             _ => CloseReason::SessionDegraded,
         };
         let flows = std::mem::take(&mut connection.flows);
-        let who =
-            if self.links.has(connection.key()) { "the publisher's hub" } else { "the publisher" };
+        let who = if connection.is_link() { "the publisher's hub" } else { "the publisher" };
         let close = FlowClose::new(reason)
             .because(CloseCause::ConnectionLost)
             .saying(format!("{who} is gone: {farewell}"));
@@ -285,7 +291,7 @@ impl Shard {
             }
             let is_silent = connection.session.state() == ConnectionState::Degraded;
             if std::mem::replace(&mut connection.is_silent, is_silent) != is_silent {
-                let since = is_silent.then(|| connection.session.report().last_heard);
+                let since = is_silent.then(|| connection.session.last_heard());
                 self.events.push(Event::Silent(connection.key(), since));
             }
             let is_overdrawn =

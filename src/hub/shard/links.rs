@@ -1,7 +1,6 @@
 //! A shard's end of its links to other hubs.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -15,8 +14,8 @@ use crate::hub::link::{
 };
 use crate::hub::message::{ConnectionKey, Event};
 use crate::ledger::DropReason;
-use crate::net::{MAX_DATAGRAM_BYTES, Path};
-use crate::session::Session;
+use crate::net::{MAX_DATAGRAM_BYTES, Route};
+use crate::session::{Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Control, Kind};
 use crate::wire::datagram::{self, ConnectionId, Header};
@@ -44,11 +43,6 @@ struct Link {
     aliases: FxHashMap<FlowId, FlowId>,
 }
 
-/// No datagram comes from the unspecified address, so it can mark a link's in the outbox.
-fn path_to(peer: NodeId) -> Path {
-    SocketAddr::from((Ipv4Addr::UNSPECIFIED, peer)).into()
-}
-
 /// Puts a stamp on the link's clock. A message for a client has none, and stays as it is.
 pub fn restamp(message: &mut [u8], session: &Session) {
     if let Some((_, at, _)) = Cargo::of(message)
@@ -61,14 +55,9 @@ pub fn restamp(message: &mut [u8], session: &Session) {
 impl Links {
     /// Whether this connection is a link that is silent or slow.
     pub fn is_struggling(&self, session: &Session) -> bool {
-        let report = session.report();
-        self.by_peer.get(&report.path.remote.port()).is_some_and(|link| {
-            link.key.id == session.id() && (link.is_silent || report.round_trip > SLOW_ROUND_TRIP)
-        })
-    }
-
-    pub fn has(&self, key: ConnectionKey) -> bool {
-        self.by_peer.values().any(|link| link.key == key)
+        let Route::Hub(peer) = session.route() else { return false };
+        session.round_trip() > SLOW_ROUND_TRIP
+            || self.by_peer.get(&peer).is_some_and(|it| it.is_silent)
     }
 
     fn find(&mut self, key: ConnectionKey) -> Option<&mut Link> {
@@ -101,11 +90,8 @@ impl Shard {
     pub fn take_packets(&mut self, mut send: impl FnMut(Packet)) {
         let Some(own) = self.links.own else { return };
         let (mut open, mut was_urgent): (Option<Packet>, _) = (None, false);
-        self.endpoint.outbox.divert(|transmit| {
-            let peer = transmit.path.remote.port();
-            if transmit.path != path_to(peer) {
-                return false;
-            }
+        self.endpoint.outbox.drain_to_hubs(|transmit| {
+            let peer = transmit.path;
             if std::mem::replace(&mut was_urgent, transmit.urgent) != transmit.urgent {
                 open.take().into_iter().for_each(&mut send);
             }
@@ -123,7 +109,6 @@ impl Shard {
                 packet.bytes.extend_from_slice(&(datagram.len() as u16).to_be_bytes());
                 packet.bytes.extend_from_slice(datagram);
             }
-            true
         });
         open.into_iter().for_each(send);
     }
@@ -138,8 +123,9 @@ impl Shard {
             (LinkCommand::Open(link), ..) => self.open_link(now, key, &link),
             (_, None, _) | (_, _, None) => {}
             (LinkCommand::Tell(mut message), Some(connection), _) => {
-                let (confirmed, queued) = connection.session.control_positions();
-                if message[0] == Cargo::R2r as u8 && queued - confirmed >= CROWDED_MESSAGES {
+                let waiting =
+                    connection.session.control_queued() - connection.session.control_confirmed();
+                if message[0] == Cargo::R2r as u8 && waiting >= CROWDED_MESSAGES {
                     return self.count(DropReason::Deferred);
                 }
                 restamp(&mut message, &connection.session);
@@ -162,7 +148,7 @@ impl Shard {
         else {
             return self.links.by_peer.retain(|_, link| link.key != key);
         };
-        let is_silent = now.since(connection.session.report().last_heard) >= SILENCE;
+        let is_silent = now.since(connection.session.last_heard()) >= SILENCE;
         if is_silent && !std::mem::replace(&mut link.is_silent, true) {
             self.events.push(Event::Link(key, LinkEvent::Silent));
         }
@@ -170,14 +156,9 @@ impl Shard {
     }
 
     fn open_link(&mut self, now: Time, key: ConnectionKey, new: &NewLink) {
-        let session = Session::between_hubs(
-            now,
-            key.id,
-            path_to(new.peer),
-            &new.secrets,
-            (TIMERS, new.clock),
-        );
-        self.add_connection(key, session, true).established = true;
+        let (route, secrets) = (Route::Hub(new.peer), &new.secrets);
+        let setup = Setup { id: key.id, route, secrets, timers: TIMERS, hub_clock: new.clock };
+        self.add_connection(key, Session::new(now, setup), true).established = true;
         self.links.own = Some(new.own);
         let link = Link { key, is_silent: true, aliases: FxHashMap::default() };
         self.links.by_peer.insert(new.peer, link);

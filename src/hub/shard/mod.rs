@@ -29,9 +29,9 @@ pub use readings::{ConnectionReading, HopReading, SourceReading};
 use super::message::Event;
 use super::wheel::Wheel;
 use super::{Limits, Settings};
-use crate::flow::{Item, Payload, Table};
+use crate::flow::{FlowKind, Item, Message, Payload, Table};
 use crate::ledger::{DropReason, Drops, Ledger};
-use crate::net::{Outbox, Path};
+use crate::net::{Outbox, Path, Route};
 use crate::session::handshake::Envelope;
 use crate::session::{Arrival, Endpoint, Notice, Opened};
 use crate::time::Time;
@@ -39,7 +39,7 @@ use crate::wire::datagram::{Ask, ConnectionId, Header, Kind};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::{Farewell, Timers};
 use connections::Connections;
-use parcel::{Note, Sheddable};
+use parcel::Note;
 use relay::Relays;
 use restraints::MeterId;
 use source::Source;
@@ -137,7 +137,7 @@ impl Shard {
         let Some(connection) = self.connections.get_mut(id) else {
             return self.count(DropReason::UnknownConnection);
         };
-        let opened = match connection.session.open(now, path, &header, datagram) {
+        let opened = match connection.session.open(now, Route::Udp(path), &header, datagram) {
             Ok(opened) => opened,
             Err(reason) => return self.count(reason),
         };
@@ -159,17 +159,17 @@ impl Shard {
     ) {
         while let Some(connection) = self.connections.get_mut(id) {
             let (session, meter) = (&mut connection.session, connection.meter);
-            if let Some(plain) = session.next_plain(&mut opened, &mut self.endpoint) {
-                connection.last_flow = plain.flow;
-                self.admit(now, meter, (plain.flow, plain.origin), &Payload::Borrowed(plain.bytes));
+            if let Some((flow, message)) = session.next_plain(&mut opened, &mut self.endpoint) {
+                connection.last_flow = flow;
+                self.admit(now, meter, flow, &message);
                 continue;
             }
             let Some(arrival) = session.next_arrival(&mut opened, &mut self.endpoint) else {
                 break;
             };
             match arrival {
-                Arrival::Data(flow, Item::Message { origin, payload, .. }) => {
-                    self.admit(now, meter, (flow, origin), &payload);
+                Arrival::Data(flow, Item::Message(message)) => {
+                    self.admit(now, meter, flow, &message)
                 }
                 Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.forward_gap(now, flow, count, reason);
@@ -250,20 +250,14 @@ impl Shard {
     pub fn audit_queued(&self) -> u64 {
         let flows = &self.endpoint.outbound;
         let unsent = flows.slots().into_iter().flat_map(|slot| flows.get(slot));
-        unsent.map(|flow| flow.unsent_messages()).sum::<u64>()
+        unsent.map(|flow| flow.queue.unsent_messages()).sum::<u64>()
             + self.outgoing.iter().map(Parcel::messages).sum::<u64>()
     }
 
     #[inline]
-    fn admit(
-        &mut self,
-        now: Time,
-        meter: Option<MeterId>,
-        (flow, origin): (FlowId, Time),
-        payload: &Payload,
-    ) {
-        if meter.is_none_or(|meter| self.charge(now, meter, flow, payload.len())) {
-            self.forward(now, flow, origin, payload);
+    fn admit(&mut self, now: Time, meter: Option<MeterId>, flow: FlowId, message: &Message) {
+        if meter.is_none_or(|meter| self.charge(now, meter, flow, message.payload.len())) {
+            self.forward(now, flow, message.origin, &message.payload);
         }
     }
 
@@ -274,7 +268,7 @@ impl Shard {
             return self.count(DropReason::UnknownConnection);
         };
         let kind =
-            if header.asks_for(Ask::Bypass) { Sheddable::Command } else { Sheddable::BestEffort };
+            if header.asks_for(Ask::Bypass) { FlowKind::Command } else { FlowKind::BestEffort };
         let (note, payload) = (Note::Datagram(Box::new(path)), Payload::Borrowed(datagram));
         if !parcel.offer(kind, note, &payload, self.limits.ring_backlog_bytes) {
             self.count(DropReason::Misdirected);
@@ -302,10 +296,10 @@ impl Shard {
                     &mut self.endpoint,
                 );
             }
-            Note::Gap(source, position, count, reason) => {
-                self.relay_gap(now, source, position, (count, reason))
+            Note::Gap { source, position, count, reason } => {
+                self.relay_gap(now, source, position, count, reason)
             }
-            Note::Attach(source, position, attachment) => {
+            Note::Attach { source, position, attachment } => {
                 self.add_subscriber(now, source, position, *attachment);
             }
             Note::ExpiredCommand(source, origin) => {

@@ -28,8 +28,9 @@ struct Open {
     deferred: Vec<FlowId>,
     /// When the client made the oldest of the control messages that came since the last check.
     oldest_origin: Time,
-    /// How far the client has confirmed the control stream, and since when.
-    confirmed: (u64, Time),
+    /// How far the client has confirmed the control stream.
+    confirmed: u64,
+    confirmed_since: Time,
 }
 
 struct Negotiation {
@@ -48,7 +49,8 @@ impl Negotiations {
             flows: Vec::new(),
             deferred: Vec::new(),
             oldest_origin: Time::NEVER,
-            confirmed: (0, now),
+            confirmed: 0,
+            confirmed_since: now,
         };
         let flows = &mut self.0.entry(key).or_insert_with(none).flows;
         flows.push(Negotiation { flow, position: None, told: Time::NEVER, counts_from: now });
@@ -79,19 +81,19 @@ impl Negotiations {
     pub fn check(
         &mut self,
         now: Time,
-        (key, session): (ConnectionKey, &Session),
+        key: ConnectionKey,
+        session: &Session,
         all: &BTreeSet<FlowId>,
         endpoint: &Endpoint,
     ) -> Vec<FlowId> {
-        let Some(Open { flows, deferred, oldest_origin, confirmed: progress }) =
+        let Some(Open { flows, deferred, oldest_origin, confirmed, confirmed_since }) =
             self.0.get_mut(&key)
         else {
             return Vec::new();
         };
         let oldest_origin = std::mem::replace(oldest_origin, Time::NEVER);
-        let (confirmed, queued) = session.control_positions();
-        if confirmed != progress.0 || !session.is_connected() {
-            *progress = (confirmed, now);
+        if *confirmed != session.control_confirmed() || !session.is_connected() {
+            (*confirmed, *confirmed_since) = (session.control_confirmed(), now);
         }
         let mut is_excused = !session.is_connected() || session.is_receiving_control();
         // A client takes a flow to its end before it accepts the next of that name.
@@ -105,7 +107,7 @@ impl Negotiations {
                 is_excused = true;
                 return false;
             }
-            if confirmed >= *it.position.get_or_insert(queued) {
+            if confirmed >= it.position.get_or_insert(session.control_queued()) {
                 it.told = it.told.min(now);
             }
             // The answer is behind whatever the client wrote before it was asked.
@@ -117,8 +119,8 @@ impl Negotiations {
             {
                 it.counts_from = now;
             }
-            let has_expired =
-                now >= it.counts_from + TIMEOUT || (it.told > now && now >= progress.1 + STALL);
+            let has_expired = now >= it.counts_from + TIMEOUT
+                || (it.told > now && now >= *confirmed_since + STALL);
             expired.extend(has_expired.then_some(it.flow));
             !has_expired
         });

@@ -2,7 +2,7 @@
 
 use super::entries::Entries;
 use crate::flow::queue::MessageQueue;
-use crate::flow::{Payload, cost};
+use crate::flow::{FlowKind, Payload, cost};
 use crate::hub::message::Attachment;
 use crate::net::Path;
 use crate::time::Time;
@@ -17,9 +17,17 @@ const KEPT_BYTES: u64 = 512 << 10;
 
 pub enum Note {
     Message(Relayed),
-    /// With the source's position, as is `Attach`.
-    Gap(FlowId, u64, u32, GapReason),
-    Attach(FlowId, u64, Box<Attachment>),
+    Gap {
+        source: FlowId,
+        position: u64,
+        count: u32,
+        reason: GapReason,
+    },
+    Attach {
+        source: FlowId,
+        position: u64,
+        attachment: Box<Attachment>,
+    },
     /// A command with this origin was too old when it reached the hub.
     ExpiredCommand(FlowId, Time),
     Dropped(FlowId, Box<FlowReport>),
@@ -61,17 +69,11 @@ pub enum Pace {
     NoOthers,
 }
 
-/// What a parcel may turn away. Each kind has a bound of its own, so that none costs another a place.
-#[derive(Clone, Copy)]
-pub enum Sheddable {
-    Command,
-    BestEffort,
-}
-
 #[derive(Default)]
 pub struct Parcel {
     notes: MessageQueue<Note>,
-    /// By kind, what has been added since it found its ring full.
+    /// For commands and for best-effort data, what has been added since it found its ring full.
+    /// Each has a bound of its own, so that neither costs the other a place.
     waiting_cost: [u64; 2],
     /// Whether it has been ready to go. If it is still being added to, its ring was full.
     was_ready: bool,
@@ -102,17 +104,18 @@ impl Parcel {
         self.notes.push(note, payload);
     }
 
-    /// False if the ring is full, and `limit_bytes` of this kind have piled up before it.
+    /// False if the ring is full, and `limit_bytes` of this kind have piled up before it. Credit
+    /// bounds reliable data, so that is always taken.
     #[inline]
     pub(super) fn offer(
         &mut self,
-        kind: Sheddable,
+        kind: FlowKind,
         note: Note,
         payload: &Payload,
         limit_bytes: u64,
     ) -> bool {
-        if self.was_ready {
-            let waiting = &mut self.waiting_cost[kind as usize];
+        if self.was_ready && !kind.is_reliable() {
+            let waiting = &mut self.waiting_cost[usize::from(kind == FlowKind::Command)];
             if *waiting >= limit_bytes {
                 return false;
             }

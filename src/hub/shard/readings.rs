@@ -48,7 +48,7 @@ fn copy(drops: Option<&Drops>) -> Option<Box<Drops>> {
 impl Shard {
     pub fn read_connection(&self, key: ConnectionKey) -> Option<ConnectionReading> {
         let connection = self.connections.get(key.id).filter(|found| found.key() == key)?;
-        let (link, queued_bytes) = (connection.session.report(), connection.session.backlog());
+        let (link, queued_bytes) = (connection.session.report()?, connection.session.backlog());
         Some(ConnectionReading { link, queued_bytes, dropped: connection.dropped })
     }
 
@@ -83,10 +83,10 @@ impl Shard {
             Some(HopReading {
                 subscriber: connection.key(),
                 state: flow.state.given(connection.session.is_connected()),
-                sent: flow.last_sequence(),
-                queued_bytes: flow.backlog(),
-                drops: copy(flow.drops.own()),
-                subscriber_drops: copy(flow.drops.at_peer()),
+                sent: flow.queue.last_sequence(),
+                queued_bytes: flow.queue.backlog(),
+                drops: copy(flow.queue.drops.own()),
+                subscriber_drops: copy(flow.queue.drops.at_peer()),
                 ttl_needed,
             })
         })

@@ -8,16 +8,15 @@ use super::Shard;
 use super::connections::Connections;
 use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
 use crate::flow::rate::Downsampler;
-use crate::flow::{Outbound, Payload, Progress, Table, WINDOW_BYTES};
+use crate::flow::{FlowKind, Outbound, Payload, Progress, SendQueue, Table, WINDOW_BYTES};
 use crate::hub::lateness::Lateness;
 use crate::hub::message::{Attachment, Event, Latched};
 use crate::ledger::DropReason;
 use crate::session::{Endpoint, Session};
 use crate::time::Time;
-use crate::wire::control::{CloseReason, FlowClose, FlowWarning};
+use crate::wire::control::{CloseReason, Control, FlowClose, FlowWarning};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
-use crate::wire::qos::Class;
 use crate::wire::signal::GapReason;
 
 /// A subscriber that keeps others waiting starts to lag if it takes nothing for this long,
@@ -42,7 +41,7 @@ struct Relay {
     /// The source's. Its channel is where the relay stands in the tables.
     epoch: u16,
     changed: bool,
-    /// Zero for a best-effort flow, which has nothing to report.
+    /// How much of a reliable flow has come. Until some has, there is nothing to report.
     position: u64,
     subscribers: SmallVec<[Subscriber; 1]>,
 }
@@ -87,18 +86,19 @@ struct Standing {
     lagging: bool,
     is_observer: bool,
     granted_hz: Option<f64>,
-    /// Since when it has kept others waiting, and how far it had got by then.
-    holding_up: (Time, Progress),
+    holding_up_since: Time,
+    /// How far it had got by then.
+    progress_then: Progress,
     last_reminded: Time,
 }
 
 impl Standing {
     fn judge(&mut self, now: Time, progress: Progress) {
         if now.since(std::mem::replace(&mut self.last_reminded, now)) > STALL {
-            self.holding_up = (now, progress);
+            (self.holding_up_since, self.progress_then) = (now, progress);
         }
         self.lagging |= now.since(progress.at) >= STALL;
-        let (since, before) = self.holding_up;
+        let (since, before) = (self.holding_up_since, self.progress_then);
         if now.since(since) >= CRAWL {
             let seconds = now.since(since).as_secs_f64();
             self.lagging |= match self.granted_hz {
@@ -107,7 +107,7 @@ impl Standing {
                 }
                 None => ((progress.bytes - before.bytes) as f64) < seconds * CRAWL_BYTES_PER_SECOND,
             };
-            self.holding_up = (now, progress);
+            (self.holding_up_since, self.progress_then) = (now, progress);
         }
     }
 }
@@ -153,19 +153,21 @@ impl Relays {
             let id = subscriber.flow;
             if subscriber.downsampler.as_mut().is_some_and(|it| !it.admit(message.origin)) {
                 if let Some(flow) = endpoint.outbound.get_mut(id.channel.slot()) {
-                    flow.drops.count(&mut endpoint.ledger, DropReason::Downsampled, 1);
+                    flow.queue.drops.count(&mut endpoint.ledger, DropReason::Downsampled, 1);
                 }
                 continue;
             }
-            let Some(connection) = connections.touch(subscriber.connection) else { continue };
+            let connection = connections.touch(subscriber.connection);
+            debug_assert!(connection.is_some(), "a connection's hops end before it does");
+            let Some(connection) = connection else { continue };
             if let Some(warning) = subscriber.time_command(now, message.origin, &connection.session)
             {
                 self.slow_paths.push((id, warning));
             }
             if subscriber.is_lagging() && backlog(endpoint, id) >= WINDOW_BYTES {
-                connection.session.change_outbound(id, endpoint, |flow, ledger| {
-                    flow.drops.count(ledger, DropReason::SlowSubscriber, 1);
-                    flow.push_gap(now, 1, GapReason::TooSlow);
+                connection.session.change_queue(id, endpoint, |queue, ledger| {
+                    queue.drops.count(ledger, DropReason::SlowSubscriber, 1);
+                    queue.push_gap(now, 1, GapReason::TooSlow);
                 });
             } else {
                 connection.session.send(now, id, message.origin, payload, endpoint);
@@ -214,7 +216,7 @@ impl Relays {
 }
 
 fn backlog(endpoint: &Endpoint, flow: FlowId) -> u64 {
-    endpoint.outbound.get(flow.channel.slot()).map_or(0, Outbound::backlog)
+    endpoint.outbound.get(flow.channel.slot()).map_or(0, |flow| flow.queue.backlog())
 }
 
 impl Shard {
@@ -229,17 +231,20 @@ impl Shard {
             lagging: false,
             is_observer: new.is_observer,
             granted_hz: new.grant.max_rate_hz,
-            holding_up: Default::default(),
+            holding_up_since: Time::LONG_AGO,
+            progress_then: Progress::default(),
             last_reminded: Time::LONG_AGO,
         };
         let subscriber = Subscriber {
             flow: new.flow,
             connection: new.subscriber.id,
             downsampler: new.downsample_hz.map(|rate| Box::new(Downsampler::new(rate))),
-            watch: match new.grant.ttl.filter(|_| new.grant.class == Class::Command) {
-                Some(ttl) => Some(Box::new(Watch::Commands(Lateness::new(ttl)))),
-                None => new.grant.is_reliable().then(|| Box::new(Watch::Reliable(standing))),
-            },
+            watch: match FlowKind::of(&new.grant) {
+                FlowKind::Command => new.grant.ttl.map(|ttl| Watch::Commands(Lateness::new(ttl))),
+                FlowKind::Reliable => Some(Watch::Reliable(standing)),
+                _ => None,
+            }
+            .map(Box::new),
         };
         if !self.offer(now, new) {
             return self.post(now, source.channel.shard(), Note::Detach(source), &NO_PAYLOAD);
@@ -286,9 +291,7 @@ impl Shard {
         origin: Time,
         payload: &Payload,
     ) {
-        let outbound =
-            self.endpoint.outbound.get(flow.channel.slot()).filter(|found| found.id == flow);
-        match outbound.and_then(|found| self.connections.touch(found.connection)) {
+        match self.endpoint.connection_of(flow).and_then(|id| self.connections.touch(id)) {
             Some(connection) => {
                 connection.session.send(now, flow, origin, payload, &mut self.endpoint)
             }
@@ -315,22 +318,18 @@ impl Shard {
         now: Time,
         source: FlowId,
         position: u64,
-        gap: (u32, GapReason),
+        count: u32,
+        reason: GapReason,
     ) {
         let Some(relay) = find(&mut self.relays.by_source, source) else { return };
         relay.position = position;
         relay.note_change(source, &mut self.relays.changed);
         for subscriber in &relay.subscribers {
             // Gaps of one reason merge, so a lagging subscriber's log cannot grow by them.
-            let reason = if subscriber.is_lagging() { GapReason::TooSlow } else { gap.1 };
+            let reason = if subscriber.is_lagging() { GapReason::TooSlow } else { reason };
             if let Some(connection) = self.connections.touch(subscriber.connection) {
-                connection.session.change_outbound(
-                    subscriber.flow,
-                    &mut self.endpoint,
-                    |flow, _| {
-                        flow.push_gap(now, gap.0, reason);
-                    },
-                );
+                let push = |queue: &mut SendQueue, _: &mut _| queue.push_gap(now, count, reason);
+                connection.session.change_queue(subscriber.flow, &mut self.endpoint, push);
             }
         }
     }
@@ -352,6 +351,16 @@ impl Shard {
         }
     }
 
+    /// Ends a subscriber's hop at once, and tells it why.
+    pub(super) fn cut(&mut self, now: Time, flow: FlowId, close: FlowClose) {
+        if let Some(id) = self.endpoint.connection_of(flow)
+            && let Some(connection) = self.connections.touch(id)
+        {
+            connection.session.send_control(now, flow, &Control::FlowClose(close));
+            self.drop_delivery(now, id, flow);
+        }
+    }
+
     /// Ends a subscriber's hop at once, for a subscriber that has left.
     pub(super) fn drop_delivery(&mut self, now: Time, id: ConnectionId, flow: FlowId) {
         let connection = self.connections.get_mut(id);
@@ -359,7 +368,7 @@ impl Shard {
             connection.and_then(|found| found.session.remove_outbound(flow, &mut self.endpoint));
         // If it is gone already, a notice that it has finished is on its way.
         if let Some(outbound) = removed {
-            outbound.close(&mut self.endpoint.ledger);
+            outbound.queue.close(&mut self.endpoint.ledger);
             self.forget_delivery(now, id, flow);
         }
     }
@@ -385,16 +394,15 @@ impl Shard {
         for subscriber in &mut relay.subscribers {
             let flow = self.endpoint.outbound.get(subscriber.flow.channel.slot());
             let connection = self.connections.get(subscriber.connection);
-            let (Some(standing), Some(flow)) = (subscriber.standing(), flow) else { continue };
+            let log = flow.and_then(|flow| flow.queue.log());
+            let (Some(standing), Some(log)) = (subscriber.standing(), log) else { continue };
             match pace {
                 Pace::NoOthers => standing.lagging &= standing.is_observer,
-                _ if flow.backlog() < WINDOW_BYTES / 2 => {}
-                Pace::PublisherWaits if standing.is_observer => {
-                    standing.judge(now, flow.progress())
-                }
+                _ if log.cost() < WINDOW_BYTES / 2 => {}
+                Pace::PublisherWaits if standing.is_observer => standing.judge(now, log.progress),
                 Pace::PublisherWaits => {}
                 Pace::OthersWait => {
-                    standing.judge(now, flow.progress());
+                    standing.judge(now, log.progress);
                     standing.lagging |=
                         connection.is_some_and(|it| self.links.is_struggling(&it.session));
                 }

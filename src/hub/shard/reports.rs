@@ -54,7 +54,7 @@ impl Shard {
         for (flow, _) in self.relays.hops(source) {
             let outbound = self.endpoint.outbound.get_mut(flow.channel.slot());
             let Some(outbound) = outbound.filter(|found| found.reports_drops) else { continue };
-            outbound.drops.pass_on(report);
+            outbound.queue.drops.pass_on(report);
             if let Some(due) = outbound.poll_report_schedule() {
                 self.wheel.insert(due, Timer::Report(outbound.connection, flow));
             }

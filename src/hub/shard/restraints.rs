@@ -1,4 +1,4 @@
-//! What quotas, rules and holds ask of a shard. A client with no limit on its bytes a second
+//! What quotas ask of a shard. A client with no limit on its bytes a second
 //! costs one comparison a message here, and one a flush.
 
 use std::collections::HashMap;
@@ -6,16 +6,13 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::Shard;
-use crate::flow::{WINDOW_BYTES, cost};
+use crate::flow::{FlowKind, WINDOW_BYTES, cost};
 use crate::hub::message::{Allowance, ConnectionKey};
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::{Control, FlowClose};
-use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 
 /// How far ahead of its rate an identity may get.
@@ -28,8 +25,6 @@ pub struct MeterId(NonZeroU32);
 pub struct Restraints {
     meters: Slab<Meter>,
     by_identity: HashMap<Arc<str>, MeterId>,
-    /// The sources of the command class, which no meter touches, and whether each is held.
-    pub commands: FxHashMap<FlowId, bool>,
 }
 
 /// One identity's bytes a second, as the times by which what it has sent is paid for.
@@ -130,13 +125,13 @@ impl Shard {
 
     /// Charges a message to its publisher. False if it is dropped, which a reliable one never is.
     pub(super) fn charge(&mut self, now: Time, id: MeterId, flow: FlowId, bytes: usize) -> bool {
-        if self.restraints.commands.contains_key(&flow) {
+        let kind = self.source(flow).map(|source| source.kind);
+        if kind == Some(FlowKind::Command) {
             return true;
         }
-        let is_reliable = self.source(flow).is_some_and(|source| source.is_reliable());
         let meter = &mut self.restraints.meters[id.index()];
         let nanos = (cost(bytes) as f64 * 1e9 / meter.bytes_per_second) as i64;
-        if !is_reliable {
+        if kind == Some(FlowKind::BestEffort) {
             if meter.best_effort_paid >= now + BURST {
                 self.endpoint.count_inbound(flow, DropReason::OverQuota);
                 return false;
@@ -145,26 +140,5 @@ impl Shard {
         }
         meter.all_paid = meter.all_paid.max(now).plus_nanos(nanos);
         true
-    }
-
-    /// Counts a message that is going to no one.
-    #[cold]
-    pub(super) fn count_unheard(&mut self, flow: FlowId) {
-        let is_held = self.restraints.commands.get(&flow) == Some(&true);
-        self.endpoint
-            .count_inbound(flow, if is_held { DropReason::Held } else { DropReason::NoSubscriber });
-    }
-
-    /// Ends a subscriber's hop at once, and tells it why.
-    pub(super) fn cut(&mut self, now: Time, flow: FlowId, close: FlowClose) {
-        let outbound = self.endpoint.outbound.get(flow.channel.slot());
-        let id: Option<ConnectionId> =
-            outbound.filter(|found| found.id == flow).map(|found| found.connection);
-        let Some((id, connection)) = id.and_then(|id| Some((id, self.connections.touch(id)?)))
-        else {
-            return;
-        };
-        connection.session.send_control(now, flow, &Control::FlowClose(close));
-        self.drop_delivery(now, id, flow);
     }
 }

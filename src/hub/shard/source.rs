@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report, Sheddable};
+use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
 use super::{Shard, Timer};
-use crate::flow::{Ending, Inbound, Latch, Payload, WINDOW_BYTES, cost};
+use crate::flow::{Ending, FlowKind, Inbound, Latch, Payload, WINDOW_BYTES, cost};
 use crate::hub::message::{Attachment, Event, Latched, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
-use crate::wire::qos::Class;
 use crate::wire::signal::GapReason;
 
 /// How often relays are reminded that a subscriber is waiting for a slower one.
@@ -30,8 +29,9 @@ pub struct Source {
     latched: Option<Box<Latch>>,
     pacing: Option<Box<Pacing>>,
     publisher: Option<ConnectionId>,
-    /// `None` for a reliable flow, which credit bounds.
-    sheddable: Option<Sheddable>,
+    pub kind: FlowKind,
+    /// Whether a hold is why this command flow has no subscribers.
+    pub is_held: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,10 +51,6 @@ struct Pacing {
 }
 
 impl Source {
-    pub fn is_reliable(&self) -> bool {
-        self.pacing.is_some()
-    }
-
     fn route_to(&self, shard: usize) -> Option<usize> {
         self.routes.iter().position(|route| route.shard as usize == shard)
     }
@@ -81,7 +77,9 @@ impl Source {
 impl Shard {
     #[inline]
     pub(super) fn forward(&mut self, now: Time, id: FlowId, origin: Time, payload: &Payload) {
-        let Some(source) = self.sources.get_mut(id.channel.slot()) else { return };
+        let source = self.sources.get_mut(id.channel.slot());
+        debug_assert!(source.is_some(), "a source outlives the hop that feeds it");
+        let Some(source) = source else { return };
         source.last_data = now;
         if let Some(latched) = &mut source.latched {
             latched.set(origin, payload);
@@ -92,7 +90,8 @@ impl Shard {
         }
         let position = source.position();
         match source.routes.len() {
-            0 => return self.count_unheard(id),
+            0 if source.is_held => return self.endpoint.count_inbound(id, DropReason::Held),
+            0 => return self.endpoint.count_inbound(id, DropReason::NoSubscriber),
             routes => self.endpoint.ledger.copied += routes as u64 - 1,
         }
         let mut full_rings = 0;
@@ -107,12 +106,9 @@ impl Shard {
                     &mut self.connections,
                     &mut self.endpoint,
                 );
-            } else if let Some(kind) = source.sheddable {
-                let limit_bytes = self.limits.ring_backlog_bytes;
-                full_rings +=
-                    u32::from(!parcel.offer(kind, Note::Message(message), payload, limit_bytes));
             } else {
-                parcel.push(Note::Message(message), payload);
+                let (note, limit_bytes) = (Note::Message(message), self.limits.ring_backlog_bytes);
+                full_rings += u32::from(!parcel.offer(source.kind, note, payload, limit_bytes));
             }
         }
         (0..full_rings).for_each(|_| self.endpoint.count_inbound(id, DropReason::RingFull));
@@ -126,7 +122,7 @@ impl Shard {
         }
         source.note_change(&mut self.changed_sources);
         let position = source.position();
-        self.post_to_relays(now, id, || Note::Gap(id, position, count, reason));
+        self.post_to_relays(now, id, || Note::Gap { source: id, position, count, reason });
     }
 
     /// So that it is counted for the robot that it was meant for. No credit bounds these notes, so
@@ -138,7 +134,7 @@ impl Shard {
                 self.post(now, shard, note, &NO_PAYLOAD);
             } else {
                 let limit_bytes = self.limits.ring_backlog_bytes;
-                self.outgoing[shard].offer(Sheddable::Command, note, &NO_PAYLOAD, limit_bytes);
+                self.outgoing[shard].offer(FlowKind::Command, note, &NO_PAYLOAD, limit_bytes);
             }
         }
     }
@@ -165,16 +161,10 @@ impl Shard {
             latched: grant.latched.then(Box::default),
             pacing: grant.is_reliable().then(Box::default),
             publisher: publisher.map(|key| key.id),
-            sheddable: match grant.class {
-                _ if grant.is_reliable() => None,
-                Class::Command => Some(Sheddable::Command),
-                _ => Some(Sheddable::BestEffort),
-            },
+            kind: FlowKind::of(grant),
+            is_held: false,
         };
         self.sources.insert(id.channel.slot(), source);
-        if grant.class == Class::Command {
-            self.restraints.commands.insert(id, false);
-        }
         if let Some(lifetime) = grant.lifetime {
             self.arm_lifetime(now, id, now + lifetime);
         }
@@ -199,7 +189,7 @@ impl Shard {
             }
         }
         let latched = source.last_value();
-        self.post(now, shard, Note::Attach(id, position, attachment), &NO_PAYLOAD);
+        self.post(now, shard, Note::Attach { source: id, position, attachment }, &NO_PAYLOAD);
         if let Some(Latched { origin, payload }) = latched {
             self.endpoint.ledger.copied += 1;
             self.post(now, shard, Note::Latched(flow, origin), &Payload::Shared(payload));
@@ -211,7 +201,9 @@ impl Shard {
         else {
             return;
         };
-        let Some(route) = source.route_to(shard) else { return };
+        let route = source.route_to(shard);
+        debug_assert!(route.is_some(), "each detach follows an attach");
+        let Some(route) = route else { return };
         source.routes[route].subscribers -= 1;
         if source.routes[route].subscribers == 0 {
             source.routes.swap_remove(route);
@@ -338,7 +330,6 @@ impl Shard {
         }
         self.post_to_relays(now, id, || Note::End(id, Box::new(close.clone())));
         let source = self.sources.remove(id.channel.slot())?;
-        self.restraints.commands.remove(&id);
         self.warned_sources.remove(&id);
         let is_kept = source.publisher.is_some()
             && (close.is_orderly() || close.cause == Some(CloseCause::ConnectionLost));

@@ -9,16 +9,16 @@ impl Core {
     /// The second step, after the core itself.
     #[inline]
     pub fn foresee_connection(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
-        self.session.iter().for_each(|session| session.foresee_sending(prefetch));
+        self.connection.session.iter().for_each(|session| session.foresee_sending(prefetch));
         self.dialer.foresee(prefetch);
-        whole(self.publications.get(&handle), prefetch);
+        whole(self.publications.get(handle), prefetch);
     }
 
     /// The last step.
     #[inline]
     pub fn foresee_flow(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
-        self.session.iter().for_each(|session| session.foresee_sealing(prefetch));
-        let publication = self.publications.get(&handle);
-        whole(publication.and_then(|found| found.outbound(&self.endpoint)), prefetch);
+        self.connection.session.iter().for_each(|session| session.foresee_sealing(prefetch));
+        let publication = self.publications.get(handle);
+        whole(publication.and_then(|found| found.outbound(&self.connection.endpoint)), prefetch);
     }
 }

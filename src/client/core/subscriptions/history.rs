@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::client::FlowInfo;
+use crate::client::types::FlowInfo;
 use crate::time::Time;
 
 /// More than two routes can disagree on when one message was published.

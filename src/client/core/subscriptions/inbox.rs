@@ -1,12 +1,12 @@
 //! What a subscription has received and its application has not taken yet.
 
-use crate::flow::Payload;
 use crate::flow::queue::MessageQueue;
+use crate::flow::{FlowKind, Payload};
 use crate::time::Time;
 use crate::wire::control::{FlowClose, Refusal};
 use crate::wire::signal::GapReason;
 
-/// How much best-effort data, or how much in commands, may wait ahead of the newest message.
+/// How much best-effort data, or how much in commands, may wait. The largest message fits.
 const BEST_EFFORT_BYTES: u64 = 32 << 20;
 
 /// Numbers are indexes of feeds.
@@ -22,8 +22,15 @@ pub enum Entry {
 type Queue = MessageQueue<(u64, Entry)>;
 
 const KEPT: usize = 0;
-const BEST_EFFORT: usize = 1;
-const COMMANDS: usize = 2;
+
+#[inline(always)]
+fn queue_of(kind: FlowKind) -> usize {
+    match kind {
+        FlowKind::Reliable | FlowKind::Control => KEPT,
+        FlowKind::BestEffort => 1,
+        FlowKind::Command => 2,
+    }
+}
 
 /// A queue for each class, so that old best-effort messages can make way without touching anything
 /// else. Each entry has its place in the one order of arrival.
@@ -34,33 +41,24 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// `made_way` is given each old message that goes.
     #[inline(always)]
-    pub fn push_best_effort(
-        &mut self,
-        is_command: bool,
-        entry: Entry,
-        payload: &Payload,
-        mut made_way: impl FnMut(Entry),
-    ) {
-        let queue = &mut self.queues[if is_command { COMMANDS } else { BEST_EFFORT }];
-        while queue.cost() > BEST_EFFORT_BYTES
-            && let Some((_, oldest)) = queue.pop()
-        {
-            made_way(oldest);
-        }
+    pub fn push(&mut self, kind: FlowKind, entry: Entry, payload: &Payload) {
         self.arrivals += 1;
-        queue.push((self.arrivals, entry), payload);
+        self.queues[queue_of(kind)].push((self.arrivals, entry), payload);
     }
 
+    /// Whether old messages of this kind must make way. Credit bounds reliable ones.
     #[inline(always)]
-    pub fn push_kept(&mut self, entry: Entry, payload: &Payload) {
-        self.arrivals += 1;
-        self.queues[KEPT].push((self.arrivals, entry), payload);
+    pub fn is_overfull(&self, kind: FlowKind) -> bool {
+        !kind.is_reliable() && self.queues[queue_of(kind)].cost() > BEST_EFFORT_BYTES
+    }
+
+    pub fn pop_oldest(&mut self, kind: FlowKind) -> Option<Entry> {
+        self.queues[queue_of(kind)].pop().map(|(_, entry)| entry)
     }
 
     pub fn push_event(&mut self, entry: Entry) {
-        self.push_kept(entry, &Payload::Borrowed(&[]));
+        self.push(FlowKind::Reliable, entry, &Payload::Borrowed(&[]));
     }
 
     #[inline(always)]
@@ -92,6 +90,6 @@ impl Inbox {
     fn first(&self) -> usize {
         let place = |index: usize| self.queues[index].label(0).map_or(u64::MAX, |label| label.0);
         let earlier = |first, second| if place(first) < place(second) { first } else { second };
-        earlier(COMMANDS, earlier(KEPT, BEST_EFFORT))
+        earlier(2, earlier(0, 1))
     }
 }

@@ -1,0 +1,292 @@
+//! What an application asks of a [`Core`]. The parts that do the work describe each call.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Core, Handle, PublicationStatus, Request, Ticket};
+use crate::client::error::Error;
+use crate::client::types::{Drive, Event, MessageView, PublishOptions, Received, SubscribeOptions};
+use crate::flow::name::Pattern;
+use crate::ledger::Ledger;
+use crate::session::LinkReport;
+use crate::time::Time;
+use crate::wire::control::Refusal;
+
+/// The connection.
+impl Core {
+    pub fn name(&self) -> &str {
+        self.dialer.name()
+    }
+
+    /// Lets the hub tell this machine from another with the same credential. Call it before the
+    /// first [`flush`](Core::flush).
+    pub fn set_boot_id(&mut self, boot_id: &[u8]) {
+        self.dialer.set_boot_id(boot_id);
+    }
+
+    pub fn set_hubs(&mut self, hubs: Vec<SocketAddr>) {
+        self.dialer.hubs = hubs;
+    }
+
+    /// `None` while there is no connection.
+    pub fn link(&self) -> Option<LinkReport> {
+        self.connection.session.as_ref()?.report()
+    }
+
+    #[inline]
+    pub fn is_connected(&self) -> bool {
+        self.connection.is_connected()
+    }
+
+    /// An error once the client has been refused for good, or closed.
+    pub fn check(&self) -> Result<(), Error> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Whether there is nothing left to drive.
+    pub fn is_finished(&self) -> bool {
+        self.failure.is_some() && self.connection.session.is_none()
+    }
+
+    /// The best account of why no connection has come about yet, and whether waiting is futile.
+    pub fn obstacle(&self) -> (Error, bool) {
+        self.dialer.obstacle()
+    }
+
+    pub fn take_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// The handles on which a waiting call might now succeed or fail.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = Handle> + '_ {
+        self.connection.changes.drain()
+    }
+
+    #[inline]
+    pub fn has_changes(&self) -> bool {
+        !self.connection.changes.is_empty()
+    }
+
+    /// Whether no answer to a request can come just now: there is no hub, or it is on standby.
+    /// An error if the hub left it unanswered, and the connection was given up for it.
+    pub fn is_put_off(&self, handle: Handle) -> Result<bool, Error> {
+        let unanswered = &self.connection.unanswered;
+        unanswered.check(handle)?;
+        Ok(!self.is_connected() || unanswered.standby(handle).is_some())
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.connection.endpoint.ledger
+    }
+
+    /// Counts the queued messages one by one, as a check on the ledger.
+    pub fn audit_queued(&self) -> u64 {
+        self.publications.unsent(&self.connection.endpoint) + self.subscriptions.unread()
+    }
+
+    fn new_handle(&mut self) -> Result<Handle, Error> {
+        self.check()?;
+        self.last_handle += 1;
+        Ok(self.last_handle)
+    }
+
+    fn full_name(&self, name: &str) -> Result<Arc<str>, Error> {
+        Pattern::resolve(name, self.name()).and_then(Pattern::into_name).map_err(Error::invalid)
+    }
+}
+
+/// Publishing.
+impl Core {
+    pub fn advertise(
+        &mut self,
+        now: Time,
+        name: &str,
+        options: PublishOptions,
+    ) -> Result<Handle, Error> {
+        let (name, handle) = (self.full_name(name)?, self.new_handle()?);
+        self.publications.add(now, handle, name, options, &mut self.connection).map(|()| handle)
+    }
+
+    #[inline]
+    pub fn publish(&mut self, now: Time, handle: Handle, bytes: &[u8]) -> Result<(), Error> {
+        self.publish_since(now, handle, now, bytes)
+    }
+
+    /// For a publish call that began at `origin` and has had to wait: its TTL counts from then.
+    #[inline]
+    pub fn publish_since(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        origin: Time,
+        bytes: &[u8],
+    ) -> Result<(), Error> {
+        self.publications.get_mut(handle)?.publish(now, origin, bytes, &mut self.connection)
+    }
+
+    pub fn retry_at(&self, now: Time, handle: Handle) -> Time {
+        self.publications.get(handle).map_or(now, |publication| publication.retry_at(now))
+    }
+
+    pub fn is_flushed(&mut self, handle: Handle) -> Result<bool, Error> {
+        self.publications.get_mut(handle)?.is_flushed(handle, &self.connection)
+    }
+
+    pub fn publication(&self, handle: Handle) -> Option<PublicationStatus> {
+        self.publications.get(handle)?.status(&self.connection)
+    }
+
+    pub fn close_publication(&mut self, now: Time, handle: Handle) {
+        self.publications.close(now, handle, &mut self.connection);
+        self.handle_notices(now);
+    }
+
+    /// Closes it, and forgets it once it has ended.
+    pub fn release_publication(&mut self, now: Time, handle: Handle) {
+        self.close_publication(now, handle);
+        self.publications.release(handle, &mut self.connection);
+    }
+
+    /// Closes them all. True once they have ended and the hub, if there is one, has had every
+    /// request, reply and report.
+    pub fn close_publications(&mut self, now: Time) -> bool {
+        self.publications.handles().into_iter().for_each(|it| self.close_publication(now, it));
+        let connection = &mut self.connection;
+        let session = connection.session.as_mut().filter(|session| session.is_connected());
+        self.publications.have_all_ended()
+            && session.is_none_or(|session| {
+                connection.reports.send_last(now, session, &connection.endpoint);
+                session.control_confirmed() == session.control_queued()
+            })
+    }
+
+    pub fn take_losses(&mut self) -> Result<(), Error> {
+        self.publications.take_losses()
+    }
+
+    pub fn holds_reliable_messages(&self) -> bool {
+        self.publications.hold_reliable_messages(&self.connection.endpoint)
+    }
+}
+
+/// Subscribing.
+impl Core {
+    pub fn subscribe(
+        &mut self,
+        now: Time,
+        pattern: &str,
+        options: SubscribeOptions,
+    ) -> Result<Handle, Error> {
+        let pattern = Pattern::resolve(pattern, self.name()).map_err(Error::invalid)?.to_string();
+        let handle = self.new_handle()?;
+        self.subscriptions.add(now, handle, pattern, options, &mut self.connection)?;
+        Ok(handle)
+    }
+
+    pub fn subscribe_commands(&mut self, now: Time, name: &str) -> Result<Handle, Error> {
+        let (name, handle) = (self.full_name(name)?.to_string(), self.new_handle()?);
+        self.subscriptions
+            .add_for_commands(now, handle, name, &mut self.connection)
+            .map(|()| handle)
+    }
+
+    /// Whether the hub has accepted the subscription.
+    pub fn is_subscribed(&self, handle: Handle) -> Result<bool, Error> {
+        self.check().and(self.subscriptions.is_accepted(handle))
+    }
+
+    pub fn take(&mut self, now: Time, handle: Handle) -> Result<Option<Received>, Error> {
+        self.take_with(now, handle, |view| view.to_message())
+    }
+
+    /// As [`take`](Core::take), reading a message where it lies.
+    #[inline]
+    pub fn take_with<M>(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        read: impl FnOnce(MessageView) -> M,
+    ) -> Result<Option<Received<M>>, Error> {
+        match self.subscriptions.take(now, handle, read, &mut self.connection) {
+            None if self.connection.is_paused() && self.subscriptions.has_unread(handle) => {
+                Ok(None)
+            }
+            None => self.is_subscribed(handle).map(|_| None),
+            received => Ok(received),
+        }
+    }
+
+    pub fn take_drive(&mut self, now: Time, handle: Handle) -> Result<Drive, Time> {
+        self.subscriptions.take_drive(now, handle, &mut self.connection)
+    }
+
+    /// Why the latest flow of its name was kept from a command receiver, if it was. An error if
+    /// no commands can ever come.
+    pub fn command_refusal(&self, handle: Handle) -> Result<Option<Refusal>, Error> {
+        self.is_subscribed(handle).map(|_| self.subscriptions.command_refusal(handle))
+    }
+
+    pub fn unsubscribe(&mut self, now: Time, handle: Handle) {
+        self.subscriptions.remove(now, handle, &mut self.connection);
+    }
+}
+
+/// Operations.
+impl Core {
+    pub fn call(
+        &mut self,
+        now: Time,
+        operation: &str,
+        params: Value,
+        timeout: Duration,
+    ) -> Result<Handle, Error> {
+        let (operation, handle) = (self.full_name(operation)?, self.new_handle()?);
+        self.calls.start(now, handle, operation, params, timeout)?;
+        self.calls.send(now, handle, &mut self.connection);
+        Ok(handle)
+    }
+
+    pub fn take_outcome(&mut self, handle: Handle) -> Option<Result<Value, Error>> {
+        self.calls.take_outcome(handle, self.failure.as_ref(), &mut self.connection)
+    }
+
+    pub fn abandon_call(&mut self, now: Time, handle: Handle) {
+        self.calls.abandon(now, handle, &mut self.connection);
+    }
+
+    pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle, Error> {
+        let (operation, handle) = (self.full_name(operation)?, self.new_handle()?);
+        self.services.add(now, handle, operation, &mut self.connection);
+        Ok(handle)
+    }
+
+    /// Whether the hub has accepted the service.
+    pub fn is_serving(&self, handle: Handle) -> Result<bool, Error> {
+        self.check().and(self.services.is_accepted(handle))
+    }
+
+    pub fn take_request(&mut self, now: Time, handle: Handle) -> Result<Option<Request>, Error> {
+        let request = self.services.take_request(now, handle);
+        if request.is_some() { Ok(request) } else { self.is_serving(handle).map(|_| None) }
+    }
+
+    pub fn time_left(&self, now: Time, ticket: &Ticket) -> Duration {
+        self.services.deadline_of(ticket).map_or(Duration::ZERO, |deadline| deadline.since(now))
+    }
+
+    pub fn respond(
+        &mut self,
+        now: Time,
+        ticket: Ticket,
+        outcome: Result<Value, String>,
+    ) -> Result<(), Error> {
+        self.services.respond(now, ticket, outcome, &mut self.connection)
+    }
+
+    pub fn stop_serving(&mut self, now: Time, handle: Handle) {
+        self.services.remove(now, handle, &mut self.connection);
+    }
+}

@@ -1,0 +1,285 @@
+//! A client's publications and their dealings with the hub: asking for a flow, losing it, asking
+//! again, and closing.
+
+mod publication;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+pub use publication::PublicationStatus;
+
+use super::connection::{CONNECTION, Connection, Handle};
+use crate::client::error::Error;
+use crate::client::types::PublishOptions;
+use crate::session::Endpoint;
+use crate::time::Time;
+use crate::wire::control::{
+    CloseCause, CloseReason, Control, FlowClose, PublishResponse, RefusalCode,
+};
+use crate::wire::frame::FlowId;
+use publication::{Phase, Publication};
+
+#[derive(Default)]
+pub struct Publications {
+    all: BTreeMap<Handle, Publication>,
+    open: FxHashMap<FlowId, Handle>,
+    /// Those whose FLOW_CLOSE the hub has not confirmed.
+    closing: Vec<Handle>,
+    /// Those that want to close and have not ended. A new one of the same name waits for them, or
+    /// it would displace them before their last messages have gone.
+    leaving: BTreeSet<(Arc<str>, Handle)>,
+    successors: BTreeSet<Handle>,
+    /// The reliable messages of forgotten publications that may not have reached the hub.
+    unconfirmed: u64,
+    /// What ended the first publication that still held reliable messages.
+    cause_of_loss: Option<Error>,
+}
+
+impl Publications {
+    /// Asks for a flow. Messages may be published at once, and wait for the grant.
+    pub fn add(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        name: Arc<str>,
+        options: PublishOptions,
+        connection: &mut Connection,
+    ) -> Result<(), Error> {
+        self.all.insert(handle, Publication::new(name, options)?);
+        self.ask(now, handle, connection);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn get(&self, handle: Handle) -> Option<&Publication> {
+        self.all.get(&handle)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, handle: Handle) -> Result<&mut Publication, Error> {
+        self.all.get_mut(&handle).ok_or(Error::Closed)
+    }
+
+    pub fn handles(&self) -> Vec<Handle> {
+        self.all.keys().copied().collect()
+    }
+
+    pub fn name_of(&self, flow: FlowId) -> Option<Arc<str>> {
+        Some(self.all[self.open.get(&flow)?].name().clone())
+    }
+
+    /// Closes the flow after all that was published has gone.
+    pub fn close(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+        let Some(publication) = self.all.get_mut(&handle) else { return };
+        if !std::mem::replace(&mut publication.wants_close, true) && !publication.has_ended() {
+            self.leaving.insert((publication.name().clone(), handle));
+        }
+        match (&publication.phase, &mut connection.session) {
+            (Phase::Open(flow), Some(session)) => {
+                let close = FlowClose::new(CloseReason::PublisherStopped);
+                session.finish(now, *flow, close, &mut connection.endpoint);
+            }
+            (Phase::Parked { held, asked: false }, _) if held.backlog() == 0 => {
+                self.end(handle, None, connection)
+            }
+            _ => self.end_if_on_standby(now, handle, connection),
+        }
+    }
+
+    /// Forgets a closed publication once it has ended.
+    pub fn release(&mut self, handle: Handle, connection: &mut Connection) {
+        let Some(publication) = self.all.get_mut(&handle) else { return };
+        publication.details.released = true;
+        if publication.has_ended() {
+            self.unconfirmed += publication.details.unconfirmed;
+            self.all.remove(&handle);
+            connection.changes.remove(&handle);
+        }
+    }
+
+    /// An error, once, if a reliable message may not have reached the hub.
+    pub fn take_losses(&mut self) -> Result<(), Error> {
+        let counts = self.all.values_mut().map(|found| &mut found.details.unconfirmed);
+        let messages = counts.chain([&mut self.unconfirmed]).map(std::mem::take).sum();
+        let unconfirmed = (messages > 0).then_some(Error::Unconfirmed { messages });
+        self.cause_of_loss.take().or(unconfirmed).map_or(Ok(()), Err)
+    }
+
+    pub fn have_all_ended(&self) -> bool {
+        self.all.values().all(Publication::has_ended)
+    }
+
+    /// Whether a reliable publication has anything that the hub has not confirmed.
+    pub fn hold_reliable_messages(&self, endpoint: &Endpoint) -> bool {
+        self.all.values().filter_map(|it| it.queue(endpoint)?.log()).any(|log| log.cost() > 0)
+    }
+
+    pub fn unsent(&self, endpoint: &Endpoint) -> u64 {
+        self.all.values().filter_map(|it| it.queue(endpoint)).map(|it| it.unsent_messages()).sum()
+    }
+
+    pub fn handle_response(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        response: PublishResponse,
+        connection: &mut Connection,
+    ) {
+        let PublishResponse { request: handle, grant, changes, subscribed, refusal } = response;
+        let mut give_back = |reason| {
+            if grant.is_some() {
+                connection.send(now, flow, &Control::FlowClose(FlowClose::new(reason)));
+            }
+        };
+        let Some(publication) = self.all.get_mut(&handle).filter(|it| !it.has_ended()) else {
+            // The grant has crossed the withdrawal of a request that was on standby.
+            return give_back(CloseReason::PublisherStopped);
+        };
+        match refusal.map_or_else(|| publication.check_grant(grant), Err) {
+            Err(refusal) if refusal.code == RefusalCode::ShuttingDown => {}
+            Err(refusal) => {
+                give_back(CloseReason::QosNotAcceptable);
+                self.end(handle, Some(refusal.into()), connection);
+                self.ask_for_successors(now, connection);
+            }
+            Ok(grant) if publication.open(now, flow, grant, connection) => {
+                (publication.details.changes, publication.details.subscribed) =
+                    (changes, subscribed);
+                self.open.insert(flow, handle);
+                connection.changes.insert(handle);
+                if publication.wants_close {
+                    self.close(now, handle, connection);
+                }
+            }
+            Ok(_) => {}
+        }
+    }
+
+    /// The name may never come free, so a publication that wants to close does not wait for it.
+    pub fn end_if_on_standby(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+        if self.all.get(&handle).is_some_and(|publication| publication.wants_close)
+            && let Some(refusal) = connection.unanswered.standby(handle).cloned()
+        {
+            connection.withdraw(now, handle);
+            self.end(handle, Some(refusal.into()), connection);
+            self.ask_for_successors(now, connection);
+        }
+    }
+
+    pub fn handle_audience(&mut self, flow: FlowId, subscribed: bool, connection: &mut Connection) {
+        if let Some(&handle) = self.open.get(&flow) {
+            self.all.entry(handle).and_modify(|it| it.details.subscribed = subscribed);
+            connection.changes.insert(handle);
+        }
+    }
+
+    pub fn handle_progress(&self, flow: FlowId, connection: &mut Connection) {
+        connection.changes.extend(self.open.get(&flow));
+    }
+
+    /// The flow has sent its FLOW_CLOSE.
+    pub fn handle_finished(&mut self, flow: FlowId, connection: &mut Connection) {
+        let position = connection.session.as_ref().map_or(0, |session| session.control_queued());
+        if let Some(handle) = self.open.remove(&flow) {
+            self.all.entry(handle).and_modify(|it| it.phase = Phase::Closing(position));
+            self.closing.push(handle);
+            connection.changes.insert(handle);
+        }
+    }
+
+    #[inline]
+    pub fn confirm_closes(&mut self, now: Time, connection: &mut Connection) {
+        let session = connection.session.as_ref().filter(|_| !self.closing.is_empty());
+        let Some(confirmed) = session.map(|session| session.control_confirmed()) else { return };
+        let is_waiting =
+            |handle| matches!(self.all[handle].phase, Phase::Closing(at) if at > confirmed);
+        let done = self.closing.iter().take_while(|handle| !is_waiting(handle)).count();
+        for handle in self.closing.drain(..done).collect::<Vec<_>>() {
+            self.end(handle, None, connection);
+        }
+        if done > 0 {
+            self.ask_for_successors(now, connection);
+        }
+    }
+
+    /// The hub has closed one of our flows.
+    pub fn handle_eviction(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        close: FlowClose,
+        connection: &mut Connection,
+    ) {
+        let Some(handle) = self.open.remove(&flow) else { return };
+        let publication =
+            self.all.get_mut(&handle).expect("it is forgotten only once it has ended");
+        publication.park(now, close.final_sequence, connection);
+        connection.changes.insert(handle);
+        match close.cause {
+            Some(CloseCause::PolicyChanged) => self.ask(now, handle, connection),
+            // The next hub is asked.
+            Some(CloseCause::HubShutdown) => {}
+            _ => {
+                let error = Error::FlowClosed { flow: publication.name().clone(), close };
+                self.end(handle, Some(error), connection);
+                self.ask_for_successors(now, connection);
+            }
+        }
+    }
+
+    pub fn handle_disconnect(&mut self, now: Time, connection: &mut Connection) {
+        let mut over = std::mem::take(&mut self.closing);
+        self.open.clear();
+        for (&handle, publication) in &mut self.all {
+            publication.park(now, None, connection);
+            let is_empty =
+                matches!(&publication.phase, Phase::Parked { held, .. } if held.backlog() == 0);
+            over.extend((publication.wants_close && is_empty).then_some(handle));
+        }
+        over.into_iter().for_each(|handle| self.end(handle, None, connection));
+    }
+
+    pub fn restore(&mut self, now: Time, connection: &mut Connection) {
+        self.handles().into_iter().for_each(|handle| self.ask(now, handle, connection));
+    }
+
+    pub fn fail(&mut self, error: &Error, connection: &mut Connection) {
+        self.handles().into_iter().for_each(|it| self.end(it, Some(error.clone()), connection));
+    }
+
+    fn ask_for_successors(&mut self, now: Time, connection: &mut Connection) {
+        for handle in std::mem::take(&mut self.successors) {
+            self.ask(now, handle, connection);
+        }
+    }
+
+    fn ask(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+        let Some(publication) = self.all.get_mut(&handle) else { return };
+        let name = publication.name();
+        if self.leaving.range((name.clone(), Handle::MIN)..(name.clone(), handle)).next().is_some()
+        {
+            self.successors.insert(handle);
+        } else if connection.session.is_some()
+            && let Some(request) = publication.take_request(handle)
+        {
+            connection.send(now, FlowId::CONTROL, &Control::PublishRequest(request));
+        }
+    }
+
+    fn end(&mut self, handle: Handle, error: Option<Error>, connection: &mut Connection) {
+        let Some(publication) = self.all.get_mut(&handle).filter(|it| !it.has_ended()) else {
+            return;
+        };
+        self.leaving.remove(&(publication.name().clone(), handle));
+        if publication.end(error.clone(), &mut connection.endpoint.ledger) {
+            self.cause_of_loss = self.cause_of_loss.take().or(error);
+        }
+        // A client that is closing waits for them all.
+        connection.changes.insert(CONNECTION);
+        if publication.details.released {
+            self.release(handle, connection);
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! One publication. It outlives its flows: between connections it holds its messages itself.
+
+use std::sync::Arc;
+
+use crate::client::core::connection::{Connection, Handle};
+use crate::client::error::Error;
+use crate::client::types::PublishOptions;
+use crate::flow::rate::RateWindow;
+use crate::flow::{FlowState, Latch, Outbound, Payload, SendQueue, Times, WINDOW_BYTES};
+use crate::ledger::{DropReason, Ledger};
+use crate::session::Endpoint;
+use crate::time::Time;
+use crate::wire::control::{Claim, CloseReason, FlowOffer, PublishRequest, Refusal, RefusalCode};
+use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
+use crate::wire::qos::{Minimum, Qos};
+
+/// A reliable publication pushes back once it holds this much that the hub has not confirmed.
+const QUEUE_BYTES: u64 = 2 * WINDOW_BYTES;
+
+pub struct Publication {
+    pub(super) phase: Phase,
+    limiter: RateWindow,
+    /// The latest grant, or until there is one, what was asked for.
+    terms: Qos,
+    pub(super) wants_close: bool,
+    /// The last message of a latched flow, to give a hub that has lost it.
+    latched: Option<Box<Latch>>,
+    pub(super) details: Box<Details>,
+}
+
+/// What a publish call does not read.
+pub(super) struct Details {
+    pub offer: FlowOffer,
+    claim: Claim,
+    minimum: Minimum,
+    pub changes: Vec<String>,
+    pub subscribed: bool,
+    pub unconfirmed: u64,
+    /// The application has let go, so it is forgotten once it has ended.
+    pub released: bool,
+}
+
+pub(super) enum Phase {
+    /// No flow yet, or no longer. `asked` says that this connection has had the request.
+    Parked {
+        held: Box<SendQueue>,
+        asked: bool,
+    },
+    Open(FlowId),
+    /// Until the control stream is confirmed up to this position.
+    Closing(u64),
+    Ended(Option<Box<Error>>),
+}
+
+/// Where a publication stands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PublicationStatus {
+    pub state: FlowState,
+    /// The hub's grant, while there is one.
+    pub grant: Option<Qos>,
+    /// What the hub reduced, and why.
+    pub changes: Vec<String>,
+    /// Whether anyone is subscribed, as far as the hub has said.
+    pub subscribed: bool,
+    /// Why it ended, if not by the application's own wish.
+    pub error: Option<Error>,
+}
+
+impl Publication {
+    pub(super) fn new(name: Arc<str>, options: PublishOptions) -> Result<Publication, Error> {
+        let PublishOptions { qos, codec, schema, take, originals, minimum } = options;
+        let schema_check = schema.iter().try_for_each(|schema| schema.check());
+        qos.check().and(minimum.check()).and(schema_check).map_err(Error::invalid)?;
+        let schema = schema.map(Arc::new);
+        let details = Details {
+            offer: FlowOffer { schema, originals, ..FlowOffer::new(name, qos, codec) },
+            claim: if take { Claim::Take } else { Claim::Normal },
+            minimum,
+            changes: Vec::new(),
+            subscribed: false,
+            unconfirmed: 0,
+            released: false,
+        };
+        Ok(Publication {
+            phase: Phase::Parked { held: Box::new(SendQueue::new(&qos)), asked: false },
+            limiter: RateWindow::new(qos.max_rate_hz, qos.burst),
+            terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
+            wants_close: false,
+            latched: qos.latched.then(Box::default),
+            details: Box::new(details),
+        })
+    }
+
+    /// Never waits. A best-effort message over the granted rate is dropped and counted; a
+    /// reliable one that cannot be taken yet gives [`Error::Full`].
+    #[inline]
+    pub fn publish(
+        &mut self,
+        now: Time,
+        origin: Time,
+        bytes: &[u8],
+        Connection { session, endpoint, .. }: &mut Connection,
+    ) -> Result<(), Error> {
+        if self.wants_close || self.has_ended() {
+            return Err(self.error().unwrap_or(Error::Closed));
+        }
+        let limit = self.terms.max_message_bytes as usize;
+        if bytes.len() > limit {
+            return Err(Error::TooLarge { bytes: bytes.len(), limit });
+        }
+        let is_reliable = self.terms.is_reliable();
+        if is_reliable && self.backlog(endpoint) >= QUEUE_BYTES {
+            if let Phase::Parked { held, .. } = &mut self.phase {
+                held.expire(now, &mut endpoint.ledger);
+            }
+            if self.backlog(endpoint) >= QUEUE_BYTES {
+                return Err(Error::Full);
+            }
+        }
+        let is_in_rate = self.limiter.admit(now);
+        if is_reliable && !is_in_rate {
+            return Err(Error::Full);
+        }
+        endpoint.ledger.published += 1;
+        let payload = &Payload::Borrowed(bytes);
+        if let Some(latched) = self.latched.as_mut().filter(|_| is_in_rate) {
+            latched.set(origin, payload);
+        }
+        let count_drop = |queue: &mut SendQueue, ledger: &mut Ledger| {
+            queue.drops.count(ledger, DropReason::RateLimited, 1);
+        };
+        match (&mut self.phase, session) {
+            (Phase::Open(flow), Some(session)) if is_in_rate => {
+                session.send(now, *flow, origin, payload, endpoint)
+            }
+            (Phase::Open(flow), Some(session)) => session.change_queue(*flow, endpoint, count_drop),
+            (Phase::Parked { held, .. }, _) if is_in_rate => {
+                held.push(Times { origin, arrived: now }, payload, false, &mut endpoint.ledger)
+            }
+            (Phase::Parked { held, .. }, _) => count_drop(held, &mut endpoint.ledger),
+            _ => unreachable!("a publication is parked before its session goes"),
+        }
+        Ok(())
+    }
+
+    /// After [`Error::Full`]: when to try again if the handle has not changed by then.
+    pub fn retry_at(&self, now: Time) -> Time {
+        let next_expiry = self.terms.ttl.map_or(Time::NEVER, |ttl| now + ttl / 2);
+        Some(self.limiter.next_admission()).filter(|&turn| turn > now).unwrap_or(next_expiry)
+    }
+
+    /// Whether all that was published has been sent and, if reliable, confirmed by the hub.
+    pub fn is_flushed(&mut self, handle: Handle, connection: &Connection) -> Result<bool, Error> {
+        self.error().map_or(Ok(()), Err)?;
+        if self.backlog(&connection.endpoint) > 0 {
+            let standby = connection.unanswered.standby(handle);
+            return standby.map_or(Ok(false), |refusal| Err(refusal.clone().into()));
+        }
+        match std::mem::take(&mut self.details.unconfirmed) {
+            0 => Ok(true),
+            messages => Err(Error::Unconfirmed { messages }),
+        }
+    }
+
+    pub fn status(&self, connection: &Connection) -> Option<PublicationStatus> {
+        let error = self.error();
+        let state = match (&self.phase, &error) {
+            (Phase::Parked { .. }, _) => FlowState::Negotiating,
+            (Phase::Open(_), _) => self.outbound(&connection.endpoint)?.state,
+            (Phase::Closing(_), _) => FlowState::Closing,
+            (_, Some(Error::FlowClosed { close, .. }))
+                if close.reason == CloseReason::FlowExpired && !self.wants_close =>
+            {
+                FlowState::Expired
+            }
+            (Phase::Ended(_), _) => FlowState::Closed,
+        };
+        Some(PublicationStatus {
+            state: state.given(connection.is_connected()),
+            grant: matches!(self.phase, Phase::Open(_)).then_some(self.terms),
+            changes: self.details.changes.clone(),
+            subscribed: self.details.subscribed,
+            error,
+        })
+    }
+
+    #[inline]
+    pub fn outbound<'a>(&self, endpoint: &'a Endpoint) -> Option<&'a Outbound> {
+        let Phase::Open(flow) = self.phase else { return None };
+        endpoint.outbound.get(flow.channel.slot())
+    }
+
+    #[inline]
+    pub(super) fn queue<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a SendQueue> {
+        match &self.phase {
+            Phase::Parked { held, .. } => Some(held),
+            _ => self.outbound(endpoint).map(|flow| &flow.queue),
+        }
+    }
+
+    pub(super) fn name(&self) -> &Arc<str> {
+        &self.details.offer.name
+    }
+
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended(_))
+    }
+
+    /// The request for a flow, if this connection has not had it yet.
+    pub(super) fn take_request(&mut self, handle: Handle) -> Option<PublishRequest> {
+        let Phase::Parked { asked: asked @ false, .. } = &mut self.phase else { return None };
+        *asked = true;
+        let Details { offer, claim, minimum, .. } = &mut *self.details;
+        let minimum = Some(*minimum).filter(|it| *it != Minimum::default());
+        let request =
+            PublishRequest { request: handle, flow: offer.clone(), claim: *claim, minimum };
+        // A take is meant for whoever holds the name now, so it is never repeated.
+        if *claim == Claim::Take {
+            *claim = Claim::Normal;
+        }
+        Some(request)
+    }
+
+    /// A hub of an earlier release does not check the minimum.
+    pub(super) fn check_grant(&self, grant: Option<Qos>) -> Result<Qos, Refusal> {
+        let unusable = || Refusal::new(RefusalCode::Invalid, "the hub's grant is not usable");
+        let grant = grant.filter(|grant| grant.check().is_ok()).ok_or_else(unusable)?;
+        let admitted = self.details.minimum.admit(self.name(), &grant);
+        admitted.map(|()| grant).map_err(|why| Refusal::new(RefusalCode::QosNotAcceptable, why))
+    }
+
+    /// Moves what it holds into the flow that the hub has granted. False if it asked for none.
+    pub(super) fn open(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        grant: Qos,
+        connection: &mut Connection,
+    ) -> bool {
+        let Connection { session, endpoint, reports, .. } = connection;
+        let (Phase::Parked { held, .. }, Some(session)) = (&mut self.phase, session) else {
+            return false;
+        };
+        let mut flow = Outbound::new(id, session.id(), self.details.offer.codec, &grant);
+        flow.reports_drops = reports.is_wanted();
+        let ledger = &mut endpoint.ledger;
+        self.details.unconfirmed += held.move_into(&mut flow.queue, now, None, &grant, ledger);
+        if let Some((origin, payload)) = self.latched.as_ref().and_then(|latched| latched.get())
+            && grant.latched
+            && payload.len() <= grant.max_message_bytes as usize
+            && flow.queue.unsent_messages() == 0
+        {
+            ledger.copied += 1;
+            flow.queue.push(Times { origin, arrived: now }, &payload, false, ledger);
+        }
+        if (grant.max_rate_hz, grant.burst) != (self.terms.max_rate_hz, self.terms.burst) {
+            self.limiter = RateWindow::new(grant.max_rate_hz, grant.burst);
+        }
+        (self.phase, self.terms, self.details.claim) = (Phase::Open(id), grant, Claim::Restore);
+        session.add_outbound(flow, endpoint);
+        session.acknowledge_publish(now, id);
+        true
+    }
+
+    /// Takes back what its flow has not delivered, and is ready to ask for another.
+    pub(super) fn park(
+        &mut self,
+        now: Time,
+        received_through: Option<u64>,
+        connection: &mut Connection,
+    ) {
+        match (&mut self.phase, &mut connection.session) {
+            (Phase::Parked { asked, .. }, _) => *asked = false,
+            (Phase::Open(id), Some(session)) => {
+                let mut held = Box::new(SendQueue::new(&self.terms));
+                let flow = session.remove_outbound(*id, &mut connection.endpoint);
+                debug_assert!(flow.is_some(), "a publication hears at once that its flow has gone");
+                let ledger = &mut connection.endpoint.ledger;
+                self.details.unconfirmed += flow.map_or(0, |mut flow| {
+                    flow.queue.move_into(&mut held, now, received_through, &self.terms, ledger)
+                });
+                (self.phase, self.details.subscribed) =
+                    (Phase::Parked { held, asked: false }, false);
+            }
+            _ => {}
+        }
+    }
+
+    /// True if it still held reliable messages.
+    pub(super) fn end(&mut self, error: Option<Error>, ledger: &mut Ledger) -> bool {
+        self.latched = None;
+        let phase = std::mem::replace(&mut self.phase, Phase::Ended(error.map(Box::new)));
+        let Phase::Parked { held, .. } = phase else { return false };
+        let has_lost = self.terms.is_reliable() && held.unsent_messages() > 0;
+        held.close(ledger);
+        has_lost
+    }
+
+    #[inline]
+    fn backlog(&self, endpoint: &Endpoint) -> u64 {
+        self.queue(endpoint).map_or(0, SendQueue::backlog)
+    }
+
+    fn error(&self) -> Option<Error> {
+        let Phase::Ended(error) = &self.phase else { return None };
+        error.as_deref().cloned()
+    }
+}

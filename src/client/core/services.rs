@@ -1,0 +1,225 @@
+//! The Operations that this client serves, and the calls of them that wait for an answer.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::calls::check_size;
+use super::connection::{Connection, Handle};
+use crate::client::error::Error;
+use crate::flow::Ttl;
+use crate::time::Time;
+use crate::wire::control::{
+    Claim, Control, OperationError, OperationRequest, OperationResponse, Refusal, RefusalCode,
+    ServeRequest, ServeResponse,
+};
+use crate::wire::frame::FlowId;
+
+/// How many requests may wait for one service's application.
+const MAX_WAITING_REQUESTS: usize = 4096;
+
+#[derive(Default)]
+pub struct Services {
+    all: BTreeMap<Handle, Service>,
+    /// The deadline of each request that is still worth an answer, by the hub's number.
+    open_requests: BTreeMap<u64, Time>,
+    /// Counts sessions, so that no answer that is meant for one is sent on the next.
+    session_number: u64,
+}
+
+struct Service {
+    operation: Arc<str>,
+    /// `None` until the hub has answered.
+    outcome: Option<Result<(), Refusal>>,
+    requests: VecDeque<Request>,
+}
+
+/// A call for the application to carry out.
+#[derive(Debug)]
+pub struct Request {
+    pub params: Value,
+    /// The identity that calls.
+    pub caller: Arc<str>,
+    /// When the caller stops waiting, at the earliest.
+    pub deadline: Time,
+    pub ticket: Ticket,
+}
+
+/// The right to answer one request.
+#[derive(Debug)]
+pub struct Ticket {
+    pub operation: Arc<str>,
+    request: u64,
+    session_number: u64,
+}
+
+impl Services {
+    pub fn add(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        operation: Arc<str>,
+        connection: &mut Connection,
+    ) {
+        let service = Service { operation, outcome: None, requests: VecDeque::new() };
+        service.announce(now, handle, connection);
+        self.all.insert(handle, service);
+    }
+
+    pub fn is_accepted(&self, handle: Handle) -> Result<bool, Error> {
+        Ok(self.all.get(&handle).ok_or(Error::Closed)?.outcome.clone().transpose()?.is_some())
+    }
+
+    /// The next request whose caller still waits. The hub answers the expired ones.
+    pub fn take_request(&mut self, now: Time, handle: Handle) -> Option<Request> {
+        let service = self.all.get_mut(&handle)?;
+        std::iter::from_fn(|| service.requests.pop_front())
+            .find(|request| is_awaited(now, request, &mut self.open_requests))
+    }
+
+    /// `None` once the call is known to have ended.
+    pub fn deadline_of(&self, ticket: &Ticket) -> Option<Time> {
+        let is_current = ticket.session_number == self.session_number;
+        self.open_requests.get(&ticket.request).copied().filter(|_| is_current)
+    }
+
+    /// An error if the call has ended. A result that is too large fails the call, and is an error
+    /// here too.
+    pub fn respond(
+        &mut self,
+        now: Time,
+        ticket: Ticket,
+        outcome: Result<Value, String>,
+        connection: &mut Connection,
+    ) -> Result<(), Error> {
+        let (request, operation) = (ticket.request, ticket.operation.to_string());
+        let Some(deadline) = self.deadline_of(&ticket) else {
+            let message = format!("the call of {operation} ended before the reply");
+            return Err(Refusal::new(RefusalCode::TargetGone, message).into());
+        };
+        self.forget_request(request);
+        let fits = outcome.as_ref().map_or(Ok(()), check_size);
+        let message = match fits.clone().map_err(|error| error.to_string()).and(outcome) {
+            Ok(result) => {
+                Control::OperationResponse(OperationResponse { request, operation, result })
+            }
+            Err(why) => {
+                let why: String = why.chars().take(4096).collect();
+                ticket.error(Refusal::new(RefusalCode::Failed, why))
+            }
+        };
+        // The deadline errs towards the past, so a late reply may still be in time.
+        connection.send(now, FlowId::CONTROL, &message);
+        if now >= deadline {
+            let message = format!("the time for a reply to {} is up", ticket.operation);
+            return Err(Refusal::new(RefusalCode::Timeout, message).into());
+        }
+        fits
+    }
+
+    pub fn remove(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+        let Some(service) = self.all.remove(&handle) else { return };
+        connection.changes.remove(&handle);
+        connection.withdraw(now, handle);
+        for Request { ticket, .. } in service.requests {
+            self.forget_request(ticket.request);
+            connection.send(now, FlowId::CONTROL, &ticket.not_served());
+        }
+    }
+
+    pub fn handle_response(&mut self, response: ServeResponse, connection: &mut Connection) {
+        let is_final =
+            response.refusal.as_ref().is_none_or(|it| it.code != RefusalCode::ShuttingDown);
+        if let Some(service) = self.all.get_mut(&response.request).filter(|_| is_final) {
+            service.outcome = Some(response.refusal.map_or(Ok(()), Err));
+            connection.changes.insert(response.request);
+        }
+    }
+
+    pub fn handle_request(
+        &mut self,
+        now: Time,
+        call: OperationRequest,
+        connection: &mut Connection,
+    ) {
+        let Some(session) = &connection.session else { return };
+        let age = session.clock().latest_hub(now).since(Time::from_micros(call.origin_us));
+        let deadline = Ttl::new(Some(Duration::from_millis(call.timeout_ms))).expiry(now - age);
+        let (operation, request) = (call.operation.into(), call.request);
+        let ticket = Ticket { operation, request, session_number: self.session_number };
+        let Some((&handle, service)) = self.all.iter_mut().rfind(|(_, service)| {
+            service.operation == ticket.operation && service.outcome == Some(Ok(()))
+        }) else {
+            return connection.send(now, FlowId::CONTROL, &ticket.not_served());
+        };
+        if service.requests.len() >= MAX_WAITING_REQUESTS {
+            service.requests.retain(|request| is_awaited(now, request, &mut self.open_requests));
+        }
+        if service.requests.len() >= MAX_WAITING_REQUESTS {
+            let message = ticket.decline(RefusalCode::LimitReached, "its server is too far behind");
+            return connection.send(now, FlowId::CONTROL, &message);
+        }
+        self.open_requests.insert(request, deadline);
+        let (params, caller) = (call.params, call.caller.unwrap_or_default());
+        service.requests.push_back(Request { params, caller, deadline, ticket });
+        connection.changes.insert(handle);
+    }
+
+    pub fn forget_request(&mut self, request: u64) {
+        self.open_requests.remove(&request);
+    }
+
+    pub fn restore(&self, now: Time, connection: &mut Connection) {
+        self.all.iter().for_each(|(&handle, service)| service.announce(now, handle, connection));
+    }
+
+    pub fn handle_disconnect(&mut self) {
+        self.all.values_mut().for_each(|service| service.requests.clear());
+        self.open_requests.clear();
+        self.session_number += 1;
+    }
+}
+
+impl Service {
+    fn announce(&self, now: Time, handle: Handle, connection: &mut Connection) {
+        let claim = match self.outcome {
+            None => Claim::Normal,
+            Some(Ok(())) => Claim::Restore,
+            Some(Err(_)) => return,
+        };
+        let request =
+            ServeRequest { request: handle, operation: self.operation.to_string(), claim };
+        connection.send(now, FlowId::CONTROL, &Control::ServeRequest(request));
+    }
+}
+
+impl Ticket {
+    /// Any code but `Failed` says that the handler was never started.
+    fn error(&self, error: Refusal) -> Control {
+        let (operation, declined) = (self.operation.to_string(), error.code != RefusalCode::Failed);
+        Control::OperationError(OperationError {
+            request: self.request,
+            operation,
+            error,
+            declined,
+        })
+    }
+
+    fn decline(&self, code: RefusalCode, why: &str) -> Control {
+        self.error(Refusal::new(code, format!("{} did not run: {why}", self.operation)))
+    }
+
+    fn not_served(&self) -> Control {
+        self.decline(RefusalCode::NoSuchOperation, "it is no longer served")
+    }
+}
+
+/// Forgets a request that is not.
+fn is_awaited(now: Time, request: &Request, open: &mut BTreeMap<u64, Time>) -> bool {
+    if now >= request.deadline {
+        open.remove(&request.ticket.request);
+    }
+    open.contains_key(&request.ticket.request)
+}

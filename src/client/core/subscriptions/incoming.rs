@@ -1,0 +1,361 @@
+//! What the hub does to subscriptions: it offers flows, sends on them, and closes them.
+
+use super::Subscriptions;
+use super::feeds::{Feed, OfferedIn, Stage};
+use super::inbox::Entry;
+use super::subscription::Subscription;
+use crate::client::core::connection::{Connection, Handle};
+use crate::client::types::{FlowInfo, StopReason};
+use crate::flow::{FlowKind, FlowState, Inbound, Message, Ttl, cost};
+use crate::ledger::{DropReason, Drops};
+use crate::time::Time;
+use crate::wire::control::{
+    CloseCause, CloseReason, Control, Empty, FlowClose, FlowOffer, FlowReport, HoldNotice,
+    PublishRequest, PublishResponse, Refusal, RefusalCode, SubscribeResponse,
+};
+use crate::wire::frame::FlowId;
+use crate::wire::hello::Farewell;
+use crate::wire::signal::GapReason;
+
+impl Subscriptions {
+    #[inline]
+    pub fn handle_message(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        message: &Message,
+        connection: &mut Connection,
+    ) {
+        let index = self.feeds.find(flow);
+        debug_assert!(index.is_some(), "a message for a flow with no feed would be in no count");
+        let Some(index) = index else { return };
+        let (feed, subscription) = self.feed(index);
+        let (&Message { sequence, origin, ref payload }, endpoint) =
+            (message, &mut connection.endpoint);
+        if origin < feed.floor {
+            // Taking nothing still earns the sender its credit.
+            self.feeds.consume(index, 0);
+            return endpoint.count_inbound(flow, DropReason::Superseded);
+        }
+        (feed.floor, feed.last_origin, feed.last_data) = (Time::LONG_AGO, origin, now);
+        subscription.history.last_arrival = now;
+        // Whoever waits has found the inbox empty.
+        if subscription.inbox.is_empty() {
+            connection.changes.insert(feed.subscription);
+        }
+        if let Some(slot) = &mut subscription.slot {
+            return slot.handle_command(now, feed, message, endpoint);
+        }
+        let entry = Entry::Message { feed: index, sequence, origin };
+        if feed.kind == FlowKind::Reliable {
+            feed.unread += cost(payload.len());
+        }
+        let (kind, handle) = (feed.kind, feed.subscription);
+        subscription.inbox.push(kind, entry, payload);
+        if subscription.inbox.is_overfull(kind) {
+            self.make_room(handle, kind, connection);
+        }
+        self.feeds.watch(index);
+    }
+
+    pub fn handle_gap(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        count: u32,
+        reason: GapReason,
+        connection: &mut Connection,
+    ) {
+        let Some(index) = self.feeds.find(flow) else { return };
+        let (feed, subscription) = self.feed(index);
+        connection.changes.insert(feed.subscription);
+        (feed.last_data, feed.unread) = (now, feed.unread + cost(0));
+        subscription.inbox.push_event(Entry::Gap {
+            feed: index,
+            count: Some(count.into()),
+            reason,
+        });
+        self.feeds.watch(index);
+    }
+
+    /// The hub says how many messages were dropped before they could be sent to us.
+    pub fn handle_drop_report(
+        &mut self,
+        flow: FlowId,
+        report: &FlowReport,
+        connection: &mut Connection,
+    ) {
+        let Some(index) = self.feeds.find(flow) else { return };
+        let (feed, subscription) = self.feed(index);
+        if subscription.request.qos.report_drops && feed.stage == Stage::Accepted {
+            let (count, reason) = (Some(Drops::from(report).messages()), GapReason::Dropped);
+            subscription.inbox.push_event(Entry::Gap { feed: index, count, reason });
+            connection.changes.insert(feed.subscription);
+        }
+    }
+
+    pub fn handle_response(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        response: SubscribeResponse,
+        connection: &mut Connection,
+    ) {
+        let handle = response.request;
+        if let Some(subscription) = self.all.get_mut(&handle) {
+            match response.refusal {
+                Some(refusal) if refusal.code == RefusalCode::ShuttingDown => {}
+                Some(refusal) if response.refused_flow.is_some() => {
+                    subscription.handle_refused_flow(refusal)
+                }
+                refusal => subscription.outcome = Some(refusal.map_or(Ok(()), Err)),
+            }
+            // After a restart the publisher may well come back later than we do.
+            subscription.request.must_exist &= subscription.outcome.is_none();
+            connection.changes.insert(handle);
+        }
+        if let Some(offer) = response.flow {
+            self.handle_offer(now, handle, flow, offer, OfferedIn::SubscribeResponse, connection);
+        }
+    }
+
+    pub fn handle_request(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        request: PublishRequest,
+        connection: &mut Connection,
+    ) {
+        let PublishRequest { request: handle, flow: offer, .. } = request;
+        self.handle_offer(now, handle, flow, offer, OfferedIn::PublishRequest, connection);
+    }
+
+    pub fn start_feed(&mut self, now: Time, flow: FlowId, connection: &mut Connection) {
+        let feed = self.feeds.find(flow).map(|index| &mut self.feeds.all[index]);
+        if let Some(feed) = feed.filter(|feed| feed.stage == Stage::Accepted)
+            && let Some(inbound) = connection.endpoint.inbound.get_mut(flow.channel.slot())
+        {
+            (inbound.state, feed.last_data) = (FlowState::Active, now);
+        }
+    }
+
+    /// Closes a flow from our side.
+    pub fn reject_feed(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        close: FlowClose,
+        connection: &mut Connection,
+    ) {
+        if self.feeds.find(flow).is_some() {
+            connection.send(now, flow, &Control::FlowClose(close.clone()));
+            self.end_feed(now, flow, close, connection);
+        }
+    }
+
+    pub fn end_feed(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        close: FlowClose,
+        connection: &mut Connection,
+    ) {
+        let Some((index, session)) = self.feeds.find(flow).zip(connection.session.as_mut()) else {
+            return;
+        };
+        session.remove_inbound(now, flow, close.final_sequence, &mut connection.endpoint);
+        self.feeds.close(index);
+        let (feed, subscription) = self.feed(index);
+        // Reliable messages have been acknowledged, so they stay to be read.
+        if close.reason == CloseReason::FlowExpired && feed.kind != FlowKind::Reliable {
+            feed.ttl = Ttl::OVER;
+        }
+        connection.changes.insert(feed.subscription);
+        subscription.history.handle_flow_end(now, &feed.info, feed.last_origin);
+        let mut line = subscription.by_name.remove(&feed.info.name).unwrap_or_default();
+        line.retain(|other| *other != index);
+        if !line.is_empty() {
+            subscription.by_name.insert(feed.info.name.clone(), line.clone());
+        }
+
+        let was_accepted = std::mem::replace(&mut feed.stage, Stage::Ended) == Stage::Accepted;
+        if let Some(slot) = &mut subscription.slot {
+            if was_accepted {
+                slot.handle_close(&close, &mut connection.endpoint);
+            }
+            self.feeds.forget(index);
+        } else if !was_accepted && subscription.is_crowded() && close.is_orderly() {
+            // The hub closes an unanswered flow only if it held nothing.
+            self.feeds.forget(index);
+        } else {
+            if !was_accepted {
+                subscription.inbox.push_event(Entry::Opened(index));
+            }
+            if feed.kind == FlowKind::Reliable && !close.is_orderly() {
+                let reason = GapReason::Interrupted;
+                subscription.inbox.push_event(Entry::Gap { feed: index, count: None, reason });
+            }
+            subscription.inbox.push_event(Entry::Closed(index, Box::new(close)));
+            subscription.ended_feeds += 1;
+        }
+        line.into_iter().for_each(|next| self.try_accept(now, next, connection));
+    }
+
+    /// The hub has closed its command flows by now. The echo says that none of theirs is left.
+    pub fn handle_hold(&mut self, now: Time, notice: HoldNotice, connection: &mut Connection) {
+        self.is_held = notice.held;
+        if notice.held {
+            self.stop_commands(StopReason::Held, DropReason::Held, connection);
+        }
+        connection.send(now, FlowId::CONTROL, &Control::Hold(notice));
+    }
+
+    pub fn pause_commands(&mut self, connection: &mut Connection) {
+        self.stop_commands(StopReason::Paused, DropReason::NotActive, connection);
+    }
+
+    pub fn handle_disconnect(
+        &mut self,
+        now: Time,
+        farewell: Farewell,
+        connection: &mut Connection,
+    ) {
+        let close = FlowClose::new(CloseReason::SessionDegraded)
+            .because(CloseCause::ConnectionLost)
+            .saying(farewell.to_string());
+        self.all.values_mut().for_each(|subscription| subscription.history.handle_disconnect());
+        let open = self.feeds.all.iter().filter(|(_, feed)| feed.stage != Stage::Ended);
+        let mut open: Vec<_> = open.map(|(_, feed)| (feed.generation, feed.flow)).collect();
+        open.sort_unstable();
+        open.into_iter().for_each(|(_, flow)| self.end_feed(now, flow, close.clone(), connection));
+        self.all.values_mut().for_each(|subscription| subscription.put_off.clear());
+        self.pause_commands(connection);
+        self.is_held = false;
+    }
+
+    /// Returns credit for what has been read, and reports flows that have missed their deadlines.
+    pub fn update_feeds(&mut self, now: Time, connection: &mut Connection) {
+        while let Some(feed) = self.feeds.poll_changed() {
+            if let (Stage::Accepted, Some(session)) = (feed.stage, &mut connection.session) {
+                session.set_backlog(now, feed.flow, feed.unread, &mut connection.endpoint);
+            }
+        }
+        while let Some(index) = self.feeds.poll_overdue(now) {
+            let (feed, subscription) = self.feed(index);
+            if !subscription.is_crowded() {
+                subscription.inbox.push_event(Entry::DeadlineMissed(index));
+                connection.changes.insert(feed.subscription);
+            }
+        }
+    }
+
+    pub(super) fn accept_put_off(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        connection: &mut Connection,
+    ) {
+        while let Some(subscription) = self.all.get_mut(&handle).filter(|it| !it.is_crowded())
+            && let Some(flow) = subscription.put_off.pop_front()
+        {
+            self.feeds.find(flow).into_iter().for_each(|it| self.try_accept(now, it, connection));
+        }
+    }
+
+    #[inline]
+    fn feed(&mut self, index: usize) -> (&mut Feed, &mut Subscription) {
+        let feed = &mut self.feeds.all[index];
+        let subscription = self.all.get_mut(&feed.subscription);
+        (feed, subscription.expect("a subscription's feeds end before it does"))
+    }
+
+    #[cold]
+    fn make_room(&mut self, handle: Handle, kind: FlowKind, connection: &mut Connection) {
+        let Some(Subscription { inbox, .. }) = self.all.get_mut(&handle) else { return };
+        while inbox.is_overfull(kind)
+            && let Some(Entry::Message { feed, .. }) = inbox.pop_oldest(kind)
+        {
+            self.feeds.all[feed].count_drop(DropReason::QueueFull, &mut connection.endpoint);
+        }
+    }
+
+    fn stop_commands(&mut self, stop: StopReason, reason: DropReason, connection: &mut Connection) {
+        for (&handle, subscription) in &mut self.all {
+            if let Some(slot) = &mut subscription.slot {
+                slot.stop(stop, reason, &mut connection.endpoint);
+                connection.changes.insert(handle);
+            }
+        }
+    }
+
+    fn handle_offer(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        flow: FlowId,
+        offer: FlowOffer,
+        offered_in: OfferedIn,
+        connection: &mut Connection,
+    ) {
+        let Some(session_id) = connection.session.as_ref().map(|it| it.id()) else { return };
+        let decline = |reason| Control::FlowClose(FlowClose::new(reason));
+        let Some(subscription) = self.all.get_mut(&handle) else {
+            return connection.send(now, flow, &decline(CloseReason::Unsubscribe));
+        };
+        let FlowOffer { qos, codec, generation, may_lag, .. } = offer;
+        let is_command = FlowKind::of(&qos) == FlowKind::Command && qos.ttl.is_some();
+        if let Err(why) = subscription.minimum.admit(&offer.name, &qos) {
+            subscription.handle_refused_flow(Refusal::new(RefusalCode::QosNotAcceptable, why));
+            connection.changes.insert(handle);
+            return connection.send(now, flow, &decline(CloseReason::QosNotAcceptable));
+        }
+        if qos.check().is_err() || (subscription.slot.is_some() && !is_command) {
+            return connection.send(now, flow, &decline(CloseReason::QosNotAcceptable));
+        }
+        let line = subscription.by_name.entry(offer.name.clone()).or_default();
+        // Offers from different shards can cross, and a commander that was replaced stays so.
+        if is_command && line.iter().any(|&other| self.feeds.all[other].generation > generation) {
+            return connection.send(now, flow, &decline(CloseReason::Normal));
+        }
+        let mut feed =
+            Feed::new(handle, flow, FlowInfo::from(offer), Stage::Offered(offered_in), generation);
+        if may_lag {
+            feed.floor = subscription.history.floor(&feed.info);
+        }
+        let index = self.feeds.insert(feed);
+        line.push(index);
+        let inbound = Inbound::new(flow, session_id, codec, &qos);
+        connection.endpoint.inbound.insert(flow.channel.slot(), inbound);
+        self.try_accept(now, index, connection);
+    }
+
+    fn try_accept(&mut self, now: Time, index: usize, connection: &mut Connection) {
+        let feed = &self.feeds.all[index];
+        let Stage::Offered(offered_in) = feed.stage else { return };
+        let mut line =
+            self.all[&feed.subscription].by_name.get(&feed.info.name).into_iter().flatten();
+        if line.any(|&other| self.feeds.all[other].generation < feed.generation) {
+            return;
+        }
+        let (feed, subscription) = self.feed(index);
+        if subscription.is_crowded() && feed.kind != FlowKind::Command {
+            subscription.put_off.push_back(feed.flow);
+            return connection.send(now, feed.flow, &Control::Defer(Empty {}));
+        }
+        if let Some(slot) = &mut subscription.slot {
+            slot.refusal = None;
+        } else {
+            subscription.inbox.push_event(Entry::Opened(index));
+            connection.changes.insert(feed.subscription);
+        }
+        feed.stage = Stage::Accepted;
+        let (flow, request, grant) = (feed.flow, feed.subscription, Some(feed.info.qos));
+        if offered_in == OfferedIn::SubscribeResponse {
+            connection.send(now, flow, &Control::SubscribeAck(Empty {}));
+            self.start_feed(now, flow, connection);
+        } else {
+            let response = PublishResponse { request, grant, ..PublishResponse::default() };
+            connection.send(now, flow, &Control::PublishResponse(response));
+        }
+    }
+}

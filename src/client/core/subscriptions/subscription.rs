@@ -1,0 +1,68 @@
+//! One subscription: its request, and what has come for its application.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::command_slot::CommandSlot;
+use super::history::History;
+use super::inbox::{Entry, Inbox};
+use crate::wire::control::{Refusal, SubscribeRequest};
+use crate::wire::frame::FlowId;
+use crate::wire::qos::Minimum;
+
+/// With this much unread, or this many ended flows, a subscription accepts no further flows
+/// until its application has caught up. The hub holds them meanwhile.
+const CROWDED_BYTES: u64 = 256 << 20;
+const CROWDED_FLOWS: usize = 1 << 18;
+
+pub struct Subscription {
+    pub inbox: Inbox,
+    /// For a command receiver, which keeps only the newest command and uses no inbox.
+    pub slot: Option<Box<CommandSlot>>,
+    /// The open feeds of each name. Successive flows of one name are accepted one after another.
+    pub by_name: HashMap<Arc<str>, SmallVec<[usize; 1]>>,
+    /// Flows that were offered while it was crowded.
+    pub put_off: VecDeque<FlowId>,
+    /// Its feeds that have ended and are not read to the end.
+    pub ended_feeds: usize,
+    pub history: History,
+    pub minimum: Minimum,
+    pub request: SubscribeRequest,
+    /// `None` until the hub has answered.
+    pub outcome: Option<Result<(), Refusal>>,
+}
+
+impl Subscription {
+    pub fn new(request: SubscribeRequest, minimum: Minimum) -> Subscription {
+        Subscription {
+            inbox: Inbox::default(),
+            slot: None,
+            by_name: HashMap::new(),
+            put_off: VecDeque::new(),
+            ended_feeds: 0,
+            history: History::default(),
+            minimum,
+            request,
+            outcome: None,
+        }
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.inbox.kept_cost() >= CROWDED_BYTES || self.ended_feeds >= CROWDED_FLOWS
+    }
+
+    /// One flow does not suit, and the subscription goes on.
+    pub fn handle_refused_flow(&mut self, refusal: Refusal) {
+        if let Some(slot) = &mut self.slot {
+            slot.refusal = Some(refusal);
+        } else if !self.is_crowded() {
+            self.inbox.push_event(Entry::Refused(Box::new(refusal)));
+        }
+    }
+
+    pub fn unread(&self) -> u64 {
+        self.inbox.messages() + self.slot.as_ref().map_or(0, |slot| slot.unread())
+    }
+}
