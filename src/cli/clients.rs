@@ -58,7 +58,7 @@ fn cells(row: &Row) -> [String; 13] {
         cell(|link| percentage(link.lost_down, link.datagrams_down)),
         cell(|link| Some(link.expired_commands.to_string())),
         cell(|link| Some(table::bytes(link.queued_bytes as f64))),
-        cell(|link| Some(link.dropped.to_string())),
+        cell(|link| Some(link.dropped.map_or("?".into(), |count| count.to_string()))),
     ]
 }
 

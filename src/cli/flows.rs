@@ -32,7 +32,9 @@ pub fn run(globals: &Globals, Args { mut query, window, listing }: Args) -> anyh
         for row in rows {
             if let Some(needed_ms) = row.ttl_needed_ms {
                 terminal::note(format_args!(
-                    "{}: a subscriber's path is too slow for this TTL; {needed_ms}ms would do",
+                    "{}: a subscriber's path is too slow for this TTL; {needed_ms}ms would do. The \
+                     commander asks for that, and a [[qos]] rule with class = \"command\" and \
+                     max_ttl allows a cmd_vel more than 200ms",
                     row.name
                 ));
             }

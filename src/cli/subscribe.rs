@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
 use super::gaps::Gaps;
 use super::{Globals, measure, parse_rate, terminal};
-use crate::{Error, Message, Received, SubscribeOptions, Subscriber};
+use crate::{Error, Message, Minimum, Received, SubscribeOptions, Subscriber};
 
 /// A pattern over a whole fleet would bury the messages under this many more notes.
 const MOST_FLOW_NOTES: usize = 40;
@@ -113,6 +113,13 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
             }
             Received::Closed(flow, close) => format!("{} closed: {close}", flow.name),
             Received::DeadlineMissed(flow) => format!("{} missed its deadline", flow.name),
+            // It has been asked to refuse this flow, and has no other to wait for.
+            Received::Refused(refusal)
+                if !args.pattern.contains('*')
+                    && Minimum::from(&args.minimum) != Minimum::new() =>
+            {
+                return out.flush().map_err(Into::into).and(Err(refusal.into()));
+            }
             Received::Refused(refusal) => refusal.message,
         };
         out.flush()?;

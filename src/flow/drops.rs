@@ -6,8 +6,13 @@ use crate::ledger::{DropReason, Drops, Ledger};
 use crate::time::Time;
 use crate::wire::control::FlowReport;
 
+/// More than a client can drop in a second, so that a wrong count cannot swamp the totals.
+const MOST_REPORTED: u32 = 1 << 26;
 /// A first drop is reported at once, and later ones this often.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The reports that a hub passes on have waited once already, so this only bounds their rate.
+const PASSING_INTERVAL: Duration = Duration::from_millis(50);
 
 /// It takes memory only once the flow has dropped something.
 #[derive(Default)]
@@ -25,6 +30,7 @@ struct Reports {
     from_peer: Drops,
     unreported: Drops,
     has_unreported: bool,
+    is_passing_on: bool,
     is_scheduled: bool,
     last_sent: Option<Time>,
 }
@@ -70,6 +76,8 @@ impl FlowDrops {
 
     /// Includes drops from earlier on the flow's way in the next report.
     pub fn pass_on(&mut self, report: &FlowReport) {
+        let reports = self.reports();
+        reports.is_scheduled &= std::mem::replace(&mut reports.is_passing_on, true);
         Drops::from(report).iter().for_each(|(reason, count)| self.add_unreported(reason, count));
     }
 
@@ -77,14 +85,15 @@ impl FlowDrops {
     #[inline]
     pub fn poll_schedule(&mut self) -> Option<Time> {
         let reports = self.0.as_mut()?.reports.as_mut().filter(|it| it.has_unreported)?;
-        let due = reports.last_sent.map_or(Time::LONG_AGO, |sent| sent + REPORT_INTERVAL);
+        let interval = if reports.is_passing_on { PASSING_INTERVAL } else { REPORT_INTERVAL };
+        let due = reports.last_sent.map_or(Time::LONG_AGO, |sent| sent + interval);
         (!std::mem::replace(&mut reports.is_scheduled, true)).then_some(due)
     }
 
     /// What has been dropped since the last report, if anything.
     pub fn take_report(&mut self, now: Time) -> Option<FlowReport> {
         let reports = self.0.as_mut()?.reports.as_mut().filter(|it| it.has_unreported)?;
-        (reports.has_unreported, reports.is_scheduled) = (false, false);
+        (reports.has_unreported, reports.is_passing_on, reports.is_scheduled) = Default::default();
         reports.last_sent = Some(now);
         Some(FlowReport::from(&std::mem::take(&mut reports.unreported)))
     }
@@ -125,7 +134,7 @@ impl From<&FlowReport> for Drops {
         let mut drops = Drops::default();
         for (name, &count) in &report.drops {
             let known = DropReason::ALL.iter().find(|it| it.name() == name && it.ends_message());
-            drops.add(known.copied().unwrap_or(DropReason::Lost), count.into());
+            drops.add(known.copied().unwrap_or(DropReason::Lost), count.min(MOST_REPORTED).into());
         }
         drops
     }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use zerocopy::FromBytes;
 
 use super::budget::Budgets;
+use super::clock_doubt::ClockDoubt;
 use super::dedup::{DedupWindow, Seen};
 use super::pending::{Added, Pending, Skipped, Slot};
 use super::rate::RateWindow;
@@ -52,6 +53,7 @@ pub struct Inbound {
     dedup: DedupWindow,
     newest_origin: Time,
     strays: Strays,
+    clock_doubt: Option<Box<ClockDoubt>>,
     rate: RateWindow,
     pending: Option<Box<Pending>>,
     received_cost: u64,
@@ -127,6 +129,7 @@ impl Inbound {
             dedup: DedupWindow::default(),
             newest_origin: Time::LONG_AGO,
             strays: Strays::default(),
+            clock_doubt: None,
             rate: RateWindow::policing(grant),
             pending: None,
             received_cost: 0,
@@ -151,6 +154,7 @@ impl Inbound {
             && self.state == FlowState::Active
             && self.pending.is_none()
             && self.strikes == 0
+            && self.clock_doubt.is_none()
             && !(self.kind.is_reliable() && self.is_out_of_credit())
             && origin <= now
             && !self.ttl.has_expired(origin, now)
@@ -183,8 +187,14 @@ impl Inbound {
         // Judged on arrival, since a wait for fragments would make a wrong origin look right.
         let is_in_future =
             self.kind != FlowKind::Control && self.ttl.is_in_future(origin, intake.now);
-        let origin = if is_in_future { Time::NEVER } else { origin.min(intake.now) };
         let sequence = frame.header.sequence(self.next_sequence());
+        if is_in_future && self.kind == FlowKind::Command {
+            self.clock_doubt = Some(Box::new(ClockDoubt::new(origin)));
+        } else if sequence > self.dedup.newest() {
+            self.clock_doubt.take_if(|doubt| doubt.is_lifted(origin, intake.now));
+        }
+        let is_unknown = is_in_future || self.clock_doubt.is_some();
+        let origin = if is_unknown { Time::NEVER } else { origin.min(intake.now) };
         if !self.kind.is_reliable() && self.is_stray(sequence, origin, intake) {
             let is_ahead = sequence > self.dedup.newest();
             return self
@@ -262,7 +272,7 @@ impl Inbound {
         let waited = intake.now.since(pending.last_arrival);
         if !self.kind.is_reliable() {
             if waited > BEST_EFFORT_PATIENCE {
-                self.discard_through(u64::MAX, intake);
+                self.give_up_through(pending.last_sequence(), intake);
             }
         } else if pending.last_sequence() > self.next_sequence()
             && intake.last_loss < pending.since - LOSS_MEMORY
@@ -406,6 +416,13 @@ impl Inbound {
         self.dedup.commit(sequence)
     }
 
+    /// Counts the best-effort messages up to this one as lost, without waiting for a later one.
+    fn give_up_through(&mut self, sequence: u64, intake: &mut Intake) {
+        let lost = self.advance(sequence, 0, intake) + 1;
+        intake.ledger.received += lost;
+        self.drops.count(intake.ledger, DropReason::Lost, lost);
+    }
+
     fn discard_through(&mut self, sequence: u64, intake: &mut Intake) {
         self.pending.take_if(|pending| {
             pending.remove_through(sequence, &mut intake.budgets);
@@ -495,21 +512,21 @@ impl Inbound {
             self.discard_through(sequence - 1, intake);
             if !intake.budgets.have_room() {
                 // It is given up whole, or its other fragments would crowd out the next message.
-                let lost = self.advance(sequence, 0, intake) + 1;
-                intake.ledger.received += lost;
-                self.drops.count(intake.ledger, DropReason::Lost, lost);
+                self.give_up_through(sequence, intake);
                 return self.reject(DropReason::ReassemblyFull, intake);
+            }
+        } else if let Some(pending) = self.pending.as_ref().filter(|_| is_new)
+            && pending.len() == MAX_PARTIAL_MESSAGES
+            && let Some((oldest, _)) = pending.first()
+        {
+            self.give_up_through(oldest.min(sequence), intake);
+            if sequence < oldest {
+                return self.reject(DropReason::Late, intake);
             }
         }
 
         let pending = self.pending.get_or_insert_with(|| Box::new(Pending::new(intake.now)));
         if is_new {
-            let oldest = pending.first().map(|first| first.0);
-            if let Some(oldest) = oldest.filter(|_| !self.kind.is_reliable())
-                && pending.len() == MAX_PARTIAL_MESSAGES
-            {
-                pending.remove(oldest, &mut intake.budgets);
-            }
             pending.last_arrival = intake.now;
             let slot = Slot::partial(origin, fragment.message_bytes.get() as usize);
             pending.insert(sequence, slot, &mut intake.budgets);

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod dedup;
 
+mod clock_doubt;
 mod drops;
 mod fault;
 mod inbound;

@@ -8,6 +8,8 @@ use crate::wire::control::{FlowWarning, WarningCode};
 const WINDOW: Duration = Duration::from_secs(1);
 /// Commands that a stall held up arrive together. On a slow path they are late all the time.
 const LEAST_SPREAD: Duration = Duration::from_millis(750);
+/// A subscriber that keeps dropping commands says so more often than this.
+const REPORT_MEMORY: Duration = Duration::from_secs(3);
 /// How often a warning is repeated while its cause lasts.
 pub const REMINDER: Duration = Duration::from_secs(10);
 /// A suggested TTL is a multiple of this.
@@ -19,6 +21,8 @@ pub struct Lateness {
     window: Option<Window>,
     ttl_needed: Option<Duration>,
     last_warning: Time,
+    /// When the subscriber last reported expired commands. `None` for one that makes no reports.
+    last_expiry: Option<Time>,
 }
 
 struct Window {
@@ -31,13 +35,26 @@ struct Window {
 }
 
 impl Lateness {
-    pub fn new(ttl: Duration) -> Lateness {
-        Lateness { ttl, window: None, ttl_needed: None, last_warning: Time::LONG_AGO }
+    pub fn new(ttl: Duration, subscriber_reports: bool) -> Lateness {
+        let last_expiry = subscriber_reports.then_some(Time::LONG_AGO);
+        Lateness { ttl, window: None, ttl_needed: None, last_warning: Time::LONG_AGO, last_expiry }
     }
 
-    /// `age` is what the subscriber will take the command's age to be.
+    pub fn handle_expiry_report(&mut self, now: Time) {
+        self.last_expiry = Some(now);
+    }
+
+    /// A subscriber adds up to its round trip to a command's age. It adds less if it has set its
+    /// clock while the path was quicker, so its own word counts where it gives one.
     #[inline]
-    pub fn observe(&mut self, now: Time, age: Duration) -> Option<FlowWarning> {
+    pub fn observe(
+        &mut self,
+        now: Time,
+        origin: Time,
+        round_trip: Duration,
+    ) -> Option<FlowWarning> {
+        let age = now.since(origin) + round_trip;
+        let is_confirmed = self.last_expiry.is_none_or(|at| now < at + REPORT_MEMORY);
         let window = self.window.get_or_insert(Window {
             start: now,
             commands: 0,
@@ -47,7 +64,7 @@ impl Lateness {
             last_late: Time::LONG_AGO,
         });
         window.commands += 1;
-        if age > self.ttl {
+        if age > self.ttl && (is_confirmed || now.since(origin) > self.ttl) {
             window.late += 1;
             window.total_late_age = window.total_late_age.saturating_add(age);
             (window.first_late, window.last_late) = (window.first_late.min(now), now);

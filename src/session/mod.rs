@@ -142,7 +142,7 @@ pub struct LinkReport {
     /// What the other end has sent, going by its counters, and how much of that never came.
     pub peer_datagrams: u64,
     pub missed_datagrams: u64,
-    /// Commands for the other end that grew too old to be sent to it.
+    /// Commands for the other end that grew too old on the way to it.
     pub expired_commands: u64,
 }
 
@@ -190,6 +190,11 @@ impl Session {
 
     pub fn route(&self) -> Route {
         self.route
+    }
+
+    /// When one of the other end's datagrams was last found missing.
+    pub fn last_loss(&self) -> Time {
+        self.last_loss
     }
 
     pub fn last_heard(&self) -> Time {
@@ -252,9 +257,9 @@ impl Session {
         })
     }
 
-    /// For a command that was too old already when it reached the hub.
-    pub fn count_expired_command(&mut self) {
-        self.scheduler.expired_commands += 1;
+    /// For commands that were too old when they reached the hub, or when they reached the client.
+    pub fn count_expired_commands(&mut self, count: u64) {
+        self.scheduler.expired_commands += count;
     }
 
     /// Enters CLOSING. The farewell is repeated until it is returned, or for a moment.

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use flowhub::{Client, Publisher, Qos, Role};
+use flowhub::{Client, FlowState, Publisher, Qos, Role};
 use flowhub_test_support::process::{
     HubProcess, Outcome, Process, Signal, connect, eventually, flowhub, isolated,
 };
@@ -79,6 +79,19 @@ fn what_a_publisher_drops_is_listed_and_counts_as_lost() {
     listed(&["clients", "amr-7", "--json"], r#""dropped":3"#);
     scene.recorder.signal(Signal::INT);
     assert!(scene.recorder.finish().success().ends_with("; 3 lost\n"));
+}
+
+#[test]
+fn a_recording_that_ends_by_its_count_waits_to_hear_of_drops() {
+    let hub = HubProcess::start(&[]);
+    let (out, robot) = (path_in(&hub.directory, "out.mcap"), hub.client("amr-7", Role::Robot));
+    let camera = robot.publisher("camera", Qos::telemetry().max_rate(20.0).burst(1)).unwrap();
+    let mut recorder = start_recorder(&hub, "/amr-7/camera", &out, &["--count", "3"]);
+    eventually("the recorder to end", || {
+        (0..2).for_each(|_| camera.publish("frame").unwrap());
+        (count(&out) == 3).then_some(())
+    });
+    assert!(!recorder.finish().success().contains("none lost"));
 }
 
 #[test]
@@ -160,6 +173,23 @@ fn a_stop_just_after_a_publisher_has_lost_its_link_claims_nothing() {
     publisher.publish("never arrives").unwrap();
     scene.recorder.signal(Signal::INT);
     scene.expect_doubt("the publisher of /amr-7/plan was out of reach");
+}
+
+#[test]
+fn a_quiet_flow_whose_last_message_the_link_has_lost_leaves_a_doubt() {
+    let mut scene = Scene::new();
+    let relay = Relay::start(scene.hub.address, Faults::NONE, 1);
+    let mut credential = scene.hub.state().enroll("desk", Role::Operator).unwrap();
+    credential.hubs = vec![relay.address.to_string()];
+    let publisher = connect(&credential).publisher("/amr-7/pose", Qos::telemetry()).unwrap();
+    eventually("the flow", || (publisher.status().state == FlowState::Active).then_some(()));
+    relay.set_faults(Faults::BLACKOUT);
+    publisher.publish("never arrives").unwrap();
+    publisher.flush(Duration::from_secs(5)).unwrap();
+    eventually("its loss", || (relay.to_hub().lost > 0).then_some(()));
+    relay.set_faults(Faults::NONE);
+    scene.recorder.signal(Signal::INT);
+    scene.expect_doubt("lost datagrams after the last message of /amr-7/pose");
 }
 
 #[test]

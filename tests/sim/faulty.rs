@@ -67,6 +67,19 @@ fn an_origin_in_the_future_is_dropped_and_counted() {
 }
 
 #[test]
+fn a_delay_does_not_make_the_commands_of_a_clock_that_is_ahead_look_fresh() {
+    let mut bench = Bench::new(Qos::command());
+    bench.send_ahead(1, ms(600));
+    // The next was stamped by the same clock, and held up for as long as that is ahead.
+    bench.world.run(ms(650));
+    bench.send_ahead(2, ms(0));
+    assert_eq!((bench.heard(), bench.drops()), (vec![], vec![(DropReason::FutureOrigin, 2)]));
+    bench.world.run(ms(1000));
+    bench.send_ahead(3, ms(0));
+    assert_eq!(bench.heard(), [3]);
+}
+
+#[test]
 fn one_wrong_sequence_costs_a_best_effort_flow_three_messages_at_most() {
     for bit in 0..32 {
         let mut bench = Bench::new(Qos::telemetry());

@@ -60,6 +60,28 @@ fn refusal_code(error: &Option<Error>) -> Option<RefusalCode> {
 }
 
 #[test]
+fn a_hold_or_a_takeover_voids_the_commands_that_a_plain_subscriber_has_not_read() {
+    for is_hold in [true, false] {
+        let (mut world, robot, console) = World::with_robot_and_console(1);
+        let (other, qos) = (world.join("other", Role::Operator), Qos::command().ttl(ms(5000)));
+        let reader = world.read(robot, "steer");
+        let writer = world.write(console, "/amr/steer", qos, (50.0, 48));
+        world.expect_fresh(reader, writer, ms(500));
+        world.reader(reader).asleep_until = world.now + ms(1000);
+        world.run(ms(500));
+        match is_hold {
+            true => hold(&mut world, "amr"),
+            false => {
+                let taker = flowhub::PublishOptions::new(qos).take();
+                let taker = world.write(other, "/amr/steer", taker, (50.0, 48));
+                world.stop_writing(taker);
+            }
+        }
+        assert_eq!(taken(&mut world, [reader], 1500), [0]);
+    }
+}
+
+#[test]
 fn a_hold_stops_the_commands_of_its_robots_alone() {
     let (mut world, robot, console) = World::with_robot_and_console(1);
     let (other, gateway) = (world.join("tug", Role::Robot), world.join("bridge", Role::Operator));

@@ -66,6 +66,33 @@ fn a_recorder_hears_of_each_frame_that_a_slow_uplink_costs() {
 }
 
 #[test]
+fn frames_of_which_none_ever_arrives_whole_are_counted_while_the_flow_is_open() {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    world.read(console, "/amr/camera");
+    world.nodes[robot].up.faults.loss = 0.1;
+    let camera = world.write(robot, "/amr/camera", Qos::telemetry(), (2.0, 200_000));
+    world.run(ms(6000));
+    assert!(world.hub().ledger().drops.get(DropReason::Lost) > 0);
+    world.stop_writing(camera);
+    world.run(ms(5000));
+    let drops = world.total().drops;
+    let dropped = drops.messages() - drops.get(DropReason::NoSubscriber);
+    assert_eq!(dropped, world.writer(camera).published);
+}
+
+#[test]
+fn a_queue_on_the_robots_uplink_that_costs_no_command_is_no_warning() {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    let reader = world.read_commands(robot, "/amr/cmd_vel");
+    let writer = world.write(console, "/amr/cmd_vel", Qos::command(), (20.0, 48));
+    world.run(ms(1000));
+    world.nodes[robot].up.faults.delay = ms(300);
+    world.run(ms(8000));
+    world.expect_fresh(reader, writer, ms(200));
+    assert_eq!([console, robot].map(|node| ttls_needed(&world, node).len()), [0, 0]);
+}
+
+#[test]
 fn the_hub_hears_what_each_end_has_dropped() {
     let (mut world, robot, console) = World::with_robot_and_console(1);
     let reader = world.read(console, "/amr/pose");

@@ -88,7 +88,7 @@ impl Robots {
                 family.add(&[("robot", name)], robot.totals[index] as f64);
             }
         };
-        let help = "Commands for the robot that were too old for the hub to send on.";
+        let help = "Commands for the robot that grew too old on the way to it.";
         each(out.counter("flowhub_robot_expired_commands_total", help), 4);
         let help = "Messages that the robot says it dropped.";
         each(out.counter("flowhub_robot_messages_dropped_total", help), 5);
@@ -122,5 +122,6 @@ impl Robot {
 
 fn counts(link: &Link) -> Counts {
     let Link { datagrams_up, datagrams_down, lost_up, lost_down, .. } = *link;
-    [datagrams_up, datagrams_down, lost_up, lost_down, link.expired_commands, link.dropped]
+    let dropped = link.dropped.unwrap_or(0);
+    [datagrams_up, datagrams_down, lost_up, lost_down, link.expired_commands, dropped]
 }

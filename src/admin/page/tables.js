@@ -24,7 +24,7 @@ import { amount, bytes, count, element, percent, safe, time, update } from "./te
 /**
  * @typedef {{ name: string, role: string, state: string } & Partial<{ version: string,
  *   address: string, connected_seconds: number, round_trip_ms: number | null, loss: number,
- *   expired_commands: number, dropped: number, queued_bytes: number }>} Client
+ *   expired_commands: number, dropped: number | null, queued_bytes: number }>} Client
  * @typedef {{ class: string, reliability: string, ttl_us?: number, max_rate_hz?: number,
  *   latched: boolean }} Grant
  * @typedef {{ name: string, publisher: string, state: string, grant: Grant, received: number,

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::outage::Outages;
+use super::outage::{Outages, hub_stats};
 use super::progress::{Progress, Shortfall};
 use crate::cli::gaps::Gaps;
-use crate::engine::stats::{OPERATION, Stats};
+use crate::engine::stats::Stats;
 use crate::time::Time;
 use crate::wire::control::CloseCause;
 use crate::{Client, DropReason, FlowClose, FlowInfo, Gap, GapReason, Message};
@@ -95,6 +94,9 @@ impl Loss {
         match shortfall {
             Shortfall::Tail(count) => self.count(flow, *count, BEST_EFFORT),
             Shortfall::Waiting => self.doubt(format!("the hub still had some of {flow} to send")),
+            Shortfall::TailInDoubt => {
+                self.doubt(format!("the link lost datagrams after the last message of {flow}"))
+            }
             Shortfall::Unheard | Shortfall::Paused => {
                 self.doubt(format!("the publisher of {flow} was out of reach"))
             }
@@ -133,12 +135,15 @@ impl Loss {
         }
     }
 
-    pub fn report(mut self, client: &Client) -> Report {
-        // No later sequence shows what was dropped at the very end of a flow that is still open.
+    /// No later sequence shows what was dropped at the very end of a flow that is still open.
+    pub fn count_last_drops(&mut self, client: &Client) {
         let drops = client.ledger().drops;
         let dropped_here: u64 = OWN_DROPS.into_iter().map(|reason| drops.get(reason)).sum();
         let unplaced = dropped_here.saturating_sub(self.total() - self.never_sent);
         self.count(&"flows still open".into(), unplaced, BEST_EFFORT);
+    }
+
+    pub fn report(mut self, client: &Client) -> Report {
         self.note_held_commands(client);
         self.doubts.extend(self.outages.doubts(Time::now()));
         let counted = self
@@ -157,12 +162,6 @@ impl Loss {
 
 fn held_commands(stats: &Stats) -> u64 {
     stats.ledger.drops.get(DropReason::Held)
-}
-
-/// `None` if the hub is away, or the role may not ask.
-pub fn hub_stats(client: &Client) -> Option<Stats> {
-    let json = client.call(OPERATION, serde_json::Value::Null, Duration::from_secs(2)).ok()?;
-    serde_json::from_value(json).ok()
 }
 
 pub struct Report {

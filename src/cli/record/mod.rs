@@ -16,9 +16,12 @@ use mcap::Compression;
 use super::connect::{Patience, connect, full_name};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
+use crate::flow::REPORT_INTERVAL;
 use crate::recording::Stamp;
 use crate::time::Time;
-use crate::{Client, Error, Message, Received, RefusalCode, SubscribeOptions, Subscriber};
+use crate::{
+    Client, Error, GapReason, Message, Received, RefusalCode, SubscribeOptions, Subscriber,
+};
 use loss::Loss;
 use output::Output;
 use progress::{HubView, Shortfall};
@@ -112,6 +115,10 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
         messages: 0,
     };
     let received = recorder.receive(args, &interrupt);
+    recorder.loss.count_last_drops(client);
+    if received.is_ok() {
+        recorder.await_drop_reports(&interrupt);
+    }
     recorder.show_progress();
     recorder.progress.finish_and_clear();
     let Recorder { mut output, mut loss, messages, .. } = recorder;
@@ -207,6 +214,24 @@ impl Recorder<'_> {
         }
         shortfalls.iter().for_each(|(flow, shortfall)| self.loss.note_shortfall(flow, shortfall));
         Ok(())
+    }
+
+    /// A flow that is still open may have dropped messages before the stop and not yet said so.
+    fn await_drop_reports(&mut self, interrupt: &Interrupt) {
+        let end = self.stop.min(Time::now()) + REPORT_INTERVAL + DRAIN_SILENCE;
+        while self.loss.progress.has_best_effort() && Time::now() < end {
+            match self.subscriber.next_timeout(TICK) {
+                _ if interrupt.is_repeated() => {
+                    return self.loss.doubt("it stopped before all drops were reported".into());
+                }
+                Ok(Received::Gap(gap)) if gap.reason == GapReason::Dropped => {
+                    self.loss.note_gap(&gap)
+                }
+                Ok(Received::Closed(flow, _)) => _ = self.loss.progress.close(&flow.name),
+                Ok(_) | Err(Error::Timeout) => {}
+                Err(_) => return,
+            }
+        }
     }
 
     fn has_enough(&self, args: &Args) -> bool {

@@ -4,9 +4,8 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::loss::hub_stats;
 use crate::engine::fleet::Backbone;
-use crate::engine::stats::Stats;
+use crate::engine::stats::{OPERATION, Stats};
 use crate::hub::PeerState;
 use crate::time::Time;
 use crate::{Client, Event};
@@ -53,6 +52,7 @@ impl Outages {
     pub fn note(&mut self, event: &Event, last_heard: Option<Time>, now: Time) {
         match event {
             Event::Connected(_) => (self.earlier, self.since) = (self.total(now), None),
+            Event::Warning { .. } | Event::Standby(_) => {}
             _ => self.since = self.since.or(last_heard).or(Some(now)),
         }
     }
@@ -71,6 +71,12 @@ impl Outages {
         let current = self.since.map(|since| now.since(since));
         self.earlier.into_iter().chain(current).reduce(|earlier, current| earlier + current)
     }
+}
+
+/// `None` if the hub is away, or the role may not ask.
+pub fn hub_stats(client: &Client) -> Option<Stats> {
+    let json = client.call(OPERATION, serde_json::Value::Null, Duration::from_secs(2)).ok()?;
+    serde_json::from_value(json).ok()
 }
 
 fn is_split(stats: &Stats) -> bool {

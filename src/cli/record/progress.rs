@@ -41,6 +41,8 @@ pub enum Shortfall {
     Tail(u64),
     /// Its publisher has been silent since before the stop, and may have more.
     Unheard,
+    /// Datagrams from its publisher have gone missing since its last message.
+    TailInDoubt,
     /// The hub has given up hearing its publisher for now.
     Paused,
 }
@@ -71,6 +73,10 @@ impl Progress {
 
     pub fn skip(&mut self, name: &str, count: u64) {
         self.0.get_mut(name).into_iter().for_each(|position| position.sequence += count);
+    }
+
+    pub fn has_best_effort(&self) -> bool {
+        self.0.values().any(|position| !position.flow.qos.is_reliable())
     }
 
     pub fn is_past_stop(&self) -> bool {
@@ -105,7 +111,8 @@ impl Position {
         // Other processes may go by the recorder's name. Their sequences start later or end higher.
         let idle = row.subscribers.iter().filter(|hop| *hop.name == *own && hop.queued_bytes == 0);
         match idle.filter_map(|hop| hop.sent.checked_sub(self.sequence)).min() {
-            Some(0) => (row.state == FlowState::Paused).then_some(Shortfall::Paused),
+            Some(0) if row.state == FlowState::Paused => Some(Shortfall::Paused),
+            Some(0) => row.tail_in_doubt.then_some(Shortfall::TailInDoubt),
             Some(tail) if !self.flow.qos.is_reliable() => Some(Shortfall::Tail(tail)),
             _ => Some(Shortfall::Waiting),
         }

@@ -65,9 +65,8 @@ pub struct Link {
     /// The share lost in the worse direction, from 0 to 1, of [`FEWEST_FOR_LOSS`] or more.
     pub loss: f64,
     pub expired_commands: u64,
-    /// The messages that the client says it has dropped.
-    #[serde(default)]
-    pub dropped: u64,
+    /// The messages that the client says it has dropped. `None` if it makes no reports.
+    pub dropped: Option<u64>,
     pub queued_bytes: u64,
     pub publications: usize,
     pub subscriptions: usize,
@@ -157,7 +156,7 @@ impl Sort {
             (Sort::RoundTrip, Some(link)) => link.round_trip_ms.unwrap_or(0.0),
             (Sort::Loss, Some(link)) => link.loss,
             (Sort::Expired, Some(link)) => link.expired_commands as f64,
-            (Sort::Dropped, Some(link)) => link.dropped as f64,
+            (Sort::Dropped, Some(link)) => link.dropped.unwrap_or(0) as f64,
             (Sort::Queued, Some(link)) => link.queued_bytes as f64,
         };
         badness(second).total_cmp(&badness(first)).then_with(|| first.name.cmp(&second.name))

@@ -51,6 +51,9 @@ pub struct Row {
     /// Those that the publisher says it dropped before sending them.
     #[serde(default)]
     pub publisher_drops: DropCounts,
+    /// Datagrams from the publisher have gone missing since this best-effort flow's last message.
+    #[serde(default)]
+    pub tail_in_doubt: bool,
     /// While commands keep expiring on the way to a subscriber: a TTL that would do for all.
     #[serde(default)]
     pub ttl_needed_ms: Option<u64>,
@@ -296,6 +299,7 @@ impl Describer<'_> {
                 .map(|(now, source)| rounded(now.since(source.last_data).as_secs_f64())),
             drops: counts(hops.iter().flat_map(hop_drops).chain(at_source).chain(at_publisher)),
             publisher_drops: counts(at_publisher),
+            tail_in_doubt: source.as_ref().is_some_and(|(_, source)| source.is_tail_in_doubt),
             ttl_needed_ms: hops.iter().filter_map(ttl_needed_ms).max(),
             subscriber_count: hops.len(),
             subscribers: self.subscribers(hops),

@@ -180,7 +180,7 @@ impl Shard {
                         self.handle_flow_close(now, id, flow, close)
                     }
                     Some((_, Control::FlowReport(report))) => {
-                        self.handle_drop_report(id, flow, &report)
+                        self.handle_drop_report(now, id, flow, &report)
                     }
                     // The directory tells the client what is wrong with it.
                     _ => {

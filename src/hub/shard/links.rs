@@ -212,7 +212,9 @@ impl Shard {
             }
             Some((Kind::FlowClose, flow)) => self.close_link_flow(now, key.id, flow, message),
             Some((Kind::FlowReport | Kind::FlowWarning, flow)) => match Control::parse(message) {
-                Some((_, Control::FlowReport(it))) => self.handle_drop_report(key.id, flow, &it),
+                Some((_, Control::FlowReport(it))) => {
+                    self.handle_drop_report(now, key.id, flow, &it)
+                }
                 Some((_, Control::FlowWarning(it))) => self.pass_on_warning(now, flow, it),
                 _ => self.count(DropReason::MalformedFrame),
             },

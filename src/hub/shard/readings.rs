@@ -14,8 +14,8 @@ pub struct ConnectionReading {
     pub link: LinkReport,
     /// What the hub holds for it.
     pub queued_bytes: u64,
-    /// The messages that its client says it has dropped.
-    pub dropped: u64,
+    /// The messages that its client says it has dropped. `None` if it makes no reports.
+    pub dropped: Option<u64>,
 }
 
 /// A flow's hop from its publisher.
@@ -26,6 +26,8 @@ pub struct SourceReading {
     pub last_data: Time,
     pub drops: Option<Box<Drops>>,
     pub publisher_drops: Option<Box<Drops>>,
+    /// Whether messages after the last one may have been lost, which only the next would show.
+    pub is_tail_in_doubt: bool,
 }
 
 /// A flow's hop to one subscriber.
@@ -49,7 +51,8 @@ impl Shard {
     pub fn read_connection(&self, key: ConnectionKey) -> Option<ConnectionReading> {
         let connection = self.connections.get(key.id).filter(|found| found.key() == key)?;
         let (link, queued_bytes) = (connection.session.report()?, connection.session.backlog());
-        Some(ConnectionReading { link, queued_bytes, dropped: connection.dropped })
+        let dropped = connection.takes_warnings.then_some(connection.dropped);
+        Some(ConnectionReading { link, queued_bytes, dropped })
     }
 
     pub fn read_source(&self, id: FlowId) -> Option<SourceReading> {
@@ -63,6 +66,7 @@ impl Shard {
                 last_data,
                 drops: None,
                 publisher_drops: None,
+                is_tail_in_doubt: false,
             });
         };
         let publisher = self.connections.get(inbound.connection)?;
@@ -72,6 +76,8 @@ impl Shard {
             last_data,
             drops: copy(inbound.drops.own()),
             publisher_drops: copy(inbound.drops.at_peer()),
+            is_tail_in_doubt: !inbound.kind.is_reliable()
+                && (inbound.is_holding() || publisher.session.last_loss() > last_data),
         })
     }
 

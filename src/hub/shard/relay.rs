@@ -72,11 +72,15 @@ impl Subscriber {
         }
     }
 
-    /// A subscriber allows for its whole round trip when it judges a command's age.
+    #[inline]
+    fn lateness(&mut self) -> Option<&mut Lateness> {
+        let Watch::Commands(lateness) = self.watch.as_deref_mut()? else { return None };
+        Some(lateness)
+    }
+
     #[inline]
     fn time_command(&mut self, now: Time, origin: Time, session: &Session) -> Option<FlowWarning> {
-        let Watch::Commands(lateness) = self.watch.as_deref_mut()? else { return None };
-        lateness.observe(now, now.since(origin) + session.round_trip())
+        self.lateness()?.observe(now, origin, session.round_trip())
     }
 }
 
@@ -185,10 +189,16 @@ impl Relays {
         let Some(relay) = find(&mut self.by_source, source) else { return };
         for subscriber in &mut relay.subscribers {
             let Some(connection) = connections.get_mut(subscriber.connection) else { continue };
-            connection.session.count_expired_command();
+            connection.session.count_expired_commands(1);
             let warning = subscriber.time_command(now, origin, &connection.session);
             self.slow_paths.extend(warning.map(|warning| (subscriber.flow, warning)));
         }
+    }
+
+    /// `None` unless this subscriber's flow carries commands.
+    pub fn lateness_of(&mut self, flow: FlowId) -> Option<&mut Lateness> {
+        let relay = find(&mut self.by_source, *self.source_of.get(flow.channel.slot())?)?;
+        relay.subscribers.iter_mut().find(|subscriber| subscriber.flow == flow)?.lateness()
     }
 
     pub fn note_progress(&mut self, flow: FlowId) {
@@ -235,12 +245,15 @@ impl Shard {
             progress_then: Progress::default(),
             last_reminded: Time::LONG_AGO,
         };
+        let connection = self.connections.get(new.subscriber.id);
+        let reports = connection.is_some_and(|it| it.takes_warnings && !it.is_link());
+        let lateness = |ttl| Watch::Commands(Lateness::new(ttl, reports));
         let subscriber = Subscriber {
             flow: new.flow,
             connection: new.subscriber.id,
             downsampler: new.downsample_hz.map(|rate| Box::new(Downsampler::new(rate))),
             watch: match FlowKind::of(&new.grant) {
-                FlowKind::Command => new.grant.ttl.map(|ttl| Watch::Commands(Lateness::new(ttl))),
+                FlowKind::Command => new.grant.ttl.map(lateness),
                 FlowKind::Reliable => Some(Watch::Reliable(standing)),
                 _ => None,
             }

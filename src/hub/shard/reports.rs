@@ -2,10 +2,10 @@
 
 use super::parcel::Note;
 use super::{Shard, Timer};
-use crate::flow::Fault;
+use crate::flow::{Fault, FlowKind, Outbound};
 use crate::hub::lateness::REMINDER;
 use crate::hub::message::Event;
-use crate::ledger::Drops;
+use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{Control, FlowReport, FlowWarning};
 use crate::wire::datagram::ConnectionId;
@@ -15,10 +15,20 @@ impl Shard {
     /// The other end says what it has dropped: of one of its flows, or in all.
     pub(super) fn handle_drop_report(
         &mut self,
+        now: Time,
         id: ConnectionId,
         flow: FlowId,
         report: &FlowReport,
     ) {
+        let is_command = |flow: &Outbound| flow.kind == FlowKind::Command;
+        if let expired @ 1.. = Drops::from(report).get(DropReason::Expired)
+            && flow.channel.is_to_client()
+            && self.endpoint.outbound.get(flow.channel.slot()).is_some_and(is_command)
+            && let Some(connection) = self.connections.get_mut(id)
+        {
+            connection.session.count_expired_commands(expired);
+            self.relays.lateness_of(flow).into_iter().for_each(|it| it.handle_expiry_report(now));
+        }
         if flow == FlowId::CONTROL {
             let drops = Drops::from(report);
             self.client_drops += &drops;

@@ -166,8 +166,13 @@ impl Subscriptions {
         session.remove_inbound(now, flow, close.final_sequence, &mut connection.endpoint);
         self.feeds.close(index);
         let (feed, subscription) = self.feed(index);
-        // Reliable messages have been acknowledged, so they stay to be read.
-        if close.reason == CloseReason::FlowExpired && feed.kind != FlowKind::Reliable {
+        let is_void = match feed.kind {
+            FlowKind::Command => !close.is_orderly(),
+            FlowKind::BestEffort => close.reason == CloseReason::FlowExpired,
+            // They have been acknowledged, so they stay to be read.
+            FlowKind::Reliable | FlowKind::Control => false,
+        };
+        if is_void {
             feed.ttl = Ttl::OVER;
         }
         connection.changes.insert(feed.subscription);
@@ -206,6 +211,11 @@ impl Subscriptions {
         self.is_held = notice.held;
         if notice.held {
             self.stop_commands(StopReason::Held, DropReason::Held, connection);
+            for Subscription { inbox, .. } in self.all.values_mut() {
+                while inbox.pop_oldest(FlowKind::Command).is_some() {
+                    connection.endpoint.ledger.count(DropReason::Held);
+                }
+            }
         }
         connection.send(now, FlowId::CONTROL, &Control::Hold(notice));
     }
