@@ -38,7 +38,7 @@ pub fn run(globals: &Globals, Args { query, listing }: Args) -> anyhow::Result<(
             "{name} can match no client; give a name, a start such as 'amr-*', or --search"
         );
     }
-    listing.show(globals, (OPERATION, &query), "clients", |rows| {
+    listing.show(globals, OPERATION, &query, "clients", |rows| {
         table::print(HEADINGS, rows.iter().map(cells))
     })
 }

@@ -29,7 +29,8 @@ impl Listing {
     pub fn show<Row: Serialize + DeserializeOwned>(
         &self,
         globals: &Globals,
-        (operation, query): (&str, &impl Serialize),
+        operation: &str,
+        query: &impl Serialize,
         what: &str,
         print_table: impl FnOnce(&[Row]) -> std::io::Result<()>,
     ) -> anyhow::Result<()> {

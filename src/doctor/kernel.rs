@@ -8,7 +8,7 @@ const LEAST_LOCKED_BYTES: u64 = 8 << 20;
 const CONNTRACK: &str = "net.netfilter.nf_conntrack";
 
 pub fn examine(host: &Host) -> Vec<Finding> {
-    let sysctls = wanted_sysctls().filter_map(|wanted| sysctl(host, wanted));
+    let sysctls = wanted_sysctls().filter_map(|(name, wanted)| sysctl(host, name, wanted));
     let others = [open_files(host), locked_memory(host), udp_drops(host), backlog_drops(host)];
     sysctls.chain(conntrack(host)).chain(others).collect()
 }
@@ -21,7 +21,7 @@ pub fn wanted_sysctls() -> impl Iterator<Item = (&'static str, u64)> {
 }
 
 /// A leading `-` marks a setting that a kernel may lack.
-fn sysctl(host: &Host, (listed, wanted): (&str, u64)) -> Option<Finding> {
+fn sysctl(host: &Host, listed: &str, wanted: u64) -> Option<Finding> {
     let name = listed.trim_start_matches('-');
     let Some(value) = host.sysctl(name) else {
         let why = "not visible here; in a container, check it on the host";

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::status::flowhub_status::{self, FLOWHUB_INTERNAL, FLOWHUB_OK};
-use crate::status::{Failure, Outcome};
+use crate::status::{Failure, Outcome, c_string};
 
 pub fn guard(body: impl FnOnce() -> Outcome) -> flowhub_status {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
@@ -80,11 +80,6 @@ pub unsafe fn bytes<'a>(pointer: *const c_void, size: usize, what: &str) -> Outc
             Ok(unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), size) })
         }
     }
-}
-
-/// A NUL from a peer would cut the string short, so it is replaced.
-pub fn c_string(text: &str) -> CString {
-    CString::new(text).or_else(|_| CString::new(text.replace('\0', "\u{fffd}"))).unwrap_or_default()
 }
 
 /// Keeps alive what a struct for C points to. Only heap memory is pointed to, so it may move.

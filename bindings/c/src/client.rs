@@ -10,10 +10,8 @@ use flowhub::client::embed::{find_credential, note_fork};
 use flowhub::{Client, ConnectionState, DropReason, Event};
 
 use self::flowhub_state::*;
-use crate::boundary::{
-    boxed, c_string, guard, guard_or, optional_text, produce, release, required, text,
-};
-use crate::status::{Failure, Outcome, flowhub_status};
+use crate::boundary::{boxed, guard, guard_or, optional_text, produce, release, required, text};
+use crate::status::{Failure, Outcome, c_string, flowhub_status};
 use crate::waiting::{Pollable, duration, finish};
 
 /// A connection to a hub that restores itself, with its flows and services, whenever it is lost.

@@ -12,11 +12,10 @@ use flowhub::{Error, Request, Service};
 use serde_json::Value;
 
 use crate::boundary::{
-    Backed, Backing, boxed, c_string, guard, guard_or, optional_text, produce, release, required,
-    text,
+    Backed, Backing, boxed, guard, guard_or, optional_text, produce, release, required, text,
 };
 use crate::client::{client_of, flowhub_client};
-use crate::status::{Failure, Outcome, flowhub_status};
+use crate::status::{Failure, Outcome, c_string, flowhub_status};
 use crate::waiting::{Pollable, finish};
 
 type Reply = Pin<Box<dyn Future<Output = Result<Value, Error>> + Send>>;

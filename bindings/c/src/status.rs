@@ -6,7 +6,6 @@ use std::ffi::{CStr, CString, c_char};
 use flowhub::{CredentialError, Error, RefusalCode};
 
 use self::flowhub_status::*;
-use crate::boundary::c_string;
 
 /// The outcome of a call.
 #[repr(C)]
@@ -155,4 +154,9 @@ impl From<CredentialError> for Failure {
     fn from(error: CredentialError) -> Failure {
         Failure::new(FLOWHUB_CREDENTIAL, error)
     }
+}
+
+/// A NUL from a peer would cut the string short, so it is replaced.
+pub fn c_string(text: &str) -> CString {
+    CString::new(text).or_else(|_| CString::new(text.replace('\0', "\u{fffd}"))).unwrap_or_default()
 }

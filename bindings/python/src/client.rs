@@ -7,10 +7,10 @@ use flowhub::{Event, PublishOptions, SubscribeOptions};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::errors::{Failure, Outcome};
+use crate::errors::{Failure, Outcome, word};
 use crate::flows::{CommandReceiver, Publisher, Subscriber};
 use crate::operations::{Service, parse_json};
-use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record, word};
+use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record};
 use crate::waiting::{Pending, Waker};
 
 #[pyclass(frozen, module = "flowhub._native")]

@@ -3,8 +3,7 @@
 use flowhub::{CredentialError, Error, RefusalCode};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
-
-use crate::values::word;
+use serde::Serialize;
 
 pub type Outcome<T> = Result<T, Failure>;
 
@@ -69,4 +68,9 @@ impl From<Failure> for PyErr {
     fn from(failure: Failure) -> PyErr {
         failure.0
     }
+}
+
+/// An enum's name on the wire, in lower case.
+pub fn word(variant: impl Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_ascii_lowercase()
 }

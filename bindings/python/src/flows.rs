@@ -8,8 +8,8 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
 
-use crate::errors::{Failure, Outcome};
-use crate::values::{Flow, Message, Seconds, gap_record, qos_record, record, word};
+use crate::errors::{Failure, Outcome, word};
+use crate::values::{Flow, Message, Seconds, gap_record, qos_record, record};
 use crate::waiting::{Pending, Waker};
 
 #[pyclass(frozen, module = "flowhub._native")]

@@ -10,10 +10,9 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBytes;
-use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use crate::errors::Failure;
+use crate::errors::{Failure, word};
 
 /// Builds one of the dataclasses.
 pub fn record<'py>(
@@ -24,11 +23,6 @@ pub fn record<'py>(
     static TYPES: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let types = TYPES.get_or_try_init(py, || py.import("flowhub._types").map(Bound::unbind))?;
     types.call_method1(py, class, fields)
-}
-
-/// An enum's name on the wire, in lower case.
-pub fn word(variant: impl Serialize) -> String {
-    serde_json::json!(variant).as_str().unwrap_or_default().to_ascii_lowercase()
 }
 
 /// An enum, given by its name.
