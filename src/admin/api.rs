@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -14,7 +15,6 @@ use serde_json::{Value, json};
 
 use super::cache::{Cache, Pace, Reading};
 use super::history::{History, is_intended, rate};
-use super::routes::unavailable;
 use crate::engine::observer::{Observer, clients, flows, mentions};
 use crate::engine::stats::Stats;
 use crate::hub::Viewer;
@@ -70,6 +70,10 @@ pub fn router(observer: Observer, history: History) -> Router {
         .route("/units", get(list_units))
         .route("/alarms", get(list_alarms))
         .with_state(Arc::new(api))
+}
+
+pub fn unavailable(why: impl std::fmt::Display) -> Response {
+    (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")).into_response()
 }
 
 async fn overview(State(api): State<Arc<Api>>, Query(Since { after }): Query<Since>) -> Response {

@@ -11,8 +11,9 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 
 use super::access::Access;
+use super::api::{self, unavailable};
 use super::history::History;
-use super::{api, metrics};
+use super::metrics;
 use crate::engine::observer::Observer;
 
 const ANSWER_TIME: Duration = Duration::from_secs(25);
@@ -79,8 +80,4 @@ async fn readiness(State((observer, history)): State<(Observer, History)>) -> Re
         return unavailable("the hub is shutting down");
     }
     health(State(history)).await
-}
-
-pub fn unavailable(why: impl std::fmt::Display) -> Response {
-    (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")).into_response()
 }
