@@ -13,13 +13,13 @@ use serde::Serialize;
 pub use sizing::Sizing;
 
 use crate::cli::setup::{Bench, Workload};
-use crate::goal::Goal;
 use crate::load::JoinStalled;
 use crate::load::placement::most_clients;
 use crate::report::{FULL, Run};
-use crate::scenario::Scenario;
 use crate::scenario::values::{Count, MAX_CLIENTS, Percent, Rate, Span};
+use crate::scenario::{Goal, Scenario};
 use crate::target::Target;
+use crate::thresholds::Thresholds;
 use seek::{Length, seek};
 
 const CONFIRMING_TIME: Duration = Duration::from_secs(15);
@@ -141,7 +141,7 @@ pub fn trial(
     scenario.set_robot_count(robots);
     let (run, missed, limit) = match bench.measure(&scenario, &*start()?) {
         Ok(run) => {
-            let missed = scenario.goal.missed_by(&run);
+            let missed = Thresholds::of(&scenario.goal).missed_by(&run);
             let limit =
                 (!missed.is_empty()).then(|| Limit::of(&run, &scenario.goal, bench.hub.busy_poll));
             (Some(run), missed, limit)

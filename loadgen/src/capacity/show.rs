@@ -1,10 +1,11 @@
 //! A search's result, for the terminal and for the page.
 
 use super::{Capacity, Sizing, Trial};
+use crate::numbers::{self, count, digits, maybe_time, megabits, megabytes, percent};
 use crate::report::Run;
 use crate::report::chart::{Axis, Chart, Mark, Series};
 use crate::report::html::Page;
-use crate::report::text::{self, align, count, digits, maybe_time, megabits, megabytes, percent};
+use crate::report::text::{self, align};
 
 pub fn headline(capacity: &Capacity) -> String {
     let (robots, goal, limit) =
@@ -60,7 +61,7 @@ pub fn on_page(page: &mut Page, capacity: &Capacity, sizing: Option<&Sizing>) {
     let chart =
         |title, y, series| Chart { title, x: Axis::Linear(count), x_title: "robots", y, series };
     page.charts(&[
-        chart("p99 latency", Axis::Log(text::time), p99),
+        chart("p99 latency", Axis::Log(numbers::time), p99),
         chart("Loss", Axis::Linear(percent), loss),
         chart("The server's hottest thread", Axis::Linear(percent), hottest),
         chart("The generator's busiest thread", Axis::Linear(percent), generator),

@@ -8,7 +8,6 @@ use serde::Serialize;
 
 use super::output::{Output, verdict};
 use super::setup::{Bench, Workload};
-use crate::goal::Thresholds;
 use crate::report::html::Page;
 use crate::report::{Document, Run, text};
 use crate::scenario::values::Count;
@@ -17,6 +16,7 @@ use crate::target::fleet::FleetTarget;
 use crate::target::floor::FloorTarget;
 use crate::target::hub::HubOptions;
 use crate::target::r2r::Encryption;
+use crate::thresholds::Thresholds;
 
 #[derive(clap::Parser)]
 pub struct Args {

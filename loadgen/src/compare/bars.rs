@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::{Comparison, Ratio};
-use crate::report::html::Text;
+use crate::report::chart::Text;
 
 const WIDTH: f64 = 800.0;
 const TOP: f64 = 46.0;

@@ -4,9 +4,9 @@ use flowhub::Class;
 use serde::Serialize;
 
 use super::Server;
+use crate::numbers::{count, digits, megabytes, percent, time};
 use crate::plan::Plan;
 use crate::report::Run;
-use crate::report::text::{count, digits, megabytes, percent, time};
 
 /// The names are the JSON's, so they carry the units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

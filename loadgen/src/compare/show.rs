@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Absence, Comparison, Contest, Entry, Measure, Ratio, Repeats, Server, bars};
 use crate::capacity::{Capacity, Limit};
+use crate::numbers::{count, percent, time};
 use crate::report::Run;
 use crate::report::chart::{Axis, Chart, Mark, Series};
 use crate::report::html::{Page, percentile_chart};
-use crate::report::text::{align, count, percent, time};
+use crate::report::text::align;
 
 const KEY: &str = "A lead is how many times better flowhub did. It is marked ≥ if the load held \
                    flowhub back, ≤ if it held the other server back, and ~ if it held back both.";

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::html::Text;
+use flowhub::cli::terminal::safe;
 
 const WIDTH: f64 = 520.0;
 const HEIGHT: f64 = 270.0;
@@ -51,6 +51,18 @@ struct Scale {
     axis: Axis,
     ticks: Vec<f64>,
     pixels: (f64, f64),
+}
+
+/// Displays as text, in an element or a quoted attribute alike.
+pub struct Text<'a>(pub &'a str);
+
+impl std::fmt::Display for Text<'_> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        safe(self.0).chars().try_for_each(|character| match character {
+            '<' | '>' | '&' | '"' | '\'' => write!(formatter, "&#{};", u32::from(character)),
+            _ => formatter.write_char(character),
+        })
+    }
 }
 
 impl Series {
@@ -195,7 +207,7 @@ impl Scale {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::text::{count, percent, time};
+    use crate::numbers::{count, percent, time};
 
     fn labels(axis: Axis, values: &[f64]) -> String {
         let scale = Scale::new(axis, values.iter().copied(), (0.0, 100.0));

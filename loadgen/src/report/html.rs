@@ -1,13 +1,12 @@
 //! The report as one page that loads nothing and runs no script.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::Write;
 
-use flowhub::cli::terminal::safe;
 use serde::Serialize;
 
-use super::chart::{Axis, Chart, Mark, Series};
-use super::text::{self, count, megabytes, percent};
-use super::{Document, Figures, Run, Second};
+use super::chart::{Axis, Chart, Mark, Series, Text};
+use super::{Document, Figures, Run, Second, text};
+use crate::numbers::{self, count, megabytes, percent};
 
 /// A longer run's seconds are merged until there are no more points than this.
 const MAX_POINTS: usize = 300;
@@ -16,18 +15,6 @@ const MAX_CURVES: usize = 8;
 pub struct Page {
     title: String,
     body: String,
-}
-
-/// Displays as text, in an element or a quoted attribute alike.
-pub struct Text<'a>(pub &'a str);
-
-impl Display for Text<'_> {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        safe(self.0).chars().try_for_each(|character| match character {
-            '<' | '>' | '&' | '"' | '\'' => write!(formatter, "&#{};", u32::from(character)),
-            _ => formatter.write_char(character),
-        })
-    }
 }
 
 impl Page {
@@ -106,7 +93,7 @@ impl Page {
         let line = |label: &str, points| Series::new(label, Mark::Line, points);
         let timeline = |title, y, series| {
             let x_title = "seconds (the ramp and the warm-up are before 0)";
-            Chart { title, x: Axis::Linear(text::digits), x_title, y, series }
+            Chart { title, x: Axis::Linear(numbers::digits), x_title, y, series }
         };
         let rates =
             [("delivered", per_second(|it| it.delivered)), ("sent", per_second(|it| it.sent))];
@@ -118,7 +105,11 @@ impl Page {
                 Axis::Linear(count),
                 rates.map(|it| line(it.0, it.1)).into(),
             ),
-            timeline("Longest latency", Axis::Log(text::time), vec![line(&longest_label, longest)]),
+            timeline(
+                "Longest latency",
+                Axis::Log(numbers::time),
+                vec![line(&longest_label, longest)],
+            ),
             timeline("Loss", Axis::Linear(percent), vec![line("all", loss)]),
         ]);
         self.table(&text::figure_rows(run));
@@ -165,7 +156,7 @@ pub fn percentile_chart<'a>(curves: impl IntoIterator<Item = (&'a str, &'a Figur
         let label = format!("{name} (loss {})", percent(figures.loss_percent));
         Series::new(&label, Mark::Line, figures.latency_us.curve.clone())
     });
-    let (x, y) = (Axis::Nines, Axis::Log(text::time));
+    let (x, y) = (Axis::Nines, Axis::Log(numbers::time));
     Chart { title: "Latency by percentile", x, x_title: "percentile", y, series: series.collect() }
 }
 

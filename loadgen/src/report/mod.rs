@@ -12,10 +12,10 @@ use flowhub::Class;
 use flowhub::time::Time;
 use serde::Serialize;
 
-use crate::goal::Goal;
 use crate::load::{Counts, Outcome, Placement, Results, Tally};
+use crate::numbers;
 use crate::plan::Plan;
-use crate::scenario::Scenario;
+use crate::scenario::{Goal, Scenario};
 use crate::target::{ServerSample, Target};
 use host::Host;
 use latency::Latency;
@@ -262,7 +262,7 @@ impl Generator {
         let (lag, drops) = (self.lag_us.p99.unwrap_or(0.0), self.socket_drops);
         let faults = [
             (lag > goal.p99.micros()).then(|| {
-                format!("the generator sent 1% of its messages over {} late", text::time(lag))
+                format!("the generator sent 1% of its messages over {} late", numbers::time(lag))
             }),
             (self.unsent > 0).then(|| "the generator ran out of time for its last messages".into()),
             (drops > 0).then(|| format!("the generator's own sockets overflowed {drops} times")),
@@ -320,7 +320,7 @@ fn notes(plan: &Plan, placement: &Placement, outcome: &Outcome) -> Vec<String> {
         (preempted > NOISY).then(|| {
             format!(
                 "other work had the generator's CPU {} of the time",
-                text::percent(preempted * 100.0)
+                numbers::percent(preempted * 100.0)
             )
         }),
         (plan.saturates() && busy >= FULL)

@@ -34,7 +34,7 @@ pub struct Scenario {
     pub ramp: Span,
     /// What `capacity` looks for. The generator's own lag must be within its p99 too.
     #[serde(default)]
-    pub goal: crate::goal::Goal,
+    pub goal: Goal,
     /// Makes the robots R2R units, with a run for each of these.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub r2r: BTreeSet<crate::target::r2r::Encryption>,
@@ -42,6 +42,14 @@ pub struct Scenario {
     pub robots: Vec<Robot>,
     #[serde(default, rename = "console")]
     pub consoles: Vec<Console>,
+}
+
+/// What a run must achieve.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Goal {
+    pub loss_percent: Percent,
+    pub p99: Span,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -115,6 +123,23 @@ pub struct Link {
 pub struct Churn {
     pub every: Span,
     pub away: Span,
+}
+
+impl Default for Goal {
+    fn default() -> Goal {
+        Goal { loss_percent: Percent(0.01), p99: Span(Duration::from_millis(5)) }
+    }
+}
+
+impl std::fmt::Display for Goal {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(
+            formatter,
+            "loss ≤ {}% and p99 ≤ {}",
+            self.loss_percent.0,
+            crate::numbers::time(self.p99.micros())
+        )
+    }
 }
 
 impl Scenario {
