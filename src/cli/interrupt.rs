@@ -1,12 +1,11 @@
 //! Ctrl-C and its like, for commands that have work to finish before they exit.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use tokio::signal::unix::{SignalKind, signal};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
+use signal_hook::iterator::Signals;
 
 /// `timeout` and some supervisors send one signal twice: to the process and to its group.
 const ECHO_TIME: Duration = Duration::from_secs(1);
@@ -56,26 +55,11 @@ impl Interrupt {
 }
 
 /// Calls `handle` on a thread of its own, with the number of each signal that asks for a stop.
-pub fn on_stop_signal(mut handle: impl FnMut(i32) + Send + 'static) -> std::io::Result<()> {
-    let runtime = super::runtime()?;
-    let _context = runtime.enter();
+pub fn on_stop_signal(handle: impl FnMut(i32) + Send + 'static) -> std::io::Result<()> {
+    let optional = [SIGHUP, SIGQUIT].into_iter().filter(|&number| !is_ignored(number));
     // Once caught, a limit on file sizes is a failed write and not the end of the process.
-    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
-    let optional = [libc::SIGHUP, libc::SIGQUIT].into_iter().filter(|&number| !is_ignored(number));
-    let mut signals = Vec::new();
-    for number in [libc::SIGINT, libc::SIGTERM].into_iter().chain(optional) {
-        signals.push((number, signal(SignalKind::from_raw(number))?));
-    }
-    std::thread::spawn(move || {
-        loop {
-            handle(runtime.block_on(poll_fn(|context| {
-                let mut signals = signals.iter_mut();
-                let raised = signals
-                    .find_map(|(number, it)| it.poll_recv(context).is_ready().then_some(*number));
-                raised.map_or(Poll::Pending, Poll::Ready)
-            })));
-        }
-    });
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGXFSZ].into_iter().chain(optional))?;
+    std::thread::spawn(move || signals.forever().filter(|&it| it != SIGXFSZ).for_each(handle));
     Ok(())
 }
 
