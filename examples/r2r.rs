@@ -11,11 +11,11 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flowhub::engine::{Config, Hub};
 use flowhub::r2r::client::{Client as Unit, Options};
 use flowhub::r2r::unit::{Action, Upgrade};
 use flowhub::r2r::{Field, Id, SecretFile, Tag};
 use flowhub::registry::{StateDir, UnitEnrollment};
+use flowhub::server::{Config, Hub};
 use flowhub::{Client, Credential};
 use serde_json::{Value, json};
 

@@ -40,6 +40,8 @@ pub mod r2r;
 pub mod recording;
 #[cfg(feature = "hub")]
 pub mod registry;
+#[cfg(feature = "hub")]
+pub mod server;
 pub mod session;
 #[cfg(feature = "hub")]
 mod spreadsheet;

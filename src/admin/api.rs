@@ -15,11 +15,11 @@ use serde_json::{Value, json};
 
 use super::cache::{Cache, Pace, Reading};
 use super::history::{History, is_intended, rate};
-use crate::engine::observer::{Observer, clients, flows, mentions};
-use crate::engine::stats::Stats;
 use crate::hub::Viewer;
 use crate::identity::Role;
 use crate::ledger::DropReason;
+use crate::server::observer::{Observer, clients, flows, mentions};
+use crate::server::stats::Stats;
 use crate::wire::control::Refusal;
 
 const SCREEN_ROWS: usize = 50;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use crate::engine::observer::Observer;
-use crate::engine::stats::Stats;
 use crate::ledger::DropReason;
+use crate::server::observer::Observer;
+use crate::server::stats::Stats;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const KEPT_POINTS: usize = 300;

@@ -23,8 +23,8 @@ use tokio::sync::Semaphore;
 pub use access::Access;
 pub use settings::{DEFAULT_ADDRESS, Listen, Settings};
 
-use crate::engine::observer::Observer;
 use crate::registry::StateDir;
+use crate::server::observer::Observer;
 
 const MOST_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 32 << 10;

@@ -14,7 +14,7 @@ use super::access::Access;
 use super::api::{self, unavailable};
 use super::history::History;
 use super::metrics;
-use crate::engine::observer::Observer;
+use crate::server::observer::Observer;
 
 const ANSWER_TIME: Duration = Duration::from_secs(25);
 

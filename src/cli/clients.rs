@@ -3,7 +3,7 @@
 use super::Globals;
 use super::listing::Listing;
 use super::table::{self, or_dash};
-use crate::engine::observer::clients::{FEWEST_FOR_LOSS, Link, OPERATION, Query, Row};
+use crate::server::observer::clients::{FEWEST_FOR_LOSS, Link, OPERATION, Query, Row};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::listing::Listing;
 use super::table::{self, or_dash};
 use super::{Globals, terminal};
-use crate::engine::observer::flows::{DropCounts, OPERATION, Query, Row, Subscriber};
 use crate::hub::Withheld;
+use crate::server::observer::flows::{DropCounts, OPERATION, Query, Row, Subscriber};
 use crate::{Class, DropReason, FlowState, Qos};
 
 #[derive(clap::Args)]

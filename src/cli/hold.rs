@@ -8,10 +8,10 @@ use serde_json::json;
 use super::connect::{Patience, connect};
 use super::stopped::{check_for_another_hub, note_if_stopped};
 use super::{Globals, terminal};
-use crate::engine::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
-use crate::engine::unmatched::Unmatched;
 use crate::hub::{Hold, Who};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
+use crate::server::holds::Unmatched;
+use crate::server::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
 use crate::{Client, RefusalCode};
 
 /// Longer than the hub waits for a busy registry.

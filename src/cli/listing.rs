@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::connect::{Patience, connect};
 use super::{Globals, terminal};
-use crate::engine::observer::Page;
+use crate::server::observer::Page;
 
 /// A busy hub gives listings only the time that it can spare.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(60);

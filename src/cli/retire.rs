@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::connect::{Patience, connect};
 use super::{Globals, terminal};
-use crate::engine::fleet::retire::{OPERATION, Report, Request};
+use crate::server::federation::retire::{OPERATION, Report, Request};
 
 /// Longer than the hub waits for the other hubs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);

@@ -9,8 +9,8 @@ use super::supervisor::Supervisor;
 use crate::admin;
 use crate::config::{ConfigFile, CpuList, log};
 use crate::engine::io::Backend;
-use crate::engine::{Hub, open_files};
 use crate::registry::StateDir;
+use crate::server::{Hub, open_files};
 
 /// No flag has a default of clap's, since that would override the file.
 #[derive(clap::Args)]
@@ -129,7 +129,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
         if let Some(address) = hub.r2r_address() {
-            tracing::info!("R2R node {} is at {address}, on UDP and TCP", config.r2r.node_id);
+            tracing::info!("R2R node {} is at {address}, on UDP and TCP", config.node_id);
         }
         tracing::info!(shards, %io, state = ?state.path(), "listening on {address}");
         supervisor.run(&hub, &state, &settings).await;

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::connect::{Patience, connect};
 use super::{Globals, table, terminal};
-use crate::engine::stats::{OPERATION, Stats};
 use crate::hub::PeerStatus;
+use crate::server::stats::{OPERATION, Stats};
 
 /// The fields that count up from the hub's start, with all that lies under them.
 const TOTALS: [&str; 22] = [

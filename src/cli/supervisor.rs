@@ -6,9 +6,9 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::config::ConfigFile;
-use crate::engine::Hub;
 use crate::hub::Closed;
 use crate::registry::StateDir;
+use crate::server::Hub;
 
 pub struct Supervisor {
     terminate: Signal,
@@ -89,7 +89,7 @@ async fn reload(hub: &Hub, state: &StateDir, started: &ConfigFile) -> Result<(),
 async fn feed_watchdog(hub: &Hub) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return pending().await };
     loop {
-        hub.answer_roll_call().await;
+        hub.ping_threads().await;
         notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(limit / 4).await;
     }

@@ -24,6 +24,7 @@ use crate::engine::{self, io::Backend};
 use crate::hub::rules::{AccessRule, QosRule, QuotaRule, Rules};
 use crate::hub::{Limits, MAX_SHARDS};
 use crate::identity::DEFAULT_HUB;
+use crate::server;
 use crate::units;
 
 /// Every setting at its default, with comments.
@@ -46,7 +47,7 @@ pub struct ConfigFile {
     pub busy_poll: bool,
     pub timers: timers::Timers,
     pub limits: Limits,
-    pub nats: engine::fleet::Settings,
+    pub nats: server::federation::Settings,
     pub http: admin::Settings,
     pub log: log::Settings,
     pub r2r: crate::r2r::node::Config,
@@ -162,8 +163,8 @@ impl ConfigFile {
     }
 
     /// What a hub starts from.
-    pub fn engine(&self) -> engine::Config {
-        let mut config = engine::Config::new(self.listen);
+    pub fn engine(&self) -> server::Config {
+        let mut config = server::Config::new(self.listen);
         config.backend = self.io;
         config.io = engine::io::Settings { gather_window: self.gather, busy_poll: self.busy_poll };
         config.cpus = self.cpus.clone().map(|cpus| cpus.0);
@@ -172,7 +173,7 @@ impl ConfigFile {
         config.hub.timers = self.timers.for_wire();
         config.hub.limits = self.limits;
         config.nats = self.nats.clone();
-        config.r2r = self.r2r.clone();
+        (config.node_id, config.r2r) = (self.r2r.node_id, self.r2r.clone());
         config.hub.rules = self.rules().into();
         config
     }

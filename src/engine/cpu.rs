@@ -12,13 +12,13 @@ pub fn allowed() -> io::Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
 }
 
-/// Keeps this thread, and any that it starts later, on one CPU.
-pub fn pin_this_thread(cpu: usize) -> io::Result<()> {
-    if cpu >= CpuSet::MAX_CPU {
+/// Keeps this thread, and the threads and processes that it starts later, on these CPUs.
+pub fn confine(cpus: &[usize]) -> io::Result<()> {
+    if cpus.iter().any(|&cpu| cpu >= CpuSet::MAX_CPU) {
         return Err(io::ErrorKind::InvalidInput.into());
     }
     let mut mask = CpuSet::new();
-    mask.set(cpu);
+    cpus.iter().for_each(|&cpu| mask.set(cpu));
     Ok(sched_setaffinity(None, &mask)?)
 }
 
@@ -50,12 +50,12 @@ mod tests {
         let before = allowed().unwrap();
         let last = *before.last().unwrap();
         let pinned = std::thread::spawn(move || {
-            pin_this_thread(last).unwrap();
+            confine(&[last]).unwrap();
             allowed().unwrap()
         });
         assert_eq!(pinned.join().unwrap(), [last]);
         assert_eq!(allowed().unwrap(), before);
-        assert!(pin_this_thread(usize::MAX).is_err());
+        assert!(confine(&[usize::MAX]).is_err());
     }
 
     #[test]

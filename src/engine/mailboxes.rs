@@ -1,38 +1,52 @@
-//! The queues between the shards, the control thread and the registry's thread.
+//! All that crosses between the hub's threads, and the queues that it crosses by. What the
+//! directory takes is listed in [`Input`], and shards reach each other by [`crate::hub::rings`].
 
-use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crossbeam::queue::{ArrayQueue, SegQueue};
+use bytes::Bytes;
+use crossbeam::queue::SegQueue;
 use crossbeam::utils::CachePadded;
-use tokio::sync::{Notify, oneshot};
+use serde_json::Value;
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::io::Waker;
-use super::shard_thread::ShardThread;
-use crate::hub::{Command, Directory, Event, Knock};
-use crate::identity::{Enrollment, PublicKey};
-use crate::net::Path;
-use crate::time::Time;
+use super::readings::{FlowReadings, FlowsToRead, R2rStats, ShardReading};
+use super::state_writer;
+use crate::hub::control::Inbox;
+use crate::hub::{
+    Command, ConnectionKey, ConnectionReading, HubCall, Input, NodeId, Packet, Reply, Ticket,
+};
+use crate::identity::PublicKey;
+use crate::r2r::node::storage::StorageResult;
+use crate::r2r::node::{ShardCommand, ShardEvent};
+use crate::r2r::{Function, Id, Token};
+use crate::wire::control::{Refusal, RefusalCode};
 
-/// About a third of a second's work, so that a hello is answered before its client tries again.
-const WAITING_HELLOS: usize = 1024;
+/// Packets of at most 60 KiB that may wait for NATS.
+const OUTLET_PACKETS: usize = 1024;
 
 pub struct Mailboxes {
     pub shards: Vec<CachePadded<ShardMailbox>>,
-    /// Bounded by the credit of the control streams.
-    pub control: SegQueue<ControlInput>,
-    /// With the shard that each came in on. Anyone can send these, so they have a queue of their own.
-    pub hellos: ArrayQueue<(usize, Path, Vec<u8>)>,
+    pub control: Inbox,
     pub control_bell: Notify,
-    /// The registry's thread notifies it at each turn, for the watchdog.
-    pub registry_turn: Notify,
+    pub tasks: mpsc::UnboundedSender<Task>,
     /// For the registry's thread: the keys that other hubs have revoked.
     pub revoked_keys: SegQueue<PublicKey>,
-    pub state_writer: super::state_writer::Mailbox,
-    /// `None` while R2R is off.
-    pub r2r: Option<super::r2r::Mailbox>,
+    /// The registry's thread notifies it at each turn, for the watchdog.
+    pub registry_turn: Notify,
+    pub state_writer: Arc<state_writer::Mailbox>,
+    /// `None` while R2R is off. Credit bounds what the shards put in it.
+    pub r2r: Option<mpsc::UnboundedSender<NodeInput>>,
     /// `None` for a hub on its own.
-    pub fleet: Option<super::fleet::Outlet>,
+    pub backbone: Option<Outlet>,
+}
+
+/// The far ends of those mailboxes that are channels.
+pub struct Receivers {
+    pub tasks: mpsc::UnboundedReceiver<Task>,
+    pub r2r: Option<mpsc::UnboundedReceiver<NodeInput>>,
+    pub packets: Option<mpsc::Receiver<Packet>>,
 }
 
 pub struct ShardMailbox {
@@ -40,87 +54,141 @@ pub struct ShardMailbox {
     pub waker: Waker,
 }
 
+/// A shard answers questions between two batches, so its counters need no atomics.
 pub enum ShardInput {
     Command(Command),
-    R2r(crate::r2r::node::ShardCommand),
-    Visit(Box<dyn FnOnce(&mut ShardThread) + Send>),
+    R2r(ShardCommand),
+    /// From another hub.
+    Packet(Bytes, Ticket),
+    Read(Reply<ShardReading>),
+    /// Gives those that the shard has, by index.
+    ReadConnections(Arc<[ConnectionKey]>, Reply<Vec<(usize, ConnectionReading)>>),
+    ReadFlows(Arc<FlowsToRead>, Reply<FlowReadings>),
+    Stop,
+    #[cfg(test)]
+    Panic,
+}
+
+/// For the R2R node's thread.
+pub enum NodeInput {
+    /// From the shard with this index.
+    Events(usize, Vec<ShardEvent>),
+    Stored(StorageResult),
+    /// An operator has changed a unit in the registry.
+    Reload,
+    Foreign(NodeId, Bytes, Ticket),
+    Operation(String, Value, Reply<Result<Value, String>>),
+    /// The answer to [`Task::FindUnits`], with the nodes that gave none.
+    Found {
+        token: Token,
+        function: Function,
+        units: Vec<Id>,
+        silent: Vec<Id>,
+    },
+    UnitNamed(Value, Reply<Option<Id>>),
+    Read(Reply<R2rStats>),
     Stop,
 }
 
-type DirectoryVisit = Box<dyn FnOnce(&mut Directory, Time) + Send>;
+/// Work that waits for the disk, the shards or other hubs.
+pub enum Task {
+    /// To be ended with [`Input::Answer`].
+    Call(HubCall),
+    /// A unit asks which units of other nodes have a function.
+    FindUnits(Token, Function),
+}
 
-pub enum ControlInput {
-    Event(Event),
-    LookedUp(Box<Knock>, Option<Enrollment>),
-    ActiveKeys(HashSet<PublicKey>),
-    Visit(DirectoryVisit),
-    Drain,
+/// The way to the thread that talks to NATS.
+pub struct Outlet {
+    pub packets: mpsc::Sender<Packet>,
+    /// In either direction.
+    pub dropped_packets: AtomicU64,
 }
 
 impl Mailboxes {
     pub fn new(
         shards: usize,
-        r2r: Option<super::r2r::Mailbox>,
-        fleet: Option<super::fleet::Outlet>,
-    ) -> std::io::Result<Mailboxes> {
-        let mailbox = |_| {
-            Ok(CachePadded::new(ShardMailbox { inputs: SegQueue::new(), waker: Waker::new()? }))
-        };
-        Ok(Mailboxes {
+        has_r2r: bool,
+        is_joined: bool,
+    ) -> std::io::Result<(Arc<Mailboxes>, Receivers)> {
+        let mailbox = |_| Ok(ShardMailbox { inputs: SegQueue::new(), waker: Waker::new()? }.into());
+        let (tasks, task_receiver) = mpsc::unbounded_channel();
+        let (r2r, r2r_receiver) = has_r2r.then(mpsc::unbounded_channel).unzip();
+        let (backbone, packets) = is_joined.then(|| mpsc::channel(OUTLET_PACKETS)).unzip();
+        let mailboxes = Mailboxes {
             shards: (0..shards).map(mailbox).collect::<std::io::Result<_>>()?,
-            control: SegQueue::new(),
-            hellos: ArrayQueue::new(WAITING_HELLOS),
+            control: Inbox::default(),
             control_bell: Notify::new(),
-            registry_turn: Notify::new(),
+            tasks,
             revoked_keys: SegQueue::new(),
-            state_writer: Default::default(),
+            registry_turn: Notify::new(),
+            state_writer: Arc::default(),
             r2r,
-            fleet,
-        })
+            backbone: backbone.map(|packets| Outlet { packets, dropped_packets: 0.into() }),
+        };
+        Ok((Arc::new(mailboxes), Receivers { tasks: task_receiver, r2r: r2r_receiver, packets }))
     }
 
-    pub fn tell_control(&self, input: ControlInput) {
-        self.control.push(input);
+    pub fn tell_control(&self, input: Input) {
+        self.control.inputs.push(input);
         self.control_bell.notify_one();
     }
 
-    pub fn stop_shards(&self) {
-        for shard in &self.shards {
-            shard.inputs.push(ShardInput::Stop);
-            shard.waker.wake();
+    /// Wakes each shard once, however many inputs it gets.
+    pub fn tell_shards(&self, inputs: impl IntoIterator<Item = (usize, ShardInput)>) {
+        let mut to_wake = 0u64;
+        for (shard, input) in inputs {
+            self.shards[shard].inputs.push(input);
+            to_wake |= 1 << shard;
         }
+        let woken = self.shards.iter().enumerate().filter(|(index, _)| to_wake >> index & 1 == 1);
+        woken.for_each(|(_, shard)| shard.waker.wake());
     }
 
-    /// Runs `visit` on each shard's thread between two duty cycles, so that counters need no atomics.
-    pub async fn visit_shards<T: Send + 'static>(
+    /// A node that is off or has stopped drops the input, and with it any [`Reply`].
+    pub fn tell_r2r(&self, input: NodeInput) {
+        self.r2r.as_ref().map(|node| node.send(input).ok());
+    }
+
+    /// The input is queued at once, and not when the answer is awaited.
+    pub fn ask_control<T, F: FnOnce(Reply<T>) -> Input>(
         &self,
-        visit: impl Fn(&mut ShardThread) -> T + Send + Sync + 'static,
-    ) -> Vec<T> {
-        let visit = Arc::new(visit);
-        let ask = |shard: &CachePadded<ShardMailbox>| {
-            let ((reply, answer), visit) = (oneshot::channel(), visit.clone());
-            shard
-                .inputs
-                .push(ShardInput::Visit(Box::new(move |shard| _ = reply.send(visit(shard)))));
-            shard.waker.wake();
-            answer
-        };
+        input: F,
+    ) -> impl Future<Output = Result<T, Refusal>> + use<T, F> {
+        let (reply, answer) = oneshot::channel();
+        self.tell_control(input(reply));
+        async { answer.await.map_err(|_| stopping()) }
+    }
+
+    pub async fn ask_shards<T>(&self, input: impl Fn(Reply<T>) -> ShardInput) -> Vec<T> {
+        let (replies, answers): (Vec<_>, Vec<_>) =
+            self.shards.iter().map(|_| oneshot::channel()).unzip();
+        self.tell_shards(replies.into_iter().map(input).enumerate());
         let mut results = Vec::new();
-        for answer in self.shards.iter().map(ask).collect::<Vec<_>>() {
+        for answer in answers {
             results.extend(answer.await);
         }
         results
     }
 
-    /// Runs `visit` on the directory. `None` if the hub has stopped.
-    pub async fn visit_directory<T: Send + 'static>(
-        &self,
-        visit: impl FnOnce(&mut Directory, Time) -> T + Send + 'static,
-    ) -> Option<T> {
+    /// `None` if R2R is off, or has stopped.
+    pub async fn ask_r2r<T>(&self, input: impl FnOnce(Reply<T>) -> NodeInput) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.tell_control(ControlInput::Visit(Box::new(|directory, now| {
-            _ = reply.send(visit(directory, now))
-        })));
+        self.tell_r2r(input(reply));
         answer.await.ok()
     }
+}
+
+impl Outlet {
+    /// Never waits.
+    pub fn send(&self, packet: Packet) {
+        let reserved = Packet::places_to_leave(&packet.bytes, OUTLET_PACKETS);
+        if self.packets.capacity() <= reserved || self.packets.try_send(packet).is_err() {
+            self.dropped_packets.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+pub fn stopping() -> Refusal {
+    Refusal::new(RefusalCode::ShuttingDown, "the hub is shutting down")
 }

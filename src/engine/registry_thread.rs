@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, never, select};
 
-use super::mailboxes::{ControlInput, Mailboxes};
+use super::mailboxes::{Mailboxes, NodeInput};
 use super::r2r::Storage;
-use crate::hub::Knock;
+use crate::hub::{Input, Knock};
 use crate::identity::{Enrollment, PublicKey};
 use crate::registry::{Registry, RegistryError};
 
@@ -39,18 +39,21 @@ pub fn run(
         }
         let outcome = if Instant::now() >= next_poll {
             next_poll = Instant::now() + POLL_INTERVAL;
-            let units = r2r.as_mut().map_or(Ok(()), |r2r| r2r.poll_changes(&keys.registry));
-            keys.report_changes(mailboxes).and(units)
+            let units = r2r.as_mut().map_or(Ok(false), |r2r| r2r.has_changed(&keys.registry));
+            if matches!(units, Ok(true)) {
+                mailboxes.tell_r2r(NodeInput::Reload);
+            }
+            keys.report_changes(mailboxes).and(units.map(drop))
         } else {
             select! {
                 recv(lookups) -> knock => {
                     let Ok(knock) = knock else { break };
                     let found = keys.look_up(&knock.client_key());
-                    found.map(|found| mailboxes.tell_control(ControlInput::LookedUp(knock, found)))
+                    found.map(|found| mailboxes.tell_control(Input::LookedUp(knock, found)))
                 }
                 recv(r2r_requests) -> request => {
                     if let (Some(r2r), Ok(request)) = (&mut r2r, request) {
-                        r2r.serve(&mut keys.registry, request);
+                        mailboxes.tell_r2r(r2r.serve(&mut keys.registry, request));
                     }
                     continue;
                 }
@@ -83,9 +86,7 @@ impl Keys {
             let keys = active.iter().map(|entry| entry.key).collect();
             let names = active.into_iter().map(|entry| entry.enrollment.name);
             let names = names.filter(|name| !name.ends_with('*')).collect();
-            let reserve = |directory: &mut crate::hub::Directory, _| directory.reserve_names(names);
-            mailboxes.tell_control(ControlInput::Visit(Box::new(reserve)));
-            mailboxes.tell_control(ControlInput::ActiveKeys(keys));
+            mailboxes.tell_control(Input::Enrolled(keys, names));
             self.has_changed = false;
         }
         Ok(())

@@ -1,167 +1,197 @@
-//! A shard's duty cycle: wait, take in a bounded batch, flush, send. It makes no protocol decision.
+//! A shard's thread: waits, and runs the duty cycle on real sockets. It makes no protocol decision.
 
 use std::net::UdpSocket;
-use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
-use std::time::Duration;
 
-use super::io::{Bypass, Io};
-use super::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use super::cpu;
+use super::io::{self, Backend, Bypass, Io, IoError};
+use super::mailboxes::{Mailboxes, ShardInput};
 use super::meter::Meter;
 use super::r2r::{self, ShardHalf};
-use super::rings::Rings;
-use super::{Config, StartError, cpu};
-use crate::hub::{Event, Shard};
-use crate::ledger::DropReason;
+use super::readings::{FlowReadings, ShardReading, ShardStats};
+use super::thread::Thread;
+use crate::hub::rings::Rings;
+use crate::hub::{self, Event, Parcel, Shard, duty_cycle};
 use crate::time::Time;
 
-const COMMANDS_PER_CYCLE: usize = 256;
-/// Nothing wakes a shard when a full ring gets room, so it looks again this soon.
-const FULL_RING_PAUSE: Duration = Duration::from_micros(200);
-
-/// What a shard's thread starts from.
-pub struct ShardSeed {
+pub struct Builder {
     pub index: usize,
     pub cpu: usize,
     /// For flows, and then for R2R if it is on.
     pub sockets: Vec<UdpSocket>,
     pub bypass: Bypass,
     pub rings: Rings,
-    pub config: Config,
+    pub backend: Backend,
+    pub io: io::Settings,
+    pub settings: hub::Settings,
+    pub r2r: crate::r2r::node::Config,
 }
 
-pub struct ShardThread {
-    pub index: usize,
-    pub cpu: usize,
-    pub shard: Shard,
-    pub r2r: Option<Box<ShardHalf>>,
-    pub io: Io,
-    pub rings: Rings,
-    pub meter: Meter,
+struct Driver {
+    index: usize,
+    cpu: usize,
+    io: Io,
+    r2r: ShardHalf,
+    meter: Meter,
     mailboxes: Arc<Mailboxes>,
-    timeout: Option<Duration>,
+    /// When this cycle began, and what it has received.
+    woke: Time,
+    received_bytes: usize,
+    is_stopped: bool,
 }
 
-impl ShardSeed {
-    pub fn run(self, mailboxes: Arc<Mailboxes>, started: &Sender<Result<(), StartError>>) {
-        match self.set_up(mailboxes) {
-            Err(error) => _ = started.send(Err(error)),
-            Ok(mut thread) => {
-                _ = started.send(Ok(()));
-                while thread.cycle().expect("a shard cannot go on without its socket").is_continue()
-                {
-                }
-            }
-        }
-    }
-
-    /// Pinning comes first, so that the shard's memory is local to its CPU.
-    fn set_up(self, mailboxes: Arc<Mailboxes>) -> Result<ShardThread, StartError> {
-        let ShardSeed { index, cpu, sockets, bypass, rings, config } = self;
-        cpu::pin_this_thread(cpu)?;
-        let waker = mailboxes.shards[index].waker.clone();
-        let io = Io::new(config.backend, sockets, Some(bypass), waker, config.io)?;
-        let shard = Shard::new(Time::now(), index, &config.hub);
-        let r2r = mailboxes.r2r.clone().map(|mailbox| ShardHalf::new(&config, index, mailbox));
-        let r2r = r2r.transpose()?.map(Box::new);
-        let meter = Meter::new(config.io.busy_poll);
-        Ok(ShardThread { index, cpu, shard, r2r, io, rings, meter, mailboxes, timeout: None })
-    }
-}
-
-impl ShardThread {
-    fn cycle(&mut self) -> std::io::Result<ControlFlow<()>> {
-        let inputs = &self.mailboxes.shards[self.index].inputs;
-        self.io.wait(self.timeout, || !inputs.is_empty() || self.rings.have_incoming())?;
-
-        if let Some(stall) = self.io.take_stall() {
-            self.shard.handle_stall(stall);
-        }
-        self.shard.foresee(self.io.waiting(0), cpu::prefetch);
-        let mut now = Time::now();
-        let (woke, mut received_bytes) = (now, 0);
-        self.shard.begin_batch(woke);
-        self.io.receive(|socket, path, datagram| match &mut self.r2r {
-            Some(half) if socket == r2r::SOCKET => {
-                half.handle_datagram(now, path, datagram, self.shard.outgoing());
-            }
-            _ => {
-                received_bytes += datagram.len();
-                self.shard.handle_datagram(now, path, datagram);
+impl Builder {
+    /// Returns once the shard is receiving, or has found that it cannot.
+    pub fn spawn(self, mailboxes: Arc<Mailboxes>) -> std::io::Result<Result<Thread, IoError>> {
+        let (report, outcome) = std::sync::mpsc::channel();
+        let thread = Thread::spawn(&format!("shard-{}", self.index), move || {
+            if let Err(error) = self.run(mailboxes, || _ = report.send(Ok(()))) {
+                _ = report.send(Err(error));
             }
         })?;
-        self.rings.receive(|from, arrived, parcel| {
-            // A parcel can be newer than this cycle, and its origins must not seem to lie ahead.
-            now = now.max(arrived);
-            self.shard.begin_batch(arrived);
-            self.shard.handle_parcel(now, from, parcel);
-            if let Some(half) = &mut self.r2r {
-                half.handle_parcel(now, parcel, self.shard.outgoing());
-            }
-        });
-        self.shard.begin_batch(woke);
-        let outcome = self.handle_inputs(now);
+        Ok(outcome.recv().expect("the thread reports before it ends").map(|()| thread))
+    }
 
-        // Clock sync needs a time that is no earlier than the heartbeats that it answers.
-        let now = Time::now();
-        self.shard.flush(now);
-        let all_sent =
-            self.rings.send(woke, &mut self.shard, |to| self.mailboxes.shards[to].waker.wake());
-        if let Some(outlet) = &self.mailboxes.fleet {
-            self.shard.take_packets(|packet| outlet.send(packet));
+    fn run(self, mailboxes: Arc<Mailboxes>, on_ready: impl FnOnce()) -> Result<(), IoError> {
+        let Builder { index, cpu, sockets, bypass, mut rings, backend, io, settings, r2r } = self;
+        // Pinning comes first, so that the shard's memory is local to its CPU.
+        cpu::confine(&[cpu]).map_err(|cause| IoError::Setup { action: "pin a shard", cause })?;
+        let (mailbox, mut shard) =
+            (&mailboxes.shards[index], Shard::new(Time::now(), index, &settings));
+        let mut driver = Driver {
+            index,
+            cpu,
+            io: Io::new(backend, sockets, Some(bypass), mailbox.waker.clone(), io)?,
+            r2r: ShardHalf::new(index, &r2r, &settings),
+            meter: Meter::new(io.busy_poll),
+            mailboxes: mailboxes.clone(),
+            woke: Time::LONG_AGO,
+            received_bytes: 0,
+            is_stopped: false,
+        };
+        on_ready();
+
+        let mut timeout = None;
+        while !driver.is_stopped {
+            let has_input = || !mailbox.inputs.is_empty() || rings.have_incoming();
+            driver.io.wait(timeout, has_input).expect("a shard cannot go on without its socket");
+            if let Some(stall) = driver.io.take_stall() {
+                shard.handle_stall(stall);
+            }
+            shard.foresee(driver.io.waiting(0), cpu::prefetch);
+            timeout = duty_cycle::run(&mut shard, &mut rings, &mut driver);
         }
-        if !self.shard.outbox().is_empty() {
-            self.io.send(0, self.shard.outbox());
-            let sent = self.shard.outbox().transmits().map(|run| run.bytes.len() as u64);
+        Ok(())
+    }
+}
+
+impl duty_cycle::Driver for Driver {
+    fn now(&self) -> Time {
+        Time::now()
+    }
+
+    fn receive(&mut self, now: Time, shard: &mut Shard) {
+        let mut received_bytes = 0;
+        let received = self.io.receive(|socket, path, datagram| {
+            if socket == r2r::SOCKET {
+                return self.r2r.handle_datagram(now, path, datagram, shard.outgoing());
+            }
+            received_bytes += datagram.len();
+            shard.handle_datagram(now, path, datagram);
+        });
+        received.expect("a shard cannot go on without its socket");
+        (self.woke, self.received_bytes) = (now, received_bytes);
+    }
+
+    fn finish_parcel(&mut self, now: Time, parcel: &mut Parcel, shard: &mut Shard) {
+        self.r2r.handle_parcel(now, parcel, shard.outgoing());
+    }
+
+    fn handle_input(&mut self, now: Time, shard: &mut Shard, rings: &Rings) -> bool {
+        let Some(input) = self.mailboxes.shards[self.index].inputs.pop() else { return false };
+        match input {
+            ShardInput::Command(command) => shard.handle_command(now, command),
+            ShardInput::R2r(command) => self.r2r.handle_command(now, command, shard.outgoing()),
+            // It may have arrived since the cycle began.
+            ShardInput::Packet(packet, _) => shard.handle_packet(Time::now(), &packet),
+            ShardInput::Read(reply) => _ = reply.send(self.read(shard, rings)),
+            ShardInput::ReadConnections(keys, reply) => {
+                let read = |(index, &key)| Some((index, shard.read_connection(key)?));
+                let own = keys.iter().enumerate().filter(|(_, key)| key.id.shard() == self.index);
+                _ = reply.send(own.filter_map(read).collect());
+            }
+            ShardInput::ReadFlows(asked, reply) => {
+                let (mut sources, mut hops) = (Vec::new(), Vec::new());
+                for &(index, id) in &asked.flows {
+                    if id.channel.shard() == self.index {
+                        sources.extend(shard.read_source(id).map(|source| (index, source)));
+                    }
+                    if asked.with_hops {
+                        hops.extend(shard.read_hops(id).map(|hop| (index, hop)));
+                    }
+                }
+                _ = reply.send(FlowReadings { at: Time::now(), sources, hops });
+            }
+            ShardInput::Stop => self.is_stopped = true,
+            #[cfg(test)]
+            ShardInput::Panic => panic!("a broken invariant"),
+        }
+        true
+    }
+
+    fn wake_shard(&mut self, index: usize) {
+        self.mailboxes.shards[index].waker.wake();
+    }
+
+    fn send(&mut self, now: Time, shard: &mut Shard) -> Time {
+        if let Some(outlet) = &self.mailboxes.backbone {
+            shard.take_packets(|packet| outlet.send(packet));
+        }
+        let outbox = shard.outbox();
+        if !outbox.is_empty() {
+            self.io.send(0, outbox);
+            let sent = outbox.transmits().map(|run| run.bytes.len() as u64);
             self.meter.bytes_sent += sent.sum::<u64>();
-            self.shard.outbox().clear();
+            outbox.clear();
         }
-        self.meter.end_cycle(woke, received_bytes, &mut self.shard);
-        self.report_events();
-        let r2r_deadline =
-            self.r2r.as_mut().map_or(Time::NEVER, |half| half.flush(now, &mut self.io));
-
-        let deadline = self.shard.deadline().min(r2r_deadline).min(if all_sent {
-            Time::NEVER
-        } else {
-            now + FULL_RING_PAUSE
-        });
-        self.timeout = (deadline < Time::NEVER).then(|| deadline.since(now));
-        Ok(outcome)
+        self.meter.end_cycle(self.woke, self.received_bytes, shard);
+        self.r2r.flush(now, &mut self.io, &self.mailboxes)
     }
 
-    fn handle_inputs(&mut self, now: Time) -> ControlFlow<()> {
-        for _ in 0..COMMANDS_PER_CYCLE {
-            match self.mailboxes.shards[self.index].inputs.pop() {
-                Some(ShardInput::Command(command)) => self.shard.handle_command(now, command),
-                Some(ShardInput::R2r(command)) => {
-                    let half = self.r2r.as_mut().expect("only a running node sends these");
-                    half.handle_command(now, command, self.shard.outgoing());
-                }
-                Some(ShardInput::Visit(visit)) => visit(self),
-                Some(ShardInput::Stop) => return ControlFlow::Break(()),
-                None => break,
-            }
+    fn report(&mut self, events: std::vec::Drain<Event>) -> usize {
+        if events.len() == 0 {
+            return 0;
         }
-        ControlFlow::Continue(())
+        let taken = events.map(|event| self.mailboxes.control.push_event(self.index, event));
+        let turned_away = taken.filter(|is_taken| !is_taken).count();
+        self.mailboxes.control_bell.notify_one();
+        turned_away
     }
+}
 
-    fn report_events(&mut self) {
-        let (mut reported, mut turned_away) = (false, 0);
-        for event in self.shard.take_events() {
-            reported = true;
-            match event {
-                Event::Hello(path, hello) => {
-                    turned_away +=
-                        usize::from(self.mailboxes.hellos.push((self.index, path, hello)).is_err());
-                }
-                event => self.mailboxes.control.push(ControlInput::Event(event)),
-            }
-        }
-        (0..turned_away).for_each(|_| self.shard.count(DropReason::HandshakeOverload));
-        if reported {
-            self.mailboxes.control_bell.notify_one();
+impl Driver {
+    fn read(&self, shard: &Shard, rings: &Rings) -> ShardReading {
+        let (cpu_ns, ledger) = (cpu::thread_time().as_nanos() as u64, *shard.ledger());
+        let stats = ShardStats {
+            cpu: self.cpu,
+            cpu_ns,
+            busy_ns: self.meter.working_ns.unwrap_or(cpu_ns),
+            received: ledger.received,
+            sent: ledger.sent,
+            bytes_received: self.meter.bytes_received,
+            bytes_sent: self.meter.bytes_sent,
+            ring_depth: rings.depth(),
+            ring_backlog_bytes: shard.ring_backlog_bytes(),
+            sockets: self.io.counters(),
+            sizes: shard.sizes(),
+        };
+        ShardReading {
+            stats,
+            ledger,
+            time_in_hub: self.meter.time_in_hub,
+            client_drops: shard.client_drops,
+            slow_path_warnings: shard.slow_path_warnings,
+            r2r: self.r2r.read(),
         }
     }
 }

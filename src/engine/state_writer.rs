@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::mailboxes::Mailboxes;
 use crate::hub::{Commanders, Directory, NodeId};
 use crate::registry::{Registry, RegistryError, StateDir};
 
@@ -20,13 +19,14 @@ const PATIENCE: Duration = Duration::from_millis(50);
 pub struct Mailbox {
     queue: Mutex<Queue>,
     changed: Condvar,
-    turn: Notify,
+    /// The writer notifies it at each turn, for the watchdog.
+    pub turn: Notify,
 }
 
 #[derive(Default)]
 struct Queue {
-    changes: Changes,
-    /// As they were last queued.
+    commanders: Changes,
+    /// As the directory last had them.
     hubs: Vec<(NodeId, bool)>,
     /// Batches of changes: how many have come, and how many the writer has tried to save.
     queued: u64,
@@ -37,17 +37,15 @@ struct Queue {
     problem: Option<String>,
 }
 
-#[derive(Default)]
-struct Changes {
-    commanders: BTreeMap<Arc<str>, Vec<u64>>,
-    hubs: Option<Vec<(NodeId, bool)>>,
-}
+/// The names that have a new commander, each with all of its commanders.
+type Changes = BTreeMap<Arc<str>, Vec<u64>>;
 
 pub struct StateWriter {
     state: StateDir,
     registry: Registry,
-    mailboxes: Arc<Mailboxes>,
+    mailbox: Arc<Mailbox>,
     unsaved: Changes,
+    saved_hubs: Vec<(NodeId, bool)>,
     unsaved_address: Option<SocketAddr>,
 }
 
@@ -66,8 +64,7 @@ impl Mailbox {
             queue.hubs = directory.known_hubs().collect();
         }
         let replaces_one = commanders.iter().any(|(_, instances)| instances.len() > 1);
-        let hubs = has_new_hubs.then(|| queue.hubs.clone());
-        queue.changes.add(Changes { commanders: commanders.into_iter().collect(), hubs });
+        add(&mut queue.commanders, commanders);
         queue.queued += 1;
         self.changed.notify_all();
         if replaces_one && !queue.is_late {
@@ -79,10 +76,6 @@ impl Mailbox {
     /// Why the state directory cannot be written, while it cannot.
     pub fn problem(&self) -> Option<String> {
         self.queue().problem.clone()
-    }
-
-    pub async fn next_turn(&self) {
-        self.turn.notified().await
     }
 
     pub fn stop(&self) {
@@ -105,50 +98,36 @@ impl Mailbox {
     }
 }
 
-impl Changes {
-    fn add(&mut self, later: Changes) {
-        for (name, instances) in later.commanders {
-            if self.commanders.len() < Commanders::MAX_NAMES || self.commanders.contains_key(&name)
-            {
-                self.commanders.insert(name, instances);
-            }
+fn add(changes: &mut Changes, later: impl IntoIterator<Item = (Arc<str>, Vec<u64>)>) {
+    for (name, instances) in later {
+        if changes.len() < Commanders::MAX_NAMES || changes.contains_key(&name) {
+            changes.insert(name, instances);
         }
-        self.hubs = later.hubs.or(self.hubs.take());
     }
 }
 
 impl StateWriter {
-    /// Saves the address that the hub has bound, for local commands, before it returns.
-    pub fn new(
-        state: &StateDir,
-        address: SocketAddr,
-        directory: &Directory,
-        mailboxes: Arc<Mailboxes>,
-    ) -> Result<StateWriter, RegistryError> {
-        let (registry, hubs) = (state.registry()?, Vec::from_iter(directory.known_hubs()));
-        mailboxes.state_writer.queue().hubs = hubs.clone();
-        let hubs = (hubs != registry.known_hubs().list()?).then_some(hubs);
-        let mut writer = StateWriter {
-            state: state.clone(),
-            registry,
-            mailboxes,
-            unsaved: Changes { hubs, ..Changes::default() },
-            unsaved_address: Some(address),
-        };
-        writer.try_to_save();
-        Ok(writer)
+    pub fn new(state: &StateDir, mailbox: Arc<Mailbox>) -> Result<StateWriter, RegistryError> {
+        let (state, registry, unsaved) = (state.clone(), state.registry()?, Changes::new());
+        let saved_hubs = registry.known_hubs().list()?;
+        mailbox.queue().hubs = saved_hubs.clone();
+        Ok(StateWriter { state, registry, mailbox, unsaved, saved_hubs, unsaved_address: None })
+    }
+
+    /// Saves the address that the hub has bound, for local commands: at once, if the disk allows.
+    pub fn save_address(&mut self, address: SocketAddr) {
+        self.unsaved_address = Some(address);
+        self.try_to_save();
     }
 
     pub fn run(mut self) {
-        let mailboxes = self.mailboxes.clone();
-        let mailbox = &mailboxes.state_writer;
+        let mailbox = self.mailbox.clone();
         loop {
             let is_idle = |queue: &mut Queue| queue.tried == queue.queued && !queue.is_stopping;
             let mut queue = mailbox.wait_while(mailbox.queue(), RETRY_INTERVAL, is_idle);
-            let (changes, batches) = (std::mem::take(&mut queue.changes), queue.queued);
-            let is_last = queue.is_stopping;
+            let (batches, is_last) = (queue.queued, queue.is_stopping);
+            add(&mut self.unsaved, std::mem::take(&mut queue.commanders));
             drop(queue);
-            self.unsaved.add(changes);
             self.try_to_save();
             let mut queue = mailbox.queue();
             queue.tried = batches;
@@ -163,8 +142,7 @@ impl StateWriter {
 
     fn try_to_save(&mut self) {
         let problem = self.save().err().map(|error| error.to_string());
-        let mailbox = &self.mailboxes.state_writer;
-        let before = std::mem::replace(&mut mailbox.queue().problem, problem.clone());
+        let before = std::mem::replace(&mut self.mailbox.queue().problem, problem.clone());
         match (before, problem) {
             (None, Some(problem)) => tracing::error!(
                 "enrolled clients are served, but changes cannot be saved for now: {problem}"
@@ -176,17 +154,17 @@ impl StateWriter {
 
     fn save(&mut self) -> Result<(), RegistryError> {
         self.registry.refresh()?;
-        let Changes { commanders, hubs } = &mut self.unsaved;
-        if !commanders.is_empty() {
-            let names = commanders.iter().map(|(name, instances)| (&**name, &instances[..]));
+        if !self.unsaved.is_empty() {
+            let names = self.unsaved.iter().map(|(name, instances)| (&**name, &instances[..]));
             self.registry.commanders().save(names, Commanders::MAX_NAMES)?;
-            commanders.clear();
+            self.unsaved.clear();
         }
-        hubs.iter().try_for_each(|hubs| self.registry.known_hubs().save(hubs))?;
-        *hubs = None;
-        self.unsaved_address
-            .iter()
-            .try_for_each(|&address| self.state.record_addresses(address))?;
+        let hubs = self.mailbox.queue().hubs.clone();
+        if hubs != self.saved_hubs {
+            self.registry.known_hubs().save(&hubs)?;
+            self.saved_hubs = hubs;
+        }
+        self.unsaved_address.map_or(Ok(()), |address| self.state.record_addresses(address))?;
         self.unsaved_address = None;
         self.registry.check_room()
     }

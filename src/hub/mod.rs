@@ -1,12 +1,18 @@
 //! The hub's logic, with no threads or sockets: [`Shard`]s forward messages, and one
 //! [`Directory`] decides who may connect, which flows exist and who gets them.
 
+pub mod control;
 mod directory;
+pub mod duty_cycle;
+mod input;
+pub mod lanes;
 mod lateness;
 mod limits;
 mod link;
 mod message;
+pub mod operations;
 pub mod policy;
+pub mod rings;
 pub mod rules;
 mod selector;
 mod shard;
@@ -20,6 +26,7 @@ pub use directory::{
     FlowEntry, Hold, HubCall, Output, PeerKind, PeerState, PeerStatus, PendingHello as Knock,
     Withheld,
 };
+pub use input::{Input, Outcome, PeerCall, R2rBatch, Reply, Ticket};
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};

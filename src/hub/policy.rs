@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::operations::{Operation, Permission};
 use super::rules::{QosRule, Rules, Subject};
 use crate::flow::name::{Pattern, segments};
 use crate::identity::Role;
@@ -15,8 +16,6 @@ use crate::wire::qos::{Class, Priority, Qos, Reliability, Want};
 
 /// First segments under which only the hub publishes and serves.
 const HUB_NAMESPACES: [&str; 3] = ["hub", "presence", "r2r"];
-/// The hub's Operations that change nothing, and so count as reading.
-const READ_ONLY_OPERATIONS: [&str; 4] = ["/hub/holds", "/hub/stats", "/hub/clients", "/hub/flows"];
 /// The longest TTL and deadline that a command of any name may have.
 pub(super) const LONGEST_COMMAND_TIME: Duration = Duration::from_secs(5);
 
@@ -50,6 +49,10 @@ pub fn is_hub_name(name: &str) -> bool {
     segments(name).next().is_some_and(|first| HUB_NAMESPACES.contains(&first))
 }
 
+fn is_read_only(name: &str) -> bool {
+    Operation::named(name).is_some_and(|operation| operation.permission() == Permission::Readers)
+}
+
 impl Policy {
     pub fn new(rules: Arc<Rules>) -> Policy {
         let pattern = |text| Pattern::parse(text).expect("the built-in patterns are valid");
@@ -78,9 +81,7 @@ impl Policy {
                 format!("the hub's access rule {} denies it", ruled.unwrap_or_default().1)
             }
             (Role::Operator, _) | (Role::Observer, Action::Subscribe) => return Ok(()),
-            (Role::Observer, Action::Call) if READ_ONLY_OPERATIONS.contains(&target) => {
-                return Ok(());
-            }
+            (Role::Observer, Action::Call) if is_read_only(target) => return Ok(()),
             (Role::Observer, _) => "an observer only reads".into(),
             (Role::Robot, Action::Command) => "only an operator sends commands".into(),
             (Role::Robot, _) if is_own => return Ok(()),

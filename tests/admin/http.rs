@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flowhub::admin::{DEFAULT_ADDRESS, Server, Settings};
-use flowhub::engine::{Config, Hub};
 use flowhub::registry::StateDir;
+use flowhub::server::{Config, Hub};
 use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, eventually, flowhub};
 
 use crate::{Watched, http_address, request};

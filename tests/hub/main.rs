@@ -19,7 +19,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use flowhub::engine::io::{Backend, choose_backend};
-use flowhub::engine::stats::{self, Stats};
+use flowhub::server::stats::{self, Stats};
 use flowhub::{Client, Credential, Drive, Qos, Subscriber};
 use flowhub_test_support::process::{self, HubProcess, PATIENCE};
 

@@ -1,6 +1,6 @@
 //! One client's flood of requests delays only that client.
 
-use flowhub::engine::lanes::Lanes;
+use flowhub::hub::lanes::Lanes;
 use flowhub::{Error, Role};
 use flowhub_test_support::process::{HubProcess, PATIENCE};
 use serde_json::json;

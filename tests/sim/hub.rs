@@ -1,14 +1,17 @@
 //! A hub's shards and directory, joined by small rings and by queues that take their time.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
 use flowhub::Ledger;
+use flowhub::hub::control::{Budget, ControlLoop, Inbox};
+use flowhub::hub::rings::{self, Rings};
 use flowhub::hub::{
-    Command, Directory, DirectorySizes, Event, FleetOutput, Output, Packet, Parcel, Settings,
-    Shard, ShardSizes,
+    Command, Directory, DirectorySizes, Event, FleetOutput, Input, Output, Packet, Parcel,
+    Settings, Shard, ShardSizes, duty_cycle,
 };
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
@@ -22,7 +25,8 @@ const RING_PARCELS: usize = 2;
 /// The longest that a thread takes to get round to its work.
 const LAG: Duration = Duration::from_micros(300);
 const HELLO_COST: Duration = Duration::from_micros(500);
-const WAITING_HELLOS: usize = 1024;
+/// The longest that the control thread stays behind, when it takes one client's event a turn.
+const BEHIND: Duration = Duration::from_millis(4);
 
 pub struct Hub {
     pub directory: Directory,
@@ -37,34 +41,91 @@ pub struct Hub {
     pub loses_requests: bool,
     /// For the backbone.
     pub packets: Vec<Packet>,
-    signals: Vec<Vec<u8>>,
     cores: Vec<ShardCore>,
-    events: VecDeque<Event>,
-    hellos: VecDeque<(usize, Path, Vec<u8>)>,
+    control: ControlLoop,
+    inbox: Inbox,
     control_turn: Time,
     next_hello: Time,
+    behind_until: Time,
 }
 
 struct ShardCore {
     shard: Shard,
+    rings: RefCell<Rings>,
     datagrams: Vec<(Path, Vec<u8>)>,
-    commands: VecDeque<Command>,
-    batches: Vec<Vec<u8>>,
-    /// By the sending shard.
-    rings: Vec<VecDeque<Parcel>>,
+    inputs: VecDeque<ShardInput>,
     turn: Time,
+}
+
+enum ShardInput {
+    Command(Command),
+    Packet(Vec<u8>),
+}
+
+/// One duty cycle's surroundings, in which no time passes.
+struct Driver<'a> {
+    local: Time,
+    datagrams: &'a mut Vec<(Path, Vec<u8>)>,
+    inputs: &'a mut VecDeque<ShardInput>,
+    sent: &'a mut Vec<(SocketAddr, Vec<u8>)>,
+    packets: &'a mut Vec<Packet>,
+    report: &'a mut dyn FnMut(Event) -> bool,
+    woken: Vec<usize>,
+}
+
+impl duty_cycle::Driver for Driver<'_> {
+    fn now(&self) -> Time {
+        self.local
+    }
+
+    fn receive(&mut self, now: Time, shard: &mut Shard) {
+        for (path, mut datagram) in self.datagrams.drain(..) {
+            shard.handle_datagram(now, path, &mut datagram);
+        }
+    }
+
+    fn finish_parcel(&mut self, _: Time, parcel: &mut Parcel, _: &mut Shard) {
+        assert!(parcel.is_empty(), "R2R is off, so the shard takes all");
+    }
+
+    fn handle_input(&mut self, now: Time, shard: &mut Shard, _: &Rings) -> bool {
+        match self.inputs.pop_front() {
+            Some(ShardInput::Command(command)) => shard.handle_command(now, command),
+            Some(ShardInput::Packet(packet)) => shard.handle_packet(now, &packet),
+            None => return false,
+        }
+        true
+    }
+
+    fn wake_shard(&mut self, index: usize) {
+        self.woken.push(index);
+    }
+
+    fn send(&mut self, _: Time, shard: &mut Shard) -> Time {
+        shard.take_packets(|packet| self.packets.push(packet));
+        for transmit in shard.outbox().transmits() {
+            self.sent.extend(transmit.datagrams().map(|it| (transmit.path.remote, it.to_vec())));
+        }
+        shard.outbox().clear();
+        shard.take_transit_runs();
+        Time::NEVER
+    }
+
+    fn report(&mut self, events: std::vec::Drain<Event>) -> usize {
+        events.map(&mut self.report).filter(|is_taken| !is_taken).count()
+    }
 }
 
 impl Hub {
     pub fn new(now: Time, secret: SecretKey, settings: &Settings, clock: Clock) -> Hub {
-        let core = |index| ShardCore {
+        let core = |(index, rings)| ShardCore {
             shard: Shard::new(clock.read(now), index, settings),
+            rings: RefCell::new(rings),
             datagrams: Vec::new(),
-            commands: VecDeque::new(),
-            batches: Vec::new(),
-            rings: (0..settings.shards).map(|_| VecDeque::new()).collect(),
+            inputs: VecDeque::new(),
             turn: Time::NEVER,
         };
+        let rings = rings::connect(settings.shards, RING_PARCELS);
         Hub {
             directory: Directory::new(secret, settings.clone()),
             clock,
@@ -72,13 +133,13 @@ impl Hub {
             steers_truly: false,
             frozen_since: None,
             loses_requests: false,
-            cores: (0..settings.shards).map(core).collect(),
-            events: VecDeque::new(),
             packets: Vec::new(),
-            signals: Vec::new(),
-            hellos: VecDeque::new(),
+            cores: rings.into_iter().enumerate().map(core).collect(),
+            control: ControlLoop::default(),
+            inbox: Inbox::default(),
             control_turn: Time::NEVER,
             next_hello: now,
+            behind_until: now,
         }
     }
 
@@ -97,11 +158,11 @@ impl Hub {
     pub fn receive_packet(&mut self, now: Time, packet: Vec<u8>, random: &mut Rng) {
         match Packet::shard(&packet, self.cores.len()) {
             Some(index) => {
-                self.cores[index].batches.push(packet);
+                self.cores[index].inputs.push_back(ShardInput::Packet(packet));
                 self.wake(index, now, random);
             }
             None => {
-                self.signals.push(packet);
+                self.inbox.inputs.push(Input::Packet(packet.into(), Default::default()));
                 self.wake_control(now);
             }
         }
@@ -149,10 +210,8 @@ impl Hub {
 
     /// The messages that are really there, in queues and in rings.
     pub fn audit_queued(&self) -> u64 {
-        let in_core = |core: &ShardCore| {
-            core.shard.audit_queued()
-                + core.rings.iter().flatten().map(Parcel::messages).sum::<u64>()
-        };
+        let in_core =
+            |it: &ShardCore| it.shard.audit_queued() + it.rings.borrow_mut().audit_queued();
         self.cores.iter().map(in_core).sum()
     }
 
@@ -193,46 +252,23 @@ impl Hub {
         sent: &mut Vec<(SocketAddr, Vec<u8>)>,
     ) {
         let local = self.clock.read(now);
-        let ShardCore { shard, datagrams, commands, batches, rings, turn } = &mut self.cores[index];
-        datagrams
-            .drain(..)
-            .for_each(|(path, mut datagram)| shard.handle_datagram(local, path, &mut datagram));
-        for (from, ring) in rings.iter_mut().enumerate() {
-            ring.drain(..).for_each(|mut parcel| shard.handle_parcel(local, from, &mut parcel));
+        let ShardCore { shard, rings, datagrams, inputs, turn } = &mut self.cores[index];
+        let (packets, mut has_reported) = (&mut self.packets, false);
+        let report = &mut |event| {
+            has_reported = true;
+            (self.loses_requests && matches!(event, Event::Control(..)))
+                || self.inbox.push_event(index, event)
+        };
+        let mut driver =
+            Driver { local, datagrams, inputs, sent, packets, report, woken: Vec::new() };
+        let timeout = duty_cycle::run(shard, rings.get_mut(), &mut driver);
+        *turn = timeout.map_or(Time::NEVER, |timeout| self.clock.when(local + timeout, now));
+        let has_more = !driver.inputs.is_empty();
+        for to in driver.woken.into_iter().chain(has_more.then_some(index)) {
+            self.wake(to, now, random);
         }
-        commands.drain(..).for_each(|command| shard.handle_command(local, command));
-        batches.drain(..).for_each(|batch| shard.handle_packet(local, &batch));
-        shard.flush(local);
-        shard.take_packets(|packet| self.packets.push(packet));
-        for transmit in shard.outbox().transmits() {
-            sent.extend(
-                transmit.datagrams().map(|datagram| (transmit.path.remote, datagram.to_vec())),
-            );
-        }
-        shard.outbox().clear();
-        *turn = self.clock.when(shard.deadline(), now);
-        for event in shard.take_events().collect::<Vec<_>>() {
-            match event {
-                Event::Hello(path, hello) if self.hellos.len() < WAITING_HELLOS => {
-                    self.hellos.push_back((index, path, hello))
-                }
-                Event::Hello(..) => {}
-                Event::Control(..) if self.loses_requests => {}
-                event => self.events.push_back(event),
-            }
+        if has_reported {
             self.wake_control(now);
-        }
-        for to in 0..self.cores.len() {
-            if self.cores[index].shard.outgoing()[to].is_empty() {
-                continue;
-            }
-            if self.cores[to].rings[index].len() < RING_PARCELS {
-                let parcel = std::mem::take(&mut self.cores[index].shard.outgoing()[to]);
-                self.cores[to].rings[index].push_back(parcel);
-                self.wake(to, now, random);
-            } else {
-                self.wake(index, now + LAG, random);
-            }
         }
     }
 
@@ -243,47 +279,44 @@ impl Hub {
         random: &mut Rng,
     ) {
         let local = self.clock.read(now);
-        self.events.drain(..).for_each(|event| self.directory.handle_event(local, event));
-        self.signals.drain(..).for_each(|signal| self.directory.handle_packet(local, &signal));
-        self.directory.handle_timeout(local);
-        if let Some((shard, path, hello)) =
-            (now >= self.next_hello).then(|| self.hellos.pop_front()).flatten()
-            && let Some(knock) = self.directory.handle_hello(
-                local,
-                (shard, path),
-                &hello,
-                self.hellos.len() >= WAITING_HELLOS / 8,
-            )
+        if now >= self.behind_until && random.u8(..8) == 0 {
+            self.behind_until = now + BEHIND.mul_f64(random.f64());
+        }
+        let is_behind = now < self.behind_until;
+        let time = if is_behind { Duration::ZERO } else { LAG };
+        let budget = Budget { time, lookups: (now >= self.next_hello).into() };
+        let mut outputs = Vec::new();
+        let dispatch = |directory: &mut Directory| {
+            outputs.extend(directory.take_outputs());
+            for output in directory.take_fleet_outputs() {
+                if let FleetOutput::Packet(packet) = output {
+                    self.packets.push(packet);
+                }
+            }
+        };
+        for knock in self.control.turn(&mut self.directory, &self.inbox, budget, || local, dispatch)
         {
             let enrollment = registry.get(&knock.client_key()).cloned();
-            self.directory.admit(local, knock, enrollment);
+            self.inbox.inputs.push(Input::LookedUp(Box::new(knock), enrollment));
             self.next_hello = now + HELLO_COST;
         }
-        let hello_turn = if self.hellos.is_empty() {
-            Time::NEVER
-        } else {
-            self.next_hello.max(now.plus_nanos(5000))
-        };
-        self.control_turn = self.clock.when(self.directory.deadline(), now).min(hello_turn);
-        for output in self.directory.take_fleet_outputs() {
-            if let FleetOutput::Packet(packet) = output {
-                self.packets.push(packet);
-            }
-        }
-        for output in self.directory.take_outputs() {
+        for output in outputs {
             match output {
                 Output::Command(index, command) => {
-                    self.cores[index].commands.push_back(command);
+                    self.cores[index].inputs.push_back(ShardInput::Command(command));
                     self.wake(index, now, random);
                 }
                 Output::Call(call) => {
-                    self.directory.answer(
-                        call.id,
-                        Err(Refusal::new(RefusalCode::NoSuchOperation, "not simulated")),
-                    );
-                    self.wake_control(now);
+                    let refusal = Refusal::new(RefusalCode::NoSuchOperation, "not simulated");
+                    self.inbox.inputs.push(Input::Answer(call.id, Err(refusal)));
                 }
             }
         }
+        let turn = |can_look_up| {
+            self.clock.when(self.control.deadline(local, &self.inbox, can_look_up), now)
+        };
+        let soonest = if is_behind { now + LAG } else { now.plus_nanos(5000) };
+        let for_work = turn(false).min(turn(true).max(self.next_hello)).max(soonest);
+        self.control_turn = self.clock.when(self.directory.deadline(), now).min(for_work);
     }
 }

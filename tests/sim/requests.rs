@@ -201,6 +201,7 @@ fn offered(seed: u64, pattern: &str) -> (World, Raw, usize, FlowId) {
     let mut raw = Raw::connect(&mut world, "wall", Role::Operator);
     let request = json!({ "request": 1, "name": pattern }).to_string();
     say(&mut raw, &mut world, (0x10, FlowId::CONTROL), &request);
+    raw.controls.retain(|(_, control)| matches!(control, Control::PublishRequest(_)));
     let flow = raw.controls.back().unwrap().0;
     (world, raw, writer, flow)
 }

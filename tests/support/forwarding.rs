@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use flowhub::client::core::{Core, Handle};
-use flowhub::engine::rings::{self, Rings};
+use flowhub::hub::rings::{self, Rings};
 use flowhub::hub::{Directory, Event, Output, Settings, Shard};
 use flowhub::identity::{Enrollment, SecretKey};
 use flowhub::time::Time;
@@ -79,7 +79,7 @@ impl Forwarding {
         let mut hub = Forwarding {
             load,
             now,
-            shards: shards.zip(rings::connect(SHARDS)).collect(),
+            shards: shards.zip(rings::connect(SHARDS, rings::RING_PARCELS)).collect(),
             directory: Directory::new(hub_secret.clone(), settings),
             clients: Vec::new(),
             publications: Vec::new(),

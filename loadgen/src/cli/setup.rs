@@ -91,7 +91,7 @@ impl Bench {
         if !is_remote && shards > cpus {
             terminal::note(format_args!("note: {shards} shards share the hub's CPUs: {cpus}"));
         }
-        load::placement::confine(&placement.load_cpus)?;
+        flowhub::engine::cpu::confine(&placement.load_cpus)?;
         Ok(Bench { placement, seed: workload.seed, hub: hub.clone(), credential })
     }
 

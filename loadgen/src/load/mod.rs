@@ -89,7 +89,7 @@ pub fn run(
         let spawn = |index: usize| {
             scope.spawn(move || {
                 let _stop = StopOnDrop(shared);
-                placement::confine(&[cpus[index % cpus.len()]])?;
+                flowhub::engine::cpu::confine(&[cpus[index % cpus.len()]])?;
                 let clients = Vec::from_iter((index..plan.clients.len()).step_by(threads));
                 Worker::new((plan, target), shared, index, &clients)?.run()
             })

@@ -2,7 +2,6 @@
 
 use anyhow::ensure;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::Serialize;
 
 use crate::plan::Plan;
@@ -41,13 +40,6 @@ impl Placement {
     pub fn is_shared(&self) -> bool {
         self.server_cpus.iter().any(|cpu| self.load_cpus.contains(cpu))
     }
-}
-
-/// Confines this thread, and the threads and processes that it starts from now on.
-pub fn confine(cpus: &[usize]) -> std::io::Result<()> {
-    let mut mask = CpuSet::new();
-    cpus.iter().for_each(|&cpu| mask.set(cpu));
-    Ok(sched_setaffinity(None, &mask)?)
 }
 
 /// Raises the open-file limit as far as it goes, and returns how many clients can have sockets.

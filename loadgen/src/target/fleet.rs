@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use flowhub::Credential;
-use flowhub::engine::Hub;
 use flowhub::hub::PeerState;
 use flowhub::registry::{self, StateDir};
+use flowhub::server::Hub;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -47,7 +47,7 @@ impl Member {
     /// It announces its address.
     pub fn serve(self) -> anyhow::Result<()> {
         let mut config = self.options.config();
-        (config.nats.urls, config.r2r.node_id) = (vec![self.nats], self.node_id);
+        (config.nats.urls, config.node_id) = (vec![self.nats], self.node_id);
         let hub = Hub::start(&StateDir::open(self.state)?, &config)?;
         Ok(announce_and_wait(hub.address())?)
     }

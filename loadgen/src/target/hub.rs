@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use flowhub::engine::io::{Backend, Settings};
-use flowhub::engine::stats::{OPERATION, Stats};
-use flowhub::engine::{Config, Hub};
 use flowhub::registry::StateDir;
+use flowhub::server::stats::{OPERATION, Stats};
+use flowhub::server::{Config, Hub};
 use flowhub::{Class, Client, Credential, DropReason, Drops, Role};
 
 use super::hub_clients::HubClients;

@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use flowhub::engine::cpu::confine;
 
 use super::ServerSample;
-use crate::load::placement::confine;
 
 /// Time for a server that watches its stdin to clean up, before it is killed.
 const GRACE: Duration = Duration::from_secs(3);

@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use flowhub::engine::{Config, Hub};
 use flowhub::registry::StateDir;
+use flowhub::server::{Config, Hub};
 use flowhub::{Client, Qos, Role};
 
 use super::{PATIENT, Sandbox, number};

@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use flowhub::engine::{Config, Hub};
 use flowhub::registry::{self, StateDir};
+use flowhub::server::{Config, Hub};
 use flowhub::{Client, Credential, Role};
 use flowhub_loadgen::target::fleet::start_nats;
 use serde_json::{Value, json};
@@ -87,7 +87,7 @@ fn spread_deals_the_clients_out_to_running_hubs_and_nothing_is_lost() {
     let hubs = [(1, vec![url.clone()]), (2, vec![url]), (3, Vec::new())].map(|(node, urls)| {
         let state = registry::restore(&path("backup"), &path(&node.to_string())).unwrap();
         let mut config = Config::new(([127, 0, 0, 1], 0).into());
-        (config.nats.urls, config.r2r.node_id, config.hub.shards) = (urls, node, 1);
+        (config.nats.urls, config.node_id, config.hub.shards) = (urls, node, 1);
         (Hub::start(&state, &config).unwrap(), state)
     });
     let [first, second, loner] = hubs.each_ref().map(|(hub, _)| hub.address());

@@ -1,10 +1,10 @@
 //! The series that every hub has.
 
 use super::exposition::{Exposition, Family};
-use crate::engine::stats::{ShardStats, Stats};
-use crate::engine::{fleet, r2r};
 use crate::hub::{PeerState, PeerStatus};
 use crate::ledger::DropReason;
+use crate::server::federation;
+use crate::server::stats::{R2rStats, ShardStats, Stats};
 
 pub fn describe(stats: &Stats, out: &mut Exposition) {
     process(stats, out);
@@ -115,7 +115,7 @@ fn shards(shards: &[ShardStats], out: &mut Exposition) {
     each(partial, |shard| shard.sizes.reassembly_bytes as f64);
 }
 
-fn node(stats: &r2r::Stats, out: &mut Exposition) {
+fn node(stats: &R2rStats, out: &mut Exposition) {
     let census = &stats.census;
     let mut size = |name, help, value: usize| out.gauge(name, help).set(value as f64);
     size("flowhub_r2r_units_registered", "R2R units that have an ID.", census.registered);
@@ -131,9 +131,9 @@ fn node(stats: &r2r::Stats, out: &mut Exposition) {
     }
 }
 
-fn backbone(stats: &fleet::Stats, out: &mut Exposition) {
+fn backbone(stats: &federation::Stats, out: &mut Exposition) {
     let state = &stats.state;
-    let is_up = state.backbone == fleet::Backbone::Connected;
+    let is_up = state.backbone == federation::Backbone::Connected;
     let mut flag = |name, help, value: bool| out.gauge(name, help).set(f64::from(value));
     flag("flowhub_backbone_up", "1 while the hub is on NATS and has its node id.", is_up);
     let is_sharing = is_up && state.bucket_problem.is_none() && state.differing_hubs.is_empty();

@@ -15,7 +15,7 @@ use axum::routing::{MethodRouter, get};
 use tokio::sync::Mutex;
 
 use super::cache::{Cache, Pace};
-use crate::engine::observer::Observer;
+use crate::server::observer::Observer;
 use exposition::Exposition;
 use robots::Robots;
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use clap::ValueEnum;
 
 use super::exposition::{Exposition, Family};
-use crate::engine::observer::Observer;
-use crate::engine::observer::clients::{Link, Row, State};
 use crate::hub::ConnectionKey;
 use crate::identity::Role;
+use crate::server::observer::Observer;
+use crate::server::observer::clients::{Link, Row, State};
 use crate::wire::control::Refusal;
 
 /// Datagrams up and down, those lost up and down, expired commands, and the robot's own drops.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::outage::{Outages, hub_stats};
 use super::progress::{Progress, Shortfall};
 use crate::cli::gaps::Gaps;
-use crate::engine::stats::Stats;
+use crate::server::stats::Stats;
 use crate::time::Time;
 use crate::wire::control::CloseCause;
 use crate::{Client, DropReason, FlowClose, FlowInfo, Gap, GapReason, Message};

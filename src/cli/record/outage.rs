@@ -4,9 +4,9 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::engine::fleet::Backbone;
-use crate::engine::stats::{OPERATION, Stats};
 use crate::hub::PeerState;
+use crate::server::federation::Backbone;
+use crate::server::stats::{OPERATION, Stats};
 use crate::time::Time;
 use crate::{Client, Event};
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::engine::observer::flows::{self, Query, Row};
-use crate::engine::observer::{Page, clients};
+use crate::server::observer::flows::{self, Query, Row};
+use crate::server::observer::{Page, clients};
 use crate::time::Time;
 use crate::{Client, FlowInfo, FlowState};
 

@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 
 use crate::engine::io::{Bound, IoError};
@@ -16,7 +15,6 @@ const ACCEPT_BACKLOG: i32 = 4096;
 const PORT_WAIT: Duration = Duration::from_secs(1);
 
 pub fn bind(address: SocketAddr, shards: usize) -> Result<(Bound, TcpListener), IoError> {
-    allow_all_open_files();
     let started = Instant::now();
     loop {
         let bound = crate::engine::io::bind(address, shards, Some(STEERING_OFFSET))?;
@@ -44,11 +42,4 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(ACCEPT_BACKLOG)?;
     Ok(socket.into())
-}
-
-/// Each TCP unit takes a descriptor, and the usual soft limit is 1,024.
-fn allow_all_open_files() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // A refusal shows later, as a failed accept that names the limit.
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

@@ -5,25 +5,23 @@ use std::collections::HashMap;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
 use crossbeam::channel::Sender;
 use serde_json::Value;
-use tokio::sync::{Notify, Semaphore, oneshot};
-use tokio::task::{AbortHandle, LocalSet, spawn_local};
+use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
+use tokio::task::{AbortHandle, spawn_local};
 
 use super::stream::{Listener, Stream};
-use super::{Ends, Input, unix_micros};
 use crate::engine::io::Backend;
-use crate::engine::mailboxes::{ControlInput, Mailboxes, ShardInput};
+use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput, Task};
+use crate::engine::readings::R2rStats;
+use crate::hub::{Input, R2rBatch};
 use crate::r2r::node::storage::StorageRequest;
-use crate::r2r::node::{Control, OperationId, Output, StreamId};
+use crate::r2r::node::{NodeControl, OperationId, Output, StreamId, flow_qos};
 use crate::time::Time;
-use crate::wire::qos::Qos;
 
 const INPUTS_PER_TURN: usize = 64;
-const RING_ENTRIES: u32 = 1024;
 /// tokio-uring submits only when its thread parks, so a thread this busy is made to.
 const LONGEST_BUSY: Duration = Duration::from_millis(5);
 /// Batches for the bridge that the directory has yet to take. Past this the node waits for it.
@@ -35,9 +33,18 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 type Answer = Result<Value, String>;
 
+/// The node's control half, and what it talks to.
+pub struct NodeThread {
+    pub control: NodeControl,
+    pub listener: std::net::TcpListener,
+    pub inputs: mpsc::UnboundedReceiver<NodeInput>,
+    pub mailboxes: Arc<Mailboxes>,
+    pub storage: Sender<StorageRequest>,
+}
+
 /// What the thread's tasks have in common. No borrow is held across an await.
 struct Shared {
-    control: RefCell<Control>,
+    control: RefCell<NodeControl>,
     writers: RefCell<HashMap<StreamId, Writer>>,
     /// The control half may have output.
     stirred: Notify,
@@ -56,48 +63,38 @@ struct Driver {
     mailboxes: Arc<Mailboxes>,
     storage: Sender<StorageRequest>,
     bridge_room: Arc<Semaphore>,
-    /// Messages for other nodes, which go with the next batch for the bridge.
-    foreign: Vec<(u16, Vec<u8>)>,
     callers: HashMap<OperationId, oneshot::Sender<Answer>>,
     operations: u64,
 }
 
-pub(super) fn run(control: Control, ends: Ends, backend: Backend) {
-    let on_uring = || tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES));
-    match (backend == Backend::Uring).then(on_uring) {
-        Some(Ok(runtime)) => runtime.block_on(serve(control, ends, true)),
-        _ => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let runtime = runtime.expect("the R2R thread needs a runtime");
-            LocalSet::new().block_on(&runtime, serve(control, ends, false));
-        }
+impl NodeThread {
+    /// Returns at [`NodeInput::Stop`], and closes the TCP connections.
+    pub fn run(self, backend: Backend) {
+        crate::engine::thread::block_on(backend, async |backend| serve(self, backend).await);
     }
 }
 
-async fn serve(control: Control, ends: Ends, on_uring: bool) {
-    let Ends { listener, mut inputs, mailboxes, storage } = ends;
+pub fn unix_micros() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
+}
+
+async fn serve(node: NodeThread, backend: Backend) {
+    let NodeThread { control, listener, mut inputs, mailboxes, storage } = node;
     let (writers, stirred, room, callers) = Default::default();
     let shared = Rc::new(Shared { control: RefCell::new(control), writers, stirred, room });
-    let listener = Listener::new(listener, on_uring).expect("a bound listener can be watched");
+    let listener = Listener::new(listener, backend).expect("a bound listener can be watched");
     spawn_local(accept(listener, shared.clone()));
     let bridge_room = Arc::new(Semaphore::new(BRIDGE_BATCHES));
-    let mut driver = Driver {
-        shared: shared.clone(),
-        mailboxes,
-        storage,
-        bridge_room,
-        foreign: Vec::new(),
-        callers,
-        operations: 0,
-    };
+    let mut driver =
+        Driver { shared: shared.clone(), mailboxes, storage, bridge_room, callers, operations: 0 };
 
     let (mut batch, mut idle_at) = (Vec::new(), Time::now());
     loop {
         let now = Time::now();
         shared.control.borrow_mut().set_wall_clock(now, unix_micros());
         let goes_on = batch.drain(..).all(|input| driver.handle_input(now, input));
-        let publications = driver.dispatch(now);
-        driver.bridge(publications).await;
+        let for_directory = driver.dispatch(now);
+        driver.bridge(for_directory).await;
         if !goes_on {
             return;
         }
@@ -120,38 +117,44 @@ async fn serve(control: Control, ends: Ends, on_uring: bool) {
 
 impl Driver {
     /// False if the thread must stop.
-    fn handle_input(&mut self, now: Time, input: Input) -> bool {
+    fn handle_input(&mut self, now: Time, input: NodeInput) -> bool {
         let mut control = self.shared.control.borrow_mut();
         match input {
-            Input::Events(shard, events) => {
+            NodeInput::Events(shard, events) => {
                 events.into_iter().for_each(|event| control.handle_event(now, shard, event));
             }
-            Input::Stored(result) => control.handle_storage(now, result),
-            Input::Operation(.., caller) if caller.is_closed() => {}
-            Input::Operation(name, params, caller) => {
+            NodeInput::Stored(result) => control.handle_storage(now, result),
+            NodeInput::Reload => control.reload(),
+            NodeInput::Foreign(from, message, _) => control.handle_foreign(now, from, &message),
+            NodeInput::Operation(.., caller) if caller.is_closed() => {}
+            NodeInput::Operation(name, params, caller) => {
                 self.operations += 1;
                 let (id, (reply, answer)) = (OperationId(self.operations), oneshot::channel());
                 self.callers.insert(id, reply);
                 control.handle_operation(now, id, &name, params);
                 spawn_local(relay_answer(self.shared.clone(), id, answer, caller));
             }
-            Input::Visit(visit) => visit(&mut control, now),
-            Input::Stop => return false,
+            NodeInput::Found { token, function, units, silent } => {
+                control.answer_query(now, token, &function, units, &silent);
+            }
+            NodeInput::UnitNamed(name, reply) => _ = reply.send(control.unit_named(name)),
+            NodeInput::Read(reply) => {
+                let counts = R2rStats::new(control.delivered(), control.drops());
+                _ = reply.send(R2rStats { census: control.census(), ..counts });
+            }
+            NodeInput::Stop => return false,
         }
         true
     }
 
-    /// Carries out the control half's outputs, but for the publications, which it gives.
-    fn dispatch(&mut self, now: Time) -> Vec<(String, Qos, Bytes)> {
+    /// Carries out the control half's outputs, but for those to the directory, which it gives.
+    fn dispatch(&mut self, now: Time) -> R2rBatch {
         let mut control = self.shared.control.borrow_mut();
         let mut writers = self.shared.writers.borrow_mut();
-        let (mut publications, mut to_wake) = (Vec::new(), 0u64);
+        let (mut batch, mut commands) = (R2rBatch::default(), Vec::new());
         while let Some(output) = control.poll_output(now) {
             match output {
-                Output::Shard(shard, command) => {
-                    self.mailboxes.shards[shard].inputs.push(ShardInput::R2r(command));
-                    to_wake |= 1 << shard;
-                }
+                Output::Shard(shard, command) => commands.push((shard, ShardInput::R2r(command))),
                 Output::StreamWrite(id, bytes) => {
                     if let Some(writer) = writers.get_mut(&id) {
                         writer.unwritten.extend_from_slice(&bytes);
@@ -159,46 +162,39 @@ impl Driver {
                     }
                 }
                 Output::StreamClose(id) => writers.remove(&id).iter().for_each(|w| w.task.abort()),
-                Output::Foreign(node, message) => self.foreign.push((node, message)),
+                Output::Foreign(node, message) => batch.messages.push((node, message)),
                 Output::Query(token, function) => {
-                    spawn_local(super::fleet::answer_query(
-                        self.mailboxes.clone(),
-                        token,
-                        function,
-                    ));
+                    _ = self.mailboxes.tasks.send(Task::FindUnits(token, function));
                 }
                 Output::Storage(request) => _ = self.storage.send(request),
                 Output::Publish { flow, payload } => {
-                    let is_state = flow.ends_with("/status") || flow.ends_with("/upgrade");
-                    let qos = Qos { latched: is_state, ..Qos::reliable() };
-                    publications.push((flow, qos, payload.to_string().into()));
+                    let qos = flow_qos(&flow);
+                    batch.publications.push((flow, qos, payload.to_string().into()));
                 }
                 Output::Answer(id, answer) => _ = self.callers.remove(&id).map(|c| c.send(answer)),
             }
         }
-        let shards = self.mailboxes.shards.iter().enumerate();
-        shards.filter(|(index, _)| to_wake >> index & 1 == 1).for_each(|(_, s)| s.waker.wake());
+        self.mailboxes.tell_shards(commands);
         if !control.is_backlogged() {
             self.shared.room.notify_waiters();
         }
-        publications
+        batch
     }
 
-    async fn bridge(&mut self, publications: Vec<(String, Qos, Bytes)>) {
-        if publications.is_empty() && self.foreign.is_empty() {
+    async fn bridge(&self, batch: R2rBatch) {
+        if batch.publications.is_empty() && batch.messages.is_empty() {
             return;
         }
-        let permit = self.bridge_room.clone().acquire_owned().await;
-        let (foreign, node) = (std::mem::take(&mut self.foreign), self.mailboxes.r2r.clone());
-        self.mailboxes.tell_control(ControlInput::Visit(Box::new(move |directory, now| {
-            node.into_iter()
-                .zip([foreign])
-                .for_each(|(node, foreign)| node.send_foreign(directory, now, foreign));
-            for (flow, qos, json) in publications {
-                directory.publish(&flow, &qos, json);
+        let (permit, shared) =
+            (self.bridge_room.clone().acquire_owned().await, self.shared.clone());
+        let unroutable = self.mailboxes.ask_control(|reply| Input::R2r(batch, reply));
+        spawn_local(async move {
+            for (message, node_exists) in unroutable.await.unwrap_or_default() {
+                shared.control.borrow_mut().handle_unroutable(message, node_exists);
+                shared.stirred.notify_one();
             }
             drop(permit);
-        })));
+        });
     }
 }
 

@@ -2,46 +2,40 @@
 
 use crossbeam::channel::{Receiver, Sender};
 
-use super::{Input, Mailbox};
+use crate::engine::mailboxes::NodeInput;
 use crate::r2r::node::storage::{Query, StorageRequest};
 use crate::registry::{Registry, RegistryError};
 
 pub struct Storage {
     /// The control half bounds how many are under way.
     pub requests: Receiver<StorageRequest>,
-    sender: Sender<StorageRequest>,
-    mailbox: Mailbox,
     revision: Option<i64>,
+    /// Keeps the channel open once the node has stopped, or waiting on it would spin.
+    _sender: Sender<StorageRequest>,
 }
 
 impl Storage {
     /// Call this before reading the units, so that no change falls between the two.
-    pub(super) fn new(registry: &Registry, mailbox: Mailbox) -> Result<Storage, RegistryError> {
-        let (sender, requests) = crossbeam::channel::unbounded();
-        Ok(Storage { requests, sender, mailbox, revision: Some(registry.units().revision()?) })
+    pub fn new(registry: &Registry) -> Result<(Storage, Sender<StorageRequest>), RegistryError> {
+        let (_sender, requests) = crossbeam::channel::unbounded();
+        let revision = Some(registry.units().revision()?);
+        Ok((Storage { requests, revision, _sender: _sender.clone() }, _sender))
     }
 
-    pub(super) fn sender(&self) -> Sender<StorageRequest> {
-        self.sender.clone()
-    }
-
-    pub fn serve(&mut self, registry: &mut Registry, request: StorageRequest) {
+    pub fn serve(&mut self, registry: &mut Registry, request: StorageRequest) -> NodeInput {
         let is_reload = matches!(request.query, Query::Units { .. });
         let result = registry.units().serve(request);
         // It may have held a revocation, so the next poll asks for it again.
         if is_reload && result.outcome.is_err() {
             self.revision = None;
         }
-        self.mailbox.tell(Input::Stored(result));
+        NodeInput::Stored(result)
     }
 
-    /// Has the node read the units again if an operator has changed one.
-    pub fn poll_changes(&mut self, registry: &Registry) -> Result<(), RegistryError> {
+    /// Whether an operator has changed a unit, so that the node must read them again.
+    pub fn has_changed(&mut self, registry: &Registry) -> Result<bool, RegistryError> {
         let revision = registry.units().revision()?;
-        if self.revision.replace(revision) != Some(revision) {
-            self.mailbox.tell(Input::Visit(Box::new(|control, _| control.reload())));
-        }
-        Ok(())
+        Ok(self.revision.replace(revision) != Some(revision))
     }
 
     /// Alarms that were raised before a shutdown still reach the disk.

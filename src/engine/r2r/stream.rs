@@ -6,6 +6,8 @@ use std::net::{Shutdown, SocketAddr};
 use tokio::io::Interest;
 use tokio_uring::buf::BoundedBuf;
 
+use crate::engine::io::Backend;
+
 pub enum Listener {
     Uring(tokio_uring::net::TcpListener),
     Portable(tokio::net::TcpListener),
@@ -19,8 +21,8 @@ pub enum Stream {
 
 impl Listener {
     /// Call this inside the matching runtime.
-    pub fn new(listener: std::net::TcpListener, on_uring: bool) -> io::Result<Listener> {
-        if on_uring {
+    pub fn new(listener: std::net::TcpListener, backend: Backend) -> io::Result<Listener> {
+        if backend == Backend::Uring {
             return Ok(Listener::Uring(tokio_uring::net::TcpListener::from_std(listener)));
         }
         listener.set_nonblocking(true)?;

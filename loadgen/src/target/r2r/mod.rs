@@ -9,10 +9,10 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::Context;
-use flowhub::engine::Hub;
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::{Id, SecretFile, Serial, Tag};
 use flowhub::registry::{StateDir, UnitEnrollment};
+use flowhub::server::Hub;
 use flowhub::{Client, Credential};
 use serde::{Deserialize, Serialize};
 

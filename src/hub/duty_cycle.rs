@@ -1,0 +1,59 @@
+//! A shard's duty cycle: take in a bounded batch, flush, send. A shard's thread and the simulator
+//! both run it.
+
+use std::time::Duration;
+
+use super::message::Event;
+use super::rings::Rings;
+use super::shard::{Parcel, Shard};
+use crate::ledger::DropReason;
+use crate::time::Time;
+
+const INPUTS_PER_CYCLE: usize = 256;
+/// Nothing wakes a shard when a full ring gets room, so it looks again this soon.
+const FULL_RING_PAUSE: Duration = Duration::from_micros(200);
+
+/// The clock, the sockets and the other threads.
+pub trait Driver {
+    fn now(&self) -> Time;
+    /// Hands the shard a bounded batch of datagrams.
+    fn receive(&mut self, now: Time, shard: &mut Shard);
+    /// Takes what the shard has left in a parcel, which is R2R's.
+    fn finish_parcel(&mut self, now: Time, parcel: &mut Parcel, shard: &mut Shard);
+    /// Carries out one input from another thread. False if none was waiting.
+    fn handle_input(&mut self, now: Time, shard: &mut Shard, rings: &Rings) -> bool;
+    fn wake_shard(&mut self, index: usize);
+    /// Sends what the shard has ready, takes its times of transit, and gives a deadline of its own.
+    fn send(&mut self, now: Time, shard: &mut Shard) -> Time;
+    /// Passes events to the directory, and says how many hellos found no room.
+    fn report(&mut self, events: std::vec::Drain<Event>) -> usize;
+}
+
+/// Gives how long the next cycle may wait for something to arrive, or `None` for no limit.
+#[inline]
+pub fn run(shard: &mut Shard, rings: &mut Rings, driver: &mut impl Driver) -> Option<Duration> {
+    let woke = driver.now();
+    let mut now = woke;
+    shard.begin_batch(woke);
+    driver.receive(now, shard);
+    rings.receive(|from, arrived, parcel| {
+        // A parcel can be newer than this cycle, and its origins must not seem to lie ahead.
+        now = now.max(arrived);
+        shard.begin_batch(arrived);
+        shard.handle_parcel(now, from, parcel);
+        driver.finish_parcel(now, parcel, shard);
+    });
+    shard.begin_batch(woke);
+    (0..INPUTS_PER_CYCLE).all(|_| driver.handle_input(now, shard, rings));
+
+    // Clock sync needs a time that is no earlier than the heartbeats that it answers.
+    let now = driver.now();
+    shard.flush(now);
+    let all_sent = rings.send(woke, shard, |to| driver.wake_shard(to));
+    let deadline = driver.send(now, shard).min(shard.deadline());
+    for _ in 0..driver.report(shard.take_events()) {
+        shard.count(DropReason::HandshakeOverload);
+    }
+    let deadline = if all_sent { deadline } else { deadline.min(now + FULL_RING_PAUSE) };
+    (deadline < Time::NEVER).then(|| deadline.since(now))
+}

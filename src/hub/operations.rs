@@ -1,0 +1,55 @@
+//! The Operations that the hub serves itself.
+
+/// Who may call an Operation, unless an access rule says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    /// It changes nothing, so observers may call it as well as operators.
+    Readers,
+    Operators,
+    /// No rule opens it to a client.
+    Hubs,
+}
+
+macro_rules! operations {
+    ($($name:literal $permission:ident $handler:ident,)*) => {
+        /// The server has one handler for each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Operation {
+            $($handler,)*
+        }
+
+        const TABLE: &[(&str, Permission, Operation)] =
+            &[$(($name, Permission::$permission, Operation::$handler),)*];
+    };
+}
+
+// A name that ends in `/` stands for all those under it.
+operations! {
+    "/hub/stats"           Readers    Stats,
+    "/hub/clients"         Readers    Clients,
+    "/hub/flows"           Readers    Flows,
+    "/hub/holds"           Readers    Holds,
+    "/hub/hold"            Operators  Hold,
+    "/hub/release"         Operators  Release,
+    "/hub/retire"          Operators  Retire,
+    "/r2r/"                Operators  R2r,
+    "/hub/holds/share"     Hubs       ShareHolds,
+    "/hub/retire/share"    Hubs       ShareRetirement,
+    "/hub/records/compare" Hubs       CompareRecords,
+    "/hub/records/fetch"   Hubs       FetchRecords,
+}
+
+impl Operation {
+    pub fn named(name: &str) -> Option<Operation> {
+        let fits = |own: &str| if own.ends_with('/') { name.starts_with(own) } else { name == own };
+        TABLE.iter().find(|row| fits(row.0)).map(|row| row.2)
+    }
+
+    pub const fn name(self) -> &'static str {
+        TABLE[self as usize].0
+    }
+
+    pub fn permission(self) -> Permission {
+        TABLE[self as usize].1
+    }
+}

@@ -1,0 +1,282 @@
+//! Keeps the registry in step with the fleet's key-value bucket.
+//!
+//! The bucket only grows: a key is enrolled and later revoked, a hold placed and later released,
+//! each under a name of its own. So the order of writes settles nothing but a clash of names, and
+//! any hub can refill a bucket that was lost. Each value has a MAC under the hub key, so access to
+//! NATS lets no one in.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use async_nats::Client;
+use async_nats::connection::State as Connection;
+use async_nats::jetstream::context::CreateStreamErrorKind;
+use async_nats::jetstream::{self, ErrorCode, kv};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use ring::{hkdf, hmac};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::Federation;
+use super::records::{Record, identity_name};
+use super::settings::Settings;
+use crate::identity::{PublicKey, SecretKey};
+use crate::registry::Registry;
+
+/// Asking costs less than a watch that may have died with its server unnoticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(2);
+const PUTS_AT_ONCE: usize = 64;
+const HUB_KEY: &str = "hub";
+/// For an account that demands a limit. A record takes about 330 bytes.
+const USUAL_MAX_BYTES: i64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Signed {
+    record: String,
+    mac: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the hubs of the fleet {0:?} have another hub key; prepare this one with `flowhub restore` of \
+     a backup of theirs, or give it a fleet of its own with `fleet` under [nats]"
+)]
+struct OtherFleet(String);
+
+pub struct Bucket {
+    client: Client,
+    settings: Settings,
+    hub: Federation,
+    hub_key: PublicKey,
+    mac_key: hmac::Key,
+    store: Option<kv::Store>,
+    /// When the bucket was made, which tells it from one that has taken its place.
+    created: i128,
+    /// How often the client had connected at the last reading. A server that restarts may have
+    /// lost its last records, and then gives their revisions to others.
+    connects: u64,
+    read_through: u64,
+    /// The revision of each sound record that the bucket is known to have.
+    known: HashMap<String, u64>,
+    /// The size of the registry's shared tables when all of them were last in the bucket.
+    shared_at: Option<u64>,
+}
+
+impl Bucket {
+    pub fn new(client: Client, settings: &Settings, key: &SecretKey, hub: Federation) -> Bucket {
+        let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(key.as_bytes());
+        let mac_key = secret.expand(&[b"flowhub bucket"], hmac::HMAC_SHA256);
+        Bucket {
+            client,
+            settings: settings.clone(),
+            mac_key: mac_key.expect("one block is within HKDF's limit").into(),
+            hub_key: key.public(),
+            hub,
+            store: None,
+            created: 0,
+            connects: 0,
+            read_through: 0,
+            known: HashMap::new(),
+            shared_at: None,
+        }
+    }
+
+    /// For a hub that is starting. Only a bucket of another fleet's is an error.
+    pub async fn catch_up(&mut self) -> Result<(), String> {
+        match self.pull().await {
+            Err(error) if error.is::<OtherFleet>() => Err(error.to_string()),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn keep_in_step(mut self) {
+        let mut failures = 0u32;
+        loop {
+            if self.client.connection_state() == Connection::Connected {
+                let outcome = async {
+                    self.pull().await?;
+                    self.push().await
+                }
+                .await;
+                failures = if outcome.is_ok() { 0 } else { failures.saturating_add(1) };
+                self.store.take_if(|_| failures > 0);
+                // The first may be no more than an election among the servers.
+                if failures != 1 {
+                    self.report(outcome.err());
+                }
+            }
+            if failures > 0 || self.client.connection_state() != Connection::Connected {
+                self.hub.status.state().bucket_created = None;
+            }
+            sleep(POLL_INTERVAL * (1 + failures.min(4))).await;
+        }
+    }
+
+    fn report(&self, error: Option<anyhow::Error>) {
+        // The client's errors repeat their causes.
+        let causes =
+            |error: anyhow::Error| Vec::from_iter(error.chain().take(2).map(ToString::to_string));
+        let problem = error.map(|error| causes(error).join(": ").replace(char::is_control, " "));
+        let before =
+            std::mem::replace(&mut self.hub.status.state().bucket_problem, problem.clone());
+        match (before, problem) {
+            (None, Some(problem)) => {
+                tracing::warn!(
+                    "identities and holds are not being shared through the bucket: {problem}"
+                )
+            }
+            (Some(_), None) => tracing::info!("identities and holds are being shared again"),
+            _ => {}
+        }
+    }
+
+    async fn open(&mut self) -> anyhow::Result<kv::Store> {
+        if let Some(store) = &self.store {
+            return Ok(store.clone());
+        }
+        let mut context = match &self.settings.domain {
+            Some(domain) => jetstream::with_domain(self.client.clone(), domain),
+            None => jetstream::new(self.client.clone()),
+        };
+        context.set_timeout(PATIENCE);
+        let fleet = &self.settings.fleet;
+        self.create(&context).await?;
+        let store = context.get_key_value(fleet).await?;
+        let own = self.hub_key.to_string();
+        match store.get(HUB_KEY).await? {
+            None => _ = store.create(HUB_KEY, own.into()).await?,
+            Some(theirs) if theirs == own => {}
+            Some(_) => bail!(OtherFleet(fleet.clone())),
+        }
+        Ok(self.store.insert(store).clone())
+    }
+
+    /// Makes the bucket if there is none. What the settings leave open is fitted to the server.
+    async fn create(&self, context: &jetstream::Context) -> anyhow::Result<()> {
+        let Settings { fleet, replicas, max_bytes, domain, .. } = &self.settings;
+        // A lone server that is a leaf node has a cluster's name too.
+        let may_be_cluster = self.client.server_info().cluster.is_some() || domain.is_some();
+        // A bucket's layout, since `create_key_value` cannot read the replies of servers before 2.10.
+        let mut config = jetstream::stream::Config {
+            name: format!("KV_{fleet}"),
+            subjects: vec![format!("$KV.{fleet}.>")],
+            num_replicas: replicas.unwrap_or(if may_be_cluster { 3 } else { 1 }),
+            max_bytes: max_bytes.map_or(-1, |bytes| bytes as i64),
+            max_messages_per_subject: 1,
+            discard: jetstream::stream::DiscardPolicy::New,
+            allow_rollup: true,
+            deny_delete: true,
+            ..Default::default()
+        };
+        while let Err(error) = context.get_or_create_stream(config.clone()).await {
+            let is = |code| match error.kind() {
+                CreateStreamErrorKind::JetStream(error) => error.error_code() == code,
+                _ => false,
+            };
+            let copies = config.num_replicas;
+            if is(ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED) && replicas.is_none() && copies > 1 {
+                config.num_replicas = 1;
+            } else if is(ErrorCode::STREAM_MAX_BYTES_REQUIRED) && config.max_bytes < 0 {
+                config.max_bytes = USUAL_MAX_BYTES;
+            } else {
+                let domain = domain.as_ref().map(|it| format!(" and domain = {it}"));
+                let bytes = config.max_bytes;
+                let bytes = (bytes > 0).then(|| format!(" and max_bytes = {bytes}"));
+                let rest: String = bytes.into_iter().chain(domain).collect();
+                let needs = format!("the bucket needs JetStream, with replicas = {copies}{rest}");
+                return Err(error).context(needs);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in all that is new at once, so that a replaced key never looks like a clash.
+    async fn pull(&mut self) -> anyhow::Result<()> {
+        let store = self.open().await?;
+        let connects = self.client.statistics().connects.load(Relaxed);
+        let stream = store.stream.get_info().await.context("the bucket does not answer")?;
+        let (created, last) = (stream.created.unix_timestamp_nanos(), stream.state.last_sequence);
+        // Besides the records, it has the hub key.
+        let was_purged = stream.state.messages <= self.known.len() as u64;
+        let has_reconnected = std::mem::replace(&mut self.connects, connects) != connects;
+        self.hub.status.state().bucket_created = Some(created.to_string());
+        if created != self.created || last < self.read_through || was_purged || has_reconnected {
+            (self.created, self.read_through, self.shared_at) = (created, 0, None);
+            self.known.clear();
+            self.store.take_if(|_| was_purged);
+        }
+        if last == self.read_through || stream.state.messages == 0 {
+            return Ok(());
+        }
+        let mut watch = store.watch_all_from_revision(self.read_through + 1).await?;
+        let (mut records, mut through, mut is_current) = (Vec::new(), last, false);
+        while !is_current {
+            let entry = timeout(PATIENCE, watch.next()).await.ok().flatten();
+            let entry = entry.context("the bucket stopped in mid-reading")??;
+            (through, is_current) = (entry.revision, entry.seen_current);
+            match self.verify(&entry) {
+                Some(record) => {
+                    self.known.insert(entry.key, entry.revision);
+                    records.push(record);
+                }
+                // Deleted or spoilt, so it is put again if this hub has it.
+                None => {
+                    self.shared_at =
+                        self.shared_at.filter(|_| self.known.remove(&entry.key).is_none())
+                }
+            }
+        }
+        let known = self.known.clone();
+        let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
+        self.hub.records.merge(records, revision).await?;
+        self.read_through = through;
+        Ok(())
+    }
+
+    async fn push(&mut self) -> anyhow::Result<()> {
+        let size = Some(self.hub.records.disk.run(|registry| registry.shared_size()).await?);
+        if size == self.shared_at {
+            return Ok(());
+        }
+        let read = |it: &mut Registry| Ok((it.shared_identities()?, it.holds().placings()?));
+        let (store, (identities, placings)) =
+            (self.open().await?, self.hub.records.disk.run(read).await?);
+        let (revoked, enrolled): (Vec<_>, Vec<_>) =
+            identities.into_iter().partition(|it| it.revoked);
+        let urgent =
+            placings.into_iter().map(Record::Hold).chain(revoked.into_iter().map(Record::Identity));
+        // A key's successor must not be seen before its revocation.
+        for records in
+            [urgent.collect::<Vec<_>>(), enrolled.into_iter().map(Record::Identity).collect()]
+        {
+            let unknown = records.iter().filter(|record| !self.known.contains_key(&record.name()));
+            let puts = unknown.map(|record| {
+                let name = record.name();
+                store
+                    .put(name.clone(), self.sign(record).into())
+                    .map_ok(|revision| (name, revision))
+            });
+            let put: Vec<_> =
+                stream::iter(puts).buffer_unordered(PUTS_AT_ONCE).try_collect().await?;
+            self.known.extend(put);
+        }
+        self.shared_at = size;
+        Ok(())
+    }
+
+    fn sign(&self, record: &Record) -> Vec<u8> {
+        let record = serde_json::to_string(record).expect("a record has only string keys");
+        let mac = BASE64_STANDARD.encode(hmac::sign(&self.mac_key, record.as_bytes()));
+        serde_json::to_vec(&Signed { record, mac }).expect("it is a plain struct")
+    }
+
+    fn verify(&self, entry: &kv::Entry) -> Option<Record> {
+        let Signed { record, mac } = serde_json::from_slice(&entry.value).ok()?;
+        hmac::verify(&self.mac_key, record.as_bytes(), &BASE64_STANDARD.decode(mac).ok()?).ok()?;
+        serde_json::from_str(&record).ok().filter(|record: &Record| record.name() == entry.key)
+    }
+}

@@ -1,0 +1,209 @@
+//! Keeps the holds in the directory and those on the disk in step.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::Mutex;
+
+use super::disk::Disk;
+use crate::engine::mailboxes::Mailboxes;
+use crate::hub::{Hold, Input, Who};
+use crate::registry::{HoldRow, Placing, StateDir};
+use crate::wire::control::{Refusal, RefusalCode};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// In the state directory, from when the hub says farewell to other hubs until it has caught up.
+const LEFT_FILE: &str = "left-fleet";
+
+pub struct HoldStore {
+    state: StateDir,
+    mailboxes: Arc<Mailboxes>,
+    /// Its lock keeps the directory and the disk changing in the same order.
+    pending: Mutex<Pending>,
+}
+
+struct Pending {
+    /// The placings that the disk has yet to take, by token. Their holds are in force meanwhile.
+    unsaved: BTreeMap<String, Placing>,
+    /// The hub has left the other hubs, whose holds have not waited for it since.
+    has_left: bool,
+}
+
+impl HoldStore {
+    pub fn new(state: &StateDir, mailboxes: &Arc<Mailboxes>) -> Arc<HoldStore> {
+        let has_left = state.path().join(LEFT_FILE).exists();
+        let pending = Mutex::new(Pending { unsaved: BTreeMap::new(), has_left });
+        Arc::new(HoldStore { state: state.clone(), mailboxes: mailboxes.clone(), pending })
+    }
+
+    /// The inner error says that the hold is in force, and not saved.
+    pub async fn hold(
+        self: &Arc<Self>,
+        patterns: &[Who],
+        by: &str,
+    ) -> Result<Result<(), Refusal>, Refusal> {
+        // The robots stop first, whatever the disk is doing.
+        let holds = new_holds(patterns, by);
+        self.enforce(holds.clone()).await?;
+        Ok(self.merge(holds.into_iter().map(new_placing).collect()).await)
+    }
+
+    pub async fn release(&self, patterns: &[Who], by: &str) -> Result<(), Refusal> {
+        let mut pending = self.pending.lock().await;
+        let held = self.held_patterns().await?;
+        if let Some(stray) = patterns.iter().find(|pattern| !held.contains(pattern)) {
+            let message = format!("there is no hold of exactly '{stray}', so nothing was released");
+            return Err(Refusal::new(RefusalCode::Invalid, message));
+        }
+        let texts: Vec<_> = patterns.iter().map(Who::to_string).collect();
+        self.save(&mut pending).await?;
+        self.disk().run(move |registry| registry.holds().remove(&texts)).await?;
+        patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
+        self.mailboxes.tell_control(Input::Release(patterns.into()));
+        Ok(())
+    }
+
+    /// Takes in what has been placed or released, here or on other hubs. If the disk refuses, the
+    /// holds take effect at once, and the releases when it has room.
+    pub async fn merge(self: &Arc<Self>, placings: Vec<Placing>) -> Result<(), Refusal> {
+        let mut pending = self.pending.lock().await;
+        let is_retrying = !pending.unsaved.is_empty();
+        for placing in placings {
+            let released = placing.released;
+            pending.unsaved.entry(placing.token.clone()).or_insert(placing).released |= released;
+        }
+        let outcome = self.save(&mut pending).await;
+        if !pending.unsaved.is_empty() && !is_retrying {
+            tokio::spawn(self.clone().keep_saving());
+        }
+        outcome
+    }
+
+    /// Every placing that this hub knows of.
+    pub async fn placings(&self) -> Result<Vec<Placing>, Refusal> {
+        let unsaved = Vec::from_iter(self.pending.lock().await.unsaved.values().cloned());
+        Ok([self.disk().run(|registry| registry.holds().placings()).await?, unsaved].concat())
+    }
+
+    /// Call this before the hub says farewell to other hubs.
+    pub async fn leave(&self) {
+        self.pending.lock().await.has_left = false;
+        if let Err(error) = std::fs::File::create(self.state.path().join(LEFT_FILE)) {
+            tracing::error!("start this hub again only where it reaches NATS: {error}");
+        }
+    }
+
+    /// Call this before any client can connect. A hub that has left the others cannot know which
+    /// robots are held, so it holds all until it has caught up.
+    pub async fn announce(&self, is_joined: bool) {
+        let pending = self.pending.lock().await;
+        let holds = self.mailboxes.ask_control(Input::Holds).await;
+        for Hold { pattern, by, .. } in holds.iter().flatten().take(10) {
+            tracing::warn!("{by} holds {pattern}: no commands until `flowhub release '{pattern}'`");
+        }
+        if pending.has_left && is_joined {
+            tracing::warn!(
+                "this hub may have missed holds while it was stopped, so it holds all robots until \
+                 it hears from its fleet, or until `flowhub release '*'` here"
+            );
+            _ = self.enforce(new_holds(&Vec::from_iter("*".parse()), "hub")).await;
+        }
+    }
+
+    /// Call this whenever the hub has all the holds of another hub, or else of the bucket.
+    #[cfg(feature = "nats")]
+    pub async fn catch_up(&self) -> Result<(), Refusal> {
+        let mut pending = self.pending.lock().await;
+        if pending.has_left {
+            let saved = self.disk().run(|registry| registry.holds().placings()).await?;
+            let mut placings = saved.iter().chain(pending.unsaved.values());
+            if placings.all(|it| it.released || it.pattern != "*") {
+                self.apply(Vec::new(), &["*".into()]).await?;
+            }
+            pending.has_left = false;
+            _ = std::fs::remove_file(self.state.path().join(LEFT_FILE));
+        }
+        Ok(())
+    }
+
+    /// A new connection each time, so that no hold counts as saved in a file that has been removed.
+    pub fn disk(&self) -> Disk {
+        Disk::new(&self.state)
+    }
+
+    async fn save(&self, Pending { unsaved, has_left }: &mut Pending) -> Result<(), Refusal> {
+        if unsaved.is_empty() {
+            return Ok(());
+        }
+        let placings = Vec::from_iter(unsaved.values().cloned());
+        match self.disk().run(move |registry| registry.holds().merge(&placings)).await {
+            Ok((held, mut released)) => {
+                // An old release of `*` says nothing of the holds that this hub has missed.
+                released.retain(|pattern| !*has_left || pattern != "*");
+                unsaved.clear();
+                self.apply(held, &released).await
+            }
+            Err(refusal) => {
+                let standing = unsaved.values().filter(|placing| !placing.released);
+                let held = standing.map(|it| (it.pattern.clone(), it.by.clone(), it.unix_seconds));
+                self.apply(held.collect(), &[]).await.and(Err(refusal))
+            }
+        }
+    }
+
+    async fn keep_saving(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            let mut pending = self.pending.lock().await;
+            _ = self.save(&mut pending).await;
+            if pending.unsaved.is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// Makes and logs those of these changes that are news to the directory.
+    async fn apply(&self, held: Vec<HoldRow>, released: &[String]) -> Result<(), Refusal> {
+        let (before, mut held) = (self.held_patterns().await?, from_rows(held));
+        held.retain(|hold| !before.contains(&hold.pattern));
+        let outcome = if held.is_empty() { Ok(()) } else { self.enforce(held).await };
+        let released = released.iter().flat_map(|pattern| pattern.parse());
+        let released: Vec<Who> = released.filter(|pattern| before.contains(pattern)).collect();
+        if !released.is_empty() {
+            released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
+            self.mailboxes.tell_control(Input::Release(released));
+        }
+        outcome
+    }
+
+    async fn enforce(&self, holds: Vec<Hold>) -> Result<(), Refusal> {
+        self.mailboxes.ask_control(|reply| Input::Hold(holds.clone(), reply)).await??;
+        holds.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
+        Ok(())
+    }
+
+    async fn held_patterns(&self) -> Result<BTreeSet<Who>, Refusal> {
+        let holds = self.mailboxes.ask_control(Input::Holds).await?;
+        Ok(holds.into_iter().map(|hold| hold.pattern).collect())
+    }
+}
+
+pub fn new_holds(patterns: &[Who], by: &str) -> Vec<Hold> {
+    let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let hold = |pattern: &Who| Hold { pattern: pattern.clone(), by: by.into(), unix_seconds };
+    patterns.iter().map(hold).collect()
+}
+
+pub fn from_rows(rows: Vec<HoldRow>) -> Vec<Hold> {
+    let hold = |(pattern, by, unix_seconds): HoldRow| {
+        Some(Hold { pattern: pattern.parse().ok()?, by, unix_seconds })
+    };
+    rows.into_iter().filter_map(hold).collect()
+}
+
+fn new_placing(Hold { pattern, by, unix_seconds }: Hold) -> Placing {
+    let token = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
+    let token = hex::encode_upper(token.expect("the kernel gives random bytes").expose());
+    Placing { token, pattern: pattern.to_string(), by, unix_seconds, released: false }
+}

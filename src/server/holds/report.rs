@@ -1,0 +1,99 @@
+//! What a caller is told of the holds, and of the robots that they cover.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::unmatched::Unmatched;
+use crate::hub::operations::Operation;
+use crate::hub::{Hold, NodeId, Viewer, Who};
+use crate::identity::Role;
+use crate::registry::{Registry, RegistryError};
+
+/// Stands in a report for names that an access rule hides from the caller.
+pub const HIDDEN: &str = "(hidden)";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// All that are in force.
+    pub holds: Vec<Hold>,
+    /// The held robots that the patterns match; with no patterns, all of them.
+    pub robots: BTreeMap<String, Standing>,
+    /// The hubs of the fleet that did not answer. They get the holds once they are back.
+    #[serde(default)]
+    pub unreached_hubs: Vec<NodeId>,
+    /// This hub is out of touch with its fleet, which may have hubs that it has never heard of.
+    #[serde(default)]
+    pub is_cut_off: bool,
+    /// The patterns that are held, and match no enrolled or connected robot.
+    #[serde(default)]
+    pub unmatched: Vec<Unmatched>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// Its library has closed its command flows, and gives `Stop`.
+    Confirmed,
+    /// Connected as far as the hub knows, but it has not answered.
+    Unconfirmed,
+    /// Enrolled and not connected. It is held when it connects.
+    Offline,
+}
+
+impl Report {
+    pub(super) fn new(
+        registry: &Registry,
+        holds: Vec<Hold>,
+        connected: BTreeMap<String, bool>,
+        patterns: &[Who],
+        may_suggest: impl Fn(&str) -> bool,
+    ) -> Result<Report, RegistryError> {
+        let held: BTreeSet<_> = holds.iter().map(|hold| hold.pattern.as_str()).collect();
+        let enrolled = registry.list()?.into_iter().map(|entry| entry.enrollment);
+        let enrolled = enrolled.filter(|found| found.role == Role::Robot && !found.revoked);
+        let enrolled = Vec::from_iter(enrolled.map(|found| found.name));
+        let names = enrolled.iter().chain(connected.keys()).map(String::as_str).collect();
+        let standing = patterns.iter().filter(|pattern| held.contains(pattern.as_str()));
+        let unmatched = Unmatched::find(standing, &names, may_suggest);
+        let offline = enrolled.into_iter().filter(|it| !it.ends_with('*') && is_among(&held, it));
+        let mut robots: BTreeMap<_, _> = offline.map(|name| (name, Standing::Offline)).collect();
+        robots.extend(connected.into_iter().map(|(name, is_confirmed)| {
+            (name, if is_confirmed { Standing::Confirmed } else { Standing::Unconfirmed })
+        }));
+        let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
+        robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
+        Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false, unmatched })
+    }
+
+    /// Whoever may place holds must learn that one is not confirmed, and must be able to lift it.
+    /// So it sees every hold's pattern, and as one entry the hidden robots that it has not named.
+    pub(super) fn seen_by(mut self, viewer: &Viewer, asked: &[Who]) -> Report {
+        let may_hold = viewer.may_call(Operation::Hold.name());
+        let is_named = |name: &str| may_hold && asked.iter().any(|who| who.as_str() == name);
+        let (seen, hidden): (BTreeMap<_, _>, BTreeMap<_, _>) = self
+            .robots
+            .into_iter()
+            .partition(|(name, _)| viewer.sees_client(name) || is_named(name));
+        self.robots = seen;
+        self.unmatched.retain(|_| may_hold);
+        self.holds.retain(|Hold { pattern, .. }| {
+            may_hold
+                || viewer.sees_client(pattern.as_str())
+                || (pattern.as_str().ends_with('*')
+                    && self.robots.keys().any(|it| pattern.covers(it)))
+        });
+        for hold in self.holds.iter_mut().filter(|hold| !viewer.sees_client(&hold.by)) {
+            hold.by = HIDDEN.into();
+        }
+        let worst = [Standing::Unconfirmed, Standing::Offline, Standing::Confirmed]
+            .into_iter()
+            .find(|standing| may_hold && hidden.values().any(|found| found == standing));
+        self.robots.extend(worst.map(|standing| (HIDDEN.into(), standing)));
+        self
+    }
+}
+
+fn is_among(patterns: &BTreeSet<&str>, name: &str) -> bool {
+    Who::all_matching(name).any(|pattern| patterns.contains(pattern.as_str()))
+}

@@ -1,0 +1,252 @@
+//! The listing of clients: a row a connection, and one for each enrolled robot that has none.
+
+use std::cmp::Ordering;
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Observer, mentions, rounded};
+use crate::engine::mailboxes::ShardInput;
+use crate::hub::operations::Operation;
+use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading, Input};
+use crate::identity::{Role, name_matches};
+use crate::registry::Registry;
+use crate::session::ConnectionState;
+use crate::time::Time;
+use crate::wire::control::Refusal;
+
+pub const OPERATION: &str = Operation::Clients.name();
+
+/// A share of fewer datagrams would be mostly chance.
+pub const FEWEST_FOR_LOSS: u64 = 100;
+const CONNECTIONS_PER_VISIT: usize = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub name: Arc<str>,
+    pub role: Role,
+    pub state: State,
+    /// `None` for one that is absent.
+    #[serde(flatten)]
+    pub link: Option<Link>,
+}
+
+/// From the best to the worst.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum State {
+    Connected,
+    Closing,
+    Recovering,
+    Degraded,
+    Absent,
+}
+
+/// Counts are totals since it connected. *Up* is towards the hub.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Link {
+    #[serde(skip)]
+    pub key: Option<ConnectionKey>,
+    pub version: Arc<str>,
+    pub address: SocketAddr,
+    pub shard: usize,
+    pub connected_seconds: f64,
+    pub silent_ms: f64,
+    /// `None` until its first heartbeat, as is the offset.
+    pub round_trip_ms: Option<f64>,
+    /// The hub's monotonic clock minus the client's.
+    pub clock_offset_ms: Option<f64>,
+    pub datagrams_up: u64,
+    pub lost_up: u64,
+    pub datagrams_down: u64,
+    pub lost_down: u64,
+    /// The share lost in the worse direction, from 0 to 1, of [`FEWEST_FOR_LOSS`] or more.
+    pub loss: f64,
+    pub expired_commands: u64,
+    /// The messages that the client says it has dropped. `None` if it makes no reports.
+    pub dropped: Option<u64>,
+    pub queued_bytes: u64,
+    pub publications: usize,
+    pub subscriptions: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+pub struct Query {
+    /// A name, or the start of one followed by *
+    pub name: Option<String>,
+
+    /// Only those with this in their name, address or version
+    #[arg(long, value_name = "TEXT")]
+    pub search: Option<String>,
+
+    /// Only robots, observers or operators
+    #[arg(long)]
+    pub role: Option<Role>,
+
+    /// Only those in this state; an absent robot is enrolled and not connected
+    #[arg(long, value_enum, ignore_case = true)]
+    pub state: Option<State>,
+
+    /// Absent robots too
+    #[arg(long)]
+    pub all: bool,
+
+    /// By name, or with the worst first
+    #[arg(long, value_enum, default_value_t)]
+    pub sort: Sort,
+
+    /// Only the first N
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Sort {
+    #[default]
+    Name,
+    State,
+    RoundTrip,
+    Loss,
+    Expired,
+    Dropped,
+    Queued,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Connected => "connected",
+            State::Closing => "closing",
+            State::Recovering => "recovering",
+            State::Degraded => "degraded",
+            State::Absent => "absent",
+        }
+    }
+}
+
+impl Query {
+    pub fn wants_absent(&self) -> bool {
+        self.all || self.state == Some(State::Absent)
+    }
+
+    pub fn admits(&self, row: &Row) -> bool {
+        let is_found = |wanted: &String| {
+            mentions(&row.name, wanted)
+                || row.link.as_ref().is_some_and(|link| {
+                    mentions(&link.version, wanted) || mentions(&link.address.to_string(), wanted)
+                })
+        };
+        self.name.as_ref().is_none_or(|name| name_matches(name, &row.name))
+            && self.role.is_none_or(|role| role == row.role)
+            && self.state.is_none_or(|state| state == row.state)
+            && self.search.as_ref().is_none_or(is_found)
+    }
+}
+
+impl Sort {
+    pub fn compare(self, first: &Row, second: &Row) -> Ordering {
+        let badness = |row: &Row| match (self, &row.link) {
+            (Sort::State, _) => f64::from(row.state as u8),
+            (Sort::Name, _) => 0.0,
+            (_, None) => -1.0,
+            (Sort::RoundTrip, Some(link)) => link.round_trip_ms.unwrap_or(0.0),
+            (Sort::Loss, Some(link)) => link.loss,
+            (Sort::Expired, Some(link)) => link.expired_commands as f64,
+            (Sort::Dropped, Some(link)) => link.dropped.unwrap_or(0) as f64,
+            (Sort::Queued, Some(link)) => link.queued_bytes as f64,
+        };
+        badness(second).total_cmp(&badness(first)).then_with(|| first.name.cmp(&second.name))
+    }
+}
+
+impl Observer {
+    /// In no particular order.
+    pub async fn clients(&self, with_absent: bool) -> Result<Vec<Row>, Refusal> {
+        let (mailboxes, mut rows) = (&self.0.mailboxes, Vec::new());
+        for entries in self.connections().await?.chunks(CONNECTIONS_PER_VISIT) {
+            let keys: Arc<[_]> = entries.iter().map(|entry| entry.key).collect();
+            let shards = mailboxes.ask_shards(|it| ShardInput::ReadConnections(keys.clone(), it));
+            let (readings, now) = (shards.await.into_iter().flatten(), Time::now());
+            rows.extend(readings.map(|(index, reading)| row(now, &entries[index], reading)));
+        }
+        if with_absent {
+            let elsewhere = mailboxes.ask_control(Input::RobotsElsewhere).await?;
+            let present = rows.iter().map(|row| row.name.clone()).chain(elsewhere).collect();
+            rows.extend(self.enrolled_robots().await?.difference(&present).map(|name| Row {
+                name: name.clone(),
+                role: Role::Robot,
+                state: State::Absent,
+                link: None,
+            }));
+        }
+        Ok(rows)
+    }
+
+    /// Those that are enrolled by name. A credential for a pattern names no one to miss.
+    pub async fn enrolled_robots(&self) -> Result<Arc<HashSet<Arc<str>>>, Refusal> {
+        let mut names = self.0.enrolled_robots.lock().await;
+        let known = names.take();
+        let read = |registry: &mut Registry| {
+            if let (None, Some(known)) = (registry.poll_active_keys()?, known) {
+                return Ok(known);
+            }
+            let all = registry.list()?.into_iter().map(|entry| entry.enrollment);
+            let robots =
+                all.filter(|it| it.role == Role::Robot && !it.revoked && !it.name.ends_with('*'));
+            Ok(Arc::new(robots.map(|robot| robot.name.into()).collect()))
+        };
+        Ok(names.insert(self.0.disk.run(read).await?).clone())
+    }
+
+    pub(super) async fn connections(&self) -> Result<Vec<ClientEntry>, Refusal> {
+        let (mut entries, mut after) = (Vec::new(), None);
+        loop {
+            let more;
+            (more, after) = self.0.mailboxes.ask_control(|it| Input::Clients(after, it)).await?;
+            entries.extend(more);
+            if after.is_none() {
+                return Ok(entries);
+            }
+        }
+    }
+}
+
+fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading) -> Row {
+    let ConnectionReading { link: report, queued_bytes, dropped } = reading;
+    let share = |lost: u64, of: u64| lost as f64 / of.max(FEWEST_FOR_LOSS) as f64;
+    let has_reported = !report.round_trip.is_zero();
+    let link = Link {
+        key: Some(entry.key),
+        version: entry.software.clone(),
+        address: report.path.remote,
+        shard: entry.key.id.shard(),
+        connected_seconds: rounded(now.since(entry.connected_at).as_secs_f64()),
+        silent_ms: now.since(report.last_heard).as_micros() as f64 / 1e3,
+        round_trip_ms: has_reported.then(|| report.round_trip.as_micros() as f64 / 1e3),
+        clock_offset_ms: has_reported.then(|| report.clock_offset_micros as f64 / 1e3),
+        datagrams_up: report.peer_datagrams,
+        lost_up: report.missed_datagrams,
+        datagrams_down: report.sent_datagrams,
+        lost_down: report.lost_datagrams,
+        loss: share(report.missed_datagrams, report.peer_datagrams)
+            .max(share(report.lost_datagrams, report.sent_datagrams)),
+        expired_commands: report.expired_commands,
+        dropped,
+        queued_bytes,
+        publications: entry.publications,
+        subscriptions: entry.subscriptions,
+    };
+    let state = match report.state {
+        ConnectionState::Connected => State::Connected,
+        ConnectionState::Degraded => State::Degraded,
+        ConnectionState::Recovering => State::Recovering,
+        ConnectionState::Closing => State::Closing,
+    };
+    Row { name: entry.name.clone(), role: entry.role, state, link: Some(link) }
+}

@@ -1,0 +1,255 @@
+//! Starts a hub's threads, and stops them, each in its order.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::block_on;
+
+use super::config::{Config, StartError};
+use super::federation::Federation;
+use super::hold_store::{self, HoldStore};
+use super::observer::Observer;
+use super::operations::Operations;
+use super::r2r_node;
+use crate::engine::io::{self, Backend, Bypass, Mark};
+use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
+use crate::engine::state_writer::StateWriter;
+use crate::engine::thread::{TaskThread, Thread};
+use crate::engine::{control_thread, cpu, registry_thread, shard_thread};
+use crate::hub::rules::Rules;
+use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
+use crate::registry::{Lock, StateDir};
+use crate::time::Time;
+use crate::wire::datagram::{Ask, FLAGS_OFFSET, SHARD_OFFSET};
+
+/// How long a starting hub waits for hubs that it knows of, which may be dead.
+const FIRST_COMPARISON_TIME: Duration = Duration::from_millis(1500);
+
+/// A running hub. Dropping it shuts it down gracefully.
+pub struct Hub {
+    address: SocketAddr,
+    backend: Backend,
+    warnings: Vec<String>,
+    mailboxes: Arc<Mailboxes>,
+    holds: Arc<HoldStore>,
+    observer: Observer,
+    r2r: Option<(SocketAddr, Thread)>,
+    control: Option<Thread>,
+    workers: Vec<Thread>,
+    backbone: Option<TaskThread>,
+    _observer_thread: TaskThread,
+    _lock: Lock,
+}
+
+impl Hub {
+    /// Returns once every shard is receiving.
+    pub fn start(state: &StateDir, config: &Config) -> Result<Hub, StartError> {
+        let (mut config, shards) = (config.clone(), config.hub.shards);
+        let is_joined = !config.nats.urls.is_empty();
+        (config.r2r.node_id, config.r2r.is_in_fleet) = (config.node_id, is_joined);
+        config.nats.check().map_err(StartError::Federation)?;
+        let cpus = choose_cpus(&config)?;
+        let io::Choice { backend, fallback_reason } = io::choose_backend(config.backend)?;
+        let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
+        let mark = Mark { offset: FLAGS_OFFSET, bits: Ask::Bypass as u8 };
+        let bypasses = Bypass::bind(&bound, SHARD_OFFSET, mark)?;
+        let mut r2r = r2r_node::Builder::bind(&config)?;
+        let (lock, mut registry) = (state.lock()?, state.registry()?);
+
+        let (mailboxes, receivers) = Mailboxes::new(shards, r2r.is_some(), is_joined)?;
+        let holds = HoldStore::new(state, &mailboxes);
+        let federation =
+            is_joined.then(|| Federation::new(config.node_id, state, &mailboxes, &holds));
+        let (observer, observer_thread) = Observer::start(state, &mailboxes, &federation, backend)?;
+        let mut hub = Hub {
+            address: bound.address,
+            backend,
+            warnings: fallback_reason.into_iter().chain(bound.buffer_warning).collect(),
+            mailboxes: mailboxes.clone(),
+            holds: holds.clone(),
+            observer: observer.clone(),
+            r2r: None,
+            control: None,
+            workers: Vec::new(),
+            backbone: None,
+            _observer_thread: observer_thread,
+            _lock: lock,
+        };
+
+        let rings = rings::connect(shards, rings::RING_PARCELS);
+        let ends = bound.sockets.into_iter().zip(bypasses).zip(rings);
+        for (index, ((socket, bypass), rings)) in ends.enumerate() {
+            let r2r_socket = r2r.as_mut().map(|r2r| r2r.sockets.remove(0));
+            let sockets = [socket].into_iter().chain(r2r_socket).collect();
+            let (cpu, Config { io, hub: settings, r2r, .. }) =
+                (cpus[index % cpus.len()], config.clone());
+            let shard = shard_thread::Builder {
+                index,
+                cpu,
+                sockets,
+                bypass,
+                rings,
+                backend,
+                io,
+                settings,
+                r2r,
+            };
+            hub.workers.push(shard.spawn(mailboxes.clone())??);
+        }
+
+        let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
+        directory.commanders().restore(registry.commanders().list()?);
+        if let Err(refusal) = directory.hold(hold_store::from_rows(registry.holds().list()?)) {
+            tracing::error!("some holds are not in force: {refusal}");
+        }
+        if is_joined {
+            directory.join_fleet(Time::now(), config.node_id, fastrand::u64(..));
+            directory.learn_of_hubs(registry.known_hubs().list()?);
+        }
+        let mut writer = StateWriter::new(state, mailboxes.state_writer.clone())?;
+        let operations = Operations { mailboxes, observer, holds, federation: federation.clone() };
+        let (mailboxes, tasks) = (hub.mailboxes.clone(), operations.serve(receivers.tasks));
+        let (lookups, knocks) = crossbeam::channel::unbounded();
+        let control = move || control_thread::run(directory, &mailboxes, lookups, tasks, backend);
+        hub.control = Some(Thread::spawn("control", control)?);
+
+        // The other hubs may turn this one away, so nothing of its own is saved before.
+        let (_is_starting, compared) = std::sync::mpsc::channel::<()>();
+        #[cfg(feature = "nats")]
+        if let Some((federation, packets)) = federation.zip(receivers.packets) {
+            let (secret, nats) = (state.hub_secret().clone(), config.nats.clone());
+            let joined = super::federation::join(federation, secret, nats, packets, _is_starting);
+            hub.backbone = Some(joined.map_err(StartError::Federation)?);
+        }
+        r2r_node::settle_restored_units(&registry, &config)?;
+        let mut storage = None;
+        if let Some((r2r, inputs)) = r2r.zip(receivers.r2r) {
+            let (address, warnings) = (r2r.address, &mut hub.warnings);
+            let (node, requests) = r2r.open(&mut registry, &hub.mailboxes, inputs, warnings)?;
+            hub.r2r = Some((address, Thread::spawn("r2r", move || node.run(backend))?));
+            storage = Some(requests);
+        }
+        writer.save_address(hub.address);
+        hub.workers.push(Thread::spawn("state-writer", || writer.run())?);
+
+        // No client is let in before the revocations and holds that this hub has missed.
+        if is_joined {
+            _ = compared.recv_timeout(FIRST_COMPARISON_TIME);
+        }
+        block_on(hub.holds.announce(is_joined));
+        let mailboxes = hub.mailboxes.clone();
+        let look_up = move || registry_thread::run(registry, &knocks, storage, &mailboxes);
+        hub.workers.push(Thread::spawn("registry", look_up)?);
+        Ok(hub)
+    }
+
+    /// With the real port, if 0 was asked for.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Where the R2R node listens, if it is on.
+    pub fn r2r_address(&self) -> Option<SocketAddr> {
+        self.r2r.as_ref().map(|(address, _)| *address)
+    }
+
+    pub fn observer(&self) -> &Observer {
+        &self.observer
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// What the operator should know of this host, one line each.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Puts new rules in force, and ends whatever they no longer allow.
+    pub async fn set_rules(&self, rules: Arc<Rules>) -> Closed {
+        self.mailboxes.ask_control(|reply| Input::SetRules(rules, reply)).await.unwrap_or_default()
+    }
+
+    /// Completes once each of the hub's threads has taken a turn.
+    pub async fn ping_threads(&self) {
+        let mailboxes = &self.mailboxes;
+        _ = tokio::join!(
+            mailboxes.ask_shards(ShardInput::Read),
+            mailboxes.ask_control(Input::IsDraining),
+            mailboxes.ask_r2r(NodeInput::Read),
+            mailboxes.registry_turn.notified(),
+            mailboxes.state_writer.turn.notified(),
+            self.observer.spawn(async {}),
+            async { self.backbone.as_ref()?.runtime.spawn(async {}).await.ok() },
+        );
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        // The node goes first, so that what it has bridged is drained with the rest.
+        self.mailboxes.tell_r2r(NodeInput::Stop);
+        self.r2r = None;
+        if self.backbone.is_some() {
+            let peers = block_on(self.mailboxes.ask_control(Input::Peers));
+            if peers.iter().flatten().any(|peer| peer.state != PeerState::Lost) {
+                block_on(self.holds.leave());
+            }
+        }
+        self.mailboxes.tell_control(Input::Drain);
+        self.control = None;
+        self.mailboxes
+            .tell_shards((0..self.mailboxes.shards.len()).map(|it| (it, ShardInput::Stop)));
+        self.mailboxes.state_writer.stop();
+        self.workers.clear();
+    }
+}
+
+fn choose_cpus(config: &Config) -> Result<Vec<usize>, StartError> {
+    if !(1..=MAX_SHARDS).contains(&config.hub.shards) {
+        return Err(StartError::Shards(config.hub.shards));
+    }
+    let allowed = cpu::allowed()?;
+    let cpus = config.cpus.as_ref().unwrap_or(&allowed);
+    let are_allowed = !cpus.is_empty() && cpus.iter().all(|cpu| allowed.contains(cpu));
+    if are_allowed { Ok(cpus.clone()) } else { Err(StartError::Cpus(allowed)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+    use std::time::Duration;
+
+    use super::*;
+
+    const STATE_VARIABLE: &str = "PANICKING_HUB_STATE";
+
+    /// Runs itself again, since the hub takes its process down.
+    #[test]
+    fn a_panic_in_one_shard_ends_the_process() {
+        if let Some(directory) = std::env::var_os(STATE_VARIABLE) {
+            return run_hub_that_panics(&StateDir::open(directory).unwrap());
+        }
+        let directory = tempfile::tempdir().unwrap();
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args(["a_panic_in_one_shard_ends_the_process", "--nocapture"]);
+        child.env(STATE_VARIABLE, directory.path()).current_dir(directory.path());
+        let output = child.output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{stderr}");
+        assert!(stderr.contains("shard-1") && stderr.contains("a broken invariant"), "{stderr}");
+        drop(StateDir::open(directory.path()).unwrap().lock().expect("its lock went with it"));
+    }
+
+    fn run_hub_that_panics(state: &StateDir) {
+        let mut config = Config::new("127.0.0.1:0".parse().unwrap());
+        config.hub.shards = 2;
+        let hub = Hub::start(state, &config).unwrap();
+        hub.mailboxes.tell_shards([(1, ShardInput::Panic)]);
+        std::thread::sleep(Duration::from_secs(20));
+        std::process::exit(0);
+    }
+}
