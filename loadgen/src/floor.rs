@@ -6,10 +6,7 @@
 //! | [`SUBSCRIBE`] | Send me every frame. The relay echoes it, and a repeat changes nothing |
 //! | Frames, back to back | Each is a 16-bit little-endian length, then that many bytes |
 
-use std::net::UdpSocket;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use flowhub::engine::io::{Backend, Counters, Io, Settings, Waker};
+use flowhub::engine::io::Io;
 use flowhub::net::{MAX_DATAGRAM_BYTES, Outbox, Path};
 
 /// Too short to be a frame.
@@ -25,6 +22,17 @@ pub fn push_frame(datagram: &mut Vec<u8>, payload: &[u8]) {
     datagram.extend_from_slice(payload);
 }
 
+/// Counts a frame into the last of the datagrams with these lengths, or else into a new one.
+#[inline]
+pub fn pack(lengths: &mut Vec<usize>, payload: &[u8]) -> usize {
+    let frame_bytes = FRAME_HEADER_BYTES + payload.len();
+    match lengths.last_mut() {
+        Some(last) if *last + frame_bytes <= MAX_DATAGRAM_BYTES => *last += frame_bytes,
+        _ => lengths.push(frame_bytes),
+    }
+    frame_bytes
+}
+
 /// The payloads in a datagram, up to any frame that is cut short.
 pub fn payloads(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
@@ -35,24 +43,16 @@ pub fn payloads(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// Relays on this thread until `stop` is set and `waker` is woken.
-pub fn run(
-    socket: UdpSocket,
-    backend: Backend,
-    settings: Settings,
-    waker: Waker,
-    stop: &AtomicBool,
-) -> anyhow::Result<Counters> {
-    let mut io = Io::new(backend, vec![socket], None, waker, settings)?;
+/// Relays on this thread for as long as the process runs.
+pub fn run(mut io: Io) -> anyhow::Result<()> {
     let mut relay = Relay::default();
-    while !stop.load(Ordering::Acquire) {
+    loop {
         io.wait(None, || false)?;
         io.receive(|_, path, datagram| relay.handle(path, datagram))?;
         relay.flush();
         io.send(0, &relay.outbox);
         relay.outbox.clear();
     }
-    Ok(io.counters())
 }
 
 #[derive(Default)]
@@ -72,15 +72,7 @@ impl Relay {
             }
             self.outbox.push_copy(path, false, SUBSCRIBE);
         } else if datagram.len() <= MAX_DATAGRAM_BYTES {
-            let mut whole_bytes = 0;
-            for payload in payloads(datagram) {
-                let frame_bytes = FRAME_HEADER_BYTES + payload.len();
-                match self.lengths.last_mut() {
-                    Some(last) if *last + frame_bytes <= MAX_DATAGRAM_BYTES => *last += frame_bytes,
-                    _ => self.lengths.push(frame_bytes),
-                }
-                whole_bytes += frame_bytes;
-            }
+            let whole_bytes = payloads(datagram).map(|it| pack(&mut self.lengths, it)).sum();
             self.packed.extend_from_slice(&datagram[..whole_bytes]);
         }
     }
@@ -105,15 +97,17 @@ impl Relay {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
+    use std::net::UdpSocket;
     use std::time::Duration;
+
+    use flowhub::engine::io::{Backend, Settings, Waker};
 
     use super::*;
 
     #[test]
     fn every_subscriber_gets_every_frame_once_in_packed_datagrams() {
         for backend in [Backend::Auto, Backend::Portable] {
-            let mut bound = flowhub::engine::io::bind(([127, 0, 0, 1], 0).into(), 1, None).unwrap();
+            let bound = flowhub::engine::io::bind(([127, 0, 0, 1], 0).into(), 1, None).unwrap();
             let [publisher, subscribers @ ..] = [(); 3].map(|()| {
                 let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
                 socket.connect(bound.address).unwrap();
@@ -131,22 +125,19 @@ mod tests {
                 push_frame(&mut datagram, payload);
                 publisher.send(&datagram).unwrap();
             }
-            let (waker, stop) = (Waker::new().unwrap(), Arc::new(AtomicBool::new(false)));
-            let relay = std::thread::spawn({
-                let (socket, waker, stop) = (bound.sockets.remove(0), waker.clone(), stop.clone());
-                move || run(socket, backend, Settings::default(), waker, &stop).unwrap()
-            });
+            let (waker, mut datagrams) = (Waker::new().unwrap(), 0);
+            let io = move || Io::new(backend, bound.sockets, None, waker, Settings::default());
+            std::thread::spawn(|| run(io().unwrap()));
             for subscriber in &subscribers {
                 let (mut received, mut datagram) = (Vec::new(), [0; MAX_DATAGRAM_BYTES]);
                 while received.len() < sent.len() {
                     let length = subscriber.recv(&mut datagram).unwrap();
+                    datagrams += 1;
                     received.extend(payloads(&datagram[..length]).map(Vec::from));
                 }
                 assert_eq!(received, sent);
             }
-            stop.store(true, Ordering::Release);
-            waker.wake();
-            assert!(relay.join().unwrap().datagrams_sent < 30);
+            assert!(datagrams < 30);
         }
     }
 }

@@ -10,15 +10,12 @@ use crate::report::text::{self, align};
 pub fn headline(capacity: &Capacity) -> String {
     let (robots, goal, limit) =
         (count(capacity.robots as f64), capacity.goal, capacity.limit.describe());
-    match capacity {
-        Capacity { robots: 0, .. } => {
-            format!("No fleet was confirmed at {goal}. The limit was {limit}.")
-        }
-        Capacity { lower_bound: true, .. } => {
-            format!("At least {robots} robots meet {goal}. The limit was {limit}.")
-        }
-        _ => format!("{robots} robots meet {goal}. The limit was {limit}."),
-    }
+    let found = match capacity {
+        Capacity { robots: 0, .. } => "No fleet was confirmed at".into(),
+        Capacity { lower_bound: true, .. } => format!("At least {robots} robots meet"),
+        _ => format!("{robots} robots meet"),
+    };
+    format!("{found} {goal}. The limit was {limit}.")
 }
 
 pub fn outcome(trial: &Trial) -> String {

@@ -14,9 +14,9 @@ use clap::{Parser, Subcommand};
 use flowhub::cli::{Globals, terminal};
 
 use crate::scenario::{self, PROFILES};
+use crate::target::hub;
 use crate::target::hub::HubOptions;
 use crate::target::r2r::{NodeOptions, relay};
-use crate::target::{floor, hub};
 
 #[derive(Parser)]
 #[command(name = "flowhub-loadgen", version, about)]
@@ -41,7 +41,7 @@ enum Command {
     #[command(hide = true)]
     ServeHub(HubOptions),
     #[command(hide = true)]
-    ServeMember(crate::target::fleet::Member),
+    ServeMember(crate::target::hubs::Member),
     #[command(hide = true)]
     ServeFloor(HubOptions),
     #[command(hide = true)]
@@ -67,7 +67,7 @@ pub fn main() -> ExitCode {
         Command::ServeR2rRelay(options) => relay::serve(&options).map(done),
         #[cfg(feature = "zenoh")]
         Command::ServeZenoh(router) => crate::target::peer::zenoh::serve(router).map(done),
-        Command::ServeFloor(options) => floor::serve(&options).map(done),
+        Command::ServeFloor(options) => options.open_relay().and_then(crate::floor::run).map(done),
     };
     match result {
         Ok(code) => code,

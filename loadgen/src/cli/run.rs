@@ -12,9 +12,9 @@ use crate::report::html::Page;
 use crate::report::{Document, Run, text};
 use crate::scenario::values::Count;
 use crate::target::Target;
-use crate::target::fleet::FleetTarget;
 use crate::target::floor::FloorTarget;
 use crate::target::hub::HubOptions;
+use crate::target::hubs::Hubs;
 use crate::target::r2r::Encryption;
 use crate::thresholds::Thresholds;
 
@@ -124,10 +124,10 @@ impl Args {
     fn hubs(&self, bench: &Bench) -> anyhow::Result<Box<dyn Target>> {
         Ok(Box::new(match (self.hub_count, self.spread, &bench.credential) {
             (None, false, _) => return bench.flowhub(),
-            (None, true, Some(credential)) => FleetTarget::connect(credential.clone())?,
+            (None, true, Some(credential)) => Hubs::connect(credential.clone())?,
             (None, true, None) => bail!("--spread is for running hubs; add --hub ADDR,ADDR"),
             (Some(count), _, None) => {
-                FleetTarget::start(count.into(), &bench.hub, &bench.placement.server_cpus)?
+                Hubs::start(count.into(), &bench.hub, &bench.placement.server_cpus)?
             }
             (Some(_), _, Some(_)) => bail!("--hub-count starts hubs; with --hub, use --spread"),
         }))

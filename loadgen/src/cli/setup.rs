@@ -9,7 +9,8 @@ use crate::report::{Configuration, Run};
 use crate::scenario::values::{Count, Rate, Size, Span};
 use crate::scenario::{self, Scenario};
 use crate::target::Target;
-use crate::target::hub::{HubOptions, HubTarget};
+use crate::target::hub::HubOptions;
+use crate::target::hubs::Hubs;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Workload {
@@ -98,8 +99,8 @@ impl Bench {
     /// A fresh hub, unless one was named.
     pub fn flowhub(&self) -> anyhow::Result<Box<dyn Target>> {
         Ok(Box::new(match &self.credential {
-            Some(credential) => HubTarget::connect(credential.clone())?,
-            None => HubTarget::start(&self.hub, &self.placement.server_cpus)?,
+            Some(credential) => Hubs::connect_one(credential.clone())?,
+            None => Hubs::start_one(&self.hub, &self.placement.server_cpus)?,
         }))
     }
 

@@ -63,7 +63,7 @@ pub trait Entry {
 impl Comparison {
     /// Returns the servers that are installed, and notes the others.
     pub fn find(&mut self, mut servers: Vec<Server>) -> Vec<Server> {
-        servers.retain(|&server| keep(&mut self.skipped, (server, None), server.find()).is_some());
+        servers.retain(|&server| keep(&mut self.skipped, server, None, server.find()).is_some());
         servers
     }
 
@@ -81,7 +81,7 @@ impl Comparison {
         for round in 0..rounds {
             for &server in servers.iter().cycle().skip(round).take(servers.len()) {
                 let run = server.start(bench).and_then(|target| bench.measure(scenario, &*target));
-                if let Some(run) = keep(&mut self.failed, (server, Some(name)), run) {
+                if let Some(run) = keep(&mut self.failed, server, Some(name), run) {
                     runs.entry(server).or_default().push(run);
                 }
             }
@@ -102,7 +102,7 @@ impl Comparison {
         let servers = self.able(name, &scenario.plan("", bench.seed)?, servers);
         let found = servers.into_iter().filter_map(|server| {
             let found = capacity::search(bench, scenario, search, &|| server.start(bench));
-            Some((server, keep(&mut self.failed, (server, Some(name)), found)?))
+            Some((server, keep(&mut self.failed, server, Some(name), found)?))
         });
         self.capacity = Some(Contest::new(name, scenario, Measure::Robots, found));
         Ok(())
@@ -116,7 +116,7 @@ impl Comparison {
 
     fn able(&mut self, name: &str, plan: &crate::plan::Plan, servers: &[Server]) -> Vec<Server> {
         let can_carry =
-            |&it: &Server| keep(&mut self.skipped, (it, Some(name)), it.can_carry(plan)).is_some();
+            |&it: &Server| keep(&mut self.skipped, it, Some(name), it.can_carry(plan)).is_some();
         servers.iter().copied().filter(can_carry).collect()
     }
 }
@@ -124,7 +124,8 @@ impl Comparison {
 /// One server's trouble must not cost the others their results.
 fn keep<T>(
     absences: &mut Vec<Absence>,
-    (server, workload): (Server, Option<&str>),
+    server: Server,
+    workload: Option<&str>,
     result: anyhow::Result<T>,
 ) -> Option<T> {
     let note = |error: &anyhow::Error| {

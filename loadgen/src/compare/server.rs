@@ -1,7 +1,7 @@
 //! The servers that a comparison can run.
 
 use anyhow::ensure;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use crate::cli::setup::Bench;
 use crate::plan::Plan;
@@ -9,7 +9,8 @@ use crate::target::floor::FloorTarget;
 use crate::target::{Target, peer};
 
 /// A peer whose best settings depend on the measure runs once with each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
 pub enum Server {
     Flowhub,
     Floor,
@@ -78,11 +79,5 @@ impl Server {
             #[cfg(not(feature = "zenoh"))]
             Server::Zenoh | Server::ZenohLowlatency => anyhow::bail!("Zenoh is not in this build"),
         })
-    }
-}
-
-impl Serialize for Server {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
     }
 }

@@ -47,7 +47,8 @@ pub struct Outcome {
 }
 
 /// The server did not take every client in, which a search for capacity treats as a result.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0} in {JOIN_PATIENCE:?}; check the server's load and limits")]
 pub struct JoinStalled(String);
 
 struct Shared {
@@ -91,12 +92,12 @@ pub fn run(
                 let _stop = StopOnDrop(shared);
                 flowhub::engine::cpu::confine(&[cpus[index % cpus.len()]])?;
                 let clients = Vec::from_iter((index..plan.clients.len()).step_by(threads));
-                Worker::new((plan, target), shared, index, &clients)?.run()
+                Worker::new(plan, target, shared, index, &clients)?.run()
             })
         };
         let stop = StopOnDrop(shared);
         let workers = Vec::from_iter((0..threads).map(spawn));
-        let server = Conductor { plan, target, shared, display }.conduct();
+        let server = Coordinator { plan, target, shared, display }.run();
         drop(stop);
         let results = workers
             .into_iter()
@@ -117,15 +118,15 @@ impl Drop for StopOnDrop<'_> {
     }
 }
 
-struct Conductor<'a> {
+struct Coordinator<'a> {
     plan: &'a Plan,
     target: &'a dyn Target,
     shared: &'a Shared,
     display: &'a ProgressBar,
 }
 
-impl Conductor<'_> {
-    fn conduct(&self) -> anyhow::Result<anyhow::Result<[(Time, ServerSample); 3]>> {
+impl Coordinator<'_> {
+    fn run(&self) -> anyhow::Result<anyhow::Result<[(Time, ServerSample); 3]>> {
         self.await_joins()?;
         let start = *self.shared.start.get_or_init(|| Time::now() + HEAD_START);
         let sample = || self.target.sample().map(|sample| (Time::now(), sample));
@@ -207,11 +208,3 @@ impl Conductor<'_> {
         Ok(total)
     }
 }
-
-impl std::fmt::Display for JoinStalled {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "{} in {JOIN_PATIENCE:?}; check the server's load and limits", self.0)
-    }
-}
-
-impl std::error::Error for JoinStalled {}

@@ -1,7 +1,6 @@
 //! Which CPUs go to the server and which to the load, and the process's limits.
 
 use anyhow::ensure;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
 use crate::plan::Plan;
@@ -44,10 +43,7 @@ impl Placement {
 
 /// Raises the open-file limit as far as it goes, and returns how many clients can have sockets.
 pub fn most_clients() -> usize {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let limit = if raised.is_ok() { maximum } else { current };
-    let limit = limit.into_iter().chain(local_ports()).min();
+    let limit = flowhub::server::open_files::raise().into_iter().chain(local_ports()).min();
     limit.map_or(usize::MAX, |limit| limit.saturating_sub(SPARE_SOCKETS) as usize)
 }
 

@@ -13,6 +13,7 @@ use super::recorder::{Histogram, Recorder, histogram};
 use super::schedule::{Beat, Schedule};
 use super::{Progress, Shared};
 use crate::plan::Plan;
+use crate::target::udp::Sockets;
 use crate::target::{ClientCounters, Target, Transport};
 
 /// Handshakes in flight. More would only wait in the server's queue.
@@ -62,7 +63,8 @@ pub struct Results {
 
 impl<'a> Worker<'a> {
     pub fn new(
-        (plan, target): (&'a Plan, &'a dyn Target),
+        plan: &'a Plan,
+        target: &'a dyn Target,
         shared: &'a Shared,
         index: usize,
         clients: &'a [usize],
@@ -151,7 +153,7 @@ impl<'a> Worker<'a> {
         }
         self.run_until(start, Time::NEVER)?;
         self.results.counters = self.transport.counters().since(&counters);
-        self.results.counters.socket_drops = self.transport.socket_drops();
+        self.results.counters.socket_drops = self.transport.udp().map_or(0, Sockets::kernel_drops);
         Ok(())
     }
 

@@ -72,7 +72,7 @@ impl Scenario {
             builder.add_absences(robot, clients.clone(), ramp, &mut random)?;
             for flow in &robot.flows {
                 let kind = builder.add_kind(&robot.name, flow);
-                clients.clone().try_for_each(|own| builder.add_flow((own, own), kind, flow))?;
+                clients.clone().try_for_each(|own| builder.add_flow(own, own, kind, flow))?;
             }
         }
         for (console, clients) in &consoles {
@@ -135,7 +135,8 @@ impl Builder<'_> {
 
     fn add_flow(
         &mut self,
-        (publisher, robot): (usize, usize),
+        publisher: usize,
+        robot: usize,
         kind: u16,
         flow: &Flow,
     ) -> anyhow::Result<()> {
@@ -173,7 +174,7 @@ impl Builder<'_> {
             let robots = self.robots_of(&flow.to);
             let each = flow.robots.map_or(robots.len().div_ceil(clients.len()), |each| each.0);
             let consoles = clients.clone().flat_map(|client| std::iter::repeat_n(client, each));
-            consoles.zip(robots).try_for_each(|pair| self.add_flow(pair, kind, flow))?;
+            consoles.zip(robots).try_for_each(|(from, to)| self.add_flow(from, to, kind, flow))?;
         }
         Ok(())
     }

@@ -133,12 +133,8 @@ impl Default for Goal {
 
 impl std::fmt::Display for Goal {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(
-            formatter,
-            "loss ≤ {}% and p99 ≤ {}",
-            self.loss_percent.0,
-            crate::numbers::time(self.p99.micros())
-        )
+        let p99 = crate::numbers::time(self.p99.micros());
+        write!(formatter, "loss ≤ {}% and p99 ≤ {p99}", self.loss_percent.0)
     }
 }
 
@@ -177,7 +173,7 @@ impl Flow {
             Class::Telemetry => Qos::telemetry(),
             Class::Reliable => Qos::reliable(),
         };
-        qos.ttl = self.ttl.map(Duration::from).or(qos.ttl);
+        qos.ttl = self.ttl.map(|ttl| ttl.0).or(qos.ttl);
         qos.priority = self.priority.unwrap_or(qos.priority);
         qos.latched = self.latched;
         qos

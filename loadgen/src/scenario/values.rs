@@ -44,12 +44,6 @@ impl Span {
     }
 }
 
-impl From<Span> for Duration {
-    fn from(span: Span) -> Duration {
-        span.0
-    }
-}
-
 impl Default for Count {
     fn default() -> Count {
         Count(1)

@@ -2,19 +2,18 @@
 //! can carry only plans that ask for no more.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use flowhub::engine::io::{self, Waker};
-use flowhub::net::{MAX_DATAGRAM_BYTES, Outbox};
+use flowhub::net::Outbox;
 use flowhub::time::Time;
 
 use super::hub::HubOptions;
-use super::process::{Process, announce_and_wait};
+use super::process::Process;
 use super::udp::{self, Sockets};
-use super::{ClientCounters, ServerSample, Target, Transport};
-use crate::floor::{self, FRAME_HEADER_BYTES, MAX_PAYLOAD_BYTES, SUBSCRIBE};
+use super::{ServerSample, Target, Transport, Window};
+use crate::floor::{self, MAX_PAYLOAD_BYTES, SUBSCRIBE};
 use crate::load::Recorder;
 use crate::plan::Plan;
 
@@ -25,18 +24,9 @@ const WINDOW_SHARE: usize = 8;
 
 pub struct FloorTarget {
     address: SocketAddr,
-    /// Stands in for flow control when a plan saturates: bytes that subscribers are still to get.
+    /// For the window, when a plan saturates.
     in_flight: AtomicI64,
     process: Process,
-}
-
-/// The child process of [`FloorTarget::start`]. It announces its address.
-pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
-    let mut bound = io::bind(([127, 0, 0, 1], 0).into(), 1, None)?;
-    let (waker, stop) = (Waker::new()?, AtomicBool::new(false));
-    let address = bound.address;
-    std::thread::spawn(move || std::process::exit(announce_and_wait(address).is_err().into()));
-    floor::run(bound.sockets.remove(0), options.io, options.settings(), waker, &stop).map(drop)
 }
 
 impl FloorTarget {
@@ -77,8 +67,10 @@ impl Target for FloorTarget {
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
         FloorTarget::can_carry(plan)?;
         let audience = plan.publications().map(|flow| flow.audience).max().unwrap_or(0);
+        let window =
+            Window { in_flight: &self.in_flight, patience: PATIENCE, last_room: Time::now() };
         Ok(Box::new(FloorClients {
-            target: self,
+            address: self.address,
             plan,
             indexes: clients,
             sockets: Sockets::new(clients.len(), plan.seed)?,
@@ -90,7 +82,7 @@ impl Target for FloorTarget {
             packing_for: 0,
             copies: if plan.saturates() { audience.into() } else { 0 },
             window_bytes: 0,
-            last_room: Time::now(),
+            window,
         }))
     }
 
@@ -104,7 +96,7 @@ impl Target for FloorTarget {
 }
 
 struct FloorClients<'a> {
-    target: &'a FloorTarget,
+    address: SocketAddr,
     plan: &'a Plan,
     indexes: &'a [usize],
     sockets: Sockets,
@@ -119,7 +111,7 @@ struct FloorClients<'a> {
     /// How many times a frame counts as in flight. Zero turns the window off.
     copies: i64,
     window_bytes: i64,
-    last_room: Time,
+    window: Window<'a>,
 }
 
 impl FloorClients<'_> {
@@ -130,24 +122,11 @@ impl FloorClients<'_> {
         }
         if self.copies > 0 {
             let bytes = self.packed.len() as i64 * self.copies;
-            self.target.in_flight.fetch_add(bytes, Ordering::Relaxed);
+            self.window.in_flight.fetch_add(bytes, Ordering::Relaxed);
         }
         let packed = std::mem::replace(&mut self.packed, self.outbox.buffer());
-        self.outbox.push(self.target.address.into(), false, packed, self.lengths.drain(..));
+        self.outbox.push(self.address.into(), false, packed, self.lengths.drain(..));
         self.sockets.send(now, self.packing_for, &mut self.outbox);
-    }
-
-    #[inline]
-    fn has_room(&mut self, now: Time) -> bool {
-        let in_flight = self.target.in_flight.load(Ordering::Relaxed);
-        if in_flight + self.packed.len() as i64 * self.copies >= self.window_bytes {
-            if now < self.last_room + PATIENCE {
-                return false;
-            }
-            self.target.in_flight.store(0, Ordering::Relaxed);
-        }
-        self.last_room = now;
-        true
     }
 }
 
@@ -156,7 +135,7 @@ impl Transport for FloorClients<'_> {
         let planned = &self.plan.clients[self.indexes[client]];
         let subscribes = !planned.subscriptions.is_empty();
         ensure!(!subscribes || planned.absences.is_empty(), "the floor's subscribers cannot leave");
-        let buffer_bytes = self.sockets.open(client, self.target.address, planned.link, false)?;
+        let buffer_bytes = self.sockets.open(client, self.address, planned.link, false)?;
         self.window_bytes = (buffer_bytes / WINDOW_SHARE) as i64;
         self.asked[client] = subscribes.then_some(Time::LONG_AGO);
         Ok(())
@@ -166,7 +145,7 @@ impl Transport for FloorClients<'_> {
         let (Some(asked), now) = (&mut self.asked[client], Time::now()) else { return Ok(true) };
         if now >= *asked + PATIENCE {
             *asked = now;
-            self.outbox.push_copy(self.target.address.into(), false, SUBSCRIBE);
+            self.outbox.push_copy(self.address.into(), false, SUBSCRIBE);
             self.sockets.send(now, client, &mut self.outbox);
         }
         Ok(false)
@@ -188,14 +167,11 @@ impl Transport for FloorClients<'_> {
             self.flush(now);
             self.packing_for = client;
         }
-        if self.copies > 0 && !self.has_room(now) {
+        let unsent = self.packed.len() as i64 * self.copies;
+        if self.copies > 0 && !self.window.is_under(now, self.window_bytes - unsent) {
             return Ok(false);
         }
-        let frame_bytes = FRAME_HEADER_BYTES + payload.len();
-        match self.lengths.last_mut() {
-            Some(last) if *last + frame_bytes <= MAX_DATAGRAM_BYTES => *last += frame_bytes,
-            _ => self.lengths.push(frame_bytes),
-        }
+        floor::pack(&mut self.lengths, payload);
         floor::push_frame(&mut self.packed, payload);
         Ok(true)
     }
@@ -214,16 +190,12 @@ impl Transport for FloorClients<'_> {
             });
         }
         if self.copies > 0 {
-            self.target.in_flight.fetch_sub(bytes, Ordering::Relaxed);
+            self.window.in_flight.fetch_sub(bytes, Ordering::Relaxed);
         }
         Ok(has_worked)
     }
 
-    fn counters(&self) -> ClientCounters {
-        self.sockets.counters.clone()
-    }
-
-    fn socket_drops(&self) -> u64 {
-        self.sockets.kernel_drops()
+    fn udp(&self) -> Option<&Sockets> {
+        Some(&self.sockets)
     }
 }

@@ -1,4 +1,4 @@
-//! A flowhub as the target: one that the generator starts, or one that is already running.
+//! One flowhub of a target: one that the generator starts, or one that is already running.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -6,15 +6,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use flowhub::engine::io::{Backend, Settings};
+use flowhub::engine::io::{self, Backend, Bound, Io, Settings, Waker};
 use flowhub::registry::StateDir;
 use flowhub::server::stats::{OPERATION, Stats};
 use flowhub::server::{Config, Hub};
 use flowhub::{Class, Client, Credential, DropReason, Drops, Role};
 
-use super::hub_clients::HubClients;
-use super::process::{Process, announce_and_wait};
-use super::{ServerSample, Target, Transport};
+use super::ServerSample;
+use super::process::announce_and_wait;
 use crate::plan::{self, Plan, Timing};
 use crate::scenario::values::{Count, Span};
 
@@ -44,22 +43,21 @@ pub struct HubOptions {
     pub busy_poll: bool,
 }
 
-pub struct HubTarget {
+pub(super) struct Remote {
     credential: Credential,
     /// On its own hub robots have their own role, and so pay for quotas and presence.
     robots: Option<Credential>,
-    address: SocketAddr,
-    prefix: String,
-    description: String,
+    pub address: SocketAddr,
+    pub prefix: String,
+    pub description: String,
     /// For the hub's counters.
-    observer: Client,
-    process: Option<Process>,
+    pub observer: Client,
 }
 
 impl HubOptions {
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::default();
-        settings.gather_window = self.gather.map_or(settings.gather_window, Duration::from);
+        settings.gather_window = self.gather.map_or(settings.gather_window, |window| window.0);
         settings.busy_poll = self.busy_poll;
         settings
     }
@@ -72,6 +70,13 @@ impl HubOptions {
         config
     }
 
+    /// For the child process of a bare relay: one socket on loopback, whose address it announces.
+    pub fn open_relay(&self) -> anyhow::Result<Io> {
+        let Bound { address, sockets, .. } = io::bind(([127, 0, 0, 1], 0).into(), 1, None)?;
+        std::thread::spawn(move || std::process::exit(announce_and_wait(address).is_err().into()));
+        Ok(Io::new(self.io, sockets, None, Waker::new()?, self.settings())?)
+    }
+
     /// The command line that passes these on.
     pub fn arguments(&self, subcommand: &str) -> Vec<String> {
         let given = [format!("--shards={}", self.shards.0), format!("--io={}", self.io)];
@@ -81,7 +86,7 @@ impl HubOptions {
     }
 }
 
-/// The child process of [`HubTarget::start`]. It announces its credential file.
+/// The child process of [`Hubs::start_one`](super::hubs::Hubs::start_one). It announces its credential file.
 pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
     let directory = tempfile::tempdir().context("cannot make a directory for the hub's state")?;
     let state = StateDir::open(directory.path().join("state"))?;
@@ -100,22 +105,16 @@ pub(super) fn enroll(state: &StateDir, hubs: Vec<String>, file: &Path) -> anyhow
     Ok(())
 }
 
-impl HubTarget {
-    pub fn start(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<HubTarget> {
-        let (process, file) = Process::start_own("the hub", &options.arguments("serve-hub"), cpus)?;
-        let target = HubTarget::connect(Credential::load(&file)?)?.into_own(Path::new(&file))?;
-        Ok(HubTarget { process: Some(process), ..target })
-    }
-
+impl Remote {
     /// For a hub that has the identities that [`enroll`] wrote to `file`.
-    pub(super) fn into_own(self, file: &Path) -> anyhow::Result<HubTarget> {
+    pub(super) fn into_own(self, file: &Path) -> anyhow::Result<Remote> {
         let robots = Credential::load(file.with_file_name(ROBOTS_FILE))?;
         let robots = Some(Credential { hubs: self.credential.hubs.clone(), ..robots });
-        Ok(HubTarget { robots, prefix: OWN_PREFIX.into(), ..self })
+        Ok(Remote { robots, prefix: OWN_PREFIX.into(), ..self })
     }
 
     /// The clients' names get a random part, so they touch no real robot and no other run.
-    pub fn connect(credential: Credential) -> anyhow::Result<HubTarget> {
+    pub fn connect(credential: Credential) -> anyhow::Result<Remote> {
         ensure!(
             credential.role == Role::Operator,
             "the load has consoles, so it needs an operator's credential; make one with \
@@ -127,15 +126,7 @@ impl HubTarget {
         let address = observer.link().context("the hub closed the connection")?.path.remote;
         let Stats { version, io, shards, .. } = stats(&observer)?;
         let description = format!("flowhub {version}, {io}, shards: {}", shards.len());
-        Ok(HubTarget {
-            credential,
-            robots: None,
-            address,
-            prefix,
-            description,
-            observer,
-            process: None,
-        })
+        Ok(Remote { credential, robots: None, address, prefix, description, observer })
     }
 
     /// How the plan's client of this index connects to this hub.
@@ -145,53 +136,16 @@ impl HubTarget {
         (named(robots.unwrap_or(&self.credential), &client.name), self.address)
     }
 
-    pub(super) fn stats(&self) -> anyhow::Result<Stats> {
-        stats(&self.observer)
-    }
-}
-
-impl Target for HubTarget {
-    fn name(&self) -> &str {
-        "flowhub"
-    }
-
-    fn description(&self) -> String {
-        match self.process {
-            Some(_) => self.description.clone(),
-            None => format!("{}, at {}", self.description, self.address),
-        }
-    }
-
-    fn prefix(&self) -> String {
-        self.prefix.clone()
-    }
-
-    fn transport<'a>(
-        &'a self,
-        plan: &'a Plan,
-        clients: &'a [usize],
-    ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        let home = |index| self.home(plan, index);
-        Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
-    }
-
-    fn sample(&self) -> anyhow::Result<ServerSample> {
-        let stats = self.stats()?;
-        let sample = match &self.process {
-            Some(process) => process.sample()?,
-            None => ServerSample {
-                cpu_ns: stats.cpu_ns,
-                thread_cpu_ns: (0..).zip(stats.shards.iter().map(|shard| shard.cpu_ns)).collect(),
-                resident_bytes: stats.resident_bytes,
-                ..ServerSample::default()
-            },
-        };
-        let (kernel_drops, drops) = (stats.sockets.kernel_drops, losses(&stats.ledger.drops));
-        Ok(ServerSample { kernel_drops, drops, ..sample })
-    }
-
-    fn check(&self) -> anyhow::Result<()> {
-        self.process.iter().try_for_each(Process::check)
+    /// By the hub's own account.
+    pub fn sample(&self) -> anyhow::Result<ServerSample> {
+        let stats = stats(&self.observer)?;
+        Ok(ServerSample {
+            cpu_ns: stats.cpu_ns,
+            thread_cpu_ns: (0..).zip(stats.shards.iter().map(|shard| shard.cpu_ns)).collect(),
+            resident_bytes: stats.resident_bytes,
+            kernel_drops: stats.sockets.kernel_drops,
+            drops: losses(&stats.ledger.drops),
+        })
     }
 }
 

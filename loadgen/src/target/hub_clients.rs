@@ -8,8 +8,9 @@ use std::time::Duration;
 use flowhub::client::core::{Core, Handle};
 use flowhub::engine::cpu::prefetch;
 use flowhub::time::Time;
-use flowhub::{Class, Credential, Drops, Error, FlowState, Received, SubscribeOptions};
+use flowhub::{Class, Drops, Error, FlowState, Received, SubscribeOptions};
 
+use super::hub::Remote;
 use super::udp::Sockets;
 use super::{ClientCounters, Transport};
 use crate::load::{Beat, Recorder};
@@ -17,14 +18,10 @@ use crate::plan::Plan;
 
 const TIMERS_PER_TURN: usize = 64;
 
-/// The credential and the hub of a client, by its index in the plan.
-pub type Home<'a> = Box<dyn Fn(usize) -> (Credential, SocketAddr) + 'a>;
-
-pub struct HubClients<'a> {
+pub(super) struct HubClients<'a> {
     plan: &'a Plan,
     indexes: &'a [usize],
-    prefix: &'a str,
-    home: Home<'a>,
+    hubs: &'a [Remote],
     clients: Vec<Option<Client>>,
     sockets: Sockets,
     /// An entry counts only while it matches its client's `armed`.
@@ -50,17 +47,11 @@ struct Client {
 }
 
 impl<'a> HubClients<'a> {
-    pub fn new(
-        plan: &'a Plan,
-        indexes: &'a [usize],
-        prefix: &'a str,
-        home: Home<'a>,
-    ) -> anyhow::Result<HubClients<'a>> {
+    pub fn new(plan: &'a Plan, indexes: &'a [usize], hubs: &'a [Remote]) -> anyhow::Result<Self> {
         Ok(HubClients {
             plan,
             indexes,
-            prefix,
-            home,
+            hubs,
             clients: indexes.iter().map(|_| None).collect(),
             sockets: Sockets::new(indexes.len(), plan.seed ^ indexes[0] as u64)?,
             timers: BinaryHeap::new(),
@@ -107,7 +98,7 @@ impl<'a> HubClients<'a> {
                 recorder.deliver(now, &message.payload, is_thinned);
             })? {
                 match received {
-                    Received::Opened(flow) if flow.name[1..].starts_with(self.prefix) => {
+                    Received::Opened(flow) if flow.name[1..].starts_with(&self.hubs[0].prefix) => {
                         client.unopened_flows = client.unopened_flows.saturating_sub(1);
                     }
                     _ => {}
@@ -138,7 +129,8 @@ impl<'a> HubClients<'a> {
 impl Transport for HubClients<'_> {
     fn join(&mut self, index: usize) -> anyhow::Result<()> {
         let (now, planned) = (Time::now(), &self.plan.clients[self.indexes[index]]);
-        let (credential, hub) = (self.home)(self.indexes[index]);
+        let (credential, hub) =
+            self.hubs[self.indexes[index] % self.hubs.len()].home(self.plan, self.indexes[index]);
         let mut core = Core::new(now, &credential, vec![hub], fastrand::u64(..));
         let (mut handles, mut sends_commands) = (Vec::new(), false);
         for publication in &planned.publications {
@@ -269,7 +261,7 @@ impl Transport for HubClients<'_> {
         ClientCounters { drops: super::hub::losses(&drops), ..self.sockets.counters.clone() }
     }
 
-    fn socket_drops(&self) -> u64 {
-        self.sockets.kernel_drops()
+    fn udp(&self) -> Option<&Sockets> {
+        Some(&self.sockets)
     }
 }

@@ -1,16 +1,17 @@
 //! The seam between a workload and what carries it. A [`Target`] is a running server, and gives
 //! each of the generator's threads a [`Transport`] that speaks its protocol.
 
-pub mod fleet;
 pub mod floor;
 pub mod hub;
-pub mod hub_clients;
+mod hub_clients;
+pub mod hubs;
 pub mod peer;
 pub mod process;
 pub mod r2r;
 pub mod udp;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use flowhub::time::Time;
@@ -79,16 +80,18 @@ pub trait Transport {
     fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool>;
 
     /// Totals so far. It is called as the measured time begins, so it must be quick.
-    fn counters(&self) -> ClientCounters;
+    fn counters(&self) -> ClientCounters {
+        self.udp().map(|sockets| sockets.counters.clone()).unwrap_or_default()
+    }
 
     /// CPU time so far of a client library's own threads, for each of the load's CPUs.
     fn background_work(&self) -> Duration {
         Duration::ZERO
     }
 
-    /// Datagrams that the kernel dropped because the generator did not read them in time.
-    fn socket_drops(&self) -> u64 {
-        0
+    /// The clients' sockets, if they are UDP.
+    fn udp(&self) -> Option<&udp::Sockets> {
+        None
     }
 }
 
@@ -114,10 +117,33 @@ pub struct ClientCounters {
     pub bytes_received: u64,
     /// Datagrams that a scenario's link lost on purpose.
     pub link_drops: u64,
-    /// The worker fills this in from [`Transport::socket_drops`].
+    /// Datagrams that the generator did not read in time. The worker fills this in at the end.
     pub socket_drops: u64,
     /// Messages that the clients lost, by reason.
     pub drops: BTreeMap<&'static str, u64>,
+}
+
+/// Stands in for flow control, where a server does not hold publishers to its subscribers' pace.
+struct Window<'a> {
+    /// Bytes that subscribers are still to get, from all threads.
+    in_flight: &'a AtomicI64,
+    /// A window that stays full for this long is taken to have been lost.
+    patience: Duration,
+    last_room: Time,
+}
+
+impl Window<'_> {
+    #[inline]
+    fn is_under(&mut self, now: Time, bytes: i64) -> bool {
+        if self.in_flight.load(Ordering::Relaxed) >= bytes {
+            if now < self.last_room + self.patience {
+                return false;
+            }
+            self.in_flight.store(0, Ordering::Relaxed);
+        }
+        self.last_room = now;
+        true
+    }
 }
 
 impl ClientCounters {

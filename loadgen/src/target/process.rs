@@ -31,10 +31,8 @@ impl Process {
             let starter = scope.spawn(|| confine(cpus).and_then(|()| command.spawn()));
             starter.join().expect("starting a process does not panic")
         });
-        Ok(Process {
-            name,
-            child: Mutex::new(child.with_context(|| format!("cannot start {name}"))?),
-        })
+        let child = child.with_context(|| format!("cannot start {name}"))?;
+        Ok(Process { name, child: Mutex::new(child) })
     }
 
     /// Runs the generator again, and returns the line that it prints once it is serving. It ends

@@ -28,7 +28,7 @@ pub struct Sockets {
     epoll: OwnedFd,
     events: Vec<epoll::Event>,
     buffer: ReceiveBuffer,
-    air: Air,
+    delayed: DelayLine,
     pub counters: ClientCounters,
 }
 
@@ -50,7 +50,7 @@ enum Direction {
 }
 
 /// The datagrams that links are delaying.
-struct Air {
+struct DelayLine {
     held: BTreeMap<(Time, u64), (usize, Direction, Vec<u8>)>,
     count: u64,
     lost: u64,
@@ -65,7 +65,7 @@ impl Sockets {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: Vec::with_capacity(EVENTS_PER_TURN),
             buffer: ReceiveBuffer::default(),
-            air: Air { held: BTreeMap::new(), count: 0, lost: 0, random },
+            delayed: DelayLine { held: BTreeMap::new(), count: 0, lost: 0, random },
             counters: ClientCounters::default(),
         })
     }
@@ -120,7 +120,7 @@ impl Sockets {
         }
         if let Some(link) = link {
             for datagram in outbox.transmits().flat_map(|transmit| transmit.datagrams()) {
-                self.air.carry(now, link, (client, Direction::Out), datagram);
+                self.delayed.carry(now, link, client, Direction::Out, datagram);
             }
         } else if has_runs {
             socket.send(outbox);
@@ -132,19 +132,10 @@ impl Sockets {
 
     /// Waits up to `timeout`, and adds the clients that have input to `ready`.
     pub fn wait(&mut self, mut timeout: Duration, ready: &mut Vec<usize>) -> io::Result<()> {
-        if let Some((&(due, _), _)) = self.air.held.first_key_value() {
+        if let Some((&(due, _), _)) = self.delayed.held.first_key_value() {
             timeout = timeout.min(due.since(Time::now()));
         }
-        // Before Linux 5.11 epoll's own timeout is in whole milliseconds.
-        if !timeout.is_zero() {
-            let timeout = Timespec::try_from(timeout).unwrap_or_default();
-            let mut sources = [PollFd::new(&self.epoll, PollFlags::IN)];
-            if rustix::event::poll(&mut sources, Some(&timeout)).unwrap_or(0) == 0 {
-                return Ok(());
-            }
-        }
-        let events = rustix::buffer::spare_capacity(&mut self.events);
-        epoll::wait(&self.epoll, events, Some(&Timespec::default()))?;
+        wait(&self.epoll, timeout, &mut self.events)?;
         ready.extend(self.events.drain(..).map(|event| event.data.u64() as usize));
         Ok(())
     }
@@ -159,7 +150,7 @@ impl Sockets {
                 self.counters.packets_received += 1;
                 self.counters.bytes_received += datagram.len() as u64;
                 match link {
-                    Some(link) => self.air.carry(now, link, (client, Direction::In), datagram),
+                    Some(link) => self.delayed.carry(now, link, client, Direction::In, datagram),
                     None => handle(now, datagram),
                 }
             });
@@ -171,8 +162,9 @@ impl Sockets {
 
     /// Sends the delayed datagrams that are due, up to one that has reached its client.
     pub fn take_delayed(&mut self, now: Time) -> Option<(usize, Vec<u8>)> {
-        self.counters.link_drops = self.air.lost;
-        while let Some(first) = self.air.held.first_entry().filter(|first| first.key().0 <= now) {
+        self.counters.link_drops = self.delayed.lost;
+        while let Some(first) = self.delayed.held.first_entry().filter(|first| first.key().0 <= now)
+        {
             let (client, direction, datagram) = first.remove();
             match &self.ports[client] {
                 Some(_) if direction == Direction::In => return Some((client, datagram)),
@@ -188,6 +180,16 @@ impl Sockets {
         let inodes: HashSet<_> = stats.map(|stat| stat.st_ino.to_string()).collect();
         kernel_drops(|_, inode| inodes.contains(inode))
     }
+}
+
+/// Adds to `events`. Before Linux 5.11 epoll's own timeout is in whole milliseconds.
+#[inline]
+pub fn wait(epoll: &OwnedFd, timeout: Duration, events: &mut Vec<epoll::Event>) -> io::Result<()> {
+    let (mut sources, limit) = ([PollFd::new(epoll, PollFlags::IN)], timeout.try_into().ok());
+    if timeout.is_zero() || rustix::event::poll(&mut sources, limit.as_ref()).unwrap_or(0) > 0 {
+        epoll::wait(epoll, rustix::buffer::spare_capacity(events), Some(&Timespec::default()))?;
+    }
+    Ok(())
 }
 
 #[inline]
@@ -212,12 +214,13 @@ pub fn kernel_drops(is_wanted: impl Fn(&str, &str) -> bool) -> u64 {
     drops.sum()
 }
 
-impl Air {
+impl DelayLine {
     fn carry(
         &mut self,
         now: Time,
         Impaired { link, last }: &mut Impaired,
-        (client, direction): (usize, Direction),
+        client: usize,
+        direction: Direction,
         datagram: &[u8],
     ) {
         if self.random.f64() < link.loss {

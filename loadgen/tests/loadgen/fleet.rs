@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use flowhub::registry::{self, StateDir};
 use flowhub::server::{Config, Hub};
 use flowhub::{Client, Credential, Role};
-use flowhub_loadgen::target::fleet::start_nats;
+use flowhub_loadgen::target::hubs::start_nats;
 use serde_json::{Value, json};
 
 use super::{PATIENT, Sandbox, number};

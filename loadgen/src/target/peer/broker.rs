@@ -66,8 +66,10 @@ impl Program {
 impl<P> Broker<P> {
     /// `configuration` gives the text of the file that follows `-c`.
     pub(super) fn start(
-        (name, settings): (&'static str, &str),
-        (program, protocol): (&Program, P),
+        name: &'static str,
+        settings: &str,
+        program: &Program,
+        protocol: P,
         cpus: &[usize],
         configuration: impl FnOnce(SocketAddr) -> String,
     ) -> anyhow::Result<Broker<P>> {
@@ -97,7 +99,7 @@ impl<P: Protocol + Sync> Target for Broker<P> {
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
         super::can_carry(plan)?;
         let Broker { protocol, server, in_flight, .. } = self;
-        Ok(Box::new(TcpClients::new(protocol, server.address, (plan, clients), in_flight)?))
+        Ok(Box::new(TcpClients::new(protocol, server.address, plan, clients, in_flight)?))
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {

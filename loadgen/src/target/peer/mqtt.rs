@@ -34,7 +34,7 @@ pub struct Mqtt;
 
 pub fn start(name: &'static str, no_delay: bool, cpus: &[usize]) -> anyhow::Result<Broker<Mqtt>> {
     let settings = if no_delay { "QoS 0, TCP_NODELAY" } else { "QoS 0, Nagle's algorithm" };
-    Broker::start((name, settings), (&MOSQUITTO, Mqtt), cpus, |address| {
+    Broker::start(name, settings, &MOSQUITTO, Mqtt, cpus, |address| {
         let (port, host) = (address.port(), address.ip());
         format!("listener {port} {host}\nset_tcp_nodelay {no_delay}{SETTINGS}")
     })

@@ -22,7 +22,7 @@ log_file: "/dev/null"
 pub struct Nats;
 
 pub fn start(name: &'static str, cpus: &[usize]) -> anyhow::Result<Broker<Nats>> {
-    Broker::start((name, "core NATS over TCP"), (&NATS_SERVER, Nats), cpus, |address| {
+    Broker::start(name, "core NATS over TCP", &NATS_SERVER, Nats, cpus, |address| {
         format!("listen: \"{address}\"{SETTINGS}")
     })
 }

@@ -10,13 +10,12 @@ use anyhow::{Context, bail};
 use flowhub::time::Time;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::load::Recorder;
 use crate::plan::{Client, Plan};
-use crate::target::{ClientCounters, Transport};
+use crate::target::{ClientCounters, Transport, Window, udp};
 
 const EVENTS_PER_TURN: usize = 64;
 const SUBSCRIBER_READ_BYTES: usize = 256 << 10;
@@ -63,6 +62,8 @@ pub struct TcpClients<'a, P> {
     /// The client that published last. Its next messages may share the write.
     unflushed: Option<usize>,
     window: Option<Window<'a>>,
+    /// What this thread has yet to add to the window.
+    change: i64,
     counters: ClientCounters,
 }
 
@@ -85,21 +86,15 @@ struct Outlet {
     saturates: bool,
 }
 
-struct Window<'a> {
-    in_flight: &'a AtomicI64,
-    /// What this thread has yet to add to `in_flight`.
-    change: i64,
-    last_room: Time,
-}
-
 impl<'a, P: Protocol> TcpClients<'a, P> {
     pub fn new(
         protocol: &'a P,
         server: SocketAddr,
-        (plan, indexes): (&'a Plan, &'a [usize]),
+        plan: &'a Plan,
+        indexes: &'a [usize],
         in_flight: &'a AtomicI64,
     ) -> anyhow::Result<Self> {
-        let window = Window { in_flight, change: 0, last_room: Time::now() };
+        let window = Window { in_flight, patience: WINDOW_PATIENCE, last_room: Time::now() };
         Ok(TcpClients {
             protocol,
             server,
@@ -110,6 +105,7 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
             events: Vec::with_capacity(EVENTS_PER_TURN),
             unflushed: None,
             window: plan.saturates().then_some(window),
+            change: 0,
             counters: ClientCounters::default(),
         })
     }
@@ -163,21 +159,7 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
             }
         }
         input.drain(..used);
-        self.window.iter_mut().for_each(|window| window.change -= delivered_bytes);
-        Ok(())
-    }
-
-    /// epoll's own timeout is in milliseconds.
-    fn wait(&mut self, timeout: Duration) -> anyhow::Result<()> {
-        self.events.clear();
-        if !timeout.is_zero() {
-            let mut ready = [PollFd::new(&self.epoll, PollFlags::IN)];
-            match rustix::event::poll(&mut ready, Some(&timeout.try_into()?)) {
-                Ok(0) | Err(Errno::INTR) => return Ok(()),
-                other => _ = other?,
-            }
-        }
-        epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()))?;
+        self.change -= delivered_bytes;
         Ok(())
     }
 }
@@ -237,10 +219,10 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         if output.len() >= UNSENT_BYTES {
             return Ok(false);
         } else if let Some(window) = &mut self.window {
-            if outlet.saturates && !window.has_room(now) {
+            if outlet.saturates && !window.is_under(now, WINDOW_BYTES - self.change) {
                 return Ok(false);
             }
-            window.change += payload.len() as i64 * outlet.audience;
+            self.change += payload.len() as i64 * outlet.audience;
         }
         if std::mem::replace(&mut outlet.payload_bytes, payload.len()) != payload.len() {
             let name = &self.plan.clients[self.indexes[client]].publications[publication].name;
@@ -256,34 +238,21 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         if let Some(client) = self.unflushed.take() {
             self.flush(client)?;
         }
-        self.wait(timeout)?;
+        self.events.clear();
+        udp::wait(&self.epoll, timeout, &mut self.events)?;
         for index in 0..self.events.len() {
             let client = { self.events[index].data }.u64() as usize;
             self.receive(client, recorder)?;
             self.flush(client)?;
         }
-        if let Some(Window { in_flight, change, .. }) = &mut self.window {
-            in_flight.fetch_add(std::mem::take(change), Ordering::Relaxed);
+        if let Some(Window { in_flight, .. }) = self.window {
+            in_flight.fetch_add(std::mem::take(&mut self.change), Ordering::Relaxed);
         }
         Ok(!self.events.is_empty())
     }
 
     fn counters(&self) -> ClientCounters {
         self.counters.clone()
-    }
-}
-
-impl Window<'_> {
-    #[inline]
-    fn has_room(&mut self, now: Time) -> bool {
-        if self.in_flight.load(Ordering::Relaxed) + self.change >= WINDOW_BYTES {
-            if now < self.last_room + WINDOW_PATIENCE {
-                return false;
-            }
-            self.in_flight.store(0, Ordering::Relaxed);
-        }
-        self.last_room = now;
-        true
     }
 }
 

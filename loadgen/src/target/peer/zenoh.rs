@@ -18,7 +18,7 @@ use super::{Listening, Syntax};
 use crate::load::{Recorder, STAMP_BYTES};
 use crate::plan::{Client, Plan};
 use crate::target::process::{Process, announce_and_wait};
-use crate::target::{ClientCounters, ServerSample, Target, Transport};
+use crate::target::{ServerSample, Target, Transport};
 
 const SYNTAX: Syntax = Syntax { separator: "/", one_segment: "*", any_segments: "**" };
 /// How the names of the library's threads begin.
@@ -188,7 +188,8 @@ impl Open {
     /// `None` if the router did not take the session, as happens when it is overloaded.
     fn new(
         router: Router,
-        (client, reliable): (&Client, &[bool]),
+        client: &Client,
+        reliable: &[bool],
         inbox: &Arc<Mutex<Arrivals>>,
     ) -> zenoh::Result<Option<Open>> {
         let Ok(session) = router.open("client", "connect") else { return Ok(None) };
@@ -230,7 +231,7 @@ impl Transport for ZenohClients<'_> {
         let kinds = planned.publications.iter().map(|it| &self.plan.kinds[usize::from(it.kind)]);
         let reliable = Vec::from_iter(kinds.map(|kind| kind.qos.is_reliable()));
         let (router, inbox) = (self.target.router, self.inbox.clone());
-        let open = move || Open::new(router, (&planned, &reliable), &inbox);
+        let open = move || Open::new(router, &planned, &reliable, &inbox);
         self.clients[client] = State::Opening(std::thread::Builder::new().spawn(open)?);
         Ok(())
     }
@@ -294,11 +295,6 @@ impl Transport for ZenohClients<'_> {
         std::mem::swap(&mut self.taken, &mut lock(&self.inbox));
         self.taken.iter().for_each(|(time, stamp)| recorder.deliver(*time, stamp, false));
         Ok(has_worked || !self.taken.is_empty())
-    }
-
-    /// The library does not show its sockets.
-    fn counters(&self) -> ClientCounters {
-        ClientCounters::default()
     }
 
     fn background_work(&self) -> Duration {

@@ -4,7 +4,6 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use flowhub::engine::io::{self, Io, Waker};
 use flowhub::net::{Outbox, Path};
 use flowhub::r2r::profile::{MAX_UNIT_NUMBER, result};
 use flowhub::r2r::wire::{Header, Message, Writer};
@@ -15,9 +14,9 @@ use super::{PAYLOAD, neighbour};
 use crate::load::{Recorder, STAMP_BYTES};
 use crate::plan::Plan;
 use crate::target::hub::HubOptions;
-use crate::target::process::{Process, announce_and_wait};
+use crate::target::process::Process;
 use crate::target::udp::{self, Sockets};
-use crate::target::{ClientCounters, ServerSample, Target, Transport};
+use crate::target::{ServerSample, Target, Transport};
 
 /// The largest payload that a unit sends in one segment.
 const MAX_PAYLOAD_BYTES: usize = 1160;
@@ -32,10 +31,7 @@ pub struct RelayTarget {
 
 /// The child process of [`RelayTarget::start`]. A client makes itself known by a message to itself.
 pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
-    let bound = io::bind(([127, 0, 0, 1], 0).into(), 1, None)?;
-    let address = bound.address;
-    let mut io = Io::new(options.io, bound.sockets, None, Waker::new()?, options.settings())?;
-    std::thread::spawn(move || std::process::exit(announce_and_wait(address).is_err().into()));
+    let mut io = options.open_relay()?;
     let mut paths: Vec<Option<Path>> = vec![None; usize::from(MAX_UNIT_NUMBER) + 1];
     let mut outbox = Outbox::default();
     loop {
@@ -202,11 +198,7 @@ impl Transport for Callers<'_> {
         Ok(has_worked)
     }
 
-    fn counters(&self) -> ClientCounters {
-        self.sockets.counters.clone()
-    }
-
-    fn socket_drops(&self) -> u64 {
-        self.sockets.kernel_drops()
+    fn udp(&self) -> Option<&Sockets> {
+        Some(&self.sockets)
     }
 }

@@ -12,8 +12,8 @@ use flowhub::time::Time;
 use super::{Encryption, NodeTarget, PAYLOAD, neighbour, serial};
 use crate::load::{Recorder, STAMP_BYTES};
 use crate::plan::Plan;
+use crate::target::Transport;
 use crate::target::udp::Sockets;
-use crate::target::{ClientCounters, Transport};
 
 /// How late a resend or a keepalive may be.
 const TIMER_TICK: Duration = Duration::from_millis(5);
@@ -165,11 +165,7 @@ impl Transport for Units<'_> {
         Ok(has_worked)
     }
 
-    fn counters(&self) -> ClientCounters {
-        self.sockets.counters.clone()
-    }
-
-    fn socket_drops(&self) -> u64 {
-        self.sockets.kernel_drops()
+    fn udp(&self) -> Option<&Sockets> {
+        Some(&self.sockets)
     }
 }

@@ -1,4 +1,4 @@
-//! Several hubs as the target, joined through NATS. The clients are dealt out to them in turn.
+//! flowhub as the target: one hub, or several joined through NATS that get the clients in turn.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use flowhub::server::Hub;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::hub::{HubOptions, HubTarget, enroll};
+use super::hub::{HubOptions, Remote, enroll, stats};
 use super::hub_clients::HubClients;
 use super::process::{Process, announce_and_wait};
 use super::{ServerSample, Target, Transport};
@@ -22,7 +22,7 @@ use crate::plan::Plan;
 const PATIENCE: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The child process of [`FleetTarget::start`].
+/// The child process of [`Hubs::start`].
 #[derive(clap::Args)]
 pub struct Member {
     #[arg(long)]
@@ -35,10 +35,9 @@ pub struct Member {
     options: HubOptions,
 }
 
-pub struct FleetTarget {
-    prefix: String,
-    hubs: Vec<HubTarget>,
-    /// The hubs and then NATS, if the generator started them.
+pub struct Hubs {
+    hubs: Vec<Remote>,
+    /// The hubs and then any NATS, if the generator started them.
     processes: Vec<Process>,
     _directory: Option<TempDir>,
 }
@@ -53,13 +52,20 @@ impl Member {
     }
 }
 
-impl FleetTarget {
+impl Hubs {
+    pub fn start_one(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<Hubs> {
+        let (process, file) = Process::start_own("the hub", &options.arguments("serve-hub"), cpus)?;
+        let hub = Remote::connect(Credential::load(&file)?)?.into_own(Path::new(&file))?;
+        Ok(Hubs { hubs: vec![hub], processes: vec![process], _directory: None })
+    }
+
+    pub fn connect_one(credential: Credential) -> anyhow::Result<Hubs> {
+        let hubs = vec![Remote::connect(credential)?];
+        Ok(Hubs { hubs, processes: Vec::new(), _directory: None })
+    }
+
     /// The hubs take their shards' CPUs from `cpus` in turn, and NATS shares them all.
-    pub fn start(
-        count: usize,
-        options: &HubOptions,
-        cpus: &[usize],
-    ) -> anyhow::Result<FleetTarget> {
+    pub fn start(count: usize, options: &HubOptions, cpus: &[usize]) -> anyhow::Result<Hubs> {
         let directory = tempfile::tempdir().context("cannot make a directory for the hubs")?;
         let (nats, url) = start_nats(directory.path(), cpus)?;
         let first = StateDir::open(directory.path().join("first"))?;
@@ -82,22 +88,20 @@ impl FleetTarget {
             hubs.push(address);
         }
         processes.push(nats);
-        let hubs = FleetTarget::connect(Credential { hubs, ..Credential::load(&file)? })?.hubs;
+        let hubs = Hubs::connect(Credential { hubs, ..Credential::load(&file)? })?.hubs;
         let hubs: Vec<_> =
             hubs.into_iter().map(|hub| hub.into_own(&file)).collect::<Result<_, _>>()?;
-        Ok(FleetTarget { prefix: hubs[0].prefix(), hubs, processes, _directory: Some(directory) })
+        Ok(Hubs { hubs, processes, _directory: Some(directory) })
     }
 
     /// Takes each of the credential's addresses for a hub of its own.
-    pub fn connect(credential: Credential) -> anyhow::Result<FleetTarget> {
+    pub fn connect(credential: Credential) -> anyhow::Result<Hubs> {
         ensure!(credential.hubs.len() > 1, "--spread needs several hubs, as in --hub ADDR,ADDR");
         let (mut hubs, mut nodes) = (Vec::new(), BTreeMap::new());
         for address in &credential.hubs {
-            let hub = HubTarget::connect(Credential {
-                hubs: vec![address.clone()],
-                ..credential.clone()
-            })?;
-            let Some(fleet) = hub.stats()?.fleet else {
+            let hub =
+                Remote::connect(Credential { hubs: vec![address.clone()], ..credential.clone() })?;
+            let Some(fleet) = stats(&hub.observer)?.fleet else {
                 bail!("the hub at {address} is in no fleet; start it with --nats and --node-id");
             };
             if let Some(twin) = nodes.insert(fleet.node_id, address) {
@@ -105,31 +109,38 @@ impl FleetTarget {
             }
             hubs.push(hub);
         }
-        let links = |hub: &HubTarget| {
-            let mut peers = hub.stats().ok()?.fleet?.peers;
+        let links = |hub: &Remote| {
+            let mut peers = stats(&hub.observer).ok()?.fleet?.peers;
             peers.retain(|it| it.state == PeerState::Linked && nodes.contains_key(&it.node_id));
             Some(peers.len())
         };
         wait_until("the hubs are not linked; `flowhub stats` on each says why", || {
             hubs.iter().all(|hub| links(hub) == Some(hubs.len() - 1)).then_some(())
         })?;
-        Ok(FleetTarget { prefix: hubs[0].prefix(), hubs, processes: Vec::new(), _directory: None })
+        Ok(Hubs { hubs, processes: Vec::new(), _directory: None })
     }
 }
 
-impl Target for FleetTarget {
+impl Target for Hubs {
     fn name(&self) -> &str {
         "flowhub"
     }
 
     fn description(&self) -> String {
-        let counted = if self.processes.is_empty() { "leave out" } else { "include" };
-        let (count, first) = (self.hubs.len(), self.hubs[0].description());
-        format!("{count} hubs, whose CPU and memory {counted} NATS; the first is {first}")
+        let Remote { description, address, .. } = &self.hubs[0];
+        let first = format!("{description}, at {address}");
+        match (self.hubs.len(), self.processes.is_empty()) {
+            (1, false) => description.clone(),
+            (1, true) => first,
+            (count, is_remote) => {
+                let counted = if is_remote { "leave out" } else { "include" };
+                format!("{count} hubs, whose CPU and memory {counted} NATS; the first is {first}")
+            }
+        }
     }
 
     fn prefix(&self) -> String {
-        self.prefix.clone()
+        self.hubs[0].prefix.clone()
     }
 
     fn transport<'a>(
@@ -137,21 +148,19 @@ impl Target for FleetTarget {
         plan: &'a Plan,
         clients: &'a [usize],
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        let home = |index: usize| self.hubs[index % self.hubs.len()].home(plan, index);
-        Ok(Box::new(HubClients::new(plan, clients, &self.prefix, Box::new(home))?))
+        Ok(Box::new(HubClients::new(plan, clients, &self.hubs)?))
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {
-        let hubs: Vec<_> = self.hubs.iter().map(HubTarget::sample).collect::<Result<_, _>>()?;
+        let hubs: Vec<_> = self.hubs.iter().map(Remote::sample).collect::<Result<_, _>>()?;
         let own: Vec<_> = self.processes.iter().map(Process::sample).collect::<Result<_, _>>()?;
         let mut total = ServerSample::default();
         for (part, index) in if own.is_empty() { &hubs } else { &own }.iter().zip(0u64..) {
             total.cpu_ns += part.cpu_ns;
             total.resident_bytes += part.resident_bytes;
-            let threads = part.thread_cpu_ns.iter();
-            total
-                .thread_cpu_ns
-                .extend(threads.map(|(thread, &nanos)| (index << 32 | thread, nanos)));
+            for (thread, &nanos) in &part.thread_cpu_ns {
+                total.thread_cpu_ns.insert(index << 32 | thread, nanos);
+            }
         }
         for hub in hubs {
             total.kernel_drops += hub.kernel_drops;
