@@ -201,7 +201,8 @@ fn offered(seed: u64, pattern: &str) -> (World, Raw, usize, FlowId) {
     let mut raw = Raw::connect(&mut world, "wall", Role::Operator);
     let request = json!({ "request": 1, "name": pattern }).to_string();
     say(&mut raw, &mut world, (0x10, FlowId::CONTROL), &request);
-    raw.controls.retain(|(_, control)| matches!(control, Control::PublishRequest(_)));
+    // An offer may come before the response to a pattern, or after it.
+    raw.controls.retain(|(flow, _)| *flow != FlowId::CONTROL);
     let flow = raw.controls.back().unwrap().0;
     (world, raw, writer, flow)
 }
