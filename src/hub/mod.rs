@@ -1,6 +1,7 @@
 //! The hub's logic, with no threads or sockets: [`Shard`]s forward messages, and one
 //! [`Directory`] decides who may connect, which flows exist and who gets them.
 
+mod action;
 pub mod control;
 mod directory;
 pub mod duty_cycle;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
-
+pub use super::action::Action;
+use super::action::LONGEST_COMMAND_TIME;
 use super::operations::{Operation, Permission};
 use super::rules::{QosRule, Rules, Subject};
 use crate::flow::name::{Pattern, segments};
@@ -16,19 +16,6 @@ use crate::wire::qos::{Class, Priority, Qos, Reliability, Want};
 
 /// First segments under which only the hub publishes and serves.
 const HUB_NAMESPACES: [&str; 3] = ["hub", "presence", "r2r"];
-/// The longest TTL and deadline that a command of any name may have.
-pub(super) const LONGEST_COMMAND_TIME: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Action {
-    Publish,
-    /// Publish with the command class.
-    Command,
-    Subscribe,
-    Serve,
-    Call,
-}
 
 /// What keeps a flow from a reader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

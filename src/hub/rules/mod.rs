@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 pub use spelling::{Mention, Misspelling, misspellings};
 
-use super::policy::{Action, LONGEST_COMMAND_TIME};
+use super::action::{Action, LONGEST_COMMAND_TIME};
 use super::selector::{IdentityPattern, List, Names};
 use crate::flow::WINDOW_BYTES;
 use crate::identity::Role;
