@@ -34,7 +34,7 @@ impl Operations {
 
     async fn run(self: Arc<Self>, task: Task) {
         let call = match task {
-            Task::Call(call) => call,
+            Task::Call(call) => Arc::new(call),
             Task::FindUnits(token, function) => {
                 return r2r::find_units(&self.mailboxes, token, function).await;
             }
@@ -48,7 +48,7 @@ impl Operations {
         self.mailboxes.tell_control(Input::Answer(call.id, outcome));
     }
 
-    async fn handle(&self, call: &HubCall) -> Outcome {
+    async fn handle(&self, call: &Arc<HubCall>) -> Outcome {
         let name = &*call.operation;
         let Some(operation) = Operation::named(name) else {
             return Err(Refusal::new(
@@ -65,7 +65,7 @@ impl Operations {
         let joined = || federation.ok_or_else(|| Refusal::new(RefusalCode::Invalid, alone));
         match operation {
             Operation::Stats => Ok(json!(observer.stats().await)),
-            Operation::Clients | Operation::Flows => observer.list(operation, call).await,
+            Operation::Clients | Operation::Flows => observer.list(operation, call.clone()).await,
             Operation::Holds | Operation::Hold | Operation::Release => {
                 holds::operate(mailboxes, holds, federation, operation, call).await
             }

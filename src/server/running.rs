@@ -14,9 +14,10 @@ use super::operations::Operations;
 use super::r2r_node;
 use crate::engine::io::{self, Backend, Bypass, Mark};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
+use crate::engine::shard_thread::Builder;
 use crate::engine::state_writer::StateWriter;
 use crate::engine::thread::{TaskThread, Thread};
-use crate::engine::{control_thread, cpu, registry_thread, shard_thread};
+use crate::engine::{control_thread, cpu, registry_thread};
 use crate::hub::rules::Rules;
 use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
 use crate::registry::{Lock, StateDir};
@@ -84,17 +85,7 @@ impl Hub {
             let sockets = [socket].into_iter().chain(r2r_socket).collect();
             let (cpu, Config { io, hub: settings, r2r, .. }) =
                 (cpus[index % cpus.len()], config.clone());
-            let shard = shard_thread::Builder {
-                index,
-                cpu,
-                sockets,
-                bypass,
-                rings,
-                backend,
-                io,
-                settings,
-                r2r,
-            };
+            let shard = Builder { index, cpu, sockets, bypass, rings, backend, io, settings, r2r };
             hub.workers.push(shard.spawn(mailboxes.clone())??);
         }
 

@@ -102,10 +102,9 @@ impl Observer {
     }
 
     /// Answers [`Operation::Clients`] or [`Operation::Flows`], on the observer's thread.
-    pub(super) async fn list(&self, operation: Operation, call: &HubCall) -> Outcome {
-        let (observer, params, viewer) = (self.clone(), call.params.clone(), call.viewer.clone());
-        let listed =
-            self.spawn(async move { paging::answer(&observer, operation, params, &viewer).await });
+    pub(super) async fn list(&self, operation: Operation, call: Arc<HubCall>) -> Outcome {
+        let observer = self.clone();
+        let listed = self.spawn(async move { paging::answer(&observer, operation, &call).await });
         listed.await.map_err(|error| Refusal::new(RefusalCode::Failed, error))?
     }
 }

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::{Observer, clients, flows};
 use crate::hub::operations::Operation;
-use crate::hub::{Outcome, Viewer};
+use crate::hub::{HubCall, Outcome};
 use crate::wire::control::{Refusal, RefusalCode};
 
 const PAGE_ROWS: usize = 1000;
@@ -77,17 +77,12 @@ impl Listing {
     }
 }
 
-pub async fn answer(
-    observer: &Observer,
-    operation: Operation,
-    params: Value,
-    viewer: &Viewer,
-) -> Outcome {
+pub async fn answer(observer: &Observer, operation: Operation, call: &HubCall) -> Outcome {
     // The rest of a listing is for the caller that it was cut for.
-    let ticket = |next: &str| format!("{operation:?} {} {next}", viewer.name());
+    let ticket = |next: &str| format!("{operation:?} {} {next}", call.viewer.name());
     let listings = &observer.0.listings;
-    let mut listing = match params["next"].as_str() {
-        None => start(observer, operation, params, viewer).await?,
+    let mut listing = match call.params["next"].as_str() {
+        None => start(observer, operation, call).await?,
         Some(next) => listings.take(&ticket(next)).ok_or_else(|| {
             Refusal::new(RefusalCode::Failed, "the hub no longer holds that listing; ask again")
         })?,
@@ -107,33 +102,29 @@ pub async fn answer(
     Ok(page)
 }
 
-async fn start(
-    observer: &Observer,
-    operation: Operation,
-    params: Value,
-    viewer: &Viewer,
-) -> Result<Listing, Refusal> {
+async fn start(observer: &Observer, kind: Operation, call: &HubCall) -> Result<Listing, Refusal> {
     let listings = &observer.0.listings;
     let _place = listings.waiting.try_acquire().map_err(|_| {
         let message = format!("{MOST_WAITING} listings are under way; try again in a moment");
         Refusal::new(RefusalCode::LimitReached, message)
     })?;
     let _turn = listings.running.acquire().await;
-    if operation == Operation::Clients {
-        let query: clients::Query = read(params)?;
+    if kind == Operation::Clients {
+        let query: clients::Query = read(&call.params)?;
         let mut rows = observer.clients(query.wants_absent()).await?;
-        rows.retain(|row| query.admits(row) && viewer.sees_client(&row.name));
+        rows.retain(|row| query.admits(row) && call.viewer.sees_client(&row.name));
         rows.sort_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
     } else {
-        let query: flows::Query = read(params)?;
-        let mut rows = observer.flows(&query, viewer).await?;
+        let query: flows::Query = read(&call.params)?;
+        let mut rows = observer.flows(&query, &call.viewer).await?;
         rows.sort_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
     }
 }
 
-fn read<Query: DeserializeOwned>(params: Value) -> Result<Query, Refusal> {
-    serde_json::from_value::<Query>(if params.is_null() { json!({}) } else { params })
+fn read<Query: DeserializeOwned + Default>(params: &Value) -> Result<Query, Refusal> {
+    Option::<Query>::deserialize(params)
+        .map(Option::unwrap_or_default)
         .map_err(|error| Refusal::new(RefusalCode::Invalid, format!("bad parameters: {error}")))
 }
