@@ -46,6 +46,12 @@ impl Core {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// Whether the hub has every request and reply so far, or there is no hub to send them to.
+    pub fn is_control_confirmed(&self) -> bool {
+        let session = self.connection.session.as_ref().filter(|session| session.is_connected());
+        session.is_none_or(|session| session.control_confirmed() == session.control_queued())
+    }
+
     /// Whether there is nothing left to drive.
     pub fn is_finished(&self) -> bool {
         self.failure.is_some() && self.connection.session.is_none()
