@@ -10,6 +10,7 @@ macro_rules! drop_reasons {
     ($($variant:ident $name:literal $meaning:literal,)*) => {
         /// Why something was not delivered.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
         pub enum DropReason {
             $(#[doc = $meaning] #[serde(rename = $name)] $variant,)*
         }

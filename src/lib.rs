@@ -13,40 +13,59 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The names at this level are the library for applications. The modules are the parts that the
-//! hub, the load generator and the simulator are built from, and may change in any release.
-//! With default features off, the crate is the client alone.
+//! What these pages show is what applications may rely on, the client of [`r2r`] included. The
+//! hidden modules are the parts of the hub, and may change in any release. With default features
+//! off, the crate is the two clients alone.
 
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod admin;
+#[doc(hidden)]
 pub mod cache;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
 pub mod client;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod config;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod doctor;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod engine;
+#[doc(hidden)]
 pub mod flow;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod hub;
+#[doc(hidden)]
 pub mod identity;
+#[doc(hidden)]
 pub mod ledger;
+#[doc(hidden)]
 pub mod net;
 pub mod r2r;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod recording;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod registry;
 #[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod server;
+#[doc(hidden)]
 pub mod session;
 #[cfg(feature = "hub")]
 mod spreadsheet;
+#[doc(hidden)]
 pub mod time;
+#[doc(hidden)]
 pub mod units;
+#[doc(hidden)]
 pub mod wire;
 
 pub use client::{
@@ -57,11 +76,13 @@ pub use client::{
 pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};
 pub use ledger::{DropReason, Drops, Ledger};
+pub use net::Path;
 pub use session::{ConnectionState, LinkReport};
 pub use wire::control::{
     CloseCause, CloseReason, FlowClose, FlowWarning, Refusal, RefusalCode, WarningCode,
 };
 pub use wire::frame::Codec;
 pub use wire::hello::Farewell;
-pub use wire::qos::{Class, Minimum, Priority, Qos, Reliability, Schema};
+pub use wire::originals::Original;
+pub use wire::qos::{Class, Minimum, Priority, Qos, Reliability, Schema, Want};
 pub use wire::signal::GapReason;

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::connect::{Patience, connect};
 use super::stopped::{check_for_another_hub, note_if_stopped};
 use super::{Globals, terminal};
-use crate::hub::{Hold, Who};
+use crate::hub::{Hold, IdentityPattern};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
 use crate::server::holds::Unmatched;
 use crate::server::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
@@ -22,7 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct HoldArgs {
     /// Robots, such as amr-7, 'amr-*' or '*'; with none, shows the holds in force
     #[arg(value_name = "PATTERN")]
-    patterns: Vec<Who>,
+    patterns: Vec<IdentityPattern>,
 
     /// How long to wait for the robots to confirm; the hold stands either way
     #[arg(long, value_name = "D", default_value = "2s", value_parser = crate::units::parse_duration)]
@@ -40,7 +40,7 @@ pub struct HoldArgs {
 pub struct ReleaseArgs {
     /// As it was given to `hold`; it may be left out while there is only one hold
     #[arg(value_name = "PATTERN")]
-    patterns: Vec<Who>,
+    patterns: Vec<IdentityPattern>,
 
     /// Lift every hold
     #[arg(long, conflicts_with = "patterns")]
@@ -57,7 +57,8 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
         // The hold stands although a pattern matches no robot, and the other robots are waited for.
         Err(error) if is_refused_as_invalid(&error) => {
             let report = hub.call(LIST, &args.patterns)?;
-            let stands = |who: &Who| report.holds.iter().any(|hold| hold.pattern == *who);
+            let stands =
+                |who: &IdentityPattern| report.holds.iter().any(|hold| hold.pattern == *who);
             if args.patterns.iter().all(stands) { report } else { return Err(error) }
         }
         outcome => outcome?,
@@ -103,7 +104,7 @@ fn check_confirmed(report: &Report) -> anyhow::Result<()> {
     }
     if report.is_cut_off {
         bail!(
-            "this hub is cut off from its fleet, so the hold is in force only here until it is \
+            "this hub is cut off from its federation, so the hold is in force only here until it is \
              back; run `flowhub hold` on another hub too"
         );
     }
@@ -118,7 +119,8 @@ fn check_confirmed(report: &Report) -> anyhow::Result<()> {
 
 pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
     let mut hub = Target { globals, patience: &args.patience, client: None, stopped: None };
-    let held: Vec<Who> = hub.call(LIST, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
+    let held: Vec<IdentityPattern> =
+        hub.call(LIST, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
     let listed =
         || held.iter().take(20).map(|who| format!("'{who}'")).collect::<Vec<_>>().join(", ");
     if held.is_empty() {
@@ -146,7 +148,7 @@ pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
         bail!("the hubs {hubs:?} are out of reach, and hold their robots until they are back");
     }
     if report.is_cut_off {
-        bail!("this hub is cut off from its fleet, whose other hubs hold on until it is back");
+        bail!("this hub is cut off from its federation, whose other hubs hold on until it is back");
     }
     Ok(())
 }
@@ -164,7 +166,7 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    fn call(&mut self, operation: &str, patterns: &[Who]) -> anyhow::Result<Report> {
+    fn call(&mut self, operation: &str, patterns: &[IdentityPattern]) -> anyhow::Result<Report> {
         let Target { globals, patience, client, stopped } = self;
         if client.is_none()
             && globals.credential.is_none()
@@ -191,7 +193,7 @@ fn count(report: &Report, standing: Standing) -> usize {
     report.robots.values().filter(|found| **found == standing).count()
 }
 
-fn describe(report: &Report, asked: &[Who]) -> Vec<String> {
+fn describe(report: &Report, asked: &[IdentityPattern]) -> Vec<String> {
     let holds = report.holds.iter().filter(|it| asked.is_empty() || asked.contains(&it.pattern));
     let mut lines = Vec::new();
     for Hold { pattern, by, unix_seconds } in holds {

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::{Globals, table, terminal};
-use crate::hub::Who;
+use crate::hub::IdentityPattern;
 use crate::identity::Role;
 use crate::registry::{Entry, StateDir};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Only those that match, such as 'amr-*'
-    pattern: Option<Who>,
+    pattern: Option<IdentityPattern>,
 
     /// Only those with this role
     #[arg(long)]
@@ -41,7 +41,8 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let registry = StateDir::open_existing(globals.state_dir())?.registry()?;
     let holds: BTreeSet<_> = registry.holds().list()?.into_iter().map(|hold| hold.0).collect();
     let row = |Entry { key, enrollment, enrolled_at }| Row {
-        held: Who::all_matching(&enrollment.name).any(|pattern| holds.contains(&pattern)),
+        held: IdentityPattern::all_matching(&enrollment.name)
+            .any(|pattern| holds.contains(&pattern)),
         name: enrollment.name.clone(),
         role: enrollment.role,
         revoked: enrollment.revoked,

@@ -69,7 +69,7 @@ enum Command {
     Hold(hold::HoldArgs),
     /// Let commands reach held robots again
     Release(hold::ReleaseArgs),
-    /// Make a fleet forget a hub that is gone for good
+    /// Make a federation forget a hub that is gone for good
     Retire(retire::Args),
     /// Copy the state directory to one file, even while the hub runs
     Backup(backup::BackupArgs),

@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long, env = "FLOWHUB_R2R", value_name = "ADDR")]
     r2r: Option<SocketAddr>,
 
-    /// Join a fleet through these NATS servers [default: none]
+    /// Join a federation through these NATS servers [default: none]
     #[arg(long, env = "FLOWHUB_NATS", hide_env_values = true, value_name = "URL[,URL]")]
     #[arg(value_delimiter = ',')]
     nats: Vec<String>,
@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long, env = "FLOWHUB_NATS_CA", value_name = "FILE")]
     nats_ca: Option<PathBuf>,
 
-    /// This hub's number in its fleet and among R2R nodes, 1 to 1023 [default: 1]
+    /// This hub's number in its federation and among R2R nodes, 1 to 1023 [default: 1]
     #[arg(long, env = "FLOWHUB_NODE_ID", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1023))]
     node_id: Option<u16>,

@@ -82,48 +82,48 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// A file descriptor that becomes readable when one of its wakers is woken.
-pub struct Bell {
+pub struct EventFd {
     descriptor: OwnedFd,
-    rung: Mutex<BTreeSet<u64>>,
+    woken: Mutex<BTreeSet<u64>>,
 }
 
-struct Rope {
-    bell: Arc<Bell>,
+struct FdWaker {
+    event_fd: Arc<EventFd>,
     token: u64,
 }
 
-impl Bell {
-    pub fn new() -> io::Result<Arc<Bell>> {
+impl EventFd {
+    pub fn new() -> io::Result<Arc<EventFd>> {
         let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Arc::new(Bell { descriptor, rung: Mutex::default() }))
+        Ok(Arc::new(EventFd { descriptor, woken: Mutex::default() }))
     }
 
     /// Keep it for later tries: the client stores each distinct waker until it wakes them.
     pub fn waker(self: &Arc<Self>, token: u64) -> Waker {
-        Arc::new(Rope { bell: self.clone(), token }).into()
+        Arc::new(FdWaker { event_fd: self.clone(), token }).into()
     }
 
     /// The tokens of the wakers that were woken. The descriptor is not readable until the next.
     pub fn take(&self) -> BTreeSet<u64> {
         _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
-        std::mem::take(&mut lock(&self.rung))
+        std::mem::take(&mut lock(&self.woken))
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
     }
 }
 
-impl Wake for Rope {
+impl Wake for FdWaker {
     fn wake(self: Arc<Self>) {
-        let mut rung = lock(&self.bell.rung);
-        let is_first = rung.is_empty();
-        rung.insert(self.token);
-        drop(rung);
+        let mut woken = lock(&self.event_fd.woken);
+        let is_first = woken.is_empty();
+        woken.insert(self.token);
+        drop(woken);
         if is_first {
-            _ = rustix::io::write(&self.bell.descriptor, &1u64.to_ne_bytes());
+            _ = rustix::io::write(&self.event_fd.descriptor, &1u64.to_ne_bytes());
         }
     }
 }

@@ -7,7 +7,7 @@ use crossbeam::channel::Sender;
 use super::io::Backend;
 use super::mailboxes::{Mailboxes, NodeInput, ShardInput, Task};
 use crate::hub::control::{Budget, ControlLoop};
-use crate::hub::{Directory, FleetOutput, Knock, Output, Ticket};
+use crate::hub::{Directory, FederationOutput, Output, PendingHello, Ticket};
 use crate::ledger::DropReason;
 use crate::time::Time;
 
@@ -21,7 +21,7 @@ const MAX_FOREIGN_BACKLOG: usize = 16_384;
 pub fn run(
     mut directory: Directory,
     mailboxes: &Mailboxes,
-    lookups: Sender<Box<Knock>>,
+    lookups: Sender<Box<PendingHello>>,
     tasks: impl Future<Output = ()> + Send + 'static,
     backend: Backend,
 ) {
@@ -32,8 +32,8 @@ pub fn run(
         loop {
             let budget = Budget { time: TIME_PER_TURN, lookups: room() };
             let dispatch = |directory: &mut _| dispatch(directory, mailboxes, &foreign);
-            for knock in control.turn(&mut directory, inbox, budget, Time::now, dispatch) {
-                _ = lookups.send(Box::new(knock));
+            for pending in control.turn(&mut directory, inbox, budget, Time::now, dispatch) {
+                _ = lookups.send(Box::new(pending));
             }
             let now = Time::now();
             let deadline = control.deadline(now, inbox, room() > 0);
@@ -53,20 +53,20 @@ pub fn run(
 fn dispatch(directory: &mut Directory, mailboxes: &Mailboxes, foreign: &Ticket) {
     mailboxes.state_writer.save(directory);
     let mut packets = Vec::new();
-    for output in directory.take_fleet_outputs() {
+    for output in directory.take_federation_outputs() {
         match output {
-            FleetOutput::Packet(packet) => packets.push(packet),
-            FleetOutput::R2r(from, message) if mailboxes.r2r.is_none() => {
+            FederationOutput::Packet(packet) => packets.push(packet),
+            FederationOutput::R2r(from, message) if mailboxes.r2r.is_none() => {
                 directory.count_drop(DropReason::UnknownChannel);
                 if let Some(refusal) = crate::r2r::node::refuse_foreign(&message) {
                     directory.send_r2r(Time::now(), from, &refusal);
                 }
             }
-            FleetOutput::R2r(from, message) if foreign.copies() < MAX_FOREIGN_BACKLOG => {
+            FederationOutput::R2r(from, message) if foreign.copies() < MAX_FOREIGN_BACKLOG => {
                 mailboxes.tell_r2r(NodeInput::Foreign(from, message, foreign.clone()));
             }
             // Its sender repeats it.
-            FleetOutput::R2r(..) => directory.count_drop(DropReason::Deferred),
+            FederationOutput::R2r(..) => directory.count_drop(DropReason::Deferred),
         }
     }
     mailboxes.tell_shards(directory.take_outputs().into_iter().filter_map(|output| match output {

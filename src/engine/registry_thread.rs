@@ -7,7 +7,7 @@ use crossbeam::channel::{Receiver, never, select};
 
 use super::mailboxes::{Mailboxes, NodeInput};
 use super::r2r::Storage;
-use crate::hub::{Input, Knock};
+use crate::hub::{Input, PendingHello};
 use crate::identity::{Enrollment, PublicKey};
 use crate::registry::{Registry, RegistryError};
 
@@ -25,7 +25,7 @@ struct Keys {
 /// Runs until the control thread has gone.
 pub fn run(
     registry: Registry,
-    lookups: &Receiver<Box<Knock>>,
+    lookups: &Receiver<Box<PendingHello>>,
     mut r2r: Option<Storage>,
     mailboxes: &Mailboxes,
 ) {
@@ -46,10 +46,10 @@ pub fn run(
             keys.report_changes(mailboxes).and(units.map(drop))
         } else {
             select! {
-                recv(lookups) -> knock => {
-                    let Ok(knock) = knock else { break };
-                    let found = keys.look_up(&knock.client_key());
-                    found.map(|found| mailboxes.tell_control(Input::LookedUp(knock, found)))
+                recv(lookups) -> pending => {
+                    let Ok(pending) = pending else { break };
+                    let found = keys.look_up(&pending.client_key());
+                    found.map(|found| mailboxes.tell_control(Input::LookedUp(pending, found)))
                 }
                 recv(r2r_requests) -> request => {
                     if let (Some(r2r), Ok(request)) = (&mut r2r, request) {

@@ -11,7 +11,7 @@ use super::r2r::{self, ShardHalf};
 use super::readings::{FlowReadings, ShardReading, ShardStats};
 use super::thread::Thread;
 use crate::hub::rings::Rings;
-use crate::hub::{self, Event, Parcel, Shard, duty_cycle};
+use crate::hub::{self, Event, Shard, ShardBatch, duty_cycle};
 use crate::time::Time;
 
 pub struct Builder {
@@ -78,7 +78,7 @@ impl Builder {
             if let Some(stall) = driver.io.take_stall() {
                 shard.handle_stall(stall);
             }
-            shard.foresee(driver.io.waiting(0), cpu::prefetch);
+            shard.prefetch(driver.io.waiting(0), cpu::prefetch);
             timeout = duty_cycle::run(&mut shard, &mut rings, &mut driver);
         }
         Ok(())
@@ -103,8 +103,8 @@ impl duty_cycle::Driver for Driver {
         (self.woke, self.received_bytes) = (now, received_bytes);
     }
 
-    fn finish_parcel(&mut self, now: Time, parcel: &mut Parcel, shard: &mut Shard) {
-        self.r2r.handle_parcel(now, parcel, shard.outgoing());
+    fn finish_parcel(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard) {
+        self.r2r.handle_batch(now, batch, shard.outgoing());
     }
 
     fn handle_input(&mut self, now: Time, shard: &mut Shard, rings: &Rings) -> bool {

@@ -147,9 +147,9 @@ impl Inbound {
     /// Takes the next whole message if it passes every check, and gives its sequence. Any other
     /// frame changes nothing, and is for [`handle_frame`](Inbound::handle_frame).
     #[inline(always)]
-    pub fn take_plain(&mut self, frame: Frame, origin: Time, now: Time) -> Option<u64> {
+    pub fn try_fast_path(&mut self, frame: Frame, origin: Time, now: Time) -> Option<u64> {
         let sequence = self.next_sequence();
-        let is_plain = frame.header.is_whole(self.codec, sequence)
+        let is_usual = frame.header.is_whole(self.codec, sequence)
             && frame.body.len() <= self.max_message_bytes as usize
             && self.state == FlowState::Active
             && self.pending.is_none()
@@ -159,7 +159,7 @@ impl Inbound {
             && origin <= now
             && !self.ttl.has_expired(origin, now)
             && self.rate.admit(origin.max(now - MAX_BACKDATING));
-        is_plain.then(|| {
+        is_usual.then(|| {
             self.received_cost += cost(frame.body.len());
             self.dedup.commit(sequence);
             self.newest_origin = origin;

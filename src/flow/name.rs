@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::wire::originals::{MAX_ORIGINALS, Original};
+
 pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_SEGMENTS: usize = 32;
 
@@ -106,4 +108,12 @@ pub fn is_replay_name(name: &str) -> bool {
 
 fn is_wildcard(segment: &str) -> bool {
     matches!(segment, "*" | "**")
+}
+
+pub fn check_originals(originals: &[Original]) -> Result<(), String> {
+    if originals.len() > MAX_ORIGINALS {
+        return Err(format!("a flow may have at most {MAX_ORIGINALS} originals"));
+    }
+    let parse = |it: &Original| Pattern::parse(&it.name).and_then(Pattern::into_name).map(drop);
+    originals.iter().try_for_each(parse).map_err(|error| error.to_string())
 }

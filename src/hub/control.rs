@@ -8,7 +8,7 @@ use crossbeam::queue::{ArrayQueue, SegQueue};
 use super::input::Input;
 use super::lanes::Lanes;
 use super::message::Event;
-use super::{Directory, Knock};
+use super::{Directory, PendingHello};
 use crate::net::Path;
 use crate::time::Time;
 
@@ -70,7 +70,7 @@ impl ControlLoop {
         budget: Budget,
         clock: impl Fn() -> Time,
         mut dispatch: impl FnMut(&mut Directory),
-    ) -> Vec<Knock> {
+    ) -> Vec<PendingHello> {
         self.take_inputs(directory, inbox, clock() + budget.time, &clock);
         let end = clock() + budget.time;
         while let Some(event) = self.waiting.pop() {
@@ -85,7 +85,7 @@ impl ControlLoop {
         let hellos = std::iter::from_fn(|| inbox.hellos.pop());
         let open = |(shard, path, hello): (_, _, Vec<u8>)| {
             let is_busy = inbox.hellos.len() >= BUSY_HELLOS;
-            directory.handle_hello(clock(), (shard, path), &hello, is_busy)
+            directory.handle_hello(clock(), shard, path, &hello, is_busy)
         };
         let knocks = hellos.take(HELLOS_PER_TURN.min(budget.lookups)).filter_map(open).collect();
         dispatch(directory);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::message::Event;
 use super::rings::Rings;
-use super::shard::{Parcel, Shard};
+use super::shard::{Shard, ShardBatch};
 use crate::ledger::DropReason;
 use crate::time::Time;
 
@@ -18,8 +18,8 @@ pub trait Driver {
     fn now(&self) -> Time;
     /// Hands the shard a bounded batch of datagrams.
     fn receive(&mut self, now: Time, shard: &mut Shard);
-    /// Takes what the shard has left in a parcel, which is R2R's.
-    fn finish_parcel(&mut self, now: Time, parcel: &mut Parcel, shard: &mut Shard);
+    /// Takes what the shard has left in a batch, which is R2R's.
+    fn finish_parcel(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard);
     /// Carries out one input from another thread. False if none was waiting.
     fn handle_input(&mut self, now: Time, shard: &mut Shard, rings: &Rings) -> bool;
     fn wake_shard(&mut self, index: usize);
@@ -36,12 +36,12 @@ pub fn run(shard: &mut Shard, rings: &mut Rings, driver: &mut impl Driver) -> Op
     let mut now = woke;
     shard.begin_batch(woke);
     driver.receive(now, shard);
-    rings.receive(|from, arrived, parcel| {
-        // A parcel can be newer than this cycle, and its origins must not seem to lie ahead.
+    rings.receive(|from, arrived, batch| {
+        // A batch can be newer than this cycle, and its origins must not seem to lie ahead.
         now = now.max(arrived);
         shard.begin_batch(arrived);
-        shard.handle_parcel(now, from, parcel);
-        driver.finish_parcel(now, parcel, shard);
+        shard.handle_batch(now, from, batch);
+        driver.finish_parcel(now, batch, shard);
     });
     shard.begin_batch(woke);
     (0..INPUTS_PER_CYCLE).all(|_| driver.handle_input(now, shard, rings));

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::rules::Rules;
 use super::{
-    ClientEntry, Closed, ConnectionKey, Directory, DirectorySizes, Event, FlowEntry, Hold, Knock,
-    NodeId, PeerStatus, Who,
+    ClientEntry, Closed, ConnectionKey, Directory, DirectorySizes, Event, FlowEntry, Hold,
+    IdentityPattern, NodeId, PeerCall, PeerStatus, PendingHello,
 };
 use crate::flow::name::Pattern;
 use crate::identity::{Enrollment, PublicKey};
@@ -30,14 +30,14 @@ pub struct Ticket(Arc<()>);
 
 pub enum Input {
     Event(Event),
-    LookedUp(Box<Knock>, Option<Enrollment>),
+    LookedUp(Box<PendingHello>, Option<Enrollment>),
     /// The keys that may connect, and the names that have a credential of their own.
     Enrolled(HashSet<PublicKey>, HashSet<String>),
     /// Ends the call with this id.
     Answer(u64, Outcome),
     SetRules(Arc<Rules>, Reply<Closed>),
     Hold(Vec<Hold>, Reply<Result<(), Refusal>>),
-    Release(Vec<Who>),
+    Release(Vec<IdentityPattern>),
     /// Gives back the messages that have no way to their node, each with whether that exists.
     R2r(R2rBatch, Reply<Vec<(Vec<u8>, bool)>>),
     Drain,
@@ -70,14 +70,6 @@ pub struct R2rBatch {
     pub messages: Vec<(NodeId, Vec<u8>)>,
 }
 
-/// A call of one of another hub's own Operations.
-pub struct PeerCall {
-    pub node: NodeId,
-    pub operation: String,
-    pub params: Value,
-    pub deadline: Time,
-}
-
 impl Ticket {
     pub fn copies(&self) -> usize {
         Arc::strong_count(&self.0) - 1
@@ -88,19 +80,19 @@ impl Input {
     pub(super) fn apply(self, now: Time, directory: &mut Directory) {
         match self {
             Input::Event(event) => directory.handle_event(now, event),
-            Input::LookedUp(knock, enrollment) => directory.admit(now, *knock, enrollment),
+            Input::LookedUp(pending, enrollment) => directory.admit(now, *pending, enrollment),
             Input::Enrolled(keys, names) => {
                 directory.reserve_names(names);
                 directory.retain_keys(&keys);
             }
             Input::Answer(id, outcome) => directory.answer(id, outcome),
-            Input::SetRules(rules, reply) => _ = reply.send(directory.set_rules(rules)),
+            Input::SetRules(rules, reply) => _ = reply.send(directory.set_rules(now, rules)),
             Input::Hold(holds, reply) => _ = reply.send(directory.hold(holds)),
-            Input::Release(patterns) => directory.release(&patterns),
+            Input::Release(patterns) => directory.release(now, &patterns),
             Input::R2r(R2rBatch { publications, mut messages }, reply) => {
                 messages.retain(|(node, message)| !directory.send_r2r(now, *node, message));
                 for (flow, qos, json) in publications {
-                    directory.publish(&flow, &qos, json);
+                    directory.publish(now, &flow, &qos, json);
                 }
                 let judge = |(node, message)| (message, directory.knows_hub(node));
                 _ = reply.send(messages.into_iter().map(judge).collect());
@@ -109,8 +101,7 @@ impl Input {
             Input::Packet(packet, _) => directory.handle_packet(now, &packet),
             Input::CallHub(call, reply) => {
                 let reply = Box::new(move |outcome| _ = reply.send(outcome));
-                let PeerCall { node, operation, params, deadline } = *call;
-                directory.call_hub(now, node, (operation, params), deadline, reply);
+                directory.call_hub(now, *call, reply);
             }
             Input::LearnOfHubs(hubs) => directory.learn_of_hubs(hubs.iter().map(|&it| (it, true))),
             Input::RetireHub(node) => directory.retire_hub(node),

@@ -1,4 +1,4 @@
-//! The link between two hubs of a fleet. It is a connection like a client's, sealed from shard to
+//! The link between two hubs of a federation. It is a connection like a client's, sealed from shard to
 //! shard, whose datagrams cross the backbone in batches. So a flow keeps its TTL, order, credit and
 //! accounting by the same code as on any hop, and the backbone may lose, repeat or delay anything.
 
@@ -87,8 +87,8 @@ pub(super) fn home_shard(node: NodeId, shards: usize) -> usize {
 
 /// What a message on a link's control stream holds, if it is none of a client's control messages.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Cargo {
-    Word = 0x70,
+pub(super) enum StampedKind {
+    Directory = 0x70,
     R2r = 0x71,
 }
 
@@ -96,20 +96,22 @@ pub(super) enum Cargo {
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct Stamp {
-    pub cargo: u8,
+    pub kind: u8,
     /// On the link's clock. `Time::NEVER` is read as the time of arrival.
     pub nanos: I64,
 }
 
-impl Cargo {
+impl StampedKind {
     pub fn wrap(self, at: Time, body: &[u8]) -> Vec<u8> {
-        [Stamp { cargo: self as u8, nanos: at.nanos().into() }.as_bytes(), body].concat()
+        [Stamp { kind: self as u8, nanos: at.nanos().into() }.as_bytes(), body].concat()
     }
 
-    pub fn of(message: &[u8]) -> Option<(Cargo, Time, &[u8])> {
+    pub fn of(message: &[u8]) -> Option<(StampedKind, Time, &[u8])> {
         let (stamp, body) = Stamp::ref_from_prefix(message).ok()?;
-        let cargo = [Cargo::Word, Cargo::R2r].into_iter().find(|c| *c as u8 == stamp.cargo)?;
-        Some((cargo, Time::from_nanos(stamp.nanos.get()), body))
+        let kind = [StampedKind::Directory, StampedKind::R2r]
+            .into_iter()
+            .find(|c| *c as u8 == stamp.kind)?;
+        Some((kind, Time::from_nanos(stamp.nanos.get()), body))
     }
 }
 
@@ -117,7 +119,7 @@ impl Cargo {
 pub enum LinkCommand {
     Open(Box<NewLink>),
     /// Send a message whose stamp is on this hub's clock.
-    Tell(Vec<u8>),
+    Send(Vec<u8>),
     /// Each hub numbers its own flows. The first is the peer's id for the second.
     Alias(FlowId, FlowId),
     /// The peer wants no part of a flow that it was offered.

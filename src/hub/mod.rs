@@ -1,7 +1,6 @@
 //! The hub's logic, with no threads or sockets: [`Shard`]s forward messages, and one
 //! [`Directory`] decides who may connect, which flows exist and who gets them.
 
-mod action;
 pub mod control;
 mod directory;
 pub mod duty_cycle;
@@ -23,16 +22,15 @@ mod wheel;
 use std::sync::Arc;
 
 pub use directory::{
-    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FederationOutput as FleetOutput,
-    FlowEntry, Hold, HubCall, Output, PeerKind, PeerState, PeerStatus, PendingHello as Knock,
-    Withheld,
+    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FederationOutput, FlowEntry, Hold,
+    HubCall, Output, PeerCall, PeerKind, PeerState, PeerStatus, PendingHello, Withheld,
 };
-pub use input::{Input, Outcome, PeerCall, R2rBatch, Reply, Ticket};
+pub use input::{Input, Outcome, R2rBatch, Reply, Ticket};
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
-pub use selector::IdentityPattern as Who;
-pub use shard::{ConnectionReading, HopReading, Parcel, Shard, ShardSizes, SourceReading};
+pub use selector::IdentityPattern;
+pub use shard::{ConnectionReading, HopReading, Shard, ShardBatch, ShardSizes, SourceReading};
 pub use viewer::Viewer;
 
 use crate::wire::hello::Timers;

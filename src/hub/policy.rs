@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use super::action::Action;
-use super::action::LONGEST_COMMAND_TIME;
 use super::operations::{Operation, Permission};
-use super::rules::{QosRule, Rules, Subject};
+use super::rules::{Action, LONGEST_COMMAND_TIME, QosRule, Rules, Subject};
 use crate::flow::name::{Pattern, segments};
 use crate::identity::Role;
 use crate::wire::control::{Refusal, RefusalCode};

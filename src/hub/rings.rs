@@ -1,26 +1,26 @@
-//! The rings between shards: one for each ordered pair, and one back for the emptied parcels.
+//! The rings between shards: one for each ordered pair, and one back for the emptied batches.
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use super::shard::{Parcel, Shard};
+use super::shard::{Shard, ShardBatch};
 use crate::time::Time;
 
-/// A parcel holds a whole batch, and goes on filling while its ring is full, so few are needed.
-pub const RING_PARCELS: usize = 16;
+/// A batch holds a whole batch, and goes on filling while its ring is full, so few are needed.
+pub const RING_BATCHES: usize = 16;
 
-/// A parcel, and when the first of its messages reached the hub.
-type Stamped = (Time, Parcel);
+/// A batch, and when the first of its messages reached the hub.
+type Stamped = (Time, ShardBatch);
 
 /// One shard's ends of the rings, by the other shard's index.
 pub struct Rings {
-    outgoing: Vec<(Producer<Stamped>, Consumer<Parcel>)>,
-    incoming: Vec<(Consumer<Stamped>, Producer<Parcel>)>,
+    outgoing: Vec<(Producer<Stamped>, Consumer<ShardBatch>)>,
+    incoming: Vec<(Consumer<Stamped>, Producer<ShardBatch>)>,
     /// When the first of what waits for each shard reached the hub.
     waiting_since: Vec<Time>,
 }
 
-/// Each ring has room for so many parcels.
-pub fn connect(shards: usize, parcels: usize) -> Vec<Rings> {
+/// Each ring has room for so many batches.
+pub fn connect(shards: usize, batches: usize) -> Vec<Rings> {
     let mut all: Vec<_> = (0..shards)
         .map(|_| Rings {
             outgoing: Vec::new(),
@@ -30,8 +30,8 @@ pub fn connect(shards: usize, parcels: usize) -> Vec<Rings> {
         .collect();
     for from in 0..shards {
         for to in 0..shards {
-            let (send, receive) = RingBuffer::new(parcels);
-            let (give_back, take_back) = RingBuffer::new(parcels + 2);
+            let (send, receive) = RingBuffer::new(batches);
+            let (give_back, take_back) = RingBuffer::new(batches + 2);
             all[from].outgoing.push((send, take_back));
             all[to].incoming.push((receive, give_back));
         }
@@ -44,17 +44,17 @@ impl Rings {
         self.incoming.iter().any(|(ring, _)| !ring.is_empty())
     }
 
-    /// Hands over what has come, at most a ringful from each shard. `empty` leaves a parcel so.
-    pub fn receive(&mut self, mut empty: impl FnMut(usize, Time, &mut Parcel)) {
+    /// Hands over what has come, at most a ringful from each shard. `empty` leaves a batch so.
+    pub fn receive(&mut self, mut empty: impl FnMut(usize, Time, &mut ShardBatch)) {
         for (from, (ring, emptied)) in self.incoming.iter_mut().enumerate() {
-            for (arrived, mut parcel) in std::iter::from_fn(|| ring.pop().ok()).take(RING_PARCELS) {
-                empty(from, arrived, &mut parcel);
-                _ = emptied.push(parcel);
+            for (arrived, mut batch) in std::iter::from_fn(|| ring.pop().ok()).take(RING_BATCHES) {
+                empty(from, arrived, &mut batch);
+                _ = emptied.push(batch);
             }
         }
     }
 
-    /// How many of this shard's parcels the others have yet to take.
+    /// How many of this shard's batches the others have yet to take.
     pub fn depth(&self) -> usize {
         self.outgoing.iter().map(|(ring, _)| ring.buffer().capacity() - ring.slots()).sum()
     }
@@ -62,17 +62,17 @@ impl Rings {
     /// Counts the messages that wait for this shard, as a check on the ledger.
     pub fn audit_queued(&mut self) -> u64 {
         let chunks = self.incoming.iter_mut().flat_map(|(ring, _)| ring.read_chunk(ring.slots()));
-        let count = |parcels: &[Stamped]| parcels.iter().map(|it| it.1.messages()).sum::<u64>();
+        let count = |batches: &[Stamped]| batches.iter().map(|it| it.1.messages()).sum::<u64>();
         chunks.map(|chunk| count(chunk.as_slices().0) + count(chunk.as_slices().1)).sum()
     }
 
     /// Passes on what the shard has for others, and calls `wake` for each. False if a ring was full.
     pub fn send(&mut self, woke: Time, shard: &mut Shard, mut wake: impl FnMut(usize)) -> bool {
         let mut all_sent = true;
-        for (to, (parcel, (ring, emptied))) in
+        for (to, (batch, (ring, emptied))) in
             shard.outgoing().iter_mut().zip(&mut self.outgoing).enumerate()
         {
-            if parcel.is_empty() {
+            if batch.is_empty() {
                 continue;
             }
             let arrived = woke.min(std::mem::replace(&mut self.waiting_since[to], Time::NEVER));
@@ -81,7 +81,7 @@ impl Rings {
                 all_sent = false;
                 continue;
             }
-            let full = std::mem::replace(parcel, emptied.pop().unwrap_or_default());
+            let full = std::mem::replace(batch, emptied.pop().unwrap_or_default());
             assert!(ring.push((arrived, full)).is_ok(), "only this thread fills the ring");
             wake(to);
         }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::policy::{Action, Denial, Policy};
-use super::rules::Subject;
+use super::policy::{Denial, Policy};
+use super::rules::{Action, Subject};
 use crate::identity::Role;
 use crate::wire::originals::Original;
 

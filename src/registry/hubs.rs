@@ -1,4 +1,4 @@
-//! The other hubs of the fleet, so that a hold waits for one that is out of reach after a restart.
+//! The other hubs of the federation, so that a hold waits for one that is out of reach after a restart.
 
 use super::database::Database;
 use super::error::Result;

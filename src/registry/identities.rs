@@ -29,7 +29,7 @@ pub struct Entry {
     pub enrolled_at: SystemTime,
 }
 
-/// An identity as the hubs of a fleet share it.
+/// An identity as the hubs of a federation share it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SharedIdentity {
     pub key: PublicKey,
@@ -113,7 +113,7 @@ impl Registry {
             .ok_or_else(|| RegistryError::LostRegistry { path: self.database.path.clone() })
     }
 
-    /// Grows with every change to what the hubs of a fleet share: keys, revocations and holds.
+    /// Grows with every change to what the hubs of a federation share: keys, revocations and holds.
     pub fn shared_size(&self) -> Result<u64> {
         let sql = "SELECT (SELECT count(*) + count(revoked_unix_seconds) FROM identities)
                         + (SELECT count(*) + count(nullif(released, 0)) FROM hold_placings)";

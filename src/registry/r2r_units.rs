@@ -165,7 +165,7 @@ impl UnitTable<'_> {
         StorageResult { id, outcome: outcome.map_err(|error| error.to_string()) }
     }
 
-    /// For the first run of a restored registry. If that is another node of the fleet, the
+    /// For the first run of a restored registry. If that is another node of the federation, the
     /// backup's units stay with their own. Gives how many were left out.
     pub fn settle_restored(&self, is_another_node: bool) -> Result<usize> {
         if self.0.first("SELECT 1 FROM restored_units", [], |_| Ok(()))?.is_none() {

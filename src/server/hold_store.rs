@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 
 use super::disk::Disk;
 use crate::engine::mailboxes::Mailboxes;
-use crate::hub::{Hold, Input, Who};
+use crate::hub::{Hold, IdentityPattern, Input};
 use crate::registry::{HoldRow, Placing, StateDir};
 use crate::wire::control::{Refusal, RefusalCode};
 
@@ -40,7 +40,7 @@ impl HoldStore {
     /// The inner error says that the hold is in force, and not saved.
     pub async fn hold(
         self: &Arc<Self>,
-        patterns: &[Who],
+        patterns: &[IdentityPattern],
         by: &str,
     ) -> Result<Result<(), Refusal>, Refusal> {
         // The robots stop first, whatever the disk is doing.
@@ -49,14 +49,14 @@ impl HoldStore {
         Ok(self.merge(holds.into_iter().map(new_placing).collect()).await)
     }
 
-    pub async fn release(&self, patterns: &[Who], by: &str) -> Result<(), Refusal> {
+    pub async fn release(&self, patterns: &[IdentityPattern], by: &str) -> Result<(), Refusal> {
         let mut pending = self.pending.lock().await;
         let held = self.held_patterns().await?;
         if let Some(stray) = patterns.iter().find(|pattern| !held.contains(pattern)) {
             let message = format!("there is no hold of exactly '{stray}', so nothing was released");
             return Err(Refusal::new(RefusalCode::Invalid, message));
         }
-        let texts: Vec<_> = patterns.iter().map(Who::to_string).collect();
+        let texts: Vec<_> = patterns.iter().map(IdentityPattern::to_string).collect();
         self.save(&mut pending).await?;
         self.disk().run(move |registry| registry.holds().remove(&texts)).await?;
         patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
@@ -105,7 +105,7 @@ impl HoldStore {
         if pending.has_left && is_joined {
             tracing::warn!(
                 "this hub may have missed holds while it was stopped, so it holds all robots until \
-                 it hears from its fleet, or until `flowhub release '*'` here"
+                 it hears from its federation, or until `flowhub release '*'` here"
             );
             _ = self.enforce(new_holds(&Vec::from_iter("*".parse()), "hub")).await;
         }
@@ -169,7 +169,8 @@ impl HoldStore {
         held.retain(|hold| !before.contains(&hold.pattern));
         let outcome = if held.is_empty() { Ok(()) } else { self.enforce(held).await };
         let released = released.iter().flat_map(|pattern| pattern.parse());
-        let released: Vec<Who> = released.filter(|pattern| before.contains(pattern)).collect();
+        let released: Vec<IdentityPattern> =
+            released.filter(|pattern| before.contains(pattern)).collect();
         if !released.is_empty() {
             released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
             self.mailboxes.tell_control(Input::Release(released));
@@ -183,15 +184,16 @@ impl HoldStore {
         Ok(())
     }
 
-    async fn held_patterns(&self) -> Result<BTreeSet<Who>, Refusal> {
+    async fn held_patterns(&self) -> Result<BTreeSet<IdentityPattern>, Refusal> {
         let holds = self.mailboxes.ask_control(Input::Holds).await?;
         Ok(holds.into_iter().map(|hold| hold.pattern).collect())
     }
 }
 
-pub fn new_holds(patterns: &[Who], by: &str) -> Vec<Hold> {
+pub fn new_holds(patterns: &[IdentityPattern], by: &str) -> Vec<Hold> {
     let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let hold = |pattern: &Who| Hold { pattern: pattern.clone(), by: by.into(), unix_seconds };
+    let hold =
+        |pattern: &IdentityPattern| Hold { pattern: pattern.clone(), by: by.into(), unix_seconds };
     patterns.iter().map(hold).collect()
 }
 

@@ -8,7 +8,7 @@ use super::config::Config;
 const FOR_THE_HUB: u64 = 36;
 const FOR_A_SHARD: u64 = 4;
 const FOR_R2R: u64 = 7;
-const FOR_A_FLEET: u64 = 9;
+const FOR_A_FEDERATION: u64 = 9;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -24,7 +24,7 @@ pub struct TooFewFiles {
 pub fn ensure(config: &Config) -> Result<(), TooFewFiles> {
     let shards = config.hub.shards.min(crate::hub::MAX_SHARDS) as u64;
     let r2r = config.r2r.listen.map_or(0, |_| FOR_R2R + shards);
-    let fleet = if config.nats.urls.is_empty() { 0 } else { FOR_A_FLEET };
+    let fleet = if config.nats.urls.is_empty() { 0 } else { FOR_A_FEDERATION };
     let needed = FOR_THE_HUB + FOR_A_SHARD * shards + r2r + fleet;
     let is_low = |limit: &u64| *limit < needed;
     let limit = getrlimit(Resource::Nofile).current.filter(is_low).and_then(|_| raise());

@@ -61,7 +61,7 @@ impl Operations {
         }
         let Operations { mailboxes, observer, holds, federation } = self;
         let federation = federation.as_ref();
-        let alone = "this hub is in no fleet, since it runs without --nats";
+        let alone = "this hub is in no federation, since it runs without --nats";
         let joined = || federation.ok_or_else(|| Refusal::new(RefusalCode::Invalid, alone));
         match operation {
             Operation::Stats => Ok(json!(observer.stats().await)),

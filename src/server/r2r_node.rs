@@ -57,7 +57,7 @@ impl Builder<'_> {
 /// Also while R2R is off, or `flowhub r2r revoke` here would seem to revoke another node's unit.
 pub fn settle_restored_units(registry: &Registry, config: &Config) -> Result<(), StartError> {
     let is_another_node =
-        config.r2r.is_in_fleet && registry.units().node()? != config.r2r.check()?;
+        config.r2r.is_federated && registry.units().node()? != config.r2r.check()?;
     if !is_another_node && config.r2r.listen.is_none() {
         return Ok(());
     }

@@ -48,7 +48,7 @@ impl Hub {
     pub fn start(state: &StateDir, config: &Config) -> Result<Hub, StartError> {
         let (mut config, shards) = (config.clone(), config.hub.shards);
         let is_joined = !config.nats.urls.is_empty();
-        (config.r2r.node_id, config.r2r.is_in_fleet) = (config.node_id, is_joined);
+        (config.r2r.node_id, config.r2r.is_federated) = (config.node_id, is_joined);
         config.nats.check().map_err(StartError::Federation)?;
         let cpus = choose_cpus(&config)?;
         let io::Choice { backend, fallback_reason } = io::choose_backend(config.backend)?;
@@ -78,7 +78,7 @@ impl Hub {
             _lock: lock,
         };
 
-        let rings = rings::connect(shards, rings::RING_PARCELS);
+        let rings = rings::connect(shards, rings::RING_BATCHES);
         let ends = bound.sockets.into_iter().zip(bypasses).zip(rings);
         for (index, ((socket, bypass), rings)) in ends.enumerate() {
             let r2r_socket = r2r.as_mut().map(|r2r| r2r.sockets.remove(0));
@@ -95,7 +95,7 @@ impl Hub {
             tracing::error!("some holds are not in force: {refusal}");
         }
         if is_joined {
-            directory.join_fleet(Time::now(), config.node_id, fastrand::u64(..));
+            directory.join_federation(Time::now(), config.node_id, fastrand::u64(..));
             directory.learn_of_hubs(registry.known_hubs().list()?);
         }
         let mut writer = StateWriter::new(state, mailboxes.state_writer.clone())?;

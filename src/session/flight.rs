@@ -20,13 +20,13 @@ const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
 const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
-pub enum Cargo {
+pub enum SentFrame {
     Data(Span),
     Credit,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum Outcome {
     Acknowledged,
     Lost,
 }
@@ -34,20 +34,20 @@ pub enum Fate {
 struct Datagram {
     counter: u64,
     sent: Time,
-    /// Zero once its fate is known.
+    /// Zero once its outcome is known.
     bytes: u16,
     ack_wanted: bool,
-    cargo_count: u8,
-    first_cargo: u32,
+    frame_count: u8,
+    first_frame: u32,
 }
 
 pub struct Flight {
     pub congestion: Congestion,
     datagrams: VecDeque<Datagram>,
     /// With the number of the datagram among those being packed, until it is sealed.
-    cargo: VecDeque<(FlowId, Cargo, u32)>,
-    cargo_start: u32,
-    cargo_sealed: u32,
+    frames: VecDeque<(FlowId, SentFrame, u32)>,
+    frames_start: u32,
+    frames_sealed: u32,
     unasked_bytes: u32,
     unasked_datagrams: u32,
     awaited_acks: u32,
@@ -63,9 +63,9 @@ impl Flight {
         Flight {
             congestion,
             datagrams: VecDeque::new(),
-            cargo: VecDeque::new(),
-            cargo_start: 0,
-            cargo_sealed: 0,
+            frames: VecDeque::new(),
+            frames_start: 0,
+            frames_sealed: 0,
             unasked_bytes: 0,
             unasked_datagrams: 0,
             awaited_acks: 0,
@@ -84,8 +84,8 @@ impl Flight {
 
     /// The oldest record, and the place of the next.
     #[inline]
-    pub fn foresee(&self, prefetch: impl Fn(*const u8) + Copy) {
-        crate::cache::whole(self.datagrams.front(), prefetch);
+    pub fn prefetch(&self, prefetch: impl Fn(*const u8) + Copy) {
+        crate::cache::prefetch_value(self.datagrams.front(), prefetch);
         let last = self.datagrams.back().map(std::ptr::from_ref);
         last.into_iter().for_each(|last| prefetch(last.wrapping_add(1).cast()));
     }
@@ -100,21 +100,21 @@ impl Flight {
 
     /// Notes what went into the `packed`th of the datagrams that are not sealed yet.
     #[inline]
-    pub fn load(&mut self, packed: u32, flow: FlowId, cargo: Cargo) {
-        if self.has_unsealed_cargo()
-            && let Some((last_flow, Cargo::Data(last), last_packed)) = self.cargo.back_mut()
-            && let Cargo::Data(span) = cargo
+    pub fn record_frame(&mut self, packed: u32, flow: FlowId, frame: SentFrame) {
+        if self.has_unsealed_frames()
+            && let Some((last_flow, SentFrame::Data(last), last_packed)) = self.frames.back_mut()
+            && let SentFrame::Data(span) = frame
             && (*last_flow, *last_packed) == (flow, packed)
             && last.absorb(span)
         {
             return;
         }
-        self.cargo.push_back((flow, cargo, packed));
+        self.frames.push_back((flow, frame, packed));
     }
 
     #[inline]
-    pub fn has_unsealed_cargo(&self) -> bool {
-        self.cargo_sealed != self.cargo_start.wrapping_add(self.cargo.len() as u32)
+    pub fn has_unsealed_frames(&self) -> bool {
+        self.frames_sealed != self.frames_start.wrapping_add(self.frames.len() as u32)
     }
 
     /// Whether `bytes` more would call for an ACK.
@@ -127,7 +127,7 @@ impl Flight {
     /// Records the `packed`th datagram. `seal` is told whether to ask for an ACK, and gives the
     /// counter. Plain telemetry asks rarely: an ACK costs the hub more than a message does.
     #[inline]
-    pub fn launch(
+    pub fn record_sent(
         &mut self,
         now: Time,
         packed: u32,
@@ -135,11 +135,11 @@ impl Flight {
         probe: bool,
         seal: impl FnOnce(bool) -> u64,
     ) {
-        let first_cargo = self.cargo_sealed;
-        let unsealed = self.cargo.range(first_cargo.wrapping_sub(self.cargo_start) as usize..);
-        let cargo_count = unsealed.take_while(|cargo| cargo.2 == packed).count() as u8;
-        self.cargo_sealed = first_cargo.wrapping_add(cargo_count.into());
-        let ack_wanted = probe || cargo_count > 0 || self.is_ack_due(bytes);
+        let first_frame = self.frames_sealed;
+        let unsealed = self.frames.range(first_frame.wrapping_sub(self.frames_start) as usize..);
+        let frame_count = unsealed.take_while(|frame| frame.2 == packed).count() as u8;
+        self.frames_sealed = first_frame.wrapping_add(frame_count.into());
+        let ack_wanted = probe || frame_count > 0 || self.is_ack_due(bytes);
         if ack_wanted {
             (self.unasked_bytes, self.unasked_datagrams, self.last_asked) = (0, 0, now);
             self.awaited_acks += 1;
@@ -148,7 +148,7 @@ impl Flight {
             self.unasked_datagrams += 1;
         }
         let (counter, bytes) = (seal(ack_wanted), bytes as u16);
-        let datagram = Datagram { counter, sent: now, bytes, ack_wanted, cargo_count, first_cargo };
+        let datagram = Datagram { counter, sent: now, bytes, ack_wanted, frame_count, first_frame };
         self.datagrams.push_back(datagram);
         self.sent_datagrams += 1;
         self.congestion.handle_sent(now, bytes.into());
@@ -161,7 +161,7 @@ impl Flight {
         body: &[u8],
         trusted: Time,
         stall: Range<Time>,
-        report: &mut impl FnMut(FlowId, Cargo, Fate),
+        report: &mut impl FnMut(FlowId, SentFrame, Outcome),
     ) -> bool {
         let Some((ack, ranges)) = Ack::parse(body) else { return false };
         let asked_by = self.index_of(ack.asked_by.get());
@@ -173,7 +173,7 @@ impl Flight {
             for index in self.index_of(*range.start())..self.index_of(range.end() + 1) {
                 self.acknowledged_end =
                     self.acknowledged_end.max(self.datagrams[index].counter + 1);
-                if self.settle(index, Fate::Acknowledged, report) {
+                if self.settle(index, Outcome::Acknowledged, report) {
                     self.probes = 0;
                 }
             }
@@ -191,18 +191,22 @@ impl Flight {
     }
 
     /// A datagram is lost once a later one is acknowledged and it has had time to catch up.
-    pub fn detect_losses(&mut self, now: Time, report: &mut impl FnMut(FlowId, Cargo, Fate)) {
+    pub fn detect_losses(
+        &mut self,
+        now: Time,
+        report: &mut impl FnMut(FlowId, SentFrame, Outcome),
+    ) {
         while let Some(oldest) = self.datagrams.front() {
             // A peer that never acknowledges must not make probes pile up.
             let crowded_out = self.datagrams.len() > 2 * MAX_DATAGRAMS;
             if oldest.bytes > 0 && !crowded_out && now < self.loss_deadline() {
                 break;
             }
-            let cargo_count = oldest.cargo_count;
-            self.settle(0, Fate::Lost, report);
+            let frame_count = oldest.frame_count;
+            self.settle(0, Outcome::Lost, report);
             self.datagrams.pop_front();
-            self.cargo.drain(..usize::from(cargo_count));
-            self.cargo_start = self.cargo_start.wrapping_add(cargo_count.into());
+            self.frames.drain(..usize::from(frame_count));
+            self.frames_start = self.frames_start.wrapping_add(frame_count.into());
         }
     }
 
@@ -240,19 +244,19 @@ impl Flight {
     /// Gives back what a burst made the records grow to.
     pub fn trim(&mut self) {
         self.datagrams.shrink_to(self.datagrams.len() * 2);
-        self.cargo.shrink_to(self.cargo.len() * 2);
+        self.frames.shrink_to(self.frames.len() * 2);
     }
 
     fn index_of(&self, counter: u64) -> usize {
         self.datagrams.partition_point(|datagram| datagram.counter < counter)
     }
 
-    /// False if its fate was known already.
+    /// False if its outcome was known already.
     fn settle(
         &mut self,
         index: usize,
-        fate: Fate,
-        report: &mut impl FnMut(FlowId, Cargo, Fate),
+        outcome: Outcome,
+        report: &mut impl FnMut(FlowId, SentFrame, Outcome),
     ) -> bool {
         let datagram = &mut self.datagrams[index];
         let bytes = u32::from(std::mem::take(&mut datagram.bytes));
@@ -260,14 +264,14 @@ impl Flight {
             return false;
         }
         self.awaited_acks -= u32::from(datagram.ack_wanted);
-        let first = datagram.first_cargo.wrapping_sub(self.cargo_start) as usize;
-        for &(flow, cargo, _) in self.cargo.range(first..first + usize::from(datagram.cargo_count))
+        let first = datagram.first_frame.wrapping_sub(self.frames_start) as usize;
+        for &(flow, frame, _) in self.frames.range(first..first + usize::from(datagram.frame_count))
         {
-            report(flow, cargo, fate);
+            report(flow, frame, outcome);
         }
-        match fate {
-            Fate::Acknowledged => self.congestion.handle_acknowledged(bytes),
-            Fate::Lost => {
+        match outcome {
+            Outcome::Acknowledged => self.congestion.handle_acknowledged(bytes),
+            Outcome::Lost => {
                 self.lost_datagrams += 1;
                 self.congestion.handle_lost(bytes);
             }

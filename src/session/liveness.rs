@@ -148,7 +148,7 @@ impl Liveness {
 }
 
 /// When the client sends heartbeats. The hub only answers, so it needs no timer for them.
-pub struct Pulse {
+pub struct HeartbeatTimer {
     interval: Duration,
     last_sent: Time,
     due: Time,
@@ -157,11 +157,11 @@ pub struct Pulse {
     pub round_trip: Duration,
 }
 
-impl Pulse {
+impl HeartbeatTimer {
     /// The first heartbeat is due at once: it is what makes the handshake take effect.
-    pub fn new(timers: &Timers, round_trip: Duration) -> Pulse {
+    pub fn new(timers: &Timers, round_trip: Duration) -> HeartbeatTimer {
         let interval = millis(timers.heartbeat_ms);
-        Pulse {
+        HeartbeatTimer {
             interval,
             last_sent: Time::LONG_AGO,
             due: Time::LONG_AGO,

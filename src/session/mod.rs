@@ -37,7 +37,7 @@ use congestion::Congestion;
 use credit::Credits;
 use flight::Flight;
 use keys::{Opener, Sealer, Secrets};
-use liveness::{Liveness, Pulse};
+use liveness::{HeartbeatTimer, Liveness};
 use packer::Packer;
 use replay::ReplayWindow;
 use roaming::Challenge;
@@ -88,13 +88,13 @@ pub struct Session {
 /// The client sends the heartbeats, converts times to the hub's clock, and may change its address.
 /// Of two hubs, the one that dialled plays the client.
 enum Side {
-    Client(Box<Pulse>),
+    Client(Box<HeartbeatTimer>),
     Hub,
 }
 
 impl Side {
     #[inline]
-    fn heartbeat(&self) -> Option<&Pulse> {
+    fn heartbeat(&self) -> Option<&HeartbeatTimer> {
         match self {
             Side::Client(timer) => Some(timer),
             Side::Hub => None,
@@ -151,7 +151,7 @@ impl Session {
         let Setup { id, route, secrets, timers, hub_clock } = setup;
         let round_trip = hub_clock.map_or(FIRST_ROUND_TRIP, |clock| clock.doubt(now));
         let side = match hub_clock {
-            Some(_) => Side::Client(Box::new(Pulse::new(&timers, round_trip))),
+            Some(_) => Side::Client(Box::new(HeartbeatTimer::new(&timers, round_trip))),
             None => Side::Hub,
         };
         // A hub's listings are longer than anything that a client has to say.

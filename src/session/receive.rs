@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::flight::{Cargo, Fate};
+use super::flight::{Outcome, SentFrame};
 use super::roaming::Challenge;
 use super::{
     AckRequest, ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side,
@@ -89,7 +89,7 @@ impl Session {
             (self.ack_due, self.needs_flush) = (true, true);
         }
         if !self.is_connected() || (route != self.route && is_newest) {
-            self.doubt_path(now, route, length);
+            self.validate_path(now, route, length);
         }
         let hub_now = self.clock.latest_hub(now);
         Ok(Opened { frames: Frames(frames), now, hub_now, route, counter, draining: None })
@@ -114,7 +114,7 @@ impl Session {
     /// A short cut for nearly every frame, to try before [`next_arrival`](Session::next_arrival).
     /// It stays in registers, where an [`Arrival`] is copied through memory several times.
     #[inline(always)]
-    pub fn next_plain<'a>(
+    pub fn next_on_fast_path<'a>(
         &mut self,
         opened: &mut Opened<'a>,
         endpoint: &mut Endpoint,
@@ -127,7 +127,7 @@ impl Session {
         }
         let inbound = find(self.id, &mut self.control, &mut endpoint.inbound, flow)?;
         let origin = opened.origin(frame);
-        let sequence = inbound.take_plain(frame, origin, opened.now)?;
+        let sequence = inbound.try_fast_path(frame, origin, opened.now)?;
         opened.frames = rest;
         endpoint.ledger.received += 1;
         Some((flow, Message { sequence, origin, payload: Payload::Borrowed(frame.body) }))
@@ -135,7 +135,7 @@ impl Session {
 
     /// Gives `prefetch` an address in each cache line that opening a datagram will read.
     #[inline]
-    pub fn foresee(&self, prefetch: impl Fn(*const u8)) {
+    pub fn prefetch(&self, prefetch: impl Fn(*const u8)) {
         let start = std::ptr::from_ref(self).cast::<u8>();
         let end = std::mem::offset_of!(Session, replay) + size_of_val(&self.replay);
         (0..end).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
@@ -302,11 +302,11 @@ impl Session {
                     clock_offset_micros: heartbeat.clock_offset_micros.get(),
                 };
             }
-            (Kind::HeartbeatReply, Side::Client(pulse)) => {
+            (Kind::HeartbeatReply, Side::Client(timer)) => {
                 let reply = HeartbeatReply::ref_from_bytes(frame.body).ok()?;
                 let sent =
                     Some(Time::from_nanos(reply.client_nanos.get())).filter(|sent| *sent <= now)?;
-                pulse.handle_reply(now.since(sent));
+                timer.handle_reply(now.since(sent));
                 self.clock.handle_exchange(sent, Time::from_nanos(reply.hub_nanos.get()), now);
                 self.liveness.handle_confirmed(now, sent);
             }
@@ -325,28 +325,28 @@ impl Session {
         Some(())
     }
 
-    /// Runs `decide`, and tells each flow what it decides about the cargo of past datagrams.
+    /// Runs `decide`, and tells each flow what it decides about the frames of past datagrams.
     pub(super) fn settle<R>(
         &mut self,
         now: Time,
         endpoint: &mut Endpoint,
-        decide: impl FnOnce(&mut super::Flight, &mut dyn FnMut(FlowId, Cargo, Fate)) -> R,
+        decide: impl FnOnce(&mut super::Flight, &mut dyn FnMut(FlowId, SentFrame, Outcome)) -> R,
     ) -> R {
-        decide(&mut self.flight, &mut |flow, cargo, fate| match (cargo, fate) {
-            (Cargo::Data(span), Fate::Acknowledged) => {
+        decide(&mut self.flight, &mut |flow, frame, outcome| match (frame, outcome) {
+            (SentFrame::Data(span), Outcome::Acknowledged) => {
                 self.scheduler.handle_acknowledged(now, flow, span, endpoint);
             }
-            (Cargo::Data(span), Fate::Lost) => {
+            (SentFrame::Data(span), Outcome::Lost) => {
                 let resend = |flow: &mut Outbound| flow.queue.with_log(|it| it.handle_lost(span));
                 self.scheduler.change(flow, &mut endpoint.outbound, resend);
             }
-            (Cargo::Credit, Fate::Lost) => self.credits.handle_lost(flow),
-            (Cargo::Credit, Fate::Acknowledged) => {}
+            (SentFrame::Credit, Outcome::Lost) => self.credits.handle_lost(flow),
+            (SentFrame::Credit, Outcome::Acknowledged) => {}
         })
     }
 
     #[cold]
-    fn doubt_path(&mut self, now: Time, route: Route, length: usize) {
+    fn validate_path(&mut self, now: Time, route: Route, length: usize) {
         let is_hub = matches!(self.side, Side::Hub);
         self.needs_flush |= is_hub || !self.is_connected();
         if !is_hub || self.state() == ConnectionState::Closing {

@@ -2,14 +2,14 @@
 
 use zerocopy::IntoBytes;
 
-use super::flight::Cargo;
-use super::liveness::Pulse;
+use super::flight::SentFrame;
+use super::liveness::HeartbeatTimer;
 use super::packer::Packer;
 use super::scheduler::{Lane, note_drops};
 use super::{
     AckRequest, ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub, receive,
 };
-use crate::cache::whole;
+use crate::cache::prefetch_value;
 use crate::flow::{Body, FlowKind, FlowState, Outbound, Payload, SendQueue, Times};
 use crate::net::Outbox;
 use crate::time::Time;
@@ -58,7 +58,7 @@ impl Session {
     /// Gives `prefetch` the cache lines of the session that a send reads, which leaves out the
     /// key for opening.
     #[inline]
-    pub fn foresee_sending(&self, prefetch: impl Fn(*const u8)) {
+    pub fn prefetch_sending(&self, prefetch: impl Fn(*const u8)) {
         let start = std::ptr::from_ref(self).cast::<u8>();
         let head = (0..std::mem::offset_of!(Session, opener)).step_by(64);
         let tail = (std::mem::offset_of!(Session, replay) & !63..size_of::<Session>()).step_by(64);
@@ -67,10 +67,10 @@ impl Session {
 
     /// The same for what the session points to.
     #[inline]
-    pub fn foresee_sealing(&self, prefetch: impl Fn(*const u8) + Copy) {
-        whole(self.sealer.expanded_key(), prefetch);
-        whole(self.side.heartbeat(), prefetch);
-        self.flight.foresee(prefetch);
+    pub fn prefetch_sealing(&self, prefetch: impl Fn(*const u8) + Copy) {
+        prefetch_value(self.sealer.expanded_key(), prefetch);
+        prefetch_value(self.side.heartbeat(), prefetch);
+        self.flight.prefetch(prefetch);
     }
 
     /// Changes the queue of one of this connection's flows in some other way than by a message.
@@ -121,7 +121,7 @@ impl Session {
             self.sealer.seal(self.id, ask, datagram);
         });
         self.paced.finish(outbox, &self.route, false, |index, datagram, is_last| {
-            self.flight.launch(now, index, datagram.len(), probe && is_last, |ack_wanted| {
+            self.flight.record_sent(now, index, datagram.len(), probe && is_last, |ack_wanted| {
                 let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
                 self.sealer.seal(self.id, ask, datagram)
             });
@@ -134,8 +134,8 @@ impl Session {
     pub fn deadline(&self) -> Time {
         let mut deadline =
             self.liveness.deadline().min(self.next_sweep).min(self.challenge_deadline());
-        if let Some(pulse) = self.side.heartbeat() {
-            deadline = deadline.min(pulse.deadline(&self.liveness));
+        if let Some(timer) = self.side.heartbeat() {
+            deadline = deadline.min(timer.deadline(&self.liveness));
         }
         if !self.is_connected() {
             return deadline;
@@ -171,7 +171,7 @@ impl Session {
                     id,
                     credit.as_bytes(),
                 );
-                self.flight.load(self.paced.datagram_index(), id, Cargo::Credit);
+                self.flight.record_frame(self.paced.datagram_index(), id, SentFrame::Credit);
             }
         }
         if self.scheduler.has_commands() {
@@ -225,7 +225,7 @@ impl Session {
                 }
             };
             if let Some(span) = piece.span {
-                self.flight.load(packer.datagram_index(), id, Cargo::Data(span));
+                self.flight.record_frame(packer.datagram_index(), id, SentFrame::Data(span));
             }
             // The last datagram is filled, judging by the frame before, rather than sent half empty.
             packer.packed_bytes() < allowance || packer.has_room(body_bytes)
@@ -255,7 +255,7 @@ impl Session {
             return;
         }
         // The last heartbeat may have been dropped along with the data that it shared with.
-        let is_probe = |pulse: &Pulse| pulse.is_probe_due(now, &self.liveness);
+        let is_probe = |timer: &HeartbeatTimer| timer.is_probe_due(now, &self.liveness);
         let shares = self.urgent.is_empty()
             && !self.paced.is_empty()
             && self.flight.congestion.is_clear()
@@ -265,14 +265,14 @@ impl Session {
         let mut push = |kind, body: &[u8]| push_signal(lane, outbox, kind, FlowId::CONTROL, body);
 
         let mut has_heartbeat = false;
-        if let Side::Client(pulse) = &mut self.side
-            && (now >= pulse.deadline(&self.liveness)
-                || ((has_company || self.ack_due) && pulse.is_nearly_due(now)))
+        if let Side::Client(timer) = &mut self.side
+            && (now >= timer.deadline(&self.liveness)
+                || ((has_company || self.ack_due) && timer.is_nearly_due(now)))
         {
-            pulse.handle_sent(now);
+            timer.handle_sent(now);
             let heartbeat = Heartbeat {
                 client_nanos: now.nanos().into(),
-                round_trip_micros: (pulse.round_trip.as_micros() as u32).into(),
+                round_trip_micros: (timer.round_trip.as_micros() as u32).into(),
                 clock_offset_micros: (self.clock.offset_nanos() / 1000).into(),
             };
             push(Kind::Heartbeat, heartbeat.as_bytes());

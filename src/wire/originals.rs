@@ -4,8 +4,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::flow::name::Pattern;
-
 /// One for each time that the messages were recorded and replayed under a new name.
 pub const MAX_ORIGINALS: usize = 32;
 
@@ -16,14 +14,6 @@ pub struct Original {
     /// It is a topic of another system, such as ROS, so it lies under no client's name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreign: bool,
-}
-
-pub fn check(originals: &[Original]) -> Result<(), String> {
-    if originals.len() > MAX_ORIGINALS {
-        return Err(format!("a flow may have at most {MAX_ORIGINALS} originals"));
-    }
-    let parse = |it: &Original| Pattern::parse(&it.name).and_then(Pattern::into_name).map(drop);
-    originals.iter().try_for_each(parse).map_err(|error| error.to_string())
 }
 
 /// Each original's name, and whether it is foreign. A flow under `/replay` that declares none is

@@ -161,6 +161,7 @@ impl Qos {
 /// What a subscriber asks of each flow. Whatever is left out is inherited from the publisher.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Want {
     /// Accept only flows of this class.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -93,7 +93,12 @@ fn robots_have_capped_series_that_outlast_their_connections() {
         watched.hub.process.signal(Signal::CONT);
         Some(scrape(&watched)).filter(|metrics| metrics[expired] > 0.0)
     });
-    assert_eq!(metrics[expired], metrics["messages_dropped_total{reason=\"expired\"}"]);
+    eventually("the hub's and the robot's counts to add up", || {
+        let metrics = scrape(&watched);
+        let at = |prefix| metrics[&format!("{prefix}messages_dropped_total{{reason=\"expired\"}}")];
+        let at_console = console.ledger().drops.get(flowhub::DropReason::Expired) as f64;
+        (metrics[expired] == at("") + at("client_") - at_console).then_some(())
+    });
     assert_eq!(metrics["robot_state{robot=\"amr-2\",state=\"absent\"}"], 1.0);
     assert_eq!((metrics["robots_omitted"], metrics["robots{state=\"absent\"}"]), (1.0, 1.0));
     assert!(metrics["robot_round_trip_seconds{robot=\"amr-1\"}"] > 0.0);

@@ -55,7 +55,7 @@ fn a_retired_hub_no_longer_fails_a_hold_on_any_hub_and_rejoins_if_it_returns() {
 #[test]
 #[ignore = "needs nats-server"]
 fn only_an_operator_retires_and_only_a_hub_that_is_lost() {
-    HubProcess::start(&[]).run(&["retire", "2"]).fails_with(&["in no fleet"]);
+    HubProcess::start(&[]).run(&["retire", "2"]).fails_with(&["in no federation"]);
     let mut fleet = Fleet::start(1, 2, &[]);
     let hub = &fleet.hubs[0];
     hub.run(&["retire", "2"]).fails_with(&["hub 1 still has a link to hub 2"]);

@@ -1,6 +1,6 @@
 //! A hub behind its link to another hub of the fleet, which the input plays.
 
-use flowhub::hub::FleetOutput;
+use flowhub::hub::FederationOutput;
 use flowhub::identity::SecretKey;
 use flowhub::session::handshake::{Initiator, preferred_ciphers};
 use flowhub::session::keys::Sealer;
@@ -86,9 +86,9 @@ fn dial(world: &mut World) -> Sealer {
     };
     let mut initiator = Initiator::new(&secret, &secret.public(), 0, &hello).unwrap();
     let directory = &mut world.hub().directory;
-    directory.join_fleet(now, 2, RUN);
+    directory.join_federation(now, 2, RUN);
     directory.handle_packet(now, &signal(json!({ "hello": initiator.datagram() })));
-    let Some(FleetOutput::Packet(packet)) = directory.take_fleet_outputs().pop() else {
+    let Some(FederationOutput::Packet(packet)) = directory.take_federation_outputs().pop() else {
         panic!("the hub did not answer");
     };
     let answer: Value = serde_json::from_slice(&packet.bytes[SIGNAL.len()..]).unwrap();

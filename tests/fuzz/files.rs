@@ -5,7 +5,7 @@ use std::io::{Cursor, Write};
 use flowhub::Credential;
 use flowhub::config::{ConfigFile, CpuList, DEFAULT_TEXT};
 use flowhub::flow::name::{Pattern, segments};
-use flowhub::hub::Who;
+use flowhub::hub::IdentityPattern;
 use flowhub::identity::{self, SecretKey};
 use flowhub::r2r::{self, Function, Id, Secret, SecretFile, Serial, Tag};
 use flowhub::recording::{Recording, names};
@@ -39,7 +39,7 @@ fn words(bytes: &[u8]) {
     assert!(prints_as_it_parses::<Serial>(text) && prints_as_it_parses::<Function>(text));
     _ = (Function::parse_list(text), text.parse::<CpuList>(), text.parse::<SecretKey>());
     _ = (identity::check_enrolled_name(text), identity::name_matches(text, other));
-    _ = (identity::parse_hubs(text), text.parse::<Who>().map(|who| who.covers(other)));
+    _ = (identity::parse_hubs(text), text.parse::<IdentityPattern>().map(|who| who.covers(other)));
     _ = (text.parse::<names::Prefix>().map(|prefix| prefix.join(other)), names::rooted(other));
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use flowhub::config::ConfigFile;
-use flowhub::hub::policy::{Action, Policy};
+use flowhub::hub::policy::Policy;
+use flowhub::hub::rules::Action;
 use flowhub::{Class, Priority, Qos, Role};
 
 use crate::Site;

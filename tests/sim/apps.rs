@@ -66,7 +66,7 @@ pub struct Reader {
     pub others: Vec<(Time, Received)>,
     pub stops: Vec<(Time, StopReason)>,
     pub error: Option<Error>,
-    is_helm: bool,
+    takes_commands: bool,
     oracle: Oracle,
 }
 
@@ -215,7 +215,7 @@ impl World {
         self.run_until(limit, &what, |world| world.reader(reader).has(writer, since))
     }
 
-    fn add_reader(&mut self, node: usize, handle: Handle, is_helm: bool) -> usize {
+    fn add_reader(&mut self, node: usize, handle: Handle, takes_commands: bool) -> usize {
         self.apps.by_node.entry(node).or_default().readers.push(self.apps.readers.len());
         self.apps.readers.push(Reader {
             node,
@@ -226,7 +226,7 @@ impl World {
             others: Vec::new(),
             stops: Vec::new(),
             error: None,
-            is_helm,
+            takes_commands,
             oracle: Oracle::default(),
         });
         self.apps.readers.len() - 1
@@ -354,7 +354,7 @@ impl Reader {
     ) -> Time {
         let local = clock.read(now);
         while now >= self.asleep_until {
-            let taken = match self.is_helm.then(|| core.take_drive(local, self.handle)) {
+            let taken = match self.takes_commands.then(|| core.take_drive(local, self.handle)) {
                 None => core.take(local, self.handle),
                 Some(Err(next_stop)) => return clock.when(next_stop, now),
                 Some(Ok(Drive::Command(message))) => Ok(Some(Received::Message(message))),

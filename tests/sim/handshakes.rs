@@ -35,9 +35,9 @@ impl Bench {
 
     fn send(&mut self, from: &str, hello: &[u8], is_busy: bool, is_known: bool) -> Option<Vec<u8>> {
         let path = from.parse::<SocketAddr>().unwrap().into();
-        if let Some(knock) = self.directory.handle_hello(self.now, (0, path), hello, is_busy) {
+        if let Some(pending) = self.directory.handle_hello(self.now, 0, path, hello, is_busy) {
             let enrollment = Enrollment { name: "amr".into(), role: Role::Robot, revoked: false };
-            self.directory.admit(self.now, knock, is_known.then_some(enrollment));
+            self.directory.admit(self.now, pending, is_known.then_some(enrollment));
         }
         self.directory.take_outputs().into_iter().find_map(|output| match output {
             Output::Command(_, Command::Transmit(_, reply)) => Some(reply),

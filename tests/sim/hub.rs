@@ -10,8 +10,8 @@ use flowhub::Ledger;
 use flowhub::hub::control::{Budget, ControlLoop, Inbox};
 use flowhub::hub::rings::{self, Rings};
 use flowhub::hub::{
-    Command, Directory, DirectorySizes, Event, FleetOutput, Input, Output, Packet, Parcel,
-    Settings, Shard, ShardSizes, duty_cycle,
+    Command, Directory, DirectorySizes, Event, FederationOutput, Input, Output, Packet, Settings,
+    Shard, ShardBatch, ShardSizes, duty_cycle,
 };
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
@@ -21,7 +21,7 @@ use flowhub::{Refusal, RefusalCode};
 
 use crate::link::Clock;
 
-const RING_PARCELS: usize = 2;
+const RING_BATCHES: usize = 2;
 /// The longest that a thread takes to get round to its work.
 const LAG: Duration = Duration::from_micros(300);
 const HELLO_COST: Duration = Duration::from_micros(500);
@@ -84,8 +84,8 @@ impl duty_cycle::Driver for Driver<'_> {
         }
     }
 
-    fn finish_parcel(&mut self, _: Time, parcel: &mut Parcel, _: &mut Shard) {
-        assert!(parcel.is_empty(), "R2R is off, so the shard takes all");
+    fn finish_parcel(&mut self, _: Time, batch: &mut ShardBatch, _: &mut Shard) {
+        assert!(batch.is_empty(), "R2R is off, so the shard takes all");
     }
 
     fn handle_input(&mut self, now: Time, shard: &mut Shard, _: &Rings) -> bool {
@@ -125,7 +125,7 @@ impl Hub {
             inputs: VecDeque::new(),
             turn: Time::NEVER,
         };
-        let rings = rings::connect(settings.shards, RING_PARCELS);
+        let rings = rings::connect(settings.shards, RING_BATCHES);
         Hub {
             directory: Directory::new(secret, settings.clone()),
             clock,
@@ -288,16 +288,17 @@ impl Hub {
         let mut outputs = Vec::new();
         let dispatch = |directory: &mut Directory| {
             outputs.extend(directory.take_outputs());
-            for output in directory.take_fleet_outputs() {
-                if let FleetOutput::Packet(packet) = output {
+            for output in directory.take_federation_outputs() {
+                if let FederationOutput::Packet(packet) = output {
                     self.packets.push(packet);
                 }
             }
         };
-        for knock in self.control.turn(&mut self.directory, &self.inbox, budget, || local, dispatch)
+        for pending in
+            self.control.turn(&mut self.directory, &self.inbox, budget, || local, dispatch)
         {
-            let enrollment = registry.get(&knock.client_key()).cloned();
-            self.inbox.inputs.push(Input::LookedUp(Box::new(knock), enrollment));
+            let enrollment = registry.get(&pending.client_key()).cloned();
+            self.inbox.inputs.push(Input::LookedUp(Box::new(pending), enrollment));
             self.next_hello = now + HELLO_COST;
         }
         for output in outputs {

@@ -25,23 +25,27 @@ fn world_with(seed: u64, text: &str) -> World {
     World::with(seed, Settings { rules: rules(text), ..Settings::new(3) }, 1)
 }
 
-fn steer<T>(world: &mut World, change: impl FnOnce(&mut flowhub::hub::Directory) -> T) -> T {
+fn steer<T>(
+    world: &mut World,
+    change: impl FnOnce(&mut flowhub::hub::Directory, flowhub::time::Time) -> T,
+) -> T {
     let now = world.now;
     world.hub().wake_control(now);
-    change(&mut world.hub().directory)
+    let hub = world.hub();
+    change(&mut hub.directory, hub.clock.read(now))
 }
 
 fn reload(world: &mut World, text: &str) -> Closed {
-    steer(world, |directory| directory.set_rules(rules(text)))
+    steer(world, |directory, now| directory.set_rules(now, rules(text)))
 }
 
 fn hold(world: &mut World, pattern: &str) {
     let hold = Hold { pattern: pattern.parse().unwrap(), by: "desk".into(), unix_seconds: 0 };
-    steer(world, |directory| directory.hold([hold])).unwrap();
+    steer(world, |directory, _| directory.hold([hold])).unwrap();
 }
 
 fn release(world: &mut World, pattern: &str) {
-    steer(world, |directory| directory.release(&[pattern.parse().unwrap()]));
+    steer(world, |directory, now| directory.release(now, &[pattern.parse().unwrap()]));
 }
 
 fn has_confirmed(world: &mut World) -> bool {
@@ -406,7 +410,10 @@ fn a_replay_reaches_only_the_readers_of_its_original_on_every_hub() {
 
     let (now, hub) = (world.now, world.hubs[1].as_mut().unwrap());
     hub.wake_control(now);
-    hub.directory.set_rules(rules("[[access]]\nnames = '/amr/**'\nallow = 'subscribe'"));
+    hub.directory.set_rules(
+        hub.clock.read(now),
+        rules("[[access]]\nnames = '/amr/**'\nallow = 'subscribe'"),
+    );
     assert_eq!(taken(&mut world, readers, 1000).map(|count| count > 0), [true; 3]);
 }
 

@@ -115,7 +115,9 @@ fn both_ends_hear_of_a_path_that_is_too_slow_and_the_ttl_that_they_hear_does() {
     for (is_joined, delays_ms) in [(false, (60, 45)), (false, (130, 5)), (true, (60, 45))] {
         let rules = rules("[[qos]]\nnames = ['/*/cmd_vel']\nclass = 'command'\nmax_ttl = '1s'");
         let (mut world, robot, console) = robot_and_console(is_joined);
-        world.hubs.iter_mut().flatten().for_each(|hub| _ = hub.directory.set_rules(rules.clone()));
+        for hub in world.hubs.iter_mut().flatten() {
+            hub.directory.set_rules(hub.clock.read(world.now), rules.clone());
+        }
         world.set_faults(console, |link| link.delay = ms(delays_ms.0));
         world.set_faults(robot, |link| link.delay = ms(delays_ms.1));
         // A clock that was set while the path was quick stays good for minutes.

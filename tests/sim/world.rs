@@ -128,7 +128,11 @@ impl World {
         let started = Hub::new(self.now, self.hub_secret.clone(), &self.settings, clock);
         let started = self.hubs[hub].insert(started);
         if !self.backbone.is_empty() {
-            started.directory.join_fleet(clock.read(self.now), hub as u16 + 1, self.random.u64(..));
+            started.directory.join_federation(
+                clock.read(self.now),
+                hub as u16 + 1,
+                self.random.u64(..),
+            );
             started.wake_control(self.now);
         }
     }

@@ -79,7 +79,7 @@ impl Forwarding {
         let mut hub = Forwarding {
             load,
             now,
-            shards: shards.zip(rings::connect(SHARDS, rings::RING_PARCELS)).collect(),
+            shards: shards.zip(rings::connect(SHARDS, rings::RING_BATCHES)).collect(),
             directory: Directory::new(hub_secret.clone(), settings),
             clients: Vec::new(),
             publications: Vec::new(),
@@ -178,7 +178,7 @@ impl Forwarding {
             }
             for (shard, rings) in &mut self.shards {
                 shard.begin_batch(now);
-                rings.receive(|from, _, parcel| shard.handle_parcel(now, from, parcel));
+                rings.receive(|from, _, batch| shard.handle_batch(now, from, batch));
                 shard.flush(now);
                 rings.send(now, shard, |_| is_busy = true);
                 shard.take_transit_runs();
@@ -212,10 +212,10 @@ impl Forwarding {
                 self.directory.handle_event(now, event);
                 continue;
             };
-            let knock = self.directory.handle_hello(now, (0, path), &hello, false).unwrap();
+            let pending = self.directory.handle_hello(now, 0, path, &hello, false).unwrap();
             let enrollment =
                 Enrollment { name: "client-*".into(), role: Role::Operator, revoked: false };
-            self.directory.admit(now, knock, Some(enrollment));
+            self.directory.admit(now, pending, Some(enrollment));
         }
         self.directory.handle_timeout(now);
         let outputs = self.directory.take_outputs();

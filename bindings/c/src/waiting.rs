@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use flowhub::Error;
-use flowhub::client::embed::{Bell, ProcessBound, block_for, poll_once};
+use flowhub::client::embed::{EventFd, ProcessBound, block_for, poll_once};
 
 use crate::status::Outcome;
 
@@ -27,7 +27,7 @@ pub fn finish<T>(future: impl Future<Output = Result<T, Error>>) -> Outcome<T> {
 /// descriptor is readable, or the client holds its waker.
 pub struct Pollable<T>(ProcessBound<(T, OnceLock<Descriptor>)>);
 
-type Descriptor = (Arc<Bell>, Waker);
+type Descriptor = (Arc<EventFd>, Waker);
 
 impl<T> Pollable<T> {
     pub fn new(part: T) -> Pollable<T> {
@@ -40,16 +40,16 @@ impl<T> Pollable<T> {
 
     pub fn descriptor(&self) -> Outcome<i32> {
         let slot = &self.0.get()?.1;
-        let (bell, _) = match slot.get() {
+        let (event_fd, _) = match slot.get() {
             Some(made) => made,
             None => {
-                let bell = Bell::new().map_err(Error::from)?;
-                let waker = bell.waker(0);
+                let event_fd = EventFd::new().map_err(Error::from)?;
+                let waker = event_fd.waker(0);
                 waker.wake_by_ref();
-                slot.get_or_init(|| (bell, waker))
+                slot.get_or_init(|| (event_fd, waker))
             }
         };
-        Ok(bell.as_fd().as_raw_fd())
+        Ok(event_fd.as_fd().as_raw_fd())
     }
 
     pub fn wait<'a, R, F: Future<Output = Result<R, Error>>>(
@@ -60,8 +60,8 @@ impl<T> Pollable<T> {
         let (part, slot) = self.0.get()?;
         let mut future = pin!(call(part));
         let result = block_for(duration(timeout_ms), future.as_mut()).or_else(|| {
-            let (bell, waker) = slot.get()?;
-            bell.take();
+            let (event_fd, waker) = slot.get()?;
+            event_fd.take();
             poll_once(waker, future).inspect(|_| waker.wake_by_ref())
         });
         Ok(result.ok_or(Error::Timeout)??)

@@ -7,9 +7,9 @@ from ._common import Path, Payload
 
 __all__ = [
     "VERSION",
-    "Bell",
     "Client",
     "CommandReceiver",
+    "EventFd",
     "Flow",
     "Message",
     "Pending",
@@ -60,7 +60,7 @@ class Message:
 class Waker: ...
 
 @final
-class Bell:
+class EventFd:
     def __new__(cls) -> Self: ...
     def fileno(self) -> int: ...
     def waker(self, token: int) -> Waker: ...

@@ -39,14 +39,14 @@ class _Sleeper:
     """Serves one waiting call at a time, so a signal handler may wait within another wait."""
 
     def __init__(self) -> None:
-        self._bell = _native.Bell()
+        self._event_fd = _native.EventFd()
         self._poller = select.poll()
-        self._poller.register(self._bell, select.POLLIN)
-        self.waker = self._bell.waker(0)
+        self._poller.register(self._event_fd, select.POLLIN)
+        self.waker = self._event_fd.waker(0)
 
     def sleep(self, duration: float) -> None:
         if self._poller.poll(min(duration, _LONGEST_SLEEP) * 1000):
-            self._bell.take()
+            self._event_fd.take()
 
 
 _idle_sleepers: list[_Sleeper] = []
@@ -80,12 +80,12 @@ class _Switchboard:
     """One descriptor for each event loop, however many tasks wait."""
 
     def __init__(self) -> None:
-        self.bell = _native.Bell()
+        self.event_fd = _native.EventFd()
         self.tokens = itertools.count()
         self.waiting: dict[int, set[asyncio.Future[None]]] = {}
 
     def wake_tasks(self) -> None:
-        for token in self.bell.take():
+        for token in self.event_fd.take():
             for future in self.waiting.pop(token, ()):
                 _resolve(future)
 
@@ -111,10 +111,10 @@ class Gate:
         board = _switchboards.get(self._loop)
         if board is None:
             board = _switchboards[self._loop] = _Switchboard()
-            self._loop.add_reader(board.bell.fileno(), board.wake_tasks)
+            self._loop.add_reader(board.event_fd.fileno(), board.wake_tasks)
         self._waiting = board.waiting
         self._token = next(board.tokens)
-        self._waker = board.bell.waker(self._token)
+        self._waker = board.event_fd.waker(self._token)
         self._calls = 0
 
     def is_turn_over(self) -> bool:

@@ -19,7 +19,7 @@ mod _native {
         flows::{CommandReceiver, Publisher, Subscriber},
         operations::{Request, Service},
         values::{Flow, Message, class_defaults},
-        waiting::{Bell, Pending, Waker, note_fork},
+        waiting::{EventFd, Pending, Waker, note_fork},
     };
 
     #[pymodule_export]

@@ -12,16 +12,16 @@ use pyo3::prelude::*;
 use crate::errors::Outcome;
 
 #[pyclass(frozen, module = "flowhub._native")]
-pub struct Bell(Arc<embed::Bell>);
+pub struct EventFd(Arc<embed::EventFd>);
 
 #[pyclass(frozen, module = "flowhub._native")]
 pub struct Waker(std::task::Waker);
 
 #[pymethods]
-impl Bell {
+impl EventFd {
     #[new]
-    fn new() -> PyResult<Bell> {
-        Ok(Bell(embed::Bell::new()?))
+    fn new() -> PyResult<EventFd> {
+        Ok(EventFd(embed::EventFd::new()?))
     }
 
     fn fileno(&self) -> i32 {

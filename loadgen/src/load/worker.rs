@@ -189,7 +189,7 @@ impl<'a> Worker<'a> {
                 self.batch.push((planned, beat));
             }
         }
-        self.transport.foresee(&self.batch);
+        self.transport.prefetch(&self.batch);
         for index in 0..self.batch.len() {
             let (planned, beat) = self.batch[index];
             let now = if index == 0 { turn } else { Time::now() };

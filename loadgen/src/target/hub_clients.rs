@@ -198,15 +198,15 @@ impl Transport for HubClients<'_> {
     }
 
     #[inline]
-    fn foresee(&self, batch: &[(i64, Beat)]) {
+    fn prefetch(&self, batch: &[(i64, Beat)]) {
         let slots = batch.iter().map(|(_, beat)| (&self.clients[beat.client as usize], beat));
-        slots.clone().for_each(|(slot, _)| flowhub::cache::whole(Some(slot), prefetch));
+        slots.clone().for_each(|(slot, _)| flowhub::cache::prefetch_value(Some(slot), prefetch));
         let publications = slots.filter_map(|(slot, beat)| {
             let Client { core, first_publication, .. } = slot.as_ref()?;
             Some((core, first_publication + Handle::from(beat.publication)))
         });
-        publications.clone().for_each(|(core, handle)| core.foresee_connection(handle, prefetch));
-        publications.for_each(|(core, handle)| core.foresee_flow(handle, prefetch));
+        publications.clone().for_each(|(core, handle)| core.prefetch_connection(handle, prefetch));
+        publications.for_each(|(core, handle)| core.prefetch_flow(handle, prefetch));
     }
 
     #[inline]

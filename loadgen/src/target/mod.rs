@@ -64,7 +64,7 @@ pub trait Transport {
     fn leave(&mut self, client: usize);
 
     /// These messages are about to be published.
-    fn foresee(&self, _batch: &[(i64, Beat)]) {}
+    fn prefetch(&self, _batch: &[(i64, Beat)]) {}
 
     /// False is back-pressure. The message must be on its way by the next `poll`.
     fn publish(

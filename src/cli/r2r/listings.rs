@@ -80,7 +80,7 @@ impl Find {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let client = connect(globals, &self.listing.patience)?;
         let (query, mut gap) = (json!({ "function": self.function }), None);
-        let found = list_fleet(&client, "/r2r/find", query, &mut gap)?;
+        let found = list_all_nodes(&client, "/r2r/find", query, &mut gap)?;
         let row = |unit: &Value| ["id", "serial"].map(|key| cell(&unit[key]));
         self.listing.print(&found, ["ID", "SERIAL"], row)?;
         gap.map_or(Ok(()), Err)
@@ -105,7 +105,7 @@ impl Alarms {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let query = json!({ "unit": self.unit, "limit": self.limit });
         let mut gap = None;
-        let from_node = |client: &Client| list_fleet(client, "/r2r/alarms", query, &mut gap);
+        let from_node = |client: &Client| list_all_nodes(client, "/r2r/alarms", query, &mut gap);
         let alarms = self.listing.fetch(globals, from_node, |registry| {
             let serial = self.unit.as_ref().map(|name| serial_of(registry, name)).transpose()?;
             Ok(json!(registry.alarms().list(serial, self.limit)?))
@@ -120,7 +120,7 @@ impl Alarms {
 }
 
 /// What the hubs that answer have. If one does not, `gap` is the error to end with.
-fn list_fleet(
+fn list_all_nodes(
     client: &Client,
     operation: &str,
     mut query: Value,

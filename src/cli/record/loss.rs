@@ -125,7 +125,7 @@ impl Loss {
         let Some((before, stats)) = before.and_then(|it| Some((it, hub_stats(client)?))) else {
             return;
         };
-        self.outages.note_fleet(&stats);
+        self.outages.note_federation(&stats);
         if let count @ 1.. = held_commands(&stats).saturating_sub(before) {
             self.doubt(format!(
                 "the hub counted {count} as held ({}), of these flows or others; \

@@ -10,7 +10,7 @@ use crate::server::stats::{OPERATION, Stats};
 use crate::time::Time;
 use crate::{Client, Event};
 
-const FLEET_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const FEDERATION_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Outages {
@@ -18,21 +18,21 @@ pub struct Outages {
     since: Option<Time>,
     /// Of those that have ended, if any has.
     earlier: Option<Duration>,
-    fleet_was_split: Arc<OnceLock<()>>,
-    /// Dropping it ends the thread that looks at the fleet.
+    was_split: Arc<OnceLock<()>>,
+    /// Dropping it ends the thread that looks at the federation.
     _watching: Option<Sender<()>>,
 }
 
 impl Outages {
-    /// A hub's clients are not told when it loses another hub, so in a fleet this keeps asking.
+    /// A hub's clients are not told when it loses another hub, so in a federation this keeps asking.
     pub fn watch(client: &Client, stats: Option<&Stats>) -> Outages {
         let mut outages = Outages::default();
         let Some(stats) = stats.filter(|stats| stats.fleet.is_some()) else { return outages };
-        outages.note_fleet(stats);
+        outages.note_federation(stats);
         let (watching, ended) = channel();
-        let (client, was_split) = (client.clone(), outages.fleet_was_split.clone());
+        let (client, was_split) = (client.clone(), outages.was_split.clone());
         std::thread::spawn(move || {
-            while ended.recv_timeout(FLEET_POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            while ended.recv_timeout(FEDERATION_POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if hub_stats(&client).is_some_and(|stats| is_split(&stats)) {
                     _ = was_split.set(());
                 }
@@ -42,9 +42,9 @@ impl Outages {
         outages
     }
 
-    pub fn note_fleet(&self, stats: &Stats) {
+    pub fn note_federation(&self, stats: &Stats) {
         if is_split(stats) {
-            _ = self.fleet_was_split.set(());
+            _ = self.was_split.set(());
         }
     }
 
@@ -63,7 +63,7 @@ impl Outages {
 
     pub fn doubts(&self, now: Time) -> impl Iterator<Item = String> + use<> {
         let own = self.total(now).map(|time| format!("the hub was out of reach for {time:.1?}"));
-        let fleet = self.fleet_was_split.get().map(|()| "the hub could not hear all other hubs");
+        let fleet = self.was_split.get().map(|()| "the hub could not hear all other hubs");
         own.into_iter().chain(fleet.map(String::from))
     }
 

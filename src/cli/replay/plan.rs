@@ -140,7 +140,7 @@ fn earlier_names(name: &str, channels: &[(u16, &Channel)]) -> anyhow::Result<Vec
         all.extend(others.map(|(name, foreign)| Original { name: name.into(), foreign }));
     }
     let all = Vec::from_iter(all);
-    originals::check(&all).map_err(anyhow::Error::msg)?;
+    crate::flow::name::check_originals(&all).map_err(anyhow::Error::msg)?;
     Ok(all)
 }
 

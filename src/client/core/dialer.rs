@@ -142,8 +142,8 @@ impl Dialer {
     }
 
     #[inline]
-    pub fn foresee(&self, prefetch: impl Fn(*const u8)) {
-        crate::cache::whole(Some(&self.next_dial), prefetch);
+    pub fn prefetch(&self, prefetch: impl Fn(*const u8)) {
+        crate::cache::prefetch_value(Some(&self.next_dial), prefetch);
     }
 
     #[inline]

@@ -97,7 +97,7 @@ impl Core {
         };
         self.observe_state(now);
         while let Connection { session: Some(session), endpoint, .. } = &mut self.connection {
-            if let Some((flow, message)) = session.next_plain(&mut opened, endpoint) {
+            if let Some((flow, message)) = session.next_on_fast_path(&mut opened, endpoint) {
                 self.subscriptions.handle_message(now, flow, &message, &mut self.connection);
                 continue;
             }

@@ -3,22 +3,25 @@
 //! the one before has asked for.
 
 use super::{Core, Handle};
-use crate::cache::whole;
+use crate::cache::prefetch_value;
 
 impl Core {
     /// The second step, after the core itself.
     #[inline]
-    pub fn foresee_connection(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
-        self.connection.session.iter().for_each(|session| session.foresee_sending(prefetch));
-        self.dialer.foresee(prefetch);
-        whole(self.publications.get(handle), prefetch);
+    pub fn prefetch_connection(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
+        self.connection.session.iter().for_each(|session| session.prefetch_sending(prefetch));
+        self.dialer.prefetch(prefetch);
+        prefetch_value(self.publications.get(handle), prefetch);
     }
 
     /// The last step.
     #[inline]
-    pub fn foresee_flow(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
-        self.connection.session.iter().for_each(|session| session.foresee_sealing(prefetch));
+    pub fn prefetch_flow(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
+        self.connection.session.iter().for_each(|session| session.prefetch_sealing(prefetch));
         let publication = self.publications.get(handle);
-        whole(publication.and_then(|found| found.outbound(&self.connection.endpoint)), prefetch);
+        prefetch_value(
+            publication.and_then(|found| found.outbound(&self.connection.endpoint)),
+            prefetch,
+        );
     }
 }

@@ -203,7 +203,7 @@ impl Io {
     }
 
     /// Returns what is left of `timeout`. No one waits on the sockets or the waker meanwhile, so
-    /// neither a datagram nor another shard's parcel costs a wake-up.
+    /// neither a datagram nor another shard's batch costs a wake-up.
     fn let_gather(&mut self, timeout: Option<Duration>) -> Option<Duration> {
         let Some(pause) = self.gather.pause() else { return timeout };
         let pause = timeout.map_or(pause, |timeout| timeout.min(pause));

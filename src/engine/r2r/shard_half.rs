@@ -3,7 +3,7 @@
 use crate::engine::io::Io;
 use crate::engine::mailboxes::{Mailboxes, NodeInput};
 use crate::engine::readings::R2rStats;
-use crate::hub::{self, Parcel};
+use crate::hub::{self, ShardBatch};
 use crate::net::{Outbox, Path};
 use crate::r2r::node::{Config, NodeShard, Ports, ShardCommand};
 use crate::time::Time;
@@ -40,19 +40,24 @@ impl ShardHalf {
         now: Time,
         path: Path,
         datagram: &mut [u8],
-        outgoing: &mut [Parcel],
+        outgoing: &mut [ShardBatch],
     ) {
         self.datagrams_received += 1;
         self.with_ports(outgoing, |shard, ports| shard.handle_datagram(now, path, datagram, ports));
     }
 
-    pub fn handle_parcel(&mut self, now: Time, parcel: &mut Parcel, outgoing: &mut [Parcel]) {
+    pub fn handle_batch(&mut self, now: Time, batch: &mut ShardBatch, outgoing: &mut [ShardBatch]) {
         self.with_ports(outgoing, |shard, ports| {
-            parcel.r2r.drain(|entry| shard.handle_peer_entry(now, entry, ports));
+            batch.r2r.drain(|entry| shard.handle_peer_entry(now, entry, ports));
         });
     }
 
-    pub fn handle_command(&mut self, now: Time, command: ShardCommand, outgoing: &mut [Parcel]) {
+    pub fn handle_command(
+        &mut self,
+        now: Time,
+        command: ShardCommand,
+        outgoing: &mut [ShardBatch],
+    ) {
         debug_assert!(self.shard.is_some(), "only a running node sends commands");
         self.with_ports(outgoing, |shard, ports| shard.handle_command(now, command, ports));
     }
@@ -80,7 +85,7 @@ impl ShardHalf {
     #[inline]
     fn with_ports(
         &mut self,
-        outgoing: &mut [Parcel],
+        outgoing: &mut [ShardBatch],
         work: impl FnOnce(&mut NodeShard, &mut Ports),
     ) {
         let Some(shard) = &mut self.shard else { return };

@@ -9,7 +9,7 @@ use super::flows::Flow;
 use super::machines::Report;
 use super::takeovers::Bid;
 use crate::flow::name::Pattern;
-use crate::hub::link::Cargo;
+use crate::hub::link::StampedKind;
 use crate::hub::rules::Subject;
 use crate::identity::PublicKey;
 use crate::time::Time;
@@ -156,6 +156,7 @@ impl LinkMessage {
     }
 
     pub fn encode(&self, stamp: Time) -> Vec<u8> {
-        Cargo::Word.wrap(stamp, &serde_json::to_vec(self).expect("its maps have simple keys"))
+        StampedKind::Directory
+            .wrap(stamp, &serde_json::to_vec(self).expect("its maps have simple keys"))
     }
 }

@@ -36,7 +36,7 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 pub use admission::PendingHello;
-pub use federation::{FederationOutput, PeerState, PeerStatus};
+pub use federation::{FederationOutput, PeerCall, PeerState, PeerStatus};
 pub use holds::Hold;
 pub use listing::{ClientEntry, Closed, DirectorySizes, FlowEntry, Withheld};
 pub use outbox::{HubCall, Output};
@@ -91,8 +91,6 @@ pub struct Directory {
     machines: Machines,
     federation: Federation,
     outbox: Outbox,
-    /// The time of the latest event or timeout, for the public methods that are given none.
-    latest: Time,
 }
 
 impl Directory {
@@ -115,7 +113,6 @@ impl Directory {
             machines: Machines::new(Duration::from_millis(timers.degraded_after_ms.into())),
             federation: Federation::default(),
             outbox: Outbox::default(),
-            latest: Time::default(),
         }
     }
 
@@ -123,7 +120,8 @@ impl Directory {
     pub fn handle_hello(
         &mut self,
         now: Time,
-        (shard, path): (usize, Path),
+        shard: usize,
+        path: Path,
         datagram: &[u8],
         busy: bool,
     ) -> Option<PendingHello> {
@@ -147,7 +145,6 @@ impl Directory {
 
     /// Takes any event but a hello, which goes to [`handle_hello`](Directory::handle_hello).
     pub fn handle_event(&mut self, now: Time, event: Event) {
-        self.latest = now;
         match event {
             Event::Hello(..) => self.count_drop(DropReason::HandshakeOverload),
             Event::Established(key) => self.establish(now, key),
@@ -212,7 +209,6 @@ impl Directory {
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
-        self.latest = now;
         self.calls.handle_timeout(now, &mut self.outbox);
         self.takeovers.handle_timeout(now, &self.flows, &self.peers, &mut self.outbox);
         while let Some(key) = self.subscriptions.next_catch_up(now) {
@@ -241,11 +237,7 @@ impl Directory {
 
     /// Publishes JSON on one of the hub's own flows, which opens with `qos` on first use.
     /// The limit on flows does not apply: the number of robots and R2R units bounds these.
-    pub fn publish(&mut self, name: &str, qos: &Qos, json: Bytes) {
-        self.publish_at(self.latest, name, qos, json);
-    }
-
-    fn publish_at(&mut self, now: Time, name: &str, qos: &Qos, json: Bytes) {
+    pub fn publish(&mut self, now: Time, name: &str, qos: &Qos, json: Bytes) {
         let id = self.flows.named(name).map(|flow| flow.id).or_else(|| {
             // A hub that is shutting down has closed all flows, and told their subscribers.
             self.admission.check_open().ok()?;
@@ -483,7 +475,7 @@ impl Directory {
     fn announce_online(&mut self, now: Time, name: &str) {
         let (flow, online) = (format!("/presence/{name}"), json!({ "name": name, "online": true }));
         if self.flows.named(&flow).is_none() {
-            self.publish_at(now, &flow, &Qos::reliable().latched(), online.to_string().into());
+            self.publish(now, &flow, &Qos::reliable().latched(), online.to_string().into());
         }
     }
 
@@ -493,7 +485,7 @@ impl Directory {
         {
             let flow = format!("/presence/{name}");
             let offline = json!({ "name": name, "online": false, "reason": farewell });
-            self.publish_at(now, &flow, &Qos::reliable().latched(), offline.to_string().into());
+            self.publish(now, &flow, &Qos::reliable().latched(), offline.to_string().into());
             self.unpublish(&flow);
         }
     }

@@ -13,7 +13,6 @@ use super::tables::{ByRequest, RequestKey};
 use crate::hub::message::ConnectionKey;
 use crate::hub::policy::Policy;
 use crate::wire::control::{PublishRequest, Refusal, RefusalCode, RequestId};
-use crate::wire::originals;
 use crate::wire::qos::Qos;
 
 #[derive(Default)]
@@ -57,7 +56,7 @@ impl Grant {
         let (asked, name) = (&request.flow, client.resolve(&request.flow.name)?);
         asked.qos.check().map_err(invalid)?;
         asked.schema.iter().try_for_each(|schema| schema.check()).map_err(invalid)?;
-        originals::check(&asked.originals).map_err(invalid)?;
+        check_originals(&asked.originals).map_err(invalid)?;
         let (qos, changes) = policy.grant_publisher(client.subject(), &name, &asked.qos)?;
         let admitted = request.minimum.unwrap_or_default().admit(&name, &qos);
         admitted.map_err(|why| Refusal::new(RefusalCode::QosNotAcceptable, why))?;

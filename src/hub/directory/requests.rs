@@ -17,7 +17,7 @@ use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
 use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
-use crate::hub::policy::Action;
+use crate::hub::rules::Action;
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{

@@ -4,11 +4,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::Directory;
 use super::federation::{
-    Decision, Federation, FederationOutput, PeerStatus, Reply, Request, ThisHub,
+    Decision, Federation, FederationOutput, PeerCall, PeerStatus, Reply, Request, ThisHub,
 };
 use super::holds::Hold;
 use super::listing::Closed;
@@ -17,18 +15,18 @@ use super::peers::{Peer, PeerKind};
 use super::subscriptions::{Access, Interest, Match, Occasion, Selection, closed_by_rules};
 use super::tables::RequestKey;
 use crate::hub::link::{NodeId, home_shard};
-use crate::hub::policy::{Action, Policy};
-use crate::hub::rules::Rules;
+use crate::hub::policy::Policy;
+use crate::hub::rules::{Action, Rules};
 use crate::hub::selector::IdentityPattern;
 use crate::identity::{PublicKey, Role};
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::{OperationRequest, Refusal};
+use crate::wire::control::Refusal;
 use crate::wire::hello::Farewell;
 use crate::wire::qos::{Class, Want};
 
 impl Directory {
-    pub fn set_rules(&mut self, rules: Arc<Rules>) -> Closed {
+    pub fn set_rules(&mut self, now: Time, rules: Arc<Rules>) -> Closed {
         let is_about_access = !(rules.access.is_empty() && self.policy.rules.access.is_empty());
         let withheld = if is_about_access { self.withheld() } else { Vec::new() };
         self.policy = Policy::new(rules.clone());
@@ -39,7 +37,7 @@ impl Directory {
             services: self.review_services(),
             publications: self.review_publications(),
         };
-        withheld.into_iter().for_each(|pair| _ = self.offer(self.latest, pair, Occasion::OldFlow));
+        withheld.into_iter().for_each(|pair| _ = self.offer(now, pair, Occasion::OldFlow));
         closed
     }
 
@@ -100,11 +98,11 @@ impl Directory {
     }
 
     /// Lifts the holds of exactly these patterns. A robot that another covers stays held.
-    pub fn release(&mut self, patterns: &[IdentityPattern]) {
+    pub fn release(&mut self, now: Time, patterns: &[IdentityPattern]) {
         let withheld = self.withheld();
         patterns.iter().for_each(|pattern| self.holds.remove(pattern));
         self.announce_holds();
-        withheld.into_iter().for_each(|pair| _ = self.offer(self.latest, pair, Occasion::OldFlow));
+        withheld.into_iter().for_each(|pair| _ = self.offer(now, pair, Occasion::OldFlow));
     }
 
     /// Each connected robot that is held, and whether all its connections have confirmed it.
@@ -199,12 +197,12 @@ impl Directory {
     }
 
     /// For a new directory. `run` must differ each time that the hub starts.
-    pub fn join_fleet(&mut self, now: Time, node: NodeId, run: u64) {
+    pub fn join_federation(&mut self, now: Time, node: NodeId, run: u64) {
         self.federation.join(now, self.admission.secret(), node, run);
         self.handle_timeout(now);
     }
 
-    pub fn take_fleet_outputs(&mut self) -> Vec<FederationOutput> {
+    pub fn take_federation_outputs(&mut self) -> Vec<FederationOutput> {
         self.federation.take_outputs()
     }
 
@@ -226,18 +224,8 @@ impl Directory {
     }
 
     /// Has another hub run one of its own Operations, for a caller who is allowed to.
-    pub fn call_hub(
-        &mut self,
-        now: Time,
-        node: NodeId,
-        (operation, params): (String, Value),
-        deadline: Time,
-        reply: Reply,
-    ) {
-        let (timeout_ms, origin_us) = (deadline.since(now).as_millis() as u64, now.micros());
-        let request =
-            OperationRequest { request: 0, operation, params, timeout_ms, origin_us, caller: None };
-        self.federation.call_hub(node, request, reply);
+    pub fn call_hub(&mut self, now: Time, call: PeerCall, reply: Reply) {
+        self.federation.call_hub(now, call, reply);
     }
 
     /// Sends an R2R message to the hub of `node`. False if that hub is out of reach.

@@ -10,7 +10,6 @@ use serde::Deserialize;
 
 pub use spelling::{Mention, Misspelling, misspellings};
 
-use super::action::{Action, LONGEST_COMMAND_TIME};
 use super::selector::{IdentityPattern, List, Names};
 use crate::flow::WINDOW_BYTES;
 use crate::identity::Role;
@@ -22,6 +21,20 @@ const MAX_RULES: usize = 1024;
 
 /// Room for raw 720p video at 30 Hz, or six of the largest messages.
 const ROBOT_BYTES_PER_SECOND: u64 = 100_000_000;
+
+/// The longest TTL and deadline that a command of any name may have.
+pub(super) const LONGEST_COMMAND_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Publish,
+    /// Publish with the command class.
+    Command,
+    Subscribe,
+    Serve,
+    Call,
+}
 
 /// A client's name and role.
 pub type Subject<'a> = (&'a str, Role);

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::meters::{MeterId, QueuedBand};
 use super::negotiations;
-use super::restraints::{MeterId, QueuedBand};
 use super::{Shard, Timer};
 use crate::flow::{FlowState, Payload, Table, cost};
 use crate::hub::message::{Acceptance, ConnectionKey, Event};
@@ -309,7 +309,7 @@ impl Shard {
         self.close_connection(now, id, farewell);
         if let Some(connection) = self.connections.table.remove(id.slot()) {
             self.events.push(Event::ConnectionClosed(connection.key(), farewell));
-            self.restraints.leave(connection.meter);
+            self.meters.leave(connection.meter);
             connection.session.release(now, &mut self.endpoint);
         }
     }

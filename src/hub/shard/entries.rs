@@ -1,4 +1,4 @@
-//! Short byte strings, back to back, that ride in a parcel without the hub reading them.
+//! Short byte strings, back to back, that ride in a batch without the hub reading them.
 
 /// A buffer that grew past this gives its memory back.
 const KEPT_BYTES: usize = 512 << 10;

@@ -9,8 +9,8 @@ use zerocopy::FromBytes;
 use super::{Shard, Timer};
 use crate::flow::{FlowState, Payload, cost};
 use crate::hub::link::{
-    Cargo, LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE,
-    Stamp, TIMERS,
+    LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE, Stamp,
+    StampedKind, TIMERS,
 };
 use crate::hub::message::{ConnectionKey, Event};
 use crate::ledger::DropReason;
@@ -45,7 +45,7 @@ struct Link {
 
 /// Puts a stamp on the link's clock. A message for a client has none, and stays as it is.
 pub fn restamp(message: &mut [u8], session: &Session) {
-    if let Some((_, at, _)) = Cargo::of(message)
+    if let Some((_, at, _)) = StampedKind::of(message)
         && let Ok((stamp, _)) = Stamp::mut_from_prefix(message)
     {
         stamp.nanos = session.clock().earliest_hub(at).nanos().into();
@@ -122,10 +122,10 @@ impl Shard {
         match (command, self.connections.touch_open(key), self.links.find(key)) {
             (LinkCommand::Open(link), ..) => self.open_link(now, key, &link),
             (_, None, _) | (_, _, None) => {}
-            (LinkCommand::Tell(mut message), Some(connection), _) => {
+            (LinkCommand::Send(mut message), Some(connection), _) => {
                 let waiting =
                     connection.session.control_queued() - connection.session.control_confirmed();
-                if message[0] == Cargo::R2r as u8 && waiting >= CROWDED_MESSAGES {
+                if message[0] == StampedKind::R2r as u8 && waiting >= CROWDED_MESSAGES {
                     return self.count(DropReason::Deferred);
                 }
                 restamp(&mut message, &connection.session);
@@ -194,7 +194,7 @@ impl Shard {
         if !self.steer_flow(now, key, message)
             && let Some(connection) = self.connections.touch(key.id)
         {
-            let stamp = Cargo::of(message).map_or(Time::NEVER, |(_, stamp, _)| stamp);
+            let stamp = StampedKind::of(message).map_or(Time::NEVER, |(_, stamp, _)| stamp);
             let at = now - connection.session.clock().latest_hub(now).since(stamp);
             connection.unhandled += cost(message.len());
             self.events.push(Event::Link(key, LinkEvent::Message(at, message.to_bytes())));

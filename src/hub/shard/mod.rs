@@ -2,19 +2,19 @@
 //!
 //! A flow is a *source* on its publisher's shard and a *relay* on each shard that has
 //! subscribers. All that concerns a flow goes from source to relay in one ordered stream of
-//! notes, so a subscriber's start, the data and the close can never pass each other.
+//! messages, so a subscriber's start, the data and the close can never pass each other.
 
+mod batch;
 mod commands;
 mod connections;
 mod entries;
-mod foresight;
 mod links;
+mod meters;
 mod negotiations;
-mod parcel;
+mod prefetch;
 mod readings;
 mod relay;
 mod reports;
-mod restraints;
 mod source;
 
 use std::ops::Range;
@@ -23,7 +23,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-pub use parcel::Parcel;
+pub use batch::ShardBatch;
 pub use readings::{ConnectionReading, HopReading, SourceReading};
 
 use super::message::Event;
@@ -38,10 +38,10 @@ use crate::time::Time;
 use crate::wire::datagram::{Ask, ConnectionId, Header, Kind};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::{Farewell, Timers};
+use batch::ShardMessage;
 use connections::Connections;
-use parcel::Note;
+use meters::MeterId;
 use relay::Relays;
-use restraints::MeterId;
 use source::Source;
 
 /// How often a draining shard looks for connections that have nothing left to deliver.
@@ -59,9 +59,9 @@ pub struct Shard {
     relays: Relays,
     links: links::Links,
     negotiations: negotiations::Negotiations,
-    restraints: restraints::Restraints,
+    meters: meters::Meters,
     /// What waits for each other shard.
-    outgoing: Vec<Parcel>,
+    outgoing: Vec<ShardBatch>,
     wheel: Wheel<Timer>,
     fired: Vec<(Time, Timer)>,
     events: Vec<Event>,
@@ -106,8 +106,8 @@ impl Shard {
             relays: Relays::new(settings.shards),
             links: Default::default(),
             negotiations: Default::default(),
-            restraints: Default::default(),
-            outgoing: (0..settings.shards).map(|_| Parcel::default()).collect(),
+            meters: Default::default(),
+            outgoing: (0..settings.shards).map(|_| ShardBatch::default()).collect(),
             wheel: Wheel::new(now),
             fired: Vec::new(),
             events: Vec::new(),
@@ -159,7 +159,9 @@ impl Shard {
     ) {
         while let Some(connection) = self.connections.get_mut(id) {
             let (session, meter) = (&mut connection.session, connection.meter);
-            if let Some((flow, message)) = session.next_plain(&mut opened, &mut self.endpoint) {
+            if let Some((flow, message)) =
+                session.next_on_fast_path(&mut opened, &mut self.endpoint)
+            {
                 connection.last_flow = flow;
                 self.admit(now, meter, flow, &message);
                 continue;
@@ -188,9 +190,9 @@ impl Shard {
         self.endpoint.stall = stall;
     }
 
-    /// Handles what shard `from` has sent, and leaves the parcel empty for reuse.
-    pub fn handle_parcel(&mut self, now: Time, from: usize, parcel: &mut Parcel) {
-        parcel.drain(|note, payload| self.handle_note(now, from, note, payload));
+    /// Handles what shard `from` has sent, and leaves the batch empty for reuse.
+    pub fn handle_batch(&mut self, now: Time, from: usize, batch: &mut ShardBatch) {
+        batch.drain(|message, payload| self.handle_shard_message(now, from, message, payload));
     }
 
     /// Runs the timers, and seals all that may be sent into the outbox.
@@ -207,7 +209,7 @@ impl Shard {
                 break;
             }
         }
-        self.outgoing.iter_mut().for_each(Parcel::mark_ready);
+        self.outgoing.iter_mut().for_each(ShardBatch::mark_ready);
     }
 
     pub fn deadline(&self) -> Time {
@@ -219,8 +221,8 @@ impl Shard {
         &mut self.endpoint.outbox
     }
 
-    /// What waits for each shard. The driver swaps in an empty parcel when the ring has room.
-    pub fn outgoing(&mut self) -> &mut [Parcel] {
+    /// What waits for each shard. The driver swaps in an empty batch when the ring has room.
+    pub fn outgoing(&mut self) -> &mut [ShardBatch] {
         &mut self.outgoing
     }
 
@@ -251,7 +253,7 @@ impl Shard {
         let flows = &self.endpoint.outbound;
         let unsent = flows.slots().into_iter().flat_map(|slot| flows.get(slot));
         unsent.map(|flow| flow.queue.unsent_messages()).sum::<u64>()
-            + self.outgoing.iter().map(Parcel::messages).sum::<u64>()
+            + self.outgoing.iter().map(ShardBatch::messages).sum::<u64>()
     }
 
     #[inline]
@@ -264,30 +266,37 @@ impl Shard {
     /// The kernel steers a batch by its first datagram, so another shard's can land here.
     #[cold]
     fn pass_on(&mut self, header: &Header, path: Path, datagram: &[u8]) {
-        let Some(parcel) = self.outgoing.get_mut(header.connection().shard()) else {
+        let Some(batch) = self.outgoing.get_mut(header.connection().shard()) else {
             return self.count(DropReason::UnknownConnection);
         };
         let kind =
             if header.asks_for(Ask::Bypass) { FlowKind::Command } else { FlowKind::BestEffort };
-        let (note, payload) = (Note::Datagram(Box::new(path)), Payload::Borrowed(datagram));
-        if !parcel.offer(kind, note, &payload, self.limits.ring_backlog_bytes) {
+        let (message, payload) =
+            (ShardMessage::Datagram(Box::new(path)), Payload::Borrowed(datagram));
+        if !batch.offer(kind, message, &payload, self.limits.ring_backlog_bytes) {
             self.count(DropReason::Misdirected);
         }
     }
 
-    /// Notes other than best-effort data are never dropped: credit or the directory bounds them.
-    fn post(&mut self, now: Time, shard: usize, note: Note, payload: &Payload) {
+    /// Messages other than best-effort data are never dropped: credit or the directory bounds them.
+    fn post(&mut self, now: Time, shard: usize, message: ShardMessage, payload: &Payload) {
         if shard == self.index {
-            self.handle_note(now, shard, note, payload);
+            self.handle_shard_message(now, shard, message, payload);
         } else {
-            self.outgoing[shard].push(note, payload);
+            self.outgoing[shard].push(message, payload);
         }
     }
 
     #[inline]
-    fn handle_note(&mut self, now: Time, from: usize, note: Note, payload: &Payload) {
-        match note {
-            Note::Message(message) => {
+    fn handle_shard_message(
+        &mut self,
+        now: Time,
+        from: usize,
+        message: ShardMessage,
+        payload: &Payload,
+    ) {
+        match message {
+            ShardMessage::Message(message) => {
                 self.relays.deliver(
                     now,
                     &message,
@@ -296,24 +305,24 @@ impl Shard {
                     &mut self.endpoint,
                 );
             }
-            Note::Gap { source, position, count, reason } => {
+            ShardMessage::Gap { source, position, count, reason } => {
                 self.relay_gap(now, source, position, count, reason)
             }
-            Note::Attach { source, position, attachment } => {
+            ShardMessage::Attach { source, position, attachment } => {
                 self.add_subscriber(now, source, position, *attachment);
             }
-            Note::ExpiredCommand(source, origin) => {
+            ShardMessage::ExpiredCommand(source, origin) => {
                 self.relays.count_expired_command(now, source, origin, &mut self.connections)
             }
-            Note::Dropped(source, report) => self.relay_drops(source, &report),
-            Note::Warning(source, warning) => self.relay_warning(now, source, &warning),
-            Note::Latched(flow, origin) => self.send_latched(now, flow, origin, payload),
-            Note::End(source, close) => self.end_relay(now, source, &close),
-            Note::Cut(flow, close) => self.cut(now, flow, *close),
-            Note::Pace(source, pace) => self.pace_relay(now, source, pace),
-            Note::Report(source, report) => self.handle_report(source, from, report),
-            Note::Detach(source) => self.handle_detach(source, from),
-            Note::Datagram(path) => self.handle_datagram(now, *path, &mut payload.to_vec()),
+            ShardMessage::Dropped(source, report) => self.relay_drops(source, &report),
+            ShardMessage::Warning(source, warning) => self.relay_warning(now, source, &warning),
+            ShardMessage::Latched(flow, origin) => self.send_latched(now, flow, origin, payload),
+            ShardMessage::End(source, close) => self.end_relay(now, source, &close),
+            ShardMessage::Cut(flow, close) => self.cut(now, flow, *close),
+            ShardMessage::Pace(source, pace) => self.pace_relay(now, source, pace),
+            ShardMessage::Report(source, report) => self.handle_report(source, from, report),
+            ShardMessage::Detach(source) => self.handle_detach(source, from),
+            ShardMessage::Datagram(path) => self.handle_datagram(now, *path, &mut payload.to_vec()),
         }
     }
 

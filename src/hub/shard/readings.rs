@@ -100,7 +100,7 @@ impl Shard {
 
     /// What waits for room in the rings to other shards.
     pub fn ring_backlog_bytes(&self) -> u64 {
-        self.outgoing.iter().map(super::Parcel::cost).sum()
+        self.outgoing.iter().map(super::ShardBatch::cost).sum()
     }
 
     /// What is handled from here on reached the hub at `arrived`. A driver that calls this must

@@ -5,8 +5,8 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::Shard;
+use super::batch::{NO_PAYLOAD, Pace, Relayed, Report, ShardMessage};
 use super::connections::Connections;
-use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
 use crate::flow::rate::Downsampler;
 use crate::flow::{FlowKind, Outbound, Payload, Progress, SendQueue, Table, WINDOW_BYTES};
 use crate::hub::lateness::Lateness;
@@ -55,19 +55,19 @@ struct Subscriber {
 
 /// What is watched of a subscriber, which depends on the kind of flow.
 enum Watch {
-    Reliable(Standing),
+    Reliable(LagState),
     Commands(Lateness),
 }
 
 impl Subscriber {
     #[inline]
     fn is_lagging(&self) -> bool {
-        matches!(self.watch.as_deref(), Some(Watch::Reliable(standing)) if standing.lagging)
+        matches!(self.watch.as_deref(), Some(Watch::Reliable(lag)) if lag.lagging)
     }
 
-    fn standing(&mut self) -> Option<&mut Standing> {
+    fn lag(&mut self) -> Option<&mut LagState> {
         match self.watch.as_deref_mut()? {
-            Watch::Reliable(standing) => Some(standing),
+            Watch::Reliable(lag) => Some(lag),
             Watch::Commands(_) => None,
         }
     }
@@ -85,7 +85,7 @@ impl Subscriber {
 }
 
 /// Whether a reliable subscriber keeps up.
-struct Standing {
+struct LagState {
     /// It no longer paces the publisher, and misses what does not fit its backlog.
     lagging: bool,
     is_observer: bool,
@@ -96,7 +96,7 @@ struct Standing {
     last_reminded: Time,
 }
 
-impl Standing {
+impl LagState {
     fn judge(&mut self, now: Time, progress: Progress) {
         if now.since(std::mem::replace(&mut self.last_reminded, now)) > STALL {
             (self.holding_up_since, self.progress_then) = (now, progress);
@@ -237,7 +237,7 @@ impl Shard {
         position: u64,
         new: Attachment,
     ) {
-        let standing = Standing {
+        let lag = LagState {
             lagging: false,
             is_observer: new.is_observer,
             granted_hz: new.grant.max_rate_hz,
@@ -254,13 +254,18 @@ impl Shard {
             downsampler: new.downsample_hz.map(|rate| Box::new(Downsampler::new(rate))),
             watch: match FlowKind::of(&new.grant) {
                 FlowKind::Command => new.grant.ttl.map(lateness),
-                FlowKind::Reliable => Some(Watch::Reliable(standing)),
+                FlowKind::Reliable => Some(Watch::Reliable(lag)),
                 _ => None,
             }
             .map(Box::new),
         };
         if !self.offer(now, new) {
-            return self.post(now, source.channel.shard(), Note::Detach(source), &NO_PAYLOAD);
+            return self.post(
+                now,
+                source.channel.shard(),
+                ShardMessage::Detach(source),
+                &NO_PAYLOAD,
+            );
         }
         let relays = &mut self.relays;
         relays.source_of.insert(subscriber.flow.channel.slot(), source);
@@ -399,7 +404,7 @@ impl Shard {
                 self.relays.by_source[source.channel.shard()].remove(source.channel.slot());
             }
         }
-        self.post(now, source.channel.shard(), Note::Detach(source), &NO_PAYLOAD);
+        self.post(now, source.channel.shard(), ShardMessage::Detach(source), &NO_PAYLOAD);
     }
 
     pub(super) fn pace_relay(&mut self, now: Time, source: FlowId, pace: Pace) {
@@ -408,15 +413,15 @@ impl Shard {
             let flow = self.endpoint.outbound.get(subscriber.flow.channel.slot());
             let connection = self.connections.get(subscriber.connection);
             let log = flow.and_then(|flow| flow.queue.log());
-            let (Some(standing), Some(log)) = (subscriber.standing(), log) else { continue };
+            let (Some(lag), Some(log)) = (subscriber.lag(), log) else { continue };
             match pace {
-                Pace::NoOthers => standing.lagging &= standing.is_observer,
+                Pace::NoOthers => lag.lagging &= lag.is_observer,
                 _ if log.cost() < WINDOW_BYTES / 2 => {}
-                Pace::PublisherWaits if standing.is_observer => standing.judge(now, log.progress),
+                Pace::PublisherWaits if lag.is_observer => lag.judge(now, log.progress),
                 Pace::PublisherWaits => {}
                 Pace::OthersWait => {
-                    standing.judge(now, log.progress);
-                    standing.lagging |=
+                    lag.judge(now, log.progress);
+                    lag.lagging |=
                         connection.is_some_and(|it| self.links.is_struggling(&it.session));
                 }
             }
@@ -431,10 +436,10 @@ impl Shard {
             let mut report = Report { slowest: relay.position, fastest: None };
             for subscriber in &mut relay.subscribers {
                 let (mut reached, flow) = (relay.position, subscriber.flow);
-                if let Some(standing) = subscriber.standing() {
+                if let Some(lag) = subscriber.lag() {
                     let backlog = backlog(&self.endpoint, flow);
-                    standing.lagging &= backlog > 0;
-                    if standing.lagging {
+                    lag.lagging &= backlog > 0;
+                    if lag.lagging {
                         continue;
                     }
                     reached = reached.saturating_sub(backlog);
@@ -442,7 +447,12 @@ impl Shard {
                 report.slowest = report.slowest.min(reached);
                 report.fastest = report.fastest.max(Some(reached));
             }
-            self.post(now, source.channel.shard(), Note::Report(source, report), &NO_PAYLOAD);
+            self.post(
+                now,
+                source.channel.shard(),
+                ShardMessage::Report(source, report),
+                &NO_PAYLOAD,
+            );
         }
     }
 }

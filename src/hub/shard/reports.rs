@@ -1,6 +1,6 @@
 //! Drop reports and warnings, on their way between a flow's publisher and its subscribers.
 
-use super::parcel::Note;
+use super::batch::ShardMessage;
 use super::{Shard, Timer};
 use crate::flow::{Fault, FlowKind, Outbound};
 use crate::hub::lateness::REMINDER;
@@ -56,7 +56,9 @@ impl Shard {
 
     pub(super) fn forward_drops(&mut self, now: Time, source: FlowId, report: Option<FlowReport>) {
         if let Some(report) = report {
-            self.post_to_relays(now, source, || Note::Dropped(source, Box::new(report.clone())));
+            self.post_to_relays(now, source, || {
+                ShardMessage::Dropped(source, Box::new(report.clone()))
+            });
         }
     }
 
@@ -102,7 +104,9 @@ impl Shard {
         if flow.channel.is_to_client() {
             self.events.push(Event::SlowPath(flow, Box::new(warning)));
         } else {
-            self.post_to_relays(now, flow, || Note::Warning(flow, Box::new(warning.clone())));
+            self.post_to_relays(now, flow, || {
+                ShardMessage::Warning(flow, Box::new(warning.clone()))
+            });
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::parcel::{NO_PAYLOAD, Note, Pace, Relayed, Report};
+use super::batch::{NO_PAYLOAD, Pace, Relayed, Report, ShardMessage};
 use super::{Shard, Timer};
 use crate::flow::{Ending, FlowKind, Inbound, Latch, Payload, WINDOW_BYTES, cost};
 use crate::hub::message::{Attachment, Event, Latched, NewSource};
@@ -97,7 +97,7 @@ impl Shard {
         let mut full_rings = 0;
         for route in &source.routes {
             let message = Relayed { source: id, origin, position };
-            let parcel = &mut self.outgoing[route.shard as usize];
+            let batch = &mut self.outgoing[route.shard as usize];
             if route.shard as usize == self.index {
                 self.relays.deliver(
                     now,
@@ -107,8 +107,9 @@ impl Shard {
                     &mut self.endpoint,
                 );
             } else {
-                let (note, limit_bytes) = (Note::Message(message), self.limits.ring_backlog_bytes);
-                full_rings += u32::from(!parcel.offer(source.kind, note, payload, limit_bytes));
+                let (message, limit_bytes) =
+                    (ShardMessage::Message(message), self.limits.ring_backlog_bytes);
+                full_rings += u32::from(!batch.offer(source.kind, message, payload, limit_bytes));
             }
         }
         (0..full_rings).for_each(|_| self.endpoint.count_inbound(id, DropReason::RingFull));
@@ -122,19 +123,19 @@ impl Shard {
         }
         source.note_change(&mut self.changed_sources);
         let position = source.position();
-        self.post_to_relays(now, id, || Note::Gap { source: id, position, count, reason });
+        self.post_to_relays(now, id, || ShardMessage::Gap { source: id, position, count, reason });
     }
 
-    /// So that it is counted for the robot that it was meant for. No credit bounds these notes, so
+    /// So that it is counted for the robot that it was meant for. No credit bounds these messages, so
     /// at a full ring they give way as commands do.
     pub(super) fn forward_expired_command(&mut self, now: Time, id: FlowId, origin: Time) {
         for route in self.source(id).map(|source| source.routes.clone()).unwrap_or_default() {
-            let (shard, note) = (route.shard as usize, Note::ExpiredCommand(id, origin));
+            let (shard, message) = (route.shard as usize, ShardMessage::ExpiredCommand(id, origin));
             if shard == self.index {
-                self.post(now, shard, note, &NO_PAYLOAD);
+                self.post(now, shard, message, &NO_PAYLOAD);
             } else {
                 let limit_bytes = self.limits.ring_backlog_bytes;
-                self.outgoing[shard].offer(FlowKind::Command, note, &NO_PAYLOAD, limit_bytes);
+                self.outgoing[shard].offer(FlowKind::Command, message, &NO_PAYLOAD, limit_bytes);
             }
         }
     }
@@ -189,10 +190,15 @@ impl Shard {
             }
         }
         let latched = source.last_value();
-        self.post(now, shard, Note::Attach { source: id, position, attachment }, &NO_PAYLOAD);
+        self.post(
+            now,
+            shard,
+            ShardMessage::Attach { source: id, position, attachment },
+            &NO_PAYLOAD,
+        );
         if let Some(Latched { origin, payload }) = latched {
             self.endpoint.ledger.copied += 1;
-            self.post(now, shard, Note::Latched(flow, origin), &Payload::Shared(payload));
+            self.post(now, shard, ShardMessage::Latched(flow, origin), &Payload::Shared(payload));
         }
     }
 
@@ -253,13 +259,13 @@ impl Shard {
             if let Some(pace) = pace {
                 pacing.reminder_armed = true;
                 self.wheel.insert(now + PACING_TICK, Timer::Pacing(id));
-                self.post_to_relays(now, id, || Note::Pace(id, pace));
+                self.post_to_relays(now, id, || ShardMessage::Pace(id, pace));
             }
             if let Some(publisher) = publisher
                 && let Some(connection) = self.connections.get_mut(publisher)
             {
                 let (withheld, is_passing) = match connection.meter {
-                    Some(meter) => self.restraints.withheld_credit(now, meter),
+                    Some(meter) => self.meters.withheld_credit(now, meter),
                     None => (0, false),
                 };
                 connection.session.set_backlog(now, id, backlog.max(withheld), &mut self.endpoint);
@@ -328,7 +334,7 @@ impl Shard {
             close = FlowClose::new(CloseReason::InternalError)
                 .saying("the publisher closed the flow with messages missing");
         }
-        self.post_to_relays(now, id, || Note::End(id, Box::new(close.clone())));
+        self.post_to_relays(now, id, || ShardMessage::End(id, Box::new(close.clone())));
         let source = self.sources.remove(id.channel.slot())?;
         self.warned_sources.remove(&id);
         let is_kept = source.publisher.is_some()
@@ -337,9 +343,14 @@ impl Shard {
         ending.map(|ending| ending.last_sequence)
     }
 
-    pub(super) fn post_to_relays(&mut self, now: Time, id: FlowId, note: impl Fn() -> Note) {
+    pub(super) fn post_to_relays(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        message: impl Fn() -> ShardMessage,
+    ) {
         for route in self.source(id).map(|source| source.routes.clone()).unwrap_or_default() {
-            self.post(now, route.shard as usize, note(), &NO_PAYLOAD);
+            self.post(now, route.shard as usize, message(), &NO_PAYLOAD);
         }
     }
 }

@@ -30,7 +30,7 @@ pub struct Config {
     pub monitors: Vec<Monitor>,
     /// Whether there are other nodes to route to and to ask.
     #[serde(skip)]
-    pub is_in_fleet: bool,
+    pub is_federated: bool,
 }
 
 /// A tag that the node retrieves from logged-in units. Limits read its value as decimal text.
@@ -61,7 +61,7 @@ impl Default for Config {
             time_sync_every: Duration::from_secs(600),
             resend_limit: DEFAULT_RESEND_LIMIT,
             monitors: Vec::new(),
-            is_in_fleet: false,
+            is_federated: false,
         }
     }
 }

@@ -93,7 +93,7 @@ impl NatsClient {
         if is_connected {
             if nats.rival_uptime().await.is_some() {
                 return Err(format!(
-                    "node id {node} is in use by another hub of this fleet; give each hub its \
+                    "node id {node} is in use by another hub of this federation; give each hub its \
                      own --node-id"
                 ));
             }
@@ -222,7 +222,7 @@ impl NatsClient {
             Backbone::Connected => tracing::info!("connected to NATS as node {node}"),
             Backbone::Down => tracing::warn!("NATS is down; serving local clients, and trying on"),
             Backbone::NodeIdInUse => tracing::error!(
-                "node id {node} is in use by an older hub, so this one stays out of the fleet; \
+                "node id {node} is in use by an older hub, so this one stays out of the federation; \
                  give each hub its own --node-id"
             ),
         }

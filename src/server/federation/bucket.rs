@@ -1,4 +1,4 @@
-//! Keeps the registry in step with the fleet's key-value bucket.
+//! Keeps the registry in step with the federation's key-value bucket.
 //!
 //! The bucket only grows: a key is enrolled and later revoked, a hold placed and later released,
 //! each under a name of its own. So the order of writes settles nothing but a clash of names, and
@@ -42,10 +42,10 @@ struct Signed {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the hubs of the fleet {0:?} have another hub key; prepare this one with `flowhub restore` of \
-     a backup of theirs, or give it a fleet of its own with `fleet` under [nats]"
+    "the hubs of the federation {0:?} have another hub key; prepare this one with `flowhub restore` of \
+     a backup of theirs, or give it a federation of its own with `fleet` under [nats]"
 )]
-struct OtherFleet(String);
+struct OtherFederation(String);
 
 pub struct Bucket {
     client: Client,
@@ -85,10 +85,10 @@ impl Bucket {
         }
     }
 
-    /// For a hub that is starting. Only a bucket of another fleet's is an error.
+    /// For a hub that is starting. Only a bucket of another federation's is an error.
     pub async fn catch_up(&mut self) -> Result<(), String> {
         match self.pull().await {
-            Err(error) if error.is::<OtherFleet>() => Err(error.to_string()),
+            Err(error) if error.is::<OtherFederation>() => Err(error.to_string()),
             _ => Ok(()),
         }
     }
@@ -150,7 +150,7 @@ impl Bucket {
         match store.get(HUB_KEY).await? {
             None => _ = store.create(HUB_KEY, own.into()).await?,
             Some(theirs) if theirs == own => {}
-            Some(_) => bail!(OtherFleet(fleet.clone())),
+            Some(_) => bail!(OtherFederation(fleet.clone())),
         }
         Ok(self.store.insert(store).clone())
     }

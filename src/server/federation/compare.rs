@@ -37,7 +37,7 @@ const ALONE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Peer {
-    /// Since when each range has differed. In a busy fleet some range always does, but not for long.
+    /// Since when each range has differed. In a busy federation some range always does, but not for long.
     differing: BTreeMap<u8, Instant>,
     failure: Option<(Instant, String)>,
     /// What was compared when the last fetch was merged. The same again would bring nothing.

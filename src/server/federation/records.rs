@@ -37,7 +37,7 @@ pub(super) enum Record {
 pub(super) struct Comparison {
     /// The digest of each range. Empty if all are the caller's.
     pub digests: Vec<String>,
-    /// The members of the fleet, as far as this hub knows.
+    /// The members of the federation, as far as this hub knows.
     pub hubs: Vec<NodeId>,
     pub bucket_created: Option<String>,
 }

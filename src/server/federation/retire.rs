@@ -55,10 +55,10 @@ pub(in crate::server) async fn operate(
     let Request { node_id: node } = Request::deserialize(&call.params)
         .map_err(|error| invalid(format!(r#"{error}; give the hub, as in {{"node_id": 2}}"#)))?;
     if node == status.node_id {
-        return Err(invalid(format!("this is hub {node}; stop it, and it leaves the fleet")));
+        return Err(invalid(format!("this is hub {node}; stop it, and it leaves the federation")));
     }
     if !status.is_connected() {
-        let message = "this hub is cut off from its fleet, so every other looks lost to it; \
+        let message = "this hub is cut off from its federation, so every other looks lost to it; \
                        try again once it is back, or on another hub";
         return Err(Refusal::new(RefusalCode::Failed, message));
     }
@@ -79,7 +79,7 @@ pub(in crate::server) async fn operate(
         }
         unreached_hubs = views.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
     }
-    tracing::warn!(by = %call.caller, "retired hub {node} from the fleet");
+    tracing::warn!(by = %call.caller, "retired hub {node} from the federation");
     Ok(json!(Report { unreached_hubs }))
 }
 

@@ -1,4 +1,4 @@
-//! How a hub reaches its fleet: the `[nats]` table of its configuration.
+//! How a hub reaches its federation: the `[nats]` table of its configuration.
 
 use std::path::PathBuf;
 

@@ -23,7 +23,7 @@ pub enum Backbone {
     Connected,
     #[default]
     Down,
-    /// A hub that has run for longer has this node id, so this one stays out of the fleet.
+    /// A hub that has run for longer has this node id, so this one stays out of the federation.
     NodeIdInUse,
 }
 

@@ -17,7 +17,7 @@ use super::federation::{Federation, calls};
 use super::hold_store::{HoldStore, from_rows, new_holds};
 use crate::engine::mailboxes::Mailboxes;
 use crate::hub::operations::Operation;
-use crate::hub::{HubCall, Input, NodeId, Outcome, Who};
+use crate::hub::{HubCall, IdentityPattern, Input, NodeId, Outcome};
 use crate::registry::{Registry, RegistryError};
 use crate::wire::control::{Refusal, RefusalCode};
 
@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Patterns {
-    pub patterns: Vec<Who>,
+    pub patterns: Vec<IdentityPattern>,
 }
 
 pub(super) async fn operate(
@@ -85,7 +85,7 @@ async fn share(
     mailboxes: &Mailboxes,
     store: &HoldStore,
     federation: &Federation,
-    patterns: &[Who],
+    patterns: &[IdentityPattern],
     robots: &mut BTreeMap<String, bool>,
 ) -> Result<Vec<NodeId>, Refusal> {
     let mut placings = store.placings().await?;
@@ -116,7 +116,7 @@ async fn share(
 pub fn operate_on_disk(
     registry: &Registry,
     operation: &str,
-    patterns: &[Who],
+    patterns: &[IdentityPattern],
     by: &str,
 ) -> Result<Report, RegistryError> {
     let holds = new_holds(patterns, by).into_iter();

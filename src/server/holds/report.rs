@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::unmatched::Unmatched;
 use crate::hub::operations::Operation;
-use crate::hub::{Hold, NodeId, Viewer, Who};
+use crate::hub::{Hold, IdentityPattern, NodeId, Viewer};
 use crate::identity::Role;
 use crate::registry::{Registry, RegistryError};
 
@@ -19,10 +19,10 @@ pub struct Report {
     pub holds: Vec<Hold>,
     /// The held robots that the patterns match; with no patterns, all of them.
     pub robots: BTreeMap<String, Standing>,
-    /// The hubs of the fleet that did not answer. They get the holds once they are back.
+    /// The hubs of the federation that did not answer. They get the holds once they are back.
     #[serde(default)]
     pub unreached_hubs: Vec<NodeId>,
-    /// This hub is out of touch with its fleet, which may have hubs that it has never heard of.
+    /// This hub is out of touch with its federation, which may have hubs that it has never heard of.
     #[serde(default)]
     pub is_cut_off: bool,
     /// The patterns that are held, and match no enrolled or connected robot.
@@ -46,7 +46,7 @@ impl Report {
         registry: &Registry,
         holds: Vec<Hold>,
         connected: BTreeMap<String, bool>,
-        patterns: &[Who],
+        patterns: &[IdentityPattern],
         may_suggest: impl Fn(&str) -> bool,
     ) -> Result<Report, RegistryError> {
         let held: BTreeSet<_> = holds.iter().map(|hold| hold.pattern.as_str()).collect();
@@ -61,14 +61,14 @@ impl Report {
         robots.extend(connected.into_iter().map(|(name, is_confirmed)| {
             (name, if is_confirmed { Standing::Confirmed } else { Standing::Unconfirmed })
         }));
-        let asked: BTreeSet<_> = patterns.iter().map(Who::as_str).collect();
+        let asked: BTreeSet<_> = patterns.iter().map(IdentityPattern::as_str).collect();
         robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
         Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false, unmatched })
     }
 
     /// Whoever may place holds must learn that one is not confirmed, and must be able to lift it.
     /// So it sees every hold's pattern, and as one entry the hidden robots that it has not named.
-    pub(super) fn seen_by(mut self, viewer: &Viewer, asked: &[Who]) -> Report {
+    pub(super) fn seen_by(mut self, viewer: &Viewer, asked: &[IdentityPattern]) -> Report {
         let may_hold = viewer.may_call(Operation::Hold.name());
         let is_named = |name: &str| may_hold && asked.iter().any(|who| who.as_str() == name);
         let (seen, hidden): (BTreeMap<_, _>, BTreeMap<_, _>) = self
@@ -95,5 +95,5 @@ impl Report {
 }
 
 fn is_among(patterns: &BTreeSet<&str>, name: &str) -> bool {
-    Who::all_matching(name).any(|pattern| patterns.contains(pattern.as_str()))
+    IdentityPattern::all_matching(name).any(|pattern| patterns.contains(pattern.as_str()))
 }

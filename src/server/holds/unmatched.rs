@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::hub::Who;
+use crate::hub::IdentityPattern;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unmatched {
-    pub pattern: Who,
+    pub pattern: IdentityPattern,
     /// A pattern like it that does match.
     pub suggestion: Option<String>,
 }
@@ -20,16 +20,16 @@ impl Unmatched {
     /// `robots` are names, and the patterns of credentials for many robots. Only those that pass
     /// `may_show` are suggested.
     pub fn find<'a>(
-        patterns: impl Iterator<Item = &'a Who>,
+        patterns: impl Iterator<Item = &'a IdentityPattern>,
         robots: &std::collections::BTreeSet<&str>,
         may_show: impl Fn(&str) -> bool,
     ) -> Vec<Unmatched> {
-        let matches_none = |pattern: &&Who| {
+        let matches_none = |pattern: &&IdentityPattern| {
             let first = robots.range(pattern.as_str().trim_end_matches('*')..).next();
             !first.is_some_and(|name| pattern.covers(name))
         };
         let shown = || robots.iter().copied().filter(|name| may_show(name));
-        let unmatched = |(index, pattern): (usize, &Who)| Unmatched {
+        let unmatched = |(index, pattern): (usize, &IdentityPattern)| Unmatched {
             pattern: pattern.clone(),
             suggestion: (index < MAX_SUGGESTIONS).then(|| suggest(pattern, shown())).flatten(),
         };
@@ -53,7 +53,7 @@ impl Unmatched {
     }
 }
 
-fn suggest<'a>(pattern: &Who, robots: impl Iterator<Item = &'a str>) -> Option<String> {
+fn suggest<'a>(pattern: &IdentityPattern, robots: impl Iterator<Item = &'a str>) -> Option<String> {
     let typed = pattern.as_str().trim_end_matches('*');
     let (is_prefix, length) = (typed != pattern.as_str(), typed.chars().count());
     let typed = typed.to_lowercase();

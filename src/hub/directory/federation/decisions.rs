@@ -142,7 +142,7 @@ impl Decisions {
     }
 
     pub fn send_at(&mut self, stamp: Time, link: ConnectionKey, message: &LinkMessage) {
-        self.command(link, LinkCommand::Tell(message.encode(stamp)));
+        self.command(link, LinkCommand::Send(message.encode(stamp)));
     }
 
     pub fn send_list<T: Clone>(

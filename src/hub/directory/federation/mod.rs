@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde_json::Value;
 
 pub use decisions::{Decision, Request, ThisHub, Verdict};
 pub use links::{PeerState, PeerStatus, Reply};
@@ -31,7 +32,7 @@ use super::publications::Publications;
 use super::subscriptions::Subscriptions;
 use super::tables::RequestKey;
 use crate::flow::name::Pattern;
-use crate::hub::link::{Cargo, LinkCommand, NodeId, Packet};
+use crate::hub::link::{LinkCommand, NodeId, Packet, StampedKind};
 use crate::hub::message::ConnectionKey;
 use crate::identity::{PublicKey, SecretKey};
 use crate::time::Time;
@@ -70,6 +71,14 @@ pub enum FederationOutput {
     Packet(Packet),
     /// An R2R message from that node.
     R2r(NodeId, Bytes),
+}
+
+/// A call of one of another hub's own Operations.
+pub struct PeerCall {
+    pub node: NodeId,
+    pub operation: String,
+    pub params: Value,
+    pub deadline: Time,
 }
 
 impl Federation {
@@ -219,20 +228,22 @@ impl Federation {
         self.decisions.send_at(origin, link, &LinkMessage::Call(request));
     }
 
-    /// Makes a call of this hub's own, and numbers it.
-    pub fn call_hub(&mut self, node: NodeId, request: OperationRequest, reply: Reply) {
+    pub fn call_hub(&mut self, now: Time, call: PeerCall, reply: Reply) {
+        let PeerCall { node, operation, params, deadline } = call;
         let key = self.link_to(node).filter(|(_, link)| link.is_greeted).map(|(key, _)| key);
         let Some((key, link)) = key.and_then(|key| Some((key, self.links.0.get_mut(&key)?))) else {
             return reply(Err(out_of_reach(node)));
         };
-        let request = OperationRequest { request: link.add_call(reply), ..request };
-        self.pass_call(key, request);
+        let (request, origin_us) = (link.add_call(reply), now.micros());
+        let (timeout_ms, caller) = (deadline.since(now).as_millis() as u64, None);
+        let call = OperationRequest { request, operation, params, timeout_ms, origin_us, caller };
+        self.pass_call(key, call);
     }
 
     /// False if that hub is out of reach.
     pub fn send_r2r(&mut self, now: Time, node: NodeId, message: &[u8]) -> bool {
         let Some((key, Link { is_silent: false, .. })) = self.link_to(node) else { return false };
-        self.decisions.command(key, LinkCommand::Tell(Cargo::R2r.wrap(now, message)));
+        self.decisions.command(key, LinkCommand::Send(StampedKind::R2r.wrap(now, message)));
         true
     }
 

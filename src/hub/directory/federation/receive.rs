@@ -13,7 +13,7 @@ use super::membership::Handshake;
 use crate::flow::name::Pattern;
 use crate::hub::directory::link_message::{Holding, LinkMessage};
 use crate::hub::directory::tables::RequestKey;
-use crate::hub::link::{Cargo, LinkCommand, LinkEvent, SILENCE};
+use crate::hub::link::{LinkCommand, LinkEvent, SILENCE, StampedKind};
 use crate::hub::message::ConnectionKey;
 use crate::identity::Role;
 use crate::ledger::DropReason;
@@ -87,15 +87,15 @@ impl Federation {
                 self.mirrors.review_all();
             }
             LinkEvent::Message(stamp, bytes) => {
-                let handled = match Cargo::of(&bytes) {
-                    Some((Cargo::R2r, ..)) if hub.now.since(stamp) > R2R_LIFETIME => {
+                let handled = match StampedKind::of(&bytes) {
+                    Some((StampedKind::R2r, ..)) if hub.now.since(stamp) > R2R_LIFETIME => {
                         return Err(DropReason::Late);
                     }
-                    Some((Cargo::R2r, _, body)) => {
+                    Some((StampedKind::R2r, _, body)) => {
                         self.r2r.push((node, bytes.slice_ref(body)));
                         Some(())
                     }
-                    Some((Cargo::Word, _, json)) => serde_json::from_slice(json)
+                    Some((StampedKind::Directory, _, json)) => serde_json::from_slice(json)
                         .ok()
                         .and_then(|message| self.handle_message(key, stamp, message, hub)),
                     None => self.handle_control(key, bytes),

@@ -22,7 +22,8 @@ use super::tables::{ByRequest, Channels, Deadlines, RequestKey};
 use crate::flow::name::Pattern;
 use crate::hub::limits::Limits;
 use crate::hub::message::{Attachment, Command, ConnectionKey};
-use crate::hub::policy::{Action, Policy};
+use crate::hub::policy::Policy;
+use crate::hub::rules::Action;
 use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{

@@ -73,7 +73,7 @@ pub struct Census {
 
 pub struct NodeControl {
     node: Id,
-    is_in_fleet: bool,
+    is_federated: bool,
     clock_offset_micros: i64,
     /// Requests that other nodes' units addressed to this node.
     delivered: u64,
@@ -103,7 +103,7 @@ impl NodeControl {
         let node = config.check()?;
         let mut control = NodeControl {
             node,
-            is_in_fleet: config.is_in_fleet,
+            is_federated: config.is_federated,
             clock_offset_micros: unix_micros.saturating_sub(now.micros()),
             delivered: 0,
             parameters: Parameters::new(node, &config),
@@ -337,7 +337,7 @@ impl NodeControl {
         let answer = match (command, &fields[..]) {
             (Command::Transfer, [Field { tag: tag::FUNCTION_QUERY, value }]) => {
                 match str::from_utf8(value).ok().and_then(|name| name.parse().ok()) {
-                    Some(function) if self.is_in_fleet => {
+                    Some(function) if self.is_federated => {
                         return self.outputs.push(Output::Query(token, function));
                     }
                     Some(name) => foreign::query_answer(self.units.find(&name).collect(), &[]),

@@ -207,7 +207,7 @@ impl NodeShard {
             Destination::Node => {
                 self.tell_control(message.header, ToControl::ForNode(message.bytes().to_vec()))
             }
-            Destination::Foreign if self.is_in_fleet => {
+            Destination::Foreign if self.is_federated => {
                 self.tell_control(message.header, ToControl::Foreign(message.bytes().to_vec()))
             }
             Destination::Foreign => Err(DropReason::ForeignReceiver),

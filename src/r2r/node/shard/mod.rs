@@ -36,7 +36,7 @@ pub struct Ports<'a> {
 
 pub struct NodeShard {
     node: Id,
-    is_in_fleet: bool,
+    is_federated: bool,
     index: usize,
     shards: usize,
     offline_after: Duration,
@@ -64,7 +64,7 @@ impl NodeShard {
         assert!(index < shards);
         Ok(NodeShard {
             node: config.check()?,
-            is_in_fleet: config.is_in_fleet,
+            is_federated: config.is_federated,
             index,
             shards,
             offline_after: config.offline_after,

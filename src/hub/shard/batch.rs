@@ -1,4 +1,4 @@
-//! What one shard sends another: a batch of notes, which costs one ring entry.
+//! What one shard sends another: a batch of messages, which costs one ring entry.
 
 use super::entries::Entries;
 use crate::flow::queue::MessageQueue;
@@ -12,10 +12,10 @@ use crate::wire::signal::GapReason;
 
 pub const NO_PAYLOAD: Payload = Payload::Borrowed(&[]);
 
-/// A parcel that carried more than this gives its memory back.
+/// A batch that carried more than this gives its memory back.
 const KEPT_BYTES: u64 = 512 << 10;
 
-pub enum Note {
+pub enum ShardMessage {
     Message(Relayed),
     Gap {
         source: FlowId,
@@ -70,8 +70,8 @@ pub enum Pace {
 }
 
 #[derive(Default)]
-pub struct Parcel {
-    notes: MessageQueue<Note>,
+pub struct ShardBatch {
+    messages: MessageQueue<ShardMessage>,
     /// For commands and for best-effort data, what has been added since it found its ring full.
     /// Each has a bound of its own, so that neither costs the other a place.
     waiting_cost: [u64; 2],
@@ -81,27 +81,29 @@ pub struct Parcel {
     pub r2r: Entries,
 }
 
-impl Parcel {
+impl ShardBatch {
     pub fn is_empty(&self) -> bool {
-        self.notes.is_empty() && self.r2r.is_empty()
+        self.messages.is_empty() && self.r2r.is_empty()
     }
 
     /// How many of the application's messages it holds.
     pub fn messages(&self) -> u64 {
-        self.notes
+        self.messages
             .labels()
-            .filter(|note| matches!(note, Note::Message(_) | Note::Latched(..)))
+            .filter(|message| {
+                matches!(message, ShardMessage::Message(_) | ShardMessage::Latched(..))
+            })
             .count() as u64
     }
 
     #[inline]
     pub(super) fn cost(&self) -> u64 {
-        self.notes.cost()
+        self.messages.cost()
     }
 
     #[inline]
-    pub(super) fn push(&mut self, note: Note, payload: &Payload) {
-        self.notes.push(note, payload);
+    pub(super) fn push(&mut self, message: ShardMessage, payload: &Payload) {
+        self.messages.push(message, payload);
     }
 
     /// False if the ring is full, and `limit_bytes` of this kind have piled up before it. Credit
@@ -110,7 +112,7 @@ impl Parcel {
     pub(super) fn offer(
         &mut self,
         kind: FlowKind,
-        note: Note,
+        message: ShardMessage,
         payload: &Payload,
         limit_bytes: u64,
     ) -> bool {
@@ -121,22 +123,22 @@ impl Parcel {
             }
             *waiting += cost(payload.len());
         }
-        self.notes.push(note, payload);
+        self.messages.push(message, payload);
         true
     }
 
     #[inline]
     pub(super) fn mark_ready(&mut self) {
-        self.was_ready = !self.notes.is_empty();
+        self.was_ready = !self.messages.is_empty();
     }
 
     #[inline]
-    pub(super) fn drain(&mut self, handle: impl FnMut(Note, &Payload)) {
+    pub(super) fn drain(&mut self, handle: impl FnMut(ShardMessage, &Payload)) {
         (self.waiting_cost, self.was_ready) = Default::default();
         let was_large = self.cost() > KEPT_BYTES;
-        self.notes.drain(handle);
+        self.messages.drain(handle);
         if was_large {
-            self.notes.trim();
+            self.messages.trim();
         }
     }
 }

@@ -22,8 +22,8 @@ const BURST: Duration = Duration::from_secs(1);
 pub struct MeterId(NonZeroU32);
 
 #[derive(Default)]
-pub struct Restraints {
-    meters: Slab<Meter>,
+pub struct Meters {
+    all: Slab<Meter>,
     by_identity: HashMap<Arc<str>, MeterId>,
 }
 
@@ -50,10 +50,10 @@ impl MeterId {
     }
 }
 
-impl Restraints {
+impl Meters {
     fn join(&mut self, identity: &Arc<str>, bytes_per_second: u64) -> MeterId {
         let id = *self.by_identity.entry(identity.clone()).or_insert_with(|| {
-            let index = self.meters.insert(Meter {
+            let index = self.all.insert(Meter {
                 identity: identity.clone(),
                 connections: 0,
                 bytes_per_second: 0.0,
@@ -62,7 +62,7 @@ impl Restraints {
             });
             MeterId(NonZeroU32::MIN.saturating_add(index as u32))
         });
-        let meter = &mut self.meters[id.index()];
+        let meter = &mut self.all[id.index()];
         meter.connections += 1;
         if std::mem::replace(&mut meter.bytes_per_second, bytes_per_second as f64)
             < bytes_per_second as f64
@@ -75,20 +75,20 @@ impl Restraints {
 
     #[inline]
     pub fn meter(&self, id: MeterId) -> Option<&Meter> {
-        self.meters.get(id.index())
+        self.all.get(id.index())
     }
 
     pub fn leave(&mut self, id: Option<MeterId>) {
         let Some(index) = id.map(MeterId::index) else { return };
-        self.meters[index].connections -= 1;
-        if self.meters[index].connections == 0 {
-            self.by_identity.remove(&self.meters.remove(index).identity);
+        self.all[index].connections -= 1;
+        if self.all[index].connections == 0 {
+            self.by_identity.remove(&self.all.remove(index).identity);
         }
     }
 
     /// How much of a reliable flow's window to keep back, and whether that will shrink in time.
     pub fn withheld_credit(&self, now: Time, id: MeterId) -> (u64, bool) {
-        let meter = &self.meters[id.index()];
+        let meter = &self.all[id.index()];
         let allowed = (now + BURST).since(meter.all_paid.max(now)).as_secs_f64();
         let withheld = WINDOW_BYTES.saturating_sub((allowed * meter.bytes_per_second) as u64);
         (withheld, withheld > 0 && meter.all_paid > now)
@@ -115,8 +115,8 @@ impl Shard {
     pub(super) fn allow(&mut self, key: ConnectionKey, allowance: &Allowance) {
         let Some(connection) = self.connections.touch_open(key) else { return };
         let rate = allowance.bytes_per_second;
-        let meter = rate.map(|rate| self.restraints.join(&allowance.identity, rate));
-        self.restraints.leave(std::mem::replace(&mut connection.meter, meter));
+        let meter = rate.map(|rate| self.meters.join(&allowance.identity, rate));
+        self.meters.leave(std::mem::replace(&mut connection.meter, meter));
         let band = &mut connection.queued_band;
         // A band that is off zero has been reported, and must be again under the new step.
         let width = if band.low > 0 { 0 } else { allowance.step_bytes };
@@ -129,7 +129,7 @@ impl Shard {
         if kind == Some(FlowKind::Command) {
             return true;
         }
-        let meter = &mut self.restraints.meters[id.index()];
+        let meter = &mut self.meters.all[id.index()];
         let nanos = (cost(bytes) as f64 * 1e9 / meter.bytes_per_second) as i64;
         if kind == Some(FlowKind::BestEffort) {
             if meter.best_effort_paid >= now + BURST {
