@@ -111,6 +111,9 @@ fn drops(before: &Stats, stats: &Stats) -> Vec<Value> {
     for &reason in DropReason::ALL {
         let count = |stats: &Stats| stats.ledger.drops.get(reason);
         add(reason.name(), reason.meaning(), is_intended(reason), &count);
+        let intended = is_intended(reason) || reason == DropReason::Superseded;
+        let meaning = format!("at clients: {}", reason.meaning());
+        add(reason.name(), &meaning, intended, &|stats| stats.client_drops.get(reason));
     }
     for (index, (reason, meaning, _)) in stats.kernel_drops().into_iter().enumerate() {
         add(reason, meaning, false, &|stats| stats.kernel_drops()[index].2);

@@ -100,7 +100,10 @@ impl Point {
             received: rate(|stats| stats.ledger.received + stats.ledger.published),
             sent: rate(|stats| stats.ledger.sent),
             dropped: rate(|stats| {
-                let drops = stats.ledger.drops.iter();
+                // A command receiver takes only the newest command, by design.
+                let at_clients =
+                    stats.client_drops.iter().filter(|it| it.0 != DropReason::Superseded);
+                let drops = stats.ledger.drops.iter().chain(at_clients);
                 drops
                     .filter(|drop| drop.0.ends_message() && !is_intended(drop.0))
                     .map(|drop| drop.1)

@@ -143,6 +143,26 @@ fn both_ends_hear_of_a_path_that_is_too_slow_and_the_ttl_that_they_hear_does() {
 }
 
 #[test]
+fn a_commander_hears_of_the_rule_that_it_needs_and_of_no_hidden_name() {
+    let mut settings = Settings::new(2);
+    settings.rules = rules("[[access]]\nwho = 'desk'\nnames = '/tug/**'\ndeny = 'subscribe'");
+    let mut world = World::with(1, settings, 1);
+    let console = world.join("desk", Role::Operator);
+    for name in ["amr", "tug"] {
+        let robot = world.join(name, Role::Robot);
+        world.set_faults(robot, |link| link.delay = ms(150));
+        world.read_commands(robot, "/fleet/cmd_vel");
+    }
+    world.write(console, "/fleet/cmd_vel", Qos::command(), (20.0, 48));
+    world.run(ms(6000));
+    let told: Vec<_> = world.events(console).iter().map(Event::to_string).collect();
+    assert_eq!(told.iter().filter(|it| it.contains(r#"class = "command" and max_ttl"#)).count(), 2);
+    assert!(
+        told.iter().any(|it| it.contains("for amr")) && !told.iter().any(|it| it.contains("tug"))
+    );
+}
+
+#[test]
 fn a_stall_or_a_slow_observer_is_no_warning_for_the_commander() {
     let (mut world, robot, console) = World::with_robot_and_console(1);
     let observer = world.join("watcher", Role::Observer);

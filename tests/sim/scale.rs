@@ -179,3 +179,16 @@ fn f22_expiry_holds_while_the_hubs_clock_wraps_on_the_wire() {
         assert_eq!(heard.collect::<Vec<_>>(), [2]);
     }
 }
+
+#[test]
+fn a_consoles_connections_spread_over_the_shards_however_uneven_those_are() {
+    let mut world = World::with(1, flowhub::hub::Settings::new(2), 1);
+    let (robot, desk) = (world.enroll("amr", Role::Robot), world.enroll("desk", Role::Operator));
+    // A robot's connections share a shard.
+    for credential in [&robot; 5].into_iter().chain([&desk; 4]) {
+        world.join_as(credential.clone());
+        world.run(ms(50));
+    }
+    let counts: Vec<_> = world.hub().shard_sizes().iter().map(|it| it.connections).collect();
+    assert_eq!(counts, [7, 2]);
+}

@@ -187,7 +187,7 @@ impl Directory {
                     && let Some(flow) = self.flows.get(delivery.generation)
                     && let Some(subscriber) = self.peers.get(delivery.interest.connection)
                 {
-                    warnings::slow_path(flow, subscriber, warning, &mut self.outbox);
+                    warnings::slow_path(flow, subscriber, warning, &self.policy, &mut self.outbox);
                 }
             }
             Event::DeliveryClosed(id) => self.handle_delivery_closed(now, id, false),

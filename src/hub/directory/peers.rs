@@ -135,9 +135,15 @@ impl Peers {
         self.slots.len()
     }
 
-    /// A key for a new connection: on `shard`, or else on the one with the fewest.
-    pub fn take_key(&mut self, shard: Option<usize>) -> Option<ConnectionKey> {
-        let shard = shard.or((0..self.shards()).min_by_key(|&it| self.slots[it].in_use()))?;
+    /// The shard with the fewest of this name's connections, so that several get several cores.
+    /// Among those, the one with the fewest in all.
+    pub fn least_used_shard(&self, name: &str) -> usize {
+        let mut own = vec![0; self.shards()];
+        self.named(name).for_each(|peer| own[peer.key.id.shard()] += 1);
+        (0..self.shards()).min_by_key(|&it| (own[it], self.slots[it].in_use())).unwrap_or(0)
+    }
+
+    pub fn take_key(&mut self, shard: usize) -> Option<ConnectionKey> {
         let (slot, epoch) = self.slots[shard].take()?;
         Some(ConnectionKey { id: ConnectionId::new(shard, slot), epoch })
     }
@@ -237,7 +243,7 @@ impl Index<ConnectionKey> for Peers {
 impl Peers {
     /// Adds an established connection.
     pub fn add(&mut self, name: &str, role: Role) -> ConnectionKey {
-        let key = self.take_key(None).unwrap();
+        let key = self.take_key(0).unwrap();
         let peer = Peer::new(Time::default(), key, name.into(), role);
         self.insert(Peer { ephemeral: Some([0; 32]), instance: self.len() as u64, ..peer });
         self.establish(key);

@@ -10,6 +10,7 @@ use super::peers::Peer;
 use super::quotas::Quotas;
 use super::refusals::{check_limit, invalid};
 use super::tables::{ByRequest, RequestKey};
+use crate::flow::name::check_originals;
 use crate::hub::message::ConnectionKey;
 use crate::hub::policy::Policy;
 use crate::wire::control::{PublishRequest, Refusal, RefusalCode, RequestId};

@@ -213,7 +213,7 @@ impl Directory {
             return;
         };
         let node = handshake.link.peer;
-        let Some(key) = self.peers.take_key(Some(home_shard(node, self.peers.shards()))) else {
+        let Some(key) = self.peers.take_key(home_shard(node, self.peers.shards())) else {
             return self.count_drop(DropReason::HandshakeRefused);
         };
         // No identity can have this name, so no quota or hold applies to it.

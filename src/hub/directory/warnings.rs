@@ -2,31 +2,48 @@
 
 use super::flows::Flow;
 use super::outbox::Outbox;
-use super::peers::Peer;
+use super::peers::{Peer, PeerKind};
 use crate::flow::Fault;
 use crate::hub::message::Command;
+use crate::hub::policy::Policy;
 use crate::identity::Role;
 use crate::wire::control::FlowWarning;
+use crate::wire::qos::Qos;
 
 pub fn log_fault(flow: &Flow, fault: Fault) {
     let publisher = flow.identity.as_deref();
     tracing::warn!(flow = %flow.name, publisher, why = %fault, "a publisher broke a rule");
 }
 
-pub fn slow_path(flow: &Flow, subscriber: &Peer, mut warning: Box<FlowWarning>, out: &mut Outbox) {
+pub fn slow_path(
+    flow: &Flow,
+    subscriber: &Peer,
+    mut warning: Box<FlowWarning>,
+    policy: &Policy,
+    out: &mut Outbox,
+) {
     // A slow observer is no concern of the commander's.
     if subscriber.role == Role::Observer {
         return;
     }
-    if subscriber.is_client() {
+    let commander = (flow.identity.as_deref().unwrap_or_default(), Role::Operator);
+    if subscriber.is_client() && policy.rules.hiding(commander, &subscriber.name).is_none() {
         warning.message += &format!(" for {}", subscriber.name);
     }
-    tracing::warn!(
-        flow = %flow.name,
-        commander = flow.identity.as_deref(),
-        why = warning.message,
-        "commands expire on the way; the commander can ask for a longer TTL, up to the \
-         max_ttl of a QoS rule"
-    );
+    // The commander's own hub is the one whose rules count.
+    if let Some(needed) = warning.ttl_needed.filter(|_| flow.kind == PeerKind::Client)
+        && let Ok((grant, _)) =
+            policy.grant_publisher(commander, &flow.name, &Qos::command().ttl(needed))
+        && grant.ttl < Some(needed)
+    {
+        warning.message += &format!(
+            "; first allow it in the hub's configuration, with a [[qos]] rule that has \
+             names = \"{}\", class = \"command\" and max_ttl = \"{}ms\"",
+            flow.name,
+            needed.as_millis()
+        );
+    }
+    let (commander, to) = (commander.0, &*subscriber.name);
+    tracing::warn!(flow = %flow.name, commander, to, why = warning.message, "commands expire on the way");
     out.command(flow.id.channel.shard(), Command::Warn(flow.id, warning));
 }

@@ -147,7 +147,9 @@ impl Admission {
         let answer = match self.screen(hello, enrollment, peers, quotas) {
             Ok(_) if is_still_connected(&pending, peers) => Answer::StillConnected {},
             Ok((enrollment, cipher)) => {
-                let key = peers.take_key(quotas.home_shard((&hello.name, enrollment.role)))?;
+                let home = quotas.home_shard((&hello.name, enrollment.role));
+                let key =
+                    peers.take_key(home.unwrap_or_else(|| peers.least_used_shard(&hello.name)))?;
                 let Some(peer) = self.welcome(now, key, pending, enrollment, cipher, out) else {
                     peers.release_key(key);
                     return None;

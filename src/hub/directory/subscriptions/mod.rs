@@ -479,7 +479,7 @@ mod tests {
         let access = Access { policy: &Policy::new(Default::default()), holds: &Holds::default() };
         for (kind, deliveries) in [(PeerKind::Client, 2), (PeerKind::Hub, 1)] {
             let (mut flows, mut all) = (Flows::new(1, limits), Subscriptions::new(1, limits));
-            let key = Peers::new(1).take_key(None).unwrap();
+            let key = Peers::new(1).take_key(0).unwrap();
             let peer = Peer { kind, ..Peer::new(now, key, "desk".into(), Role::Operator) };
             flows.open(NewFlow::local("/r2r/alarms", Qos::reliable()), out).unwrap();
             for (number, text) in [(1, "/r2r/*"), (2, "/**"), (3, "/other/*")] {
