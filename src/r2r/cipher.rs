@@ -1,5 +1,7 @@
 //! Seals and opens envelopes. Everything before the ciphertext is authenticated with it.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use cbc::cipher::block_padding::Pkcs7;
 use cbc::cipher::{BlockDecryptMut, BlockEncryptMut, InnerIvInit, KeyInit};
 use des::TdesEde3;
@@ -73,7 +75,6 @@ impl Key {
     }
 
     /// Whether it has been used enough to be replaced.
-    #[cfg(feature = "hub")]
     pub(super) fn is_due_for_renewal(&self) -> bool {
         self.sealed_use.max(self.opened_use) >= self.cipher.use_limit() / 2
     }
@@ -247,15 +248,11 @@ pub(super) fn nonce(counter: u32) -> aead::Nonce {
     aead::Nonce::assume_unique_for_key(bytes)
 }
 
-/// The start of the parts' SHA-256, to tell messages apart. It proves nothing.
-#[cfg(feature = "hub")]
-pub(super) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u32 {
-    let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
-    for part in parts {
-        hash.update(&(part.len() as u32).to_be_bytes());
-        hash.update(part);
-    }
-    read_u32(hash.finish().as_ref(), 0).expect("a hash is longer")
+/// Tells messages apart, and is the same in each run. It proves nothing.
+pub(super) fn fingerprint(parts: impl IntoIterator<Item = impl Hash>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    parts.into_iter().for_each(|part| part.hash(&mut hasher));
+    hasher.finish()
 }
 
 /// HKDF-SHA256.

@@ -2,6 +2,8 @@
 //!
 //! [`client::Client`] is a ready unit. [`unit::Unit`] is the same logic without sockets or threads.
 
+#![cfg_attr(not(feature = "hub"), allow(dead_code, unused_imports, reason = "the node uses more"))]
+
 #[doc(hidden)]
 pub mod cipher;
 pub mod client;

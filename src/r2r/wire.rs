@@ -13,7 +13,6 @@ use super::{Command, Id, Permission, Priority, Reason, Tag};
 /// A tag and a length.
 pub(super) const TLV_HEAD_BYTES: usize = 4;
 /// A plain reply that holds only a result.
-#[cfg(feature = "hub")]
 pub(super) const RESULT_BYTES: usize = HEADER_BYTES + 1 + TLV_HEAD_BYTES + 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -89,7 +88,6 @@ impl Header {
         self.command & REPLY != 0
     }
 
-    #[cfg(feature = "hub")]
     pub(super) fn is_known_request(&self) -> bool {
         Command::ALL.iter().any(|&command| command as u8 == self.command)
     }
@@ -276,7 +274,6 @@ pub(super) fn check_body(body: &[u8]) -> Result<Option<usize>, Malformed> {
 }
 
 /// Where the envelope's value would start in a message that does not parse.
-#[cfg(feature = "hub")]
 pub(super) fn find_envelope(message: &[u8]) -> Option<usize> {
     let mut rest = message.get(HEADER_BYTES + 1..)?;
     loop {

@@ -29,8 +29,7 @@ impl AlarmTable<'_> {
         let insert = "
             INSERT INTO r2r_alarms (serial, unit_id, unix_micros, counter, text)
             SELECT ?1, ?2, ?3, ?4, ?5 WHERE NOT EXISTS (
-                SELECT 1 FROM r2r_alarms WHERE serial = ?1 AND counter = ?4 AND text = ?5
-                    AND unix_micros > ?6)";
+                SELECT 1 FROM r2r_alarms WHERE serial = ?1 AND counter = ?4 AND unix_micros > ?6)";
         let trim_unit = "
             DELETE FROM r2r_alarms WHERE serial = ?1 AND id <= (
                 SELECT id FROM r2r_alarms WHERE serial = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";

@@ -1,5 +1,6 @@
 //! The alarm bit on every kind of message, and monitored values that cannot be read.
 
+use flowhub::r2r::node::Config;
 use flowhub::r2r::profile::{result, status};
 use flowhub::r2r::wire::{Header, Writer};
 use flowhub::r2r::{Command, Id, Permission, Reason, Request, Secret, tag};
@@ -56,6 +57,19 @@ fn probes_refused_requests_and_log_outs_raise_their_alarms_once() {
     let kinds = ["probe", "delete", "transfer", "log-out"];
     assert_eq!(recorded(&mut world), kinds.map(|kind| format!("alarm bit on a {kind}")));
     assert_eq!(world.flow(raw.id, "alarm").len(), 4);
+}
+
+#[test]
+fn a_long_alarm_to_another_node_is_raised_once() {
+    let mut world = World::with_config(1, Config { is_federated: true, ..Config::default() });
+    let (unit, other_node) = (world.join(|_, _| {}), Id::of_node(2).unwrap());
+    // In the last, the first segment alone would read as text and the whole as binary.
+    let values = [vec![b'a'; 10], vec![b'b'; 5000], [[b'c'; 3000], [0; 3000]].concat()];
+    for (value, count) in values.iter().zip(1..) {
+        let alarm = Request::alarm(other_node, fields(DATA, value));
+        assert_eq!(world.request(unit, alarm), Ok(vec![]));
+        assert_eq!((recorded(&mut world).len(), world.flow(unit, "alarm").len()), (count, count));
+    }
 }
 
 #[test]

@@ -63,7 +63,6 @@ struct Unanswered {
 /// How many of a request's segments have arrived.
 pub struct Progress {
     pub arrived: u16,
-    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node reports progress"))]
     pub segments: u16,
 }
 

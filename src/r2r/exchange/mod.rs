@@ -12,13 +12,12 @@ mod segments;
 use std::fmt;
 
 use bytes::Bytes;
-#[cfg(feature = "hub")]
 pub(super) use call::{Outcome, Progress};
 pub use readings::Reading;
 pub(super) use readings::answer_retrieve;
 pub(super) use requester::Requester;
 pub use responder::Token;
-pub(super) use responder::{Incoming, Responder};
+pub(super) use responder::{Incoming, Responder, hash_fields};
 
 use super::profile::{MAX_DETAIL_BYTES, result};
 use super::{Command, Function, Id, Permission, Priority, Reason, Tag, tag};

@@ -162,7 +162,6 @@ impl Requester {
         }
     }
 
-    #[cfg(feature = "hub")]
     pub fn give_up(&mut self, receiver: Id, ticket: Ticket) {
         let Some(queue) = self.queues.get_mut(&receiver) else { return };
         if let Some(&counter) = queue.started.iter().find(|key| self.calls[key].ticket == ticket) {
@@ -180,7 +179,6 @@ impl Requester {
     }
 
     /// `None` unless the request has started.
-    #[cfg(feature = "hub")]
     pub fn progress(&self, receiver: Id, ticket: Ticket) -> Option<super::Progress> {
         let mut calls = self.queues.get(&receiver)?.started.iter().map(|key| &self.calls[key]);
         calls.find(|call| call.ticket == ticket).map(Call::progress)

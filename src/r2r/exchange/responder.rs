@@ -1,7 +1,6 @@
 //! Puts requests together, hands each over once, and answers resends from memory.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,7 +12,7 @@ use crate::r2r::profile::{
     CONCURRENT_REQUESTS, REMEMBER_FOR, REMEMBERED_REQUESTS, STALE_COUNTER_SPAN, result, status,
 };
 use crate::r2r::wire::{Header, Message, Writer};
-use crate::r2r::{Command, Id, Reason, tag};
+use crate::r2r::{Command, Id, Reason, cipher, tag};
 use crate::time::Time;
 
 /// Twice what a sender starts, since some that it gave up on linger here.
@@ -33,11 +32,11 @@ pub struct Token {
 
 pub struct Incoming {
     pub token: Token,
-    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node answers for others"))]
-    pub receiver: Id,
+    pub header: Header,
     pub command: Command,
-    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a node raises alarms"))]
+    /// Whether any segment had the alarm bit.
     pub alarm: bool,
+    pub first_hash: u64,
     pub fields: Vec<Field>,
 }
 
@@ -65,7 +64,6 @@ struct Entry {
     /// Of the latest message, which the next reply echoes.
     header: Header,
     encrypted: bool,
-    /// Whether any segment had the alarm bit.
     alarm: bool,
     segment_count: u16,
     /// Of the first segment's TLVs, once it has come.
@@ -226,9 +224,10 @@ impl Responder {
             }
             if assembly.is_complete() {
                 let (fields, alarm) = (assembly.take_fields(), entry.alarm);
-                let (receiver, command) = (header.receiver, message.command);
+                let (header, command) = (*header, message.command);
+                let first_hash = entry.first_hash.expect("the first segment has come");
                 entry.state = State::Working { reply_owed: true };
-                return Ok(Some(Incoming { token, receiver, command, alarm, fields }));
+                return Ok(Some(Incoming { token, header, command, alarm, first_hash, fields }));
             }
         }
         self.replies.push_back(entry.reply(index));
@@ -296,6 +295,11 @@ impl Responder {
     }
 }
 
+/// The same for each copy of a segment, although a time is brought up to date for each.
+pub fn hash_fields(segment: &Message) -> u64 {
+    cipher::fingerprint(segment.fields().filter(|field| field.0 != tag::TIME))
+}
+
 impl Peer {
     fn is_stale(&self, counter: u32) -> bool {
         self.floor.is_some_and(|floor| floor.wrapping_sub(counter) < STALE_COUNTER_SPAN)
@@ -316,10 +320,8 @@ impl Entry {
             return false;
         }
         header.segment_index != 0 || {
-            let mut hasher = DefaultHasher::new();
-            // A time is brought up to date for each resend.
-            message.fields().filter(|tlv| tlv.0 != tag::TIME).for_each(|tlv| tlv.hash(&mut hasher));
-            *self.first_hash.get_or_insert(hasher.finish()) == hasher.finish()
+            let hash = hash_fields(message);
+            *self.first_hash.get_or_insert(hash) == hash
         }
     }
 

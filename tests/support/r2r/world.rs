@@ -356,7 +356,9 @@ impl World {
 
     fn carry_out(&mut self, output: Output) {
         match output {
-            Output::Foreign(..) | Output::Query(..) => unreachable!("this node is in no fleet"),
+            // The other node is one that hands every transfer back.
+            Output::Foreign(node, message) => self.control.handle_foreign(self.now, node, &message),
+            Output::Query(..) => unreachable!("no test asks other nodes"),
             Output::Shard(index, command) => {
                 self.after(THREAD_HOP + self.faults.shard_lag, Happening::Command(index, command))
             }

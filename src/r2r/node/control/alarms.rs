@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
 use super::bridge;
-use crate::r2r::exchange::Incoming;
+use crate::r2r::exchange::{Incoming, hash_fields};
 use crate::r2r::login::Run;
 use crate::r2r::profile::{REMEMBER_FOR, REMEMBERED_REQUESTS, TagKind, status};
-use crate::r2r::wire::Message;
+use crate::r2r::wire::{Header, Message};
 use crate::r2r::{Command, Field, Id, Serial, Tag, cipher, tag};
 use crate::time::Time;
 
@@ -41,14 +39,6 @@ pub struct Fault {
     pub fields: Vec<Field>,
     /// The same for each copy of a message, and another once its unit has restarted.
     pub fingerprint: Option<u32>,
-}
-
-/// What names a message among those of its sender.
-struct MessageName {
-    run: Run,
-    receiver: Id,
-    command: u8,
-    counter: u32,
 }
 
 impl Alarms {
@@ -102,9 +92,8 @@ impl Fault {
 
     /// The alarm bit on a whole request to a node.
     pub fn of_request(run: Run, request: &Incoming) -> Fault {
-        let Incoming { token, receiver, command, .. } = *request;
-        let name = MessageName { run, receiver, command: command as u8, counter: token.counter };
-        Fault::carried_by(command_name(command), token.sender, request.fields.clone()).named(name)
+        Fault::carried_by(command_name(request.command), request.token.sender, &request.fields)
+            .named(run, &request.header, request.first_hash)
     }
 
     /// The alarm bit on the first segment of any other message of a logged-in unit.
@@ -115,30 +104,28 @@ impl Fault {
             (false, false) => "probe",
             (false, true) => command_name(message.command),
         };
-        let (receiver, command, counter) = (header.receiver, header.command, header.counter.get());
-        Fault::carried_by(kind, header.sender, fields_of(message, |tag| tag != tag::RESULT))
-            .named(MessageName { run, receiver, command, counter })
+        let fields = fields_of(message, |tag| tag != tag::RESULT);
+        Fault::carried_by(kind, header.sender, &fields).named(run, header, hash_fields(message))
     }
 
     pub fn of_login(unit: Id, login: &Message) -> Fault {
         let is_shown = |tag: Tag| !matches!(tag.kind(), TagKind::Parameter | TagKind::Command);
-        Fault::carried_by(command_name(Command::Create), unit, fields_of(login, is_shown))
+        Fault::carried_by(command_name(Command::Create), unit, &fields_of(login, is_shown))
     }
 
-    fn carried_by(kind: &str, unit: Id, fields: Vec<Field>) -> Fault {
+    fn carried_by(kind: &str, unit: Id, fields: &[Field]) -> Fault {
         if fields.iter().any(|field| !field.value.is_empty()) {
-            return Fault::new(unit, &bridge::fields_to_text(&fields), fields);
+            return Fault::new(unit, &bridge::fields_to_text(fields), fields.to_vec());
         }
         let tags: String = fields.iter().map(|field| format!(" {}", field.tag)).collect();
-        Fault::new(unit, &format!("alarm bit on a {kind}{tags}"), fields)
+        Fault::new(unit, &format!("alarm bit on a {kind}{tags}"), fields.to_vec())
     }
 
-    fn named(self, MessageName { run, receiver, command, counter }: MessageName) -> Fault {
-        let head = [&run[..], receiver.as_bytes(), &[command], &counter.to_be_bytes()].concat();
-        let tags: Vec<u8> = self.fields.iter().flat_map(|it| it.tag.0.to_be_bytes()).collect();
-        let values = self.fields.iter().map(|field| &field.value[..]);
-        let fingerprint = cipher::fingerprint([&head[..], &tags].into_iter().chain(values));
-        Fault { fingerprint: Some(fingerprint), ..self }
+    /// Only the first segment counts, since a transfer to another node is seen twice: that
+    /// segment as it leaves, and the whole when it is handed back.
+    fn named(self, run: Run, header: &Header, first_hash: u64) -> Fault {
+        let name = (run, header.receiver, header.command, header.counter.get(), first_hash);
+        Fault { fingerprint: Some(cipher::fingerprint([name]) as u32), ..self }
     }
 }
 

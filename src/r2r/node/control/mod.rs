@@ -333,7 +333,7 @@ impl NodeControl {
     }
 
     fn serve(&mut self, now: Time, request: Incoming) {
-        let Incoming { token, receiver, command, alarm, fields } = request;
+        let Incoming { token, header, command, alarm, fields, .. } = request;
         let answer = match (command, &fields[..]) {
             (Command::Transfer, [Field { tag: tag::FUNCTION_QUERY, value }]) => {
                 match str::from_utf8(value).ok().and_then(|name| name.parse().ok()) {
@@ -346,7 +346,7 @@ impl NodeControl {
             }
             (Command::Transfer, _) if alarm => Ok(Vec::new()),
             (Command::Transfer, _) => {
-                let other_node = Some(receiver).filter(|&node| node != self.node);
+                let other_node = Some(header.receiver).filter(|&node| node != self.node);
                 let data = bridge::transfer_to_json(&fields, other_node);
                 data.map(|data| self.publish(token.sender, "data", data)).map(|()| Vec::new())
             }

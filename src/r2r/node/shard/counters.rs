@@ -31,7 +31,7 @@ impl Counters {
         if run != self.run {
             // Far enough both ways that a receiver takes neither range for the other's past.
             const MARGIN: u32 = 2 * STALE_COUNTER_SPAN;
-            let shift = MARGIN + cipher::fingerprint([&run[..]]) % (u32::MAX - 2 * MARGIN);
+            let shift = MARGIN + cipher::fingerprint(run) as u32 % (u32::MAX - 2 * MARGIN);
             *self = Counters { run, used: self.used, earlier: self.used, shift };
         }
     }
