@@ -6,18 +6,20 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+/// Defines a `DropReason` with these attributes and variants. R2R has one of its own.
 macro_rules! drop_reasons {
-    ($($variant:ident $name:literal $meaning:literal,)*) => {
+    ($(#[$attribute:meta])* $($variant:ident $name:literal $meaning:literal,)*) => {
         /// Why something was not delivered.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        #[non_exhaustive]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        $(#[$attribute])*
         pub enum DropReason {
-            $(#[doc = $meaning] #[serde(rename = $name)] $variant,)*
+            $(#[doc = $meaning] $variant,)*
         }
 
         impl DropReason {
-            pub const ALL: &[DropReason] = &[$(DropReason::$variant,)*];
+            pub const ALL: &[DropReason; [$($name),*].len()] = &[$(DropReason::$variant,)*];
 
+            /// The label in metrics and listings.
             pub fn name(self) -> &'static str {
                 match self { $(DropReason::$variant => $name,)* }
             }
@@ -28,8 +30,12 @@ macro_rules! drop_reasons {
         }
     };
 }
+pub(crate) use drop_reasons;
 
 drop_reasons! {
+    #[derive(PartialOrd, Ord, Hash, Serialize, Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    #[non_exhaustive]
     Lost "lost" "never arrived whole, or only after a newer message",
     Expired "expired" "older than its TTL",
     FutureOrigin "future_origin" "stamped with a time in the future, so that its age is unknown",

@@ -13,6 +13,7 @@ use super::Cipher;
 use super::drops::DropReason;
 use super::profile::{KEY_BYTES, KEY_GRACE, MAC_BYTES, MAX_WIRE_BYTES, REPLAY_WINDOW, label};
 use super::wire;
+use crate::session::replay::ReplayWindow;
 use crate::time::Time;
 
 const BLOCK_BYTES: usize = 8;
@@ -135,7 +136,7 @@ impl Key {
                 if !is_same(&short_mac(mac_key, &[covered]), mac) {
                     return Err(FAILED);
                 }
-                self.seen.check(counter)?;
+                check_replay(&self.seen, counter)?;
                 let (clear, text) = covered.split_at_mut(start);
                 let iv = &clear[start - BLOCK_BYTES..];
                 let decryptor = cbc::Decryptor::inner_iv_init(des.clone(), iv.into());
@@ -145,11 +146,11 @@ impl Key {
                 let (clear, text) = message.split_at_mut(start);
                 let plain = key.open_in_place(nonce(counter), aead::Aad::from(clear), text);
                 let plain_bytes = plain.map_err(|_| FAILED)?.len();
-                self.seen.check(counter)?;
+                check_replay(&self.seen, counter)?;
                 plain_bytes
             }
         };
-        self.seen.commit(counter);
+        self.seen.commit(counter.into());
         self.opened_use = self.opened_use.saturating_add(self.use_of(end - start));
         if wire::check_body(&message[start..start + plain_bytes]) != Ok(None) {
             return Err(DropReason::Malformed);
@@ -197,34 +198,10 @@ pub fn key_number(message: &[u8], at: usize) -> Option<u32> {
     read_u32(message, at)
 }
 
-#[derive(Default)]
-struct ReplayWindow {
-    highest: u32,
-    /// A ring of bits, with a word to spare so that whole words can be cleared.
-    words: [u64; ReplayWindow::WORDS as usize],
-}
-
-impl ReplayWindow {
-    const WORDS: u32 = REPLAY_WINDOW / 64 + 1;
-
-    fn check(&self, counter: u32) -> Result<(), DropReason> {
-        let is_new = counter > self.highest
-            || (self.highest - counter < REPLAY_WINDOW
-                && self.words[Self::slot(counter / 64)] >> (counter % 64) & 1 == 0);
-        if is_new { Ok(()) } else { Err(DropReason::Replayed) }
-    }
-
-    fn commit(&mut self, counter: u32) {
-        for word in (self.highest / 64 + 1..=counter / 64).take(Self::WORDS as usize) {
-            self.words[Self::slot(word)] = 0;
-        }
-        self.highest = self.highest.max(counter);
-        self.words[Self::slot(counter / 64)] |= 1 << (counter % 64);
-    }
-
-    fn slot(word: u32) -> usize {
-        (word % Self::WORDS) as usize
-    }
+/// R2R's window is narrower than the one that `seen` keeps.
+fn check_replay(seen: &ReplayWindow, counter: u32) -> Result<(), DropReason> {
+    let is_recent = u64::from(counter) + u64::from(REPLAY_WINDOW) >= seen.end();
+    if is_recent && seen.is_fresh(counter.into()) { Ok(()) } else { Err(DropReason::Replayed) }
 }
 
 /// Pads the first `plain_bytes` of `text` to its full length, and encrypts it.
@@ -377,9 +354,9 @@ mod tests {
             let ahead = if random.u8(..) == 0 { 3000 } else { 20 };
             let counter = random.u32(highest.saturating_sub(1100)..highest + ahead);
             let is_new = counter + REPLAY_WINDOW > highest && seen.insert(counter);
-            assert_eq!(window.check(counter).is_ok(), is_new, "{counter} after {highest}");
+            assert_eq!(check_replay(&window, counter).is_ok(), is_new, "{counter} after {highest}");
             if is_new {
-                window.commit(counter);
+                window.commit(counter.into());
             }
         }
     }

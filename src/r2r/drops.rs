@@ -1,61 +1,36 @@
 //! Why a message went no further. Each such message is counted under exactly one reason.
 
-macro_rules! drop_reasons {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum DropReason {
-            $($(#[$doc])* $variant,)*
-        }
-
-        impl DropReason {
-            pub const ALL: [DropReason; [$($name),*].len()] = [$(Self::$variant),*];
-
-            /// The label in metrics and listings.
-            pub fn name(self) -> &'static str {
-                [$($name),*][self as usize]
-            }
-        }
-    };
-}
-
-drop_reasons! {
-    Malformed = "malformed",
-    TooLarge = "too_large",
-    NotLoggedIn = "not_logged_in",
-    /// The sender's ID is logged in, but from another address or connection.
-    ForgedSender = "forged_sender",
-    PermissionDenied = "permission_denied",
-    PermissionRaised = "permission_raised",
-    EncryptionRequired = "encryption_required",
-    DecryptionError = "decryption_error",
-    Replayed = "replayed",
-    KeyExhausted = "key_exhausted",
-    UnknownReceiver = "unknown_receiver",
-    ForeignReceiver = "foreign_receiver",
-    ReceiverOffline = "receiver_offline",
-    /// The receiver has too many requests unanswered.
-    ReceiverBusy = "receiver_busy",
-    UnaskedReply = "unasked_reply",
-    /// A resend whose answer is no longer kept.
-    Forgotten = "forgotten",
-    /// A new request with the counter of one that is still remembered.
-    CounterReused = "counter_reused",
-    RingFull = "ring_full",
-    ControlBacklog = "control_backlog",
-    ShardBacklog = "shard_backlog",
-    StorageBacklog = "storage_backlog",
-    StorageFailed = "storage_failed",
-    LoginRefused = "login_refused",
-    /// A login whose challenge is old, used or made for another address.
-    StaleLogin = "stale_login",
-    /// A resent login whose first copy still waits for the registry.
-    LoginPending = "login_pending",
-    NodeFull = "node_full",
-    StreamBacklog = "stream_backlog",
-    StreamClosed = "stream_closed",
-    /// Counts connections, as does the next.
-    StreamStalled = "stream_stalled",
-    TooManyStreams = "too_many_streams",
+crate::ledger::drop_reasons! {
+    Malformed "malformed" "breaks the format",
+    TooLarge "too_large" "over a limit on sizes",
+    NotLoggedIn "not_logged_in" "names a sender that is not logged in",
+    ForgedSender "forged_sender" "its sender is logged in, but from another address or connection",
+    PermissionDenied "permission_denied" "has too low a permission for its command",
+    PermissionRaised "permission_raised" "claims a higher permission than its sender has",
+    EncryptionRequired "encryption_required" "plain, and from or to a unit that must encrypt",
+    DecryptionError "decryption_error" "does not decrypt",
+    Replayed "replayed" "was seen before",
+    KeyExhausted "key_exhausted" "its key is used up",
+    UnknownReceiver "unknown_receiver" "for a unit that does not exist",
+    ForeignReceiver "foreign_receiver" "for a node that this one does not know",
+    ReceiverOffline "receiver_offline" "for a unit that is offline",
+    ReceiverBusy "receiver_busy" "its receiver has too many requests unanswered",
+    UnaskedReply "unasked_reply" "answers no open request",
+    Forgotten "forgotten" "resend whose answer is no longer kept",
+    CounterReused "counter_reused" "new request with the counter of one that is still remembered",
+    RingFull "ring_full" "the ring to another shard was full",
+    ControlBacklog "control_backlog" "the queue to the control half was full",
+    ShardBacklog "shard_backlog" "the queue to a shard was full",
+    StorageBacklog "storage_backlog" "the queue to the registry was full",
+    StorageFailed "storage_failed" "error of the registry",
+    LoginRefused "login_refused" "login with a bad proof",
+    StaleLogin "stale_login" "login whose challenge is old, used or made for another address",
+    LoginPending "login_pending" "resent login whose first copy still waits for the registry",
+    NodeFull "node_full" "registration for which no ID is left",
+    StreamBacklog "stream_backlog" "the queue to a TCP unit was full",
+    StreamClosed "stream_closed" "partly read or not yet written when its connection closed",
+    StreamStalled "stream_stalled" "connection that had no unit, or took nothing",
+    TooManyStreams "too_many_streams" "connection that came while too many had no unit",
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -72,6 +47,6 @@ impl Drops {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (DropReason, u64)> {
-        DropReason::ALL.into_iter().zip(self.0)
+        DropReason::ALL.iter().copied().zip(self.0)
     }
 }

@@ -35,23 +35,20 @@ impl Description {
     /// The functions' names and commas, so that a login fits one message.
     pub(super) const MAX_FUNCTION_LIST_BYTES: usize = 768;
 
-    pub(super) fn texts(&self) -> [(Tag, &str); 4] {
+    pub(super) fn fields(&self) -> [Field; 5] {
         [
-            (tag::NAME, &self.name),
-            (tag::MAKER, &self.maker),
-            (tag::MODEL, &self.model),
-            (tag::SOFTWARE_VERSION, &self.software_version),
+            Field::new(tag::NAME, self.name.clone()),
+            Field::new(tag::MAKER, self.maker.clone()),
+            Field::new(tag::MODEL, self.model.clone()),
+            Field::new(tag::SOFTWARE_VERSION, self.software_version.clone()),
+            Field::new(tag::FUNCTIONS, Function::join(&self.functions)),
         ]
     }
 
     /// This one with the fields that belong to it. `None` if one breaks its limits.
     pub fn with(&self, fields: &[Field]) -> Option<Description> {
-        let functions = Function::join(&self.functions);
-        let old = || self.texts().into_iter().chain([(tag::FUNCTIONS, functions.as_str())]);
-        Description::read(|tag| match fields.iter().rfind(|field| field.tag == tag) {
-            Some(field) => Some(&field.value[..]),
-            None => old().find(|text| text.0 == tag).map(|text| text.1.as_bytes()),
-        })
+        let all = [&self.fields(), fields].concat();
+        Description::read(|tag| Some(&all.iter().rfind(|field| field.tag == tag)?.value[..]))
     }
 
     /// Reads the parameter tags of a login or a tag store. `None` if one breaks its limits.
@@ -85,9 +82,8 @@ pub struct Login {
 impl Login {
     pub fn write(&self, header: &Header, secret: &Secret) -> Vec<u8> {
         let writer = Writer::new(header).field(tag::SERIAL, self.serial.as_str().as_bytes());
-        let writer = (self.description.texts().into_iter())
-            .fold(writer, |writer, (tag, text)| writer.field(tag, text.as_bytes()))
-            .field(tag::FUNCTIONS, Function::join(&self.description.functions).as_bytes())
+        let writer = (self.description.fields().iter())
+            .fold(writer, |writer, field| writer.field(field.tag, &field.value))
             .field(tag::CIPHER, &[self.cipher as u8])
             .field(tag::RUN, &self.run)
             .field(tag::NONCE, &self.nonce)

@@ -149,7 +149,7 @@ impl Function {
     pub fn parse_list(text: &str) -> Result<Vec<Function>, NameError> {
         let names = text.split(Function::SEPARATORS).filter(|name| !name.trim().is_empty());
         let mut functions = names.map(str::parse).collect::<Result<Vec<Function>, _>>()?;
-        functions.sort();
+        functions.sort_unstable();
         functions.dedup();
         if functions.len() > MAX_FUNCTIONS {
             return Err(NameError::new(text, "a list of at most 64 functions"));

@@ -7,26 +7,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 pub const VERSION: u8 = 1;
 
 /// Standard: ten bits of node and fourteen of unit. Written as one decimal number.
-#[derive(
-    Clone,
-    Copy,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    FromBytes,
-    IntoBytes,
-    KnownLayout,
-    Immutable,
-    Unaligned,
-)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Id(pub(super) [u8; 3]);
 
@@ -34,7 +20,7 @@ pub struct Id(pub(super) [u8; 3]);
 pub struct Tag(pub u16);
 
 /// `sender` to `retransmissions` are the standard's fields.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
 pub struct Header {
     pub version: u8,

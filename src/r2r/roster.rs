@@ -1,6 +1,6 @@
 //! A list of units to enrol, from a CSV file as a spreadsheet saves it.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use super::{Function, NameError, Permission, Serial};
 use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, entries, records};
@@ -51,7 +51,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
         .map_err(|(line, cause)| RosterError::Line(line, cause))?;
 
     let mut rows = Vec::new();
-    let mut lines = BTreeMap::new();
+    let mut lines = HashMap::new();
     for (line, cells) in entries(text, layout.delimiter, layout.skipped_rows) {
         let row = layout.read(&cells).map_err(|cause| RosterError::Line(line, cause))?;
         if let Some(first) = lines.insert(row.serial, line) {

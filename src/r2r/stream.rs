@@ -1,7 +1,7 @@
 //! Finds the messages in a TCP stream, by the length in each header.
 
-use super::profile::{HEADER_BYTES, MAX_WIRE_BYTES};
-use super::wire::{Header, Malformed};
+use super::drops::DropReason;
+use super::profile::{HEADER_BYTES, Header, MAX_WIRE_BYTES};
 
 /// Holds at most one unfinished message.
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct Deframer {
 impl Deframer {
     /// Takes bytes off `input` until a message is whole. After an error the boundaries are lost,
     /// and the connection must be closed. A message that is too large is cut one byte past the limit.
-    pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
+    pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Vec<u8>>, DropReason> {
         let skipped_now = self.skipped_bytes.min(input.len());
         (*input, self.skipped_bytes) = (&input[skipped_now..], self.skipped_bytes - skipped_now);
         if !self.fill_to(HEADER_BYTES, input) {
@@ -22,7 +22,7 @@ impl Deframer {
         }
         let length = usize::from(Header::peek(&self.partial)?.length.get());
         if length < HEADER_BYTES {
-            return Err(Malformed::Length);
+            return Err(DropReason::Malformed);
         }
         let kept_bytes = length.min(MAX_WIRE_BYTES + 1);
         if !self.fill_to(kept_bytes, input) {

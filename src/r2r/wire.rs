@@ -5,7 +5,7 @@
 
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
-use super::drops::DropReason;
+use super::drops::DropReason::{self, Malformed};
 pub use super::profile::Header;
 use super::profile::{HEADER_BYTES, REPLY, VERSION, status, tag};
 use super::{Command, Id, Permission, Priority, Reason, Tag};
@@ -14,24 +14,6 @@ use super::{Command, Id, Permission, Priority, Reason, Tag};
 pub(super) const TLV_HEAD_BYTES: usize = 4;
 /// A plain reply that holds only a result.
 pub(super) const RESULT_BYTES: usize = HEADER_BYTES + 1 + TLV_HEAD_BYTES + 1;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Malformed {
-    #[error("the header is cut short, or of another version")]
-    Header,
-    #[error("the length field is not the message's length")]
-    Length,
-    #[error("unknown command")]
-    Command,
-    #[error("a reserved status bit is set, or the terminal type is not the sender's")]
-    Status,
-    #[error("the segment index, count and completeness bit disagree")]
-    Segment,
-    #[error("the tag count or a value's length does not match the body")]
-    Body,
-    #[error("an envelope is misplaced")]
-    Envelope,
-}
 
 impl Header {
     /// An enabled request of one segment.
@@ -71,10 +53,10 @@ impl Header {
 
     /// The header alone, with nothing but its version checked.
     #[inline]
-    pub fn peek(bytes: &[u8]) -> Result<&Header, Malformed> {
+    pub fn peek(bytes: &[u8]) -> Result<&Header, DropReason> {
         match Header::ref_from_prefix(bytes) {
             Ok((header, _)) if header.version == VERSION => Ok(header),
-            _ => Err(Malformed::Header),
+            _ => Err(Malformed),
         }
     }
 
@@ -168,21 +150,19 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     #[inline]
-    pub fn parse(bytes: &'a [u8]) -> Result<Message<'a>, Malformed> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Message<'a>, DropReason> {
         let header = Header::peek(bytes)?;
-        if usize::from(header.length.get()) != bytes.len() {
-            return Err(Malformed::Length);
-        }
         let command = (Command::ALL.into_iter())
             .find(|&command| command as u8 == header.command & !REPLY)
-            .ok_or(Malformed::Command)?;
-        if header.has(status::RESERVED) || header.has(status::FROM_NODE) != header.sender.is_node()
-        {
-            return Err(Malformed::Status);
-        }
+            .ok_or(Malformed)?;
         let count = header.segment_count.get();
-        if header.segment_index.get() >= count || header.has(status::WHOLE) != (count == 1) {
-            return Err(Malformed::Segment);
+        if usize::from(header.length.get()) != bytes.len()
+            || header.has(status::RESERVED)
+            || header.has(status::FROM_NODE) != header.sender.is_node()
+            || header.segment_index.get() >= count
+            || header.has(status::WHOLE) != (count == 1)
+        {
+            return Err(Malformed);
         }
         let envelope_at = match &bytes[HEADER_BYTES..] {
             [] if header.command == Command::LogOut as u8 => None,
@@ -258,19 +238,19 @@ impl Reason {
 
 /// Checks a tag count and its TLVs, and gives the offset of the envelope's value if there is one.
 #[inline]
-pub(super) fn check_body(body: &[u8]) -> Result<Option<usize>, Malformed> {
-    let (&count, mut rest) = body.split_first().ok_or(Malformed::Body)?;
+pub(super) fn check_body(body: &[u8]) -> Result<Option<usize>, DropReason> {
+    let (&count, mut rest) = body.split_first().ok_or(Malformed)?;
     let mut envelope_at = None;
     for number in 1..=count {
-        let (tag, value) = take_tlv(&mut rest).ok_or(Malformed::Body)?;
+        let (tag, value) = take_tlv(&mut rest).ok_or(Malformed)?;
         if tag == tag::PARTLY_ENCRYPTED || tag == tag::FULLY_ENCRYPTED {
             if number != count || (tag == tag::FULLY_ENCRYPTED && count != 1) {
-                return Err(Malformed::Envelope);
+                return Err(Malformed);
             }
             envelope_at = Some(body.len() - value.len());
         }
     }
-    if rest.is_empty() { Ok(envelope_at) } else { Err(Malformed::Body) }
+    if rest.is_empty() { Ok(envelope_at) } else { Err(Malformed) }
 }
 
 /// Where the envelope's value would start in a message that does not parse.

@@ -11,7 +11,7 @@ use super::error::{RegistryError, Result};
 use super::new_files::remove_on_failure;
 use super::r2r_alarms::AlarmTable;
 use crate::r2r::login::Description;
-use crate::r2r::node::storage::{Query, StorageRequest, StorageResult, Stored, UnitRecord};
+use crate::r2r::node::storage::{Query, Stored, UnitRecord};
 use crate::r2r::profile::{DEFAULT_NODE_NUMBER, MAX_UNIT_NUMBER};
 use crate::r2r::roster::MAX_ENROLLED;
 use crate::r2r::{Function, Id, Permission, Secret, SecretFile, Serial};
@@ -147,22 +147,26 @@ impl UnitTable<'_> {
         Ok(())
     }
 
-    /// Serves one request of the node's control half.
-    pub fn serve(&self, StorageRequest { id, query }: StorageRequest) -> StorageResult {
-        let alarms = AlarmTable(self.0);
-        let outcome = match query {
-            Query::Units { unless } => self.revision().and_then(|revision| {
-                let units = if unless == Some(revision) { Vec::new() } else { self.list()? };
-                Ok(Stored::Units(revision, units))
-            }),
-            Query::Unit(serial) => self.get(serial).map(Stored::Unit),
-            Query::Register { serial, secret, description } => {
-                self.register(serial, &secret, &description).map(Stored::Unit)
+    /// Serves one query of the node. `listed` is the revision at which it last got all the units.
+    pub fn serve(&self, query: Query, listed: &mut Option<i64>) -> Result<Stored> {
+        let mut stored = Stored::default();
+        match query {
+            Query::Units => {
+                let revision = Some(self.revision()?);
+                if revision != *listed {
+                    (stored.units, *listed) = (self.list()?, revision);
+                }
             }
-            Query::RecordAlarm(alarm) => alarms.record(&alarm).map(|()| Stored::Recorded),
-            Query::Alarms { serial, limit } => alarms.list(serial, limit).map(Stored::Alarms),
-        };
-        StorageResult { id, outcome: outcome.map_err(|error| error.to_string()) }
+            Query::Unit(serial) => stored.units.extend(self.get(serial)?),
+            Query::Register { serial, secret, description } => {
+                stored.units.extend(self.register(serial, &secret, &description)?);
+            }
+            Query::RecordAlarm(alarm) => AlarmTable(self.0).record(&alarm)?,
+            Query::Alarms { serial, limit } => {
+                stored.alarms = AlarmTable(self.0).list(serial, limit)?;
+            }
+        }
+        Ok(stored)
     }
 
     /// For the first run of a restored registry. If that is another node of the federation, the

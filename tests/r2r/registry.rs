@@ -1,6 +1,6 @@
 //! What the node keeps on disk, and what happens at its limits.
 
-use flowhub::r2r::node::storage::{Alarm, Query, StorageRequest};
+use flowhub::r2r::node::storage::{Alarm, Query};
 use flowhub::r2r::{Reason, Request, SecretFile};
 use flowhub::registry::{MAX_ALARMS, MAX_ALARMS_PER_UNIT, UnitEnrollment};
 use flowhub_test_support::r2r::world::*;
@@ -127,7 +127,7 @@ fn alarms_are_bounded_for_each_unit_and_in_all() {
             text: "new".into(),
         };
         let query = Query::RecordAlarm(alarm.clone());
-        world.registry.units().serve(StorageRequest { id: 0, query }).outcome.unwrap();
+        world.registry.units().serve(query, &mut None).unwrap();
         let all = world.registry.alarms().list(None, u32::MAX).unwrap();
         assert_eq!(
             (all.len() as u32, &all[0], all.last().unwrap().unix_micros),

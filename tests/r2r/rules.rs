@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::node::Config;
 use flowhub::r2r::profile::{TagKind, result, status};
-use flowhub::r2r::wire::{Header, Malformed, Message, Writer};
+use flowhub::r2r::wire::{Header, Message, Writer};
 use flowhub::r2r::{
     Cipher, Command, Field, Id, Permission, Priority, Protection, Reason, Refusal, Request,
     RequestError, Serial, Tag, tag, unit,
@@ -106,8 +106,9 @@ fn r06_status_holds_eight_things_and_its_reserved_bits_are_zero() {
     assert_eq!(things.into_iter().sum::<u16>(), !RESERVED);
     let (mut world, a, b) = World::pair();
     let mut header = Header::request(a, b, Command::Transfer, 1);
+    assert!(Message::parse(&Writer::new(&header).finish()).is_ok());
     header.set(1, true);
-    assert_eq!(Message::parse(&Writer::new(&header).finish()).unwrap_err(), Malformed::Status);
+    assert_eq!(Message::parse(&Writer::new(&header).finish()).unwrap_err(), DropReason::Malformed);
 
     let disabled = Request { enabled: false, ..Request::transfer(b, fields(DATA, "x")) };
     assert_eq!(world.request(a, disabled), Ok(vec![]));

@@ -9,12 +9,12 @@ use super::NODE_TIMEOUT;
 use crate::cli::connect::{Patience, connect};
 use crate::cli::{Globals, table, terminal};
 use crate::r2r::node::storage::UnitRecord;
-use crate::r2r::{Function, Id, Serial};
+use crate::r2r::{Function, Serial};
 use crate::registry::{Registry, StateDir};
 use crate::{Client, Error, RefusalCode};
 
 #[derive(clap::Args)]
-struct Listing {
+pub struct Listing {
     /// Print one JSON list
     #[arg(long)]
     json: bool,
@@ -23,48 +23,34 @@ struct Listing {
     patience: Patience,
 }
 
-#[derive(clap::Args)]
-pub struct Units {
-    #[command(flatten)]
-    listing: Listing,
-}
-
-impl Units {
-    pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
-        let from_node = |client: &Client| {
-            let (mut units, mut after) = (Vec::new(), Value::Null);
-            loop {
-                let mut page =
-                    client.call("/r2r/units", json!({ "after": after }), NODE_TIMEOUT)?;
-                units.append(page["units"].as_array_mut().unwrap_or(&mut Vec::new()));
-                after = page["next"].take();
-                if after.is_null() {
-                    return Ok(units.into());
-                }
+pub fn units(globals: &Globals, listing: Listing) -> anyhow::Result<()> {
+    let from_node = |client: &Client| {
+        let (mut units, mut after) = (Vec::new(), Value::Null);
+        loop {
+            let mut page = client.call("/r2r/units", json!({ "after": after }), NODE_TIMEOUT)?;
+            units.append(page["units"].as_array_mut().unwrap_or(&mut Vec::new()));
+            after = page["next"].take();
+            if after.is_null() {
+                return Ok(units.into());
             }
+        }
+    };
+    let units = listing.fetch(globals, from_node, |registry| {
+        let node = registry.units().node()?;
+        Ok(registry.units().list()?.iter().map(|unit| unit.to_json(node)).collect())
+    })?;
+    let titles = ["SERIAL", "ID", "STATE", "PERMISSION", "ADDRESS", "VERSION", "FUNCTIONS"];
+    listing.print(&units, titles, |unit| {
+        let state = match (unit["revoked"] == true, unit["online"] == true) {
+            (true, _) => "revoked".into(),
+            (_, true) => format!("online ({})", cell(&unit["transport"])),
+            _ if unit["id"].is_null() => "enrolled".into(),
+            _ => "offline".into(),
         };
-        let units = self.listing.fetch(globals, from_node, |registry| {
-            let node = registry.units().node()?;
-            Ok(registry
-                .units()
-                .list()?
-                .iter()
-                .map(|unit| unit.to_json(id_of(node, unit)))
-                .collect())
-        })?;
-        let titles = ["SERIAL", "ID", "STATE", "PERMISSION", "ADDRESS", "VERSION", "FUNCTIONS"];
-        self.listing.print(&units, titles, |unit| {
-            let state = match (unit["revoked"] == true, unit["online"] == true) {
-                (true, _) => "revoked".into(),
-                (_, true) => format!("online ({})", cell(&unit["transport"])),
-                _ if unit["id"].is_null() => "enrolled".into(),
-                _ => "offline".into(),
-            };
-            let keys = ["serial", "id", "permission", "address", "software_version", "functions"];
-            let [serial, id, level, address, version, functions] = keys.map(|key| cell(&unit[key]));
-            [serial, id, state, level, address, version, functions]
-        })
-    }
+        let keys = ["serial", "id", "permission", "address", "software_version", "functions"];
+        let [serial, id, level, address, version, functions] = keys.map(|key| cell(&unit[key]));
+        [serial, id, state, level, address, version, functions]
+    })
 }
 
 #[derive(clap::Args)]
@@ -174,23 +160,18 @@ impl Listing {
 }
 
 fn cell(value: &Value) -> String {
-    let text = match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(","),
-        other => other.to_string(),
-    };
-    if text.is_empty() { "-".into() } else { text }
-}
-
-fn id_of(node: Id, unit: &UnitRecord) -> Option<Id> {
-    unit.number.map(|number| node.with_unit(number))
+    table::or_dash(match value {
+        Value::Null => None,
+        Value::String(text) => Some(text.clone()),
+        Value::Array(items) => Some(items.iter().map(cell).collect::<Vec<_>>().join(",")),
+        other => Some(other.to_string()),
+    })
 }
 
 fn serial_of(registry: &Registry, name: &str) -> anyhow::Result<Serial> {
     let (node, serial, id) = (registry.units().node()?, name.parse().ok(), name.parse().ok());
     let is_named = |unit: &UnitRecord| {
-        unit.number.is_some() && (Some(unit.serial) == serial || id_of(node, unit) == id)
+        unit.number.is_some() && (Some(unit.serial) == serial || unit.id(node) == id)
     };
     let found = registry.units().list()?.into_iter().find(is_named).map(|unit| unit.serial);
     found.with_context(|| format!("no unit {name:?} has registered; see `flowhub r2r units`"))

@@ -28,7 +28,7 @@ pub enum Command {
     /// Replace enrolled units' functions with those of a CSV file
     Import(enroll::Import),
     /// List the enrolled units
-    Units(listings::Units),
+    Units(listings::Listing),
     /// Run a unit that serves a store of tags
     Unit(unit::Args),
     /// Read tags of a unit
@@ -51,7 +51,7 @@ pub fn run(globals: &Globals, command: Command) -> anyhow::Result<()> {
         Command::Revoke(args) => args.run(globals),
         Command::Permit(args) => args.run(globals),
         Command::Import(args) => args.run(globals),
-        Command::Units(args) => args.run(globals),
+        Command::Units(listing) => listings::units(globals, listing),
         Command::Unit(args) => args.run(),
         Command::Get(args) => args.run(globals),
         Command::Set(args) => args.run(globals),

@@ -5,18 +5,16 @@ use std::io::Write;
 use std::net::ToSocketAddrs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cli::terminal;
+use crate::cli::{interrupt, terminal};
 use crate::r2r::client::{Client, Options};
-use crate::r2r::login::Description;
 use crate::r2r::node::bridge::fields_to_text;
 use crate::r2r::unit::{Action, Upgrade};
-use crate::r2r::{Cipher, Field, Function, Id, Reason, Refusal, SecretFile};
+use crate::r2r::{Cipher, Description, Field, Function, Id, Reason, Refusal, SecretFile};
 
 const COMMANDS: &str = "set TAG VALUE, send ID TAG VALUE, get ID TAG, delete ID TAG, \
                         find FUNCTION and alarm TAG TEXT, where ID may be `node`";
@@ -85,21 +83,15 @@ impl Args {
             _ = terminal::print(line);
             Ok(())
         })?);
-        let outcome = crate::cli::runtime()?.block_on(async {
-            let mut terminate = signal(SignalKind::terminate())?;
-            let mut interrupt = signal(SignalKind::interrupt())?;
-            terminal::print(format_args!("{serial} is logged in as {} at {node}", client.id()?))?;
-            let (finished, outcome) = tokio::sync::oneshot::channel();
-            if has_commands {
-                let client = client.clone();
-                std::thread::spawn(move || finished.send(run_commands(&client)));
-            }
-            tokio::select! {
-                _ = terminate.recv() => Ok(()),
-                _ = interrupt.recv() => Ok(()),
-                Ok(outcome) = outcome => outcome,
-            }
-        });
+        let (finished, outcome) = mpsc::channel();
+        let signalled = finished.clone();
+        interrupt::on_stop_signal(move |_| drop(signalled.send(Ok(()))))?;
+        terminal::print(format_args!("{serial} is logged in as {} at {node}", client.id()?))?;
+        if has_commands {
+            let client = client.clone();
+            std::thread::spawn(move || finished.send(run_commands(&client)));
+        }
+        let outcome = outcome.recv()?;
         client.close();
         outcome
     }

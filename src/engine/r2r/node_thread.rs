@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use crossbeam::channel::Sender;
@@ -17,9 +19,10 @@ use crate::engine::io::Backend;
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput, Task};
 use crate::engine::readings::R2rStats;
 use crate::hub::{Input, R2rBatch};
-use crate::r2r::node::storage::StorageRequest;
-use crate::r2r::node::{NodeControl, OperationId, Output, StreamId, flow_qos};
+use crate::r2r::node::storage::Query;
+use crate::r2r::node::{NodeControl, OperationId, Output, StreamId};
 use crate::time::Time;
+use crate::wire::qos::Qos;
 
 const INPUTS_PER_TURN: usize = 64;
 /// tokio-uring submits only when its thread parks, so a thread this busy is made to.
@@ -31,15 +34,13 @@ const MIN_READ_BYTES: usize = 2 << 10;
 const MAX_READ_BYTES: usize = 32 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-type Answer = Result<Value, String>;
-
 /// The node's control half, and what it talks to.
 pub struct NodeThread {
     pub control: NodeControl,
     pub listener: std::net::TcpListener,
     pub inputs: mpsc::UnboundedReceiver<NodeInput>,
     pub mailboxes: Arc<Mailboxes>,
-    pub storage: Sender<StorageRequest>,
+    pub storage: Sender<Query>,
 }
 
 /// What the thread's tasks have in common. No borrow is held across an await.
@@ -61,9 +62,9 @@ struct Writer {
 struct Driver {
     shared: Rc<Shared>,
     mailboxes: Arc<Mailboxes>,
-    storage: Sender<StorageRequest>,
+    storage: Sender<Query>,
     bridge_room: Arc<Semaphore>,
-    callers: HashMap<OperationId, oneshot::Sender<Answer>>,
+    callers: HashMap<OperationId, oneshot::Sender<Result<Value, String>>>,
     operations: u64,
 }
 
@@ -105,6 +106,8 @@ async fn serve(node: NodeThread, backend: Backend) {
         }
         let sleep = shared.control.borrow().deadline().since(Time::now());
         tokio::select! {
+            biased;
+            _ = poll_fn(|context| driver.poll_abandoned(context)) => {}
             _ = inputs.recv_many(&mut batch, INPUTS_PER_TURN) => {}
             _ = shared.stirred.notified() => {}
             _ = tokio::time::sleep(sleep.min(Duration::from_secs(3600))) => {}
@@ -129,10 +132,8 @@ impl Driver {
             NodeInput::Operation(.., caller) if caller.is_closed() => {}
             NodeInput::Operation(name, params, caller) => {
                 self.operations += 1;
-                let (id, (reply, answer)) = (OperationId(self.operations), oneshot::channel());
-                self.callers.insert(id, reply);
-                control.handle_operation(now, id, &name, params);
-                spawn_local(relay_answer(self.shared.clone(), id, answer, caller));
+                self.callers.insert(OperationId(self.operations), caller);
+                control.handle_operation(now, OperationId(self.operations), &name, params);
             }
             NodeInput::Found { token, function, units, silent } => {
                 control.answer_query(now, token, &function, units, &silent);
@@ -168,7 +169,9 @@ impl Driver {
                 }
                 Output::Storage(request) => _ = self.storage.send(request),
                 Output::Publish { flow, payload } => {
-                    let qos = flow_qos(&flow);
+                    // These two are states, which a late subscriber needs too.
+                    let latched = flow.ends_with("/status") || flow.ends_with("/upgrade");
+                    let qos = Qos { latched, ..Qos::reliable() };
                     batch.publications.push((flow, qos, payload.to_string().into()));
                 }
                 Output::Answer(id, answer) => _ = self.callers.remove(&id).map(|c| c.send(answer)),
@@ -179,6 +182,16 @@ impl Driver {
             self.shared.room.notify_waiters();
         }
         batch
+    }
+
+    /// A command that its caller has given up on must not reach a unit later.
+    fn poll_abandoned(&mut self, context: &mut Context) -> Poll<()> {
+        let mut outcome = Poll::Pending;
+        for (id, _) in self.callers.extract_if(|_, caller| caller.poll_closed(context).is_ready()) {
+            self.shared.control.borrow_mut().abandon_operation(id);
+            outcome = Poll::Ready(());
+        }
+        outcome
     }
 
     async fn bridge(&self, batch: R2rBatch) {
@@ -195,22 +208,6 @@ impl Driver {
             }
             drop(permit);
         });
-    }
-}
-
-/// A command that its caller has given up on must not reach a unit later.
-async fn relay_answer(
-    shared: Rc<Shared>,
-    id: OperationId,
-    answer: oneshot::Receiver<Answer>,
-    mut caller: oneshot::Sender<Answer>,
-) {
-    tokio::select! {
-        answer = answer => drop(answer.map(|answer| caller.send(answer))),
-        () = caller.closed() => {
-            shared.control.borrow_mut().abandon_operation(id);
-            shared.stirred.notify_one();
-        }
     }
 }
 

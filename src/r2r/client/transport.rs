@@ -121,7 +121,9 @@ impl Connection {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
             length => &buffer[..length.unwrap_or(0)],
         };
-        while let Some(mut message) = self.deframer.next(&mut received).map_err(io::Error::other)? {
+        while let Some(mut message) =
+            self.deframer.next(&mut received).or(Err(ErrorKind::InvalidData))?
+        {
             unit.handle_message(now, &mut message);
         }
         if unit.is_logged_in() {

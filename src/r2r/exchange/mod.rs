@@ -19,7 +19,7 @@ pub(super) use requester::Requester;
 pub use responder::Token;
 pub(super) use responder::{Incoming, Responder, hash_fields};
 
-use super::profile::{MAX_DETAIL_BYTES, result};
+use super::profile::{MAX_DETAIL_BYTES, TagKind, result};
 use super::{Command, Function, Id, Permission, Priority, Reason, Tag, tag};
 
 /// A tag and its whole value, however many TLVs carry it.
@@ -131,17 +131,24 @@ pub struct Refusal {
 impl Refusal {
     /// Keeps the start of `detail`, without control characters, since it ends up on terminals.
     pub fn new(reason: Reason, detail: &str) -> Refusal {
-        let mut bytes = 0;
-        let printable = detail.chars().map(|c| if c.is_control() { ' ' } else { c });
-        let kept = printable.take_while(|c| {
-            bytes += c.len_utf8();
-            bytes <= MAX_DETAIL_BYTES
-        });
-        Refusal { reason, detail: kept.collect(), rest: Vec::new() }
+        Refusal { reason, detail: one_line(detail, MAX_DETAIL_BYTES), rest: Vec::new() }
     }
 
     pub fn unsupported(tag: Tag) -> Refusal {
         Refusal::new(Reason::UnsupportedTag, &tag.to_string())
+    }
+
+    pub(super) fn denied(tag: Tag, why: &str) -> Refusal {
+        Refusal::new(Reason::PermissionDenied, &format!("{tag} {why}"))
+    }
+
+    /// Passes function and vendor tags. `why` is what is said of a parameter.
+    pub(super) fn unless_data(tag: Tag, why: &str) -> Result<(), Refusal> {
+        match tag.kind() {
+            TagKind::Function { .. } | TagKind::Vendor => Ok(()),
+            TagKind::Parameter => Err(Refusal::denied(tag, why)),
+            TagKind::Command | TagKind::Reserved => Err(Refusal::unsupported(tag)),
+        }
     }
 
     pub fn detail(&self) -> &str {
@@ -209,4 +216,10 @@ impl From<Reason> for RequestError {
     fn from(reason: Reason) -> RequestError {
         RequestError::Refused(reason.into())
     }
+}
+
+/// The start of a peer's text, safe for a log or a terminal.
+pub(super) fn one_line(text: &str, max_bytes: usize) -> String {
+    let kept = text.char_indices().take_while(|(at, c)| at + c.len_utf8() <= max_bytes);
+    kept.map(|(_, c)| if c.is_control() { ' ' } else { c }).collect()
 }

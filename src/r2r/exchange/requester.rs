@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
+
 use super::call::{Call, Outcome, Step};
 use super::segments::Split;
 use super::{Protection, Request, RequestError, Ticket};
@@ -20,6 +22,7 @@ const MAX_WAITING: usize = 1024;
 
 type Rank = (Reverse<Priority>, Ticket);
 
+#[derive(Default)]
 pub struct Requester {
     pub resend_limit: u8,
     over_tcp: bool,
@@ -27,7 +30,7 @@ pub struct Requester {
     next_counter: u32,
     next_ticket: u64,
     round_trip: Option<Duration>,
-    queues: BTreeMap<Id, Queue>,
+    queues: FxHashMap<Id, Queue>,
     /// By counter. Each is in either `ready` or `timers`.
     calls: BTreeMap<u32, Call>,
     ready: BTreeMap<Rank, u32>,
@@ -49,22 +52,12 @@ impl Requester {
             over_tcp,
             max_answer_bytes,
             next_counter: first_counter,
-            next_ticket: 0,
-            round_trip: None,
-            queues: BTreeMap::new(),
-            calls: BTreeMap::new(),
-            ready: BTreeMap::new(),
-            timers: BTreeSet::new(),
-            outcomes: VecDeque::new(),
+            ..Requester::default()
         }
     }
 
-    pub fn submit(&mut self, request: Request) -> Result<Ticket, RequestError> {
-        self.submit_stamped(request, None)
-    }
-
     /// A time in the first field, which was right at `stamped_at`, is kept right in each copy sent.
-    pub fn submit_stamped(
+    pub fn submit(
         &mut self,
         request: Request,
         stamped_at: Option<Time>,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
+use rustc_hash::FxHashMap;
 
 use super::segments::{Assembly, Split};
 use super::{Field, Protection, Refusal};
@@ -40,9 +41,10 @@ pub struct Incoming {
     pub fields: Vec<Field>,
 }
 
+#[derive(Default)]
 pub struct Responder {
     max_request_bytes: usize,
-    peers: BTreeMap<Id, Peer>,
+    peers: FxHashMap<Id, Peer>,
     request_bytes: usize,
     /// Answers that hold values, oldest first, with their sizes.
     kept: BTreeMap<(Time, Token), usize>,
@@ -90,15 +92,7 @@ enum State {
 
 impl Responder {
     pub fn new(max_request_bytes: usize) -> Responder {
-        Responder {
-            max_request_bytes,
-            peers: BTreeMap::new(),
-            request_bytes: 0,
-            kept: BTreeMap::new(),
-            kept_bytes: 0,
-            replies: VecDeque::new(),
-            sweep_at: Time::NEVER,
-        }
+        Responder { max_request_bytes, sweep_at: Time::NEVER, ..Responder::default() }
     }
 
     /// Takes a plain or open segment. Gives the request when it is whole, and then never again.

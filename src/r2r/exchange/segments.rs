@@ -1,6 +1,6 @@
 //! Cuts fields into segments, and puts them together again.
 
-use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 
 use super::{Field, Protection};
 use crate::r2r::profile::{MAX_MESSAGE_BYTES, MAX_MESSAGE_FIELDS, SEGMENT_BYTES, SEGMENT_SPAN};
@@ -110,11 +110,12 @@ fn pieces<'a>(
 }
 
 /// A message being received. Its memory follows what has arrived, not what was announced.
+#[derive(Default)]
 pub struct Assembly {
     count: u16,
     /// The first segment that is missing.
     next: u16,
-    early: BTreeMap<u16, Vec<u8>>,
+    early: FxHashMap<u16, Vec<u8>>,
     early_bytes: usize,
     fields: Vec<(Tag, Vec<u8>)>,
     value_bytes: usize,
@@ -122,8 +123,7 @@ pub struct Assembly {
 
 impl Assembly {
     pub fn new(count: u16) -> Assembly {
-        let (early, fields) = Default::default();
-        Assembly { count, next: 0, early, early_bytes: 0, fields, value_bytes: 0 }
+        Assembly { count, ..Assembly::default() }
     }
 
     pub fn count(&self) -> u16 {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::r2r::profile::{DEFAULT_NODE_NUMBER, DEFAULT_RESEND_LIMIT};
-use crate::r2r::{Function, Id, Serial, Tag};
+use crate::r2r::unit::TagStore;
+use crate::r2r::{Description, Function, Id, Serial, Tag, tag};
 use crate::units::duration;
 
 const MAX_MONITORS: usize = 64;
@@ -94,9 +95,21 @@ impl Config {
         Id::of_node(self.node_id).map_err(|error| ConfigError(format!("node_id: {error}")))
     }
 
-    pub(super) fn node_serial(&self) -> Serial {
+    /// The node's own tags. It has every parameter, and no function.
+    pub(super) fn parameters(&self, node: Id) -> TagStore {
         let made = || format!("FLOWHUB{:015}", self.node_id).parse().expect("22 characters");
-        self.serial.unwrap_or_else(made)
+        let description = Description {
+            name: format!("node {}", self.node_id),
+            maker: "flowhub".into(),
+            model: "hub".into(),
+            software_version: env!("CARGO_PKG_VERSION").into(),
+            functions: Vec::new(),
+        };
+        let store = TagStore::with_parameters(self.serial.unwrap_or_else(made), &description);
+        let mut store = store.expect("the texts are short");
+        store.insert(tag::ID, node.0.to_vec().into());
+        store.insert(tag::RESEND_LIMIT, self.resend_limit.to_string().into());
+        store
     }
 }
 

@@ -7,16 +7,14 @@
 mod channel;
 mod config;
 mod control;
-mod flows;
-mod parameters;
 mod shard;
 pub mod storage;
+mod timers;
 mod visibility;
 
 pub use channel::{STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shard};
 pub use config::{Config, ConfigError, Monitor};
 pub use control::{Census, Footprint, NodeControl, OperationId, Output};
 pub(crate) use control::{DEFAULT_LISTED_ALARMS, OPERATIONS, bridge, refuse_foreign};
-pub(crate) use flows::flow_qos;
 pub use shard::{MAX_PEER_ENTRY_BYTES, NodeShard, Ports};
 pub(crate) use visibility::Visibility;

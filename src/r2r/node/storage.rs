@@ -1,4 +1,4 @@
-//! What the control half asks of the registry. One thread serves the requests, in order.
+//! What the control half asks of the registry. Each query gets one result, in order.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -22,17 +22,21 @@ pub struct UnitRecord {
 }
 
 impl UnitRecord {
+    pub fn id(&self, node: Id) -> Option<Id> {
+        self.number.map(|number| node.with_unit(number))
+    }
+
     pub fn functions(&self) -> impl Iterator<Item = &Function> {
         let declared = self.description.functions.iter();
         self.catalogue.iter().chain(declared.filter(|name| !self.catalogue.contains(name)))
     }
 
     /// An entry of the `units` listing, for a unit that is offline.
-    pub fn to_json(&self, id: Option<Id>) -> Value {
+    pub fn to_json(&self, node: Id) -> Value {
         let Description { name, maker, model, software_version, .. } = &self.description;
         json!({
             "serial": self.serial,
-            "id": id,
+            "id": self.id(node),
             "online": false,
             "revoked": self.secret.is_none(),
             "permission": self.permission,
@@ -61,19 +65,12 @@ pub struct Alarm {
 }
 
 #[derive(Debug)]
-pub struct StorageRequest {
-    pub id: u64,
-    pub query: Query,
-}
-
-#[derive(Debug)]
 pub enum Query {
-    /// All of them, unless the registry is still at this revision.
-    Units {
-        unless: Option<i64>,
-    },
+    /// All of them, or none if no operator has changed one since they were last given.
+    Units,
     Unit(Serial),
-    /// Stores the description and gives the unit a number, unless its secret has changed.
+    /// Stores the description and gives the unit a number, unless its secret has changed or the
+    /// node is full.
     Register {
         serial: Serial,
         secret: Secret,
@@ -88,18 +85,11 @@ pub enum Query {
 }
 
 /// A write is on disk before its result exists.
-#[derive(Debug)]
-pub struct StorageResult {
-    pub id: u64,
-    pub outcome: Result<Stored, String>,
-}
+pub type StorageResult = Result<Stored, String>;
 
-#[derive(Debug)]
-pub enum Stored {
-    /// With the registry's revision.
-    Units(i64, Vec<UnitRecord>),
-    /// After a registration, a unit still without a number means that the node is full.
-    Unit(Option<UnitRecord>),
-    Recorded,
-    Alarms(Vec<Alarm>),
+/// The rows that a query gives.
+#[derive(Debug, Default)]
+pub struct Stored {
+    pub units: Vec<UnitRecord>,
+    pub alarms: Vec<Alarm>,
 }

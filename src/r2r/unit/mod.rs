@@ -113,7 +113,7 @@ impl Unit {
             {
                 Err(Reason::EncryptionRequired.into())
             }
-            _ => self.requester.submit(request),
+            _ => self.requester.submit(request, None),
         }
     }
 
@@ -228,7 +228,7 @@ impl Unit {
         if bytes.len() > MAX_WIRE_BYTES {
             return Err(DropReason::TooLarge);
         }
-        let message = Message::parse(bytes).map_err(|_| DropReason::Malformed)?;
+        let message = Message::parse(bytes)?;
         if message.command == Command::Create {
             return self.handle_login_reply(now, &message);
         }

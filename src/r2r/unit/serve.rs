@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use ring::digest::{SHA256, digest};
 
-use super::store::{check_deletable, cleared, denied};
+use super::store::{check_deletable, cleared};
 use super::{Event, Unit};
-use crate::r2r::exchange::{Incoming, answer_retrieve};
+use crate::r2r::exchange::Incoming;
 use crate::r2r::profile::{TagKind, upgrade};
 use crate::r2r::{Command, Field, Id, Reason, Refusal, Tag, Token, tag};
 use crate::time::Time;
@@ -75,7 +75,7 @@ impl Unit {
         let Incoming { token, command, fields, .. } = request;
         let plan = match command {
             Command::Retrieve => {
-                let answer = answer_retrieve(&fields, |tag| self.retrieve(now, tag));
+                let answer = self.store.answer(&fields, self.unix_micros(now));
                 return self.responder.answer(now, token, answer);
             }
             Command::Delete => self.plan_delete(token.sender, &fields),
@@ -98,13 +98,6 @@ impl Unit {
             self.clock.set(arrived_at, unix_micros);
         }
         Ok(Vec::new())
-    }
-
-    fn retrieve(&self, now: Time, tag: Tag) -> Option<Bytes> {
-        match tag {
-            tag::TIME => self.unix_micros(now).map(|time| Field::time(time).value),
-            _ => self.store.get(tag).cloned(),
-        }
     }
 
     fn plan_delete(&self, sender: Id, fields: &[Field]) -> Result<Plan, Refusal> {
@@ -130,7 +123,7 @@ impl Unit {
             return Ok((Some(Action::Transfer(fields)), extras));
         };
         if sender != self.node() {
-            return Err(denied(first, "is the node's to send"));
+            return Err(Refusal::denied(first, "is the node's to send"));
         }
         if let [Field { tag: tag::UPGRADE, value }] = &fields[..] {
             return Ok((Some(Action::Upgrade(read_upgrade(value)?)), extras));

@@ -100,8 +100,8 @@ impl Unit {
     pub fn log_out(&mut self) {
         if self.is_logged_in() && self.logout.is_none() {
             let request = Request::transfer(self.node(), Vec::new());
-            self.logout =
-                self.requester.submit(Request { command: Command::LogOut, ..request }).ok();
+            let request = Request { command: Command::LogOut, ..request };
+            self.logout = self.requester.submit(request, None).ok();
         }
         if self.logout.is_none() {
             self.end_session();
@@ -124,7 +124,7 @@ impl Unit {
             session.keepalive_at = now + session.keepalive;
             if self.keepalive.is_none() {
                 let probe = Request { priority: Priority::High, ..Request::probe(self.node()) };
-                self.keepalive = self.requester.submit(probe).ok();
+                self.keepalive = self.requester.submit(probe, None).ok();
                 self.keepalive_sent_at = now;
             }
         }
@@ -179,8 +179,7 @@ impl Unit {
             code => {
                 attempt.next_round([0; CHALLENGE_BYTES], now + pause(attempt.rounds));
                 // A restored registry may know this serial by another ID, which registering finds.
-                let was_registering = std::mem::take(&mut self.config.id) == Id::UNREGISTERED;
-                if was_registering {
+                if std::mem::replace(&mut self.config.id, Id::UNREGISTERED) == Id::UNREGISTERED {
                     let reason = Reason::from_code(code).unwrap_or(Reason::Unable);
                     self.events.push_back(Event::LoginRefused(reason));
                 }

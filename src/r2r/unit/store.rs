@@ -1,18 +1,18 @@
 //! A unit's tags and their values, and who may change which.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
+use rustc_hash::FxHashMap;
 
+use crate::r2r::exchange::answer_retrieve;
 use crate::r2r::login::Description;
 use crate::r2r::profile::{DEFAULT_RESEND_LIMIT, TagKind};
-use crate::r2r::{Field, Function, Reason, Refusal, Serial, Tag, tag};
+use crate::r2r::{Field, Reason, Refusal, Serial, Tag, tag};
 
 const MAX_STORE_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub struct TagStore {
-    values: BTreeMap<Tag, Bytes>,
+    values: FxHashMap<Tag, Bytes>,
     bytes: usize,
 }
 
@@ -22,8 +22,7 @@ impl TagStore {
         description: &Description,
     ) -> Result<TagStore, Refusal> {
         let mut store = TagStore::default();
-        store.set(&description.texts().map(|(tag, text)| Field::new(tag, text.to_owned())))?;
-        store.set(&[Field::new(tag::FUNCTIONS, Function::join(&description.functions))])?;
+        store.set(&description.fields())?;
         store.set(&[cleared(tag::RESEND_LIMIT)])?;
         store.insert(tag::SERIAL, serial.to_string().into());
         Ok(store)
@@ -49,13 +48,27 @@ impl TagStore {
         Ok(())
     }
 
+    /// Answers a retrieve. The time is not stored, since it moves.
+    pub(in crate::r2r) fn answer(
+        &self,
+        asked: &[Field],
+        unix_micros: Option<i64>,
+    ) -> Result<Vec<Field>, Refusal> {
+        answer_retrieve(asked, |tag| match tag {
+            tag::TIME => unix_micros.map(|time| Field::time(time).value),
+            _ => self.get(tag).cloned(),
+        })
+    }
+
     pub(super) fn check(&self, fields: &[Field]) -> Result<(), Refusal> {
         for Field { tag, value } in fields {
             let is_valid = match (*tag, tag.kind()) {
                 (_, TagKind::Command | TagKind::Reserved) => {
                     return Err(Refusal::unsupported(*tag));
                 }
-                (tag::SERIAL | tag::ID | tag::TIME, _) => return Err(denied(*tag, "is read-only")),
+                (tag::SERIAL | tag::ID | tag::TIME, _) => {
+                    return Err(Refusal::denied(*tag, "is read-only"));
+                }
                 (tag::RESEND_LIMIT, _) => resend_limit(value).is_some(),
                 (_, TagKind::Parameter) => {
                     Description::read(|wanted| (wanted == *tag).then_some(value)).is_some()
@@ -63,13 +76,11 @@ impl TagStore {
                 _ => true,
             };
             if !is_valid {
-                return Err(Refusal::new(
-                    Reason::Malformed,
-                    &format!("{tag} cannot be that value"),
-                ));
+                let cause = format!("{tag} cannot be that value");
+                return Err(Refusal::new(Reason::Malformed, &cause));
             }
         }
-        let sizes: BTreeMap<_, _> = fields.iter().map(|f| (f.tag, f.value.len())).collect();
+        let sizes: FxHashMap<_, _> = fields.iter().map(|f| (f.tag, f.value.len())).collect();
         let freed: usize = sizes.keys().filter_map(|&tag| self.get(tag)).map(Bytes::len).sum();
         if self.bytes - freed + sizes.values().sum::<usize>() > MAX_STORE_BYTES {
             return Err(Refusal::new(Reason::TooLarge, "the tag store holds 128 MiB; delete tags"));
@@ -92,11 +103,7 @@ impl TagStore {
 }
 
 pub(super) fn check_deletable(tags: &[Tag]) -> Result<(), Refusal> {
-    tags.iter().try_for_each(|&tag| match tag.kind() {
-        TagKind::Function { .. } | TagKind::Vendor => Ok(()),
-        TagKind::Parameter => Err(denied(tag, "is a parameter")),
-        TagKind::Command | TagKind::Reserved => Err(Refusal::unsupported(tag)),
-    })
+    tags.iter().try_for_each(|&tag| Refusal::unless_data(tag, "is a parameter"))
 }
 
 /// A parameter whose content was deleted. Every unit must have the tag itself.
@@ -105,10 +112,6 @@ pub(super) fn cleared(tag: Tag) -> Field {
         tag::RESEND_LIMIT => Field::new(tag, DEFAULT_RESEND_LIMIT.to_string()),
         _ => Field::new(tag, Bytes::new()),
     }
-}
-
-pub(super) fn denied(tag: Tag, why: &str) -> Refusal {
-    Refusal::new(Reason::PermissionDenied, &format!("{tag} {why}"))
 }
 
 fn resend_limit(value: &[u8]) -> Option<u8> {

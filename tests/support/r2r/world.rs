@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flowhub::net::Outbox;
 use flowhub::r2r::drops::DropReason;
-use flowhub::r2r::node::storage::{StorageRequest, StorageResult};
+use flowhub::r2r::node::storage::{Query, StorageResult};
 use flowhub::r2r::node::{
     Config, MAX_PEER_ENTRY_BYTES, NodeControl, NodeShard, OperationId, Output, Ports,
     STEERING_OFFSET, ShardCommand, ShardEvent, StreamId,
@@ -115,7 +115,7 @@ enum Happening {
     Ring(usize, Vec<u8>),
     Command(usize, ShardCommand),
     Event(usize, ShardEvent),
-    Store(StorageRequest),
+    Store(Query),
     Stored(StorageResult),
     StreamToNode(StreamId, Vec<u8>),
     StreamToRobot(usize, StreamId, Vec<u8>),
@@ -138,6 +138,7 @@ pub struct World {
     pub closed_streams: Vec<StreamId>,
     pub directory: TempDir,
     config: Config,
+    listed: Option<i64>,
     answers: BTreeMap<OperationId, Result<Value, String>>,
     happenings: BTreeMap<(Time, u64), Happening>,
     count: u64,
@@ -168,6 +169,7 @@ impl World {
             closed_streams: Vec::new(),
             directory,
             config,
+            listed: None,
             answers: BTreeMap::new(),
             happenings: BTreeMap::new(),
             count: 0,
@@ -441,8 +443,8 @@ impl World {
             Happening::Event(index, event) => self.control.handle_event(now, index, event),
             Happening::Store(request) => {
                 let result = match self.disk_is_full {
-                    true => StorageResult { id: request.id, outcome: Err("disk is full".into()) },
-                    false => self.registry.units().serve(request),
+                    true => Err("disk is full".into()),
+                    false => Ok(self.registry.units().serve(request, &mut self.listed).unwrap()),
                 };
                 self.after(DISK_DELAY, Happening::Stored(result));
             }

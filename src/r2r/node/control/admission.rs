@@ -12,7 +12,7 @@ use super::storage_queue::Storing;
 use crate::r2r::drops::DropReason;
 use crate::r2r::login::{Description, Login};
 use crate::r2r::node::channel::{StreamId, ToShard, UnitRoute};
-use crate::r2r::node::storage::{Query, Stored, UnitRecord};
+use crate::r2r::node::storage::{Query, UnitRecord};
 use crate::r2r::profile::{CHALLENGE_BYTES, status};
 use crate::r2r::wire::{Header, Message};
 use crate::r2r::{Command, Id, Reason};
@@ -34,7 +34,7 @@ impl NodeControl {
             let bytes = match stream.deframer.next(&mut input) {
                 Ok(Some(bytes)) => bytes,
                 Ok(None) => return,
-                Err(_) => return self.close_stream(id, DropReason::Malformed),
+                Err(reason) => return self.close_stream(id, reason),
             };
             let header = *Header::peek(&bytes).expect("the deframer read it");
             let caller =
@@ -86,18 +86,8 @@ impl NodeControl {
         }
     }
 
-    /// Carries on with the registry's answer to a lookup or a registration.
-    pub(super) fn resume_login(&mut self, now: Time, request: LoginRequest, found: Option<Stored>) {
-        self.logins.end_wait(request.login.serial);
-        let Some(Stored::Unit(record)) = found else {
-            return self.send_refusal(now, &request.caller, Reason::StorageFailed);
-        };
-        self.update_records(record);
-        self.consider(now, request);
-    }
-
     /// A unit whose secret or rights have changed is logged out, and logs in again if it can.
-    pub(super) fn update_records(&mut self, records: impl IntoIterator<Item = UnitRecord>) {
+    pub(super) fn update_records(&mut self, records: Vec<UnitRecord>) {
         let highest_before = self.units.highest_number();
         for record in records {
             let cause = if record.secret.is_some() { "enrolled again" } else { "revoked" };
@@ -119,7 +109,8 @@ impl NodeControl {
         self.units.update(UnitRecord { description: description.clone(), ..record.clone() });
         if !self.storage.is_half_full() {
             let query = Query::Register { serial, secret, description };
-            self.storage.submit(query, Storing::Description, &mut self.outputs);
+            // Its result repairs what an earlier reload may put back meanwhile.
+            self.storage.submit(query, Storing::Records, &mut self.outputs);
         }
     }
 
@@ -130,7 +121,7 @@ impl NodeControl {
         self.publish(unit, "status", json!({ "online": false, "cause": cause }));
     }
 
-    fn consider(&mut self, now: Time, request: LoginRequest) {
+    pub(super) fn consider(&mut self, now: Time, request: LoginRequest) {
         match self.logins.judge(now, &request, &self.units) {
             Verdict::Refuse(reason) => self.refuse(now, &request.caller, reason),
             Verdict::Challenge if self.send_welcome(now, &request) => {}
@@ -140,7 +131,7 @@ impl NodeControl {
                 }
                 self.reply(now, &request.caller, self.logins.challenge(now, &request));
             }
-            Verdict::Ask(query, stage) => match self.logins.begin_wait(request.login.serial) {
+            Verdict::Ask(query, stage) => match self.storage.check_login(request.login.serial) {
                 Ok(()) => {
                     let purpose = Storing::Login(Box::new(LoginRequest { stage, ..request }));
                     self.storage.submit(query, purpose, &mut self.outputs);
@@ -215,7 +206,7 @@ impl NodeControl {
         self.send_refusal(now, caller, Reason::for_drop(reason).expect("it has a failure code"));
     }
 
-    fn send_refusal(&mut self, now: Time, caller: &Caller, reason: Reason) {
+    pub(super) fn send_refusal(&mut self, now: Time, caller: &Caller, reason: Reason) {
         if let Some(reply) = caller.refusal(self.node, reason) {
             self.reply(now, caller, reply);
         }

@@ -1,34 +1,27 @@
-//! Alarms: what each says, whether it is a copy, and how many may be logged or wait for the disk.
+//! Alarms: what each says, whether it is a copy, and how many may be logged.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use super::bridge;
-use crate::r2r::exchange::{Incoming, hash_fields};
+use crate::r2r::exchange::{Incoming, hash_fields, one_line};
 use crate::r2r::login::Run;
 use crate::r2r::profile::{REMEMBER_FOR, REMEMBERED_REQUESTS, TagKind, status};
 use crate::r2r::wire::{Header, Message};
 use crate::r2r::{Command, Field, Id, Serial, Tag, cipher, tag};
 use crate::time::Time;
 
-/// One unit's alarms that wait for the disk, so that a noisy one crowds out no other's.
-const MAX_UNSTORED_PER_UNIT: usize = 128;
+const MAX_TEXT_BYTES: usize = 400;
 const LOG_LINES_PER_SECOND: u32 = 20;
 
 #[derive(Default)]
 pub struct Alarms {
     raised: u64,
-    units: BTreeMap<Id, UnitAlarms>,
+    /// The fingerprints of each unit's latest, and when they came.
+    recent: HashMap<Id, VecDeque<(u32, Time)>>,
     /// When the present second of logging ends, and the alarms in it.
     log_until: Time,
     logged: u32,
-}
-
-#[derive(Default)]
-struct UnitAlarms {
-    unstored: usize,
-    /// The fingerprints of the latest, and when they came.
-    recent: VecDeque<(u32, Time)>,
 }
 
 /// A unit's fault, as one message or one monitored value shows it.
@@ -46,7 +39,7 @@ impl Alarms {
     pub fn raise(&mut self, now: Time, fault: &Fault, serial: Serial) -> bool {
         let Fault { unit, text, .. } = fault;
         if let Some(fingerprint) = fault.fingerprint {
-            let recent = &mut self.units.entry(*unit).or_default().recent;
+            let recent = self.recent.entry(*unit).or_default();
             if recent.iter().any(|&(seen, at)| seen == fingerprint && now < at + REMEMBER_FOR) {
                 return false;
             }
@@ -68,18 +61,6 @@ impl Alarms {
         true
     }
 
-    /// False if the unit has too many alarms waiting for the disk.
-    pub fn begin_store(&mut self, unit: Id) -> bool {
-        let unstored = &mut self.units.entry(unit).or_default().unstored;
-        let has_room = *unstored < MAX_UNSTORED_PER_UNIT;
-        *unstored += usize::from(has_room);
-        has_room
-    }
-
-    pub fn end_store(&mut self, unit: Id) {
-        self.units.get_mut(&unit).expect("its store began").unstored -= 1;
-    }
-
     pub fn raised(&self) -> u64 {
         self.raised
     }
@@ -87,7 +68,7 @@ impl Alarms {
 
 impl Fault {
     pub fn new(unit: Id, text: &str, fields: Vec<Field>) -> Fault {
-        Fault { unit, text: bridge::one_line(text), fields, fingerprint: None }
+        Fault { unit, text: one_line(text, MAX_TEXT_BYTES), fields, fingerprint: None }
     }
 
     /// The alarm bit on a whole request to a node.

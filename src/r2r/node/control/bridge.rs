@@ -5,10 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::r2r::profile::TagKind;
-use crate::r2r::{Field, Id, Reading, Reason, Refusal, Tag};
-
-const MAX_LINE_BYTES: usize = 400;
+use crate::r2r::{Field, Id, Reading, Refusal, Tag};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,15 +27,8 @@ impl JsonField {
 
 /// The payload for a unit's transfer to its own node, or to `other_node`.
 pub(super) fn transfer_to_json(fields: &[Field], other_node: Option<Id>) -> Result<Value, Refusal> {
-    for &Field { tag, .. } in fields {
-        match tag.kind() {
-            TagKind::Function { .. } | TagKind::Vendor => {}
-            TagKind::Parameter => {
-                let cause = format!("{tag} is a parameter, which no unit sets");
-                return Err(Refusal::new(Reason::PermissionDenied, &cause));
-            }
-            TagKind::Command | TagKind::Reserved => return Err(Refusal::unsupported(tag)),
-        }
+    for field in fields {
+        Refusal::unless_data(field.tag, "is a parameter, which no unit sets")?;
     }
     let mut payload = json!({ "fields": fields_to_json(fields) });
     if let Some(node) = other_node {
@@ -75,12 +65,6 @@ pub fn fields_to_text(fields: &[Field]) -> String {
         None => format!("{tag}: base64 {}", STANDARD.encode(value)),
     };
     fields.iter().map(to_text).collect::<Vec<_>>().join("; ")
-}
-
-/// The start of a unit's text, safe for a log or a terminal.
-pub(super) fn one_line(text: &str) -> String {
-    let kept = text.char_indices().take_while(|(at, c)| at + c.len_utf8() <= MAX_LINE_BYTES);
-    kept.map(|(_, c)| if c.is_control() { ' ' } else { c }).collect()
 }
 
 fn as_text(value: &[u8]) -> Option<&str> {

@@ -1,43 +1,9 @@
-//! The node among other nodes: their messages, and queries that cover their units too.
+//! The answers that involve other nodes.
 
 use zerocopy::IntoBytes;
 
-use super::units::Units;
-use crate::r2r::drops::DropReason;
-use crate::r2r::profile::{MAX_WIRE_BYTES, status};
-use crate::r2r::wire::{Header, Message, Writer};
-use crate::r2r::{Command, Field, Id, Reason, Refusal, tag};
-
-/// What to do with a message from another node.
-///
-/// A unit's flows and alarms belong to its own node, and every hub shows them. So a node hands a
-/// transfer from another's unit back, and that node serves it in this one's name.
-pub enum Disposal {
-    Deliver(Id),
-    Serve,
-    HandBack,
-    ServeHandedBack,
-}
-
-pub fn dispose(node: Id, from: u16, bytes: &[u8], units: &Units) -> Result<Disposal, DropReason> {
-    let message = Message::parse(bytes).ok().filter(|_| bytes.len() <= MAX_WIRE_BYTES);
-    let header = message.ok_or(DropReason::Malformed)?.header;
-    let Header { sender, receiver, .. } = *header;
-    let is_transfer = header.command == Command::Transfer as u8 && header.has(status::ENABLE);
-    if is_transfer && Id::of_node(from) == Ok(receiver) && units.online(sender).is_some() {
-        Ok(Disposal::ServeHandedBack)
-    } else if sender.node_number() != from {
-        Err(DropReason::ForgedSender)
-    } else if receiver.node_number() != node.node_number() {
-        Err(DropReason::ForeignReceiver)
-    } else if receiver != node {
-        Ok(Disposal::Deliver(receiver))
-    } else if header.is_reply() {
-        Err(DropReason::UnaskedReply)
-    } else {
-        Ok(if is_transfer { Disposal::HandBack } else { Disposal::Serve })
-    }
-}
+use crate::r2r::wire::{Message, Writer};
+use crate::r2r::{Field, Id, Reason, Refusal, tag};
 
 /// The answer to a function query. While a node is `silent`, no one can say that there are none.
 pub fn query_answer(mut found: Vec<Id>, silent: &[Id]) -> Result<Vec<Field>, Refusal> {

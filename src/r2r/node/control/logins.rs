@@ -1,6 +1,6 @@
 //! Judges registrations and logins. Nothing is kept for a caller until it has answered a challenge.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -18,8 +18,6 @@ use crate::time::Time;
 
 /// Keepalives in the time after which a silent unit is offline.
 const KEEPALIVES: u32 = 4;
-/// Logins that wait for the registry, whatever else does.
-const MAX_WAITING: usize = 2048;
 
 pub struct Logins {
     node: Id,
@@ -27,9 +25,8 @@ pub struct Logins {
     keepalive: Duration,
     challenge_key: hmac::Key,
     /// Each serial's latest login in this run. A challenge is good only until that changes.
-    latest: BTreeMap<Serial, Latest>,
+    latest: HashMap<Serial, Latest>,
     count: u64,
-    waiting: BTreeSet<Serial>,
 }
 
 struct Latest {
@@ -75,9 +72,8 @@ impl Logins {
             run: cipher::random(),
             keepalive: offline_after / KEEPALIVES,
             challenge_key: hmac::Key::new(hmac::HMAC_SHA256, &cipher::random::<32>()),
-            latest: BTreeMap::new(),
+            latest: HashMap::new(),
             count: 0,
-            waiting: BTreeSet::new(),
         }
     }
 
@@ -97,7 +93,7 @@ impl Logins {
             (None, Stage::New) => return Verdict::Ask(Query::Unit(serial), Stage::LookedUp),
             (None, _) => return DENIED,
         };
-        match (units.id_of(record), request.stage) {
+        match (record.id(self.node), request.stage) {
             (id, _) if header.sender != Id::UNREGISTERED && Some(header.sender) != id => DENIED,
             (Some(id), _) => Verdict::Admit(id),
             (None, Stage::Registered) => Verdict::Refuse(DropReason::NodeFull),
@@ -106,19 +102,6 @@ impl Logins {
                 Verdict::Ask(Query::Register { serial, secret, description }, Stage::Registered)
             }
         }
-    }
-
-    /// Each serial has at most one login that waits for the registry.
-    pub fn begin_wait(&mut self, serial: Serial) -> Result<(), DropReason> {
-        if self.waiting.len() >= MAX_WAITING {
-            return Err(DropReason::StorageBacklog);
-        }
-        if self.waiting.insert(serial) { Ok(()) } else { Err(DropReason::LoginPending) }
-    }
-
-    pub fn end_wait(&mut self, serial: Serial) {
-        let was_waiting = self.waiting.remove(&serial);
-        debug_assert!(was_waiting);
     }
 
     /// The run in which a unit last logged in.
@@ -209,13 +192,13 @@ impl LoginRequest {
     /// The unit's ID and its welcome, if this is the login that it is now in by, or a resend of it.
     pub fn welcome(&self, now: Time, unix_micros: i64, units: &Units) -> Option<(Id, Vec<u8>)> {
         let (record, secret) = self.proven(units)?;
-        let unit = units.id_of(record)?;
+        let unit = record.id(units.node)?;
         let online = units.online(unit).filter(|online| {
             online.welcome.nonce == self.login.nonce
                 && online.route.is_same_peer(&self.caller.route)
                 && now < online.since + CHALLENGE_LIFETIME
         })?;
-        let header = self.caller.reply_header(unit.with_unit(0));
+        let header = self.caller.reply_header(units.node);
         Some((unit, Welcome { unix_micros, ..online.welcome.clone() }.write(&header, secret)))
     }
 

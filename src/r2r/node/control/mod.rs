@@ -15,11 +15,9 @@ mod requests;
 mod rollouts;
 mod storage_queue;
 mod streams;
-mod timers;
 mod units;
 
 use alarms::{Alarms, Fault};
-use foreign::Disposal;
 pub use foreign::refuse_foreign;
 use logins::{Caller, Logins};
 pub use operations::{DEFAULT_LISTED_ALARMS, MAX_LISTED_ALARMS, OPERATIONS};
@@ -37,12 +35,12 @@ use units::Units;
 
 use super::channel::{ShardEvent, ToControl, ToShard, UnitRoute};
 use super::config::{Config, ConfigError};
-use super::parameters::Parameters;
 use super::storage::{Alarm, Query, StorageResult, Stored, UnitRecord};
 use crate::r2r::drops::{DropReason, Drops};
 use crate::r2r::exchange::{Incoming, Outcome, Responder};
 use crate::r2r::login::Run;
-use crate::r2r::profile::MAX_BRIDGED_BYTES;
+use crate::r2r::profile::{MAX_BRIDGED_BYTES, MAX_WIRE_BYTES, status};
+use crate::r2r::unit::TagStore;
 use crate::r2r::wire::{Header, Message};
 use crate::r2r::{Command, Field, Function, Id, Permission, Reason, Refusal, Token, tag};
 use crate::time::Time;
@@ -77,7 +75,7 @@ pub struct NodeControl {
     clock_offset_micros: i64,
     /// Requests that other nodes' units addressed to this node.
     delivered: u64,
-    parameters: Parameters,
+    parameters: TagStore,
     units: Units,
     logins: Logins,
     streams: Streams,
@@ -106,16 +104,16 @@ impl NodeControl {
             is_federated: config.is_federated,
             clock_offset_micros: unix_micros.saturating_sub(now.micros()),
             delivered: 0,
-            parameters: Parameters::new(node, &config),
+            parameters: config.parameters(node),
             units: Units::new(node),
             logins: Logins::new(node, config.offline_after),
-            streams: Streams::new(),
+            streams: Streams::default(),
             responder: Responder::new(MAX_BRIDGED_BYTES),
             requests: Requests::new(config.resend_limit),
             polls: Polls::new(&config),
             alarms: Alarms::default(),
             packages: Packages::default(),
-            rollouts: Rollouts::new(),
+            rollouts: Rollouts::default(),
             storage: StorageQueue::default(),
             outputs: Outputs::new(shards),
         };
@@ -130,7 +128,7 @@ impl NodeControl {
 
     /// Call this when another process has changed the registry.
     pub fn reload(&mut self) {
-        self.storage.reload(&mut self.outputs);
+        self.storage.submit(Query::Units, Storing::Records, &mut self.outputs);
     }
 
     pub fn handle_event(&mut self, now: Time, shard: usize, ShardEvent(event): ShardEvent) {
@@ -161,16 +159,34 @@ impl NodeControl {
     }
 
     /// Takes a plain or open message that node `from` has checked.
+    ///
+    /// A unit's flows and alarms belong to its own node, and every hub shows them. So a node hands
+    /// a transfer from another's unit back, and that node serves it in this one's name.
     pub fn handle_foreign(&mut self, now: Time, from: u16, bytes: &[u8]) {
-        let disposal = foreign::dispose(self.node, from, bytes, &self.units);
-        self.delivered += u64::from(matches!(disposal, Ok(Disposal::Serve | Disposal::HandBack)));
-        match disposal {
-            Ok(Disposal::Deliver(unit)) => self.outputs.pass(unit, ToShard::FromNode(bytes.into())),
-            Ok(Disposal::HandBack) => self.outputs.push(Output::Foreign(from, bytes.into())),
-            Ok(Disposal::Serve | Disposal::ServeHandedBack) => {
-                self.handle_message(now, &checked(bytes));
+        let Ok(message) = Message::parse(bytes) else {
+            return self.outputs.drops.count(DropReason::Malformed);
+        };
+        let header @ &Header { sender, receiver, .. } = message.header;
+        let is_transfer = header.command == Command::Transfer as u8 && header.has(status::ENABLE);
+        let is_ours = self.units.online(sender).is_some();
+        if bytes.len() > MAX_WIRE_BYTES {
+            self.outputs.drops.count(DropReason::Malformed);
+        } else if is_transfer && is_ours && Id::of_node(from) == Ok(receiver) {
+            self.handle_message(now, &message);
+        } else if sender.node_number() != from {
+            self.outputs.drops.count(DropReason::ForgedSender);
+        } else if receiver.node_number() != self.node.node_number() {
+            self.outputs.drops.count(DropReason::ForeignReceiver);
+        } else if receiver != self.node {
+            self.outputs.pass(receiver, ToShard::FromNode(bytes.into()));
+        } else if header.is_reply() {
+            self.outputs.drops.count(DropReason::UnaskedReply);
+        } else {
+            self.delivered += 1;
+            match is_transfer {
+                true => self.outputs.push(Output::Foreign(from, bytes.into())),
+                false => self.handle_message(now, &message),
             }
-            Err(reason) => self.outputs.drops.count(reason),
         }
     }
 
@@ -202,29 +218,24 @@ impl NodeControl {
     }
 
     pub fn handle_storage(&mut self, now: Time, result: StorageResult) {
-        let Some(purpose) = self.storage.complete(&result, &mut self.outputs) else { return };
-        match (purpose, result.outcome) {
-            (Storing::Login(request), outcome) => self.resume_login(now, *request, outcome.ok()),
-            (Storing::Reload, Ok(Stored::Units(_, units))) => self.update_records(units),
-            // A reload that was asked for earlier has put the old description back.
-            (Storing::Description, Ok(Stored::Unit(record))) => self.update_records(record),
-            (Storing::Alarm(unit, request), outcome) => {
-                self.alarms.end_store(unit);
-                self.finish_alarm(now, request, outcome.is_ok());
+        let purpose = self.storage.complete(&result, &mut self.outputs.drops);
+        let outcome = result.map(|Stored { units, alarms }| {
+            self.update_records(units);
+            alarms
+        });
+        match purpose {
+            Storing::Records => {}
+            Storing::Login(request) if outcome.is_ok() => self.consider(now, *request),
+            Storing::Login(request) => {
+                self.send_refusal(now, &request.caller, Reason::StorageFailed);
             }
-            (Storing::AlarmListing(id), Ok(Stored::Alarms(alarms))) => {
-                self.outputs.push(Output::Answer(id, Ok(json!(alarms))));
+            Storing::Alarm(_, request) => self.finish_alarm(now, request, outcome.is_ok()),
+            Storing::AlarmListing(id) => {
+                self.outputs.push(Output::Answer(id, outcome.map(|alarms| json!(alarms))));
             }
-            (Storing::AlarmListing(id), Err(error)) => {
-                self.outputs.push(Output::Answer(id, Err(error)));
-            }
-            (Storing::UnitListing(id), outcome) => {
-                if let Ok(Stored::Units(_, units)) = outcome {
-                    self.update_records(units);
-                }
+            Storing::UnitListing(id) => {
                 self.outputs.push(Output::Answer(id, Ok(self.units.page(None))));
             }
-            (_, outcome) => debug_assert!(outcome.is_err(), "the registry answers what was asked"),
         }
     }
 
@@ -350,8 +361,11 @@ impl NodeControl {
                 let data = bridge::transfer_to_json(&fields, other_node);
                 data.map(|data| self.publish(token.sender, "data", data)).map(|()| Vec::new())
             }
-            (Command::Retrieve, _) => self.parameters.retrieve(self.unix_micros(now), &fields),
-            (Command::Delete, _) => self.parameters.delete(&fields).map(|()| Vec::new()),
+            (Command::Retrieve, _) => self.parameters.answer(&fields, Some(self.unix_micros(now))),
+            (Command::Delete, _) => {
+                let tags: Vec<_> = fields.iter().map(|field| field.tag).collect();
+                self.parameters.delete(&tags).map(|()| Vec::new())
+            }
             (Command::Create | Command::LogOut, _) => Err(Reason::Malformed.into()),
         };
         self.responder.answer(now, token, answer);
@@ -397,7 +411,7 @@ impl NodeControl {
         } else if request.is_none() {
             return;
         }
-        if self.storage.is_full() || !self.alarms.begin_store(unit) {
+        if !self.storage.has_room_for_alarm(unit) {
             self.outputs.drops.count(DropReason::StorageBacklog);
             return self.finish_alarm(now, request, false);
         }
@@ -432,7 +446,7 @@ impl NodeControl {
     }
 }
 
-/// A message that a shard, or `foreign`, has already parsed.
+/// A message that has been parsed before.
 fn checked(bytes: &[u8]) -> Message<'_> {
     Message::parse(bytes).expect("it was checked")
 }

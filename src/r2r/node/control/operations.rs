@@ -168,7 +168,7 @@ impl NodeControl {
         if after.is_some() || self.storage.is_full() {
             return Some(self.units.page(after));
         }
-        self.storage.read_units(Storing::UnitListing(id), &mut self.outputs);
+        self.storage.submit(Query::Units, Storing::UnitListing(id), &mut self.outputs);
         None
     }
 

@@ -8,7 +8,7 @@ use crate::r2r::drops::{DropReason, Drops};
 use crate::r2r::node::channel::{
     CREDIT_BATCH, MAX_BACKLOG, Receipts, ShardCommand, StreamId, ToControl, ToShard, home_shard,
 };
-use crate::r2r::node::storage::StorageRequest;
+use crate::r2r::node::storage::Query;
 use crate::r2r::{Function, Id, Token};
 
 /// What the engine must do, in this order.
@@ -18,7 +18,8 @@ pub enum Output {
     StreamWrite(StreamId, Vec<u8>),
     /// Close it at once. The control half has already forgotten it.
     StreamClose(StreamId),
-    Storage(StorageRequest),
+    /// Give its result to `handle_storage`, after those of all earlier ones.
+    Storage(Query),
     Publish {
         flow: String,
         payload: Value,
@@ -90,10 +91,7 @@ impl Outputs {
             ToControl::Login(..) => {
                 channel.login_receipts.take_one().then_some(ToShard::LoginCredit)
             }
-            ToControl::ForNode(_)
-            | ToControl::Alarm(_)
-            | ToControl::ToStream(..)
-            | ToControl::Foreign(_) => channel.receipts.take_one().then_some(ToShard::Credit),
+            _ => channel.receipts.take_one().then_some(ToShard::Credit),
         };
         self.queue.extend(credit.map(|credit| Output::Shard(shard, ShardCommand(credit))));
     }

@@ -1,6 +1,5 @@
 //! Upgrade packages, uploaded once in pieces and named by their SHA-256.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,9 +15,9 @@ const MAX_PACKAGES: usize = 4;
 const KEEP_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct Packages(BTreeMap<Checksum, Package>);
+pub struct Packages(Vec<Package>);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Checksum(pub [u8; 32]);
 
@@ -32,6 +31,7 @@ pub struct Piece {
 }
 
 struct Package {
+    sha256: Checksum,
     total_bytes: usize,
     used_at: Time,
     content: Content,
@@ -56,16 +56,16 @@ impl Packages {
         if offset.saturating_add(data.len()) > total_bytes {
             return Err(format!("the piece at {offset} runs past total_bytes, {total_bytes}"));
         }
-        if self.0.len() == MAX_PACKAGES && !self.0.contains_key(&sha256) {
-            let idle = self.0.iter().filter(|(_, package)| !package.is_in_use());
-            let oldest = idle.min_by_key(|(_, package)| package.used_at).map(|(&name, _)| name);
-            let busy = || format!("{MAX_PACKAGES} packages are being rolled out; wait for one");
-            self.0.remove(&oldest.ok_or_else(busy)?);
-        }
-        let package = self.0.entry(sha256).or_insert_with(|| {
+        if !self.0.iter().any(|package| package.sha256 == sha256) {
+            if self.0.len() == MAX_PACKAGES {
+                let idle = (0..MAX_PACKAGES).filter(|&at| !self.0[at].is_in_use());
+                let busy = || format!("{MAX_PACKAGES} packages are being rolled out; wait for one");
+                self.0.remove(idle.min_by_key(|&at| self.0[at].used_at).ok_or_else(busy)?);
+            }
             let content = Content::Partial(Vec::new(), Box::new(Context::new(&SHA256)));
-            Package { total_bytes, used_at: now, content }
-        });
+            self.0.push(Package { sha256, total_bytes, used_at: now, content });
+        }
+        let package = self.0.iter_mut().find(|it| it.sha256 == sha256).expect("it was added");
         if package.total_bytes != total_bytes {
             return Err(format!("package {sha256} has total_bytes {}", package.total_bytes));
         }
@@ -77,7 +77,7 @@ impl Packages {
             bytes.extend_from_slice(&data);
             if bytes.len() == total_bytes {
                 if hash.clone().finish().as_ref() != sha256.0 {
-                    self.0.remove(&sha256);
+                    self.0.retain(|package| package.sha256 != sha256);
                     return Err(format!("the package's SHA-256 is not {sha256}; upload it again"));
                 }
                 package.content = Content::Whole(std::mem::take(bytes).into_boxed_slice().into());
@@ -88,8 +88,8 @@ impl Packages {
 
     /// A whole package, which is kept for as long as the result is.
     pub fn take_for_rollout(&mut self, now: Time, sha256: Checksum) -> Result<Bytes, String> {
-        let Some(Package { content: Content::Whole(bytes), used_at, .. }) = self.0.get_mut(&sha256)
-        else {
+        let package = self.0.iter_mut().find(|package| package.sha256 == sha256);
+        let Some(Package { content: Content::Whole(bytes), used_at, .. }) = package else {
             return Err(format!("no whole package {sha256}; send it with /r2r/upload"));
         };
         *used_at = now;
@@ -97,7 +97,7 @@ impl Packages {
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
-        self.0.retain(|_, package| {
+        self.0.retain_mut(|package| {
             if package.is_in_use() {
                 package.used_at = now;
             }
@@ -106,11 +106,11 @@ impl Packages {
     }
 
     pub fn deadline(&self) -> Time {
-        self.0.values().map(|package| package.used_at + KEEP_FOR).min().unwrap_or(Time::NEVER)
+        self.0.iter().map(|package| package.used_at + KEEP_FOR).min().unwrap_or(Time::NEVER)
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.0.values().map(Package::bytes).sum()
+        self.0.iter().map(Package::bytes).sum()
     }
 }
 

@@ -1,13 +1,13 @@
 //! What the node regularly asks of each online unit: to set its clock, and to give monitored values.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::requests::{Purpose, Requests};
-use super::timers::Timers;
 use super::units::Units;
 use crate::r2r::exchange::Outcome;
 use crate::r2r::node::config::{Config, Monitor};
+use crate::r2r::node::timers::Timers;
 use crate::r2r::{Field, Id, Priority, Reason, Refusal, Request, RequestError};
 use crate::time::Time;
 
@@ -15,11 +15,11 @@ pub struct Polls {
     time_sync_every: Duration,
     monitors: Vec<Monitor>,
     /// One for each monitor.
-    watches: BTreeMap<Id, Vec<Watch>>,
+    watches: HashMap<Id, Vec<Watch>>,
     timers: Timers<(Id, Poll)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Poll {
     TimeSync,
     Monitor(usize),
@@ -43,7 +43,7 @@ pub struct Finding {
 impl Polls {
     pub fn new(config: &Config) -> Polls {
         let (time_sync_every, monitors) = (config.time_sync_every, config.monitors.clone());
-        Polls { time_sync_every, monitors, watches: BTreeMap::new(), timers: Timers::new() }
+        Polls { time_sync_every, monitors, watches: HashMap::new(), timers: Timers::default() }
     }
 
     /// For each login. A value that was abnormal in the login that this replaces still is.

@@ -1,6 +1,6 @@
 //! The node's own requests to units, and what each is for.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use super::outputs::OperationId;
 use crate::r2r::exchange::{Outcome, Requester};
@@ -11,8 +11,7 @@ use crate::time::Time;
 pub struct Requests {
     /// Moves the messages. Requests enter and leave through the methods below.
     pub requester: Requester,
-    open: BTreeMap<Ticket, (Id, Purpose)>,
-    operations: BTreeMap<OperationId, Ticket>,
+    open: HashMap<Ticket, (Id, Purpose)>,
 }
 
 pub enum Purpose {
@@ -30,7 +29,7 @@ impl Requests {
         let first_counter = u32::from_be_bytes(cipher::random());
         let mut requester = Requester::new(first_counter, false, MAX_BRIDGED_BYTES + 1);
         requester.resend_limit = resend_limit;
-        Requests { requester, open: BTreeMap::new(), operations: BTreeMap::new() }
+        Requests { requester, open: HashMap::new() }
     }
 
     pub fn ask(
@@ -40,32 +39,28 @@ impl Requests {
         purpose: Purpose,
     ) -> Result<Ticket, RequestError> {
         let unit = request.receiver;
-        let ticket = self.requester.submit_stamped(request, Some(now))?;
-        if let Purpose::Operation(operation, _) = purpose {
-            self.operations.insert(operation, ticket);
-        }
+        let ticket = self.requester.submit(request, Some(now))?;
         self.open.insert(ticket, (unit, purpose));
         Ok(ticket)
     }
 
     /// Sends no more of an operation's request. Its outcome still follows.
     pub fn abandon(&mut self, operation: OperationId) {
-        if let Some(&ticket) = self.operations.get(&operation) {
-            self.requester.give_up(self.open[&ticket].0, ticket);
+        for (&ticket, (unit, purpose)) in &self.open {
+            if matches!(purpose, Purpose::Operation(id, _) if *id == operation) {
+                return self.requester.give_up(*unit, ticket);
+            }
         }
     }
 
     pub fn poll_outcome(&mut self) -> Option<(Id, Purpose, Outcome)> {
         let (ticket, outcome) = self.requester.poll_outcome()?;
         let (unit, purpose) = self.open.remove(&ticket).expect("every request has a purpose");
-        if let Purpose::Operation(operation, _) = &purpose {
-            self.operations.remove(operation);
-        }
         Some((unit, purpose, outcome))
     }
 
     pub fn open_operations(&self) -> usize {
-        self.operations.len()
+        self.open.values().filter(|(_, purpose)| matches!(purpose, Purpose::Operation(..))).count()
     }
 
     pub fn len(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Each unit's latest upgrade, and when to report on it.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::packages::{Checksum, Packages};
 use super::requests::{Purpose, Requests};
-use super::timers::Timers;
 use super::units::UnitName;
 use crate::r2r::exchange::Progress;
+use crate::r2r::node::timers::Timers;
 use crate::r2r::profile::upgrade;
 use crate::r2r::{Field, Id, Priority, Request, RequestError, Ticket, tag};
 use crate::time::Time;
@@ -19,8 +19,9 @@ use crate::time::Time;
 const MAX_ADDRESS_BYTES: usize = 2048;
 const REPORT_EVERY: Duration = Duration::from_millis(500);
 
+#[derive(Default)]
 pub struct Rollouts {
-    latest: BTreeMap<Id, Rollout>,
+    latest: HashMap<Id, Rollout>,
     reports: Timers<Id>,
 }
 
@@ -40,10 +41,6 @@ pub struct Order {
 }
 
 impl Rollouts {
-    pub fn new() -> Rollouts {
-        Rollouts { latest: BTreeMap::new(), reports: Timers::new() }
-    }
-
     pub fn start(
         &mut self,
         now: Time,

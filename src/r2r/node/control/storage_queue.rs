@@ -1,91 +1,68 @@
-//! The registry requests under way, and what each is for.
+//! The registry queries under way, and what each is for.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 use super::logins::LoginRequest;
 use super::outputs::{OperationId, Output, Outputs};
-use crate::r2r::Id;
-use crate::r2r::drops::DropReason;
+use crate::r2r::drops::{DropReason, Drops};
 use crate::r2r::exchange::Incoming;
-use crate::r2r::node::storage::{Query, StorageRequest, StorageResult, Stored};
+use crate::r2r::node::storage::{Query, StorageResult};
+use crate::r2r::{Id, Serial};
 
 const MAX_BACKLOG: usize = 4096;
+/// Logins that wait for the registry, whatever else does.
+const MAX_LOGINS: usize = 2048;
+/// One unit's alarms that wait for the disk, so that a noisy one crowds out no other's.
+const MAX_ALARMS_PER_UNIT: usize = 128;
 
 pub enum Storing {
-    Reload,
+    /// Only to bring the units' records up to date, which every result does.
+    Records,
     Login(Box<LoginRequest>),
-    Description,
     /// With the request to serve afterwards.
     Alarm(Id, Option<Incoming>),
     AlarmListing(OperationId),
     UnitListing(OperationId),
 }
 
+/// Oldest first.
 #[derive(Default)]
-pub struct StorageQueue {
-    pending: BTreeMap<u64, Storing>,
-    next_id: u64,
-    reload: Reload,
-    /// The registry's, as of the last list of units.
-    revision: Option<i64>,
-}
-
-#[derive(Default, PartialEq)]
-enum Reload {
-    #[default]
-    Idle,
-    Running,
-    /// The registry has changed again since the one under way began.
-    Outdated,
-}
+pub struct StorageQueue(VecDeque<Storing>);
 
 impl StorageQueue {
     pub fn submit(&mut self, query: Query, purpose: Storing, outputs: &mut Outputs) {
-        let id = self.next_id;
-        self.next_id += 1;
-        self.pending.insert(id, purpose);
-        outputs.push(Output::Storage(StorageRequest { id, query }));
-    }
-
-    /// Asks for all the units, unless they are as they were last time.
-    pub fn read_units(&mut self, purpose: Storing, outputs: &mut Outputs) {
-        self.submit(Query::Units { unless: self.revision }, purpose, outputs);
-    }
-
-    pub fn reload(&mut self, outputs: &mut Outputs) {
-        if self.reload == Reload::Idle {
-            self.reload = Reload::Running;
-            self.read_units(Storing::Reload, outputs);
-        } else {
-            self.reload = Reload::Outdated;
-        }
+        self.0.push_back(purpose);
+        outputs.push(Output::Storage(query));
     }
 
     /// Gives what the result is for.
-    pub fn complete(&mut self, result: &StorageResult, outputs: &mut Outputs) -> Option<Storing> {
-        debug_assert!(self.pending.contains_key(&result.id), "a request has one result");
-        let purpose = self.pending.remove(&result.id)?;
-        match &result.outcome {
-            Ok(Stored::Units(revision, _)) => self.revision = Some(*revision),
-            Ok(_) => {}
-            Err(error) => {
-                // One line for each doubling, or a full disk would flood the log.
-                outputs.drops.count(DropReason::StorageFailed);
-                if outputs.drops.get(DropReason::StorageFailed).is_power_of_two() {
-                    tracing::error!("R2R cannot use the registry: {error}");
-                }
+    pub fn complete(&mut self, result: &StorageResult, drops: &mut Drops) -> Storing {
+        if let Err(error) = result {
+            // One line for each doubling, or a full disk would flood the log.
+            drops.count(DropReason::StorageFailed);
+            if drops.get(DropReason::StorageFailed).is_power_of_two() {
+                tracing::error!("R2R cannot use the registry: {error}");
             }
         }
-        if matches!(purpose, Storing::Reload)
-            && std::mem::take(&mut self.reload) == Reload::Outdated
-        {
-            self.reload(outputs);
+        self.0.pop_front().expect("a result has a query")
+    }
+
+    /// Each serial has at most one login that waits for the registry.
+    pub fn check_login(&self, serial: Serial) -> Result<(), DropReason> {
+        let is_own = |it: &Storing| matches!(it, Storing::Login(it) if it.login.serial == serial);
+        if self.0.iter().filter(|it| matches!(it, Storing::Login(_))).count() >= MAX_LOGINS {
+            return Err(DropReason::StorageBacklog);
         }
-        Some(purpose)
+        if self.0.iter().any(is_own) { Err(DropReason::LoginPending) } else { Ok(()) }
+    }
+
+    pub fn has_room_for_alarm(&self, unit: Id) -> bool {
+        let own = self.0.iter().filter(|it| matches!(it, Storing::Alarm(id, _) if *id == unit));
+        !self.is_full() && own.count() < MAX_ALARMS_PER_UNIT
     }
 
     pub fn len(&self) -> usize {
-        self.pending.len()
+        self.0.len()
     }
 
     pub fn is_full(&self) -> bool {

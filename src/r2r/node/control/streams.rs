@@ -1,13 +1,13 @@
 //! TCP connections. Each carries one unit, whose messages go to its shard as datagrams do.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::timers::Timers;
 use crate::r2r::Id;
 use crate::r2r::drops::{DropReason, Drops};
 use crate::r2r::node::channel::StreamId;
+use crate::r2r::node::timers::Timers;
 use crate::r2r::stream::Deframer;
 use crate::time::Time;
 
@@ -18,8 +18,9 @@ const MAX_ANONYMOUS_UNWRITTEN_BYTES: usize = 4096;
 /// How often a connection must have a unit, and have taken some of what waits for it.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct Streams {
-    open: BTreeMap<StreamId, Stream>,
+    open: HashMap<StreamId, Stream>,
     next_id: u64,
     anonymous: usize,
     checks: Timers<StreamId>,
@@ -42,10 +43,6 @@ impl Stream {
 }
 
 impl Streams {
-    pub fn new() -> Streams {
-        Streams { open: BTreeMap::new(), next_id: 0, anonymous: 0, checks: Timers::new() }
-    }
-
     /// `None` if too many have no unit.
     pub fn open(&mut self, now: Time, remote: SocketAddr) -> Option<StreamId> {
         if self.anonymous >= MAX_ANONYMOUS {
@@ -139,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_connection_must_get_a_unit_and_keep_reading() {
-        let (mut streams, start) = (Streams::new(), Time::default());
+        let (mut streams, start) = (Streams::default(), Time::default());
         let [anonymous, stuck, slow] =
             [1, 2, 3].map(|port| streams.open(start, ([192, 0, 2, 1], port).into()).unwrap());
         assert_eq!(streams.reserve(start, anonymous, 5000), Err(DropReason::StreamBacklog));

@@ -1,6 +1,6 @@
 //! Which units are enrolled, and which of them are online.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::ops::Bound;
 
@@ -16,11 +16,11 @@ use crate::time::Time;
 const MAX_PAGE_BYTES: usize = 512 << 10;
 
 pub struct Units {
-    node: Id,
+    pub node: Id,
     records: BTreeMap<Serial, UnitRecord>,
     /// Every unit that has registered, by ID.
     serials: BTreeMap<Id, Serial>,
-    online: BTreeMap<Id, Online>,
+    online: HashMap<Id, Online>,
     /// The functions of the online units, so that a query scans nothing.
     providers: BTreeSet<(Function, Id)>,
 }
@@ -50,7 +50,7 @@ impl Units {
     /// Gives the unit's ID if it is online, and its secret or rights have changed.
     pub fn update(&mut self, record: UnitRecord) -> Option<Id> {
         let rights = |unit: &UnitRecord| (unit.secret.clone(), unit.permission, unit.allow_plain);
-        let (id, new_rights) = (self.id_of(&record), rights(&record));
+        let (id, new_rights) = (record.id(self.node), rights(&record));
         let online = id.filter(|id| self.online.contains_key(id));
         online.inspect(|&unit| self.unindex(unit));
         self.serials.extend(id.map(|id| (id, record.serial)));
@@ -75,10 +75,6 @@ impl Units {
     /// The record of a unit that is known to have registered.
     pub fn record(&self, unit: Id) -> &UnitRecord {
         &self.records[&self.serials[&unit]]
-    }
-
-    pub fn id_of(&self, record: &UnitRecord) -> Option<Id> {
-        record.number.map(|number| self.node.with_unit(number))
     }
 
     pub fn is_registered(&self, unit: Id) -> bool {
@@ -114,7 +110,7 @@ impl Units {
             UnitName::Text(text) => text.chars().take(64).collect(),
         };
         let unit = match text.parse() {
-            Ok(serial) => self.enrolled(serial).and_then(|record| self.id_of(record)),
+            Ok(serial) => self.enrolled(serial).and_then(|record| record.id(self.node)),
             Err(_) => text.parse().ok().filter(|&unit| self.is_registered(unit)),
         };
         unit.ok_or_else(|| format!("no unit {text:?} has registered; see `flowhub r2r units`"))
@@ -131,9 +127,8 @@ impl Units {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         let (mut units, mut bytes) = (Vec::new(), 0);
         for (serial, record) in self.records.range((start, Bound::Unbounded)) {
-            let id = self.id_of(record);
-            let mut unit = record.to_json(id);
-            if let Some(online) = id.and_then(|id| self.online(id)) {
+            let mut unit = record.to_json(self.node);
+            if let Some(online) = record.id(self.node).and_then(|id| self.online(id)) {
                 unit["online"] = json!(true);
                 unit["address"] = json!(online.remote);
                 unit["transport"] = json!(if online.route.is_stream() { "tcp" } else { "udp" });

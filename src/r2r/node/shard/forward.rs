@@ -88,10 +88,9 @@ impl NodeShard {
         if !session.route.is_same_peer(route) {
             return Err(Anonymous(DropReason::ForgedSender));
         }
-        let envelope_at = match Message::parse(bytes) {
-            _ if bytes.len() > MAX_WIRE_BYTES => Err(DropReason::TooLarge),
-            Ok(message) => Ok(message.envelope_at()),
-            Err(_) => Err(DropReason::Malformed),
+        let envelope_at = match bytes.len() {
+            ..=MAX_WIRE_BYTES => Message::parse(bytes).map(|message| message.envelope_at()),
+            _ => Err(DropReason::TooLarge),
         };
         let length = match envelope_at {
             Ok(Some(at)) => session.open(now, bytes, at).map_err(|reason| match reason {
@@ -207,7 +206,7 @@ impl NodeShard {
             Destination::Node => {
                 self.tell_control(message.header, ToControl::ForNode(message.bytes().to_vec()))
             }
-            Destination::Foreign if self.is_federated => {
+            Destination::Foreign if self.config.is_federated => {
                 self.tell_control(message.header, ToControl::Foreign(message.bytes().to_vec()))
             }
             Destination::Foreign => Err(DropReason::ForeignReceiver),
@@ -298,16 +297,21 @@ impl NodeShard {
 
     fn offer_key(&mut self, now: Time, unit: Id, ports: &mut Ports) {
         let session = session_of(&mut self.sessions, unit).expect("callers have its session");
-        if let Some(offer) = session.poll_offer(now, unit, self.key_lifetime) {
+        if let Some(offer) = session.poll_offer(now, unit, self.config.key_lifetime) {
             let route = session.route;
             self.transmit_own(route, &offer, ports);
         }
     }
 
+    /// Sends a message of the node's by this route, sealed if it has an envelope.
     pub(super) fn transmit_own(&mut self, route: UnitRoute, message: &[u8], ports: &mut Ports) {
-        let bytes = self.buffer_for(&route, message, ports);
+        let mut bytes = self.buffer_for(&route, message, ports);
         let header = Header::peek(message).expect("the node wrote it");
-        if let Err(reason) = self.transmit(route, header, bytes, ports) {
+        let sealed = wire::find_envelope(message).map_or(Ok(()), |at| {
+            let session = session_of(&mut self.sessions, header.receiver).expect("it was proven");
+            session.keys.current.seal(&mut bytes, at)
+        });
+        if let Err(reason) = sealed.and_then(|()| self.transmit(route, header, bytes, ports)) {
             self.drops.count(reason);
         }
     }
@@ -347,18 +351,10 @@ impl NodeShard {
         };
         self.drops.count(reason);
         let Some(failure) = Reason::for_drop(reason).filter(|_| may_reply) else { return };
-        let header = header.reply(self.node);
-        let writer = Writer::reusing(std::mem::take(&mut self.scratch), &header);
+        let writer = Writer::reusing(std::mem::take(&mut self.scratch), &header.reply(self.node));
         let reply = writer.result(is_sealed, failure as u8);
-        let mut bytes = self.buffer_for(&route, &reply, ports);
+        self.transmit_own(route, &reply, ports);
         self.scratch = reply;
-        let sealed = wire::find_envelope(&bytes).map_or(Ok(()), |at| {
-            let session = session_of(&mut self.sessions, header.receiver).expect("it was proven");
-            session.keys.current.seal(&mut bytes, at)
-        });
-        if let Err(reason) = sealed.and_then(|()| self.transmit(route, &header, bytes, ports)) {
-            self.drops.count(reason);
-        }
     }
 
     fn reply(&mut self, now: Time, request: &Message, code: u8, ports: &mut Ports) {

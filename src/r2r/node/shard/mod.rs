@@ -6,8 +6,7 @@ mod entry;
 mod forward;
 mod session;
 
-use std::collections::{BTreeSet, VecDeque};
-use std::time::Duration;
+use std::collections::VecDeque;
 
 use awaited::Awaited;
 use counters::Counters;
@@ -18,6 +17,7 @@ use super::channel::{
     CREDIT_BATCH, MAX_LOGIN_BACKLOG, Receipts, ShardCommand, ShardEvent, ToControl, ToShard,
     UnitRoute, home_shard,
 };
+use super::timers::Timers;
 use super::{Config, ConfigError};
 use crate::net::{Outbox, Path};
 use crate::r2r::drops::{DropReason, Drops};
@@ -36,11 +36,9 @@ pub struct Ports<'a> {
 
 pub struct NodeShard {
     node: Id,
-    is_federated: bool,
+    config: Config,
     index: usize,
     shards: usize,
-    offline_after: Duration,
-    key_lifetime: Duration,
     /// By unit number.
     sessions: Vec<Option<Box<UnitSession>>>,
     /// By unit number, and as long as `sessions`.
@@ -48,7 +46,7 @@ pub struct NodeShard {
     registered: u16,
     awaited: Awaited,
     /// When to look at each session again. A message moves no timer.
-    timers: BTreeSet<(Time, Id)>,
+    timers: Timers<Id>,
     first_timer: Time,
     events: VecDeque<ShardEvent>,
     backlog: usize,
@@ -64,16 +62,14 @@ impl NodeShard {
         assert!(index < shards);
         Ok(NodeShard {
             node: config.check()?,
-            is_federated: config.is_federated,
+            config: config.clone(),
             index,
             shards,
-            offline_after: config.offline_after,
-            key_lifetime: config.key_lifetime,
             sessions: Vec::new(),
             counters: Vec::new(),
             registered: 0,
             awaited: Awaited::new(),
-            timers: BTreeSet::new(),
+            timers: Timers::default(),
             first_timer: Time::NEVER,
             events: VecDeque::new(),
             backlog: 0,
@@ -119,7 +115,6 @@ impl NodeShard {
         match command.0 {
             ToShard::LogIn(admission) => {
                 let unit = admission.unit;
-                self.remove_session(unit);
                 let slot = usize::from(unit.unit_number());
                 self.sessions.resize_with(self.sessions.len().max(slot + 1), || None);
                 self.counters.resize(self.sessions.len(), Counters::default());
@@ -161,11 +156,10 @@ impl NodeShard {
             return;
         }
         self.awaited.handle_timeout(now);
-        while let Some(&(at, unit)) = self.timers.first().filter(|timer| timer.0 <= now) {
-            self.timers.remove(&(at, unit));
+        while let Some(unit) = self.timers.pop_due(now) {
             self.check_session(now, unit);
         }
-        self.first_timer = self.timers.first().map_or(Time::NEVER, |timer| timer.0);
+        self.first_timer = self.timers.deadline();
     }
 
     #[inline]
@@ -215,17 +209,17 @@ impl NodeShard {
         }
     }
 
-    /// Ends a session that has no timer, or gives it its next one.
+    /// Ends a session, or gives it its next timer.
     fn check_session(&mut self, now: Time, unit: Id) {
         let session = session_of(&mut self.sessions, unit).expect("a timer has a session");
-        session.check_at = session.heard_at + self.offline_after;
-        if session.check_at <= now {
+        let check_at = session.heard_at + self.config.offline_after;
+        if check_at <= now {
             self.end_session(unit, "silent");
         } else if session.ignores_offer(now) {
             self.end_session(unit, "kept an old key");
         } else {
-            self.timers.insert((session.check_at, unit));
-            self.first_timer = self.first_timer.min(session.check_at);
+            self.timers.set(unit, check_at);
+            self.first_timer = self.first_timer.min(check_at);
         }
     }
 
@@ -237,9 +231,8 @@ impl NodeShard {
     }
 
     fn remove_session(&mut self, unit: Id) -> Option<Box<UnitSession>> {
-        let session = self.sessions.get_mut(usize::from(unit.unit_number()))?.take()?;
-        self.timers.remove(&(session.check_at, unit));
-        Some(session)
+        self.timers.remove(unit);
+        self.sessions.get_mut(usize::from(unit.unit_number()))?.take()
     }
 }
 

@@ -24,8 +24,6 @@ pub struct UnitSession {
     pub heard_at: Time,
     pub share: Share,
     pub login: u64,
-    /// Its entry among the shard's timers.
-    pub check_at: Time,
     pub keys: Keyring,
     key_since: Time,
     wrapper: Box<KeyWrapper>,
@@ -51,7 +49,6 @@ impl UnitSession {
             heard_at: now,
             share: Share::default(),
             login: admission.login,
-            check_at: now,
             keys: Keyring::new(admission.key),
             key_since: now,
             wrapper: admission.wrapper,

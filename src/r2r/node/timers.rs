@@ -1,19 +1,22 @@
 //! At most one deadline for each key.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
 
 use crate::time::Time;
 
 pub struct Timers<K> {
-    by_key: BTreeMap<K, Time>,
+    by_key: HashMap<K, Time>,
     by_time: BTreeSet<(Time, K)>,
 }
 
-impl<K: Copy + Ord> Timers<K> {
-    pub fn new() -> Timers<K> {
-        Timers { by_key: BTreeMap::new(), by_time: BTreeSet::new() }
+impl<K> Default for Timers<K> {
+    fn default() -> Timers<K> {
+        Timers { by_key: HashMap::new(), by_time: BTreeSet::new() }
     }
+}
 
+impl<K: Copy + Ord + Hash> Timers<K> {
     pub fn set(&mut self, key: K, at: Time) {
         self.remove(key);
         self.by_key.insert(key, at);
