@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Globals, terminal};
+use super::{Globals, spelling, terminal};
 use crate::registry;
 
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub fn back_up(globals: &Globals, args: BackupArgs) -> anyhow::Result<()> {
 
 pub fn restore(globals: &Globals, args: RestoreArgs) -> anyhow::Result<()> {
     let state = registry::restore(&args.file, &globals.state_dir())?;
-    let active = state.registry()?.list()?.iter().filter(|entry| !entry.enrollment.revoked).count();
+    let active = spelling::enrolled(&state)?.len();
     let identities = if active == 1 { "identity" } else { "identities" };
     let path = state.path().display();
     terminal::print(format_args!("restored {path}, with {active} {identities}"))?;

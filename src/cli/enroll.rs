@@ -82,7 +82,8 @@ fn enroll_roster(globals: &Globals, csv: &Path, usual: Role, out: &Path) -> anyh
     let rows = roster::parse(&bytes).with_context(|| format!("cannot use {csv:?}"))?;
     let state = StateDir::open(globals.state_dir())?;
     let mut entries = state.registry()?.list()?;
-    entries.sort_by_key(|entry| !entry.enrollment.revoked);
+    // A name's key in use comes last, and so replaces its revoked ones in the map.
+    entries.sort_unstable_by_key(|entry| !entry.enrollment.revoked);
     let known: HashMap<_, _> =
         entries.iter().map(|entry| (&entry.enrollment.name, &entry.enrollment)).collect();
 

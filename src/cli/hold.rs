@@ -10,8 +10,7 @@ use super::stopped::{check_for_another_hub, note_if_stopped};
 use super::{Globals, terminal};
 use crate::hub::{Hold, IdentityPattern};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
-use crate::server::holds::Unmatched;
-use crate::server::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing};
+use crate::server::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing, Unmatched};
 use crate::{Client, RefusalCode};
 
 /// Longer than the hub waits for a busy registry.

@@ -11,7 +11,7 @@ use signal_hook::iterator::Signals;
 const ECHO_TIME: Duration = Duration::from_secs(1);
 
 /// Counts the requests to stop, up to two.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Interrupt(Arc<AtomicU8>);
 
 impl Interrupt {

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::connect::{Patience, connect};
 use super::{Globals, terminal};
+use crate::Client;
 use crate::server::observer::Page;
 
 /// A busy hub gives listings only the time that it can spare.
@@ -35,16 +36,7 @@ impl Listing {
         print_table: impl FnOnce(&[Row]) -> std::io::Result<()>,
     ) -> anyhow::Result<()> {
         let client = connect(globals, &self.patience)?;
-        let (mut rows, mut params) = (Vec::new(), json!(query));
-        let total = loop {
-            let page: Page<Row> =
-                serde_json::from_value(client.call(operation, params, PAGE_TIMEOUT)?)?;
-            rows.extend(page.rows);
-            match page.next {
-                Some(next) => params = json!({ "next": next }),
-                None => break page.total,
-            }
-        };
+        let Page { total, rows, .. } = fetch(&client, operation, json!(query), PAGE_TIMEOUT)?;
         _ = client.close();
 
         if self.json {
@@ -61,4 +53,22 @@ impl Listing {
         }
         Ok(())
     }
+}
+
+/// Every page of a listing, as one.
+pub fn fetch<Row: DeserializeOwned>(
+    client: &Client,
+    operation: &str,
+    query: Value,
+    timeout: Duration,
+) -> anyhow::Result<Page<Row>> {
+    let call =
+        |params| anyhow::Ok(serde_json::from_value(client.call(operation, params, timeout)?)?);
+    let mut all: Page<Row> = call(query)?;
+    while let Some(next) = all.next {
+        let Page { total, rows, next } = call(json!({ "next": next }))?;
+        all.rows.extend(rows);
+        (all.total, all.next) = (total, next);
+    }
+    Ok(all)
 }

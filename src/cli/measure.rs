@@ -139,10 +139,10 @@ fn print(flows: &HashMap<Arc<str>, Flow>, seconds: f64, as_json: bool) -> std::i
         return Ok(());
     }
     if !as_json {
-        reports.sort_by_key(|report| (std::cmp::Reverse(report.messages), report.flow));
+        reports.sort_unstable_by_key(|report| (std::cmp::Reverse(report.messages), report.flow));
         reports.truncate(MOST_ROWS);
     }
-    reports.sort_by_key(|report| report.flow);
+    reports.sort_unstable_by_key(|report| report.flow);
     if as_json {
         return reports.iter().try_for_each(terminal::print_json);
     }

@@ -76,7 +76,7 @@ enum Command {
     /// Fill an empty state directory from a backup
     Restore(backup::RestoreArgs),
     /// Check that a hub answers and accepts the credential
-    Ping(ping::Args),
+    Ping(connect::Patience),
     /// Publish messages on a flow
     Pub(publish::Args),
     /// Print the messages of the flows that match a pattern
@@ -119,7 +119,7 @@ pub fn main() -> ExitCode {
         Command::Retire(args) => retire::run(&globals, args),
         Command::Backup(args) => backup::back_up(&globals, args),
         Command::Restore(args) => backup::restore(&globals, args),
-        Command::Ping(args) => ping::run(&globals, args),
+        Command::Ping(patience) => ping::run(&globals, &patience),
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),
         Command::Record(args) => record::run(&globals, args),
@@ -132,14 +132,7 @@ pub fn main() -> ExitCode {
         Command::Completions(args) => completions::run(args),
         Command::Stats(args) => stats::run(&globals, args),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if terminal::is_closed_stdout(&error) => ExitCode::SUCCESS,
-        Err(error) => {
-            terminal::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    terminal::exit_code(result.map(|()| ExitCode::SUCCESS))
 }
 
 /// For waiting on signals.

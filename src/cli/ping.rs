@@ -7,14 +7,8 @@ use anyhow::Context;
 use super::connect::{Patience, connect};
 use super::{Globals, terminal};
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    patience: Patience,
-}
-
-pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let client = connect(globals, &args.patience)?;
+pub fn run(globals: &Globals, patience: &Patience) -> anyhow::Result<()> {
+    let client = connect(globals, patience)?;
     let link = client.link().context("the hub closed the connection at once; see its log")?;
     let round_trip = Duration::from_micros(link.round_trip.as_micros() as u64);
     Ok(terminal::print(format_args!(

@@ -68,12 +68,8 @@ pub struct Args {
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let content = args
-        .file
-        .as_deref()
-        .map(read_file)
-        .transpose()?
-        .or(args.message.clone().map(OsString::into_vec));
+    let file = args.file.as_deref().map(read_file).transpose()?;
+    let content = file.or(args.message.clone().map(OsString::into_vec));
     let client = connect(globals, &args.patience)?;
     close_on_signal(&client)?;
     report_events(&client);
@@ -108,7 +104,7 @@ fn publish(client: &Client, args: &Args, content: Option<&[u8]>) -> anyhow::Resu
     };
     let sent = sender.send_all(content);
     // What came before a bad line is still owed to the hub.
-    sender.finish().and(sent)
+    sender.retry(|publisher| publisher.flush(Duration::from_millis(200))).and(sent)
 }
 
 /// Messages that never left are a failure, unless best-effort was asked for.
@@ -127,8 +123,7 @@ fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
 fn options(args: &Args) -> PublishOptions {
     let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
     (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
-    let options = PublishOptions::new(qos).minimum((&args.minimum).into());
-    if args.take { options.take() } else { options }
+    PublishOptions { take: args.take, ..PublishOptions::new(qos).minimum((&args.minimum).into()) }
 }
 
 fn read_file(path: &Path) -> anyhow::Result<Vec<u8>> {
@@ -169,13 +164,8 @@ impl Sender<'_> {
         let (mut stdin, mut line) = (std::io::stdin().lock(), Vec::new());
         for number in 1u64.. {
             line.clear();
-            if stdin
-                .by_ref()
-                .take(LONGEST_LINE_BYTES)
-                .read_until(b'\n', &mut line)
-                .context("cannot read stdin")?
-                == 0
-            {
+            let read = stdin.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line);
+            if read.context("cannot read stdin")? == 0 {
                 break;
             }
             let message = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line);
@@ -199,18 +189,13 @@ impl Sender<'_> {
                 if self.due.elapsed() > LONGEST_CATCH_UP { Instant::now() } else { self.due }
                     + interval;
         }
-        loop {
-            match self.publisher.publish_timeout(message, Duration::from_secs(1)) {
-                Err(Error::Timeout) => self.check_outage()?,
-                result => return Ok(result?),
-            }
-        }
+        self.retry(|publisher| publisher.publish_timeout(message, Duration::from_secs(1)))
     }
 
-    /// A slow subscriber may rightly hold this up for long, so only the hub's absence ends the wait.
-    fn finish(&mut self) -> anyhow::Result<()> {
+    /// A slow subscriber may rightly hold a call up for long, so only the hub's absence ends it.
+    fn retry(&mut self, call: impl Fn(&Publisher) -> Result<(), Error>) -> anyhow::Result<()> {
         loop {
-            match self.publisher.flush(Duration::from_millis(200)) {
+            match call(&self.publisher) {
                 Err(Error::Timeout) => self.check_outage()?,
                 result => return Ok(result?),
             }

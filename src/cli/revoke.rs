@@ -1,7 +1,7 @@
 //! `flowhub revoke`
 
 use super::stopped::note_if_stopped;
-use super::{Globals, terminal};
+use super::{Globals, spelling, terminal};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, name_matches};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
 
@@ -22,11 +22,10 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         true => format!("revoked {name}"),
         false => format!("{name} was already revoked"),
     })?;
-    let enrolled = state.registry()?.list()?.into_iter().map(|entry| entry.enrollment);
-    for pattern in enrolled
-        .filter(|other| !other.revoked && other.name != name && name_matches(&other.name, &name))
-    {
-        terminal::note(format_args!("the holder of {} can still take this name", pattern.name));
+    for other in spelling::enrolled(&state)? {
+        if other != name && name_matches(&other, &name) {
+            terminal::note(format_args!("the holder of {other} can still take this name"));
+        }
     }
     note_if_stopped(&state);
     Ok(())

@@ -170,8 +170,10 @@ fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
             ("dropped", fleet.dropped_packets, "NATS was down, or a queue was full"),
         ];
         section(&format!("Backbone packets, as node {}", fleet.node_id), packets);
-        lines.extend(fleet.peers.iter().map(|peer| { let PeerStatus { node_id, state, robots, flows_in, flows_out } = peer;
- format!("  hub {node_id} is {state}: {robots} robots, {flows_in} flows from it, {flows_out} to it") }));
+        for PeerStatus { node_id, state, robots, flows_in, flows_out } in &fleet.peers {
+            let flows = format!("{flows_in} flows from it, {flows_out} to it");
+            lines.push(format!("  hub {node_id} is {state}: {robots} robots, {flows}"));
+        }
         lines.extend(fleet.problems.iter().map(|problem| format!("  warning: {problem}")));
     }
     let quantile = |share| Some(table::time(stats.time_in_hub.quantile_us(share)? / 1e6));

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::process::ExitCode;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -80,13 +81,20 @@ pub fn note(line: impl Display) {
 
 /// Whether `error` only means that stdout's reader has had enough, as `head` does.
 pub fn is_closed_stdout(error: &anyhow::Error) -> bool {
-    let broken_pipe = error.chain().any(|cause| {
-        let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind);
-        kind.or_else(|| cause.downcast_ref::<serde_json::Error>()?.io_error_kind())
-            == Some(io::ErrorKind::BrokenPipe)
-    });
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
     // Any other broken pipe is a real failure.
-    broken_pipe && has_no_reader(io::stdout())
+    causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe) && has_no_reader(io::stdout())
+}
+
+/// Ends a command, with its error on stderr if it failed.
+pub fn exit_code(result: anyhow::Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
+        if is_closed_stdout(&error) {
+            return ExitCode::SUCCESS;
+        }
+        note(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
 }
 
 #[cfg(test)]

@@ -93,13 +93,14 @@ pub(super) fn schema(flow: &FlowInfo) -> Option<&Schema> {
 pub(super) fn metadata(flow: &FlowInfo) -> BTreeMap<String, String> {
     let qos = serde_json::to_string(&flow.qos).expect("a QoS has only string keys");
     let codec = if flow.codec == Codec::Json { JSON } else { "binary" };
-    let originals = (!flow.originals.is_empty())
-        .then(|| (ORIGINALS_KEY, serde_json::json!(flow.originals).to_string()));
-    [(QOS_KEY, qos), (CODEC_KEY, codec.into()), (PUBLISHER_KEY, flow.publisher.to_string())]
-        .into_iter()
-        .chain(originals)
-        .map(|(key, value)| (key.to_owned(), value))
-        .collect()
+    let mut metadata = BTreeMap::new();
+    metadata.insert(QOS_KEY.into(), qos);
+    metadata.insert(CODEC_KEY.into(), codec.into());
+    metadata.insert(PUBLISHER_KEY.into(), flow.publisher.to_string());
+    if !flow.originals.is_empty() {
+        metadata.insert(ORIGINALS_KEY.into(), serde_json::json!(flow.originals).to_string());
+    }
+    metadata
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Opening a recording: where its messages lie, and which channels it has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
@@ -61,29 +61,29 @@ impl Recording {
             ));
         }
 
-        let mut survey = Survey::default();
-        let last_record = survey.walk(&mut source, metadata.len()).map_err(failed)?;
-        let is_broken = !survey.has_footer && has_ending(&file, metadata.len()).map_err(failed)?;
-        if survey.is_over_limit {
+        let mut scan = Scan::default();
+        let last_record = scan.walk(&mut source, metadata.len()).map_err(failed)?;
+        let is_broken = !scan.has_footer && has_ending(&file, metadata.len()).map_err(failed)?;
+        if scan.is_over_limit {
             return Err(unusable("has a schema or a channel that is over the limit of 64 MiB"));
         }
-        let counts = match survey.counts_from_summary() {
+        let counts = match scan.counts_from_summary() {
             Some(counts) => counts,
-            None => survey.read_blocks(&file, path)?,
+            None => scan.read_blocks(&file, path)?,
         };
-        if let Some(conflict) = &survey.definitions.conflict {
+        if let Some(conflict) = &scan.definitions.conflict {
             return Err(unusable(&format!(
                 "is damaged: it has two different records of {conflict}"
             )));
         }
-        survey.blocks.sort_by_key(|block| block.earliest);
+        scan.blocks.sort_unstable_by_key(|block| (block.earliest, block.start));
         Ok(Recording {
-            channels: survey.definitions.describe(&counts),
+            channels: scan.definitions.describe(&counts),
             // Our writer keeps a footer in place at all times, and adds the summary last.
             is_cut_off: !is_broken
-                && (!survey.has_footer || (survey.is_own && survey.statistics.is_none())),
+                && (!scan.has_footer || (scan.is_own && scan.statistics.is_none())),
             broken_at: is_broken.then_some(last_record),
-            blocks: survey.blocks,
+            blocks: scan.blocks,
             path: path.into(),
             file,
         })
@@ -126,7 +126,7 @@ pub(super) fn check_damage(error: McapError, path: &Path) -> Result<McapError, R
 }
 
 #[derive(Default)]
-struct Survey {
+struct Scan {
     blocks: Vec<Block>,
     definitions: Definitions,
     statistics: Option<records::Statistics>,
@@ -135,7 +135,7 @@ struct Survey {
     is_over_limit: bool,
 }
 
-impl Survey {
+impl Scan {
     /// Steps from record to record, as far as they make sense. Gives the offset of the last.
     fn walk(&mut self, source: &mut BufReader<&File>, file_bytes: u64) -> io::Result<u64> {
         let mut offset = mcap::MAGIC.len() as u64;
@@ -164,13 +164,13 @@ impl Survey {
     fn note(
         &mut self,
         opcode: u8,
-        offset: u64,
+        start: u64,
         body: &mut io::Take<impl Read>,
         is_cut: bool,
     ) -> io::Result<()> {
-        let end = offset + RECORD_HEAD_BYTES + body.limit();
+        let end = start + RECORD_HEAD_BYTES + body.limit();
         match opcode {
-            op::CHUNK => self.blocks.push(Block::chunk(body, offset + RECORD_HEAD_BYTES, is_cut)?),
+            op::CHUNK => self.blocks.push(Block::chunk(body, start + RECORD_HEAD_BYTES, is_cut)?),
             op::MESSAGE => {
                 let _channel_and_sequence: [u8; 6] = read_array(body)?;
                 let earliest = u64::from_le_bytes(read_array(body)?);
@@ -178,13 +178,7 @@ impl Survey {
                     Some(run) if run.chunk.is_none() && end - run.start <= RUN_BYTES => {
                         (run.end, run.earliest) = (end, run.earliest.min(earliest));
                     }
-                    _ => self.blocks.push(Block {
-                        start: offset,
-                        end,
-                        earliest,
-                        chunk: None,
-                        is_cut,
-                    }),
+                    _ => self.blocks.push(Block { start, end, earliest, chunk: None, is_cut }),
                 }
             }
             op::HEADER | op::SCHEMA | op::CHANNEL | op::STATISTICS => {
@@ -239,8 +233,8 @@ impl Survey {
 
 #[derive(Default)]
 struct Definitions {
-    schemas: BTreeMap<u16, Schema>,
-    channels: BTreeMap<u16, records::Channel>,
+    schemas: HashMap<u16, Schema>,
+    channels: HashMap<u16, records::Channel>,
     conflict: Option<String>,
 }
 
@@ -275,17 +269,16 @@ impl Definitions {
 
     fn describe(&self, counts: &BTreeMap<u16, u64>) -> BTreeMap<u16, Channel> {
         // A fleet's thousands of channels have few schemas between them.
-        let mut shared = BTreeMap::new();
-        let complete = self.channels.values().filter(|record| self.is_complete(record.id));
-        let described = complete.map(|record| {
+        let (mut shared, mut described) = (HashMap::new(), BTreeMap::new());
+        for record in self.channels.values().filter(|record| self.is_complete(record.id)) {
             let key = (record.schema_id, &record.message_encoding);
             let schema = shared.entry(key).or_insert_with(|| {
                 let schema = self.schemas.get(&record.schema_id).cloned().unwrap_or_default();
                 Arc::new(Schema { encoding: record.message_encoding.clone(), ..schema })
             });
             let messages = counts.get(&record.id).copied().unwrap_or(0);
-            (record.id, Channel::new(record, schema.clone(), messages))
-        });
-        described.collect()
+            described.insert(record.id, Channel::new(record, schema.clone(), messages));
+        }
+        described
     }
 }

@@ -1,6 +1,6 @@
 //! Flow names for a recording's topics, which may be any text.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use crate::flow::name::{MAX_NAME_BYTES, MAX_SEGMENTS, Pattern, segments};
 
@@ -45,12 +45,11 @@ impl Prefix {
     }
 
     /// Gives each topic a valid name of its own. Topics that are valid as they stand go first.
-    pub fn names<'a>(&self, topics: impl Iterator<Item = &'a str>) -> BTreeMap<&'a str, String> {
-        let topics: BTreeSet<_> = topics.collect();
-        let mut mended: Vec<_> =
-            topics.into_iter().map(|topic| (topic, self.mend(topic))).collect();
-        mended.sort_by_key(|(topic, name)| name[self.0.len()..] != **topic);
-        let (mut taken, mut copies) = (BTreeSet::new(), HashMap::new());
+    pub fn names<'a>(&self, topics: impl Iterator<Item = &'a str>) -> HashMap<&'a str, String> {
+        let mut mended = Vec::from_iter(topics.map(|topic| (topic, self.mend(topic))));
+        mended.sort_unstable_by_key(|(topic, name)| (name[self.0.len()..] != **topic, *topic));
+        mended.dedup();
+        let (mut taken, mut copies) = (HashSet::new(), HashMap::new());
         let named = mended.into_iter().map(|(topic, base)| {
             let mut name = base.clone();
             while !taken.insert(name.clone()) {
@@ -134,7 +133,7 @@ mod tests {
             let topics: Vec<_> = tails.iter().map(|tail| format!("{stem}{tail}")).collect();
             let prefix: Prefix = prefix.parse().unwrap();
             let names = prefix.names(topics.iter().map(String::as_str));
-            prop_assert_eq!(names.values().collect::<BTreeSet<_>>().len(), topics.len());
+            prop_assert_eq!(names.values().collect::<HashSet<_>>().len(), topics.len());
             for name in names.values() {
                 prop_assert!(Pattern::parse(name).is_ok_and(|name| name.is_name()), "{}", name);
                 prop_assert!(name.starts_with(&prefix.join("")));

@@ -14,7 +14,7 @@ use mcap::{Compression, McapError, WriteOptions};
 use super::disk::Disk;
 use super::room::Room;
 use super::{LIBRARY, channel};
-use crate::FlowInfo;
+use crate::{FlowInfo, Message};
 
 /// A chunk indexes each of its channels, so it is given room for several messages of each.
 const CHUNK_BYTES_PER_CHANNEL: usize = 2 << 10;
@@ -37,22 +37,15 @@ const MOST_CHANNELS: usize = u16::MAX as usize - 1;
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriteError {
-    /// Nothing was written, and the file's other flows can go on.
-    #[error("an MCAP file holds at most {MOST_CHANNELS} flows")]
-    TooManyFlows,
-    /// Nothing was written, and there is still room to finish the file.
-    #[error(transparent)]
-    NoRoom(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
     Format(#[from] McapError),
 }
 
-/// A message's number, and its times in nanoseconds since 1970.
+/// A message's times, in nanoseconds since 1970.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamp {
-    pub sequence: u64,
     pub published: u64,
     pub received: u64,
 }
@@ -80,7 +73,7 @@ impl Writer {
     /// `file` must be empty.
     pub fn new(file: File, compression: Option<Compression>) -> Result<Writer, WriteError> {
         let (spool, mut room) = (Spool::default(), Room::new(&file)?);
-        room.reserve(ENDING_ROOM_BYTES).map_err(WriteError::NoRoom)?;
+        room.reserve(ENDING_ROOM_BYTES)?;
         let encoder = WriteOptions::new()
             .library(format!("{LIBRARY} {}", env!("CARGO_PKG_VERSION")))
             .compression(compression)
@@ -107,14 +100,15 @@ impl Writer {
     }
 
     /// Gives the flow a channel. One that comes back as it was keeps the channel that it had.
-    pub fn add_flow(&mut self, flow: &Arc<FlowInfo>) -> Result<u16, WriteError> {
+    /// `None` if the file has no channel left, in which case its other flows can go on.
+    pub fn add_flow(&mut self, flow: &Arc<FlowInfo>) -> Result<Option<u16>, WriteError> {
         match self.flows.get_mut(&flow.name) {
-            Some((known, id)) if Arc::ptr_eq(known, flow) => return Ok(*id),
+            Some((known, id)) if Arc::ptr_eq(known, flow) => return Ok(Some(*id)),
             Some((known, id)) if known == flow => {
                 *known = flow.clone();
-                return Ok(*id);
+                return Ok(Some(*id));
             }
-            _ if self.is_in_chunk.len() > MOST_CHANNELS => return Err(WriteError::TooManyFlows),
+            _ if self.is_in_chunk.len() > MOST_CHANNELS => return Ok(None),
             _ => {}
         }
         let (encoding, metadata) = (channel::message_encoding(flow), channel::metadata(flow));
@@ -137,21 +131,18 @@ impl Writer {
         let id = self.encoder.add_channel(schema, &flow.name, encoding, &metadata)?;
         self.is_in_chunk.resize(self.is_in_chunk.len().max(usize::from(id) + 1), false);
         self.flows.insert(flow.name.clone(), (flow.clone(), id));
-        Ok(id)
+        Ok(Some(id))
     }
 
-    pub fn write(
-        &mut self,
-        flow: &Arc<FlowInfo>,
-        stamp: Stamp,
-        payload: &[u8],
-    ) -> Result<(), WriteError> {
-        let channel_id = self.add_flow(flow)?;
+    /// False if the file has no channel left for the flow.
+    pub fn write(&mut self, message: &Message, stamp: Stamp) -> Result<bool, WriteError> {
+        let Some(channel_id) = self.add_flow(&message.flow)? else { return Ok(false) };
+        let payload = &message.payload;
         self.make_room(MESSAGE_ROOM_BYTES + payload.len() as u64)?;
         self.unflushed_bytes += MESSAGE_ROOM_BYTES + payload.len() as u64;
         let header = MessageHeader {
             channel_id,
-            sequence: stamp.sequence as u32,
+            sequence: message.sequence as u32,
             log_time: stamp.received,
             publish_time: stamp.published,
         };
@@ -164,7 +155,7 @@ impl Writer {
         if self.chunk_bytes >= room.clamp(LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES) {
             self.flush()?;
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Ends the open chunk and starts it on its way to disk.
@@ -178,7 +169,8 @@ impl Writer {
         Ok(self.disk.append(records)?)
     }
 
-    /// Sets aside the space for `bytes` more, and for finishing the file after them.
+    /// Sets aside the space for `bytes` more, and for finishing the file after them. If there is
+    /// too little, the file can still be finished.
     fn make_room(&mut self, bytes: u64) -> Result<(), WriteError> {
         // Compression makes noise a little longer.
         let unflushed = (self.unflushed_bytes + bytes) * 65 / 64;
@@ -186,7 +178,7 @@ impl Writer {
         match self.room.reserve(self.file_bytes + unflushed + ending) {
             // The open chunk may well take less than it is reckoned at.
             Err(_) if self.unflushed_bytes > 0 => self.flush().and_then(|()| self.make_room(bytes)),
-            reserved => reserved.map_err(WriteError::NoRoom),
+            reserved => Ok(reserved?),
         }
     }
 

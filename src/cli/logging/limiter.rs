@@ -1,7 +1,6 @@
 //! Lets each place in the code write a few lines a period, and sums up the rest.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::time::{Duration, Instant};
 
 use super::line::Line;
@@ -9,7 +8,9 @@ use super::line::Line;
 pub const PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: u64 = 20;
 
-pub struct Limiter<Place>(HashMap<Place, Period>);
+/// By the name of a place, which has its file and line.
+#[derive(Default)]
+pub struct Limiter(HashMap<&'static str, Period>);
 
 struct Period {
     started: Instant,
@@ -18,14 +19,8 @@ struct Period {
     held: Option<Line>,
 }
 
-impl<Place> Default for Limiter<Place> {
-    fn default() -> Self {
-        Limiter(HashMap::new())
-    }
-}
-
-impl<Place: Hash + Eq> Limiter<Place> {
-    pub fn admit(&mut self, now: Instant, place: Place, line: Line) -> Option<Line> {
+impl Limiter {
+    pub fn admit(&mut self, now: Instant, place: &'static str, line: Line) -> Option<Line> {
         let period = self.0.entry(place).or_insert(Period { started: now, events: 0, held: None });
         period.events += 1;
         if period.events <= LINES_PER_PERIOD {

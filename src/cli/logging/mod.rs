@@ -40,7 +40,7 @@ struct Sink {
 
 #[derive(Default)]
 struct Shared {
-    limiter: Mutex<Limiter<tracing::callsite::Identifier>>,
+    limiter: Mutex<Limiter>,
     unwritten: AtomicU64,
 }
 
@@ -72,7 +72,7 @@ impl Drop for Log {
 }
 
 impl Shared {
-    fn limiter(&self) -> MutexGuard<'_, Limiter<tracing::callsite::Identifier>> {
+    fn limiter(&self) -> MutexGuard<'_, Limiter> {
         self.limiter.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -93,8 +93,7 @@ impl<S: Subscriber> Layer<S> for Sink {
     fn on_event(&self, event: &Event, _: Context<S>) {
         // Made before the lock is taken, since formatting a field could itself log.
         let line = Line::from_event(event);
-        let admitted =
-            self.shared.limiter().admit(Instant::now(), event.metadata().callsite(), line);
+        let admitted = self.shared.limiter().admit(Instant::now(), event.metadata().name(), line);
         if admitted.is_some_and(|line| self.lines.try_send(Some(line)).is_err()) {
             self.shared.unwritten.fetch_add(1, Ordering::Relaxed);
         }

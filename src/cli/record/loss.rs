@@ -143,37 +143,14 @@ impl Loss {
         self.count(&"flows still open".into(), unplaced, BEST_EFFORT);
     }
 
-    pub fn report(mut self, client: &Client) -> Report {
+    /// Adds the doubts that only the end of the recording shows.
+    pub fn finish(&mut self, client: &Client) {
         self.note_held_commands(client);
         self.doubts.extend(self.outages.doubts(Time::now()));
-        let counted = self
-            .counts
-            .iter()
-            .map(|((flow, reason), count)| format!("lost {count} of {flow}: {reason}"));
-        let doubted = self.doubts.iter().map(|reason| format!("more may be missing: {reason}"));
-        Report {
-            lost: self.total(),
-            is_certain: self.doubts.is_empty(),
-            details: counted.chain(doubted).collect(),
-            gaps: self.gaps,
-        }
     }
-}
 
-fn held_commands(stats: &Stats) -> u64 {
-    stats.ledger.drops.get(DropReason::Held)
-}
-
-pub struct Report {
-    lost: u64,
-    is_certain: bool,
-    details: Vec<String>,
-    pub gaps: Gaps,
-}
-
-impl Report {
     pub fn headline(&self) -> String {
-        match (self.lost, self.is_certain) {
+        match (self.total(), self.doubts.is_empty()) {
             (0, true) => "none lost".into(),
             (0, false) => "some may be missing".into(),
             (lost, true) => format!("{lost} lost"),
@@ -182,24 +159,35 @@ impl Report {
     }
 
     pub fn lines(&self) -> impl Iterator<Item = String> {
-        let rest = self.details.len().checked_sub(MOST_LINES + 1).map(|rest| {
-            format!("and {} more, listed in the file's {METADATA_NAME} record", rest + 1)
-        });
-        self.details.iter().take(MOST_LINES).cloned().chain(rest)
+        let rest =
+            (self.counts.len() + self.doubts.len()).checked_sub(MOST_LINES + 1).map(|rest| {
+                format!("and {} more, listed in the file's {METADATA_NAME} record", rest + 1)
+            });
+        self.details().take(MOST_LINES).chain(rest)
     }
 
     pub fn metadata(&self, is_short: bool) -> BTreeMap<String, String> {
-        let mut details = self.details.join("\n");
+        let mut details = Vec::from_iter(self.details()).join("\n");
         if is_short && details.len() > SHORT_DETAILS_BYTES {
             let last =
                 details.as_bytes()[..SHORT_DETAILS_BYTES].iter().rposition(|&it| it == b'\n');
             details.truncate(last.unwrap_or(0));
         }
-        [
-            ("lost".into(), self.lost.to_string()),
-            ("certain".into(), self.is_certain.to_string()),
-            ("details".into(), details),
-        ]
-        .into()
+        let mut metadata = BTreeMap::new();
+        metadata.insert("lost".into(), self.total().to_string());
+        metadata.insert("certain".into(), self.doubts.is_empty().to_string());
+        metadata.insert("details".into(), details);
+        metadata
     }
+
+    fn details(&self) -> impl Iterator<Item = String> {
+        let counts = self.counts.iter();
+        let counted =
+            counts.map(|((flow, reason), count)| format!("lost {count} of {flow}: {reason}"));
+        counted.chain(self.doubts.iter().map(|reason| format!("more may be missing: {reason}")))
+    }
+}
+
+fn held_commands(stats: &Stats) -> u64 {
+    stats.ledger.drops.get(DropReason::Held)
 }

@@ -61,15 +61,15 @@ pub struct Args {
     split: Option<u32>,
 
     /// How chunks are compressed
-    #[arg(long, value_enum, default_value_t = Packing::Zstd)]
-    compression: Packing,
+    #[arg(long, value_enum, default_value_t = ChunkCompression::Zstd)]
+    compression: ChunkCompression,
 
     #[command(flatten)]
     patience: Patience,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Packing {
+enum ChunkCompression {
     Zstd,
     Lz4,
     None,
@@ -93,9 +93,9 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
     // The file comes last, so that a refusal leaves none behind and overwrites none.
     let subscriber = client.subscribe_with(&pattern, options)?;
     let compression = match args.compression {
-        Packing::Zstd => Some(Compression::Zstd),
-        Packing::Lz4 => Some(Compression::Lz4),
-        Packing::None => None,
+        ChunkCompression::Zstd => Some(Compression::Zstd),
+        ChunkCompression::Lz4 => Some(Compression::Lz4),
+        ChunkCompression::None => None,
     };
     let split_bytes = args.split.map(|mebibytes| u64::from(mebibytes) << 20);
     let output = Output::create(&args.out, args.force, compression, split_bytes)?;
@@ -125,24 +125,24 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
     if let Err(error) = &received {
         loss.doubt(format!("the recording ended early: {error:#}"));
     }
-    let report = loss.report(client);
-    report.lines().for_each(terminal::note);
-    let mut add = |is_short| output.add_metadata(loss::METADATA_NAME, report.metadata(is_short));
+    loss.finish(client);
+    loss.lines().for_each(terminal::note);
+    let mut add = |is_short| output.add_metadata(loss::METADATA_NAME, loss.metadata(is_short));
     let finished = add(false).or_else(|_| add(true)).and(output.finish());
     let files = match finished {
         Ok(files) => files,
-        Err(error) => return report.gaps.check_after(received.and(Err(error))),
+        Err(error) => return loss.gaps.check_after(received.and(Err(error))),
     };
     if messages == 0 && received.is_ok() {
         terminal::note(format_args!("nothing was published on {pattern}; see `flowhub flows`"));
     }
-    let line = format!("recorded {messages} messages to {files}; {}", report.headline());
+    let line = format!("recorded {messages} messages to {files}; {}", loss.headline());
     // A recording that is itself going to stdout must end with its footer.
     match output::is_stdout(&args.out) {
         true => terminal::note(line),
         false => terminal::print(line)?,
     }
-    report.gaps.check_after(received)
+    loss.gaps.check_after(received)
 }
 
 /// Wall time that never steps, so that log times keep the order and spacing of arrival.
@@ -159,11 +159,8 @@ impl Clock {
 
     fn stamp(&self, message: &Message, now: Time) -> Stamp {
         let received = self.started_since_1970 + now.since(self.started);
-        Stamp {
-            sequence: message.sequence,
-            published: received.saturating_sub(message.age).as_nanos() as u64,
-            received: received.as_nanos() as u64,
-        }
+        let published = received.saturating_sub(message.age);
+        Stamp { published: published.as_nanos() as u64, received: received.as_nanos() as u64 }
     }
 }
 
@@ -249,16 +246,15 @@ impl Recorder<'_> {
             self.stop = self.stop.min(now);
         }
         match received {
-            Some(Received::Message(message)) => {
-                let is_past_stop = now - message.age > self.stop;
-                self.loss.note_message(&message, is_past_stop);
-                if !is_past_stop {
-                    self.write(&message, now)?;
-                    self.last_kept = now;
-                }
+            Some(Received::Message(message)) => self.take_message(&message, now)?,
+            Some(Received::Opened(flow)) => {
+                self.loss.note_open(&flow);
+                self.output.add_flow(&flow)?;
             }
-            Some(event) => self.handle(event)?,
-            None => {}
+            Some(Received::Closed(flow, close)) => self.loss.note_close(&flow, &close),
+            Some(Received::Gap(gap)) => self.loss.note_gap(&gap),
+            Some(Received::Refused(refusal)) => self.loss.doubt(refusal.message),
+            _ => {}
         }
         if now.since(self.last_flush) >= FLUSH_INTERVAL {
             self.last_flush = now;
@@ -288,27 +284,19 @@ impl Recorder<'_> {
         Vec::new()
     }
 
-    fn write(&mut self, message: &Message, now: Time) -> anyhow::Result<()> {
+    fn take_message(&mut self, message: &Message, now: Time) -> anyhow::Result<()> {
+        let is_past_stop = now - message.age > self.stop;
+        self.loss.note_message(message, is_past_stop);
+        if is_past_stop {
+            return Ok(());
+        }
+        self.last_kept = now;
         match self.output.write(message, self.clock.stamp(message, now))? {
             true => self.messages += 1,
             false => {
                 self.loss.gaps.note(&message.flow);
                 self.loss.count(&message.flow.name, 1, output::NO_CHANNEL);
             }
-        }
-        Ok(())
-    }
-
-    fn handle(&mut self, event: Received) -> anyhow::Result<()> {
-        match event {
-            Received::Opened(flow) => {
-                self.loss.note_open(&flow);
-                self.output.add_flow(&flow)?;
-            }
-            Received::Closed(flow, close) => self.loss.note_close(&flow, &close),
-            Received::Gap(gap) => self.loss.note_gap(&gap),
-            Received::Refused(refusal) => self.loss.doubt(refusal.message),
-            _ => {}
         }
         Ok(())
     }

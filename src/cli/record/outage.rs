@@ -63,8 +63,8 @@ impl Outages {
 
     pub fn doubts(&self, now: Time) -> impl Iterator<Item = String> + use<> {
         let own = self.total(now).map(|time| format!("the hub was out of reach for {time:.1?}"));
-        let fleet = self.was_split.get().map(|()| "the hub could not hear all other hubs");
-        own.into_iter().chain(fleet.map(String::from))
+        let split = self.was_split.get().map(|()| "the hub could not hear all other hubs");
+        own.into_iter().chain(split.map(String::from))
     }
 
     fn total(&self, now: Time) -> Option<Duration> {

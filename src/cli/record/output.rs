@@ -1,7 +1,7 @@
 //! The file that a recording goes to, and the further ones when it is split.
 
 use std::collections::BTreeMap;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 use mcap::Compression;
 
-use crate::recording::{Stamp, WriteError, Writer};
+use crate::recording::{Stamp, Writer};
 use crate::{FlowInfo, Message};
 
 pub const NO_CHANNEL: &str =
@@ -58,12 +58,8 @@ impl Output {
         compression: Option<Compression>,
         split_bytes: Option<u64>,
     ) -> anyhow::Result<Output> {
-        let file = OpenOptions::new()
-            .write(true)
-            .create(true)
-            .create_new(!force)
-            .truncate(false)
-            .open(path);
+        let file =
+            File::options().write(true).create(true).create_new(!force).truncate(false).open(path);
         let file = file.map_err(|cause| cannot_create(path, cause))?;
         let stream = (!file.metadata()?.is_file()).then(|| file.try_clone()).transpose()?;
         if stream.is_none() {
@@ -88,8 +84,7 @@ impl Output {
     }
 
     pub fn add_flow(&mut self, flow: &Arc<FlowInfo>) -> anyhow::Result<()> {
-        let added = self.writer.add_flow(flow).map(drop);
-        self.check(added).map(drop)
+        self.writer.add_flow(flow).map(drop).with_context(|| cannot_write(&self.current))
     }
 
     /// False if the file has no channel left for the message's flow.
@@ -99,8 +94,7 @@ impl Output {
         {
             self.split()?;
         }
-        let written = self.writer.write(&message.flow, stamp, &message.payload);
-        self.check(written)
+        self.writer.write(message, stamp).with_context(|| cannot_write(&self.current))
     }
 
     /// Fails if a pipe's reader has left, even with nothing to write.
@@ -150,13 +144,6 @@ impl Output {
         self.earlier_bytes += self.writer.file_bytes();
         let full = std::mem::replace(&mut self.current, path);
         std::mem::replace(&mut self.writer, next).finish().with_context(|| cannot_write(&full))
-    }
-
-    fn check(&self, outcome: Result<(), WriteError>) -> anyhow::Result<bool> {
-        match outcome {
-            Err(WriteError::TooManyFlows) => Ok(false),
-            outcome => outcome.map(|()| true).with_context(|| cannot_write(&self.current)),
-        }
     }
 }
 

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::cli::listing;
+use crate::server::observer::clients;
 use crate::server::observer::flows::{self, Query, Row};
-use crate::server::observer::{Page, clients};
 use crate::time::Time;
 use crate::{Client, FlowInfo, FlowState};
 
@@ -48,6 +48,7 @@ pub enum Shortfall {
 }
 
 impl Shortfall {
+    /// Whether waiting may end it.
     pub fn may_pass(&self) -> bool {
         matches!(self, Shortfall::Waiting | Shortfall::Unheard)
     }
@@ -127,9 +128,9 @@ impl HubView {
         timeout: Duration,
     ) -> anyhow::Result<HubView> {
         let since_stop_ms = Time::now().since(stop).as_secs_f64() * 1e3;
-        let connections: Vec<clients::Row> = list(client, clients::OPERATION, json!({}), timeout)?;
+        let connections = listing::fetch(client, clients::OPERATION, json!({}), timeout)?.rows;
         // One that has been silent for longer has its flows paused.
-        let unheard = connections.into_iter().filter(|row| {
+        let unheard = connections.into_iter().filter(|row: &clients::Row| {
             let is_unheard =
                 |it: &clients::Link| it.publications > 0 && it.silent_ms > since_stop_ms;
             row.state == clients::State::Connected && row.link.as_ref().is_some_and(is_unheard)
@@ -138,22 +139,7 @@ impl HubView {
         let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
         Ok(HubView {
             unheard: unheard.map(|row| row.name).collect(),
-            flows: list(client, flows::OPERATION, json!(query), timeout)?,
+            flows: listing::fetch(client, flows::OPERATION, json!(query), timeout)?.rows,
         })
-    }
-}
-
-fn list<T: DeserializeOwned>(
-    client: &Client,
-    operation: &str,
-    mut params: Value,
-    timeout: Duration,
-) -> anyhow::Result<Vec<T>> {
-    let mut rows = Vec::new();
-    loop {
-        let page: Page<T> = serde_json::from_value(client.call(operation, params, timeout)?)?;
-        rows.extend(page.rows);
-        let Some(next) = page.next else { return Ok(rows) };
-        params = json!({ "next": next });
     }
 }

@@ -1,23 +1,22 @@
 //! `flowhub replay`
 
-mod outlets;
 mod pace;
 mod plan;
+mod player;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::connect::Patience;
+use super::connect::{Patience, connect};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
 use crate::flow::name::Pattern;
 use crate::recording::names::{Prefix, rooted};
 use crate::recording::{Omissions, Recording};
-use outlets::Outlets;
 use pace::Pace;
-use plan::Plan;
+use player::Player;
 
 /// A pause that is longer than this is announced, since it looks like a hang.
 const LONG_PAUSE: Duration = Duration::from_secs(10);
@@ -87,12 +86,12 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     if recording.is_cut_off() {
         terminal::note(format_args!("{file} was cut off; it plays as far as it goes"));
     }
-    let plan = Plan::new(&recording, &args)?;
+    let flows = plan::flows(&recording, &args)?;
     let interrupt = Interrupt::watch(Duration::ZERO)?;
-    let mut outlets = Outlets::new(globals, &args.patience, &interrupt);
-    let played =
-        outlets.open(plan).and_then(|()| play(&recording, &args, &mut outlets, &interrupt));
-    let closed = outlets.close();
+    let mut player = Player::new(&interrupt);
+    let opened = player.open(flows, || connect(globals, &args.patience));
+    let played = opened.and_then(|()| play(&recording, &args, &mut player, &interrupt));
+    let closed = player.close();
     let ((omissions, delay), sent) = (played?, closed?);
 
     if delay >= Duration::from_secs(1) {
@@ -100,10 +99,10 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
             "it fell {delay:.1?} behind the recording's timing, held up by a subscriber, the link or this machine"
         ));
     }
-    if omissions.out_of_order > 0 {
+    let Omissions { damaged_chunks, first_damage, undescribed, out_of_order } = omissions;
+    if out_of_order > 0 {
         terminal::note(format_args!(
-            "{} messages played late, being too far out of order to sort in memory; `mcap sort` mends that",
-            omissions.out_of_order
+            "{out_of_order} messages played late, being too far out of order to sort in memory; `mcap sort` mends that"
         ));
     }
     let ending = match (interrupt.is_requested(), recording.is_cut_off()) {
@@ -118,18 +117,16 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         args.prefix.as_str()
     ))?;
     let mut failures = sent.failures;
-    failures.extend(omissions.first_damage.map(|damage| {
-        format!(
-            "{file} is damaged {damage}; at least {} chunks were skipped",
-            omissions.damaged_chunks
-        )
-    }));
-    failures.extend((omissions.undescribed > 0).then(|| {
-        format!(
-            "{} messages were skipped, since {file} lacks their channel or schema",
-            omissions.undescribed
-        )
-    }));
+    if let Some(damage) = first_damage {
+        failures.push(format!(
+            "{file} is damaged {damage}; at least {damaged_chunks} chunks were skipped"
+        ));
+    }
+    if undescribed > 0 {
+        failures.push(format!(
+            "{undescribed} messages were skipped, since {file} lacks their channel or schema"
+        ));
+    }
     anyhow::ensure!(failures.is_empty(), failures.join("; "));
     Ok(())
 }
@@ -138,19 +135,19 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
 fn play(
     recording: &Recording,
     args: &Args,
-    outlets: &mut Outlets,
+    player: &mut Player,
     interrupt: &Interrupt,
 ) -> anyhow::Result<(Omissions, Duration)> {
     if args.wait_for_subscriber {
         terminal::note("waiting for a subscriber");
-        outlets.wait_for_subscriber();
-    } else if !outlets.is_subscribed() {
+        player.wait_for_subscriber();
+    } else if !player.is_subscribed() {
         terminal::note(format_args!(
             "no one is subscribed to {}; messages are dropped until someone is (see --wait-for-subscriber)",
             args.prefix.join("**")
         ));
     }
-    let counts = recording.channels().iter().filter(|(id, _)| outlets.carries(**id));
+    let counts = recording.channels().iter().filter(|(id, _)| player.carries(**id));
     let progress = ProgressBar::new(counts.map(|(_, channel)| channel.messages).sum());
     let template = "{prefix}{wide_bar} {human_pos}/{human_len} messages, {elapsed}";
     progress.set_style(ProgressStyle::with_template(template)?);
@@ -167,7 +164,7 @@ fn play(
         while !interrupt.is_requested()
             && let Some(entry) = timeline.next_entry()?
         {
-            if !outlets.carries(entry.channel) {
+            if !player.carries(entry.channel) {
                 continue;
             }
             let now = Instant::now();
@@ -181,7 +178,7 @@ fn play(
                 });
             }
             interrupt.sleep_until(due);
-            outlets.publish(&entry)?;
+            player.publish(&entry)?;
             progress.inc(1);
         }
         if pass == 1 {

@@ -21,7 +21,7 @@ pub struct Pace {
 struct Pass {
     latest_log_time: u64,
     length: Duration,
-    gaps: u64,
+    messages: u64,
 }
 
 impl Pace {
@@ -31,17 +31,13 @@ impl Pace {
     }
 
     pub fn due(&mut self, now: Instant, log_time: u64) -> Instant {
-        let mut gap = Duration::ZERO;
-        match &mut self.pass {
-            Some(pass) => {
-                gap = Duration::from_nanos(log_time.saturating_sub(pass.latest_log_time))
-                    .min(self.max_gap);
-                pass.latest_log_time = pass.latest_log_time.max(log_time);
-                pass.length += gap;
-                pass.gaps += 1;
-            }
-            None => self.pass = Some(Pass { latest_log_time: log_time, length: gap, gaps: 0 }),
-        }
+        let first = Pass { latest_log_time: log_time, length: Duration::ZERO, messages: 0 };
+        let pass = self.pass.get_or_insert(first);
+        let gap =
+            Duration::from_nanos(log_time.saturating_sub(pass.latest_log_time)).min(self.max_gap);
+        pass.latest_log_time = pass.latest_log_time.max(log_time);
+        pass.length += gap;
+        pass.messages += 1;
         let mut due = self.due.unwrap_or(now) + self.scaled(gap);
         if now > due + LONGEST_CATCH_UP {
             self.delay += now - due;
@@ -55,7 +51,7 @@ impl Pace {
         let Some(pass) = self.pass.take() else { return false };
         let pause = match pass.length.is_zero() {
             true => PAUSE_OF_AN_INSTANT,
-            false => pass.length.div_f64(pass.gaps as f64),
+            false => pass.length.div_f64((pass.messages - 1) as f64),
         };
         self.due = self.due.map(|due| due + self.scaled(pause));
         true

@@ -1,6 +1,6 @@
 //! Which of a recording's topics a replay publishes, under which names and on what terms.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
@@ -13,8 +13,6 @@ use crate::recording::{Channel, Recording};
 use crate::wire::originals::{self, Original};
 use crate::wire::qos::MAX_SCHEMA_BYTES;
 use crate::{Class, Codec, Qos, Schema};
-
-pub struct Plan(pub Vec<Flow>);
 
 /// One topic.
 pub struct Flow {
@@ -34,64 +32,58 @@ pub struct Format {
     pub schema: Option<Arc<Schema>>,
 }
 
-impl Plan {
-    pub fn new(recording: &Recording, args: &Args) -> anyhow::Result<Plan> {
-        let mut topics = BTreeMap::<&str, Vec<(u16, &Channel)>>::new();
-        for (id, channel) in recording.channels() {
-            topics.entry(&channel.topic).or_default().push((*id, channel));
-        }
-        let names = args.prefix.names(topics.keys().copied());
-        check_choices(args, &names)?;
+/// In the order of their topics.
+pub fn flows(recording: &Recording, args: &Args) -> anyhow::Result<Vec<Flow>> {
+    let mut all = Vec::from_iter(recording.channels().iter().map(|(&id, channel)| (id, channel)));
+    all.sort_unstable_by_key(|&(id, channel)| (&channel.topic, id));
+    let names = args.prefix.names(all.iter().map(|(_, channel)| channel.topic.as_str()));
+    check_choices(args, &names)?;
 
-        let (mut flows, mut left_out, mut changes) = (Vec::new(), Vec::new(), Vec::new());
-        for (topic, channels) in topics {
-            let name = &names[topic];
-            let matches = |pattern| is_match(pattern, &args.prefix, topic, name);
-            let is_named = args.command.iter().any(|named| rooted(named) == rooted(topic))
-                || args.filter.iter().any(|pattern| pattern.as_str() == rooted(topic));
-            let is_chosen = args.filter.is_empty() || is_named || args.filter.iter().any(matches);
-            if !is_chosen || args.exclude.iter().any(matches) {
-                continue;
-            }
-            // Robots may read /*/shared/**, so that corner of /replay is within their reach.
-            let is_sealed_off =
-                is_replay_name(args.prefix.as_str()) && segments(name).nth(1) != Some("shared");
-            let was_command =
-                channels.iter().any(|(_, channel)| channel.qos.class == Class::Command);
-            let may_command = is_named || is_sealed_off;
-            if !may_command
-                && (was_command || looks_like_command(topic) || looks_like_command(name))
-            {
-                left_out.push(command_left_out(topic, name));
-                continue;
-            } else if is_hub_name(name) {
-                left_out.push(format!("leaving out {topic}: the name {name} belongs to the hub"));
-                continue;
-            } else if *name != args.prefix.join(topic) {
-                changes.push(format!("the topic {topic:?} plays as {name}"));
-            }
-            let drives = was_command && !is_sealed_off;
-            let formats = channels.iter().map(|(id, channel)| (*id, format(channel, &mut changes)));
-            flows.push(Flow {
-                name: name.clone(),
-                topic: topic.into(),
-                qos: qos(&channels, drives || args.recorded_qos),
-                originals: earlier_names(name, &channels).with_context(|| {
-                    format!("cannot play {topic:?}; leave it out with --exclude")
-                })?,
-                may_command,
-                channels: formats.collect(),
-            });
+    let (mut flows, mut left_out, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    for channels in all.chunk_by(|(_, first), (_, second)| first.topic == second.topic) {
+        let topic = channels[0].1.topic.as_str();
+        let name = &names[topic];
+        let matches = |pattern| is_match(pattern, &args.prefix, topic, name);
+        let is_named = args.command.iter().any(|named| rooted(named) == rooted(topic))
+            || args.filter.iter().any(|pattern| pattern.as_str() == rooted(topic));
+        let is_chosen = args.filter.is_empty() || is_named || args.filter.iter().any(matches);
+        if !is_chosen || args.exclude.iter().any(matches) {
+            continue;
         }
-        note_some(&left_out);
-        note_some(&changes);
-        anyhow::ensure!(
-            !flows.is_empty() || names.is_empty(),
-            "no topic of {} is left to play",
-            args.file.display()
-        );
-        Ok(Plan(flows))
+        // Robots may read /*/shared/**, which includes /replay/shared.
+        let is_hidden_from_robots =
+            is_replay_name(args.prefix.as_str()) && segments(name).nth(1) != Some("shared");
+        let was_command = channels.iter().any(|(_, channel)| channel.qos.class == Class::Command);
+        let may_command = is_named || is_hidden_from_robots;
+        if !may_command && (was_command || looks_like_command(topic) || looks_like_command(name)) {
+            left_out.push(command_left_out(topic, name));
+            continue;
+        } else if is_hub_name(name) {
+            left_out.push(format!("leaving out {topic}: the name {name} belongs to the hub"));
+            continue;
+        } else if *name != args.prefix.join(topic) {
+            changes.push(format!("the topic {topic:?} plays as {name}"));
+        }
+        let drives = was_command && !is_hidden_from_robots;
+        let formats = channels.iter().map(|(id, channel)| (*id, format(channel, &mut changes)));
+        flows.push(Flow {
+            name: name.clone(),
+            topic: topic.into(),
+            qos: qos(channels, drives || args.recorded_qos),
+            originals: earlier_names(name, channels)
+                .with_context(|| format!("cannot play {topic:?}; leave it out with --exclude"))?,
+            may_command,
+            channels: formats.collect(),
+        });
     }
+    note_some(&left_out);
+    note_some(&changes);
+    anyhow::ensure!(
+        !flows.is_empty() || names.is_empty(),
+        "no topic of {} is left to play",
+        args.file.display()
+    );
+    Ok(flows)
 }
 
 pub fn command_left_out(topic: &str, name: &str) -> String {
@@ -108,8 +100,8 @@ fn is_match(pattern: &Pattern, prefix: &Prefix, topic: &str, name: &str) -> bool
     pattern.covers(&rooted(topic)) || pattern.covers(&name[prefix.as_str().len()..])
 }
 
-/// A choice that matches nothing is a slip, and would play something other than what was meant.
-fn check_choices(args: &Args, names: &BTreeMap<&str, String>) -> anyhow::Result<()> {
+/// A choice that matches nothing is a mistake, and would play something other than what was meant.
+fn check_choices(args: &Args, names: &HashMap<&str, String>) -> anyhow::Result<()> {
     let unknown_pattern = args.filter.iter().chain(&args.exclude).find(|pattern| {
         !names.iter().any(|(topic, name)| is_match(pattern, &args.prefix, topic, name))
     });
@@ -118,9 +110,10 @@ fn check_choices(args: &Args, names: &BTreeMap<&str, String>) -> anyhow::Result<
     let Some(unknown) = unknown_pattern.map(Pattern::as_str).or(unknown_command) else {
         return Ok(());
     };
-    let mut topics: Vec<_> = names.keys().copied().collect();
-    topics.sort_by_cached_key(|topic| strsim::levenshtein(topic, unknown));
-    topics.truncate(5);
+    let mut nearest =
+        Vec::from_iter(names.keys().map(|&it| (strsim::levenshtein(it, unknown), it)));
+    nearest.sort_unstable();
+    let topics = Vec::from_iter(nearest.iter().take(5).map(|(_, topic)| topic));
     let file = args.file.display();
     if unknown_pattern.is_none() && unknown.contains('*') {
         bail!("--command takes a topic's whole name, not a pattern such as {unknown}");
@@ -130,7 +123,7 @@ fn check_choices(args: &Args, names: &BTreeMap<&str, String>) -> anyhow::Result<
 
 /// Every name that these messages have had, so that the hub keeps them from the same clients.
 fn earlier_names(name: &str, channels: &[(u16, &Channel)]) -> anyhow::Result<Vec<Original>> {
-    let mut all = BTreeSet::new();
+    let mut all = Vec::new();
     for (_, channel) in channels {
         let declared = channel.originals.as_ref().context("its flowhub.originals is unreadable")?;
         let recorded = flow_name(&channel.topic);
@@ -139,7 +132,8 @@ fn earlier_names(name: &str, channels: &[(u16, &Channel)]) -> anyhow::Result<Vec
         let others = names.filter(|(earlier, _)| *earlier != name);
         all.extend(others.map(|(name, foreign)| Original { name: name.into(), foreign }));
     }
-    let all = Vec::from_iter(all);
+    all.sort_unstable();
+    all.dedup();
     crate::flow::name::check_originals(&all).map_err(anyhow::Error::msg)?;
     Ok(all)
 }

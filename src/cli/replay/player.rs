@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use futures_lite::future::{block_on, poll_once};
 
 use super::note_some;
-use super::plan::{Flow, Format, Plan, command_left_out};
-use crate::cli::Globals;
-use crate::cli::connect::{Patience, connect, report_events};
+use super::plan::{Flow, Format, command_left_out};
+use crate::cli::connect::report_events;
 use crate::cli::interrupt::Interrupt;
 use crate::recording::Entry;
 use crate::wire::frame::MAX_MESSAGE_BYTES;
@@ -21,20 +20,19 @@ const TICK: Duration = Duration::from_millis(100);
 /// A subscriber to a pattern is given its flows one after another, and all within this.
 const SUBSCRIBING_TIME: Duration = Duration::from_millis(500);
 
-pub struct Outlets<'a> {
-    globals: &'a Globals,
-    patience: &'a Patience,
-    interrupt: &'a Interrupt,
+#[derive(Default)]
+pub struct Player {
+    interrupt: Interrupt,
     /// A fleet's recording has more flows than the hub lets one connection publish.
     clients: Vec<Client>,
-    outlets: Vec<Outlet>,
-    /// For each channel that is played: its outlet, and what its payloads are.
+    topics: Vec<Topic>,
+    /// For each channel that is played: its topic, and what its payloads are.
     routes: HashMap<u16, (usize, Format)>,
     messages: u64,
     too_large: Option<(u64, String)>,
 }
 
-struct Outlet {
+struct Topic {
     flow: Flow,
     client: Client,
     publisher: Publisher,
@@ -50,26 +48,21 @@ pub struct Sent {
     pub failures: Vec<String>,
 }
 
-impl<'a> Outlets<'a> {
-    pub fn new(globals: &'a Globals, patience: &'a Patience, interrupt: &'a Interrupt) -> Self {
-        let (clients, outlets, routes) = Default::default();
-        Outlets {
-            globals,
-            patience,
-            interrupt,
-            clients,
-            outlets,
-            routes,
-            messages: 0,
-            too_large: None,
-        }
+impl Player {
+    pub fn new(interrupt: &Interrupt) -> Player {
+        Player { interrupt: interrupt.clone(), ..Player::default() }
     }
 
     /// Opens every flow, so that a refusal comes before any message has gone.
-    pub fn open(&mut self, plan: Plan) -> anyhow::Result<()> {
-        let (mut client, mut notes) = (self.connect()?, Vec::new());
+    pub fn open(
+        &mut self,
+        flows: Vec<Flow>,
+        connect: impl Fn() -> anyhow::Result<Client>,
+    ) -> anyhow::Result<()> {
+        let (mut client, mut notes) = (connect()?, Vec::new());
+        self.clients.push(client.clone());
         report_events(&client);
-        let (mut waiting, mut opened_here) = (VecDeque::from(plan.0), 0);
+        let (mut waiting, mut opened_here) = (VecDeque::from(flows), 0);
         while !waiting.is_empty() && !self.interrupt.is_requested() {
             let batch: Vec<_> = waiting.drain(..waiting.len().min(OPENED_AT_ONCE)).collect();
             let mut limit = None;
@@ -87,7 +80,10 @@ impl<'a> Outlets<'a> {
             }
             match limit {
                 Some(error) if opened_here == 0 => return Err(error.into()),
-                Some(_) => (client, opened_here) = (self.connect()?, 0),
+                Some(_) => {
+                    (client, opened_here) = (connect()?, 0);
+                    self.clients.push(client.clone());
+                }
                 None => {}
             }
         }
@@ -100,8 +96,8 @@ impl<'a> Outlets<'a> {
     }
 
     pub fn is_subscribed(&self) -> bool {
-        self.outlets.is_empty()
-            || self.outlets.iter().any(|outlet| outlet.publisher.status().subscribed)
+        self.topics.is_empty()
+            || self.topics.iter().any(|topic| topic.publisher.status().subscribed)
     }
 
     pub fn wait_for_subscriber(&self) {
@@ -109,7 +105,7 @@ impl<'a> Outlets<'a> {
             self.interrupt.sleep_until(Instant::now() + TICK);
         }
         let mut give_up = Instant::now() + SUBSCRIBING_TIME;
-        for Outlet { publisher, .. } in &self.outlets {
+        for Topic { publisher, .. } in &self.topics {
             let left = give_up.saturating_duration_since(Instant::now());
             if publisher.wait_subscribed(left).is_ok() && !left.is_zero() {
                 give_up = Instant::now() + SUBSCRIBING_TIME;
@@ -120,27 +116,27 @@ impl<'a> Outlets<'a> {
     /// Does nothing once a stop has been requested.
     pub fn publish(&mut self, entry: &Entry) -> anyhow::Result<()> {
         let (index, format) = &self.routes[&entry.channel];
-        let outlet = &mut self.outlets[*index];
+        let topic = &mut self.topics[*index];
         // A flow has one schema, so channels that share a topic but not a schema take turns.
-        if outlet.format != *format {
-            outlet.persist(self.interrupt, |publisher| publisher.flush(TICK))?.transpose()?;
-            outlet.publisher.close();
-            outlet.publisher =
-                outlet.client.publisher(&outlet.flow.name, options(&outlet.flow, format))?;
-            outlet.format = format.clone();
+        if topic.format != *format {
+            topic.flush(&self.interrupt)?;
+            topic.publisher.close();
+            topic.publisher =
+                topic.client.publisher(&topic.flow.name, options(&topic.flow, format))?;
+            topic.format = format.clone();
         }
         // Left to itself, a best-effort flow would drop what is over its rate.
-        self.interrupt.sleep_until(outlet.next_turn);
-        outlet.next_turn = (outlet.next_turn + outlet.interval).max(Instant::now());
+        self.interrupt.sleep_until(topic.next_turn);
+        topic.next_turn = (topic.next_turn + topic.interval).max(Instant::now());
         // A message that waited for a grant would go out even if that grant were a command's.
-        if !outlet.flow.may_command {
-            outlet.persist(self.interrupt, await_grant)?;
+        if !topic.flow.may_command {
+            topic.retry(&self.interrupt, await_grant)?;
         }
         anyhow::ensure!(
-            !is_forbidden_command(&outlet.flow, &outlet.publisher),
+            !is_forbidden_command(&topic.flow, &topic.publisher),
             "the hub now treats {} as a command flow; to publish it, add --command {}",
-            outlet.flow.name,
-            outlet.flow.topic
+            topic.flow.name,
+            topic.flow.topic
         );
         let send = |publisher: &Publisher| match entry.bytes as usize {
             bytes if bytes > MAX_MESSAGE_BYTES => {
@@ -148,11 +144,11 @@ impl<'a> Outlets<'a> {
             }
             _ => publisher.publish_timeout(&entry.payload, TICK),
         };
-        match outlet.persist(self.interrupt, send)? {
+        match topic.retry(&self.interrupt, send)? {
             Some(Ok(())) => self.messages += 1,
             Some(Err(error @ Error::TooLarge { .. })) => {
                 self.too_large
-                    .get_or_insert_with(|| (0, format!("on {}, {error}", outlet.flow.name)))
+                    .get_or_insert_with(|| (0, format!("on {}, {error}", topic.flow.name)))
                     .0 += 1;
             }
             Some(Err(error)) => return Err(error.into()),
@@ -163,20 +159,15 @@ impl<'a> Outlets<'a> {
 
     /// Waits for the hub to have every message, and says what it did not get.
     pub fn close(self) -> anyhow::Result<Sent> {
-        let flushed = self.outlets.iter().try_for_each(|outlet| {
-            outlet.persist(self.interrupt, |publisher| publisher.flush(TICK))?.transpose()?;
-            anyhow::Ok(())
-        });
+        let flushed = self.topics.iter().try_for_each(|topic| topic.flush(&self.interrupt));
         let closed = self.clients.iter().map(Client::close).fold(Ok(()), Result::and);
         flushed?;
         if !self.interrupt.is_requested() {
             closed?;
         }
-        let mut failures = Vec::new();
-        failures.extend(
-            self.too_large.map(|(count, first)| format!("{count} messages were skipped: {first}")),
-        );
-        let mut messages = self.messages;
+        let skipped =
+            self.too_large.map(|(count, first)| format!("{count} messages were skipped: {first}"));
+        let (mut failures, mut messages) = (Vec::from_iter(skipped), self.messages);
         for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message()) {
             let count: u64 =
                 self.clients.iter().map(|client| client.ledger().drops.get(*reason)).sum();
@@ -185,7 +176,7 @@ impl<'a> Outlets<'a> {
                 failures.push(format!("{count} messages were never sent: {}", reason.meaning()));
             }
         }
-        Ok(Sent { messages, flows: self.outlets.len(), failures })
+        Ok(Sent { messages, flows: self.topics.len(), failures })
     }
 
     /// Returns what the user should know of the grant.
@@ -197,30 +188,22 @@ impl<'a> Outlets<'a> {
         let rate =
             status.grant.filter(|grant| !grant.is_reliable()).and_then(|grant| grant.max_rate_hz);
         let interval = rate.map_or(Duration::ZERO, |hertz| Duration::from_secs_f64(1.0 / hertz));
-        let index = self.outlets.len();
+        let index = self.topics.len();
         self.routes.extend(flow.channels.iter().map(|(id, format)| (*id, (index, format.clone()))));
-        self.outlets.push(Outlet {
-            flow,
-            client: client.clone(),
-            publisher,
-            format,
-            interval,
-            next_turn: Instant::now(),
-        });
+        let (client, next_turn) = (client.clone(), Instant::now());
+        self.topics.push(Topic { flow, client, publisher, format, interval, next_turn });
         status.changes
-    }
-
-    fn connect(&mut self) -> anyhow::Result<Client> {
-        let client = connect(self.globals, self.patience)?;
-        self.clients.push(client.clone());
-        Ok(client)
     }
 }
 
-impl Outlet {
+impl Topic {
+    fn flush(&self, interrupt: &Interrupt) -> anyhow::Result<()> {
+        Ok(self.retry(interrupt, |publisher| publisher.flush(TICK))?.unwrap_or(Ok(()))?)
+    }
+
     /// Repeats a call that times out, until a stop is requested. A slow subscriber may rightly
     /// hold it up for long, so only the hub's absence is a failure.
-    fn persist(
+    fn retry(
         &self,
         interrupt: &Interrupt,
         call: impl Fn(&Publisher) -> Result<(), Error>,
