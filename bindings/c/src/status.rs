@@ -94,7 +94,6 @@ pub extern "C" fn flowhub_last_error() -> *const c_char {
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
-#[derive(Clone)]
 pub struct Failure {
     status: flowhub_status,
     text: String,
@@ -116,37 +115,34 @@ impl Failure {
     }
 }
 
-pub fn status_of(error: &Error) -> flowhub_status {
-    match error {
-        Error::Unreachable { .. } => FLOWHUB_UNREACHABLE,
-        Error::WrongHub { .. } => FLOWHUB_CREDENTIAL,
-        Error::FlowClosed { .. } => FLOWHUB_FLOW_CLOSED,
-        Error::TooLarge { .. } => FLOWHUB_TOO_LARGE,
-        Error::Unconfirmed { .. } => FLOWHUB_UNCONFIRMED,
-        Error::Full | Error::Timeout => FLOWHUB_TIMEOUT,
-        Error::Closed => FLOWHUB_CLOSED,
-        Error::Refused(refusal) => match refusal.code {
-            RefusalCode::UnknownIdentity | RefusalCode::Revoked => FLOWHUB_CREDENTIAL,
-            RefusalCode::Forbidden => FLOWHUB_FORBIDDEN,
-            RefusalCode::Invalid => FLOWHUB_INVALID,
-            RefusalCode::NameHeld => FLOWHUB_NAME_HELD,
-            RefusalCode::NoSuchFlow => FLOWHUB_NO_SUCH_FLOW,
-            RefusalCode::QosNotAcceptable => FLOWHUB_QOS_NOT_ACCEPTABLE,
-            RefusalCode::SchemaMismatch => FLOWHUB_SCHEMA_MISMATCH,
-            RefusalCode::LimitReached => FLOWHUB_LIMIT_REACHED,
-            RefusalCode::NoSuchOperation => FLOWHUB_NO_SUCH_OPERATION,
-            RefusalCode::TargetGone => FLOWHUB_TARGET_GONE,
-            RefusalCode::Timeout => FLOWHUB_NO_REPLY,
-            RefusalCode::Failed => FLOWHUB_OPERATION_FAILED,
-            _ => FLOWHUB_REFUSED,
-        },
-        _ => FLOWHUB_SYSTEM,
-    }
-}
-
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        Failure::new(status_of(&error), error)
+        let status = match &error {
+            Error::Unreachable { .. } => FLOWHUB_UNREACHABLE,
+            Error::WrongHub { .. } => FLOWHUB_CREDENTIAL,
+            Error::FlowClosed { .. } => FLOWHUB_FLOW_CLOSED,
+            Error::TooLarge { .. } => FLOWHUB_TOO_LARGE,
+            Error::Unconfirmed { .. } => FLOWHUB_UNCONFIRMED,
+            Error::Full | Error::Timeout => FLOWHUB_TIMEOUT,
+            Error::Closed => FLOWHUB_CLOSED,
+            Error::Refused(refusal) => match refusal.code {
+                RefusalCode::UnknownIdentity | RefusalCode::Revoked => FLOWHUB_CREDENTIAL,
+                RefusalCode::Forbidden => FLOWHUB_FORBIDDEN,
+                RefusalCode::Invalid => FLOWHUB_INVALID,
+                RefusalCode::NameHeld => FLOWHUB_NAME_HELD,
+                RefusalCode::NoSuchFlow => FLOWHUB_NO_SUCH_FLOW,
+                RefusalCode::QosNotAcceptable => FLOWHUB_QOS_NOT_ACCEPTABLE,
+                RefusalCode::SchemaMismatch => FLOWHUB_SCHEMA_MISMATCH,
+                RefusalCode::LimitReached => FLOWHUB_LIMIT_REACHED,
+                RefusalCode::NoSuchOperation => FLOWHUB_NO_SUCH_OPERATION,
+                RefusalCode::TargetGone => FLOWHUB_TARGET_GONE,
+                RefusalCode::Timeout => FLOWHUB_NO_REPLY,
+                RefusalCode::Failed => FLOWHUB_OPERATION_FAILED,
+                _ => FLOWHUB_REFUSED,
+            },
+            _ => FLOWHUB_SYSTEM,
+        };
+        Failure::new(status, error)
     }
 }
 

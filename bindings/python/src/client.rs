@@ -50,9 +50,9 @@ impl Client {
         let mut options = PublishOptions::new(qos_from(qos)?).minimum(minimum_from(minimum)?);
         (options.codec, options.schema, options.take) = (codec.0, schema.map(Into::into), take);
         let client = self.0.get()?.clone();
-        Ok(Pending::new(
-            async move { client.publisher_async(&name, options).await.map(Publisher::new) },
-        ))
+        Ok(Pending::new(async move {
+            Ok(Publisher(ProcessBound::new(client.publisher_async(&name, options).await?.into())))
+        }))
     }
 
     #[pyo3(signature = (pattern, *, max_rate=None, ttl=None, reliability=None, flow_class=None,
@@ -78,20 +78,22 @@ impl Client {
         options.want.schema = schema;
         let client = self.0.get()?.clone();
         Ok(Pending::new(async move {
-            client.subscribe_with_async(&pattern, options).await.map(Subscriber::new)
+            Ok(Subscriber(ProcessBound::new(client.subscribe_with_async(&pattern, options).await?)))
         }))
     }
 
     fn commands(&self, name: String) -> Outcome<Pending> {
         let client = self.0.get()?.clone();
-        Ok(Pending::new(
-            async move { client.commands_async(&name).await.map(CommandReceiver::new) },
-        ))
+        Ok(Pending::new(async move {
+            Ok(CommandReceiver(ProcessBound::new(client.commands_async(&name).await?)))
+        }))
     }
 
     fn serve(&self, operation: String) -> Outcome<Pending> {
         let client = self.0.get()?.clone();
-        Ok(Pending::new(async move { client.serve_async(&operation).await.map(Service::new) }))
+        Ok(Pending::new(async move {
+            Ok(Service(ProcessBound::new(client.serve_async(&operation).await?)))
+        }))
     }
 
     fn call(&self, operation: String, params: &str, timeout: Seconds) -> Outcome<Pending> {

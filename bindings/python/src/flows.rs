@@ -13,13 +13,7 @@ use crate::values::{Flow, Message, Seconds, gap_record, qos_record, record};
 use crate::waiting::{Pending, Waker};
 
 #[pyclass(frozen, module = "flowhub._native")]
-pub struct Publisher(ProcessBound<Arc<flowhub::Publisher>>);
-
-impl Publisher {
-    pub fn new(publisher: flowhub::Publisher) -> Publisher {
-        Publisher(ProcessBound::new(Arc::new(publisher)))
-    }
-}
+pub struct Publisher(pub ProcessBound<Arc<flowhub::Publisher>>);
 
 /// Text goes as UTF-8. Any other buffer is copied first, since its owner could change it.
 fn with_bytes<T>(payload: &Bound<PyAny>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
@@ -71,13 +65,7 @@ impl Publisher {
 }
 
 #[pyclass(frozen, module = "flowhub._native")]
-pub struct Subscriber(ProcessBound<flowhub::Subscriber>);
-
-impl Subscriber {
-    pub fn new(subscriber: flowhub::Subscriber) -> Subscriber {
-        Subscriber(ProcessBound::new(subscriber))
-    }
-}
+pub struct Subscriber(pub ProcessBound<flowhub::Subscriber>);
 
 #[pymethods]
 impl Subscriber {
@@ -109,13 +97,7 @@ impl Subscriber {
 }
 
 #[pyclass(frozen, module = "flowhub._native")]
-pub struct CommandReceiver(ProcessBound<flowhub::CommandReceiver>);
-
-impl CommandReceiver {
-    pub fn new(receiver: flowhub::CommandReceiver) -> CommandReceiver {
-        CommandReceiver(ProcessBound::new(receiver))
-    }
-}
+pub struct CommandReceiver(pub ProcessBound<flowhub::CommandReceiver>);
 
 #[pymethods]
 impl CommandReceiver {

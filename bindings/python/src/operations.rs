@@ -15,13 +15,7 @@ pub fn parse_json(text: &str) -> Outcome<Value> {
 }
 
 #[pyclass(frozen, module = "flowhub._native")]
-pub struct Service(ProcessBound<flowhub::Service>);
-
-impl Service {
-    pub fn new(service: flowhub::Service) -> Service {
-        Service(ProcessBound::new(service))
-    }
-}
+pub struct Service(pub ProcessBound<flowhub::Service>);
 
 #[pymethods]
 impl Service {
