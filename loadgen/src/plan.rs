@@ -3,16 +3,18 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use flowhub::Qos;
+use serde::{Deserialize, Serialize};
+
+use crate::scenario::values::{Percent, Span};
 
 /// A robot that has just joined gets this long to open its flows before its messages are due.
 pub const SETTLE_NANOS: i64 = 1_000_000_000;
 /// A robot that leaves stays connected for this long after its last message.
 pub const LINGER_NANOS: i64 = 500_000_000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Plan {
     /// Consoles come first, so that they are listening when the robots join.
     pub clients: Vec<Client>,
@@ -83,13 +85,13 @@ pub struct Subscription {
 }
 
 /// What happens to a client's datagrams, in each direction.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Link {
-    /// From 0 to 1.
-    pub loss: f64,
-    pub delay: Duration,
+    pub loss_percent: Percent,
+    pub delay: Span,
     /// Up to this much more delay. Datagrams stay in order.
-    pub jitter: Duration,
+    pub jitter: Span,
 }
 
 impl Plan {
@@ -117,7 +119,7 @@ impl Client {
     }
 
     /// Whether its messages are due at `time`.
-    pub fn is_on_duty(&self, time: i64) -> bool {
+    pub fn is_sending(&self, time: i64) -> bool {
         let next = self.absences.partition_point(|absence| absence.end + SETTLE_NANOS <= time);
         self.absences.get(next).is_none_or(|absence| time < absence.start - LINGER_NANOS)
     }

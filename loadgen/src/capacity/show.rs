@@ -70,10 +70,7 @@ pub fn on_page(page: &mut Page, capacity: &Capacity, sizing: Option<&Sizing>) {
 fn curve(capacity: &Capacity, figure: fn(&Run) -> Option<f64>, goal: Option<f64>) -> Vec<Series> {
     let points = |met: bool| {
         let trials = capacity.trials.iter().filter(|trial| trial.limit.is_none() == met);
-        let points = trials.filter_map(|it| Some((it.robots as f64, figure(it.run.as_ref()?)?)));
-        let mut points = Vec::from_iter(points);
-        points.sort_by(|first, second| first.0.total_cmp(&second.0));
-        points
+        trials.filter_map(|it| Some((it.robots as f64, figure(it.run.as_ref()?)?))).collect()
     };
     let most = capacity.trials.iter().map(|trial| trial.robots).max().unwrap_or(1) as f64;
     let goal = goal.map(|goal| Series::new("goal", Mark::Dashes, vec![(0.0, goal), (most, goal)]));
@@ -85,27 +82,23 @@ fn trial_rows(capacity: &Capacity) -> Vec<Vec<String>> {
     let heading =
         ["Trial", "Robots", "Deliveries/s", "Loss", "p99", "Server", "Generator", "Result"];
     let row = |trial: &Trial| {
-        let figures = trial.run.as_ref().map(|run| {
-            [
-                count(run.delivered_per_second),
-                percent(run.total.loss_percent),
-                maybe_time(run.total.latency_us.p99),
-                run.hub.map_or("-".into(), |hub| percent(hub.hottest_thread_cores * 100.0)),
-                percent(run.generator.busy * 100.0),
-            ]
-        });
+        let kind = if trial.confirming { "confirming" } else { "short" };
+        let figure = |write: fn(&Run) -> String| trial.run.as_ref().map_or("-".into(), write);
         let result = match &trial.run {
             _ if trial.limit.is_none() => "met",
             Some(run) if !run.valid => "invalid",
             _ => "missed",
         };
-        let kind = if trial.confirming { "confirming" } else { "short" };
-        let figures = figures.unwrap_or_else(|| ["-"; 5].map(String::from));
-        [kind.into(), count(trial.robots as f64)]
-            .into_iter()
-            .chain(figures)
-            .chain([result.into()])
-            .collect()
+        vec![
+            kind.into(),
+            count(trial.robots as f64),
+            figure(|run| count(run.delivered_per_second)),
+            figure(|run| percent(run.total.loss_percent)),
+            figure(|run| maybe_time(run.total.latency_us.p99)),
+            figure(|run| run.hub.map_or("-".into(), |it| percent(it.hottest_thread_cores * 100.0))),
+            figure(|run| percent(run.generator.busy * 100.0)),
+            result.into(),
+        ]
     };
     [heading.map(String::from).into()].into_iter().chain(capacity.trials.iter().map(row)).collect()
 }

@@ -51,7 +51,9 @@ impl Sizing {
         let shards = (hub.cpu_cores / hub.hottest_thread_cores).round();
         let by_goal = if capacity.lower_bound || scale <= 1.0 { 0.0 } else { shards * scale };
         let (cpu_cores, network) = (hub.cpu_cores * scale, run.network);
-        let on_wire = |bytes, packets| scale * (bytes + packets * IP_AND_UDP_HEADER_BYTES);
+        let packets_in = scale * network.packets_in_per_second;
+        let packets_out = scale * network.packets_out_per_second;
+        let on_wire = |bytes, packets| scale * bytes + packets * IP_AND_UDP_HEADER_BYTES;
         Some(Sizing {
             robots,
             extrapolated: robots != measured_robots,
@@ -59,16 +61,10 @@ impl Sizing {
             cpu_cores,
             cores_to_provide: (cpu_cores / PLANNED_LOAD).max(by_goal).ceil() as u64,
             memory_bytes: memory + bytes_per_robot * (robots as f64 - measured_robots as f64),
-            packets_in_per_second: scale * network.packets_in_per_second,
-            packets_out_per_second: scale * network.packets_out_per_second,
-            bytes_in_per_second: on_wire(
-                network.bytes_in_per_second,
-                network.packets_in_per_second,
-            ),
-            bytes_out_per_second: on_wire(
-                network.bytes_out_per_second,
-                network.packets_out_per_second,
-            ),
+            packets_in_per_second: packets_in,
+            packets_out_per_second: packets_out,
+            bytes_in_per_second: on_wire(network.bytes_in_per_second, packets_in),
+            bytes_out_per_second: on_wire(network.bytes_out_per_second, packets_out),
         })
     }
 }

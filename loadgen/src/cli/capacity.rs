@@ -8,7 +8,6 @@ use serde::Serialize;
 use super::output::{Output, verdict};
 use super::setup::{Bench, Workload};
 use crate::capacity::{self, Capacity, Search, Sizing, show};
-use crate::report::Document;
 use crate::report::html::Page;
 use crate::scenario::values::Count;
 use crate::target::hub::HubOptions;
@@ -56,8 +55,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         capacity.trials.push(capacity::trial(&bench, &scenario, robots, length, &start)?);
     }
     let sizing = wanted.and_then(|robots| Sizing::new(&capacity, robots));
-    let document =
-        Document::new("capacity", bench.configuration(&scenario), Body { capacity, sizing });
+    let document = bench.document("capacity", &scenario, Body { capacity, sizing });
 
     let Body { capacity, sizing } = &document.body;
     let mut page = Page::new(&format!("{} capacity", scenario.name), &scenario.description);

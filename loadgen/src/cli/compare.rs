@@ -10,7 +10,7 @@ use super::output::{Output, verdict};
 use super::setup::{Bench, Workload};
 use crate::capacity::Search;
 use crate::compare::{Comparison, Measure, Server, bars, show};
-use crate::report::{Document, Run};
+use crate::report::Run;
 use crate::scenario::values::Rate;
 use crate::target::hub::HubOptions;
 
@@ -80,7 +80,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         comparison.search(&bench, scenario, &servers, &args.search)?;
     }
 
-    let document = Document::new("compare", bench.configuration(&scenarios[0]), comparison);
+    let document = bench.document("compare", &scenarios[0], comparison);
     let comparison = &document.body;
     let (lines, page, runs) =
         (show::lines(comparison), show::page(comparison), plotted(comparison));

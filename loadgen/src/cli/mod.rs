@@ -3,7 +3,6 @@
 mod capacity;
 mod compare;
 pub mod output;
-mod r2r;
 mod run;
 pub mod setup;
 
@@ -14,8 +13,7 @@ use clap::{Parser, Subcommand};
 use flowhub::cli::{Globals, terminal};
 
 use crate::scenario::{self, PROFILES};
-use crate::target::hub;
-use crate::target::hub::HubOptions;
+use crate::target::hub::{self, HubOptions};
 use crate::target::r2r::{NodeOptions, relay};
 
 #[derive(Parser)]
@@ -69,14 +67,7 @@ pub fn main() -> ExitCode {
         Command::ServeZenoh(router) => crate::target::peer::zenoh::serve(router).map(done),
         Command::ServeFloor(options) => options.open_relay().and_then(crate::floor::run).map(done),
     };
-    match result {
-        Ok(code) => code,
-        Err(error) if terminal::is_closed_stdout(&error) => ExitCode::SUCCESS,
-        Err(error) => {
-            terminal::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    terminal::exit_code(result)
 }
 
 fn show(profile: Option<String>) -> anyhow::Result<()> {

@@ -1,6 +1,6 @@
 //! Where results go, and the exit code.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -35,7 +35,8 @@ impl Output {
 
     /// Writes one more file, if files are wanted.
     pub fn add_file(&self, name: &str, text: &str) -> anyhow::Result<()> {
-        self.out.iter().try_for_each(|directory| write(directory, name, text))
+        let Some(path) = self.out.as_ref().map(|it| it.join(name)) else { return Ok(()) };
+        std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// Prints and writes, and does each even if the other fails. `runs` get `.hgrm` files.
@@ -51,39 +52,34 @@ impl Output {
             false => lines.iter().try_for_each(terminal::print),
         };
         if let Some(directory) = &self.out {
-            write(directory, "report.json", &(serde_json::to_string_pretty(document)? + "\n"))?;
-            write(directory, "report.html", &page.finish(document)?)?;
-            runs.iter().try_for_each(|run| write_histograms(directory, run))?;
+            self.add_file("report.json", &(serde_json::to_string_pretty(document)? + "\n"))?;
+            self.add_file("report.html", &page.finish(document)?)?;
+            runs.iter().try_for_each(|run| self.add_histograms(run))?;
             terminal::note(format_args!("wrote {}", directory.join("report.html").display()));
         }
-        // A reader that has had enough must not turn a missed threshold into success.
-        printed
-            .map_err(anyhow::Error::from)
-            .or_else(|error| if terminal::is_closed_stdout(&error) { Ok(()) } else { Err(error) })
+        Ok(printed?)
+    }
+
+    fn add_histograms(&self, run: &Run) -> anyhow::Result<()> {
+        let classes = run.classes.iter().map(|class| (class.name.clone(), &class.figures));
+        let flows = (1..).zip(&run.flows);
+        let flows = flows.map(|(number, flow)| (format!("{number}-{}", flow.name), &flow.figures));
+        for (name, figures) in [("all".into(), &run.total)].into_iter().chain(classes).chain(flows)
+        {
+            let name = format!("{}-{name}", run.target);
+            let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '-' };
+            let name: String = name.chars().take(100).map(plain).collect();
+            let loss = format!(
+                "#[Lost    = {:12}, Expected       = {:12}]\n",
+                figures.lost, figures.expected
+            );
+            self.add_file(&format!("{name}.hgrm"), &(figures.latency_us.hgrm() + &loss))?;
+        }
+        Ok(())
     }
 }
 
 pub fn verdict(missed: &[String]) -> ExitCode {
     missed.iter().for_each(|reason| terminal::note(format_args!("missed: {reason}")));
     if missed.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(MISSED) }
-}
-
-fn write_histograms(directory: &Path, run: &Run) -> anyhow::Result<()> {
-    let classes = run.classes.iter().map(|class| (class.name.clone(), &class.figures));
-    let flows = (1..).zip(&run.flows);
-    let flows = flows.map(|(number, flow)| (format!("{number}-{}", flow.name), &flow.figures));
-    for (name, figures) in [("all".into(), &run.total)].into_iter().chain(classes).chain(flows) {
-        let name = format!("{}-{name}", run.target);
-        let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '-' };
-        let name: String = name.chars().take(100).map(plain).collect();
-        let loss =
-            format!("#[Lost    = {:12}, Expected       = {:12}]\n", figures.lost, figures.expected);
-        write(directory, &format!("{name}.hgrm"), &(figures.latency_us.hgrm() + &loss))?;
-    }
-    Ok(())
-}
-
-fn write(directory: &Path, name: &str, text: &str) -> anyhow::Result<()> {
-    let path = directory.join(name);
-    std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -9,13 +9,15 @@ use serde::Serialize;
 use super::output::{Output, verdict};
 use super::setup::{Bench, Workload};
 use crate::report::html::Page;
-use crate::report::{Document, Run, text};
+use crate::report::{Run, text};
 use crate::scenario::values::Count;
+use crate::scenario::{Goal, Scenario};
 use crate::target::Target;
 use crate::target::floor::FloorTarget;
 use crate::target::hub::HubOptions;
 use crate::target::hubs::Hubs;
-use crate::target::r2r::Encryption;
+use crate::target::r2r::relay::RelayTarget;
+use crate::target::r2r::{Encryption, NodeTarget};
 use crate::thresholds::Thresholds;
 
 #[derive(clap::Parser)]
@@ -99,7 +101,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         });
         (vec![run], floor.transpose()?)
     } else {
-        super::r2r::measure(&bench, &scenario)?
+        measure_r2r(&bench, &scenario)?
     };
     let run = other_runs.remove(0);
     let ratio_to_floor = floor.as_ref().map(|floor| Ratios::new(&run, floor));
@@ -109,7 +111,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         thresholds_missed.extend(missed.map(|missed| format!("{}: {missed}", other.target)));
     }
     let body = Body { run, floor, ratio_to_floor, other_runs, thresholds, thresholds_missed };
-    let document = Document::new("run", bench.configuration(&scenario), body);
+    let document = bench.document("run", &scenario, body);
     let body = &document.body;
     let runs = Vec::from_iter([&body.run].into_iter().chain(&body.floor).chain(&body.other_runs));
     let mut page = Page::new(&scenario.name, &scenario.description);
@@ -118,6 +120,22 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     runs.iter().for_each(|run| page.run(&run.target, run));
     args.output.deliver(&document, &body.lines(), page, &runs)?;
     Ok(verdict(&body.thresholds_missed))
+}
+
+/// Gives a run for each encryption, plain first, and the relay's if it can be set against that.
+fn measure_r2r(bench: &Bench, scenario: &Scenario) -> anyhow::Result<(Vec<Run>, Option<Run>)> {
+    ensure!(bench.credential.is_none(), "an R2R run enrolls units at its own hub; leave out --hub");
+    let (plan, cpus) = (scenario.r2r_plan(bench.seed)?, &bench.placement.server_cpus);
+    let measure =
+        |target: &dyn Target| bench.measure_plan(&scenario.name, &plan, &Goal::default(), target);
+    let (mut runs, mut floor) = (Vec::new(), None);
+    for &encryption in &scenario.r2r {
+        runs.push(measure(&NodeTarget::start(&bench.hub, cpus, plan.clients.len(), encryption)?)?);
+        if encryption == Encryption::Plain && RelayTarget::can_carry(&plan) {
+            floor = Some(measure(&RelayTarget::start(&bench.hub, cpus)?)?);
+        }
+    }
+    Ok((runs, floor))
 }
 
 impl Args {

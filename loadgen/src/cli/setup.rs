@@ -1,13 +1,16 @@
 //! The flags that choose a workload, and the bench that runs it on any target.
 
+use std::time::SystemTime;
+
 use flowhub::Credential;
 use flowhub::cli::{Globals, terminal};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::load::{self, Placement};
-use crate::report::{Configuration, Run};
+use crate::report::host::Host;
+use crate::report::{Configuration, Document, FORMAT_VERSION, Run};
 use crate::scenario::values::{Count, Rate, Size, Span};
-use crate::scenario::{self, Scenario};
+use crate::scenario::{self, Goal, Scenario};
 use crate::target::Target;
 use crate::target::hub::HubOptions;
 use crate::target::hubs::Hubs;
@@ -106,9 +109,7 @@ impl Bench {
 
     pub fn measure(&self, scenario: &Scenario, target: &dyn Target) -> anyhow::Result<Run> {
         let plan = scenario.plan(&target.prefix(), self.seed)?;
-        let mut run = self.measure_plan(&scenario.name, &plan, target)?;
-        run.judge_generator(&scenario.goal);
-        Ok(run)
+        self.measure_plan(&scenario.name, &plan, &scenario.goal, target)
     }
 
     /// Runs the plan once, with progress on stderr.
@@ -116,6 +117,7 @@ impl Bench {
         &self,
         title: &str,
         plan: &crate::plan::Plan,
+        goal: &Goal,
         target: &dyn Target,
     ) -> anyhow::Result<Run> {
         let (name, clients, seconds) = (target.name(), plan.clients.len(), plan.seconds());
@@ -123,11 +125,25 @@ impl Bench {
         let style = ProgressStyle::with_template("{bar:30} {wide_msg}")?;
         let display = ProgressBar::new(1).with_style(style).with_finish(ProgressFinish::AndClear);
         let outcome = load::run(plan, target, &self.placement, &display)?;
-        Ok(Run::new(plan, target, &self.placement, &outcome))
+        Ok(Run::new(plan, goal, target, &self.placement, &outcome))
     }
 
-    pub fn configuration<'a>(&'a self, scenario: &'a Scenario) -> Configuration<'a> {
-        let own_hub = self.credential.is_none().then_some(&self.hub);
-        Configuration { scenario, seed: self.seed, placement: &self.placement, own_hub }
+    pub fn document<'a, T>(
+        &'a self,
+        command: &'static str,
+        scenario: &'a Scenario,
+        body: T,
+    ) -> Document<'a, T> {
+        let (placement, own_hub) =
+            (&self.placement, self.credential.is_none().then_some(&self.hub));
+        Document {
+            format_version: FORMAT_VERSION,
+            command,
+            generator_version: env!("CARGO_PKG_VERSION"),
+            finished_at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            host: Host::read(placement),
+            configuration: Configuration { scenario, seed: self.seed, placement, own_hub },
+            body,
+        }
     }
 }

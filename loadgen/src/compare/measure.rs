@@ -138,7 +138,7 @@ impl Score {
 impl Spread {
     pub fn new(values: impl Iterator<Item = f64>) -> Option<Spread> {
         let mut values = Vec::from_iter(values);
-        values.sort_by(f64::total_cmp);
+        values.sort_unstable_by(f64::total_cmp);
         let (min, max, length) = (*values.first()?, *values.last()?, values.len());
         Some(Spread { median: values[(length - 1) / 2].midpoint(values[length / 2]), min, max })
     }

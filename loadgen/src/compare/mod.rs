@@ -58,6 +58,9 @@ pub struct Absence {
 pub trait Entry {
     /// The figure, and whether something other than the server held it back.
     fn figure(&self, measure: Measure) -> Option<(f64, bool)>;
+
+    /// Each run, with its round or its number of robots.
+    fn runs(&self) -> impl Iterator<Item = (usize, &Run)>;
 }
 
 impl Comparison {
@@ -222,6 +225,10 @@ impl Entry for Repeats {
             measure != Measure::ResidentBytes && 2 * self.client_limited_runs >= self.runs.len();
         Some((self.figures.get(&measure)?.median, held_back))
     }
+
+    fn runs(&self) -> impl Iterator<Item = (usize, &Run)> {
+        (1..).zip(&self.runs)
+    }
 }
 
 impl Entry for Capacity {
@@ -230,6 +237,10 @@ impl Entry for Capacity {
             Measure::Robots => Some((self.robots as f64, self.lower_bound)),
             _ => Some((measure.of(self.confirmed()?)?, false)),
         }
+    }
+
+    fn runs(&self) -> impl Iterator<Item = (usize, &Run)> {
+        self.trials.iter().filter_map(|trial| Some((trial.robots, trial.run.as_ref()?)))
     }
 }
 

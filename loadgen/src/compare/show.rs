@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Absence, Comparison, Contest, Entry, Measure, Ratio, Repeats, Server, bars};
 use crate::capacity::{Capacity, Limit};
 use crate::numbers::{count, percent, time};
-use crate::report::Run;
 use crate::report::chart::{Axis, Chart, Mark, Series};
 use crate::report::html::{Page, percentile_chart};
 use crate::report::text::align;
@@ -56,12 +55,11 @@ pub fn page(comparison: &Comparison) -> Page {
         let runs =
             contest.servers.iter().map(|(it, repeats)| (it, repeats.typical(Measure::P99Us)));
         let curves = percentile_chart(runs.map(|(server, run)| (server.name(), &run.total)));
-        workload(contest).show(&mut page, &[curves, round_chart(contest)]);
+        workload(contest).show(&mut page, &[curves, chart(contest, contest.headline, "round")]);
     }
     if let Some(contest) = &comparison.capacity {
-        let p99 = trial_chart(contest, Measure::P99Us, Axis::Log(time));
-        let loss = trial_chart(contest, Measure::LossPercent, Axis::Linear(percent));
-        capacity(contest).show(&mut page, &[p99, loss]);
+        let charts = [Measure::P99Us, Measure::LossPercent].map(|it| chart(contest, it, "robots"));
+        capacity(contest).show(&mut page, &charts);
     }
     page
 }
@@ -176,7 +174,7 @@ fn descriptions(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let repeated = comparison.workloads.iter().flat_map(|contest| &contest.servers);
     let repeated = repeated.map(|(server, repeats)| (server, &repeats.runs[0]));
     let searched = comparison.capacity.iter().flat_map(|contest| &contest.servers);
-    let searched = searched.filter_map(|(server, it)| Some((server, trial_runs(it).next()?.1)));
+    let searched = searched.filter_map(|(server, it)| Some((server, it.runs().next()?.1)));
     let runs = BTreeMap::from_iter(repeated.chain(searched));
     runs.into_iter().map(|(server, run)| (server.name(), run.target_description.clone())).collect()
 }
@@ -187,33 +185,17 @@ fn absences(comparison: &Comparison) -> impl Iterator<Item = String> {
     skipped.chain(comparison.failed.iter().map(write("FAILED")))
 }
 
-fn round_chart(contest: &Contest<Repeats>) -> Chart {
-    let measure = contest.headline;
-    let series = contest.servers.iter().map(|(server, repeats)| {
-        let runs = (1u16..).zip(&repeats.runs);
-        let points = runs.filter_map(|(round, run)| Some((round.into(), measure.of(run)?)));
+/// One line for each server, with a point for each of its runs.
+fn chart(contest: &Contest<impl Entry>, measure: Measure, x_title: &'static str) -> Chart {
+    let series = contest.servers.iter().map(|(server, entry)| {
+        let points = entry.runs().filter_map(|(x, run)| Some((x as f64, measure.of(run)?)));
         Series::new(server.name(), Mark::DottedLine, points.collect())
     });
-    let y = Axis::Log(match measure {
-        Measure::CpuNsPerDelivery => |nanos| time(nanos / 1e3),
-        Measure::P50Us => time,
-        _ => count,
-    });
-    let (title, x) = (measure.title(), Axis::Linear(count));
-    Chart { title, x, x_title: "round", y, series: series.collect() }
-}
-
-fn trial_runs(capacity: &Capacity) -> impl Iterator<Item = (usize, &Run)> {
-    capacity.trials.iter().filter_map(|trial| Some((trial.robots, trial.run.as_ref()?)))
-}
-
-fn trial_chart(contest: &Contest<Capacity>, measure: Measure, y: Axis) -> Chart {
-    let series = contest.servers.iter().map(|(server, capacity)| {
-        let points = trial_runs(capacity).filter_map(|it| Some((it.0 as f64, measure.of(it.1)?)));
-        let mut points = Vec::from_iter(points);
-        points.sort_by(|first, second| first.0.total_cmp(&second.0));
-        Series::new(server.name(), Mark::DottedLine, points)
-    });
-    let (title, x) = (measure.title(), Axis::Linear(count));
-    Chart { title, x, x_title: "robots", y, series: series.collect() }
+    let y = match measure {
+        Measure::CpuNsPerDelivery => Axis::Log(|nanos| time(nanos / 1e3)),
+        Measure::P50Us | Measure::P99Us => Axis::Log(time),
+        Measure::LossPercent => Axis::Linear(percent),
+        _ => Axis::Log(count),
+    };
+    Chart { title: measure.title(), x: Axis::Linear(count), x_title, y, series: series.collect() }
 }

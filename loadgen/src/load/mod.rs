@@ -17,7 +17,7 @@ use indicatif::{HumanCount, ProgressBar};
 
 pub use placement::Placement;
 pub use recorder::{Counts, Histogram, Recorder, Tally};
-pub use schedule::Beat;
+pub use schedule::Message;
 pub use stamp::STAMP_BYTES;
 pub use worker::Results;
 
@@ -27,10 +27,10 @@ use worker::Worker;
 
 /// Even messages that are never sent must be counted, which takes too long past this.
 const MAX_RATE_HZ: f64 = 1e8;
-const JOIN_PATIENCE: Duration = Duration::from_secs(15);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long deliveries may stand still before the rest is taken for lost. Repairs take longer.
-const BEST_EFFORT_PATIENCE: Duration = Duration::from_millis(500);
-const RELIABLE_PATIENCE: Duration = Duration::from_secs(5);
+const BEST_EFFORT_TIMEOUT: Duration = Duration::from_millis(500);
+const RELIABLE_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_DRAIN: Duration = Duration::from_secs(30);
 /// Time for every thread to hear of the start.
 const HEAD_START: Duration = Duration::from_millis(30);
@@ -40,7 +40,6 @@ const DISPLAY_INTERVAL: Duration = Duration::from_millis(250);
 /// All that one run measured.
 pub struct Outcome {
     pub results: Results,
-    pub threads: usize,
     /// The server at the start and the end of the measured time, and after the last delivery.
     /// An error says why it could not be read.
     pub server: anyhow::Result<[(Time, ServerSample); 3]>,
@@ -48,7 +47,7 @@ pub struct Outcome {
 
 /// The server did not take every client in, which a search for capacity treats as a result.
 #[derive(Debug, thiserror::Error)]
-#[error("{0} in {JOIN_PATIENCE:?}; check the server's load and limits")]
+#[error("{0} in {JOIN_TIMEOUT:?}; check the server's load and limits")]
 pub struct JoinStalled(String);
 
 struct Shared {
@@ -105,7 +104,7 @@ pub fn run(
         let mut results = results.collect::<anyhow::Result<Vec<_>>>()?;
         let mut total = results.swap_remove(0);
         results.iter().for_each(|other| total.add(other));
-        Ok(Outcome { results: total, threads, server: server? })
+        Ok(Outcome { results: total, server: server? })
     })
 }
 
@@ -152,7 +151,7 @@ impl Coordinator<'_> {
                 return Ok(());
             } else if std::mem::replace(&mut last, (joined, unopened)) != (joined, unopened) {
                 changed = Time::now();
-            } else if Time::now() > changed + JOIN_PATIENCE {
+            } else if Time::now() > changed + JOIN_TIMEOUT {
                 bail!(JoinStalled(match joined < wanted {
                     true => format!("only {joined} of {wanted} clients joined"),
                     false => format!("{unopened} flows never reached their subscribers"),
@@ -175,9 +174,9 @@ impl Coordinator<'_> {
     fn drain(&self) -> anyhow::Result<()> {
         self.display.set_message("waiting for the last messages");
         let has_reliable = self.plan.kinds.iter().any(|kind| kind.qos.is_reliable());
-        let delays = self.plan.clients.iter().map(|client| client.link.delay + client.link.jitter);
-        let patience = if has_reliable { RELIABLE_PATIENCE } else { BEST_EFFORT_PATIENCE };
-        let patience = patience + 4 * delays.max().unwrap_or_default();
+        let delays = self.plan.clients.iter().map(|it| it.link.delay.0 + it.link.jitter.0);
+        let timeout = if has_reliable { RELIABLE_TIMEOUT } else { BEST_EFFORT_TIMEOUT };
+        let timeout = timeout + 4 * delays.max().unwrap_or_default();
         let (mut last, mut changed, began) = (0, Time::now(), Time::now());
         loop {
             let Progress { counts, has_sent_all, .. } = self.pause(WATCH_INTERVAL)?;
@@ -185,7 +184,7 @@ impl Coordinator<'_> {
             if std::mem::replace(&mut last, counts.delivered) != counts.delivered || !has_sent_all {
                 changed = now;
             }
-            let is_over = now > changed + patience || now > began + patience + LONGEST_DRAIN;
+            let is_over = now > changed + timeout || now > began + timeout + LONGEST_DRAIN;
             if has_sent_all && (counts.lost() == 0 || is_over) {
                 return Ok(());
             }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use flowhub::time::Time;
 
-use super::schedule::Beat;
+use super::schedule::Message;
 use super::stamp::Stamp;
 use crate::plan::Plan;
 
@@ -142,22 +142,22 @@ impl Recorder {
     }
 
     #[inline]
-    pub(super) fn stamp(&self, planned: i64, beat: &Beat) -> Stamp {
-        Stamp { planned: self.start.plus_nanos(planned), kind: beat.kind, run: self.run }
+    pub(super) fn stamp(&self, planned: i64, message: &Message) -> Stamp {
+        Stamp { planned: self.start.plus_nanos(planned), kind: message.kind, run: self.run }
     }
 
     #[inline]
-    pub(super) fn count_sent(&mut self, planned: i64, now: Time, beat: &Beat, sent: u64) {
-        let expected = sent * u64::from(beat.audience);
-        if self.count(planned, beat.kind, &Counts { sent, expected, ..Counts::default() }) {
+    pub(super) fn count_sent(&mut self, planned: i64, now: Time, message: &Message, sent: u64) {
+        let expected = sent * u64::from(message.audience);
+        if self.count(planned, message.kind, &Counts { sent, expected, ..Counts::default() }) {
             self.lag.saturating_record((self.elapsed(now) - planned).max(0) as u64);
         }
     }
 
     /// Returns the deliveries that this costs the measured time.
-    pub(super) fn count_missed(&mut self, planned: i64, beat: &Beat) -> u64 {
-        let counts = Counts { expected: beat.audience.into(), ..Counts::default() };
-        u64::from(self.count(planned, beat.kind, &counts)) * counts.expected
+    pub(super) fn count_missed(&mut self, planned: i64, message: &Message) -> u64 {
+        let counts = Counts { expected: message.audience.into(), ..Counts::default() };
+        u64::from(self.count(planned, message.kind, &counts)) * counts.expected
     }
 
     pub(super) fn add(&mut self, other: &Recorder) {

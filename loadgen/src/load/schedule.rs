@@ -10,7 +10,7 @@ use crate::plan::{Plan, Timing, Trace};
 
 /// All that sending one message takes, so that the plan itself is not read.
 #[derive(Clone, Copy, Debug)]
-pub struct Beat {
+pub struct Message {
     /// The index among this thread's clients.
     pub client: u32,
     pub publication: u32,
@@ -23,23 +23,23 @@ pub struct Beat {
 
 struct Track {
     lap_nanos: i64,
-    beats: Beats,
+    messages: Messages,
     next: usize,
     lap_start: i64,
 }
 
-enum Beats {
+enum Messages {
     /// With their offsets into the lap, ascending.
-    Listed(Vec<(i64, Beat)>),
+    Listed(Vec<(i64, Message)>),
     /// One flow. All robots share its trace, so a long recording costs memory only once.
-    Recorded(Beat, Arc<Trace>),
+    Recorded(Message, Arc<Trace>),
 }
 
 pub struct Schedule {
     tracks: Vec<Track>,
     due: BinaryHeap<Reverse<(i64, usize)>>,
     end: i64,
-    pub saturating: Vec<Beat>,
+    pub saturating: Vec<Message>,
 }
 
 impl Schedule {
@@ -49,7 +49,7 @@ impl Schedule {
         for (client, &index) in clients.iter().enumerate() {
             for (publication, flow) in plan.clients[index].publications.iter().enumerate() {
                 let is_steady = plan.clients[flow.robot].absences.is_empty();
-                let beat = Beat {
+                let message = Message {
                     client: client as u32,
                     publication: publication as u32,
                     bytes: flow.timing.largest_bytes() as u32,
@@ -60,23 +60,25 @@ impl Schedule {
                 match flow.timing {
                     Timing::Periodic { period_nanos, .. } => {
                         let phase = random.i64(0..period_nanos);
-                        by_period.entry(period_nanos).or_default().push((phase, beat));
+                        by_period.entry(period_nanos).or_default().push((phase, message));
                     }
-                    Timing::Saturating { .. } => saturating.push(beat),
+                    Timing::Saturating { .. } => saturating.push(message),
                     Timing::Recorded(ref trace) => {
                         let seed = plan.seed.rotate_left(32) ^ flow.robot as u64;
                         let phase = fastrand::Rng::with_seed(seed).i64(0..trace.lap_nanos);
-                        recorded.push(Track::recorded(beat, trace, phase));
+                        recorded.push(Track::recorded(message, trace, phase));
                     }
                 }
             }
         }
-        let tracks = by_period.into_iter().map(|(lap_nanos, mut beats)| {
-            beats.sort_by_key(|beat| beat.0);
-            Track { lap_nanos, beats: Beats::Listed(beats), next: 0, lap_start: 0 }
+        let tracks = by_period.into_iter().map(|(lap_nanos, mut messages)| {
+            messages.sort_unstable_by_key(|&(phase, message)| {
+                (phase, message.client, message.publication)
+            });
+            Track { lap_nanos, messages: Messages::Listed(messages), next: 0, lap_start: 0 }
         });
         let tracks: Vec<_> = tracks.chain(recorded).collect();
-        let due = tracks.iter().enumerate().map(|(index, track)| Reverse((track.due(), index)));
+        let due = tracks.iter().enumerate().map(|(index, track)| Reverse((track.peek().0, index)));
         Schedule { due: due.collect(), tracks, end: plan.measured.end, saturating }
     }
 
@@ -87,30 +89,30 @@ impl Schedule {
 
     /// The next message that is due by `now`, with its planned time.
     #[inline]
-    pub fn pop(&mut self, now: i64) -> Option<(i64, Beat)> {
+    pub fn pop(&mut self, now: i64) -> Option<(i64, Message)> {
         let planned = self.next_due().filter(|&due| due <= now)?;
         let mut first: PeekMut<_> = self.due.peek_mut()?;
         let track = &mut self.tracks[first.0.1];
-        let beat = track.beat();
+        let (_, message) = track.peek();
         track.move_to(track.next + 1);
-        first.0.0 = track.due();
-        Some((planned, beat))
+        first.0.0 = track.peek().0;
+        Some((planned, message))
     }
 }
 
 impl Track {
-    fn recorded(beat: Beat, trace: &Arc<Trace>, phase: i64) -> Track {
-        let beats = Beats::Recorded(beat, trace.clone());
-        let mut track = Track { lap_nanos: trace.lap_nanos, beats, next: 0, lap_start: -phase };
+    fn recorded(message: Message, trace: &Arc<Trace>, phase: i64) -> Track {
+        let messages = Messages::Recorded(message, trace.clone());
+        let mut track = Track { lap_nanos: trace.lap_nanos, messages, next: 0, lap_start: -phase };
         track.move_to(trace.messages.partition_point(|message| message.0 < phase));
         track
     }
 
     #[inline]
     fn move_to(&mut self, next: usize) {
-        let count = match &self.beats {
-            Beats::Listed(beats) => beats.len(),
-            Beats::Recorded(_, trace) => trace.messages.len(),
+        let count = match &self.messages {
+            Messages::Listed(messages) => messages.len(),
+            Messages::Recorded(_, trace) => trace.messages.len(),
         };
         self.next = next;
         if next == count {
@@ -119,21 +121,17 @@ impl Track {
         }
     }
 
+    /// The next message, with its planned time.
     #[inline]
-    fn beat(&self) -> Beat {
-        match &self.beats {
-            Beats::Listed(beats) => beats[self.next].1,
-            Beats::Recorded(beat, trace) => Beat { bytes: trace.messages[self.next].1, ..*beat },
-        }
-    }
-
-    #[inline]
-    fn due(&self) -> i64 {
-        let offset = match &self.beats {
-            Beats::Listed(beats) => beats[self.next].0,
-            Beats::Recorded(_, trace) => trace.messages[self.next].0,
+    fn peek(&self) -> (i64, Message) {
+        let (offset, message) = match &self.messages {
+            Messages::Listed(messages) => messages[self.next],
+            Messages::Recorded(message, trace) => {
+                let (offset, bytes) = trace.messages[self.next];
+                (offset, Message { bytes, ..*message })
+            }
         };
-        self.lap_start + offset
+        (self.lap_start + offset, message)
     }
 }
 
@@ -155,10 +153,13 @@ mod tests {
         let clients = Vec::from_iter(0..plan.clients.len());
         let mut schedule = Schedule::new(&plan, &clients, &mut fastrand::Rng::with_seed(1));
         let mut phases = BTreeMap::<_, Vec<_>>::new();
-        while let Some((time, beat)) = schedule.pop(i64::MAX) {
-            let sent = traces[beat.publication as usize].iter().find(|it| it.1 == beat.bytes);
+        while let Some((time, message)) = schedule.pop(i64::MAX) {
+            let sent = traces[message.publication as usize].iter().find(|it| it.1 == message.bytes);
             assert!(time >= 0);
-            phases.entry(beat.client).or_default().push((time - sent.unwrap().0).rem_euclid(LAP));
+            phases
+                .entry(message.client)
+                .or_default()
+                .push((time - sent.unwrap().0).rem_euclid(LAP));
         }
         let expected = 4 * (plan.measured.end / LAP) as usize;
         assert!(phases.values().all(|all| *all == vec![all[0]; expected]), "{phases:?}");
@@ -180,7 +181,7 @@ mod tests {
         assert!(all.windows(2).all(|pair| (0..3_000_000).contains(&(pair[1].0 - pair[0].0))));
 
         let mut last = BTreeMap::new();
-        for (time, Beat { client, publication, .. }) in all {
+        for (time, Message { client, publication, .. }) in all {
             let flow = &plan.clients[client as usize].publications[publication as usize];
             let Timing::Periodic { period_nanos, .. } = flow.timing else { unreachable!() };
             let before = last.insert((client, publication), time);

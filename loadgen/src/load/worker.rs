@@ -10,7 +10,7 @@ use flowhub::engine::cpu;
 use flowhub::time::Time;
 
 use super::recorder::{Histogram, Recorder, histogram};
-use super::schedule::{Beat, Schedule};
+use super::schedule::{Message, Schedule};
 use super::{Progress, Shared};
 use crate::plan::Plan;
 use crate::target::udp::Sockets;
@@ -36,7 +36,7 @@ pub struct Worker<'a> {
     transport: Box<dyn Transport + 'a>,
     schedule: Schedule,
     /// The messages of this turn, with their planned times.
-    batch: Vec<(i64, Beat)>,
+    batch: Vec<(i64, Message)>,
     payload: Vec<u8>,
     /// Clients that have not joined yet, last first.
     waiting: Vec<usize>,
@@ -140,15 +140,16 @@ impl<'a> Worker<'a> {
         self.results.busy = share(self.work().saturating_sub(work));
         self.results.preempted = share(time_preempted().saturating_sub(waited));
 
-        let last_call = start.plus_nanos(measured.end + OVERTIME_NANOS);
-        while self.schedule.next_due().is_some() && Time::now() < last_call && !self.is_stopped() {
+        let deadline = start.plus_nanos(measured.end + OVERTIME_NANOS);
+        while self.schedule.next_due().is_some() && Time::now() < deadline && !self.is_stopped() {
             self.run_until(start, Time::now() + CHECK_INTERVAL)?;
         }
         while !self.is_stopped()
-            && let Some((planned, beat)) = self.schedule.pop(i64::MAX)
+            && let Some((planned, message)) = self.schedule.pop(i64::MAX)
         {
-            if self.is_on_duty(planned, &beat) {
-                self.results.recorder.unsent += self.results.recorder.count_missed(planned, &beat);
+            if self.is_sending(planned, &message) {
+                self.results.recorder.unsent +=
+                    self.results.recorder.count_missed(planned, &message);
             }
         }
         self.run_until(start, Time::NEVER)?;
@@ -183,21 +184,21 @@ impl<'a> Worker<'a> {
         let elapsed = self.results.recorder.elapsed(turn);
         self.batch.clear();
         while self.batch.len() < MESSAGES_PER_TURN
-            && let Some((planned, beat)) = self.schedule.pop(elapsed)
+            && let Some((planned, message)) = self.schedule.pop(elapsed)
         {
-            if self.is_on_duty(planned, &beat) {
-                self.batch.push((planned, beat));
+            if self.is_sending(planned, &message) {
+                self.batch.push((planned, message));
             }
         }
         self.transport.prefetch(&self.batch);
         for index in 0..self.batch.len() {
-            let (planned, beat) = self.batch[index];
+            let (planned, message) = self.batch[index];
             let now = if index == 0 { turn } else { Time::now() };
-            let taken = self.publish(now, planned, &beat, 1)?;
+            let taken = self.publish(now, planned, &message, 1)?;
             let recorder = &mut self.results.recorder;
             match taken {
-                0 => recorder.pushed_back += recorder.count_missed(planned, &beat),
-                _ => recorder.count_sent(planned, now, &beat, taken),
+                0 => recorder.pushed_back += recorder.count_missed(planned, &message),
+                _ => recorder.count_sent(planned, now, &message, taken),
             }
         }
         Ok(!self.batch.is_empty())
@@ -211,12 +212,13 @@ impl<'a> Worker<'a> {
         }
         let mut published = false;
         for index in 0..flows {
-            let beat = self.schedule.saturating[index];
-            if self.is_on_duty(elapsed, &beat) {
-                let most = (SATURATING_BYTES_PER_TURN / flows).div_ceil(beat.bytes as usize).max(1);
-                let taken = self.publish(now, elapsed, &beat, most as u64)?;
+            let message = self.schedule.saturating[index];
+            if self.is_sending(elapsed, &message) {
+                let most =
+                    (SATURATING_BYTES_PER_TURN / flows).div_ceil(message.bytes as usize).max(1);
+                let taken = self.publish(now, elapsed, &message, most as u64)?;
                 if taken > 0 {
-                    self.results.recorder.count_sent(elapsed, now, &beat, taken);
+                    self.results.recorder.count_sent(elapsed, now, &message, taken);
                     published = true;
                 }
             }
@@ -226,10 +228,16 @@ impl<'a> Worker<'a> {
 
     /// Returns how many were taken.
     #[inline]
-    fn publish(&mut self, now: Time, planned: i64, beat: &Beat, most: u64) -> anyhow::Result<u64> {
-        let payload = &mut self.payload[..beat.bytes as usize];
-        self.results.recorder.stamp(planned, beat).write(payload);
-        let (client, publication) = (beat.client as usize, beat.publication as usize);
+    fn publish(
+        &mut self,
+        now: Time,
+        planned: i64,
+        message: &Message,
+        most: u64,
+    ) -> anyhow::Result<u64> {
+        let payload = &mut self.payload[..message.bytes as usize];
+        self.results.recorder.stamp(planned, message).write(payload);
+        let (client, publication) = (message.client as usize, message.publication as usize);
         for taken in 0..most {
             if !self.transport.publish(now, client, publication, payload)? {
                 return Ok(taken);
@@ -239,11 +247,11 @@ impl<'a> Worker<'a> {
     }
 
     #[inline]
-    fn is_on_duty(&self, time: i64, beat: &Beat) -> bool {
-        beat.follows.is_none_or(|robot| self.plan.clients[robot as usize].is_on_duty(time))
+    fn is_sending(&self, time: i64, message: &Message) -> bool {
+        message.follows.is_none_or(|robot| self.plan.clients[robot as usize].is_sending(time))
     }
 
-    /// The slow chores: arrivals, departures, and word of progress.
+    /// The work that can wait: clients join and leave, and progress is reported.
     fn check(&mut self, now: Time) -> anyhow::Result<()> {
         self.next_check = now + CHECK_INTERVAL;
         let elapsed = self.results.recorder.elapsed(now);

@@ -66,7 +66,8 @@ impl std::fmt::Display for Text<'_> {
 }
 
 impl Series {
-    pub fn new(label: &str, mark: Mark, points: Vec<(f64, f64)>) -> Series {
+    pub fn new(label: &str, mark: Mark, mut points: Vec<(f64, f64)>) -> Series {
+        points.sort_by(|first, second| first.0.total_cmp(&second.0));
         Series { label: label.into(), mark, points }
     }
 }

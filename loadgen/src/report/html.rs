@@ -73,7 +73,7 @@ impl Page {
     pub fn run(&mut self, heading: &str, run: &Run) {
         self.heading(heading);
         run.invalid_because.iter().for_each(|why| self.warning(&format!("Invalid: {why}")));
-        run.notes.iter().for_each(|note| self.element("p", "aside", &format!("Note: {note}")));
+        run.notes.iter().for_each(|note| self.aside(&format!("Note: {note}")));
         self.facts(&text::summary(run));
 
         let per_second = |count: fn(&Second) -> u64| {
@@ -90,27 +90,19 @@ impl Page {
             seconds.iter().map(|second| second.max_latency_us).fold(0.0, f64::max)
         });
         longest.retain(|point| point.1 > 0.0);
-        let line = |label: &str, points| Series::new(label, Mark::Line, points);
-        let timeline = |title, y, series| {
+        let timeline = |title, y, lines: &[(&str, Vec<(f64, f64)>)]| {
             let x_title = "seconds (the ramp and the warm-up are before 0)";
-            Chart { title, x: Axis::Linear(numbers::digits), x_title, y, series }
+            let series = lines.iter().map(|(label, it)| Series::new(label, Mark::Line, it.clone()));
+            Chart { title, x: Axis::Linear(numbers::digits), x_title, y, series: series.collect() }
         };
         let rates =
             [("delivered", per_second(|it| it.delivered)), ("sent", per_second(|it| it.sent))];
         let longest_label = format!("all (loss {})", percent(run.total.loss_percent));
         self.charts(&[
             percentile_chart(curves(run)),
-            timeline(
-                "Messages a second",
-                Axis::Linear(count),
-                rates.map(|it| line(it.0, it.1)).into(),
-            ),
-            timeline(
-                "Longest latency",
-                Axis::Log(numbers::time),
-                vec![line(&longest_label, longest)],
-            ),
-            timeline("Loss", Axis::Linear(percent), vec![line("all", loss)]),
+            timeline("Messages a second", Axis::Linear(count), &rates),
+            timeline("Longest latency", Axis::Log(numbers::time), &[(&longest_label, longest)]),
+            timeline("Loss", Axis::Linear(percent), &[("all", loss)]),
         ]);
         self.table(&text::figure_rows(run));
     }

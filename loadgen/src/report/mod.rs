@@ -141,23 +141,14 @@ pub struct Second {
     pub max_latency_us: f64,
 }
 
-impl<'a, T> Document<'a, T> {
-    pub fn new(command: &'static str, configuration: Configuration<'a>, body: T) -> Self {
-        Document {
-            format_version: FORMAT_VERSION,
-            command,
-            generator_version: env!("CARGO_PKG_VERSION"),
-            finished_at: humantime::format_rfc3339_seconds(std::time::SystemTime::now())
-                .to_string(),
-            host: Host::read(configuration.placement),
-            configuration,
-            body,
-        }
-    }
-}
-
 impl Run {
-    pub fn new(plan: &Plan, target: &dyn Target, placement: &Placement, outcome: &Outcome) -> Run {
+    pub fn new(
+        plan: &Plan,
+        goal: &Goal,
+        target: &dyn Target,
+        placement: &Placement,
+        outcome: &Outcome,
+    ) -> Run {
         let Results { recorder, counters, join_times, busy, preempted } = &outcome.results;
         let seconds = plan.seconds();
         let per_second = |count: u64| count as f64 / seconds;
@@ -166,7 +157,7 @@ impl Run {
         let hub = server.map(Server::new);
         let delivered_per_second = per_second(recorder.arrivals);
         let generator = Generator {
-            threads: outcome.threads,
+            threads: placement.threads_for(plan),
             busy: *busy,
             preempted: *preempted,
             lag_us: Latency::new(&recorder.lag),
@@ -184,11 +175,12 @@ impl Run {
             tallies.peek()?;
             Some(Group::new(name, qos, &sum(tallies.map(|kind| kind.1))))
         });
-        let mut run = Run {
+        let invalid_because = generator.faults(goal, total.counts.sent);
+        Run {
             target: target.name().into(),
             target_description: target.description(),
-            valid: true,
-            invalid_because: Vec::new(),
+            valid: invalid_because.is_empty(),
+            invalid_because,
             notes: notes(plan, placement, outcome),
             clients: plan.clients.len(),
             seconds,
@@ -215,15 +207,7 @@ impl Run {
                 .map(|(second, counts)| Second::new(plan, second, counts))
                 .collect(),
             total: Figures::new(&total),
-        };
-        run.judge_generator(&Goal::default());
-        run
-    }
-
-    /// A generator whose own lag would miss the goal has fallen behind.
-    pub fn judge_generator(&mut self, goal: &Goal) {
-        self.invalid_because = self.generator.faults(goal, self.total.sent);
-        self.valid = self.invalid_because.is_empty();
+        }
     }
 }
 
@@ -258,6 +242,7 @@ impl Server {
 }
 
 impl Generator {
+    /// A generator whose own lag would miss the goal has fallen behind.
     fn faults(&self, goal: &Goal, sent: u64) -> Vec<String> {
         let (lag, drops) = (self.lag_us.p99.unwrap_or(0.0), self.socket_drops);
         let faults = [

@@ -85,9 +85,9 @@ impl Scenario {
             require(names.insert(name.get_ref()), name, rule)?;
         }
         robot.churn.iter().try_for_each(|churn| {
-            let on_duty = churn.get_ref().every.nanos() - churn.get_ref().away.nanos();
+            let present = churn.get_ref().every.nanos() - churn.get_ref().away.nanos();
             let rule = "make `every` over 1.5s longer than `away`, to leave time for rejoining";
-            require(on_duty > SETTLE_NANOS + LINGER_NANOS, churn, rule)
+            require(present > SETTLE_NANOS + LINGER_NANOS, churn, rule)
         })
     }
 

@@ -7,14 +7,15 @@ use flowhub::flow::name::{MAX_NAME_BYTES, Pattern};
 use toml::Spanned;
 
 use super::values::Rate;
-use super::{Console, Flow, Link, Robot, Scenario, Subscribe};
-use crate::plan::{self, Client, Kind, LINGER_NANOS, Plan, SETTLE_NANOS, Timing};
+use super::{Console, Flow, Robot, Scenario, Subscribe};
+use crate::plan::{self, Client, Kind, LINGER_NANOS, Link, Plan, SETTLE_NANOS, Timing};
 
 /// A hub's default limits on flows, and on pairs of a flow and a subscription.
 const MAX_FLOWS: usize = 2_000_000;
 const MAX_PAIRS: usize = 8_000_000;
 const MAX_ABSENCES: i64 = 10_000_000;
 
+#[derive(Default)]
 struct Builder<'a> {
     plan: Plan,
     /// Each type, and its indexes among the clients.
@@ -48,19 +49,11 @@ impl Scenario {
         let ramp = self.ramp.nanos();
         let start = if ramp > 0 { ramp + SETTLE_NANOS } else { 0 } + self.warm_up.nanos();
         let measured = start..start + self.duration.nanos();
-        let plan = Plan { clients: Vec::new(), kinds: Vec::new(), measured, seed };
-        let mut builder = Builder {
-            plan,
-            robots: Vec::new(),
-            flows_under: Vec::new(),
-            kind_names: Vec::new(),
-            absences: 0,
-            flows: 0,
-            pairs: 0,
-        };
+        let plan = Plan { measured, seed, ..Plan::default() };
+        let mut builder = Builder { plan, ..Builder::default() };
 
-        let mut add = |name: &Spanned<String>, count, link| {
-            builder.add_clients(&format!("{prefix}{name}"), count, link)
+        let mut add = |name: &Spanned<String>, count, link: Option<Link>| {
+            builder.add_clients(&format!("{prefix}{name}"), count, link.unwrap_or_default())
         };
         let consoles = self.consoles.iter().map(|it| (it, add(&it.name, it.count.0, it.link)));
         let consoles: Vec<_> = consoles.collect();
@@ -88,9 +81,7 @@ impl Scenario {
 }
 
 impl Builder<'_> {
-    fn add_clients(&mut self, name: &str, count: usize, link: Option<Link>) -> Range<usize> {
-        let Link { loss_percent, delay, jitter } = link.unwrap_or_default();
-        let link = plan::Link { loss: loss_percent.0 / 100.0, delay: delay.0, jitter: jitter.0 };
+    fn add_clients(&mut self, name: &str, count: usize, link: Link) -> Range<usize> {
         let client =
             |number| Client { name: format!("{name}-{number}"), link, ..Client::default() };
         let first = self.plan.clients.len();

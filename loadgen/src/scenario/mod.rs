@@ -15,6 +15,7 @@ use flowhub::{Class, Priority, Qos};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use crate::plan::{Link, Trace};
 pub use file::{PROFILES, load, profile};
 use values::{Count, Percent, Rate, Size, Span};
 
@@ -95,7 +96,7 @@ pub struct Flow {
     pub robots: Option<Count>,
     /// From a recording, in which case `rate` and `size` are its means.
     #[serde(skip)]
-    pub trace: Option<Arc<crate::plan::Trace>>,
+    pub trace: Option<Arc<Trace>>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -107,14 +108,6 @@ pub struct Subscribe {
     /// How many robots each console watches.
     pub robots: Option<Count>,
     pub rate: Option<Rate>,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Link {
-    pub loss_percent: Percent,
-    pub delay: Span,
-    pub jitter: Span,
 }
 
 /// Each robot leaves once in `every`, at a random phase.

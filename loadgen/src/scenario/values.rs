@@ -7,7 +7,7 @@ use std::time::Duration;
 use flowhub::wire::frame::MAX_MESSAGE_BYTES;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::load::STAMP_BYTES;
+use crate::load::stamp::STAMP_BYTES;
 
 pub const MAX_CLIENTS: usize = 200_000;
 const LONGEST_SPAN: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -15,10 +15,12 @@ const LONGEST_SPAN: Duration = Duration::from_secs(7 * 24 * 3600);
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct Span(pub Duration);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Rate {
-    Hertz(f64),
     Max,
+    #[serde(untagged)]
+    Hertz(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -117,15 +119,6 @@ impl Display for Span {
 impl Serialize for Span {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.collect_str(self)
-    }
-}
-
-impl Serialize for Rate {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Rate::Hertz(hertz) => to.serialize_f64(*hertz),
-            Rate::Max => to.serialize_str("max"),
-        }
     }
 }
 

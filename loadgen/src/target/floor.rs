@@ -18,7 +18,7 @@ use crate::load::Recorder;
 use crate::plan::Plan;
 
 /// How soon a subscription is repeated, and a full window is taken to have been lost.
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 /// The share of a socket's buffer that may be in flight. The kernel charges for more than bytes.
 const WINDOW_SHARE: usize = 8;
 
@@ -68,14 +68,13 @@ impl Target for FloorTarget {
         FloorTarget::can_carry(plan)?;
         let audience = plan.publications().map(|flow| flow.audience).max().unwrap_or(0);
         let window =
-            Window { in_flight: &self.in_flight, patience: PATIENCE, last_room: Time::now() };
+            Window { in_flight: &self.in_flight, timeout: TIMEOUT, last_room: Time::now() };
         Ok(Box::new(FloorClients {
             address: self.address,
             plan,
             indexes: clients,
             sockets: Sockets::new(clients.len(), plan.seed)?,
             asked: vec![None; clients.len()],
-            ready: Vec::new(),
             outbox: Outbox::default(),
             packed: Vec::new(),
             lengths: Vec::new(),
@@ -102,7 +101,6 @@ struct FloorClients<'a> {
     sockets: Sockets,
     /// When each subscription that is not confirmed yet was last sent.
     asked: Vec<Option<Time>>,
-    ready: Vec<usize>,
     outbox: Outbox,
     /// One client's frames, and the lengths of the datagrams that they make.
     packed: Vec<u8>,
@@ -143,7 +141,7 @@ impl Transport for FloorClients<'_> {
 
     fn is_ready(&mut self, client: usize) -> anyhow::Result<bool> {
         let (Some(asked), now) = (&mut self.asked[client], Time::now()) else { return Ok(true) };
-        if now >= *asked + PATIENCE {
+        if now >= *asked + TIMEOUT {
             *asked = now;
             self.outbox.push_copy(self.address.into(), false, SUBSCRIBE);
             self.sockets.send(now, client, &mut self.outbox);
@@ -178,9 +176,8 @@ impl Transport for FloorClients<'_> {
 
     fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
         self.flush(Time::LONG_AGO);
-        self.sockets.wait(timeout, &mut self.ready)?;
-        let (has_worked, mut bytes) = (!self.ready.is_empty(), 0);
-        for client in self.ready.drain(..) {
+        let (has_worked, mut bytes) = (self.sockets.wait(timeout)?, 0);
+        while let Some(client) = self.sockets.next_ready() {
             self.sockets.receive(client, |now, datagram| {
                 if datagram == SUBSCRIBE {
                     self.asked[client] = None;

@@ -6,13 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use flowhub::engine::io::{self, Backend, Bound, Io, Settings, Waker};
+use flowhub::engine::io::{self, Backend, Bound, Io, Waker};
 use flowhub::registry::StateDir;
 use flowhub::server::stats::{OPERATION, Stats};
 use flowhub::server::{Config, Hub};
 use flowhub::{Class, Client, Credential, DropReason, Drops, Role};
 
-use super::ServerSample;
 use super::process::announce_and_wait;
 use crate::plan::{self, Plan, Timing};
 use crate::scenario::values::{Count, Span};
@@ -20,7 +19,7 @@ use crate::scenario::values::{Count, Span};
 /// Beside the operator's.
 const ROBOTS_FILE: &str = "robots.toml";
 const OWN_PREFIX: &str = "load-";
-const STATS_PATIENCE: Duration = Duration::from_secs(5);
+const STATS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How to run a server that the generator starts.
 #[derive(Clone, Debug, clap::Args, serde::Serialize)]
@@ -55,17 +54,12 @@ pub(super) struct Remote {
 }
 
 impl HubOptions {
-    pub fn settings(&self) -> Settings {
-        let mut settings = Settings::default();
-        settings.gather_window = self.gather.map_or(settings.gather_window, |window| window.0);
-        settings.busy_poll = self.busy_poll;
-        settings
-    }
-
     /// For a hub on a free port of loopback.
     pub fn config(&self) -> Config {
         let mut config = Config::new(([127, 0, 0, 1], 0).into());
-        (config.backend, config.io) = (self.io, self.settings());
+        config.backend = self.io;
+        config.io.gather_window = self.gather.map_or(config.io.gather_window, |window| window.0);
+        config.io.busy_poll = self.busy_poll;
         config.hub.shards = self.shards.0;
         config
     }
@@ -74,7 +68,7 @@ impl HubOptions {
     pub fn open_relay(&self) -> anyhow::Result<Io> {
         let Bound { address, sockets, .. } = io::bind(([127, 0, 0, 1], 0).into(), 1, None)?;
         std::thread::spawn(move || std::process::exit(announce_and_wait(address).is_err().into()));
-        Ok(Io::new(self.io, sockets, None, Waker::new()?, self.settings())?)
+        Ok(Io::new(self.io, sockets, None, Waker::new()?, self.config().io)?)
     }
 
     /// The command line that passes these on.
@@ -135,18 +129,6 @@ impl Remote {
         let robots = self.robots.as_ref().filter(|_| fits_robot_role(plan, client));
         (named(robots.unwrap_or(&self.credential), &client.name), self.address)
     }
-
-    /// By the hub's own account.
-    pub fn sample(&self) -> anyhow::Result<ServerSample> {
-        let stats = stats(&self.observer)?;
-        Ok(ServerSample {
-            cpu_ns: stats.cpu_ns,
-            thread_cpu_ns: (0..).zip(stats.shards.iter().map(|shard| shard.cpu_ns)).collect(),
-            resident_bytes: stats.resident_bytes,
-            kernel_drops: stats.sockets.kernel_drops,
-            drops: losses(&stats.ledger.drops),
-        })
-    }
 }
 
 /// A saturating flow would measure only the robots' quota of bytes a second.
@@ -161,7 +143,7 @@ fn fits_robot_role(plan: &Plan, client: &plan::Client) -> bool {
 }
 
 /// One identity may have many connections, so a credential for one name serves every client.
-pub fn named(credential: &Credential, name: &str) -> Credential {
+fn named(credential: &Credential, name: &str) -> Credential {
     match credential.name.ends_with('*') {
         true => Credential { name: name.into(), ..credential.clone() },
         false => credential.clone(),
@@ -176,6 +158,6 @@ pub(super) fn losses(drops: &Drops) -> BTreeMap<&'static str, u64> {
 }
 
 pub(super) fn stats(observer: &Client) -> anyhow::Result<Stats> {
-    let json = observer.call(OPERATION, serde_json::Value::Null, STATS_PATIENCE);
+    let json = observer.call(OPERATION, serde_json::Value::Null, STATS_TIMEOUT);
     Ok(serde_json::from_value(json.context("cannot read the hub's counters")?)?)
 }

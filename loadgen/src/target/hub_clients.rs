@@ -13,7 +13,7 @@ use flowhub::{Class, Drops, Error, FlowState, Received, SubscribeOptions};
 use super::hub::Remote;
 use super::udp::Sockets;
 use super::{ClientCounters, Transport};
-use crate::load::{Beat, Recorder};
+use crate::load::{Message, Recorder};
 use crate::plan::Plan;
 
 const TIMERS_PER_TURN: usize = 64;
@@ -26,7 +26,6 @@ pub(super) struct HubClients<'a> {
     sockets: Sockets,
     /// An entry counts only while it matches its client's `armed`.
     timers: BinaryHeap<Reverse<(Time, usize)>>,
-    ready: Vec<usize>,
     changed: Vec<Handle>,
     /// The client that published last. Its next messages may share the datagram.
     unflushed: Option<(usize, Time)>,
@@ -55,7 +54,6 @@ impl<'a> HubClients<'a> {
             clients: indexes.iter().map(|_| None).collect(),
             sockets: Sockets::new(indexes.len(), plan.seed ^ indexes[0] as u64)?,
             timers: BinaryHeap::new(),
-            ready: Vec::new(),
             changed: Vec::new(),
             unflushed: None,
             buffers_with: 0,
@@ -198,12 +196,13 @@ impl Transport for HubClients<'_> {
     }
 
     #[inline]
-    fn prefetch(&self, batch: &[(i64, Beat)]) {
-        let slots = batch.iter().map(|(_, beat)| (&self.clients[beat.client as usize], beat));
+    fn prefetch(&self, batch: &[(i64, Message)]) {
+        let slots =
+            batch.iter().map(|(_, message)| (&self.clients[message.client as usize], message));
         slots.clone().for_each(|(slot, _)| flowhub::cache::prefetch_value(Some(slot), prefetch));
-        let publications = slots.filter_map(|(slot, beat)| {
+        let publications = slots.filter_map(|(slot, message)| {
             let Client { core, first_publication, .. } = slot.as_ref()?;
-            Some((core, first_publication + Handle::from(beat.publication)))
+            Some((core, first_publication + Handle::from(message.publication)))
         });
         publications.clone().for_each(|(core, handle)| core.prefetch_connection(handle, prefetch));
         publications.for_each(|(core, handle)| core.prefetch_flow(handle, prefetch));
@@ -236,20 +235,11 @@ impl Transport for HubClients<'_> {
         if let Some(first) = self.timers.peek().filter(|_| !timeout.is_zero()) {
             timeout = timeout.min(first.0.0.since(Time::now()));
         }
-        self.sockets.wait(timeout, &mut self.ready)?;
-        let mut has_worked = !self.ready.is_empty();
-        while let Some(index) = self.ready.pop() {
+        let has_worked = self.sockets.wait(timeout)?;
+        while let Some(index) = self.sockets.next_ready() {
             if let Some(Client { core, hub, .. }) = &mut self.clients[index] {
                 self.sockets.receive(index, |now, bytes| core.handle_datagram(now, *hub, bytes));
                 self.serve(index, recorder)?;
-            }
-        }
-        let now = Time::now();
-        while let Some((index, mut datagram)) = self.sockets.take_delayed(now) {
-            if let Some(Client { core, hub, .. }) = &mut self.clients[index] {
-                core.handle_datagram(Time::now(), *hub, &mut datagram);
-                self.serve(index, recorder)?;
-                has_worked = true;
             }
         }
         Ok(self.run_timers(Time::now(), recorder)? || has_worked)

@@ -2,24 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use flowhub::Credential;
 use flowhub::hub::PeerState;
 use flowhub::registry::{self, StateDir};
 use flowhub::server::Hub;
-use serde_json::Value;
+use flowhub::{Credential, Drops};
 use tempfile::TempDir;
 
-use super::hub::{HubOptions, Remote, enroll, stats};
+use super::hub::{HubOptions, Remote, enroll, losses, stats};
 use super::hub_clients::HubClients;
 use super::process::{Process, announce_and_wait};
 use super::{ServerSample, Target, Transport};
 use crate::plan::Plan;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const LINK_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The child process of [`Hubs::start`].
@@ -67,7 +65,7 @@ impl Hubs {
     /// The hubs take their shards' CPUs from `cpus` in turn, and NATS shares them all.
     pub fn start(count: usize, options: &HubOptions, cpus: &[usize]) -> anyhow::Result<Hubs> {
         let directory = tempfile::tempdir().context("cannot make a directory for the hubs")?;
-        let (nats, url) = start_nats(directory.path(), cpus)?;
+        let (nats, url) = super::peer::start_backbone(directory.path(), cpus)?;
         let first = StateDir::open(directory.path().join("first"))?;
         let [file, backup] = ["load.toml", "backup"].map(|name| directory.path().join(name));
         // The addresses are known only once the hubs run.
@@ -101,11 +99,11 @@ impl Hubs {
         for address in &credential.hubs {
             let hub =
                 Remote::connect(Credential { hubs: vec![address.clone()], ..credential.clone() })?;
-            let Some(fleet) = stats(&hub.observer)?.fleet else {
+            let Some(own) = stats(&hub.observer)?.fleet else {
                 bail!("the hub at {address} is in no fleet; start it with --nats and --node-id");
             };
-            if let Some(twin) = nodes.insert(fleet.node_id, address) {
-                bail!("{twin} and {address} are both node {}; name each hub once", fleet.node_id);
+            if let Some(twin) = nodes.insert(own.node_id, address) {
+                bail!("{twin} and {address} are both node {}; name each hub once", own.node_id);
             }
             hubs.push(hub);
         }
@@ -114,9 +112,12 @@ impl Hubs {
             peers.retain(|it| it.state == PeerState::Linked && nodes.contains_key(&it.node_id));
             Some(peers.len())
         };
-        wait_until("the hubs are not linked; `flowhub stats` on each says why", || {
-            hubs.iter().all(|hub| links(hub) == Some(hubs.len() - 1)).then_some(())
-        })?;
+        let started = Instant::now();
+        while hubs.iter().any(|hub| links(hub) != Some(hubs.len() - 1)) {
+            let is_in_time = started.elapsed() < LINK_TIMEOUT;
+            ensure!(is_in_time, "the hubs are not linked; `flowhub stats` on each says why");
+            std::thread::sleep(POLL_INTERVAL);
+        }
         Ok(Hubs { hubs, processes: Vec::new(), _directory: None })
     }
 }
@@ -151,59 +152,30 @@ impl Target for Hubs {
         Ok(Box::new(HubClients::new(plan, clients, &self.hubs)?))
     }
 
+    /// CPU and memory are the processes' if the generator started them, or else the hubs' account.
     fn sample(&self) -> anyhow::Result<ServerSample> {
-        let hubs: Vec<_> = self.hubs.iter().map(Remote::sample).collect::<Result<_, _>>()?;
-        let own: Vec<_> = self.processes.iter().map(Process::sample).collect::<Result<_, _>>()?;
-        let mut total = ServerSample::default();
-        for (part, index) in if own.is_empty() { &hubs } else { &own }.iter().zip(0u64..) {
-            total.cpu_ns += part.cpu_ns;
-            total.resident_bytes += part.resident_bytes;
-            for (thread, &nanos) in &part.thread_cpu_ns {
-                total.thread_cpu_ns.insert(index << 32 | thread, nanos);
+        let (mut total, mut drops) = (ServerSample::default(), Drops::default());
+        for hub in &self.hubs {
+            let stats = stats(&hub.observer)?;
+            total.kernel_drops += stats.sockets.kernel_drops;
+            drops += &stats.ledger.drops;
+            if self.processes.is_empty() {
+                total.cpu_ns += stats.cpu_ns;
+                total.resident_bytes += stats.resident_bytes;
+                let numbers = total.thread_cpu_ns.len() as u64..;
+                total.thread_cpu_ns.extend(numbers.zip(stats.shards.iter().map(|it| it.cpu_ns)));
             }
         }
-        for hub in hubs {
-            total.kernel_drops += hub.kernel_drops;
-            hub.drops
-                .into_iter()
-                .for_each(|(why, count)| *total.drops.entry(why).or_default() += count);
+        for process in &self.processes {
+            let sample = process.sample()?;
+            total.cpu_ns += sample.cpu_ns;
+            total.resident_bytes += sample.resident_bytes;
+            total.thread_cpu_ns.extend(sample.thread_cpu_ns);
         }
-        Ok(total)
+        Ok(ServerSample { drops: losses(&drops), ..total })
     }
 
     fn check(&self) -> anyhow::Result<()> {
         self.processes.iter().try_for_each(Process::check)
-    }
-}
-
-/// On a free port of loopback. Gives its URL too.
-pub fn start_nats(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, String)> {
-    let mut command = super::peer::NATS_SERVER.command().context("several hubs need NATS")?;
-    command.args([
-        "--addr=127.0.0.1",
-        "--port=-1",
-        "--jetstream",
-        "--store_dir=.",
-        "--ports_file_dir=.",
-    ]);
-    command.current_dir(directory).stderr(Stdio::null());
-    let server = Process::start("nats-server", &mut command, cpus)?;
-    let url = wait_until("nats-server did not start", || {
-        let mut files = std::fs::read_dir(directory).ok()?.flatten().map(|entry| entry.path());
-        let file = files.find(|file| file.extension().is_some_and(|it| it == "ports"))?;
-        let ports: Value = serde_json::from_slice(&std::fs::read(file).ok()?).ok()?;
-        ports["nats"][0].as_str().map(String::from)
-    })?;
-    Ok((server, url))
-}
-
-fn wait_until<T>(failure: &str, mut probe: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
-    let started = Instant::now();
-    loop {
-        if let Some(found) = probe() {
-            return Ok(found);
-        }
-        ensure!(started.elapsed() < PATIENCE, "{failure}");
-        std::thread::sleep(POLL_INTERVAL);
     }
 }

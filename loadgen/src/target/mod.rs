@@ -1,5 +1,5 @@
-//! The seam between a workload and what carries it. A [`Target`] is a running server, and gives
-//! each of the generator's threads a [`Transport`] that speaks its protocol.
+//! What carries a workload. A [`Target`] is a running server, and gives each of the generator's
+//! threads a [`Transport`] that speaks its protocol.
 
 pub mod floor;
 pub mod hub;
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use flowhub::time::Time;
 
-use crate::load::{Beat, Recorder};
+use crate::load::{Message, Recorder};
 use crate::plan::Plan;
 
 /// Dropping it stops the server, if the generator started it.
@@ -64,7 +64,7 @@ pub trait Transport {
     fn leave(&mut self, client: usize);
 
     /// These messages are about to be published.
-    fn prefetch(&self, _batch: &[(i64, Beat)]) {}
+    fn prefetch(&self, _batch: &[(i64, Message)]) {}
 
     /// False is back-pressure. The message must be on its way by the next `poll`.
     fn publish(
@@ -128,7 +128,7 @@ struct Window<'a> {
     /// Bytes that subscribers are still to get, from all threads.
     in_flight: &'a AtomicI64,
     /// A window that stays full for this long is taken to have been lost.
-    patience: Duration,
+    timeout: Duration,
     last_room: Time,
 }
 
@@ -136,7 +136,7 @@ impl Window<'_> {
     #[inline]
     fn is_under(&mut self, now: Time, bytes: i64) -> bool {
         if self.in_flight.load(Ordering::Relaxed) >= bytes {
-            if now < self.last_room + self.patience {
+            if now < self.last_room + self.timeout {
                 return false;
             }
             self.in_flight.store(0, Ordering::Relaxed);

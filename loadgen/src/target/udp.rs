@@ -29,6 +29,8 @@ pub struct Sockets {
     events: Vec<epoll::Event>,
     buffer: ReceiveBuffer,
     delayed: DelayLine,
+    /// The delayed datagram that the next call of `receive` hands over.
+    arrived: Option<Vec<u8>>,
     pub counters: ClientCounters,
 }
 
@@ -66,6 +68,7 @@ impl Sockets {
             events: Vec::with_capacity(EVENTS_PER_TURN),
             buffer: ReceiveBuffer::default(),
             delayed: DelayLine { held: BTreeMap::new(), count: 0, lost: 0, random },
+            arrived: None,
             counters: ClientCounters::default(),
         })
     }
@@ -99,7 +102,7 @@ impl Sockets {
         Ok(buffer_bytes)
     }
 
-    /// Sends a last word, past any loss and delay, and closes the socket.
+    /// Sends the outbox with no loss or delay, and closes the socket.
     pub fn close(&mut self, client: usize, outbox: &mut Outbox) {
         self.ports[client].iter_mut().for_each(|port| port.link = None);
         self.send(Time::LONG_AGO, client, outbox);
@@ -130,19 +133,40 @@ impl Sockets {
         outbox.clear();
     }
 
-    /// Waits up to `timeout`, and adds the clients that have input to `ready`.
-    pub fn wait(&mut self, mut timeout: Duration, ready: &mut Vec<usize>) -> io::Result<()> {
-        if let Some((&(due, _), _)) = self.delayed.held.first_key_value() {
-            timeout = timeout.min(due.since(Time::now()));
-        }
+    /// Waits up to `timeout`. True if a socket has input, or a delayed datagram is due.
+    pub fn wait(&mut self, timeout: Duration) -> io::Result<bool> {
+        let timeout = self.delayed.time_left().map_or(timeout, |left| left.min(timeout));
         wait(&self.epoll, timeout, &mut self.events)?;
-        ready.extend(self.events.drain(..).map(|event| event.data.u64() as usize));
-        Ok(())
+        Ok(!self.events.is_empty() || self.delayed.is_due())
+    }
+
+    /// The next client to `receive` for. On the way it sends the delayed datagrams that are due.
+    #[inline]
+    pub fn next_ready(&mut self) -> Option<usize> {
+        if let Some(event) = self.events.pop() {
+            return Some(event.data.u64() as usize);
+        }
+        self.counters.link_drops = self.delayed.lost;
+        while self.delayed.is_due() {
+            let (_, (client, direction, datagram)) = self.delayed.held.pop_first()?;
+            match &self.ports[client] {
+                Some(_) if direction == Direction::In => {
+                    self.arrived = Some(datagram);
+                    return Some(client);
+                }
+                Some(port) => send(&port.socket, &datagram),
+                None => {}
+            }
+        }
+        None
     }
 
     /// Hands over a bounded batch, with a time read after it had arrived.
     #[inline]
     pub fn receive(&mut self, client: usize, mut handle: impl FnMut(Time, &mut [u8])) {
+        if let Some(mut datagram) = self.arrived.take() {
+            return handle(Time::now(), &mut datagram);
+        }
         let Some(Port { socket, link }) = &mut self.ports[client] else { return };
         let enough = self.counters.bytes_received + (256 << 10);
         for _ in 0..READS_PER_TURN {
@@ -158,21 +182,6 @@ impl Sockets {
                 break;
             }
         }
-    }
-
-    /// Sends the delayed datagrams that are due, up to one that has reached its client.
-    pub fn take_delayed(&mut self, now: Time) -> Option<(usize, Vec<u8>)> {
-        self.counters.link_drops = self.delayed.lost;
-        while let Some(first) = self.delayed.held.first_entry().filter(|first| first.key().0 <= now)
-        {
-            let (client, direction, datagram) = first.remove();
-            match &self.ports[client] {
-                Some(_) if direction == Direction::In => return Some((client, datagram)),
-                Some(port) => send(&port.socket, &datagram),
-                None => {}
-            }
-        }
-        None
     }
 
     pub fn kernel_drops(&self) -> u64 {
@@ -215,6 +224,15 @@ pub fn kernel_drops(is_wanted: impl Fn(&str, &str) -> bool) -> u64 {
 }
 
 impl DelayLine {
+    /// Until the first datagram comes out.
+    fn time_left(&self) -> Option<Duration> {
+        self.held.first_key_value().map(|((due, _), _)| due.since(Time::now()))
+    }
+
+    fn is_due(&self) -> bool {
+        self.time_left() == Some(Duration::ZERO)
+    }
+
     fn carry(
         &mut self,
         now: Time,
@@ -223,12 +241,12 @@ impl DelayLine {
         direction: Direction,
         datagram: &[u8],
     ) {
-        if self.random.f64() < link.loss {
+        if self.random.f64() < link.loss_percent.0 / 100.0 {
             self.lost += 1;
             return;
         }
         let due = &mut last[direction as usize];
-        *due = (now + link.delay + link.jitter.mul_f64(self.random.f64())).max(*due);
+        *due = (now + link.delay.0 + link.jitter.0.mul_f64(self.random.f64())).max(*due);
         self.count += 1;
         self.held.insert((*due, self.count), (client, direction, datagram.into()));
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use flowhub::registry::{self, StateDir};
 use flowhub::server::{Config, Hub};
 use flowhub::{Client, Credential, Role};
-use flowhub_loadgen::target::hubs::start_nats;
+use flowhub_loadgen::target::peer::start_backbone;
 use serde_json::{Value, json};
 
 use super::{PATIENT, Sandbox, number};
@@ -79,7 +79,7 @@ fn spread_needs_several_hubs() {
 fn spread_deals_the_clients_out_to_running_hubs_and_nothing_is_lost() {
     let sandbox = Sandbox::with(PATIENT);
     let path = |name: &str| sandbox.path().join(name);
-    let (_nats, url) = start_nats(sandbox.path(), &[rustix::thread::sched_getcpu()]).unwrap();
+    let (_nats, url) = start_backbone(sandbox.path(), &[rustix::thread::sched_getcpu()]).unwrap();
     let origin = StateDir::open(path("origin")).unwrap();
     let unused = vec!["127.0.0.1".into()];
     origin.enroll_to_file("load-*", Role::Operator, unused, &path("load.toml")).unwrap();

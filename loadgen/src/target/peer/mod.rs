@@ -17,14 +17,14 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 pub use broker::{Broker, Program};
 pub use mqtt::{MOSQUITTO, Mqtt, start as start_mosquitto};
-pub use nats::{NATS_SERVER, Nats, start as start_nats};
+pub use nats::{NATS_SERVER, Nats, start as start_nats, start_backbone};
 pub use tcp::{Frame, Protocol};
 
 use super::ServerSample;
 use super::process::Process;
 use crate::plan::Plan;
 
-const START_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How a peer writes names and patterns.
 pub struct Syntax {
@@ -87,7 +87,7 @@ impl Listening {
         let (process, began) = (start(address)?, Instant::now());
         while TcpStream::connect(address).is_err() {
             process.check()?;
-            ensure!(began.elapsed() < START_PATIENCE, "it did not listen in {START_PATIENCE:?}");
+            ensure!(began.elapsed() < START_TIMEOUT, "it did not listen in {START_TIMEOUT:?}");
             std::thread::sleep(Duration::from_millis(10));
         }
         Ok(Listening { process, address, cpus: cpus.len() })

@@ -1,10 +1,14 @@
 //! nats-server, and as much of core NATS as a load needs.
 
+use std::path::Path;
+use std::process::Stdio;
+
 use anyhow::{Context, bail};
 
 use super::tcp::{Frame, Protocol};
-use super::{Broker, Program, Syntax};
+use super::{Broker, Listening, Program, Syntax};
 use crate::plan::Client;
+use crate::target::process::Process;
 
 pub const NATS_SERVER: Program = Program { name: "nats-server", version_flag: "--version" };
 
@@ -25,6 +29,18 @@ pub fn start(name: &'static str, cpus: &[usize]) -> anyhow::Result<Broker<Nats>>
     Broker::start(name, "core NATS over TCP", &NATS_SERVER, Nats, cpus, |address| {
         format!("listen: \"{address}\"{SETTINGS}")
     })
+}
+
+/// One that joins hubs, with JetStream's files in `directory`. Gives its URL too.
+pub fn start_backbone(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Process, String)> {
+    let mut command = NATS_SERVER.command().context("several hubs need NATS")?;
+    command.args(["--addr=127.0.0.1", "--jetstream", "--store_dir=."]);
+    command.current_dir(directory).stderr(Stdio::null());
+    let server = Listening::start(cpus, |address| {
+        Process::start(NATS_SERVER.name, command.arg(format!("--port={}", address.port())), cpus)
+    });
+    let Listening { process, address, .. } = server.context("nats-server did not start")?;
+    Ok((process, format!("nats://{address}")))
 }
 
 impl Protocol for Nats {

@@ -26,7 +26,7 @@ const UNSENT_BYTES: usize = 8 << 20;
 /// flows keep no more than this in flight.
 const WINDOW_BYTES: i64 = 4 << 20;
 /// A window that stays full for this long was meant for a subscriber that has left.
-const WINDOW_PATIENCE: Duration = Duration::from_secs(2);
+const WINDOW_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub trait Protocol {
     /// Connects and subscribes, in such a way that the server's last answer is [`Frame::Ready`].
@@ -72,13 +72,13 @@ struct Connection {
     input: Vec<u8>,
     read_bytes: usize,
     output: Vec<u8>,
-    outlets: Vec<Outlet>,
+    publications: Vec<Publication>,
     is_ready: bool,
     awaits_room: bool,
 }
 
 #[derive(Default)]
-struct Outlet {
+struct Publication {
     /// Made for `payload_bytes`, and kept while the size stays the same.
     header: Vec<u8>,
     payload_bytes: usize,
@@ -94,7 +94,7 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
         indexes: &'a [usize],
         in_flight: &'a AtomicI64,
     ) -> anyhow::Result<Self> {
-        let window = Window { in_flight, patience: WINDOW_PATIENCE, last_room: Time::now() };
+        let window = Window { in_flight, timeout: WINDOW_TIMEOUT, last_room: Time::now() };
         Ok(TcpClients {
             protocol,
             server,
@@ -175,10 +175,10 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         epoll::add(&self.epoll, &socket, EventData::new_u64(client as u64), EventFlags::IN)?;
         let mut output = Vec::new();
         self.protocol.greet(planned, &mut output);
-        let outlets = planned.publications.iter().map(|publication| Outlet {
+        let publications = planned.publications.iter().map(|publication| Publication {
             audience: publication.audience.into(),
             saturates: publication.timing.rate_hz().is_none(),
-            ..Outlet::default()
+            ..Publication::default()
         });
         let subscribes = !planned.subscriptions.is_empty();
         self.connections[client] = Some(Connection {
@@ -186,7 +186,7 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
             input: Vec::new(),
             read_bytes: if subscribes { SUBSCRIBER_READ_BYTES } else { PUBLISHER_READ_BYTES },
             output,
-            outlets: outlets.collect(),
+            publications: publications.collect(),
             is_ready: false,
             awaits_room: false,
         });
@@ -212,23 +212,23 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         if let Some(other) = self.unflushed.replace(client).filter(|&other| other != client) {
             self.flush(other)?;
         }
-        let Some(Connection { output, outlets, .. }) = &mut self.connections[client] else {
+        let Some(Connection { output, publications, .. }) = &mut self.connections[client] else {
             return Ok(false);
         };
-        let outlet = &mut outlets[publication];
+        let flow = &mut publications[publication];
         if output.len() >= UNSENT_BYTES {
             return Ok(false);
         } else if let Some(window) = &mut self.window {
-            if outlet.saturates && !window.is_under(now, WINDOW_BYTES - self.change) {
+            if flow.saturates && !window.is_under(now, WINDOW_BYTES - self.change) {
                 return Ok(false);
             }
-            self.change += payload.len() as i64 * outlet.audience;
+            self.change += payload.len() as i64 * flow.audience;
         }
-        if std::mem::replace(&mut outlet.payload_bytes, payload.len()) != payload.len() {
+        if std::mem::replace(&mut flow.payload_bytes, payload.len()) != payload.len() {
             let name = &self.plan.clients[self.indexes[client]].publications[publication].name;
-            outlet.header = self.protocol.header(name, payload.len());
+            flow.header = self.protocol.header(name, payload.len());
         }
-        output.extend_from_slice(&outlet.header);
+        output.extend_from_slice(&flow.header);
         output.extend_from_slice(payload);
         output.extend_from_slice(P::TRAILER);
         Ok(true)

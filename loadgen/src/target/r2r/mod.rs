@@ -9,14 +9,14 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::Context;
+use flowhub::Credential;
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::{Id, SecretFile, Serial, Tag};
 use flowhub::registry::{StateDir, UnitEnrollment};
 use flowhub::server::Hub;
-use flowhub::{Client, Credential};
 use serde::{Deserialize, Serialize};
 
-use super::hub::{HubOptions, stats};
+use super::hub::{HubOptions, Remote, stats};
 use super::process::{Process, announce_and_wait};
 use super::{ServerSample, Target, Transport};
 use crate::plan::Plan;
@@ -51,8 +51,7 @@ pub struct NodeTarget {
     secret: SecretFile,
     /// By index in the plan, once each has registered.
     ids: Vec<OnceLock<Id>>,
-    description: String,
-    observer: Client,
+    hub: Remote,
     process: Process,
 }
 
@@ -86,38 +85,28 @@ impl NodeTarget {
         let arguments = [options.arguments("serve-r2r"), vec![units.to_string()]].concat();
         let (process, line) = Process::start_own("the hub", &arguments, cpus)?;
         let (address, directory) = line.split_once(' ').context("the hub gave no address")?;
-        let observer = Client::connect(&Credential::local(directory)?)?;
-        let hub = stats(&observer)?;
-        let (name, shards) = (encryption.name(), hub.shards.len());
         Ok(NodeTarget {
             encryption,
             address: address.parse()?,
             secret: SecretFile::read(&Path::new(directory).join(SECRET_FILE))?,
             ids: vec![OnceLock::new(); units],
-            description: format!("flowhub {}, {}, shards: {shards}, {name}", hub.version, hub.io),
-            observer,
+            hub: Remote::connect(Credential::local(directory)?)?,
             process,
         })
     }
 }
 
-impl Encryption {
-    fn name(self) -> &'static str {
-        match self {
+impl Target for NodeTarget {
+    fn name(&self) -> &str {
+        match self.encryption {
             Encryption::Plain => "R2R plain",
             Encryption::TripleDes => "R2R 3DES",
             Encryption::AesGcm => "R2R AES-GCM",
         }
     }
-}
-
-impl Target for NodeTarget {
-    fn name(&self) -> &str {
-        self.encryption.name()
-    }
 
     fn description(&self) -> String {
-        self.description.clone()
+        format!("{}, {}", self.hub.description, self.name())
     }
 
     fn transport<'a>(
@@ -129,7 +118,7 @@ impl Target for NodeTarget {
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {
-        let stats = stats(&self.observer)?;
+        let stats = stats(&self.hub.observer)?;
         let counts = stats.r2r.context("the hub gave no R2R counters")?.drops;
         let drops = DropReason::ALL.map(DropReason::name).map(|name| (name, counts[name])).into();
         Ok(ServerSample {

@@ -91,7 +91,6 @@ impl Target for RelayTarget {
             indexes,
             callers: vec![caller; indexes.len()],
             sockets: Sockets::new(indexes.len(), plan.seed)?,
-            ready: Vec::new(),
             outbox: Outbox::default(),
         }))
     }
@@ -113,7 +112,6 @@ struct Callers<'a> {
     indexes: &'a [usize],
     callers: Vec<Caller>,
     sockets: Sockets,
-    ready: Vec<usize>,
     outbox: Outbox,
 }
 
@@ -131,11 +129,8 @@ impl Callers<'_> {
         let counter = self.callers[client].counter;
         let header =
             Header::request(id(self.indexes[client]), id(receiver), Command::Transfer, counter);
-        self.outbox.push_copy(
-            self.path,
-            false,
-            &Writer::new(&header).field(PAYLOAD, payload).finish(),
-        );
+        let request = Writer::new(&header).field(PAYLOAD, payload).finish();
+        self.outbox.push_copy(self.path, false, &request);
         self.sockets.send(now, client, &mut self.outbox);
     }
 }
@@ -176,9 +171,8 @@ impl Transport for Callers<'_> {
     }
 
     fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
-        self.sockets.wait(timeout, &mut self.ready)?;
-        let has_worked = !self.ready.is_empty();
-        while let Some(client) = self.ready.pop() {
+        let has_worked = self.sockets.wait(timeout)?;
+        while let Some(client) = self.sockets.next_ready() {
             let caller = &mut self.callers[client];
             self.sockets.receive(client, |now, datagram| {
                 let Ok(Message { header, .. }) = Message::parse(datagram) else { return };

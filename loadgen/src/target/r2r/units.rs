@@ -27,7 +27,6 @@ pub struct Units<'a> {
     deadlines: Vec<Time>,
     next_tick: Time,
     sockets: Sockets,
-    ready: Vec<usize>,
     outbox: Outbox,
 }
 
@@ -51,7 +50,6 @@ impl<'a> Units<'a> {
             deadlines: vec![Time::NEVER; indexes.len()],
             next_tick: Time::LONG_AGO,
             sockets: Sockets::new(indexes.len(), plan.seed)?,
-            ready: Vec::new(),
             outbox: Outbox::default(),
         })
     }
@@ -137,21 +135,13 @@ impl Transport for Units<'_> {
     }
 
     fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
-        self.sockets.wait(timeout, &mut self.ready)?;
-        let mut has_worked = !self.ready.is_empty();
-        while let Some(client) = self.ready.pop() {
+        let has_worked = self.sockets.wait(timeout)?;
+        while let Some(client) = self.sockets.next_ready() {
             let Some(Member { unit, .. }) = &mut self.members[client] else { continue };
             self.sockets.receive(client, |now, datagram| unit.handle_message(now, datagram));
             self.serve(Time::now(), client, recorder)?;
         }
         let now = Time::now();
-        while let Some((client, mut datagram)) = self.sockets.take_delayed(now) {
-            has_worked = true;
-            self.members[client]
-                .iter_mut()
-                .for_each(|it| it.unit.handle_message(now, &mut datagram));
-            self.serve(now, client, recorder)?;
-        }
         if now >= self.next_tick {
             self.next_tick = now + TIMER_TICK;
             for client in 0..self.deadlines.len() {
