@@ -157,48 +157,72 @@ impl Shard {
     ) {
         let Some(connection) = self.connections.touch(id) else { return };
         self.negotiations.handle_control(connection.key(), origin);
-        match Control::peek(message) {
-            Some((Kind::PublishAck | Kind::SubscribeAck | Kind::FlowClose, flow))
-                if !connection.flows.contains(&flow) => {}
-            Some((Kind::FlowReport, flow))
-                if flow != FlowId::CONTROL && !connection.flows.contains(&flow) => {}
-            Some((Kind::PublishAck, flow)) if !flow.channel.is_to_client() => {
-                if let Some(inbound) = self.endpoint.inbound.get_mut(flow.channel.slot()) {
-                    inbound.state = FlowState::Active;
-                }
+        let is_handled = match Control::peek(message) {
+            Some((Kind::Defer, flow)) => {
+                self.negotiations.defer(connection.key(), flow);
+                true
             }
-            Some((Kind::SubscribeAck, flow)) if flow.channel.is_to_client() => {
-                connection.session.activate(now, flow, &mut self.endpoint);
+            Some((Kind::FlowWarning, _)) => false,
+            Some((Kind::FlowClose | Kind::FlowReport, _)) if message.len() > MAX_PARSED_BYTES => {
+                false
             }
-            Some((Kind::Defer, flow)) => self.negotiations.defer(connection.key(), flow),
-            Some((Kind::FlowClose | Kind::FlowReport, flow)) => {
-                match Some(message)
-                    .filter(|bytes| bytes.len() <= MAX_PARSED_BYTES)
-                    .and_then(|bytes| Control::parse(bytes))
-                {
-                    Some((_, Control::FlowClose(close))) => {
-                        self.handle_flow_close(now, id, flow, close)
-                    }
-                    Some((_, Control::FlowReport(report))) => {
-                        self.handle_drop_report(now, id, flow, &report)
-                    }
-                    // The directory tells the client what is wrong with it.
-                    _ => {
-                        connection.unhandled += cost(message.len());
-                        self.events.push(Event::Control(
-                            connection.key(),
-                            origin,
-                            message.to_bytes(),
-                        ));
-                    }
-                }
-            }
-            _ => {
-                connection.unhandled += cost(message.len());
-                self.events.push(Event::Control(connection.key(), origin, message.to_bytes()));
-            }
+            Some((kind, flow)) => self.handle_flow_control(now, id, kind, flow, message),
+            None => false,
+        };
+        // The directory also tells the client what is wrong with a message.
+        if let Some(connection) = self.connections.get_mut(id).filter(|_| !is_handled) {
+            connection.unhandled += cost(message.len());
+            self.events.push(Event::Control(connection.key(), origin, message.to_bytes()));
         }
         self.return_control_credit(now, id, 0);
+    }
+
+    /// Acts on a client's or another hub's message about a flow. False if it is not for the shard.
+    pub(super) fn handle_flow_control(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        kind: Kind,
+        flow: FlowId,
+        message: &[u8],
+    ) -> bool {
+        use Kind::{FlowClose, FlowReport, FlowWarning, PublishAck, SubscribeAck};
+        let is_for_shard =
+            matches!(kind, PublishAck | SubscribeAck | FlowClose | FlowReport | FlowWarning);
+        let Some(connection) = self.connections.get_mut(id).filter(|_| is_for_shard) else {
+            return false;
+        };
+        // It has crossed the flow's close.
+        if !connection.flows.contains(&flow) && (kind, flow) != (FlowReport, FlowId::CONTROL) {
+            return true;
+        }
+        let (is_link, is_to_client) = (connection.is_link(), flow.channel.is_to_client());
+        match kind {
+            PublishAck if !is_to_client => {
+                let inbound = self.endpoint.inbound.get_mut(flow.channel.slot());
+                inbound.into_iter().for_each(|inbound| inbound.state = FlowState::Active);
+            }
+            SubscribeAck if is_to_client => {
+                connection.session.activate(now, flow, &mut self.endpoint)
+            }
+            _ => match Control::parse(message).map(|(_, control)| control) {
+                Some(Control::FlowClose(_)) if is_to_client => self.drop_delivery(now, id, flow),
+                Some(Control::FlowClose(mut close)) => {
+                    // A publisher may give its reason, but only a hub knows of a cause.
+                    if !is_link {
+                        (close.cause, close.final_sequence) =
+                            (None, close.final_sequence.or(Some(0)));
+                    }
+                    self.close_source(now, flow, close);
+                }
+                Some(Control::FlowReport(report)) => {
+                    self.handle_drop_report(now, id, flow, &report)
+                }
+                Some(Control::FlowWarning(warning)) => self.pass_on_warning(now, flow, warning),
+                _ => return false,
+            },
+        }
+        true
     }
 
     /// Another hub may rightly keep an offer waiting, and its link has its own timeouts.
@@ -239,16 +263,6 @@ impl Shard {
                 connection.unhandled,
                 &mut self.endpoint,
             );
-        }
-    }
-
-    fn handle_flow_close(&mut self, now: Time, id: ConnectionId, flow: FlowId, close: FlowClose) {
-        if flow.channel.is_to_client() {
-            self.drop_delivery(now, id, flow);
-        } else {
-            // A publisher may give its reason, but only the hub knows of a cause.
-            let final_sequence = close.final_sequence.or(Some(0));
-            self.close_source(now, flow, FlowClose { cause: None, final_sequence, ..close });
         }
     }
 

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::{Shard, Timer};
-use crate::flow::{FlowState, Payload, cost};
+use crate::flow::{Payload, cost};
 use crate::hub::link::{
     LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE, Stamp,
     StampedKind, TIMERS,
@@ -18,7 +18,7 @@ use crate::net::{MAX_DATAGRAM_BYTES, Route};
 use crate::session::{Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Control, Kind};
-use crate::wire::datagram::{self, ConnectionId, Header};
+use crate::wire::datagram::{self, Header};
 use crate::wire::frame::{ChannelId, FlowId};
 
 const WATCH_TICK: Duration = Duration::from_millis(100);
@@ -204,43 +204,13 @@ impl Shard {
 
     /// Starts or ends a flow, in order with its data. False if the message is for the directory.
     fn steer_flow(&mut self, now: Time, key: ConnectionKey, message: &[u8]) -> bool {
-        match self.own_flow(key, message) {
-            Some((Kind::PublishAck, flow)) if !flow.channel.is_to_client() => {
-                if let Some(inbound) = self.endpoint.inbound.get_mut(flow.channel.slot()) {
-                    inbound.state = FlowState::Active;
-                }
-            }
-            Some((Kind::FlowClose, flow)) => self.close_link_flow(now, key.id, flow, message),
-            Some((Kind::FlowReport | Kind::FlowWarning, flow)) => match Control::parse(message) {
-                Some((_, Control::FlowReport(it))) => {
-                    self.handle_drop_report(now, key.id, flow, &it)
-                }
-                Some((_, Control::FlowWarning(it))) => self.pass_on_warning(now, flow, it),
-                _ => self.count(DropReason::MalformedFrame),
-            },
+        let Some((kind, theirs)) = Control::peek(message) else { return false };
+        let ours = self.links.find(key).and_then(|link| link.aliases.get(&theirs)).copied();
+        let connection = self.connections.get(key.id);
+        match ours.filter(|ours| connection.is_some_and(|it| it.flows.contains(ours))) {
+            Some(flow) => self.handle_flow_control(now, key.id, kind, flow, message),
             // One for a flow that has just ended is of no more use.
-            _ => {
-                return matches!(
-                    Control::peek(message),
-                    Some((Kind::FlowReport | Kind::FlowWarning, _))
-                );
-            }
-        }
-        true
-    }
-
-    fn own_flow(&mut self, key: ConnectionKey, message: &[u8]) -> Option<(Kind, FlowId)> {
-        let (kind, theirs) = Control::peek(message)?;
-        let ours = *self.links.find(key)?.aliases.get(&theirs)?;
-        self.connections.get_mut(key.id)?.flows.contains(&ours).then_some((kind, ours))
-    }
-
-    /// Unlike a client, a hub may say what lay behind a close.
-    fn close_link_flow(&mut self, now: Time, id: ConnectionId, flow: FlowId, message: &[u8]) {
-        match Control::parse(message) {
-            _ if flow.channel.is_to_client() => self.drop_delivery(now, id, flow),
-            Some((_, Control::FlowClose(close))) => _ = self.close_source(now, flow, close),
-            _ => self.count(DropReason::MalformedFrame),
+            None => matches!(kind, Kind::FlowReport | Kind::FlowWarning),
         }
     }
 }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::batch::{NO_PAYLOAD, Pace, Relayed, Report, ShardMessage};
 use super::{Shard, Timer};
-use crate::flow::{Ending, FlowKind, Inbound, Latch, Payload, WINDOW_BYTES, cost};
+use crate::flow::{Ending, FlowKind, Inbound, Latch, Payload, Table, WINDOW_BYTES, cost};
 use crate::hub::message::{Attachment, Event, Latched, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
@@ -72,6 +72,10 @@ impl Source {
         let (origin, payload) = self.latched.as_ref()?.get()?;
         Some(Latched { origin, payload: payload.to_bytes() })
     }
+}
+
+fn find(sources: &mut Table<Source>, id: FlowId) -> Option<&mut Source> {
+    sources.get_mut(id.channel.slot()).filter(|source| source.id == id)
 }
 
 impl Shard {
@@ -141,7 +145,7 @@ impl Shard {
     }
 
     pub(super) fn source(&mut self, id: FlowId) -> Option<&mut Source> {
-        self.sources.get_mut(id.channel.slot()).filter(|source| source.id == id)
+        find(&mut self.sources, id)
     }
 
     pub(super) fn open_source(&mut self, now: Time, new: &NewSource) {
@@ -203,10 +207,7 @@ impl Shard {
     }
 
     pub(super) fn handle_detach(&mut self, id: FlowId, shard: usize) {
-        let Some(source) = self.sources.get_mut(id.channel.slot()).filter(|found| found.id == id)
-        else {
-            return;
-        };
+        let Some(source) = find(&mut self.sources, id) else { return };
         let route = source.route_to(shard);
         debug_assert!(route.is_some(), "each detach follows an attach");
         let Some(route) = route else { return };
@@ -221,7 +222,7 @@ impl Shard {
     }
 
     pub(super) fn handle_report(&mut self, id: FlowId, shard: usize, report: Report) {
-        if let Some(source) = self.sources.get_mut(id.channel.slot()).filter(|found| found.id == id)
+        if let Some(source) = find(&mut self.sources, id)
             && let Some(route) = source.route_to(shard)
             && let Some(pacing) = &mut source.pacing
         {
@@ -231,7 +232,7 @@ impl Shard {
     }
 
     pub(super) fn resume_pacing(&mut self, id: FlowId) {
-        if let Some(source) = self.sources.get_mut(id.channel.slot()).filter(|found| found.id == id)
+        if let Some(source) = find(&mut self.sources, id)
             && let Some(pacing) = &mut source.pacing
         {
             pacing.reminder_armed = false;
