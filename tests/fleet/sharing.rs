@@ -6,7 +6,7 @@ use async_nats::jetstream::{self, kv};
 use bytes::Bytes;
 use flowhub::registry::StateDir;
 use flowhub::{Client, Credential, RefusalCode, Role};
-use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect, eventually};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::runtime::Runtime;
 
@@ -124,6 +124,21 @@ fn a_record_that_no_hub_made_lets_no_one_in_and_is_put_right() {
     eventually("the purged record", || (visitor.get(&name) == record).then_some(()));
     let refusal = Client::start(&stranger).unwrap().wait_connected(PATIENCE).unwrap_err();
     assert_eq!(refusal.code(), Some(RefusalCode::UnknownIdentity));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn records_that_were_deleted_together_are_all_put_back() {
+    let mut fleet = Fleet::start(1, 1, &[]);
+    _ = ["amr", "tug"].map(|name| fleet.enroll(name, Role::Robot));
+    let visitor = Visitor::new(&fleet.nats);
+    let both = || Some(visitor.keys("enrolled.")).filter(|names| names.len() == 2);
+    let (names, bucket) = (eventually("both records", both), visitor.bucket());
+    // Stopped, so that the hub meets both deletions in one reading.
+    fleet.hubs[0].process.signal(Signal::STOP);
+    names.iter().for_each(|name| visitor.runtime.block_on(bucket.delete(name)).unwrap());
+    fleet.hubs[0].process.signal(Signal::CONT);
+    eventually("both records again", both);
 }
 
 #[test]

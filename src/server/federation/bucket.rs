@@ -224,10 +224,8 @@ impl Bucket {
                     records.push(record);
                 }
                 // Deleted or spoilt, so it is put again if this hub has it.
-                None => {
-                    self.shared_at =
-                        self.shared_at.filter(|_| self.known.remove(&entry.key).is_none())
-                }
+                None if self.known.remove(&entry.key).is_some() => self.shared_at = None,
+                None => {}
             }
         }
         let known = self.known.clone();
