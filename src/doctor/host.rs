@@ -55,7 +55,7 @@ impl Host {
     pub(super) fn list(&self, path: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.root.join(path)).into_iter().flatten().flatten();
         let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
-        names.sort();
+        names.sort_unstable();
         names
     }
 

@@ -35,14 +35,18 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
+/// A finding that has no name yet, or why the host does not show it.
+type Checked = Result<Finding, &'static str>;
+
 impl Finding {
-    fn ok(check: impl ToString, found: impl ToString) -> Finding {
-        let (check, found) = (check.to_string(), found.to_string());
+    fn ok(found: impl ToString) -> Finding {
+        let (check, found) = (String::new(), found.to_string());
         Finding { check, status: Status::Ok, found, reason: None, remedy: None }
     }
 
-    fn unknown(check: impl ToString, why: impl ToString) -> Finding {
-        Finding { status: Status::Unknown, ..Finding::ok(check, why) }
+    fn named(check: &str, checked: Checked) -> Finding {
+        let unknown = |why| Finding { status: Status::Unknown, ..Finding::ok(why) };
+        Finding { check: check.into(), ..checked.unwrap_or_else(unknown) }
     }
 
     fn warn_if(self, is_amiss: bool, reason: &'static str, remedy: impl ToString) -> Finding {
@@ -76,12 +80,13 @@ pub fn try_io_uring() -> Finding {
     use crate::engine::io::{Backend, choose_backend};
 
     let choice = choose_backend(Backend::Auto).map(|choice| choice.fallback_reason);
-    match choice.unwrap_or_else(|error| Some(error.to_string())) {
-        None => Finding::ok("io_uring", "works"),
-        Some(remedy) => Finding::ok("io_uring", "unavailable").note_if(
+    let finding = match choice.unwrap_or_else(|error| Some(error.to_string())) {
+        None => Finding::ok("works"),
+        Some(remedy) => Finding::ok("unavailable").note_if(
             true,
             "the hub falls back to recvmmsg, which costs a little more CPU",
             remedy,
         ),
-    }
+    };
+    Finding::named("io_uring", Ok(finding))
 }
