@@ -90,7 +90,7 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         queued: ledger.queued().max(0) as u64,
         client_drops,
         slow_path_warnings,
-        sockets: shards.iter().map(|shard: &ShardStats| shard.sockets).sum(),
+        sockets: shards.iter().fold(Counters::default(), |sum, shard| sum + shard.sockets),
         bytes_received: shards.iter().map(|shard| shard.bytes_received).sum(),
         bytes_sent: shards.iter().map(|shard| shard.bytes_sent).sum(),
         time_in_hub,

@@ -3,7 +3,6 @@
 //! A full socket drops whatever comes, commands and heartbeats along with telemetry. Two sockets
 //! reorder a peer's datagrams, though, so a bypass is open only while its shard is behind.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::net::UdpSocket;
 use std::sync::{Arc, Mutex};
@@ -36,14 +35,15 @@ struct Steering {
     shards: usize,
     shard_offset: usize,
     mark: Mark,
-    open: BTreeSet<usize>,
+    /// The shards whose bypasses are open.
+    open: Vec<usize>,
 }
 
 impl Bypass {
     /// One for each socket of `bound`, all closed. `shard_offset` is the one that it steers by.
     pub fn bind(bound: &Bound, shard_offset: usize, mark: Mark) -> Result<Vec<Bypass>, IoError> {
         let shards = bound.sockets.len();
-        let steering = Steering { shards, shard_offset, mark, open: BTreeSet::new() };
+        let steering = Steering { shards, shard_offset, mark, open: Vec::new() };
         let sockets = socket::bind_beside(&bound.sockets[0], shards)
             .and_then(|sockets| steering.attach(&sockets[0]).map(|()| sockets))
             .map_err(|cause| IoError::Setup { action: "steer datagrams between sockets", cause })?;
@@ -64,10 +64,8 @@ impl Switch {
             return;
         }
         let mut steering = self.steering.lock().expect("a panic ends the process");
-        match is_open {
-            true => steering.open.insert(self.shard),
-            false => steering.open.remove(&self.shard),
-        };
+        steering.open.retain(|&shard| shard != self.shard);
+        steering.open.extend(is_open.then_some(self.shard));
         // A kernel short of memory keeps the last program, and both sockets are still read.
         let _ = steering.attach(socket);
     }

@@ -1,7 +1,6 @@
 //! What the I/O layer counts.
 
-use std::iter::Sum;
-use std::ops::{Add, AddAssign};
+use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
 
@@ -41,17 +40,5 @@ impl Add for Counters {
             gathers: self.gathers + other.gathers,
             gso_fallbacks: self.gso_fallbacks + other.gso_fallbacks,
         }
-    }
-}
-
-impl AddAssign for Counters {
-    fn add_assign(&mut self, other: Counters) {
-        *self = *self + other;
-    }
-}
-
-impl Sum for Counters {
-    fn sum<I: Iterator<Item = Counters>>(counters: I) -> Counters {
-        counters.fold(Counters::default(), Add::add)
     }
 }

@@ -41,6 +41,8 @@ pub struct Inbox {
     open_slots: usize,
     /// Short tags of the last two different senders.
     recent_peers: [u32; 2],
+    /// Receives that have failed or were cut short, since the start.
+    pub failures: u64,
 }
 
 /// One datagram, or a GRO run from one peer.
@@ -70,6 +72,7 @@ impl Inbox {
             batch: Batch::default(),
             open_slots: SLOTS,
             recent_peers: [0; 2],
+            failures: 0,
         })
     }
 
@@ -121,13 +124,14 @@ impl Inbox {
         unsafe { &mut *self.slot_pointer(slot).cast() }
     }
 
-    /// Queues a slot that the kernel filled. False if it was cut short, and so is left out.
+    /// Queues a slot that the kernel filled, unless it was cut short.
     #[inline]
-    pub fn accept(&mut self, socket: usize, slot: usize, filled: Filled) -> bool {
+    pub fn accept(&mut self, socket: usize, slot: usize, filled: Filled) {
         let memory = self.slot(slot);
         let is_whole = filled.flags & (libc::MSG_TRUNC | libc::MSG_CTRUNC) == 0;
         let Some(remote) = parse_name(&memory[NAME]).filter(|_| is_whole) else {
-            return false;
+            self.failures += 1;
+            return;
         };
         let bytes = filled.payload_bytes;
         let mut arrival =
@@ -148,7 +152,6 @@ impl Inbox {
             self.batch.crowd_arrivals += 1;
             self.recent_peers = [peer, self.recent_peers[0]];
         }
-        true
     }
 
     /// The first datagram of each arrival on `socket` that has not been handed out.

@@ -199,7 +199,7 @@ impl Io {
     /// Totals since the start. It costs a system call a socket.
     pub fn counters(&self) -> Counters {
         let kernel_drops = self.sockets.iter().map(Socket::kernel_drops).sum();
-        Counters { kernel_drops, ..self.counters }
+        Counters { kernel_drops, receive_failures: self.inbox.failures, ..self.counters }
     }
 
     /// Returns what is left of `timeout`. No one waits on the sockets or the waker meanwhile, so
@@ -215,10 +215,9 @@ impl Io {
     fn fill(&mut self, timeout: Option<Duration>) -> io::Result<()> {
         let started = Time::now();
         self.inbox.reset();
-        let (inbox, counters) = (&mut self.inbox, &mut self.counters);
         match &mut self.receiver {
-            Receiver::Uring(uring) => uring.fill(inbox, timeout, counters)?,
-            Receiver::Portable(portable) => portable.fill(inbox, timeout, counters)?,
+            Receiver::Uring(uring) => uring.fill(&mut self.inbox, timeout)?,
+            Receiver::Portable(portable) => portable.fill(&mut self.inbox, timeout)?,
         }
         let batch = self.inbox.batch();
         self.counters.buffer_exhaustions += u64::from(batch.arrivals == inbox::SLOTS);

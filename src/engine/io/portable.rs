@@ -6,7 +6,7 @@ use std::ptr;
 use std::time::Duration;
 
 use super::inbox::{CONTROL, Filled, Inbox, NAME, PAYLOAD, SLOTS};
-use super::{Counters, Waker, sys};
+use super::{Waker, sys};
 
 pub struct Portable {
     /// The sockets, then the waker.
@@ -34,12 +34,7 @@ impl Portable {
 
     /// Fills the empty `inbox`, the same one each time, waiting up to `timeout` for the first
     /// datagram or a wake.
-    pub fn fill(
-        &mut self,
-        inbox: &mut Inbox,
-        timeout: Option<Duration>,
-        counters: &mut Counters,
-    ) -> io::Result<()> {
+    pub fn fill(&mut self, inbox: &mut Inbox, timeout: Option<Duration>) -> io::Result<()> {
         self.prepare_headers(inbox);
         let sockets = self.watched.len() - 1;
         let polls = timeout != Some(Duration::ZERO);
@@ -52,7 +47,7 @@ impl Portable {
         self.first_socket = if self.first_socket + 1 < sockets { self.first_socket + 1 } else { 0 };
         for socket in (self.first_socket..sockets).chain(0..self.first_socket) {
             if !polls || self.watched[socket].revents != 0 {
-                self.read(socket, inbox, counters)?;
+                self.read(socket, inbox)?;
             }
             if self.stale_headers == inbox.open_slots() {
                 inbox.mark_backlog();
@@ -76,12 +71,7 @@ impl Portable {
         }
     }
 
-    fn read(
-        &mut self,
-        socket: usize,
-        inbox: &mut Inbox,
-        counters: &mut Counters,
-    ) -> io::Result<()> {
+    fn read(&mut self, socket: usize, inbox: &mut Inbox) -> io::Result<()> {
         let first = self.stale_headers;
         let free = &mut self.headers[first..inbox.open_slots()];
         let (descriptor, flags) = (self.watched[socket].fd, libc::MSG_DONTWAIT as _);
@@ -94,7 +84,7 @@ impl Portable {
             match error.raw_os_error() {
                 Some(libc::EAGAIN | libc::EINTR) => {}
                 Some(errno) if sys::is_fatal(errno) => return Err(error),
-                _ => counters.receive_failures += 1,
+                _ => inbox.failures += 1,
             }
             return Ok(());
         };
@@ -104,7 +94,7 @@ impl Portable {
                 payload_bytes: header.msg_len as usize,
                 flags: header.msg_hdr.msg_flags,
             };
-            counters.receive_failures += u64::from(!inbox.accept(socket, slot, filled));
+            inbox.accept(socket, slot, filled);
         }
         self.stale_headers += count;
         Ok(())

@@ -12,9 +12,9 @@ use std::time::Duration;
 use io_uring::types::{BufRingEntry, CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 
+use super::Waker;
 use super::inbox::{CONTROL, Filled, Inbox, NAME, PAYLOAD, SLOTS};
 use super::sys::{self, Pages};
-use super::{Counters, Waker};
 
 const BUFFER_GROUP: u16 = 0;
 
@@ -40,7 +40,7 @@ pub fn probe() -> io::Result<()> {
     sender.send(&[0])?;
     let mut inbox = Inbox::new(1)?;
     let mut uring = Uring::new(vec![receiver.as_raw_fd()], Waker::new()?)?;
-    uring.fill(&mut inbox, Some(Duration::from_secs(1)), &mut Counters::default())?;
+    uring.fill(&mut inbox, Some(Duration::from_secs(1)))?;
     if uring.buffers_taken == 1 && uring.unarmed.is_empty() {
         Ok(())
     } else {
@@ -61,16 +61,9 @@ impl Uring {
             // Room for every buffer and every request's end, so completions never overflow.
             .setup_cqsize(2 * (SLOTS + requests) as u32)
             .build(requests as u32)?;
-        let address = buffer_ring.start() as u64;
+        let (submitter, address) = (ring.submitter(), buffer_ring.start() as u64);
         // SAFETY: the pages hold `SLOTS` entries, and are unregistered before they are unmapped.
-        unsafe {
-            ring.submitter().register_buf_ring_with_flags(
-                address,
-                SLOTS as u16,
-                BUFFER_GROUP,
-                0,
-            )?;
-        }
+        unsafe { submitter.register_buf_ring_with_flags(address, SLOTS as u16, BUFFER_GROUP, 0)? };
         let mut layout = Box::new(sys::empty_header().msg_hdr);
         layout.msg_namelen = NAME.len() as _;
         layout.msg_controllen = CONTROL.len() as _;
@@ -79,18 +72,13 @@ impl Uring {
     }
 
     /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake.
-    pub fn fill(
-        &mut self,
-        inbox: &mut Inbox,
-        mut timeout: Option<Duration>,
-        counters: &mut Counters,
-    ) -> io::Result<()> {
+    pub fn fill(&mut self, inbox: &mut Inbox, mut timeout: Option<Duration>) -> io::Result<()> {
         self.provide_buffers(inbox);
         self.arm();
         for _ in 0..MAX_ENTERS {
             let taken_before = self.buffers_taken;
             self.enter(timeout)?;
-            self.reap(inbox, counters)?;
+            self.reap(inbox)?;
             if !self.unarmed.is_empty() {
                 break;
             }
@@ -161,7 +149,7 @@ impl Uring {
         }
     }
 
-    fn reap(&mut self, inbox: &mut Inbox, counters: &mut Counters) -> io::Result<()> {
+    fn reap(&mut self, inbox: &mut Inbox) -> io::Result<()> {
         for completion in self.ring.completion() {
             let (request, result) = (completion.user_data() as usize, completion.result());
             if !cqueue::more(completion.flags()) {
@@ -178,12 +166,12 @@ impl Uring {
                         payload_bytes: result as usize - PAYLOAD.start,
                         flags: i32::from_ne_bytes(words[3]),
                     };
-                    counters.receive_failures += u64::from(!inbox.accept(request, slot, filled));
+                    inbox.accept(request, slot, filled);
                 }
                 _ if sys::is_fatal(-result) => return Err(io::Error::from_raw_os_error(-result)),
                 _ if request == self.sockets.len() => self.waker.clear(),
                 _ if result == -libc::ENOBUFS => {}
-                _ => counters.receive_failures += 1,
+                _ => inbox.failures += 1,
             }
         }
         Ok(())
