@@ -145,16 +145,20 @@ fn a_running_hub_sees_each_change_once() {
     let state = site.state();
     let (_lock, mut registry) = (state.lock().unwrap(), state.registry().unwrap());
     let operator = site.key("state/operator.toml");
-    assert_eq!(registry.poll_active_keys().unwrap(), Some(HashSet::from([operator])));
-    assert_eq!(registry.poll_active_keys().unwrap(), None);
+    let poll = |registry: &mut flowhub::registry::Registry| {
+        let has_changed = registry.has_changed().unwrap();
+        has_changed.then(|| registry.active().unwrap().iter().map(|entry| entry.key).collect())
+    };
+    assert_eq!(poll(&mut registry), Some(HashSet::from([operator])));
+    assert_eq!(poll(&mut registry), None);
     site.succeeds("enroll amr --out amr.toml");
     let both = HashSet::from([operator, site.key("amr.toml")]);
-    assert_eq!(registry.poll_active_keys().unwrap(), Some(both));
+    assert_eq!(poll(&mut registry), Some(both));
     site.succeeds("revoke amr");
-    assert_eq!(registry.poll_active_keys().unwrap(), Some(HashSet::from([operator])));
-    assert_eq!(registry.poll_active_keys().unwrap(), None);
+    assert_eq!(poll(&mut registry), Some(HashSet::from([operator])));
+    assert_eq!(poll(&mut registry), None);
     registry.revoke("operator").unwrap();
-    assert_eq!(registry.poll_active_keys().unwrap(), Some(HashSet::new()));
+    assert_eq!(poll(&mut registry), Some(HashSet::new()));
 }
 
 #[test]

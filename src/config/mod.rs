@@ -8,7 +8,6 @@ pub mod log;
 mod mistake;
 mod timers;
 
-use std::collections::BTreeSet;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -56,9 +55,7 @@ pub struct ConfigFile {
     pub quota: Vec<QuotaRule>,
     #[serde(skip)]
     path: Option<PathBuf>,
-    /// As it was written, before any flag.
-    #[serde(skip)]
-    written: toml::Table,
+    /// As it was written, without what the flags override.
     #[serde(skip)]
     text: String,
 }
@@ -83,7 +80,6 @@ impl Default for ConfigFile {
             qos: Vec::new(),
             quota: Vec::new(),
             path: None,
-            written: toml::Table::new(),
             text: String::new(),
         }
     }
@@ -112,7 +108,7 @@ impl ConfigFile {
         let file: ConfigFile =
             toml::from_str(text).map_err(|error| Mistake::from_toml(text, &error))?;
         file.check().map_err(|problem| Mistake::from_check(text, problem))?;
-        Ok(ConfigFile { written: text.parse().unwrap_or_default(), text: text.into(), ..file })
+        Ok(ConfigFile { text: text.into(), ..file })
     }
 
     /// Where it was loaded from.
@@ -131,10 +127,13 @@ impl ConfigFile {
     }
 
     /// The keys and tables in which `newer` differs, other than the rules.
-    pub fn changes_that_need_a_restart<'a>(&'a self, newer: &'a ConfigFile) -> BTreeSet<&'a str> {
-        let keys = self.written.keys().chain(newer.written.keys()).map(String::as_str);
-        keys.filter(|key| !RULES.contains(key) && self.written.get(*key) != newer.written.get(*key))
-            .collect()
+    pub fn changes_that_need_a_restart(&self, newer: &ConfigFile) -> Vec<String> {
+        let [old, new] = [self, newer].map(|it| it.text.parse::<toml::Table>().unwrap_or_default());
+        let mut keys = Vec::from_iter(old.keys().chain(new.keys()).cloned());
+        keys.retain(|key| !RULES.contains(&key.as_str()) && old.get(key) != new.get(key));
+        keys.sort_unstable();
+        keys.dedup();
+        keys
     }
 
     /// What no type can say. A problem starts with its key, such as `timers.heartbeat` or
@@ -158,8 +157,7 @@ impl ConfigFile {
         self.nats.check()?;
         self.http.check()?;
         self.r2r.check().map_err(|error| error.to_string())?;
-        self.rules().check()?;
-        Ok(())
+        self.rules().check()
     }
 
     /// What a hub starts from.

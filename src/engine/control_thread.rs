@@ -28,7 +28,7 @@ pub fn run(
     let (mut control, foreign) = (ControlLoop::default(), Ticket::default());
     let (inbox, room) = (&mailboxes.control, || MAX_LOOKUPS.saturating_sub(lookups.len()));
     super::thread::block_on(backend, async |_| {
-        tokio::spawn(tasks);
+        super::thread::spawn_task(tasks);
         loop {
             let budget = Budget { time: TIME_PER_TURN, lookups: room() };
             let dispatch = |directory: &mut _| dispatch(directory, mailboxes, &foreign);

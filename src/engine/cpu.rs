@@ -37,8 +37,7 @@ pub fn prefetch(address: *const u8) {
 
 /// The CPU time of this thread, user and system together. It costs a system call.
 pub fn thread_time() -> Duration {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 #[cfg(test)]

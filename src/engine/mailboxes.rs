@@ -1,5 +1,6 @@
 //! All that crosses between the hub's threads, and the queues that it crosses by. What the
 //! directory takes is listed in [`Input`], and shards reach each other by [`crate::hub::rings`].
+//! The registry's thread also has two channels of its own, for hellos and for the R2R node's storage.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -29,6 +30,7 @@ const OUTLET_PACKETS: usize = 1024;
 pub struct Mailboxes {
     pub shards: Vec<CachePadded<ShardMailbox>>,
     pub control: Inbox,
+    /// Wakes the control thread.
     pub control_bell: Notify,
     pub tasks: mpsc::UnboundedSender<Task>,
     /// For the registry's thread: the keys that other hubs have revoked.

@@ -79,10 +79,10 @@ impl Keys {
 
     /// Tells the directory which keys may connect, and which names have a credential of their own.
     fn report_changes(&mut self, mailboxes: &Mailboxes) -> Result<(), RegistryError> {
-        self.has_changed |= self.registry.poll_active_keys()?.is_some();
+        self.has_changed |= self.registry.has_changed()?;
         if self.has_changed {
-            let mut active = self.registry.list()?;
-            active.retain(|it| !it.enrollment.revoked && !self.revoked_elsewhere.contains(&it.key));
+            let mut active = self.registry.active()?;
+            active.retain(|entry| !self.revoked_elsewhere.contains(&entry.key));
             let keys = active.iter().map(|entry| entry.key).collect();
             let names = active.into_iter().map(|entry| entry.enrollment.name);
             let names = names.filter(|name| !name.ends_with('*')).collect();

@@ -13,7 +13,7 @@ use crate::registry::{Registry, RegistryError, StateDir};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// The longest that the control thread waits for the disk when a commander is replaced.
-const PATIENCE: Duration = Duration::from_millis(50);
+const TIMEOUT: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Mailbox {
@@ -68,7 +68,7 @@ impl Mailbox {
         queue.queued += 1;
         self.changed.notify_all();
         if replaces_one && !queue.is_late {
-            let mut queue = self.wait_while(queue, PATIENCE, |queue| queue.tried < queue.queued);
+            let mut queue = self.wait_while(queue, TIMEOUT, |queue| queue.tried < queue.queued);
             queue.is_late = queue.tried < queue.queued;
         }
     }

@@ -57,6 +57,18 @@ impl TaskThread {
     }
 }
 
+/// Runs `task` on this thread's runtime. It is boxed, so that all tasks share one copy of tokio's
+/// code for them.
+pub fn spawn_task(task: impl Future<Output = ()> + Send + 'static) {
+    tokio::spawn(futures_lite::FutureExt::boxed(task));
+}
+
+/// Blocks until other threads have completed `future`. The caller may be inside a tokio task, whose
+/// budget of polls would not be renewed meanwhile.
+pub fn wait_for<T>(future: impl Future<Output = T>) -> T {
+    futures_lite::future::block_on(tokio::task::unconstrained(future))
+}
+
 /// Runs `body` on tokio-uring or, without io_uring, on plain tokio, and tells it which.
 pub(super) fn block_on(backend: Backend, body: impl AsyncFnOnce(Backend)) {
     // `tokio_uring::start` would panic where io_uring is refused.

@@ -25,8 +25,7 @@ impl SecretKey {
     /// # Panics
     /// If the operating system gives no random bytes.
     pub fn generate() -> SecretKey {
-        let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-        SecretKey(random.expect("the operating system gives random bytes").expose())
+        SecretKey(random_bytes())
     }
 
     pub fn from_bytes(bytes: [u8; 32]) -> SecretKey {
@@ -48,6 +47,12 @@ impl SecretKey {
     pub(crate) fn to_base64(&self) -> String {
         BASE64_STANDARD.encode(self.0)
     }
+}
+
+/// Fit for a secret.
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    random.expect("the operating system gives random bytes").expose()
 }
 
 fn decode(text: &str) -> Result<[u8; 32], KeyError> {

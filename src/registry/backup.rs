@@ -10,7 +10,9 @@ use tempfile::NamedTempFile;
 
 use super::database::Database;
 use super::error::{RegistryError, Result};
-use super::state_dir::{KEY_FILE, REGISTRY_FILE, give_to_owner, lock_for_setup, make_directory};
+use super::state_dir::{
+    KEY_FILE, REGISTRY_FILE, create_file, give_to_owner, lock_for_setup, make_directory,
+};
 use super::{Registry, StateDir, checksum};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
 
@@ -115,10 +117,7 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
     let registry_path = directory.join(REGISTRY_FILE);
     staged.persist_noclobber(&registry_path).map_err(|failure| failed(failure.error))?;
     give_to_owner(&directory, &registry_path)?;
-    for (name, text) in files {
-        private_file::create(&directory.join(name), &text).map_err(&failed)?;
-        give_to_owner(&directory, &directory.join(name))?;
-    }
+    files.iter().try_for_each(|(name, text)| create_file(&directory, name, text))?;
     drop(setup);
     let state = StateDir::open(&directory)?;
     state.registry()?.units().mark_restored()?;

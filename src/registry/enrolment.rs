@@ -70,7 +70,7 @@ impl StateDir {
         let credential = self.issue(name, role.unwrap_or(last_role), hubs);
         remove_on_failure(|made| {
             save(&credential, out.into(), made)?;
-            registry.replace_key(name, credential.role, &credential.secret.public())
+            registry.replace_key(&credential)
         })?;
         Ok(credential)
     }

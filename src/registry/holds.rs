@@ -1,12 +1,11 @@
 //! Holds on disk. A running hub is their only writer, so that it never has to look for changes.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
 use super::database::Database;
 use super::error::Result;
 
+/// A pattern that is held already keeps its first record.
 const ADD: &str = "INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
 const REMOVE: &str = "DELETE FROM holds WHERE pattern = ?";
 
@@ -32,15 +31,6 @@ impl HoldTable<'_> {
         self.0.all(sql, |row| row.try_into())
     }
 
-    /// A pattern that is held already keeps its first record.
-    pub fn add(&self, holds: &[HoldRow]) -> Result<()> {
-        let place = "INSERT INTO hold_placings VALUES (hex(randomblob(16)), ?, ?, ?, 0)";
-        let add = |(pattern, by, at): &HoldRow| {
-            [ADD, place].iter().try_for_each(|sql| self.0.execute(sql, (pattern, by, at)).map(drop))
-        };
-        self.0.in_transaction(|| holds.iter().try_for_each(add))
-    }
-
     pub fn remove(&self, patterns: &[String]) -> Result<()> {
         let release = "UPDATE hold_placings SET released = 1 WHERE pattern = ?";
         let remove = |pattern| {
@@ -64,20 +54,21 @@ impl HoldTable<'_> {
                      ON CONFLICT DO UPDATE SET released = 1 WHERE excluded.released > released";
         let standing = "SELECT pattern, held_by, unix_seconds FROM hold_placings
                         WHERE pattern = ? AND NOT released ORDER BY unix_seconds";
+        let mut patterns = Vec::from_iter(placings.iter().map(|it| it.pattern.clone()));
+        patterns.sort_unstable();
+        patterns.dedup();
         self.0.in_transaction(|| {
             for Placing { token, pattern, by, unix_seconds, released } in placings {
                 self.0.execute(merge, (token, pattern, by, unix_seconds, released))?;
             }
             let (mut held, mut released) = (Vec::new(), Vec::new());
-            for pattern in BTreeSet::from_iter(placings.iter().map(|it| &it.pattern)) {
-                if let Some(row) =
-                    self.0.first(standing, [pattern], |row| HoldRow::try_from(row))?
-                {
+            for pattern in patterns {
+                if let Some(row) = self.0.first(standing, [&pattern], |it| HoldRow::try_from(it))? {
                     self.0.execute(ADD, row.clone())?;
                     held.push(row);
                 } else {
-                    self.0.execute(REMOVE, [pattern])?;
-                    released.push(pattern.clone());
+                    self.0.execute(REMOVE, [&pattern])?;
+                    released.push(pattern);
                 }
             }
             Ok((held, released))

@@ -1,6 +1,5 @@
 //! Enrolled identities. Only public keys are kept, so a copy of this table lets no one in.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::database::{Database, converted};
 use super::error::{RegistryError, Result};
 use crate::identity::{
-    DEFAULT_HUB, Enrollment, LOCAL_OPERATOR, PublicKey, Role, check_enrolled_name,
+    Credential, DEFAULT_HUB, Enrollment, LOCAL_OPERATOR, PublicKey, Role, check_enrolled_name,
 };
 
 /// One connection to the registry, from [`StateDir::registry`](super::StateDir::registry).
@@ -74,19 +73,25 @@ impl Registry {
         self.database.all(&format!("{SELECT_ENTRIES} ORDER BY name, id"), entry)
     }
 
-    /// The keys that may connect: on the first call, and then whenever the registry has changed.
-    pub fn poll_active_keys(&mut self) -> Result<Option<HashSet<PublicKey>>> {
+    /// The keys that may connect, by name.
+    pub fn active(&self) -> Result<Vec<Entry>> {
+        let sql = format!("{SELECT_ENTRIES} WHERE revoked_unix_seconds IS NULL ORDER BY name");
+        self.database.all(&sql, entry)
+    }
+
+    /// True on the first call, and then once after each change. Call it before reading, so that a
+    /// change between the two shows at the next call.
+    pub fn has_changed(&mut self) -> Result<bool> {
         self.refresh()?;
-        // Read before the keys, so that a change between the two shows at the next poll.
         let version = self.database.first("PRAGMA data_version", [], |row| row.get(0))?;
         let now = version.map(|version| (version, self.database.connection.total_changes()));
-        if now == self.polled_at {
-            return Ok(None);
-        }
-        let sql = "SELECT public_key FROM identities WHERE revoked_unix_seconds IS NULL";
-        let keys = self.database.all(sql, |row| row.get(0).map(PublicKey))?;
-        self.polled_at = now;
-        Ok(Some(keys.into_iter().collect()))
+        Ok(std::mem::replace(&mut self.polled_at, now) != now)
+    }
+
+    /// The robots' names and patterns that may connect.
+    pub fn robots(&self) -> Result<Vec<String>> {
+        let active = self.active()?.into_iter().map(|entry| entry.enrollment);
+        Ok(active.filter(|it| it.role == Role::Robot).map(|robot| robot.name).collect())
     }
 
     /// Lets the holder of `key` in. [`StateDir`](super::StateDir) makes whole credentials.
@@ -135,11 +140,11 @@ impl Registry {
         self.database.first(&format!("{SELECT_ENTRIES} WHERE name = ? {order}"), [name], entry)
     }
 
-    /// Makes `key` the only active key of `name`.
-    pub(super) fn replace_key(&self, name: &str, role: Role, key: &PublicKey) -> Result<()> {
+    /// Makes this credential's key the only active one of its name.
+    pub(super) fn replace_key(&self, new: &Credential) -> Result<()> {
         self.database.in_transaction(|| {
-            self.database.execute(REVOKE, [name])?;
-            self.insert(name, role, key)
+            self.database.execute(REVOKE, [&new.name])?;
+            self.insert(&new.name, new.role, &new.secret.public())
         })
     }
 

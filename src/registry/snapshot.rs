@@ -32,11 +32,8 @@ pub fn copy_to_memory(path: &Path, stamp: Stamp) -> rusqlite::Result<Connection>
     let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
     let source = Connection::open_with_flags(format!("file:{escaped}?{how}=1"), flags)?;
     let mut copy = Connection::open_in_memory()?;
-    Backup::new(&source, &mut copy)?.run_to_completion(
-        i32::MAX,
-        Duration::from_millis(10),
-        None,
-    )?;
+    let pause = Duration::from_millis(10);
+    Backup::new(&source, &mut copy)?.run_to_completion(i32::MAX, pause, None)?;
     Ok(copy)
 }
 

@@ -137,8 +137,7 @@ impl StateDir {
                 return Err(RegistryError::LostRegistry { path });
             }
             // SQLite would make it readable by all. Its journals copy this file's mode.
-            private_file::create(&path, "").map_err(RegistryError::io(&path))?;
-            give_to_owner(&self.path, &path)?;
+            create_file(&self.path, REGISTRY_FILE, "")?;
         }
         if !was_set_up {
             let mut connection = Database::connect(&path)?.connection;
@@ -168,16 +167,9 @@ impl StateDir {
             Some(saved) if saved.hubs == credential.hubs && saved.hub_key == credential.hub_key => {
                 return Ok(());
             }
-            Some(saved) => {
-                credential =
-                    Credential { hubs: credential.hubs, hub_key: credential.hub_key, ..saved }
-            }
+            Some(saved) => credential.secret = saved.secret,
             // The registry goes first, so that no reader finds a key that the hub does not know.
-            None => registry.replace_key(
-                LOCAL_OPERATOR,
-                credential.role,
-                &credential.secret.public(),
-            )?,
+            None => registry.replace_key(&credential)?,
         }
         credential.replace(&path)?;
         give_to_owner(&self.path, &path)
@@ -208,25 +200,25 @@ pub(super) fn lock_for_setup(path: &Path) -> Result<File> {
 
 fn load_or_make_key(directory: &Path) -> Result<SecretKey> {
     let path = directory.join(KEY_FILE);
+    let is_new = !exists(&directory.join(REGISTRY_FILE))?
+        && !exists(&directory.join(LOCAL_CREDENTIAL_FILE))?;
     match private_file::read(&path) {
         Ok(text) => text.parse().map_err(|_| RegistryError::LostKey { path }),
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            if exists(&directory.join(REGISTRY_FILE))?
-                || exists(&directory.join(LOCAL_CREDENTIAL_FILE))?
-            {
-                return Err(RegistryError::LostKey { path });
-            }
+        Err(error) if error.kind() == ErrorKind::NotFound && is_new => {
             let secret = SecretKey::generate();
-            private_file::create(&path, &format!("{}\n", secret.to_base64()))
-                .map_err(RegistryError::io(directory))?;
-            give_to_owner(directory, &path)?;
+            create_file(directory, KEY_FILE, &format!("{}\n", secret.to_base64()))?;
             Ok(secret)
         }
-        Err(error) if error.kind() == ErrorKind::InvalidData => {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => {
             Err(RegistryError::LostKey { path })
         }
         Err(cause) => Err(RegistryError::io(&path)(cause)),
     }
+}
+
+pub(super) fn create_file(directory: &Path, name: &str, text: &str) -> Result<()> {
+    private_file::create(&directory.join(name), text).map_err(RegistryError::io(directory))?;
+    give_to_owner(directory, &directory.join(name))
 }
 
 fn exists(path: &Path) -> Result<bool> {

@@ -22,14 +22,16 @@ impl Disk {
         work: impl FnOnce(&mut Registry) -> Result<T, RegistryError> + Send + 'static,
     ) -> Result<T, Refusal> {
         let (state, connection) = (self.state.clone(), self.connection.clone());
-        let task = tokio::task::spawn_blocking(move || {
+        let run = move || {
             let mut kept = connection.lock().unwrap_or_else(PoisonError::into_inner);
             let mut registry = kept.take().map_or_else(|| state.registry(), Ok)?;
             registry.refresh()?;
             work(kept.insert(registry))
-        });
-        task.await
-            .map_err(|_| stopping())?
-            .map_err(|error| Refusal::new(RefusalCode::Failed, error))
+        };
+        // Boxed, so that all callers share one copy of tokio's code for a task.
+        let (reply, answer) = tokio::sync::oneshot::channel();
+        let task: Box<dyn FnOnce() + Send> = Box::new(move || _ = reply.send(run()));
+        tokio::task::spawn_blocking(task);
+        answer.await.map_err(|_| stopping())?.map_err(|it| Refusal::new(RefusalCode::Failed, it))
     }
 }

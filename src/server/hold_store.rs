@@ -1,6 +1,6 @@
 //! Keeps the holds in the directory and those on the disk in step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -8,7 +8,9 @@ use tokio::sync::Mutex;
 
 use super::disk::Disk;
 use crate::engine::mailboxes::Mailboxes;
+use crate::engine::thread::spawn_task;
 use crate::hub::{Hold, IdentityPattern, Input};
+use crate::identity::random_bytes;
 use crate::registry::{HoldRow, Placing, StateDir};
 use crate::wire::control::{Refusal, RefusalCode};
 
@@ -18,7 +20,7 @@ const LEFT_FILE: &str = "left-fleet";
 
 pub struct HoldStore {
     state: StateDir,
-    mailboxes: Arc<Mailboxes>,
+    pub mailboxes: Arc<Mailboxes>,
     /// Its lock keeps the directory and the disk changing in the same order.
     pending: Mutex<Pending>,
 }
@@ -44,19 +46,19 @@ impl HoldStore {
         by: &str,
     ) -> Result<Result<(), Refusal>, Refusal> {
         // The robots stop first, whatever the disk is doing.
-        let holds = new_holds(patterns, by);
-        self.enforce(holds.clone()).await?;
-        Ok(self.merge(holds.into_iter().map(new_placing).collect()).await)
+        let placings = new_placings(patterns, by);
+        self.enforce(from_placings(&placings)).await?;
+        Ok(self.merge(placings).await)
     }
 
     pub async fn release(&self, patterns: &[IdentityPattern], by: &str) -> Result<(), Refusal> {
         let mut pending = self.pending.lock().await;
         let held = self.held_patterns().await?;
-        if let Some(stray) = patterns.iter().find(|pattern| !held.contains(pattern)) {
+        let texts: Vec<_> = patterns.iter().map(IdentityPattern::to_string).collect();
+        if let Some(stray) = texts.iter().find(|pattern| !held.contains(*pattern)) {
             let message = format!("there is no hold of exactly '{stray}', so nothing was released");
             return Err(Refusal::new(RefusalCode::Invalid, message));
         }
-        let texts: Vec<_> = patterns.iter().map(IdentityPattern::to_string).collect();
         self.save(&mut pending).await?;
         self.disk().run(move |registry| registry.holds().remove(&texts)).await?;
         patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
@@ -75,7 +77,7 @@ impl HoldStore {
         }
         let outcome = self.save(&mut pending).await;
         if !pending.unsaved.is_empty() && !is_retrying {
-            tokio::spawn(self.clone().keep_saving());
+            spawn_task(self.clone().keep_saving());
         }
         outcome
     }
@@ -107,7 +109,8 @@ impl HoldStore {
                 "this hub may have missed holds while it was stopped, so it holds all robots until \
                  it hears from its federation, or until `flowhub release '*'` here"
             );
-            _ = self.enforce(new_holds(&Vec::from_iter("*".parse()), "hub")).await;
+            let all = new_placings(&Vec::from_iter("*".parse()), "hub");
+            _ = self.enforce(from_placings(&all)).await;
         }
     }
 
@@ -142,12 +145,10 @@ impl HoldStore {
                 // An old release of `*` says nothing of the holds that this hub has missed.
                 released.retain(|pattern| !*has_left || pattern != "*");
                 unsaved.clear();
-                self.apply(held, &released).await
+                self.apply(from_rows(held), &released).await
             }
             Err(refusal) => {
-                let standing = unsaved.values().filter(|placing| !placing.released);
-                let held = standing.map(|it| (it.pattern.clone(), it.by.clone(), it.unix_seconds));
-                self.apply(held.collect(), &[]).await.and(Err(refusal))
+                self.apply(from_placings(unsaved.values()), &[]).await.and(Err(refusal))
             }
         }
     }
@@ -164,13 +165,12 @@ impl HoldStore {
     }
 
     /// Makes and logs those of these changes that are news to the directory.
-    async fn apply(&self, held: Vec<HoldRow>, released: &[String]) -> Result<(), Refusal> {
-        let (before, mut held) = (self.held_patterns().await?, from_rows(held));
-        held.retain(|hold| !before.contains(&hold.pattern));
+    async fn apply(&self, mut held: Vec<Hold>, released: &[String]) -> Result<(), Refusal> {
+        let before = self.held_patterns().await?;
+        held.retain(|hold| !before.contains(hold.pattern.as_str()));
         let outcome = if held.is_empty() { Ok(()) } else { self.enforce(held).await };
-        let released = released.iter().flat_map(|pattern| pattern.parse());
-        let released: Vec<IdentityPattern> =
-            released.filter(|pattern| before.contains(pattern)).collect();
+        let released = released.iter().filter(|pattern| before.contains(*pattern));
+        let released: Vec<IdentityPattern> = released.flat_map(|pattern| pattern.parse()).collect();
         if !released.is_empty() {
             released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
             self.mailboxes.tell_control(Input::Release(released));
@@ -184,17 +184,19 @@ impl HoldStore {
         Ok(())
     }
 
-    async fn held_patterns(&self) -> Result<BTreeSet<IdentityPattern>, Refusal> {
+    async fn held_patterns(&self) -> Result<HashSet<String>, Refusal> {
         let holds = self.mailboxes.ask_control(Input::Holds).await?;
-        Ok(holds.into_iter().map(|hold| hold.pattern).collect())
+        Ok(holds.iter().map(|hold| hold.pattern.to_string()).collect())
     }
 }
 
-pub fn new_holds(patterns: &[IdentityPattern], by: &str) -> Vec<Hold> {
+pub fn new_placings(patterns: &[IdentityPattern], by: &str) -> Vec<Placing> {
     let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let hold =
-        |pattern: &IdentityPattern| Hold { pattern: pattern.clone(), by: by.into(), unix_seconds };
-    patterns.iter().map(hold).collect()
+    let place = |pattern: &IdentityPattern| {
+        let (token, pattern) = (hex::encode_upper(random_bytes::<16>()), pattern.to_string());
+        Placing { token, pattern, by: by.into(), unix_seconds, released: false }
+    };
+    patterns.iter().map(place).collect()
 }
 
 pub fn from_rows(rows: Vec<HoldRow>) -> Vec<Hold> {
@@ -204,8 +206,8 @@ pub fn from_rows(rows: Vec<HoldRow>) -> Vec<Hold> {
     rows.into_iter().filter_map(hold).collect()
 }
 
-fn new_placing(Hold { pattern, by, unix_seconds }: Hold) -> Placing {
-    let token = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
-    let token = hex::encode_upper(token.expect("the kernel gives random bytes").expose());
-    Placing { token, pattern: pattern.to_string(), by, unix_seconds, released: false }
+/// Those that have not been released.
+fn from_placings<'a>(placings: impl IntoIterator<Item = &'a Placing>) -> Vec<Hold> {
+    let standing = placings.into_iter().filter(|placing| !placing.released);
+    from_rows(standing.map(|it| (it.pattern.clone(), it.by.clone(), it.unix_seconds)).collect())
 }

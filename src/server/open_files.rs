@@ -10,25 +10,19 @@ const FOR_A_SHARD: u64 = 4;
 const FOR_R2R: u64 = 7;
 const FOR_A_FEDERATION: u64 = 9;
 
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "the limit on open files is {limit}, and this hub needs at least {needed}; raise it with \
-     `ulimit -n`, or with LimitNOFILE= under systemd"
-)]
-pub struct TooFewFiles {
-    limit: u64,
-    needed: u64,
-}
-
 /// Raises the soft limit if it is too low for this hub, and the hard one allows.
-pub fn ensure(config: &Config) -> Result<(), TooFewFiles> {
+pub fn ensure(config: &Config) -> anyhow::Result<()> {
     let shards = config.hub.shards.min(crate::hub::MAX_SHARDS) as u64;
     let r2r = config.r2r.listen.map_or(0, |_| FOR_R2R + shards);
-    let fleet = if config.nats.urls.is_empty() { 0 } else { FOR_A_FEDERATION };
-    let needed = FOR_THE_HUB + FOR_A_SHARD * shards + r2r + fleet;
+    let federation = if config.nats.urls.is_empty() { 0 } else { FOR_A_FEDERATION };
+    let needed = FOR_THE_HUB + FOR_A_SHARD * shards + r2r + federation;
     let is_low = |limit: &u64| *limit < needed;
     let limit = getrlimit(Resource::Nofile).current.filter(is_low).and_then(|_| raise());
-    limit.filter(is_low).map_or(Ok(()), |limit| Err(TooFewFiles { limit, needed }))
+    let Some(limit) = limit.filter(is_low) else { return Ok(()) };
+    anyhow::bail!(
+        "the limit on open files is {limit}, and this hub needs at least {needed}; raise it with \
+         `ulimit -n`, or with LimitNOFILE= under systemd"
+    )
 }
 
 /// Raises the soft limit, which is usually 1,024, as far as it goes, and gives the new one.

@@ -21,14 +21,14 @@ pub struct Operations {
     pub observer: Observer,
     pub holds: Arc<HoldStore>,
     /// `None` for a hub on its own.
-    pub federation: Option<Federation>,
+    pub federation: Option<Arc<Federation>>,
 }
 
 impl Operations {
     pub async fn serve(self, mut tasks: UnboundedReceiver<Task>) {
         let operations = Arc::new(self);
         while let Some(task) = tasks.recv().await {
-            tokio::spawn(operations.clone().run(task));
+            crate::engine::thread::spawn_task(operations.clone().run(task));
         }
     }
 
@@ -51,23 +51,21 @@ impl Operations {
     async fn handle(&self, call: &Arc<HubCall>) -> Outcome {
         let name = &*call.operation;
         let Some(operation) = Operation::named(name) else {
-            return Err(Refusal::new(
-                RefusalCode::NoSuchOperation,
-                format!("no one serves {name}"),
-            ));
+            let message = format!("no one serves {name}");
+            return Err(Refusal::new(RefusalCode::NoSuchOperation, message));
         };
         if operation.permission() == Permission::Hubs && !call.is_from_hub() {
             return Err(Refusal::new(RefusalCode::Forbidden, format!("only hubs call {name}")));
         }
         let Operations { mailboxes, observer, holds, federation } = self;
-        let federation = federation.as_ref();
+        let federation = federation.as_deref();
         let alone = "this hub is in no federation, since it runs without --nats";
         let joined = || federation.ok_or_else(|| Refusal::new(RefusalCode::Invalid, alone));
         match operation {
             Operation::Stats => Ok(json!(observer.stats().await)),
             Operation::Clients | Operation::Flows => observer.list(operation, call.clone()).await,
             Operation::Holds | Operation::Hold | Operation::Release => {
-                holds::operate(mailboxes, holds, federation, operation, call).await
+                holds::operate(holds, federation, operation, call).await
             }
             Operation::Retire => retire::operate(mailboxes, &joined()?.status, call).await,
             Operation::R2r => {
@@ -81,10 +79,8 @@ impl Operations {
                 let (node, step) = read(call)?;
                 Ok(json!(retire::take_step(mailboxes, node, step).await?))
             }
-            Operation::CompareRecords => {
-                joined()?.records.compare(&joined()?.status, &call.params).await
-            }
-            Operation::FetchRecords => joined()?.records.fetch(read(call)?).await,
+            Operation::CompareRecords => joined()?.compare(&call.params).await,
+            Operation::FetchRecords => joined()?.fetch(read(call)?).await,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::block_on;
+use futures_lite::FutureExt;
 
 use super::config::{Config, StartError};
 use super::federation::Federation;
@@ -16,7 +16,7 @@ use crate::engine::io::{self, Backend, Bypass, Mark};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::shard_thread::Builder;
 use crate::engine::state_writer::StateWriter;
-use crate::engine::thread::{TaskThread, Thread};
+use crate::engine::thread::{TaskThread, Thread, wait_for};
 use crate::engine::{control_thread, cpu, registry_thread};
 use crate::hub::rules::Rules;
 use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
@@ -60,8 +60,7 @@ impl Hub {
 
         let (mailboxes, receivers) = Mailboxes::new(shards, r2r.is_some(), is_joined)?;
         let holds = HoldStore::new(state, &mailboxes);
-        let federation =
-            is_joined.then(|| Federation::new(config.node_id, state, &mailboxes, &holds));
+        let federation = is_joined.then(|| Federation::new(config.node_id, state, &holds));
         let (observer, observer_thread) = Observer::start(state, &mailboxes, &federation, backend)?;
         let mut hub = Hub {
             address: bound.address,
@@ -101,7 +100,7 @@ impl Hub {
         let mut writer = StateWriter::new(state, mailboxes.state_writer.clone())?;
         let operations = Operations { mailboxes, observer, holds, federation: federation.clone() };
         let (mailboxes, tasks) = (hub.mailboxes.clone(), operations.serve(receivers.tasks));
-        let (lookups, knocks) = crossbeam::channel::unbounded();
+        let (lookups, hellos) = crossbeam::channel::unbounded();
         let control = move || control_thread::run(directory, &mailboxes, lookups, tasks, backend);
         hub.control = Some(Thread::spawn("control", control)?);
 
@@ -128,9 +127,9 @@ impl Hub {
         if is_joined {
             _ = compared.recv_timeout(FIRST_COMPARISON_TIME);
         }
-        block_on(hub.holds.announce(is_joined));
+        wait_for(hub.holds.announce(is_joined));
         let mailboxes = hub.mailboxes.clone();
-        let look_up = move || registry_thread::run(registry, &knocks, storage, &mailboxes);
+        let look_up = move || registry_thread::run(registry, &hellos, storage, &mailboxes);
         hub.workers.push(Thread::spawn("registry", look_up)?);
         Ok(hub)
     }
@@ -173,7 +172,7 @@ impl Hub {
             mailboxes.registry_turn.notified(),
             mailboxes.state_writer.turn.notified(),
             self.observer.spawn(async {}),
-            async { self.backbone.as_ref()?.runtime.spawn(async {}).await.ok() },
+            async { self.backbone.as_ref()?.runtime.spawn(async {}.boxed()).await.ok() },
         );
     }
 }
@@ -184,9 +183,9 @@ impl Drop for Hub {
         self.mailboxes.tell_r2r(NodeInput::Stop);
         self.r2r = None;
         if self.backbone.is_some() {
-            let peers = block_on(self.mailboxes.ask_control(Input::Peers));
+            let peers = wait_for(self.mailboxes.ask_control(Input::Peers));
             if peers.iter().flatten().any(|peer| peer.state != PeerState::Lost) {
-                block_on(self.holds.leave());
+                wait_for(self.holds.leave());
             }
         }
         self.mailboxes.tell_control(Input::Drain);

@@ -12,11 +12,13 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::bucket::Bucket;
+use super::compare;
+use super::connect::connect;
+use super::records::Federation;
 use super::settings::Settings;
-use super::status::{Backbone, Status};
-use super::{Federation, compare, connect};
-use crate::engine::mailboxes::{Mailboxes, ShardInput};
-use crate::engine::thread::TaskThread;
+use super::status::Backbone;
+use crate::engine::mailboxes::ShardInput;
+use crate::engine::thread::{TaskThread, wait_for};
 use crate::hub::{Input, MAX_PACKET_BYTES, NodeId, Packet, Ticket};
 use crate::identity::SecretKey;
 
@@ -24,10 +26,10 @@ use crate::identity::SecretKey;
 const INLET_PACKETS: usize = 1024;
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 const GUARD_INTERVAL: Duration = Duration::from_secs(1);
-const CLAIM_PATIENCE: Duration = Duration::from_secs(1);
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a starting hub waits for the revocations and holds that it has missed.
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
-const PARTING_TIME: Duration = Duration::from_millis(500);
+const FLUSH_TIME: Duration = Duration::from_millis(500);
 
 struct NatsClient {
     client: Client,
@@ -35,23 +37,22 @@ struct NatsClient {
     /// Starts every subject.
     prefix: String,
     started: Instant,
-    status: Arc<Status>,
-    mailboxes: Arc<Mailboxes>,
+    hub: Arc<Federation>,
 }
 
 /// A NATS that cannot be reached is no error, since local clients must be served whatever becomes
 /// of it; one that turns the hub away is. `is_starting` is dropped once the hub has first compared
 /// its records with the other hubs.
 pub fn join(
-    federation: Federation,
+    federation: Arc<Federation>,
     secret: SecretKey,
     settings: Settings,
     mut packets: mpsc::Receiver<Packet>,
     is_starting: std::sync::mpsc::Sender<()>,
 ) -> Result<TaskThread, String> {
-    let (report, outcome) = std::sync::mpsc::channel();
+    let (report, outcome) = tokio::sync::oneshot::channel();
     let thread = TaskThread::spawn("backbone", async move |stopped| {
-        let (nats, bucket) = match NatsClient::join(&federation, &secret, &settings).await {
+        let (nats, bucket) = match NatsClient::join(federation, &secret, settings).await {
             Ok(joined) => joined,
             Err(problem) => return drop(report.send(Err(problem))),
         };
@@ -63,33 +64,31 @@ pub fn join(
             _ = nats.guard_node_id() => {}
             _ = nats.watch_connection() => {}
             _ = bucket.keep_in_step() => {}
-            _ = compare::run(&federation, is_starting) => {}
+            _ = compare::run(&nats.hub, is_starting) => {}
             _ = stopped => {}
         }
         packets.close();
-        let part = async {
+        let send_the_rest = async {
             nats.send_out(&mut packets).await;
             nats.client.flush().await
         };
-        _ = timeout(PARTING_TIME, part).await;
+        _ = timeout(FLUSH_TIME, send_the_rest).await;
     });
     let thread = thread.map_err(|error| format!("cannot start the thread for NATS: {error}"))?;
-    outcome.recv().expect("the thread reports before it ends").map(|()| thread)
+    wait_for(outcome).expect("the thread reports before it ends").map(|()| thread)
 }
 
 impl NatsClient {
     async fn join(
-        federation: &Federation,
+        hub: Arc<Federation>,
         secret: &SecretKey,
-        settings: &Settings,
+        settings: Settings,
     ) -> Result<(NatsClient, Bucket), String> {
-        let Federation { status, records } = federation;
-        let (client, is_connected) = connect::connect(settings, status).await?;
+        let (node, (client, is_connected)) = (hub.status.node_id, connect(&settings, &hub).await?);
         // Hubs with different keys could make no link, and must not take each other's node ids.
-        let prefix = format!("{}.{}", settings.fleet, hex::encode(&secret.public().0[..4]));
-        let mut bucket = Bucket::new(client.clone(), settings, secret, federation.clone());
-        let (node, status, mailboxes) = (status.node_id, status.clone(), records.mailboxes.clone());
-        let nats = NatsClient { client, node, prefix, started: Instant::now(), status, mailboxes };
+        let prefix = format!("{}.{}", settings.name(), hex::encode(&secret.public().0[..4]));
+        let mut bucket = Bucket::new(client.clone(), settings, secret, hub.clone());
+        let nats = NatsClient { client, node, prefix, started: Instant::now(), hub };
         if is_connected {
             if nats.rival_uptime().await.is_some() {
                 return Err(format!(
@@ -117,7 +116,7 @@ impl NatsClient {
             let subject = subjects.entry(to).or_insert_with(|| self.subject(to)).clone();
             let (length, is_member) = (bytes.len() as u64, self.is_member());
             if is_member && self.client.publish(subject, bytes.into()).await.is_ok() {
-                let mut state = self.status.state();
+                let mut state = self.hub.status.state();
                 state.sent_packets += 1;
                 state.sent_bytes += length;
             } else {
@@ -138,11 +137,11 @@ impl NatsClient {
                 self.count_drop();
                 continue;
             }
-            let mut state = self.status.state();
+            let mut state = self.hub.status.state();
             state.received_packets += 1;
             state.received_bytes += packet.len() as u64;
             drop(state);
-            let (mailboxes, ticket) = (&self.mailboxes, ticket.clone());
+            let (mailboxes, ticket) = (&self.hub.mailboxes, ticket.clone());
             match Packet::shard(&packet, mailboxes.shards.len()) {
                 Some(shard) => mailboxes.tell_shards([(shard, ShardInput::Packet(packet, ticket))]),
                 None => mailboxes.tell_control(Input::Packet(packet, ticket)),
@@ -151,12 +150,12 @@ impl NatsClient {
     }
 
     fn count_drop(&self) {
-        self.mailboxes.backbone.iter().for_each(|it| _ = it.dropped_packets.fetch_add(1, Relaxed));
+        self.hub.mailboxes.backbone.as_ref().map(|it| it.dropped_packets.fetch_add(1, Relaxed));
     }
 
     fn is_member(&self) -> bool {
         self.client.connection_state() == Connection::Connected
-            && self.status.state().backbone != Backbone::NodeIdInUse
+            && self.hub.status.state().backbone != Backbone::NodeIdInUse
     }
 
     fn claim_subject(&self) -> String {
@@ -166,7 +165,7 @@ impl NatsClient {
     /// How long another hub with this node id has run, if there is one. A hub that has died
     /// answers nothing, so its id is free at once.
     async fn rival_uptime(&self) -> Option<Duration> {
-        let request = Request::new().timeout(Some(CLAIM_PATIENCE));
+        let request = Request::new().timeout(Some(CLAIM_TIMEOUT));
         let reply = self.client.send_request(self.claim_subject(), request).await.ok()?;
         serde_json::from_slice(&reply.payload).ok()
     }
@@ -182,7 +181,7 @@ impl NatsClient {
         }
     }
 
-    /// Two hubs can take one id while they cannot hear each other. Then the younger stands back.
+    /// Two hubs can take one id while they cannot hear each other. Then the younger stays out.
     async fn guard_node_id(&self) {
         loop {
             sleep(GUARD_INTERVAL.mul_f64(0.5 + fastrand::f64())).await;
@@ -200,14 +199,14 @@ impl NatsClient {
 
     async fn watch_connection(&self) {
         loop {
-            let before = self.status.state().backbone;
+            let before = self.hub.status.state().backbone;
             match (self.client.connection_state(), before) {
                 (_, Backbone::NodeIdInUse) => {}
                 (Connection::Connected, _) => self.set_state(Backbone::Connected),
                 _ => self.set_state(Backbone::Down),
             }
             // Only a new connection asks again for a subscription that was refused.
-            if self.status.errors().should_reconnect(Instant::now()) {
+            if self.hub.status.errors().should_reconnect(Instant::now()) {
                 _ = self.client.force_reconnect().await;
             }
             sleep(WATCH_INTERVAL).await;
@@ -215,8 +214,8 @@ impl NatsClient {
     }
 
     fn set_state(&self, backbone: Backbone) {
-        let (node, before) =
-            (self.node, std::mem::replace(&mut self.status.state().backbone, backbone));
+        let before = std::mem::replace(&mut self.hub.status.state().backbone, backbone);
+        let node = self.node;
         match backbone {
             _ if backbone == before => {}
             Backbone::Connected => tracing::info!("connected to NATS as node {node}"),

@@ -6,6 +6,7 @@
 //! NATS lets no one in.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -20,15 +21,13 @@ use ring::{hkdf, hmac};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::Federation;
-use super::records::{Record, identity_name};
+use super::records::{Federation, Record, identity_name};
 use super::settings::Settings;
 use crate::identity::{PublicKey, SecretKey};
-use crate::registry::Registry;
 
 /// Asking costs less than a watch that may have died with its server unnoticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const PUTS_AT_ONCE: usize = 64;
 const HUB_KEY: &str = "hub";
 /// For an account that demands a limit. A record takes about 330 bytes.
@@ -50,10 +49,16 @@ struct OtherFederation(String);
 pub struct Bucket {
     client: Client,
     settings: Settings,
-    hub: Federation,
+    hub: Arc<Federation>,
     hub_key: PublicKey,
     mac_key: hmac::Key,
     store: Option<kv::Store>,
+    seen: Seen,
+}
+
+/// What this hub has seen of the bucket. It starts afresh whenever the bucket may have lost any.
+#[derive(Default)]
+struct Seen {
     /// When the bucket was made, which tells it from one that has taken its place.
     created: i128,
     /// How often the client had connected at the last reading. A server that restarts may have
@@ -67,22 +72,12 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    pub fn new(client: Client, settings: &Settings, key: &SecretKey, hub: Federation) -> Bucket {
+    pub fn new(client: Client, settings: Settings, key: &SecretKey, hub: Arc<Federation>) -> Self {
         let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(key.as_bytes());
         let mac_key = secret.expand(&[b"flowhub bucket"], hmac::HMAC_SHA256);
-        Bucket {
-            client,
-            settings: settings.clone(),
-            mac_key: mac_key.expect("one block is within HKDF's limit").into(),
-            hub_key: key.public(),
-            hub,
-            store: None,
-            created: 0,
-            connects: 0,
-            read_through: 0,
-            known: HashMap::new(),
-            shared_at: None,
-        }
+        let mac_key = mac_key.expect("one block is within HKDF's limit").into();
+        let (hub_key, seen) = (key.public(), Seen::default());
+        Bucket { client, settings, hub, hub_key, mac_key, store: None, seen }
     }
 
     /// For a hub that is starting. Only a bucket of another federation's is an error.
@@ -97,11 +92,7 @@ impl Bucket {
         let mut failures = 0u32;
         loop {
             if self.client.connection_state() == Connection::Connected {
-                let outcome = async {
-                    self.pull().await?;
-                    self.push().await
-                }
-                .await;
+                let outcome = self.pull_and_push().await;
                 failures = if outcome.is_ok() { 0 } else { failures.saturating_add(1) };
                 self.store.take_if(|_| failures > 0);
                 // The first may be no more than an election among the servers.
@@ -142,28 +133,27 @@ impl Bucket {
             Some(domain) => jetstream::with_domain(self.client.clone(), domain),
             None => jetstream::new(self.client.clone()),
         };
-        context.set_timeout(PATIENCE);
-        let fleet = &self.settings.fleet;
+        context.set_timeout(TIMEOUT);
         self.create(&context).await?;
-        let store = context.get_key_value(fleet).await?;
+        let store = context.get_key_value(self.settings.name()).await?;
         let own = self.hub_key.to_string();
         match store.get(HUB_KEY).await? {
             None => _ = store.create(HUB_KEY, own.into()).await?,
             Some(theirs) if theirs == own => {}
-            Some(_) => bail!(OtherFederation(fleet.clone())),
+            Some(_) => bail!(OtherFederation(self.settings.name().into())),
         }
         Ok(self.store.insert(store).clone())
     }
 
     /// Makes the bucket if there is none. What the settings leave open is fitted to the server.
     async fn create(&self, context: &jetstream::Context) -> anyhow::Result<()> {
-        let Settings { fleet, replicas, max_bytes, domain, .. } = &self.settings;
+        let Settings { replicas, max_bytes, domain, .. } = &self.settings;
         // A lone server that is a leaf node has a cluster's name too.
         let may_be_cluster = self.client.server_info().cluster.is_some() || domain.is_some();
         // A bucket's layout, since `create_key_value` cannot read the replies of servers before 2.10.
         let mut config = jetstream::stream::Config {
-            name: format!("KV_{fleet}"),
-            subjects: vec![format!("$KV.{fleet}.>")],
+            name: format!("KV_{}", self.settings.name()),
+            subjects: vec![format!("$KV.{}.>", self.settings.name())],
             num_replicas: replicas.unwrap_or(if may_be_cluster { 3 } else { 1 }),
             max_bytes: max_bytes.map_or(-1, |bytes| bytes as i64),
             max_messages_per_subject: 1,
@@ -201,68 +191,59 @@ impl Bucket {
         let stream = store.stream.get_info().await.context("the bucket does not answer")?;
         let (created, last) = (stream.created.unix_timestamp_nanos(), stream.state.last_sequence);
         // Besides the records, it has the hub key.
-        let was_purged = stream.state.messages <= self.known.len() as u64;
-        let has_reconnected = std::mem::replace(&mut self.connects, connects) != connects;
+        let was_purged = stream.state.messages <= self.seen.known.len() as u64;
+        let is_same = (created, connects) == (self.seen.created, self.seen.connects);
         self.hub.status.state().bucket_created = Some(created.to_string());
-        if created != self.created || last < self.read_through || was_purged || has_reconnected {
-            (self.created, self.read_through, self.shared_at) = (created, 0, None);
-            self.known.clear();
+        if !is_same || last < self.seen.read_through || was_purged {
+            self.seen = Seen { created, connects, ..Seen::default() };
             self.store.take_if(|_| was_purged);
         }
-        if last == self.read_through || stream.state.messages == 0 {
+        if last == self.seen.read_through || stream.state.messages == 0 {
             return Ok(());
         }
-        let mut watch = store.watch_all_from_revision(self.read_through + 1).await?;
+        let mut watch = store.watch_all_from_revision(self.seen.read_through + 1).await?;
         let (mut records, mut through, mut is_current) = (Vec::new(), last, false);
         while !is_current {
-            let entry = timeout(PATIENCE, watch.next()).await.ok().flatten();
+            let entry = timeout(TIMEOUT, watch.next()).await.ok().flatten();
             let entry = entry.context("the bucket stopped in mid-reading")??;
             (through, is_current) = (entry.revision, entry.seen_current);
-            match self.verify(&entry) {
-                Some(record) => {
-                    self.known.insert(entry.key, entry.revision);
-                    records.push(record);
-                }
+            if let Some(record) = self.verify(&entry) {
+                self.seen.known.insert(entry.key, entry.revision);
+                records.push(record);
+            } else if self.seen.known.remove(&entry.key).is_some() {
                 // Deleted or spoilt, so it is put again if this hub has it.
-                None if self.known.remove(&entry.key).is_some() => self.shared_at = None,
-                None => {}
+                self.seen.shared_at = None;
             }
         }
-        let known = self.known.clone();
+        let known = self.seen.known.clone();
         let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
-        self.hub.records.merge(records, revision).await?;
-        self.read_through = through;
+        self.hub.merge(records, revision).await?;
+        self.seen.read_through = through;
         Ok(())
     }
 
-    async fn push(&mut self) -> anyhow::Result<()> {
-        let size = Some(self.hub.records.disk.run(|registry| registry.shared_size()).await?);
-        if size == self.shared_at {
+    async fn pull_and_push(&mut self) -> anyhow::Result<()> {
+        self.pull().await?;
+        let summary = self.hub.summary().await?;
+        if Some(summary.size) == self.seen.shared_at {
             return Ok(());
         }
-        let read = |it: &mut Registry| Ok((it.shared_identities()?, it.holds().placings()?));
-        let (store, (identities, placings)) =
-            (self.open().await?, self.hub.records.disk.run(read).await?);
-        let (revoked, enrolled): (Vec<_>, Vec<_>) =
-            identities.into_iter().partition(|it| it.revoked);
-        let urgent =
-            placings.into_iter().map(Record::Hold).chain(revoked.into_iter().map(Record::Identity));
+        let store = self.open().await?;
+        let is_enrolment = |record: &&Record| matches!(record, Record::Identity(it) if !it.revoked);
+        let (enrolments, urgent): (Vec<_>, _) =
+            summary.ranges.iter().flatten().partition(is_enrolment);
         // A key's successor must not be seen before its revocation.
-        for records in
-            [urgent.collect::<Vec<_>>(), enrolled.into_iter().map(Record::Identity).collect()]
-        {
-            let unknown = records.iter().filter(|record| !self.known.contains_key(&record.name()));
-            let puts = unknown.map(|record| {
-                let name = record.name();
-                store
-                    .put(name.clone(), self.sign(record).into())
-                    .map_ok(|revision| (name, revision))
+        for mut records in [urgent, enrolments] {
+            records.retain(|record| !self.seen.known.contains_key(&record.name()));
+            let puts = records.into_iter().map(|record| {
+                let put = store.put(record.name(), self.sign(record).into());
+                put.map_ok(|revision| (record.name(), revision))
             });
             let put: Vec<_> =
                 stream::iter(puts).buffer_unordered(PUTS_AT_ONCE).try_collect().await?;
-            self.known.extend(put);
+            self.seen.known.extend(put);
         }
-        self.shared_at = size;
+        self.seen.shared_at = Some(summary.size);
         Ok(())
     }
 

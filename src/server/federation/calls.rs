@@ -29,9 +29,9 @@ pub async fn call_all<T: DeserializeOwned>(
     mailboxes: &Mailboxes,
     operation: &str,
     params: Value,
-    patience: Duration,
+    timeout: Duration,
 ) -> Vec<(NodeId, Option<T>)> {
-    let (deadline, mut calls) = (Time::now() + patience, Vec::new());
+    let (deadline, mut calls) = (Time::now() + timeout, Vec::new());
     for peer in mailboxes.ask_control(Input::Peers).await.unwrap_or_default() {
         let (node, operation, params) = (peer.node_id, operation.into(), params.clone());
         let start = || call(mailboxes, PeerCall { node, operation, params, deadline });

@@ -10,9 +10,8 @@ use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::Federation;
 use super::calls::{self, is_heard};
-use super::records::{Comparison, Record, Summary};
+use super::records::{Comparison, Federation, Record, Summary};
 use super::status::{Backbone, Status};
 use crate::engine::mailboxes::Mailboxes;
 use crate::hub::operations::Operation;
@@ -27,7 +26,7 @@ const STARTING_INTERVAL: Duration = Duration::from_millis(50);
 /// Every hub that runs has sent a beacon by then.
 const LISTENING_TIME: Duration = Duration::from_millis(300);
 const STARTING_TIME: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Two hubs do not notice at the same moment that their bucket has been replaced.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 /// A difference that lasts this long is a problem.
@@ -38,7 +37,7 @@ const ALONE_TIME: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct Peer {
     /// Since when each range has differed. In a busy federation some range always does, but not for long.
-    differing: BTreeMap<u8, Instant>,
+    differing: HashMap<u8, Instant>,
     failure: Option<(Instant, String)>,
     /// What was compared when the last fetch was merged. The same again would bring nothing.
     merged: Option<(String, Vec<String>, bool)>,
@@ -48,11 +47,11 @@ struct Peer {
 
 /// Drops `is_starting` once every known hub has been compared with.
 pub async fn run(own: &Federation, is_starting: Sender<()>) -> Option<()> {
-    let (Federation { status, records }, started) = (own, Instant::now());
+    let (status, started) = (&own.status, Instant::now());
     let (mut is_starting, mut alone_since) = (Some(is_starting), None);
-    let mut peers: BTreeMap<NodeId, Peer> = BTreeMap::new();
+    let mut peers: HashMap<NodeId, Peer> = HashMap::new();
     loop {
-        let hubs = records.mailboxes.ask_control(Input::Peers).await.ok()?;
+        let hubs = own.mailboxes.ask_control(Input::Peers).await.ok()?;
         let heard = hubs.iter().filter(|hub| is_heard(hub.state)).map(|hub| hub.node_id);
         peers = heard.map(|node| (node, peers.remove(&node).unwrap_or_default())).collect();
         let rounds = peers.iter_mut().map(|(&node, peer)| async move {
@@ -66,7 +65,7 @@ pub async fn run(own: &Federation, is_starting: Sender<()>) -> Option<()> {
         let has_only_bucket = peers.is_empty() && status.state().bucket_created.is_some();
         alone_since = has_only_bucket.then(|| alone_since.unwrap_or_else(Instant::now));
         if has_compared || alone_since.is_some_and(|since| since.elapsed() > ALONE_TIME) {
-            _ = records.holds.catch_up().await;
+            _ = own.holds.catch_up().await;
         }
 
         let has_answered = |node| peers.get(node).is_some_and(|peer| peer.has_answered);
@@ -78,7 +77,7 @@ pub async fn run(own: &Federation, is_starting: Sender<()>) -> Option<()> {
     }
 }
 
-fn report(peers: &BTreeMap<NodeId, Peer>, status: &Status) {
+fn report(peers: &HashMap<NodeId, Peer>, status: &Status) {
     let lasting = |(node, peer): (&NodeId, &Peer)| Some((node.to_string(), peer.problem()?));
     let now: BTreeMap<_, _> = peers.iter().filter_map(lasting).collect();
     let before = std::mem::replace(&mut status.state().differing_hubs, now.clone());
@@ -88,18 +87,16 @@ fn report(peers: &BTreeMap<NodeId, Peer>, status: &Status) {
 }
 
 impl Peer {
-    async fn compare(&mut self, node: NodeId, own: &Federation) -> anyhow::Result<()> {
-        let Federation { status, records } = own;
-        let remote = Remote { node, mailboxes: &records.mailboxes };
-        let own = records.summary().await?;
+    async fn compare(&mut self, node: NodeId, hub: &Federation) -> anyhow::Result<()> {
+        let (remote, own) = (Remote { node, mailboxes: &hub.mailboxes }, hub.summary().await?);
         let theirs: Comparison = remote.call(Operation::CompareRecords, json!(own.digest)).await?;
-        remote.mailboxes.tell_control(Input::LearnOfHubs(theirs.hubs));
+        hub.mailboxes.tell_control(Input::LearnOfHubs(theirs.hubs));
 
         let pairs = (0..=u8::MAX).zip(own.digests.iter().zip(&theirs.digests));
         let ranges = Vec::from_iter(pairs.filter(|(_, (a, b))| a != b).map(|(range, _)| range));
         let since = |range| self.differing.get(&range).copied().unwrap_or_else(Instant::now);
         self.differing = ranges.iter().map(|&range| (range, since(range))).collect();
-        let buckets = status.state().bucket_created.clone().zip(theirs.bucket_created);
+        let buckets = hub.status.state().bucket_created.clone().zip(theirs.bucket_created);
         let since = self.other_bucket_since.unwrap_or_else(Instant::now);
         self.other_bucket_since = buckets.filter(|(own, theirs)| own != theirs).map(|_| since);
         let has_other_bucket = self.other_bucket_since.is_some() && since.elapsed() > SETTLING_TIME;
@@ -109,10 +106,10 @@ impl Peer {
         }
 
         let fetched = remote.fetch(&ranges).await?;
-        let news = news(&*records.summary().await?, &ranges, fetched, has_other_bucket);
+        let news = news(&*hub.summary().await?, &ranges, fetched, has_other_bucket);
         // Any order will do, if all hubs have the same.
         let rank = |key: &PublicKey| key.0.first_chunk().copied().map(u64::from_be_bytes);
-        records.merge(news, rank).await?;
+        hub.merge(news, rank).await?;
         self.merged = compared;
         Ok(())
     }
@@ -152,7 +149,7 @@ struct Remote<'a> {
 
 impl Remote<'_> {
     async fn call<T: DeserializeOwned>(self, name: Operation, params: Value) -> anyhow::Result<T> {
-        let (operation, deadline) = (name.name().into(), Time::now() + PATIENCE);
+        let (operation, deadline) = (name.name().into(), Time::now() + TIMEOUT);
         let call = PeerCall { node: self.node, operation, params, deadline };
         let answer = calls::call(self.mailboxes, call).await?;
         serde_json::from_value(answer).context("its answer cannot be read")

@@ -9,8 +9,8 @@ use async_nats::{Auth, AuthError, Client, ConnectErrorKind, ConnectOptions, Serv
 use nkeys::KeyPair;
 use percent_encoding::percent_decode_str;
 
+use super::records::Federation;
 use super::settings::Settings;
-use super::status::Status;
 use crate::identity::private_file;
 
 /// A server that has hung is given up after three of these, well before a link would end.
@@ -22,14 +22,11 @@ const SEND_QUEUE: usize = 128;
 const RECEIVE_QUEUE: usize = 4096;
 
 /// A client that keeps connecting by itself, and whether it is connected now.
-pub(super) async fn connect(
-    settings: &Settings,
-    status: &Arc<Status>,
-) -> Result<(Client, bool), String> {
+pub async fn connect(settings: &Settings, hub: &Arc<Federation>) -> Result<(Client, bool), String> {
     let servers = settings.servers()?;
     let names: Vec<_> = servers.iter().map(|it| format!("{}:{}", it.host(), it.port())).collect();
     let names = names.join(", ");
-    let error = match options(settings, &servers, status)?.connect(&servers).await {
+    let error = match options(settings, hub)?.connect(&servers).await {
         Ok(client) => return Ok((client, true)),
         Err(error) => error,
     };
@@ -57,7 +54,7 @@ pub(super) async fn connect(
         }
     }
     tracing::warn!("cannot reach NATS at {names}: {cause}; serving local clients, and trying on");
-    let options = options(settings, &servers, status)?.retry_on_initial_connect();
+    let options = options(settings, hub)?.retry_on_initial_connect();
     Ok((options.connect(&servers).await.map_err(|error| error.to_string())?, false))
 }
 
@@ -67,22 +64,18 @@ fn is_about_tls(error: &async_nats::ConnectError) -> bool {
     cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::InvalidData)
 }
 
-fn options(
-    settings: &Settings,
-    servers: &[ServerAddr],
-    status: &Arc<Status>,
-) -> Result<ConnectOptions, String> {
+fn options(settings: &Settings, hub: &Arc<Federation>) -> Result<ConnectOptions, String> {
     let files = [&settings.credentials, &settings.ca, &settings.certificate, &settings.key];
     for path in files.into_iter().flatten() {
         std::fs::File::open(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
     }
-    let (node, status) = (status.node_id, status.clone());
-    let mut options = login(settings, servers)?
+    let (node, hub) = (hub.status.node_id, hub.clone());
+    let mut options = login(settings, &settings.servers()?)?
         .event_callback(move |event| {
-            status.errors().handle_event(Instant::now(), event);
+            hub.status.errors().handle_event(Instant::now(), event);
             ready(())
         })
-        .name(format!("{} node {node}", settings.fleet))
+        .name(format!("{} node {node}", settings.name()))
         .no_echo()
         .ping_interval(PING_INTERVAL)
         .connection_timeout(CONNECT_TIMEOUT)

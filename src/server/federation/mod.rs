@@ -18,34 +18,8 @@ pub mod retire;
 mod settings;
 mod status;
 
-use std::sync::Arc;
-
 #[cfg(feature = "nats")]
 pub(super) use backbone::join;
+pub(super) use records::Federation;
 pub use settings::Settings;
 pub use status::{Backbone, State, Stats};
-
-use super::hold_store::HoldStore;
-use crate::engine::mailboxes::Mailboxes;
-use crate::hub::NodeId;
-use crate::registry::StateDir;
-
-/// What the backbone's thread has in common with the hub's Operations.
-#[derive(Clone)]
-pub(super) struct Federation {
-    pub status: Arc<status::Status>,
-    pub records: Arc<records::Records>,
-}
-
-impl Federation {
-    pub fn new(
-        node_id: NodeId,
-        state: &StateDir,
-        mailboxes: &Arc<Mailboxes>,
-        holds: &Arc<HoldStore>,
-    ) -> Federation {
-        let status = Arc::new(status::Status::new(node_id));
-        let records = records::Records::new(state, mailboxes.clone(), holds.clone());
-        Federation { status, records: Arc::new(records) }
-    }
-}

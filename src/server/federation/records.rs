@@ -1,4 +1,4 @@
-//! What hubs share, and the Operations by which another hub compares its records with this one's.
+//! The records that hubs share, and the Operations by which another hub compares its own with them.
 //!
 //! Records fall into ranges, each with a digest, so that a hub fetches only the ranges that differ.
 
@@ -44,16 +44,17 @@ pub(super) struct Comparison {
 
 /// A registry's shared records at one moment.
 pub(super) struct Summary {
-    size: u64,
+    pub size: u64,
     pub ranges: Vec<Vec<Record>>,
     pub digests: Vec<String>,
     pub digest: String,
 }
 
-/// This hub's own.
-pub struct Records {
-    pub(super) mailboxes: Arc<Mailboxes>,
-    pub(super) holds: Arc<HoldStore>,
+/// This hub's part in its federation, which the backbone's thread shares with the hub's Operations.
+pub struct Federation {
+    pub status: Status,
+    pub mailboxes: Arc<Mailboxes>,
+    pub holds: Arc<HoldStore>,
     pub(super) disk: Disk,
     latest: Mutex<Option<Arc<Summary>>>,
 }
@@ -105,19 +106,21 @@ fn digest_of(lines: &[String]) -> String {
     hex::encode(&digest.finish().as_ref()[..16])
 }
 
-impl Records {
-    pub fn new(state: &StateDir, mailboxes: Arc<Mailboxes>, holds: Arc<HoldStore>) -> Records {
-        Records { mailboxes, holds, disk: Disk::new(state), latest: Mutex::default() }
+impl Federation {
+    pub fn new(node_id: NodeId, state: &StateDir, holds: &Arc<HoldStore>) -> Arc<Federation> {
+        let (status, disk) = (Status::new(node_id), Disk::new(state));
+        let (mailboxes, holds) = (holds.mailboxes.clone(), holds.clone());
+        Arc::new(Federation { status, mailboxes, holds, disk, latest: Mutex::default() })
     }
 
     /// Answers a hub that gives the digest of all its records.
-    pub async fn compare(&self, status: &Status, digest: &Value) -> Outcome {
+    pub async fn compare(&self, digest: &Value) -> Outcome {
         let summary = self.summary().await?;
         let peers = self.mailboxes.ask_control(Input::Peers).await?;
         Ok(json!(Comparison {
             digests: if *digest == summary.digest { Vec::new() } else { summary.digests.clone() },
             hubs: peers.iter().map(|peer| peer.node_id).collect(),
-            bucket_created: status.state().bucket_created.clone(),
+            bucket_created: self.status.state().bucket_created.clone(),
         }))
     }
 
@@ -134,10 +137,10 @@ impl Records {
     }
 
     /// The hubs that the other hubs count as members just now.
-    pub async fn members_known_elsewhere(&self, patience: Duration) -> BTreeSet<NodeId> {
+    pub async fn members_known_elsewhere(&self, timeout: Duration) -> BTreeSet<NodeId> {
         let digest = json!(self.summary().await.map(|summary| summary.digest.clone()).ok());
         let compare = Operation::CompareRecords.name();
-        let answers = call_all::<Comparison>(&self.mailboxes, compare, digest, patience).await;
+        let answers = call_all::<Comparison>(&self.mailboxes, compare, digest, timeout).await;
         answers.into_iter().filter_map(|(_, answer)| answer).flat_map(|it| it.hubs).collect()
     }
 

@@ -15,7 +15,7 @@ use crate::wire::control::{Refusal, RefusalCode};
 
 /// It takes a [`Request`] and gives a [`Report`].
 pub const OPERATION: &str = Operation::Retire.name();
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,7 +32,7 @@ pub struct Report {
 /// Every hub looks before any forgets, so that a refusal changes nothing.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(in crate::server) enum Step {
+pub(crate) enum Step {
     Look,
     Forget,
 }
@@ -40,17 +40,13 @@ pub(in crate::server) enum Step {
 /// What one hub knows of the hub to be retired.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(in crate::server) enum View {
+pub(crate) enum View {
     Unknown,
     Linked,
     Gone,
 }
 
-pub(in crate::server) async fn operate(
-    mailboxes: &Mailboxes,
-    status: &Status,
-    call: &HubCall,
-) -> Outcome {
+pub(crate) async fn operate(mailboxes: &Mailboxes, status: &Status, call: &HubCall) -> Outcome {
     let invalid = |message: String| Refusal::new(RefusalCode::Invalid, message);
     let Request { node_id: node } = Request::deserialize(&call.params)
         .map_err(|error| invalid(format!(r#"{error}; give the hub, as in {{"node_id": 2}}"#)))?;
@@ -65,7 +61,7 @@ pub(in crate::server) async fn operate(
     let (share, mut unreached_hubs) = (Operation::ShareRetirement.name(), Vec::new());
     for step in [Step::Look, Step::Forget] {
         let mut views = vec![(status.node_id, Some(take_step(mailboxes, node, step).await?))];
-        views.extend(call_all(mailboxes, share, json!((node, step)), PATIENCE).await);
+        views.extend(call_all(mailboxes, share, json!((node, step)), TIMEOUT).await);
         views.retain(|(hub, _)| *hub != node);
         if let Some((hub, _)) = views.iter().find(|(_, view)| *view == Some(View::Linked)) {
             let message = format!(
@@ -83,7 +79,7 @@ pub(in crate::server) async fn operate(
     Ok(json!(Report { unreached_hubs }))
 }
 
-pub(in crate::server) async fn take_step(
+pub(crate) async fn take_step(
     mailboxes: &Mailboxes,
     node: NodeId,
     step: Step,

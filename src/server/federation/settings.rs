@@ -4,13 +4,12 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// With none, the hub is on its own.
     pub urls: Vec<String>,
-    /// Starts every subject, and names the bucket.
-    pub fleet: String,
+    pub fleet: Option<String>,
     /// A `.creds` file, with a user's JWT and seed.
     pub credentials: Option<PathBuf>,
     /// The authority to trust in place of the system's. It makes TLS required.
@@ -26,33 +25,22 @@ pub struct Settings {
     pub domain: Option<String>,
 }
 
-impl Default for Settings {
-    fn default() -> Settings {
-        Settings {
-            urls: Vec::new(),
-            fleet: "flowhub".into(),
-            credentials: None,
-            ca: None,
-            certificate: None,
-            key: None,
-            replicas: None,
-            max_bytes: None,
-            domain: None,
-        }
-    }
-}
-
 /// A URL may hold a password.
 impl std::fmt::Debug for Settings {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.debug_struct("Settings").field("fleet", &self.fleet).finish_non_exhaustive()
+        formatter.debug_struct("Settings").field("fleet", &self.name()).finish_non_exhaustive()
     }
 }
 
 impl Settings {
+    /// The federation's name, which starts every subject and names the bucket.
+    pub fn name(&self) -> &str {
+        self.fleet.as_deref().unwrap_or("flowhub")
+    }
+
     pub fn check(&self) -> Result<(), String> {
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
-        for (key, name) in [("fleet", Some(&self.fleet)), ("domain", self.domain.as_ref())] {
+        for (key, name) in [("fleet", self.fleet.as_ref()), ("domain", self.domain.as_ref())] {
             if name.is_some_and(|it| !(1..=64).contains(&it.len()) || !it.chars().all(is_plain)) {
                 return Err(format!("nats.{key} must be 1 to 64 letters, digits, `-` and `_`"));
             }

@@ -14,8 +14,7 @@ pub use report::{HIDDEN, Report, Standing};
 pub use unmatched::Unmatched;
 
 use super::federation::{Federation, calls};
-use super::hold_store::{HoldStore, from_rows, new_holds};
-use crate::engine::mailboxes::Mailboxes;
+use super::hold_store::{HoldStore, from_rows, new_placings};
 use crate::hub::operations::Operation;
 use crate::hub::{HubCall, IdentityPattern, Input, NodeId, Outcome};
 use crate::registry::{Registry, RegistryError};
@@ -26,7 +25,7 @@ pub const HOLD: &str = Operation::Hold.name();
 pub const RELEASE: &str = Operation::Release.name();
 pub const LIST: &str = Operation::Holds.name();
 /// For the other hubs to answer.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -35,7 +34,6 @@ pub struct Patterns {
 }
 
 pub(super) async fn operate(
-    mailboxes: &Mailboxes,
     store: &Arc<HoldStore>,
     federation: Option<&Federation>,
     operation: Operation,
@@ -53,10 +51,10 @@ pub(super) async fn operate(
         Operation::Hold => saved = store.hold(&patterns, &call.caller).await?,
         _ => store.release(&patterns, &call.caller).await?,
     }
-    let holds = mailboxes.ask_control(Input::Holds).await?;
-    let mut connected = mailboxes.ask_control(Input::HeldRobots).await?;
+    let holds = store.mailboxes.ask_control(Input::Holds).await?;
+    let mut connected = store.mailboxes.ask_control(Input::HeldRobots).await?;
     let unreached_hubs = match federation {
-        Some(federation) => share(mailboxes, store, federation, &patterns, &mut connected).await?,
+        Some(federation) => share(federation, &patterns, &mut connected).await?,
         None => Vec::new(),
     };
     saved.map_err(|refusal| {
@@ -82,18 +80,16 @@ pub(super) async fn operate(
 /// would bring them only later, and adds their held robots to `robots`. Gives the hubs that did not
 /// answer, whose robots are unconfirmed.
 async fn share(
-    mailboxes: &Mailboxes,
-    store: &HoldStore,
     federation: &Federation,
     patterns: &[IdentityPattern],
     robots: &mut BTreeMap<String, bool>,
 ) -> Result<Vec<NodeId>, Refusal> {
-    let mut placings = store.placings().await?;
+    let (mailboxes, mut placings) = (&federation.mailboxes, federation.holds.placings().await?);
     placings.retain(|it| !it.released || patterns.iter().any(|who| who.as_str() == it.pattern));
     // A hub that had left may have rejoined the others, and been lost, while this one was away.
     let (answers, mut unreached) = tokio::join!(
-        calls::call_all(mailboxes, Operation::ShareHolds.name(), json!(placings), PATIENCE),
-        federation.records.members_known_elsewhere(PATIENCE),
+        calls::call_all(mailboxes, Operation::ShareHolds.name(), json!(placings), TIMEOUT),
+        federation.members_known_elsewhere(TIMEOUT),
     );
     unreached.remove(&federation.status.node_id);
     for (node, answer) in answers {
@@ -119,11 +115,11 @@ pub fn operate_on_disk(
     patterns: &[IdentityPattern],
     by: &str,
 ) -> Result<Report, RegistryError> {
-    let holds = new_holds(patterns, by).into_iter();
-    let rows = Vec::from_iter(holds.map(|it| (it.pattern.to_string(), it.by, it.unix_seconds)));
     match operation {
-        HOLD => registry.holds().add(&rows)?,
-        RELEASE => registry.holds().remove(&Vec::from_iter(rows.into_iter().map(|row| row.0)))?,
+        HOLD => _ = registry.holds().merge(&new_placings(patterns, by))?,
+        RELEASE => {
+            registry.holds().remove(&Vec::from_iter(patterns.iter().map(ToString::to_string)))?
+        }
         _ => {}
     }
     let members = registry.known_hubs().list()?.into_iter().filter(|(_, is_member)| *is_member);

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use super::unmatched::Unmatched;
 use crate::hub::operations::Operation;
 use crate::hub::{Hold, IdentityPattern, NodeId, Viewer};
-use crate::identity::Role;
 use crate::registry::{Registry, RegistryError};
 
 /// Stands in a report for names that an access rule hides from the caller.
@@ -30,15 +29,16 @@ pub struct Report {
     pub unmatched: Vec<Unmatched>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// From the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     /// Its library has closed its command flows, and gives `Stop`.
     Confirmed,
-    /// Connected as far as the hub knows, but it has not answered.
-    Unconfirmed,
     /// Enrolled and not connected. It is held when it connects.
     Offline,
+    /// Connected as far as the hub knows, but it has not answered.
+    Unconfirmed,
 }
 
 impl Report {
@@ -50,9 +50,7 @@ impl Report {
         may_suggest: impl Fn(&str) -> bool,
     ) -> Result<Report, RegistryError> {
         let held: BTreeSet<_> = holds.iter().map(|hold| hold.pattern.as_str()).collect();
-        let enrolled = registry.list()?.into_iter().map(|entry| entry.enrollment);
-        let enrolled = enrolled.filter(|found| found.role == Role::Robot && !found.revoked);
-        let enrolled = Vec::from_iter(enrolled.map(|found| found.name));
+        let enrolled = registry.robots()?;
         let names = enrolled.iter().chain(connected.keys()).map(String::as_str).collect();
         let standing = patterns.iter().filter(|pattern| held.contains(pattern.as_str()));
         let unmatched = Unmatched::find(standing, &names, may_suggest);
@@ -71,11 +69,10 @@ impl Report {
     pub(super) fn seen_by(mut self, viewer: &Viewer, asked: &[IdentityPattern]) -> Report {
         let may_hold = viewer.may_call(Operation::Hold.name());
         let is_named = |name: &str| may_hold && asked.iter().any(|who| who.as_str() == name);
-        let (seen, hidden): (BTreeMap<_, _>, BTreeMap<_, _>) = self
-            .robots
-            .into_iter()
-            .partition(|(name, _)| viewer.sees_client(name) || is_named(name));
-        self.robots = seen;
+        let is_seen = |name: &str| viewer.sees_client(name) || is_named(name);
+        let hidden = self.robots.iter().filter(|(name, _)| may_hold && !is_seen(name));
+        let worst = hidden.map(|(_, standing)| *standing).max();
+        self.robots.retain(|name, _| is_seen(name));
         self.unmatched.retain(|_| may_hold);
         self.holds.retain(|Hold { pattern, .. }| {
             may_hold
@@ -86,9 +83,6 @@ impl Report {
         for hold in self.holds.iter_mut().filter(|hold| !viewer.sees_client(&hold.by)) {
             hold.by = HIDDEN.into();
         }
-        let worst = [Standing::Unconfirmed, Standing::Offline, Standing::Confirmed]
-            .into_iter()
-            .find(|standing| may_hold && hidden.values().any(|found| found == standing));
         self.robots.extend(worst.map(|standing| (HIDDEN.into(), standing)));
         self
     }

@@ -193,13 +193,11 @@ impl Observer {
         let mut names = self.0.enrolled_robots.lock().await;
         let known = names.take();
         let read = |registry: &mut Registry| {
-            if let (None, Some(known)) = (registry.poll_active_keys()?, known) {
+            if let (false, Some(known)) = (registry.has_changed()?, known) {
                 return Ok(known);
             }
-            let all = registry.list()?.into_iter().map(|entry| entry.enrollment);
-            let robots =
-                all.filter(|it| it.role == Role::Robot && !it.revoked && !it.name.ends_with('*'));
-            Ok(Arc::new(robots.map(|robot| robot.name.into()).collect()))
+            let named = registry.robots()?.into_iter().filter(|name| !name.ends_with('*'));
+            Ok(Arc::new(named.map(Arc::from).collect()))
         };
         Ok(names.insert(self.0.disk.run(read).await?).clone())
     }

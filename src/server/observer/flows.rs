@@ -195,7 +195,7 @@ impl Observer {
         if window > LONGEST_WINDOW {
             return Err(invalid(format!("the window may be at most {LONGEST_WINDOW:?}")));
         }
-        let mut entries = self.find_flows(&pattern, query).await?;
+        let mut entries = self.find(&pattern, query).await?;
         entries.retain_mut(|entry| {
             entry.withheld.retain(|client| viewer.sees_client(&client.name));
             viewer.sees_flow(&entry.name, &entry.originals)
@@ -213,12 +213,9 @@ impl Observer {
 
         let connections = self.connections().await?.into_iter();
         let connections = connections.filter(|entry| viewer.sees_client(&entry.name));
+        let names = connections.map(|entry| (entry.key, entry.name)).collect();
         let most = if pattern.is_name() { SUBSCRIBERS_BY_NAME } else { SUBSCRIBERS_BY_PATTERN };
-        let describer = Describer {
-            query,
-            names: connections.map(|entry| (entry.key, entry.name)).collect(),
-            most_subscribers: most,
-        };
+        let describer = Describer { query, names, most_subscribers: most };
         let (mut rows, mut earlier, mut entries) =
             (Vec::new(), earlier.into_iter(), entries.into_iter());
         while entries.len() > 0 {
@@ -231,11 +228,7 @@ impl Observer {
         Ok(rows)
     }
 
-    async fn find_flows(
-        &self,
-        pattern: &Pattern,
-        query: &Query,
-    ) -> Result<Vec<FlowEntry>, Refusal> {
+    async fn find(&self, pattern: &Pattern, query: &Query) -> Result<Vec<FlowEntry>, Refusal> {
         let (mut entries, mut left) = (Vec::new(), None);
         while !left.as_ref().is_some_and(std::ops::Range::is_empty) {
             let slice = |reply| Input::Flows(pattern.clone(), left, reply);

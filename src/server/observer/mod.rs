@@ -37,7 +37,7 @@ struct Shared {
     backend: Backend,
     started: Time,
     runtime: tokio::runtime::Handle,
-    federation: Option<Federation>,
+    federation: Option<Arc<Federation>>,
     disk: Disk,
     /// As they were last read.
     enrolled_robots: tokio::sync::Mutex<Option<Arc<HashSet<Arc<str>>>>>,
@@ -49,7 +49,7 @@ impl Observer {
     pub(super) fn start(
         state: &StateDir,
         mailboxes: &Arc<Mailboxes>,
-        federation: &Option<Federation>,
+        federation: &Option<Arc<Federation>>,
         backend: Backend,
     ) -> std::io::Result<(Observer, TaskThread)> {
         let thread = TaskThread::spawn("observer", async |stopped| {
@@ -76,7 +76,7 @@ impl Observer {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> tokio::task::JoinHandle<T> {
-        self.0.runtime.spawn(task)
+        self.0.runtime.spawn(futures_lite::FutureExt::boxed(task))
     }
 
     pub async fn stats(&self) -> Stats {

@@ -94,7 +94,7 @@ pub async fn answer(observer: &Observer, operation: Operation, call: &HubCall) -
         let (ticket, observer) = (ticket(&next), observer.clone());
         page["next"] = next.into();
         listings.hold(ticket.clone(), listing);
-        tokio::spawn(async move {
+        crate::engine::thread::spawn_task(async move {
             tokio::time::sleep(HOLD_TIME).await;
             observer.0.listings.take(&ticket);
         });
@@ -113,12 +113,12 @@ async fn start(observer: &Observer, kind: Operation, call: &HubCall) -> Result<L
         let query: clients::Query = read(&call.params)?;
         let mut rows = observer.clients(query.wants_absent()).await?;
         rows.retain(|row| query.admits(row) && call.viewer.sees_client(&row.name));
-        rows.sort_by(|first, second| query.sort.compare(first, second));
+        rows.sort_unstable_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
     } else {
         let query: flows::Query = read(&call.params)?;
         let mut rows = observer.flows(&query, &call.viewer).await?;
-        rows.sort_by(|first, second| query.sort.compare(first, second));
+        rows.sort_unstable_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
     }
 }
