@@ -1,19 +1,18 @@
 //! Who gets an answer. The Host check keeps out web pages that point their own name at this
 //! machine, and the token keeps out the network.
 
-use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow, ensure};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ring::rand::{SecureRandom, SystemRandom};
 use subtle::ConstantTimeEq;
 
-use super::{HttpError, Settings};
-use crate::identity::private_file;
+use super::Settings;
+use crate::identity::{private_file, random_bytes};
 use crate::registry::StateDir;
 
 const TOKEN_FILE: &str = "http.token";
@@ -26,7 +25,7 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn new(settings: &Settings, bound: IpAddr, state: &StateDir) -> Result<Access, HttpError> {
+    pub fn new(settings: &Settings, bound: IpAddr, state: &StateDir) -> Result<Access> {
         let is_loopback = bound.to_canonical().is_loopback();
         let path = match &settings.token_file {
             Some(path) => Some(path.clone()),
@@ -35,7 +34,7 @@ impl Access {
         };
         let token = path.map(|path| match load_token(&path, settings.token_file.is_none()) {
             Ok(token) => Ok((path, token)),
-            Err(cause) => Err(HttpError::Token(path, cause)),
+            Err(cause) => Err(anyhow!("cannot use the HTTP token in {path:?}: {cause}")),
         });
         Ok(Access { is_loopback, hosts: settings.hosts.clone(), token: token.transpose()? })
     }
@@ -93,16 +92,12 @@ fn offered_token(authorization: &str) -> Option<Vec<u8>> {
     }
 }
 
-fn load_token(path: &Path, may_create: bool) -> io::Result<String> {
+fn load_token(path: &Path, may_create: bool) -> Result<String> {
     if may_create && !path.try_exists()? {
-        let mut secret = [0; 24];
-        SystemRandom::new().fill(&mut secret).map_err(|_| io::Error::other("no random bytes"))?;
-        private_file::create(path, &format!("{}\n", hex::encode(secret)))?;
+        private_file::create(path, &format!("{}\n", hex::encode(random_bytes::<24>())))?;
     }
     let token = private_file::read(path)?.trim().to_owned();
-    if token.len() < SHORTEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        let problem = format!("it must hold one word of {SHORTEST_TOKEN} or more ASCII characters");
-        return Err(io::Error::new(ErrorKind::InvalidData, problem));
-    }
+    let is_word = token.len() >= SHORTEST_TOKEN && token.bytes().all(|it| it.is_ascii_graphic());
+    ensure!(is_word, "it must hold one word of {SHORTEST_TOKEN} or more ASCII characters");
     Ok(token)
 }

@@ -1,7 +1,8 @@
-//! The JSON behind the status page. The hub searches and sorts, and the page gets one screenful.
+//! The hub's health, and the JSON behind the status page. The hub searches and sorts, and the page
+//! gets one screenful.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,10 +25,14 @@ use crate::wire::control::Refusal;
 
 const SCREEN_ROWS: usize = 50;
 const LISTED_ALARMS: usize = 1000;
-const PACE: Pace =
-    Pace { rest: (Duration::from_millis(1500), Duration::from_secs(20)), idle: Duration::ZERO };
+const PACE: Pace = Pace {
+    least_rest: Duration::from_millis(1500),
+    most_rest: Duration::from_secs(20),
+    idle: Duration::ZERO,
+};
 
 type Rows<Row> = Result<Vec<Row>, Refusal>;
+type Shared = State<Arc<Api>>;
 
 struct Api {
     observer: Observer,
@@ -53,22 +58,24 @@ struct Since {
     after: f64,
 }
 
-pub fn router(observer: Observer, history: History) -> Router {
+pub fn router(observer: &Observer) -> Router {
     let api = Api {
-        observer,
-        history,
+        observer: observer.clone(),
+        history: History::start(observer),
         clients: Cache::new(PACE),
         flows: Cache::new(Pace { idle: flows::DEFAULT_WINDOW, ..PACE }),
         units: Cache::new(PACE),
         alarms: Cache::new(PACE),
     };
     Router::new()
-        .route("/overview", get(overview))
-        .route("/robots", get(robots))
-        .route("/clients", get(list_clients))
-        .route("/flows", get(list_flows))
-        .route("/units", get(list_units))
-        .route("/alarms", get(list_alarms))
+        .route("/healthz", get(health))
+        .route("/readyz", get(readiness))
+        .route("/api/overview", get(overview))
+        .route("/api/robots", get(robots))
+        .route("/api/clients", get(list_clients))
+        .route("/api/flows", get(list_flows))
+        .route("/api/units", get(list_units))
+        .route("/api/alarms", get(list_alarms))
         .with_state(Arc::new(api))
 }
 
@@ -76,7 +83,21 @@ pub fn unavailable(why: impl std::fmt::Display) -> Response {
     (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")).into_response()
 }
 
-async fn overview(State(api): State<Arc<Api>>, Query(Since { after }): Query<Since>) -> Response {
+async fn health(api: Shared) -> Response {
+    match api.history.is_healthy() {
+        true => "ok\n".into_response(),
+        false => unavailable("a thread of the hub has stopped answering"),
+    }
+}
+
+async fn readiness(api: Shared) -> Response {
+    if api.history.is_healthy() && !api.observer.is_ready().await {
+        return unavailable("the hub is shutting down");
+    }
+    health(api).await
+}
+
+async fn overview(api: Shared, Query(Since { after }): Query<Since>) -> Response {
     let is_healthy = api.history.is_healthy();
     let record = api.history.record();
     let Some(stats) = &record.latest else { return unavailable("the hub is starting") };
@@ -128,27 +149,24 @@ fn drops(before: &Stats, stats: &Stats) -> Vec<Value> {
 impl Api {
     async fn clients(&self) -> Arc<Reading<Rows<clients::Row>>> {
         let observer = self.observer.clone();
-        self.clients.recent(async move { observer.clients(true).await }).await
+        self.clients.recent(Box::pin(async move { observer.clients(true).await })).await
     }
 }
 
 /// How many robots are in each state, going by each one's best connection.
-async fn robots(State(api): State<Arc<Api>>) -> Response {
+async fn robots(api: Shared) -> Response {
     let reading = api.clients().await;
-    let mut best: BTreeMap<&str, clients::State> = BTreeMap::new();
+    let mut best: HashMap<&str, clients::State> = HashMap::new();
     for row in reading.value.iter().flatten().filter(|row| row.role == Role::Robot) {
         let state = best.entry(&row.name).or_insert(row.state);
         *state = row.state.min(*state);
     }
-    let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
-    best.values().for_each(|state| *counts.entry(state.name()).or_default() += 1);
+    let mut counts = BTreeMap::<String, u64>::new();
+    best.values().for_each(|state| *counts.entry(state.name().into()).or_default() += 1);
     reading.value.as_ref().map_or_else(unavailable, |_| Json(counts).into_response())
 }
 
-async fn list_clients(
-    State(api): State<Arc<Api>>,
-    Query(view): Query<View<clients::Sort>>,
-) -> Response {
+async fn list_clients(api: Shared, view: Query<View<clients::Sort>>) -> Response {
     let query = clients::Query { search: Some(view.search.clone()), ..Default::default() };
     let admits = |row: &clients::Row| {
         query.admits(row) || view.search.eq_ignore_ascii_case(row.state.name())
@@ -156,21 +174,16 @@ async fn list_clients(
     screenful(&*api.clients().await, view.offset, admits, |a, b| view.sort.compare(a, b))
 }
 
-async fn list_flows(
-    State(api): State<Arc<Api>>,
-    Query(view): Query<View<flows::Sort>>,
-) -> Response {
+async fn list_flows(api: Shared, view: Query<View<flows::Sort>>) -> Response {
     let observer = api.observer.clone();
-    let reading = api
-        .flows
-        .recent(async move { observer.flows(&Default::default(), &Viewer::default()).await })
-        .await;
+    let read = async move { observer.flows(&Default::default(), &Viewer::default()).await };
+    let reading = api.flows.recent(Box::pin(read)).await;
     let query = flows::Query { search: Some(view.search.clone()), ..Default::default() };
     let admits = |row: &flows::Row| query.admits(row) || row.drops.contains_key(&*view.search);
     screenful(&reading, view.offset, admits, |a, b| view.sort.compare(a, b))
 }
 
-async fn list_units(State(api): State<Arc<Api>>, Query(view): Query<View<String>>) -> Response {
+async fn list_units(api: Shared, view: Query<View<String>>) -> Response {
     let observer = api.observer.clone();
     let read = async move {
         let (mut units, mut after) = (Vec::new(), Value::Null);
@@ -183,7 +196,7 @@ async fn list_units(State(api): State<Arc<Api>>, Query(view): Query<View<String>
             }
         }
     };
-    let reading = api.units.recent(read).await;
+    let reading = api.units.recent(Box::pin(read)).await;
     let offline_first = |first: &Value, second: &Value| match view.sort.as_str() {
         "state" => first["online"].as_bool().cmp(&second["online"].as_bool()),
         _ => Ordering::Equal,
@@ -191,12 +204,12 @@ async fn list_units(State(api): State<Arc<Api>>, Query(view): Query<View<String>
     screenful(&reading, view.offset, |unit| has_text(unit, &view.search), offline_first)
 }
 
-async fn list_alarms(State(api): State<Arc<Api>>, Query(view): Query<View<String>>) -> Response {
+async fn list_alarms(api: Shared, view: Query<View<String>>) -> Response {
     let observer = api.observer.clone();
     let read = async move {
         observer.ask_r2r("/r2r/alarms", json!({ "limit": LISTED_ALARMS })).await.map(elements)
     };
-    let reading = api.alarms.recent(read).await;
+    let reading = api.alarms.recent(Box::pin(read)).await;
     screenful(&reading, view.offset, |alarm| has_text(alarm, &view.search), |_, _| Ordering::Equal)
 }
 
@@ -228,7 +241,8 @@ fn screenful<Row: Serialize>(
     let mut found: Vec<usize> = (0..all.len()).filter(|&index| admits(&all[index])).collect();
     let total = found.len();
     let offset = offset.min(total.saturating_sub(1) / SCREEN_ROWS * SCREEN_ROWS);
-    let order = |a: &usize, b: &usize| compare(&all[*a], &all[*b]).then(a.cmp(b));
+    // As a trait object, so that all the tables share one copy of the sorting code.
+    let order: &dyn Fn(&usize, &usize) -> _ = &|a, b| compare(&all[*a], &all[*b]).then(a.cmp(b));
     if offset + SCREEN_ROWS < total {
         found.select_nth_unstable_by(offset + SCREEN_ROWS, order);
         found.truncate(offset + SCREEN_ROWS);

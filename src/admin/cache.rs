@@ -3,18 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, watch};
+use futures_lite::future::Boxed;
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::engine::thread::spawn_task;
 
 /// After a reading, the hub is left alone for this many times as long as it took.
 const REST_FACTOR: u32 = 5;
 /// How long a reading that is due for renewal is still shown, and its memory kept.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// The least and the most time between two readings.
+/// The time between two readings.
 #[derive(Clone, Copy)]
 pub struct Pace {
-    pub rest: (Duration, Duration),
+    pub least_rest: Duration,
+    pub most_rest: Duration,
     /// The part of a reading that is only waiting.
     pub idle: Duration,
 }
@@ -38,44 +42,42 @@ impl<T: Send + Sync + 'static> Cache<T> {
     }
 
     /// The last reading if there is one, while a newer one is fetched if that is due.
-    pub async fn recent(&self, read: impl Future<Output = T> + Send + 'static) -> Arc<Reading<T>> {
-        let mut latest = self.latest.subscribe();
+    pub async fn recent(&self, read: Boxed<T>) -> Arc<Reading<T>> {
         if let Ok(turn) = self.turn.clone().try_lock_owned()
             && Instant::now() >= *turn
         {
             self.renew(turn, read);
         }
-        let found = latest.wait_for(Option::is_some).await.ok().and_then(|found| found.clone());
-        found.expect("the cache outlives its callers")
+        self.started_since(None).await
     }
 
     /// A reading that started no earlier than this call.
-    pub async fn fresh(&self, read: impl Future<Output = T> + Send + 'static) -> Arc<Reading<T>> {
-        let (asked, mut latest) = (Instant::now(), self.latest.subscribe());
-        let is_fresh = move |found: &Option<Arc<Reading<T>>>| {
-            found.as_ref().is_some_and(|reading| reading.started >= asked)
-        };
+    pub async fn fresh(&self, read: Boxed<T>) -> Arc<Reading<T>> {
+        let asked = Instant::now();
         let turn = self.turn.clone().lock_owned().await;
-        match is_fresh(&latest.borrow()) {
+        match self.latest.borrow().as_ref().is_some_and(|reading| reading.started >= asked) {
             true => drop(turn),
             false => self.renew(turn, read),
         }
-        let found = latest.wait_for(is_fresh).await.ok().and_then(|found| found.clone());
-        found.expect("the cache outlives its callers")
+        self.started_since(Some(asked)).await
+    }
+
+    async fn started_since(&self, earliest: Option<Instant>) -> Arc<Reading<T>> {
+        let mut latest = self.latest.subscribe();
+        let found =
+            latest.wait_for(|it| it.as_ref().is_some_and(|it| Some(it.started) >= earliest));
+        found.await.ok().and_then(|found| found.clone()).expect("the cache outlives its callers")
     }
 
     /// In a task of its own, so that a caller who hangs up wastes no reading.
-    fn renew(
-        &self,
-        mut turn: tokio::sync::OwnedMutexGuard<Instant>,
-        read: impl Future<Output = T> + Send + 'static,
-    ) {
-        let (latest, Pace { rest: (least, most), idle }) = (self.latest.clone(), self.pace);
-        tokio::spawn(async move {
+    fn renew(&self, mut turn: OwnedMutexGuard<Instant>, read: Boxed<T>) {
+        let (latest, Pace { least_rest, most_rest, idle }) = (self.latest.clone(), self.pace);
+        spawn_task(async move {
             sleep_until(*turn).await;
             let started = Instant::now();
             let (value, finished) = (read.await, Instant::now());
-            let rest = ((finished - started).saturating_sub(idle) * REST_FACTOR).clamp(least, most);
+            let work = (finished - started).saturating_sub(idle);
+            let rest = (work * REST_FACTOR).clamp(least_rest, most_rest);
             *turn = finished + rest;
             latest.send_replace(Some(Arc::new(Reading { value, finished, started })));
             drop(turn);
@@ -91,13 +93,14 @@ mod tests {
 
     use super::*;
 
-    fn counting(readings: &Arc<AtomicU32>) -> impl Future<Output = u32> + use<> {
+    fn counting(readings: &Arc<AtomicU32>) -> Boxed<u32> {
         let readings = readings.clone();
-        async move { readings.fetch_add(1, Ordering::Relaxed) + 1 }
+        Box::pin(async move { readings.fetch_add(1, Ordering::Relaxed) + 1 })
     }
 
     fn resting(rest: Duration) -> (Cache<u32>, Arc<AtomicU32>) {
-        (Cache::new(Pace { rest: (rest, rest), idle: Duration::ZERO }), Arc::default())
+        let pace = Pace { least_rest: rest, most_rest: rest, idle: Duration::ZERO };
+        (Cache::new(pace), Arc::default())
     }
 
     #[tokio::test]

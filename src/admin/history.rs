@@ -101,13 +101,11 @@ impl Point {
             sent: rate(|stats| stats.ledger.sent),
             dropped: rate(|stats| {
                 // A command receiver takes only the newest command, by design.
-                let at_clients =
-                    stats.client_drops.iter().filter(|it| it.0 != DropReason::Superseded);
+                let at_clients = stats.client_drops.iter();
+                let at_clients = at_clients.filter(|(reason, _)| *reason != DropReason::Superseded);
                 let drops = stats.ledger.drops.iter().chain(at_clients);
-                drops
-                    .filter(|drop| drop.0.ends_message() && !is_intended(drop.0))
-                    .map(|drop| drop.1)
-                    .sum()
+                let lost = drops.filter(|&(it, _)| it.ends_message() && !is_intended(it));
+                lost.map(|(_, count)| count).sum()
             }),
             bytes_received: rate(|stats| stats.bytes_received),
             bytes_sent: rate(|stats| stats.bytes_sent),

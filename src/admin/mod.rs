@@ -11,18 +11,21 @@ mod settings;
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::anyhow;
+use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::sync::Semaphore;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use access::Access;
 pub use settings::{DEFAULT_ADDRESS, Listen, Settings};
 
+use crate::engine::thread::spawn_task;
 use crate::registry::StateDir;
 use crate::server::observer::Observer;
 
@@ -32,16 +35,6 @@ const MAX_REQUEST_BYTES: usize = 32 << 10;
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 /// After this a connection gets one more such period to finish, so no slow reader keeps its place.
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
-
-#[derive(Debug, thiserror::Error)]
-pub enum HttpError {
-    #[error(
-        "cannot serve HTTP on {0}: {1}; choose another address with --http, or give --http off"
-    )]
-    Bind(SocketAddr, std::io::Error),
-    #[error("cannot use the HTTP token in {0:?}: {1}")]
-    Token(PathBuf, std::io::Error),
-}
 
 /// A bound HTTP port that does not answer yet.
 pub struct Server {
@@ -57,7 +50,7 @@ impl Server {
         settings: &Settings,
         flows: SocketAddr,
         state: &StateDir,
-    ) -> Result<Option<Server>, HttpError> {
+    ) -> anyhow::Result<Option<Server>> {
         let any_port = SocketAddr::new(DEFAULT_ADDRESS.ip(), 0);
         let wanted = match settings.listen {
             Some(Listen::Off) => return Ok(None),
@@ -75,7 +68,8 @@ impl Server {
             }
             bound => bound,
         };
-        let failed = |cause| HttpError::Bind(wanted, cause);
+        let remedy = "choose another address with --http, or give --http off";
+        let failed = |cause| anyhow!("cannot serve HTTP on {wanted}: {cause}; {remedy}");
         let listener = bound.map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
@@ -99,16 +93,12 @@ impl Server {
     }
 }
 
-async fn accept(listener: tokio::net::TcpListener, router: axum::Router) {
+async fn accept(listener: tokio::net::TcpListener, router: Router) {
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let router = router.clone();
-                tokio::spawn(async move {
-                    converse(stream, router).await;
-                    drop(place);
-                });
+                spawn_task(serve_connection(stream, router.clone(), place));
             }
             Err(error) => {
                 tracing::warn!("cannot accept an HTTP connection: {error}");
@@ -118,7 +108,7 @@ async fn accept(listener: tokio::net::TcpListener, router: axum::Router) {
     }
 }
 
-async fn converse(stream: tokio::net::TcpStream, router: axum::Router) {
+async fn serve_connection(stream: TcpStream, router: Router, _place: OwnedSemaphorePermit) {
     _ = stream.set_nodelay(true);
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())

@@ -7,12 +7,11 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::get;
 
 use super::access::Access;
 use super::api::{self, unavailable};
-use super::history::History;
 use super::metrics;
 use crate::server::observer::Observer;
 
@@ -44,15 +43,11 @@ const HEADERS: [(HeaderName, &str); 4] = [
 ];
 
 pub fn router(observer: &Observer, access: Access, robot_metrics: usize) -> Router {
-    let history = History::start(observer);
-    let files = FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+    let router = FILES.into_iter().fold(api::router(observer), |router, (path, kind, text)| {
         router.route(path, get(([(header::CONTENT_TYPE, kind)], text)))
     });
-    files
-        .route("/healthz", get(health).with_state(history.clone()))
-        .route("/readyz", get(readiness).with_state((observer.clone(), history.clone())))
+    router
         .route("/metrics", metrics::route(observer.clone(), robot_metrics))
-        .nest("/api", api::router(observer.clone(), history))
         .fallback((StatusCode::NOT_FOUND, "there are /, /metrics, /healthz and /readyz\n"))
         .layer(from_fn_with_state(Arc::new(access), guard))
 }
@@ -66,18 +61,4 @@ async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) 
     let headers = HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value)));
     response.headers_mut().extend(headers);
     response
-}
-
-async fn health(State(history): State<History>) -> Response {
-    match history.is_healthy() {
-        true => "ok\n".into_response(),
-        false => unavailable("a thread of the hub has stopped answering"),
-    }
-}
-
-async fn readiness(State((observer, history)): State<(Observer, History)>) -> Response {
-    if history.is_healthy() && !observer.is_ready().await {
-        return unavailable("the hub is shutting down");
-    }
-    health(State(history)).await
 }

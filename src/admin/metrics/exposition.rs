@@ -1,105 +1,67 @@
-//! One scrape's series, and their text.
+//! One scrape's series, in Prometheus's own text format, which every scraper and `promtool` reads.
 
-use std::fmt::{self, Display, Write};
-
-use prometheus_client::collector::Collector;
-use prometheus_client::encoding::text::encode_registry;
-use prometheus_client::encoding::{
-    DescriptorEncoder, EncodeLabelValue, LabelValueEncoder, NoLabelSet,
-};
-use prometheus_client::metrics::MetricType;
-use prometheus_client::registry::Registry;
+use std::fmt::{Display, Write};
 
 use crate::engine::meter::{BUCKETS_US, Histogram};
 
-/// Prometheus's own text format, which every scraper and `promtool` reads.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-#[derive(Debug, Default)]
-pub struct Exposition(Vec<Family>);
-
-#[derive(Debug)]
-pub struct Family {
-    name: &'static str,
-    help: &'static str,
-    kind: MetricType,
-    series: Vec<(Vec<(&'static str, Escaped)>, f64)>,
-    histogram: Option<Box<Histogram>>,
+#[derive(Default)]
+pub struct Exposition {
+    pub text: String,
 }
 
-/// A label's value. The library writes them as they are.
-#[derive(Debug)]
-struct Escaped(String);
+/// The series of one name.
+pub struct Family<'a> {
+    name: &'static str,
+    text: &'a mut String,
+}
 
 impl Exposition {
     /// `name` ends in `_total`.
-    pub fn counter(&mut self, name: &'static str, help: &'static str) -> &mut Family {
-        self.family(name, help, MetricType::Counter)
+    pub fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, help, "counter")
     }
 
-    pub fn gauge(&mut self, name: &'static str, help: &'static str) -> &mut Family {
-        self.family(name, help, MetricType::Gauge)
+    pub fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, help, "gauge")
     }
 
-    pub fn histogram(&mut self, name: &'static str, help: &'static str, histogram: Histogram) {
-        self.family(name, help, MetricType::Histogram).histogram = Some(Box::new(histogram));
-    }
-
-    pub fn into_text(self) -> String {
-        let (mut registry, mut text) = (Registry::default(), String::new());
-        registry.register_collector(Box::new(self));
-        encode_registry(&mut text, &registry).expect("a string takes any text");
-        text
-    }
-
-    fn family(&mut self, name: &'static str, help: &'static str, kind: MetricType) -> &mut Family {
-        self.0.push(Family { name, help, kind, series: Vec::new(), histogram: None });
-        self.0.last_mut().expect("it was just added")
-    }
-}
-
-impl Family {
-    pub fn set(&mut self, value: f64) {
-        self.add(&[], value);
-    }
-
-    pub fn add(&mut self, labels: &[(&'static str, &dyn Display)], value: f64) -> &mut Family {
-        let labels = labels.iter().map(|&(name, value)| (name, Escaped(value.to_string())));
-        self.series.push((labels.collect(), value));
-        self
-    }
-}
-
-impl Collector for Exposition {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for family in &self.0 {
-            let mut metric =
-                encoder.encode_descriptor(family.name, family.help, None, family.kind)?;
-            // Counters are written as gauges are: OpenMetrics would add a second `_total`.
-            for (labels, value) in &family.series {
-                match labels.is_empty() {
-                    true => metric.encode_gauge(value)?,
-                    false => metric.encode_family(labels)?.encode_gauge(value)?,
-                }
-            }
-            if let Some(histogram) = &family.histogram {
-                let ends = BUCKETS_US.iter().map(|&micros| micros as f64 / 1e6).chain([f64::MAX]);
-                let buckets: Vec<_> = ends.zip(histogram.counts).collect();
-                let (sum, count) = (histogram.sum_seconds, histogram.count());
-                metric.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
-            }
+    pub fn histogram(&mut self, name: &'static str, help: &str, histogram: Histogram) {
+        let text = self.family(name, help, "histogram").text;
+        _ = writeln!(text, "{name}_sum {}", decimal(histogram.sum_seconds));
+        _ = writeln!(text, "{name}_count {}", histogram.count());
+        let ends = BUCKETS_US.iter().map(|&micros| decimal(micros as f64 / 1e6));
+        for (index, end) in ends.chain(["+Inf".into()]).enumerate() {
+            let count: u64 = histogram.counts[..=index].iter().sum();
+            _ = writeln!(text, "{name}_bucket{{le=\"{end}\"}} {count}");
         }
-        Ok(())
+    }
+
+    fn family(&mut self, name: &'static str, help: &str, kind: &str) -> Family<'_> {
+        _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        Family { name, text: &mut self.text }
     }
 }
 
-impl EncodeLabelValue for Escaped {
-    fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
-        self.0.chars().try_for_each(|letter| match letter {
-            '\\' | '"' | '\n' => write!(encoder, "{}", letter.escape_default()),
-            _ => encoder.write_char(letter),
-        })
+impl Family<'_> {
+    pub fn set(self, value: f64) {
+        _ = writeln!(self.text, "{} {}", self.name, decimal(value));
     }
+
+    pub fn add(&mut self, labels: &[(&str, &dyn Display)], value: f64) {
+        let label = |(name, value): &(&str, &dyn Display)| {
+            let value = value.to_string().replace('\\', r"\\");
+            format!("{name}=\"{}\"", value.replace('"', "\\\"").replace('\n', r"\n"))
+        };
+        let labels = Vec::from_iter(labels.iter().map(label)).join(",");
+        _ = writeln!(self.text, "{}{{{labels}}} {}", self.name, decimal(value));
+    }
+}
+
+/// Always with a point, since `le="1"` and `le="1.0"` are different series.
+fn decimal(value: f64) -> String {
+    if value.fract() == 0.0 { format!("{value:.1}") } else { value.to_string() }
 }
 
 #[cfg(test)]
@@ -112,6 +74,18 @@ mod tests {
         out.counter("a_total", "Help.").add(&[("name", &"x\"} 1\nb{c=\"\\")], 2.0);
         let series = r#"a_total{name="x\"} 1\nb{c=\"\\"} 2.0"#;
         let expected = format!("# HELP a_total Help.\n# TYPE a_total counter\n{series}\n");
-        assert_eq!(out.into_text(), expected);
+        assert_eq!(out.text, expected);
+    }
+
+    #[test]
+    fn a_bucket_counts_all_below_its_end() {
+        let (mut out, mut histogram) = (Exposition::default(), Histogram::default());
+        (histogram.counts[0], histogram.counts[17], histogram.sum_seconds) = (2, 1, 1.5);
+        out.histogram("a", "Help.", histogram);
+        let start = "# HELP a Help.\n# TYPE a histogram\na_sum 1.5\na_count 3\n";
+        assert!(out.text.starts_with(start), "{}", out.text);
+        for (end, count) in [("0.000005", 2), ("1.0", 2), ("2.0", 3), ("+Inf", 3)] {
+            assert!(out.text.contains(&format!("a_bucket{{le=\"{end}\"}} {count}\n")), "{end}");
+        }
     }
 }

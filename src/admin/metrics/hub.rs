@@ -2,7 +2,7 @@
 
 use super::exposition::{Exposition, Family};
 use crate::hub::{PeerState, PeerStatus};
-use crate::ledger::DropReason;
+use crate::ledger::{DropReason, Drops};
 use crate::server::federation;
 use crate::server::stats::{R2rStats, ShardStats, Stats};
 
@@ -15,8 +15,8 @@ pub fn describe(stats: &Stats, out: &mut Exposition) {
     if let Some(r2r) = &stats.r2r {
         node(r2r, out);
     }
-    if let Some(fleet) = &stats.fleet {
-        backbone(fleet, out);
+    if let Some(federation) = &stats.fleet {
+        backbone(federation, out);
     }
 }
 
@@ -41,11 +41,8 @@ fn traffic(stats: &Stats, out: &mut Exposition) {
     count("flowhub_messages_sent_total", "Messages to subscribers, less resends.", ledger.sent);
     count("flowhub_datagrams_received_total", "UDP datagrams in.", sockets.datagrams_received);
     count("flowhub_datagrams_sent_total", "UDP datagrams out.", sockets.datagrams_sent);
-    count(
-        "flowhub_received_bytes_total",
-        "UDP payload in, on the flow port.",
-        stats.bytes_received,
-    );
+    let help = "UDP payload in, on the flow port.";
+    count("flowhub_received_bytes_total", help, stats.bytes_received);
     count("flowhub_sent_bytes_total", "UDP payload out, on the flow port.", stats.bytes_sent);
     out.gauge("flowhub_messages_queued", "Messages waiting in the hub.").set(stats.queued as f64);
     let help = "From a shard taking a message in, to the kernel having it for a subscriber.";
@@ -53,22 +50,20 @@ fn traffic(stats: &Stats, out: &mut Exposition) {
 }
 
 fn drops(stats: &Stats, out: &mut Exposition) {
-    let add = |family: &mut Family, whole: bool| {
+    let add = |family: &mut Family, drops: &Drops, whole: bool| {
         for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message() == whole) {
-            family.add(&[("reason", reason)], stats.ledger.drops.get(*reason) as f64);
+            family.add(&[("reason", reason)], drops.get(*reason) as f64);
         }
     };
-    add(out.counter("flowhub_messages_dropped_total", "Messages that were not sent on."), true);
+    let help = "Messages that were not sent on.";
+    add(&mut out.counter("flowhub_messages_dropped_total", help), &stats.ledger.drops, true);
     let help = "Messages that clients say they dropped, before sending or after receiving them.";
-    let at_clients = out.counter("flowhub_client_messages_dropped_total", help);
-    for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message()) {
-        at_clients.add(&[("reason", reason)], stats.client_drops.get(*reason) as f64);
-    }
+    add(&mut out.counter("flowhub_client_messages_dropped_total", help), &stats.client_drops, true);
     let help = "Warnings that a path is too slow for the TTL of its commands.";
     out.counter("flowhub_slow_path_warnings_total", help).set(stats.slow_path_warnings as f64);
     let help = "Datagrams and frames thrown away. A message that this cost is counted as well.";
-    let packets = out.counter("flowhub_packets_dropped_total", help);
-    add(packets, false);
+    let mut packets = out.counter("flowhub_packets_dropped_total", help);
+    add(&mut packets, &stats.ledger.drops, false);
     for (reason, _, count) in stats.kernel_drops() {
         packets.add(&[("reason", &reason)], count as f64);
     }
@@ -87,7 +82,7 @@ fn tables(Stats { sizes, .. }: &Stats, out: &mut Exposition) {
 }
 
 fn shards(shards: &[ShardStats], out: &mut Exposition) {
-    let each = |family: &mut Family, value: fn(&ShardStats) -> f64| {
+    let each = |mut family: Family, value: fn(&ShardStats) -> f64| {
         for (index, shard) in shards.iter().enumerate() {
             family.add(&[("shard", &index)], value(shard));
         }
@@ -125,7 +120,8 @@ fn node(stats: &R2rStats, out: &mut Exposition) {
     count("flowhub_r2r_datagrams_received_total", "R2R datagrams in.", stats.datagrams_received);
     count("flowhub_r2r_messages_delivered_total", "R2R messages handed on.", stats.delivered);
     count("flowhub_r2r_alarms_total", "Alarms raised.", census.alarms);
-    let dropped = out.counter("flowhub_r2r_dropped_total", "R2R messages that went no further.");
+    let help = "R2R messages that went no further.";
+    let mut dropped = out.counter("flowhub_r2r_dropped_total", help);
     for (reason, &count) in &stats.drops {
         dropped.add(&[("reason", reason)], count as f64);
     }
@@ -147,7 +143,7 @@ fn backbone(stats: &federation::Stats, out: &mut Exposition) {
     let queued = out.gauge("flowhub_backbone_queued_packets", "Packets waiting for NATS.");
     queued.set(stats.queued_packets as f64);
     let mut each = |name, help, value: fn(&PeerStatus) -> usize| {
-        let family = out.gauge(name, help);
+        let mut family = out.gauge(name, help);
         for peer in &stats.peers {
             family.add(&[("node", &peer.node_id)], value(peer) as f64);
         }

@@ -19,34 +19,38 @@ use crate::server::observer::Observer;
 use exposition::Exposition;
 use robots::Robots;
 
-const PACE: Pace =
-    Pace { rest: (Duration::from_millis(50), Duration::from_secs(2)), idle: Duration::ZERO };
+const PACE: Pace = Pace {
+    least_rest: Duration::from_millis(50),
+    most_rest: Duration::from_secs(2),
+    idle: Duration::ZERO,
+};
 
 struct Scraper {
     observer: Observer,
-    robots: Option<Mutex<Robots>>,
+    most_robots: usize,
+    robots: Mutex<Robots>,
     text: Cache<Bytes>,
 }
 
 pub fn route(observer: Observer, most_robots: usize) -> MethodRouter {
-    let robots = (most_robots > 0).then(|| Mutex::new(Robots::new(most_robots)));
-    get(scrape).with_state(Arc::new(Scraper { observer, robots, text: Cache::new(PACE) }))
+    let (robots, text) = (Mutex::default(), Cache::new(PACE));
+    get(scrape).with_state(Arc::new(Scraper { observer, most_robots, robots, text }))
 }
 
 async fn scrape(State(scraper): State<Arc<Scraper>>) -> impl IntoResponse {
-    let reading = scraper.text.fresh(scraper.clone().read()).await;
+    let reading = scraper.text.fresh(Box::pin(scraper.clone().read())).await;
     ([(header::CONTENT_TYPE, exposition::CONTENT_TYPE)], reading.value.clone())
 }
 
 impl Scraper {
     async fn read(self: Arc<Self>) -> Bytes {
-        let mut out = Exposition::default();
+        let (mut robots, mut out) = (self.robots.lock().await, Exposition::default());
         hub::describe(&self.observer.stats().await, &mut out);
-        if let Some(robots) = &self.robots
-            && let Err(error) = robots.lock().await.describe(&self.observer, &mut out).await
+        if self.most_robots > 0
+            && let Err(error) = robots.describe(&self.observer, self.most_robots, &mut out).await
         {
             tracing::error!("the metrics have no series for robots: {error}");
         }
-        out.into_text().into()
+        out.text.into()
     }
 }
