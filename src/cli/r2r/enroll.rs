@@ -74,21 +74,14 @@ impl Enroll {
     }
 }
 
-#[derive(clap::Args)]
-pub struct Revoke {
-    serial: Serial,
-}
-
-impl Revoke {
-    pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
-        let state = StateDir::open_existing(globals.state_dir())?;
-        terminal::print(match state.registry()?.units().revoke(self.serial)? {
-            true => format!("revoked {}", self.serial),
-            false => format!("{} was already revoked", self.serial),
-        })?;
-        note_if_stopped(&state);
-        Ok(())
-    }
+pub fn revoke(globals: &Globals, serial: Serial) -> anyhow::Result<()> {
+    let state = StateDir::open_existing(globals.state_dir())?;
+    terminal::print(match state.registry()?.units().revoke(serial)? {
+        true => format!("revoked {serial}"),
+        false => format!("{serial} was already revoked"),
+    })?;
+    note_if_stopped(&state);
+    Ok(())
 }
 
 #[derive(clap::Args)]
@@ -120,27 +113,15 @@ impl Permit {
     }
 }
 
-#[derive(clap::Args)]
-pub struct Import {
-    /// With the columns serial and functions
-    #[arg(value_name = "FILE")]
-    csv: PathBuf,
-}
-
-impl Import {
-    pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
-        let rows = read_roster(&self.csv)?;
-        if rows.iter().any(|row| row.permission.is_some()) {
-            terminal::note("permissions are not imported; change them with `flowhub r2r permit`");
-        }
-        let units: Vec<_> = rows.into_iter().map(|row| (row.serial, row.functions)).collect();
-        StateDir::open_existing(globals.state_dir())?
-            .registry()?
-            .units()
-            .import_functions(&units)?;
-        let who = named(units.iter().map(|unit| unit.0));
-        Ok(terminal::print(format_args!("imported the functions of {who}"))?)
+pub fn import(globals: &Globals, csv: &Path) -> anyhow::Result<()> {
+    let rows = read_roster(csv)?;
+    if rows.iter().any(|row| row.permission.is_some()) {
+        terminal::note("permissions are not imported; change them with `flowhub r2r permit`");
     }
+    let units: Vec<_> = rows.into_iter().map(|row| (row.serial, row.functions)).collect();
+    StateDir::open_existing(globals.state_dir())?.registry()?.units().import_functions(&units)?;
+    let who = named(units.iter().map(|unit| unit.0));
+    Ok(terminal::print(format_args!("imported the functions of {who}"))?)
 }
 
 fn read_roster(path: &Path) -> anyhow::Result<Vec<Row>> {

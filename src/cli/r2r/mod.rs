@@ -7,12 +7,13 @@ mod unit;
 mod upgrade;
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
 
 use super::Globals;
+use crate::r2r::Serial;
 
 /// For Operations that the node answers by itself.
 const NODE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -22,11 +23,15 @@ pub enum Command {
     /// Let a unit in, or all those of a CSV file, and write their secret files
     Enroll(enroll::Enroll),
     /// Shut a unit out; its serial keeps its ID
-    Revoke(enroll::Revoke),
+    Revoke { serial: Serial },
     /// Change what an enrolled unit may do
     Permit(enroll::Permit),
     /// Replace enrolled units' functions with those of a CSV file
-    Import(enroll::Import),
+    Import {
+        /// With the columns serial and functions
+        #[arg(value_name = "FILE")]
+        csv: PathBuf,
+    },
     /// List the enrolled units
     Units(listings::Listing),
     /// Run a unit that serves a store of tags
@@ -48,9 +53,9 @@ pub enum Command {
 pub fn run(globals: &Globals, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Enroll(args) => args.run(globals),
-        Command::Revoke(args) => args.run(globals),
+        Command::Revoke { serial } => enroll::revoke(globals, serial),
         Command::Permit(args) => args.run(globals),
-        Command::Import(args) => args.run(globals),
+        Command::Import { csv } => enroll::import(globals, &csv),
         Command::Units(listing) => listings::units(globals, listing),
         Command::Unit(args) => args.run(),
         Command::Get(args) => args.run(globals),

@@ -48,14 +48,14 @@ struct Shared {
     control: RefCell<NodeControl>,
     writers: RefCell<HashMap<StreamId, Writer>>,
     /// The control half may have output.
-    stirred: Notify,
+    wake: Notify,
     /// The shards have room again for what connections bring.
     room: Notify,
 }
 
 struct Writer {
     unwritten: Vec<u8>,
-    bell: Rc<Notify>,
+    ready: Rc<Notify>,
     task: AbortHandle,
 }
 
@@ -81,8 +81,8 @@ pub fn unix_micros() -> i64 {
 
 async fn serve(node: NodeThread, backend: Backend) {
     let NodeThread { control, listener, mut inputs, mailboxes, storage } = node;
-    let (writers, stirred, room, callers) = Default::default();
-    let shared = Rc::new(Shared { control: RefCell::new(control), writers, stirred, room });
+    let (writers, wake, room, callers) = Default::default();
+    let shared = Rc::new(Shared { control: RefCell::new(control), writers, wake, room });
     let listener = Listener::new(listener, backend).expect("a bound listener can be watched");
     spawn_local(accept(listener, shared.clone()));
     let bridge_room = Arc::new(Semaphore::new(BRIDGE_BATCHES));
@@ -109,7 +109,7 @@ async fn serve(node: NodeThread, backend: Backend) {
             biased;
             _ = poll_fn(|context| driver.poll_abandoned(context)) => {}
             _ = inputs.recv_many(&mut batch, INPUTS_PER_TURN) => {}
-            _ = shared.stirred.notified() => {}
+            _ = shared.wake.notified() => {}
             _ = tokio::time::sleep(sleep.min(Duration::from_secs(3600))) => {}
         }
         if is_idle {
@@ -159,7 +159,7 @@ impl Driver {
                 Output::StreamWrite(id, bytes) => {
                     if let Some(writer) = writers.get_mut(&id) {
                         writer.unwritten.extend_from_slice(&bytes);
-                        writer.bell.notify_one();
+                        writer.ready.notify_one();
                     }
                 }
                 Output::StreamClose(id) => writers.remove(&id).iter().for_each(|w| w.task.abort()),
@@ -204,7 +204,7 @@ impl Driver {
         spawn_local(async move {
             for (message, node_exists) in unroutable.await.unwrap_or_default() {
                 shared.control.borrow_mut().handle_unroutable(message, node_exists);
-                shared.stirred.notify_one();
+                shared.wake.notify_one();
             }
             drop(permit);
         });
@@ -218,11 +218,11 @@ async fn accept(listener: Listener, shared: Rc<Shared>) {
             Ok((stream, remote)) => {
                 let opened = shared.control.borrow_mut().open_stream(Time::now(), remote);
                 let Some(id) = opened else { continue };
-                let bell = Rc::new(Notify::new());
-                let task = spawn_local(converse(shared.clone(), id, stream, bell.clone()));
-                let writer = Writer { unwritten: Vec::new(), bell, task: task.abort_handle() };
+                let ready = Rc::new(Notify::new());
+                let task = spawn_local(serve_connection(shared.clone(), id, stream, ready.clone()));
+                let writer = Writer { unwritten: Vec::new(), ready, task: task.abort_handle() };
                 shared.writers.borrow_mut().insert(id, writer);
-                shared.stirred.notify_one();
+                shared.wake.notify_one();
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -236,14 +236,14 @@ async fn accept(listener: Listener, shared: Rc<Shared>) {
     }
 }
 
-async fn converse(shared: Rc<Shared>, id: StreamId, stream: Stream, bell: Rc<Notify>) {
+async fn serve_connection(shared: Rc<Shared>, id: StreamId, stream: Stream, ready: Rc<Notify>) {
     tokio::select! {
         _ = read(&shared, id, &stream) => {}
-        _ = write(&shared, id, &stream, &bell) => {}
+        _ = write(&shared, id, &stream, &ready) => {}
     }
     shared.writers.borrow_mut().remove(&id);
     shared.control.borrow_mut().handle_stream_closed(id);
-    shared.stirred.notify_one();
+    shared.wake.notify_one();
 }
 
 async fn read(shared: &Shared, id: StreamId, stream: &Stream) -> io::Result<()> {
@@ -254,7 +254,7 @@ async fn read(shared: &Shared, id: StreamId, stream: &Stream) -> io::Result<()> 
             shared.room.notified().await;
         }
         shared.control.borrow_mut().handle_stream_bytes(Time::now(), id, &buffer);
-        shared.stirred.notify_one();
+        shared.wake.notify_one();
         let next_bytes = (buffer.len() * 2).clamp(MIN_READ_BYTES, MAX_READ_BYTES);
         buffer.clear();
         buffer.shrink_to(next_bytes);
@@ -262,9 +262,9 @@ async fn read(shared: &Shared, id: StreamId, stream: &Stream) -> io::Result<()> 
     }
 }
 
-async fn write(shared: &Shared, id: StreamId, stream: &Stream, bell: &Notify) -> io::Result<()> {
+async fn write(shared: &Shared, id: StreamId, stream: &Stream, ready: &Notify) -> io::Result<()> {
     loop {
-        bell.notified().await;
+        ready.notified().await;
         let take = |writer: &mut Writer| std::mem::take(&mut writer.unwritten);
         let mut buffer = shared.writers.borrow_mut().get_mut(&id).map(take).unwrap_or_default();
         let mut from = 0;

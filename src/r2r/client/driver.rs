@@ -1,6 +1,6 @@
 //! The thread that moves a unit's messages and hands on its events.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::Duration;
@@ -21,7 +21,7 @@ pub struct Driver {
     pub unit: Unit,
     transport: Transport,
     state: StateFile,
-    waiters: BTreeMap<Ticket, Waiter>,
+    waiters: HashMap<Ticket, Waiter>,
     jobs: Sender<Job>,
     first_login: Option<SyncSender<Result<(), ClientError>>>,
     stop_at: Time,
@@ -50,7 +50,7 @@ impl Driver {
             unit,
             transport: Transport::new(options.node, options.over_tcp)?,
             state,
-            waiters: BTreeMap::new(),
+            waiters: HashMap::new(),
             jobs,
             first_login: Some(first_login),
             stop_at: Time::NEVER,

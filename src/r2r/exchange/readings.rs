@@ -3,7 +3,7 @@
 //! If a tag has no value the result is a failure, so that no requester takes it for an empty one.
 //! The list of such tags and all the fields follow that result.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use bytes::Bytes;
 
@@ -22,7 +22,7 @@ impl Reading {
     /// One for each tag of a retrieve, in order, whether or not all have values.
     pub fn all(outcome: Result<Vec<Field>, RequestError>) -> Result<Vec<Reading>, RequestError> {
         let (missing, fields) = match &outcome {
-            Ok(fields) => (BTreeSet::new(), &fields[..]),
+            Ok(fields) => (HashSet::new(), &fields[..]),
             Err(error @ RequestError::Refused(refusal)) => match refusal.rest.split_first() {
                 Some((Field { tag: tag::MISSING, value }, fields)) => {
                     let tags = value.as_chunks().0.iter().map(|&tag| Tag(u16::from_be_bytes(tag)));

@@ -385,12 +385,9 @@ impl NodeControl {
                 let finding = self.polls.handle_reading(unit, index, outcome);
                 let Some(Finding { fields, is_abnormal, alarm }) = finding else { return };
                 if !fields.is_empty() {
-                    let read = bridge::fields_to_json(&fields);
-                    self.publish(
-                        unit,
-                        "monitor",
-                        json!({ "fields": read, "abnormal": is_abnormal }),
-                    );
+                    let fields = bridge::fields_to_json(&fields);
+                    let payload = json!({ "fields": fields, "abnormal": is_abnormal });
+                    self.publish(unit, "monitor", payload);
                 }
                 if let Some(text) = alarm {
                     self.raise_alarm(now, Fault::new(unit, &text, fields), None);

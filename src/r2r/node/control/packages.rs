@@ -1,5 +1,6 @@
 //! Upgrade packages, uploaded once in pieces and named by their SHA-256.
 
+use std::mem;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,12 +35,10 @@ struct Package {
     sha256: Checksum,
     total_bytes: usize,
     used_at: Time,
-    content: Content,
-}
-
-enum Content {
-    Partial(Vec<u8>, Box<Context>),
-    Whole(Bytes),
+    /// What has come so far, until it moves to `whole`.
+    partial: Vec<u8>,
+    hash: Context,
+    whole: Option<Bytes>,
 }
 
 impl Packages {
@@ -62,25 +61,23 @@ impl Packages {
                 let busy = || format!("{MAX_PACKAGES} packages are being rolled out; wait for one");
                 self.0.remove(idle.min_by_key(|&at| self.0[at].used_at).ok_or_else(busy)?);
             }
-            let content = Content::Partial(Vec::new(), Box::new(Context::new(&SHA256)));
-            self.0.push(Package { sha256, total_bytes, used_at: now, content });
+            let (partial, hash) = (Vec::new(), Context::new(&SHA256));
+            self.0.push(Package { sha256, total_bytes, used_at: now, partial, hash, whole: None });
         }
         let package = self.0.iter_mut().find(|it| it.sha256 == sha256).expect("it was added");
         if package.total_bytes != total_bytes {
             return Err(format!("package {sha256} has total_bytes {}", package.total_bytes));
         }
         package.used_at = now;
-        if let Content::Partial(bytes, hash) = &mut package.content
-            && offset == bytes.len()
-        {
-            hash.update(&data);
-            bytes.extend_from_slice(&data);
-            if bytes.len() == total_bytes {
-                if hash.clone().finish().as_ref() != sha256.0 {
+        if package.whole.is_none() && offset == package.partial.len() {
+            package.hash.update(&data);
+            package.partial.extend_from_slice(&data);
+            if package.partial.len() == total_bytes {
+                if package.hash.clone().finish().as_ref() != sha256.0 {
                     self.0.retain(|package| package.sha256 != sha256);
                     return Err(format!("the package's SHA-256 is not {sha256}; upload it again"));
                 }
-                package.content = Content::Whole(std::mem::take(bytes).into_boxed_slice().into());
+                package.whole = Some(mem::take(&mut package.partial).into_boxed_slice().into());
             }
         }
         Ok(json!({ "received_bytes": package.bytes(), "complete": package.bytes() == total_bytes }))
@@ -89,7 +86,7 @@ impl Packages {
     /// A whole package, which is kept for as long as the result is.
     pub fn take_for_rollout(&mut self, now: Time, sha256: Checksum) -> Result<Bytes, String> {
         let package = self.0.iter_mut().find(|package| package.sha256 == sha256);
-        let Some(Package { content: Content::Whole(bytes), used_at, .. }) = package else {
+        let Some(Package { whole: Some(bytes), used_at, .. }) = package else {
             return Err(format!("no whole package {sha256}; send it with /r2r/upload"));
         };
         *used_at = now;
@@ -116,14 +113,11 @@ impl Packages {
 
 impl Package {
     fn bytes(&self) -> usize {
-        match &self.content {
-            Content::Partial(bytes, _) => bytes.len(),
-            Content::Whole(bytes) => bytes.len(),
-        }
+        self.whole.as_ref().map_or(self.partial.len(), Bytes::len)
     }
 
     fn is_in_use(&self) -> bool {
-        matches!(&self.content, Content::Whole(bytes) if !bytes.is_unique())
+        self.whole.as_ref().is_some_and(|bytes| !bytes.is_unique())
     }
 }
 
