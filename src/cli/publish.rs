@@ -197,6 +197,8 @@ impl Sender<'_> {
         loop {
             match call(&self.publisher) {
                 Err(Error::Timeout) => self.check_outage()?,
+                // An outage that has ended must not count towards the next.
+                Ok(()) if self.outage.is_some() => return self.check_outage(),
                 result => return Ok(result?),
             }
         }
@@ -212,5 +214,27 @@ impl Sender<'_> {
             "the hub has been away for {LONGEST_OUTAGE:?}, and has not confirmed every message; start it and send them again"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Credential;
+    use crate::registry::StateDir;
+    use crate::server::{Config, Hub};
+
+    #[test]
+    fn an_outage_is_forgotten_once_the_hub_takes_messages_again() {
+        let directory = tempfile::tempdir().unwrap();
+        let state = StateDir::open(directory.path().join("state")).unwrap();
+        let _hub = Hub::start(&state, &Config::new(([127, 0, 0, 1], 0).into())).unwrap();
+        let client = &Client::connect(&Credential::local(state.path()).unwrap()).unwrap();
+        let publisher = client.publisher("/a/b", Qos::reliable()).unwrap();
+        let due = Instant::now();
+        let mut sender =
+            Sender { client, publisher, interval: None, due, outage: Some(due), is_endless: false };
+        sender.send(b"back").unwrap();
+        assert_eq!(sender.outage, None);
     }
 }
