@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use crossbeam::queue::{ArrayQueue, SegQueue};
 
-use super::input::Input;
+use super::directory::{Directory, Input, PendingHello};
 use super::lanes::Lanes;
 use super::message::Event;
-use super::{Directory, PendingHello};
 use crate::net::Path;
 use crate::time::Time;
 
@@ -87,9 +86,9 @@ impl ControlLoop {
             let is_busy = inbox.hellos.len() >= BUSY_HELLOS;
             directory.handle_hello(clock(), shard, path, &hello, is_busy)
         };
-        let knocks = hellos.take(HELLOS_PER_TURN.min(budget.lookups)).filter_map(open).collect();
+        let opened = hellos.take(HELLOS_PER_TURN.min(budget.lookups)).filter_map(open).collect();
         dispatch(directory);
-        knocks
+        opened
     }
 
     /// When the next turn is due, unless more comes or the directory's own deadline is earlier.
@@ -123,7 +122,7 @@ impl ControlLoop {
                     }
                     None => directory.handle_event(now, event),
                 },
-                input => input.apply(now, directory),
+                input => directory.handle_input(now, input),
             }
             handled += 1;
             if handled == INPUTS_PER_TURN {

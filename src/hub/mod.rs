@@ -4,7 +4,6 @@
 pub mod control;
 mod directory;
 pub mod duty_cycle;
-mod input;
 pub mod lanes;
 mod lateness;
 mod limits;
@@ -23,9 +22,9 @@ use std::sync::Arc;
 
 pub use directory::{
     ClientEntry, Closed, Commanders, Directory, DirectorySizes, FederationOutput, FlowEntry, Hold,
-    HubCall, Output, PeerCall, PeerKind, PeerState, PeerStatus, PendingHello, Withheld,
+    HubCall, Input, Outcome, Output, PeerCall, PeerState, PeerStatus, PendingHello, R2rBatch,
+    Reply, Ticket, Withheld,
 };
-pub use input::{Input, Outcome, R2rBatch, Reply, Ticket};
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};

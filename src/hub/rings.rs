@@ -5,7 +5,8 @@ use rtrb::{Consumer, Producer, RingBuffer};
 use super::shard::{Shard, ShardBatch};
 use crate::time::Time;
 
-/// A batch holds a whole batch, and goes on filling while its ring is full, so few are needed.
+/// A batch holds all that one duty cycle has for a shard, and goes on filling while its ring is
+/// full, so few are needed.
 pub const RING_BATCHES: usize = 16;
 
 /// A batch, and when the first of its messages reached the hub.
@@ -44,7 +45,7 @@ impl Rings {
         self.incoming.iter().any(|(ring, _)| !ring.is_empty())
     }
 
-    /// Hands over what has come, at most a ringful from each shard. `empty` leaves a batch so.
+    /// Hands over what has come, at most a ringful from each shard. `empty` must empty each batch.
     pub fn receive(&mut self, mut empty: impl FnMut(usize, Time, &mut ShardBatch)) {
         for (from, (ring, emptied)) in self.incoming.iter_mut().enumerate() {
             for (arrived, mut batch) in std::iter::from_fn(|| ring.pop().ok()).take(RING_BATCHES) {

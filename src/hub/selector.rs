@@ -113,47 +113,28 @@ impl TryFrom<String> for Names {
     }
 }
 
-/// One value or an array of them. It is empty only where its key was left out.
-#[derive(Clone, Debug)]
-pub struct List<T>(Vec<T>);
-
-impl<T> Default for List<T> {
-    fn default() -> List<T> {
-        List(Vec::new())
-    }
-}
-
-impl<T> std::ops::Deref for List<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<List<T>, D::Error> {
-        from.deserialize_any(OneOrMany(PhantomData))
-    }
+/// Reads one value or an array of them. The result is never empty.
+pub fn list<'de, T: Deserialize<'de>, D: Deserializer<'de>>(from: D) -> Result<Vec<T>, D::Error> {
+    from.deserialize_any(OneOrMany(PhantomData))
 }
 
 struct OneOrMany<T>(PhantomData<T>);
 
 impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
-    type Value = List<T>;
+    type Value = Vec<T>;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("text in quotes, or a list of such")
     }
 
-    fn visit_str<E: Error>(self, text: &str) -> Result<List<T>, E> {
-        Ok(List(vec![T::deserialize(StrDeserializer::<E>::new(text))?]))
+    fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
+        Ok(vec![T::deserialize(StrDeserializer::<E>::new(text))?])
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, array: A) -> Result<List<T>, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, array: A) -> Result<Vec<T>, A::Error> {
         let items = Vec::deserialize(SeqAccessDeserializer::new(array))?;
         match items.len() {
-            1..=MAX_LIST_ITEMS => Ok(List(items)),
+            1..=MAX_LIST_ITEMS => Ok(items),
             // An empty list could mean nobody as well as everybody.
             _ => Err(Error::custom(format!("list 1 to {MAX_LIST_ITEMS} values"))),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use flowhub::client::core::{Handle, Request};
 use flowhub::config::ConfigFile;
 use flowhub::flow::name::Pattern;
-use flowhub::hub::Settings;
+use flowhub::hub::{Input, Settings};
 use flowhub::wire::control::{CloseReason, Control, FlowClose, PublishResponse};
 use flowhub::wire::frame::FlowId;
 use flowhub::{Event, Farewell, PublishOptions, Qos, Received, Refusal, RefusalCode, Role, Schema};
@@ -143,9 +143,10 @@ fn no_holder_is_evicted_for_a_claim_that_has_been_withdrawn() {
             say(&mut raw, &mut world, (0x17, FlowId::CONTROL), r#"{"request":7}"#);
         }
         world.run(ms(1200));
-        let directory = &world.hub().directory;
-        let name = Pattern::parse("/amr/cmd_vel").unwrap();
-        let flows = directory.list_flows(&name, &mut directory.flow_generations());
+        let (now, name) = (Raw::hub_time(&mut world), Pattern::parse("/amr/cmd_vel").unwrap());
+        let (reply, mut listing) = tokio::sync::oneshot::channel();
+        world.hub().directory.handle_input(now, Input::Flows(name, None, reply));
+        let (flows, _) = listing.try_recv().unwrap();
         assert_eq!(&*flows[0].publisher == "wall", !is_withdrawn);
     }
 }

@@ -1,20 +1,19 @@
 //! Open calls of Operations. Each has exactly one outcome. Nothing is ever retried, so a handler
 //! runs at most once.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
+use rustc_hash::FxHashMap;
 
-use super::outbox::{HubCall, Outbox, Output};
-use super::peers::{Peer, PeerKind};
+use super::outbox::{Outbox, Outcome};
+use super::peers::Peer;
 use super::refusals::{check_limit, invalid};
 use super::tables::{ByRequest, Deadlines, RequestKey};
 use crate::flow::Ttl;
 use crate::hub::message::ConnectionKey;
-use crate::hub::policy::{Policy, is_hub_name};
-use crate::hub::viewer::Viewer;
+use crate::hub::policy::is_hub_name;
 use crate::time::Time;
 use crate::wire::control::{
     CallEnded, Control, MAX_TIMEOUT, OperationError, OperationRequest, OperationResponse, Refusal,
@@ -25,44 +24,19 @@ use crate::wire::control::{
 pub struct Calls {
     limit_per_connection: usize,
     /// By the hub's number for each, which is what its server sees.
-    open: BTreeMap<u64, Call>,
+    open: FxHashMap<u64, Call>,
     by_caller: ByRequest<u64>,
-    by_server: BTreeSet<(ConnectionKey, u64)>,
+    by_server: BTreeSet<RequestKey>,
     deadlines: Deadlines<u64>,
     last_id: u64,
 }
 
-#[derive(Clone)]
-pub struct Call {
-    key: RequestKey,
-    caller: Arc<str>,
-    operation: Arc<str>,
+struct Call {
+    caller: RequestKey,
     /// `None` for the hub itself.
-    pub server: Option<ConnectionKey>,
-    origin: Time,
+    server: Option<RequestKey>,
+    operation: Arc<str>,
     deadline: Time,
-}
-
-impl Call {
-    pub fn for_server(self, id: u64, request: OperationRequest) -> OperationRequest {
-        let (operation, origin_us) = (self.operation.to_string(), self.origin.micros());
-        OperationRequest { request: id, operation, origin_us, caller: Some(self.caller), ..request }
-    }
-
-    pub fn for_hub(
-        self,
-        id: u64,
-        request: OperationRequest,
-        from: &Peer,
-        policy: &Policy,
-    ) -> Output {
-        let Call { caller, operation, deadline, .. } = self;
-        // Another hub names the caller when it passes on a client's call.
-        let caller_kind = if request.caller.is_some() { PeerKind::Client } else { from.kind };
-        let viewer = from.is_client().then(|| Viewer::new(policy, from.subject()));
-        let (params, viewer) = (request.params, viewer.unwrap_or_default());
-        Output::Call(HubCall { id, operation, params, caller, caller_kind, viewer, deadline })
-    }
 }
 
 impl Calls {
@@ -70,15 +44,16 @@ impl Calls {
         Calls { limit_per_connection, ..Calls::default() }
     }
 
-    /// The call that a request asks for, if it can be made.
-    pub fn check(
-        &self,
+    /// Opens a call if it can be made, and gives the request for its server, to which the
+    /// parameters move. A refused request stays as it is.
+    pub fn start(
+        &mut self,
         now: Time,
         peer: &Peer,
         operation: Arc<str>,
         server: Option<ConnectionKey>,
-        request: &OperationRequest,
-    ) -> Result<Call, Refusal> {
+        request: &mut OperationRequest,
+    ) -> Result<OperationRequest, Refusal> {
         if peer.is_client() {
             let open = self.by_caller.count(peer.key);
             check_limit(open, self.limit_per_connection, "open calls a connection")?;
@@ -99,20 +74,24 @@ impl Calls {
             let message = format!("no one serves {operation}");
             return Err(Refusal::new(RefusalCode::NoSuchOperation, message));
         }
-        let passed_on = request.caller.clone().filter(|_| peer.kind == PeerKind::Hub);
-        let key = RequestKey::new(peer.key, request.request);
-        let caller = passed_on.unwrap_or(peer.name.clone());
-        Ok(Call { key, caller, operation, server, origin, deadline: origin + timeout })
-    }
-
-    /// Gives the hub's number for it.
-    pub fn insert(&mut self, call: Call) -> u64 {
         self.last_id += 1;
-        self.by_caller.insert(call.key, self.last_id);
-        self.by_server.extend(call.server.map(|server| (server, self.last_id)));
-        self.deadlines.insert(call.deadline, self.last_id);
-        self.open.insert(self.last_id, call);
-        self.last_id
+        let (id, deadline) = (self.last_id, origin + timeout);
+        let caller = RequestKey::new(peer.key, request.request);
+        let server = server.map(|server| RequestKey::new(server, id));
+        self.by_caller.insert(caller, id);
+        self.by_server.extend(server);
+        self.deadlines.insert(deadline, id);
+        self.open.insert(id, Call { caller, server, operation: operation.clone(), deadline });
+        // Another hub names the caller when it passes on a client's call.
+        let passed_on = request.caller.take().filter(|_| !peer.is_client());
+        Ok(OperationRequest {
+            request: id,
+            operation: operation.to_string(),
+            params: request.params.take(),
+            origin_us: origin.micros(),
+            caller: Some(passed_on.unwrap_or(peer.name.clone())),
+            ..*request
+        })
     }
 
     pub fn contains(&self, request: RequestKey) -> bool {
@@ -120,8 +99,8 @@ impl Calls {
     }
 
     /// Only the peer that was asked may answer.
-    pub fn reply(&mut self, from: RequestKey, outcome: Result<Value, Refusal>, out: &mut Outbox) {
-        if self.by_server.contains(&(from.connection, from.number)) {
+    pub fn reply(&mut self, from: RequestKey, outcome: Outcome, out: &mut Outbox) {
+        if self.by_server.contains(&from) {
             self.answer(from.number, outcome, out);
         }
     }
@@ -130,17 +109,17 @@ impl Calls {
     /// handler did not run.
     pub fn handle_error(&mut self, from: ConnectionKey, failure: OperationError, out: &mut Outbox) {
         let OperationError { request, mut error, declined, .. } = failure;
-        if !(declined
-            && matches!(error.code, RefusalCode::NoSuchOperation | RefusalCode::LimitReached))
-        {
+        let may_decline =
+            matches!(error.code, RefusalCode::NoSuchOperation | RefusalCode::LimitReached);
+        if !(declined && may_decline) {
             error.code = RefusalCode::Failed;
         }
         self.reply(RequestKey::new(from, request), Err(error), out);
     }
 
     /// Ends a call. Whatever comes for it later is ignored.
-    pub fn answer(&mut self, id: u64, outcome: Result<Value, Refusal>, out: &mut Outbox) {
-        let Some(Call { key: caller, operation, .. }) = self.remove(id) else { return };
+    pub fn answer(&mut self, id: u64, outcome: Outcome, out: &mut Outbox) {
+        let Some(Call { caller, operation, .. }) = self.remove(id) else { return };
         match outcome {
             Ok(result) => {
                 let (request, operation) = (caller.number, operation.to_string());
@@ -155,7 +134,7 @@ impl Calls {
     pub fn cancel(&mut self, request: RequestKey, out: &mut Outbox) {
         let Some(&id) = self.by_caller.get(request) else { return };
         if let Some(server) = self.remove(id).and_then(|call| call.server) {
-            out.send(server, Control::CallEnded(CallEnded { request: id }));
+            out.send(server.connection, Control::CallEnded(CallEnded { request: id }));
         }
     }
 
@@ -164,9 +143,9 @@ impl Calls {
         for request in self.by_caller.keys_of(key) {
             self.cancel(request, out);
         }
-        while let Some(&(_, id)) = self.by_server.range((key, 0)..=(key, u64::MAX)).next() {
+        while let Some(&served) = self.by_server.range(RequestKey::all_of(key)).next() {
             let message = "the Operation's server went away before it replied; it may have run";
-            self.answer(id, Err(Refusal::new(RefusalCode::TargetGone, message)), out);
+            self.answer(served.number, Err(Refusal::new(RefusalCode::TargetGone, message)), out);
         }
     }
 
@@ -187,8 +166,8 @@ impl Calls {
 
     fn remove(&mut self, id: u64) -> Option<Call> {
         let call = self.open.remove(&id)?;
-        self.by_caller.remove(call.key);
-        call.server.inspect(|&server| _ = self.by_server.remove(&(server, id)));
+        self.by_caller.remove(call.caller);
+        call.server.inspect(|server| _ = self.by_server.remove(server));
         self.deadlines.remove(call.deadline, id);
         Some(call)
     }
@@ -200,6 +179,8 @@ fn timed_out(operation: &str) -> Refusal {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use super::*;
     use crate::hub::directory::peers::Peers;
     use crate::identity::Role;
@@ -208,10 +189,18 @@ mod tests {
     fn a_call_has_one_outcome_and_only_its_server_can_give_it() {
         let (mut peers, mut calls, mut out) = (Peers::new(1), Calls::new(1), Outbox::default());
         let [desk, robot] = ["desk", "amr"].map(|name| peers.add(name, Role::Operator));
-        let (key, caller, origin) = (RequestKey::new(desk, 7), "desk".into(), Time::default());
-        let (operation, deadline) = ("/amr/dock".into(), origin + Duration::from_secs(1));
-        let id =
-            calls.insert(Call { key, caller, operation, server: Some(robot), origin, deadline });
+        let (now, deadline) = (Time::default(), Time::default() + Duration::from_secs(1));
+        let request = &mut OperationRequest {
+            request: 7,
+            operation: "/amr/dock".into(),
+            params: Value::Null,
+            timeout_ms: 1000,
+            origin_us: now.micros(),
+            caller: Some("someone-else".into()),
+        };
+        let sent = calls.start(now, &peers[desk], "/amr/dock".into(), Some(robot), request);
+        let OperationRequest { request: id, caller, .. } = sent.unwrap();
+        assert_eq!(caller.as_deref(), Some("desk"));
         calls.reply(RequestKey::new(desk, id), Ok(Value::Null), &mut out);
         calls.handle_timeout(deadline, &mut out);
         calls.reply(RequestKey::new(robot, id), Ok(Value::Null), &mut out);

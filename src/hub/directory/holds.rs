@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::outbox::Outbox;
@@ -39,7 +40,7 @@ impl Hold {
 pub struct Holds {
     by_pattern: BTreeMap<String, Hold>,
     /// Only of connections that have been held, or have had a delivery cut.
-    progress: BTreeMap<ConnectionKey, Progress>,
+    progress: FxHashMap<ConnectionKey, Progress>,
 }
 
 /// How far a connection is in learning of a hold. It is told only once its command flows have

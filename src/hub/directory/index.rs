@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::tables::RequestKey;
+use super::tables::{RequestKey, sorted_set};
 use crate::flow::name::{Pattern, segments};
 
 /// Stands for a segment that every name has, under which patterns with no literal are filed.
@@ -21,11 +21,8 @@ impl FlowIndex {
 
     pub fn remove(&mut self, name: &str, generation: u64) {
         for segment in segments(name) {
-            if self
-                .0
-                .get_mut(segment)
-                .is_some_and(|flows| flows.remove(&generation) && flows.is_empty())
-            {
+            let Some(flows) = self.0.get_mut(segment) else { continue };
+            if flows.remove(&generation) && flows.is_empty() {
                 self.0.remove(segment);
             }
         }
@@ -74,13 +71,10 @@ impl InterestIndex {
     }
 
     pub fn matching(&self, name: &str) -> Vec<RequestKey> {
-        let files: BTreeSet<&str> = segments(name).chain([ANY, name]).collect();
+        let files = sorted_set(segments(name).chain([ANY, name]).collect());
         let patterns = files.into_iter().filter_map(|file| self.0.get(file)).flatten();
-        patterns
-            .filter(|(pattern, _)| pattern.covers(name))
-            .flat_map(|(_, keys)| keys)
-            .copied()
-            .collect()
+        let matching = patterns.filter(|(pattern, _)| pattern.covers(name));
+        matching.flat_map(|(_, keys)| keys).copied().collect()
     }
 
     pub fn len(&self) -> usize {

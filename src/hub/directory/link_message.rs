@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::flows::Flow;
 use super::machines::Report;
+use super::peers::PeerKind;
 use super::takeovers::Bid;
 use crate::flow::name::Pattern;
 use crate::hub::link::StampedKind;
@@ -16,6 +17,9 @@ use crate::time::Time;
 use crate::wire::control::{FlowOffer, OperationRequest, Refusal};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
+
+/// How many entries of a list go in one message.
+const LIST_ENTRIES: usize = 256;
 
 /// An age counts back from the message's stamp.
 #[derive(Serialize, Deserialize)]
@@ -141,18 +145,20 @@ impl LinkMessage {
     pub fn offer(now: Time, id: FlowId, flow: &Flow) -> LinkMessage {
         let mut offer = flow.offer();
         offer.qos.lifetime = None;
+        let granted = if flow.kind == PeerKind::Local { now } else { flow.granted };
         LinkMessage::Offer(Offer {
             id,
             flow: offer,
             instance: flow.publisher.map_or(0, |publisher| publisher.instance),
-            age: if flow.granted == Time::LONG_AGO {
-                Duration::ZERO
-            } else {
-                now.since(flow.granted)
-            },
+            age: now.since(granted),
             retained: flow.retained().map(|value| now.since(value.origin)),
             author: flow.author(),
         })
+    }
+
+    /// As many messages as a list needs.
+    pub fn list<T: Clone>(list: &[T], wrap: fn(Vec<T>) -> LinkMessage) -> Vec<LinkMessage> {
+        list.chunks(LIST_ENTRIES).map(|part| wrap(part.to_vec())).collect()
     }
 
     pub fn encode(&self, stamp: Time) -> Vec<u8> {

@@ -1,7 +1,6 @@
 //! The directory's tables for people to read. Each call looks at a bounded slice, so that a
 //! listing holds up no handshake.
 
-use std::collections::BTreeSet;
 use std::ops::{Bound, Range};
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use super::flows::{Flow, Flows};
 use super::peers::{Peer, Peers};
 use super::publications::Publications;
 use super::subscriptions::{Access, Subscriptions};
+use super::tables::sorted_set;
 use crate::flow::name::Pattern;
 use crate::hub::message::ConnectionKey;
 use crate::hub::policy::Denial;
@@ -81,6 +81,7 @@ pub struct Closed {
     pub services: usize,
 }
 
+/// Some of the established connections past `after`, and where to go on if there may be more.
 pub fn clients(
     after: Option<ConnectionKey>,
     peers: &Peers,
@@ -102,28 +103,27 @@ pub fn clients(
     (entries.collect(), slice.get(SLICE_ENTRIES - 1).map(|last| last.key))
 }
 
+/// Some of the matching flows among `generations`, and the generations that are left to look at.
 pub fn flows(
     pattern: &Pattern,
-    generations: &mut Range<u64>,
+    generations: Range<u64>,
     flows: &Flows,
     withheld: impl Fn(&Flow) -> Vec<Withheld>,
-) -> Vec<FlowEntry> {
-    let slice: Vec<_> =
-        flows.candidates(pattern, generations.clone()).take(SLICE_ENTRIES).collect();
-    generations.start =
-        slice.get(SLICE_ENTRIES - 1).map_or(generations.end, |it| it.generation + 1);
-    let entries =
-        slice.into_iter().filter(|flow| pattern.covers(&flow.name)).map(|flow| FlowEntry {
-            source: flow.retained().is_none().then_some(flow.id),
-            name: flow.name.clone(),
-            publisher: flow.identity.clone().unwrap_or_default(),
-            grant: flow.terms.qos,
-            originals: flow.originals().to_vec(),
-            subscribers: flow.subscribers,
-            withheld: if pattern.is_name() { withheld(flow) } else { Vec::new() },
-            schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
-        });
-    entries.collect()
+) -> (Vec<FlowEntry>, Range<u64>) {
+    let end = generations.end;
+    let slice: Vec<_> = flows.candidates(pattern, generations).take(SLICE_ENTRIES).collect();
+    let matching = slice.iter().filter(|flow| pattern.covers(&flow.name));
+    let entries = matching.map(|flow| FlowEntry {
+        source: flow.retained().is_none().then_some(flow.id),
+        name: flow.name.clone(),
+        publisher: flow.identity.clone().unwrap_or_default(),
+        grant: flow.terms.qos,
+        originals: flow.originals().to_vec(),
+        subscribers: flow.subscribers,
+        withheld: if pattern.is_name() { withheld(flow) } else { Vec::new() },
+        schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
+    });
+    (entries.collect(), slice.get(SLICE_ENTRIES - 1).map_or(end, |it| it.generation + 1)..end)
 }
 
 pub fn withheld<'a>(
@@ -140,5 +140,5 @@ pub fn withheld<'a>(
             by_role: denial == Some(Denial::Role),
         }
     });
-    Vec::from_iter(BTreeSet::from_iter(listed))
+    sorted_set(listed.collect())
 }

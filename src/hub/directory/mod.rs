@@ -3,7 +3,7 @@
 //!
 //! Each part owns one kind of state and its rules. [`Directory`] passes each input to the parts
 //! that it concerns: the shards' events in this file, requests in `requests`, and in `reviews`
-//! whatever else changes what is already running.
+//! what comes from other threads and other hubs.
 
 mod admission;
 mod calls;
@@ -11,6 +11,7 @@ mod federation;
 mod flows;
 mod holds;
 mod index;
+mod input;
 mod link_message;
 mod listing;
 mod machines;
@@ -28,31 +29,29 @@ mod tables;
 mod takeovers;
 mod warnings;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::json;
 
 pub use admission::PendingHello;
 pub use federation::{FederationOutput, PeerCall, PeerState, PeerStatus};
 pub use holds::Hold;
+pub use input::{Input, R2rBatch, Ticket};
 pub use listing::{ClientEntry, Closed, DirectorySizes, FlowEntry, Withheld};
-pub use outbox::{HubCall, Output};
-pub use peers::PeerKind;
+pub use outbox::{HubCall, Outcome, Output, Reply};
 pub use takeovers::Commanders;
 
 use super::Settings;
 use super::link::LinkEvent;
 use super::message::{Command, ConnectionKey, Event, Latched};
 use super::policy::Policy;
-use crate::flow::name::Pattern;
 use crate::identity::{Enrollment, Role, SecretKey};
 use crate::ledger::{DropReason, Drops};
 use crate::net::Path;
 use crate::time::Time;
-use crate::wire::control::{CloseReason, FlowClose, Refusal};
+use crate::wire::control::{CloseReason, FlowClose};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 use crate::wire::qos::Qos;
@@ -63,7 +62,7 @@ use flows::{Flows, NewFlow};
 use holds::Holds;
 use machines::Machines;
 use outbox::Outbox;
-use peers::Peers;
+use peers::{PeerKind, Peers};
 use publications::Publications;
 use quotas::Quotas;
 use revocations::Revocations;
@@ -180,7 +179,10 @@ impl Directory {
                 }
             }
             Event::Faulted(id, fault) => {
-                self.flows.on_channel(id).inspect(|flow| warnings::log_fault(flow, fault));
+                if let Some(flow) = self.flows.on_channel(id) {
+                    let (flow, publisher) = (&flow.name, flow.identity.as_deref());
+                    tracing::warn!(%flow, publisher, why = %fault, "a publisher broke a rule");
+                }
             }
             Event::SlowPath(id, warning) => {
                 if let Some(delivery) = self.subscriptions.delivery(id)
@@ -226,18 +228,13 @@ impl Directory {
         flows.min(peers).min(self.calls.deadline())
     }
 
-    /// Ends a call of one of the hub's own Operations.
-    pub fn answer(&mut self, id: u64, outcome: Result<Value, Refusal>) {
-        self.calls.answer(id, outcome, &mut self.outbox);
-    }
-
     pub fn take_outputs(&mut self) -> Vec<Output> {
         std::mem::take(&mut self.outbox.outputs)
     }
 
     /// Publishes JSON on one of the hub's own flows, which opens with `qos` on first use.
     /// The limit on flows does not apply: the number of robots and R2R units bounds these.
-    pub fn publish(&mut self, now: Time, name: &str, qos: &Qos, json: Bytes) {
+    fn publish(&mut self, now: Time, name: &str, qos: &Qos, json: Bytes) {
         let id = self.flows.named(name).map(|flow| flow.id).or_else(|| {
             // A hub that is shutting down has closed all flows, and told their subscribers.
             self.admission.check_open().ok()?;
@@ -245,14 +242,6 @@ impl Directory {
             Some(self.flows[generation].id)
         });
         id.inspect(|&id| self.outbox.command(id.channel.shard(), Command::Publish(id, json)));
-    }
-
-    /// Closes one of the hub's own flows.
-    pub fn unpublish(&mut self, name: &str) {
-        if let Some(flow) = self.flows.named(name) {
-            self.outbox.evict(flow.id, FlowClose::new(CloseReason::Normal), Time::NEVER);
-            self.flows.unlist(flow.generation);
-        }
     }
 
     /// For whoever runs the directory to save, and to restore.
@@ -263,7 +252,6 @@ impl Directory {
     /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).
     pub fn drain(&mut self, now: Time) {
         if self.admission.start_draining() {
-            self.federation.drain();
             for shard in 0..self.peers.shards() {
                 self.outbox.command(shard, Command::Drain(now + DRAIN_TIME));
             }
@@ -285,27 +273,6 @@ impl Directory {
 
     pub fn count_drop(&mut self, reason: DropReason) {
         self.outbox.drops.add(reason, 1);
-    }
-
-    /// Some of the established connections past `after`, and where to go on if there may be more.
-    pub fn list_clients(
-        &self,
-        after: Option<ConnectionKey>,
-    ) -> (Vec<ClientEntry>, Option<ConnectionKey>) {
-        listing::clients(after, &self.peers, &self.publications, &self.subscriptions)
-    }
-
-    /// The generations of the flows so far. A listing keeps to them, so that churn cannot prolong it.
-    pub fn flow_generations(&self) -> Range<u64> {
-        0..self.flows.next_generation()
-    }
-
-    /// Some of the matching flows among `generations`, which is left as those still to look at.
-    pub fn list_flows(&self, pattern: &Pattern, generations: &mut Range<u64>) -> Vec<FlowEntry> {
-        listing::flows(pattern, generations, &self.flows, |flow| {
-            let subscribers = self.subscriptions.subscribers(&flow.name, &self.peers);
-            listing::withheld(flow, subscribers, self.access())
-        })
     }
 
     pub fn sizes(&self) -> DirectorySizes {
@@ -355,7 +322,7 @@ impl Directory {
         }
         let is_first = is_robot && peers.robots_named(&name).nth(1).is_none();
         self.federation.handle_arrival(now, client, is_first);
-        self.machines.handle_established(client, peers, self.federation.links().has_robot(&name));
+        self.machines.handle_established(client, peers, self.federation.links.has_robot(&name));
         self.quotas.refresh(client, peers, &mut self.outbox);
         // Handshakes that overlap can all pass the first check.
         let has_room =
@@ -457,7 +424,7 @@ impl Directory {
         let again = match self.flows.get(generation) {
             Some(flow) if flow.retained().is_some() => Some(interest).filter(|_| missed && !is_cut),
             // However a hub's closes cross with its patterns, it ends up with the flows it wants.
-            Some(flow) if flow.is_listed() && peer.kind == PeerKind::Hub => self
+            Some(flow) if flow.is_listed && peer.kind == PeerKind::Hub => self
                 .subscriptions
                 .matching(&flow.name)
                 .into_iter()
@@ -480,13 +447,15 @@ impl Directory {
     }
 
     fn announce_if_offline(&mut self, now: Time, name: &str, farewell: Farewell) {
-        if self.peers.robots_named(name).next().is_none()
-            && !self.federation.links().has_robot(name)
+        if self.peers.robots_named(name).next().is_none() && !self.federation.links.has_robot(name)
         {
             let flow = format!("/presence/{name}");
             let offline = json!({ "name": name, "online": false, "reason": farewell });
             self.publish(now, &flow, &Qos::reliable().latched(), offline.to_string().into());
-            self.unpublish(&flow);
+            if let Some(flow) = self.flows.named(&flow) {
+                self.outbox.evict(flow.id, FlowClose::new(CloseReason::Normal), Time::NEVER);
+                self.flows.unlist(flow.generation);
+            }
         }
     }
 }

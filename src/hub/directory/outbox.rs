@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::peers::PeerKind;
 use super::tables::RequestKey;
 use crate::hub::message::{Command, ConnectionKey};
 use crate::hub::viewer::Viewer;
@@ -15,9 +14,14 @@ use crate::wire::control::{
 };
 use crate::wire::frame::FlowId;
 
+/// Takes an answer back to whoever asked, who may have stopped waiting.
+pub type Reply<T> = tokio::sync::oneshot::Sender<T>;
+/// How a call of an Operation ends.
+pub type Outcome = Result<Value, Refusal>;
+
 pub enum Output {
     Command(usize, Command),
-    /// To be answered with `Directory::answer`.
+    /// To be answered with `Input::Answer`.
     Call(HubCall),
 }
 
@@ -27,7 +31,7 @@ pub struct HubCall {
     pub operation: Arc<str>,
     pub params: Value,
     pub caller: Arc<str>,
-    pub caller_kind: PeerKind,
+    pub(super) is_from_hub: bool,
     pub viewer: Viewer,
     /// When the caller is told that it timed out.
     pub deadline: Time,
@@ -36,7 +40,7 @@ pub struct HubCall {
 impl HubCall {
     /// Such a call has been checked by the hub that makes it, and is not passed on again.
     pub fn is_from_hub(&self) -> bool {
-        self.caller_kind == PeerKind::Hub
+        self.is_from_hub
     }
 }
 

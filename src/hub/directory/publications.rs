@@ -1,6 +1,6 @@
 //! What each connection publishes, and the room that is kept for its requests while they wait.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -31,7 +31,7 @@ struct Published {
     /// How many of its reservations count against its own limit.
     reserved: usize,
     /// The generation that each request was granted. Those that have ended are swept out later.
-    granted: BTreeMap<RequestId, u64>,
+    granted: HashMap<RequestId, u64>,
 }
 
 /// The limits that a publish request counts against while it waits, so that no holder is evicted
@@ -143,7 +143,7 @@ impl Publications {
             || granted.and_then(|it| flows.running(*it.get(&key.number)?)).is_some()
     }
 
-    /// A client's open flows.
+    /// A client's open flows, in no order.
     pub fn of<'a>(&self, key: ConnectionKey, flows: &'a Flows) -> impl Iterator<Item = &'a Flow> {
         let granted = self.by_connection.get(&key).into_iter().flat_map(|it| it.granted.values());
         granted.filter_map(|&generation| flows.running(generation))

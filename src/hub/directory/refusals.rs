@@ -8,6 +8,9 @@ use crate::wire::control::{
     SubscribeRequest, Withdraw,
 };
 
+/// The result of a step that may refuse a request.
+pub type Checked<T = ()> = Result<T, Refusal>;
+
 /// With every byte escaped, a refusal that holds this much is still no longer than a hello.
 const MAX_MISTAKE_BYTES: usize = 180;
 

@@ -2,22 +2,24 @@
 //! wait, for other hubs or for a name, is checked again when it goes on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Directory;
-use super::calls::Call;
-use super::federation::{Request, Verdict};
+use super::federation::{Pending, Request, Verdict};
 use super::flows::NewFlow;
 use super::link_message::Question;
 use super::machines::{NameRequest, Waiting};
+use super::outbox::{HubCall, Output};
 use super::peers::PeerKind;
 use super::publications::Grant;
-use super::refusals::{invalid, invalid_control, request_number};
+use super::refusals::{Checked, invalid, invalid_control, request_number};
 use super::services::{may_displace, served_by};
 use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
 use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
 use crate::hub::rules::Action;
+use crate::hub::viewer::Viewer;
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{
@@ -38,9 +40,12 @@ impl Directory {
                 Err(refusal) => self.outbox.refuse_publisher(key(it.request), refusal),
             },
             Control::PublishResponse(it) => {
-                if self.subscriptions.check_acceptance(from, flow, &it, &self.flows, out) {
-                    self.accept(now, from, flow);
+                let Some(offer) = self.subscriptions.open_offer(from, flow) else { return };
+                if self.subscriptions.is_accepted(offer, &it, &self.flows) {
+                    return self.accept(now, from, flow);
                 }
+                let why = "an offer is accepted by returning its QoS unchanged as the grant";
+                self.subscriptions.reject(from, flow, why, out);
             }
             Control::SubscribeRequest(it) => self.request_interest(now, key(it.request), it),
             Control::ServeRequest(it) => self.handle_serve(now, key(it.request), it),
@@ -76,7 +81,7 @@ impl Directory {
     }
 
     /// Two requests with one number could not be told apart in what follows.
-    fn check_number(&self, key: RequestKey) -> Result<(), Refusal> {
+    fn check_number(&self, key: RequestKey) -> Checked {
         let peer = &self.peers[key.connection];
         let is_used = self.subscriptions.interests().get(key).is_some()
             || self.services.names().get(key).is_some()
@@ -103,6 +108,28 @@ impl Directory {
         self.machines.retain_waiting(&self.peers[key.connection].name, |it| it.key != key);
     }
 
+    /// Goes on with a request that has waited for other hubs.
+    pub(super) fn resume(&mut self, now: Time, Pending { key, request, answered }: Pending) {
+        match request {
+            Request::Publish(_, request) => {
+                if let Some(grant) = self.check_flow(now, key, request) {
+                    self.grant_flow(now, grant, &answered);
+                }
+            }
+            Request::Subscribe(request) => {
+                if let Err(refusal) = self.subscribe(now, key, &request) {
+                    self.refuse_interest(key, refusal, None);
+                }
+            }
+            Request::Serve(request) => self.grant_service(now, key, request),
+            Request::Call(mut request) => {
+                if let Err(refusal) = self.call(now, key, &mut request) {
+                    self.outbox.refuse_caller(key, &request.operation, refusal);
+                }
+            }
+        }
+    }
+
     pub(super) fn request_flow(&mut self, now: Time, key: RequestKey, request: PublishRequest) {
         let Some(grant) = self.check_flow(now, key, request) else { return };
         if self.flows.held_here(&grant.name).is_some()
@@ -113,12 +140,7 @@ impl Directory {
     }
 
     /// `None` if the request has been refused or put on standby, or its client is going.
-    pub(super) fn check_flow(
-        &mut self,
-        now: Time,
-        key: RequestKey,
-        request: PublishRequest,
-    ) -> Option<Grant> {
+    fn check_flow(&mut self, now: Time, key: RequestKey, request: PublishRequest) -> Option<Grant> {
         let client = self.peers.get(key.connection).filter(|client| !client.is_closing)?;
         let needs_review = !self.publications.is_reserved(key) && self.machines.is_watched(client);
         let checked = Grant::new(client, request, &self.policy).and_then(|grant| {
@@ -132,17 +154,15 @@ impl Directory {
         if needs_review
             || holder.is_some_and(|it| it.is_other_machine(&client.name, client.machine))
         {
-            self.put_on_standby(
-                now,
-                Waiting::new(key, grant.name, NameRequest::Publish(grant.request)),
-            );
+            let request = NameRequest::Publish(grant.request);
+            self.put_on_standby(now, Waiting::new(key, grant.name, request));
             return None;
         }
         Some(grant)
     }
 
     /// `asked` are the links whose hubs have agreed to it.
-    pub(super) fn grant_flow(&mut self, now: Time, grant: Grant, asked: &[ConnectionKey]) {
+    fn grant_flow(&mut self, now: Time, grant: Grant, asked: &[ConnectionKey]) {
         let (key, client) = (grant.key, &self.peers[grant.key.connection]);
         if let Some(held) = self.flows.named(&grant.name).filter(|it| it.retained().is_none()) {
             let (bid, request) = (Bid::new(client, &grant), Some(grant.request));
@@ -172,7 +192,7 @@ impl Directory {
     }
 
     /// The waiting subscribers are attached before any data can come. Gives the flow's generation.
-    pub(super) fn open_flow(&mut self, now: Time, new: NewFlow) -> Result<u64, Refusal> {
+    pub(super) fn open_flow(&mut self, now: Time, new: NewFlow) -> Checked<u64> {
         let flow = self.flows.open(new, &mut self.outbox)?;
         self.publications.count_flow(flow, 1, &mut self.quotas);
         let generation = flow.generation;
@@ -215,12 +235,7 @@ impl Directory {
         self.refuse_interest(key, refusal, None);
     }
 
-    pub(super) fn subscribe(
-        &mut self,
-        now: Time,
-        key: RequestKey,
-        request: &SubscribeRequest,
-    ) -> Result<(), Refusal> {
+    fn subscribe(&mut self, now: Time, key: RequestKey, request: &SubscribeRequest) -> Checked {
         self.admission.check_open()?;
         self.check_number(key)?;
         let client = &self.peers[key.connection];
@@ -243,14 +258,9 @@ impl Directory {
     }
 
     /// With a `flow`, only that is refused, and the interest stands.
-    pub(super) fn refuse_interest(
-        &mut self,
-        key: RequestKey,
-        why: Refusal,
-        flow: Option<Arc<str>>,
-    ) {
-        tracing::info!(name = &*self.peers[key.connection].name, %why, "refused a subscription");
-        self.outbox.answer_subscriber(key, Some(why), flow);
+    pub(super) fn refuse_interest(&mut self, to: RequestKey, why: Refusal, flow: Option<Arc<str>>) {
+        tracing::info!(name = &*self.peers[to.connection].name, %why, "refused a subscription");
+        self.outbox.answer_subscriber(to, Some(why), flow);
     }
 
     /// Offers a peer the flows that are older than its interests, as far as its window allows.
@@ -323,12 +333,7 @@ impl Directory {
     }
 
     /// The full name, if the peer may use the Operation so.
-    fn check_operation(
-        &self,
-        key: RequestKey,
-        text: &str,
-        action: Action,
-    ) -> Result<Arc<str>, Refusal> {
+    fn check_operation(&self, key: RequestKey, text: &str, action: Action) -> Checked<Arc<str>> {
         let peer = &self.peers[key.connection];
         let name = peer.resolve(text)?;
         peer.authorize(&self.policy, action, &name)?;
@@ -361,7 +366,7 @@ impl Directory {
         }
     }
 
-    pub(super) fn grant_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
+    fn grant_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
         let Some(name) = self.check_service(key, &request) else { return };
         let (client, old) = (&self.peers[key.connection], self.services.get(&name));
         let holder = old.map(|old| &self.peers[old.key.connection]);
@@ -369,7 +374,7 @@ impl Directory {
             return self.put_on_standby(now, Waiting::new(key, name, NameRequest::Serve(request)));
         }
         let here = holder.filter(|it| !may_displace(client, request.claim, it)).map(|it| &it.name);
-        let elsewhere = self.federation.links().rival_server(&name, client, request.claim);
+        let elsewhere = self.federation.links.rival_server(&name, client, request.claim);
         if let Some(rival) = here.or(elsewhere) {
             return self.outbox.answer_server(key, Some(served_by(&name, rival)));
         }
@@ -393,49 +398,37 @@ impl Directory {
     }
 
     /// Word of a new service may be on its way from another hub.
-    pub(super) fn request_call(&mut self, now: Time, key: RequestKey, request: OperationRequest) {
-        let call = self.route_call(now, key, &request);
-        let is_unserved = call.as_ref().is_err_and(|it| it.code == RefusalCode::NoSuchOperation);
+    pub(super) fn request_call(&mut self, now: Time, key: RequestKey, mut call: OperationRequest) {
+        let Err(refusal) = self.call(now, key, &mut call) else { return };
+        let is_unserved = refusal.code == RefusalCode::NoSuchOperation;
         let may_wait = is_unserved && self.peers[key.connection].is_client();
-        let ask = || (Request::Call(request.clone()), Question::CaughtUp);
+        let ask = || (Request::Call(call.clone()), Question::CaughtUp);
         if !may_wait || self.federation.ask(now, key, ask) == Verdict::Proceed {
-            self.start_call(key, request, call);
+            self.outbox.refuse_caller(key, &call.operation, refusal);
         }
     }
 
-    pub(super) fn route_call(
-        &self,
-        now: Time,
-        key: RequestKey,
-        request: &OperationRequest,
-    ) -> Result<Call, Refusal> {
+    fn call(&mut self, now: Time, key: RequestKey, request: &mut OperationRequest) -> Checked {
         let operation = self.check_operation(key, &request.operation, Action::Call)?;
-        let (peer, links) = (&self.peers[key.connection], self.federation.links());
+        let (peer, links) = (&self.peers[key.connection], &self.federation.links);
         let here = self.services.get(&operation).map(|service| service.key.connection);
         // A hub passes on only its own clients' calls.
         let server = here.or_else(|| links.server(&operation).filter(|_| peer.is_client()));
-        self.calls.check(now, peer, operation, server, request)
-    }
-
-    pub(super) fn start_call(
-        &mut self,
-        key: RequestKey,
-        request: OperationRequest,
-        call: Result<Call, Refusal>,
-    ) {
-        let call = match call {
-            Ok(call) => call,
-            Err(refusal) => return self.outbox.refuse_caller(key, &request.operation, refusal),
-        };
-        let (id, caller) = (self.calls.insert(call.clone()), &self.peers[key.connection]);
-        match call.server.map(|server| &self.peers[server]) {
-            Some(hub) if hub.kind == PeerKind::Hub => {
-                self.federation.pass_call(hub.key, call.for_server(id, request))
+        let is_from_hub = peer.kind == PeerKind::Hub && request.caller.is_none();
+        let call = self.calls.start(now, peer, operation.clone(), server, request)?;
+        match server {
+            Some(link) if here.is_none() => self.federation.pass_call(link, call),
+            Some(client) => self.outbox.send(client, Control::OperationRequest(call)),
+            None => {
+                let OperationRequest { request: id, params, caller, origin_us, .. } = call;
+                let timeout = Duration::from_millis(call.timeout_ms);
+                let viewer = peer.is_client().then(|| Viewer::new(&self.policy, peer.subject()));
+                let (caller, viewer) = (caller.unwrap_or_default(), viewer.unwrap_or_default());
+                let deadline = Time::from_micros(origin_us) + timeout;
+                let call = HubCall { id, operation, params, caller, is_from_hub, viewer, deadline };
+                self.outbox.outputs.push(Output::Call(call));
             }
-            Some(client) => self
-                .outbox
-                .send(client.key, Control::OperationRequest(call.for_server(id, request))),
-            None => self.outbox.outputs.push(call.for_hub(id, request, caller, &self.policy)),
         }
+        Ok(())
     }
 }

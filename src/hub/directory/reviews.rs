@@ -1,15 +1,14 @@
-//! Brings what is already running into line with new rules, holds and keys, with a robot's other
-//! machines, and with what other hubs say.
+//! Answers other threads, and brings what is already running into line with new rules, holds and
+//! keys, with a robot's other machines, and with what other hubs say.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::Directory;
-use super::federation::{
-    Decision, Federation, FederationOutput, PeerCall, PeerStatus, Reply, Request, ThisHub,
-};
+use super::federation::{Decision, Federation, FederationOutput, PeerStatus, ThisHub};
 use super::holds::Hold;
-use super::listing::Closed;
+use super::input::{Input, R2rBatch};
+use super::listing::{self, Closed};
 use super::machines::{NameRequest, Names, Waiting};
 use super::peers::{Peer, PeerKind};
 use super::subscriptions::{Access, Interest, Match, Occasion, Selection, closed_by_rules};
@@ -26,6 +25,62 @@ use crate::wire::hello::Farewell;
 use crate::wire::qos::{Class, Want};
 
 impl Directory {
+    pub fn handle_input(&mut self, now: Time, input: Input) {
+        let links = &self.federation.links;
+        match input {
+            Input::Event(event) => self.handle_event(now, event),
+            Input::LookedUp(pending, enrollment) => self.admit(now, *pending, enrollment),
+            Input::Enrolled(keys, names) => {
+                self.reserve_names(names);
+                self.retain_keys(&keys);
+            }
+            Input::Answer(id, outcome) => self.calls.answer(id, outcome, &mut self.outbox),
+            Input::SetRules(rules, reply) => _ = reply.send(self.set_rules(now, rules)),
+            Input::Hold(holds, reply) => _ = reply.send(self.hold(holds)),
+            Input::Release(patterns) => self.release(now, &patterns),
+            Input::R2r(R2rBatch { publications, mut messages }, reply) => {
+                messages.retain(|(node, message)| !self.send_r2r(now, *node, message));
+                for (flow, qos, json) in publications {
+                    self.publish(now, &flow, &qos, json);
+                }
+                let judge = |(node, message)| (message, self.knows_hub(node));
+                _ = reply.send(messages.into_iter().map(judge).collect());
+            }
+            Input::Drain => self.drain(now),
+            Input::Packet(packet, _) => self.handle_packet(now, &packet),
+            Input::CallHub(call, reply) => self.federation.call_hub(now, *call, reply),
+            Input::LearnOfHubs(hubs) => self.learn_of_hubs(hubs.iter().map(|&it| (it, true))),
+            Input::RetireHub(node) => {
+                self.federation.membership.iter_mut().for_each(|it| it.retire(node, links));
+            }
+            Input::Counts(reply) => _ = reply.send((self.outbox.drops, self.sizes())),
+            Input::IsDraining(reply) => _ = reply.send(self.is_draining()),
+            Input::Holds(reply) => _ = reply.send(self.holds.list()),
+            Input::HeldRobots(reply) => _ = reply.send(self.held_robots()),
+            Input::HeldRobotsOn(node, reply) => {
+                let robots = links.to(node).into_iter().flat_map(|(_, link)| &link.robots);
+                _ = reply.send(robots.filter(|it| self.holds.on(it).is_some()).cloned().collect());
+            }
+            Input::RobotsElsewhere(reply) => _ = reply.send(links.robots().cloned().collect()),
+            Input::Peers(reply) => _ = reply.send(self.peers()),
+            Input::HasLinkTo(node, reply) => {
+                _ = reply.send(self.knows_hub(node).then(|| links.to(node).is_some()));
+            }
+            Input::Clients(after, reply) => {
+                let Directory { peers, publications, subscriptions, .. } = self;
+                _ = reply.send(listing::clients(after, peers, publications, subscriptions));
+            }
+            Input::Flows(pattern, left, reply) => {
+                // A listing keeps to the flows that it began with, so that churn cannot prolong it.
+                let left = left.unwrap_or(0..self.flows.next_generation());
+                _ = reply.send(listing::flows(&pattern, left, &self.flows, |flow| {
+                    let subscribers = self.subscriptions.subscribers(&flow.name, &self.peers);
+                    listing::withheld(flow, subscribers, self.access())
+                }));
+            }
+        }
+    }
+
     pub fn set_rules(&mut self, now: Time, rules: Arc<Rules>) -> Closed {
         let is_about_access = !(rules.access.is_empty() && self.policy.rules.access.is_empty());
         let withheld = if is_about_access { self.withheld() } else { Vec::new() };
@@ -74,20 +129,16 @@ impl Directory {
         let mut count = 0;
         for flow in self.flows.listed().filter(|flow| flow.is_held_here()) {
             let Some(client) = self.flows.holder(&flow.name, &self.peers) else { continue };
-            let why =
-                match self.policy.grant_publisher(client.subject(), &flow.name, &flow.terms.qos) {
-                    Ok((grant, _)) if grant == flow.terms.qos => continue,
-                    Ok((_, changes)) => changes.join("; "),
-                    Err(refusal) => refusal.message,
-                };
+            let granted = &flow.terms.qos;
+            let why = match self.policy.grant_publisher(client.subject(), &flow.name, granted) {
+                Ok((grant, _)) if grant == *granted => continue,
+                Ok((_, changes)) => changes.join("; "),
+                Err(refusal) => refusal.message,
+            };
             self.outbox.evict(flow.id, closed_by_rules(why), Time::NEVER);
             count += 1;
         }
         count
-    }
-
-    pub fn holds(&self) -> Vec<Hold> {
-        self.holds.list()
     }
 
     pub fn hold(&mut self, holds: impl IntoIterator<Item = Hold>) -> Result<(), Refusal> {
@@ -162,7 +213,7 @@ impl Directory {
         machines.retain_waiting(name, |waiting| {
             let client = peers.get(waiting.key.connection).filter(|client| !client.is_closing);
             let NameRequest::Obey(generation) = waiting.request else { return client.is_some() };
-            let pair = client.zip(flows.get(generation).filter(|flow| flow.is_listed()));
+            let pair = client.zip(flows.get(generation).filter(|flow| flow.is_listed));
             let select = |(client, flow)| subscriptions.select(waiting.key, client, flow, access);
             matches!(pair.map(select), Some(Selection::Recipient(_)))
         });
@@ -178,11 +229,9 @@ impl Directory {
             }
         };
         let local = peers.named(name).map(|client| (client, names(client.key))).collect();
-        let hubs = self.federation.links().hubs_with(name);
+        let hubs = self.federation.links.hubs_with(name);
         let review = machines.review(now, name, local, &hubs, &mut self.outbox);
-        for (link, reports) in review.reports {
-            self.federation.send_reports(now, link, name.clone(), reports);
-        }
+        review.reports.into_iter().for_each(|it| self.federation.send_reports(name.clone(), it));
         review.losers.into_iter().for_each(|key| self.disconnect(key, Farewell::OtherMachine));
         for Waiting { key, request, .. } in review.cleared {
             match request {
@@ -208,24 +257,18 @@ impl Directory {
 
     /// Takes a packet that is for no shard. `now` must have been read after it arrived.
     pub fn handle_packet(&mut self, now: Time, packet: &[u8]) {
-        let handshake = self.federation.handle_packet(now, packet);
-        let Ok(Some(handshake)) = handshake.map_err(|reason| self.count_drop(reason)) else {
-            return;
-        };
-        let node = handshake.link.peer;
+        let (federation, hub) = self.federation(now);
+        let link = federation.handle_packet(packet, hub);
+        let Ok(Some(link)) = link.map_err(|reason| self.count_drop(reason)) else { return };
+        let node = link.peer;
         let Some(key) = self.peers.take_key(home_shard(node, self.peers.shards())) else {
             return self.count_drop(DropReason::HandshakeRefused);
         };
         // No identity can have this name, so no quota or hold applies to it.
         let peer = Peer::new(now, key, format!("hub:{node}").into(), Role::Operator);
         self.peers.insert(Peer { kind: PeerKind::Hub, ..peer });
-        self.federation.open_link(key, handshake);
+        self.federation.open_link(key, link);
         self.run_federation(now);
-    }
-
-    /// Has another hub run one of its own Operations, for a caller who is allowed to.
-    pub fn call_hub(&mut self, now: Time, call: PeerCall, reply: Reply) {
-        self.federation.call_hub(now, call, reply);
     }
 
     /// Sends an R2R message to the hub of `node`. False if that hub is out of reach.
@@ -241,44 +284,25 @@ impl Directory {
     /// Each hub that has been heard of, and whether it is a member: it has neither left nor been
     /// retired.
     pub fn known_hubs(&self) -> impl Iterator<Item = (NodeId, bool)> {
-        self.federation.membership().into_iter().flat_map(|membership| membership.known())
+        self.federation.membership.iter().flat_map(|membership| membership.known())
     }
 
-    pub fn knows_hub(&self, node: NodeId) -> bool {
+    fn knows_hub(&self, node: NodeId) -> bool {
         self.known_hubs().any(|(known, _)| known == node)
     }
 
     /// Adds hubs that an earlier run or another hub knows of. What is known already stands.
     pub fn learn_of_hubs(&mut self, hubs: impl IntoIterator<Item = (NodeId, bool)>) {
-        if let Some(membership) = self.federation.membership_mut() {
+        if let Some(membership) = &mut self.federation.membership {
             hubs.into_iter().for_each(|(node, is_member)| membership.learn_of(node, is_member));
         }
-    }
-
-    /// Leaves a hub that has no link out of [`Directory::peers`], until it is heard again.
-    pub fn retire_hub(&mut self, node: NodeId) {
-        self.federation.membership_mut().into_iter().for_each(|membership| membership.retire(node));
-    }
-
-    /// Whether a link to that hub stands, is being made, or has yet to be given up.
-    pub fn has_link_to(&self, node: NodeId) -> bool {
-        self.federation.link_to(node).is_some()
-    }
-
-    pub fn robots_elsewhere(&self) -> Vec<Arc<str>> {
-        self.federation.links().robots().cloned().collect()
-    }
-
-    /// The robots that another hub last said it has, and that are held.
-    pub fn held_robots_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<str>> {
-        let robots = self.federation.link_to(node).into_iter().flat_map(|(_, link)| &link.robots);
-        robots.filter(|name| self.holds.on(name).is_some())
     }
 
     /// With what it may read.
     pub(super) fn federation(&mut self, now: Time) -> (&mut Federation, ThisHub<'_>) {
         let hub = ThisHub {
             now,
+            is_draining: self.is_draining(),
             peers: &self.peers,
             flows: &self.flows,
             takeovers: &self.takeovers,
@@ -302,21 +326,7 @@ impl Directory {
     fn carry_out(&mut self, now: Time, decision: Decision) {
         match decision {
             Decision::Command(shard, command) => self.outbox.command(shard, command),
-            Decision::Proceed(key, Request::Publish(_, request), asked) => {
-                if let Some(grant) = self.check_flow(now, key, request) {
-                    self.grant_flow(now, grant, &asked);
-                }
-            }
-            Decision::Proceed(key, Request::Subscribe(request), _) => {
-                if let Err(refusal) = self.subscribe(now, key, &request) {
-                    self.refuse_interest(key, refusal, None);
-                }
-            }
-            Decision::Proceed(key, Request::Serve(it), _) => self.grant_service(now, key, it),
-            Decision::Proceed(key, Request::Call(request), _) => {
-                let call = self.route_call(now, key, &request);
-                self.start_call(key, request, call);
-            }
+            Decision::Proceed(pending) => self.resume(now, pending),
             Decision::Refuse(refused) => self.refuse_flow(refused),
             Decision::Standby(review_at, waiting) => self.put_on_standby(review_at, waiting),
             Decision::Contest(generation, claimant) => self.contest(now, generation, claimant),
@@ -360,9 +370,7 @@ impl Directory {
                 self.machines.forget_hub(&name, link);
                 self.announce_if_offline(now, &name, farewell);
             }
-            Decision::Reports(name, link, stamp, reports) => {
-                self.machines.handle_reports(&name, link, stamp, reports)
-            }
+            Decision::Reports(name, reports) => self.machines.handle_reports(&name, reports),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::flows::{Flow, Flows};
 use super::peers::PeerKind;
+use super::tables::sorted_set;
 use crate::identity::PublicKey;
 
 /// A key that is merely not active here may be new, or another hub's own. So a key counts as
@@ -20,9 +21,7 @@ impl Revocations {
         // A key can be enrolled, used and revoked between two readings of the registry.
         let local = flows.listed().filter(|flow| flow.kind == PeerKind::Client);
         let known = local.filter_map(Flow::author).chain(self.active.iter().copied());
-        let mut gone: Vec<_> = known.filter(|key| !active.contains(key)).collect();
-        gone.sort_unstable();
-        gone.dedup();
+        let gone = sorted_set(known.filter(|key| !active.contains(key)).collect());
         self.revoked.retain(|key| self.active.contains(key) || !active.contains(key));
         self.active.clone_from(active);
         gone

@@ -1,7 +1,9 @@
 //! The tables that the directory's parts are made of.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
+use std::hash::Hash;
+use std::ops::RangeInclusive;
 
 use crate::flow::Table;
 use crate::hub::message::ConnectionKey;
@@ -104,7 +106,7 @@ impl<T> Channels<T> {
 }
 
 /// A request, by the number that its sender gave it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestKey {
     pub connection: ConnectionKey,
     pub number: RequestId,
@@ -114,42 +116,61 @@ impl RequestKey {
     pub fn new(connection: ConnectionKey, number: RequestId) -> RequestKey {
         RequestKey { connection, number }
     }
+
+    pub fn all_of(connection: ConnectionKey) -> RangeInclusive<RequestKey> {
+        RequestKey::new(connection, 0)..=RequestKey::new(connection, RequestId::MAX)
+    }
+}
+
+/// Takes one off a count, and forgets a count that reaches zero. True if it has.
+pub fn count_down<K: Eq + Hash>(counts: &mut HashMap<K, usize>, key: &K) -> bool {
+    let Some(count) = counts.get_mut(key) else { return false };
+    *count -= 1;
+    *count == 0 && counts.remove(key).is_some()
+}
+
+/// Each value once, in order.
+pub fn sorted_set<T: Ord>(mut values: Vec<T>) -> Vec<T> {
+    values.sort_unstable();
+    values.dedup();
+    values
 }
 
 /// A value for each of some requests. A connection with none takes no room.
-pub struct ByRequest<T>(BTreeMap<ConnectionKey, BTreeMap<RequestId, T>>);
+pub struct ByRequest<T> {
+    values: BTreeMap<RequestKey, T>,
+    counts: HashMap<ConnectionKey, usize>,
+}
 
 impl<T> Default for ByRequest<T> {
     fn default() -> ByRequest<T> {
-        ByRequest(BTreeMap::new())
+        ByRequest { values: BTreeMap::new(), counts: HashMap::new() }
     }
 }
 
 impl<T> ByRequest<T> {
     pub fn get(&self, request: RequestKey) -> Option<&T> {
-        self.0.get(&request.connection)?.get(&request.number)
+        self.values.get(&request)
     }
 
     pub fn insert(&mut self, request: RequestKey, value: T) {
-        self.0.entry(request.connection).or_default().insert(request.number, value);
+        if self.values.insert(request, value).is_none() {
+            *self.counts.entry(request.connection).or_default() += 1;
+        }
     }
 
     pub fn remove(&mut self, request: RequestKey) -> Option<T> {
-        let values = self.0.get_mut(&request.connection)?;
-        let value = values.remove(&request.number);
-        if values.is_empty() {
-            self.0.remove(&request.connection);
-        }
-        value
+        let value = self.values.remove(&request)?;
+        count_down(&mut self.counts, &request.connection);
+        Some(value)
     }
 
     pub fn count(&self, connection: ConnectionKey) -> usize {
-        self.0.get(&connection).map_or(0, BTreeMap::len)
+        self.counts.get(&connection).copied().unwrap_or(0)
     }
 
     pub fn of(&self, connection: ConnectionKey) -> impl Iterator<Item = (RequestKey, &T)> {
-        let values = self.0.get(&connection).into_iter().flatten();
-        values.map(move |(&number, value)| (RequestKey { connection, number }, value))
+        self.values.range(RequestKey::all_of(connection)).map(|(&request, value)| (request, value))
     }
 
     pub fn keys_of(&self, connection: ConnectionKey) -> Vec<RequestKey> {
@@ -157,7 +178,7 @@ impl<T> ByRequest<T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (RequestKey, &T)> {
-        self.0.keys().flat_map(|&connection| self.of(connection))
+        self.values.iter().map(|(&request, value)| (request, value))
     }
 }
 

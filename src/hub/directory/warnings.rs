@@ -1,19 +1,13 @@
-//! Puts names to the trouble that shards find with flows, for the log and for commanders.
+//! Puts names to a slow path that a shard has found, for the log and for the commander.
 
 use super::flows::Flow;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind};
-use crate::flow::Fault;
 use crate::hub::message::Command;
 use crate::hub::policy::Policy;
 use crate::identity::Role;
 use crate::wire::control::FlowWarning;
 use crate::wire::qos::Qos;
-
-pub fn log_fault(flow: &Flow, fault: Fault) {
-    let publisher = flow.identity.as_deref();
-    tracing::warn!(flow = %flow.name, publisher, why = %fault, "a publisher broke a rule");
-}
 
 pub fn slow_path(
     flow: &Flow,

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 pub use spelling::{Mention, Misspelling, misspellings};
 
-use super::selector::{IdentityPattern, List, Names};
+use super::selector::{IdentityPattern, Names, list};
 use crate::flow::WINDOW_BYTES;
 use crate::identity::Role;
 use crate::units;
@@ -49,26 +49,28 @@ pub struct Rules {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AccessRule {
-    #[serde(default)]
-    who: List<IdentityPattern>,
-    #[serde(default)]
-    role: List<Role>,
-    names: List<Names>,
-    #[serde(default)]
-    allow: List<Action>,
-    #[serde(default)]
-    deny: List<Action>,
+    #[serde(default, deserialize_with = "list")]
+    who: Vec<IdentityPattern>,
+    #[serde(default, deserialize_with = "list")]
+    role: Vec<Role>,
+    #[serde(deserialize_with = "list")]
+    names: Vec<Names>,
+    #[serde(default, deserialize_with = "list")]
+    allow: Vec<Action>,
+    #[serde(default, deserialize_with = "list")]
+    deny: Vec<Action>,
 }
 
 /// Ceilings on what a publisher is granted.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct QosRule {
-    #[serde(default)]
-    who: List<IdentityPattern>,
-    #[serde(default)]
-    role: List<Role>,
-    names: List<Names>,
+    #[serde(default, deserialize_with = "list")]
+    who: Vec<IdentityPattern>,
+    #[serde(default, deserialize_with = "list")]
+    role: Vec<Role>,
+    #[serde(deserialize_with = "list")]
+    names: Vec<Names>,
     pub class: Option<Class>,
     #[serde(default, deserialize_with = "units::duration")]
     pub max_ttl: Option<Duration>,
@@ -84,8 +86,10 @@ pub struct QosRule {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct QuotaRule {
-    who: List<IdentityPattern>,
-    role: List<Role>,
+    #[serde(deserialize_with = "list")]
+    who: Vec<IdentityPattern>,
+    #[serde(deserialize_with = "list")]
+    role: Vec<Role>,
     connections: Option<usize>,
     flows: Option<usize>,
     #[serde(deserialize_with = "units::bytes")]

@@ -3,12 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use crate::flow::name::Pattern;
 use crate::hub::directory::flows::{Flow, Flows, NewFlow};
 use crate::hub::directory::link_message::LinkMessage;
-use crate::hub::directory::machines::{Report, Waiting};
+use crate::hub::directory::machines::{Reports, Waiting};
+use crate::hub::directory::outbox::Outcome;
 use crate::hub::directory::peers::{Peer, Peers};
 use crate::hub::directory::revocations::Revocations;
 use crate::hub::directory::services::Services;
@@ -26,13 +25,11 @@ use crate::wire::control::{
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 
-/// How many entries of a list go in one message.
-pub const LIST_ENTRIES: usize = 256;
-
 /// This hub at the time of an input. The federation changes it only by a [`Decision`].
 #[derive(Clone, Copy)]
 pub struct ThisHub<'a> {
     pub now: Time,
+    pub is_draining: bool,
     pub peers: &'a Peers,
     pub flows: &'a Flows,
     pub takeovers: &'a Takeovers,
@@ -70,11 +67,17 @@ pub enum Request {
     Serve(ServeRequest),
 }
 
+pub struct Pending {
+    pub key: RequestKey,
+    pub request: Request,
+    /// The links whose hubs have answered.
+    pub answered: Vec<ConnectionKey>,
+}
+
 pub enum Decision {
     Command(usize, Command),
 
-    /// A pending request goes ahead. These links have answered.
-    Proceed(RequestKey, Request, Vec<ConnectionKey>),
+    Proceed(Pending),
     Refuse(Refused),
     /// The robot has the name on another hub, from another machine. To be reviewed at this time.
     Standby(Time, Waiting),
@@ -95,7 +98,7 @@ pub enum Decision {
     ForgetExport(FlowId),
 
     Call(RequestKey, OperationRequest),
-    Reply(RequestKey, Result<Value, Refusal>),
+    Reply(RequestKey, Outcome),
     CancelCall(RequestKey),
     EndService(RequestKey, Refusal),
 
@@ -103,8 +106,7 @@ pub enum Decision {
     Replace(ConnectionKey),
     RobotOnline(Arc<str>),
     RobotOffline(Arc<str>, ConnectionKey, Farewell),
-    /// What the hub at this link said of a robot's machines, and when.
-    Reports(Arc<str>, ConnectionKey, Time, Vec<Report>),
+    Reports(Arc<str>, Reports),
 }
 
 /// The offer that a mirror is opened for.
@@ -116,19 +118,11 @@ pub struct Import {
 }
 
 #[derive(Default)]
-pub struct Decisions(VecDeque<Decision>);
+pub struct Decisions(pub(super) VecDeque<Decision>);
 
 impl Decisions {
     pub fn push(&mut self, decision: Decision) {
         self.0.push_back(decision);
-    }
-
-    pub fn pop(&mut self) -> Option<Decision> {
-        self.0.pop_front()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
     }
 
     pub fn command(&mut self, link: ConnectionKey, command: LinkCommand) {
@@ -143,16 +137,6 @@ impl Decisions {
 
     pub fn send_at(&mut self, stamp: Time, link: ConnectionKey, message: &LinkMessage) {
         self.command(link, LinkCommand::Send(message.encode(stamp)));
-    }
-
-    pub fn send_list<T: Clone>(
-        &mut self,
-        stamp: Time,
-        link: ConnectionKey,
-        list: &[T],
-        wrap: fn(Vec<T>) -> LinkMessage,
-    ) {
-        list.chunks(LIST_ENTRIES).for_each(|part| self.send_at(stamp, link, &wrap(part.to_vec())));
     }
 
     /// Closes a flow, unless it has had data after `idle_since`.

@@ -4,19 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::flow::name::Pattern;
 use crate::hub::directory::link_message::Serving;
 use crate::hub::directory::machines::OtherHub;
+use crate::hub::directory::outbox::{Outcome, Reply};
 use crate::hub::directory::peers::Peer;
 use crate::hub::link::NodeId;
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
 use crate::wire::control::{Claim, Refusal, RefusalCode, RequestId};
-
-/// Takes the outcome of a call that this hub has made of another.
-pub type Reply = Box<dyn FnOnce(Result<Value, Refusal>) + Send>;
 
 #[derive(Default)]
 pub struct Links(pub(super) BTreeMap<ConnectionKey, Link>);
@@ -29,15 +26,17 @@ pub struct Link {
     /// Until the peer has been heard, it is sent nothing.
     pub is_greeted: bool,
     pub is_silent: bool,
+    /// Its hub has made a newer link, so this one is being closed.
+    pub is_replaced: bool,
     /// It has left a question unanswered for too long, and gets no more until it answers.
     pub is_late: bool,
-    pub interests: BTreeMap<Pattern, RequestId>,
+    pub interests: HashMap<Pattern, RequestId>,
     pub last_request: RequestId,
     pub robots: BTreeSet<Arc<str>>,
     /// With the time since which each has stood.
     pub services: HashMap<Arc<str>, (Serving, Time)>,
     /// The calls that this hub itself has made.
-    pub calls: BTreeMap<RequestId, Reply>,
+    pub calls: HashMap<RequestId, Reply<Outcome>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,7 +86,7 @@ impl Link {
         })
     }
 
-    pub fn add_call(&mut self, reply: Reply) -> RequestId {
+    pub fn add_call(&mut self, reply: Reply<Outcome>) -> RequestId {
         // Counted down from the top, clear of the numbers of clients' calls.
         self.last_request += 1;
         self.calls.insert(RequestId::MAX - self.last_request, reply);
@@ -96,6 +95,12 @@ impl Link {
 }
 
 impl Links {
+    pub fn to(&self, node: NodeId) -> Option<(ConnectionKey, &Link)> {
+        let (&key, link) =
+            self.0.iter().find(|(_, link)| link.node == node && !link.is_replaced)?;
+        Some((key, link))
+    }
+
     pub(super) fn is_silent(&self, link: ConnectionKey) -> bool {
         self.0.get(&link).is_some_and(|link| link.is_silent)
     }

@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::links::Links;
 use crate::hub::link::{NewLink, NodeId, Packet, PacketKind, TIMERS};
-use crate::hub::message::ConnectionKey;
-use crate::identity::{PublicKey, SecretKey};
+use crate::identity::SecretKey;
 use crate::ledger::DropReason;
 use crate::session::HubClock;
 use crate::session::handshake::{Envelope, Initiator, Responder, choose_cipher, preferred_ciphers};
@@ -26,16 +25,14 @@ pub struct Membership {
     node: NodeId,
     run: u64,
     secret: SecretKey,
-    public: PublicKey,
     hubs: BTreeMap<NodeId, KnownHub>,
-    packets: Vec<Packet>,
-    is_draining: bool,
+    pub(super) packets: Vec<Packet>,
 }
 
 #[derive(Default)]
 struct KnownHub {
-    /// With the run of the hub that it was made with.
-    link: Option<(ConnectionKey, u64)>,
+    /// The run of the hub that its latest link was made with.
+    linked_run: u64,
     beacons_in_vain: u32,
     invitations_used: u64,
     dialling: Option<Dialling>,
@@ -50,12 +47,6 @@ struct Dialling {
     initiator: Initiator,
 }
 
-/// One that has succeeded, with this run of the other hub.
-pub struct Handshake {
-    pub link: NewLink,
-    pub run: u64,
-}
-
 /// Each goes with its sender's run.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,16 +59,7 @@ enum Signal {
 
 impl Membership {
     pub(super) fn new(secret: &SecretKey, node: NodeId, run: u64) -> Membership {
-        let (public, secret) = (secret.public(), secret.clone());
-        Membership {
-            node,
-            run,
-            secret,
-            public,
-            hubs: [].into(),
-            packets: vec![],
-            is_draining: false,
-        }
+        Membership { node, run, secret: secret.clone(), hubs: BTreeMap::new(), packets: Vec::new() }
     }
 
     /// Each hub that has been heard of, and whether it is a member.
@@ -87,69 +69,40 @@ impl Membership {
 
     pub fn learn_of(&mut self, node: NodeId, is_member: bool) {
         if node != self.node {
-            self.hubs
-                .entry(node)
-                .or_insert(KnownHub { is_retired: !is_member, ..KnownHub::default() });
+            let new = KnownHub { is_retired: !is_member, ..KnownHub::default() };
+            self.hubs.entry(node).or_insert(new);
         }
     }
 
     /// Its entry stays, so that the invitations that it has used stay used.
-    pub fn retire(&mut self, node: NodeId) {
-        self.hubs.entry(node).and_modify(|hub| hub.is_retired = hub.link.is_none());
+    pub fn retire(&mut self, node: NodeId, links: &Links) {
+        self.hubs.entry(node).and_modify(|hub| hub.is_retired = links.to(node).is_none());
     }
 
-    pub(super) fn link_to(&self, node: NodeId) -> Option<ConnectionKey> {
-        Some(self.hubs.get(&node)?.link?.0)
-    }
-
-    /// Gives the link that this one replaces.
-    pub(super) fn set_link(
-        &mut self,
-        node: NodeId,
-        key: ConnectionKey,
-        run: u64,
-    ) -> Option<ConnectionKey> {
-        let hub = self.hubs.entry(node).or_default();
-        (hub.beacons_in_vain, hub.has_left) = (0, false);
-        Some(hub.link.replace((key, run))?.0)
-    }
-
-    pub(super) fn forget_link(&mut self, node: NodeId, key: ConnectionKey, farewell: Farewell) {
-        let hub = self.hubs.entry(node).or_default();
-        if hub.link.take_if(|link| link.0 == key).is_some() {
-            hub.has_left = farewell == Farewell::HubShutdown;
-        }
-    }
-
-    pub(super) fn drain(&mut self) {
-        self.is_draining = true;
+    pub(super) fn handle_link_ended(&mut self, node: NodeId, farewell: Farewell) {
+        self.hubs.entry(node).or_default().has_left = farewell == Farewell::HubShutdown;
     }
 
     pub(super) fn send_beacon(&mut self) {
-        if !self.is_draining {
-            self.signal(None, Signal::Beacon);
-        }
+        self.signal(None, Signal::Beacon);
     }
 
-    pub(super) fn take_packets(&mut self) -> Vec<Packet> {
-        std::mem::take(&mut self.packets)
-    }
-
+    /// Gives the link whose handshake this completes, if any.
     pub(super) fn handle_packet(
         &mut self,
         now: Time,
         packet: &[u8],
         links: &Links,
-    ) -> Result<Option<Handshake>, DropReason> {
+    ) -> Result<Option<NewLink>, DropReason> {
         let (_, from, json) = Packet::parse(packet).ok_or(DropReason::MalformedDatagram)?;
         let (run, signal) = serde_json::from_slice(json).or(Err(DropReason::MalformedDatagram))?;
-        if from == self.node || self.is_draining {
+        if from == self.node {
             return Ok(None);
         }
         let hub = self.hubs.entry(from).or_default();
         hub.is_retired = false;
-        let link = hub.link.filter(|link| link.1 == run);
-        if link.is_some_and(|link| !links.is_silent(link.0)) {
+        let link = links.to(from).filter(|_| hub.linked_run == run);
+        if link.is_some_and(|(_, link)| !link.is_silent) {
             hub.beacons_in_vain = 0;
         } else if matches!(signal, Signal::Beacon) {
             hub.beacons_in_vain = hub.beacons_in_vain.saturating_add(1);
@@ -169,7 +122,10 @@ impl Membership {
             }
             _ => return Ok(None),
         };
-        Ok(Some(Handshake { link: link.ok_or(DropReason::HandshakeRefused)?, run }))
+        let link = link.ok_or(DropReason::HandshakeRefused)?;
+        let hub = self.hubs.entry(from).or_default();
+        (hub.linked_run, hub.beacons_in_vain, hub.has_left) = (run, 0, false);
+        Ok(Some(link))
     }
 
     /// The same invitation gets the same hello, since its welcome may be on the way.
@@ -186,7 +142,7 @@ impl Membership {
                 previous: None,
                 software: String::new(),
             };
-            let initiator = Initiator::new(&self.secret, &self.public, 0, &hello)?;
+            let initiator = Initiator::new(&self.secret, &self.secret.public(), 0, &hello)?;
             *dialling = Some(Dialling { invitation, first_sent: now, initiator });
         }
         let hello = dialling.as_ref()?.initiator.datagram().to_vec();
@@ -198,7 +154,7 @@ impl Membership {
         let mut responder = Responder::open(&self.secret, &Envelope::parse(hello)?)?;
         let Hello { name, instance, ciphers, versions, .. } = &responder.hello;
         let is_invited = (responder.client_key, name, *instance)
-            == (self.public, &route(peer, self.node), invitation);
+            == (self.secret.public(), &route(peer, self.node), invitation);
         let cipher = choose_cipher(ciphers);
         let welcome = Welcome {
             version: VERSION.into(),

@@ -1,6 +1,6 @@
 //! Flows from other hubs. A mirror is a flow like any other here, which a link publishes.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::hub::directory::takeovers::HANDOVER_SILENCE;
 use crate::hub::link::LinkCommand;
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
-use crate::wire::control::{CloseCause, CloseReason, FlowClose, FlowOffer, Refusal};
+use crate::wire::control::{CloseCause, CloseReason, FlowClose, Refusal};
 use crate::wire::frame::FlowId;
 use crate::wire::qos::Class;
 
@@ -28,15 +28,14 @@ const ENDED_MEMORY: Duration = Duration::from_secs(15);
 pub struct Mirrors {
     /// Offers of names that another flow still has here.
     waiting: BTreeMap<Arc<str>, Vec<OpenOffer>>,
-    waiting_for: BTreeMap<(ConnectionKey, FlowId), Arc<str>>,
+    waiting_for: HashMap<(ConnectionKey, FlowId), Arc<str>>,
     /// Offers that have been taken from those, to be judged again.
     due: VecDeque<OpenOffer>,
     /// Mirrors that have been left without a subscriber, by generation.
     idle: BTreeSet<u64>,
     needs_sweep: bool,
     /// The latest flow of each name, for as long as an earlier offer can be on its way.
-    ended: BTreeMap<Arc<str>, Ended>,
-    is_draining: bool,
+    ended: HashMap<Arc<str>, Ended>,
 }
 
 struct Ended {
@@ -87,11 +86,6 @@ impl Mirrors {
             line.retain(|open| open.link != link);
             !line.is_empty()
         });
-    }
-
-    /// From now on every offer waits.
-    pub fn drain(&mut self) {
-        self.is_draining = true;
     }
 
     pub fn review(&mut self, name: &str) {
@@ -198,11 +192,11 @@ impl Mirrors {
         if is_revoked || !hub.is_wanted(name) {
             return Ruling::Decline;
         }
-        if self.is_draining || links.is_silent(link) {
+        if hub.is_draining || links.is_silent(link) {
             return Ruling::Wait;
         }
         if let Err(refusal) = hub.flows.check_room(0) {
-            explain_absence(&offer.flow, &refusal, open.refused_at.replace(hub.now), hub, out);
+            explain_absence(open, &refusal, hub, out);
             return Ruling::Wait;
         }
         if offer.flow.qos.class == Class::Command
@@ -257,14 +251,9 @@ impl Mirrors {
     }
 }
 
-/// Says why a flow does not cross, to those who would have had it and have not been `told`.
-fn explain_absence(
-    flow: &FlowOffer,
-    why: &Refusal,
-    told: Option<Time>,
-    hub: ThisHub,
-    out: &mut Decisions,
-) {
+/// Says why a flow does not cross, to those who would have had it and have not been told.
+fn explain_absence(open: &mut OpenOffer, why: &Refusal, hub: ThisHub, out: &mut Decisions) {
+    let (flow, told) = (&open.offer.flow, open.refused_at.replace(hub.now));
     for interest in hub.subscriptions.matching(&flow.name) {
         let peer = &hub.peers[interest.connection];
         let is_new = hub.subscriptions.interests().get(interest).map(|it| it.since) > told;

@@ -14,23 +14,24 @@ mod names;
 mod polls;
 mod receive;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::Value;
 
-pub use decisions::{Decision, Request, ThisHub, Verdict};
-pub use links::{PeerState, PeerStatus, Reply};
+pub use decisions::{Decision, Pending, Request, ThisHub, Verdict};
+pub use links::{PeerState, PeerStatus};
 
 use super::flows::Flow;
 use super::link_message::{LinkMessage, Question};
-use super::machines::Report;
+use super::machines::Reports;
+use super::outbox::{Outcome, Reply};
 use super::peers::Peer;
 use super::publications::Publications;
 use super::subscriptions::Subscriptions;
-use super::tables::RequestKey;
+use super::tables::{RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::link::{LinkCommand, NodeId, Packet, StampedKind};
 use crate::hub::message::ConnectionKey;
@@ -38,7 +39,7 @@ use crate::identity::{PublicKey, SecretKey};
 use crate::time::Time;
 use crate::wire::control::OperationRequest;
 use crate::wire::hello::Farewell;
-use decisions::{Decisions, Import, LIST_ENTRIES};
+use decisions::{Decisions, Import};
 use links::{Link, Links, out_of_reach};
 use membership::Membership;
 use mirrors::Mirrors;
@@ -53,11 +54,11 @@ const REMEMBERED_KEYS: usize = 4096;
 #[derive(Default)]
 pub struct Federation {
     /// These two are `None` for a hub on its own.
-    membership: Option<Membership>,
+    pub membership: Option<Membership>,
     next_tick: Option<Time>,
-    links: Links,
+    pub links: Links,
     /// How many of this hub's subscriptions have each pattern.
-    wanted: BTreeMap<Pattern, usize>,
+    wanted: HashMap<Pattern, usize>,
     mirrors: Mirrors,
     polls: Polls,
     /// When each was first seen.
@@ -88,41 +89,36 @@ impl Federation {
 
     /// Each decision must be carried out before the next call, which sees its effects.
     pub fn poll(&mut self, hub: ThisHub) -> Option<Decision> {
-        while self.decisions.is_empty() {
+        while self.decisions.0.is_empty() {
             match self.polls.next_step() {
                 Some(Step::Bid(from, bid)) => self.handle_bid(from, bid, hub),
                 Some(Step::Conclusion(poll, answer)) => self.conclude(*poll, answer, hub),
                 None => self.mirrors.judge_next(&self.links, hub, &mut self.decisions)?,
             }
         }
-        self.decisions.pop()
+        self.decisions.0.pop_front()
     }
 
     pub fn take_outputs(&mut self) -> Vec<FederationOutput> {
-        let packets = self.membership.iter_mut().flat_map(Membership::take_packets);
+        let packets = self.membership.iter_mut().flat_map(|it| it.packets.drain(..));
         let r2r = self.r2r.drain(..).map(|(node, message)| FederationOutput::R2r(node, message));
         packets.map(FederationOutput::Packet).chain(r2r).collect()
     }
 
     pub fn deadline(&self) -> Time {
         let tick = self.next_tick.unwrap_or(Time::NEVER);
-        if self.decisions.is_empty() { tick } else { Time::LONG_AGO }
+        if self.decisions.0.is_empty() { tick } else { Time::LONG_AGO }
     }
 
     pub fn handle_timeout(&mut self, hub: ThisHub) {
         let Some(tick) = self.next_tick.as_mut().filter(|tick| **tick <= hub.now) else { return };
         *tick = hub.now + TICK;
-        self.membership.iter_mut().for_each(Membership::send_beacon);
+        self.membership.iter_mut().filter(|_| !hub.is_draining).for_each(Membership::send_beacon);
         for link in self.polls.late_links(hub.now) {
             self.links.0.entry(link).and_modify(|link| link.is_late = true);
             self.polls.stop_waiting_for(link);
         }
         self.mirrors.handle_tick(hub, &mut self.decisions);
-    }
-
-    pub fn drain(&mut self) {
-        self.membership.iter_mut().for_each(Membership::drain);
-        self.mirrors.drain();
     }
 
     /// A hello with an unknown key is left unanswered while it is pending, so its client tries again.
@@ -169,21 +165,13 @@ impl Federation {
         self.broadcast(&LinkMessage::Offline(robot, farewell));
     }
 
-    pub fn send_reports(
-        &mut self,
-        now: Time,
-        link: ConnectionKey,
-        robot: Arc<str>,
-        reports: Vec<Report>,
-    ) {
-        self.decisions.send_at(now, link, &LinkMessage::Machines(robot, reports));
+    pub fn send_reports(&mut self, robot: Arc<str>, Reports { link, stamp, connections }: Reports) {
+        self.decisions.send_at(stamp, link, &LinkMessage::Machines(robot, connections));
     }
 
     /// Other hubs keep copies of latched values, and may not know the key or its fate yet.
     pub fn handle_revoked(&mut self, keys: &[PublicKey]) {
-        for part in keys.chunks(LIST_ENTRIES) {
-            self.broadcast(&LinkMessage::Revoked(part.to_vec()));
-        }
+        LinkMessage::list(keys, LinkMessage::Revoked).iter().for_each(|it| self.broadcast(it));
     }
 
     /// A client here has subscribed.
@@ -199,10 +187,7 @@ impl Federation {
     }
 
     pub fn unwant(&mut self, pattern: &Pattern) {
-        let Some(count) = self.wanted.get_mut(pattern) else { return };
-        *count -= 1;
-        if *count == 0 {
-            self.wanted.remove(pattern);
+        if count_down(&mut self.wanted, pattern) {
             self.mirrors.handle_unwanted();
             self.broadcast(&LinkMessage::Unwant(pattern.to_string()));
         }
@@ -228,11 +213,12 @@ impl Federation {
         self.decisions.send_at(origin, link, &LinkMessage::Call(request));
     }
 
-    pub fn call_hub(&mut self, now: Time, call: PeerCall, reply: Reply) {
+    /// Has another hub run one of its own Operations, for a caller who is allowed to.
+    pub fn call_hub(&mut self, now: Time, call: PeerCall, reply: Reply<Outcome>) {
         let PeerCall { node, operation, params, deadline } = call;
-        let key = self.link_to(node).filter(|(_, link)| link.is_greeted).map(|(key, _)| key);
+        let key = self.links.to(node).filter(|(_, link)| link.is_greeted).map(|(key, _)| key);
         let Some((key, link)) = key.and_then(|key| Some((key, self.links.0.get_mut(&key)?))) else {
-            return reply(Err(out_of_reach(node)));
+            return drop(reply.send(Err(out_of_reach(node))));
         };
         let (request, origin_us) = (link.add_call(reply), now.micros());
         let (timeout_ms, caller) = (deadline.since(now).as_millis() as u64, None);
@@ -242,31 +228,14 @@ impl Federation {
 
     /// False if that hub is out of reach.
     pub fn send_r2r(&mut self, now: Time, node: NodeId, message: &[u8]) -> bool {
-        let Some((key, Link { is_silent: false, .. })) = self.link_to(node) else { return false };
+        let Some((key, Link { is_silent: false, .. })) = self.links.to(node) else { return false };
         self.decisions.command(key, LinkCommand::Send(StampedKind::R2r.wrap(now, message)));
         true
     }
 
-    pub fn links(&self) -> &Links {
-        &self.links
-    }
-
-    pub fn link_to(&self, node: NodeId) -> Option<(ConnectionKey, &Link)> {
-        let key = self.membership.as_ref()?.link_to(node)?;
-        Some((key, &self.links.0[&key]))
-    }
-
-    pub fn membership(&self) -> Option<&Membership> {
-        self.membership.as_ref()
-    }
-
-    pub fn membership_mut(&mut self) -> Option<&mut Membership> {
-        self.membership.as_mut()
-    }
-
     pub fn statuses(&self, mirrors: &Publications, exports: &Subscriptions) -> Vec<PeerStatus> {
         let status = |(node_id, _)| {
-            let (key, link) = self.link_to(node_id).unzip();
+            let (key, link) = self.links.to(node_id).unzip();
             PeerStatus {
                 node_id,
                 state: link.map_or(PeerState::Lost, Link::state),

@@ -5,8 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decisions::{Decision, Request, ThisHub, Verdict};
-use super::polls::Poll;
+use super::decisions::{Decision, Pending, Request, ThisHub, Verdict};
 use super::{Federation, TICK};
 use crate::flow::name::Pattern;
 use crate::hub::directory::flows::{Flow, Flows};
@@ -15,10 +14,11 @@ use crate::hub::directory::machines::{NameRequest, Waiting};
 use crate::hub::directory::peers::Peer;
 use crate::hub::directory::publications::Grant;
 use crate::hub::directory::services::served_by;
-use crate::hub::directory::tables::RequestKey;
+use crate::hub::directory::tables::{RequestKey, sorted_set};
 use crate::hub::directory::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
 use crate::hub::rules::Subject;
+use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{Claim, CloseCause, CloseReason, FlowClose, Refusal};
 
@@ -68,12 +68,20 @@ impl Federation {
         self.broadcast(&LinkMessage::NotServing(operation));
     }
 
-    /// Tells a new link of all the names that this hub's clients have.
-    pub(super) fn send_names(&mut self, link: ConnectionKey, hub: ThisHub) {
+    /// Tells a new link of this hub's robots, and of the names that its clients want and have.
+    pub(super) fn greet(&mut self, link: ConnectionKey, hub: ThisHub) {
+        let robots = hub.peers.established_clients().filter(|peer| peer.role == Role::Robot);
+        let robots = sorted_set(robots.map(|robot| robot.name.clone()).collect());
+        let wanted = sorted_set(self.wanted.keys().map(ToString::to_string).collect());
         let services = hub.services.names().iter().filter_map(|(_, name)| serving(name, hub));
-        self.decisions.send_list(hub.now, link, &Vec::from_iter(services), LinkMessage::Serving);
         let holdings = hub.flows.listed().filter_map(|flow| holding(flow, hub));
-        self.decisions.send_list(hub.now, link, &Vec::from_iter(holdings), LinkMessage::Holding);
+        let lists = [
+            LinkMessage::list(&robots, LinkMessage::Online),
+            LinkMessage::list(&wanted, LinkMessage::Want),
+            LinkMessage::list(&Vec::from_iter(services), LinkMessage::Serving),
+            LinkMessage::list(&Vec::from_iter(holdings), LinkMessage::Holding),
+        ];
+        lists.iter().flatten().for_each(|message| self.decisions.send_at(hub.now, link, message));
     }
 
     pub(super) fn handle_question(&mut self, from: RequestKey, question: Question, hub: ThisHub) {
@@ -110,35 +118,32 @@ impl Federation {
         self.decisions.push(Decision::Contest(held.generation, claimant));
     }
 
-    pub(super) fn conclude(&mut self, poll: Poll, answer: Answer, hub: ThisHub) {
-        let Poll { key, request, answered, .. } = poll;
+    pub(super) fn conclude(&mut self, mut pending: Pending, answer: Answer, hub: ThisHub) {
+        let (key, out) = (pending.key, &mut self.decisions);
         if hub.peers.get(key.connection).is_none_or(|client| client.is_closing) {
             return;
         }
-        let decision = match (request, answer) {
+        match (&mut pending.request, answer) {
             (Request::Publish(..), Answer::Refused(refusal)) => {
-                Decision::Refuse(Refused { key, refusal })
+                return out.push(Decision::Refuse(Refused { key, refusal }));
             }
             (Request::Publish(name, request), Answer::OtherMachine) => {
-                let waiting = Waiting::new(key, name, NameRequest::Publish(request));
-                Decision::Standby(hub.now + TICK, waiting)
+                let waiting =
+                    Waiting::new(key, name.clone(), NameRequest::Publish(request.clone()));
+                return out.push(Decision::Standby(hub.now + TICK, waiting));
             }
-            (Request::Publish(name, request), _) => {
+            (Request::Publish(name, _), _) => {
                 // Its hub has given up the name, and its last messages are still on their way.
-                if let Some(mirror) = hub.flows.named(&name).filter(|it| it.retained().is_none())
-                    && mirror.origin().is_some_and(|origin| answered.contains(&origin.link))
+                if let Some(mirror) = hub.flows.named(name).filter(|it| it.retained().is_none())
+                    && mirror.origin().is_some_and(|it| pending.answered.contains(&it.link))
                 {
-                    self.decisions.push(Decision::Unlist(mirror.generation));
+                    out.push(Decision::Unlist(mirror.generation));
                 }
-                Decision::Proceed(key, Request::Publish(name, request), answered)
             }
-            (Request::Subscribe(mut request), Answer::Found) => {
-                request.must_exist = false;
-                Decision::Proceed(key, Request::Subscribe(request), answered)
-            }
-            (request, _) => Decision::Proceed(key, request, answered),
-        };
-        self.decisions.push(decision);
+            (Request::Subscribe(request), Answer::Found) => request.must_exist = false,
+            _ => {}
+        }
+        out.push(Decision::Proceed(pending));
     }
 
     /// `theirs` has its age as of now.
@@ -196,28 +201,15 @@ impl Federation {
     }
 
     /// Both hubs of a name that is served twice come to the same view of who must go.
-    pub(super) fn handle_serving(
-        &mut self,
-        link: ConnectionKey,
-        stamp: Time,
-        theirs: Serving,
-        hub: ThisHub,
-    ) {
-        let since = stamp - theirs.age.min(Duration::from_secs(1 << 30));
-        let Serving { operation, identity, machine, .. } = &theirs;
-        if let Some(ours) = hub.services.get(operation)
-            && let server = &hub.peers[ours.key.connection]
-            && !server.is_other_machine(identity, *machine)
-            && !keeps_name(
-                server.name == *identity,
-                hub.now.since(ours.since),
-                hub.now.since(since),
-            )
+    pub(super) fn settle_service(&mut self, theirs: &Serving, since: Time, hub: ThisHub) {
+        let Serving { operation, identity, machine, .. } = theirs;
+        let Some(ours) = hub.services.get(operation) else { return };
+        let server = &hub.peers[ours.key.connection];
+        let (own_age, other_age) = (hub.now.since(ours.since), hub.now.since(since));
+        if !server.is_other_machine(identity, *machine)
+            && !keeps_name(server.name == *identity, own_age, other_age)
         {
             self.decisions.push(Decision::EndService(ours.key, served_by(operation, identity)));
-        }
-        if let Some(link) = self.links.0.get_mut(&link) {
-            link.services.insert(operation.clone(), (theirs, since));
         }
     }
 

@@ -3,14 +3,14 @@
 //! A hub that is silent or late is not waited for. What it would have objected to is a conflict,
 //! and is settled once it is heard again.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decisions::{Decisions, Request, Verdict};
+use super::decisions::{Decisions, Pending, Request, Verdict};
 use super::links::Links;
 use crate::hub::directory::link_message::{Answer, LinkMessage, Question};
-use crate::hub::directory::tables::RequestKey;
+use crate::hub::directory::tables::{RequestKey, sorted_set};
 use crate::hub::directory::takeovers::Bid;
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
@@ -28,24 +28,23 @@ pub struct Polls {
     /// The latest open claim to each name.
     claims: HashMap<Arc<str>, u64>,
     /// The poll of each request that has not been withdrawn.
-    standing: BTreeMap<RequestKey, u64>,
+    standing: HashMap<RequestKey, u64>,
     concluded: VecDeque<(u64, Answer)>,
     /// Other hubs' claims whose turn has come, each with its link and its poll there.
     due_bids: VecDeque<(RequestKey, Bid)>,
 }
 
-pub struct Poll {
-    pub key: RequestKey,
-    pub request: Request,
-    pub answered: Vec<ConnectionKey>,
-    awaited: BTreeMap<ConnectionKey, Time>,
+struct Poll {
+    pending: Pending,
+    /// Until when each hub that has not answered is waited for.
+    awaited: HashMap<ConnectionKey, Time>,
     /// Claims to the same name from other hubs, which are answered after this one is settled.
     rivals: Vec<(RequestKey, Bid)>,
 }
 
 pub enum Step {
     Bid(RequestKey, Bid),
-    Conclusion(Box<Poll>, Answer),
+    Conclusion(Box<Pending>, Answer),
 }
 
 impl Polls {
@@ -58,19 +57,20 @@ impl Polls {
         out: &mut Decisions,
         ask: impl FnOnce() -> (Request, Question),
     ) -> Verdict {
-        let awaited: BTreeMap<_, _> = links.prompt().map(|link| (link, now + PATIENCE)).collect();
+        let awaited: HashMap<_, _> = links.prompt().map(|link| (link, now + PATIENCE)).collect();
         if awaited.is_empty() || self.open.len() >= MAX_POLLS {
             return Verdict::Proceed;
         }
         self.last_id += 1;
         let (id, (request, question)) = (self.last_id, ask());
         let message = LinkMessage::Ask(id, question);
-        awaited.keys().for_each(|&link| out.send(link, &message));
+        links.prompt().for_each(|link| out.send(link, &message));
         if let Request::Publish(name, _) = &request {
             self.claims.insert(name.clone(), id);
         }
         self.standing.insert(key, id);
-        self.open.insert(id, Poll { key, request, awaited, answered: vec![], rivals: vec![] });
+        let pending = Pending { key, request, answered: Vec::new() };
+        self.open.insert(id, Poll { pending, awaited, rivals: Vec::new() });
         Verdict::Pending
     }
 
@@ -91,7 +91,7 @@ impl Polls {
     pub fn handle_answer(&mut self, link: ConnectionKey, id: u64, answer: Answer) {
         let Some(poll) = self.open.get_mut(&id) else { return };
         poll.awaited.remove(&link);
-        poll.answered.push(link);
+        poll.pending.answered.push(link);
         if poll.awaited.is_empty() || !matches!(answer, Answer::Nothing) {
             self.concluded.push_back((id, answer));
         }
@@ -108,9 +108,9 @@ impl Polls {
         None
     }
 
-    pub fn late_links(&self, now: Time) -> BTreeSet<ConnectionKey> {
+    pub fn late_links(&self, now: Time) -> Vec<ConnectionKey> {
         let awaited = self.open.values().flat_map(|poll| &poll.awaited);
-        awaited.filter(|(_, until)| **until <= now).map(|(&link, _)| link).collect()
+        sorted_set(awaited.filter(|(_, until)| **until <= now).map(|(&link, _)| link).collect())
     }
 
     pub fn stop_waiting_for(&mut self, link: ConnectionKey) {
@@ -128,16 +128,16 @@ impl Polls {
                 return Some(Step::Bid(from, bid));
             }
             let (id, answer) = self.concluded.pop_front()?;
-            let Some(mut poll) = self.open.remove(&id) else { continue };
-            if let Request::Publish(name, _) = &poll.request
+            let Some(Poll { pending, rivals, .. }) = self.open.remove(&id) else { continue };
+            if let Request::Publish(name, _) = &pending.request
                 && self.claims.get(name) == Some(&id)
             {
                 self.claims.remove(name);
             }
-            self.due_bids.extend(poll.rivals.drain(..));
-            if self.standing.get(&poll.key) == Some(&id) {
-                self.standing.remove(&poll.key);
-                return Some(Step::Conclusion(Box::new(poll), answer));
+            self.due_bids.extend(rivals);
+            if self.standing.get(&pending.key) == Some(&id) {
+                self.standing.remove(&pending.key);
+                return Some(Step::Conclusion(Box::new(pending), answer));
             }
         }
     }
@@ -173,7 +173,7 @@ mod tests {
         assert_eq!(polls.start(now, key, &links, out, ask), Verdict::Pending);
         polls.handle_answer(quick, 1, Answer::Nothing);
         assert!(polls.next_step().is_none());
-        assert_eq!(polls.late_links(now + PATIENCE), [slow].into());
+        assert_eq!(polls.late_links(now + PATIENCE), [slow]);
         polls.stop_waiting_for(slow);
         assert!(
             matches!(polls.next_step(), Some(Step::Conclusion(it, _)) if it.answered == [quick])

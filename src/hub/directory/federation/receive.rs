@@ -1,43 +1,41 @@
 //! What comes from other hubs: the start and end of each link, and the messages on it.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde_json::Value;
 
 use super::Federation;
 use super::decisions::{Decision, ThisHub};
 use super::links::{Link, out_of_reach};
-use super::membership::Handshake;
 use crate::flow::name::Pattern;
 use crate::hub::directory::link_message::{Holding, LinkMessage};
+use crate::hub::directory::machines::Reports;
+use crate::hub::directory::outbox::Outcome;
 use crate::hub::directory::tables::RequestKey;
-use crate::hub::link::{LinkCommand, LinkEvent, SILENCE, StampedKind};
+use crate::hub::link::{LinkCommand, LinkEvent, NewLink, SILENCE, StampedKind};
 use crate::hub::message::ConnectionKey;
-use crate::identity::Role;
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::{Control, Refusal};
+use crate::wire::control::Control;
 use crate::wire::hello::Farewell;
 
 /// An R2R message that took longer has been repeated by its sender.
 const R2R_LIFETIME: Duration = Duration::from_secs(1);
 
 impl Federation {
-    /// A handshake that this completes needs a connection, and then [`open_link`](Self::open_link).
+    /// A link that this gives needs a connection, and then [`open_link`](Self::open_link).
     pub fn handle_packet(
         &mut self,
-        now: Time,
         packet: &[u8],
-    ) -> Result<Option<Handshake>, DropReason> {
-        self.membership.as_mut().map_or(Ok(None), |own| own.handle_packet(now, packet, &self.links))
+        hub: ThisHub,
+    ) -> Result<Option<NewLink>, DropReason> {
+        let membership = self.membership.as_mut().filter(|_| !hub.is_draining);
+        membership.map_or(Ok(None), |own| own.handle_packet(hub.now, packet, &self.links))
     }
 
-    pub fn open_link(&mut self, key: ConnectionKey, Handshake { link, run }: Handshake) {
-        if let Some(old) = self.membership.as_mut().and_then(|it| it.set_link(link.peer, key, run))
-        {
-            self.links.0.entry(old).and_modify(|old| old.is_silent = true);
+    pub fn open_link(&mut self, key: ConnectionKey, link: NewLink) {
+        if let Some((old, _)) = self.links.to(link.peer) {
+            self.links.0.entry(old).and_modify(|it| (it.is_silent, it.is_replaced) = (true, true));
             self.decisions.push(Decision::Replace(old));
         }
         let (node, is_lower) = (link.peer, link.peer < link.own);
@@ -53,10 +51,12 @@ impl Federation {
         if link.is_greeted {
             tracing::warn!("the link to hub {} has ended: {farewell}", link.node);
         }
-        self.membership.iter_mut().for_each(|own| own.forget_link(link.node, key, farewell));
+        if let Some(membership) = self.membership.as_mut().filter(|_| !link.is_replaced) {
+            membership.handle_link_ended(link.node, farewell);
+        }
         self.mirrors.forget_link(key);
         self.polls.stop_waiting_for(key);
-        link.calls.into_values().for_each(|reply| reply(Err(out_of_reach(link.node))));
+        link.calls.into_values().for_each(|reply| _ = reply.send(Err(out_of_reach(link.node))));
         for name in link.robots {
             self.decisions.push(Decision::RobotOffline(name, key, farewell));
         }
@@ -106,15 +106,6 @@ impl Federation {
         Ok(())
     }
 
-    fn greet(&mut self, link: ConnectionKey, hub: ThisHub) {
-        let robots = hub.peers.established_clients().filter(|peer| peer.role == Role::Robot);
-        let robots = Vec::from_iter(BTreeSet::from_iter(robots.map(|robot| robot.name.clone())));
-        self.decisions.send_list(hub.now, link, &robots, LinkMessage::Online);
-        let wanted: Vec<_> = self.wanted.keys().map(ToString::to_string).collect();
-        self.decisions.send_list(hub.now, link, &wanted, LinkMessage::Want);
-        self.send_names(link, hub);
-    }
-
     /// Takes one of the messages that clients send too. `None` if it is malformed.
     fn handle_control(&mut self, link: ConnectionKey, bytes: Bytes) -> Option<()> {
         let key = |number| RequestKey::new(link, number);
@@ -136,9 +127,9 @@ impl Federation {
         Some(())
     }
 
-    fn handle_reply(&mut self, from: RequestKey, outcome: Result<Value, Refusal>) {
+    fn handle_reply(&mut self, from: RequestKey, outcome: Outcome) {
         match self.links.0.get_mut(&from.connection).and_then(|it| it.calls.remove(&from.number)) {
-            Some(reply) => reply(outcome),
+            Some(reply) => _ = reply.send(outcome),
             None => self.decisions.push(Decision::Reply(from, outcome)),
         }
     }
@@ -218,14 +209,19 @@ impl Federation {
                     out.push(Decision::RobotOffline(name, key, farewell));
                 }
             }
-            LinkMessage::Machines(name, reports) => {
+            LinkMessage::Machines(name, connections) => {
                 if hub.peers.named(&name).len() > 0 {
-                    out.push(Decision::Reports(name, key, stamp, reports));
+                    out.push(Decision::Reports(name, Reports { link: key, stamp, connections }));
                 }
             }
 
             LinkMessage::Serving(services) => {
-                services.into_iter().for_each(|it| self.handle_serving(key, stamp, it, hub));
+                for theirs in services {
+                    let since = stamp - theirs.age.min(Duration::from_secs(1 << 30));
+                    self.settle_service(&theirs, since, hub);
+                    let link = self.links.0.get_mut(&key)?;
+                    link.services.insert(theirs.operation.clone(), (theirs, since));
+                }
             }
             LinkMessage::NotServing(name) => drop(link.services.remove(&name)),
             LinkMessage::Call(mut request) => {

@@ -46,7 +46,7 @@ pub struct Flow {
     pub publisher: Option<Publisher>,
     pub subscribers: u32,
     /// Whether it has its name, so that a new subscriber could be offered it.
-    is_listed: bool,
+    pub is_listed: bool,
     /// When its publisher got the name. Long ago for the hub's own flows.
     pub granted: Time,
     rare: Option<Box<Rare>>,
@@ -87,17 +87,8 @@ impl NewFlow {
 
     /// One of the hub's own, which carry JSON.
     pub fn local(name: &str, qos: Qos) -> NewFlow {
-        let offer = FlowOffer {
-            name: name.into(),
-            qos,
-            codec: Codec::Json,
-            schema: None,
-            publisher: Some("hub".into()),
-            generation: 0,
-            may_lag: false,
-            originals: Vec::new(),
-            reports_drops: true,
-        };
+        let offer = FlowOffer::new(name.into(), qos, Codec::Json);
+        let offer = FlowOffer { publisher: Some("hub".into()), ..offer };
         let (kind, granted) = (PeerKind::Local, Time::LONG_AGO);
         NewFlow { offer, kind, publisher: None, granted, author: None }
     }
@@ -119,22 +110,14 @@ const _: () = assert!(size_of::<Flow>() <= 104);
 impl Flow {
     /// As subscribers are offered it, with the publisher's grant.
     pub fn offer(&self) -> FlowOffer {
-        let Terms { qos, codec, ref schema, reports_drops } = *self.terms;
         FlowOffer {
-            name: self.name.clone(),
-            qos,
-            codec,
-            schema: schema.clone(),
+            schema: self.terms.schema.clone(),
             publisher: self.identity.clone(),
             generation: self.generation,
-            may_lag: false,
             originals: self.originals().to_vec(),
-            reports_drops,
+            reports_drops: self.terms.reports_drops,
+            ..FlowOffer::new(self.name.clone(), self.terms.qos, self.terms.codec)
         }
-    }
-
-    pub fn is_listed(&self) -> bool {
-        self.is_listed
     }
 
     pub fn is_command(&self) -> bool {

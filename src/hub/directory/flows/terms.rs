@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use crate::hub::directory::tables::count_down;
 use crate::wire::control::FlowOffer;
 use crate::wire::frame::Codec;
 use crate::wire::qos::{Qos, Schema};
@@ -30,51 +31,33 @@ impl Hash for Terms {
     }
 }
 
+/// Each value with the number of flows that use it.
 #[derive(Default)]
 pub struct SharedTerms {
-    terms: Pool<Terms>,
-    schemas: Pool<Schema>,
+    terms: HashMap<Arc<Terms>, usize>,
+    schemas: HashMap<Arc<Schema>, usize>,
 }
 
 impl SharedTerms {
     pub fn share(&mut self, offer: &FlowOffer) -> Arc<Terms> {
         let FlowOffer { qos, codec, reports_drops, .. } = *offer;
-        let schema = offer.schema.clone().map(|schema| self.schemas.share(schema));
-        self.terms.share(Arc::new(Terms { qos, codec, schema, reports_drops }))
+        let schema = offer.schema.clone().map(|schema| share(&mut self.schemas, schema));
+        share(&mut self.terms, Arc::new(Terms { qos, codec, schema, reports_drops }))
     }
 
-    pub fn release(&mut self, terms: &Terms) {
-        self.terms.release(terms);
-        terms.schema.iter().for_each(|schema| self.schemas.release(schema));
+    pub fn release(&mut self, terms: &Arc<Terms>) {
+        count_down(&mut self.terms, terms);
+        terms.schema.iter().for_each(|schema| _ = count_down(&mut self.schemas, schema));
     }
 
     pub fn len(&self) -> usize {
-        self.terms.0.len() + self.schemas.0.len()
+        self.terms.len() + self.schemas.len()
     }
 }
 
-/// Each value with the number of flows that use it.
-struct Pool<T>(HashMap<Arc<T>, usize>);
-
-impl<T> Default for Pool<T> {
-    fn default() -> Pool<T> {
-        Pool(HashMap::new())
-    }
-}
-
-impl<T: Eq + Hash> Pool<T> {
-    fn share(&mut self, value: Arc<T>) -> Arc<T> {
-        let entry = self.0.entry(value);
-        let shared = entry.key().clone();
-        *entry.or_default() += 1;
-        shared
-    }
-
-    fn release(&mut self, value: &T) {
-        let Some(uses) = self.0.get_mut(value) else { return };
-        *uses -= 1;
-        if *uses == 0 {
-            self.0.remove(value);
-        }
-    }
+fn share<T: Eq + Hash>(uses: &mut HashMap<Arc<T>, usize>, value: Arc<T>) -> Arc<T> {
+    let entry = uses.entry(value);
+    let shared = entry.key().clone();
+    *entry.or_default() += 1;
+    shared
 }

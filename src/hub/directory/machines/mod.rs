@@ -3,7 +3,7 @@
 
 mod precedence;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ pub use precedence::{NameRequest, Names, Report};
 
 use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
-use super::tables::{Deadlines, RequestKey};
+use super::tables::{Deadlines, RequestKey, sorted_set};
 use crate::flow::name::Pattern;
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
@@ -52,11 +52,18 @@ struct Machine {
 struct Robot {
     waiting: Vec<Waiting>,
     /// For each connection that has been reviewed, the commands that other machines come first for.
-    barred: BTreeMap<ConnectionKey, Vec<Pattern>>,
-    /// What each other hub has said, and when.
-    reports: BTreeMap<ConnectionKey, (Time, Vec<Report>)>,
+    barred: FxHashMap<ConnectionKey, Vec<Pattern>>,
+    /// What each other hub has said.
+    reports: FxHashMap<ConnectionKey, Reports>,
     /// What each other hub has been told, without the ages.
-    sent: BTreeMap<ConnectionKey, Vec<Report>>,
+    sent: FxHashMap<ConnectionKey, Vec<Report>>,
+}
+
+/// What one hub tells the other of a robot's connections.
+pub struct Reports {
+    pub link: ConnectionKey,
+    pub stamp: Time,
+    pub connections: Vec<Report>,
 }
 
 pub struct Waiting {
@@ -86,8 +93,8 @@ pub struct Review {
     pub losers: Vec<ConnectionKey>,
     /// Requests that may go ahead.
     pub cleared: Vec<Waiting>,
-    /// News for other hubs, by link.
-    pub reports: Vec<(ConnectionKey, Vec<Report>)>,
+    /// News for other hubs.
+    pub reports: Vec<Reports>,
 }
 
 impl Machines {
@@ -188,14 +195,8 @@ impl Machines {
         }
     }
 
-    pub fn handle_reports(
-        &mut self,
-        name: &Arc<str>,
-        link: ConnectionKey,
-        stamp: Time,
-        reports: Vec<Report>,
-    ) {
-        self.watched.entry(name.clone()).or_default().reports.insert(link, (stamp, reports));
+    pub fn handle_reports(&mut self, name: &Arc<str>, reports: Reports) {
+        self.watched.entry(name.clone()).or_default().reports.insert(reports.link, reports);
         self.review_soon(name);
     }
 
@@ -213,8 +214,8 @@ impl Machines {
     }
 
     /// The robots to review now, each once.
-    pub fn take_due(&mut self, now: Time) -> BTreeSet<Arc<str>> {
-        std::iter::from_fn(|| self.reviews.pop_due(now)).collect()
+    pub fn take_due(&mut self, now: Time) -> Vec<Arc<str>> {
+        sorted_set(std::iter::from_fn(|| self.reviews.pop_due(now)).collect())
     }
 
     /// Settles which of a robot's machines has each name. `local` has each of its connections here,
@@ -229,7 +230,11 @@ impl Machines {
     ) -> Review {
         let mut review = Review::default();
         let Some(mut robot) = self.watched.remove(name) else { return review };
-        let mut all = robot.connections_elsewhere(hubs);
+        let mut all = Vec::new();
+        for hub in hubs {
+            let Some(heard) = robot.reports.get(&hub.link) else { continue };
+            all.extend(heard.connections.iter().map(|it| it.connection(heard.stamp, hub.is_lower)));
+        }
         let mut peers = Vec::new();
         for (peer, names) in local {
             if let Some(machine) = self.machines.get_mut(&peer.key) {
@@ -242,7 +247,8 @@ impl Machines {
         for hub in hubs {
             let ageless: Vec<_> = reports().map(|report| report.without_ages()).collect();
             if robot.sent.insert(hub.link, ageless.clone()) != Some(ageless) {
-                review.reports.push((hub.link, reports().collect()));
+                let connections = reports().collect();
+                review.reports.push(Reports { link: hub.link, stamp: now, connections });
             }
         }
         for (peer, own) in local().filter(|(peer, _)| !peer.is_closing) {
@@ -331,15 +337,5 @@ impl Machine {
         }
         let Machine { id: machine, since, silent_since, .. } = *self;
         Connection { machine, since, silent_since, wanted, used, came_before: BTreeMap::new() }
-    }
-}
-
-impl Robot {
-    fn connections_elsewhere(&self, hubs: &[OtherHub]) -> Vec<Connection> {
-        let heard = hubs.iter().filter_map(|hub| Some((hub, self.reports.get(&hub.link)?)));
-        let connections = heard.flat_map(|(hub, (stamp, reports))| {
-            reports.iter().map(|report| report.connection(*stamp, hub.is_lower))
-        });
-        connections.collect()
     }
 }

@@ -20,11 +20,8 @@ impl Access<'_> {
             Some(Denial::Rule(rule)) => format!("access rule {rule} keeps it from {}", peer.name),
             Some(Denial::Role) => format!("no rule lets {} read it", peer.name),
             None if flow.is_command() => {
-                return self
-                    .holds
-                    .on_flow(&flow.name)
-                    .or(self.holds.on(&peer.name))
-                    .map(Hold::close);
+                let hold = self.holds.on_flow(&flow.name).or(self.holds.on(&peer.name));
+                return hold.map(Hold::close);
             }
             None => return None,
         };

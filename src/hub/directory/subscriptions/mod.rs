@@ -18,7 +18,7 @@ use super::link_message::LinkMessage;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
 use super::refusals::{check_limit, invalid};
-use super::tables::{ByRequest, Channels, Deadlines, RequestKey};
+use super::tables::{ByRequest, Channels, Deadlines, RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::limits::Limits;
 use crate::hub::message::{Attachment, Command, ConnectionKey};
@@ -49,7 +49,7 @@ pub struct Subscriptions {
     /// When to go on with a connection's backlogs.
     catch_ups: Deadlines<ConnectionKey>,
     deliveries: Channels<Delivery>,
-    unanswered_offers: FxHashMap<ConnectionKey, usize>,
+    unanswered_offers: HashMap<ConnectionKey, usize>,
     /// The delivery of each flow that goes to another hub, by generation.
     exports: FxHashMap<ConnectionKey, FxHashMap<u64, FlowId>>,
 }
@@ -116,7 +116,7 @@ impl Subscriptions {
             backlogs: ByRequest::default(),
             catch_ups: Deadlines::default(),
             deliveries: Channels::new(shards, ChannelId::to_client),
-            unanswered_offers: FxHashMap::default(),
+            unanswered_offers: HashMap::new(),
             exports: FxHashMap::default(),
         }
     }
@@ -190,7 +190,8 @@ impl Subscriptions {
         flows: &Flows,
         budget: &mut usize,
     ) -> Option<Match> {
-        while *budget > 0 && self.unanswered_offers.get(&key).is_none_or(|&it| it < OFFER_WINDOW) {
+        let has_room = self.unanswered_offers.get(&key).is_none_or(|&it| it < OFFER_WINDOW);
+        while *budget > 0 && has_room {
             *budget -= 1;
             let (interest, backlog) = self.backlogs.of(key).next()?;
             let pattern = &self.interests.get(interest)?.pattern;
@@ -321,31 +322,14 @@ impl Subscriptions {
         self.deliveries.get(id).filter(|it| it.interest.connection == key && !it.is_answered)
     }
 
-    /// Whether a client's FLOW_PUBLISH_RESPONSE accepts an open offer. A grant is bound to its flow,
-    /// so an answer with another ends the flow.
-    pub fn check_acceptance(
-        &self,
-        key: ConnectionKey,
-        id: FlowId,
-        response: &PublishResponse,
-        flows: &Flows,
-        out: &mut Outbox,
-    ) -> bool {
-        let Some(offer) = self.open_offer(key, id) else { return false };
+    /// Whether a client's answer accepts an offer. A grant is bound to its flow, so an answer with
+    /// another grant does not.
+    pub fn is_accepted(&self, offer: &Delivery, answer: &PublishResponse, flows: &Flows) -> bool {
         let offered = flows.get(offer.generation).zip(self.interests.get(offer.interest));
-        let is_other = offered.zip(response.grant).is_some_and(|((flow, interest), returned)| {
-            !grant(flow, &interest.want).is_ok_and(|offered| is_same_grant(&offered, &returned))
+        let is_same = offered.zip(answer.grant).is_none_or(|((flow, interest), returned)| {
+            grant(flow, &interest.want).is_ok_and(|offered| is_same_grant(&offered, &returned))
         });
-        let is_accepted = response.refusal.is_none() && !is_other;
-        if !is_accepted {
-            self.reject(
-                key,
-                id,
-                "an offer is accepted by returning its QoS unchanged as the grant",
-                out,
-            );
-        }
-        is_accepted
+        answer.refusal.is_none() && is_same
     }
 
     /// Starts the flow of an open offer.
@@ -353,7 +337,7 @@ impl Subscriptions {
         if let Some(delivery) = self.deliveries.get_mut(id) {
             debug_assert!(delivery.interest.connection == key && !delivery.is_answered);
             delivery.is_answered = true;
-            self.count_answer(key);
+            count_down(&mut self.unanswered_offers, &key);
             out.command(key.id.shard(), Command::Activate(id));
         }
     }
@@ -370,7 +354,7 @@ impl Subscriptions {
         self.forget_export(id);
         let delivery = self.deliveries.remove(id)?;
         if !delivery.is_answered {
-            self.count_answer(delivery.interest.connection);
+            count_down(&mut self.unanswered_offers, &delivery.interest.connection);
         }
         Some(delivery)
     }
@@ -456,14 +440,6 @@ impl Subscriptions {
     pub fn entries(&self) -> usize {
         let exports: usize = self.exports.values().map(HashMap::len).sum();
         self.index.len() + self.catch_ups.len() + self.unanswered_offers.len() + exports
-    }
-
-    fn count_answer(&mut self, key: ConnectionKey) {
-        let count = self.unanswered_offers.entry(key).or_default();
-        *count -= 1;
-        if *count == 0 {
-            self.unanswered_offers.remove(&key);
-        }
     }
 }
 

@@ -2,11 +2,11 @@
 
 mod commanders;
 
-use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 pub use commanders::Commanders;
@@ -29,7 +29,7 @@ pub const HANDOVER_SILENCE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Takeovers {
     /// By the generation of the flow whose eviction each waits for.
-    waiting: BTreeMap<u64, Waiting>,
+    waiting: FxHashMap<u64, Waiting>,
     /// When to try again to take a flow from an idle holder.
     retries: Deadlines<u64>,
 }
