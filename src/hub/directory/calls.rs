@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::outbox::{Outbox, Outcome};
 use super::peers::Peer;
-use super::refusals::{check_limit, invalid};
+use super::refusals::{Checked, check_limit, invalid};
 use super::tables::{ByRequest, Deadlines, RequestKey};
 use crate::flow::Ttl;
 use crate::hub::message::ConnectionKey;
@@ -53,7 +53,7 @@ impl Calls {
         operation: Arc<str>,
         server: Option<ConnectionKey>,
         request: &mut OperationRequest,
-    ) -> Result<OperationRequest, Refusal> {
+    ) -> Checked<OperationRequest> {
         if peer.is_client() {
             let open = self.by_caller.count(peer.key);
             check_limit(open, self.limit_per_connection, "open calls a connection")?;

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
-use super::refusals::check_limit;
+use super::refusals::{Checked, check_limit};
 use crate::flow::name::segments;
 use crate::hub::message::ConnectionKey;
 use crate::hub::selector::IdentityPattern;
 use crate::identity::{Role, check_name};
-use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, HoldNotice, Refusal};
+use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, HoldNotice};
 
 const MAX_HOLDS: usize = 16_384;
 
@@ -60,7 +60,7 @@ impl Holds {
     }
 
     /// A pattern that is held already keeps its first record.
-    pub fn add(&mut self, hold: Hold) -> Result<(), Refusal> {
+    pub fn add(&mut self, hold: Hold) -> Checked {
         if !self.by_pattern.contains_key(hold.pattern.as_str()) {
             check_limit(self.by_pattern.len(), MAX_HOLDS, "holds")?;
             self.by_pattern.insert(hold.pattern.to_string(), hold);

@@ -57,7 +57,7 @@ use crate::wire::hello::Farewell;
 use crate::wire::qos::Qos;
 use admission::Admission;
 use calls::Calls;
-use federation::{Federation, Verdict};
+use federation::Federation;
 use flows::{Flows, NewFlow};
 use holds::Holds;
 use machines::Machines;
@@ -130,9 +130,7 @@ impl Directory {
     /// Answers a hello, given what the registry knows of its key.
     pub fn admit(&mut self, now: Time, hello: PendingHello, enrollment: Option<Enrollment>) {
         let Directory { admission, peers, quotas, federation, outbox, .. } = self;
-        if enrollment.is_none()
-            && federation.handle_unknown_key(now, hello.client_key()) == Verdict::Pending
-        {
+        if enrollment.is_none() && federation.may_be_enrolling(now, hello.client_key()) {
             return admission.count_failure(now, &hello, outbox);
         }
         let address = hello.path.remote;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::refusals::invalid;
+use super::refusals::{Checked, invalid};
 use super::tables::Slots;
 use crate::flow::name::Pattern;
 use crate::flow::{WINDOW_BYTES, cost};
@@ -15,7 +15,6 @@ use crate::hub::policy::{Denial, Policy};
 use crate::hub::rules::{Action, Subject};
 use crate::identity::{PublicKey, Role};
 use crate::time::Time;
-use crate::wire::control::Refusal;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::originals::Original;
 
@@ -95,15 +94,15 @@ impl Peer {
     }
 
     /// The full form of a pattern that it has sent.
-    pub fn resolve_pattern(&self, text: &str) -> Result<Pattern, Refusal> {
+    pub fn resolve_pattern(&self, text: &str) -> Checked<Pattern> {
         Pattern::resolve(text, &self.name).map_err(invalid)
     }
 
-    pub fn resolve(&self, text: &str) -> Result<Arc<str>, Refusal> {
+    pub fn resolve(&self, text: &str) -> Checked<Arc<str>> {
         self.resolve_pattern(text)?.into_name().map_err(invalid)
     }
 
-    pub fn authorize(&self, policy: &Policy, action: Action, target: &str) -> Result<(), Refusal> {
+    pub fn authorize(&self, policy: &Policy, action: Action, target: &str) -> Checked {
         if self.is_client() { policy.authorize(self.subject(), action, target) } else { Ok(()) }
     }
 

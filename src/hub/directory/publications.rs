@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::flows::{Flow, Flows};
 use super::peers::Peer;
 use super::quotas::Quotas;
-use super::refusals::{check_limit, invalid};
+use super::refusals::{Checked, check_limit, invalid};
 use super::tables::{ByRequest, RequestKey};
 use crate::flow::name::check_originals;
 use crate::hub::message::ConnectionKey;
@@ -53,7 +53,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub fn new(client: &Peer, request: PublishRequest, policy: &Policy) -> Result<Grant, Refusal> {
+    pub fn new(client: &Peer, request: PublishRequest, policy: &Policy) -> Checked<Grant> {
         let (asked, name) = (&request.flow, client.resolve(&request.flow.name)?);
         asked.qos.check().map_err(invalid)?;
         asked.schema.iter().try_for_each(|schema| schema.check()).map_err(invalid)?;
@@ -77,7 +77,7 @@ impl Publications {
         grant: &Grant,
         flows: &Flows,
         quotas: &mut Quotas,
-    ) -> Result<(), Refusal> {
+    ) -> Checked {
         if self.is_reserved(grant.key) {
             return Ok(());
         }

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
+use super::refusals::Checked;
 use crate::hub::message::{Allowance, Command, ConnectionKey};
 use crate::hub::rules::{Quota, Rules, Subject};
 use crate::wire::control::{Refusal, RefusalCode};
@@ -54,12 +55,7 @@ impl Quotas {
     }
 
     /// Handshakes that have not taken effect do not count, so replayed ones lock no one out.
-    pub fn check_connections(
-        &self,
-        who: Subject,
-        instance: u64,
-        peers: &Peers,
-    ) -> Result<(), Refusal> {
+    pub fn check_connections(&self, who: Subject, instance: u64, peers: &Peers) -> Checked {
         // A client that reconnects takes the place of its older connection.
         let others = peers.named(who.0).len() - peers.of_instance(who.0, instance).count();
         check_quota(others, self.rules.quota(who).connections, "connections")
@@ -118,7 +114,7 @@ impl Quotas {
         }
     }
 
-    pub fn check_flows(&self, peer: &Peer) -> Result<(), Refusal> {
+    pub fn check_flows(&self, peer: &Peer) -> Checked {
         let Some(Account { usage, quota, .. }) = self.accounts.get(&peer.name) else {
             return Ok(());
         };
@@ -164,7 +160,7 @@ impl Quotas {
     }
 }
 
-fn check_quota(count: usize, quota: usize, what: &str) -> Result<(), Refusal> {
+fn check_quota(count: usize, quota: usize, what: &str) -> Checked {
     if count < quota {
         return Ok(());
     }

@@ -19,7 +19,7 @@ pub fn invalid(problem: impl ToString) -> Refusal {
 }
 
 /// Refuses one more of `what` when there are `limit` already.
-pub fn check_limit(count: usize, limit: usize, what: &str) -> Result<(), Refusal> {
+pub fn check_limit(count: usize, limit: usize, what: &str) -> Checked {
     if count < limit {
         return Ok(());
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Directory;
-use super::federation::{Pending, Request, Verdict};
+use super::federation::{Pending, Request};
 use super::flows::NewFlow;
 use super::link_message::Question;
 use super::machines::{NameRequest, Waiting};
@@ -132,9 +132,10 @@ impl Directory {
 
     pub(super) fn request_flow(&mut self, now: Time, key: RequestKey, request: PublishRequest) {
         let Some(grant) = self.check_flow(now, key, request) else { return };
-        if self.flows.held_here(&grant.name).is_some()
-            || self.federation.claim(now, &self.peers[key.connection], &grant) == Verdict::Proceed
-        {
+        if self.federation.can_ask() && self.flows.held_here(&grant.name).is_none() {
+            let claim = Question::Claim(Bid::new(&self.peers[key.connection], &grant));
+            self.federation.ask(now, key, Request::Publish(grant.name, grant.request), claim);
+        } else {
             self.grant_flow(now, grant, &[]);
         }
     }
@@ -224,13 +225,12 @@ impl Directory {
         let client = &self.peers[key.connection];
         // The flow may be on another hub.
         if refusal.code == RefusalCode::NoSuchFlow
+            && self.federation.can_ask()
             && let Ok(pattern) = client.resolve_pattern(&request.name)
         {
             let reader = Some(client.subject()).filter(|&it| self.policy.rules.restricts(it));
-            let ask = || (Request::Subscribe(request), Question::exists(&pattern, reader));
-            if self.federation.ask(now, key, ask) == Verdict::Pending {
-                return;
-            }
+            let question = Question::exists(&pattern, reader);
+            return self.federation.ask(now, key, Request::Subscribe(request), question);
         }
         self.refuse_interest(key, refusal, None);
     }
@@ -360,9 +360,9 @@ impl Directory {
 
     /// Word of another server may be on its way from another hub.
     pub(super) fn request_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
-        let ask = || (Request::Serve(request.clone()), Question::CaughtUp);
-        if self.federation.ask(now, key, ask) == Verdict::Proceed {
-            self.grant_service(now, key, request);
+        match self.federation.can_ask() {
+            true => self.federation.ask(now, key, Request::Serve(request), Question::CaughtUp),
+            false => self.grant_service(now, key, request),
         }
     }
 
@@ -401,10 +401,9 @@ impl Directory {
     pub(super) fn request_call(&mut self, now: Time, key: RequestKey, mut call: OperationRequest) {
         let Err(refusal) = self.call(now, key, &mut call) else { return };
         let is_unserved = refusal.code == RefusalCode::NoSuchOperation;
-        let may_wait = is_unserved && self.peers[key.connection].is_client();
-        let ask = || (Request::Call(call.clone()), Question::CaughtUp);
-        if !may_wait || self.federation.ask(now, key, ask) == Verdict::Proceed {
-            self.outbox.refuse_caller(key, &call.operation, refusal);
+        match is_unserved && self.peers[key.connection].is_client() && self.federation.can_ask() {
+            true => self.federation.ask(now, key, Request::Call(call), Question::CaughtUp),
+            false => self.outbox.refuse_caller(key, &call.operation, refusal),
         }
     }
 

@@ -11,6 +11,7 @@ use super::input::{Input, R2rBatch};
 use super::listing::{self, Closed};
 use super::machines::{NameRequest, Names, Waiting};
 use super::peers::{Peer, PeerKind};
+use super::refusals::Checked;
 use super::subscriptions::{Access, Interest, Match, Occasion, Selection, closed_by_rules};
 use super::tables::RequestKey;
 use crate::hub::link::{NodeId, home_shard};
@@ -141,7 +142,7 @@ impl Directory {
         count
     }
 
-    pub fn hold(&mut self, holds: impl IntoIterator<Item = Hold>) -> Result<(), Refusal> {
+    pub fn hold(&mut self, holds: impl IntoIterator<Item = Hold>) -> Checked {
         let outcome = holds.into_iter().try_for_each(|hold| self.holds.add(hold));
         self.cut_deliveries();
         self.announce_holds();

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::peers::Peer;
-use super::refusals::check_limit;
+use super::refusals::{Checked, check_limit};
 use super::tables::{ByRequest, RequestKey};
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
@@ -29,7 +29,7 @@ impl Services {
     }
 
     /// `waiting` is how many more of the connection's requests are on standby.
-    pub fn check_room(&self, key: ConnectionKey, waiting: usize) -> Result<(), Refusal> {
+    pub fn check_room(&self, key: ConnectionKey, waiting: usize) -> Checked {
         let count = self.names.count(key) + waiting;
         check_limit(count, self.limit_per_connection, "services a connection")
     }

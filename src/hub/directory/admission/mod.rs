@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
 use super::quotas::Quotas;
-use super::refusals::{check_limit, invalid, mistake};
+use super::refusals::{Checked, check_limit, invalid, mistake};
 use crate::hub::limits::Limits;
 use crate::hub::message::{Acceptance, Command, ConnectionKey};
 use crate::identity::{self, Enrollment, PublicKey, Role, SecretKey};
@@ -194,7 +194,7 @@ impl Admission {
         !std::mem::replace(&mut self.is_draining, true)
     }
 
-    pub fn check_open(&self) -> Result<(), Refusal> {
+    pub fn check_open(&self) -> Checked {
         match self.is_draining {
             true => Err(Refusal::new(RefusalCode::ShuttingDown, "the hub is shutting down")),
             false => Ok(()),
@@ -216,7 +216,7 @@ impl Admission {
         enrollment: Option<Enrollment>,
         peers: &Peers,
         quotas: &Quotas,
-    ) -> Result<(Enrollment, Cipher), Refusal> {
+    ) -> Checked<(Enrollment, Cipher)> {
         let Some(enrollment) = enrollment else {
             let message = "the hub does not know this credential; make one with `flowhub enroll`";
             return Err(Refusal::new(RefusalCode::UnknownIdentity, message));

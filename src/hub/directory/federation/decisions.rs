@@ -50,14 +50,6 @@ impl ThisHub<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[must_use]
-pub enum Verdict {
-    Proceed,
-    /// Other hubs have yet to answer.
-    Pending,
-}
-
 /// A client's request that other hubs have a say in.
 pub enum Request {
     /// With the full name.

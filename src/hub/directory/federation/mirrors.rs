@@ -26,17 +26,21 @@ const ENDED_MEMORY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Mirrors {
+    /// The offers that have not been answered. The next two may still list some that have gone.
+    offers: HashMap<OfferKey, OpenOffer>,
     /// Offers of names that another flow still has here.
-    waiting: BTreeMap<Arc<str>, Vec<OpenOffer>>,
-    waiting_for: HashMap<(ConnectionKey, FlowId), Arc<str>>,
-    /// Offers that have been taken from those, to be judged again.
-    due: VecDeque<OpenOffer>,
+    waiting: BTreeMap<Arc<str>, Vec<OfferKey>>,
+    /// Offers that are new, or are to be judged again.
+    due: VecDeque<OfferKey>,
     /// Mirrors that have been left without a subscriber, by generation.
     idle: BTreeSet<u64>,
     needs_sweep: bool,
     /// The latest flow of each name, for as long as an earlier offer can be on its way.
     ended: HashMap<Arc<str>, Ended>,
 }
+
+/// The link, and the other hub's id for the flow.
+type OfferKey = (ConnectionKey, FlowId);
 
 struct Ended {
     granted: Time,
@@ -63,29 +67,19 @@ enum Ruling {
 
 impl Mirrors {
     pub fn handle_offer(&mut self, link: ConnectionKey, made: Time, offer: Offer) {
-        let name = offer.flow.name.clone();
-        self.waiting_for.insert((link, offer.id), name.clone());
-        self.review(&name);
-        self.due.push_back(OpenOffer { link, made, offer, doubted_since: None, refused_at: None });
+        self.review(&offer.flow.name);
+        self.due.push_back((link, offer.id));
+        let open = OpenOffer { link, made, offer, doubted_since: None, refused_at: None };
+        self.offers.insert((link, open.offer.id), open);
     }
 
     /// False if no such offer was waiting.
     pub fn forget_offer(&mut self, link: ConnectionKey, id: FlowId) -> bool {
-        let Some(name) = self.waiting_for.remove(&(link, id)) else { return false };
-        let line = self.waiting.entry(name.clone()).or_default();
-        line.retain(|open| (open.link, open.offer.id) != (link, id));
-        if line.is_empty() {
-            self.waiting.remove(&name);
-        }
-        true
+        self.offers.remove(&(link, id)).is_some()
     }
 
     pub fn forget_link(&mut self, link: ConnectionKey) {
-        self.waiting_for.retain(|offer, _| offer.0 != link);
-        self.waiting.retain(|_, line| {
-            line.retain(|open| open.link != link);
-            !line.is_empty()
-        });
+        self.offers.retain(|_, open| open.link != link);
     }
 
     pub fn review(&mut self, name: &str) {
@@ -136,14 +130,15 @@ impl Mirrors {
 
     /// Judges one offer, whose decisions must be carried out before the next. `None` if none is due.
     pub fn judge_next(&mut self, links: &Links, hub: ThisHub, out: &mut Decisions) -> Option<()> {
-        let mut open = self.due.pop_front()?;
+        let key = self.due.pop_front()?;
+        let Some(mut open) = self.offers.remove(&key) else { return Some(()) };
         let ruling = self.judge(&mut open, links, hub, out);
         if ruling == Ruling::Wait {
-            self.waiting.entry(open.offer.flow.name.clone()).or_default().push(open);
+            self.waiting.entry(open.offer.flow.name.clone()).or_default().push(key);
+            self.offers.insert(key, open);
             return Some(());
         }
         let (link, Offer { id, flow, instance, age, author, .. }) = (open.link, open.offer);
-        self.waiting_for.remove(&(link, id));
         if ruling == Ruling::Decline {
             out.send(link, &LinkMessage::Decline(id));
             return Some(());
@@ -174,7 +169,7 @@ impl Mirrors {
     }
 
     pub fn entries(&self) -> usize {
-        self.waiting.len() + self.waiting_for.len() + self.idle.len()
+        self.offers.len() + self.waiting.len() + self.idle.len()
     }
 
     /// The hubs of two publishers settle who has a name, and the others follow. So an offer waits

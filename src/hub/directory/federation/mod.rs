@@ -4,7 +4,7 @@
 //! Each link stands among the clients: it subscribes to what the other hub's clients want,
 //! publishes *mirrors* of that hub's flows, and serves and calls Operations. A hub speaks only for
 //! its own clients and passes nothing on, and all that it has said ends with the link, so a new
-//! link starts from scratch. A hub on its own keeps nothing here, and always says to proceed.
+//! link starts from scratch. A hub on its own keeps nothing here, and has no one to ask.
 
 mod decisions;
 mod links;
@@ -21,7 +21,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde_json::Value;
 
-pub use decisions::{Decision, Pending, Request, ThisHub, Verdict};
+pub use decisions::{Decision, Pending, Request, ThisHub};
 pub use links::{PeerState, PeerStatus};
 
 use super::flows::Flow;
@@ -121,27 +121,27 @@ impl Federation {
         self.mirrors.handle_tick(hub, &mut self.decisions);
     }
 
-    /// A hello with an unknown key is left unanswered while it is pending, so its client tries again.
-    pub fn handle_unknown_key(&mut self, now: Time, key: PublicKey) -> Verdict {
-        let first_seen = self.unknown_keys.iter().find(|it| it.0 == key).map(|it| it.1);
-        if self.membership.is_none() || first_seen.is_some_and(|it| now >= it + ENROLLMENT_GRACE) {
-            return Verdict::Proceed;
+    /// Whether to leave a hello with this unknown key unanswered, so that its client tries again.
+    pub fn may_be_enrolling(&mut self, now: Time, key: PublicKey) -> bool {
+        if let Some(&(_, first_seen)) = self.unknown_keys.iter().find(|it| it.0 == key) {
+            return now < first_seen + ENROLLMENT_GRACE;
         }
-        self.unknown_keys.extend(first_seen.is_none().then_some((key, now)));
-        if self.unknown_keys.len() > REMEMBERED_KEYS {
+        if self.unknown_keys.len() == REMEMBERED_KEYS {
             self.unknown_keys.pop_front();
         }
-        Verdict::Pending
+        self.unknown_keys.extend(self.membership.is_some().then_some((key, now)));
+        self.membership.is_some()
+    }
+
+    /// If not, a request goes ahead without a word from other hubs.
+    pub fn can_ask(&self) -> bool {
+        self.links.prompt().next().is_some() && self.polls.has_room()
     }
 
     /// Keeps a request until the other hubs have answered the question that goes with it.
-    pub fn ask(
-        &mut self,
-        now: Time,
-        key: RequestKey,
-        ask: impl FnOnce() -> (Request, Question),
-    ) -> Verdict {
-        self.polls.start(now, key, &self.links, &mut self.decisions, ask)
+    pub fn ask(&mut self, now: Time, key: RequestKey, request: Request, question: Question) {
+        let message = LinkMessage::Ask(self.polls.start(now, key, request, &self.links), question);
+        self.links.prompt().for_each(|link| self.decisions.send(link, &message));
     }
 
     pub fn is_pending(&self, request: RequestKey) -> bool {

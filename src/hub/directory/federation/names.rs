@@ -5,14 +5,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decisions::{Decision, Pending, Request, ThisHub, Verdict};
+use super::decisions::{Decision, Pending, Request, ThisHub};
 use super::{Federation, TICK};
 use crate::flow::name::Pattern;
 use crate::hub::directory::flows::{Flow, Flows};
 use crate::hub::directory::link_message::{Answer, Holding, LinkMessage, Question, Serving};
 use crate::hub::directory::machines::{NameRequest, Waiting};
 use crate::hub::directory::peers::Peer;
-use crate::hub::directory::publications::Grant;
 use crate::hub::directory::services::served_by;
 use crate::hub::directory::tables::{RequestKey, sorted_set};
 use crate::hub::directory::takeovers::{Bid, Claimant, Refused};
@@ -23,14 +22,6 @@ use crate::time::Time;
 use crate::wire::control::{Claim, CloseCause, CloseReason, FlowClose, Refusal};
 
 impl Federation {
-    /// Asks the other hubs for a name that no client here holds.
-    pub fn claim(&mut self, now: Time, client: &Peer, grant: &Grant) -> Verdict {
-        self.ask(now, grant.key, || {
-            let request = Request::Publish(grant.name.clone(), grant.request.clone());
-            (request, Question::Claim(Bid::new(client, grant)))
-        })
-    }
-
     /// Announces a client's new flow to the hubs that were not `asked`, and a commander to all.
     pub fn handle_grant(
         &mut self,

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decisions::{Decisions, Pending, Request, Verdict};
+use super::decisions::{Pending, Request};
 use super::links::Links;
-use crate::hub::directory::link_message::{Answer, LinkMessage, Question};
+use crate::hub::directory::link_message::Answer;
 use crate::hub::directory::tables::{RequestKey, sorted_set};
 use crate::hub::directory::takeovers::Bid;
 use crate::hub::message::ConnectionKey;
@@ -48,30 +48,21 @@ pub enum Step {
 }
 
 impl Polls {
-    /// `ask` is called only if there is a hub to ask.
-    pub fn start(
-        &mut self,
-        now: Time,
-        key: RequestKey,
-        links: &Links,
-        out: &mut Decisions,
-        ask: impl FnOnce() -> (Request, Question),
-    ) -> Verdict {
-        let awaited: HashMap<_, _> = links.prompt().map(|link| (link, now + PATIENCE)).collect();
-        if awaited.is_empty() || self.open.len() >= MAX_POLLS {
-            return Verdict::Proceed;
-        }
+    pub fn has_room(&self) -> bool {
+        self.open.len() < MAX_POLLS
+    }
+
+    /// Gives the number under which the hubs are to answer.
+    pub fn start(&mut self, now: Time, key: RequestKey, request: Request, links: &Links) -> u64 {
         self.last_id += 1;
-        let (id, (request, question)) = (self.last_id, ask());
-        let message = LinkMessage::Ask(id, question);
-        links.prompt().for_each(|link| out.send(link, &message));
+        let (id, awaited) = (self.last_id, links.prompt().map(|it| (it, now + PATIENCE)).collect());
         if let Request::Publish(name, _) = &request {
             self.claims.insert(name.clone(), id);
         }
         self.standing.insert(key, id);
         let pending = Pending { key, request, answered: Vec::new() };
         self.open.insert(id, Poll { pending, awaited, rivals: Vec::new() });
-        Verdict::Pending
+        id
     }
 
     pub fn contains(&self, request: RequestKey) -> bool {
@@ -159,19 +150,15 @@ mod tests {
     fn a_request_is_pending_until_each_hub_has_answered_or_is_late() {
         let (mut peers, mut polls, mut links) = (Peers::new(1), Polls::default(), Links::default());
         let [client, quick, slow] = ["a", "b", "c"].map(|name| peers.add(name, Role::Operator));
-        let (now, key, out) =
-            (Time::default(), RequestKey::new(client, 7), &mut Decisions::default());
-        let ask = || {
-            let request =
-                ServeRequest { request: 7, operation: "stop".into(), claim: Claim::Normal };
-            (Request::Serve(request), Question::CaughtUp)
-        };
-        assert_eq!(polls.start(now, key, &links, out, ask), Verdict::Proceed);
+        let (now, key) = (Time::default(), RequestKey::new(client, 7));
+        let request = ServeRequest { request: 7, operation: "stop".into(), claim: Claim::Normal };
+        assert_eq!(links.prompt().count(), 0);
         links
             .0
             .extend([quick, slow].map(|key| (key, Link { is_greeted: true, ..Link::default() })));
-        assert_eq!(polls.start(now, key, &links, out, ask), Verdict::Pending);
-        polls.handle_answer(quick, 1, Answer::Nothing);
+        let id = polls.start(now, key, Request::Serve(request), &links);
+        assert!(polls.contains(key));
+        polls.handle_answer(quick, id, Answer::Nothing);
         assert!(polls.next_step().is_none());
         assert_eq!(polls.late_links(now + PATIENCE), [slow]);
         polls.stop_waiting_for(slow);

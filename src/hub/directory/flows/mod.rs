@@ -14,14 +14,14 @@ use hashbrown::HashTable;
 use super::index::FlowIndex;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
-use super::refusals::{check_limit, invalid};
+use super::refusals::{Checked, check_limit, invalid};
 use super::tables::Channels;
 use crate::flow::name::{Pattern, is_replay_name};
 use crate::hub::limits::Limits;
 use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
 use crate::identity::PublicKey;
 use crate::time::Time;
-use crate::wire::control::{FlowOffer, Refusal};
+use crate::wire::control::FlowOffer;
 use crate::wire::frame::{ChannelId, Codec, FlowId};
 use crate::wire::originals::Original;
 use crate::wire::qos::{Class, Qos};
@@ -251,12 +251,12 @@ impl Flows {
     }
 
     /// `reserved` is how many more flows have been promised room.
-    pub fn check_room(&self, reserved: usize) -> Result<(), Refusal> {
+    pub fn check_room(&self, reserved: usize) -> Checked {
         check_limit(self.live_count() + reserved, self.limits.flows, "flows")
     }
 
     /// Takes the name from whatever had it, and opens a source on the publisher's shard.
-    pub fn open(&mut self, new: NewFlow, out: &mut Outbox) -> Result<&Flow, Refusal> {
+    pub fn open(&mut self, new: NewFlow, out: &mut Outbox) -> Checked<&Flow> {
         let NewFlow { offer, kind, publisher, granted, author } = new;
         let (generation, connection) =
             (self.by_generation.next(), publisher.map(|it| it.connection));

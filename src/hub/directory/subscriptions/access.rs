@@ -3,6 +3,7 @@
 use crate::hub::directory::flows::Flow;
 use crate::hub::directory::holds::{Hold, Holds};
 use crate::hub::directory::peers::Peer;
+use crate::hub::directory::refusals::Checked;
 use crate::hub::policy::{Denial, Policy, grant_subscriber};
 use crate::wire::control::{CloseCause, CloseReason, FlowClose, Refusal, RefusalCode};
 use crate::wire::qos::{Qos, Want};
@@ -44,7 +45,7 @@ pub fn is_same_grant(offered: &Qos, returned: &Qos) -> bool {
     is_same_rate && Qos { max_rate_hz: None, ..*offered } == Qos { max_rate_hz: None, ..*returned }
 }
 
-pub fn grant(flow: &Flow, want: &Want) -> Result<Qos, Refusal> {
+pub fn grant(flow: &Flow, want: &Want) -> Checked<Qos> {
     let schema = flow.terms.schema.as_ref().map(|schema| &schema.name);
     if want.schema.is_some() && want.schema.as_ref() != schema {
         let has = schema.map_or("no schema".into(), |name| format!("the schema {name}"));

@@ -17,7 +17,7 @@ use super::index::InterestIndex;
 use super::link_message::LinkMessage;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
-use super::refusals::{check_limit, invalid};
+use super::refusals::{Checked, check_limit, invalid};
 use super::tables::{ByRequest, Channels, Deadlines, RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::limits::Limits;
@@ -128,7 +128,7 @@ impl Subscriptions {
         request: &SubscribeRequest,
         flows: &Flows,
         policy: &Policy,
-    ) -> Result<Pattern, Refusal> {
+    ) -> Checked<Pattern> {
         let pattern = peer.resolve_pattern(&request.name)?;
         request.qos.check().map_err(invalid)?;
         if request.qos.schema.as_ref().is_some_and(|name| name.len() > 255) {
@@ -259,7 +259,7 @@ impl Subscriptions {
         recipient: Recipient,
         occasion: Occasion,
         out: &mut Outbox,
-    ) -> Result<FlowId, Refusal> {
+    ) -> Checked<FlowId> {
         let Recipient { flow, peer, interest, grant, may_lag, reports_drops } = recipient;
         // A hub has each flow at most once, so the limit on flows bounds it.
         if peer.is_client() {

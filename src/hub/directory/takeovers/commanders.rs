@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::hub::directory::refusals::Checked;
 use crate::wire::control::{Claim, Refusal, RefusalCode};
 
 const COMMANDERS_A_NAME: usize = 16;
@@ -58,7 +59,7 @@ impl Commanders {
         }
     }
 
-    pub fn check_claim(&self, name: &str, claim: Claim, instance: u64) -> Result<(), Refusal> {
+    pub fn check_claim(&self, name: &str, claim: Claim, instance: u64) -> Checked {
         if claim == Claim::Restore && self.was_replaced(name, instance) {
             let message = format!("{name} was taken over during the outage");
             return Err(Refusal::new(RefusalCode::NameHeld, message));
