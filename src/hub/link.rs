@@ -134,6 +134,8 @@ pub struct NewLink {
     pub secrets: Secrets,
     /// The peer's clock, at the end that dialled. That end converts times in both directions.
     pub clock: Option<HubClock>,
+    /// Whether the peer knows FLOW_REPORT and FLOW_WARNING. Release 0.1.0 does not.
+    pub takes_reports: bool,
 }
 
 /// From a link's shard to the directory.

@@ -43,6 +43,8 @@ pub struct Peer {
     pub machine: Option<u64>,
     /// What it says that it runs.
     pub software: Arc<str>,
+    /// For a hub: whether it knows FLOW_REPORT. A client asks for reports with each subscription.
+    pub takes_reports: bool,
     pub connected_at: Time,
     /// When it made its latest control message.
     pub last_asked: Time,
@@ -65,6 +67,7 @@ impl Peer {
             is_by_pattern: false,
             machine: None,
             software: Arc::default(),
+            takes_reports: false,
             connected_at: now,
             last_asked: now,
             ephemeral: None,

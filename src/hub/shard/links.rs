@@ -158,7 +158,7 @@ impl Shard {
     fn open_link(&mut self, now: Time, key: ConnectionKey, new: &NewLink) {
         let (route, secrets) = (Route::Hub(new.peer), &new.secrets);
         let setup = Setup { id: key.id, route, secrets, timers: TIMERS, hub_clock: new.clock };
-        self.add_connection(key, Session::new(now, setup), true).established = true;
+        self.add_connection(key, Session::new(now, setup), new.takes_reports).established = true;
         self.links.own = Some(new.own);
         let link = Link { key, is_silent: true, aliases: FxHashMap::default() };
         self.links.by_peer.insert(new.peer, link);

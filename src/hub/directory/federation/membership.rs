@@ -134,7 +134,7 @@ impl Membership {
         if dialling.as_ref().is_none_or(|dialling| dialling.invitation != invitation) {
             let hello = Hello {
                 machine: None,
-                reports: false,
+                reports: true,
                 versions: vec![VERSION.into()],
                 ciphers: preferred_ciphers(),
                 name: route(self.node, to),
@@ -161,13 +161,14 @@ impl Membership {
             cipher: cipher.filter(|_| is_invited && versions.contains(&VERSION.into()))?,
             connection: ConnectionId(0),
             hub_nanos: now.nanos(),
-            reports: false,
+            reports: responder.hello.reports,
             timers: TIMERS,
         };
         let answer = responder.answer(&Answer::Welcome(welcome))?;
         self.hubs.get_mut(&peer)?.invitations_used += 1;
         self.signal(Some(peer), Signal::Welcome(answer));
-        Some(NewLink { own: self.node, peer, secrets: responder.secrets(&welcome), clock: None })
+        let (secrets, takes_reports) = (responder.secrets(&welcome), welcome.reports);
+        Some(NewLink { own: self.node, peer, secrets, clock: None, takes_reports })
     }
 
     fn finish_dialling(&mut self, now: Time, peer: NodeId, welcome: &[u8]) -> Option<NewLink> {
@@ -178,7 +179,8 @@ impl Membership {
         let Dialling { first_sent, mut initiator, .. } = dialling.take()?;
         let clock =
             Some(HubClock::from_exchange(first_sent, Time::from_nanos(welcome.hub_nanos), now));
-        Some(NewLink { own: self.node, peer, secrets: initiator.secrets(&welcome), clock })
+        let (secrets, takes_reports) = (initiator.secrets(&welcome), welcome.reports);
+        Some(NewLink { own: self.node, peer, secrets, clock, takes_reports })
     }
 
     fn signal(&mut self, to: Option<NodeId>, signal: Signal) {
@@ -190,4 +192,38 @@ impl Membership {
 
 fn route(from: NodeId, to: NodeId) -> String {
     format!("{from} to {to}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_carries_reports_only_if_the_other_hub_has_said_that_it_takes_them() {
+        let (now, secret) = (Time::default(), SecretKey::from_bytes([9; 32]));
+        for reports in [false, true] {
+            let mut own = Membership::new(&secret, 2, 0);
+            [1, 3].into_iter().for_each(|node| own.learn_of(node, true));
+
+            own.dial(now, 3, 7).unwrap();
+            let dialling = own.hubs[&3].dialling.as_ref().unwrap();
+            let envelope = Envelope::parse(dialling.initiator.datagram()).unwrap();
+            let mut host = Responder::open(&secret, &envelope).unwrap();
+            assert!(host.hello.reports);
+            let welcome = Welcome {
+                version: VERSION.into(),
+                cipher: host.hello.ciphers[0],
+                connection: ConnectionId(0),
+                hub_nanos: 0,
+                reports,
+                timers: TIMERS,
+            };
+            let welcome = host.answer(&Answer::Welcome(welcome)).unwrap();
+            assert_eq!(own.finish_dialling(now, 3, &welcome).unwrap().takes_reports, reports);
+
+            let hello = Hello { name: route(1, 2), reports, ..host.hello.clone() };
+            let guest = Initiator::new(&secret, &secret.public(), 0, &hello).unwrap();
+            assert_eq!(own.host(now, 1, 7, guest.datagram()).unwrap().takes_reports, reports);
+        }
+    }
 }

@@ -246,8 +246,7 @@ impl Subscriptions {
             grant,
             may_lag: flow.kind == PeerKind::Hub && flow.granted < since,
             // A reliable hop has gaps instead, but beyond a link the flow may go on as best-effort.
-            reports_drops: peer.kind == PeerKind::Hub
-                || (want.report_drops && !grant.is_reliable()),
+            reports_drops: peer.takes_reports || (want.report_drops && !grant.is_reliable()),
         };
         grant(flow, want).map(recipient).map_or_else(Selection::Unsuited, Selection::Recipient)
     }
@@ -473,6 +472,23 @@ mod tests {
                 }
             }
             assert_eq!(all.delivery_count(), deliveries);
+        }
+    }
+
+    #[test]
+    fn drops_are_reported_only_to_a_hub_that_takes_reports() {
+        let (now, limits, out) = (Time::default(), Limits::default(), &mut Outbox::default());
+        let access = Access { policy: &Policy::new(Default::default()), holds: &Holds::default() };
+        let (mut flows, mut all) = (Flows::new(1, limits), Subscriptions::new(1, limits));
+        let key = RequestKey::new(Peers::new(1).take_key(0).unwrap(), 1);
+        let (pattern, want) = (Pattern::parse("/**").unwrap(), Want::default());
+        all.insert(key, Interest { pattern, want, since: now }, &flows);
+        let flow = flows.open(NewFlow::local("/r2r/status", Qos::telemetry()), out).unwrap();
+        for takes_reports in [false, true] {
+            let hub = Peer::new(now, key.connection, "hub:2".into(), Role::Operator);
+            let hub = Peer { kind: PeerKind::Hub, takes_reports, ..hub };
+            let Selection::Recipient(to) = all.select(key, &hub, flow, access) else { panic!() };
+            assert_eq!(to.reports_drops, takes_reports);
         }
     }
 }
