@@ -14,11 +14,11 @@ use crate::world::{World, hub_address};
 pub const HUBS: usize = 3;
 
 impl World {
-    pub fn fleet(seed: u64) -> World {
-        World::fleet_with(seed, Settings::new(2))
+    pub fn federation(seed: u64) -> World {
+        World::federation_with(seed, Settings::new(2))
     }
 
-    pub fn fleet_with(seed: u64, settings: Settings) -> World {
+    pub fn federation_with(seed: u64, settings: Settings) -> World {
         let mut world = World::with(seed, settings, HUBS);
         world.backbone = (0..HUBS).map(|_| (0..HUBS).map(|_| Link::default()).collect()).collect();
         (0..HUBS).for_each(|hub| world.start_hub(hub));
@@ -54,7 +54,7 @@ impl World {
     }
 
     /// With no client left, no hub may have anything of any client's.
-    pub fn assert_fleet_is_idle(&mut self) {
+    pub fn assert_federation_is_idle(&mut self) {
         (0..self.nodes.len()).for_each(|node| self.kill(node));
         self.run(ms(12_000));
         for hub in self.hubs.iter().flatten() {
@@ -62,7 +62,7 @@ impl World {
             let counts =
                 [sizes.connections, sizes.flows, sizes.deliveries, sizes.services, sizes.calls];
             assert_eq!((counts, hub.ledger().queued()), ([0; 5], 0), "{sizes:?}");
-            // A slot for each link, and the fleet's timer.
+            // A slot for each link, and the federation's timer.
             assert!(sizes.retained > 0 || sizes.bookkeeping == HUBS, "{sizes:?}");
         }
     }

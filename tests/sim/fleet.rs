@@ -12,7 +12,7 @@ use crate::world::{World, hub_address};
 
 #[test]
 fn a_flow_crosses_only_where_it_is_wanted_and_once_for_all_who_want_it() {
-    let mut world = World::fleet(1);
+    let mut world = World::federation(1);
     let robot = world.robot_on(0, "amr");
     let pose = world.write(robot, "/amr/pose", Qos::telemetry(), (100.0, 64));
     world.write(robot, "/amr/scan", Qos::telemetry(), (100.0, 64));
@@ -36,12 +36,12 @@ fn a_flow_crosses_only_where_it_is_wanted_and_once_for_all_who_want_it() {
     assert!(!world.act(robot, |core, _| core.publication(1).unwrap().subscribed));
     let again = world.read(desk, "/amr/pose");
     world.expect_fresh(again, pose, ms(100));
-    world.assert_fleet_is_idle();
+    world.assert_federation_is_idle();
 }
 
 #[test]
 fn one_shot_publishers_on_any_hub_are_heard_in_turn() {
-    let mut world = World::fleet(2);
+    let mut world = World::federation(2);
     let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
     let reader = world.read(desks[2], "/fleet/order");
     world.run(ms(2));
@@ -55,12 +55,12 @@ fn one_shot_publishers_on_any_hub_are_heard_in_turn() {
     }));
     assert_eq!(world.speakers(reader), writers);
     assert_eq!(world.reader(reader).gaps(), []);
-    world.assert_fleet_is_idle();
+    world.assert_federation_is_idle();
 }
 
 #[test]
 fn a_latched_value_reaches_each_late_subscriber_once_and_is_never_an_old_one() {
-    let mut world = World::fleet(3);
+    let mut world = World::federation(3);
     let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
     let latch = |world: &mut World, desk| {
         let writer = world.write(desk, "/fleet/map", Qos::reliable().latched(), (0.01, 100_000));
@@ -96,7 +96,7 @@ fn a_latched_value_reaches_each_late_subscriber_once_and_is_never_an_old_one() {
 
 #[test]
 fn a_flow_that_must_exist_is_looked_for_on_every_hub() {
-    let mut world = World::fleet(4);
+    let mut world = World::federation(4);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(1, "desk"));
     let writer = world.write(robot, "/amr/pose", Qos::telemetry(), (50.0, 32));
     world.run(ms(50));
@@ -107,8 +107,8 @@ fn a_flow_that_must_exist_is_looked_for_on_every_hub() {
 }
 
 #[test]
-fn a_name_has_one_publisher_in_the_whole_fleet() {
-    let mut world = World::fleet(5);
+fn a_name_has_one_publisher_in_the_whole_federation() {
+    let mut world = World::federation(5);
     let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
     let write = |world: &mut World, node, options: PublishOptions| {
         let writer = world.write(node, "/fleet/plan", options, (50.0, 32));
@@ -132,7 +132,7 @@ fn a_name_has_one_publisher_in_the_whole_fleet() {
 #[test]
 fn of_claims_that_cross_exactly_one_is_granted() {
     for seed in 0..10 {
-        let mut world = World::fleet(seed);
+        let mut world = World::federation(seed);
         (0..HUBS).for_each(|hub| world.set_backbone(hub, |faults| faults.jitter = ms(3)));
         let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
         let writers =
@@ -148,7 +148,7 @@ fn of_claims_that_cross_exactly_one_is_granted() {
 
 #[test]
 fn commands_change_hands_across_hubs_only_after_silence_or_by_a_take() {
-    let mut world = World::fleet(6);
+    let mut world = World::federation(6);
     let robot = world.robot_on(0, "amr");
     let helm = world.read_commands(robot, "cmd_vel");
     let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
@@ -174,7 +174,7 @@ fn commands_change_hands_across_hubs_only_after_silence_or_by_a_take() {
 #[test]
 fn commands_that_the_backbone_holds_up_are_never_delivered() {
     for (seed, hubs) in (0..).zip([(0, 1), (1, 0), (2, 1)]) {
-        let mut world = World::fleet(seed);
+        let mut world = World::federation(seed);
         let (robot, desk) = (world.robot_on(hubs.0, "amr"), world.desk_on(hubs.1, "desk"));
         let (helm, writer) =
             (world.read_commands(robot, "cmd_vel"), world.drive(desk, Qos::command()));
@@ -193,7 +193,7 @@ fn commands_that_the_backbone_holds_up_are_never_delivered() {
 
 #[test]
 fn a_reliable_flow_loses_nothing_to_a_bad_backbone_or_a_short_outage() {
-    let mut world = World::fleet(7);
+    let mut world = World::federation(7);
     let (robot, desk) = (world.robot_on(2, "amr"), world.desk_on(0, "desk"));
     let readers = ["/amr/log", "/amr/image"].map(|name| world.read(desk, name));
     world.run(ms(20));
@@ -216,7 +216,7 @@ fn a_reliable_flow_loses_nothing_to_a_bad_backbone_or_a_short_outage() {
 
 #[test]
 fn a_partition_leaves_local_traffic_alone_and_is_reported_beyond_it() {
-    let mut world = World::fleet(8);
+    let mut world = World::federation(8);
     let robot = world.robot_on(0, "amr");
     let desks = [0, 1].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
     let [near, far] = desks.map(|desk| world.read(desk, "/amr/log"));
@@ -232,12 +232,12 @@ fn a_partition_leaves_local_traffic_alone_and_is_reported_beyond_it() {
     assert!(world.writer(writer).published >= 7240, "the publisher was held up");
     assert!(world.reader(near).latencies().last().unwrap() < &ms(50));
     world.expect_fresh(far, writer, ms(1500));
-    world.assert_fleet_is_idle();
+    world.assert_federation_is_idle();
 }
 
 #[test]
 fn a_slow_backbone_holds_up_no_local_subscriber_and_at_most_one_new_flow() {
-    let mut world = World::fleet(9);
+    let mut world = World::federation(9);
     let robot = world.robot_on(0, "amr");
     let desks = [0, 1].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
     let [near, _] = desks.map(|desk| world.read(desk, "/amr/*"));
@@ -261,7 +261,7 @@ fn a_slow_backbone_holds_up_no_local_subscriber_and_at_most_one_new_flow() {
 fn a_name_claimed_on_both_sides_goes_to_the_earlier_or_to_an_identitys_later_run() {
     for (seed, (outage, hubs)) in (0..).zip([(4, [0, 1]), (4, [1, 0]), (12, [0, 2]), (12, [2, 1])])
     {
-        let mut world = World::fleet(seed);
+        let mut world = World::federation(seed);
         let [first, second] = hubs.map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
         let twin = world.start_on(&[hubs[1]], world.nodes[first].credential.clone());
         let watcher = world.desk_on(3 - hubs[0] - hubs[1], "watcher");
@@ -279,7 +279,7 @@ fn a_name_claimed_on_both_sides_goes_to_the_earlier_or_to_an_identitys_later_run
         assert!(world.was_taken_over(later[0]) && world.was_taken_over(earlier[1]));
         world.expect_fresh(reader, earlier[0], ms(200));
         world.expect_fresh(reader, later[1], ms(200));
-        world.assert_fleet_is_idle();
+        world.assert_federation_is_idle();
     }
 }
 
@@ -289,7 +289,7 @@ fn f25_a_robot_keeps_the_commander_that_it_had_during_a_partition() {
     let cases = [[0, 1, 1], [1, 0, 0], [0, 1, 0], [1, 0, 1], [0, 1, 2], [2, 1, 0]];
     for (seed, [first, second, robot]) in (0..).zip(cases) {
         for outage in [ms(5000), ms(12_000)] {
-            let mut world = World::fleet(seed);
+            let mut world = World::federation(seed);
             let nodes = [
                 world.desk_on(first, "first"),
                 world.desk_on(second, "second"),
@@ -317,7 +317,7 @@ fn f25_a_robot_keeps_the_commander_that_it_had_during_a_partition() {
 #[test]
 fn f11_clients_have_their_flows_back_within_3_s_of_their_hubs_death() {
     for seed in 0..6 {
-        let mut world = World::fleet(seed);
+        let mut world = World::federation(seed);
         let [dead, spare, other] = [0, 1, 2].map(|hub| (hub + seed as usize) % HUBS);
         let robot = world.join_on(&[dead, spare], "amr", Role::Robot);
         let pilot = world.join_on(&[dead, other], "pilot", Role::Operator);
@@ -349,7 +349,7 @@ fn f11_clients_have_their_flows_back_within_3_s_of_their_hubs_death() {
 
 #[test]
 fn presence_follows_a_robot_from_hub_to_hub_and_ends_with_its_hub() {
-    let mut world = World::fleet(10);
+    let mut world = World::federation(10);
     let robot = world.join_on(&[0, 1], "amr", Role::Robot);
     let writer = world.write(robot, "/amr/pose", Qos::telemetry(), (50.0, 32));
     let desks = [0, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
@@ -368,7 +368,7 @@ fn presence_follows_a_robot_from_hub_to_hub_and_ends_with_its_hub() {
 
 #[test]
 fn f15_an_operation_reaches_any_hub_with_one_outcome_and_never_late() {
-    let mut world = World::fleet(11);
+    let mut world = World::federation(11);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(1, "desk"));
     let missing = world.call(desk, "/amr/stop", ms(1000));
     assert_eq!(world.outcome(missing), (Some(RefusalCode::NoSuchOperation), 0));
@@ -391,7 +391,7 @@ fn f15_an_operation_reaches_any_hub_with_one_outcome_and_never_late() {
 
 #[test]
 fn a_hub_that_restarts_or_leaves_is_seen_to() {
-    let mut world = World::fleet(12);
+    let mut world = World::federation(12);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(2, "desk"));
     let (reader, writer) =
         (world.read(desk, "/amr/log"), world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32)));
@@ -409,7 +409,7 @@ fn a_hub_that_restarts_or_leaves_is_seen_to() {
 
 #[test]
 fn no_packet_upsets_a_hub_and_none_counts_twice() {
-    let mut world = World::fleet(13);
+    let mut world = World::federation(13);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(1, "desk"));
     let (reader, writer) =
         (world.read(desk, "/amr/log"), world.write(robot, "/amr/log", Qos::reliable(), (50.0, 32)));

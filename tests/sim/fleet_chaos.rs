@@ -1,4 +1,4 @@
-//! A fleet under random faults. Once they stop, every name must have one publisher, whom every
+//! Three hubs under random faults. Once they stop, every name must have one publisher, whom every
 //! subscriber hears.
 
 use flowhub::{Qos, Role};
@@ -15,7 +15,7 @@ fn chaos_in_a_fleet_is_followed_by_progress() {
 }
 
 fn run(seed: u64) {
-    let mut world = World::fleet(seed);
+    let mut world = World::federation(seed);
     let join = |world: &mut World, name: String, role| {
         let (credential, first) = (world.enroll(&name, role), world.random.usize(..3));
         world.start_on(&[first, (first + 1) % 3], credential)
@@ -81,5 +81,5 @@ fn run(seed: u64) {
             world.expect_fresh(reader, writer, ms(300));
         }
     }
-    world.assert_fleet_is_idle();
+    world.assert_federation_is_idle();
 }

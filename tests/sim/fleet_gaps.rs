@@ -11,7 +11,7 @@ fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
     let kinds = [Qos::reliable(), Qos::reliable().latched()];
     let ends = [World::kill_hub, World::drain_hub];
     for (qos, end_hub) in kinds.into_iter().flat_map(|qos| ends.map(|end| (qos, end))) {
-        let mut world = World::fleet(1);
+        let mut world = World::federation(1);
         let (robot, resident) = (world.robot_on(0, "amr"), world.desk_on(2, "resident"));
         let mover = world.join_on(&[1, 2], "mover", Role::Operator);
         let readers = [resident, mover].map(|desk| world.read(desk, "/amr/state"));
@@ -37,7 +37,7 @@ fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
 
 #[test]
 fn a_lagging_hub_does_not_bring_back_the_value_of_a_publisher_that_was_replaced() {
-    let mut world = World::fleet(1);
+    let mut world = World::federation(1);
     let [first, second] = ["first", "second"].map(|name| world.desk_on(0, name));
     let resident = world.desk_on(2, "resident");
     let mover = world.join_on(&[1, 2], "mover", Role::Operator);
@@ -82,7 +82,7 @@ fn assert_is_doubted(world: &mut World, commander: usize, reader: usize) {
 
 #[test]
 fn a_doubted_commander_is_told_that_the_robot_does_not_obey_it() {
-    let mut world = World::fleet(1);
+    let mut world = World::federation(1);
     let (commander, robot) = (doubted_commander(&mut world), world.robot_on(2, "amr"));
     let reader = world.read_commands(robot, "cmd_vel");
     assert_is_doubted(&mut world, commander, reader);
@@ -92,7 +92,7 @@ fn a_doubted_commander_is_told_that_the_robot_does_not_obey_it() {
 
 #[test]
 fn a_doubted_commander_is_heard_by_those_who_only_watch() {
-    let mut world = World::fleet(1);
+    let mut world = World::federation(1);
     let (commander, watcher) = (doubted_commander(&mut world), world.desk_on(2, "watcher"));
     let reader = world.read(watcher, "/amr/cmd_vel");
     assert_is_doubted(&mut world, commander, reader);
@@ -111,7 +111,7 @@ fn refusals(world: &mut World, reader: usize) -> Vec<RefusalCode> {
 fn a_flow_that_the_subscribers_hub_has_no_room_for_is_reported_once_and_comes_when_there_is() {
     let mut settings = Settings::new(2);
     settings.limits.flows = 2;
-    let mut world = World::fleet_with(1, settings);
+    let mut world = World::federation_with(1, settings);
     let (far, near) = (world.desk_on(0, "far"), world.desk_on(1, "near"));
     let own = ["a", "b"].map(|name| world.write(near, name, Qos::reliable(), (1.0, 32)));
     world.run(ms(500));
@@ -131,7 +131,7 @@ fn a_flow_that_the_subscribers_hub_has_no_room_for_is_reported_once_and_comes_wh
 fn a_flow_crosses_though_the_publishers_hub_has_no_delivery_left() {
     let mut settings = Settings::new(2);
     settings.limits.deliveries = 1;
-    let mut world = World::fleet_with(1, settings);
+    let mut world = World::federation_with(1, settings);
     let (far, near) = (world.desk_on(0, "far"), world.desk_on(1, "near"));
     let local = world.read(far, "/far/log");
     let writer = world.write(far, "/far/log", Qos::reliable(), (10.0, 32));

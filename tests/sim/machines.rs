@@ -73,8 +73,8 @@ impl Site {
 
 /// With the hubs of the first machine and of the second.
 fn layouts(seed: u64) -> [(Site, usize, usize); 4] {
-    let fleet = |first, second| (Site::new(World::fleet(seed)), first, second);
-    [(Site::new(World::new(seed)), 0, 0), fleet(0, 0), fleet(0, 1), fleet(1, 0)]
+    let joined = |first, second| (Site::new(World::federation(seed)), first, second);
+    [(Site::new(World::new(seed)), 0, 0), joined(0, 0), joined(0, 1), joined(1, 0)]
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn a_second_machine_is_told_why_it_gets_nothing_and_takes_over_once_the_first_ha
         site.assert_owner(second, &[]);
         site.world.expect_fresh(by_pattern, site.commander, ms(100));
         if site.world.hubs.len() > 1 {
-            site.world.assert_fleet_is_idle();
+            site.world.assert_federation_is_idle();
         }
     }
 }
@@ -181,7 +181,7 @@ fn of_two_machines_that_start_together_one_has_every_name() {
 #[test]
 fn hubs_that_were_apart_leave_the_names_to_the_first_machine() {
     for (first_hub, second_hub) in [(0, 1), (1, 0)] {
-        let mut site = Site::new(World::fleet(9));
+        let mut site = Site::new(World::federation(9));
         let first = site.start(first_hub, 1);
         site.world.run(ms(500));
         site.world.cut_off(second_hub, ms(15_000));

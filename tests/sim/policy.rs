@@ -359,8 +359,8 @@ fn a_full_hub_still_admits_its_local_operator() {
 
 const NO_CAMERAS: &str = "[[access]]\nwho = 'wall'\nnames = '/*/camera/**'\ndeny = 'subscribe'\n";
 
-fn fleet_with(seed: u64, text: &str) -> World {
-    World::fleet_with(seed, Settings { rules: rules(text), ..Settings::new(2) })
+fn federation_with(seed: u64, text: &str) -> World {
+    World::federation_with(seed, Settings { rules: rules(text), ..Settings::new(2) })
 }
 
 #[test]
@@ -395,7 +395,7 @@ fn a_withdrawn_subscription_whose_flows_stay_open_obeys_new_rules() {
 
 #[test]
 fn a_replay_reaches_only_the_readers_of_its_original_on_every_hub() {
-    let mut world = fleet_with(21, NO_CAMERAS);
+    let mut world = federation_with(21, NO_CAMERAS);
     let desk = world.join_on(&[0], "desk", Role::Operator);
     let mut options = PublishOptions::new(Qos::telemetry());
     options.originals = vec![Original { name: "/amr/camera/front".into(), foreign: false }];
@@ -420,7 +420,7 @@ fn a_replay_reaches_only_the_readers_of_its_original_on_every_hub() {
 #[test]
 fn a_hidden_flow_does_not_exist_on_any_hub() {
     for hub in [0, 1] {
-        let mut world = fleet_with(22, NO_CAMERAS);
+        let mut world = federation_with(22, NO_CAMERAS);
         let robot = world.join_on(&[0], "amr", Role::Robot);
         world.write(robot, "/amr/camera/front", Qos::telemetry(), (50.0, 48));
         world.write(robot, "/amr/lidar/rear", Qos::telemetry(), (50.0, 48));
@@ -438,7 +438,7 @@ fn a_hidden_flow_does_not_exist_on_any_hub() {
 #[test]
 fn what_a_revoked_key_has_latched_is_served_on_no_hub() {
     for (has_ended, informed) in [(true, 0), (true, 1), (false, 0), (false, 1)] {
-        let mut world = fleet_with(23, "");
+        let mut world = federation_with(23, "");
         let robots = ["amr", "tug"].map(|name| world.join_on(&[0], name, Role::Robot));
         let desks = [0, 1].map(|hub| world.join_on(&[hub], &format!("desk-{hub}"), Role::Operator));
         let tell = |world: &mut World, hub: usize, active| {

@@ -17,7 +17,7 @@ fn robot_and_console(is_joined: bool) -> (World, usize, usize) {
     if !is_joined {
         return World::with_robot_and_console(1);
     }
-    let mut world = World::fleet(1);
+    let mut world = World::federation(1);
     let (robot, console) = (world.enroll("amr", Role::Robot), world.enroll("desk", Role::Operator));
     let (robot, console) = (world.start_on(&[0], robot), world.start_on(&[1], console));
     (world, robot, console)

@@ -117,7 +117,7 @@ fn a_request_number_serves_one_request_at_a_time() {
 
 #[test]
 fn a_request_keeps_its_number_while_other_hubs_are_asked() {
-    let mut world = World::fleet(16);
+    let mut world = World::federation(16);
     let mut raw = Raw::connect(&mut world, "wall", Role::Operator);
     world.cut_off(1, ms(200));
     let [first, second] = ["a", "b"].map(|it| json!({ "request": 7, "operation": it }).to_string());
@@ -317,7 +317,7 @@ fn no_holder_is_evicted_for_a_claimant_that_is_over_a_limit() {
     by_quota.rules = ConfigFile::parse("[[quota]]\nflows = 2").unwrap().rules().into();
     for settings in [by_connection, by_quota] {
         let alone = World::with(11, settings.clone(), 1);
-        for (mut world, hub) in [(alone, 0), (World::fleet_with(11, settings), 1)] {
+        for (mut world, hub) in [(alone, 0), (World::federation_with(11, settings), 1)] {
             let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(hub, "desk"));
             let names = ["/amr/a", "/amr/b"];
             let held = names.map(|name| world.write(robot, name, Qos::telemetry(), (20.0, 48)));
@@ -353,7 +353,7 @@ fn no_server_is_displaced_by_a_claimant_that_is_over_its_limit() {
     let mut settings = Settings::new(2);
     settings.limits.services_per_connection = 1;
     for hub in [0, 1] {
-        let mut world = World::fleet_with(13, settings.clone());
+        let mut world = World::federation_with(13, settings.clone());
         let credential = world.enroll("amr", Role::Robot);
         let [holder, claimant] = [0, hub].map(|hub| world.start_on(&[hub], credential.clone()));
         let held = world.act(holder, |core, now| core.serve(now, "stop")).unwrap();
@@ -427,7 +427,7 @@ fn a_server_learns_that_a_call_has_ended_however_it_did() {
         (|_| {}, 60_000),
     ];
     for (end, within_ms) in endings {
-        for world in [World::new(15), World::fleet(15)] {
+        for world in [World::new(15), World::federation(15)] {
             let (mut open, request) = OpenCalls::new(world);
             let (robot, service) = (open.robot, open.service);
             let time_left = open.world.act(robot, |core, now| core.time_left(now, &request.ticket));

@@ -32,7 +32,7 @@ pub struct World {
     pub departed: Ledger,
     /// A raw client keeps no ledger.
     pub has_raw_client: bool,
-    /// The way from each hub to each other. Empty unless the hubs are a fleet.
+    /// The way from each hub to each other. Empty unless the hubs are a federation.
     pub backbone: Vec<Vec<Link>>,
     hub_secret: SecretKey,
     addresses: HashMap<SocketAddr, usize>,
