@@ -103,7 +103,7 @@ impl duty_cycle::Driver for Driver {
         (self.woke, self.received_bytes) = (now, received_bytes);
     }
 
-    fn finish_parcel(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard) {
+    fn finish_batch(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard) {
         self.r2r.handle_batch(now, batch, shard.outgoing());
     }
 

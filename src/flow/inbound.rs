@@ -159,12 +159,13 @@ impl Inbound {
             && origin <= now
             && !self.ttl.has_expired(origin, now)
             && self.rate.admit(origin.max(now - MAX_BACKDATING));
-        is_usual.then(|| {
-            self.received_cost += cost(frame.body.len());
-            self.dedup.commit(sequence);
-            self.newest_origin = origin;
-            sequence
-        })
+        if !is_usual {
+            return None;
+        }
+        self.received_cost += cost(frame.body.len());
+        self.dedup.commit(sequence);
+        self.newest_origin = origin;
+        Some(sequence)
     }
 
     /// Takes a frame whose channel and epoch are this flow's. `origin` is its time, made local.

@@ -19,7 +19,7 @@ pub trait Driver {
     /// Hands the shard a bounded batch of datagrams.
     fn receive(&mut self, now: Time, shard: &mut Shard);
     /// Takes what the shard has left in a batch, which is R2R's.
-    fn finish_parcel(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard);
+    fn finish_batch(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard);
     /// Carries out one input from another thread. False if none was waiting.
     fn handle_input(&mut self, now: Time, shard: &mut Shard, rings: &Rings) -> bool;
     fn wake_shard(&mut self, index: usize);
@@ -41,7 +41,7 @@ pub fn run(shard: &mut Shard, rings: &mut Rings, driver: &mut impl Driver) -> Op
         now = now.max(arrived);
         shard.begin_batch(arrived);
         shard.handle_batch(now, from, batch);
-        driver.finish_parcel(now, batch, shard);
+        driver.finish_batch(now, batch, shard);
     });
     shard.begin_batch(woke);
     (0..INPUTS_PER_CYCLE).all(|_| driver.handle_input(now, shard, rings));

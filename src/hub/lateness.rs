@@ -46,7 +46,6 @@ impl Lateness {
 
     /// A subscriber adds up to its round trip to a command's age. It adds less if it has set its
     /// clock while the path was quicker, so its own word counts where it gives one.
-    #[inline]
     pub fn observe(
         &mut self,
         now: Time,

@@ -141,6 +141,7 @@ impl Qos {
         Qos { lifetime: Some(lifetime), ..self }
     }
 
+    #[inline]
     pub fn is_reliable(&self) -> bool {
         self.reliability == Reliability::Reliable
     }

@@ -84,7 +84,7 @@ impl duty_cycle::Driver for Driver<'_> {
         }
     }
 
-    fn finish_parcel(&mut self, _: Time, batch: &mut ShardBatch, _: &mut Shard) {
+    fn finish_batch(&mut self, _: Time, batch: &mut ShardBatch, _: &mut Shard) {
         assert!(batch.is_empty(), "R2R is off, so the shard takes all");
     }
 

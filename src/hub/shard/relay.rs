@@ -78,7 +78,7 @@ impl Subscriber {
         Some(lateness)
     }
 
-    #[inline]
+    #[inline(always)]
     fn time_command(&mut self, now: Time, origin: Time, session: &Session) -> Option<FlowWarning> {
         self.lateness()?.observe(now, origin, session.round_trip())
     }

@@ -38,11 +38,16 @@ fn queue_of(kind: FlowKind) -> usize {
 pub struct Inbox {
     queues: [Queue; 3],
     arrivals: u64,
+    /// The queue whose front came first. It is empty only if all are.
+    first: usize,
 }
 
 impl Inbox {
     #[inline(always)]
     pub fn push(&mut self, kind: FlowKind, entry: Entry, payload: &Payload) {
+        if self.is_empty() {
+            self.first = queue_of(kind);
+        }
         self.arrivals += 1;
         self.queues[queue_of(kind)].push((self.arrivals, entry), payload);
     }
@@ -54,7 +59,9 @@ impl Inbox {
     }
 
     pub fn pop_oldest(&mut self, kind: FlowKind) -> Option<Entry> {
-        self.queues[queue_of(kind)].pop().map(|(_, entry)| entry)
+        let (_, entry) = self.queues[queue_of(kind)].pop()?;
+        self.find_first();
+        Some(entry)
     }
 
     pub fn push_event(&mut self, entry: Entry) {
@@ -63,17 +70,22 @@ impl Inbox {
 
     #[inline(always)]
     pub fn front(&self) -> Option<(&Entry, Payload<'_>)> {
-        self.queues[self.first()].get(0).map(|((_, entry), payload)| (entry, payload))
+        self.queues[self.first].get(0).map(|((_, entry), payload)| (entry, payload))
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
-        self.queues[self.first()].pop().map(|(_, entry)| entry)
+        let queue = &mut self.queues[self.first];
+        let (place, entry) = queue.pop()?;
+        if queue.label(0).is_none_or(|next| next.0 != place + 1) {
+            self.find_first();
+        }
+        Some(entry)
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.queues.iter().all(Queue::is_empty)
+        self.queues[self.first].is_empty()
     }
 
     pub fn kept_cost(&self) -> u64 {
@@ -85,11 +97,8 @@ impl Inbox {
         entries.filter(|(_, entry)| matches!(entry, Entry::Message { .. })).count() as u64
     }
 
-    /// The queue whose front came first.
-    #[inline(always)]
-    fn first(&self) -> usize {
-        let place = |index: usize| self.queues[index].label(0).map_or(u64::MAX, |label| label.0);
-        let earlier = |first, second| if place(first) < place(second) { first } else { second };
-        earlier(2, earlier(0, 1))
+    fn find_first(&mut self) {
+        let place = |&index: &usize| self.queues[index].label(0).map_or(u64::MAX, |label| label.0);
+        self.first = (0..self.queues.len()).min_by_key(place).unwrap_or(KEPT);
     }
 }
