@@ -1,5 +1,9 @@
 //! CSV as spreadsheets save it: with any usual delimiter, titles, blank rows and stray quotes.
 
+use std::collections::HashMap;
+
+pub const MAX_ROWS: usize = 65_536;
+pub const MAX_BYTES: usize = 32 << 20;
 pub const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down a header may be, under a title.
 pub const MAX_TITLE_ROWS: usize = 20;
@@ -9,15 +13,27 @@ const MAX_COLUMNS: usize = 16_384;
 const FORMULA_ERRORS: [&str; 7] =
     ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"];
 
-/// `None` unless it is UTF-8 text.
-pub fn text(bytes: &[u8]) -> Option<&str> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))?;
-    Some(text.trim_start_matches('\u{feff}'))
+/// Why a list of clients or of units cannot be used.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RosterError {
+    #[error("the file is over 32 MiB or 65,536 rows; split it")]
+    TooLarge,
+    #[error("the file is not UTF-8 text; save it as \"CSV UTF-8\"")]
+    Encoding,
+    /// The file lacks rows, or a column.
+    #[error("{0}")]
+    Missing(&'static str),
+    #[error("line {0}: {1}")]
+    Line(u64, String),
 }
 
-/// Refuses a row with more cells than a sheet has, before any row is held in memory. The error is
-/// its line and the cause.
-pub fn check_width(text: &str) -> Result<(), (u64, String)> {
+/// Refuses what is not UTF-8 text, or is too large to be held in memory as rows.
+pub fn text(bytes: &[u8]) -> Result<&str, RosterError> {
+    if bytes.len() > MAX_BYTES {
+        return Err(RosterError::TooLarge);
+    }
+    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or(RosterError::Encoding)?.trim_start_matches('\u{feff}');
     let is_frequent =
         |delimiter: &u8| text.matches(char::from(*delimiter)).nth(MAX_COLUMNS - 1).is_some();
     for delimiter in DELIMITERS.into_iter().filter(is_frequent) {
@@ -31,11 +47,32 @@ pub fn check_width(text: &str) -> Result<(), (u64, String)> {
             }
             if cells == MAX_COLUMNS {
                 let cause = "the row is over the limit of 16,384 columns; remove the spare ones";
-                return Err((reader.line(), cause.into()));
+                return Err(RosterError::Line(reader.line(), cause.into()));
             }
         }
     }
-    Ok(())
+    Ok(text)
+}
+
+/// Takes every row, each with its line number, or none. No two may have the same name.
+pub fn collect<Row>(
+    read: impl Iterator<Item = (u64, Result<Row, String>)>,
+    name: impl Fn(&Row) -> &str,
+) -> Result<Vec<Row>, RosterError> {
+    let (mut rows, mut lines) = (Vec::new(), HashMap::new());
+    for (line, row) in read {
+        let row = row.map_err(|cause| RosterError::Line(line, cause))?;
+        // Names that differ only in case would share a file on many a USB stick.
+        if let Some(first) = lines.insert(name(&row).to_lowercase(), line) {
+            let cause = format!("{} is also on line {first}; keep one of them", name(&row));
+            return Err(RosterError::Line(line, cause));
+        }
+        rows.push(row);
+        if rows.len() > MAX_ROWS {
+            return Err(RosterError::TooLarge);
+        }
+    }
+    Ok(rows)
 }
 
 /// Without the marks that tell a spreadsheet that digits are text.
@@ -59,13 +96,12 @@ pub fn entries(
 }
 
 /// Refuses a row such as `#102,amr-2`, which may as well hold an asset tag as be commented out.
-/// The error is its line and the cause.
 pub fn check_comments(
     text: &str,
     delimiter: u8,
     key_column: usize,
     is_key: impl Fn(&str) -> bool,
-) -> Result<(), (u64, String)> {
+) -> Result<(), RosterError> {
     let is_doubtful = |cells: &[String]| {
         is_comment(cells)
             && cells[0].split(' ').next() != Some("#")
@@ -74,7 +110,7 @@ pub fn check_comments(
     let cause = "the first cell starts with #; remove that to have the row read, or put a space \
                  after it to make the row a comment";
     let found = rows(text, delimiter).find(|(_, cells)| is_doubtful(cells));
-    found.map_or(Ok(()), |(line, _)| Err((line, cause.into())))
+    found.map_or(Ok(()), |(line, _)| Err(RosterError::Line(line, cause.into())))
 }
 
 fn is_comment(cells: &[String]) -> bool {

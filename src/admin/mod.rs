@@ -36,61 +36,48 @@ const REQUEST_TIME: Duration = Duration::from_secs(5);
 /// After this a connection gets one more such period to finish, so no slow reader keeps its place.
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
 
-/// A bound HTTP port that does not answer yet.
-pub struct Server {
-    listener: TcpListener,
-    address: SocketAddr,
-    access: Access,
-    robot_metrics: usize,
-}
+/// Unless HTTP is off, answers for as long as the observer's hub runs. `flows` is the hub's UDP
+/// address, as it was asked for.
+pub fn start(
+    settings: &Settings,
+    flows: SocketAddr,
+    state: &StateDir,
+    observer: &Observer,
+) -> anyhow::Result<()> {
+    let any_port = SocketAddr::new(DEFAULT_ADDRESS.ip(), 0);
+    let wanted = match settings.listen {
+        Some(Listen::Off) => return Ok(()),
+        Some(Listen::On(address)) => address,
+        // A hub that has no fixed port must not take the one where the real hub is looked for.
+        None if flows.port() == 0 => any_port,
+        None => DEFAULT_ADDRESS,
+    };
+    let bound = match TcpListener::bind(wanted) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse && settings.listen.is_none() => {
+            tracing::warn!("{wanted} is in use, so HTTP takes a free port; fix one with --http");
+            TcpListener::bind(any_port)
+        }
+        bound => bound,
+    };
+    let remedy = "choose another address with --http, or give --http off";
+    let failed = |cause| anyhow!("cannot serve HTTP on {wanted}: {cause}; {remedy}");
+    let listener = bound.map_err(failed)?;
+    listener.set_nonblocking(true).map_err(failed)?;
+    let address = listener.local_addr().map_err(failed)?;
+    let access = Access::new(settings, address.ip(), state)?;
 
-impl Server {
-    /// `None` if HTTP is off. `flows` is the hub's UDP address, as it was asked for.
-    pub fn bind(
-        settings: &Settings,
-        flows: SocketAddr,
-        state: &StateDir,
-    ) -> anyhow::Result<Option<Server>> {
-        let any_port = SocketAddr::new(DEFAULT_ADDRESS.ip(), 0);
-        let wanted = match settings.listen {
-            Some(Listen::Off) => return Ok(None),
-            Some(Listen::On(address)) => address,
-            // A hub that has no fixed port must not take the one where the real hub is looked for.
-            None if flows.port() == 0 => any_port,
-            None => DEFAULT_ADDRESS,
-        };
-        let bound = match TcpListener::bind(wanted) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && settings.listen.is_none() => {
-                tracing::warn!(
-                    "{wanted} is in use, so HTTP takes a free port; fix one with --http"
-                );
-                TcpListener::bind(any_port)
-            }
-            bound => bound,
-        };
-        let remedy = "choose another address with --http, or give --http off";
-        let failed = |cause| anyhow!("cannot serve HTTP on {wanted}: {cause}; {remedy}");
-        let listener = bound.map_err(failed)?;
-        listener.set_nonblocking(true).map_err(failed)?;
-        let address = listener.local_addr().map_err(failed)?;
-        let access = Access::new(settings, address.ip(), state)?;
-        Ok(Some(Server { listener, address, access, robot_metrics: settings.robot_metrics }))
-    }
-
-    /// Answers for as long as the observer's hub runs.
-    pub fn start(self, observer: &Observer) {
-        let url = format!("http://{}/", self.address);
-        let token_file = self.access.token_file().map(|path| path.display().to_string());
-        tracing::info!(token_file, "the status page and metrics are at {url}");
-        observer.set_status_page(url);
-        let router = routes::router(observer, self.access, self.robot_metrics);
-        observer.spawn(async move {
-            match tokio::net::TcpListener::from_std(self.listener) {
-                Ok(listener) => accept(listener, router).await,
-                Err(error) => tracing::error!("cannot serve HTTP: {error}"),
-            }
-        });
-    }
+    let url = format!("http://{address}/");
+    let token_file = access.token_file().map(|path| path.display().to_string());
+    tracing::info!(token_file, "the status page and metrics are at {url}");
+    observer.set_status_page(url);
+    let router = routes::router(observer, access, settings.robot_metrics);
+    observer.spawn(async move {
+        match tokio::net::TcpListener::from_std(listener) {
+            Ok(listener) => accept(listener, router).await,
+            Err(error) => tracing::error!("cannot serve HTTP: {error}"),
+        }
+    });
+    Ok(())
 }
 
 async fn accept(listener: tokio::net::TcpListener, router: Router) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use serde_json::Value;
 
-use super::connect::{Patience, connect};
+use super::connect::{HubWait, connect};
 use super::{Globals, terminal};
 
 #[derive(clap::Args)]
@@ -22,12 +22,12 @@ pub struct Args {
     timeout: Duration,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let params: Value = serde_json::from_str(&args.params)
         .context("the parameters must be JSON, such as '{\"mode\": \"stand\"}'")?;
-    let result = connect(globals, &args.patience)?.call(&args.operation, params, args.timeout)?;
+    let result = connect(globals, &args.hub_wait)?.call(&args.operation, params, args.timeout)?;
     Ok(terminal::print_json(&result)?)
 }

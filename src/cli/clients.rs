@@ -3,7 +3,8 @@
 use super::Globals;
 use super::listing::Listing;
 use super::table::{self, or_dash};
-use crate::server::observer::clients::{FEWEST_FOR_LOSS, Link, OPERATION, Query, Row};
+use crate::hub::operations::Operation;
+use crate::server::observer::clients::{FEWEST_FOR_LOSS, Link, Query, Row};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +39,7 @@ pub fn run(globals: &Globals, Args { query, listing }: Args) -> anyhow::Result<(
             "{name} can match no client; give a name, a start such as 'amr-*', or --search"
         );
     }
-    listing.show(globals, OPERATION, &query, "clients", |rows| {
+    listing.show(globals, Operation::Clients, &query, "clients", |rows| {
         table::print(HEADINGS, rows.iter().map(cells))
     })
 }

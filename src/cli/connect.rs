@@ -10,7 +10,7 @@ use crate::{Client, Error, Event, Farewell};
 const RELOAD_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-pub struct Patience {
+pub struct HubWait {
     /// How long to wait for a hub to answer
     #[arg(long, env = "FLOWHUB_WAIT", value_name = "D", default_value = "4s")]
     #[arg(value_parser = crate::units::parse_duration)]
@@ -18,11 +18,11 @@ pub struct Patience {
 }
 
 /// A hub that is only just starting has yet to write the local credential, or its address into it.
-pub fn connect(globals: &Globals, patience: &Patience) -> anyhow::Result<Client> {
+pub fn connect(globals: &Globals, hub_wait: &HubWait) -> anyhow::Result<Client> {
     let started = Instant::now();
     let mut current = None;
     loop {
-        let is_last = started.elapsed() + RELOAD_INTERVAL >= patience.wait;
+        let is_last = started.elapsed() + RELOAD_INTERVAL >= hub_wait.wait;
         let credential = match globals.credential() {
             Ok(credential) => credential,
             Err(error) if is_last || !is_missing_local(&error) => return Err(error),

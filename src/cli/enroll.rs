@@ -1,15 +1,13 @@
 //! `flowhub enroll` and `flowhub rekey`
 
 use std::collections::HashMap;
-use std::io::Read;
 use std::net::SocketAddr;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
 use super::stopped::note_if_stopped;
-use super::{Globals, spelling, terminal};
+use super::{Globals, files, spelling, terminal};
 use crate::identity::Role;
 use crate::identity::roster::{self, Row};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
@@ -75,10 +73,7 @@ pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
 
 /// Passes over those who are enrolled already, so that a sheet can grow and be given again.
 fn enroll_roster(globals: &Globals, csv: &Path, usual: Role, out: &Path) -> anyhow::Result<()> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(csv)
-        .and_then(|file| file.take(roster::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {csv:?}"))?;
+    let bytes = files::read(csv, crate::spreadsheet::MAX_BYTES, "split it")?;
     let rows = roster::parse(&bytes).with_context(|| format!("cannot use {csv:?}"))?;
     let state = StateDir::open(globals.state_dir())?;
     let mut entries = state.registry()?.list()?;
@@ -105,8 +100,7 @@ fn enroll_roster(globals: &Globals, csv: &Path, usual: Role, out: &Path) -> anyh
     }
     spelling::check_new_names(&state, &new.iter().map(|client| client.0).collect())?;
     let hubs = addresses(globals, &state)?;
-    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(out);
-    made.with_context(|| format!("cannot make the directory {out:?}"))?;
+    files::make_private_directory(out)?;
     state.enroll_to_files(&new, &hubs, |name| out.join(format!("{name}.toml")))?;
 
     let counts = [Role::Robot, Role::Observer, Role::Operator].map(|role| {

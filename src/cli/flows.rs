@@ -6,7 +6,8 @@ use super::listing::Listing;
 use super::table::{self, or_dash};
 use super::{Globals, terminal};
 use crate::hub::Withheld;
-use crate::server::observer::flows::{DropCounts, OPERATION, Query, Row, Subscriber};
+use crate::hub::operations::Operation;
+use crate::server::observer::flows::{DropCounts, Query, Row, Subscriber};
 use crate::{Class, DropReason, FlowState, Qos};
 
 #[derive(clap::Args)]
@@ -27,7 +28,7 @@ const HEADINGS: [&str; 9] =
 
 pub fn run(globals: &Globals, Args { mut query, window, listing }: Args) -> anyhow::Result<()> {
     query.window_ms = Some(u64::try_from(window.as_millis()).unwrap_or(u64::MAX));
-    listing.show(globals, OPERATION, &query, "flows", |rows: &[Row]| {
+    listing.show(globals, Operation::Flows, &query, "flows", |rows: &[Row]| {
         table::print(HEADINGS, rows.iter().map(cells))?;
         for row in rows {
             if let Some(needed_ms) = row.ttl_needed_ms {

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::bail;
 use serde_json::json;
 
-use super::connect::{Patience, connect};
+use super::connect::{HubWait, connect};
 use super::stopped::{check_for_another_hub, note_if_stopped};
 use super::{Globals, terminal};
+use crate::hub::operations::Operation;
 use crate::hub::{Hold, IdentityPattern};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
-use crate::server::holds::{self, HOLD, LIST, Patterns, RELEASE, Report, Standing, Unmatched};
+use crate::server::holds::{self, Patterns, Report, Standing, Unmatched};
 use crate::{Client, RefusalCode};
 
 /// Longer than the hub waits for a busy registry.
@@ -32,7 +33,7 @@ pub struct HoldArgs {
     json: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 #[derive(clap::Args)]
@@ -46,16 +47,17 @@ pub struct ReleaseArgs {
     all: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
-    let mut hub = Target { globals, patience: &args.patience, client: None, stopped: None };
+    let mut hub = Target { globals, hub_wait: &args.hub_wait, client: None, stopped: None };
     let is_listing = args.patterns.is_empty();
-    let mut report = match hub.call(if is_listing { LIST } else { HOLD }, &args.patterns) {
+    let operation = if is_listing { Operation::Holds } else { Operation::Hold };
+    let mut report = match hub.call(operation, &args.patterns) {
         // The hold stands although a pattern matches no robot, and the other robots are waited for.
         Err(error) if is_refused_as_invalid(&error) => {
-            let report = hub.call(LIST, &args.patterns)?;
+            let report = hub.call(Operation::Holds, &args.patterns)?;
             let stands =
                 |who: &IdentityPattern| report.holds.iter().any(|hold| hold.pattern == *who);
             if args.patterns.iter().all(stands) { report } else { return Err(error) }
@@ -72,7 +74,7 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
         && started.elapsed() < args.timeout
     {
         std::thread::sleep(POLL_INTERVAL);
-        report = hub.call(LIST, &args.patterns)?;
+        report = hub.call(Operation::Holds, &args.patterns)?;
     }
     if args.json {
         terminal::print_json(&report)?;
@@ -117,9 +119,9 @@ fn check_confirmed(report: &Report) -> anyhow::Result<()> {
 }
 
 pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
-    let mut hub = Target { globals, patience: &args.patience, client: None, stopped: None };
+    let mut hub = Target { globals, hub_wait: &args.hub_wait, client: None, stopped: None };
     let held: Vec<IdentityPattern> =
-        hub.call(LIST, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
+        hub.call(Operation::Holds, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
     let listed =
         || held.iter().take(20).map(|who| format!("'{who}'")).collect::<Vec<_>>().join(", ");
     if held.is_empty() {
@@ -136,7 +138,7 @@ pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
         bail!("there are {} holds; release one of {}, or --all", held.len(), listed());
     }
     let patterns = if args.patterns.is_empty() { &held } else { &args.patterns };
-    let report = hub.call(RELEASE, patterns)?;
+    let report = hub.call(Operation::Release, patterns)?;
     patterns.iter().try_for_each(|pattern| terminal::print(format_args!("released {pattern}")))?;
     for Hold { pattern, by, .. } in &report.holds {
         terminal::note(format_args!("{by} still holds {pattern}"));
@@ -159,14 +161,18 @@ fn is_refused_as_invalid(error: &anyhow::Error) -> bool {
 /// The hub, or the registry of this machine's hub while that is stopped.
 struct Target<'a> {
     globals: &'a Globals,
-    patience: &'a Patience,
+    hub_wait: &'a HubWait,
     client: Option<Client>,
     stopped: Option<StateDir>,
 }
 
 impl Target<'_> {
-    fn call(&mut self, operation: &str, patterns: &[IdentityPattern]) -> anyhow::Result<Report> {
-        let Target { globals, patience, client, stopped } = self;
+    fn call(
+        &mut self,
+        operation: Operation,
+        patterns: &[IdentityPattern],
+    ) -> anyhow::Result<Report> {
+        let Target { globals, hub_wait, client, stopped } = self;
         if client.is_none()
             && globals.credential.is_none()
             && globals.hubs.is_empty()
@@ -181,10 +187,10 @@ impl Target<'_> {
         }
         let client = match client {
             Some(client) => client,
-            None => client.insert(connect(globals, patience)?),
+            None => client.insert(connect(globals, hub_wait)?),
         };
         let params = json!(Patterns { patterns: patterns.to_vec() });
-        Ok(serde_json::from_value(client.call(operation, params, CALL_TIMEOUT)?)?)
+        Ok(serde_json::from_value(client.call(operation.name(), params, CALL_TIMEOUT)?)?)
     }
 }
 

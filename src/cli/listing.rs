@@ -7,9 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::connect::{Patience, connect};
+use super::connect::{HubWait, connect};
 use super::{Globals, terminal};
 use crate::Client;
+use crate::hub::operations::Operation;
 use crate::server::observer::Page;
 
 /// A busy hub gives listings only the time that it can spare.
@@ -22,7 +23,7 @@ pub struct Listing {
     json: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 impl Listing {
@@ -30,12 +31,12 @@ impl Listing {
     pub fn show<Row: Serialize + DeserializeOwned>(
         &self,
         globals: &Globals,
-        operation: &str,
+        operation: Operation,
         query: &impl Serialize,
         what: &str,
         print_table: impl FnOnce(&[Row]) -> std::io::Result<()>,
     ) -> anyhow::Result<()> {
-        let client = connect(globals, &self.patience)?;
+        let client = connect(globals, &self.hub_wait)?;
         let Page { total, rows, .. } = fetch(&client, operation, json!(query), PAGE_TIMEOUT)?;
         _ = client.close();
 
@@ -58,12 +59,13 @@ impl Listing {
 /// Every page of a listing, as one.
 pub fn fetch<Row: DeserializeOwned>(
     client: &Client,
-    operation: &str,
+    operation: Operation,
     query: Value,
     timeout: Duration,
 ) -> anyhow::Result<Page<Row>> {
-    let call =
-        |params| anyhow::Ok(serde_json::from_value(client.call(operation, params, timeout)?)?);
+    let call = |params| {
+        anyhow::Ok(serde_json::from_value(client.call(operation.name(), params, timeout)?)?)
+    };
     let mut all: Page<Row> = call(query)?;
     while let Some(next) = all.next {
         let Page { total, rows, next } = call(json!({ "next": next }))?;

@@ -8,6 +8,7 @@ mod config;
 mod connect;
 mod doctor;
 mod enroll;
+pub mod files;
 mod flows;
 mod gaps;
 mod globals;
@@ -76,7 +77,7 @@ enum Command {
     /// Fill an empty state directory from a backup
     Restore(backup::RestoreArgs),
     /// Check that a hub answers and accepts the credential
-    Ping(connect::Patience),
+    Ping(connect::HubWait),
     /// Publish messages on a flow
     Pub(publish::Args),
     /// Print the messages of the flows that match a pattern
@@ -119,7 +120,7 @@ pub fn main() -> ExitCode {
         Command::Retire(args) => retire::run(&globals, args),
         Command::Backup(args) => backup::back_up(&globals, args),
         Command::Restore(args) => backup::restore(&globals, args),
-        Command::Ping(patience) => ping::run(&globals, &patience),
+        Command::Ping(hub_wait) => ping::run(&globals, &hub_wait),
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),
         Command::Record(args) => record::run(&globals, args),

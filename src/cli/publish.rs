@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::io::{BufRead, Read};
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
+use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
 use super::{Globals, parse_rate, terminal};
 use crate::wire::frame::MAX_MESSAGE_BYTES;
 use crate::{Client, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
@@ -61,16 +61,17 @@ pub struct Args {
     take: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 
     #[command(flatten)]
     minimum: super::minimum::Args,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let file = args.file.as_deref().map(read_file).transpose()?;
+    let read = |path| super::files::read(path, MAX_MESSAGE_BYTES, "send it in parts");
+    let file = args.file.as_deref().map(read).transpose()?;
     let content = file.or(args.message.clone().map(OsString::into_vec));
-    let client = connect(globals, &args.patience)?;
+    let client = connect(globals, &args.hub_wait)?;
     close_on_signal(&client)?;
     report_events(&client);
     let sent = publish(&client, &args, content.as_deref());
@@ -124,19 +125,6 @@ fn options(args: &Args) -> PublishOptions {
     let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
     (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
     PublishOptions { take: args.take, ..PublishOptions::new(qos).minimum((&args.minimum).into()) }
-}
-
-fn read_file(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let mut content = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_MESSAGE_BYTES as u64 + 1).read_to_end(&mut content))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    anyhow::ensure!(
-        content.len() <= MAX_MESSAGE_BYTES,
-        "{} is over the limit of 16 MiB a message; send it in parts",
-        path.display()
-    );
-    Ok(content)
 }
 
 struct Sender<'a> {

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::connect::{Patience, connect};
+use super::connect::{HubWait, connect};
 use super::{Globals, terminal};
-use crate::server::federation::retire::{OPERATION, Report, Request};
+use crate::hub::operations::Operation;
+use crate::server::federation::retire::{Report, Request};
 
 /// Longer than the hub waits for the other hubs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -18,12 +19,12 @@ pub struct Args {
     node_id: u16,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
-pub fn run(globals: &Globals, Args { node_id, patience }: Args) -> anyhow::Result<()> {
-    let client = connect(globals, &patience)?;
-    let report = client.call(OPERATION, json!(Request { node_id }), CALL_TIMEOUT)?;
+pub fn run(globals: &Globals, Args { node_id, hub_wait }: Args) -> anyhow::Result<()> {
+    let client = connect(globals, &hub_wait)?;
+    let report = client.call(Operation::Retire.name(), json!(Request { node_id }), CALL_TIMEOUT)?;
     let Report { unreached_hubs } = serde_json::from_value(report)?;
     terminal::print(format_args!("retired hub {node_id}"))?;
     for hub in unreached_hubs {

@@ -123,9 +123,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         let state = StateDir::open(globals.state_dir())?;
         super::spelling::adopt_rules(&settings, &state)?;
         let hub = Hub::start(&state, &config)?;
-        if let Some(server) = admin::Server::bind(&settings.http, settings.listen, &state)? {
-            server.start(hub.observer());
-        }
+        admin::start(&settings.http, settings.listen, &state, hub.observer())?;
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
         if let Some(address) = hub.r2r_address() {

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::connect::{Patience, connect};
+use super::connect::{HubWait, connect};
 use super::{Globals, table, terminal};
 use crate::hub::PeerStatus;
-use crate::server::stats::{OPERATION, Stats};
+use crate::hub::operations::Operation;
+use crate::server::stats::Stats;
 
 /// The fields that count up from the hub's start, with all that lies under them.
 const TOTALS: [&str; 22] = [
@@ -46,12 +47,12 @@ pub struct Args {
     json: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let client = connect(globals, &args.patience)?;
-    let read = || client.call(OPERATION, Value::Null, Duration::from_secs(5));
+    let client = connect(globals, &args.hub_wait)?;
+    let read = || client.call(Operation::Stats.name(), Value::Null, Duration::from_secs(5));
     let mut json = read()?;
     if let Some(window) = args.window {
         std::thread::sleep(window);

@@ -5,7 +5,7 @@ use std::io::{BufWriter, IsTerminal, Write};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use super::connect::{Patience, close_on_signal, connect, full_name, report_events};
+use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
 use super::gaps::Gaps;
 use super::{Globals, measure, parse_rate, terminal};
 use crate::{Error, Message, Minimum, Received, SubscribeOptions, Subscriber};
@@ -44,7 +44,7 @@ pub struct Args {
     raw: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 
     #[command(flatten)]
     minimum: super::minimum::Args,
@@ -63,7 +63,7 @@ struct Record<'a> {
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let client = connect(globals, &args.patience)?;
+    let client = connect(globals, &args.hub_wait)?;
     close_on_signal(&client)?;
     report_events(&client);
     let closer = client.clone();

@@ -7,6 +7,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::DEFAULT_TEXT;
+use crate::flow::name::MAX_NAME_BYTES;
 
 /// How alike two words must be, by Jaro and Winkler's measure, for one to be suggested.
 const SIMILAR: f64 = 0.8;
@@ -43,7 +44,7 @@ impl Mistake {
             format!("unknown key `{key}`; {}", suggest_key(key, &words.collect::<Vec<_>>()))
         } else if message.starts_with("unknown variant") {
             let value = words.next().unwrap_or_default();
-            format!("unknown value `{value}`; {}", suggest(value, &words.collect::<Vec<_>>()))
+            format!("unknown value `{value}`; {}", suggest(value, words))
         } else if DeTable::parse(text).is_err() {
             format!("{message}; {}", syntax_advice(message, written))
         } else {
@@ -75,8 +76,10 @@ fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
-fn suggest(word: &str, known: &[&str]) -> String {
-    let word = word.to_lowercase();
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    // Each comparison takes time with the word's length, and nothing known is longer than this.
+    let word = String::from_iter(word.chars().take(MAX_NAME_BYTES)).to_lowercase();
+    let known = Vec::from_iter(known);
     let likeness = |known: &str| match known.ends_with(&format!("_{word}")) {
         true => SIMILAR,
         false => strsim::jaro_winkler(&word, known),
@@ -84,6 +87,7 @@ fn suggest(word: &str, known: &[&str]) -> String {
     let scored = known.iter().map(|known| (likeness(known), known));
     match scored.filter(|(score, _)| *score >= SIMILAR).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, nearest)) => format!("did you mean `{nearest}`?"),
+        None if known.is_empty() => "there is none to choose from".into(),
         None => format!("use one of {}", known.join(", ")),
     }
 }
@@ -100,7 +104,7 @@ fn suggest_key(key: &str, known: &[&str]) -> String {
     }
     homes.dedup();
     match homes.is_empty() {
-        true => suggest(key, known),
+        true => suggest(key, known.iter().copied()),
         false => format!("it belongs {}", homes.join(" or ")),
     }
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 pub use cpus::CpuList;
-pub use mistake::{ConfigError, Mistake};
+pub use mistake::{ConfigError, Mistake, suggest};
 
 use crate::admin;
 use crate::engine::{self, io::Backend};

@@ -7,7 +7,7 @@ use crossbeam::channel::Sender;
 use super::io::Backend;
 use super::mailboxes::{Mailboxes, NodeInput, ShardInput, Task};
 use crate::hub::control::{Budget, ControlLoop};
-use crate::hub::{Directory, FederationOutput, Output, PendingHello, Ticket};
+use crate::hub::{Directory, Output, PendingHello, Ticket};
 use crate::ledger::DropReason;
 use crate::time::Time;
 
@@ -52,30 +52,27 @@ pub fn run(
 
 fn dispatch(directory: &mut Directory, mailboxes: &Mailboxes, foreign: &Ticket) {
     mailboxes.state_writer.save(directory);
-    let mut packets = Vec::new();
-    for output in directory.take_federation_outputs() {
+    let (mut commands, mut packets) = (Vec::new(), Vec::new());
+    for output in directory.take_outputs() {
         match output {
-            FederationOutput::Packet(packet) => packets.push(packet),
-            FederationOutput::R2r(from, message) if mailboxes.r2r.is_none() => {
+            Output::Command(shard, command) => commands.push((shard, ShardInput::Command(command))),
+            Output::Call(call) => _ = mailboxes.tasks.send(Task::Call(call)),
+            Output::Packet(packet) => packets.push(packet),
+            Output::R2r(from, message) if mailboxes.r2r.is_none() => {
                 directory.count_drop(DropReason::UnknownChannel);
+                // The turn's second dispatch carries the refusal.
                 if let Some(refusal) = crate::r2r::node::refuse_foreign(&message) {
                     directory.send_r2r(Time::now(), from, &refusal);
                 }
             }
-            FederationOutput::R2r(from, message) if foreign.copies() < MAX_FOREIGN_BACKLOG => {
+            Output::R2r(from, message) if foreign.copies() < MAX_FOREIGN_BACKLOG => {
                 mailboxes.tell_r2r(NodeInput::Foreign(from, message, foreign.clone()));
             }
             // Its sender repeats it.
-            FederationOutput::R2r(..) => directory.count_drop(DropReason::Deferred),
+            Output::R2r(..) => directory.count_drop(DropReason::Deferred),
         }
     }
-    mailboxes.tell_shards(directory.take_outputs().into_iter().filter_map(|output| match output {
-        Output::Command(shard, command) => Some((shard, ShardInput::Command(command))),
-        Output::Call(call) => {
-            _ = mailboxes.tasks.send(Task::Call(call));
-            None
-        }
-    }));
+    mailboxes.tell_shards(commands);
     // Last, so that a shard has a new link before the other hub can answer on it.
     match &mailboxes.backbone {
         Some(outlet) => packets.into_iter().for_each(|packet| outlet.send(packet)),

@@ -21,9 +21,9 @@ mod wheel;
 use std::sync::Arc;
 
 pub use directory::{
-    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FederationOutput, FlowEntry, Hold,
-    HubCall, Input, Outcome, Output, PeerCall, PeerState, PeerStatus, PendingHello, R2rBatch,
-    Reply, Ticket, Withheld,
+    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FlowEntry, Hold, HubCall, Input,
+    Outcome, Output, PeerCall, PeerState, PeerStatus, PendingHello, R2rBatch, Reply, Ticket,
+    Withheld,
 };
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};

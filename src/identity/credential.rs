@@ -134,7 +134,7 @@ impl Credential {
     /// Like [`save`](Credential::save), but takes the place of an existing file in one step.
     pub fn replace(&self, path: impl AsRef<Path>) -> Result<(), CredentialError> {
         let path = path.as_ref();
-        private_file::replace(path, &self.to_toml())
+        private_file::replace(path, self.to_toml())
             .map_err(|cause| CredentialError::Write { path: path.into(), cause })
     }
 

@@ -21,19 +21,20 @@ pub(crate) fn read(path: &Path) -> io::Result<String> {
 
 /// Fails with `AlreadyExists` if anything is at `path`, even a dangling link.
 pub(crate) fn create(path: &Path, text: &str) -> io::Result<()> {
-    stage(path, text)?.persist_noclobber(path).map_err(|failure| failure.error)?;
+    stage(path, text.as_bytes())?.persist_noclobber(path).map_err(|failure| failure.error)?;
     sync_directory(path)
 }
 
-pub(crate) fn replace(path: &Path, text: &str) -> io::Result<()> {
-    stage(path, text)?.persist(path).map_err(|failure| failure.error)?;
+/// A power cut leaves the old file or the new one, whole.
+pub(crate) fn replace(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
+    stage(path, content.as_ref())?.persist(path).map_err(|failure| failure.error)?;
     sync_directory(path)
 }
 
-fn stage(path: &Path, text: &str) -> io::Result<NamedTempFile> {
+fn stage(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
     // The full error would name the temporary file, which means nothing to the reader.
     let mut file = NamedTempFile::new_in(directory_of(path)).map_err(|error| error.kind())?;
-    file.as_file_mut().write_all(text.as_bytes())?;
+    file.as_file_mut().write_all(content)?;
     file.as_file().sync_all()?;
     Ok(file)
 }

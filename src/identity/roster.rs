@@ -1,13 +1,13 @@
 //! A list of clients to enroll, from a CSV file as a spreadsheet saves it.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
 use super::{Role, check_name};
-use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, entries, records};
+use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, RosterError, entries, records};
 
-pub const MAX_ROWS: usize = 65_536;
-pub const MAX_BYTES: usize = 32 << 20;
+const EMPTY: &str = "the file lists no one; give it a `name` column, and a `role` column if wanted";
+const NO_HEADER: &str =
+    "no column is headed `name`; put that over the names, and `role` over any roles";
 
 /// In lower case, with only their letters and digits. Of two in one header, the earlier here wins.
 const NAME_HEADINGS: [&str; 11] = [
@@ -33,27 +33,9 @@ pub struct Row {
     pub role: Option<Role>,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum RosterError {
-    #[error("the file is over 32 MiB or 65,536 rows; split it")]
-    TooLarge,
-    #[error("the file is not UTF-8 text; save it as \"CSV UTF-8\"")]
-    Encoding,
-    #[error("the file lists no one; give it a `name` column, and a `role` column if wanted")]
-    Empty,
-    #[error("no column is headed `name`; put that over the names, and `role` over any roles")]
-    NoHeader,
-    #[error("line {0}: {1}")]
-    Line(u64, String),
-}
-
 /// Reads every row, or none. Without a header, a row is a name and perhaps a role.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
-    if bytes.len() > MAX_BYTES {
-        return Err(RosterError::TooLarge);
-    }
-    let text = spreadsheet::text(bytes).ok_or(RosterError::Encoding)?;
-    spreadsheet::check_width(text).map_err(|(line, cause)| RosterError::Line(line, cause))?;
+    let text = spreadsheet::text(bytes)?;
     let layout = Layout::headed(text).map_or_else(|| Layout::headless(text), Ok)?;
     let above = || records(text, layout.delimiter).take(layout.skipped_rows.saturating_sub(1));
     // Under `role`, "robot" is a value and no heading.
@@ -61,33 +43,20 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
     if layout.role.is_none()
         && above().any(|(_, cells)| cells.get(layout.name).is_some_and(is_role))
     {
-        return Err(RosterError::NoHeader);
+        return Err(RosterError::Missing(NO_HEADER));
     }
     let is_entry = |cells: &[String]| cells.get(layout.name).is_some_and(|it| is_numbered_name(it));
     if let Some((line, _)) = above().find(|(_, cells)| is_entry(cells)) {
         let cause = "this row is above the header, as after sorting; move it below, or remove it";
         return Err(RosterError::Line(line, cause.into()));
     }
-    spreadsheet::check_comments(text, layout.delimiter, layout.name, |it| check_name(it).is_ok())
-        .map_err(|(line, cause)| RosterError::Line(line, cause))?;
-    let (mut rows, mut lines) = (Vec::new(), HashMap::new());
-    for (line, cells) in entries(text, layout.delimiter, layout.skipped_rows) {
+    spreadsheet::check_comments(text, layout.delimiter, layout.name, |it| check_name(it).is_ok())?;
+    let rows = entries(text, layout.delimiter, layout.skipped_rows)
         // Pasting one sheet under another repeats the header.
-        if cells == layout.header {
-            continue;
-        }
-        let row = layout.read(line, &cells).map_err(|cause| RosterError::Line(line, cause))?;
-        // Names that differ only in case would share a file on many a USB stick.
-        if let Some(first) = lines.insert(row.name.to_lowercase(), line) {
-            let cause = format!("{} is also on line {first}; keep one of them", row.name);
-            return Err(RosterError::Line(line, cause));
-        }
-        rows.push(row);
-        if rows.len() > MAX_ROWS {
-            return Err(RosterError::TooLarge);
-        }
-    }
-    if rows.is_empty() { Err(RosterError::Empty) } else { Ok(rows) }
+        .filter(|(_, cells)| *cells != layout.header)
+        .map(|(line, cells)| (line, layout.read(line, &cells)));
+    let rows = spreadsheet::collect(rows, |row| &row.name)?;
+    if rows.is_empty() { Err(RosterError::Missing(EMPTY)) } else { Ok(rows) }
 }
 
 struct Layout {
@@ -128,7 +97,7 @@ impl Layout {
 
     /// The first row must show that it is data, or an unknown heading would be enrolled.
     fn headless(text: &str) -> Result<Layout, RosterError> {
-        entries(text, b',', 0).next().ok_or(RosterError::Empty)?;
+        entries(text, b',', 0).next().ok_or(RosterError::Missing(EMPTY))?;
         let starts_with_data = |&delimiter: &u8| {
             entries(text, delimiter, 0).next().is_some_and(|(_, cells)| {
                 let has_role = cells.get(1).is_some_and(|cell| cell.parse::<Role>().is_ok());
@@ -137,7 +106,7 @@ impl Layout {
         };
         let fits = DELIMITERS.into_iter().filter(starts_with_data);
         let delimiter = fits.min_by_key(|&byte| !text.contains(char::from(byte)));
-        let delimiter = delimiter.ok_or(RosterError::NoHeader)?;
+        let delimiter = delimiter.ok_or(RosterError::Missing(NO_HEADER))?;
         Ok(Layout { delimiter, skipped_rows: 0, header: Vec::new(), name: 0, role: Some(1) })
     }
 

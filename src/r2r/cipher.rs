@@ -5,7 +5,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use cbc::cipher::block_padding::Pkcs7;
 use cbc::cipher::{BlockDecryptMut, BlockEncryptMut, InnerIvInit, KeyInit};
 use des::TdesEde3;
-use ring::rand::SystemRandom;
 use ring::{aead, hkdf, hmac};
 use subtle::ConstantTimeEq;
 
@@ -108,7 +107,7 @@ impl Key {
         let (clear, text) = covered.split_at_mut(start);
         match &self.sealing {
             Direction::TripleDes(des, mac_key) => {
-                let iv = random();
+                let iv = crate::identity::random_bytes();
                 clear[start - BLOCK_BYTES..].copy_from_slice(&iv);
                 encrypt_cbc(des, &iv, text, plain_bytes);
                 mac.copy_from_slice(&short_mac(mac_key, &[covered]));
@@ -257,13 +256,6 @@ pub(super) fn short_mac(key: &hmac::Key, parts: &[&[u8]]) -> [u8; MAC_BYTES] {
 /// Compares in constant time.
 pub(super) fn is_same(left: &[u8], right: &[u8]) -> bool {
     left.ct_eq(right).into()
-}
-
-pub(super) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    ring::rand::SecureRandom::fill(&SystemRandom::new(), &mut bytes)
-        .expect("the kernel supplies random bytes");
-    bytes
 }
 
 #[cfg(test)]

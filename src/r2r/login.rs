@@ -12,6 +12,7 @@ use super::profile::{
 };
 use super::wire::{Header, Message, Writer};
 use super::{Cipher, Field, Function, Id, Permission, Secret, Serial, Tag, tag};
+use crate::identity::random_bytes;
 
 pub type Nonce = [u8; NONCE_BYTES];
 pub type Challenge = [u8; CHALLENGE_BYTES];
@@ -168,7 +169,7 @@ impl KeyWrapper {
 
     /// Makes a new key. The number is the nonce, so each is issued once.
     pub fn issue(&self, number: u32) -> (Box<Key>, WrappedKey) {
-        let mut material = cipher::random();
+        let mut material = random_bytes();
         let key = Key::new(Side::Node, self.cipher, number, &material);
         let mac = (self.key)
             .seal_in_place_separate_tag(cipher::nonce(number), aead::Aad::empty(), &mut material)

@@ -1,13 +1,13 @@
 //! A list of units to enrol, from a CSV file as a spreadsheet saves it.
 
-use std::collections::HashMap;
-
 use super::{Function, NameError, Permission, Serial};
+pub use crate::spreadsheet::RosterError;
 use crate::spreadsheet::{self, DELIMITERS, MAX_TITLE_ROWS, entries, records};
 
 /// Four times the units that one node can register.
-pub const MAX_ENROLLED: usize = 65_536;
-pub const MAX_ROSTER_BYTES: usize = 32 << 20;
+pub const MAX_ENROLLED: usize = spreadsheet::MAX_ROWS;
+const EMPTY: &str =
+    "the file lists no unit; give it a `serial` column, and a `functions` column if wanted";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
@@ -17,53 +17,23 @@ pub struct Row {
     pub permission: Option<Permission>,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum RosterError {
-    #[error("the file is over 32 MiB or 65,536 units; split it")]
-    TooLarge,
-    #[error("the file is not UTF-8 text; save it as \"CSV UTF-8\"")]
-    Encoding,
-    #[error(
-        "the file lists no unit; give it a `serial` column, and a `functions` column if wanted"
-    )]
-    Empty,
-    #[error("the header has other columns but no functions column; name or add one `functions`")]
-    NoFunctions,
-    #[error("line {0}: {1}")]
-    Line(u64, String),
-}
-
 /// Reads every row, or none. Without a header, a row is a serial followed by its functions.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Row>, RosterError> {
-    if bytes.len() > MAX_ROSTER_BYTES {
-        return Err(RosterError::TooLarge);
-    }
-    let text = spreadsheet::text(bytes).ok_or(RosterError::Encoding)?;
-    spreadsheet::check_width(text).map_err(|(line, cause)| RosterError::Line(line, cause))?;
+    let text = spreadsheet::text(bytes)?;
     let layout = DELIMITERS.into_iter().find_map(|delimiter| Layout::headed(text, delimiter));
     let layout = layout.unwrap_or_else(|| Layout::headless(text));
     let has = |column| layout.columns.contains(&column);
     if has(Column::Other) && !has(Column::Functions) {
-        return Err(RosterError::NoFunctions);
+        let cause =
+            "the header has other columns but no functions column; name or add one `functions`";
+        return Err(RosterError::Missing(cause));
     }
     let serials = layout.columns.iter().position(|&column| column == Column::Serial).unwrap_or(0);
-    spreadsheet::check_comments(text, layout.delimiter, serials, |it| read_serial(it).is_ok())
-        .map_err(|(line, cause)| RosterError::Line(line, cause))?;
-
-    let mut rows = Vec::new();
-    let mut lines = HashMap::new();
-    for (line, cells) in entries(text, layout.delimiter, layout.skipped_rows) {
-        let row = layout.read(&cells).map_err(|cause| RosterError::Line(line, cause))?;
-        if let Some(first) = lines.insert(row.serial, line) {
-            let cause = format!("{} is also on line {first}; keep one of them", row.serial);
-            return Err(RosterError::Line(line, cause));
-        }
-        rows.push(row);
-        if rows.len() > MAX_ENROLLED {
-            return Err(RosterError::TooLarge);
-        }
-    }
-    if rows.is_empty() { Err(RosterError::Empty) } else { Ok(rows) }
+    spreadsheet::check_comments(text, layout.delimiter, serials, |it| read_serial(it).is_ok())?;
+    let rows = entries(text, layout.delimiter, layout.skipped_rows);
+    let rows = rows.map(|(line, cells)| (line, layout.read(&cells)));
+    let rows = spreadsheet::collect(rows, |row| row.serial.as_str())?;
+    if rows.is_empty() { Err(RosterError::Missing(EMPTY)) } else { Ok(rows) }
 }
 
 struct Layout {

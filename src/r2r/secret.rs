@@ -8,15 +8,15 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
 use super::profile::SECRET_BYTES;
-use super::{Id, Serial, cipher};
-use crate::identity::private_file;
+use super::{Id, Serial};
+use crate::identity::{private_file, random_bytes};
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret([u8; SECRET_BYTES]);
 
 impl Secret {
     pub fn generate() -> Secret {
-        Secret(cipher::random())
+        Secret(random_bytes())
     }
 
     pub fn from_bytes(bytes: [u8; SECRET_BYTES]) -> Secret {

@@ -54,7 +54,7 @@ impl Operations {
             let message = format!("no one serves {name}");
             return Err(Refusal::new(RefusalCode::NoSuchOperation, message));
         };
-        if operation.permission() == Permission::Hubs && !call.is_from_hub() {
+        if operation.permission() == Permission::Hubs && !call.is_from_hub {
             return Err(Refusal::new(RefusalCode::Forbidden, format!("only hubs call {name}")));
         }
         let Operations { mailboxes, observer, holds, federation } = self;

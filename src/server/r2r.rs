@@ -68,10 +68,10 @@ async fn route(
     let members = params.as_object_mut().filter(|_| is_list);
     let may_be_partial = members.and_then(|members| members.remove("partial")) == Some(json!(true));
     let spans_hubs = is_list && params["unit"].is_null();
-    if call.is_from_hub() && spans_hubs && mailboxes.r2r.is_none() {
+    if call.is_from_hub && spans_hubs && mailboxes.r2r.is_none() {
         return Ok(json!([]));
     }
-    let Some(own) = own.filter(|_| !call.is_from_hub()) else {
+    let Some(own) = own.filter(|_| !call.is_from_hub) else {
         return operate(mailboxes, name, params).await;
     };
 

@@ -7,12 +7,9 @@ use crate::engine::io::{Backend, Counters};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::meter::Histogram;
 pub use crate::engine::readings::{R2rStats, ShardStats};
-use crate::hub::operations::Operation;
 use crate::hub::{DirectorySizes, Input};
 use crate::ledger::{Drops, Ledger};
 use crate::time::Time;
-
-pub const OPERATION: &str = Operation::Stats.name();
 
 /// Counts are totals since the hub started.
 #[derive(Clone, Debug, Serialize, Deserialize)]

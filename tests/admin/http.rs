@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flowhub::admin::{DEFAULT_ADDRESS, Server, Settings};
+use flowhub::admin::{self, DEFAULT_ADDRESS, Settings};
 use flowhub::registry::StateDir;
 use flowhub::server::{Config, Hub};
 use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, eventually, flowhub};
@@ -100,9 +100,9 @@ fn a_busy_port_stops_the_hub_only_if_it_was_asked_for() {
     // If this fails then something else has the port, which does as well.
     let _default = TcpListener::bind(DEFAULT_ADDRESS);
     let state = StateDir::open(directory.path()).unwrap();
-    let server = Server::bind(&Settings::default(), "127.0.0.1:7000".parse().unwrap(), &state);
     let hub = Hub::start(&state, &Config::new("127.0.0.1:0".parse().unwrap())).unwrap();
-    server.unwrap().unwrap().start(hub.observer());
+    let flows = "127.0.0.1:7000".parse().unwrap();
+    admin::start(&Settings::default(), flows, &state, hub.observer()).unwrap();
     let stats = futures_lite::future::block_on(hub.observer().stats());
     let url = stats.status_page.unwrap();
     let address: SocketAddr = url["http://".len()..].trim_end_matches('/').parse().unwrap();

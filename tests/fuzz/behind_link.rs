@@ -1,6 +1,5 @@
 //! A hub behind its link to another hub of the fleet, which the input plays.
 
-use flowhub::hub::FederationOutput;
 use flowhub::identity::SecretKey;
 use flowhub::session::handshake::{Initiator, preferred_ciphers};
 use flowhub::session::keys::Sealer;
@@ -88,9 +87,10 @@ fn dial(world: &mut World) -> Sealer {
     let directory = &mut world.hub().directory;
     directory.join_federation(now, 2, RUN);
     directory.handle_packet(now, &signal(json!({ "hello": initiator.datagram() })));
-    let Some(FederationOutput::Packet(packet)) = directory.take_federation_outputs().pop() else {
-        panic!("the hub did not answer");
-    };
+    let outputs = directory.take_outputs();
+    let hub = world.hubs[0].as_mut().unwrap();
+    hub.carry_out(now, outputs, &mut world.random);
+    let packet = std::mem::take(&mut hub.packets).pop().expect("the hub answers");
     let answer: Value = serde_json::from_slice(&packet.bytes[SIGNAL.len()..]).unwrap();
     let answer: Vec<u8> = serde_json::from_value(answer[1]["welcome"].clone()).unwrap();
     let Some(Answer::Welcome(welcome)) = initiator.read_answer(&answer) else {

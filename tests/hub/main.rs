@@ -19,7 +19,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use flowhub::engine::io::{Backend, choose_backend};
-use flowhub::server::stats::{self, Stats};
+use flowhub::server::stats::Stats;
 use flowhub::{Client, Credential, Drive, Qos, Subscriber};
 use flowhub_test_support::process::{self, HubProcess, PATIENCE};
 
@@ -74,7 +74,7 @@ fn via(credential: Credential, address: SocketAddr) -> Credential {
 }
 
 fn read_stats(client: &Client) -> Stats {
-    let json = client.call(stats::OPERATION, serde_json::Value::Null, PATIENCE).unwrap();
+    let json = client.call("/hub/stats", serde_json::Value::Null, PATIENCE).unwrap();
     serde_json::from_value(json).unwrap()
 }
 

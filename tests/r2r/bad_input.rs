@@ -356,7 +356,7 @@ fn a_control_thread_that_stops_bounds_its_queue_and_sheds_low_priority_first() {
     let shard = &mut world.shards[home_shard(raw.id, 3)];
     let mut queued = |message: &mut [u8], count| {
         for _ in 0..count {
-            let ports = &mut Ports { outbox: &mut Outbox::default(), peers: &mut |_, _| true };
+            let ports = &mut Ports { outbox: &mut Outbox::default(), peers: &mut |_, _, _| true };
             shard.handle_datagram(world.now, raw.address.into(), message, ports);
         }
         std::iter::from_fn(|| shard.poll_event()).count()
@@ -406,7 +406,7 @@ fn plain_forwarding_allocates_nothing() {
     let mut round_trip = |counter: u32| {
         for (from, to, message) in [(&a, &b, &mut request), (&b, &a, &mut reply)] {
             Header::of_mut(message).counter = counter.into();
-            let peers = &mut |_, entry: &[u8]| {
+            let peers = &mut |_, _, entry: &[u8]| {
                 entry.clone_into(&mut ring);
                 true
             };
@@ -417,8 +417,8 @@ fn plain_forwarding_allocates_nothing() {
                 message,
                 ports,
             );
-            let ports = &mut Ports { outbox: &mut outbox, peers: &mut |_, _| false };
-            world.shards[home_shard(to.id, 3)].handle_peer_entry(now, &ring, ports);
+            let ports = &mut Ports { outbox: &mut outbox, peers: &mut |_, _, _| false };
+            world.shards[home_shard(to.id, 3)].handle_peer_entry(now, None, &mut ring, ports);
             sent += outbox.transmits().filter(|out| out.path.remote == to.address).count();
             outbox.clear();
         }

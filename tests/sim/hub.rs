@@ -10,8 +10,8 @@ use flowhub::Ledger;
 use flowhub::hub::control::{Budget, ControlLoop, Inbox};
 use flowhub::hub::rings::{self, Rings};
 use flowhub::hub::{
-    Command, Directory, DirectorySizes, Event, FederationOutput, Input, Output, Packet, Settings,
-    Shard, ShardBatch, ShardSizes, duty_cycle,
+    Command, Directory, DirectorySizes, Event, Input, Output, Packet, Settings, Shard, ShardBatch,
+    ShardSizes, duty_cycle,
 };
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
@@ -202,6 +202,23 @@ impl Hub {
         sent
     }
 
+    pub fn carry_out(&mut self, now: Time, outputs: Vec<Output>, random: &mut Rng) {
+        for output in outputs {
+            match output {
+                Output::Command(index, command) => {
+                    self.cores[index].inputs.push_back(ShardInput::Command(command));
+                    self.wake(index, now, random);
+                }
+                Output::Call(call) => {
+                    let refusal = Refusal::new(RefusalCode::NoSuchOperation, "not simulated");
+                    self.inbox.inputs.push(Input::Answer(call.id, Err(refusal)));
+                }
+                Output::Packet(packet) => self.packets.push(packet),
+                Output::R2r(..) => {}
+            }
+        }
+    }
+
     pub fn ledger(&self) -> Ledger {
         let mut ledger = Ledger { drops: *self.directory.drops(), ..Ledger::default() };
         self.cores.iter().for_each(|core| ledger += core.shard.ledger());
@@ -286,14 +303,7 @@ impl Hub {
         let time = if is_behind { Duration::ZERO } else { LAG };
         let budget = Budget { time, lookups: (now >= self.next_hello).into() };
         let mut outputs = Vec::new();
-        let dispatch = |directory: &mut Directory| {
-            outputs.extend(directory.take_outputs());
-            for output in directory.take_federation_outputs() {
-                if let FederationOutput::Packet(packet) = output {
-                    self.packets.push(packet);
-                }
-            }
-        };
+        let dispatch = |directory: &mut Directory| outputs.extend(directory.take_outputs());
         for pending in
             self.control.turn(&mut self.directory, &self.inbox, budget, || local, dispatch)
         {
@@ -301,18 +311,7 @@ impl Hub {
             self.inbox.inputs.push(Input::LookedUp(Box::new(pending), enrollment));
             self.next_hello = now + HELLO_COST;
         }
-        for output in outputs {
-            match output {
-                Output::Command(index, command) => {
-                    self.cores[index].inputs.push_back(ShardInput::Command(command));
-                    self.wake(index, now, random);
-                }
-                Output::Call(call) => {
-                    let refusal = Refusal::new(RefusalCode::NoSuchOperation, "not simulated");
-                    self.inbox.inputs.push(Input::Answer(call.id, Err(refusal)));
-                }
-            }
-        }
+        self.carry_out(now, outputs, random);
         let turn = |can_look_up| {
             self.clock.when(self.control.deadline(local, &self.inbox, can_look_up), now)
         };

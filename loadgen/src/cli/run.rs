@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(2..=64))]
     hub_count: Option<u8>,
 
-    /// Deal the clients out to the running hubs of one fleet that --hub names
+    /// Deal the clients out to the running hubs of one federation that --hub names
     #[arg(long, conflicts_with = "hub_count")]
     spread: bool,
 

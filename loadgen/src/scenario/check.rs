@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use flowhub::config::suggest;
 use flowhub::flow::name::Pattern;
 use flowhub::{Class, Qos};
 use toml::Spanned;
 
-use super::file::{Mistake, suggest};
+use super::file::Mistake;
 use super::values::{MAX_CLIENTS, Rate};
 use super::{Flow, Robot, Scenario, Subscribe};
 use crate::plan::{LINGER_NANOS, SETTLE_NANOS};

@@ -1,15 +1,14 @@
 //! Finds and reads a scenario, and says where a mistake is.
 
-use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
-use flowhub::flow::name::MAX_NAME_BYTES;
+use anyhow::{Context, anyhow};
+use flowhub::config::suggest;
 
 use super::Scenario;
 
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: usize = 4 << 20;
 
 pub const PROFILES: [(&str, &str); 7] = [
     ("fleet", include_str!("../../profiles/fleet.toml")),
@@ -55,11 +54,7 @@ fn source(name: &str) -> anyhow::Result<String> {
     if profile.is_ok() || !(name.contains(['/', '.']) || Path::new(name).exists()) {
         return profile.map(String::from);
     }
-    let mut bytes = Vec::new();
-    std::fs::File::open(name)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name} is over the 4 MiB limit of a scenario");
+    let bytes = flowhub::cli::files::read(name.as_ref(), MAX_FILE_BYTES, "shorten the scenario")?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
 }
@@ -86,17 +81,5 @@ fn reword(message: &str) -> String {
             "this is a list; write its header as [[name]], or its value as [{ ... }]".into()
         }
         _ => message.into(),
-    }
-}
-
-pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    // Each comparison takes time with the word's length, and nothing known is longer than this.
-    let word = String::from_iter(word.chars().take(MAX_NAME_BYTES)).to_lowercase();
-    let known = Vec::from_iter(known);
-    let likeness = known.iter().map(|known| (strsim::jaro_winkler(&word, known), known));
-    match likeness.max_by(|first, second| first.0.total_cmp(&second.0)) {
-        Some((likeness, nearest)) if likeness > 0.8 => format!("did you mean `{nearest}`?"),
-        Some(_) => format!("use one of {}", known.join(", ")),
-        None => "there is none to choose from".into(),
     }
 }

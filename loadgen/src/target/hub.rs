@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use flowhub::engine::io::{self, Backend, Bound, Io, Waker};
+use flowhub::hub::operations::Operation;
 use flowhub::registry::StateDir;
-use flowhub::server::stats::{OPERATION, Stats};
+use flowhub::server::stats::Stats;
 use flowhub::server::{Config, Hub};
 use flowhub::{Class, Client, Credential, DropReason, Drops, Role};
 
@@ -158,6 +159,6 @@ pub(super) fn losses(drops: &Drops) -> BTreeMap<&'static str, u64> {
 }
 
 pub(super) fn stats(observer: &Client) -> anyhow::Result<Stats> {
-    let json = observer.call(OPERATION, serde_json::Value::Null, STATS_TIMEOUT);
+    let json = observer.call(Operation::Stats.name(), serde_json::Value::Null, STATS_TIMEOUT);
     Ok(serde_json::from_value(json.context("cannot read the hub's counters")?)?)
 }

@@ -100,7 +100,9 @@ impl Hubs {
             let hub =
                 Remote::connect(Credential { hubs: vec![address.clone()], ..credential.clone() })?;
             let Some(own) = stats(&hub.observer)?.fleet else {
-                bail!("the hub at {address} is in no fleet; start it with --nats and --node-id");
+                bail!(
+                    "the hub at {address} is in no federation; start it with --nats and --node-id"
+                );
             };
             if let Some(twin) = nodes.insert(own.node_id, address) {
                 bail!("{twin} and {address} are both node {}; name each hub once", own.node_id);

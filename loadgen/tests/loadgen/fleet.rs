@@ -104,5 +104,5 @@ fn spread_deals_the_clients_out_to_running_hubs_and_nothing_is_lost() {
 
     sandbox.fails(&spread(first.to_string()), 1, "needs several hubs");
     sandbox.fails(&spread(format!("{first},{first}")), 1, "both node 1");
-    sandbox.fails(&spread(format!("{first},{loner}")), 1, &format!("{loner} is in no fleet"));
+    sandbox.fails(&spread(format!("{first},{loner}")), 1, &format!("{loner} is in no federation"));
 }

@@ -1,13 +1,12 @@
 //! `flowhub r2r enroll`, `revoke`, `permit` and `import`, which work whether or not the hub runs.
 
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
 use crate::cli::stopped::note_if_stopped;
-use crate::cli::{Globals, terminal};
-use crate::r2r::roster::{self, MAX_ROSTER_BYTES, Row};
+use crate::cli::{Globals, files, terminal};
+use crate::r2r::roster::{self, Row};
 use crate::r2r::{Function, Id, Permission, Serial};
 use crate::registry::{RegistryError, StateDir, UnitEnrollment};
 
@@ -60,8 +59,7 @@ impl Enroll {
         let registry = state.registry()?;
         let node = self.node_id.map(Id::of_node).transpose()?.unwrap_or(registry.units().node()?);
         if self.csv.is_some() {
-            let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.out);
-            made.with_context(|| format!("cannot make the directory {:?}", self.out))?;
+            files::make_private_directory(&self.out)?;
         }
         registry.units().enroll_to_files(node, &units, |serial| match self.csv {
             Some(_) => self.out.join(format!("{serial}.toml")),
@@ -125,7 +123,7 @@ pub fn import(globals: &Globals, csv: &Path) -> anyhow::Result<()> {
 }
 
 fn read_roster(path: &Path) -> anyhow::Result<Vec<Row>> {
-    let bytes = super::read_file(path, MAX_ROSTER_BYTES, "split it")?;
+    let bytes = files::read(path, crate::spreadsheet::MAX_BYTES, "split it")?;
     roster::parse(&bytes).with_context(|| format!("cannot use {path:?}"))
 }
 

@@ -6,7 +6,7 @@ use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::NODE_TIMEOUT;
-use crate::cli::connect::{Patience, connect};
+use crate::cli::connect::{HubWait, connect};
 use crate::cli::{Globals, table, terminal};
 use crate::r2r::node::storage::UnitRecord;
 use crate::r2r::{Function, Serial};
@@ -20,7 +20,7 @@ pub struct Listing {
     json: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 pub fn units(globals: &Globals, listing: Listing) -> anyhow::Result<()> {
@@ -64,7 +64,7 @@ pub struct Find {
 
 impl Find {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
-        let client = connect(globals, &self.listing.patience)?;
+        let client = connect(globals, &self.listing.hub_wait)?;
         let (query, mut gap) = (json!({ "function": self.function }), None);
         let found = list_all_nodes(&client, "/r2r/find", query, &mut gap)?;
         let row = |unit: &Value| ["id", "serial"].map(|key| cell(&unit[key]));
@@ -131,7 +131,7 @@ impl Listing {
         from_node: impl FnOnce(&Client) -> Result<Value, Error>,
         from_registry: impl FnOnce(&Registry) -> anyhow::Result<Value>,
     ) -> anyhow::Result<Value> {
-        let error = match connect(globals, &self.patience).and_then(|c| Ok(from_node(&c)?)) {
+        let error = match connect(globals, &self.hub_wait).and_then(|c| Ok(from_node(&c)?)) {
             Ok(listing) => return Ok(listing),
             Err(error) => error,
         };

@@ -6,11 +6,8 @@ mod tags;
 mod unit;
 mod upgrade;
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
-
-use anyhow::Context;
 
 use super::Globals;
 use crate::r2r::Serial;
@@ -65,15 +62,4 @@ pub fn run(globals: &Globals, command: Command) -> anyhow::Result<()> {
         Command::Alarms(args) => args.run(globals),
         Command::Upgrade(args) => args.run(globals),
     }
-}
-
-/// Reads a file, but refuses one over `limit_bytes` without taking it all in.
-fn read_file(path: &Path, limit_bytes: usize, remedy: &str) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(limit_bytes as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {path:?}"))?;
-    let limit = indicatif::BinaryBytes(limit_bytes as u64);
-    anyhow::ensure!(bytes.len() <= limit_bytes, "{path:?} is over {limit}; {remedy}");
-    Ok(bytes)
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use crate::cli::connect::{Patience, connect};
-use crate::cli::{Globals, terminal};
+use crate::cli::connect::{HubWait, connect};
+use crate::cli::{Globals, files, terminal};
 use crate::r2r::node::bridge::{self, JsonField};
 use crate::r2r::profile::MAX_BRIDGED_BYTES;
 use crate::r2r::{Field, Tag};
@@ -23,13 +23,13 @@ struct Target {
     timeout: Duration,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 impl Target {
     fn call(&self, globals: &Globals, operation: &str, mut params: Value) -> anyhow::Result<Value> {
         params["unit"] = json!(self.unit);
-        Ok(connect(globals, &self.patience)?.call(operation, params, self.timeout)?)
+        Ok(connect(globals, &self.hub_wait)?.call(operation, params, self.timeout)?)
     }
 }
 
@@ -101,7 +101,7 @@ pub struct Set {
 impl Set {
     pub fn run(self, globals: &Globals) -> anyhow::Result<()> {
         let value = match &self.file {
-            Some(path) => super::read_file(path, MAX_BRIDGED_BYTES, "send it as an upgrade")?,
+            Some(path) => files::read(path, MAX_BRIDGED_BYTES, "send it as an upgrade")?,
             None => self.value.context("give a value or --file")?.into_bytes(),
         };
         let fields = bridge::fields_to_json(&[Field::new(self.tag, value)]);

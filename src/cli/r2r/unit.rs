@@ -1,9 +1,8 @@
 //! `flowhub r2r unit`
 
 use std::ffi::OsStr;
-use std::io::Write;
 use std::net::ToSocketAddrs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -11,6 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use crate::cli::{interrupt, terminal};
+use crate::identity::private_file;
 use crate::r2r::client::{Client, Options};
 use crate::r2r::node::bridge::fields_to_text;
 use crate::r2r::unit::{Action, Upgrade};
@@ -139,7 +139,7 @@ impl Args {
         let path = self.package.clone().unwrap_or_else(|| self.beside_secret(".package"));
         let (kind, place, sha256) = match upgrade {
             Upgrade::Package { sha256, package } => {
-                replace(&path, package).context("cannot store the package")?;
+                private_file::replace(&path, package).context("cannot store the package")?;
                 ("package", path.as_os_str(), hex::encode(sha256))
             }
             Upgrade::Address { sha256, address } => {
@@ -155,15 +155,6 @@ impl Args {
         }
         Ok(format!("upgrade: {kind} {}, sha256 {sha256}", place.display()))
     }
-}
-
-/// A power cut leaves the old package or the new one, whole.
-fn replace(path: &Path, package: &[u8]) -> std::io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    file.write_all(package)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
 }
 
 fn parse_field(text: &str) -> anyhow::Result<Field> {

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::NODE_TIMEOUT;
 use crate::Client;
-use crate::cli::connect::{Patience, connect};
-use crate::cli::{Globals, terminal};
+use crate::cli::connect::{HubWait, connect};
+use crate::cli::{Globals, files, terminal};
 use crate::r2r::profile::MAX_PACKAGE_BYTES;
 
 /// In base64, this fits one Operation.
@@ -40,7 +40,7 @@ pub struct Args {
     sha256: Option<String>,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 #[derive(Deserialize)]
@@ -61,7 +61,7 @@ impl Args {
         let mut sha256 = self.sha256.as_deref().unwrap_or_default().trim().to_ascii_lowercase();
         let mut package = Vec::new();
         if let Some(path) = &self.package {
-            package = super::read_file(path, MAX_PACKAGE_BYTES, "send its --address")?;
+            package = files::read(path, MAX_PACKAGE_BYTES, "send its --address")?;
             anyhow::ensure!(!package.is_empty(), "{path:?} is empty");
             let found = hex::encode(digest(&SHA256, &package));
             anyhow::ensure!(
@@ -70,7 +70,7 @@ impl Args {
             );
             sha256 = found;
         }
-        let client = connect(globals, &self.patience)?;
+        let client = connect(globals, &self.hub_wait)?;
         upload(&client, &package, &sha256)?;
 
         let (mut under_way, mut failures) = (Vec::new(), Vec::new());

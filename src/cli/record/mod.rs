@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use indicatif::{HumanBytes, ProgressBar};
 use mcap::Compression;
 
-use super::connect::{Patience, connect, full_name};
+use super::connect::{HubWait, connect, full_name};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
 use crate::flow::REPORT_INTERVAL;
@@ -65,7 +65,7 @@ pub struct Args {
     compression: ChunkCompression,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -77,7 +77,7 @@ enum ChunkCompression {
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     output::check_free(&args.out, args.force)?;
-    let client = connect(globals, &args.patience)?;
+    let client = connect(globals, &args.hub_wait)?;
     let recorded = record(&client, &args);
     _ = client.close();
     recorded

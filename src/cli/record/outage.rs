@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::hub::PeerState;
+use crate::hub::operations::Operation;
 use crate::server::federation::Backbone;
-use crate::server::stats::{OPERATION, Stats};
+use crate::server::stats::Stats;
 use crate::time::Time;
 use crate::{Client, Event};
 
@@ -75,7 +76,9 @@ impl Outages {
 
 /// `None` if the hub is away, or the role may not ask.
 pub fn hub_stats(client: &Client) -> Option<Stats> {
-    let json = client.call(OPERATION, serde_json::Value::Null, Duration::from_secs(2)).ok()?;
+    let json = client
+        .call(Operation::Stats.name(), serde_json::Value::Null, Duration::from_secs(2))
+        .ok()?;
     serde_json::from_value(json).ok()
 }
 

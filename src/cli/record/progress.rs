@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::cli::listing;
+use crate::hub::operations::Operation;
 use crate::server::observer::clients;
-use crate::server::observer::flows::{self, Query, Row};
+use crate::server::observer::flows::{Query, Row};
 use crate::time::Time;
 use crate::{Client, FlowInfo, FlowState};
 
@@ -128,7 +129,7 @@ impl HubView {
         timeout: Duration,
     ) -> anyhow::Result<HubView> {
         let since_stop_ms = Time::now().since(stop).as_secs_f64() * 1e3;
-        let connections = listing::fetch(client, clients::OPERATION, json!({}), timeout)?.rows;
+        let connections = listing::fetch(client, Operation::Clients, json!({}), timeout)?.rows;
         // One that has been silent for longer has its flows paused.
         let unheard = connections.into_iter().filter(|row: &clients::Row| {
             let is_unheard =
@@ -139,7 +140,7 @@ impl HubView {
         let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
         Ok(HubView {
             unheard: unheard.map(|row| row.name).collect(),
-            flows: listing::fetch(client, flows::OPERATION, json!(query), timeout)?.rows,
+            flows: listing::fetch(client, Operation::Flows, json!(query), timeout)?.rows,
         })
     }
 }

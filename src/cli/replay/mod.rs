@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::connect::{Patience, connect};
+use super::connect::{HubWait, connect};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
 use crate::flow::name::Pattern;
@@ -67,7 +67,7 @@ pub struct Args {
     wait_for_subscriber: bool,
 
     #[command(flatten)]
-    patience: Patience,
+    hub_wait: HubWait,
 }
 
 fn parse_speed(text: &str) -> Result<f64, &'static str> {
@@ -89,7 +89,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let flows = plan::flows(&recording, &args)?;
     let interrupt = Interrupt::watch(Duration::ZERO)?;
     let mut player = Player::new(&interrupt);
-    let opened = player.open(flows, || connect(globals, &args.patience));
+    let opened = player.open(flows, || connect(globals, &args.hub_wait));
     let played = opened.and_then(|()| play(&recording, &args, &mut player, &interrupt));
     let closed = player.close();
     let ((omissions, delay), sent) = (played?, closed?);

@@ -48,7 +48,7 @@ impl ShardHalf {
 
     pub fn handle_batch(&mut self, now: Time, batch: &mut ShardBatch, outgoing: &mut [ShardBatch]) {
         self.with_ports(outgoing, |shard, ports| {
-            batch.r2r.drain(|entry| shard.handle_peer_entry(now, entry, ports));
+            batch.r2r.drain(|path, entry| shard.handle_peer_entry(now, path, entry, ports));
         });
     }
 
@@ -90,7 +90,7 @@ impl ShardHalf {
     ) {
         let Some(shard) = &mut self.shard else { return };
         let limit = self.ring_backlog_bytes;
-        let peers = &mut |to: usize, entry: &[u8]| outgoing[to].r2r.push(entry, limit);
+        let peers = &mut |to: usize, path, entry: &[u8]| outgoing[to].r2r.push(path, entry, limit);
         work(shard, &mut Ports { outbox: &mut self.outbox, peers });
     }
 }

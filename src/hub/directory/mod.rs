@@ -36,7 +36,7 @@ use bytes::Bytes;
 use serde_json::json;
 
 pub use admission::PendingHello;
-pub use federation::{FederationOutput, PeerCall, PeerState, PeerStatus};
+pub use federation::{PeerCall, PeerState, PeerStatus};
 pub use holds::Hold;
 pub use input::{Input, R2rBatch, Ticket};
 pub use listing::{ClientEntry, Closed, DirectorySizes, FlowEntry, Withheld};
@@ -227,6 +227,7 @@ impl Directory {
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
+        self.outbox.outputs.extend(self.federation.take_outputs());
         std::mem::take(&mut self.outbox.outputs)
     }
 

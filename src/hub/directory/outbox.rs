@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::tables::RequestKey;
+use crate::hub::link::{NodeId, Packet};
 use crate::hub::message::{Command, ConnectionKey};
 use crate::hub::viewer::Viewer;
 use crate::ledger::Drops;
@@ -23,6 +24,10 @@ pub enum Output {
     Command(usize, Command),
     /// To be answered with `Input::Answer`.
     Call(HubCall),
+    /// For another hub.
+    Packet(Packet),
+    /// An R2R message from that node.
+    R2r(NodeId, bytes::Bytes),
 }
 
 /// A call of one of the hub's own Operations, which the caller's role allows.
@@ -31,17 +36,11 @@ pub struct HubCall {
     pub operation: Arc<str>,
     pub params: Value,
     pub caller: Arc<str>,
-    pub(super) is_from_hub: bool,
+    /// Such a call has been checked by the hub that makes it, and is not passed on again.
+    pub is_from_hub: bool,
     pub viewer: Viewer,
     /// When the caller is told that it timed out.
     pub deadline: Time,
-}
-
-impl HubCall {
-    /// Such a call has been checked by the hub that makes it, and is not passed on again.
-    pub fn is_from_hub(&self) -> bool {
-        self.is_from_hub
-    }
 }
 
 #[derive(Default)]

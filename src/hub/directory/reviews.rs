@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::Directory;
-use super::federation::{Decision, Federation, FederationOutput, PeerStatus, ThisHub};
+use super::federation::{Decision, Federation, PeerStatus, ThisHub};
 use super::holds::Hold;
 use super::input::{Input, R2rBatch};
 use super::listing::{self, Closed};
@@ -250,10 +250,6 @@ impl Directory {
     pub fn join_federation(&mut self, now: Time, node: NodeId, run: u64) {
         self.federation.join(now, self.admission.secret(), node, run);
         self.handle_timeout(now);
-    }
-
-    pub fn take_federation_outputs(&mut self) -> Vec<FederationOutput> {
-        self.federation.take_outputs()
     }
 
     /// Takes a packet that is for no shard. `now` must have been read after it arrived.

@@ -7,9 +7,9 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::ClientError;
-use crate::identity::private_file;
+use crate::identity::{private_file, random_bytes};
 use crate::r2r::profile::TagKind;
-use crate::r2r::{Field, Id, Serial, Tag, cipher};
+use crate::r2r::{Field, Id, Serial, Tag};
 
 /// Counters claimed by one write. The next is made when half are used.
 const RESERVATION: u32 = 1 << 20;
@@ -40,7 +40,7 @@ impl StateFile {
             None => None,
         };
         let saved = saved.filter(|saved| saved.serial == serial).unwrap_or_else(|| {
-            let free_counter = u32::from_be_bytes(cipher::random());
+            let free_counter = u32::from_be_bytes(random_bytes());
             Saved { serial, id: 0, free_counter, settings: BTreeMap::new() }
         });
         Ok(StateFile { path, saved })

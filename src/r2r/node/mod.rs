@@ -16,5 +16,5 @@ pub use channel::{STEERING_OFFSET, ShardCommand, ShardEvent, StreamId, home_shar
 pub use config::{Config, ConfigError, Monitor};
 pub use control::{Census, Footprint, NodeControl, OperationId, Output};
 pub(crate) use control::{DEFAULT_LISTED_ALARMS, OPERATIONS, bridge, refuse_foreign};
-pub use shard::{MAX_PEER_ENTRY_BYTES, NodeShard, Ports};
+pub use shard::{NodeShard, Ports};
 pub(crate) use visibility::Visibility;

@@ -19,8 +19,9 @@ use super::profile::{DEFAULT_RESEND_LIMIT, MAX_MESSAGE_BYTES, MAX_WIRE_BYTES, st
 use super::wire::{Header, Message};
 use super::{
     Cipher, Command, Field, Id, Protection, Reason, Refusal, Request, RequestError, SecretFile,
-    Ticket, cipher, tag,
+    Ticket, tag,
 };
+use crate::identity::random_bytes;
 use crate::time::Time;
 
 #[derive(Clone, Debug)]
@@ -44,7 +45,7 @@ impl Config {
             cipher: Cipher::default(),
             over_tcp: false,
             id: Id::UNREGISTERED,
-            first_counter: u32::from_be_bytes(cipher::random()),
+            first_counter: u32::from_be_bytes(random_bytes()),
         }
     }
 }
@@ -84,7 +85,7 @@ impl Unit {
     pub fn new(now: Time, config: Config) -> Result<Unit, Refusal> {
         let store = TagStore::with_parameters(config.secret.serial, &config.description)?;
         Ok(Unit {
-            run: cipher::random(),
+            run: random_bytes(),
             node_run: None,
             state: State::LoggingIn(LoginAttempt::new(now)),
             clock: Clock::default(),

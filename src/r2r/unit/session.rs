@@ -5,7 +5,8 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::{Event, Unit, is_data_for_a_node};
-use crate::r2r::cipher::{self, Keyring};
+use crate::identity::random_bytes;
+use crate::r2r::cipher::Keyring;
 use crate::r2r::drops::DropReason;
 use crate::r2r::login::{self, Challenge, KeyWrapper, Login, Nonce, Welcome};
 use crate::r2r::profile::{CHALLENGE_BYTES, FIRST_RESEND_AFTER, result};
@@ -54,8 +55,8 @@ impl LoginAttempt {
         LoginAttempt {
             due_at: now,
             since: now,
-            counter: u32::from_be_bytes(cipher::random()),
-            nonce: cipher::random(),
+            counter: u32::from_be_bytes(random_bytes()),
+            nonce: random_bytes(),
             challenge: [0; CHALLENGE_BYTES],
             sends: 0,
             first_sent_at: now,

@@ -13,8 +13,6 @@ use crate::hub::operations::Operation;
 use crate::hub::{HubCall, Input, NodeId, Outcome};
 use crate::wire::control::{Refusal, RefusalCode};
 
-/// It takes a [`Request`] and gives a [`Report`].
-pub const OPERATION: &str = Operation::Retire.name();
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,4 +1,5 @@
-//! The Operations behind `flowhub hold` and `flowhub release`.
+//! The Operations behind `flowhub hold` and `flowhub release`. Each takes [`Patterns`] and gives a
+//! [`Report`].
 
 mod report;
 mod unmatched;
@@ -20,10 +21,6 @@ use crate::hub::{HubCall, IdentityPattern, Input, NodeId, Outcome};
 use crate::registry::{Registry, RegistryError};
 use crate::wire::control::{Refusal, RefusalCode};
 
-/// Each takes [`Patterns`] and gives a [`Report`].
-pub const HOLD: &str = Operation::Hold.name();
-pub const RELEASE: &str = Operation::Release.name();
-pub const LIST: &str = Operation::Holds.name();
 /// For the other hubs to answer.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -111,13 +108,13 @@ async fn share(
 /// Does what the Operation would, to the registry of a hub that is not running.
 pub fn operate_on_disk(
     registry: &Registry,
-    operation: &str,
+    operation: Operation,
     patterns: &[IdentityPattern],
     by: &str,
 ) -> Result<Report, RegistryError> {
     match operation {
-        HOLD => _ = registry.holds().merge(&new_placings(patterns, by))?,
-        RELEASE => {
+        Operation::Hold => _ = registry.holds().merge(&new_placings(patterns, by))?,
+        Operation::Release => {
             registry.holds().remove(&Vec::from_iter(patterns.iter().map(ToString::to_string)))?
         }
         _ => {}

@@ -9,15 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Observer, mentions, rounded};
 use crate::engine::mailboxes::ShardInput;
-use crate::hub::operations::Operation;
 use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading, Input};
 use crate::identity::{Role, name_matches};
 use crate::registry::Registry;
 use crate::session::ConnectionState;
 use crate::time::Time;
 use crate::wire::control::Refusal;
-
-pub const OPERATION: &str = Operation::Clients.name();
 
 /// A share of fewer datagrams would be mostly chance.
 pub const FEWEST_FOR_LOSS: u64 = 100;

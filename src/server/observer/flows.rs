@@ -14,14 +14,11 @@ use crate::engine::mailboxes::ShardInput;
 use crate::engine::readings::{FlowReadings, FlowsToRead};
 use crate::flow::FlowState;
 use crate::flow::name::Pattern;
-use crate::hub::operations::Operation;
 use crate::hub::{ConnectionKey, FlowEntry, HopReading, Input, SourceReading, Viewer, Withheld};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 use crate::wire::qos::{Class, Qos};
-
-pub const OPERATION: &str = Operation::Flows.name();
 
 pub const DEFAULT_WINDOW: Duration = Duration::from_secs(1);
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(10);

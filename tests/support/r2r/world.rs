@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flowhub::net::Outbox;
+use flowhub::net::{MAX_DATAGRAM_BYTES, Outbox, Path};
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::node::storage::{Query, StorageResult};
 use flowhub::r2r::node::{
-    Config, MAX_PEER_ENTRY_BYTES, NodeControl, NodeShard, OperationId, Output, Ports,
-    STEERING_OFFSET, ShardCommand, ShardEvent, StreamId,
+    Config, NodeControl, NodeShard, OperationId, Output, Ports, STEERING_OFFSET, ShardCommand,
+    ShardEvent, StreamId,
 };
 use flowhub::r2r::stream::Deframer;
 use flowhub::r2r::unit::{self, Action, Event, Job, Unit, Upgrade};
@@ -112,7 +112,7 @@ enum Happening {
     ToRobot(usize, Vec<u8>),
     Finish(usize, Job),
     // The rest die with the node.
-    Ring(usize, Vec<u8>),
+    Ring(usize, Option<Path>, Vec<u8>),
     Command(usize, ShardCommand),
     Event(usize, ShardEvent),
     Store(Query),
@@ -434,8 +434,10 @@ impl World {
                     shard.handle_datagram(now, from.into(), &mut bytes, ports)
                 });
             }
-            Happening::Ring(index, entry) => {
-                self.on_shard(index, |shard, ports| shard.handle_peer_entry(now, &entry, ports));
+            Happening::Ring(index, path, mut entry) => {
+                self.on_shard(index, |shard, ports| {
+                    shard.handle_peer_entry(now, path, &mut entry, ports)
+                });
             }
             Happening::Command(index, command) => {
                 self.on_shard(index, |shard, ports| shard.handle_command(now, command, ports));
@@ -474,10 +476,10 @@ impl World {
 
     fn on_shard(&mut self, index: usize, work: impl FnOnce(&mut NodeShard, &mut Ports)) {
         let (mut outbox, mut entries) = (Outbox::default(), Vec::new());
-        let mut peers = |peer, entry: &[u8]| {
-            assert!(peer != index && entry.len() <= MAX_PEER_ENTRY_BYTES);
+        let mut peers = |peer, path, entry: &[u8]| {
+            assert!(peer != index && entry.len() <= MAX_DATAGRAM_BYTES + 1);
             let has_room = self.random.f64() >= self.faults.full_ring;
-            entries.extend(has_room.then(|| Happening::Ring(peer, entry.to_vec())));
+            entries.extend(has_room.then(|| Happening::Ring(peer, path, entry.to_vec())));
             has_room
         };
         work(&mut self.shards[index], &mut Ports { outbox: &mut outbox, peers: &mut peers });

@@ -27,13 +27,13 @@ pub use links::{PeerState, PeerStatus};
 use super::flows::Flow;
 use super::link_message::{LinkMessage, Question};
 use super::machines::Reports;
-use super::outbox::{Outcome, Reply};
+use super::outbox::{Outcome, Output, Reply};
 use super::peers::Peer;
 use super::publications::Publications;
 use super::subscriptions::Subscriptions;
 use super::tables::{RequestKey, count_down};
 use crate::flow::name::Pattern;
-use crate::hub::link::{LinkCommand, NodeId, Packet, StampedKind};
+use crate::hub::link::{LinkCommand, NodeId, StampedKind};
 use crate::hub::message::ConnectionKey;
 use crate::identity::{PublicKey, SecretKey};
 use crate::time::Time;
@@ -67,13 +67,6 @@ pub struct Federation {
     r2r: Vec<(NodeId, Bytes)>,
 }
 
-/// What a hub that has joined others asks of whoever runs its directory.
-pub enum FederationOutput {
-    Packet(Packet),
-    /// An R2R message from that node.
-    R2r(NodeId, Bytes),
-}
-
 /// A call of one of another hub's own Operations.
 pub struct PeerCall {
     pub node: NodeId,
@@ -99,10 +92,10 @@ impl Federation {
         self.decisions.0.pop_front()
     }
 
-    pub fn take_outputs(&mut self) -> Vec<FederationOutput> {
+    pub fn take_outputs(&mut self) -> impl Iterator<Item = Output> {
         let packets = self.membership.iter_mut().flat_map(|it| it.packets.drain(..));
-        let r2r = self.r2r.drain(..).map(|(node, message)| FederationOutput::R2r(node, message));
-        packets.map(FederationOutput::Packet).chain(r2r).collect()
+        let r2r = self.r2r.drain(..).map(|(node, message)| Output::R2r(node, message));
+        packets.map(Output::Packet).chain(r2r)
     }
 
     pub fn deadline(&self) -> Time {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ring::hmac;
 
 use super::units::{Online, Units};
+use crate::identity::random_bytes;
 use crate::r2r::drops::DropReason;
 use crate::r2r::login::{self, Challenge, KeyWrapper, Login, Run, Welcome};
 use crate::r2r::node::channel::{Admission, UnitRoute};
@@ -69,9 +70,9 @@ impl Logins {
     pub fn new(node: Id, offline_after: Duration) -> Logins {
         Logins {
             node,
-            run: cipher::random(),
+            run: random_bytes(),
             keepalive: offline_after / KEEPALIVES,
-            challenge_key: hmac::Key::new(hmac::HMAC_SHA256, &cipher::random::<32>()),
+            challenge_key: hmac::Key::new(hmac::HMAC_SHA256, &random_bytes::<32>()),
             latest: HashMap::new(),
             count: 0,
         }

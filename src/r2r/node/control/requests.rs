@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::outputs::OperationId;
+use crate::identity::random_bytes;
 use crate::r2r::exchange::{Outcome, Requester};
 use crate::r2r::profile::MAX_BRIDGED_BYTES;
-use crate::r2r::{Field, Id, Request, RequestError, Ticket, cipher};
+use crate::r2r::{Field, Id, Request, RequestError, Ticket};
 use crate::time::Time;
 
 pub struct Requests {
@@ -26,7 +27,7 @@ pub enum Purpose {
 impl Requests {
     pub fn new(resend_limit: u8) -> Requests {
         // Units forget an earlier run's counters, so any start will do.
-        let first_counter = u32::from_be_bytes(cipher::random());
+        let first_counter = u32::from_be_bytes(random_bytes());
         let mut requester = Requester::new(first_counter, false, MAX_BRIDGED_BYTES + 1);
         requester.resend_limit = resend_limit;
         Requests { requester, open: HashMap::new() }

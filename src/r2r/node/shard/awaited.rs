@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMapSeed, FxSeededState};
 
+use crate::identity::random_bytes;
+use crate::r2r::Id;
 use crate::r2r::profile::REPLY;
 use crate::r2r::wire::Header;
-use crate::r2r::{Id, cipher};
 use crate::time::Time;
 
 /// A request is awaited for one to two of these, counted from its last segment or resend.
@@ -45,7 +46,7 @@ impl Key {
 
 impl Awaited {
     pub fn new() -> Awaited {
-        let hasher = || FxSeededState::with_seed(usize::from_ne_bytes(cipher::random()));
+        let hasher = || FxSeededState::with_seed(usize::from_ne_bytes(random_bytes()));
         Awaited {
             current: FxHashMapSeed::with_hasher(hasher()),
             previous: FxHashMapSeed::with_hasher(hasher()),

@@ -201,7 +201,7 @@ impl NodeShard {
                 self.deliver(now, message, ports);
                 Ok(())
             }
-            Destination::Shard(home) if (ports.peers)(home, message.bytes()) => Ok(()),
+            Destination::Shard(home) if (ports.peers)(home, None, message.bytes()) => Ok(()),
             Destination::Shard(_) => Err(DropReason::RingFull),
             Destination::Node => {
                 self.tell_control(message.header, ToControl::ForNode(message.bytes().to_vec()))

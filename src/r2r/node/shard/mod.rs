@@ -2,7 +2,6 @@
 
 mod awaited;
 mod counters;
-mod entry;
 mod forward;
 mod session;
 
@@ -10,7 +9,6 @@ use std::collections::VecDeque;
 
 use awaited::Awaited;
 use counters::Counters;
-pub use entry::MAX_PEER_ENTRY_BYTES;
 use session::UnitSession;
 
 use super::channel::{
@@ -26,12 +24,15 @@ use crate::r2r::wire::{Header, Message};
 use crate::r2r::{Command, Id};
 use crate::time::Time;
 
+/// Copies a message to the ring of another shard, and gives false if that ring is full. A datagram
+/// that the kernel gave to the wrong shard goes with its path; a checked message goes without.
+type ToPeer<'a> = dyn FnMut(usize, Option<Path>, &[u8]) -> bool + 'a;
+
 /// Where a shard's output goes.
 pub struct Ports<'a> {
     /// For the R2R socket.
     pub outbox: &'a mut Outbox,
-    /// Copies an entry to the ring of another shard, and gives false if that ring is full.
-    pub peers: &'a mut dyn FnMut(usize, &[u8]) -> bool,
+    pub peers: &'a mut ToPeer<'a>,
 }
 
 pub struct NodeShard {
@@ -93,20 +94,22 @@ impl NodeShard {
         if home == self.index {
             return self.receive(now, UnitRoute::Datagram(path), bytes, ports);
         }
-        entry::write_stray(&mut self.scratch, path, bytes);
-        if !(ports.peers)(home, &self.scratch) {
+        // One byte more than fits shows the home shard that it was too large.
+        if !(ports.peers)(home, Some(path), &bytes[..bytes.len().min(MAX_WIRE_BYTES + 1)]) {
             self.drops.count(DropReason::RingFull);
         }
     }
 
     /// Takes what another shard gave to [`Ports::peers`].
-    pub fn handle_peer_entry(&mut self, now: Time, entry: &[u8], ports: &mut Ports) {
-        match entry::read_stray(entry) {
-            Some((path, datagram)) => {
-                let bytes = &mut [0; MAX_WIRE_BYTES + 1][..datagram.len()];
-                bytes.copy_from_slice(datagram);
-                self.receive(now, UnitRoute::Datagram(path), bytes, ports);
-            }
+    pub fn handle_peer_entry(
+        &mut self,
+        now: Time,
+        path: Option<Path>,
+        entry: &mut [u8],
+        ports: &mut Ports,
+    ) {
+        match path {
+            Some(path) => self.receive(now, UnitRoute::Datagram(path), entry, ports),
             None => self.deliver(now, &Message::parse(entry).expect("a shard checked it"), ports),
         }
     }
