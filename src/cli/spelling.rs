@@ -1,12 +1,13 @@
 //! Keeps rules and enrolled names from differing only by case, whichever of them comes first.
 
 use std::collections::HashSet;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 
 use anyhow::{Context, bail};
 
 use crate::config::ConfigFile;
 use crate::hub::rules::{Mention, misspellings};
+use crate::identity::private_file;
 use crate::registry::StateDir;
 
 /// In the state directory: the names in the rules that the hub last ran with, since `enroll` is
@@ -34,13 +35,7 @@ pub fn adopt_rules(file: &ConfigFile, state: &StateDir) -> anyhow::Result<()> {
         return Ok(());
     }
     check_rules(file, &enrolled(state)?)?;
-    let write = || {
-        let mut new = tempfile::NamedTempFile::new_in(state.path())?;
-        new.write_all(&serde_json::to_vec(&mentions)?)?;
-        new.as_file().sync_data()?;
-        anyhow::Ok(new.persist(&path).map(drop)?)
-    };
-    if let Err(error) = write() {
+    if let Err(error) = private_file::replace(&path, serde_json::to_vec(&mentions)?) {
         tracing::warn!("cannot write {path:?}, so `enroll` may miss a misspelt rule: {error}");
     }
     Ok(())
