@@ -1,5 +1,6 @@
 //! The Operation behind `flowhub retire`. A dead hub looks the same as one that is cut off with
 //! its robots, so only an operator can say that a hold need not reach it.
+//! It takes a [`Request`] and gives a [`Report`].
 
 use std::time::Duration;
 
