@@ -13,7 +13,6 @@ pub use address::{AddressError, DEFAULT_HUB, parse_hub, parse_hubs};
 pub use credential::{
     Credential, CredentialError, LOCAL_CREDENTIAL_FILE, LOCAL_OPERATOR, default_state_dir,
 };
-#[cfg(feature = "hub")]
 pub(crate) use key::random_bytes;
 pub use key::{KeyError, PublicKey, SecretKey};
 pub use name::{
