@@ -137,6 +137,8 @@ impl Publications {
             // The grant has crossed the withdrawal of a request that was on standby.
             return give_back(CloseReason::PublisherStopped);
         };
+        // A second answer must not end it while `open` or `closing` lists it.
+        let Phase::Parked { .. } = publication.phase else { return };
         match refusal.map_or_else(|| publication.check_grant(grant), Err) {
             Err(refusal) if refusal.code == RefusalCode::ShuttingDown => {}
             Err(refusal) => {
