@@ -4,10 +4,11 @@
 //! one of those may block.
 
 use std::io;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Waker;
 
 use super::driver::{LONGEST_SLEEP, wake_all};
+use super::embed::lock;
 use crate::time::Time;
 
 #[derive(Default)]
@@ -30,7 +31,7 @@ struct State {
 impl Alarm {
     /// `waker` is woken by `due` at the latest.
     pub fn set(&self, due: Time, waker: &Waker) -> io::Result<()> {
-        let mut state = self.0.lock();
+        let mut state = lock(&self.0.state);
         if !state.has_thread {
             let shared = self.0.clone();
             std::thread::Builder::new().name("flowhub-stop".into()).spawn(move || shared.run())?;
@@ -49,18 +50,14 @@ impl Alarm {
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        self.0.lock().is_dropped = true;
+        lock(&self.0.state).is_dropped = true;
         self.0.change.notify_one();
     }
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn run(&self) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         while !state.is_dropped {
             state = match state.due.map(|due| due.since(Time::now())) {
                 None => self.change.wait(state).unwrap_or_else(PoisonError::into_inner),
@@ -73,7 +70,7 @@ impl Shared {
                     state.due = None;
                     drop(state);
                     wake_all(wakers);
-                    self.lock()
+                    lock(&self.state)
                 }
             };
         }

@@ -95,12 +95,11 @@ impl Client {
     }
 
     pub async fn next_event_async(&self) -> Result<Event, Error> {
-        let next = |core: &mut Core, _| {
-            core.take_event()
-                .map_or_else(|| core.check().map(|()| None), |event| Ok(Some(event)))
-                .into()
+        let next = |core: &mut Core, _| match core.take_event() {
+            None => core.check().map(|()| None),
+            event => Ok(event),
         };
-        self.0.wait(CONNECTION, Time::NEVER, next).await
+        self.0.wait_for(CONNECTION, Time::NEVER, next).await
     }
 
     pub fn try_next_event(&self) -> Option<Event> {
@@ -195,11 +194,9 @@ impl Client {
         params: Value,
         timeout: Duration,
     ) -> Result<Value, Error> {
-        let call =
-            OpenCall(&self.0, self.0.with(|core, now| core.call(now, operation, params, timeout))?);
-        self.0
-            .wait(call.1, Time::NEVER, |core, _| core.take_outcome(call.1).transpose().into())
-            .await
+        let handle = self.0.with(|core, now| core.call(now, operation, params, timeout))?;
+        let _call = OpenCall(&self.0, handle);
+        self.0.wait_for(handle, Time::NEVER, |core, _| core.take_outcome(handle).transpose()).await
     }
 
     /// Serves an Operation. A name with no leading slash lies under the client's own.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
 use super::core::{CONNECTION, Core, Handle};
-use super::error::Error;
+use super::error::{Error, Result};
 use super::socket::{ReceiveBuffer, Socket};
 use crate::identity::Credential;
 use crate::time::Time;
@@ -40,19 +40,13 @@ struct State {
 
 /// What one try of a waiting call found.
 pub enum Attempt<T> {
-    Done(Result<T, Error>),
+    Done(Result<T>),
     /// Try again when the handle changes, or at this time.
     Again(Time),
 }
 
-impl<T> From<Result<Option<T>, Error>> for Attempt<T> {
-    fn from(result: Result<Option<T>, Error>) -> Attempt<T> {
-        result.transpose().map_or(Attempt::Again(Time::NEVER), Attempt::Done)
-    }
-}
-
 impl Driver {
-    pub fn start(credential: &Credential) -> Result<Arc<Driver>, Error> {
+    pub fn start(credential: &Credential) -> Result<Arc<Driver>> {
         let literal: Vec<SocketAddr> = credential.hubs.iter().flat_map(|hub| hub.parse()).collect();
         let has_names = literal.len() < credential.hubs.len();
         let socket = match has_names || literal.iter().any(SocketAddr::is_ipv6) {
@@ -61,16 +55,9 @@ impl Driver {
         };
         let seed = ring::rand::generate(&ring::rand::SystemRandom::new())
             .expect("the kernel gives random bytes");
-        let mut core = Core::new(
-            Time::now(),
-            credential,
-            if has_names {
-                resolve_briefly(credential.hubs.clone())?.unwrap_or(literal)
-            } else {
-                literal
-            },
-            u64::from_ne_bytes(seed.expose()),
-        );
+        let resolved = has_names.then(|| resolve_briefly(credential.hubs.clone())).transpose()?;
+        let hubs = resolved.flatten().unwrap_or(literal);
+        let mut core = Core::new(Time::now(), credential, hubs, u64::from_ne_bytes(seed.expose()));
         // Containers share their host's. Without one, the hub cannot tell this machine from others.
         if let Ok(boot_id) = std::fs::read("/proc/sys/kernel/random/boot_id") {
             core.set_boot_id(boot_id.trim_ascii());
@@ -111,7 +98,7 @@ impl Driver {
         handle: Handle,
         give_up: Time,
         mut attempt: impl FnMut(&mut Core, Time) -> Attempt<T>,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         std::future::poll_fn(|context| {
             let mut state = self.lock();
             let now = Time::now();
@@ -136,8 +123,22 @@ impl Driver {
         .await
     }
 
-    /// Wakes whoever waits on a handle that is being closed.
-    pub fn wake(&self, handle: Handle) {
+    /// As [`wait`](Driver::wait), for a call that only a change of its handle can end.
+    #[inline]
+    pub fn wait_for<T>(
+        &self,
+        handle: Handle,
+        give_up: Time,
+        mut take: impl FnMut(&mut Core, Time) -> Result<Option<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        self.wait(handle, give_up, move |core, now| {
+            take(core, now).transpose().map_or(Attempt::Again(Time::NEVER), Attempt::Done)
+        })
+    }
+
+    /// Closes a handle with `close`, and wakes whoever waits on it.
+    pub fn close_handle(&self, handle: Handle, close: fn(&mut Core, Time, Handle)) {
+        self.with(|core, now| close(core, now, handle));
         let waiting = self.lock().waiting.remove(&handle);
         wake_all(waiting.into_iter().flat_map(|(wakers, _)| wakers));
     }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use crate::wire::control::{FlowClose, Refusal, RefusalCode};
 
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -46,7 +48,11 @@ impl Error {
     }
 
     pub(crate) fn invalid(problem: impl ToString) -> Error {
-        Refusal::new(RefusalCode::Invalid, problem).into()
+        Error::refused(RefusalCode::Invalid, problem)
+    }
+
+    pub(crate) fn refused(code: RefusalCode, message: impl ToString) -> Error {
+        Refusal::new(code, message).into()
     }
 }
 

@@ -32,8 +32,7 @@ pub(super) struct OpenCall<'a>(pub &'a Owner, pub Handle);
 
 impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
-        self.0.with(|core, now| core.abandon_call(now, self.1));
-        self.0.wake(self.1);
+        self.0.close_handle(self.1, Core::abandon_call);
     }
 }
 
@@ -43,14 +42,12 @@ impl Service {
     }
 
     pub async fn recv_async(&self) -> Result<Request, Error> {
-        self.client.wait(self.handle, Time::NEVER, |core, now| self.take(core, now).into()).await
+        self.client.wait_for(self.handle, Time::NEVER, |core, now| self.take(core, now)).await
     }
 
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Request, Error> {
-        block_on(
-            self.client
-                .wait(self.handle, Time::now() + timeout, |core, now| self.take(core, now).into()),
-        )
+        let give_up = Time::now() + timeout;
+        block_on(self.client.wait_for(self.handle, give_up, |core, now| self.take(core, now)))
     }
 
     pub fn try_recv(&self) -> Result<Option<Request>, Error> {
@@ -59,8 +56,7 @@ impl Service {
 
     /// Stops serving, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
-        self.client.with(|core, now| core.stop_serving(now, self.handle));
-        self.client.wake(self.handle);
+        self.client.close_handle(self.handle, Core::stop_serving);
     }
 
     fn take(&self, core: &mut Core, now: Time) -> Result<Option<Request>, Error> {
@@ -68,7 +64,6 @@ impl Service {
             operation: request.ticket.operation.clone(),
             params: request.params,
             caller: request.caller,
-
             client: self.client.clone(),
             ticket: Some(request.ticket),
         }))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::core::{CONNECTION, Core, Handle};
 use super::driver::{Attempt, Driver};
-use super::error::Error;
+use super::error::Result;
 use crate::time::Time;
 
 /// How long closing waits for messages that are still on their way to the hub.
@@ -29,7 +29,7 @@ impl Drop for Owner {
 }
 
 impl Owner {
-    pub async fn close(&self) -> Result<(), Error> {
+    pub async fn close(&self) -> Result<()> {
         let give_up = Time::now() + LINGER;
         let flushed =
             self.wait(CONNECTION, give_up, |core, now| match core.close_publications(now) {
@@ -41,8 +41,8 @@ impl Owner {
             });
         let flushed = flushed.await;
         self.with(Core::close);
-        let finished = |core: &mut Core, _| Ok(core.is_finished().then_some(())).into();
-        let finished = self.wait(CONNECTION, Time::now() + LINGER, finished).await;
+        let finished = |core: &mut Core, _| Ok(core.is_finished().then_some(()));
+        let finished = self.wait_for(CONNECTION, Time::now() + LINGER, finished).await;
         flushed.and(self.with(|core, _| core.take_losses())).and(finished)
     }
 
@@ -51,13 +51,12 @@ impl Owner {
     pub async fn answered(
         &self,
         handle: Handle,
-        is_accepted: impl Fn(&Core) -> Result<bool, Error>,
-    ) -> Result<(), Error> {
+        is_accepted: impl Fn(&Core) -> Result<bool>,
+    ) -> Result<()> {
         let settled = |core: &mut Core, _| {
-            let settled =
-                core.is_put_off(handle).and_then(|put_off| Ok(is_accepted(core)? || put_off));
-            settled.map(|yes| yes.then_some(())).into()
+            let is_put_off = core.is_put_off(handle)?;
+            Ok((is_accepted(core)? || is_put_off).then_some(()))
         };
-        self.wait(handle, Time::NEVER, settled).await
+        self.wait_for(handle, Time::NEVER, settled).await
     }
 }

@@ -45,14 +45,12 @@ impl Publisher {
 
     async fn publish_by(&self, payload: impl AsRef<[u8]>, give_up: Time) -> Result<(), Error> {
         let mut called = None;
-        let publish = move |core: &mut Core, now| match core.publish_since(
-            now,
-            self.handle,
-            *called.get_or_insert(now),
-            payload.as_ref(),
-        ) {
-            Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
-            result => Attempt::Done(result),
+        let publish = move |core: &mut Core, now| {
+            let origin = *called.get_or_insert(now);
+            match core.publish_since(now, self.handle, origin, payload.as_ref()) {
+                Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
+                result => Attempt::Done(result),
+            }
         };
         self.client.wait(self.handle, give_up, publish).await
     }
@@ -68,9 +66,8 @@ impl Publisher {
     }
 
     pub async fn flush_async(&self, timeout: Duration) -> Result<(), Error> {
-        let flushed =
-            |core: &mut Core, _| core.is_flushed(self.handle).map(|yes| yes.then_some(())).into();
-        self.client.wait(self.handle, Time::now() + timeout, flushed).await
+        let flushed = |core: &mut Core, _| Ok(core.is_flushed(self.handle)?.then_some(()));
+        self.client.wait_for(self.handle, Time::now() + timeout, flushed).await
     }
 
     /// Waits until the flow has a subscriber.
@@ -79,10 +76,8 @@ impl Publisher {
     }
 
     pub async fn wait_subscribed_async(&self, timeout: Duration) -> Result<(), Error> {
-        let heard = |core: &mut Core, _| {
-            status(core, self.handle).map(|status| status.subscribed.then_some(())).into()
-        };
-        self.client.wait(self.handle, Time::now() + timeout, heard).await
+        let heard = |core: &mut Core, _| Ok(status(core, self.handle)?.subscribed.then_some(()));
+        self.client.wait_for(self.handle, Time::now() + timeout, heard).await
     }
 
     /// The flow's state and grant, and whether anyone is subscribed.
@@ -94,14 +89,12 @@ impl Publisher {
 
     /// Closes the flow, after what was published has gone. It does not wait for that.
     pub fn close(&self) {
-        self.client.with(|core, now| core.close_publication(now, self.handle));
-        self.client.wake(self.handle);
+        self.client.close_handle(self.handle, Core::close_publication);
     }
 }
 
 impl Drop for Publisher {
     fn drop(&mut self) {
-        self.client.with(|core, now| core.release_publication(now, self.handle));
-        self.client.wake(self.handle);
+        self.client.close_handle(self.handle, Core::release_publication);
     }
 }

@@ -35,16 +35,13 @@ impl Subscriber {
 
     /// Nothing is lost if the future is dropped.
     pub async fn recv_async(&self) -> Result<Message, Error> {
-        self.client
-            .wait(self.handle, Time::NEVER, |core, now| self.take_message(core, now).into())
-            .await
+        let take = |core: &mut Core, now| self.take_message(core, now);
+        self.client.wait_for(self.handle, Time::NEVER, take).await
     }
 
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message, Error> {
-        let give_up = Time::now() + timeout;
-        block_on(
-            self.client.wait(self.handle, give_up, |core, now| self.take_message(core, now).into()),
-        )
+        let take = |core: &mut Core, now| self.take_message(core, now);
+        block_on(self.client.wait_for(self.handle, Time::now() + timeout, take))
     }
 
     pub fn try_recv(&self) -> Result<Option<Message>, Error> {
@@ -58,15 +55,13 @@ impl Subscriber {
 
     pub async fn next_async(&self) -> Result<Received, Error> {
         self.client
-            .wait(self.handle, Time::NEVER, |core, now| core.take(now, self.handle).into())
+            .wait_for(self.handle, Time::NEVER, |core, now| core.take(now, self.handle))
             .await
     }
 
     pub fn next_timeout(&self, timeout: Duration) -> Result<Received, Error> {
-        let give_up = Time::now() + timeout;
-        block_on(
-            self.client.wait(self.handle, give_up, |core, now| core.take(now, self.handle).into()),
-        )
+        let take = |core: &mut Core, now| core.take(now, self.handle);
+        block_on(self.client.wait_for(self.handle, Time::now() + timeout, take))
     }
 
     pub fn try_next(&self) -> Result<Option<Received>, Error> {
@@ -75,8 +70,7 @@ impl Subscriber {
 
     /// Unsubscribes, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
-        self.client.with(|core, now| core.unsubscribe(now, self.handle));
-        self.client.wake(self.handle);
+        self.client.close_handle(self.handle, Core::unsubscribe);
     }
 
     fn take_message(&self, core: &mut Core, now: Time) -> Result<Option<Message>, Error> {

@@ -192,13 +192,10 @@ pub struct Gap {
 
 impl std::fmt::Display for Gap {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (name, reason) = (&self.flow.name, self.reason);
         match self.count {
-            Some(count) => {
-                write!(formatter, "missed {count} of {}: {}", self.flow.name, self.reason)
-            }
-            None => {
-                write!(formatter, "may have missed some of {}: {}", self.flow.name, self.reason)
-            }
+            Some(count) => write!(formatter, "missed {count} of {name}: {reason}"),
+            None => write!(formatter, "may have missed some of {name}: {reason}"),
         }
     }
 }

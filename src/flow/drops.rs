@@ -99,12 +99,12 @@ impl FlowDrops {
     }
 
     /// `None` if this end has dropped nothing.
-    pub fn own(&self) -> Option<&Drops> {
-        self.0.as_ref().map(|counts| &counts.own)
+    pub fn own(&self) -> Option<Box<Drops>> {
+        self.0.as_ref().map(|counts| Box::new(counts.own))
     }
 
-    pub fn at_peer(&self) -> Option<&Drops> {
-        Some(&self.0.as_ref()?.reports.as_ref()?.from_peer)
+    pub fn at_peer(&self) -> Option<Box<Drops>> {
+        Some(Box::new(self.0.as_ref()?.reports.as_ref()?.from_peer))
     }
 
     fn add_unreported(&mut self, reason: DropReason, count: u64) {

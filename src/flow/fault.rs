@@ -3,17 +3,29 @@
 use crate::ledger::DropReason;
 use crate::wire::control::{CloseReason, FlowClose, FlowWarning, WarningCode};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
+    #[error("the publisher kept going over its granted rate")]
     Flooded,
     /// A reliable message has stood incomplete for too long.
+    #[error("a message stood incomplete for a minute")]
     Stalled,
     /// A reliable sequence never came, though every datagram did.
+    #[error("the publisher left out a sequence number")]
     Hole,
     /// A reliable frame could not be used.
+    #[error("the publisher sent a {}", .0.meaning())]
     BadFrame(DropReason),
+    #[error(
+        "messages are dropped because their origin times lie in the future; \
+         stamp each with the earliest time that the hub's clock can show"
+    )]
     FutureOrigin,
     /// A best-effort flow's numbering broke, and has been picked up afresh.
+    #[error(
+        "messages were dropped because of a wrong sequence number; \
+         number each one higher than the one before"
+    )]
     Renumbered,
 }
 
@@ -37,26 +49,5 @@ impl Fault {
             _ => return None,
         };
         Some(FlowWarning { code, message: self.to_string(), ttl_needed: None })
-    }
-}
-
-impl std::fmt::Display for Fault {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(match self {
-            Fault::Flooded => "the publisher kept going over its granted rate",
-            Fault::Stalled => "a message stood incomplete for a minute",
-            Fault::Hole => "the publisher left out a sequence number",
-            Fault::BadFrame(reason) => {
-                return write!(formatter, "the publisher sent a {}", reason.meaning());
-            }
-            Fault::FutureOrigin => {
-                "messages are dropped because their origin times lie in the future; \
-                 stamp each with the earliest time that the hub's clock can show"
-            }
-            Fault::Renumbered => {
-                "messages were dropped because of a wrong sequence number; \
-                 number each one higher than the one before"
-            }
-        })
     }
 }

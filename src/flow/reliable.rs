@@ -326,7 +326,7 @@ impl Log {
     }
 
     /// Hands on whatever is known not to have arrived. A message that may have arrived becomes a
-    /// gap, never a duplicate; tkeep number is returned. `received_through` removes the doubt.
+    /// gap, never a duplicate; their number is returned. `received_through` removes the doubt.
     pub(super) fn undelivered(
         &self,
         received_through: Option<u64>,

@@ -73,13 +73,8 @@ impl Backlog {
             let payload = match payload {
                 Payload::Shared(payload) => payload,
                 Payload::Borrowed(bytes) => {
-                    write(&Piece {
-                        sequence,
-                        origin,
-                        arrived,
-                        body: Body::Whole(bytes),
-                        span: None,
-                    });
+                    let body = Body::Whole(bytes);
+                    write(&Piece { sequence, origin, arrived, body, span: None });
                     self.waiting.pop();
                     return true;
                 }
@@ -89,13 +84,8 @@ impl Backlog {
         }
         self.started.take_if(|started| {
             let (body, next) = Body::part_of(&started.payload, started.offset);
-            write(&Piece {
-                sequence: started.sequence,
-                origin: started.origin,
-                arrived,
-                body,
-                span: None,
-            });
+            let Started { sequence, origin, .. } = *started;
+            write(&Piece { sequence, origin, arrived, body, span: None });
             started.offset = next.unwrap_or(0);
             next.is_none()
         });

@@ -11,6 +11,9 @@ use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 
+/// What one connection may hold in messages that are incomplete or out of order.
+pub const REASSEMBLY_BYTES: usize = 32 << 20;
+
 pub struct Endpoint {
     /// The ends of hops, by the slot in their channel id.
     pub inbound: Table<Inbound>,
@@ -38,26 +41,26 @@ pub enum Notice {
     Dropped(Time),
 }
 
-impl Endpoint {
-    pub fn for_shard(reassembly_bytes: usize) -> Endpoint {
-        Endpoint {
-            inbound: Table::dense(),
-            outbound: Table::dense(),
-            ..Endpoint::new(reassembly_bytes)
-        }
-    }
-
-    pub fn new(reassembly_bytes: usize) -> Endpoint {
+/// For a client.
+impl Default for Endpoint {
+    fn default() -> Endpoint {
         Endpoint {
             inbound: Table::sparse(),
             outbound: Table::sparse(),
             ledger: Ledger::default(),
             transit: Transit::default(),
             outbox: Outbox::default(),
-            reassembly: Budget::new(reassembly_bytes),
+            reassembly: Budget::new(REASSEMBLY_BYTES),
             stall: Time::LONG_AGO..Time::LONG_AGO,
             notices: Vec::new(),
         }
+    }
+}
+
+impl Endpoint {
+    pub fn for_shard(reassembly_bytes: usize) -> Endpoint {
+        let (inbound, outbound) = (Table::dense(), Table::dense());
+        Endpoint { inbound, outbound, reassembly: Budget::new(reassembly_bytes), ..Self::default() }
     }
 
     pub fn connection_of(&self, id: FlowId) -> Option<ConnectionId> {

@@ -31,6 +31,9 @@ pub enum Outcome {
     Lost,
 }
 
+/// Is told what became of each frame.
+pub type Report<'a> = dyn FnMut(FlowId, SentFrame, Outcome) + 'a;
+
 struct Datagram {
     counter: u64,
     sent: Time,
@@ -101,7 +104,8 @@ impl Flight {
     /// Notes what went into the `packed`th of the datagrams that are not sealed yet.
     #[inline]
     pub fn record_frame(&mut self, packed: u32, flow: FlowId, frame: SentFrame) {
-        if self.has_unsealed_frames()
+        let frames_end = self.frames_start.wrapping_add(self.frames.len() as u32);
+        if self.frames_sealed != frames_end
             && let Some((last_flow, SentFrame::Data(last), last_packed)) = self.frames.back_mut()
             && let SentFrame::Data(span) = frame
             && (*last_flow, *last_packed) == (flow, packed)
@@ -110,18 +114,6 @@ impl Flight {
             return;
         }
         self.frames.push_back((flow, frame, packed));
-    }
-
-    #[inline]
-    pub fn has_unsealed_frames(&self) -> bool {
-        self.frames_sealed != self.frames_start.wrapping_add(self.frames.len() as u32)
-    }
-
-    /// Whether `bytes` more would call for an ACK.
-    #[inline]
-    pub fn is_ack_due(&self, bytes: usize) -> bool {
-        self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
-            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS
     }
 
     /// Records the `packed`th datagram. `seal` is told whether to ask for an ACK, and gives the
@@ -139,7 +131,9 @@ impl Flight {
         let unsealed = self.frames.range(first_frame.wrapping_sub(self.frames_start) as usize..);
         let frame_count = unsealed.take_while(|frame| frame.2 == packed).count() as u8;
         self.frames_sealed = first_frame.wrapping_add(frame_count.into());
-        let ack_wanted = probe || frame_count > 0 || self.is_ack_due(bytes);
+        let is_ack_due = self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
+            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS;
+        let ack_wanted = probe || frame_count > 0 || is_ack_due;
         if ack_wanted {
             (self.unasked_bytes, self.unasked_datagrams, self.last_asked) = (0, 0, now);
             self.awaited_acks += 1;
@@ -161,7 +155,7 @@ impl Flight {
         body: &[u8],
         trusted: Time,
         stall: Range<Time>,
-        report: &mut impl FnMut(FlowId, SentFrame, Outcome),
+        report: &mut Report,
     ) -> bool {
         let Some((ack, ranges)) = Ack::parse(body) else { return false };
         let asked_by = self.index_of(ack.asked_by.get());
@@ -191,11 +185,7 @@ impl Flight {
     }
 
     /// A datagram is lost once a later one is acknowledged and it has had time to catch up.
-    pub fn detect_losses(
-        &mut self,
-        now: Time,
-        report: &mut impl FnMut(FlowId, SentFrame, Outcome),
-    ) {
+    pub fn detect_losses(&mut self, now: Time, report: &mut Report) {
         while let Some(oldest) = self.datagrams.front() {
             // A peer that never acknowledges must not make probes pile up.
             let crowded_out = self.datagrams.len() > 2 * MAX_DATAGRAMS;
@@ -252,12 +242,7 @@ impl Flight {
     }
 
     /// False if its outcome was known already.
-    fn settle(
-        &mut self,
-        index: usize,
-        outcome: Outcome,
-        report: &mut impl FnMut(FlowId, SentFrame, Outcome),
-    ) -> bool {
+    fn settle(&mut self, index: usize, outcome: Outcome, report: &mut Report) -> bool {
         let datagram = &mut self.datagrams[index];
         let bytes = u32::from(std::mem::take(&mut datagram.bytes));
         if bytes == 0 {

@@ -20,7 +20,7 @@ mod transit;
 use std::time::Duration;
 
 pub use clock::HubClock;
-pub use endpoint::{Endpoint, Notice};
+pub use endpoint::{Endpoint, Notice, REASSEMBLY_BYTES};
 pub use liveness::ConnectionState;
 pub use receive::{Arrival, Opened};
 
@@ -43,8 +43,6 @@ use replay::ReplayWindow;
 use roaming::Challenge;
 use scheduler::Scheduler;
 
-/// What one connection may hold in messages that are incomplete or out of order.
-pub const REASSEMBLY_BYTES: usize = 32 << 20;
 /// The hub's guess at a round trip until it has measured one.
 const FIRST_ROUND_TRIP: Duration = Duration::from_millis(10);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);

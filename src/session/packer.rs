@@ -4,7 +4,7 @@ use zerocopy::FromBytes;
 
 use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Route};
 use crate::wire::datagram::{HEADER_BYTES, TAG_BYTES};
-use crate::wire::frame::{self, Header};
+use crate::wire::frame::{self, FlowId, Header, Kind};
 
 /// Datagrams of one size go to the kernel in one call, which is worth this much padding.
 const MAX_PADDING_BYTES: usize = 200;
@@ -65,6 +65,11 @@ impl Packer {
             self.buffer.extend_from_slice(prefix);
         }
         self.buffer.extend_from_slice(body);
+    }
+
+    /// Appends any frame but FLOW_DATA.
+    pub fn signal(&mut self, outbox: &mut Outbox, kind: Kind, flow: FlowId, body: &[u8]) {
+        self.push(outbox, Header::signal(kind, flow, body.len()), &[], body);
     }
 
     /// Calls `seal` with each datagram's number and bytes, and whether it is the last.

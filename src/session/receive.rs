@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::flight::{Outcome, SentFrame};
+use super::flight::{Outcome, Report, SentFrame};
 use super::roaming::Challenge;
 use super::{
     AckRequest, ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side,
@@ -279,8 +279,8 @@ impl Session {
         match (frame.header.kind()?, &mut self.side) {
             (Kind::Ack, _) => {
                 let (trusted, stall) = (self.liveness.since(), endpoint.stall.clone());
-                self.settle(now, endpoint, |flight, mut report| {
-                    flight.handle_ack(now, frame.body, trusted, stall, &mut report)
+                self.settle(now, endpoint, |flight, report| {
+                    flight.handle_ack(now, frame.body, trusted, stall, report)
                 })
                 .then_some(())?;
             }
@@ -330,7 +330,7 @@ impl Session {
         &mut self,
         now: Time,
         endpoint: &mut Endpoint,
-        decide: impl FnOnce(&mut super::Flight, &mut dyn FnMut(FlowId, SentFrame, Outcome)) -> R,
+        decide: impl FnOnce(&mut super::Flight, &mut Report) -> R,
     ) -> R {
         decide(&mut self.flight, &mut |flow, frame, outcome| match (frame, outcome) {
             (SentFrame::Data(span), Outcome::Acknowledged) => {

@@ -14,7 +14,7 @@ use crate::flow::{Body, FlowKind, FlowState, Outbound, Payload, SendQueue, Times
 use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::datagram::Ask;
-use crate::wire::frame::{self, FlowId, Header, Kind, MAX_BODY_BYTES};
+use crate::wire::frame::{FlowId, Header, Kind, MAX_BODY_BYTES};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
 
@@ -157,20 +157,14 @@ impl Session {
     /// Packs credit and queued data. True if the last datagram must ask for an ACK.
     fn pack_paced(&mut self, now: Time, endpoint: &mut Endpoint) -> bool {
         if now >= self.flight.loss_deadline() {
-            self.settle(now, endpoint, |flight, mut report| flight.detect_losses(now, &mut report));
+            self.settle(now, endpoint, |flight, report| flight.detect_losses(now, report));
         }
         // Credit ignores the window: it is tiny, and the other direction waits for it.
         for id in self.credits.take_due(now) {
             if let Some(flow) = receive::find(self.id, &mut self.control, &mut endpoint.inbound, id)
             {
                 let credit = Credit::new(flow.credit_limit());
-                push_signal(
-                    &mut self.paced,
-                    &mut endpoint.outbox,
-                    Kind::FlowCredit,
-                    id,
-                    credit.as_bytes(),
-                );
+                self.paced.signal(&mut endpoint.outbox, Kind::FlowCredit, id, credit.as_bytes());
                 self.flight.record_frame(self.paced.datagram_index(), id, SentFrame::Credit);
             }
         }
@@ -188,7 +182,7 @@ impl Session {
         let timed_out = now >= self.flight.probe_deadline();
         if timed_out {
             self.flight.count_probe();
-            self.settle(now, endpoint, |flight, mut report| flight.detect_losses(now, &mut report));
+            self.settle(now, endpoint, |flight, report| flight.detect_losses(now, report));
         }
         // The pacer lets go by itself, but only an ACK opens the window.
         let is_blocked = self.held_back && self.next_release() == Time::NEVER;
@@ -220,7 +214,7 @@ impl Session {
                     part.len()
                 }
                 Body::Skip(skip) => {
-                    push_signal(packer, outbox, Kind::FlowSkip, id, skip.as_bytes());
+                    packer.signal(outbox, Kind::FlowSkip, id, skip.as_bytes());
                     size_of_val(&skip)
                 }
             };
@@ -244,13 +238,7 @@ impl Session {
                     serde_json::to_vec(&ConnectionClose { reason }).expect("it is a plain struct");
                 // What the other end has sent is acknowledged first, so that it is not left in doubt.
                 pack_ack(&mut self.urgent, outbox, now, &self.replay, self.last_ack_request);
-                push_signal(
-                    &mut self.urgent,
-                    outbox,
-                    Kind::ConnectionClose,
-                    FlowId::CONTROL,
-                    &json,
-                );
+                self.urgent.signal(outbox, Kind::ConnectionClose, FlowId::CONTROL, &json);
             }
             return;
         }
@@ -262,7 +250,7 @@ impl Session {
             && !self.side.heartbeat().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
         let lane = if shares { &mut self.paced } else { &mut self.urgent };
-        let mut push = |kind, body: &[u8]| push_signal(lane, outbox, kind, FlowId::CONTROL, body);
+        let mut push = |kind, body: &[u8]| lane.signal(outbox, kind, FlowId::CONTROL, body);
 
         let mut has_heartbeat = false;
         if let Side::Client(timer) = &mut self.side
@@ -305,22 +293,12 @@ impl Session {
             && let Some(challenge) = &mut self.challenge
         {
             challenge.handle_sent(now);
-            push_signal(
-                &mut self.urgent,
-                outbox,
-                Kind::PathChallenge,
-                FlowId::CONTROL,
-                &challenge.token,
-            );
+            self.urgent.signal(outbox, Kind::PathChallenge, FlowId::CONTROL, &challenge.token);
             self.urgent.finish(outbox, &challenge.route, true, |_, datagram, _| {
                 self.sealer.seal(self.id, Ask::Nothing, datagram);
             });
         }
     }
-}
-
-fn push_signal(lane: &mut Packer, outbox: &mut Outbox, kind: Kind, flow: FlowId, body: &[u8]) {
-    lane.push(outbox, frame::Header::signal(kind, flow, body.len()), &[], body);
 }
 
 fn pack_ack(

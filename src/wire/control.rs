@@ -103,7 +103,7 @@ pub type RequestId = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Empty {}
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SubscribeRequest {
     pub request: RequestId,
     /// A name or a pattern.
@@ -111,7 +111,7 @@ pub struct SubscribeRequest {
     #[serde(default)]
     pub qos: Want,
     /// Refuse, and keep no standing interest, if no such flow exists now.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub must_exist: bool,
 }
 
@@ -151,7 +151,7 @@ pub struct FlowOffer {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub originals: Vec<Original>,
     /// Its publisher reports the messages that it drops before sending them.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reports_drops: bool,
 }
 
@@ -205,7 +205,7 @@ pub struct PublishResponse {
     /// What the hub reduced, and why.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub changes: Vec<String>,
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub subscribed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refusal: Option<Refusal>,
@@ -406,7 +406,7 @@ pub struct OperationError {
     pub operation: String,
     pub error: Refusal,
     /// From a server only: it never started the handler.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub declined: bool,
 }
 
@@ -437,10 +437,6 @@ pub struct ServeResponse {
     pub request: RequestId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<Refusal>,
-}
-
-fn is_false(value: &bool) -> bool {
-    !value
 }
 
 fn is_zero(value: &u64) -> bool {

@@ -1,5 +1,6 @@
 //! The clear header that starts every datagram.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -39,9 +40,7 @@ pub enum Kind {
 }
 
 /// Names a connection. The top byte is its shard and the rest is its slot there.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId(pub u32);
 
 impl ConnectionId {

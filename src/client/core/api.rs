@@ -6,8 +6,11 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::calls::Call;
+use super::publications::Publication;
+use super::subscriptions::Subscription;
 use super::{Core, Handle, PublicationStatus, Request, Ticket};
-use crate::client::error::Error;
+use crate::client::error::{Error, Result};
 use crate::client::types::{Drive, Event, MessageView, PublishOptions, Received, SubscribeOptions};
 use crate::flow::name::Pattern;
 use crate::ledger::Ledger;
@@ -42,8 +45,8 @@ impl Core {
     }
 
     /// An error once the client has been refused for good, or closed.
-    pub fn check(&self) -> Result<(), Error> {
-        self.failure.clone().map_or(Ok(()), Err)
+    pub fn check(&self) -> Result<()> {
+        self.connection.check()
     }
 
     /// Whether the hub has every request and reply so far, or there is no hub to send them to.
@@ -54,7 +57,7 @@ impl Core {
 
     /// Whether there is nothing left to drive.
     pub fn is_finished(&self) -> bool {
-        self.failure.is_some() && self.connection.session.is_none()
+        self.connection.failure.is_some() && self.connection.session.is_none()
     }
 
     /// The best account of why no connection has come about yet, and whether waiting is futile.
@@ -78,7 +81,7 @@ impl Core {
 
     /// Whether no answer to a request can come just now: there is no hub, or it is on standby.
     /// An error if the hub left it unanswered, and the connection was given up for it.
-    pub fn is_put_off(&self, handle: Handle) -> Result<bool, Error> {
+    pub fn is_put_off(&self, handle: Handle) -> Result<bool> {
         let unanswered = &self.connection.unanswered;
         unanswered.check(handle)?;
         Ok(!self.is_connected() || unanswered.standby(handle).is_some())
@@ -93,31 +96,23 @@ impl Core {
         self.publications.unsent(&self.connection.endpoint) + self.subscriptions.unread()
     }
 
-    fn new_handle(&mut self) -> Result<Handle, Error> {
-        self.check()?;
-        self.last_handle += 1;
-        Ok(self.last_handle)
-    }
-
-    fn full_name(&self, name: &str) -> Result<Arc<str>, Error> {
+    fn full_name(&self, name: &str) -> Result<Arc<str>> {
         Pattern::resolve(name, self.name()).and_then(Pattern::into_name).map_err(Error::invalid)
     }
 }
 
 /// Publishing.
 impl Core {
-    pub fn advertise(
-        &mut self,
-        now: Time,
-        name: &str,
-        options: PublishOptions,
-    ) -> Result<Handle, Error> {
-        let (name, handle) = (self.full_name(name)?, self.new_handle()?);
-        self.publications.add(now, handle, name, options, &mut self.connection).map(|()| handle)
+    pub fn advertise(&mut self, now: Time, name: &str, options: PublishOptions) -> Result<Handle> {
+        let publication = Publication::new(self.full_name(name)?, options)?;
+        let handle = self.connection.new_handle()?;
+        self.publications.insert(handle, publication);
+        self.publications.ask(now, handle, &mut self.connection);
+        Ok(handle)
     }
 
     #[inline]
-    pub fn publish(&mut self, now: Time, handle: Handle, bytes: &[u8]) -> Result<(), Error> {
+    pub fn publish(&mut self, now: Time, handle: Handle, bytes: &[u8]) -> Result<()> {
         self.publish_since(now, handle, now, bytes)
     }
 
@@ -129,7 +124,7 @@ impl Core {
         handle: Handle,
         origin: Time,
         bytes: &[u8],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.publications.get_mut(handle)?.publish(now, origin, bytes, &mut self.connection)
     }
 
@@ -137,7 +132,7 @@ impl Core {
         self.publications.get(handle).map_or(now, |publication| publication.retry_at(now))
     }
 
-    pub fn is_flushed(&mut self, handle: Handle) -> Result<bool, Error> {
+    pub fn is_flushed(&mut self, handle: Handle) -> Result<bool> {
         self.publications.get_mut(handle)?.is_flushed(handle, &self.connection)
     }
 
@@ -169,7 +164,7 @@ impl Core {
             })
     }
 
-    pub fn take_losses(&mut self) -> Result<(), Error> {
+    pub fn take_losses(&mut self) -> Result<()> {
         self.publications.take_losses()
     }
 
@@ -185,26 +180,24 @@ impl Core {
         now: Time,
         pattern: &str,
         options: SubscribeOptions,
-    ) -> Result<Handle, Error> {
+    ) -> Result<Handle> {
         let pattern = Pattern::resolve(pattern, self.name()).map_err(Error::invalid)?.to_string();
-        let handle = self.new_handle()?;
-        self.subscriptions.add(now, handle, pattern, options, &mut self.connection)?;
-        Ok(handle)
+        self.subscriptions.add(now, Subscription::new(pattern, options)?, &mut self.connection)
     }
 
-    pub fn subscribe_commands(&mut self, now: Time, name: &str) -> Result<Handle, Error> {
-        let (name, handle) = (self.full_name(name)?.to_string(), self.new_handle()?);
-        self.subscriptions
-            .add_for_commands(now, handle, name, &mut self.connection)
-            .map(|()| handle)
+    /// Subscribes to one flow by name, and accepts it only with the command class.
+    pub fn subscribe_commands(&mut self, now: Time, name: &str) -> Result<Handle> {
+        let subscription = Subscription::for_commands(now, self.full_name(name)?.to_string())?;
+        self.subscriptions.add(now, subscription, &mut self.connection)
     }
 
     /// Whether the hub has accepted the subscription.
-    pub fn is_subscribed(&self, handle: Handle) -> Result<bool, Error> {
-        self.check().and(self.subscriptions.is_accepted(handle))
+    pub fn is_subscribed(&self, handle: Handle) -> Result<bool> {
+        self.check()?;
+        Ok(self.subscriptions.get(handle)?.outcome.clone().transpose()?.is_some())
     }
 
-    pub fn take(&mut self, now: Time, handle: Handle) -> Result<Option<Received>, Error> {
+    pub fn take(&mut self, now: Time, handle: Handle) -> Result<Option<Received>> {
         self.take_with(now, handle, |view| view.to_message())
     }
 
@@ -215,9 +208,11 @@ impl Core {
         now: Time,
         handle: Handle,
         read: impl FnOnce(MessageView) -> M,
-    ) -> Result<Option<Received<M>>, Error> {
+    ) -> Result<Option<Received<M>>> {
         match self.subscriptions.take(now, handle, read, &mut self.connection) {
-            None if self.connection.is_paused() && self.subscriptions.has_unread(handle) => {
+            None if self.connection.is_paused()
+                && !self.subscriptions.get(handle)?.inbox.is_empty() =>
+            {
                 Ok(None)
             }
             None => self.is_subscribed(handle).map(|_| None),
@@ -231,8 +226,9 @@ impl Core {
 
     /// Why the latest flow of its name was kept from a command receiver, if it was. An error if
     /// no commands can ever come.
-    pub fn command_refusal(&self, handle: Handle) -> Result<Option<Refusal>, Error> {
-        self.is_subscribed(handle).map(|_| self.subscriptions.command_refusal(handle))
+    pub fn command_refusal(&self, handle: Handle) -> Result<Option<Refusal>> {
+        self.is_subscribed(handle)?;
+        Ok(self.subscriptions.get(handle)?.slot.as_ref().and_then(|slot| slot.refusal.clone()))
     }
 
     pub fn unsubscribe(&mut self, now: Time, handle: Handle) {
@@ -248,33 +244,30 @@ impl Core {
         operation: &str,
         params: Value,
         timeout: Duration,
-    ) -> Result<Handle, Error> {
-        let (operation, handle) = (self.full_name(operation)?, self.new_handle()?);
-        self.calls.start(now, handle, operation, params, timeout)?;
-        self.calls.send(now, handle, &mut self.connection);
-        Ok(handle)
+    ) -> Result<Handle> {
+        let call = Call::new(now, self.full_name(operation)?, params, timeout)?;
+        self.calls.add(now, call, &mut self.connection)
     }
 
-    pub fn take_outcome(&mut self, handle: Handle) -> Option<Result<Value, Error>> {
-        self.calls.take_outcome(handle, self.failure.as_ref(), &mut self.connection)
+    pub fn take_outcome(&mut self, handle: Handle) -> Option<Result<Value>> {
+        self.calls.take_outcome(handle, &mut self.connection)
     }
 
     pub fn abandon_call(&mut self, now: Time, handle: Handle) {
         self.calls.abandon(now, handle, &mut self.connection);
     }
 
-    pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle, Error> {
-        let (operation, handle) = (self.full_name(operation)?, self.new_handle()?);
-        self.services.add(now, handle, operation, &mut self.connection);
-        Ok(handle)
+    pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle> {
+        let operation = self.full_name(operation)?;
+        self.services.add(now, operation, &mut self.connection)
     }
 
     /// Whether the hub has accepted the service.
-    pub fn is_serving(&self, handle: Handle) -> Result<bool, Error> {
+    pub fn is_serving(&self, handle: Handle) -> Result<bool> {
         self.check().and(self.services.is_accepted(handle))
     }
 
-    pub fn take_request(&mut self, now: Time, handle: Handle) -> Result<Option<Request>, Error> {
+    pub fn take_request(&mut self, now: Time, handle: Handle) -> Result<Option<Request>> {
         let request = self.services.take_request(now, handle);
         if request.is_some() { Ok(request) } else { self.is_serving(handle).map(|_| None) }
     }
@@ -288,7 +281,7 @@ impl Core {
         now: Time,
         ticket: Ticket,
         outcome: Result<Value, String>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.services.respond(now, ticket, outcome, &mut self.connection)
     }
 

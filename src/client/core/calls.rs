@@ -7,10 +7,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::connection::{Connection, Handle};
-use crate::client::error::Error;
+use crate::client::error::{Error, Result};
 use crate::time::Time;
 use crate::wire::control::{
-    Control, MAX_REQUEST_BYTES, MAX_TIMEOUT, OperationRequest, Refusal, RefusalCode,
+    Control, MAX_REQUEST_BYTES, MAX_TIMEOUT, OperationRequest, RefusalCode,
 };
 use crate::wire::frame::FlowId;
 
@@ -25,7 +25,7 @@ pub struct Calls {
     deadlines: BTreeSet<(Time, Handle)>,
 }
 
-struct Call {
+pub struct Call {
     operation: Arc<str>,
     started: Time,
     timeout: Duration,
@@ -36,29 +36,29 @@ enum Stage {
     /// For a connection, with its parameters.
     Waiting(Value),
     Sent,
-    Ended(Result<Value, Refusal>),
+    Ended(Result<Value>),
 }
 
-impl Calls {
-    pub fn start(
-        &mut self,
-        now: Time,
-        handle: Handle,
-        operation: Arc<str>,
-        params: Value,
-        timeout: Duration,
-    ) -> Result<(), Error> {
+impl Call {
+    pub fn new(now: Time, operation: Arc<str>, params: Value, timeout: Duration) -> Result<Call> {
         check_size(&params)?;
         if timeout > MAX_TIMEOUT {
             return Err(Error::invalid("a timeout may be at most 24 hours"));
         }
-        let stage = Stage::Waiting(params);
-        self.all.insert(handle, Call { operation, started: now, timeout, stage });
-        self.deadlines.insert((now + timeout, handle));
-        Ok(())
+        Ok(Call { operation, started: now, timeout, stage: Stage::Waiting(params) })
+    }
+}
+
+impl Calls {
+    pub fn add(&mut self, now: Time, call: Call, connection: &mut Connection) -> Result<Handle> {
+        let handle = connection.new_handle()?;
+        self.deadlines.insert((call.started + call.timeout, handle));
+        self.all.insert(handle, call);
+        self.send(now, handle, connection);
+        Ok(handle)
     }
 
-    pub fn send(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+    fn send(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
         let session = connection.session.as_ref().filter(|session| session.is_connected());
         let Some((session, call)) = session.zip(self.all.get_mut(&handle)) else { return };
         let Stage::Waiting(params) = &mut call.stage else { return };
@@ -80,17 +80,16 @@ impl Calls {
         }
     }
 
-    /// The call's one outcome, after which its handle is no more. `failure` is the client's own.
+    /// The call's one outcome, after which its handle is no more.
     pub fn take_outcome(
         &mut self,
-        handle: Handle,
-        failure: Option<&Error>,
+        call: Handle,
         connection: &mut Connection,
-    ) -> Option<Result<Value, Error>> {
-        let is_open = self.all.get(&handle).is_some_and(|it| !matches!(it.stage, Stage::Ended(_)));
-        (!is_open || failure.is_some()).then(|| match self.remove(handle, connection) {
-            Some(Stage::Ended(outcome)) => outcome.map_err(Error::from),
-            _ => Err(failure.cloned().unwrap_or(Error::Closed)),
+    ) -> Option<Result<Value>> {
+        let is_open = self.all.get(&call).is_some_and(|it| !matches!(it.stage, Stage::Ended(_)));
+        (!is_open || connection.failure.is_some()).then(|| match self.remove(call, connection) {
+            Some(Stage::Ended(outcome)) => outcome,
+            _ => connection.check().and(Err(Error::Closed)),
         })
     }
 
@@ -101,12 +100,7 @@ impl Calls {
         }
     }
 
-    pub fn end(
-        &mut self,
-        handle: Handle,
-        outcome: Result<Value, Refusal>,
-        connection: &mut Connection,
-    ) {
+    pub fn end(&mut self, handle: Handle, outcome: Result<Value>, connection: &mut Connection) {
         let call = self.all.get_mut(&handle);
         if let Some(call) = call.filter(|call| !matches!(call.stage, Stage::Ended(_))) {
             call.stage = Stage::Ended(outcome);
@@ -130,7 +124,7 @@ impl Calls {
                 Some(obstacle) => format!("{operation} did not run: {obstacle}"),
                 None => format!("{operation} did not reply in time"),
             };
-            self.end(handle, Err(Refusal::new(RefusalCode::Timeout, message)), connection);
+            self.end(handle, Err(Error::refused(RefusalCode::Timeout, message)), connection);
         }
     }
 
@@ -138,7 +132,7 @@ impl Calls {
         let message = "the connection was lost before the reply came; the Operation may have run";
         let sent = self.all.iter().filter(|(_, call)| matches!(call.stage, Stage::Sent));
         for handle in sent.map(|(&handle, _)| handle).collect::<Vec<_>>() {
-            self.end(handle, Err(Refusal::new(RefusalCode::TargetGone, message)), connection);
+            self.end(handle, Err(Error::refused(RefusalCode::TargetGone, message)), connection);
         }
     }
 
@@ -151,7 +145,7 @@ impl Calls {
 }
 
 /// Whether parameters or a result fit a control message.
-pub fn check_size(value: &Value) -> Result<(), Error> {
+pub fn check_size(value: &Value) -> Result<()> {
     if is_nested_past(value, MAX_NESTING) {
         return Err(Error::invalid(format!("JSON may be nested at most {MAX_NESTING} deep")));
     }

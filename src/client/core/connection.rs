@@ -4,7 +4,8 @@ use rustc_hash::FxHashSet;
 
 use super::reports::Reports;
 use super::unanswered::Unanswered;
-use crate::session::{Endpoint, REASSEMBLY_BYTES, Session};
+use crate::client::error::Error;
+use crate::session::{Endpoint, Session};
 use crate::time::Time;
 use crate::wire::control::{Control, RequestId, Withdraw};
 use crate::wire::frame::FlowId;
@@ -15,6 +16,7 @@ pub type Handle = RequestId;
 /// Among the changes, it stands for the connection, and so concerns every handle.
 pub const CONNECTION: Handle = 0;
 
+#[derive(Default)]
 pub struct Connection {
     pub session: Option<Box<Session>>,
     pub endpoint: Endpoint,
@@ -22,17 +24,20 @@ pub struct Connection {
     pub reports: Reports,
     /// The handles on which a waiting call might now succeed or fail.
     pub changes: FxHashSet<Handle>,
+    last_handle: Handle,
+    /// Why the client will never connect again.
+    pub failure: Option<Error>,
 }
 
 impl Connection {
-    pub fn new() -> Connection {
-        Connection {
-            session: None,
-            endpoint: Endpoint::new(REASSEMBLY_BYTES),
-            unanswered: Unanswered::default(),
-            reports: Reports::default(),
-            changes: FxHashSet::default(),
-        }
+    pub fn check(&self) -> Result<(), Error> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn new_handle(&mut self) -> Result<Handle, Error> {
+        self.check()?;
+        self.last_handle += 1;
+        Ok(self.last_handle)
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ring::hmac;
 
-use crate::client::error::Error;
+use crate::client::error::{Error, Result};
 use crate::identity::{Credential, PublicKey, SecretKey};
 use crate::ledger::DropReason;
 use crate::net::{Outbox, Route};
@@ -14,7 +14,7 @@ use crate::session::handshake::{Initiator, preferred_ciphers};
 use crate::session::{Endpoint, HubClock, Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
-use crate::wire::datagram::{ConnectionId, Kind, VERSION};
+use crate::wire::datagram::{ConnectionId, Header, Kind, VERSION};
 use crate::wire::hello::{Answer, Hello};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -156,7 +156,7 @@ impl Dialer {
         now: Time,
         previous: Option<ConnectionId>,
         outbox: &mut Outbox,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.refusals.retain(|_, (at, _)| now < *at + REFUSAL_MEMORY);
         if let Some(&hub) = self.hubs.get(self.next_hub) {
             self.hello.previous = previous;
@@ -183,19 +183,17 @@ impl Dialer {
         &mut self,
         now: Time,
         kind: Kind,
-        number: u32,
+        header: &Header,
         datagram: &[u8],
         endpoint: &mut Endpoint,
     ) -> Option<Reply> {
-        let Some(attempt) = self.attempts.iter_mut().find(|attempt| attempt.number == number)
+        let Some(attempt) = self.attempts.iter_mut().find(|it| it.number == header.attempt())
         else {
             endpoint.ledger.count(DropReason::UnknownConnection);
             return None;
         };
-        let obstacle = match (
-            kind,
-            (kind == Kind::Welcome).then(|| attempt.initiator.read_answer(datagram)).flatten(),
-        ) {
+        let answer = (kind == Kind::Welcome).then(|| attempt.initiator.read_answer(datagram));
+        let obstacle = match (kind, answer.flatten()) {
             (Kind::Cookie, _) if attempt.initiator.set_cookie(datagram) => {
                 endpoint.outbox.push_copy(attempt.hub.into(), true, attempt.initiator.datagram());
                 return None;
@@ -212,9 +210,8 @@ impl Dialer {
                     timers: welcome.timers,
                     hub_clock: Some(clock),
                 };
-                let (session, takes_reports) =
-                    (Box::new(Session::new(now, setup)), welcome.reports);
-                return Some(Reply::Welcome { session, takes_reports });
+                let session = Box::new(Session::new(now, setup));
+                return Some(Reply::Welcome { session, takes_reports: welcome.reports });
             }
             (_, Some(Answer::Welcome(_))) => Obstacle::Refused(Refusal::new(
                 RefusalCode::Incompatible,

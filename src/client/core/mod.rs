@@ -32,7 +32,7 @@ use crate::ledger::DropReason;
 use crate::net::{Outbox, Route};
 use crate::session::{Arrival, ConnectionState, Notice};
 use crate::time::Time;
-use crate::wire::control::{Control, Refusal, RefusalCode};
+use crate::wire::control::{Control, RefusalCode};
 use crate::wire::datagram::{Header, Kind};
 use crate::wire::hello::Farewell;
 use calls::Calls;
@@ -40,7 +40,7 @@ use connection::Connection;
 use dialer::{Dialer, Reply};
 use publications::Publications;
 use services::Services;
-use subscriptions::Subscriptions;
+use subscriptions::{OfferedIn, Subscriptions};
 
 /// An application that reads no events keeps only this many of the latest.
 const MAX_EVENTS: usize = 256;
@@ -53,26 +53,21 @@ pub struct Core {
     calls: Calls,
     services: Services,
     last_state: Option<ConnectionState>,
-    last_handle: Handle,
     events: VecDeque<Event>,
-    /// Why the client will never connect again.
-    failure: Option<Error>,
 }
 
 impl Core {
     /// `seed` must differ between clients: it sets them apart at the hub, and spreads their retries.
     pub fn new(now: Time, credential: &Credential, hubs: Vec<SocketAddr>, seed: u64) -> Core {
         Core {
-            connection: Connection::new(),
+            connection: Connection::default(),
             dialer: Box::new(Dialer::new(now, credential, hubs, seed)),
             publications: Publications::default(),
             subscriptions: Subscriptions::default(),
             calls: Calls::default(),
             services: Services::default(),
             last_state: None,
-            last_handle: CONNECTION,
             events: VecDeque::new(),
-            failure: None,
         }
     }
 
@@ -82,8 +77,7 @@ impl Core {
         let header = match Header::parse(datagram) {
             Some((Kind::Sealed, &header)) => header,
             Some((kind, header)) => {
-                let reply =
-                    self.dialer.handle_reply(now, kind, header.attempt(), datagram, endpoint);
+                let reply = self.dialer.handle_reply(now, kind, header, datagram, endpoint);
                 return self.handle_dial_reply(now, reply);
             }
             None => return endpoint.ledger.count(DropReason::MalformedDatagram),
@@ -122,11 +116,8 @@ impl Core {
         let connection = &mut self.connection;
         self.subscriptions.update_feeds(now, connection);
         self.calls.expire(now, || self.dialer.obstacle().0, connection);
-        if connection
-            .session
-            .as_ref()
-            .is_some_and(|it| connection.unanswered.has_timed_out(now, it))
-        {
+        let session = connection.session.as_ref();
+        if session.is_some_and(|it| connection.unanswered.has_timed_out(now, it)) {
             // Only a new connection can ask again without the risk of two answers.
             self.lose_session(now, Farewell::Silence);
         }
@@ -156,11 +147,11 @@ impl Core {
 
     #[inline]
     pub fn needs_flush(&self) -> bool {
-        self.connection.needs_flush() || self.subscriptions.needs_update()
+        self.connection.needs_flush() || self.subscriptions.feeds.have_changed()
     }
 
     pub fn deadline(&self) -> Time {
-        let waiting = self.subscriptions.deadline().min(self.calls.deadline());
+        let waiting = self.subscriptions.feeds.deadline().min(self.calls.deadline());
         self.connection.deadline().min(self.dialer.deadline()).min(waiting)
     }
 
@@ -172,7 +163,7 @@ impl Core {
     /// Says farewell at once. To lose nothing, close the publications and wait for them first.
     pub fn close(&mut self, now: Time) {
         self.dialer.stop();
-        self.failure.get_or_insert(Error::Closed);
+        self.connection.failure.get_or_insert(Error::Closed);
         self.connection.changes.insert(CONNECTION);
         match &mut self.connection.session {
             Some(session) if session.is_connected() => session.close(now, Farewell::Done),
@@ -197,7 +188,10 @@ impl Core {
             Control::SubscribeResponse(it) => {
                 subscriptions.handle_response(now, flow, it, connection)
             }
-            Control::PublishRequest(it) => subscriptions.handle_request(now, flow, it, connection),
+            Control::PublishRequest(it) => {
+                let offered_in = OfferedIn::PublishRequest;
+                subscriptions.handle_offer(now, it.request, flow, it.flow, offered_in, connection)
+            }
             Control::PublishAck(_) => subscriptions.start_feed(now, flow, connection),
             Control::FlowClose(it) => subscriptions.end_feed(now, flow, it, connection),
             Control::FlowReport(it) => subscriptions.handle_drop_report(flow, &it, connection),
@@ -206,7 +200,7 @@ impl Core {
             Control::OperationRequest(it) => services.handle_request(now, it, connection),
             Control::CallEnded(it) => services.forget_request(it.request),
             Control::OperationResponse(it) => calls.end(it.request, Ok(it.result), connection),
-            Control::OperationError(it) => calls.end(it.request, Err(it.error), connection),
+            Control::OperationError(it) => calls.end(it.request, Err(it.error.into()), connection),
             Control::Standby(it) => {
                 publications.end_if_on_standby(now, it.request, connection);
                 self.emit(Event::Standby(it.refusal));
@@ -293,18 +287,18 @@ impl Core {
         connection.end_session(now);
         self.last_state = None;
         self.emit(Event::Disconnected(farewell));
-        if let Some(failure) = self.failure.clone() {
+        if let Some(failure) = self.connection.failure.clone() {
             self.fail(now, failure);
         } else if farewell == Farewell::Revoked {
             let message = "this credential was revoked; make a new one with `flowhub enroll`";
-            self.fail(now, Refusal::new(RefusalCode::Revoked, message).into());
+            self.fail(now, Error::refused(RefusalCode::Revoked, message));
         } else {
             self.dialer.start(now);
         }
     }
 
     fn fail(&mut self, now: Time, error: Error) {
-        let error = self.failure.get_or_insert(error).clone();
+        let error = self.connection.failure.get_or_insert(error).clone();
         self.dialer.stop();
         self.lose_session(now, Farewell::Done);
         self.publications.fail(&error, &mut self.connection);

@@ -12,7 +12,7 @@ use crate::wire::frame::FlowId;
 #[derive(Default)]
 pub struct Reports {
     /// Whether the hub of the present connection takes reports.
-    is_wanted: bool,
+    pub is_wanted: bool,
     has_sent_last: bool,
     next_total: Time,
     due: BTreeSet<(Time, FlowId)>,
@@ -28,10 +28,6 @@ impl Reports {
     pub fn handle_disconnect(&mut self) {
         self.is_wanted = false;
         self.due.clear();
-    }
-
-    pub fn is_wanted(&self) -> bool {
-        self.is_wanted
     }
 
     pub fn schedule(&mut self, due: Time, flow: FlowId) {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::calls::check_size;
 use super::connection::{Connection, Handle};
-use crate::client::error::Error;
+use crate::client::error::{Error, Result};
 use crate::flow::Ttl;
 use crate::time::Time;
 use crate::wire::control::{
@@ -59,16 +59,17 @@ impl Services {
     pub fn add(
         &mut self,
         now: Time,
-        handle: Handle,
-        operation: Arc<str>,
+        name: Arc<str>,
         connection: &mut Connection,
-    ) {
-        let service = Service { operation, outcome: None, requests: VecDeque::new() };
+    ) -> Result<Handle> {
+        let handle = connection.new_handle()?;
+        let service = Service { operation: name, outcome: None, requests: VecDeque::new() };
         service.announce(now, handle, connection);
         self.all.insert(handle, service);
+        Ok(handle)
     }
 
-    pub fn is_accepted(&self, handle: Handle) -> Result<bool, Error> {
+    pub fn is_accepted(&self, handle: Handle) -> Result<bool> {
         Ok(self.all.get(&handle).ok_or(Error::Closed)?.outcome.clone().transpose()?.is_some())
     }
 
@@ -93,11 +94,11 @@ impl Services {
         ticket: Ticket,
         outcome: Result<Value, String>,
         connection: &mut Connection,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (request, operation) = (ticket.request, ticket.operation.to_string());
         let Some(deadline) = self.deadline_of(&ticket) else {
             let message = format!("the call of {operation} ended before the reply");
-            return Err(Refusal::new(RefusalCode::TargetGone, message).into());
+            return Err(Error::refused(RefusalCode::TargetGone, message));
         };
         self.forget_request(request);
         let fits = outcome.as_ref().map_or(Ok(()), check_size);
@@ -114,7 +115,7 @@ impl Services {
         connection.send(now, FlowId::CONTROL, &message);
         if now >= deadline {
             let message = format!("the time for a reply to {} is up", ticket.operation);
-            return Err(Refusal::new(RefusalCode::Timeout, message).into());
+            return Err(Error::refused(RefusalCode::Timeout, message));
         }
         fits
     }
@@ -198,13 +199,9 @@ impl Service {
 impl Ticket {
     /// Any code but `Failed` says that the handler was never started.
     fn error(&self, error: Refusal) -> Control {
-        let (operation, declined) = (self.operation.to_string(), error.code != RefusalCode::Failed);
-        Control::OperationError(OperationError {
-            request: self.request,
-            operation,
-            error,
-            declined,
-        })
+        let (request, operation) = (self.request, self.operation.to_string());
+        let declined = error.code != RefusalCode::Failed;
+        Control::OperationError(OperationError { request, operation, error, declined })
     }
 
     fn decline(&self, code: RefusalCode, why: &str) -> Control {

@@ -20,6 +20,7 @@ enum Awaited {
     PublishAck(FlowId),
 }
 
+#[derive(Default)]
 pub struct Unanswered {
     awaited: BTreeSet<Awaited>,
     /// Requests that the hub has put on standby. They may wait for any time.
@@ -30,19 +31,6 @@ pub struct Unanswered {
     position: u64,
     counts_from: Time,
     next_check: Time,
-}
-
-impl Default for Unanswered {
-    fn default() -> Unanswered {
-        Unanswered {
-            awaited: BTreeSet::new(),
-            standby: BTreeMap::new(),
-            timed_out: BTreeSet::new(),
-            position: 0,
-            counts_from: Time::NEVER,
-            next_check: Time::NEVER,
-        }
-    }
 }
 
 impl Unanswered {
@@ -88,12 +76,12 @@ impl Unanswered {
 
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.next_check
+        if self.awaited.is_empty() { Time::NEVER } else { self.next_check }
     }
 
     /// Whether the hub has had every chance to answer, for too long.
     pub fn has_timed_out(&mut self, now: Time, session: &Session) -> bool {
-        if now < self.next_check {
+        if now < self.deadline() {
             return false;
         }
         // A check that is late follows a suspension, in which nothing could be read.
@@ -126,7 +114,7 @@ impl Unanswered {
             return Ok(());
         }
         let message = format!("the hub did not answer the request within {TIMEOUT:?}");
-        Err(Refusal::new(RefusalCode::Timeout, message).into())
+        Err(Error::refused(RefusalCode::Timeout, message))
     }
 
     fn settle(&mut self, now: Time, awaited: Awaited) {
@@ -136,9 +124,6 @@ impl Unanswered {
         self.timed_out.remove(&awaited);
         if self.awaited.remove(&awaited) {
             self.counts_from = now;
-        }
-        if self.awaited.is_empty() {
-            self.next_check = Time::NEVER;
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Carries out the directory's commands.
 
-use super::batch::{NO_PAYLOAD, ShardMessage};
+use super::batch::ShardMessage;
 use super::{Shard, Timer};
 use crate::flow::Payload;
 use crate::hub::message::Command;
@@ -47,7 +47,7 @@ impl Shard {
                 }
             }
             Command::Cut(flow, close) => {
-                self.post(now, flow.channel.shard(), ShardMessage::Cut(flow, close), &NO_PAYLOAD)
+                self.post(now, flow.channel.shard(), ShardMessage::Cut(flow, close))
             }
             Command::Warn(flow, warning) => self.warn(now, flow, &warning),
             Command::MarkHeld(flow, held) => {

@@ -257,12 +257,8 @@ impl Shard {
     pub(super) fn return_control_credit(&mut self, now: Time, id: ConnectionId, handled: u64) {
         if let Some(connection) = self.connections.touch(id) {
             connection.unhandled -= handled;
-            connection.session.set_backlog(
-                now,
-                FlowId::CONTROL,
-                connection.unhandled,
-                &mut self.endpoint,
-            );
+            let backlog = connection.unhandled;
+            connection.session.set_backlog(now, FlowId::CONTROL, backlog, &mut self.endpoint);
         }
     }
 

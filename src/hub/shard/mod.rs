@@ -279,7 +279,11 @@ impl Shard {
     }
 
     /// Messages other than best-effort data are never dropped: credit or the directory bounds them.
-    fn post(&mut self, now: Time, shard: usize, message: ShardMessage, payload: &Payload) {
+    fn post(&mut self, now: Time, shard: usize, message: ShardMessage) {
+        self.post_with(now, shard, message, &batch::NO_PAYLOAD);
+    }
+
+    fn post_with(&mut self, now: Time, shard: usize, message: ShardMessage, payload: &Payload) {
         if shard == self.index {
             self.handle_shard_message(now, shard, message, payload);
         } else {
@@ -297,13 +301,8 @@ impl Shard {
     ) {
         match message {
             ShardMessage::Message(message) => {
-                self.relays.deliver(
-                    now,
-                    &message,
-                    payload,
-                    &mut self.connections,
-                    &mut self.endpoint,
-                );
+                let Shard { relays, connections, endpoint, .. } = self;
+                relays.deliver(now, &message, payload, connections, endpoint);
             }
             ShardMessage::Gap { source, position, count, reason } => {
                 self.relay_gap(now, source, position, count, reason)

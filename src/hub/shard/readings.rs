@@ -43,10 +43,6 @@ pub struct HopReading {
     pub ttl_needed: Option<Duration>,
 }
 
-fn copy(drops: Option<&Drops>) -> Option<Box<Drops>> {
-    drops.copied().map(Box::new)
-}
-
 impl Shard {
     pub fn read_connection(&self, key: ConnectionKey) -> Option<ConnectionReading> {
         let connection = self.connections.get(key.id).filter(|found| found.key() == key)?;
@@ -74,8 +70,8 @@ impl Shard {
             state: inbound.state.given(publisher.session.is_connected()),
             received: inbound.last_sequence(),
             last_data,
-            drops: copy(inbound.drops.own()),
-            publisher_drops: copy(inbound.drops.at_peer()),
+            drops: inbound.drops.own(),
+            publisher_drops: inbound.drops.at_peer(),
             is_tail_in_doubt: !inbound.kind.is_reliable()
                 && (inbound.is_holding() || publisher.session.last_loss() > last_data),
         })
@@ -91,8 +87,8 @@ impl Shard {
                 state: flow.state.given(connection.session.is_connected()),
                 sent: flow.queue.last_sequence(),
                 queued_bytes: flow.queue.backlog(),
-                drops: copy(flow.queue.drops.own()),
-                subscriber_drops: copy(flow.queue.drops.at_peer()),
+                drops: flow.queue.drops.own(),
+                subscriber_drops: flow.queue.drops.at_peer(),
                 ttl_needed,
             })
         })

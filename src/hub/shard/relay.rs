@@ -5,7 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::Shard;
-use super::batch::{NO_PAYLOAD, Pace, Relayed, Report, ShardMessage};
+use super::batch::{Pace, Relayed, Report, ShardMessage};
 use super::connections::Connections;
 use crate::flow::rate::Downsampler;
 use crate::flow::{FlowKind, Outbound, Payload, Progress, SendQueue, Table, WINDOW_BYTES};
@@ -37,6 +37,7 @@ pub struct Relays {
     pub slow_paths: Vec<(FlowId, FlowWarning)>,
 }
 
+#[derive(Default)]
 struct Relay {
     /// The source's. Its channel is where the relay stands in the tables.
     epoch: u16,
@@ -66,10 +67,8 @@ impl Subscriber {
     }
 
     fn lag(&mut self) -> Option<&mut LagState> {
-        match self.watch.as_deref_mut()? {
-            Watch::Reliable(lag) => Some(lag),
-            Watch::Commands(_) => None,
-        }
+        let Watch::Reliable(lag) = self.watch.as_deref_mut()? else { return None };
+        Some(lag)
     }
 
     #[inline]
@@ -260,22 +259,12 @@ impl Shard {
             .map(Box::new),
         };
         if !self.offer(now, new) {
-            return self.post(
-                now,
-                source.channel.shard(),
-                ShardMessage::Detach(source),
-                &NO_PAYLOAD,
-            );
+            return self.post(now, source.channel.shard(), ShardMessage::Detach(source));
         }
         let relays = &mut self.relays;
         relays.source_of.insert(subscriber.flow.channel.slot(), source);
         if find(&mut relays.by_source, source).is_none() {
-            let relay = Relay {
-                epoch: source.epoch,
-                changed: false,
-                position,
-                subscribers: SmallVec::new(),
-            };
+            let relay = Relay { epoch: source.epoch, position, ..Relay::default() };
             relays.by_source[source.channel.shard()].insert(source.channel.slot(), relay);
         }
         if let Some(relay) = find(&mut relays.by_source, source) {
@@ -322,12 +311,8 @@ impl Shard {
         if self.offer(now, attachment) {
             self.endpoint.ledger.copied += 1;
             self.send_latched(now, flow, latched.origin, &Payload::Shared(latched.payload));
-            self.finish_delivery(
-                now,
-                subscriber,
-                flow,
-                FlowClose::new(CloseReason::PublisherStopped),
-            );
+            let close = FlowClose::new(CloseReason::PublisherStopped);
+            self.finish_delivery(now, subscriber, flow, close);
         }
     }
 
@@ -404,7 +389,7 @@ impl Shard {
                 self.relays.by_source[source.channel.shard()].remove(source.channel.slot());
             }
         }
-        self.post(now, source.channel.shard(), ShardMessage::Detach(source), &NO_PAYLOAD);
+        self.post(now, source.channel.shard(), ShardMessage::Detach(source));
     }
 
     pub(super) fn pace_relay(&mut self, now: Time, source: FlowId, pace: Pace) {
@@ -447,12 +432,7 @@ impl Shard {
                 report.slowest = report.slowest.min(reached);
                 report.fastest = report.fastest.max(Some(reached));
             }
-            self.post(
-                now,
-                source.channel.shard(),
-                ShardMessage::Report(source, report),
-                &NO_PAYLOAD,
-            );
+            self.post(now, source.channel.shard(), ShardMessage::Report(source, report));
         }
     }
 }

@@ -103,13 +103,8 @@ impl Shard {
             let message = Relayed { source: id, origin, position };
             let batch = &mut self.outgoing[route.shard as usize];
             if route.shard as usize == self.index {
-                self.relays.deliver(
-                    now,
-                    &message,
-                    payload,
-                    &mut self.connections,
-                    &mut self.endpoint,
-                );
+                let Shard { relays, connections, endpoint, .. } = self;
+                relays.deliver(now, &message, payload, connections, endpoint);
             } else {
                 let (message, limit_bytes) =
                     (ShardMessage::Message(message), self.limits.ring_backlog_bytes);
@@ -136,7 +131,7 @@ impl Shard {
         for route in self.source(id).map(|source| source.routes.clone()).unwrap_or_default() {
             let (shard, message) = (route.shard as usize, ShardMessage::ExpiredCommand(id, origin));
             if shard == self.index {
-                self.post(now, shard, message, &NO_PAYLOAD);
+                self.post(now, shard, message);
             } else {
                 let limit_bytes = self.limits.ring_backlog_bytes;
                 self.outgoing[shard].offer(FlowKind::Command, message, &NO_PAYLOAD, limit_bytes);
@@ -194,15 +189,11 @@ impl Shard {
             }
         }
         let latched = source.last_value();
-        self.post(
-            now,
-            shard,
-            ShardMessage::Attach { source: id, position, attachment },
-            &NO_PAYLOAD,
-        );
+        self.post(now, shard, ShardMessage::Attach { source: id, position, attachment });
         if let Some(Latched { origin, payload }) = latched {
             self.endpoint.ledger.copied += 1;
-            self.post(now, shard, ShardMessage::Latched(flow, origin), &Payload::Shared(payload));
+            let message = ShardMessage::Latched(flow, origin);
+            self.post_with(now, shard, message, &Payload::Shared(payload));
         }
     }
 
@@ -287,15 +278,11 @@ impl Shard {
             return;
         }
         if now < expiry {
-            return self
-                .wheel
-                .insert(expiry.min(now + Duration::from_secs(2)), Timer::Lifetime(id, expiry));
+            let next = expiry.min(now + Duration::from_secs(2));
+            return self.wheel.insert(next, Timer::Lifetime(id, expiry));
         }
-        self.evict(
-            now,
-            id,
-            FlowClose::new(CloseReason::FlowExpired).saying("the grant's lifetime is over"),
-        );
+        let close = FlowClose::new(CloseReason::FlowExpired).saying("the grant's lifetime is over");
+        self.evict(now, id, close);
     }
 
     pub(super) fn evict_idle(&mut self, now: Time, id: FlowId, close: FlowClose, idle_since: Time) {
@@ -351,7 +338,7 @@ impl Shard {
         message: impl Fn() -> ShardMessage,
     ) {
         for route in self.source(id).map(|source| source.routes.clone()).unwrap_or_default() {
-            self.post(now, route.shard as usize, message(), &NO_PAYLOAD);
+            self.post(now, route.shard as usize, message());
         }
     }
 }

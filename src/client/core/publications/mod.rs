@@ -8,18 +8,17 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-pub use publication::PublicationStatus;
+pub use publication::{Publication, PublicationStatus};
 
 use super::connection::{CONNECTION, Connection, Handle};
 use crate::client::error::Error;
-use crate::client::types::PublishOptions;
 use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::{
     CloseCause, CloseReason, Control, FlowClose, PublishResponse, RefusalCode,
 };
 use crate::wire::frame::FlowId;
-use publication::{Phase, Publication};
+use publication::Phase;
 
 #[derive(Default)]
 pub struct Publications {
@@ -38,18 +37,8 @@ pub struct Publications {
 }
 
 impl Publications {
-    /// Asks for a flow. Messages may be published at once, and wait for the grant.
-    pub fn add(
-        &mut self,
-        now: Time,
-        handle: Handle,
-        name: Arc<str>,
-        options: PublishOptions,
-        connection: &mut Connection,
-    ) -> Result<(), Error> {
-        self.all.insert(handle, Publication::new(name, options)?);
-        self.ask(now, handle, connection);
-        Ok(())
+    pub fn insert(&mut self, handle: Handle, publication: Publication) {
+        self.all.insert(handle, publication);
     }
 
     #[inline]
@@ -146,7 +135,8 @@ impl Publications {
                 self.end(handle, Some(refusal.into()), connection);
                 self.ask_for_successors(now, connection);
             }
-            Ok(grant) if publication.open(now, flow, grant, connection) => {
+            Ok(grant) => {
+                publication.open(now, flow, grant, connection);
                 (publication.details.changes, publication.details.subscribed) =
                     (changes, subscribed);
                 self.open.insert(flow, handle);
@@ -155,7 +145,6 @@ impl Publications {
                     self.close(now, handle, connection);
                 }
             }
-            Ok(_) => {}
         }
     }
 
@@ -257,7 +246,8 @@ impl Publications {
         }
     }
 
-    fn ask(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+    /// Asks for a flow. Messages may be published at once, and wait for the grant.
+    pub fn ask(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
         let Some(publication) = self.all.get_mut(&handle) else { return };
         let name = publication.name();
         if self.leaving.range((name.clone(), Handle::MIN)..(name.clone(), handle)).next().is_some()

@@ -68,7 +68,7 @@ pub struct PublicationStatus {
 }
 
 impl Publication {
-    pub(super) fn new(name: Arc<str>, options: PublishOptions) -> Result<Publication, Error> {
+    pub fn new(name: Arc<str>, options: PublishOptions) -> Result<Publication, Error> {
         let PublishOptions { qos, codec, schema, take, originals, minimum } = options;
         let schema_check = schema.iter().try_for_each(|schema| schema.check());
         qos.check().and(minimum.check()).and(schema_check).map_err(Error::invalid)?;
@@ -231,20 +231,14 @@ impl Publication {
         admitted.map(|()| grant).map_err(|why| Refusal::new(RefusalCode::QosNotAcceptable, why))
     }
 
-    /// Moves what it holds into the flow that the hub has granted. False if it asked for none.
-    pub(super) fn open(
-        &mut self,
-        now: Time,
-        id: FlowId,
-        grant: Qos,
-        connection: &mut Connection,
-    ) -> bool {
+    /// Moves what it holds into the flow that the hub has granted.
+    pub(super) fn open(&mut self, now: Time, id: FlowId, grant: Qos, connection: &mut Connection) {
         let Connection { session, endpoint, reports, .. } = connection;
         let (Phase::Parked { held, .. }, Some(session)) = (&mut self.phase, session) else {
-            return false;
+            return;
         };
         let mut flow = Outbound::new(id, session.id(), self.details.offer.codec, &grant);
-        flow.reports_drops = reports.is_wanted();
+        flow.reports_drops = reports.is_wanted;
         let ledger = &mut endpoint.ledger;
         self.details.unconfirmed += held.move_into(&mut flow.queue, now, None, &grant, ledger);
         if let Some((origin, payload)) = self.latched.as_ref().and_then(|latched| latched.get())
@@ -261,7 +255,6 @@ impl Publication {
         (self.phase, self.terms, self.details.claim) = (Phase::Open(id), grant, Claim::Restore);
         session.add_outbound(flow, endpoint);
         session.acknowledge_publish(now, id);
-        true
     }
 
     /// Takes back what its flow has not delivered, and is ready to ask for another.

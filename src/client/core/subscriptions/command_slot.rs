@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::feeds::Feed;
-use crate::client::types::{Drive, Message, StopReason};
+use crate::client::types::{Drive, Message, MessageView, StopReason};
 use crate::flow::{self, Ttl};
 use crate::ledger::DropReason;
 use crate::session::Endpoint;
@@ -56,14 +56,8 @@ impl CommandSlot {
         endpoint: &mut Endpoint,
     ) {
         let (flow, sequence, origin) = (&feed.info, command.sequence, command.origin);
-        let payload = command.payload.to_bytes();
-        let message = Message {
-            flow: flow.clone(),
-            sequence,
-            age: Duration::ZERO,
-            payload,
-            gaps: Vec::new(),
-        };
+        let payload = command.payload.clone();
+        let message = MessageView { flow, sequence, age: Duration::ZERO, payload }.to_message();
         self.discard(DropReason::Superseded, endpoint);
         self.newest = Some(Held { message, origin, flow: feed.flow });
         self.deadline = flow.qos.deadline.unwrap_or_else(usual_deadline);

@@ -12,6 +12,7 @@ use crate::flow::{FlowKind, Ttl};
 use crate::ledger::DropReason;
 use crate::session::Endpoint;
 use crate::time::Time;
+use crate::wire::control::FlowOffer;
 use crate::wire::frame::FlowId;
 
 pub struct Feed {
@@ -54,10 +55,10 @@ impl Feed {
     pub fn new(
         subscription: Handle,
         flow: FlowId,
-        info: FlowInfo,
-        stage: Stage,
-        generation: u64,
+        offer: FlowOffer,
+        offered_in: OfferedIn,
     ) -> Feed {
+        let (generation, info) = (offer.generation, FlowInfo::from(offer));
         Feed {
             ttl: Ttl::new(info.qos.ttl),
             kind: FlowKind::of(&info.qos),
@@ -65,7 +66,7 @@ impl Feed {
             info: Arc::new(info),
             subscription,
             flow,
-            stage,
+            stage: Stage::Offered(offered_in),
             generation,
             unread: 0,
             last_data: Time::LONG_AGO,

@@ -5,13 +5,13 @@ use super::feeds::{Feed, OfferedIn, Stage};
 use super::inbox::Entry;
 use super::subscription::Subscription;
 use crate::client::core::connection::{Connection, Handle};
-use crate::client::types::{FlowInfo, StopReason};
+use crate::client::types::StopReason;
 use crate::flow::{FlowKind, FlowState, Inbound, Message, Ttl, cost};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{
     CloseCause, CloseReason, Control, Empty, FlowClose, FlowOffer, FlowReport, HoldNotice,
-    PublishRequest, PublishResponse, Refusal, RefusalCode, SubscribeResponse,
+    PublishResponse, Refusal, RefusalCode, SubscribeResponse,
 };
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
@@ -70,11 +70,8 @@ impl Subscriptions {
         let (feed, subscription) = self.feed(index);
         connection.changes.insert(feed.subscription);
         (feed.last_data, feed.unread) = (now, feed.unread + cost(0));
-        subscription.inbox.push_event(Entry::Gap {
-            feed: index,
-            count: Some(count.into()),
-            reason,
-        });
+        let count = Some(count.into());
+        subscription.inbox.push_event(Entry::Gap { feed: index, count, reason });
         self.feeds.watch(index);
     }
 
@@ -117,17 +114,6 @@ impl Subscriptions {
         if let Some(offer) = response.flow {
             self.handle_offer(now, handle, flow, offer, OfferedIn::SubscribeResponse, connection);
         }
-    }
-
-    pub fn handle_request(
-        &mut self,
-        now: Time,
-        flow: FlowId,
-        request: PublishRequest,
-        connection: &mut Connection,
-    ) {
-        let PublishRequest { request: handle, flow: offer, .. } = request;
-        self.handle_offer(now, handle, flow, offer, OfferedIn::PublishRequest, connection);
     }
 
     pub fn start_feed(&mut self, now: Time, flow: FlowId, connection: &mut Connection) {
@@ -298,7 +284,7 @@ impl Subscriptions {
         }
     }
 
-    fn handle_offer(
+    pub fn handle_offer(
         &mut self,
         now: Time,
         handle: Handle,
@@ -327,8 +313,7 @@ impl Subscriptions {
         if is_command && line.iter().any(|&other| self.feeds.all[other].generation > generation) {
             return connection.send(now, flow, &decline(CloseReason::Normal));
         }
-        let mut feed =
-            Feed::new(handle, flow, FlowInfo::from(offer), Stage::Offered(offered_in), generation);
+        let mut feed = Feed::new(handle, flow, offer, offered_in);
         if may_lag {
             feed.floor = subscription.history.floor(&feed.info);
         }

@@ -11,25 +11,25 @@ mod subscription;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use feeds::OfferedIn;
+pub use subscription::Subscription;
+
 use super::connection::{Connection, Handle};
-use crate::client::error::Error;
-use crate::client::types::{Drive, Gap, MessageView, Received, StopReason, SubscribeOptions};
+use crate::client::error::{Error, Result};
+use crate::client::types::{Drive, Gap, MessageView, Received, StopReason};
 use crate::flow::{FlowKind, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::{CloseReason, Control, FlowClose, Refusal, SubscribeRequest};
+use crate::wire::control::{CloseReason, FlowClose};
 use crate::wire::frame::FlowId;
-use crate::wire::qos::Class;
 use crate::wire::signal::GapReason;
-use command_slot::CommandSlot;
 use feeds::Feeds;
 use inbox::Entry;
-use subscription::Subscription;
 
 #[derive(Default)]
 pub struct Subscriptions {
     all: BTreeMap<Handle, Subscription>,
-    feeds: Feeds,
+    pub feeds: Feeds,
     /// Whether this connection has been told of a hold.
     is_held: bool,
 }
@@ -38,33 +38,18 @@ impl Subscriptions {
     pub fn add(
         &mut self,
         now: Time,
-        handle: Handle,
-        pattern: String,
-        options: SubscribeOptions,
+        mut new: Subscription,
         connection: &mut Connection,
-    ) -> Result<&mut Subscription, Error> {
-        let SubscribeOptions { want, must_exist, minimum } = options;
-        want.check().and(minimum.check()).map_err(Error::invalid)?;
-        let request = SubscribeRequest { request: handle, name: pattern, qos: want, must_exist };
-        connection.send(now, FlowId::CONTROL, &Control::SubscribeRequest(request.clone()));
-        Ok(self.all.entry(handle).or_insert(Subscription::new(request, minimum)))
+    ) -> Result<Handle> {
+        let handle = connection.new_handle()?;
+        new.request.request = handle;
+        new.announce(now, connection);
+        self.all.insert(handle, new);
+        Ok(handle)
     }
 
-    /// Subscribes to one flow by name, and accepts it only with the command class.
-    pub fn add_for_commands(
-        &mut self,
-        now: Time,
-        handle: Handle,
-        name: String,
-        connection: &mut Connection,
-    ) -> Result<(), Error> {
-        let options = SubscribeOptions::new().class(Class::Command);
-        self.add(now, handle, name, options, connection)?.slot = Some(CommandSlot::new(now).into());
-        Ok(())
-    }
-
-    pub fn is_accepted(&self, handle: Handle) -> Result<bool, Error> {
-        Ok(self.all.get(&handle).ok_or(Error::Closed)?.outcome.clone().transpose()?.is_some())
+    pub fn get(&self, handle: Handle) -> Result<&Subscription> {
+        self.all.get(&handle).ok_or(Error::Closed)
     }
 
     /// The next message or event. This is the last test of a message's TTL.
@@ -131,10 +116,6 @@ impl Subscriptions {
         }
     }
 
-    pub fn command_refusal(&self, handle: Handle) -> Option<Refusal> {
-        self.all.get(&handle)?.slot.as_ref()?.refusal.clone()
-    }
-
     pub fn remove(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
         let Some(subscription) = self.all.get_mut(&handle) else { return };
         let mut open: Vec<usize> =
@@ -155,30 +136,14 @@ impl Subscriptions {
     }
 
     pub fn restore(&self, now: Time, connection: &mut Connection) {
-        for standing in self.all.values().filter(|it| !matches!(it.outcome, Some(Err(_)))) {
-            let request = Control::SubscribeRequest(standing.request.clone());
-            connection.send(now, FlowId::CONTROL, &request);
-        }
+        self.all.values().for_each(|subscription| subscription.announce(now, connection));
     }
 
     pub fn name_of(&self, flow: FlowId) -> Option<Arc<str>> {
         Some(self.feeds.all[self.feeds.find(flow)?].info.name.clone())
     }
 
-    pub fn has_unread(&self, handle: Handle) -> bool {
-        self.all.get(&handle).is_some_and(|subscription| !subscription.inbox.is_empty())
-    }
-
     pub fn unread(&self) -> u64 {
         self.all.values().map(Subscription::unread).sum()
-    }
-
-    #[inline]
-    pub fn needs_update(&self) -> bool {
-        self.feeds.have_changed()
-    }
-
-    pub fn deadline(&self) -> Time {
-        self.feeds.deadline()
     }
 }

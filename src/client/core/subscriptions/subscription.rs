@@ -8,15 +8,20 @@ use smallvec::SmallVec;
 use super::command_slot::CommandSlot;
 use super::history::History;
 use super::inbox::{Entry, Inbox};
-use crate::wire::control::{Refusal, SubscribeRequest};
+use crate::client::core::connection::Connection;
+use crate::client::error::Error;
+use crate::client::types::SubscribeOptions;
+use crate::time::Time;
+use crate::wire::control::{Control, Refusal, SubscribeRequest};
 use crate::wire::frame::FlowId;
-use crate::wire::qos::Minimum;
+use crate::wire::qos::{Class, Minimum};
 
 /// With this much unread, or this many ended flows, a subscription accepts no further flows
 /// until its application has caught up. The hub holds them meanwhile.
 const CROWDED_BYTES: u64 = 256 << 20;
 const CROWDED_FLOWS: usize = 1 << 18;
 
+#[derive(Default)]
 pub struct Subscription {
     pub inbox: Inbox,
     /// For a command receiver, which keeps only the newest command and uses no inbox.
@@ -35,17 +40,22 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub fn new(request: SubscribeRequest, minimum: Minimum) -> Subscription {
-        Subscription {
-            inbox: Inbox::default(),
-            slot: None,
-            by_name: HashMap::new(),
-            put_off: VecDeque::new(),
-            ended_feeds: 0,
-            history: History::default(),
-            minimum,
-            request,
-            outcome: None,
+    /// Its request gets a number when it is added.
+    pub fn new(name: String, options: SubscribeOptions) -> Result<Subscription, Error> {
+        let SubscribeOptions { want: qos, must_exist, minimum } = options;
+        qos.check().and(minimum.check()).map_err(Error::invalid)?;
+        let request = SubscribeRequest { name, qos, must_exist, ..Default::default() };
+        Ok(Subscription { request, minimum, ..Default::default() })
+    }
+
+    pub fn for_commands(now: Time, name: String) -> Result<Subscription, Error> {
+        let subscription = Subscription::new(name, SubscribeOptions::new().class(Class::Command))?;
+        Ok(Subscription { slot: Some(CommandSlot::new(now).into()), ..subscription })
+    }
+
+    pub fn announce(&self, now: Time, connection: &mut Connection) {
+        if !matches!(self.outcome, Some(Err(_))) {
+            connection.send(now, FlowId::CONTROL, &Control::SubscribeRequest(self.request.clone()));
         }
     }
 
