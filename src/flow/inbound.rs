@@ -205,7 +205,7 @@ impl Inbound {
             return verdict;
         }
         // An acknowledged message cannot be dropped, so one that is over the rate is put off.
-        let before = sequence - self.next_sequence();
+        let before = sequence.saturating_sub(self.next_sequence());
         if self.kind.is_reliable() && !self.rate.has_had_turn(before, intake.now) {
             let is_early = |before| !self.rate.has_had_turn(before, intake.now);
             if before.checked_sub(MOST_EXCESS.into()).is_some_and(is_early) {

@@ -302,7 +302,7 @@ pub(super) const DEFAULT_RESEND_LIMIT: u8 = 16;
 pub(super) const FIRST_RESEND_AFTER: Duration = Duration::from_millis(200);
 /// A sender gives up after this long without progress, whatever its resend limit.
 pub(super) const STALL_LIMIT: Duration = Duration::from_secs(60);
-/// Longer than [`STALL_LIMIT`], so that no resend outlives the memory of its answer.
+/// Longer than `STALL_LIMIT`, so that no resend outlives the memory of its answer.
 pub const REMEMBER_FOR: Duration = Duration::from_secs(120);
 /// How long a receiver may take over one request, such as an upgrade.
 pub(super) const WORK_LIMIT: Duration = Duration::from_secs(600);
