@@ -312,10 +312,10 @@ fn damaged_frames_and_control_messages_leave_the_hub_sound() {
         client.send(&signal(9, CONTROL, br#"{"reason":"done"}"#));
         let stats = eventually("the baseline", || {
             while subscriber.try_next().unwrap().is_some() {}
-            Some(read_stats(&console)).filter(|stats| stats.sizes == baseline)
+            Some(read_stats(&console))
+                .filter(|stats| stats.sizes == baseline && stats.ledger.queued() == 0)
         });
         assert!(stats.ledger.sent > 0 && stats.ledger.drops.get(MalformedFrame) > 0);
-        assert_eq!(stats.ledger.queued(), 0);
         assert!(stats.shards.iter().all(|shard| shard.sizes.reassembly_bytes == 0));
     }
 }
