@@ -48,7 +48,9 @@ impl Publications {
 
     #[inline]
     pub fn get_mut(&mut self, handle: Handle) -> Result<&mut Publication, Error> {
-        self.all.get_mut(&handle).ok_or(Error::Closed)
+        // With `ok_or`, every publish would make an error and drop it.
+        let Some(publication) = self.all.get_mut(&handle) else { return Err(Error::Closed) };
+        Ok(publication)
     }
 
     pub fn handles(&self) -> Vec<Handle> {

@@ -1,5 +1,6 @@
 //! Feeds: the flows that a subscription is given, from the hub's offer until they are read out.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -91,19 +92,26 @@ pub struct Feeds {
     pub all: Slab<Feed>,
     /// The open feed on each inbound slot.
     by_slot: FxHashMap<u32, usize>,
+    /// The open feed that was found last. Messages come in runs.
+    latest: Cell<Option<(FlowId, usize)>>,
     changed: Vec<usize>,
     deadlines: BTreeSet<(Time, usize)>,
 }
 
 impl Feeds {
     pub fn insert(&mut self, feed: Feed) -> usize {
+        self.latest.set(None);
         self.by_slot.insert(feed.flow.channel.slot(), self.all.vacant_key());
         self.all.insert(feed)
     }
 
     #[inline]
     pub fn find(&self, flow: FlowId) -> Option<usize> {
-        self.by_slot.get(&flow.channel.slot()).copied().filter(|&it| self.all[it].flow == flow)
+        if self.latest.get().is_none_or(|latest| latest.0 != flow) {
+            let index = *self.by_slot.get(&flow.channel.slot())?;
+            self.latest.set((self.all[index].flow == flow).then_some((flow, index)));
+        }
+        self.latest.get().map(|latest| latest.1)
     }
 
     /// The application has taken an entry of this cost.
@@ -122,6 +130,7 @@ impl Feeds {
     /// Frees its slot for another flow. Its messages may still wait in the inbox.
     pub fn close(&mut self, index: usize) {
         let feed = &mut self.all[index];
+        self.latest.set(None);
         self.by_slot.remove(&feed.flow.channel.slot());
         feed.watched_until.take().map(|until| self.deadlines.remove(&(until, index)));
     }
