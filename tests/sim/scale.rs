@@ -92,8 +92,8 @@ fn churn(connections: usize) {
             (1, 0, 1, 0)
         );
     }
-    // The first waves size the tables.
-    let growth: i64 = memory[3..].iter().sum();
+    // Tables and queues grow to their largest over the first waves, and a leak would go on.
+    let growth: i64 = memory[memory.len() / 3..].iter().sum();
     assert!(growth < 100_000, "memory grew by {growth} bytes; by wave: {memory:?}");
 
     world
