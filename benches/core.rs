@@ -7,7 +7,7 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use flowhub::flow::dedup::{DedupWindow, Seen};
 use flowhub::flow::name::Pattern;
 use flowhub::flow::rate::{Downsampler, RateWindow};
-use flowhub::net::MAX_DATAGRAM_BYTES;
+use flowhub::net::BASE_DATAGRAM_BYTES;
 use flowhub::session::keys::{Opener, Sealer, Secrets};
 use flowhub::session::replay::ReplayWindow;
 use flowhub::time::Time;
@@ -89,7 +89,7 @@ fn sealing(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("cipher");
     for (name, cipher) in [("aes", Cipher::Aes256Gcm), ("chacha", Cipher::ChaCha20Poly1305)] {
         let secrets = Secrets { cipher, rekey_bits: 22, sending: [1; 32], receiving: [1; 32] };
-        for length in [110, MAX_DATAGRAM_BYTES] {
+        for length in [110, BASE_DATAGRAM_BYTES] {
             let (mut sealed, mut scratch) = (vec![0; length], vec![0; length]);
             let (mut sealer, mut opener) = (Sealer::new(&secrets), Opener::new(&secrets));
             sealer.get_ready();

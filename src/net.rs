@@ -3,11 +3,16 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
-/// The largest UDP payload sent. It fits IPv6's minimum MTU, so no path fragments it.
-pub const MAX_DATAGRAM_BYTES: usize = 1232;
+/// The UDP payload that a connection starts with, and that every peer takes. It fits IPv6's least MTU.
+pub const BASE_DATAGRAM_BYTES: usize = 1232;
+/// What an IPv4 path of 576 bytes carries.
+pub const MIN_DATAGRAM_BYTES: usize = 548;
+/// What a jumbo frame of 9,000 bytes carries.
+pub const MAX_DATAGRAM_BYTES: usize = 8972;
 
-/// The most datagrams in one [`Transmit`]: a GSO send holds at most 65,507 bytes.
-pub const MAX_RUN_DATAGRAMS: usize = 53;
+/// The most that one GSO send holds, and so one [`Transmit`].
+pub const MAX_RUN_DATAGRAMS: usize = 64;
+const MAX_RUN_BYTES: usize = 65_507;
 
 /// The DSCP of urgent datagrams. Wi-Fi maps CS6 and up to its voice queue, but networks reserve
 /// those for routing; Expedited Forwarding gets the voice or video queue and is let through.
@@ -61,6 +66,25 @@ pub struct Outbox {
     udp: Vec<Run<Path>>,
     spare: Vec<Vec<u8>>,
     to_hubs: Vec<Run<NodeId>>,
+    /// What the socket found too large for its path. The protocol code takes these at its next flush.
+    pub too_large: Vec<TooLarge>,
+}
+
+/// A datagram that could not leave in one piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TooLarge {
+    /// Its first bytes, which name its connection.
+    pub head: [u8; 10],
+    pub bytes: usize,
+}
+
+impl TooLarge {
+    pub fn new(datagram: &[u8]) -> TooLarge {
+        TooLarge {
+            head: datagram.first_chunk().copied().unwrap_or_default(),
+            bytes: datagram.len(),
+        }
+    }
 }
 
 struct Run<To> {
@@ -182,6 +206,7 @@ impl<To: Copy> Run<To> {
         length <= self.segment_bytes
             && self.range.len().is_multiple_of(self.segment_bytes)
             && self.range.len() < self.segment_bytes * MAX_RUN_DATAGRAMS
+            && self.range.len() + length <= MAX_RUN_BYTES
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use flowhub::engine::io::{self, Backend, Bypass, Io, Mark, Settings, Waker};
-use flowhub::net::{MAX_DATAGRAM_BYTES, MAX_RUN_DATAGRAMS, Outbox, Path};
+use flowhub::net::{BASE_DATAGRAM_BYTES, MAX_RUN_DATAGRAMS, Outbox, Path};
 use flowhub::time::Time;
 use flowhub_test_support::no_uring::without_uring;
 
@@ -105,7 +105,7 @@ fn runs_arrive_as_the_datagrams_that_were_sent() {
     for (backend, loopback) in cases() {
         let (mut receiver, address) = group(backend, loopback, 2);
         let (mut sender, _) = group(backend, loopback, 1);
-        let mut lengths = vec![MAX_DATAGRAM_BYTES; 2 * MAX_RUN_DATAGRAMS + 3];
+        let mut lengths = vec![BASE_DATAGRAM_BYTES; 2 * MAX_RUN_DATAGRAMS + 3];
         lengths.extend([700, 20, 20, 1, 300]);
         let sent: Vec<Vec<u8>> =
             lengths.iter().zip(0..).map(|(&length, index)| vec![2 * index; length]).collect();
@@ -123,7 +123,7 @@ fn runs_arrive_as_the_datagrams_that_were_sent() {
 fn empty_and_oversized_datagrams_keep_their_length() {
     for (backend, loopback) in cases() {
         let (mut io, address) = group(backend, loopback, 2);
-        for length in [0, MAX_DATAGRAM_BYTES + 1, 65_507, 1] {
+        for length in [0, BASE_DATAGRAM_BYTES + 1, 65_507, 1] {
             peer(loopback).send_to(&vec![0; length], address).unwrap();
             assert_eq!(take(&mut io, 1)[0].2.len(), length);
         }

@@ -7,15 +7,15 @@
 //! | Frames, back to back | Each is a 16-bit little-endian length, then that many bytes |
 
 use flowhub::engine::io::Io;
-use flowhub::net::{MAX_DATAGRAM_BYTES, Outbox, Path};
+use flowhub::net::{BASE_DATAGRAM_BYTES, Outbox, Path};
 
 /// Too short to be a frame.
 pub const SUBSCRIBE: &[u8] = b"S";
 
 pub const FRAME_HEADER_BYTES: usize = 2;
-pub const MAX_PAYLOAD_BYTES: usize = MAX_DATAGRAM_BYTES - FRAME_HEADER_BYTES;
+pub const MAX_PAYLOAD_BYTES: usize = BASE_DATAGRAM_BYTES - FRAME_HEADER_BYTES;
 
-/// Appends a frame. The caller keeps each datagram within [`MAX_DATAGRAM_BYTES`].
+/// Appends a frame. The caller keeps each datagram within [`BASE_DATAGRAM_BYTES`].
 pub fn push_frame(datagram: &mut Vec<u8>, payload: &[u8]) {
     assert!(payload.len() <= MAX_PAYLOAD_BYTES);
     datagram.extend_from_slice(&(payload.len() as u16).to_le_bytes());
@@ -27,7 +27,7 @@ pub fn push_frame(datagram: &mut Vec<u8>, payload: &[u8]) {
 pub fn pack(lengths: &mut Vec<usize>, payload: &[u8]) -> usize {
     let frame_bytes = FRAME_HEADER_BYTES + payload.len();
     match lengths.last_mut() {
-        Some(last) if *last + frame_bytes <= MAX_DATAGRAM_BYTES => *last += frame_bytes,
+        Some(last) if *last + frame_bytes <= BASE_DATAGRAM_BYTES => *last += frame_bytes,
         _ => lengths.push(frame_bytes),
     }
     frame_bytes
@@ -71,7 +71,7 @@ impl Relay {
                 self.subscribers.push(path);
             }
             self.outbox.push_copy(path, false, SUBSCRIBE);
-        } else if datagram.len() <= MAX_DATAGRAM_BYTES {
+        } else if datagram.len() <= BASE_DATAGRAM_BYTES {
             let whole_bytes = payloads(datagram).map(|it| pack(&mut self.lengths, it)).sum();
             self.packed.extend_from_slice(&datagram[..whole_bytes]);
         }
@@ -129,7 +129,7 @@ mod tests {
             let io = move || Io::new(backend, bound.sockets, None, waker, Settings::default());
             std::thread::spawn(|| run(io().unwrap()));
             for subscriber in &subscribers {
-                let (mut received, mut datagram) = (Vec::new(), [0; MAX_DATAGRAM_BYTES]);
+                let (mut received, mut datagram) = (Vec::new(), [0; BASE_DATAGRAM_BYTES]);
                 while received.len() < sent.len() {
                     let length = subscriber.recv(&mut datagram).unwrap();
                     datagrams += 1;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use super::host::cpu_list;
 use super::{Checked, Finding, Host, Plan, cpus};
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::BASE_DATAGRAM_BYTES;
 
 const DIRECTORY: &str = "sys/class/net";
 /// With IPv6 and UDP headers.
-const LEAST_MTU: u64 = MAX_DATAGRAM_BYTES as u64 + 48;
+const LEAST_MTU: u64 = BASE_DATAGRAM_BYTES as u64 + 48;
 /// As in `tuning/nic.sh`. A longer ring only adds cache misses.
 const WANTED_RING: u64 = 4096;
 

@@ -19,6 +19,9 @@ pub struct Limits {
     pub subscriptions_per_connection: usize,
     pub services_per_connection: usize,
     pub calls_per_connection: usize,
+    /// What the hub may use in all. `None` until the server has found out what the machine allows.
+    #[serde(skip)]
+    pub memory_bytes: Option<u64>,
     /// A connection for which the hub holds more than this is closed.
     #[serde(deserialize_with = "units::bytes")]
     pub backlog_bytes_per_connection: u64,
@@ -44,6 +47,7 @@ impl Default for Limits {
             subscriptions_per_connection: 4096,
             services_per_connection: 1024,
             calls_per_connection: 1024,
+            memory_bytes: None,
             backlog_bytes_per_connection: 256 << 20,
             reassembly_bytes_per_shard: 128 << 20,
             retained_bytes: 256 << 20,

@@ -12,6 +12,7 @@ use crate::session::HubClock;
 use crate::session::keys::Secrets;
 use crate::time::Time;
 use crate::wire::datagram::{Ask, Header};
+use crate::wire::features::Features;
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Timers;
 
@@ -136,6 +137,7 @@ pub struct NewLink {
     pub clock: Option<HubClock>,
     /// Whether the peer knows FLOW_REPORT and FLOW_WARNING. Release 0.1.0 does not.
     pub takes_reports: bool,
+    pub features: Features,
 }
 
 /// From a link's shard to the directory.

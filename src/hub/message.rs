@@ -11,6 +11,7 @@ use crate::session::keys::Secrets;
 use crate::time::Time;
 use crate::wire::control::{FlowClose, FlowWarning};
 use crate::wire::datagram::ConnectionId;
+use crate::wire::features::Features;
 use crate::wire::frame::{Codec, FlowId};
 use crate::wire::hello::Farewell;
 use crate::wire::qos::Qos;
@@ -61,6 +62,7 @@ pub struct Acceptance {
     pub secrets: Secrets,
     pub welcome: Vec<u8>,
     pub takes_warnings: bool,
+    pub features: Features,
 }
 
 /// A connection's part in its identity's quota.

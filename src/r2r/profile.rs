@@ -251,7 +251,7 @@ pub enum Reason {
 }
 
 /// One message on either transport, since a sender cannot know which one its receiver uses.
-pub(super) const MAX_WIRE_BYTES: usize = crate::net::MAX_DATAGRAM_BYTES;
+pub(super) const MAX_WIRE_BYTES: usize = crate::net::BASE_DATAGRAM_BYTES;
 /// The most that an envelope adds: its tag and length, key number, counter, IV, inner tag count,
 /// padding and MAC.
 pub(super) const MAX_ENVELOPE_BYTES: usize = 4 + 4 + 4 + 8 + 1 + 8 + MAC_BYTES;

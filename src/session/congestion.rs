@@ -6,10 +6,10 @@
 
 use std::time::Duration;
 
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::BASE_DATAGRAM_BYTES;
 use crate::time::Time;
 
-const DATAGRAM: u32 = MAX_DATAGRAM_BYTES as u32;
+const DATAGRAM: u32 = BASE_DATAGRAM_BYTES as u32;
 const INITIAL_WINDOW: u32 = 14 * DATAGRAM;
 const MIN_WINDOW: u32 = 3 * DATAGRAM;
 const MAX_WINDOW: u32 = 4 << 20;

@@ -22,6 +22,8 @@ pub struct Endpoint {
     pub transit: Transit,
     pub outbox: Outbox,
     pub reassembly: Budget,
+    /// The receive buffer of the owner's socket, as the kernel reports it.
+    pub socket_bytes: usize,
     /// The last time that the owner was held up, and ACKs may have lain unread.
     pub stall: Range<Time>,
     /// For the owner to drain after each call into a session.
@@ -51,6 +53,7 @@ impl Default for Endpoint {
             transit: Transit::default(),
             outbox: Outbox::default(),
             reassembly: Budget::new(REASSEMBLY_BYTES),
+            socket_bytes: usize::MAX,
             stall: Time::LONG_AGO..Time::LONG_AGO,
             notices: Vec::new(),
         }

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::keys::Secrets;
 use crate::identity::{PublicKey, SecretKey};
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::BASE_DATAGRAM_BYTES;
 use crate::wire::datagram::{HEADER_BYTES, Header, Kind};
 use crate::wire::hello::{Answer, Cipher, Hello, Welcome};
 
@@ -28,7 +28,7 @@ fn builder(secret: &SecretKey) -> snow::Builder<'_> {
 }
 
 fn write(noise: &mut HandshakeState, head: &[u8], payload: &[u8]) -> Option<Vec<u8>> {
-    let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
+    let mut datagram = vec![0; BASE_DATAGRAM_BYTES];
     datagram[..head.len()].copy_from_slice(head);
     let length = noise.write_message(payload, &mut datagram[head.len()..]).ok()?;
     datagram.truncate(head.len() + length);
@@ -36,7 +36,7 @@ fn write(noise: &mut HandshakeState, head: &[u8], payload: &[u8]) -> Option<Vec<
 }
 
 fn read(noise: &mut HandshakeState, message: &[u8]) -> Option<Vec<u8>> {
-    let mut payload = [0; MAX_DATAGRAM_BYTES];
+    let mut payload = [0; BASE_DATAGRAM_BYTES];
     let length = noise.read_message(message, &mut payload).ok()?;
     Some(payload[..length].to_vec())
 }

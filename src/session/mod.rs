@@ -30,6 +30,7 @@ use crate::net::{Path, Route};
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose, MAX_REQUEST_BYTES};
 use crate::wire::datagram::ConnectionId;
+use crate::wire::features::{Feature, Features};
 use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::hello::{Farewell, Timers};
 use crate::wire::signal::PathToken;
@@ -54,6 +55,7 @@ pub struct Session {
     /// Whether something has happened that [`flush`](Session::flush) should see to.
     needs_flush: bool,
     ack_due: bool,
+    features: Features,
     route: Route,
     liveness: Liveness,
     clock: HubClock,
@@ -106,6 +108,7 @@ pub struct Setup<'a> {
     pub route: Route,
     pub secrets: &'a Secrets,
     pub timers: Timers,
+    pub features: Features,
     /// At the end that dialled: the other's clock, whose doubt is the handshake's round trip.
     pub hub_clock: Option<HubClock>,
 }
@@ -146,7 +149,7 @@ pub struct LinkReport {
 
 impl Session {
     pub fn new(now: Time, setup: Setup) -> Session {
-        let Setup { id, route, secrets, timers, hub_clock } = setup;
+        let Setup { id, route, secrets, timers, features, hub_clock } = setup;
         let round_trip = hub_clock.map_or(FIRST_ROUND_TRIP, |clock| clock.doubt(now));
         let side = match hub_clock {
             Some(_) => Side::Client(Box::new(HeartbeatTimer::new(&timers, round_trip))),
@@ -159,6 +162,7 @@ impl Session {
             id,
             needs_flush: hub_clock.is_some(),
             ack_due: false,
+            features,
             route,
             liveness: Liveness::new(now, timers),
             clock: hub_clock.unwrap_or(HubClock::OWN),
@@ -184,6 +188,12 @@ impl Session {
             reassembling: Vec::new(),
             next_sweep: Time::NEVER,
         }
+    }
+
+    /// Whether both ends have agreed on it.
+    #[inline]
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.has(feature)
     }
 
     pub fn route(&self) -> Route {

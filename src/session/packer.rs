@@ -2,7 +2,7 @@
 
 use zerocopy::FromBytes;
 
-use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Route};
+use crate::net::{BASE_DATAGRAM_BYTES, Outbox, Route};
 use crate::wire::datagram::{HEADER_BYTES, TAG_BYTES};
 use crate::wire::frame::{self, FlowId, Header, Kind};
 
@@ -97,7 +97,7 @@ impl Packer {
 
     #[inline]
     fn room(&self) -> usize {
-        MAX_DATAGRAM_BYTES - TAG_BYTES - (self.buffer.len() - self.open_at as usize)
+        BASE_DATAGRAM_BYTES - TAG_BYTES - (self.buffer.len() - self.open_at as usize)
     }
 
     #[inline(never)]

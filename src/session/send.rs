@@ -14,6 +14,7 @@ use crate::flow::{Body, FlowKind, FlowState, Outbound, Payload, SendQueue, Times
 use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::datagram::Ask;
+use crate::wire::features::Feature;
 use crate::wire::frame::{FlowId, Header, Kind, MAX_BODY_BYTES};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
@@ -112,11 +113,16 @@ impl Session {
             self.sealer.get_ready();
         }
         let outbox = &mut endpoint.outbox;
+        let has_commands = !self.urgent.is_empty();
         self.pack_signals(now, outbox);
         // Only a hub has a bypass, and a farewell must not overtake the data before it.
         let may_overtake =
             faces_hub(&self.side, &self.route) && self.state() != ConnectionState::Closing;
-        let ask = if may_overtake { Ask::Bypass } else { Ask::Nothing };
+        let ask = match may_overtake {
+            true if has_commands && self.has(Feature::CommandMark) => Ask::Command,
+            true => Ask::Bypass,
+            false => Ask::Nothing,
+        };
         self.urgent.finish(outbox, &self.route, true, |_, datagram, _| {
             self.sealer.seal(self.id, ask, datagram);
         });

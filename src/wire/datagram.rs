@@ -4,13 +4,13 @@ use serde::{Deserialize, Serialize};
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::BASE_DATAGRAM_BYTES;
 
 pub const VERSION: u8 = 1;
 pub const HEADER_BYTES: usize = size_of::<Header>();
 pub const TAG_BYTES: usize = 16;
 /// Room for frames in a sealed datagram.
-pub const MAX_FRAMES_BYTES: usize = MAX_DATAGRAM_BYTES - HEADER_BYTES - TAG_BYTES;
+pub const MAX_FRAMES_BYTES: usize = BASE_DATAGRAM_BYTES - HEADER_BYTES - TAG_BYTES;
 /// Where the byte that names the connection's shard lies, for the kernel to steer by.
 pub const SHARD_OFFSET: usize = std::mem::offset_of!(Header, connection);
 /// Where the byte that holds the [`Ask`] lies.
@@ -25,6 +25,8 @@ pub enum Ask {
     Nothing = 0,
     /// To be read ahead of what waits at an overloaded hub, its sender's own datagrams included.
     Bypass = 0x20,
+    /// As `Bypass`, at all times, and to be read at once.
+    Command = 0x30,
     Ack = 0x40,
 }
 
@@ -93,7 +95,7 @@ impl Header {
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(Kind, &Header)> {
         let (header, _) = Header::ref_from_prefix(datagram).ok()?;
-        if header.version != VERSION || datagram.len() > MAX_DATAGRAM_BYTES {
+        if header.version != VERSION || datagram.len() > BASE_DATAGRAM_BYTES {
             return None;
         }
         let kind = match header.flags & KIND_MASK {
@@ -120,6 +122,6 @@ impl Header {
     }
 
     pub fn asks_for(&self, ask: Ask) -> bool {
-        self.flags & ask as u8 != 0
+        self.flags & ask as u8 == ask as u8
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::Refusal;
 use super::datagram::ConnectionId;
+use super::features::Features;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cipher {
@@ -36,6 +37,8 @@ pub struct Hello {
     /// The client takes FLOW_WARNING, and would send FLOW_REPORT.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reports: bool,
+    #[serde(default, skip_serializing_if = "Features::is_empty")]
+    pub features: Features,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +59,9 @@ pub struct Welcome {
     /// The hub takes FLOW_REPORT. It says so only to a client that has asked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reports: bool,
+    /// Those of the client's that the hub has too.
+    #[serde(default, skip_serializing_if = "Features::is_empty")]
+    pub features: Features,
     #[serde(flatten)]
     pub timers: Timers,
 }

@@ -2,6 +2,7 @@
 
 pub mod control;
 pub mod datagram;
+pub mod features;
 pub mod frame;
 pub mod hello;
 pub mod originals;

@@ -2,7 +2,7 @@
 //! Its ledger must always add up, the real client must stay, and all must end at the baseline.
 
 use flowhub::hub::Settings;
-use flowhub::net::MAX_DATAGRAM_BYTES;
+use flowhub::net::BASE_DATAGRAM_BYTES;
 use flowhub::time::Time;
 use flowhub::wire::datagram::MAX_FRAMES_BYTES;
 use flowhub::wire::frame::{self, ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Header, Kind};
@@ -52,7 +52,7 @@ fn play(input: &[u8]) -> Ledger {
                 raw.listen(&mut world);
             }
             _ => {
-                body.truncate(MAX_DATAGRAM_BYTES);
+                body.truncate(BASE_DATAGRAM_BYTES);
                 world.send(raw.node, 0, &body);
             }
         }

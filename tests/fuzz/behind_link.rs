@@ -76,6 +76,7 @@ fn dial(world: &mut World) -> Sealer {
     let hello = Hello {
         machine: None,
         reports: false,
+        features: Default::default(),
         versions: vec![VERSION.into()],
         ciphers: preferred_ciphers(),
         name: "1 to 2".into(),

@@ -72,6 +72,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let hello = Hello {
         machine: None,
         reports: false,
+        features: Default::default(),
         versions: vec![1],
         ciphers: preferred_ciphers(),
         name: "amr".into(),

@@ -135,7 +135,7 @@ fn every_type_and_limit_is_on_the_page() {
     }
     let page = PAGE.replace(',', "");
     for sentence in [
-        format!("datagrams of at most {} bytes", flowhub::net::MAX_DATAGRAM_BYTES),
+        format!("datagrams of at most {} bytes", flowhub::net::BASE_DATAGRAM_BYTES),
         format!("body at most {MAX_BODY_BYTES} |"),
         format!("exactly {FRAGMENT_BYTES} bytes"),
         format!("begins at {}.", flowhub::flow::WINDOW_BYTES),

@@ -39,6 +39,7 @@ impl Raw {
         let hello = Hello {
             machine: None,
             reports: true,
+            features: Default::default(),
             versions: vec![VERSION.into()],
             ciphers: preferred_ciphers(),
             name: name.into(),

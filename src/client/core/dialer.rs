@@ -15,6 +15,7 @@ use crate::session::{Endpoint, HubClock, Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 use crate::wire::datagram::{ConnectionId, Header, Kind, VERSION};
+use crate::wire::features::Features;
 use crate::wire::hello::{Answer, Hello};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -93,6 +94,7 @@ impl Dialer {
             previous: None,
             machine: None,
             reports: true,
+            features: Features::ALL,
             software: concat!("flowhub ", env!("CARGO_PKG_VERSION")).into(),
         };
         Dialer {
@@ -208,6 +210,7 @@ impl Dialer {
                     route: Route::Udp(attempt.hub.into()),
                     secrets: &secrets,
                     timers: welcome.timers,
+                    features: welcome.features,
                     hub_clock: Some(clock),
                 };
                 let session = Box::new(Session::new(now, setup));

@@ -160,6 +160,11 @@ impl Core {
         &mut self.connection.endpoint.outbox
     }
 
+    /// The receive buffer of the client's socket, as the kernel reports it.
+    pub fn set_socket_bytes(&mut self, bytes: usize) {
+        self.connection.endpoint.socket_bytes = bytes;
+    }
+
     /// Says farewell at once. To lose nothing, close the publications and wait for them first.
     pub fn close(&mut self, now: Time) {
         self.dialer.stop();

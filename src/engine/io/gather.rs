@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::BASE_DATAGRAM_BYTES;
 use crate::time::Time;
 
 /// Rates are judged over a period of this many windows.
@@ -99,7 +99,7 @@ impl Gather {
 
     fn next_mode(&mut self, windows: f64) -> Mode {
         let rate = self.period.crowd_arrivals as f64 / windows;
-        let is_bulk = self.period.bytes > self.period.arrivals * 2 * MAX_DATAGRAM_BYTES
+        let is_bulk = self.period.bytes > self.period.arrivals * 2 * BASE_DATAGRAM_BYTES
             || self.period.buffer_bytes() as f64 / windows > self.budget_bytes as f64;
         match self.mode {
             Mode::Prompt { periods_to_rest: 0 } if rate >= START_RATE && !is_bulk => {

@@ -16,6 +16,7 @@ use crate::hub::rules::{Action, Subject};
 use crate::identity::{PublicKey, Role};
 use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
+use crate::wire::features::Features;
 use crate::wire::originals::Original;
 
 /// Who is behind a connection, a flow or a call.
@@ -45,6 +46,7 @@ pub struct Peer {
     pub software: Arc<str>,
     /// For a hub: whether it knows FLOW_REPORT. A client asks for reports with each subscription.
     pub takes_reports: bool,
+    pub features: Features,
     pub connected_at: Time,
     /// When it made its latest control message.
     pub last_asked: Time,
@@ -68,6 +70,7 @@ impl Peer {
             machine: None,
             software: Arc::default(),
             takes_reports: false,
+            features: Features::NONE,
             connected_at: now,
             last_asked: now,
             ephemeral: None,

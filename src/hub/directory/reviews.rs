@@ -263,7 +263,12 @@ impl Directory {
         };
         // No identity can have this name, so no quota or hold applies to it.
         let peer = Peer::new(now, key, format!("hub:{node}").into(), Role::Operator);
-        self.peers.insert(Peer { kind: PeerKind::Hub, takes_reports: link.takes_reports, ..peer });
+        self.peers.insert(Peer {
+            kind: PeerKind::Hub,
+            takes_reports: link.takes_reports,
+            features: link.features,
+            ..peer
+        });
         self.federation.open_link(key, link);
         self.run_federation(now);
     }

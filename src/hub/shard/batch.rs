@@ -77,6 +77,7 @@ pub struct ShardBatch {
     waiting_cost: [u64; 2],
     /// Whether it has been ready to go. If it is still being added to, its ring was full.
     was_ready: bool,
+    has_commands: bool,
     /// R2R messages, which the engine puts in and takes out.
     pub r2r: Entries,
 }
@@ -84,6 +85,11 @@ pub struct ShardBatch {
 impl ShardBatch {
     pub fn is_empty(&self) -> bool {
         self.messages.is_empty() && self.r2r.is_empty()
+    }
+
+    /// Whether its shard should be woken at once, even if it is gathering.
+    pub fn has_commands(&self) -> bool {
+        self.has_commands
     }
 
     /// How many of the application's messages it holds.
@@ -123,6 +129,7 @@ impl ShardBatch {
             }
             *waiting += cost(payload.len());
         }
+        self.has_commands |= kind == FlowKind::Command;
         self.messages.push(message, payload);
         true
     }
@@ -134,7 +141,7 @@ impl ShardBatch {
 
     #[inline]
     pub(super) fn drain(&mut self, handle: impl FnMut(ShardMessage, &Payload)) {
-        (self.waiting_cost, self.was_ready) = Default::default();
+        (self.waiting_cost, self.was_ready, self.has_commands) = Default::default();
         let was_large = self.cost() > KEPT_BYTES;
         self.messages.drain(handle);
         if was_large {

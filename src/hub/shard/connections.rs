@@ -114,9 +114,11 @@ impl Connections {
 
 impl Shard {
     pub(super) fn accept(&mut self, now: Time, acceptance: &Acceptance) {
-        let Acceptance { connection: key, path, secrets, welcome, takes_warnings } = acceptance;
+        let Acceptance { connection: key, path, secrets, welcome, takes_warnings, features } =
+            acceptance;
         let (route, timers) = (Route::Udp(*path), self.timers);
-        let setup = Setup { id: key.id, route, secrets, timers, hub_clock: None };
+        let setup =
+            Setup { id: key.id, route, secrets, timers, features: *features, hub_clock: None };
         self.add_connection(*key, Session::new(now, setup), *takes_warnings);
         self.endpoint.outbox.push_copy(*path, true, welcome);
     }

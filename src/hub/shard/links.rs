@@ -14,7 +14,7 @@ use crate::hub::link::{
 };
 use crate::hub::message::{ConnectionKey, Event};
 use crate::ledger::DropReason;
-use crate::net::{MAX_DATAGRAM_BYTES, Route};
+use crate::net::{BASE_DATAGRAM_BYTES, Route};
 use crate::session::{Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Control, Kind};
@@ -71,7 +71,7 @@ impl Shard {
         let Some((PacketKind::Batch, peer, mut rest)) = Packet::parse(packet) else {
             return self.count(DropReason::MalformedDatagram);
         };
-        let mut buffer = [0; MAX_DATAGRAM_BYTES];
+        let mut buffer = [0; BASE_DATAGRAM_BYTES];
         while let Some((&length, tail)) = rest.split_first_chunk() {
             let length = usize::from(u16::from_be_bytes(length));
             let Some((copy, datagram)) = buffer.get_mut(..length).zip(tail.get(..length)) else {
@@ -157,7 +157,14 @@ impl Shard {
 
     fn open_link(&mut self, now: Time, key: ConnectionKey, new: &NewLink) {
         let (route, secrets) = (Route::Hub(new.peer), &new.secrets);
-        let setup = Setup { id: key.id, route, secrets, timers: TIMERS, hub_clock: new.clock };
+        let setup = Setup {
+            id: key.id,
+            route,
+            secrets,
+            timers: TIMERS,
+            features: new.features,
+            hub_clock: new.clock,
+        };
         self.add_connection(key, Session::new(now, setup), new.takes_reports).established = true;
         self.links.own = Some(new.own);
         let link = Link { key, is_silent: true, aliases: FxHashMap::default() };

@@ -190,6 +190,11 @@ impl Shard {
         self.endpoint.stall = stall;
     }
 
+    /// The receive buffer of the shard's socket, as the kernel reports it.
+    pub fn set_socket_bytes(&mut self, bytes: usize) {
+        self.endpoint.socket_bytes = bytes;
+    }
+
     /// Handles what shard `from` has sent, and leaves the batch empty for reuse.
     pub fn handle_batch(&mut self, now: Time, from: usize, batch: &mut ShardBatch) {
         batch.drain(|message, payload| self.handle_shard_message(now, from, message, payload));

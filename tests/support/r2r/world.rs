@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flowhub::net::{MAX_DATAGRAM_BYTES, Outbox, Path};
+use flowhub::net::{BASE_DATAGRAM_BYTES, Outbox, Path};
 use flowhub::r2r::drops::DropReason;
 use flowhub::r2r::node::storage::{Query, StorageResult};
 use flowhub::r2r::node::{
@@ -477,7 +477,7 @@ impl World {
     fn on_shard(&mut self, index: usize, work: impl FnOnce(&mut NodeShard, &mut Ports)) {
         let (mut outbox, mut entries) = (Outbox::default(), Vec::new());
         let mut peers = |peer, path, entry: &[u8]| {
-            assert!(peer != index && entry.len() <= MAX_DATAGRAM_BYTES + 1);
+            assert!(peer != index && entry.len() <= BASE_DATAGRAM_BYTES + 1);
             let has_room = self.random.f64() >= self.faults.full_ring;
             entries.extend(has_room.then(|| Happening::Ring(peer, path, entry.to_vec())));
             has_room
@@ -491,7 +491,7 @@ impl World {
     }
 
     fn send(&mut self, sent: Sent) {
-        assert!(sent.bytes.len() <= flowhub::net::MAX_DATAGRAM_BYTES);
+        assert!(sent.bytes.len() <= flowhub::net::BASE_DATAGRAM_BYTES);
         let index =
             self.robots.iter().position(|robot| robot.address == sent.peer && !robot.cut_off);
         if let Some(index) = index.filter(|_| self.random.f64() >= self.faults.loss) {

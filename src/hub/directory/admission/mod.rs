@@ -264,12 +264,14 @@ impl Admission {
             connection: key.id,
             hub_nanos: now.nanos(),
             reports: responder.hello.reports,
+            features: responder.hello.features,
             timers: self.timers,
         };
         let datagram = responder.answer(&Answer::Welcome(welcome))?;
         let secrets = responder.secrets(&welcome);
-        let (welcome, takes_warnings) = (datagram, welcome.reports);
-        let acceptance = Acceptance { connection: key, path, secrets, welcome, takes_warnings };
+        let (welcome, takes_warnings, features) = (datagram, welcome.reports, welcome.features);
+        let acceptance =
+            Acceptance { connection: key, path, secrets, welcome, takes_warnings, features };
         out.command(key.id.shard(), Command::Accept(Box::new(acceptance)));
         self.pending.insert(ephemeral);
         self.failures.handle_success(path.remote.ip());
@@ -277,6 +279,7 @@ impl Admission {
         Some(Peer {
             public_key: Some(responder.client_key),
             instance: hello.instance,
+            features,
             is_by_pattern: enrollment.name != hello.name,
             // People use one credential from several machines, and obey no commands.
             machine: hello.machine.filter(|_| enrollment.role == Role::Robot),

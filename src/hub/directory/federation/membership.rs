@@ -16,6 +16,7 @@ use crate::session::HubClock;
 use crate::session::handshake::{Envelope, Initiator, Responder, choose_cipher, preferred_ciphers};
 use crate::time::Time;
 use crate::wire::datagram::{ConnectionId, VERSION};
+use crate::wire::features::Features;
 use crate::wire::hello::{Answer, Farewell, Hello, Welcome};
 
 /// A link that stays silent through this many of its peer's beacons has lost its other end.
@@ -135,6 +136,7 @@ impl Membership {
             let hello = Hello {
                 machine: None,
                 reports: true,
+                features: Features::ALL,
                 versions: vec![VERSION.into()],
                 ciphers: preferred_ciphers(),
                 name: route(self.node, to),
@@ -162,13 +164,21 @@ impl Membership {
             connection: ConnectionId(0),
             hub_nanos: now.nanos(),
             reports: responder.hello.reports,
+            features: responder.hello.features,
             timers: TIMERS,
         };
         let answer = responder.answer(&Answer::Welcome(welcome))?;
         self.hubs.get_mut(&peer)?.invitations_used += 1;
         self.signal(Some(peer), Signal::Welcome(answer));
         let (secrets, takes_reports) = (responder.secrets(&welcome), welcome.reports);
-        Some(NewLink { own: self.node, peer, secrets, clock: None, takes_reports })
+        Some(NewLink {
+            own: self.node,
+            peer,
+            secrets,
+            clock: None,
+            takes_reports,
+            features: welcome.features,
+        })
     }
 
     fn finish_dialling(&mut self, now: Time, peer: NodeId, welcome: &[u8]) -> Option<NewLink> {
@@ -180,7 +190,14 @@ impl Membership {
         let clock =
             Some(HubClock::from_exchange(first_sent, Time::from_nanos(welcome.hub_nanos), now));
         let (secrets, takes_reports) = (initiator.secrets(&welcome), welcome.reports);
-        Some(NewLink { own: self.node, peer, secrets, clock, takes_reports })
+        Some(NewLink {
+            own: self.node,
+            peer,
+            secrets,
+            clock,
+            takes_reports,
+            features: welcome.features,
+        })
     }
 
     fn signal(&mut self, to: Option<NodeId>, signal: Signal) {
@@ -216,6 +233,7 @@ mod tests {
                 connection: ConnectionId(0),
                 hub_nanos: 0,
                 reports,
+                features: Features::NONE,
                 timers: TIMERS,
             };
             let welcome = host.answer(&Answer::Welcome(welcome)).unwrap();
