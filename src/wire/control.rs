@@ -95,6 +95,19 @@ control_messages! {
     Standby(Standby) = 0x26,
     Defer(Empty) = 0x27,
     Mistake(Refusal) = 0x28,
+    CancelCall(CallEnded) = 0x29,
+}
+
+/// The first byte of a call that one hub passes to another.
+pub const LINK_CALL: u8 = 0x72;
+
+/// Whether a message is part of a call, and so need keep no order with negotiations.
+pub fn is_call(message: &[u8]) -> bool {
+    use Kind::*;
+    let kinds = [OperationRequest, OperationResponse, OperationError, CallEnded, CancelCall];
+    message.first().is_some_and(|&first| {
+        first == LINK_CALL || kinds.into_iter().any(|kind| kind as u8 == first)
+    })
 }
 
 /// A client's number for a publication, subscription, service or call of its own.
@@ -410,7 +423,7 @@ pub struct OperationError {
     pub declined: bool,
 }
 
-/// Tells a server that no one waits for its answer any more.
+/// Says that no one waits for a call's answer any more: to its server, or from its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CallEnded {
     pub request: RequestId,
