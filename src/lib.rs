@@ -63,6 +63,7 @@ pub mod session;
 mod spreadsheet;
 #[doc(hidden)]
 pub mod time;
+mod udp;
 #[doc(hidden)]
 pub mod units;
 #[doc(hidden)]
@@ -70,8 +71,8 @@ pub mod wire;
 
 pub use client::{
     Client, CommandReceiver, Drive, Error, Event, FlowInfo, Gap, Message, PublicationStatus,
-    PublishOptions, Publisher, Received, Request, Service, StopReason, SubscribeOptions,
-    Subscriber,
+    PublishOptions, Publisher, Received, Request, SendFailures, Service, StopReason,
+    SubscribeOptions, Subscriber,
 };
 pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};

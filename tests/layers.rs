@@ -3,11 +3,12 @@
 use std::path::Path;
 
 /// From the lowest to the highest. `docs/architecture.md` says what each is for.
-const LAYERS: [&str; 21] = [
+const LAYERS: [&str; 22] = [
     "cache",
     "time",
     "units",
     "net",
+    "udp",
     "ledger",
     "spreadsheet",
     "identity",

@@ -13,6 +13,7 @@ use super::error::Error;
 use super::operations::{OpenCall, Service};
 use super::owner::Owner;
 use super::publisher::{Publisher, status};
+use super::socket::SendFailures;
 use super::subscriber::{CommandReceiver, Subscriber};
 use super::types::{Event, PublishOptions, SubscribeOptions};
 use crate::flow::FlowState;
@@ -65,7 +66,15 @@ impl Client {
             (obstacle, is_final) if is_final || now >= give_up => Attempt::Done(Err(obstacle)),
             _ => Attempt::Again(give_up),
         };
-        self.0.wait(CONNECTION, Time::NEVER, connected).await
+        let failures_before = self.send_failures().datagrams;
+        let mut outcome = self.0.wait(CONNECTION, Time::NEVER, connected).await;
+        if let Err(Error::Unreachable { hubs }) = &mut outcome
+            && let SendFailures { datagrams, last_cause: Some(cause) } = self.send_failures()
+            && datagrams > failures_before
+        {
+            *hubs += &format!(" (this machine cannot send: {cause})");
+        }
+        outcome
     }
 
     /// Whether a first connection is not worth waiting for.
@@ -87,6 +96,11 @@ impl Client {
     /// What has become of this client's messages.
     pub fn ledger(&self) -> Ledger {
         self.0.with(|core, _| *core.ledger())
+    }
+
+    /// How many datagrams this machine has refused to send, and why it last did.
+    pub fn send_failures(&self) -> SendFailures {
+        self.0.send_failures()
     }
 
     /// The next change in the connection. An error means that there will be no more.

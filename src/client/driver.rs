@@ -11,7 +11,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
 use super::core::{CONNECTION, Core, Handle};
 use super::error::{Error, Result};
-use super::socket::{ReceiveBuffer, Socket};
+use super::socket::{ReceiveBuffer, SendFailures, Socket};
 use crate::identity::Credential;
 use crate::time::Time;
 
@@ -58,6 +58,7 @@ impl Driver {
         let resolved = has_names.then(|| resolve_briefly(credential.hubs.clone())).transpose()?;
         let hubs = resolved.flatten().unwrap_or(literal);
         let mut core = Core::new(Time::now(), credential, hubs, u64::from_ne_bytes(seed.expose()));
+        core.set_socket_bytes(socket.receive_buffer_bytes()?);
         // Containers share their host's. Without one, the hub cannot tell this machine from others.
         if let Ok(boot_id) = std::fs::read("/proc/sys/kernel/random/boot_id") {
             core.set_boot_id(boot_id.trim_ascii());
@@ -143,6 +144,10 @@ impl Driver {
         wake_all(waiting.into_iter().flat_map(|(wakers, _)| wakers));
     }
 
+    pub fn send_failures(&self) -> SendFailures {
+        self.socket.send_failures()
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         // Only an application's closure can have panicked, and that leaves the core whole.
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -156,9 +161,9 @@ impl Driver {
         let mut next = alarm.min(state.core.deadline());
         if state.core.needs_flush() && now >= state.last_send + BURST_GAP {
             state.core.flush(now);
-            self.socket.send(state.core.outbox());
+            let send_again = self.socket.send(state.core.outbox());
             state.last_send = Time::now();
-            next = alarm.min(state.core.deadline());
+            next = alarm.min(state.core.deadline()).min(send_again);
         } else if state.core.needs_flush() {
             next = now;
         }
@@ -179,13 +184,13 @@ impl Driver {
             });
             let now = Time::now();
             state.core.flush(now);
-            self.socket.send(state.core.outbox());
-            let next_alarm = state.collect_wakers(now, &mut woken);
+            let send_again = self.socket.send(state.core.outbox());
+            let next_alarm = state.collect_wakers(now, &mut woken).min(send_again);
             state.next_turn = state.core.deadline().min(next_alarm).min(now + LONGEST_SLEEP);
             let (sleep, is_finished) = (state.next_turn.since(now), state.core.is_finished());
             drop(state);
             wake_all(woken.drain(..));
-            if is_finished && Arc::strong_count(&self) == 1 {
+            if is_finished && send_again == Time::NEVER && Arc::strong_count(&self) == 1 {
                 return;
             }
             let timeout = Timespec::try_from(if has_more { Duration::ZERO } else { sleep })

@@ -19,6 +19,7 @@ pub use connection::Client;
 pub use error::Error;
 pub use operations::{Request, Service};
 pub use publisher::Publisher;
+pub use socket::SendFailures;
 pub use subscriber::{CommandReceiver, Subscriber};
 pub use types::{
     Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, StopReason,

@@ -1,14 +1,18 @@
 //! A client's UDP socket, with GSO, GRO and the marking of urgent datagrams.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
 
 use quinn_udp::{RecvMeta, UdpSocketState};
-use socket2::{Domain, Type};
+use rustix::io::Errno;
+use socket2::{Domain, MsgHdr, SockRef, Type};
 
-use crate::net::{Outbox, URGENT_DSCP};
+use super::embed::lock;
+use crate::net::{Outbox, Transmit};
 use crate::time::Time;
+use crate::udp::{Message, RETRY_PAUSE, Sender, SystemCall};
 
 /// The kernel grants as much of this as its limits allow, and uses memory only for what waits.
 const KERNEL_BUFFER_BYTES: usize = 8 << 20;
@@ -20,7 +24,31 @@ const READS: usize = 8;
 pub struct Socket {
     socket: UdpSocket,
     state: UdpSocketState,
-    is_ipv6: bool,
+    sender: Mutex<Sender<SendOne>>,
+}
+
+/// The datagrams that a client's own machine has refused to send, as it does while a link is down.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SendFailures {
+    pub datagrams: u64,
+    pub last_cause: Option<io::Error>,
+}
+
+struct SendOne;
+
+impl SystemCall for SendOne {
+    fn send(
+        &mut self,
+        socket: &UdpSocket,
+        is_ipv6: bool,
+        runs: &[Transmit],
+    ) -> Result<usize, Errno> {
+        let (message, bytes) = (Message::new(&runs[0], is_ipv6), [IoSlice::new(runs[0].bytes)]);
+        let header = MsgHdr::new().with_addr(&message.name).with_control(message.control());
+        let sent = SockRef::from(socket).sendmsg(&header.with_buffers(&bytes), 0);
+        sent.map(|_| 1).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
 }
 
 /// Room for one call of [`Socket::receive`]. Sockets on one thread can share it.
@@ -39,55 +67,42 @@ impl Socket {
             if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let address = SocketAddr::new(any, 0);
         let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-        // quinn-udp gives each datagram a traffic class of zero, so the socket's own applies
-        // only to the urgent ones, which go round it.
-        socket.set_tos_v4(u32::from(URGENT_DSCP) << 2)?;
         if is_ipv6 {
             socket.set_only_v6(false)?;
-            socket.set_tclass_v6(u32::from(URGENT_DSCP) << 2)?;
         }
         socket.set_recv_buffer_size(KERNEL_BUFFER_BYTES)?;
         socket.set_send_buffer_size(KERNEL_BUFFER_BYTES)?;
         socket.bind(&address.into())?;
         let state = UdpSocketState::new((&socket).into())?;
-        Ok(Socket { socket: socket.into(), state, is_ipv6 })
+        let socket = UdpSocket::from(socket);
+        let sender = Sender::new(&socket, SendOne, state.max_gso_segments() > 1)?;
+        Ok(Socket { socket, state, sender: Mutex::new(sender) })
     }
 
-    /// Sends and clears the outbox, and returns the number of datagrams. What the kernel refuses,
-    /// as it does while a link is down, is lost like any other datagram.
-    pub fn send(&self, outbox: &mut Outbox) -> usize {
-        let mut count = 0;
-        for transmit in outbox.transmits() {
-            let destination = match transmit.path.remote {
-                SocketAddr::V4(hub) if self.is_ipv6 => {
-                    (hub.ip().to_ipv6_mapped(), hub.port()).into()
-                }
-                hub => hub,
-            };
-            count += transmit.datagrams().len();
-            if transmit.urgent {
-                transmit
-                    .datagrams()
-                    .for_each(|datagram| _ = self.socket.send_to(datagram, destination));
-                continue;
-            }
-            for contents in
-                transmit.bytes.chunks(transmit.segment_bytes * self.state.max_gso_segments())
-            {
-                let segment_size =
-                    (contents.len() > transmit.segment_bytes).then_some(transmit.segment_bytes);
-                let run = quinn_udp::Transmit {
-                    destination,
-                    ecn: None,
-                    contents,
-                    segment_size,
-                    src_ip: None,
-                };
-                _ = self.state.try_send((&self.socket).into(), &run);
-            }
-        }
+    /// Sends and clears the outbox, and says when to flush and send again at the latest: at once if
+    /// a datagram was too large for its path, and soon if some wait for room in the send buffer.
+    pub fn send(&self, outbox: &mut Outbox) -> Time {
+        let mut sender = lock(&self.sender);
+        sender.send(&self.socket, outbox);
         outbox.clear();
-        count
+        if sender.report_too_large(outbox) {
+            Time::now()
+        } else if sender.has_backlog() {
+            Time::now() + RETRY_PAUSE
+        } else {
+            Time::NEVER
+        }
+    }
+
+    pub fn send_failures(&self) -> SendFailures {
+        let sender = lock(&self.sender);
+        let tally = sender.tally();
+        SendFailures { datagrams: tally.failures, last_cause: tally.last_failure.map(Into::into) }
+    }
+
+    /// As the kernel reports it.
+    pub fn receive_buffer_bytes(&self) -> io::Result<usize> {
+        SockRef::from(&self.socket).recv_buffer_size()
     }
 
     /// Hands over what has arrived, with a time read after it had. True if more may be waiting.

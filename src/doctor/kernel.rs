@@ -1,6 +1,5 @@
 //! Sysctls, limits, and the kernel's own counts of what it has dropped.
 
-use super::Status::{Note, Warn};
 use super::{Checked, Finding, Host};
 
 const SYSCTLS: &str = include_str!("../../tuning/60-flowhub.conf");
@@ -33,15 +32,15 @@ fn sysctl(host: &Host, listed: &str, wanted: u64) -> Option<Finding> {
         let why = "not visible here; in a container, check it on the host";
         return (name == listed).then(|| Finding::named(name, Err(why)));
     };
-    let (status, reason) = match name.rsplit('.').next() {
-        Some("rmem_max") => (Warn, "a burst or a pause overflows the hub's sockets"),
-        Some("wmem_max") => (Warn, "a burst to many subscribers overflows the send buffer"),
-        Some("netdev_max_backlog") => (Note, "a burst through loopback, veth or RPS is dropped"),
-        _ => (Note, "it bounds the robots that share a subnet with the hub"),
+    let reason = match name.rsplit('.').next() {
+        Some("rmem_max") => "a larger buffer rides out longer pauses under a large fleet",
+        Some("wmem_max") => "a larger buffer takes a burst to many subscribers at once",
+        Some("netdev_max_backlog") => "a burst through loopback, veth or RPS is dropped",
+        _ => "it bounds the robots that share a subnet with the hub",
     };
     let remedy = format!("sysctl -w {name}={wanted}");
     let finding = Finding::named(name, Ok(Finding::ok(value)));
-    Some(finding.raise((value < wanted).then_some(status), reason, remedy))
+    Some(finding.note_if(value < wanted, reason, remedy))
 }
 
 fn conntrack(host: &Host) -> Option<Finding> {

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use super::host::cpu_list;
 use super::{Checked, Finding, Host, Plan, cpus};
-use crate::net::BASE_DATAGRAM_BYTES;
+use crate::net::MIN_DATAGRAM_BYTES;
 
 const DIRECTORY: &str = "sys/class/net";
-/// With IPv6 and UDP headers.
-const LEAST_MTU: u64 = BASE_DATAGRAM_BYTES as u64 + 48;
+/// With IPv4 and UDP headers.
+const LEAST_MTU: u64 = MIN_DATAGRAM_BYTES as u64 + 28;
 /// As in `tuning/nic.sh`. A longer ring only adds cache misses.
 const WANTED_RING: u64 = 4096;
 
@@ -41,7 +41,11 @@ pub fn examine(host: &Host, plan: &Plan) -> Vec<Finding> {
 fn mtu(host: &Host, name: &str) -> Checked {
     let mtu = host.number(&format!("{DIRECTORY}/{name}/mtu")).ok_or("not visible here")?;
     let remedy = format!("ip link set {name} mtu {LEAST_MTU}");
-    Ok(Finding::ok(mtu).warn_if(mtu < LEAST_MTU, "full datagrams do not fit", remedy))
+    Ok(Finding::ok(mtu).warn_if(
+        mtu < LEAST_MTU,
+        "even the smallest datagrams must be sent in fragments",
+        remedy,
+    ))
 }
 
 /// What follows `label` on each line of ethtool's answer that has it.

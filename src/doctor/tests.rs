@@ -73,8 +73,8 @@ fn each_fault_raises_its_own_check_with_the_remedy() {
     use Status::{Note, Warn};
 
     let faults = [
-        ("proc/sys/net/core/rmem_max", "212992", Warn, "sysctl -w net.core.rmem_max=4194304"),
-        ("proc/sys/net/core/wmem_max", "212992", Warn, "sysctl -w net.core.wmem_max=4194304"),
+        ("proc/sys/net/core/rmem_max", "212992", Note, "sysctl -w net.core.rmem_max=4194304"),
+        ("proc/sys/net/core/wmem_max", "212992", Note, "sysctl -w net.core.wmem_max=4194304"),
         ("proc/sys/net/core/netdev_max_backlog", "1000", Note, "netdev_max_backlog=16384"),
         (
             "proc/sys/net/ipv6/neigh/default/gc_thresh3",
@@ -111,7 +111,7 @@ fn each_fault_raises_its_own_check_with_the_remedy() {
         ("CPU/cpu2/cpuidle/state1/disable", "0", Note, "-c 2-3 idle-set"),
         ("CPU/cpu3/topology/thread_siblings_list", "2-3", Note, "serve --cpus 2"),
         ("CPU/isolated", "", Note, "isolcpus=2-3"),
-        ("ETH/mtu", "1200", Warn, "ip link set eth0 mtu 1280"),
+        ("ETH/mtu", "552", Warn, "ip link set eth0 mtu 576"),
         ("ETH/statistics/rx_missed_errors", "3", Note, "ethtool -L eth0"),
         ("proc/irq/40/effective_affinity_list", "3", Note, "nic.sh eth0 0-1"),
         ("ethtool-g", "RX:\t1024\nRX:\t256", Warn, "ethtool -G eth0 rx 1024"),

@@ -78,6 +78,7 @@ impl Builder {
             if let Some(stall) = driver.io.take_stall() {
                 shard.handle_stall(stall);
             }
+            shard.set_socket_bytes(driver.io.receive_buffer_bytes(0));
             shard.prefetch(driver.io.waiting(0), cpu::prefetch);
             timeout = duty_cycle::run(&mut shard, &mut rings, &mut driver);
         }
@@ -154,8 +155,10 @@ impl duty_cycle::Driver for Driver {
             self.meter.bytes_sent += sent.sum::<u64>();
             outbox.clear();
         }
+        let needs_flush = self.io.report_too_large(0, outbox);
         self.meter.end_cycle(self.woke, self.received_bytes, shard);
-        self.r2r.flush(now, &mut self.io, &self.mailboxes)
+        let deadline = self.r2r.flush(now, &mut self.io, &self.mailboxes);
+        if needs_flush { now } else { deadline }
     }
 
     fn report(&mut self, events: std::vec::Drain<Event>) -> usize {

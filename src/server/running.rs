@@ -65,7 +65,7 @@ impl Hub {
         let mut hub = Hub {
             address: bound.address,
             backend,
-            warnings: fallback_reason.into_iter().chain(bound.buffer_warning).collect(),
+            warnings: fallback_reason.into_iter().collect(),
             mailboxes: mailboxes.clone(),
             holds: holds.clone(),
             observer: observer.clone(),

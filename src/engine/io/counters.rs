@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Counters {
     pub datagrams_received: u64,
     pub datagrams_sent: u64,
-    /// Datagrams that the kernel refused: a full send buffer, no route or a bad address.
+    /// Datagrams that the kernel refused: a send buffer that stayed full, no route or a bad address.
     pub send_failures: u64,
     /// Receives that failed, or were cut short and so thrown away.
     pub receive_failures: u64,
@@ -21,7 +21,7 @@ pub struct Counters {
     pub wake_ups: u64,
     /// Those of them that let datagrams gather first.
     pub gathers: u64,
-    /// Sockets on which GSO was given up.
+    /// Runs that the kernel refused whole and took one datagram at a time.
     pub gso_fallbacks: u64,
 }
 

@@ -10,8 +10,9 @@ use std::ops::Range;
 use libc::c_int;
 
 use super::gather::Batch;
-use super::sys::{CONTROL_HEADER_BYTES, Pages, WORD_BYTES};
+use super::sys::Pages;
 use crate::net::Path;
+use crate::udp::{CONTROL_HEADER_BYTES, WORD_BYTES};
 
 pub const SLOTS: usize = 128;
 

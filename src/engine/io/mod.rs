@@ -34,12 +34,12 @@ pub use waker::Waker;
 
 use crate::net::{Outbox, Path};
 use crate::time::Time;
+use crate::udp::RETRY_PAUSE;
 use bypass::Switch;
 use gather::Gather;
 use inbox::Inbox;
 use overload::{BYPASS_LIMIT_FACTOR, Overload};
 use portable::Portable;
-use send::Sender;
 use socket::Socket;
 use uring::Uring;
 
@@ -76,7 +76,6 @@ pub struct Io {
     // Dropped first, since the kernel holds pointers into the inbox until then.
     receiver: Receiver,
     inbox: Inbox,
-    sender: Sender,
     sockets: Vec<Socket>,
     waker: Waker,
     gather: Gather,
@@ -128,7 +127,6 @@ impl Io {
         Ok(Io {
             receiver,
             inbox,
-            sender: Sender::new(),
             sockets,
             waker,
             gather: Gather::new(settings.gather_window, queue_bytes.unwrap_or(0), Time::now()),
@@ -150,6 +148,7 @@ impl Io {
         timeout: Option<Duration>,
         has_work: impl FnOnce() -> bool,
     ) -> io::Result<()> {
+        let timeout = self.send_backlogs(timeout);
         if !self.inbox.is_empty() {
             return Ok(());
         }
@@ -191,15 +190,44 @@ impl Io {
         Ok(count)
     }
 
-    /// Sends everything in `outbox` without blocking. What the kernel refuses is counted.
+    /// Sends `outbox` without blocking. What finds the send buffer full goes during a later
+    /// [`wait`](Io::wait), and what the kernel refuses is counted.
     pub fn send(&mut self, socket: usize, outbox: &Outbox) {
-        self.sender.send(&mut self.sockets[socket], outbox, &mut self.counters);
+        self.sockets[socket].send(outbox);
+    }
+
+    /// Passes on what was too large for its path. True if there was any, and so a flush is due.
+    #[inline]
+    pub fn report_too_large(&mut self, socket: usize, outbox: &mut Outbox) -> bool {
+        self.sockets[socket].sender.report_too_large(outbox)
+    }
+
+    /// As the kernel reports it. Overload cuts it for a while.
+    #[inline]
+    pub fn receive_buffer_bytes(&self, socket: usize) -> usize {
+        self.sockets[socket].receive_buffer_bytes
     }
 
     /// Totals since the start. It costs a system call a socket.
     pub fn counters(&self) -> Counters {
-        let kernel_drops = self.sockets.iter().map(Socket::kernel_drops).sum();
-        Counters { kernel_drops, receive_failures: self.inbox.failures, ..self.counters }
+        let mut counters = Counters { receive_failures: self.inbox.failures, ..self.counters };
+        for socket in &self.sockets {
+            let tally = socket.sender.tally();
+            counters.datagrams_sent += tally.sent;
+            counters.send_failures += tally.failures;
+            counters.gso_fallbacks += tally.gso_fallbacks;
+            counters.kernel_drops += socket.kernel_drops();
+        }
+        counters
+    }
+
+    /// Shortens `timeout` if some must be tried again.
+    fn send_backlogs(&mut self, mut timeout: Option<Duration>) -> Option<Duration> {
+        for socket in self.sockets.iter_mut().filter(|socket| socket.sender.has_backlog()) {
+            socket.send(&Outbox::default());
+            timeout = Some(timeout.map_or(RETRY_PAUSE, |timeout| timeout.min(RETRY_PAUSE)));
+        }
+        timeout
     }
 
     /// Returns what is left of `timeout`. No one waits on the sockets or the waker meanwhile, so
@@ -225,10 +253,10 @@ impl Io {
         self.gather.record(now, batch);
         if self.overload.record(now, batch) {
             let limit_bytes = self.overload.limit_bytes();
-            let (own, bypass) = self.sockets.split_at(self.inbox.bypass_socket());
-            own.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+            let (own, bypass) = self.sockets.split_at_mut(self.inbox.bypass_socket());
+            own.iter_mut().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
             let limit_bytes = limit_bytes.map(|bytes| bytes * BYPASS_LIMIT_FACTOR);
-            bypass.iter().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+            bypass.iter_mut().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
         }
         if let Some(bypass) = &mut self.bypass {
             bypass.set(self.overload.needs_bypass(now), &self.sockets[0].udp);

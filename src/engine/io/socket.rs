@@ -8,7 +8,10 @@ use std::time::{Duration, Instant};
 use libc::{SOL_SOCKET, SOL_UDP, c_int};
 use socket2::{Domain, SockRef, Type};
 
+use super::send::SendMany;
 use super::{IoError, sys};
+use crate::net::Outbox;
+use crate::udp::Sender;
 
 /// Asked for in each direction. The kernel doubles it, which holds about 10,000 small datagrams.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -20,8 +23,6 @@ pub struct Bound {
     pub sockets: Vec<UdpSocket>,
     /// With the real port, if 0 was asked for.
     pub address: SocketAddr,
-    /// Names the setting to raise, if the receive buffers came out small.
-    pub buffer_warning: Option<String>,
 }
 
 /// Binds `shards` sockets (at least one) to one address. A datagram goes to the socket
@@ -49,7 +50,6 @@ fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::
     // another hub holds, where it would otherwise join that group and take a share of its traffic.
     let first = open(address)?;
     bind_once_free(&first, address)?;
-    let buffer_warning = buffer_warning(first.recv_buffer_size()?);
     let mut sockets = vec![UdpSocket::from(first)];
     let address = sockets[0].local_addr()?;
     if shards > 1 {
@@ -59,7 +59,7 @@ fn bind_group(address: SocketAddr, shards: usize, offset: Option<usize>) -> io::
             steer(&sockets[0], &mut [load, reduce, instruction(libc::BPF_RET | libc::BPF_A, 0)])?;
         }
     }
-    Ok(Bound { sockets, address, buffer_warning })
+    Ok(Bound { sockets, address })
 }
 
 /// More sockets on the address of `first`.
@@ -136,42 +136,39 @@ pub(super) fn instruction(code: u32, operand: usize) -> libc::sock_filter {
     libc::sock_filter { code: code as u16, jt: 0, jf: 0, k: operand as u32 }
 }
 
-/// The kernel grants twice the smaller of the request and the sysctl, which gives the live value.
-fn buffer_warning(granted_bytes: usize) -> Option<String> {
-    let limit_bytes = granted_bytes / 2;
-    (limit_bytes < BUFFER_BYTES).then(|| {
-        format!(
-            "net.core.rmem_max is {limit_bytes}, so a burst may overflow the receive buffer; \
-             raise it with: sysctl -w net.core.rmem_max={BUFFER_BYTES}"
-        )
-    })
-}
-
 /// A socket in use by a shard.
 pub(super) struct Socket {
     pub udp: UdpSocket,
-    pub is_ipv6: bool,
-    pub uses_gso: bool,
+    pub sender: Sender<SendMany>,
+    /// As the kernel reports it, now and at the start.
     pub receive_buffer_bytes: usize,
+    whole_buffer_bytes: usize,
     drops: Cell<u64>,
 }
 
 impl Socket {
     pub fn new(udp: UdpSocket) -> io::Result<Socket> {
+        let has_gso = sys::set_option(&udp, SOL_UDP, libc::UDP_SEGMENT, 0 as c_int).is_ok();
+        let receive_buffer_bytes = SockRef::from(&udp).recv_buffer_size()?;
         Ok(Socket {
-            is_ipv6: udp.local_addr()?.is_ipv6(),
-            // A kernel that lacks GSO would ignore the request and send a run as one datagram.
-            uses_gso: sys::set_option(&udp, SOL_UDP, libc::UDP_SEGMENT, 0 as c_int).is_ok(),
-            receive_buffer_bytes: SockRef::from(&udp).recv_buffer_size()?,
+            sender: Sender::new(&udp, SendMany::new(), has_gso)?,
+            receive_buffer_bytes,
+            whole_buffer_bytes: receive_buffer_bytes,
             drops: Cell::new(0),
             udp,
         })
     }
 
+    pub fn send(&mut self, outbox: &Outbox) {
+        self.sender.send(&self.udp, outbox);
+    }
+
     /// `None` gives it back the buffer that it started with.
-    pub fn limit_queue(&self, bytes: Option<usize>) -> io::Result<()> {
-        let bytes = bytes.unwrap_or(usize::MAX).min(self.receive_buffer_bytes);
-        set_receive_buffer(&SockRef::from(&self.udp), bytes / 2)
+    pub fn limit_queue(&mut self, bytes: Option<usize>) -> io::Result<()> {
+        let socket = SockRef::from(&self.udp);
+        set_receive_buffer(&socket, bytes.unwrap_or(usize::MAX).min(self.whole_buffer_bytes) / 2)?;
+        self.receive_buffer_bytes = socket.recv_buffer_size()?;
+        Ok(())
     }
 
     /// The kernel's 32-bit count, widened.
@@ -181,21 +178,5 @@ impl Socket {
             self.drops.set(total + u64::from(count.wrapping_sub(total as u32)));
         }
         self.drops.get()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn f20_a_small_buffer_names_the_setting_its_value_and_the_remedy() {
-        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let socket = SockRef::from(&socket);
-        socket.set_recv_buffer_size(100_000).unwrap();
-        let warning = buffer_warning(socket.recv_buffer_size().unwrap()).unwrap();
-        assert!(warning.starts_with("net.core.rmem_max is 100000,"), "{warning}");
-        assert!(warning.ends_with("sysctl -w net.core.rmem_max=4194304"), "{warning}");
-        assert_eq!(buffer_warning(2 * BUFFER_BYTES), None);
     }
 }

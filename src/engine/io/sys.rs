@@ -7,10 +7,6 @@ use std::time::Duration;
 
 use libc::c_int;
 
-/// A control message's header: its length as a `usize`, then its level and type.
-pub const CONTROL_HEADER_BYTES: usize = size_of::<libc::cmsghdr>();
-pub const WORD_BYTES: usize = size_of::<usize>();
-
 /// Zeroed, page-aligned memory that becomes resident a page at a time, as it is touched.
 pub struct Pages {
     start: *mut u8,

@@ -2,6 +2,8 @@
 
 #![cfg(feature = "hub")]
 
+mod sending;
+
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -108,7 +110,7 @@ fn runs_arrive_as_the_datagrams_that_were_sent() {
         let mut lengths = vec![BASE_DATAGRAM_BYTES; 2 * MAX_RUN_DATAGRAMS + 3];
         lengths.extend([700, 20, 20, 1, 300]);
         let sent: Vec<Vec<u8>> =
-            lengths.iter().zip(0..).map(|(&length, index)| vec![2 * index; length]).collect();
+            lengths.iter().zip(0..).map(|(&length, index)| vec![index << 1; length]).collect();
         let mut outbox = Outbox::default();
         outbox.push(address.into(), false, sent.concat(), lengths);
         sender.send(0, &outbox);
