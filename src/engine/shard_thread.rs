@@ -93,12 +93,14 @@ impl duty_cycle::Driver for Driver {
 
     fn receive(&mut self, now: Time, shard: &mut Shard) {
         let mut received_bytes = 0;
-        let received = self.io.receive(|socket, path, datagram| {
+        let received = self.io.receive_until(|socket, path, datagram| {
             if socket == r2r::SOCKET {
-                return self.r2r.handle_datagram(now, path, datagram, shard.outgoing());
+                self.r2r.handle_datagram(now, path, datagram, shard.outgoing());
+            } else {
+                received_bytes += datagram.len();
+                shard.handle_datagram(now, path, datagram);
             }
-            received_bytes += datagram.len();
-            shard.handle_datagram(now, path, datagram);
+            false
         });
         received.expect("a shard cannot go on without its socket");
         (self.woke, self.received_bytes) = (now, received_bytes);
@@ -142,6 +144,10 @@ impl duty_cycle::Driver for Driver {
 
     fn wake_shard(&mut self, index: usize) {
         self.mailboxes.shards[index].waker.wake();
+    }
+
+    fn wake_shard_for_commands(&mut self, index: usize) {
+        self.mailboxes.shards[index].waker.wake_for_command();
     }
 
     fn send(&mut self, now: Time, shard: &mut Shard) -> Time {

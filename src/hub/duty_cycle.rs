@@ -16,13 +16,17 @@ const FULL_RING_PAUSE: Duration = Duration::from_micros(200);
 /// The clock, the sockets and the other threads.
 pub trait Driver {
     fn now(&self) -> Time;
-    /// Hands the shard a bounded batch of datagrams.
+    /// Hands the shard a bounded batch of datagrams, commands first.
     fn receive(&mut self, now: Time, shard: &mut Shard);
     /// Takes what the shard has left in a batch, which is R2R's.
     fn finish_batch(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard);
     /// Carries out one input from another thread. False if none was waiting.
     fn handle_input(&mut self, now: Time, shard: &mut Shard, rings: &Rings) -> bool;
     fn wake_shard(&mut self, index: usize);
+    /// As `wake_shard`, and even if that shard is letting traffic gather.
+    fn wake_shard_for_commands(&mut self, index: usize) {
+        self.wake_shard(index);
+    }
     /// Sends what the shard has ready, takes its times of transit, and gives a deadline of its own.
     fn send(&mut self, now: Time, shard: &mut Shard) -> Time;
     /// Passes events to the directory, and says how many hellos found no room.
@@ -49,7 +53,10 @@ pub fn run(shard: &mut Shard, rings: &mut Rings, driver: &mut impl Driver) -> Op
     // Clock sync needs a time that is no earlier than the heartbeats that it answers.
     let now = driver.now();
     shard.flush(now);
-    let all_sent = rings.send(woke, shard, |to| driver.wake_shard(to));
+    let all_sent = rings.send(woke, shard, |to, has_commands| match has_commands {
+        true => driver.wake_shard_for_commands(to),
+        false => driver.wake_shard(to),
+    });
     let deadline = driver.send(now, shard).min(shard.deadline());
     for _ in 0..driver.report(shard.take_events()) {
         shard.count(DropReason::HandshakeOverload);

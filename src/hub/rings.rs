@@ -67,8 +67,14 @@ impl Rings {
         chunks.map(|chunk| count(chunk.as_slices().0) + count(chunk.as_slices().1)).sum()
     }
 
-    /// Passes on what the shard has for others, and calls `wake` for each. False if a ring was full.
-    pub fn send(&mut self, woke: Time, shard: &mut Shard, mut wake: impl FnMut(usize)) -> bool {
+    /// Passes on what the shard has for others, and calls `wake` for each with whether it has been
+    /// sent commands. False if a ring was full.
+    pub fn send(
+        &mut self,
+        woke: Time,
+        shard: &mut Shard,
+        mut wake: impl FnMut(usize, bool),
+    ) -> bool {
         let mut all_sent = true;
         for (to, (batch, (ring, emptied))) in
             shard.outgoing().iter_mut().zip(&mut self.outgoing).enumerate()
@@ -82,9 +88,10 @@ impl Rings {
                 all_sent = false;
                 continue;
             }
+            let has_commands = batch.has_commands();
             let full = std::mem::replace(batch, emptied.pop().unwrap_or_default());
             assert!(ring.push((arrived, full)).is_ok(), "only this thread fills the ring");
-            wake(to);
+            wake(to, has_commands);
         }
         all_sent
     }

@@ -53,7 +53,11 @@ impl Hub {
         let cpus = choose_cpus(&config)?;
         let io::Choice { backend, fallback_reason } = io::choose_backend(config.backend)?;
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
-        let mark = Mark { offset: FLAGS_OFFSET, bits: Ask::Bypass as u8 };
+        let mark = Mark {
+            offset: FLAGS_OFFSET,
+            always: Ask::Command as u8,
+            under_overload: Ask::Bypass as u8,
+        };
         let bypasses = Bypass::bind(&bound, SHARD_OFFSET, mark)?;
         let mut r2r = r2r_node::Builder::bind(&config)?;
         let (lock, mut registry) = (state.lock()?, state.registry()?);

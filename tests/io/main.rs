@@ -2,6 +2,7 @@
 
 #![cfg(feature = "hub")]
 
+mod commands;
 mod sending;
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -288,11 +289,11 @@ struct Overloaded {
 }
 
 impl Overloaded {
-    const MARK: u8 = 0x20;
+    const MARK: u8 = commands::MARK.under_overload;
 
     fn new(backend: Backend, loopback: &str) -> Overloaded {
         let bound = io::bind(loopback.parse().unwrap(), 3, Some(0)).unwrap();
-        let bypasses = Bypass::bind(&bound, 0, Mark { offset: 1, bits: Self::MARK }).unwrap();
+        let bypasses = Bypass::bind(&bound, 0, commands::MARK).unwrap();
         socket2::SockRef::from(&bound.sockets[1]).set_recv_buffer_size(200_000).unwrap();
         let peer = peer(loopback);
         peer.connect(bound.address).unwrap();

@@ -180,7 +180,7 @@ impl Forwarding {
                 shard.begin_batch(now);
                 rings.receive(|from, _, batch| shard.handle_batch(now, from, batch));
                 shard.flush(now);
-                rings.send(now, shard, |_| is_busy = true);
+                rings.send(now, shard, |_, _| is_busy = true);
                 shard.take_transit_runs();
             }
         });

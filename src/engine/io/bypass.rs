@@ -1,96 +1,106 @@
-//! A second socket for each shard, by which marked datagrams pass the queue at its first.
+//! A second socket for each shard, by which commands pass the queue at its first.
 //!
-//! A full socket drops whatever comes, commands and heartbeats along with telemetry. Two sockets
-//! reorder a peer's datagrams, though, so a bypass is open only while its shard is behind.
+//! The back ends only watch it. It is read into buffers of its own, so that it can be read while
+//! other datagrams gather in the kernel or wait in the inbox.
 
 use std::io;
 use std::net::UdpSocket;
-use std::sync::{Arc, Mutex};
-
-use libc::{BPF_A, BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET};
+use std::os::fd::{AsRawFd, RawFd};
 
 use super::IoError;
-use super::socket::{self, Bound, instruction};
+use super::gather::Batch;
+use super::inbox::Inbox;
+use super::read::ReadMany;
+use super::socket::{self, Bound, Socket};
+use super::steering::{Mark, Switch};
 
-/// The bits that mark a datagram for the bypass, and the payload's byte that holds them.
-#[derive(Clone, Copy, Debug)]
-pub struct Mark {
-    pub offset: usize,
-    pub bits: u8,
-}
+const SLOTS: usize = 32;
+/// Ordinary datagrams wait for at most this many full reads in a row, so that a flood of marked
+/// ones cannot shut them out.
+const MAX_TURNS_AHEAD: usize = 32;
 
 pub struct Bypass {
-    pub(super) socket: UdpSocket,
-    pub(super) switch: Switch,
+    socket: UdpSocket,
+    switch: Switch,
 }
 
-pub(super) struct Switch {
-    shard: usize,
-    is_open: bool,
-    /// One program steers all the sockets of a port.
-    steering: Arc<Mutex<Steering>>,
-}
-
-struct Steering {
-    shards: usize,
-    shard_offset: usize,
-    mark: Mark,
-    /// The shards whose bypasses are open.
-    open: Vec<usize>,
+/// A bypass in use by a shard.
+pub(super) struct Reader {
+    pub socket: Socket,
+    pub switch: Switch,
+    pub inbox: Inbox,
+    reads: ReadMany,
+    /// What has been read since [`Reader::add_load`].
+    load: Batch,
+    turns_ahead: usize,
 }
 
 impl Bypass {
-    /// One for each socket of `bound`, all closed. `shard_offset` is the one that it steers by.
+    /// One for each socket of `bound`. `shard_offset` is the one that it steers by.
     pub fn bind(bound: &Bound, shard_offset: usize, mark: Mark) -> Result<Vec<Bypass>, IoError> {
-        let shards = bound.sockets.len();
-        let steering = Steering { shards, shard_offset, mark, open: Vec::new() };
-        let sockets = socket::bind_beside(&bound.sockets[0], shards)
-            .and_then(|sockets| steering.attach(&sockets[0]).map(|()| sockets))
-            .map_err(|cause| IoError::Setup { action: "steer datagrams between sockets", cause })?;
-        let steering = Arc::new(Mutex::new(steering));
-        let bypass = |(shard, socket)| Bypass {
-            socket,
-            switch: Switch { shard, is_open: false, steering: steering.clone() },
-        };
-        Ok(sockets.into_iter().enumerate().map(bypass).collect())
+        let (first, shards) = (&bound.sockets[0], bound.sockets.len());
+        let failed = |cause| IoError::Setup { action: "steer datagrams between sockets", cause };
+        let sockets = socket::bind_beside(first, shards).map_err(failed)?;
+        let switches = Switch::install(first, shards, shard_offset, mark).map_err(failed)?;
+        let bypass = |(socket, switch)| Bypass { socket, switch };
+        Ok(sockets.into_iter().zip(switches).map(bypass).collect())
     }
 }
 
-impl Switch {
-    /// `socket` is any of the port's.
-    #[inline]
-    pub fn set(&mut self, is_open: bool, socket: &UdpSocket) {
-        if std::mem::replace(&mut self.is_open, is_open) == is_open {
-            return;
-        }
-        let mut steering = self.steering.lock().expect("a panic ends the process");
-        steering.open.retain(|&shard| shard != self.shard);
-        steering.open.extend(is_open.then_some(self.shard));
-        // A kernel short of memory keeps the last program, and both sockets are still read.
-        let _ = steering.attach(socket);
+impl Reader {
+    pub fn new(Bypass { socket, switch }: Bypass) -> io::Result<Reader> {
+        Ok(Reader {
+            socket: Socket::new(socket)?,
+            switch,
+            inbox: Inbox::new(SLOTS)?,
+            reads: ReadMany::new(SLOTS),
+            load: Batch::default(),
+            turns_ahead: 0,
+        })
     }
-}
 
-impl Steering {
-    /// The bypasses were bound after the shards' own sockets, and are numbered after them.
-    fn attach(&self, socket: &UdpSocket) -> io::Result<()> {
-        let choose_shard = socket::choose_shard(self.shard_offset, self.shards);
-        let give_shard = instruction(BPF_RET | BPF_A, 0);
-        let mut program = Vec::new();
-        if !self.open.is_empty() {
-            program.push(instruction(BPF_LD | BPF_B | BPF_ABS, self.mark.offset));
-            let if_marked = instruction(BPF_JMP | BPF_JSET | BPF_K, self.mark.bits.into());
-            program.push(libc::sock_filter { jt: choose_shard.len() as u8 + 1, ..if_marked });
-            program.extend(choose_shard);
-            program.push(give_shard);
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.udp.as_raw_fd()
+    }
+
+    /// Whether the last read may have left some in the kernel.
+    pub fn has_backlog(&self) -> bool {
+        self.inbox.batch().has_backlog
+    }
+
+    /// What it brings counts as the first socket's.
+    pub fn read(&mut self) -> io::Result<()> {
+        if !self.inbox.is_empty() {
+            return Ok(());
         }
-        program.extend(choose_shard);
-        for &shard in &self.open {
-            let if_its_own = instruction(BPF_JMP | BPF_JEQ | BPF_K, shard);
-            program.push(libc::sock_filter { jf: 1, ..if_its_own });
-            program.push(instruction(BPF_RET | BPF_K, self.shards + shard));
+        self.inbox.reset();
+        self.reads.prepare(&self.inbox);
+        self.reads.read(self.socket.udp.as_raw_fd(), 0, &mut self.inbox)?;
+        self.load.arrivals += self.inbox.batch().arrivals;
+        self.load.bytes += self.inbox.batch().bytes;
+        Ok(())
+    }
+
+    /// `batch`, with what has come this way since the last call.
+    pub fn add_load(&mut self, batch: Batch) -> Batch {
+        let Batch { arrivals, bytes, .. } = std::mem::take(&mut self.load);
+        let has_backlog = batch.has_backlog || self.has_backlog();
+        Batch {
+            arrivals: batch.arrivals + arrivals,
+            bytes: batch.bytes + bytes,
+            has_backlog,
+            ..batch
         }
-        program.push(give_shard);
-        socket::steer(socket, &mut program)
+    }
+
+    /// Whether the commands from here or from other shards get a duty cycle to themselves, so that
+    /// they are sent on before `ordinary` is handled. A backlog goes first too, or a flow's close
+    /// could pass its commands.
+    pub fn goes_alone(&mut self, ordinary: &Inbox, has_others_commands: bool) -> bool {
+        let most_turns = if self.has_backlog() { MAX_TURNS_AHEAD } else { 1 };
+        let has_commands = has_others_commands || !self.inbox.is_empty();
+        let is_alone = has_commands && !ordinary.is_empty() && self.turns_ahead < most_turns;
+        self.turns_ahead = if is_alone { self.turns_ahead + 1 } else { 0 };
+        is_alone
     }
 }

@@ -48,8 +48,9 @@ pub struct Gather {
     rest_periods: u32,
     period_start: Time,
     period: Batch,
-    /// Whether the last batch opened a window.
+    /// Whether the last batch opened a window, and when it ends once it has begun.
     is_open: bool,
+    pause_end: Option<Time>,
 }
 
 #[derive(Clone, Copy)]
@@ -69,6 +70,7 @@ impl Gather {
             period_start: now,
             period: Batch::default(),
             is_open: false,
+            pause_end: None,
         }
     }
 
@@ -78,10 +80,17 @@ impl Gather {
         self.is_open.then_some(self.window)
     }
 
+    /// What is left of the pause, which begins with the first call. A command interrupts it, and
+    /// it then goes on to the same end.
+    pub fn pause_left(&mut self, now: Time) -> Duration {
+        self.pause_end.get_or_insert(now + self.window).since(now)
+    }
+
     pub fn record(&mut self, now: Time, batch: Batch) {
         if self.window.is_zero() {
             return;
         }
+        self.pause_end = None;
         self.period.arrivals += batch.arrivals;
         self.period.crowd_arrivals += batch.crowd_arrivals;
         self.period.bytes += batch.bytes;

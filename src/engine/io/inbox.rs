@@ -5,7 +5,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use libc::c_int;
 
@@ -27,16 +27,10 @@ const STRIDE_BYTES: usize = PAYLOAD.end + 3 * 64;
 /// About what a fill should hold at most, so that it is still cached when it is handled.
 const FILL_BYTES: usize = 256 << 10;
 
-/// A batch ends with the run that reaches this, so timers and sends get their turn.
-const BATCH_DATAGRAMS: usize = 256;
-
 pub struct Inbox {
     pages: Pages,
     arrivals: Vec<Arrival>,
-    /// The index of the bypass, whether or not there is one.
-    bypass_socket: usize,
-    /// How many of the arrivals, from the front, came by it.
-    bypassed: usize,
+    slots: usize,
     handed_out: usize,
     batch: Batch,
     open_slots: usize,
@@ -51,7 +45,8 @@ struct Arrival {
     socket: usize,
     slot: usize,
     path: Path,
-    bytes: usize,
+    /// The part of the payload that has not been handed out.
+    rest: Range<usize>,
     segment_bytes: usize,
 }
 
@@ -63,22 +58,17 @@ pub struct Filled {
 }
 
 impl Inbox {
-    pub fn new(bypass_socket: usize) -> io::Result<Inbox> {
+    pub fn new(slots: usize) -> io::Result<Inbox> {
         Ok(Inbox {
-            pages: Pages::new(SLOTS * STRIDE_BYTES)?,
-            arrivals: Vec::with_capacity(SLOTS),
-            bypass_socket,
-            bypassed: 0,
+            pages: Pages::new(slots * STRIDE_BYTES)?,
+            arrivals: Vec::with_capacity(slots),
+            slots,
             handed_out: 0,
             batch: Batch::default(),
-            open_slots: SLOTS,
+            open_slots: slots,
             recent_peers: [0; 2],
             failures: 0,
         })
-    }
-
-    pub fn bypass_socket(&self) -> usize {
-        self.bypass_socket
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,11 +78,11 @@ impl Inbox {
     /// Frees every slot for the next fill.
     pub fn reset(&mut self) {
         self.open_slots = match self.batch.bytes {
-            bytes if bytes < FILL_BYTES / 2 => SLOTS,
-            bytes => (FILL_BYTES * self.batch.arrivals).div_ceil(bytes).min(SLOTS),
+            bytes if bytes < FILL_BYTES / 2 => self.slots,
+            bytes => (FILL_BYTES * self.batch.arrivals).div_ceil(bytes).min(self.slots),
         };
         self.arrivals.clear();
-        (self.bypassed, self.handed_out) = (0, 0);
+        self.handed_out = 0;
         self.batch = Batch::default();
     }
 
@@ -114,7 +104,7 @@ impl Inbox {
     /// Where the kernel is to write a slot.
     #[inline]
     pub fn slot_pointer(&self, slot: usize) -> *mut u8 {
-        assert!(slot < SLOTS);
+        assert!(slot < self.slots);
         self.pages.start().wrapping_add(slot * STRIDE_BYTES)
     }
 
@@ -134,17 +124,11 @@ impl Inbox {
             self.failures += 1;
             return;
         };
-        let bytes = filled.payload_bytes;
+        let bytes = filled.payload_bytes.min(PAYLOAD.len());
         let mut arrival =
-            Arrival { socket, slot, path: remote.into(), bytes, segment_bytes: bytes };
+            Arrival { socket, slot, path: remote.into(), rest: 0..bytes, segment_bytes: bytes };
         arrival.read_control(&memory[CONTROL][..filled.control_bytes]);
-        if socket == self.bypass_socket {
-            // Behind the others, a flow's last command would come after the flow's close.
-            self.arrivals.insert(self.bypassed, Arrival { socket: 0, ..arrival });
-            self.bypassed += 1;
-        } else {
-            self.arrivals.push(arrival);
-        }
+        self.arrivals.push(arrival);
 
         self.batch.arrivals += 1;
         self.batch.bytes += bytes;
@@ -160,32 +144,27 @@ impl Inbox {
     pub fn waiting(&self, socket: usize) -> impl Iterator<Item = &[u8]> + Clone {
         let arrivals = self.arrivals[self.handed_out..].iter();
         arrivals.filter(move |arrival| arrival.socket == socket).map(|arrival| {
-            let start = self.slot_pointer(arrival.slot).wrapping_add(PAYLOAD.start);
-            let length = arrival.segment_bytes.min(arrival.bytes).min(PAYLOAD.len());
+            let start =
+                self.slot_pointer(arrival.slot).wrapping_add(PAYLOAD.start + arrival.rest.start);
+            let length = arrival.segment_bytes.min(arrival.rest.len());
             // SAFETY: it lies within the slot, to which nothing writes while the inbox is borrowed.
             unsafe { std::slice::from_raw_parts(start.cast_const(), length) }
         })
     }
 
+    /// Hands out datagrams until `handle` breaks, even within a run.
     #[inline]
-    pub fn hand_out(&mut self, mut handle: impl FnMut(usize, Path, &mut [u8])) -> usize {
-        let mut count = 0;
-        while count < BATCH_DATAGRAMS && !self.is_empty() {
-            let Arrival { socket, slot, path, bytes, segment_bytes } =
-                self.arrivals[self.handed_out];
-            self.handed_out += 1;
-            let mut rest = &mut self.slot(slot)[PAYLOAD][..bytes];
-            loop {
-                let (datagram, after) = rest.split_at_mut(segment_bytes.min(rest.len()));
-                handle(socket, path, datagram);
-                count += 1;
-                rest = after;
-                if rest.is_empty() {
-                    break;
-                }
+    pub fn hand_out(&mut self, mut handle: impl FnMut(usize, Path, &mut [u8]) -> ControlFlow<()>) {
+        while let Some(arrival) = self.arrivals.get_mut(self.handed_out) {
+            let Arrival { socket, slot, path, rest: Range { start, end }, segment_bytes } =
+                *arrival;
+            let datagram = start..end.min(start + segment_bytes);
+            arrival.rest.start = datagram.end;
+            self.handed_out += usize::from(datagram.end == end);
+            if handle(socket, path, &mut self.slot(slot)[PAYLOAD][datagram]).is_break() {
+                break;
             }
         }
-        count
     }
 }
 

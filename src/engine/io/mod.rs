@@ -1,8 +1,8 @@
 //! A shard's UDP sockets. Its loop is [`Io::wait`], [`Io::receive`], [`Io::send`].
 //!
 //! A back end (`uring` or `portable`) fills the `inbox`, `gather` decides when to let datagrams
-//! pile up first, `overload` how many may and when to open the `bypass`, and `send` is common to
-//! both. Nothing here looks inside a datagram.
+//! pile up first, `overload` how many may, and `send` is common to both. Commands pass them all by
+//! the `bypass`, to which `steering` sends them. Nothing here looks inside a datagram.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +13,10 @@ mod gather;
 mod inbox;
 mod overload;
 mod portable;
+mod read;
 mod send;
 mod socket;
+mod steering;
 mod sys;
 mod uring;
 mod waker;
@@ -22,20 +24,20 @@ mod waker;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::num::NonZeroU64;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 pub use backend::{Backend, Choice, choose_backend};
-pub use bypass::{Bypass, Mark};
+pub use bypass::Bypass;
 pub use counters::Counters;
 pub use socket::{Bound, bind};
+pub use steering::Mark;
 pub use waker::Waker;
 
 use crate::net::{Outbox, Path};
 use crate::time::Time;
 use crate::udp::RETRY_PAUSE;
-use bypass::Switch;
 use gather::Gather;
 use inbox::Inbox;
 use overload::{BYPASS_LIMIT_FACTOR, Overload};
@@ -45,6 +47,9 @@ use uring::Uring;
 
 /// Longer than a duty cycle takes, and a fair part of the queue that congestion control allows.
 const LEAST_STALL: Duration = Duration::from_millis(5);
+
+/// The most ordinary datagrams in a batch, so that timers and sends get their turn.
+const BATCH_DATAGRAMS: usize = 256;
 
 /// Why the I/O layer could not start. Each reads as one line, with the remedy where there is one.
 #[derive(Debug, thiserror::Error)]
@@ -80,7 +85,7 @@ pub struct Io {
     waker: Waker,
     gather: Gather,
     overload: Overload,
-    bypass: Option<Switch>,
+    bypass: Option<bypass::Reader>,
     busy_poll: bool,
     /// Whether `wait` has just asked the kernel, so that `receive` need not.
     just_filled: bool,
@@ -105,10 +110,10 @@ impl Io {
         settings: Settings,
     ) -> Result<Io, IoError> {
         let setup = |action| move |cause| IoError::Setup { action, cause };
-        let inbox = Inbox::new(sockets.len()).map_err(setup("reserve receive buffers"))?;
-        let (last, bypass) = bypass.map(|bypass| (bypass.socket, bypass.switch)).unzip();
-        let sockets: io::Result<Vec<_>> =
-            sockets.into_iter().chain(last).map(Socket::new).collect();
+        let inbox = Inbox::new(inbox::SLOTS).map_err(setup("reserve receive buffers"))?;
+        let bypass = bypass.map(bypass::Reader::new).transpose().map_err(setup("open a bypass"))?;
+        let watched = bypass.as_ref().map(bypass::Reader::descriptor);
+        let sockets: io::Result<Vec<_>> = sockets.into_iter().map(Socket::new).collect();
         let sockets = sockets.map_err(setup("inspect a socket"))?;
         let descriptors: Vec<_> = sockets.iter().map(|socket| socket.udp.as_raw_fd()).collect();
         let backend = match backend {
@@ -116,10 +121,11 @@ impl Io {
             chosen => chosen,
         };
         let receiver = if backend == Backend::Uring {
-            let uring = Uring::new(descriptors, waker.clone()).map_err(backend::refusal)?;
+            let uring =
+                Uring::new(descriptors, watched, waker.clone()).map_err(backend::refusal)?;
             Receiver::Uring(Box::new(uring))
         } else {
-            Receiver::Portable(Portable::new(&descriptors, waker.clone()))
+            Receiver::Portable(Portable::new(&descriptors, watched, waker.clone()))
         };
         // The default slack would add 50 µs to every window. A refusal costs only that.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
@@ -141,23 +147,27 @@ impl Io {
     }
 
     /// Blocks until there are datagrams, a wake or the timeout, unless `has_work` is true. A
-    /// gathering window comes first, whatever waits. It may return early, and does so without
-    /// calling `has_work` when it would not have slept anyway.
+    /// gathering window comes first, whatever waits but a command. It may return early, and does so
+    /// without calling `has_work` when it would not have slept anyway.
     pub fn wait(
         &mut self,
         timeout: Option<Duration>,
         has_work: impl FnOnce() -> bool,
     ) -> io::Result<()> {
-        let timeout = self.send_backlogs(timeout);
-        if !self.inbox.is_empty() {
-            return Ok(());
-        }
+        let mut timeout = self.send_backlogs(timeout);
         self.just_filled = true;
-        if self.busy_poll || timeout == Some(Duration::ZERO) {
+        let has_more =
+            !self.inbox.is_empty() || self.bypass.as_ref().is_some_and(bypass::Reader::has_backlog);
+        if has_more || self.busy_poll || timeout == Some(Duration::ZERO) {
             return self.fill(Some(Duration::ZERO));
         }
         let is_gathering = self.gather.pause().is_some();
-        let timeout = self.let_gather(timeout);
+        if is_gathering && self.let_gather(&mut timeout)?.is_break() {
+            self.waker.announce_awake();
+            self.counters.wake_ups += 1;
+            return self.read_bypass();
+        }
+        self.counters.gathers += u64::from(is_gathering);
         let may_sleep = self.waker.announce_sleep() && !has_work();
         self.counters.wake_ups += u64::from(is_gathering || may_sleep);
         let result = if may_sleep { self.fill(timeout) } else { self.fill(Some(Duration::ZERO)) };
@@ -165,10 +175,12 @@ impl Io {
         result
     }
 
-    /// A look at what [`wait`](Io::wait) has brought on a socket: one datagram of each GRO run.
+    /// A look at what [`wait`](Io::wait) has brought on a socket: one datagram of each GRO run. While
+    /// there are commands, it shows only those.
     #[inline]
     pub fn waiting(&self, socket: usize) -> impl Iterator<Item = &[u8]> + Clone {
-        self.inbox.waiting(socket)
+        let bypassed = self.bypass.as_ref().map(|bypass| &bypass.inbox);
+        bypassed.filter(|inbox| !inbox.is_empty()).unwrap_or(&self.inbox).waiting(socket)
     }
 
     /// When this thread was last kept from its sockets for long, if it has been since the last call.
@@ -181,11 +193,41 @@ impl Io {
     /// and returns how many. It never blocks. Oversized and empty datagrams arrive as they are.
     /// An IPv4 peer of a dual-stack socket has an IPv4 address.
     #[inline]
-    pub fn receive(&mut self, handle: impl FnMut(usize, Path, &mut [u8])) -> io::Result<usize> {
-        if !std::mem::take(&mut self.just_filled) && self.inbox.is_empty() {
+    pub fn receive(&mut self, mut handle: impl FnMut(usize, Path, &mut [u8])) -> io::Result<usize> {
+        self.receive_until(|socket, path, datagram| {
+            handle(socket, path, datagram);
+            false
+        })
+    }
+
+    /// As [`receive`](Io::receive), but once `handle` says that it has had enough, the other
+    /// ordinary datagrams stay for the next call. What has come by the bypass always goes first.
+    #[inline]
+    pub fn receive_until(
+        &mut self,
+        mut handle: impl FnMut(usize, Path, &mut [u8]) -> bool,
+    ) -> io::Result<usize> {
+        if !std::mem::take(&mut self.just_filled) {
             self.fill(Some(Duration::ZERO))?;
         }
-        let count = self.inbox.hand_out(handle);
+        let has_commands = self.waker.take_command();
+        let is_alone =
+            self.bypass.as_mut().is_some_and(|bypass| bypass.goes_alone(&self.inbox, has_commands));
+        let bypassed = self.bypass.as_mut().map(|bypass| (&mut bypass.inbox, false));
+        let ordinary = (!is_alone).then_some((&mut self.inbox, true));
+        let mut count = 0;
+        for (inbox, may_wait) in bypassed.into_iter().chain(ordinary) {
+            let most = count + BATCH_DATAGRAMS;
+            inbox.hand_out(|socket, path, datagram| {
+                count += 1;
+                let has_had_enough = handle(socket, path, datagram) || count == most;
+                if has_had_enough && may_wait {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
+            });
+        }
         self.counters.datagrams_received += count as u64;
         Ok(count)
     }
@@ -218,6 +260,10 @@ impl Io {
             counters.gso_fallbacks += tally.gso_fallbacks;
             counters.kernel_drops += socket.kernel_drops();
         }
+        if let Some(bypass) = &self.bypass {
+            counters.receive_failures += bypass.inbox.failures;
+            counters.kernel_drops += bypass.socket.kernel_drops();
+        }
         counters
     }
 
@@ -230,36 +276,69 @@ impl Io {
         timeout
     }
 
-    /// Returns what is left of `timeout`. No one waits on the sockets or the waker meanwhile, so
-    /// neither a datagram nor another shard's batch costs a wake-up.
-    fn let_gather(&mut self, timeout: Option<Duration>) -> Option<Duration> {
-        let Some(pause) = self.gather.pause() else { return timeout };
-        let pause = timeout.map_or(pause, |timeout| timeout.min(pause));
-        self.counters.gathers += 1;
-        std::thread::sleep(pause);
-        timeout.map(|timeout| timeout - pause)
+    /// Pauses, and takes that time off `timeout`. It breaks for a command. No one waits on the other
+    /// sockets meanwhile, so neither ordinary datagrams nor ordinary batches cost a wake-up.
+    fn let_gather(&mut self, timeout: &mut Option<Duration>) -> io::Result<ControlFlow<()>> {
+        let left = self.gather.pause_left(Time::now());
+        let pause = timeout.map_or(left, |timeout| timeout.min(left));
+        *timeout = timeout.map(|timeout| timeout - pause);
+        if pause.is_zero() {
+            return Ok(ControlFlow::Continue(()));
+        }
+        if !self.waker.announce_pause() {
+            return Ok(ControlFlow::Break(()));
+        }
+        // `poll` skips a negative descriptor.
+        let bypass = self.bypass.as_ref().map_or(-1, bypass::Reader::descriptor);
+        let mut watched = [self.waker.descriptor(), bypass].map(sys::watch);
+        sys::poll(&mut watched, Some(pause))?;
+        if watched[0].revents != 0 {
+            self.waker.clear();
+        }
+        let is_quiet = watched.iter().all(|watched| watched.revents == 0);
+        Ok(if is_quiet { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
     }
 
+    fn read_bypass(&mut self) -> io::Result<()> {
+        self.bypass.as_mut().map_or(Ok(()), bypass::Reader::read)
+    }
+
+    /// Reads the sockets if the inbox is empty, and the bypass after them. So a command that was
+    /// sent before its flow's close is here whenever that close is.
     fn fill(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        if !self.inbox.is_empty() {
+            return self.read_bypass();
+        }
         let started = Time::now();
         self.inbox.reset();
-        match &mut self.receiver {
+        let may_have_commands = match &mut self.receiver {
             Receiver::Uring(uring) => uring.fill(&mut self.inbox, timeout)?,
-            Receiver::Portable(portable) => portable.fill(&mut self.inbox, timeout)?,
+            Receiver::Portable(portable) => {
+                portable.fill(&mut self.inbox, timeout).map(|()| true)?
+            }
+        };
+        if let Some(bypass) =
+            self.bypass.as_mut().filter(|it| may_have_commands || it.has_backlog())
+        {
+            bypass.read()?;
         }
-        let batch = self.inbox.batch();
+        self.record_fill(started)
+    }
+
+    /// Tells the policies what has come, and does as they say.
+    fn record_fill(&mut self, started: Time) -> io::Result<()> {
+        let (now, batch) = (Time::now(), self.inbox.batch());
         self.counters.buffer_exhaustions += u64::from(batch.arrivals == inbox::SLOTS);
-        let now = Time::now();
         self.gather.record(now, batch);
-        if self.overload.record(now, batch) {
+        let load = self.bypass.as_mut().map_or(batch, |bypass| bypass.add_load(batch));
+        if self.overload.record(now, load) {
             let limit_bytes = self.overload.limit_bytes();
-            let (own, bypass) = self.sockets.split_at_mut(self.inbox.bypass_socket());
-            own.iter_mut().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+            self.sockets.iter_mut().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
             let limit_bytes = limit_bytes.map(|bytes| bytes * BYPASS_LIMIT_FACTOR);
-            bypass.iter_mut().try_for_each(|socket| socket.limit_queue(limit_bytes))?;
+            self.bypass.iter_mut().try_for_each(|it| it.socket.limit_queue(limit_bytes))?;
         }
         if let Some(bypass) = &mut self.bypass {
-            bypass.set(self.overload.needs_bypass(now), &self.sockets[0].udp);
+            bypass.switch.set(self.overload.needs_bypass(now), &self.sockets[0].udp);
         }
         // A long fill is a wait for traffic, unless there has been too much of that.
         let is_busy = self.overload.is_behind() || self.overload.needs_bypass(now);

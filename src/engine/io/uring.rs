@@ -30,7 +30,9 @@ pub struct Uring {
     layout: Box<libc::msghdr>,
     sockets: Vec<RawFd>,
     waker: Waker,
-    /// Requests to start: a socket's index, or one past the last for the waker.
+    bypass: Option<RawFd>,
+    is_bypass_readable: bool,
+    /// Requests to start: a socket's index, then one for the waker and one for the bypass.
     unarmed: VecDeque<usize>,
 }
 
@@ -38,8 +40,8 @@ pub struct Uring {
 pub fn probe() -> io::Result<()> {
     let (sender, receiver) = UnixDatagram::pair()?;
     sender.send(&[0])?;
-    let mut inbox = Inbox::new(1)?;
-    let mut uring = Uring::new(vec![receiver.as_raw_fd()], Waker::new()?)?;
+    let mut inbox = Inbox::new(SLOTS)?;
+    let mut uring = Uring::new(vec![receiver.as_raw_fd()], None, Waker::new()?)?;
     uring.fill(&mut inbox, Some(Duration::from_secs(1)))?;
     if uring.buffers_taken == 1 && uring.unarmed.is_empty() {
         Ok(())
@@ -50,8 +52,8 @@ pub fn probe() -> io::Result<()> {
 
 impl Uring {
     /// The sockets, and the inbox that `fill` is given, must outlive the result.
-    pub fn new(sockets: Vec<RawFd>, waker: Waker) -> io::Result<Uring> {
-        let requests = sockets.len() + 1;
+    pub fn new(sockets: Vec<RawFd>, bypass: Option<RawFd>, waker: Waker) -> io::Result<Uring> {
+        let requests = sockets.len() + 1 + usize::from(bypass.is_some());
         let buffer_ring = Pages::new(SLOTS * size_of::<BufRingEntry>())?;
         let ring = IoUring::builder()
             .setup_single_issuer()
@@ -68,11 +70,22 @@ impl Uring {
         layout.msg_namelen = NAME.len() as _;
         layout.msg_controllen = CONTROL.len() as _;
         let unarmed = (0..requests).collect();
-        Ok(Uring { ring, buffer_ring, buffers_taken: 0, layout, sockets, waker, unarmed })
+        Ok(Uring {
+            ring,
+            buffer_ring,
+            buffers_taken: 0,
+            layout,
+            sockets,
+            waker,
+            bypass,
+            is_bypass_readable: false,
+            unarmed,
+        })
     }
 
-    /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake.
-    pub fn fill(&mut self, inbox: &mut Inbox, mut timeout: Option<Duration>) -> io::Result<()> {
+    /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake. One at the
+    /// bypass ends the wait too. False if none has come there that is older than these.
+    pub fn fill(&mut self, inbox: &mut Inbox, mut timeout: Option<Duration>) -> io::Result<bool> {
         self.provide_buffers(inbox);
         self.arm();
         for _ in 0..MAX_ENTERS {
@@ -84,12 +97,12 @@ impl Uring {
             }
             // The kernel can leave the flag set with no work behind it.
             if self.buffers_taken == taken_before || !self.ring.submission().taskrun() {
-                return Ok(());
+                return Ok(std::mem::take(&mut self.is_bypass_readable));
             }
             timeout = Some(Duration::ZERO);
         }
         inbox.mark_backlog();
-        Ok(())
+        Ok(true)
     }
 
     /// Offers the open slots, lowest first. Returning used ones at the tail would instead walk through
@@ -115,9 +128,11 @@ impl Uring {
                 Some(&socket) => {
                     opcode::RecvMsgMulti::new(Fd(socket), &*self.layout, BUFFER_GROUP).build()
                 }
-                None => opcode::PollAdd::new(Fd(self.waker.descriptor()), libc::POLLIN as u32)
-                    .multi(true)
-                    .build(),
+                None => {
+                    let bypass = self.bypass.filter(|_| request > self.sockets.len());
+                    let watched = Fd(bypass.unwrap_or(self.waker.descriptor()));
+                    opcode::PollAdd::new(watched, libc::POLLIN as u32).multi(true).build()
+                }
             };
             // SAFETY: the layout, the descriptors and the buffers outlive the request, which
             // `drop` cancels.
@@ -170,6 +185,7 @@ impl Uring {
                 }
                 _ if sys::is_fatal(-result) => return Err(io::Error::from_raw_os_error(-result)),
                 _ if request == self.sockets.len() => self.waker.clear(),
+                _ if request > self.sockets.len() => self.is_bypass_readable = true,
                 _ if result == -libc::ENOBUFS => {}
                 _ => inbox.failures += 1,
             }

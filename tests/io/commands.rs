@@ -1,0 +1,108 @@
+//! Commands pass what gathers, and what waits. A datagram is its shard, its mark and a number.
+
+use super::*;
+
+pub const MARK: Mark = Mark { offset: 1, always: 0x30, under_overload: 0x20 };
+const COMMAND: u8 = MARK.always;
+
+struct Shard {
+    io: Io,
+    waker: Waker,
+    address: SocketAddr,
+    peer: UdpSocket,
+}
+
+impl Shard {
+    /// The second of two.
+    fn new(backend: Backend, gather_window: Duration) -> (Shard, impl Sized) {
+        let mut bound = io::bind(LOOPBACKS[0].parse().unwrap(), 2, Some(0)).unwrap();
+        let mut bypasses = Bypass::bind(&bound, 0, MARK).unwrap();
+        let (waker, settings) =
+            (Waker::new().unwrap(), Settings { gather_window, busy_poll: false });
+        let sockets = bound.sockets.split_off(1);
+        let io = Io::new(backend, sockets, bypasses.pop(), waker.clone(), settings).unwrap();
+        (Shard { io, waker, address: bound.address, peer: peer(LOOPBACKS[0]) }, (bound, bypasses))
+    }
+
+    fn send(&self, mark: u8, number: u8) {
+        self.peer.send_to(&[1, mark, number], self.address).unwrap();
+    }
+
+    /// The numbers that one duty cycle gets, if it has had enough after `most`.
+    fn cycle(&mut self, most: usize) -> Vec<u8> {
+        let mut numbers = Vec::new();
+        self.io.wait(Some(PATIENCE), || false).unwrap();
+        let note = |_, _, bytes: &mut [u8]| {
+            numbers.push(bytes[2]);
+            numbers.len() >= most
+        };
+        self.io.receive_until(note).unwrap();
+        numbers
+    }
+}
+
+#[test]
+fn commands_get_a_cycle_ahead_of_what_was_sent_after_them_however_many_they_are() {
+    for backend in backends() {
+        let (mut shard, _other) = Shard::new(backend, Duration::ZERO);
+        shard.send(0, 1);
+        shard.send(MARK.under_overload, 2);
+        shard.send(COMMAND, 3);
+        assert_eq!([shard.cycle(9), shard.cycle(9)], [&[3][..], &[1, 2]], "{backend}");
+        for commands in [1, 32, 33, 200] {
+            (0..commands).for_each(|number| shard.send(COMMAND, number));
+            shard.send(0, commands);
+            let numbers = take(&mut shard.io, usize::from(commands) + 1).into_iter();
+            assert!(numbers.map(|taken| taken.2[2]).eq(0..=commands), "{backend}");
+        }
+    }
+}
+
+#[test]
+fn a_cycle_can_stop_within_a_run_and_commands_pass_the_rest() {
+    for backend in backends() {
+        let (mut shard, _other) = Shard::new(backend, Duration::ZERO);
+        let mut run = Outbox::default();
+        run.push(shard.address.into(), false, (0..5).flat_map(|it| [1, 0, it]).collect(), [3; 5]);
+        group(backend, LOOPBACKS[0], 1).0.send(0, &run);
+        assert_eq!(shard.cycle(2), [0, 1]);
+        (7..9).for_each(|number| shard.send(COMMAND, number));
+        assert_eq!(shard.cycle(1), [7, 8], "commands are never left");
+        shard.send(COMMAND, 9);
+        assert_eq!(shard.cycle(1), [9, 2], "and never shut the others out");
+        shard.waker.wake_for_command();
+        assert_eq!(shard.cycle(9), [0; 0], "another shard's commands go first too");
+        assert_eq!(shard.cycle(9), [3, 4]);
+    }
+}
+
+#[test]
+fn a_command_interrupts_a_gathering_pause_which_then_goes_on() {
+    const WINDOW: Duration = Duration::from_millis(100);
+    let check = |backend| {
+        let (mut shard, _other) = Shard::new(backend, WINDOW);
+        let crowd = [(); 3].map(|()| peer(LOOPBACKS[0]));
+        while shard.io.counters().gathers == 0 {
+            crowd.iter().for_each(|peer| _ = peer.send_to(&[1, 0, 0], shard.address).unwrap());
+            shard.cycle(usize::MAX);
+            std::thread::sleep(WINDOW / 10);
+        }
+        let (started, waker) = (Instant::now(), shard.waker.clone());
+        shard.send(0, 1);
+        shard.send(COMMAND, 2);
+        assert_eq!(shard.cycle(9), [2], "{backend}");
+        std::thread::spawn(move || {
+            std::thread::sleep(WINDOW / 10);
+            waker.wake_for_command();
+        });
+        assert_eq!(shard.cycle(9), [0; 0], "{backend}");
+        shard.waker.wake();
+        assert_eq!(shard.cycle(9), [1], "{backend}");
+        assert!(started.elapsed() >= WINDOW);
+    };
+    std::thread::scope(|scope| {
+        for backend in backends() {
+            scope.spawn(move || check(backend));
+        }
+    });
+}
