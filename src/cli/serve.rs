@@ -9,6 +9,7 @@ use super::supervisor::Supervisor;
 use crate::admin;
 use crate::config::{ConfigFile, CpuList, log};
 use crate::engine::io::Backend;
+use crate::engine::memory;
 use crate::registry::StateDir;
 use crate::server::{Hub, open_files};
 
@@ -113,6 +114,7 @@ impl Args {
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
+    memory::fit_allocator_to_address_space();
     let settings = args.settings()?;
     let _log = super::logging::start(settings.log)?;
     let config = settings.engine();

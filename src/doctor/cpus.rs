@@ -1,10 +1,10 @@
 //! The CPUs that the shards run on.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use super::host::cpu_list;
 use super::{Checked, Finding, Host};
+use crate::engine::cgroup::{self, Group};
 
 pub const DIRECTORY: &str = "sys/devices/system/cpu";
 const CLOCKS: &str = "sys/devices/system/clocksource/clocksource0";
@@ -49,22 +49,19 @@ fn clock(host: &Host) -> Checked {
 /// The tightest quota of this process's cgroup and its ancestors, in CPUs, in either version.
 fn quota_cpus(host: &Host) -> Option<f64> {
     let memberships = host.text("proc/self/cgroup")?;
-    let groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let quotas = groups.flat_map(|(controllers, group)| {
-        Path::new(group).ancestors().filter_map(move |group| {
-            let group = group.display();
-            let (quota, period) = if controllers.is_empty() {
-                let text = host.text(&format!("sys/fs/cgroup{group}/cpu.max"))?;
+    let quotas = cgroup::groups(&memberships, "cpu").filter_map(|group| {
+        let (quota, period) = match group {
+            Group::V1(group) => {
+                let read = |name| host.number(&format!("{group}/cpu.cfs_{name}_us"));
+                read("quota").zip(read("period"))?
+            }
+            Group::V2(group) => {
+                let text = host.text(&format!("{group}/cpu.max"))?;
                 let (quota, period) = text.split_once(' ')?;
                 (quota.parse().ok()?, period.parse().ok()?)
-            } else {
-                controllers.split(',').find(|controller| *controller == "cpu")?;
-                let read =
-                    |name| host.number(&format!("sys/fs/cgroup/cpu{group}/cpu.cfs_{name}_us"));
-                read("quota").zip(read("period"))?
-            };
-            Some(quota as f64 / period as f64)
-        })
+            }
+        };
+        Some(quota as f64 / period as f64)
     });
     quotas.reduce(f64::min)
 }

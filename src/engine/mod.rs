@@ -1,9 +1,11 @@
 //! Threads, queues and sockets: what runs the protocol code on a real machine.
 
+pub mod cgroup;
 pub mod control_thread;
 pub mod cpu;
 pub mod io;
 pub mod mailboxes;
+pub mod memory;
 pub mod meter;
 pub mod r2r;
 pub mod readings;

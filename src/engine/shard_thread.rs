@@ -16,7 +16,7 @@ use crate::time::Time;
 
 pub struct Builder {
     pub index: usize,
-    pub cpu: usize,
+    pub cpu: Option<usize>,
     /// For flows, and then for R2R if it is on.
     pub sockets: Vec<UdpSocket>,
     pub bypass: Bypass,
@@ -29,7 +29,6 @@ pub struct Builder {
 
 struct Driver {
     index: usize,
-    cpu: usize,
     io: Io,
     r2r: ShardHalf,
     meter: Meter,
@@ -55,12 +54,12 @@ impl Builder {
     fn run(self, mailboxes: Arc<Mailboxes>, on_ready: impl FnOnce()) -> Result<(), IoError> {
         let Builder { index, cpu, sockets, bypass, mut rings, backend, io, settings, r2r } = self;
         // Pinning comes first, so that the shard's memory is local to its CPU.
-        cpu::confine(&[cpu]).map_err(|cause| IoError::Setup { action: "pin a shard", cause })?;
+        let pinned = cpu.map_or(Ok(()), |cpu| cpu::confine(&[cpu]));
+        pinned.map_err(|cause| IoError::Setup { action: "pin a shard", cause })?;
         let (mailbox, mut shard) =
             (&mailboxes.shards[index], Shard::new(Time::now(), index, &settings));
         let mut driver = Driver {
             index,
-            cpu,
             io: Io::new(backend, sockets, Some(bypass), mailbox.waker.clone(), io)?,
             r2r: ShardHalf::new(index, &r2r, &settings),
             meter: Meter::new(io.busy_poll),
@@ -182,7 +181,7 @@ impl Driver {
     fn read(&self, shard: &Shard, rings: &Rings) -> ShardReading {
         let (cpu_ns, ledger) = (cpu::thread_time().as_nanos() as u64, *shard.ledger());
         let stats = ShardStats {
-            cpu: self.cpu,
+            cpu: rustix::thread::sched_getcpu(),
             cpu_ns,
             busy_ns: self.meter.working_ns.unwrap_or(cpu_ns),
             received: ledger.received,

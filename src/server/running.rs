@@ -17,7 +17,7 @@ use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::shard_thread::Builder;
 use crate::engine::state_writer::StateWriter;
 use crate::engine::thread::{TaskThread, Thread, wait_for};
-use crate::engine::{control_thread, cpu, registry_thread};
+use crate::engine::{control_thread, cpu, memory, registry_thread};
 use crate::hub::rules::Rules;
 use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
 use crate::registry::{Lock, StateDir};
@@ -50,7 +50,10 @@ impl Hub {
         let is_joined = !config.nats.urls.is_empty();
         (config.r2r.node_id, config.r2r.is_federated) = (config.node_id, is_joined);
         config.nats.check().map_err(StartError::Federation)?;
-        let cpus = choose_cpus(&config)?;
+        config.hub.limits.memory_bytes =
+            config.hub.limits.memory_bytes.or_else(memory::limit_bytes);
+        let usable_cpus = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
+        let cpus = choose_cpus(&config, cpu::allowed()?, usable_cpus)?;
         let io::Choice { backend, fallback_reason } = io::choose_backend(config.backend)?;
         let bound = io::bind(config.listen, shards, Some(SHARD_OFFSET))?;
         let mark = Mark {
@@ -87,7 +90,7 @@ impl Hub {
             let r2r_socket = r2r.as_mut().map(|r2r| r2r.sockets.remove(0));
             let sockets = [socket].into_iter().chain(r2r_socket).collect();
             let (cpu, Config { io, hub: settings, r2r, .. }) =
-                (cpus[index % cpus.len()], config.clone());
+                (cpus.as_ref().map(|cpus| cpus[index % cpus.len()]), config.clone());
             let shard = Builder { index, cpu, sockets, bypass, rings, backend, io, settings, r2r };
             hub.workers.push(shard.spawn(mailboxes.clone())??);
         }
@@ -201,14 +204,22 @@ impl Drop for Hub {
     }
 }
 
-fn choose_cpus(config: &Config) -> Result<Vec<usize>, StartError> {
+/// `None` leaves the shards unpinned. Under a quota of fewer CPUs than are allowed, none is this
+/// hub's own, and every such hub on the host would choose the same ones.
+fn choose_cpus(
+    config: &Config,
+    allowed: Vec<usize>,
+    usable: usize,
+) -> Result<Option<Vec<usize>>, StartError> {
     if !(1..=MAX_SHARDS).contains(&config.hub.shards) {
         return Err(StartError::Shards(config.hub.shards));
     }
-    let allowed = cpu::allowed()?;
+    if config.cpus.is_none() && usable < allowed.len() {
+        return Ok(None);
+    }
     let cpus = config.cpus.as_ref().unwrap_or(&allowed);
     let are_allowed = !cpus.is_empty() && cpus.iter().all(|cpu| allowed.contains(cpu));
-    if are_allowed { Ok(cpus.clone()) } else { Err(StartError::Cpus(allowed)) }
+    if are_allowed { Ok(Some(cpus.clone())) } else { Err(StartError::Cpus(allowed)) }
 }
 
 #[cfg(test)]
@@ -220,6 +231,15 @@ mod tests {
     use super::*;
 
     const STATE_VARIABLE: &str = "PANICKING_HUB_STATE";
+
+    #[test]
+    fn under_a_cpu_quota_shards_are_pinned_only_on_request() {
+        let mut config = Config::new("127.0.0.1:0".parse().unwrap());
+        assert_eq!(choose_cpus(&config, vec![0, 1, 2], 3).unwrap(), Some(vec![0, 1, 2]));
+        assert_eq!(choose_cpus(&config, vec![0, 1, 2], 2).unwrap(), None);
+        config.cpus = Some(vec![2]);
+        assert_eq!(choose_cpus(&config, vec![0, 1, 2], 2).unwrap(), Some(vec![2]));
+    }
 
     /// Runs itself again, since the hub takes its process down.
     #[test]

@@ -1,4 +1,4 @@
-//! A hub that is short of disk space or of open files.
+//! A hub that is short of disk space, open files or address space.
 
 use std::path::Path;
 use std::process::Command;
@@ -94,4 +94,19 @@ fn too_few_open_files_are_named_with_a_number_that_is_enough() {
             site.run("hold amr").success();
         }
     }
+}
+
+#[test]
+fn a_hub_leaves_most_of_a_small_address_space_for_messages() {
+    let mut hub = HubProcess::start(&[]);
+    hub.process.signal(Signal::TERM);
+    hub.process.finish();
+    let words = format!("serve --shards 2 --r2r 127.0.0.1:0 --listen {}", hub.address);
+    hub.process = Process::start(limited(hub.directory.path(), "-v 1048576", &words));
+    hub.process.wait_for_stderr("listening on");
+    hub.run(&["clients"]).success();
+    let status = std::fs::read_to_string(format!("/proc/{}/status", hub.process.id())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmPeak:")).unwrap();
+    let peak_kib: u64 = peak.trim_end_matches("kB").trim().parse().unwrap();
+    assert!(peak_kib < 200 << 10, "{status}");
 }
