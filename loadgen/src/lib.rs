@@ -6,11 +6,14 @@
 pub mod capacity;
 pub mod cli;
 pub mod compare;
+pub mod emulator;
 pub mod floor;
+pub mod links;
 pub mod load;
 pub mod numbers;
 pub mod plan;
 pub mod report;
 pub mod scenario;
 pub mod target;
+mod threads;
 pub mod thresholds;

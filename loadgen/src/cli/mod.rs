@@ -2,6 +2,7 @@
 
 mod capacity;
 mod compare;
+mod links;
 pub mod output;
 mod run;
 pub mod setup;
@@ -34,6 +35,8 @@ enum Command {
     Capacity(capacity::Args),
     /// Run the same workloads against flowhub, the floor, NATS, Mosquitto and Zenoh
     Compare(compare::Args),
+    /// Measure goodput and delay over slow, long and lossy links, each against its target
+    Links(links::Args),
     /// List the profiles, or print one as a scenario file to edit
     Show { profile: Option<String> },
     #[command(hide = true)]
@@ -58,6 +61,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&globals, &args),
         Command::Capacity(args) => capacity::run(&globals, &args),
         Command::Compare(args) => compare::run(&globals, &args),
+        Command::Links(args) => links::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
         Command::ServeMember(member) => member.serve().map(done),
         Command::ServeHub(options) => hub::serve(&options).map(done),

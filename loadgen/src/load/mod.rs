@@ -98,9 +98,7 @@ pub fn run(
         let workers = Vec::from_iter((0..threads).map(spawn));
         let server = Coordinator { plan, target, shared, display }.run();
         drop(stop);
-        let results = workers
-            .into_iter()
-            .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let results = workers.into_iter().map(crate::threads::join);
         let mut results = results.collect::<anyhow::Result<Vec<_>>>()?;
         let mut total = results.swap_remove(0);
         results.iter().for_each(|other| total.add(other));

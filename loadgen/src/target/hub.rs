@@ -124,6 +124,10 @@ impl Remote {
         Ok(Remote { credential, robots: None, address, prefix, description, observer })
     }
 
+    pub(super) fn operator(&self, name: &str) -> Credential {
+        named(&self.credential, &format!("{}{name}", self.prefix))
+    }
+
     /// How the plan's client of this index connects to this hub.
     pub(super) fn home(&self, plan: &Plan, index: usize) -> (Credential, SocketAddr) {
         let client = &plan.clients[index];

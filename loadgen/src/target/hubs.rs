@@ -62,6 +62,11 @@ impl Hubs {
         Ok(Hubs { hubs, processes: Vec::new(), _directory: None })
     }
 
+    /// For a client that is in no plan.
+    pub fn operator(&self, name: &str) -> Credential {
+        self.hubs[0].operator(name)
+    }
+
     /// The hubs take their shards' CPUs from `cpus` in turn, and NATS shares them all.
     pub fn start(count: usize, options: &HubOptions, cpus: &[usize]) -> anyhow::Result<Hubs> {
         let directory = tempfile::tempdir().context("cannot make a directory for the hubs")?;

@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use flowhub::engine::cpu::confine;
 
 use super::ServerSample;
+use crate::threads::on_own_thread;
 
 /// Time for a server that watches its stdin to clean up, before it is killed.
 const GRACE: Duration = Duration::from_secs(3);
@@ -27,10 +28,7 @@ impl Process {
         cpus: &[usize],
     ) -> anyhow::Result<Process> {
         // A process inherits the CPUs of the thread that starts it.
-        let child = std::thread::scope(|scope| {
-            let starter = scope.spawn(|| confine(cpus).and_then(|()| command.spawn()));
-            starter.join().expect("starting a process does not panic")
-        });
+        let child = on_own_thread(|| confine(cpus).and_then(|()| command.spawn()));
         let child = child.with_context(|| format!("cannot start {name}"))?;
         Ok(Process { name, child: Mutex::new(child) })
     }

@@ -3,6 +3,7 @@
 mod commands;
 mod comparing;
 mod fleet;
+mod links;
 mod measuring;
 mod r2r;
 mod recordings;

@@ -1,0 +1,59 @@
+//! An impaired link that carries IP packets, so that TCP and UDP meet the same conditions.
+//!
+//! It joins two private networks. A server that listens on 127.0.0.1 in the near one has that
+//! address in the far one too, so servers are started as they are on loopback.
+
+mod device;
+mod forwarder;
+mod namespace;
+mod queue;
+mod spec;
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
+use flowhub::time::Time;
+
+pub use namespace::{Namespace, enter_user_namespace};
+pub use spec::Spec;
+
+use forwarder::Forwarder;
+
+const NEAR_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+const FAR_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
+
+pub struct Emulator {
+    /// The server's side, where clients have a perfect link.
+    pub near: Namespace,
+    /// All the clients here share the link.
+    pub far: Namespace,
+    pub spec: Spec,
+    started: Time,
+    forwarder: Forwarder,
+}
+
+impl Emulator {
+    /// The process must have called [`enter_user_namespace`].
+    pub fn start(spec: Spec, seed: u64) -> anyhow::Result<Emulator> {
+        let (near, far) = (Namespace::new()?, Namespace::new()?);
+        near.run(|| device::raise("lo"))?;
+        let devices = [
+            near.run(|| device::open_tun(NEAR_ADDRESS, FAR_ADDRESS))?,
+            far.run(|| device::open_tun(FAR_ADDRESS, Ipv4Addr::LOCALHOST))?,
+        ];
+        let started = Time::now();
+        let forwarder = Forwarder::start(devices, spec, seed, started);
+        Ok(Emulator { near, far, spec, started, forwarder })
+    }
+
+    /// The bytes that one direction can deliver in this time, after loss.
+    pub fn capacity_bytes(&self, time: &Range<Time>) -> f64 {
+        let by = |time: Time| self.spec.bytes_by(time.since(self.started));
+        (by(time.end) - by(time.start)) * (1.0 - self.spec.loss)
+    }
+
+    /// The share of packets that a busy machine delayed well beyond what the link asked for.
+    pub fn late_share(&self) -> f64 {
+        self.forwarder.late_share()
+    }
+}
