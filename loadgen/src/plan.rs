@@ -38,6 +38,8 @@ pub struct Client {
     pub publications: Vec<Publication>,
     pub subscriptions: Vec<Subscription>,
     pub link: Link,
+    /// Whether it is at the far end of the emulated link, in a run that has one.
+    pub is_far: bool,
     /// When it is not connected, in order. One that joins late starts with a negative time.
     pub absences: Vec<Range<i64>>,
 }

@@ -82,6 +82,10 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         scenario.r2r.is_empty() || !(args.spread || args.hub_count.is_some()),
         "R2R units belong to one node; leave out --hub-count and --spread"
     );
+    ensure!(
+        scenario.r2r.is_empty() || args.workload.link.is_none(),
+        "--link is for flows; give R2R units a `link` in the scenario"
+    );
     if !args.encryption.is_empty() {
         ensure!(!scenario.r2r.is_empty(), "--encryption is for R2R; flows are always encrypted");
         scenario.r2r = args.encryption.iter().copied().collect();

@@ -1,11 +1,13 @@
 //! The flags that choose a workload, and the bench that runs it on any target.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use flowhub::Credential;
 use flowhub::cli::{Globals, terminal};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::emulator::{Emulator, Spec, enter_user_namespace};
 use crate::load::{self, Placement};
 use crate::report::host::Host;
 use crate::report::{Configuration, Document, FORMAT_VERSION, Run};
@@ -49,6 +51,10 @@ pub struct Workload {
     #[arg(long, value_name = "N")]
     pub threads: Option<Count>,
 
+    /// Put the robots behind one emulated link, such as rtt=100ms,loss=2%,rate=20mbit
+    #[arg(long, value_name = "SPEC")]
+    pub link: Option<Spec>,
+
     /// Decides phases, churn and link loss
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub seed: u64,
@@ -81,21 +87,32 @@ impl Workload {
 }
 
 impl Bench {
-    /// Also keeps the whole generator off the server's CPUs from now on.
+    /// Also keeps the whole generator off the server's CPUs from now on, and with `--link` moves
+    /// it to the link's near end.
     pub fn new(globals: &Globals, workload: &Workload, hub: &HubOptions) -> anyhow::Result<Bench> {
         let is_remote = !globals.hubs.is_empty();
+        anyhow::ensure!(
+            !is_remote || workload.link.is_none(),
+            "--link needs the generator's own hub; leave out --hub"
+        );
         // A credential in the environment must not be enough to put a live hub under load.
         if !is_remote && globals.credential.is_some() {
             terminal::note("note: the credential is not used; add --hub to load a running hub");
         }
         let credential = is_remote.then(|| globals.credential()).transpose()?;
         let threads = workload.threads.map(|count| count.0);
-        let placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
+        let mut placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
         let (shards, cpus) = (hub.shards.0, placement.server_cpus.len());
         if !is_remote && shards > cpus {
             terminal::note(format_args!("note: {shards} shards share the hub's CPUs: {cpus}"));
         }
         flowhub::engine::cpu::confine(&placement.load_cpus)?;
+        if let Some(spec) = workload.link {
+            enter_user_namespace()?;
+            let link = Emulator::start(spec, workload.seed)?;
+            link.near.enter()?;
+            placement.link = Some(Arc::new(link));
+        }
         Ok(Bench { placement, seed: workload.seed, hub: hub.clone(), credential })
     }
 

@@ -79,7 +79,7 @@ impl Comparison {
         rounds: usize,
     ) -> anyhow::Result<()> {
         let (name, plan) = (&scenario.name, scenario.plan("", bench.seed)?);
-        let servers = self.able(name, &plan, servers);
+        let servers = self.able(bench, name, &plan, servers);
         let mut runs = BTreeMap::<Server, Vec<Run>>::new();
         for round in 0..rounds {
             for &server in servers.iter().cycle().skip(round).take(servers.len()) {
@@ -102,7 +102,7 @@ impl Comparison {
         search: &Search,
     ) -> anyhow::Result<()> {
         let name = "capacity";
-        let servers = self.able(name, &scenario.plan("", bench.seed)?, servers);
+        let servers = self.able(bench, name, &scenario.plan("", bench.seed)?, servers);
         let found = servers.into_iter().filter_map(|server| {
             let found = capacity::search(bench, scenario, search, &|| server.start(bench));
             Some((server, keep(&mut self.failed, server, Some(name), found)?))
@@ -117,9 +117,16 @@ impl Comparison {
         workloads.chain(self.capacity.iter().flat_map(Contest::headline)).collect()
     }
 
-    fn able(&mut self, name: &str, plan: &crate::plan::Plan, servers: &[Server]) -> Vec<Server> {
-        let can_carry =
-            |&it: &Server| keep(&mut self.skipped, it, Some(name), it.can_carry(plan)).is_some();
+    fn able(
+        &mut self,
+        bench: &Bench,
+        name: &str,
+        plan: &crate::plan::Plan,
+        servers: &[Server],
+    ) -> Vec<Server> {
+        let can_carry = |&it: &Server| {
+            keep(&mut self.skipped, it, Some(name), it.can_carry(plan, bench)).is_some()
+        };
         servers.iter().copied().filter(can_carry).collect()
     }
 }

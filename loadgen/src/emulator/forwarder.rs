@@ -19,9 +19,10 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const LATE: Duration = Duration::from_millis(5);
 
 /// Dropping it ends the thread.
+#[derive(Debug)]
 pub struct Forwarder(Arc<Shared>);
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Shared {
     stop: AtomicBool,
     packets: AtomicU64,

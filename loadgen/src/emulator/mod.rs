@@ -19,9 +19,12 @@ pub use spec::Spec;
 
 use forwarder::Forwarder;
 
+/// From this share of late packets, the machine shows in a p99.
+const NOISY: f64 = 0.01;
 const NEAR_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const FAR_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
 
+#[derive(Debug)]
 pub struct Emulator {
     /// The server's side, where clients have a perfect link.
     pub near: Namespace,
@@ -55,5 +58,17 @@ impl Emulator {
     /// The share of packets that a busy machine delayed well beyond what the link asked for.
     pub fn late_share(&self) -> f64 {
         self.forwarder.late_share()
+    }
+}
+
+/// For a report, if the share of late packets is large enough to matter.
+pub fn lateness_note(late_share: f64) -> Option<String> {
+    let late = crate::numbers::percent(100.0 * late_share);
+    (late_share > NOISY).then(|| format!("a busy machine delayed {late} of the link's packets"))
+}
+
+impl serde::Serialize for Emulator {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&self.spec)
     }
 }

@@ -12,6 +12,7 @@ use crate::threads::on_own_thread;
 const INNER_ID: u32 = 1000;
 
 /// A network namespace. It lasts while this, a thread or a socket refers to it.
+#[derive(Debug)]
 pub struct Namespace(File);
 
 /// Gives the process the right to make networks. It must still have only one thread.

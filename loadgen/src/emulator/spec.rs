@@ -1,5 +1,6 @@
 //! What a link does to packets, and its text form: `rtt=100ms,loss=2%,rate=20mbit`.
 
+use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -89,6 +90,17 @@ impl FromStr for Spec {
     }
 }
 
+impl fmt::Display for Spec {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let [rtt, jitter, swing, queue] = [self.rtt, self.jitter, self.swing, self.queue].map(Span);
+        let [first, second] = self.bytes_per_second.map(|bytes| format!("{}mbit", bytes / 125e3));
+        let rate = if first == second { first } else { format!("{first}..{second},swing={swing}") };
+        // As an `f32`, which hides what the division by 100 rounded.
+        let loss = (self.loss * 100.0) as f32;
+        write!(formatter, "rtt={rtt},jitter={jitter},loss={loss}%,rate={rate},queue={queue}")
+    }
+}
+
 fn time(text: &str) -> anyhow::Result<Duration> {
     let time = Span::from_str(text).ok().map(|span| span.0).filter(|&time| time <= LONGEST);
     time.with_context(|| format!("give a time of up to {LONGEST:?} with its unit, such as 100ms"))
@@ -114,6 +126,7 @@ mod tests {
         let [rtt, jitter, swing, queue] = [100, 30, 1000, 200].map(Duration::from_millis);
         let spec = Spec { rtt, jitter, loss: 0.02, bytes_per_second: [1e6, 1e5], swing, queue };
         assert_eq!(text.parse::<Spec>().unwrap(), spec);
+        assert_eq!(spec.to_string().parse::<Spec>().unwrap(), spec);
         assert_eq!(spec.bytes_by(Duration::from_millis(3500)), 2.15e6);
     }
 

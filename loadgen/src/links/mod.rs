@@ -18,17 +18,14 @@ use flowhub::cli::terminal;
 use serde::Serialize;
 
 use crate::cli::setup::Bench;
+use crate::emulator::lateness_note;
 use crate::load::Placement;
-use crate::numbers::percent;
 use crate::report::text::align;
 use crate::target::hub::HubOptions;
 use crate::threads::side_by_side;
 use figure::Figure;
 use rows::{Row, Workload};
 use trial::Trial;
-
-/// From this share of late packets, the machine shows in a p99.
-const NOISY: f64 = 0.01;
 
 pub struct Runner {
     pub hub: HubOptions,
@@ -75,7 +72,8 @@ impl Runner {
         terminal::note(format_args!("{} on {}", row.name, row.link));
         // A hub pins its shard, so the hubs that run at once are dealt out over the CPUs.
         let server_cpus = vec![self.cpus[job % self.cpus.len()]];
-        let placement = Placement { server_cpus, load_cpus: self.cpus.clone(), threads: None };
+        let placement =
+            Placement { server_cpus, load_cpus: self.cpus.clone(), threads: None, link: None };
         let bench = Bench { placement, seed: self.seed, hub: self.hub.clone(), credential: None };
         let trial = Trial::new(row, bench);
         let figures = match row.workload {
@@ -105,10 +103,7 @@ pub fn lines(outcomes: &[Outcome]) -> Vec<String> {
             table.push(line(["did not finish", "-", "", "NO"].map(String::from)));
             notes.push(format!("error: {}: {error}", row.name));
         }
-        if *late_share > NOISY {
-            let (name, late) = (&row.name, percent(100.0 * late_share));
-            notes.push(format!("note: {name}: a busy machine delayed {late} of the packets"));
-        }
+        notes.extend(lateness_note(*late_share).map(|note| format!("note: {}: {note}", row.name)));
     }
     let met = outcomes.iter().filter(|outcome| outcome.met).count();
     let total = format!("Rows met: {met} of {}", outcomes.len());

@@ -1,18 +1,19 @@
 //! The row in which flowhub and the TCP peers carry the same commands over the same link, each
 //! with the server's settings and the clients that `compare` uses.
 
+use std::sync::Arc;
+
 use anyhow::Context;
 use indicatif::ProgressBar;
 
 use super::figure::{Figure, commands_kept};
+use super::rows::Direction;
 use super::trial::Trial;
 use crate::compare::Server;
-use crate::emulator::{Emulator, Namespace};
+use crate::emulator::Emulator;
 use crate::load::{self, Placement, Tally};
-use crate::plan::Plan;
 use crate::report::latency::Latency;
 use crate::scenario::Scenario;
-use crate::target::{ServerSample, Target, Transport};
 use crate::threads::side_by_side;
 
 const SERVERS: [Server; 4] =
@@ -35,16 +36,9 @@ send = [
 ]
 "#;
 
-/// A server whose console and robot each have a thread, in a network of its own.
-struct Apart<'a> {
-    server: Box<dyn Target>,
-    /// In the order of a plan's clients.
-    networks: [&'a Namespace; 2],
-}
-
 pub fn measure(trial: &Trial) -> anyhow::Result<Vec<Figure>> {
     let runs = side_by_side(SERVERS, |server| {
-        let run = |link: &Emulator| Ok((commands(trial, link, server)?, link.spec.loss));
+        let run = |link: &Arc<Emulator>| Ok((commands(trial, link, server)?, link.spec.loss));
         trial.on_link(run).context(server.name())
     });
     let runs = runs.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
@@ -64,42 +58,16 @@ pub fn measure(trial: &Trial) -> anyhow::Result<Vec<Figure>> {
 }
 
 /// The calling thread stays in the server's network.
-fn commands(trial: &Trial, link: &Emulator, server: Server) -> anyhow::Result<Tally> {
+fn commands(trial: &Trial, link: &Arc<Emulator>, server: Server) -> anyhow::Result<Tally> {
     link.near.enter()?;
     let server = server.start(&trial.bench)?;
     let scenario = Scenario { duration: trial.row.duration, ..toml::from_str(SCENARIO)? };
-    let plan = scenario.plan(&server.prefix(), trial.bench.seed)?;
-    let placement =
-        Placement { threads: Some(plan.clients.len()), ..trial.bench.placement.clone() };
-    let target = Apart { server, networks: trial.ends(link) };
-    let outcome = load::run(&plan, &target, &placement, &ProgressBar::hidden())?;
+    let mut plan = scenario.plan(&server.prefix(), trial.bench.seed)?;
+    if trial.row.direction == Direction::Up {
+        plan.clients.iter_mut().for_each(|client| client.is_far = !client.is_far);
+    }
+    let placement = Placement { link: Some(link.clone()), ..trial.bench.placement.clone() };
+    let outcome = load::run(&plan, &*server, &placement, &ProgressBar::hidden())?;
     let kind = plan.kinds.iter().position(|kind| kind.name == COMMANDS);
     Ok(outcome.results.recorder.kinds[kind.expect("the scenario has it")].clone())
-}
-
-impl Target for Apart<'_> {
-    fn name(&self) -> &str {
-        self.server.name()
-    }
-
-    fn description(&self) -> String {
-        self.server.description()
-    }
-
-    fn transport<'a>(
-        &'a self,
-        plan: &'a Plan,
-        clients: &'a [usize],
-    ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        self.networks[clients[0]].enter()?;
-        self.server.transport(plan, clients)
-    }
-
-    fn sample(&self) -> anyhow::Result<ServerSample> {
-        self.server.sample()
-    }
-
-    fn check(&self) -> anyhow::Result<()> {
-        self.server.check()
-    }
 }

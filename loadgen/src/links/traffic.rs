@@ -8,6 +8,7 @@ use flowhub::time::Time;
 use flowhub::{Class, Client, Error, Publisher, Qos, Received, Subscriber};
 
 use super::log::{Arrival, FlowLog, Log};
+use super::rows::Direction;
 use super::trial::Trial;
 use crate::emulator::Emulator;
 use crate::load::stamp::Stamp;
@@ -53,7 +54,10 @@ impl Traffic {
     pub fn connect(trial: &Trial, link: &Emulator, senders: &[Vec<Flow>]) -> anyhow::Result<Self> {
         let bench = &trial.bench;
         let hub = link.near.run(|| Hubs::start_one(&bench.hub, &bench.placement.server_cpus))?;
-        let [from, to] = trial.ends(link);
+        let (from, to) = match trial.row.direction {
+            Direction::Up => (&link.far, &link.near),
+            Direction::Down => (&link.near, &link.far),
+        };
         let start = |name: &str| Ok(Client::start(&hub.operator(name))?);
 
         let receiver = to.run(|| start("receiver"))?;

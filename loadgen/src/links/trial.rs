@@ -1,13 +1,14 @@
 //! What a row measures with: fresh links of its kind, and hubs behind them.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::log::Log;
-use super::rows::{Direction, Row};
+use super::rows::Row;
 use super::traffic::{Flow, Traffic};
 use crate::cli::setup::Bench;
-use crate::emulator::{Emulator, Namespace};
+use crate::emulator::Emulator;
 
 pub struct Trial<'a> {
     pub row: &'a Row,
@@ -23,20 +24,12 @@ impl<'a> Trial<'a> {
 
     pub fn on_link<T>(
         &self,
-        work: impl FnOnce(&Emulator) -> anyhow::Result<T>,
+        work: impl FnOnce(&Arc<Emulator>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let link = Emulator::start(self.row.link.parse()?, self.bench.seed)?;
+        let link = Arc::new(Emulator::start(self.row.link.parse()?, self.bench.seed)?);
         let result = work(&link);
         self.late_share.fetch_max(link.late_share().to_bits(), Ordering::Relaxed);
         result
-    }
-
-    /// Where the publishers are, and where the subscriber is.
-    pub fn ends<'l>(&self, link: &'l Emulator) -> [&'l Namespace; 2] {
-        match self.row.direction {
-            Direction::Up => [&link.far, &link.near],
-            Direction::Down => [&link.near, &link.far],
-        }
     }
 
     /// Each of `senders` is the flows of one connection.

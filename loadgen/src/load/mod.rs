@@ -8,7 +8,7 @@ pub mod stamp;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -21,6 +21,7 @@ pub use schedule::Message;
 pub use stamp::STAMP_BYTES;
 pub use worker::Results;
 
+use crate::emulator::Emulator;
 use crate::plan::Plan;
 use crate::target::{ServerSample, Target};
 use worker::Worker;
@@ -53,6 +54,7 @@ pub struct JoinStalled(String);
 struct Shared {
     run: u64,
     may_spin: bool,
+    link: Option<Arc<Emulator>>,
     start: OnceLock<Time>,
     stop: AtomicBool,
     progress: Vec<Mutex<Progress>>,
@@ -80,7 +82,9 @@ pub fn run(
     let (threads, cpus) = (placement.threads_for(plan), &placement.load_cpus);
     let shared = &Shared {
         run: fastrand::u64(..1 << 48),
-        may_spin: !placement.is_shared() && threads <= cpus.len(),
+        // A link's thread needs the load's CPUs too.
+        may_spin: !placement.is_shared() && threads <= cpus.len() && placement.link.is_none(),
+        link: placement.link.clone(),
         start: OnceLock::new(),
         stop: AtomicBool::new(false),
         progress: (0..threads).map(|_| Mutex::default()).collect(),
@@ -175,6 +179,8 @@ impl Coordinator<'_> {
         let delays = self.plan.clients.iter().map(|it| it.link.delay.0 + it.link.jitter.0);
         let timeout = if has_reliable { RELIABLE_TIMEOUT } else { BEST_EFFORT_TIMEOUT };
         let timeout = timeout + 4 * delays.max().unwrap_or_default();
+        let emulated = self.shared.link.as_ref().map(|link| link.spec.longest_delay());
+        let timeout = timeout + 2 * emulated.unwrap_or_default();
         let (mut last, mut changed, began) = (0, Time::now(), Time::now());
         loop {
             let Progress { counts, has_sent_all, .. } = self.pause(WATCH_INTERVAL)?;

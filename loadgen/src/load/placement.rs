@@ -1,8 +1,11 @@
-//! Which CPUs go to the server and which to the load, and the process's limits.
+//! Which CPUs go to the server and which to the load, what lies between, and the process's limits.
+
+use std::sync::Arc;
 
 use anyhow::ensure;
 use serde::Serialize;
 
+use crate::emulator::Emulator;
 use crate::plan::Plan;
 
 /// Sends and deliveries a second that leave one thread time to spare.
@@ -17,6 +20,9 @@ pub struct Placement {
     /// As many as the load needs, if not given.
     #[serde(skip)]
     pub threads: Option<usize>,
+    /// The server is at its near end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Arc<Emulator>>,
 }
 
 impl Placement {
@@ -25,7 +31,7 @@ impl Placement {
         let all = flowhub::engine::cpu::allowed()?;
         let (server, load) = all.split_at(server_cores.min(all.len() - 1));
         let server = if server.is_empty() && server_cores > 0 { load } else { server };
-        Ok(Placement { server_cpus: server.into(), load_cpus: load.into(), threads })
+        Ok(Placement { server_cpus: server.into(), load_cpus: load.into(), threads, link: None })
     }
 
     pub fn threads_for(&self, plan: &Plan) -> usize {

@@ -154,8 +154,14 @@ impl<'a> Worker<'a> {
         }
         self.run_until(start, Time::NEVER)?;
         self.results.counters = self.transport.counters().since(&counters);
-        self.results.counters.socket_drops = self.transport.udp().map_or(0, Sockets::kernel_drops);
+        self.results.counters.socket_drops = self.socket_drops()?;
         Ok(())
+    }
+
+    fn socket_drops(&self) -> anyhow::Result<u64> {
+        let here = || self.transport.udp().map_or(0, Sockets::kernel_drops);
+        let Some(link) = &self.shared.link else { return Ok(here()) };
+        [&link.near, &link.far].into_iter().map(|end| end.enter().map(|()| here())).sum()
     }
 
     fn run_until(&mut self, start: Time, end: Time) -> anyhow::Result<()> {
@@ -290,6 +296,10 @@ impl<'a> Worker<'a> {
     }
 
     fn join(&mut self, client: usize) -> anyhow::Result<()> {
+        if let Some(link) = &self.shared.link {
+            let is_far = self.plan.clients[self.clients[client]].is_far;
+            if is_far { &link.far } else { &link.near }.enter()?;
+        }
         self.joining.push((client, Time::now()));
         self.transport.join(client).with_context(|| self.cannot_join(client))
     }

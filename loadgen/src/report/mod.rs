@@ -299,9 +299,12 @@ fn notes(plan: &Plan, placement: &Placement, outcome: &Outcome) -> Vec<String> {
     let (foreign, total) = (outcome.results.recorder.foreign, outcome.results.recorder.total());
     let surplus = total.delivered.saturating_sub(total.expected);
     let Results { busy, preempted, .. } = outcome.results;
+    let link = placement.link.as_ref();
     let notes = [
         cfg!(debug_assertions).then(|| "this is a debug build; measure with --release".into()),
         placement.is_shared().then(|| "the server and the load shared one CPU".into()),
+        link.map(|link| format!("the robots shared a link with {}", link.spec)),
+        link.and_then(|link| crate::emulator::lateness_note(link.late_share())),
         (preempted > NOISY).then(|| {
             format!(
                 "other work had the generator's CPU {} of the time",

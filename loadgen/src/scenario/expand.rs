@@ -62,6 +62,7 @@ impl Scenario {
 
         let mut random = fastrand::Rng::with_seed(seed);
         for (robot, clients) in builder.robots.clone() {
+            builder.plan.clients[clients.clone()].iter_mut().for_each(|it| it.is_far = true);
             builder.add_absences(robot, clients.clone(), ramp, &mut random)?;
             for flow in &robot.flows {
                 let kind = builder.add_kind(&robot.name, flow);

@@ -214,7 +214,8 @@ pub fn sample_server(process: &Process, address: SocketAddr) -> anyhow::Result<S
 
 /// Sums the drops of the UDP sockets that `is_wanted` picks by local address and inode.
 pub fn kernel_drops(is_wanted: impl Fn(&str, &str) -> bool) -> u64 {
-    let tables = ["/proc/net/udp", "/proc/net/udp6"].map(std::fs::read_to_string);
+    let tables =
+        ["udp", "udp6"].map(|it| std::fs::read_to_string(format!("/proc/thread-self/net/{it}")));
     let lines = tables.iter().flatten().flat_map(|table| table.lines());
     let drops = lines.filter_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
         [_, local, .., inode, _, _, drops] if is_wanted(local, inode) => drops.parse::<u64>().ok(),

@@ -1,8 +1,8 @@
-//! `links`. No test depends on whether the hub meets a target.
+//! `links` and `--link`. No test depends on whether the hub meets a target.
 
 use serde_json::Value;
 
-use super::{Sandbox, number};
+use super::{PATIENT, Sandbox, number};
 
 #[test]
 fn rows_are_listed_and_chosen_by_words_of_their_names() {
@@ -23,4 +23,18 @@ fn a_row_is_held_to_the_rate_of_its_link_and_decides_the_exit_code() {
     assert_eq!(row["figures"][0]["measure"], "goodput");
     // A stall of a loaded machine can move some deliveries into the measured time.
     assert!((1.0..150.0).contains(&number(row, "/figures/0/value")), "{row}");
+}
+
+#[test]
+#[ignore = "needs user namespaces, /dev/net/tun and nats-server"]
+fn udp_and_tcp_cross_the_link_once_between_a_robot_and_a_console() {
+    let sandbox = Sandbox::with(PATIENT);
+    let json = sandbox.json("compare s.toml --against nats --repeats 1 --link rtt=400ms");
+    assert!(json["configuration"]["link"].as_str().unwrap().starts_with("rtt=400ms,"));
+    for server in ["flowhub", "nats"] {
+        let least = number(&json, &format!("/workloads/0/servers/{server}/runs/0/latency_us/min"));
+        assert!((199e3..399e3).contains(&least), "{server}: {least}");
+    }
+    sandbox.fails("run --link rtt=40", 2, "with its unit");
+    sandbox.fails("run --link rtt=40ms --hub 127.0.0.1:1", 1, "leave out --hub");
 }

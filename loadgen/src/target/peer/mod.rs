@@ -44,7 +44,9 @@ struct Listening {
 pub fn can_carry(plan: &Plan) -> anyhow::Result<()> {
     let subscriptions = || plan.clients.iter().flat_map(|client| &client.subscriptions);
     if plan.clients.iter().any(|client| !client.link.is_perfect()) {
-        bail!("the generator cannot lose or delay the packets of a TCP connection");
+        bail!(
+            "a scenario's `link` cannot lose or delay the packets of a TCP connection; use --link"
+        );
     } else if subscriptions().any(|it| it.max_rate_hz.is_some()) {
         bail!("it cannot thin a flow for one subscriber");
     } else if subscriptions().any(|it| it.pattern.contains("**/")) {
