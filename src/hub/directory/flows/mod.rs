@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::index::FlowIndex;
+use super::index::NameIndex;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
 use super::refusals::{Checked, check_limit, invalid};
@@ -160,7 +160,7 @@ pub struct Flows {
     by_name: HashTable<u64>,
     hasher: RandomState,
     by_channel: Channels<NonZeroU64>,
-    index: FlowIndex,
+    index: NameIndex,
     terms: SharedTerms,
     retained: BTreeSet<u64>,
     retained_bytes: usize,
@@ -182,7 +182,7 @@ impl Flows {
             by_name: HashTable::new(),
             hasher: RandomState::new(),
             by_channel: Channels::new(shards, ChannelId::to_hub),
-            index: FlowIndex::default(),
+            index: NameIndex::default(),
             terms: SharedTerms::default(),
             retained: BTreeSet::new(),
             retained_bytes: 0,
@@ -231,10 +231,7 @@ impl Flows {
         pattern: &Pattern,
         range: Range<u64>,
     ) -> impl Iterator<Item = &Flow> + use<'_> {
-        let indexed = self.index.candidates(pattern, range.clone());
-        let unindexed = if indexed.is_some() { 0..0 } else { range };
-        let rest = self.by_generation.range(unindexed).filter(|flow| flow.is_listed);
-        indexed.into_iter().flatten().map(|generation| &self[generation]).chain(rest)
+        self.index.candidates(pattern, range).map(|generation| &self[generation])
     }
 
     pub fn matching(&self, pattern: &Pattern) -> impl Iterator<Item = &Flow> {

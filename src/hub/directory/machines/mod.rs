@@ -12,10 +12,10 @@ use rustc_hash::FxHashMap;
 
 pub use precedence::{NameRequest, Names, Report};
 
+use super::index::PatternIndex;
 use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
 use super::tables::{Deadlines, RequestKey, sorted_set};
-use crate::flow::name::Pattern;
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
 use crate::wire::control::{Control, Refusal, RefusalCode, Standby};
@@ -52,7 +52,7 @@ struct Machine {
 struct Robot {
     waiting: Vec<Waiting>,
     /// For each connection that has been reviewed, the commands that other machines come first for.
-    barred: FxHashMap<ConnectionKey, Vec<Pattern>>,
+    barred: FxHashMap<ConnectionKey, PatternIndex<()>>,
     /// What each other hub has said.
     reports: FxHashMap<ConnectionKey, Reports>,
     /// What each other hub has been told, without the ages.
@@ -155,7 +155,7 @@ impl Machines {
     /// Whether a command flow can go to a connection without a review.
     pub fn may_obey(&self, peer: &Peer, name: &str) -> bool {
         let barred = || self.watched[&peer.name].barred.get(&peer.key);
-        !self.is_watched(peer) || barred().is_some_and(|all| !all.iter().any(|it| it.covers(name)))
+        !self.is_watched(peer) || barred().is_some_and(|patterns| !patterns.covers(name))
     }
 
     pub fn start_obeying(&mut self, peer: &Peer, id: FlowId, name: &Arc<str>) {
@@ -336,6 +336,7 @@ impl Machine {
             wanted.insert(&entry.request, entry.name.clone());
         }
         let Machine { id: machine, since, silent_since, .. } = *self;
+        let (wanted, used) = (wanted.into(), used.into());
         Connection { machine, since, silent_since, wanted, used, came_before: BTreeMap::new() }
     }
 }

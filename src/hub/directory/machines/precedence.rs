@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::name::Pattern;
+use crate::hub::directory::index::PatternIndex;
 use crate::time::Time;
 use crate::wire::control::{PublishRequest, ServeRequest};
 
@@ -51,26 +52,40 @@ impl Names {
         self.published.len() + self.served.len() + self.obeyed.len()
     }
 
-    pub(super) fn patterns(&self) -> impl Iterator<Item = Pattern> {
+    fn patterns(&self) -> impl Iterator<Item = Pattern> {
         let texts = self.obeyed.iter().map(|text| &**text).chain(self.all.then_some("/**"));
         texts.flat_map(Pattern::parse)
     }
+}
 
+/// Names to search among.
+pub struct IndexedNames {
+    names: Names,
+    obeyed: PatternIndex<()>,
+}
+
+impl From<Names> for IndexedNames {
+    fn from(names: Names) -> IndexedNames {
+        IndexedNames { obeyed: names.patterns().collect(), names }
+    }
+}
+
+impl IndexedNames {
     fn has(&self, request: &NameRequest, name: &str) -> bool {
-        self.all
+        self.names.all
             || match request {
-                NameRequest::Publish(_) => self.published.contains(name),
-                NameRequest::Serve(_) => self.served.contains(name),
-                NameRequest::Obey(..) => self.patterns().any(|pattern| pattern.covers(name)),
+                NameRequest::Publish(_) => self.names.published.contains(name),
+                NameRequest::Serve(_) => self.names.served.contains(name),
+                NameRequest::Obey(..) => self.obeyed.covers(name),
             }
     }
 
     /// One of the names in `used` that is among these.
     fn first_of<'a>(&self, used: &'a Names) -> Option<&'a Arc<str>> {
-        let patterns: Vec<_> = self.patterns().collect();
-        let published = used.published.iter().filter(|it| self.all || self.published.contains(*it));
-        let served = used.served.iter().filter(|it| self.all || self.served.contains(*it));
-        let obeyed = used.obeyed.iter().filter(|name| patterns.iter().any(|it| it.covers(name)));
+        let own = &self.names;
+        let published = used.published.iter().filter(|it| own.all || own.published.contains(*it));
+        let served = used.served.iter().filter(|it| own.all || own.served.contains(*it));
+        let obeyed = used.obeyed.iter().filter(|name| self.obeyed.covers(name));
         published.chain(served).chain(obeyed).next()
     }
 }
@@ -102,8 +117,8 @@ impl Report {
             machine: self.machine,
             since: ago(self.age),
             silent_since: self.silent_for.map(ago),
-            wanted: self.wanted.clone(),
-            used: self.used.clone(),
+            wanted: self.wanted.clone().into(),
+            used: self.used.clone().into(),
             came_before: if is_lower { self.came_before.clone() } else { BTreeMap::new() },
         }
     }
@@ -115,8 +130,8 @@ pub struct Connection {
     pub since: Time,
     pub silent_since: Option<Time>,
     /// What it uses, has subscribed to or waits for.
-    pub wanted: Names,
-    pub used: Names,
+    pub wanted: IndexedNames,
+    pub used: IndexedNames,
     /// As in its report, if that is from a lower node.
     pub came_before: BTreeMap<u64, bool>,
 }
@@ -139,7 +154,7 @@ impl Connection {
     /// A name that it uses and must give up.
     pub fn lost_name(&self, all: &[Connection]) -> Option<&Arc<str>> {
         let mut preceding = all.iter().filter(|other| other.precedes(self));
-        preceding.find_map(|other| other.wanted.first_of(&self.used))
+        preceding.find_map(|other| other.wanted.first_of(&self.used.names))
     }
 
     /// The connection that keeps one of its requests waiting: one that comes first for the name,
@@ -154,8 +169,9 @@ impl Connection {
     }
 
     /// The commands that other machines come first for.
-    pub fn barred_commands(&self, all: &[Connection]) -> Vec<Pattern> {
-        self.others(all).flat_map(|it| it.names_before(self)).flat_map(Names::patterns).collect()
+    pub fn barred_commands(&self, all: &[Connection]) -> PatternIndex<()> {
+        let before = self.others(all).flat_map(|it| it.names_before(self));
+        before.flat_map(|it| it.names.patterns()).collect()
     }
 
     pub fn report(&self, now: Time, all: &[Connection]) -> Report {
@@ -165,13 +181,13 @@ impl Connection {
             age: now.since(self.since),
             silent_for: self.silent_since.map(|since| now.since(since)),
             came_before: self.others(all).map(|it| (it.machine, !it.came_before(self))).collect(),
-            wanted: listed(&self.wanted).unwrap_or(Names { all: true, ..Names::default() }),
-            used: listed(&self.used).unwrap_or_default(),
+            wanted: listed(&self.wanted.names).unwrap_or(Names { all: true, ..Names::default() }),
+            used: listed(&self.used.names).unwrap_or_default(),
         }
     }
 
     /// The names that it keeps from `local`.
-    fn names_before(&self, local: &Connection) -> impl Iterator<Item = &Names> + use<'_> {
+    fn names_before(&self, local: &Connection) -> impl Iterator<Item = &IndexedNames> + use<'_> {
         std::iter::once(&self.used).chain(self.precedes(local).then_some(&self.wanted))
     }
 

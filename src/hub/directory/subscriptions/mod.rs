@@ -13,7 +13,7 @@ pub use access::{Access, closed_by_rules};
 
 use super::flows::{Flow, Flows};
 use super::holds::Hold;
-use super::index::InterestIndex;
+use super::index::PatternIndex;
 use super::link_message::LinkMessage;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
@@ -43,7 +43,7 @@ pub const SCAN_FLOWS: usize = 4096;
 pub struct Subscriptions {
     limits: Limits,
     interests: ByRequest<Interest>,
-    index: InterestIndex,
+    index: PatternIndex<RequestKey>,
     /// The generations of the older flows that an interest has not been offered yet.
     backlogs: ByRequest<Range<u64>>,
     /// When to go on with a connection's backlogs.
@@ -112,7 +112,7 @@ impl Subscriptions {
         Subscriptions {
             limits,
             interests: ByRequest::default(),
-            index: InterestIndex::default(),
+            index: PatternIndex::default(),
             backlogs: ByRequest::default(),
             catch_ups: Deadlines::default(),
             deliveries: Channels::new(shards, ChannelId::to_client),
