@@ -70,7 +70,7 @@ pub mod units;
 pub mod wire;
 
 pub use client::{
-    Client, CommandReceiver, Drive, Error, Event, FlowInfo, Gap, Message, PublicationStatus,
+    Body, Client, CommandReceiver, Drive, Error, Event, FlowInfo, Gap, Message, PublicationStatus,
     PublishOptions, Publisher, Received, Request, SendFailures, Service, StopReason,
     SubscribeOptions, Subscriber,
 };

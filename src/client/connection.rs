@@ -7,6 +7,7 @@ use futures_lite::future::block_on;
 use serde_json::Value;
 
 use super::alarm::Alarm;
+use super::body::Body;
 use super::core::{CONNECTION, Core, Handle};
 use super::driver::{Attempt, Driver};
 use super::error::Error;
@@ -21,6 +22,7 @@ use crate::identity::Credential;
 use crate::ledger::Ledger;
 use crate::session::LinkReport;
 use crate::time::Time;
+use crate::wire::control::RefusalCode;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -208,9 +210,39 @@ impl Client {
         params: Value,
         timeout: Duration,
     ) -> Result<Value, Error> {
+        match self.call_with_async(operation, params, timeout).await? {
+            Body::Json(result) => Ok(result),
+            Body::Bytes(_) => {
+                let message = format!("{operation} ran, but its result is bytes and not JSON");
+                Err(Error::refused(RefusalCode::Failed, message))
+            }
+        }
+    }
+
+    /// As [`call`](Client::call), where the parameters or the result may be bytes.
+    pub fn call_with(
+        &self,
+        operation: &str,
+        params: impl Into<Body>,
+        timeout: Duration,
+    ) -> Result<Body, Error> {
+        block_on(self.call_with_async(operation, params, timeout))
+    }
+
+    pub async fn call_with_async(
+        &self,
+        operation: &str,
+        params: impl Into<Body>,
+        timeout: Duration,
+    ) -> Result<Body, Error> {
+        let params = params.into().encode()?;
         let handle = self.0.with(|core, now| core.call(now, operation, params, timeout))?;
         let _call = OpenCall(&self.0, handle);
-        self.0.wait_for(handle, Time::NEVER, |core, _| core.take_outcome(handle).transpose()).await
+        let outcome = |core: &mut Core, _| core.take_outcome(handle).transpose();
+        Body::decode(self.0.wait_for(handle, Time::NEVER, outcome).await?).map_err(|error| {
+            let message = format!("{operation} ran, but its result is not valid JSON: {error}");
+            Error::refused(RefusalCode::Failed, message)
+        })
     }
 
     /// Serves an Operation. A name with no leading slash lies under the client's own.

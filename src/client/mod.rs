@@ -2,6 +2,7 @@
 //! on any executor. A thread of the client's own keeps the connection up and restores it.
 
 mod alarm;
+mod body;
 mod connection;
 pub mod core;
 mod driver;
@@ -15,6 +16,7 @@ mod subscriber;
 mod types;
 
 pub use self::core::PublicationStatus;
+pub use body::Body;
 pub use connection::Client;
 pub use error::Error;
 pub use operations::{Request, Service};

@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::session::HubClock;
 use crate::session::keys::Secrets;
 use crate::time::Time;
+use crate::wire::control::LINK_CALL;
 use crate::wire::datagram::{Ask, Header};
 use crate::wire::features::Features;
 use crate::wire::frame::FlowId;
@@ -88,9 +89,12 @@ pub(super) fn home_shard(node: NodeId, shards: usize) -> usize {
 
 /// What a message on a link's control stream holds, if it is none of a client's control messages.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
 pub(super) enum StampedKind {
     Directory = 0x70,
     R2r = 0x71,
+    /// A client's call, with its parameters attached.
+    Call = LINK_CALL,
 }
 
 /// Starts such a message.
@@ -109,7 +113,7 @@ impl StampedKind {
 
     pub fn of(message: &[u8]) -> Option<(StampedKind, Time, &[u8])> {
         let (stamp, body) = Stamp::ref_from_prefix(message).ok()?;
-        let kind = [StampedKind::Directory, StampedKind::R2r]
+        let kind = [StampedKind::Directory, StampedKind::R2r, StampedKind::Call]
             .into_iter()
             .find(|c| *c as u8 == stamp.kind)?;
         Some((kind, Time::from_nanos(stamp.nanos.get()), body))

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::body::RawBody;
+use super::features::{Feature, Features};
 use super::frame::{ChannelId, Codec, FlowId};
 use super::originals::Original;
 use super::qos::{Minimum, Qos, Schema, Want, micros};
 
-/// The largest control message that the hub takes from a client.
+/// The largest control message that the hub takes from a client, apart from an attached body.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// The longest timeout of an Operation.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -46,14 +48,10 @@ macro_rules! control_messages {
                 Some((kind, FlowId { channel: ChannelId(head.channel.get()), epoch: head.epoch.get() }))
             }
 
-            /// The JSON after the head.
-            pub fn body(message: &[u8]) -> &[u8] {
-                message.get(size_of::<Head>()..).unwrap_or_default()
-            }
-
+            /// Leaves out a body that is attached, which [`read`](Control::read) does not.
             pub fn parse(message: &[u8]) -> Option<(FlowId, Control)> {
                 let (kind, flow) = Control::peek(message)?;
-                let json = Control::body(message);
+                let json = Control::json(message);
                 let control = match kind {
                     $(Kind::$variant => Control::$variant(serde_json::from_slice(json).ok()?),)*
                 };
@@ -66,7 +64,7 @@ macro_rules! control_messages {
                 let head = Head { kind, channel: flow.channel.0.into(), epoch: flow.epoch.into() };
                 let mut message = head.as_bytes().to_vec();
                 match self { $(Control::$variant(body) => serde_json::to_writer(&mut message, body),)* }
-                    .expect("control bodies have only string keys");
+                    .expect("its keys are strings, and an inline body has been checked");
                 message
             }
         }
@@ -96,6 +94,51 @@ control_messages! {
     Defer(Empty) = 0x27,
     Mistake(Refusal) = 0x28,
     CancelCall(CallEnded) = 0x29,
+    CallReceipt(CallReceipt) = 0x2A,
+}
+
+impl Control {
+    /// The JSON after the head.
+    pub fn json(message: &[u8]) -> &[u8] {
+        let end = match Control::peek(message) {
+            Some((Kind::OperationRequest | Kind::OperationResponse, _)) => {
+                RawBody::end_of_head(message, size_of::<Head>())
+            }
+            _ => message.len(),
+        };
+        message.get(size_of::<Head>()..end).unwrap_or_default()
+    }
+
+    /// Parses a message with its body, or gives it back.
+    pub fn read(message: Bytes) -> Result<(FlowId, Control), Bytes> {
+        let Some((flow, mut control)) = Control::parse(&message) else { return Err(message) };
+        if let Some(body) = control.body() {
+            let end = RawBody::end_of_head(&message, size_of::<Head>());
+            body.detach_from(message, end)?;
+        }
+        Ok((flow, control))
+    }
+
+    /// For a message that concerns no flow. Its body must have passed [`RawBody::check_for`].
+    pub fn encode_for(mut self, features: Features) -> Vec<u8> {
+        match self.body().filter(|_| features.has(Feature::CallPayloads)).map(RawBody::take) {
+            Some(body) => body.attach_to(self.encode(FlowId::CONTROL)),
+            None => self.encode(FlowId::CONTROL),
+        }
+    }
+
+    /// What its receiver is to send back at once, if anything.
+    pub fn receipt(&mut self) -> Option<Control> {
+        CallReceipt::of(self.body()?)
+    }
+
+    fn body(&mut self) -> Option<&mut RawBody> {
+        match self {
+            Control::OperationRequest(request) => Some(&mut request.params),
+            Control::OperationResponse(response) => Some(&mut response.result),
+            _ => None,
+        }
+    }
 }
 
 /// The first byte of a call that one hub passes to another.
@@ -104,7 +147,8 @@ pub const LINK_CALL: u8 = 0x72;
 /// Whether a message is part of a call, and so need keep no order with negotiations.
 pub fn is_call(message: &[u8]) -> bool {
     use Kind::*;
-    let kinds = [OperationRequest, OperationResponse, OperationError, CallEnded, CancelCall];
+    let kinds =
+        [OperationRequest, OperationResponse, OperationError, CallEnded, CancelCall, CallReceipt];
     message.first().is_some_and(|&first| {
         first == LINK_CALL || kinds.into_iter().any(|kind| kind as u8 == first)
     })
@@ -395,8 +439,8 @@ impl Refusal {
 pub struct OperationRequest {
     pub request: RequestId,
     pub operation: String,
-    #[serde(default)]
-    pub params: Value,
+    #[serde(default, skip_serializing_if = "RawBody::is_taken")]
+    pub params: RawBody,
     pub timeout_ms: u64,
     /// The earliest hub time that the call can have had. The timeout counts from it.
     pub origin_us: i64,
@@ -409,8 +453,8 @@ pub struct OperationRequest {
 pub struct OperationResponse {
     pub request: RequestId,
     pub operation: String,
-    #[serde(default)]
-    pub result: Value,
+    #[serde(default, skip_serializing_if = "RawBody::is_taken")]
+    pub result: RawBody,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -427,6 +471,19 @@ pub struct OperationError {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CallEnded {
     pub request: RequestId,
+}
+
+/// Tells a hub that a large body has arrived, and so takes up its memory no more.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallReceipt {
+    pub bytes: u64,
+}
+
+impl CallReceipt {
+    pub fn of(body: &RawBody) -> Option<Control> {
+        let receipt = CallReceipt { bytes: body.size() as u64 };
+        body.needs_receipt().then_some(Control::CallReceipt(receipt))
+    }
 }
 
 /// Says why a publication or service is refused for now. Its response follows once that is over.

@@ -1,5 +1,6 @@
 //! The byte formats, as checked views. `docs/protocol.md` describes the same in prose.
 
+pub mod body;
 pub mod control;
 pub mod datagram;
 pub mod features;

@@ -153,6 +153,28 @@ fn call_prints_the_result_or_the_failure() {
 }
 
 #[test]
+fn call_sends_a_file_and_writes_a_result_that_is_bytes() {
+    let hub = HubProcess::start(&[]);
+    let service = hub.client("amr-7", Role::Robot).serve("map").unwrap();
+    let path = hub.directory.path().join("params");
+    std::fs::write(&path, "[1]").unwrap();
+    let start = |flag| hub.spawn(&["call", "/amr-7/map", flag, path.to_str().unwrap(), "--raw"]);
+    for (flag, params, bytes) in
+        [("--file", json!(null), Some("[1]")), ("--json-file", json!([1]), None)]
+    {
+        let mut call = start(flag);
+        let request = service.recv_timeout(PATIENCE).unwrap();
+        assert_eq!(
+            (&request.params, request.bytes.as_deref()),
+            (&params, bytes.map(str::as_bytes))
+        );
+        request.reply_with(vec![0, 255, 10]).unwrap();
+        assert_eq!(call.finish().stdout, [0, 255, 10]);
+    }
+    hub.run(&["call", "/amr-7/map", "--file", "/dev/zero"]).fails_with(&["16 MiB"]);
+}
+
+#[test]
 fn ping_follows_the_global_flags_and_their_variables() {
     let hub = HubProcess::start(&[]);
     let elsewhere = tempfile::tempdir().unwrap();

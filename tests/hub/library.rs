@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use flowhub::{
-    Client, CloseReason, Drive, Error, Event, Farewell, FlowState, GapReason, Qos, Received,
+    Body, Client, CloseReason, Drive, Error, Event, Farewell, FlowState, GapReason, Qos, Received,
     RefusalCode, Role, StopReason, SubscribeOptions,
 };
 use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect, eventually};
@@ -203,7 +203,7 @@ fn an_operation_carries_json_unchanged_or_says_at_once_why_not() {
     let nested = |levels| (0..levels).fold(json!(0), |inner, _| json!([inner]));
     let call = |params| client.call("echo", params, PATIENCE);
     assert_eq!(call(nested(101)).unwrap_err().code(), Some(RefusalCode::Invalid));
-    assert!(matches!(call("x".repeat(1 << 20).into()), Err(Error::TooLarge { .. })));
+    assert!(matches!(call("x".repeat(16 << 20).into()), Err(Error::TooLarge { .. })));
     let floats = Value::from_iter((1..1000).map(|step| f64::from(step).sin()));
     for params in
         [floats, nested(100), json!([u64::MAX, i64::MIN, "é\u{0}", "x".repeat(1_000_000)])]
@@ -222,6 +222,29 @@ fn an_operation_carries_json_unchanged_or_says_at_once_why_not() {
     let offline = Client::start(&via(hub.operator(), relay.address)).unwrap();
     let error = offline.call("echo", Value::Null, Duration::from_millis(10)).unwrap_err();
     assert!(error.to_string().contains("did not run"), "{error}");
+}
+
+#[test]
+fn an_operation_carries_bytes_either_way() {
+    let hub = HubProcess::start(&[]);
+    let client = connect(&hub.operator());
+    let service = client.serve("map").unwrap();
+    let map = Vec::from_iter((0..=250).cycle().take(1_000_000));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let next = || service.recv_timeout(PATIENCE).unwrap();
+            let request = next();
+            assert!(request.params.is_null() && request.bytes.as_deref() == Some(&map[..]));
+            request.reply(json!("stored")).unwrap();
+            (0..2).for_each(|_| next().reply_with(&map[..]).unwrap());
+        });
+        assert_eq!(client.call_with("map", &map[..], PATIENCE).unwrap(), json!("stored").into());
+        assert!(client.call_with("map", json!(1), PATIENCE).unwrap() == Body::from(&map[..]));
+        let error = client.call("map", json!(1), PATIENCE).unwrap_err();
+        assert!(error.code() == Some(RefusalCode::Failed) && error.to_string().contains("bytes"));
+    });
+    let too_large = client.call_with("map", vec![0; (16 << 20) + 1], PATIENCE);
+    assert!(matches!(too_large, Err(Error::TooLarge { .. })));
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use flowhub::client::core::{Core, Handle};
 use flowhub::time::Time;
+use flowhub::wire::body::RawBody;
 use flowhub::{
     Credential, Drive, Error, Ledger, PublishOptions, Qos, Received, Role, StopReason,
     SubscribeOptions,
@@ -275,7 +276,8 @@ impl Apps {
             while now >= server.asleep_until
                 && let Ok(Some(request)) = core.take_request(local, server.handle)
             {
-                let call = &mut self.calls[request.params.as_u64().unwrap() as usize];
+                let index: usize = serde_json::from_slice(request.params.as_bytes()).unwrap();
+                let call = &mut self.calls[index];
                 call.runs += 1;
                 assert!(
                     call.runs == 1 && now <= call.deadline,
@@ -288,7 +290,8 @@ impl Apps {
         }
         running.calls.retain(|&index| {
             let call = &mut self.calls[index];
-            call.outcome = core.take_outcome(call.handle).map(|outcome| (now, outcome));
+            let parse = |result: RawBody| serde_json::from_slice(result.as_bytes()).unwrap();
+            call.outcome = core.take_outcome(call.handle).map(|outcome| (now, outcome.map(parse)));
             match &call.outcome {
                 Some((_, Ok(result))) => assert_eq!(
                     (result, call.runs),

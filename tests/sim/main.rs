@@ -4,6 +4,7 @@
 
 #![cfg(feature = "hub")]
 
+mod call_bodies;
 mod chaos;
 mod classes;
 mod commands;

@@ -148,6 +148,14 @@ typedef struct flowhub_service flowhub_service;
 // Gets the messages of every flow that matches its pattern, now or later.
 typedef struct flowhub_subscriber flowhub_subscriber;
 
+// The parameters or the result of a call: bytes or JSON text, of up to 16 MiB.
+typedef struct {
+  // In a result, JSON is followed by a NUL that `size` does not count.
+  const void *data;
+  size_t size;
+  bool is_json;
+} flowhub_body;
+
 // Where and as whom to connect. Any field may be NULL.
 typedef struct {
   // A file from `flowhub enroll`. By default FLOWHUB_CREDENTIAL, else the local operator's.
@@ -259,10 +267,13 @@ typedef struct {
   const char *operation;
   // The identity that calls.
   const char *caller;
-  // JSON.
+  // JSON, which is `null` if the caller sent bytes.
   const char *params;
   // For how long the caller was sure to go on waiting, when the request was taken.
   uint64_t time_left_us;
+  // The parameters if the caller sent bytes, and otherwise NULL.
+  const void *bytes;
+  size_t size;
 } flowhub_request;
 
 // What a publisher may say beside its QoS. All zero is the default.
@@ -323,6 +334,9 @@ typedef struct {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Frees a result. A body that the application made is its own to free.
+void flowhub_body_free(flowhub_body *body);
 
 // The library's version, such as "0.1.0". The string is static.
 const char *flowhub_version(void);
@@ -402,6 +416,14 @@ flowhub_status flowhub_call(const flowhub_client *client,
                             int32_t timeout_ms,
                             char **result);
 
+// As `flowhub_call`, where the parameters or the result may be bytes. NULL `params` are JSON's
+// null. Free the `result` with `flowhub_body_free`.
+flowhub_status flowhub_call_with(const flowhub_client *client,
+                                 const char *operation,
+                                 const flowhub_body *params,
+                                 int32_t timeout_ms,
+                                 flowhub_body **result);
+
 void flowhub_string_free(char *string);
 
 // As `flowhub_call`, without waiting for the reply.
@@ -411,10 +433,23 @@ flowhub_status flowhub_call_start(const flowhub_client *client,
                                   int32_t timeout_ms,
                                   flowhub_pending_call **call);
 
+// As `flowhub_call_with`, without waiting for the reply.
+flowhub_status flowhub_call_start_with(const flowhub_client *client,
+                                       const char *operation,
+                                       const flowhub_body *params,
+                                       int32_t timeout_ms,
+                                       flowhub_pending_call **call);
+
 // Takes the call's outcome, once. After FLOWHUB_TIMEOUT the call is still under way.
 flowhub_status flowhub_pending_call_result(const flowhub_pending_call *call,
                                            int32_t timeout_ms,
                                            char **result);
+
+// As `flowhub_pending_call_result`, where the result may be bytes. Free it with
+// `flowhub_body_free`.
+flowhub_status flowhub_pending_call_body(const flowhub_pending_call *call,
+                                         int32_t timeout_ms,
+                                         flowhub_body **result);
 
 // A descriptor to poll for `flowhub_pending_call_result`, or -1.
 int32_t flowhub_pending_call_fd(const flowhub_pending_call *call);
@@ -447,6 +482,11 @@ uint64_t flowhub_request_time_left_us(const flowhub_request *request);
 // Answers with a JSON `result`, or NULL for none. The request must still be freed.
 // FLOWHUB_NO_REPLY says that the time is up, and FLOWHUB_TARGET_GONE that the call ended early.
 flowhub_status flowhub_request_reply(const flowhub_request *request, const char *result);
+
+// As `flowhub_request_reply`, with `size` bytes as the result.
+flowhub_status flowhub_request_reply_bytes(const flowhub_request *request,
+                                           const void *result,
+                                           size_t size);
 
 // Answers with an error, which the caller gets as FLOWHUB_OPERATION_FAILED with this text.
 flowhub_status flowhub_request_fail(const flowhub_request *request, const char *why);

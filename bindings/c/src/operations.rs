@@ -1,6 +1,6 @@
-//! Calling and serving Operations. Parameters and results cross as JSON text.
+//! Calling and serving Operations. Parameters and results cross as JSON text, or in a `flowhub_body`.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
@@ -8,17 +8,17 @@ use std::task::Waker;
 use std::time::Duration;
 
 use flowhub::client::embed::{ProcessBound, poll_once};
-use flowhub::{Error, Request, Service};
-use serde_json::Value;
+use flowhub::{Body, Error, Refusal, RefusalCode, Request, Service};
 
+use crate::body::{self, flowhub_body};
 use crate::boundary::{
-    Backed, Backing, boxed, guard, guard_or, optional_text, produce, release, required, text,
+    Backed, Backing, boxed, bytes, guard, guard_or, produce, release, required, text,
 };
 use crate::client::{client_of, flowhub_client};
 use crate::status::{Failure, Outcome, c_string, flowhub_status};
 use crate::waiting::{Pollable, finish};
 
-type Reply = Pin<Box<dyn Future<Output = Result<Value, Error>> + Send>>;
+type Reply = Pin<Box<dyn Future<Output = Result<Body, Error>> + Send>>;
 
 /// A call whose reply has not been taken yet.
 pub struct flowhub_pending_call {
@@ -36,43 +36,60 @@ pub struct flowhub_request {
     pub operation: *const c_char,
     /// The identity that calls.
     pub caller: *const c_char,
-    /// JSON.
+    /// JSON, which is `null` if the caller sent bytes.
     pub params: *const c_char,
     /// For how long the caller was sure to go on waiting, when the request was taken.
     pub time_left_us: u64,
+    /// The parameters if the caller sent bytes, and otherwise NULL.
+    pub bytes: *const c_void,
+    pub size: usize,
 }
 
 type Unanswered = ProcessBound<Mutex<Option<Request>>>;
-type GivenRequest = Backed<flowhub_request, (Unanswered, Backing)>;
+type GivenRequest = Backed<flowhub_request, (Unanswered, Backing, Option<Vec<u8>>)>;
 
 /// # Safety
-/// `pointer` is null, which stands for JSON's null, or a C string.
-unsafe fn json(pointer: *const c_char, what: &str) -> Outcome<Value> {
-    // SAFETY: the caller's promise.
-    serde_json::from_str(unsafe { optional_text(pointer, what) }?.unwrap_or("null"))
-        .map_err(|error| Failure::invalid(format!("{what} is not valid JSON: {error}")))
-}
-
-/// # Safety
-/// Each pointer is null or a C string.
+/// `operation` is null or a C string.
 unsafe fn begin(
     client: Option<&flowhub_client>,
     operation: *const c_char,
-    params: *const c_char,
+    params: Body,
     timeout_ms: i32,
 ) -> Outcome<Reply> {
     // SAFETY: the caller's promise.
-    let (operation, params) =
-        unsafe { (text(operation, "the operation")?.to_owned(), json(params, "params")?) };
+    let operation = unsafe { text(operation, "the operation") }?.to_owned();
     let timeout = u64::try_from(timeout_ms).map(Duration::from_millis);
     let timeout =
         timeout.map_err(|_| Failure::invalid("a call needs a timeout, of up to 24 hours"))?;
     let client = client_of(client)?.clone();
-    Ok(Box::pin(async move { client.call_async(&operation, params, timeout).await }))
+    Ok(Box::pin(async move { client.call_with_async(&operation, params, timeout).await }))
 }
 
-fn give_json(value: Value) -> *mut c_char {
-    c_string(&value.to_string()).into_raw()
+fn give_json(result: Body) -> Outcome<*mut c_char> {
+    let Body::Json(value) = result else {
+        let why = "the Operation ran, but its result is bytes; take it as a flowhub_body";
+        return Err(Error::from(Refusal::new(RefusalCode::Failed, why)).into());
+    };
+    Ok(c_string(&value.to_string()).into_raw())
+}
+
+fn start(mut reply: Reply) -> Outcome<*mut flowhub_pending_call> {
+    // The first try sends it.
+    if let Some(result) = poll_once(Waker::noop(), &mut reply).transpose()? {
+        reply = Box::pin(std::future::ready(Ok(result)));
+    }
+    Ok(boxed(flowhub_pending_call { inner: Pollable::new(Mutex::new(Some(reply))) }))
+}
+
+fn take_outcome(call: Option<&flowhub_pending_call>, timeout_ms: i32) -> Outcome<Body> {
+    required(call, "the call")?.inner.wait(timeout_ms, |slot| {
+        std::future::poll_fn(|context| {
+            let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+            let poll = slot.as_mut().ok_or(Error::Closed)?.as_mut().poll(context);
+            slot.take_if(|_| poll.is_ready());
+            poll
+        })
+    })
 }
 
 /// Calls an Operation with JSON `params`, or NULL for none. Its handler runs at most once, and never
@@ -87,7 +104,26 @@ pub unsafe extern "C" fn flowhub_call(
 ) -> flowhub_status {
     produce(result, || {
         // SAFETY: each is null or a C string.
-        finish(unsafe { begin(client, operation, params, timeout_ms) }?).map(give_json)
+        give_json(finish(unsafe {
+            begin(client, operation, body::json(params, "params")?, timeout_ms)
+        }?)?)
+    })
+}
+
+/// As `flowhub_call`, where the parameters or the result may be bytes. NULL `params` are JSON's
+/// null. Free the `result` with `flowhub_body_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_call_with(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    params: Option<&flowhub_body>,
+    timeout_ms: i32,
+    result: Option<&mut MaybeUninit<*mut flowhub_body>>,
+) -> flowhub_status {
+    produce(result, || {
+        // SAFETY: each is null or valid.
+        let reply = unsafe { begin(client, operation, body::read(params, "params")?, timeout_ms) }?;
+        finish(reply).map(body::give)
     })
 }
 
@@ -108,12 +144,22 @@ pub unsafe extern "C" fn flowhub_call_start(
 ) -> flowhub_status {
     produce(call, || {
         // SAFETY: each is null or a C string.
-        let mut reply = unsafe { begin(client, operation, params, timeout_ms) }?;
-        // The first try sends it.
-        if let Some(result) = poll_once(Waker::noop(), &mut reply).transpose()? {
-            reply = Box::pin(std::future::ready(Ok(result)));
-        }
-        Ok(boxed(flowhub_pending_call { inner: Pollable::new(Mutex::new(Some(reply))) }))
+        start(unsafe { begin(client, operation, body::json(params, "params")?, timeout_ms) }?)
+    })
+}
+
+/// As `flowhub_call_with`, without waiting for the reply.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_call_start_with(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    params: Option<&flowhub_body>,
+    timeout_ms: i32,
+    call: Option<&mut MaybeUninit<*mut flowhub_pending_call>>,
+) -> flowhub_status {
+    produce(call, || {
+        // SAFETY: each is null or valid.
+        start(unsafe { begin(client, operation, body::read(params, "params")?, timeout_ms) }?)
     })
 }
 
@@ -124,17 +170,18 @@ pub extern "C" fn flowhub_pending_call_result(
     timeout_ms: i32,
     result: Option<&mut MaybeUninit<*mut c_char>>,
 ) -> flowhub_status {
-    produce(result, || {
-        let outcome = required(call, "the call")?.inner.wait(timeout_ms, |slot| {
-            std::future::poll_fn(|context| {
-                let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-                let poll = slot.as_mut().ok_or(Error::Closed)?.as_mut().poll(context);
-                slot.take_if(|_| poll.is_ready());
-                poll
-            })
-        });
-        outcome.map(give_json)
-    })
+    produce(result, || give_json(take_outcome(call, timeout_ms)?))
+}
+
+/// As `flowhub_pending_call_result`, where the result may be bytes. Free it with
+/// `flowhub_body_free`.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_pending_call_body(
+    call: Option<&flowhub_pending_call>,
+    timeout_ms: i32,
+    result: Option<&mut MaybeUninit<*mut flowhub_body>>,
+) -> flowhub_status {
+    produce(result, || take_outcome(call, timeout_ms).map(body::give))
 }
 
 /// A descriptor to poll for `flowhub_pending_call_result`, or -1.
@@ -176,15 +223,18 @@ pub extern "C" fn flowhub_service_recv(
     request: Option<&mut MaybeUninit<*mut flowhub_request>>,
 ) -> flowhub_status {
     produce(request, || {
-        let request = inner(service)?.wait(timeout_ms, Service::recv_async)?;
+        let mut request = inner(service)?.wait(timeout_ms, Service::recv_async)?;
+        let bytes = request.bytes.take().map(Vec::from);
         let mut backing = Backing::default();
         let view = flowhub_request {
             operation: backing.text(&request.operation),
             caller: backing.text(&request.caller),
             params: backing.text(&request.params.to_string()),
             time_left_us: request.time_left().as_micros() as u64,
+            bytes: bytes.as_ref().map_or(std::ptr::null(), |bytes| bytes.as_ptr().cast()),
+            size: bytes.as_ref().map_or(0, Vec::len),
         };
-        Ok(GivenRequest::give(view, (ProcessBound::new(Mutex::new(Some(request))), backing)))
+        Ok(GivenRequest::give(view, (ProcessBound::new(Mutex::new(Some(request))), backing, bytes)))
     })
 }
 
@@ -235,8 +285,24 @@ pub unsafe extern "C" fn flowhub_request_reply(
 ) -> flowhub_status {
     guard(|| {
         // SAFETY: each is null or valid.
-        let (result, request) = unsafe { (json(result, "the result")?, take_unanswered(request)?) };
-        Ok(request.reply(result)?)
+        let (result, request) =
+            unsafe { (body::json(result, "the result")?, take_unanswered(request)?) };
+        Ok(request.reply_with(result)?)
+    })
+}
+
+/// As `flowhub_request_reply`, with `size` bytes as the result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_reply_bytes(
+    request: *const flowhub_request,
+    result: *const c_void,
+    size: usize,
+) -> flowhub_status {
+    guard(|| {
+        // SAFETY: each is null or valid.
+        let (result, request) =
+            unsafe { (bytes(result, size, "the result")?, take_unanswered(request)?) };
+        Ok(request.reply_with(result)?)
     })
 }
 

@@ -204,6 +204,49 @@ static void a_stop_makes_the_descriptor_readable(flowhub_client *client) {
     flowhub_client_free(other);
 }
 
+static void calls_carry_bytes(flowhub_client *client) {
+    static unsigned char map[500000];
+    memset(map + 1, 7, sizeof map - 1);
+    const flowhub_body bytes = {map, sizeof map, false}, json = {"[1]junk", 3, true};
+    flowhub_service *service;
+    flowhub_pending_call *call;
+    flowhub_request *request;
+    flowhub_body *result;
+    char *text;
+    FAILS(flowhub_call_with(client, "map", NULL, PATIENCE_MS, &result), FLOWHUB_NO_SUCH_OPERATION,
+          "map");
+    OK(flowhub_serve(client, "map", &service));
+
+    OK(flowhub_call_start_with(client, "map", &bytes, PATIENCE_MS, &call));
+    OK(flowhub_service_recv(service, PATIENCE_MS, &request));
+    CHECK(request->size == sizeof map && memcmp(request->bytes, map, sizeof map) == 0);
+    OK(flowhub_request_reply(request, "[2]"));
+    OK(flowhub_pending_call_body(call, PATIENCE_MS, &result));
+    CHECK(result->is_json && result->size == 3 && strcmp(result->data, "[2]") == 0);
+    flowhub_body_free(result);
+    flowhub_request_free(request);
+    flowhub_pending_call_free(call);
+
+    for (int as_text = 0; as_text <= 1; as_text++) {
+        OK(flowhub_call_start_with(client, "map", &json, PATIENCE_MS, &call));
+        OK(flowhub_service_recv(service, PATIENCE_MS, &request));
+        CHECK(!request->bytes && strcmp(request->params, "[1]") == 0);
+        OK(flowhub_request_reply_bytes(request, map, sizeof map));
+        if (as_text) {
+            FAILS(flowhub_pending_call_result(call, PATIENCE_MS, &text), FLOWHUB_OPERATION_FAILED,
+                  "bytes");
+        } else {
+            OK(flowhub_pending_call_body(call, PATIENCE_MS, &result));
+            CHECK(!result->is_json && result->size == sizeof map);
+            CHECK(memcmp(result->data, map, sizeof map) == 0);
+            flowhub_body_free(result);
+        }
+        flowhub_request_free(request);
+        flowhub_pending_call_free(call);
+    }
+    flowhub_service_free(service);
+}
+
 static void operations_are_called_and_served(flowhub_client *client) {
     flowhub_service *service;
     char *result;
@@ -367,6 +410,7 @@ int main(void) {
     one_thread_moves_a_flood_by_polling(client);
     a_stop_makes_the_descriptor_readable(client);
     operations_are_called_and_served(client);
+    calls_carry_bytes(client);
     bad_arguments_are_errors(client);
     a_grant_below_the_minimum_is_refused(client);
     a_forked_child_cannot_use_or_close_the_client(client);

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -90,8 +89,8 @@ class Client(_common.ClientBase):
 
     def call(self, operation: str, params: object = None, *, timeout: float = 5.0) -> Any:
         """Calls an Operation. Its handler runs at most once, and never starts after `timeout`."""
-        pending = self._native.call(operation, _common.to_json(params), seconds(timeout))
-        return json.loads(finish(pending))
+        pending = self._native.call(operation, _common.encode_body(params), seconds(timeout))
+        return _common.decode_body(finish(pending))
 
     def next_event(self, timeout: float | None = None) -> Event:
         """The next change in the connection."""

@@ -29,13 +29,20 @@ Native = TypeVar(
 _log = logging.getLogger("flowhub")
 
 
-def to_json(value: object) -> str:
+def encode_body(value: object) -> Payload:
+    """Parameters or a result cross as JSON text in a `str`, or as bytes."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return value
     try:
         text = json.dumps(value, allow_nan=False)
     except ValueError as error:
         raise InvalidError(str(error)) from None
     json.loads(text, parse_int=_check_integer)
     return text
+
+
+def decode_body(body: str | bytes) -> Any:
+    return json.loads(body) if isinstance(body, str) else body
 
 
 def _check_integer(digits: str) -> None:
@@ -163,18 +170,18 @@ class Request:
         self._client = client
         self.operation: str = native.operation
         self.caller: str = native.caller
-        self.params: Any = json.loads(native.params)
+        self.params: Any = decode_body(native.params)
 
     def time_left(self) -> float:
         """For how many more seconds the caller waits: 0 once the call is known to have ended."""
         return self._native.time_left()
 
     def reply(self, result: object = None) -> None:
-        """Answers with anything that `json.dumps` takes.
+        """Answers with bytes, or with anything that `json.dumps` takes.
 
         Raises TimedOutError if the time is up, and RefusedError if the call has ended otherwise.
         """
-        if not self._native.reply(to_json(result)):
+        if not self._native.reply(encode_body(result)):
             raise InvalidError("this request has been answered already")
 
     def fail(self, why: str) -> None:
@@ -187,9 +194,9 @@ class Request:
 
     def _reply_if_awaited(self, result: object) -> None:
         """A caller that has gone is no fault of the handler's."""
-        text = to_json(result)
+        body = encode_body(result)
         try:
-            self._native.reply(text)
+            self._native.reply(body)
         except (TimedOutError, RefusedError) as error:
             _log.warning("%s", error)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import json
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -114,8 +113,8 @@ class Client(_common.ClientBase):
 
     async def call(self, operation: str, params: object = None, *, timeout: float = 5.0) -> Any:
         """A call that is cancelled may still run."""
-        pending = self._native.call(operation, _common.to_json(params), seconds(timeout))
-        return json.loads(await self._finish(pending))
+        pending = self._native.call(operation, _common.encode_body(params), seconds(timeout))
+        return _common.decode_body(await self._finish(pending))
 
     async def next_event(self, timeout: float | None = None) -> Event:
         return await self._gate.wait(self._native.poll_event, timeout)

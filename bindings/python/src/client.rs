@@ -9,7 +9,7 @@ use pyo3::types::IntoPyDict;
 
 use crate::errors::{Failure, Outcome, word};
 use crate::flows::{CommandReceiver, Publisher, Subscriber};
-use crate::operations::{Service, parse_json};
+use crate::operations::{GivenBody, Service, read_body};
 use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record};
 use crate::waiting::{Pending, Waker};
 
@@ -96,10 +96,10 @@ impl Client {
         }))
     }
 
-    fn call(&self, operation: String, params: &str, timeout: Seconds) -> Outcome<Pending> {
-        let (client, params) = (self.0.get()?.clone(), parse_json(params)?);
+    fn call(&self, operation: String, params: &Bound<PyAny>, timeout: Seconds) -> Outcome<Pending> {
+        let (client, params) = (self.0.get()?.clone(), read_body(params)?);
         Ok(Pending::new(async move {
-            client.call_async(&operation, params, timeout.0).await.map(|result| result.to_string())
+            client.call_with_async(&operation, params, timeout.0).await.map(GivenBody)
         }))
     }
 

@@ -16,7 +16,7 @@ use crate::waiting::{Pending, Waker};
 pub struct Publisher(pub ProcessBound<Arc<flowhub::Publisher>>);
 
 /// Text goes as UTF-8. Any other buffer is copied first, since its owner could change it.
-fn with_bytes<T>(payload: &Bound<PyAny>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
+pub fn with_bytes<T>(payload: &Bound<PyAny>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
     if let Ok(bytes) = payload.cast::<PyBytes>() {
         Ok(read(bytes.as_bytes()))
     } else if let Ok(text) = payload.cast::<PyString>() {

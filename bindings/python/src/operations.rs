@@ -1,17 +1,38 @@
-//! Serving Operations. Parameters and results cross as JSON text.
+//! Serving Operations. Parameters and results cross as JSON text in a `str`, or as `bytes`.
 
 use std::sync::{Mutex, PoisonError};
 
+use flowhub::Body;
 use flowhub::client::embed::ProcessBound;
-
 use pyo3::prelude::*;
-use serde_json::Value;
+use pyo3::types::{PyBytes, PyString};
 
 use crate::errors::{Failure, Outcome};
+use crate::flows::with_bytes;
 use crate::waiting::Waker;
 
-pub fn parse_json(text: &str) -> Outcome<Value> {
-    serde_json::from_str(text).map_err(|error| Failure::invalid(format!("not valid JSON: {error}")))
+pub fn read_body(body: &Bound<PyAny>) -> Outcome<Body> {
+    if !body.is_instance_of::<PyString>() {
+        return Ok(with_bytes(body, |bytes| bytes.into())?);
+    }
+    let parsed = with_bytes(body, |text| serde_json::from_slice(text).map(Body::Json))?;
+    parsed.map_err(|error| Failure::invalid(format!("not valid JSON: {error}")))
+}
+
+/// A body on its way to Python.
+pub struct GivenBody(pub Body);
+
+impl<'py> IntoPyObject<'py> for GivenBody {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = std::convert::Infallible;
+
+    fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Self::Error> {
+        Ok(match self.0 {
+            Body::Json(value) => PyString::new(py, &value.to_string()).into_any(),
+            Body::Bytes(bytes) => PyBytes::new(py, &bytes).into_any(),
+        })
+    }
 }
 
 #[pyclass(frozen, module = "flowhub._native")]
@@ -19,13 +40,17 @@ pub struct Service(pub ProcessBound<flowhub::Service>);
 
 #[pymethods]
 impl Service {
-    fn poll(&self, waker: &Waker) -> Outcome<Option<Request>> {
-        Ok(waker.poll(self.0.get()?.recv_async())?.map(|request| Request {
-            operation: request.operation.to_string(),
-            caller: request.caller.to_string(),
-            params: request.params.to_string(),
-
-            unanswered: ProcessBound::new(Mutex::new(Some(request))),
+    fn poll(&self, py: Python, waker: &Waker) -> Outcome<Option<Request>> {
+        Ok(waker.poll(self.0.get()?.recv_async())?.map(|mut request| {
+            let params =
+                request.bytes.take().map_or(Body::Json(request.params.take()), Body::Bytes);
+            let Ok(params) = GivenBody(params).into_pyobject(py);
+            Request {
+                operation: request.operation.to_string(),
+                caller: request.caller.to_string(),
+                params: params.unbind(),
+                unanswered: ProcessBound::new(Mutex::new(Some(request))),
+            }
         }))
     }
 
@@ -41,8 +66,7 @@ pub struct Request {
     #[pyo3(get)]
     caller: String,
     #[pyo3(get)]
-    params: String,
-
+    params: Py<PyAny>,
     unanswered: ProcessBound<Mutex<Option<flowhub::Request>>>,
 }
 
@@ -60,12 +84,12 @@ impl Request {
     }
 
     /// False if it had been answered already.
-    fn reply(&self, result: &str) -> Outcome<bool> {
-        let result = parse_json(result)?;
-        Ok(self.take()?.map(|request| request.reply(result)).transpose()?.is_some())
+    fn reply(&self, result: &Bound<PyAny>) -> Outcome<bool> {
+        let result = read_body(result)?;
+        Ok(self.take()?.map(|request| request.reply_with(result)).transpose()?.is_some())
     }
 
-    fn fail(&self, why: &Bound<pyo3::types::PyString>) -> Outcome<bool> {
+    fn fail(&self, why: &Bound<PyString>) -> Outcome<bool> {
         Ok(self.take()?.map(|request| request.fail(why.to_string_lossy())).is_some())
     }
 }

@@ -30,6 +30,20 @@ def test_json_crosses_both_ways_unchanged(client, name, call):
         assert service.try_recv() is None
 
 
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+@pytest.mark.parametrize("size", [0, 500_000])
+def test_bytes_cross_both_ways_and_mix_with_json(client, name, call, kind, size):
+    data = random.Random(1).randbytes(size)
+    with client.serve(name) as service:
+        for params, result in [(kind(data), "text"), ("text", kind(data))]:
+            outcome = call(params)
+            request = service.recv(PATIENCE)
+            assert request.params == params
+            assert type(request.params) in (bytes, str)
+            request.reply(result)
+            assert outcome.result() == result
+
+
 def test_a_reply_after_the_call_has_ended_raises(client, name):
     with client.serve(name) as service, ThreadPoolExecutor() as pool:
         result = pool.submit(client.call, name, timeout=1)

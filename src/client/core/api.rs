@@ -4,8 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
-
 use super::calls::Call;
 use super::publications::Publication;
 use super::subscriptions::Subscription;
@@ -16,6 +14,7 @@ use crate::flow::name::Pattern;
 use crate::ledger::Ledger;
 use crate::session::LinkReport;
 use crate::time::Time;
+use crate::wire::body::RawBody;
 use crate::wire::control::Refusal;
 
 /// The connection.
@@ -242,14 +241,14 @@ impl Core {
         &mut self,
         now: Time,
         operation: &str,
-        params: Value,
+        params: impl Into<RawBody>,
         timeout: Duration,
     ) -> Result<Handle> {
-        let call = Call::new(now, self.full_name(operation)?, params, timeout)?;
+        let call = Call::new(now, self.full_name(operation)?, params.into(), timeout)?;
         self.calls.add(now, call, &mut self.connection)
     }
 
-    pub fn take_outcome(&mut self, handle: Handle) -> Option<Result<Value>> {
+    pub fn take_outcome(&mut self, handle: Handle) -> Option<Result<RawBody>> {
         self.calls.take_outcome(handle, &mut self.connection)
     }
 
@@ -280,9 +279,13 @@ impl Core {
         &mut self,
         now: Time,
         ticket: Ticket,
-        outcome: Result<Value, String>,
+        outcome: Result<impl Into<RawBody>, String>,
     ) -> Result<()> {
-        self.services.respond(now, ticket, outcome, &mut self.connection)
+        self.services.respond(now, ticket, outcome.map(Into::into), &mut self.connection)
+    }
+
+    pub fn reject_request(&mut self, now: Time, ticket: Ticket, why: &str) {
+        self.services.reject(now, ticket, why, &mut self.connection);
     }
 
     pub fn stop_serving(&mut self, now: Time, handle: Handle) {

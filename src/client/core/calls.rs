@@ -4,20 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::connection::{Connection, Handle};
+use super::connection::{Connection, Handle, check_size};
 use crate::client::error::{Error, Result};
 use crate::time::Time;
-use crate::wire::control::{
-    Control, MAX_REQUEST_BYTES, MAX_TIMEOUT, OperationRequest, RefusalCode,
-};
-use crate::wire::frame::FlowId;
-
-/// Room in a control message for all but the parameters or the result.
-const ENVELOPE_BYTES: usize = 1024;
-/// The hub reads no JSON that is nested 128 deep, and could then answer only by a timeout.
-const MAX_NESTING: usize = 100;
+use crate::wire::body::RawBody;
+use crate::wire::control::{CallEnded, Control, MAX_TIMEOUT, OperationRequest, RefusalCode};
+use crate::wire::features::Feature;
 
 #[derive(Default)]
 pub struct Calls {
@@ -34,13 +26,13 @@ pub struct Call {
 
 enum Stage {
     /// For a connection, with its parameters.
-    Waiting(Value),
+    Waiting(RawBody),
     Sent,
-    Ended(Result<Value>),
+    Ended(Result<RawBody>),
 }
 
 impl Call {
-    pub fn new(now: Time, operation: Arc<str>, params: Value, timeout: Duration) -> Result<Call> {
+    pub fn new(now: Time, operation: Arc<str>, params: RawBody, timeout: Duration) -> Result<Call> {
         check_size(&params)?;
         if timeout > MAX_TIMEOUT {
             return Err(Error::invalid("a timeout may be at most 24 hours"));
@@ -62,6 +54,9 @@ impl Calls {
         let session = connection.session.as_ref().filter(|session| session.is_connected());
         let Some((session, call)) = session.zip(self.all.get_mut(&handle)) else { return };
         let Stage::Waiting(params) = &mut call.stage else { return };
+        if let Err(error) = connection.check_body(params) {
+            return self.end(handle, Err(error), connection);
+        }
         let request = OperationRequest {
             request: handle,
             operation: call.operation.to_string(),
@@ -71,7 +66,7 @@ impl Calls {
             caller: None,
         };
         call.stage = Stage::Sent;
-        connection.send(now, FlowId::CONTROL, &Control::OperationRequest(request));
+        connection.send_call(now, Control::OperationRequest(request));
     }
 
     pub fn send_waiting(&mut self, now: Time, connection: &mut Connection) {
@@ -85,7 +80,7 @@ impl Calls {
         &mut self,
         call: Handle,
         connection: &mut Connection,
-    ) -> Option<Result<Value>> {
+    ) -> Option<Result<RawBody>> {
         let is_open = self.all.get(&call).is_some_and(|it| !matches!(it.stage, Stage::Ended(_)));
         (!is_open || connection.failure.is_some()).then(|| match self.remove(call, connection) {
             Some(Stage::Ended(outcome)) => outcome,
@@ -95,12 +90,16 @@ impl Calls {
 
     /// Loses interest in a call. If it has been sent, it may still run, and its server is told.
     pub fn abandon(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
-        if matches!(self.remove(handle, connection), Some(Stage::Sent)) {
-            connection.withdraw(now, handle);
+        match self.remove(handle, connection) {
+            Some(Stage::Sent) if connection.has(Feature::CallStreams) => {
+                connection.send_call(now, Control::CancelCall(CallEnded { request: handle }))
+            }
+            Some(Stage::Sent) => connection.withdraw(now, handle),
+            _ => {}
         }
     }
 
-    pub fn end(&mut self, handle: Handle, outcome: Result<Value>, connection: &mut Connection) {
+    pub fn end(&mut self, handle: Handle, outcome: Result<RawBody>, connection: &mut Connection) {
         let call = self.all.get_mut(&handle);
         if let Some(call) = call.filter(|call| !matches!(call.stage, Stage::Ended(_))) {
             call.stage = Stage::Ended(outcome);
@@ -141,23 +140,5 @@ impl Calls {
         self.deadlines.remove(&(call.started + call.timeout, handle));
         connection.changes.remove(&handle);
         Some(call.stage)
-    }
-}
-
-/// Whether parameters or a result fit a control message.
-pub fn check_size(value: &Value) -> Result<()> {
-    if is_nested_past(value, MAX_NESTING) {
-        return Err(Error::invalid(format!("JSON may be nested at most {MAX_NESTING} deep")));
-    }
-    let (bytes, limit) = (value.to_string().len(), MAX_REQUEST_BYTES - ENVELOPE_BYTES);
-    if bytes > limit { Err(Error::TooLarge { bytes, limit }) } else { Ok(()) }
-}
-
-fn is_nested_past(value: &Value, levels: usize) -> bool {
-    let is_past = |inner| levels == 0 || is_nested_past(inner, levels - 1);
-    match value {
-        Value::Array(items) => items.iter().any(is_past),
-        Value::Object(fields) => fields.values().any(is_past),
-        _ => false,
     }
 }

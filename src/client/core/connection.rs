@@ -7,14 +7,19 @@ use super::unanswered::Unanswered;
 use crate::client::error::Error;
 use crate::session::{Endpoint, Session};
 use crate::time::Time;
-use crate::wire::control::{Control, RequestId, Withdraw};
-use crate::wire::frame::FlowId;
+use crate::wire::body::{NotInline, RawBody};
+use crate::wire::control::{Control, MAX_REQUEST_BYTES, RequestId, Withdraw};
+use crate::wire::features::{Feature, Features};
+use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
 
 /// Names a publication, subscription, service or call within its client.
 pub type Handle = RequestId;
 
 /// Among the changes, it stands for the connection, and so concerns every handle.
 pub const CONNECTION: Handle = 0;
+
+/// The most that a hub without [`Feature::CallPayloads`] takes, less room for the other fields.
+const MAX_INLINE_BYTES: usize = MAX_REQUEST_BYTES - 1024;
 
 #[derive(Default)]
 pub struct Connection {
@@ -71,6 +76,32 @@ impl Connection {
         }
     }
 
+    /// Whether the present hub has agreed on a feature.
+    pub fn has(&self, feature: Feature) -> bool {
+        self.session.as_ref().is_some_and(|session| session.has(feature))
+    }
+
+    /// Whether parameters or a result can go to the present hub.
+    pub fn check_body(&self, body: &RawBody) -> Result<(), Error> {
+        check_size(body)?;
+        body.check_for("the hub", self.call_features(), MAX_INLINE_BYTES).map_err(|why| match why {
+            NotInline::TooLarge { bytes, limit, .. } => Error::TooLarge { bytes, limit },
+            _ => Error::invalid(why),
+        })
+    }
+
+    /// For a message whose body has passed [`check_body`](Connection::check_body).
+    pub fn send_call(&mut self, now: Time, message: Control) {
+        let features = self.call_features();
+        if let Some(session) = &mut self.session {
+            session.send_encoded_control(now, message.encode_for(features));
+        }
+    }
+
+    fn call_features(&self) -> Features {
+        if self.has(Feature::CallPayloads) { Features::ALL } else { Features::NONE }
+    }
+
     pub fn withdraw(&mut self, now: Time, request: Handle) {
         self.send(now, FlowId::CONTROL, &Control::Withdraw(Withdraw { request }));
     }
@@ -84,4 +115,10 @@ impl Connection {
         }
         self.endpoint.notices.clear();
     }
+}
+
+/// Whether any hub could take these parameters or this result.
+pub fn check_size(body: &RawBody) -> Result<(), Error> {
+    let (bytes, limit) = (body.size(), MAX_MESSAGE_BYTES);
+    if bytes > limit { Err(Error::TooLarge { bytes, limit }) } else { Ok(()) }
 }

@@ -26,7 +26,7 @@ pub use services::{Request, Ticket};
 
 use super::error::Error;
 use super::types::Event;
-use crate::flow::Item;
+use crate::flow::{Item, Payload};
 use crate::identity::Credential;
 use crate::ledger::DropReason;
 use crate::net::{Outbox, Route};
@@ -176,14 +176,17 @@ impl Core {
         }
     }
 
-    fn handle_control(&mut self, now: Time, message: &[u8]) {
+    fn handle_control(&mut self, now: Time, message: &Payload) {
         // What the message does to a flow depends on whether the flow has just finished.
         self.handle_notices(now);
         let Core { connection, publications, subscriptions, calls, services, .. } = self;
-        let Some((flow, control)) = Control::parse(message) else {
+        let Ok((flow, mut control)) = Control::read(message.to_bytes()) else {
             return connection.endpoint.ledger.count(DropReason::MalformedFrame);
         };
         connection.unanswered.handle_received(now, flow, &control);
+        if let Some(receipt) = control.receipt() {
+            connection.send_call(now, receipt);
+        }
         match control {
             Control::PublishResponse(it) => publications.handle_response(now, flow, it, connection),
             Control::Audience(it) => publications.handle_audience(flow, it.subscribed, connection),
@@ -203,7 +206,7 @@ impl Core {
             Control::Hold(it) => subscriptions.handle_hold(now, it, connection),
             Control::ServeResponse(it) => services.handle_response(it, connection),
             Control::OperationRequest(it) => services.handle_request(now, it, connection),
-            Control::CallEnded(it) => services.forget_request(it.request),
+            Control::CallEnded(it) => services.handle_call_ended(it.request),
             Control::OperationResponse(it) => calls.end(it.request, Ok(it.result), connection),
             Control::OperationError(it) => calls.end(it.request, Err(it.error.into()), connection),
             Control::Standby(it) => {

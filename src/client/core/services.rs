@@ -1,16 +1,14 @@
 //! The Operations that this client serves, and the calls of them that wait for an answer.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::calls::check_size;
 use super::connection::{Connection, Handle};
 use crate::client::error::{Error, Result};
 use crate::flow::Ttl;
 use crate::time::Time;
+use crate::wire::body::RawBody;
 use crate::wire::control::{
     Claim, Control, OperationError, OperationRequest, OperationResponse, Refusal, RefusalCode,
     ServeRequest, ServeResponse,
@@ -19,12 +17,17 @@ use crate::wire::frame::FlowId;
 
 /// How many requests may wait for one service's application.
 const MAX_WAITING_REQUESTS: usize = 4096;
+/// And how many bytes of parameters, before large ones are declined.
+const MAX_WAITING_BYTES: usize = 256 << 20;
+const MAX_ENDED_EARLY: usize = 1024;
 
 #[derive(Default)]
 pub struct Services {
     all: BTreeMap<Handle, Service>,
     /// The deadline of each request that is still worth an answer, by the hub's number.
     open_requests: BTreeMap<u64, Time>,
+    /// Word of a call's end is small, and can overtake a request that is large.
+    ended_early: BTreeSet<u64>,
     /// Counts sessions, so that no answer that is meant for one is sent on the next.
     session_number: u64,
 }
@@ -39,7 +42,7 @@ struct Service {
 /// A call for the application to carry out.
 #[derive(Debug)]
 pub struct Request {
-    pub params: Value,
+    pub params: RawBody,
     /// The identity that calls.
     pub caller: Arc<str>,
     /// When the caller stops waiting, at the earliest.
@@ -92,7 +95,7 @@ impl Services {
         &mut self,
         now: Time,
         ticket: Ticket,
-        outcome: Result<Value, String>,
+        outcome: Result<RawBody, String>,
         connection: &mut Connection,
     ) -> Result<()> {
         let (request, operation) = (ticket.request, ticket.operation.to_string());
@@ -100,8 +103,8 @@ impl Services {
             let message = format!("the call of {operation} ended before the reply");
             return Err(Error::refused(RefusalCode::TargetGone, message));
         };
-        self.forget_request(request);
-        let fits = outcome.as_ref().map_or(Ok(()), check_size);
+        self.open_requests.remove(&request);
+        let fits = outcome.as_ref().map_or(Ok(()), |result| connection.check_body(result));
         let message = match fits.clone().map_err(|error| error.to_string()).and(outcome) {
             Ok(result) => {
                 Control::OperationResponse(OperationResponse { request, operation, result })
@@ -112,7 +115,7 @@ impl Services {
             }
         };
         // The deadline errs towards the past, so a late reply may still be in time.
-        connection.send(now, FlowId::CONTROL, &message);
+        connection.send_call(now, message);
         if now >= deadline {
             let message = format!("the time for a reply to {} is up", ticket.operation);
             return Err(Error::refused(RefusalCode::Timeout, message));
@@ -120,13 +123,21 @@ impl Services {
         fits
     }
 
+    /// Answers a request whose parameters cannot be read, so that it never reaches the handler.
+    pub fn reject(&mut self, now: Time, ticket: Ticket, why: &str, connection: &mut Connection) {
+        if self.deadline_of(&ticket).is_some() {
+            self.open_requests.remove(&ticket.request);
+            connection.send_call(now, ticket.decline(RefusalCode::Invalid, why));
+        }
+    }
+
     pub fn remove(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
         let Some(service) = self.all.remove(&handle) else { return };
         connection.changes.remove(&handle);
         connection.withdraw(now, handle);
         for Request { ticket, .. } in service.requests {
-            self.forget_request(ticket.request);
-            connection.send(now, FlowId::CONTROL, &ticket.not_served());
+            self.open_requests.remove(&ticket.request);
+            connection.send_call(now, ticket.not_served());
         }
     }
 
@@ -146,21 +157,25 @@ impl Services {
         connection: &mut Connection,
     ) {
         let Some(session) = &connection.session else { return };
+        if self.ended_early.remove(&call.request) {
+            return;
+        }
         let age = session.clock().latest_hub(now).since(Time::from_micros(call.origin_us));
         let deadline = Ttl::new(Some(Duration::from_millis(call.timeout_ms))).expiry(now - age);
         let (operation, request) = (call.operation.into(), call.request);
         let ticket = Ticket { operation, request, session_number: self.session_number };
-        let Some((&handle, service)) = self.all.iter_mut().rfind(|(_, service)| {
-            service.operation == ticket.operation && service.outcome == Some(Ok(()))
-        }) else {
-            return connection.send(now, FlowId::CONTROL, &ticket.not_served());
+        // A request can overtake the hub's grant of the service, and then stands for it.
+        let named = self.all.iter_mut().filter(|(_, it)| it.operation == ticket.operation);
+        let standing = named.filter(|(_, service)| !matches!(service.outcome, Some(Err(_))));
+        let Some((&handle, service)) = standing.max_by_key(|it| it.1.outcome.is_some()) else {
+            return connection.send_call(now, ticket.not_served());
         };
-        if service.requests.len() >= MAX_WAITING_REQUESTS {
+        if !service.has_room_for(&call.params) {
             service.requests.retain(|request| is_awaited(now, request, &mut self.open_requests));
         }
-        if service.requests.len() >= MAX_WAITING_REQUESTS {
+        if !service.has_room_for(&call.params) {
             let message = ticket.decline(RefusalCode::LimitReached, "its server is too far behind");
-            return connection.send(now, FlowId::CONTROL, &message);
+            return connection.send_call(now, message);
         }
         self.open_requests.insert(request, deadline);
         let (params, caller) = (call.params, call.caller.unwrap_or_default());
@@ -168,8 +183,14 @@ impl Services {
         connection.changes.insert(handle);
     }
 
-    pub fn forget_request(&mut self, request: u64) {
-        self.open_requests.remove(&request);
+    pub fn handle_call_ended(&mut self, request: u64) {
+        if self.open_requests.remove(&request).is_none() {
+            self.ended_early.insert(request);
+        }
+        // Most have only crossed their answers. The hub's numbers rise, so the oldest go.
+        if self.ended_early.len() > MAX_ENDED_EARLY {
+            self.ended_early.pop_first();
+        }
     }
 
     pub fn restore(&self, now: Time, connection: &mut Connection) {
@@ -179,11 +200,18 @@ impl Services {
     pub fn handle_disconnect(&mut self) {
         self.all.values_mut().for_each(|service| service.requests.clear());
         self.open_requests.clear();
+        self.ended_early.clear();
         self.session_number += 1;
     }
 }
 
 impl Service {
+    fn has_room_for(&self, params: &RawBody) -> bool {
+        let waiting = || self.requests.iter().map(|request| request.params.size()).sum::<usize>();
+        self.requests.len() < MAX_WAITING_REQUESTS
+            && (!params.is_large() || waiting() + params.size() <= MAX_WAITING_BYTES)
+    }
+
     fn announce(&self, now: Time, handle: Handle, connection: &mut Connection) {
         let claim = match self.outcome {
             None => Claim::Normal,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::flows::Flow;
@@ -10,11 +11,13 @@ use super::machines::Report;
 use super::peers::PeerKind;
 use super::takeovers::Bid;
 use crate::flow::name::Pattern;
-use crate::hub::link::StampedKind;
+use crate::hub::link::{Stamp, StampedKind};
 use crate::hub::rules::Subject;
 use crate::identity::PublicKey;
 use crate::time::Time;
+use crate::wire::body::RawBody;
 use crate::wire::control::{FlowOffer, OperationRequest, Refusal};
+use crate::wire::features::{Feature, Features};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 
@@ -57,7 +60,7 @@ pub enum LinkMessage {
     Machines(Arc<str>, Vec<Report>),
     Serving(Vec<Serving>),
     NotServing(Arc<str>),
-    /// Stamped with the call's origin.
+    /// Stamped with the call's origin. See also [`encode_call`].
     Call(OperationRequest),
     /// Keys whose latched values are to be dropped.
     Revoked(Vec<PublicKey>),
@@ -165,4 +168,23 @@ impl LinkMessage {
         StampedKind::Directory
             .wrap(stamp, &serde_json::to_vec(self).expect("its maps have simple keys"))
     }
+}
+
+/// A client's call, for a hub that has these features.
+pub fn encode_call(mut request: OperationRequest, features: Features) -> Vec<u8> {
+    let origin = Time::from_micros(request.origin_us);
+    if !features.has(Feature::CallPayloads) {
+        return LinkMessage::Call(request).encode(origin);
+    }
+    let params = request.params.take();
+    let json = serde_json::to_vec(&request).expect("its keys are strings");
+    params.attach_to(StampedKind::Call.wrap(origin, &json))
+}
+
+/// Reads a message of [`StampedKind::Call`].
+pub fn parse_call(message: Bytes) -> Option<OperationRequest> {
+    let (start, end) = (size_of::<Stamp>(), RawBody::end_of_head(&message, size_of::<Stamp>()));
+    let mut request: OperationRequest = serde_json::from_slice(message.get(start..end)?).ok()?;
+    request.params.detach_from(message, end).ok()?;
+    Some(request)
 }

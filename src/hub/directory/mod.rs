@@ -107,7 +107,7 @@ impl Directory {
             revocations: Revocations::default(),
             subscriptions: Subscriptions::new(shards, limits),
             services: Services::new(limits.services_per_connection),
-            calls: Calls::new(limits.calls_per_connection),
+            calls: Calls::new(limits),
             holds: Holds::default(),
             machines: Machines::new(Duration::from_millis(timers.degraded_after_ms.into())),
             federation: Federation::default(),
@@ -155,10 +155,11 @@ impl Directory {
             Event::Control(key, _, message) if !self.credit(key, &message) => {}
             Event::Control(key, origin, message) => {
                 if let Some(client) = self.peers.get_open(key) {
-                    client.last_asked = origin;
+                    // A large call can be overtaken by what was sent after it.
+                    client.last_asked = client.last_asked.max(origin);
                     self.machines.review_soon(&client.name);
                 }
-                self.handle_control(now, key, &message);
+                self.handle_control(now, key, message);
             }
             Event::Silent(key, since) => {
                 self.peers.get(key).inspect(|peer| self.machines.handle_silence(peer, since));
@@ -291,6 +292,7 @@ impl Directory {
                 + self.publications.entries()
                 + self.takeovers.entries()
                 + self.subscriptions.entries()
+                + self.calls.entries()
                 + self.machines.entries()
                 + self.federation.entries(),
         }
@@ -362,6 +364,7 @@ impl Directory {
         let Some(peer) = self.peers.remove(key) else { return };
         self.publications.forget(key, &mut self.quotas);
         self.subscriptions.forget(key);
+        self.calls.forget(key);
         self.holds.forget(key);
         self.machines.remove(&peer, &self.peers);
         self.quotas.remove(key, &self.peers, &mut self.outbox);

@@ -3,9 +3,9 @@
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::wire::control::{
-    FlowClose, FlowReport, HoldNotice, Kind, OperationError, OperationRequest, OperationResponse,
-    PublishRequest, PublishResponse, Refusal, RefusalCode, RequestId, ServeRequest,
-    SubscribeRequest, Withdraw,
+    CallEnded, CallReceipt, FlowClose, FlowReport, HoldNotice, Kind, MAX_REQUEST_BYTES,
+    OperationError, OperationRequest, OperationResponse, PublishRequest, PublishResponse, Refusal,
+    RefusalCode, RequestId, ServeRequest, SubscribeRequest, Withdraw,
 };
 
 /// The result of a step that may refuse a request.
@@ -41,15 +41,19 @@ pub fn mistake<T: DeserializeOwned>(json: &[u8]) -> Option<String> {
 /// Why the hub could not act on a control message.
 pub fn invalid_control(kind: Kind, json: &[u8]) -> Refusal {
     let too_long = || Some("it is over 1,024 bytes long".into());
+    let bad_body = || Some("its attached body has no known codec, or is over 16 MiB".into());
     let mistake = match kind {
+        _ if json.len() > MAX_REQUEST_BYTES => Some("its JSON is over 1 MiB long".into()),
         Kind::SubscribeRequest => mistake::<SubscribeRequest>(json),
         Kind::PublishRequest => mistake::<PublishRequest>(json),
         Kind::PublishResponse => mistake::<PublishResponse>(json),
         Kind::Withdraw => mistake::<Withdraw>(json),
         Kind::Hold => mistake::<HoldNotice>(json),
-        Kind::OperationRequest => mistake::<OperationRequest>(json),
-        Kind::OperationResponse => mistake::<OperationResponse>(json),
+        Kind::OperationRequest => mistake::<OperationRequest>(json).or_else(bad_body),
+        Kind::OperationResponse => mistake::<OperationResponse>(json).or_else(bad_body),
         Kind::OperationError => mistake::<OperationError>(json),
+        Kind::CancelCall => mistake::<CallEnded>(json),
+        Kind::CallReceipt => mistake::<CallReceipt>(json),
         Kind::ServeRequest => mistake::<ServeRequest>(json),
         Kind::FlowClose => mistake::<FlowClose>(json).or_else(too_long),
         Kind::FlowReport => mistake::<FlowReport>(json).or_else(too_long),

@@ -2,9 +2,11 @@
 //! wait, for other hubs or for a name, is checked again when it goes on.
 
 use std::sync::Arc;
-use std::time::Duration;
+
+use bytes::Bytes;
 
 use super::Directory;
+use super::calls::Calls;
 use super::federation::{Pending, Request};
 use super::flows::NewFlow;
 use super::link_message::Question;
@@ -19,19 +21,23 @@ use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
 use crate::hub::rules::Action;
-use crate::hub::viewer::Viewer;
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{
-    Audience, Control, FlowOffer, Kind, OperationRequest, PublishRequest, PublishResponse, Refusal,
-    RefusalCode, ServeRequest, SubscribeRequest,
+    Audience, Control, FlowOffer, Kind, MAX_REQUEST_BYTES, OperationRequest, PublishRequest,
+    PublishResponse, Refusal, RefusalCode, ServeRequest, SubscribeRequest,
 };
+use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
 
 impl Directory {
-    pub(super) fn handle_control(&mut self, now: Time, from: ConnectionKey, message: &[u8]) {
-        let Some((flow, control)) = Control::parse(message) else {
-            return self.handle_mistake(from, message);
+    pub(super) fn handle_control(&mut self, now: Time, from: ConnectionKey, message: Bytes) {
+        if Control::json(&message).len() > MAX_REQUEST_BYTES {
+            return self.handle_mistake(from, &message);
+        }
+        let (flow, control) = match Control::read(message) {
+            Ok(parsed) => parsed,
+            Err(message) => return self.handle_mistake(from, &message),
         };
         let (key, out) = (|number| RequestKey::new(from, number), &mut self.outbox);
         match control {
@@ -52,9 +58,11 @@ impl Directory {
             Control::OperationRequest(it) => self.request_call(now, key(it.request), it),
             Control::OperationResponse(it) => self.calls.reply(key(it.request), Ok(it.result), out),
             Control::OperationError(it) => self.calls.handle_error(from, it, out),
+            Control::CancelCall(it) => self.cancel_call(key(it.request)),
+            Control::CallReceipt(it) => self.calls.handle_receipt(from, it.bytes),
             Control::Withdraw(it) => self.withdraw(key(it.request)),
             Control::Hold(echo) => self.holds.handle_echo(from, echo),
-            _ => self.handle_mistake(from, message),
+            other => self.handle_mistake(from, &other.encode(flow)),
         }
     }
 
@@ -62,8 +70,9 @@ impl Directory {
     fn handle_mistake(&mut self, from: ConnectionKey, message: &[u8]) {
         self.count_drop(DropReason::MalformedFrame);
         let Some((kind, flow)) = Control::peek(message) else { return };
-        let (json, out) = (Control::body(message), &mut self.outbox);
+        let (json, out) = (Control::json(message), &mut self.outbox);
         let why = invalid_control(kind, json);
+        let json = &json[..json.len().min(MAX_REQUEST_BYTES)];
         tracing::info!(name = %self.peers[from].name, %why, "refused a message");
         match (kind, request_number(json).map(|number| RequestKey::new(from, number))) {
             (Kind::SubscribeRequest, Some(key)) => self.refuse_interest(key, why, None),
@@ -122,8 +131,10 @@ impl Directory {
                 }
             }
             Request::Serve(request) => self.grant_service(now, key, request),
-            Request::Call(mut request) => {
-                if let Err(refusal) = self.call(now, key, &mut request) {
+            Request::Call => {
+                if let Some(mut request) = self.calls.unpark(key)
+                    && let Err(refusal) = self.call(now, key, &mut request)
+                {
                     self.outbox.refuse_caller(key, &request.operation, refusal);
                 }
             }
@@ -399,11 +410,23 @@ impl Directory {
 
     /// Word of a new service may be on its way from another hub.
     pub(super) fn request_call(&mut self, now: Time, key: RequestKey, mut call: OperationRequest) {
+        if self.calls.take_cancellation(key) {
+            return;
+        }
         let Err(refusal) = self.call(now, key, &mut call) else { return };
         let is_unserved = refusal.code == RefusalCode::NoSuchOperation;
-        match is_unserved && self.peers[key.connection].is_client() && self.federation.can_ask() {
-            true => self.federation.ask(now, key, Request::Call(call), Question::CaughtUp),
-            false => self.outbox.refuse_caller(key, &call.operation, refusal),
+        if !(is_unserved && self.peers[key.connection].is_client() && self.federation.can_ask()) {
+            self.outbox.refuse_caller(key, &call.operation, refusal);
+        } else if self.calls.park(key, call, &mut self.outbox) {
+            self.federation.ask(now, key, Request::Call, Question::CaughtUp);
+        }
+    }
+
+    pub(super) fn cancel_call(&mut self, key: RequestKey) {
+        if self.calls.cancel(key, &mut self.outbox) {
+            self.federation.withdraw(key);
+        } else if self.peers[key.connection].features.has(Feature::CallStreams) {
+            self.calls.cancel_early(key);
         }
     }
 
@@ -413,20 +436,16 @@ impl Directory {
         let here = self.services.get(&operation).map(|service| service.key.connection);
         // A hub passes on only its own clients' calls.
         let server = here.or_else(|| links.server(&operation).filter(|_| peer.is_client()));
+        let server = server.map(|server| &self.peers[server]);
         let is_from_hub = peer.kind == PeerKind::Hub && request.caller.is_none();
-        let call = self.calls.start(now, peer, operation.clone(), server, request)?;
+        let call = self.calls.start(now, peer, operation, server, request)?;
+        let (id, out) = (call.request, &mut self.outbox);
         match server {
-            Some(link) if here.is_none() => self.federation.pass_call(link, call),
-            Some(client) => self.outbox.send(client, Control::OperationRequest(call)),
-            None => {
-                let OperationRequest { request: id, params, caller, origin_us, .. } = call;
-                let timeout = Duration::from_millis(call.timeout_ms);
-                let viewer = peer.is_client().then(|| Viewer::new(&self.policy, peer.subject()));
-                let (caller, viewer) = (caller.unwrap_or_default(), viewer.unwrap_or_default());
-                let deadline = Time::from_micros(origin_us) + timeout;
-                let call = HubCall { id, operation, params, caller, is_from_hub, viewer, deadline };
-                self.outbox.outputs.push(Output::Call(call));
-            }
+            Some(server) => Calls::send(call, server, out),
+            None => match HubCall::new(call, peer, is_from_hub, &self.policy) {
+                Ok(call) => out.outputs.push(Output::Call(call)),
+                Err(refusal) => self.calls.answer(id, Err(refusal), out),
+            },
         }
         Ok(())
     }

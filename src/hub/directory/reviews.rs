@@ -358,7 +358,8 @@ impl Directory {
 
             Decision::Call(key, request) => self.request_call(now, key, request),
             Decision::Reply(from, outcome) => self.calls.reply(from, outcome, &mut self.outbox),
-            Decision::CancelCall(key) => self.calls.cancel(key, &mut self.outbox),
+            Decision::CancelCall(key) => self.cancel_call(key),
+            Decision::Receipt(link, bytes) => self.calls.handle_receipt(link, bytes),
             Decision::EndService(key, why) => self.end_service(key, Some(why)),
 
             Decision::Replace(key) => self.disconnect(key, Farewell::Replaced),

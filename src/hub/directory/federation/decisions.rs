@@ -7,7 +7,6 @@ use crate::flow::name::Pattern;
 use crate::hub::directory::flows::{Flow, Flows, NewFlow};
 use crate::hub::directory::link_message::LinkMessage;
 use crate::hub::directory::machines::{Reports, Waiting};
-use crate::hub::directory::outbox::Outcome;
 use crate::hub::directory::peers::{Peer, Peers};
 use crate::hub::directory::revocations::Revocations;
 use crate::hub::directory::services::Services;
@@ -19,8 +18,10 @@ use crate::hub::message::{Command, ConnectionKey};
 use crate::hub::policy::Policy;
 use crate::identity::{PublicKey, Role};
 use crate::time::Time;
+use crate::wire::body::RawBody;
 use crate::wire::control::{
-    FlowClose, OperationRequest, PublishRequest, Refusal, RequestId, ServeRequest, SubscribeRequest,
+    Control, FlowClose, OperationRequest, PublishRequest, Refusal, RequestId, ServeRequest,
+    SubscribeRequest,
 };
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
@@ -55,7 +56,8 @@ pub enum Request {
     /// With the full name.
     Publish(Arc<str>, PublishRequest),
     Subscribe(SubscribeRequest),
-    Call(OperationRequest),
+    /// It is parked among the calls.
+    Call,
     Serve(ServeRequest),
 }
 
@@ -90,8 +92,10 @@ pub enum Decision {
     ForgetExport(FlowId),
 
     Call(RequestKey, OperationRequest),
-    Reply(RequestKey, Outcome),
+    Reply(RequestKey, Result<RawBody, Refusal>),
     CancelCall(RequestKey),
+    /// That hub has this many more bytes of what calls had queued for it.
+    Receipt(ConnectionKey, u64),
     EndService(RequestKey, Refusal),
 
     /// The peer at this connection has made a newer one, here or to another hub.
@@ -125,6 +129,11 @@ impl Decisions {
     pub fn send(&mut self, link: ConnectionKey, message: &LinkMessage) {
         let command = Command::Send(link, message.encode(Time::NEVER));
         self.push(Decision::Command(link.id.shard(), command));
+    }
+
+    pub fn send_receipt(&mut self, link: ConnectionKey, receipt: Option<Control>) {
+        let command = |receipt: Control| Command::Send(link, receipt.encode(FlowId::CONTROL));
+        self.0.extend(receipt.map(|it| Decision::Command(link.id.shard(), command(it))));
     }
 
     pub fn send_at(&mut self, stamp: Time, link: ConnectionKey, message: &LinkMessage) {

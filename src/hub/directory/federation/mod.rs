@@ -34,7 +34,6 @@ use super::subscriptions::Subscriptions;
 use super::tables::{RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::link::{LinkCommand, NodeId, StampedKind};
-use crate::hub::message::ConnectionKey;
 use crate::identity::{PublicKey, SecretKey};
 use crate::time::Time;
 use crate::wire::control::OperationRequest;
@@ -201,11 +200,6 @@ impl Federation {
         }
     }
 
-    pub fn pass_call(&mut self, link: ConnectionKey, request: OperationRequest) {
-        let origin = Time::from_micros(request.origin_us);
-        self.decisions.send_at(origin, link, &LinkMessage::Call(request));
-    }
-
     /// Has another hub run one of its own Operations, for a caller who is allowed to.
     pub fn call_hub(&mut self, now: Time, call: PeerCall, reply: Reply<Outcome>) {
         let PeerCall { node, operation, params, deadline } = call;
@@ -215,8 +209,9 @@ impl Federation {
         };
         let (request, origin_us) = (link.add_call(reply), now.micros());
         let (timeout_ms, caller) = (deadline.since(now).as_millis() as u64, None);
+        let params = params.into();
         let call = OperationRequest { request, operation, params, timeout_ms, origin_us, caller };
-        self.pass_call(key, call);
+        self.decisions.send_at(now, key, &LinkMessage::Call(call));
     }
 
     /// False if that hub is out of reach.

@@ -8,15 +8,16 @@ use super::Federation;
 use super::decisions::{Decision, ThisHub};
 use super::links::{Link, out_of_reach};
 use crate::flow::name::Pattern;
-use crate::hub::directory::link_message::{Holding, LinkMessage};
+use crate::hub::directory::link_message::{Holding, LinkMessage, parse_call};
 use crate::hub::directory::machines::Reports;
-use crate::hub::directory::outbox::Outcome;
+use crate::hub::directory::refusals::{Checked, invalid};
 use crate::hub::directory::tables::RequestKey;
 use crate::hub::link::{LinkCommand, LinkEvent, NewLink, SILENCE, StampedKind};
 use crate::hub::message::ConnectionKey;
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::Control;
+use crate::wire::body::RawBody;
+use crate::wire::control::{CallReceipt, Control, Kind};
 use crate::wire::hello::Farewell;
 
 /// An R2R message that took longer has been repeated by its sender.
@@ -98,6 +99,8 @@ impl Federation {
                     Some((StampedKind::Directory, _, json)) => serde_json::from_slice(json)
                         .ok()
                         .and_then(|message| self.handle_message(key, stamp, message, hub)),
+                    Some((StampedKind::Call, ..)) => parse_call(bytes)
+                        .and_then(|it| self.handle_message(key, stamp, LinkMessage::Call(it), hub)),
                     None => self.handle_control(key, bytes),
                 };
                 handled.ok_or(DropReason::MalformedFrame)?;
@@ -109,27 +112,29 @@ impl Federation {
     /// Takes one of the messages that clients send too. `None` if it is malformed.
     fn handle_control(&mut self, link: ConnectionKey, bytes: Bytes) -> Option<()> {
         let key = |number| RequestKey::new(link, number);
-        match Control::parse(&bytes)? {
-            (_, Control::OperationResponse(it)) => {
-                self.handle_reply(key(it.request), Ok(it.result))
-            }
-            (_, Control::OperationError(it)) => self.handle_reply(key(it.request), Err(it.error)),
-            (_, Control::CallEnded(it)) => {
-                self.decisions.push(Decision::CancelCall(key(it.request)))
-            }
-            (flow, Control::FlowClose(_)) => {
-                self.mirrors.forget_offer(link, flow);
-                self.decisions.command(link, LinkCommand::Close(bytes));
-            }
+        if let (Kind::FlowClose, flow) = Control::peek(&bytes)? {
+            Control::parse(&bytes)?;
+            self.mirrors.forget_offer(link, flow);
+            self.decisions.command(link, LinkCommand::Close(bytes));
+            return Some(());
+        }
+        let (_, mut control) = Control::read(bytes).ok()?;
+        self.decisions.send_receipt(link, control.receipt());
+        match control {
+            Control::OperationResponse(it) => self.handle_reply(key(it.request), Ok(it.result)),
+            Control::OperationError(it) => self.handle_reply(key(it.request), Err(it.error)),
+            Control::CallEnded(it) => self.decisions.push(Decision::CancelCall(key(it.request))),
+            Control::CallReceipt(it) => self.decisions.push(Decision::Receipt(link, it.bytes)),
             // The start of a flow that has ended since.
             _ => {}
         }
         Some(())
     }
 
-    fn handle_reply(&mut self, from: RequestKey, outcome: Outcome) {
+    fn handle_reply(&mut self, from: RequestKey, outcome: Checked<RawBody>) {
+        let parse = |result: RawBody| serde_json::from_slice(result.as_bytes()).map_err(invalid);
         match self.links.0.get_mut(&from.connection).and_then(|it| it.calls.remove(&from.number)) {
-            Some(reply) => _ = reply.send(outcome),
+            Some(reply) => _ = reply.send(outcome.and_then(parse)),
             None => self.decisions.push(Decision::Reply(from, outcome)),
         }
     }
@@ -226,6 +231,7 @@ impl Federation {
             LinkMessage::NotServing(name) => drop(link.services.remove(&name)),
             LinkMessage::Call(mut request) => {
                 request.origin_us = stamp.micros();
+                out.send_receipt(key, CallReceipt::of(&request.params));
                 out.push(Decision::Call(RequestKey::new(key, request.request), request));
             }
             LinkMessage::Revoked(keys) => out.push(Decision::Revoke(keys)),
