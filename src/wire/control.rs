@@ -17,6 +17,8 @@ use super::qos::{Minimum, Qos, Schema, Want, micros};
 
 /// The largest control message that the hub takes from a client, apart from an attached body.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// How often a publisher reports what it holds back.
+pub const HELD_BACK_INTERVAL: Duration = Duration::from_secs(5);
 /// The longest timeout of an Operation.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
@@ -84,6 +86,8 @@ control_messages! {
     Hold(HoldNotice) = 0x19,
     FlowReport(FlowReport) = 0x1A,
     FlowWarning(FlowWarning) = 0x1B,
+    AudienceCheck(Empty) = 0x1C,
+    HeldBack(HeldBackReport) = 0x1D,
     OperationRequest(OperationRequest) = 0x20,
     OperationResponse(OperationResponse) = 0x21,
     OperationError(OperationError) = 0x22,
@@ -274,11 +278,30 @@ pub struct Withdraw {
     pub request: RequestId,
 }
 
-/// Tells a publisher that its first subscriber has come, or its last has gone.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// Tells a publisher that its first subscriber has come, or its last has gone. With
+/// [`Feature::Demand`], also that the rate which they want has changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Audience {
     pub subscribed: bool,
+    /// The fastest that any subscriber asks, unless one wants every message. It can be 0, when the
+    /// only subscriber is another hub.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_rate_hz: Option<f64>,
+    /// It holds for the messages that were published from this time on the hub's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since_us: Option<i64>,
 }
+
+/// What a publisher has not sent since its last report, because no subscriber wanted it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldBackReport {
+    pub flows: Vec<HeldBackCounts>,
+}
+
+/// A flow's channel and epoch, its messages with no subscriber, those that were thinned out, and
+/// how many of both there were a second.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldBackCounts(pub ChannelId, pub u16, pub u32, pub u32, pub f32);
 
 /// The messages dropped since the last report, by reason: of one flow or, on channel 0, in all.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -146,6 +146,12 @@ impl Qos {
         self.reliability == Reliability::Reliable
     }
 
+    /// Whether a publisher may leave out what no subscriber wants. The hub must have a latched
+    /// flow's last message, and tells by a commander's messages whether it still drives.
+    pub fn follows_demand(&self) -> bool {
+        !self.is_reliable() && !self.latched && self.class != Class::Command
+    }
+
     /// Says what makes this impossible to honour, if anything does.
     pub fn check(&self) -> Result<(), &'static str> {
         check_rate_and_ttl(self.max_rate_hz, self.ttl)?;

@@ -39,6 +39,12 @@ pub enum LinkMessage {
     Decline(FlowId),
     /// Takes back an offer.
     Retract(FlowId),
+    /// The fastest that the sender's clients want the receiver's flow of this generation, from the
+    /// message's stamp on. With no rate they want all of it, as they do until this comes.
+    Demand {
+        generation: u64,
+        max_rate_hz: Option<f64>,
+    },
 
     Ask(u64, Question),
     /// The answer will take a while.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::flows::{Flow, Flows};
+use super::held_back::{HeldBack, HeldBackFlows};
 use super::peers::{Peer, Peers};
 use super::publications::Publications;
 use super::subscriptions::{Access, Subscriptions};
@@ -41,6 +42,7 @@ pub struct FlowEntry {
     pub schema: Option<Box<str>>,
     pub originals: Vec<Original>,
     pub subscribers: u32,
+    pub held_back: Option<HeldBack>,
     /// Only where the flow was asked for by name.
     pub withheld: Vec<Withheld>,
 }
@@ -108,6 +110,7 @@ pub fn flows(
     pattern: &Pattern,
     generations: Range<u64>,
     flows: &Flows,
+    held_back: &HeldBackFlows,
     withheld: impl Fn(&Flow) -> Vec<Withheld>,
 ) -> (Vec<FlowEntry>, Range<u64>) {
     let end = generations.end;
@@ -120,6 +123,7 @@ pub fn flows(
         grant: flow.terms.qos,
         originals: flow.originals().to_vec(),
         subscribers: flow.subscribers,
+        held_back: held_back.get(flow.generation),
         withheld: if pattern.is_name() { withheld(flow) } else { Vec::new() },
         schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
     });

@@ -6,9 +6,11 @@
 //! what comes from other threads and other hubs.
 
 mod admission;
+mod audiences;
 mod calls;
 mod federation;
 mod flows;
+mod held_back;
 mod holds;
 mod index;
 mod input;
@@ -56,9 +58,11 @@ use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 use crate::wire::qos::Qos;
 use admission::Admission;
+use audiences::Audiences;
 use calls::Calls;
 use federation::Federation;
 use flows::{Flows, NewFlow};
+use held_back::HeldBackFlows;
 use holds::Holds;
 use machines::Machines;
 use outbox::Outbox;
@@ -84,6 +88,8 @@ pub struct Directory {
     commanders: Commanders,
     revocations: Revocations,
     subscriptions: Subscriptions,
+    audiences: Audiences,
+    held_back: HeldBackFlows,
     services: Services,
     calls: Calls,
     holds: Holds,
@@ -106,6 +112,8 @@ impl Directory {
             commanders: Commanders::default(),
             revocations: Revocations::default(),
             subscriptions: Subscriptions::new(shards, limits),
+            audiences: Audiences::default(),
+            held_back: HeldBackFlows::default(),
             services: Services::new(limits.services_per_connection),
             calls: Calls::new(limits),
             holds: Holds::default(),
@@ -292,6 +300,8 @@ impl Directory {
                 + self.publications.entries()
                 + self.takeovers.entries()
                 + self.subscriptions.entries()
+                + self.audiences.entries()
+                + self.held_back.len()
                 + self.calls.entries()
                 + self.machines.entries()
                 + self.federation.entries(),
@@ -389,6 +399,7 @@ impl Directory {
             return debug_assert!(false, "a flow lasts until its source has closed");
         };
         self.federation.handle_flow_ended(now, flow);
+        self.held_back.forget(flow.generation);
         if let Some(publisher) = flow.publisher.and_then(|it| self.peers.get(it.connection)) {
             self.publications.count_flow(flow, -1, &mut self.quotas);
             self.machines.review_soon(&publisher.name);
@@ -411,9 +422,10 @@ impl Directory {
             return debug_assert!(false, "a delivery closes once");
         };
         let Delivery { interest, generation, occasion, is_cut, .. } = delivery;
-        if self.flows.count_subscribers(generation, -1) == Some(0) {
-            self.announce_audience(generation);
-        }
+        let audience = self.audience(generation);
+        self.flows.count_subscribers(generation, -1);
+        self.audiences.set_rate(generation, id, None);
+        self.announce_audience(now, generation, audience);
         let Some(peer) = self.peers.get(interest.connection) else { return };
         self.quotas.count_flows(peer.key, -1);
         self.machines.stop_obeying(peer, id);

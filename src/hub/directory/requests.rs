@@ -61,6 +61,9 @@ impl Directory {
             Control::CancelCall(it) => self.cancel_call(key(it.request)),
             Control::CallReceipt(it) => self.calls.handle_receipt(from, it.bytes),
             Control::Withdraw(it) => self.withdraw(key(it.request)),
+            // It comes back behind each AUDIENCE that was on its way.
+            Control::AudienceCheck(it) => out.send_on(from, flow, Control::AudienceCheck(it)),
+            Control::HeldBack(it) => self.held_back.handle_report(now, from, it, &self.flows),
             Control::Hold(echo) => self.holds.handle_echo(from, echo),
             other => self.handle_mistake(from, &other.encode(flow)),
         }
@@ -251,7 +254,7 @@ impl Directory {
         self.check_number(key)?;
         let client = &self.peers[key.connection];
         let pattern = self.subscriptions.check(client, request, &self.flows, &self.policy)?;
-        self.federation.want(&pattern);
+        self.federation.want(now, &pattern);
         let interest = Interest { pattern, want: request.qos.clone(), since: now };
         let named = self.subscriptions.insert(key, interest, &self.flows);
         if !named.is_some_and(|named| self.offer(now, named, Occasion::Named)) {
@@ -287,6 +290,7 @@ impl Directory {
         let Match { interest, generation } = pair;
         let found = self.peers.get(interest.connection).zip(self.flows.get(generation));
         let Some((peer, flow)) = found else { return false };
+        let audience = Some(self.audiences.of(flow));
         let is_barred = flow.is_command() && !self.machines.may_obey(peer, &flow.name);
         let delivery = match self.subscriptions.select(interest, peer, flow, self.access()) {
             Selection::PassedOver => return false,
@@ -303,7 +307,10 @@ impl Directory {
                 return false;
             }
             Selection::Recipient(recipient) => self.quotas.check_flows(peer).and_then(|()| {
-                self.subscriptions.deliver(now, recipient, occasion, &mut self.outbox)
+                let rate = recipient.downsample_hz();
+                let id = self.subscriptions.deliver(now, recipient, occasion, &mut self.outbox)?;
+                self.audiences.set_rate(generation, id, rate);
+                Ok(id)
             }),
             Selection::Unsuited(refusal) => Err(refusal),
         };
@@ -316,8 +323,11 @@ impl Directory {
             }
         }
         self.quotas.count_flows(peer.key, 1);
-        if self.flows.count_subscribers(generation, 1) == Some(1) && occasion != Occasion::NewFlow {
-            self.announce_audience(generation);
+        self.flows.count_subscribers(generation, 1);
+        if occasion != Occasion::NewFlow {
+            // Another hub's client subscribed before word of it came here.
+            let since = self.subscriptions.interests().get(interest).filter(|_| !peer.is_client());
+            self.announce_audience(since.map_or(now, |it| it.since), generation, audience);
         }
         true
     }
@@ -327,16 +337,36 @@ impl Directory {
         self.catch_up(now, from);
     }
 
-    pub(super) fn announce_audience(&mut self, generation: u64) {
-        let flow = &self.flows[generation];
-        match (flow.kind, flow.publisher) {
-            (PeerKind::Hub, _) => self.federation.handle_audience(flow),
-            (PeerKind::Client, Some(publisher)) => {
-                let audience = Audience { subscribed: flow.subscribers > 0 };
-                self.outbox.send_on(publisher.connection, flow.id, Control::Audience(audience));
-            }
-            _ => {}
+    /// `None` if nothing is left of the flow.
+    pub(super) fn audience(&self, generation: u64) -> Option<Audience> {
+        self.flows.get(generation).map(|flow| self.audiences.of(flow))
+    }
+
+    /// Tells a flow's publisher, or the hub that it comes from, if its audience is not as `before`.
+    pub(super) fn announce_audience(
+        &mut self,
+        since: Time,
+        generation: u64,
+        before: Option<Audience>,
+    ) {
+        let Some((flow, before)) = self.flows.get(generation).zip(before) else { return };
+        let (audience, publisher) = (self.audiences.of(flow), flow.publisher);
+        if audience == before {
+            return;
         }
+        if flow.kind == PeerKind::Hub {
+            return self.federation.handle_audience(since, flow, audience, &self.peers);
+        }
+        let Some(client) = publisher.and_then(|it| self.peers.get(it.connection)) else { return };
+        let audience = if client.features.has(Feature::Demand) {
+            self.held_back.handle_new_audience(generation);
+            Audience { since_us: Some(since.micros()), ..audience }
+        } else if audience.subscribed != before.subscribed {
+            Audience { subscribed: audience.subscribed, ..Audience::default() }
+        } else {
+            return;
+        };
+        self.outbox.send_on(client.key, flow.id, Control::Audience(audience));
     }
 
     pub(super) fn put_on_standby(&mut self, review_at: Time, waiting: Waiting) {

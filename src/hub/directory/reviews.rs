@@ -21,7 +21,7 @@ use crate::hub::selector::IdentityPattern;
 use crate::identity::{PublicKey, Role};
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::Refusal;
+use crate::wire::control::{Audience, Refusal};
 use crate::wire::hello::Farewell;
 use crate::wire::qos::{Class, Want};
 
@@ -74,10 +74,16 @@ impl Directory {
             Input::Flows(pattern, left, reply) => {
                 // A listing keeps to the flows that it began with, so that churn cannot prolong it.
                 let left = left.unwrap_or(0..self.flows.next_generation());
-                _ = reply.send(listing::flows(&pattern, left, &self.flows, |flow| {
-                    let subscribers = self.subscriptions.subscribers(&flow.name, &self.peers);
-                    listing::withheld(flow, subscribers, self.access())
-                }));
+                _ = reply.send(listing::flows(
+                    &pattern,
+                    left,
+                    &self.flows,
+                    &self.held_back,
+                    |flow| {
+                        let subscribers = self.subscriptions.subscribers(&flow.name, &self.peers);
+                        listing::withheld(flow, subscribers, self.access())
+                    },
+                ));
             }
         }
     }
@@ -337,15 +343,16 @@ impl Directory {
             Decision::Revoke(keys) => self.revocations.revoke(&keys, &mut self.flows),
 
             Decision::OpenMirror(new, import) => {
-                let mirror =
-                    self.open_flow(now, new).ok().map(|generation| &self.flows[generation]);
-                self.federation.handle_mirror(import, mirror);
+                let generation = self.open_flow(now, new).ok();
+                self.federation.handle_mirror(import, generation.map(|it| &self.flows[it]));
+                let assumed = Audience { subscribed: true, ..Audience::default() };
+                generation.inspect(|&it| self.announce_audience(now, it, Some(assumed)));
             }
             Decision::RefuseFlow(key, name, why) => self.refuse_interest(key, why, Some(name)),
-            Decision::Subscribe(link, patterns) => {
+            Decision::Subscribe(link, since, patterns) => {
                 for (number, pattern) in patterns {
                     let key = RequestKey::new(link, number);
-                    let interest = Interest { pattern, want: Want::default(), since: now };
+                    let interest = Interest { pattern, want: Want::default(), since };
                     if let Some(named) = self.subscriptions.insert(key, interest, &self.flows) {
                         self.offer(now, named, Occasion::OldFlow);
                     }
@@ -355,6 +362,11 @@ impl Directory {
             Decision::Unsubscribe(interest) => self.unsubscribe(interest),
             Decision::Accept(link, id) => self.accept(now, link, id),
             Decision::ForgetExport(id) => self.subscriptions.forget_export(id),
+            Decision::Demand { generation, delivery, max_rate_hz, since } => {
+                let audience = self.audience(generation);
+                self.audiences.set_rate(generation, delivery, max_rate_hz);
+                self.announce_audience(since, generation, audience);
+            }
 
             Decision::Call(key, request) => self.request_call(now, key, request),
             Decision::Reply(from, outcome) => self.calls.reply(from, outcome, &mut self.outbox),

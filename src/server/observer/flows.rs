@@ -43,9 +43,9 @@ pub struct Row {
     pub schema: Option<Box<str>>,
     /// From the publisher, with those lost on the way.
     pub received: u64,
-    /// `None` if no time was given to measure it.
+    /// With what the publisher holds back. `None` if no time was given to measure it.
     pub rate_hz: Option<f64>,
-    /// Since a message was last passed on, or the flow opened.
+    /// Since a message was last passed on or held back, or the flow opened.
     pub idle_seconds: Option<f64>,
     /// All of them: at the publisher, in the hub, and at each present subscriber.
     pub drops: DropCounts,
@@ -269,17 +269,27 @@ impl Describer<'_> {
         hops.retain(|hop| self.names.contains_key(&hop.subscriber));
         let at_source = source.as_ref().and_then(|(_, source)| source.drops.as_deref());
         let at_publisher = source.as_ref().and_then(|(_, it)| it.publisher_drops.as_deref());
+        let held = entry.held_back;
+        let held_drops = held.map(|held| held.drops());
+        let at_publisher = || at_publisher.into_iter().chain(&held_drops);
         let rate_hz = source.as_ref().zip(earlier).map(|((now, source), (then, received))| {
-            rounded((source.received - received) as f64 / now.since(then).as_secs_f64().max(1e-6))
+            let seconds = now.since(then).as_secs_f64().max(1e-6);
+            rounded(
+                (source.received - received) as f64 / seconds
+                    + held.map_or(0.0, |it| it.rate_hz(*now)),
+            )
         });
         Some(Row {
             state: source.as_ref().map_or(FlowState::Closed, |(_, source)| source.state),
             received: source.as_ref().map_or(0, |(_, source)| source.received),
             rate_hz,
-            idle_seconds: (source.as_ref())
-                .map(|(now, source)| rounded(now.since(source.last_data).as_secs_f64())),
-            drops: counts(hops.iter().flat_map(hop_drops).chain(at_source).chain(at_publisher)),
-            publisher_drops: counts(at_publisher),
+            idle_seconds: (source.as_ref()).map(|(now, source)| {
+                let active =
+                    held.map_or(source.last_data, |it| it.active_until.max(source.last_data));
+                rounded(now.since(active).as_secs_f64())
+            }),
+            drops: counts(hops.iter().flat_map(hop_drops).chain(at_source).chain(at_publisher())),
+            publisher_drops: counts(at_publisher()),
             tail_in_doubt: source.as_ref().is_some_and(|(_, source)| source.is_tail_in_doubt),
             ttl_needed_ms: hops.iter().filter_map(ttl_needed_ms).max(),
             subscriber_count: hops.len(),

@@ -86,10 +86,18 @@ pub enum Decision {
     OpenMirror(NewFlow, Import),
     /// A flow that the interest matches does not cross to this hub.
     RefuseFlow(RequestKey, Arc<str>, Refusal),
-    Subscribe(ConnectionKey, Vec<(RequestId, Pattern)>),
+    /// That hub has wanted these since this time.
+    Subscribe(ConnectionKey, Time, Vec<(RequestId, Pattern)>),
     Unsubscribe(RequestKey),
     Accept(ConnectionKey, FlowId),
     ForgetExport(FlowId),
+    /// How much another hub wants of the flow of this generation, by this delivery.
+    Demand {
+        generation: u64,
+        delivery: FlowId,
+        max_rate_hz: Option<f64>,
+        since: Time,
+    },
 
     Call(RequestKey, OperationRequest),
     Reply(RequestKey, Result<RawBody, Refusal>),

@@ -159,8 +159,7 @@ impl Mirrors {
         let Import { link, offered, is_overtaken } = import;
         if let Some(mirror) = mirror.filter(|_| !is_overtaken) {
             out.command(link, LinkCommand::Alias(offered, mirror.id));
-            out.send(link, &LinkMessage::Accept { offered, mirror: mirror.id });
-            return self.handle_audience(mirror);
+            return out.send(link, &LinkMessage::Accept { offered, mirror: mirror.id });
         }
         out.send(link, &LinkMessage::Decline(offered));
         if let Some(mirror) = mirror {

@@ -28,7 +28,7 @@ use super::flows::Flow;
 use super::link_message::{LinkMessage, Question};
 use super::machines::Reports;
 use super::outbox::{Outcome, Output, Reply};
-use super::peers::Peer;
+use super::peers::{Peer, Peers};
 use super::publications::Publications;
 use super::subscriptions::Subscriptions;
 use super::tables::{RequestKey, count_down};
@@ -36,7 +36,8 @@ use crate::flow::name::Pattern;
 use crate::hub::link::{LinkCommand, NodeId, StampedKind};
 use crate::identity::{PublicKey, SecretKey};
 use crate::time::Time;
-use crate::wire::control::OperationRequest;
+use crate::wire::control::{Audience, OperationRequest};
+use crate::wire::features::Feature;
 use crate::wire::hello::Farewell;
 use decisions::{Decisions, Import};
 use links::{Link, Links, out_of_reach};
@@ -167,14 +168,15 @@ impl Federation {
     }
 
     /// A client here has subscribed.
-    pub fn want(&mut self, pattern: &Pattern) {
+    pub fn want(&mut self, now: Time, pattern: &Pattern) {
         if self.membership.is_none() {
             return;
         }
         let count = self.wanted.entry(pattern.clone()).or_default();
         *count += 1;
         if *count == 1 {
-            self.broadcast(&LinkMessage::Want(vec![pattern.to_string()]));
+            let want = LinkMessage::Want(vec![pattern.to_string()]);
+            self.links.greeted().for_each(|link| self.decisions.send_at(now, link, &want));
         }
     }
 
@@ -190,8 +192,24 @@ impl Federation {
         self.mirrors.handle_opened(import, mirror, &mut self.decisions);
     }
 
-    pub fn handle_audience(&mut self, mirror: &Flow) {
+    /// Passes a change on to the hub that the flow comes from.
+    pub fn handle_audience(
+        &mut self,
+        since: Time,
+        mirror: &Flow,
+        audience: Audience,
+        peers: &Peers,
+    ) {
         self.mirrors.handle_audience(mirror);
+        // One that has lost its name must not speak for a later mirror of the same flow.
+        if let Some(origin) = mirror.origin().filter(|_| mirror.is_listed)
+            && mirror.terms.qos.follows_demand()
+            && peers.get(origin.link).is_some_and(|hub| hub.features.has(Feature::Demand))
+        {
+            let max_rate_hz = if audience.subscribed { audience.max_rate_hz } else { Some(0.0) };
+            let demand = LinkMessage::Demand { generation: origin.generation, max_rate_hz };
+            self.decisions.send_at(since, origin.link, &demand);
+        }
     }
 
     pub fn handle_flow_ended(&mut self, now: Time, flow: &Flow) {

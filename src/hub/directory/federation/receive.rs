@@ -155,7 +155,7 @@ impl Federation {
                     texts.iter().map(|it| Pattern::parse(it).ok()).collect();
                 let new =
                     patterns?.into_iter().filter_map(|it| Some((link.add_interest(&it)?, it)));
-                out.push(Decision::Subscribe(key, new.collect()));
+                out.push(Decision::Subscribe(key, stamp, new.collect()));
             }
             LinkMessage::Unwant(text) => {
                 if let Some(number) = link.interests.remove(&Pattern::parse(&text).ok()?) {
@@ -178,6 +178,15 @@ impl Federation {
             }
             LinkMessage::Retract(offered) if self.mirrors.forget_offer(key, offered) => {
                 out.send(key, &LinkMessage::Decline(offered));
+            }
+            LinkMessage::Demand { generation, max_rate_hz } => {
+                // One that comes before the acceptance is about an earlier offer of the flow.
+                let flow = hub.flows.get(generation);
+                if let Some(delivery) =
+                    flow.and_then(|it| hub.subscriptions.accepted_export(key, it))
+                {
+                    out.push(Decision::Demand { generation, delivery, max_rate_hz, since: stamp });
+                }
             }
             // It has crossed the offer's end.
             LinkMessage::Accept { .. } | LinkMessage::Decline(_) | LinkMessage::Retract(_) => {}

@@ -198,12 +198,11 @@ impl Flows {
         self.get(generation).filter(|flow| flow.publisher.is_some())
     }
 
-    /// Gives the new count, or `None` if nothing is left of the flow.
-    pub fn count_subscribers(&mut self, generation: u64, change: i32) -> Option<u32> {
-        let count = &mut self.by_generation.get_mut(generation)?.subscribers;
-        debug_assert!(count.checked_add_signed(change).is_some());
-        *count = count.saturating_add_signed(change);
-        Some(*count)
+    /// Does nothing if nothing is left of the flow.
+    pub fn count_subscribers(&mut self, generation: u64, change: i32) {
+        let Some(flow) = self.by_generation.get_mut(generation) else { return };
+        debug_assert!(flow.subscribers.checked_add_signed(change).is_some());
+        flow.subscribers = flow.subscribers.saturating_add_signed(change);
     }
 
     pub fn named(&self, name: &str) -> Option<&Flow> {

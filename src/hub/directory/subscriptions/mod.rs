@@ -107,6 +107,13 @@ pub struct Recipient<'a> {
     reports_drops: bool,
 }
 
+impl Recipient<'_> {
+    /// The rate to which the flow is thinned for it, if it is.
+    pub fn downsample_hz(&self) -> Option<f64> {
+        self.grant.max_rate_hz.filter(|&it| Some(it) != self.flow.terms.qos.max_rate_hz)
+    }
+}
+
 impl Subscriptions {
     pub fn new(shards: usize, limits: Limits) -> Subscriptions {
         Subscriptions {
@@ -259,6 +266,7 @@ impl Subscriptions {
         occasion: Occasion,
         out: &mut Outbox,
     ) -> Checked<FlowId> {
+        let downsample_hz = recipient.downsample_hz();
         let Recipient { flow, peer, interest, grant, may_lag, reports_drops } = recipient;
         // A hub has each flow at most once, so the limit on flows bounds it.
         if peer.is_client() {
@@ -300,7 +308,7 @@ impl Subscriptions {
             subscriber: peer.key,
             codec: flow.terms.codec,
             grant,
-            downsample_hz: grant.max_rate_hz.filter(|&it| Some(it) != flow.terms.qos.max_rate_hz),
+            downsample_hz,
             is_observer: peer.role == Role::Observer,
             reports_drops,
             offer,
@@ -361,6 +369,11 @@ impl Subscriptions {
     /// The delivery by which a flow goes to another hub.
     pub fn export(&self, link: ConnectionKey, flow: &Flow) -> Option<FlowId> {
         self.exports.get(&link)?.get(&flow.generation).copied()
+    }
+
+    /// The same, once that hub has accepted it.
+    pub fn accepted_export(&self, link: ConnectionKey, flow: &Flow) -> Option<FlowId> {
+        self.export(link, flow).filter(|&id| self.open_offer(link, id).is_none())
     }
 
     pub fn export_count(&self, link: ConnectionKey) -> usize {
