@@ -76,6 +76,11 @@ impl DropReason {
     pub fn ends_message(self) -> bool {
         self <= DropReason::FlowClosed
     }
+
+    /// Whether a subscriber may miss what is dropped for this reason.
+    pub fn was_wanted(self) -> bool {
+        !matches!(self, DropReason::NoSubscriber | DropReason::Downsampled)
+    }
 }
 
 impl std::fmt::Display for DropReason {

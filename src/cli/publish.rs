@@ -111,11 +111,10 @@ fn publish(client: &Client, args: &Args, content: Option<&[u8]>) -> anyhow::Resu
 /// Messages that never left are a failure, unless best-effort was asked for.
 fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
     let Ledger { published, drops, .. } = client.ledger();
-    let Some((reason, _)) = drops.iter().find(|(reason, _)| reason.ends_message()) else {
-        return Ok(());
-    };
-    let report =
-        format!("{} of {published} messages were not sent: {}", drops.messages(), reason.meaning());
+    let missed = || drops.iter().filter(|(reason, _)| reason.ends_message() && reason.was_wanted());
+    let Some((reason, _)) = missed().next() else { return Ok(()) };
+    let count: u64 = missed().map(|(_, count)| count).sum();
+    let report = format!("{count} of {published} messages were not sent: {}", reason.meaning());
     anyhow::ensure!(args.best_effort, "{report}; give a longer --ttl or a lower --rate");
     terminal::note(report);
     Ok(())

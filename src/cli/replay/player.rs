@@ -168,7 +168,7 @@ impl Player {
         let skipped =
             self.too_large.map(|(count, first)| format!("{count} messages were skipped: {first}"));
         let (mut failures, mut messages) = (Vec::from_iter(skipped), self.messages);
-        for reason in DropReason::ALL.iter().filter(|reason| reason.ends_message()) {
+        for reason in DropReason::ALL.iter().filter(|it| it.ends_message() && it.was_wanted()) {
             let count: u64 =
                 self.clients.iter().map(|client| client.ledger().drops.get(*reason)).sum();
             messages = messages.saturating_sub(count);
