@@ -99,7 +99,7 @@ impl duty_cycle::Driver for Driver {
                 received_bytes += datagram.len();
                 shard.handle_datagram(now, path, datagram);
             }
-            false
+            shard.has_done_enough()
         });
         received.expect("a shard cannot go on without its socket");
         (self.woke, self.received_bytes) = (now, received_bytes);
@@ -118,7 +118,7 @@ impl duty_cycle::Driver for Driver {
             ShardInput::Packet(packet, _) => shard.handle_packet(Time::now(), &packet),
             ShardInput::Read(reply) => _ = reply.send(self.read(shard, rings)),
             ShardInput::ReadConnections(keys, reply) => {
-                let read = |(index, &key)| Some((index, shard.read_connection(key)?));
+                let read = |(index, &key)| Some((index, shard.readings().connection(key)?));
                 let own = keys.iter().enumerate().filter(|(_, key)| key.id.shard() == self.index);
                 _ = reply.send(own.filter_map(read).collect());
             }
@@ -126,10 +126,10 @@ impl duty_cycle::Driver for Driver {
                 let (mut sources, mut hops) = (Vec::new(), Vec::new());
                 for &(index, id) in &asked.flows {
                     if id.channel.shard() == self.index {
-                        sources.extend(shard.read_source(id).map(|source| (index, source)));
+                        sources.extend(shard.readings().source(id).map(|source| (index, source)));
                     }
                     if asked.with_hops {
-                        hops.extend(shard.read_hops(id).map(|hop| (index, hop)));
+                        hops.extend(shard.readings().hops(id).map(|hop| (index, hop)));
                     }
                 }
                 _ = reply.send(FlowReadings { at: Time::now(), sources, hops });
@@ -189,16 +189,16 @@ impl Driver {
             bytes_received: self.meter.bytes_received,
             bytes_sent: self.meter.bytes_sent,
             ring_depth: rings.depth(),
-            ring_backlog_bytes: shard.ring_backlog_bytes(),
+            ring_backlog_bytes: shard.readings().ring_backlog_bytes(),
             sockets: self.io.counters(),
-            sizes: shard.sizes(),
+            sizes: shard.readings().sizes(),
         };
         ShardReading {
             stats,
             ledger,
             time_in_hub: self.meter.time_in_hub,
-            client_drops: shard.client_drops,
-            slow_path_warnings: shard.slow_path_warnings,
+            client_drops: shard.readings().client_drops(),
+            slow_path_warnings: shard.readings().slow_path_warnings(),
             r2r: self.r2r.read(),
         }
     }

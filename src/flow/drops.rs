@@ -35,26 +35,7 @@ struct Reports {
     last_sent: Option<Time>,
 }
 
-/// Counts for a flow and in the ledger alike.
-pub(super) struct Tally<'a> {
-    pub ledger: &'a mut Ledger,
-    pub counted: u64,
-    drops: &'a mut FlowDrops,
-}
-
-impl Tally<'_> {
-    pub fn count(&mut self, reason: DropReason, count: u64) {
-        self.counted += count;
-        self.drops.count(self.ledger, reason, count);
-    }
-}
-
 impl FlowDrops {
-    #[inline]
-    pub(super) fn tally<'a>(&'a mut self, ledger: &'a mut Ledger) -> Tally<'a> {
-        Tally { ledger, counted: 0, drops: self }
-    }
-
     /// Counts for the flow and in `ledger` alike.
     #[cold]
     pub fn count(&mut self, ledger: &mut Ledger, reason: DropReason, count: u64) {

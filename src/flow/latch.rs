@@ -4,7 +4,6 @@ use bytes::Bytes;
 
 use super::Payload;
 use crate::time::Time;
-use crate::wire::frame::MAX_BODY_BYTES;
 
 /// Small messages reuse one buffer, and a large one is never copied.
 #[derive(Default)]
@@ -18,7 +17,7 @@ pub enum Latch {
 impl Latch {
     pub fn set(&mut self, origin: Time, payload: &Payload) {
         *self = match std::mem::take(self) {
-            _ if payload.len() > MAX_BODY_BYTES => Latch::Large(origin, payload.to_bytes()),
+            _ if payload.is_large() => Latch::Large(origin, payload.to_bytes()),
             Latch::Small(_, mut buffer) => {
                 payload[..].clone_into(&mut buffer);
                 Latch::Small(origin, buffer)

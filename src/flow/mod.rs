@@ -3,42 +3,42 @@
 pub mod budget;
 pub mod dedup;
 
-mod clock_doubt;
+mod clock;
 mod drops;
 mod fault;
-mod inbound;
 mod kind;
 mod latch;
+mod log;
 pub mod name;
-mod outbound;
-mod pending;
-mod piece;
 pub mod queue;
 pub mod rate;
-mod reliable;
-mod send_queue;
-mod shedding;
+mod receive;
+mod run;
+mod send;
 mod state;
-mod strays;
 mod table;
+mod transit;
 
+pub use clock::HubClock;
 pub use drops::{FlowDrops, REPORT_INTERVAL};
 pub use fault::Fault;
-pub use inbound::{Ending, Inbound, Intake, Item, Message, Verdict};
 pub use kind::FlowKind;
 pub use latch::Latch;
-pub use outbound::Outbound;
-pub use piece::{Body, Piece, Span, Times};
+pub use log::{Body, Entry, Log, Logs};
 pub use queue::Payload;
-pub use reliable::{Log, Progress};
-pub use send_queue::SendQueue;
+pub use receive::{Ending, Inbound, Intake, Item, Verdict};
+pub use run::{Clocks, Run, RunHead};
+pub use send::{BEST_EFFORT_BYTES, Cursor, Link, Outbound, Progress, SentSpan, Span, Stop, Writer};
 pub use state::FlowState;
 pub use table::Table;
+pub use transit::Transit;
 
 use crate::time::{Time, nanos};
 
 /// How far a reliable flow's sender may run ahead of whoever consumes it, in [`cost`].
 pub const WINDOW_BYTES: u64 = 1 << 20;
+/// What that grows to on a long, fast path.
+pub const MOST_WINDOW_BYTES: u64 = 32 << 20;
 
 /// The most messages that one FLOW_SKIP may stand for. It keeps the sequences in flight close
 /// enough for 32 bits to tell them apart.
@@ -83,8 +83,8 @@ impl Ttl {
         origin > now.plus_nanos((self.nanos / 16).min(Ttl::MOST_LEAD_NANOS))
     }
 
-    fn halved(self) -> Ttl {
-        Ttl { nanos: self.nanos / 2 }
+    fn share(self, parts: i64) -> Ttl {
+        Ttl { nanos: self.nanos / parts }
     }
 }
 

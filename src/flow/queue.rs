@@ -6,7 +6,7 @@ use std::ops::Deref;
 use bytes::Bytes;
 
 use super::cost;
-use crate::wire::frame::MAX_BODY_BYTES;
+use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES};
 
 /// A message's bytes: still in the buffer that they came in, or reassembled and shareable.
 #[derive(Clone, Debug)]
@@ -16,6 +16,18 @@ pub enum Payload<'a> {
 }
 
 impl Payload<'_> {
+    #[doc(hidden)]
+    pub const EMPTY: Payload<'static> = Payload::Borrowed(&[]);
+
+    /// Whether it is better kept in a buffer of its own than copied into a common one.
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        match self {
+            Payload::Borrowed(bytes) => bytes.len() > MAX_DATAGRAM_BYTES,
+            Payload::Shared(bytes) => bytes.len() > BASE_DATAGRAM_BYTES,
+        }
+    }
+
     pub fn to_bytes(&self) -> Bytes {
         match self {
             Payload::Borrowed(bytes) => Bytes::copy_from_slice(bytes),
@@ -51,12 +63,16 @@ pub struct MessageQueue<Label> {
 struct Entry<Label> {
     label: Label,
     position: u32,
+    /// With [`LARGE`] set if the payload has a buffer of its own.
     length: u32,
 }
 
+const LARGE: u32 = 1 << 31;
+
 impl<Label> Entry<Label> {
+    #[inline]
     fn is_large(&self) -> bool {
-        self.length as usize > MAX_BODY_BYTES
+        self.length >= LARGE
     }
 }
 
@@ -78,7 +94,8 @@ impl<Label> MessageQueue<Label> {
     #[inline(always)]
     pub fn push(&mut self, label: Label, payload: &Payload) {
         let bytes: &[u8] = payload;
-        let position = if bytes.len() > MAX_BODY_BYTES {
+        let is_large = payload.is_large();
+        let position = if is_large {
             self.large.push_back(payload.to_bytes());
             self.large_head.wrapping_add(self.large.len() as u32 - 1)
         } else {
@@ -89,7 +106,11 @@ impl<Label> MessageQueue<Label> {
             self.small.extend_from_slice(bytes);
             position
         };
-        self.entries.push_back(Entry { label, position, length: bytes.len() as u32 });
+        self.entries.push_back(Entry {
+            label,
+            position,
+            length: bytes.len() as u32 | if is_large { LARGE } else { 0 },
+        });
         self.cost += cost(bytes.len());
     }
 
@@ -116,7 +137,7 @@ impl<Label> MessageQueue<Label> {
             self.small.clear();
             self.small_start = self.small_head;
         }
-        self.cost -= cost(entry.length as usize);
+        self.cost -= cost((entry.length & !LARGE) as usize);
         Some(entry.label)
     }
 
@@ -150,15 +171,15 @@ impl<Label> MessageQueue<Label> {
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, index: usize) -> Option<(&mut Label, &[u8])> {
-        let entry = self.entries.get_mut(index)?;
+    pub fn bytes(&self, index: usize) -> Option<(&Label, &[u8])> {
+        let entry = self.entries.get(index)?;
         let bytes = if entry.is_large() {
             &self.large[entry.position.wrapping_sub(self.large_head) as usize]
         } else {
             let start = entry.position.wrapping_sub(self.small_start) as usize;
             &self.small[start..start + entry.length as usize]
         };
-        Some((&mut entry.label, bytes))
+        Some((&entry.label, bytes))
     }
 
     #[inline]
@@ -188,6 +209,19 @@ impl<Label> MessageQueue<Label> {
     #[inline]
     pub fn cost(&self) -> u64 {
         self.cost
+    }
+
+    #[inline]
+    pub fn has_memory(&self) -> bool {
+        self.entries.capacity() > 0
+    }
+
+    /// Gives back what a burst made it grow to.
+    pub fn shrink(&mut self) {
+        const KEPT_BYTES: usize = 64 << 10;
+        self.reclaim();
+        self.small.shrink_to(KEPT_BYTES.max(2 * self.small.len()));
+        self.entries.shrink_to((KEPT_BYTES / size_of::<Entry<Label>>()).max(2 * self.len()));
     }
 
     /// Gives back the memory of an empty queue.

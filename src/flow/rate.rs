@@ -75,12 +75,14 @@ impl Downsampler {
     }
 
     #[inline]
+    pub fn would_admit(&self, at: Time) -> bool {
+        self.interval_nanos == 0 || at.plus_nanos(self.interval_nanos / 2) >= self.due
+    }
+
+    #[inline]
     pub fn admit(&mut self, at: Time) -> bool {
         let interval = self.interval_nanos;
-        if interval == 0 {
-            return true;
-        }
-        if at.plus_nanos(interval / 2) < self.due {
+        if !self.would_admit(at) {
             return false;
         }
         // A pause earns no burst.

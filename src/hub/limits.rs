@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use crate::flow::WINDOW_BYTES;
+use crate::flow::budget::Budget;
 use crate::units;
 
 /// Past any of these the hub refuses, sheds or closes, and says which.
@@ -20,17 +21,17 @@ pub struct Limits {
     pub services_per_connection: usize,
     pub calls_per_connection: usize,
     /// What the hub may use in all. `None` until the server has found out what the machine allows.
-    #[serde(skip)]
+    #[serde(deserialize_with = "some_bytes")]
     pub memory_bytes: Option<u64>,
-    /// A connection for which the hub holds more than this is closed.
+    /// A connection that has stopped reading is closed once the hub holds more than this for it.
     #[serde(deserialize_with = "units::bytes")]
     pub backlog_bytes_per_connection: u64,
     /// Messages that have arrived in part or out of order.
     #[serde(deserialize_with = "units::bytes")]
     pub reassembly_bytes_per_shard: usize,
     /// Latched values whose publishers have gone. The oldest make way.
-    #[serde(deserialize_with = "units::bytes")]
-    pub retained_bytes: usize,
+    #[serde(deserialize_with = "some_bytes")]
+    pub retained_bytes: Option<u64>,
     /// What may wait for room in the ring to another shard before best-effort data is dropped.
     #[serde(deserialize_with = "units::bytes")]
     pub ring_backlog_bytes: u64,
@@ -50,13 +51,33 @@ impl Default for Limits {
             memory_bytes: None,
             backlog_bytes_per_connection: 256 << 20,
             reassembly_bytes_per_shard: 128 << 20,
-            retained_bytes: 256 << 20,
+            retained_bytes: None,
             ring_backlog_bytes: 2 << 20,
         }
     }
 }
 
+fn some_bytes<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    units::bytes(from).map(Some)
+}
+
 impl Limits {
+    /// What each of the hub's stores of messages may take. There are five, and a store needs more
+    /// memory than it has bytes.
+    pub fn store_bytes(&self) -> u64 {
+        self.memory_bytes.unwrap_or(8 << 30) / 8
+    }
+
+    /// For one of so many shards. They count their logs together, and share out the rest.
+    pub fn budget(&self, shards: usize) -> Budget {
+        let share = self.store_bytes() / shards as u64;
+        Budget::new(
+            (self.reassembly_bytes_per_shard as u64).min(share / 2),
+            self.store_bytes(),
+            share,
+        )
+    }
+
     /// Refuses values at which the hub could not work at all.
     pub fn check(&self) -> Result<(), String> {
         let floors = [
@@ -66,6 +87,7 @@ impl Limits {
             ("deliveries", self.deliveries as u64, 1),
             ("backlog_bytes_per_connection", self.backlog_bytes_per_connection, 2 * WINDOW_BYTES),
             ("reassembly_bytes_per_shard", self.reassembly_bytes_per_shard as u64, WINDOW_BYTES),
+            ("memory_bytes", self.memory_bytes.unwrap_or(u64::MAX), 64 << 20),
             ("ring_backlog_bytes", self.ring_backlog_bytes, 64 << 10),
         ];
         match floors.into_iter().find(|(_, value, floor)| value < floor) {

@@ -29,7 +29,9 @@ pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::IdentityPattern;
-pub use shard::{ConnectionReading, HopReading, Shard, ShardBatch, ShardSizes, SourceReading};
+pub use shard::{
+    ConnectionReading, HopReading, Readings, Shard, ShardBatch, ShardSizes, SourceReading,
+};
 pub use viewer::Viewer;
 
 use crate::wire::hello::Timers;

@@ -1,5 +1,6 @@
-//! When a reliable flow's receiver tells its sender that it may send more.
+//! When a reliable flow's receiver tells its sender that it may send more, or must wait.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::flow::{Inbound, WINDOW_BYTES};
@@ -9,47 +10,98 @@ use crate::wire::frame::FlowId;
 /// A gain worth a frame at once.
 const PROMPT_GAIN: u64 = WINDOW_BYTES / 8;
 /// How long a smaller gain waits while the sender is blocked. A slow reader must still show
-/// progress, or the hub would take it for a stalled one.
-const SMALL_GAIN_DELAY: Duration = Duration::from_millis(50);
+/// progress, or the hub would take it for a stalled one. Flows that wait for memory are tried as often.
+const DELAY: Duration = Duration::from_millis(50);
+/// One look at the flows that wait for memory ends when so many have found none.
+const MOST_FAILURES: usize = 64;
 
 pub struct Credits {
     due: Vec<FlowId>,
     delayed: Vec<FlowId>,
     delayed_until: Time,
+    waiting: Option<Box<Waiting>>,
+}
+
+/// The flows whose next message has found no memory.
+#[derive(Default)]
+struct Waiting {
+    line: VecDeque<FlowId>,
+    /// Those whose senders are to be told.
+    to_tell: Vec<FlowId>,
+    next_try: Time,
 }
 
 impl Default for Credits {
     fn default() -> Credits {
-        Credits { due: Vec::new(), delayed: Vec::new(), delayed_until: Time::NEVER }
+        Credits { due: Vec::new(), delayed: Vec::new(), delayed_until: Time::NEVER, waiting: None }
     }
 }
 
 impl Credits {
-    /// True if there is now something to send, or a new deadline.
-    pub fn update(&mut self, now: Time, flow: &mut Inbound, backlog: u64) -> bool {
-        let gain = flow.credit_gain(backlog);
-        if !flow.kind.is_reliable() || gain == 0 {
+    /// Raises a flow's limit, to at most `most_ahead` beyond what has come. True if there is now
+    /// something to send, or a new deadline.
+    pub fn update(&mut self, now: Time, flow: &mut Inbound, most_ahead: u64) -> bool {
+        let id = flow.id;
+        // Credit would end its sender's wait.
+        let Some(credit) = flow.credit().filter(|it| it.wanted_bytes.is_none()) else {
             return false;
-        }
+        };
+        let gain = credit.gain(most_ahead);
         if gain >= PROMPT_GAIN {
-            self.due.push(flow.id);
-        } else if flow.is_out_of_credit() {
-            self.delayed.push(flow.id);
-            self.delayed_until = self.delayed_until.min(now + SMALL_GAIN_DELAY);
+            self.due.push(id);
+        } else if gain > 0 && credit.is_spent() {
+            self.delayed.push(id);
+            self.delayed_until = self.delayed_until.min(now + DELAY);
         } else {
             return false;
         }
-        flow.raise_credit(gain);
+        credit.limit += gain;
         true
     }
 
-    pub fn handle_lost(&mut self, flow: FlowId) {
+    /// For a FLOW_CREDIT that was lost, or that ends a wait.
+    pub fn repeat(&mut self, flow: FlowId) {
         self.due.push(flow);
+    }
+
+    /// A frame has been turned away for lack of memory. `is_new` says that the flow did not wait before.
+    pub fn handle_no_room(&mut self, now: Time, flow: FlowId, is_new: bool) {
+        let new = || Box::new(Waiting { next_try: now + DELAY, ..Waiting::default() });
+        let waiting = self.waiting.get_or_insert_with(new);
+        waiting.line.extend(is_new.then_some(flow));
+        if waiting.to_tell.last() != Some(&flow) {
+            waiting.to_tell.push(flow);
+        }
+    }
+
+    /// The flows that should try again for memory now. Put back those that find none.
+    #[inline]
+    pub fn take_waiting(&mut self, now: Time) -> Option<Retry> {
+        let waiting = self.waiting.as_mut().filter(|it| now >= it.next_try)?;
+        waiting.next_try = now + DELAY;
+        Some(Retry { left: waiting.line.len(), failures: 0 })
+    }
+
+    pub fn next_waiting(&mut self, retry: &mut Retry) -> Option<FlowId> {
+        self.waiting.take_if(|it| it.line.is_empty());
+        retry.left = retry.left.checked_sub(1).filter(|_| retry.failures < MOST_FAILURES)?;
+        self.waiting.as_mut()?.line.pop_front()
+    }
+
+    pub fn put_back(&mut self, flow: FlowId, retry: &mut Retry) {
+        retry.failures += 1;
+        self.waiting.iter_mut().for_each(|waiting| waiting.line.push_back(flow));
     }
 
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.delayed_until
+        self.delayed_until.min(self.waiting.as_ref().map_or(Time::NEVER, |it| it.next_try))
+    }
+
+    /// The next flow whose sender should be told to wait.
+    #[inline]
+    pub fn poll_wait(&mut self) -> Option<FlowId> {
+        self.waiting.as_mut()?.to_tell.pop()
     }
 
     /// The flows whose credit should be sent now.
@@ -63,4 +115,10 @@ impl Credits {
         }
         self.due.drain(..)
     }
+}
+
+/// How far one look at the waiting flows has got.
+pub struct Retry {
+    left: usize,
+    failures: usize,
 }

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use super::transit::Transit;
+use super::room::SocketRoom;
 use crate::flow::budget::Budget;
-use crate::flow::{Fault, FlowDrops, Inbound, Outbound, Table};
+use crate::flow::{Fault, FlowDrops, Inbound, Logs, Outbound, SentSpan, Table, Transit};
 use crate::ledger::{DropReason, Ledger};
 use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 
-/// What one connection may hold in messages that are incomplete or out of order.
-pub const REASSEMBLY_BYTES: usize = 32 << 20;
+/// What a client may hold of messages that are incomplete, and of those that are unread.
+const CLIENT_REASSEMBLY_BYTES: u64 = 128 << 20;
+const CLIENT_UNREAD_BYTES: u64 = 1 << 30;
 
 pub struct Endpoint {
     /// The ends of hops, by the slot in their channel id.
@@ -21,9 +22,15 @@ pub struct Endpoint {
     pub ledger: Ledger,
     pub transit: Transit,
     pub outbox: Outbox,
-    pub reassembly: Budget,
-    /// The receive buffer of the owner's socket, as the kernel reports it.
-    pub socket_bytes: usize,
+    pub logs: Logs,
+    pub budget: Budget,
+    pub socket: SocketRoom,
+    /// The most that one connection packs in one flush.
+    pub flush_bytes: usize,
+    /// The bytes that have been packed, for an owner that bounds its work.
+    pub packed_bytes: usize,
+    /// Empty between flushes.
+    pub(super) spans: Vec<SentSpan>,
     /// The last time that the owner was held up, and ACKs may have lain unread.
     pub stall: Range<Time>,
     /// For the owner to drain after each call into a session.
@@ -37,6 +44,10 @@ pub enum Notice {
     Progressed,
     /// An outbound flow has sent its FLOW_CLOSE and is gone.
     Finished,
+    /// An inbound flow's next message has found no memory.
+    Waiting,
+    /// An inbound flow has given up the message whose start it had handed on.
+    Abandoned,
     /// An inbound flow's sender has broken a rule.
     Faulted(Fault),
     /// A flow has dropped messages, whose report is due at this time.
@@ -52,8 +63,12 @@ impl Default for Endpoint {
             ledger: Ledger::default(),
             transit: Transit::default(),
             outbox: Outbox::default(),
-            reassembly: Budget::new(REASSEMBLY_BYTES),
-            socket_bytes: usize::MAX,
+            logs: Logs::new(),
+            budget: Budget::new(CLIENT_REASSEMBLY_BYTES, CLIENT_UNREAD_BYTES, 0),
+            socket: SocketRoom::default(),
+            flush_bytes: usize::MAX,
+            packed_bytes: 0,
+            spans: Vec::new(),
             stall: Time::LONG_AGO..Time::LONG_AGO,
             notices: Vec::new(),
         }
@@ -61,9 +76,9 @@ impl Default for Endpoint {
 }
 
 impl Endpoint {
-    pub fn for_shard(reassembly_bytes: usize) -> Endpoint {
+    pub fn for_shard(budget: Budget, flush_bytes: usize) -> Endpoint {
         let (inbound, outbound) = (Table::dense(), Table::dense());
-        Endpoint { inbound, outbound, reassembly: Budget::new(reassembly_bytes), ..Self::default() }
+        Endpoint { inbound, outbound, budget, flush_bytes, ..Self::default() }
     }
 
     pub fn connection_of(&self, id: FlowId) -> Option<ConnectionId> {
@@ -75,15 +90,15 @@ impl Endpoint {
     pub fn drops_of(&mut self, id: FlowId) -> Option<&mut FlowDrops> {
         let inbound = self.inbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
         let outbound = self.outbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
-        inbound.map(|flow| &mut flow.drops).or(outbound.map(|flow| &mut flow.queue.drops))
+        inbound.map(|flow| &mut flow.drops).or(outbound.map(|flow| flow.cursor.drops_mut()))
     }
 
-    /// Counts a message that came in and went no further: for its flow too, if that is still open.
+    /// Counts messages that came in and went no further: for their flow too, if that is still open.
     #[cold]
-    pub fn count_inbound(&mut self, id: FlowId, reason: DropReason) {
+    pub fn count_inbound(&mut self, id: FlowId, reason: DropReason, count: u64) {
         let flow = self.inbound.get_mut(id.channel.slot()).filter(|flow| flow.id == id);
-        let Some(flow) = flow else { return self.ledger.count(reason) };
-        flow.drops.count(&mut self.ledger, reason, 1);
+        let Some(flow) = flow else { return self.ledger.drops.add(reason, count) };
+        flow.drops.count(&mut self.ledger, reason, count);
         if let Some(due) = flow.drops.poll_schedule() {
             self.notices.push((flow.connection, id, Notice::Dropped(due)));
         }

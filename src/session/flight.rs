@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::congestion::Congestion;
+use super::congestion::{Congestion, Sample};
+use super::mtu::Mtu;
 use crate::flow::Span;
 use crate::time::Time;
 use crate::wire::frame::FlowId;
@@ -17,6 +18,9 @@ const ACK_SPACING_DATAGRAMS: u32 = 256;
 /// Random loss is likelier than a dead link at first, so probes slow down only after this many.
 const EAGER_PROBES: u32 = 4;
 const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
+/// How long a link counts as lossy after a loss, and for how many datagrams a new one does.
+const LOSS_MEMORY: Duration = Duration::from_secs(30);
+const FIRST_DATAGRAMS: u64 = 64;
 const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
@@ -40,12 +44,34 @@ struct Datagram {
     /// Zero once its outcome is known.
     bytes: u16,
     ack_wanted: bool,
-    frame_count: u8,
+    is_mtu_probe: bool,
+    frame_count: u16,
     first_frame: u32,
+    /// The low bits of all that had been sent, with it.
+    total_bytes: u32,
+}
+
+/// What is special about the last of the datagrams that are sealed together.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tail {
+    Plain,
+    AsksForAck,
+    MtuProbe,
+}
+
+/// What an ACK is judged by.
+pub struct AckTimes {
+    pub now: Time,
+    pub hub_now: Time,
+    /// Round trips of datagrams that were sent before this are ignored.
+    pub trusted: Time,
+    /// When this end was last held up, and ACKs may have lain unread.
+    pub stall: Range<Time>,
 }
 
 pub struct Flight {
     pub congestion: Congestion,
+    pub mtu: Mtu,
     datagrams: VecDeque<Datagram>,
     /// With the number of the datagram among those being packed, until it is sealed.
     frames: VecDeque<(FlowId, SentFrame, u32)>,
@@ -57,14 +83,17 @@ pub struct Flight {
     last_asked: Time,
     probes: u32,
     acknowledged_end: u64,
+    last_loss: Time,
     pub sent_datagrams: u64,
     pub lost_datagrams: u64,
 }
 
 impl Flight {
-    pub fn new(congestion: Congestion) -> Flight {
+    pub fn new(congestion: Congestion, mtu: Mtu) -> Flight {
         Flight {
             congestion,
+            mtu,
+            last_loss: Time::LONG_AGO,
             datagrams: VecDeque::new(),
             frames: VecDeque::new(),
             frames_start: 0,
@@ -81,8 +110,14 @@ impl Flight {
     }
 
     #[inline]
-    pub fn allowance(&self, now: Time) -> usize {
-        if self.is_full() { 0 } else { self.congestion.allowance(now) }
+    pub fn allowance(&self, now: Time, overdraft: u32) -> usize {
+        if self.is_full() { 0 } else { self.congestion.allowance(now, overdraft) }
+    }
+
+    /// Whether it has lost datagrams lately, or has had no chance to.
+    #[inline]
+    pub fn may_be_lossy(&self, now: Time) -> bool {
+        self.sent_datagrams < FIRST_DATAGRAMS || now < self.last_loss + LOSS_MEMORY
     }
 
     /// The oldest record, and the place of the next.
@@ -104,15 +139,6 @@ impl Flight {
     /// Notes what went into the `packed`th of the datagrams that are not sealed yet.
     #[inline]
     pub fn record_frame(&mut self, packed: u32, flow: FlowId, frame: SentFrame) {
-        let frames_end = self.frames_start.wrapping_add(self.frames.len() as u32);
-        if self.frames_sealed != frames_end
-            && let Some((last_flow, SentFrame::Data(last), last_packed)) = self.frames.back_mut()
-            && let SentFrame::Data(span) = frame
-            && (*last_flow, *last_packed) == (flow, packed)
-            && last.absorb(span)
-        {
-            return;
-        }
         self.frames.push_back((flow, frame, packed));
     }
 
@@ -124,16 +150,16 @@ impl Flight {
         now: Time,
         packed: u32,
         bytes: usize,
-        probe: bool,
+        tail: Tail,
         seal: impl FnOnce(bool) -> u64,
     ) {
         let first_frame = self.frames_sealed;
         let unsealed = self.frames.range(first_frame.wrapping_sub(self.frames_start) as usize..);
-        let frame_count = unsealed.take_while(|frame| frame.2 == packed).count() as u8;
+        let frame_count = unsealed.take_while(|frame| frame.2 == packed).count() as u16;
         self.frames_sealed = first_frame.wrapping_add(frame_count.into());
         let is_ack_due = self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
             || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS;
-        let ack_wanted = probe || frame_count > 0 || is_ack_due;
+        let ack_wanted = tail != Tail::Plain || frame_count > 0 || is_ack_due;
         if ack_wanted {
             (self.unasked_bytes, self.unasked_datagrams, self.last_asked) = (0, 0, now);
             self.awaited_acks += 1;
@@ -142,42 +168,51 @@ impl Flight {
             self.unasked_datagrams += 1;
         }
         let (counter, bytes) = (seal(ack_wanted), bytes as u16);
-        let datagram = Datagram { counter, sent: now, bytes, ack_wanted, frame_count, first_frame };
-        self.datagrams.push_back(datagram);
+        self.datagrams.push_back(Datagram {
+            counter,
+            sent: now,
+            bytes,
+            ack_wanted,
+            is_mtu_probe: tail == Tail::MtuProbe,
+            frame_count,
+            first_frame,
+            total_bytes: self.congestion.handle_sent(now, bytes.into()) as u32,
+        });
         self.sent_datagrams += 1;
-        self.congestion.handle_sent(now, bytes.into());
     }
 
-    /// False if the ACK is malformed. Round trips of datagrams sent before `trusted` are ignored.
-    pub fn handle_ack(
-        &mut self,
-        now: Time,
-        body: &[u8],
-        trusted: Time,
-        stall: Range<Time>,
-        report: &mut Report,
-    ) -> bool {
+    /// False if the ACK is malformed.
+    pub fn handle_ack(&mut self, times: AckTimes, body: &[u8], report: &mut Report) -> bool {
+        let AckTimes { now, hub_now, trusted, stall } = times;
         let Some((ack, ranges)) = Ack::parse(body) else { return false };
-        let asked_by = self.index_of(ack.asked_by.get());
-        let timed = self.datagrams.get(asked_by).filter(|datagram| {
+        let timed = self.datagrams.get(self.index_of(ack.asked_by.get())).filter(|datagram| {
             datagram.counter == ack.asked_by.get() && datagram.bytes > 0 && datagram.sent >= trusted
         });
-        let timed = timed.map(|datagram| datagram.sent);
-        for range in ranges {
-            for index in self.index_of(*range.start())..self.index_of(range.end() + 1) {
+        let delay = Duration::from_micros(ack.delay_micros.get().into());
+        // A long delay is measured on the peer's clock, and its error would pass for a short trip.
+        if let Some(&Datagram { sent, total_bytes, .. }) = timed
+            && delay <= MAX_ACK_DELAY.min(now.since(sent))
+        {
+            let all = self.congestion.sent_bytes();
+            let total_bytes = all - u64::from((all as u32).wrapping_sub(total_bytes));
+            let sample = Sample { sent, round_trip: now.since(sent) - delay, total_bytes };
+            self.congestion.handle_sample(
+                now,
+                hub_now,
+                sample,
+                stall.end.since(stall.start.max(sent)),
+            );
+        }
+        // An ACK repeats what earlier ones said, and the oldest of its runs say nothing new.
+        let oldest = self.datagrams.front().map_or(u64::MAX, |datagram| datagram.counter);
+        for range in ranges.take_while(|range| *range.end() >= oldest) {
+            let (start, end) = (self.index_of(*range.start()), self.index_of(range.end() + 1));
+            for index in start..end {
                 self.acknowledged_end =
                     self.acknowledged_end.max(self.datagrams[index].counter + 1);
-                if self.settle(index, Outcome::Acknowledged, report) {
+                if self.settle(now, index, Outcome::Acknowledged, report) {
                     self.probes = 0;
                 }
-            }
-        }
-        if let Some(sent) = timed {
-            let delay = Duration::from_micros(ack.delay_micros.get().into());
-            // A long delay is measured on the peer's clock, and its error would pass for a short trip.
-            if delay <= MAX_ACK_DELAY.min(now.since(sent)) {
-                let stalled = stall.end.since(stall.start.max(sent));
-                self.congestion.handle_round_trip(now, sent, now.since(sent) - delay, stalled);
             }
         }
         self.detect_losses(now, report);
@@ -193,11 +228,12 @@ impl Flight {
                 break;
             }
             let frame_count = oldest.frame_count;
-            self.settle(0, Outcome::Lost, report);
+            self.settle(now, 0, Outcome::Lost, report);
             self.datagrams.pop_front();
             self.frames.drain(..usize::from(frame_count));
             self.frames_start = self.frames_start.wrapping_add(frame_count.into());
         }
+        self.congestion.update(now);
     }
 
     #[inline]
@@ -242,9 +278,9 @@ impl Flight {
     }
 
     /// False if its outcome was known already.
-    fn settle(&mut self, index: usize, outcome: Outcome, report: &mut Report) -> bool {
+    fn settle(&mut self, now: Time, index: usize, outcome: Outcome, report: &mut Report) -> bool {
         let datagram = &mut self.datagrams[index];
-        let bytes = u32::from(std::mem::take(&mut datagram.bytes));
+        let bytes = std::mem::take(&mut datagram.bytes);
         if bytes == 0 {
             return false;
         }
@@ -254,12 +290,16 @@ impl Flight {
         {
             report(flow, frame, outcome);
         }
-        match outcome {
-            Outcome::Acknowledged => self.congestion.handle_acknowledged(bytes),
-            Outcome::Lost => {
-                self.lost_datagrams += 1;
-                self.congestion.handle_lost(bytes);
-            }
+        let is_lost = outcome == Outcome::Lost;
+        if datagram.is_mtu_probe {
+            self.congestion.forget(bytes.into());
+            self.mtu.handle_probe(now, bytes, is_lost);
+            return true;
+        }
+        self.congestion.handle_outcome(now, datagram.sent, bytes.into(), is_lost);
+        self.mtu.handle_outcome(datagram.counter, bytes, is_lost);
+        if is_lost {
+            (self.lost_datagrams, self.last_loss) = (self.lost_datagrams + 1, now);
         }
         true
     }

@@ -1,7 +1,6 @@
 //! One connection: sealing, liveness, clock sync, acknowledgement, and packing by priority.
 //! The hub and the client run the same code, and differ only in who sends heartbeats.
 
-mod clock;
 mod congestion;
 mod credit;
 mod endpoint;
@@ -9,23 +8,25 @@ mod flight;
 pub mod handshake;
 pub mod keys;
 mod liveness;
-mod packer;
+mod mtu;
 mod receive;
 pub mod replay;
 mod roaming;
+mod room;
 mod scheduler;
 mod send;
-mod transit;
+mod slots;
+mod streams;
 
 use std::time::Duration;
 
-pub use clock::HubClock;
-pub use endpoint::{Endpoint, Notice, REASSEMBLY_BYTES};
+pub use crate::flow::HubClock;
+pub use endpoint::{Endpoint, Notice};
 pub use liveness::ConnectionState;
 pub use receive::{Arrival, Opened};
 
-use crate::flow::budget::Budget;
-use crate::flow::{Ending, Inbound, Outbound};
+use crate::flow::budget::Share;
+use crate::flow::{Ending, FlowKind, Outbound};
 use crate::net::{Path, Route};
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose, MAX_REQUEST_BYTES};
@@ -33,19 +34,24 @@ use crate::wire::datagram::ConnectionId;
 use crate::wire::features::{Feature, Features};
 use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::hello::{Farewell, Timers};
+use crate::wire::packer::Packer;
 use crate::wire::signal::PathToken;
 use congestion::Congestion;
 use credit::Credits;
 use flight::Flight;
 use keys::{Opener, Sealer, Secrets};
 use liveness::{HeartbeatTimer, Liveness};
-use packer::Packer;
+use mtu::Mtu;
 use replay::ReplayWindow;
 use roaming::Challenge;
+use room::Usage;
 use scheduler::Scheduler;
+use streams::{ReceiveStreams, stream_for};
 
 /// The hub's guess at a round trip until it has measured one.
 const FIRST_ROUND_TRIP: Duration = Duration::from_millis(10);
+/// A call's head comes on top of the largest message.
+const MAX_CALL_BYTES: usize = MAX_MESSAGE_BYTES + 4096;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The fields that each incoming datagram touches come first, to share cache lines.
@@ -60,6 +66,7 @@ pub struct Session {
     liveness: Liveness,
     clock: HubClock,
     side: Side,
+    usage: Usage,
     opener: Opener,
     replay: ReplayWindow,
 
@@ -78,9 +85,9 @@ pub struct Session {
     scheduler: Scheduler,
     flight: Flight,
     sealer: Sealer,
-    control: Box<Inbound>,
+    streams: ReceiveStreams,
     credits: Credits,
-    reassembly: Budget,
+    memory: Share,
     reassembling: Vec<FlowId>,
     next_sweep: Time,
 }
@@ -158,6 +165,13 @@ impl Session {
         // A hub's listings are longer than anything that a client has to say.
         let max_control_bytes =
             if faces_hub(&side, &route) { MAX_MESSAGE_BYTES } else { MAX_REQUEST_BYTES };
+        let max_call_bytes =
+            if features.has(Feature::CallPayloads) { MAX_CALL_BYTES } else { max_control_bytes };
+        let streams = match features.has(Feature::CallStreams) {
+            true => ReceiveStreams::new(id, max_control_bytes, Some(max_call_bytes)),
+            false => ReceiveStreams::new(id, max_call_bytes, None),
+        };
+        let mtu = Mtu::new(!features.has(Feature::AnySize));
         Session {
             id,
             needs_flush: hub_clock.is_some(),
@@ -167,6 +181,7 @@ impl Session {
             liveness: Liveness::new(now, timers),
             clock: hub_clock.unwrap_or(HubClock::OWN),
             side,
+            usage: Usage::default(),
             opener: Opener::new(secrets),
             replay: ReplayWindow::default(),
             last_ack_request: AckRequest { counter: u64::MAX, came: now },
@@ -180,11 +195,11 @@ impl Session {
             paced: Packer::default(),
             held_back: false,
             scheduler: Scheduler::new(id),
-            flight: Flight::new(Congestion::new(now, round_trip)),
+            flight: Flight::new(Congestion::new(now, round_trip), mtu),
             sealer: Sealer::new(secrets),
-            control: Box::new(Inbound::control(id, max_control_bytes)),
+            streams,
             credits: Credits::default(),
-            reassembly: Budget::new(REASSEMBLY_BYTES),
+            memory: Share::default(),
             reassembling: Vec::new(),
             next_sweep: Time::NEVER,
         }
@@ -232,10 +247,28 @@ impl Session {
         self.needs_flush
     }
 
-    /// The summed backlog of its outbound flows and its control stream.
+    /// The summed backlog of its outbound flows and its control streams.
     #[inline]
     pub fn backlog(&self) -> u64 {
-        self.scheduler.backlog()
+        use FlowKind::*;
+        [Command, BestEffort, Reliable, Control].map(|kind| self.backlog_of(kind)).iter().sum()
+    }
+
+    #[inline]
+    pub fn backlog_of(&self, kind: FlowKind) -> u64 {
+        self.scheduler.backlog(kind)
+    }
+
+    /// When the other end last confirmed reliable data, or first had some to confirm.
+    #[inline]
+    pub fn last_progress(&self) -> Time {
+        self.scheduler.last_progress
+    }
+
+    /// The socket could not send one of its datagrams in one piece.
+    pub fn handle_too_large(&mut self, now: Time, bytes: usize) {
+        self.flight.mtu.handle_too_large(now, bytes);
+        self.needs_flush = true;
     }
 
     /// As the client last measured it.
@@ -283,17 +316,21 @@ impl Session {
     }
 
     pub fn release(mut self, now: Time, endpoint: &mut Endpoint) {
-        self.with_inbound(now, FlowId::CONTROL, endpoint, |flow, intake| flow.close(None, intake));
+        for stream in self.streams.ids() {
+            self.with_inbound(now, stream, endpoint, |flow, intake| flow.close(None, intake));
+        }
     }
 
-    /// Queues a control message, and returns the position that confirms it.
+    /// Queues a control message. Unless it is part of a call, gives the position that confirms it.
     pub fn send_control(&mut self, now: Time, flow: FlowId, message: &Control) -> u64 {
         self.send_encoded_control(now, message.encode(flow))
     }
 
     pub fn send_encoded_control(&mut self, now: Time, message: Vec<u8>) -> u64 {
         self.needs_flush = true;
-        self.scheduler.push_control(now, message)
+        let stream =
+            if self.has(Feature::CallStreams) { stream_for(&message) } else { FlowId::CONTROL };
+        self.scheduler.push_control(now, stream, message)
     }
 
     /// Tells the other end what one of this connection's flows has dropped since its last report.
@@ -307,21 +344,26 @@ impl Session {
 
     /// How many control messages the other end is known to have.
     pub fn control_confirmed(&self) -> u64 {
-        self.scheduler.control_log().confirmed_position()
+        self.scheduler.control_cursor().needs()
     }
 
     pub fn control_queued(&self) -> u64 {
-        self.scheduler.control_log().end_position()
+        self.scheduler.control_cursor().own_end()
+    }
+
+    /// Whether the other end has all control messages, calls included.
+    pub fn is_control_confirmed(&self) -> bool {
+        self.backlog_of(FlowKind::Control) == 0
     }
 
     /// Whether a long control message is coming in, behind which any other has to wait.
     pub fn is_receiving_control(&self) -> bool {
-        self.control.is_holding()
+        self.streams.first().is_holding()
     }
 
     /// Adds a flow, which holds its messages until it is activated.
-    pub fn add_outbound(&mut self, flow: Outbound, endpoint: &mut Endpoint) {
-        self.scheduler.add(flow, endpoint);
+    pub fn add_outbound(&mut self, now: Time, flow: Outbound, endpoint: &mut Endpoint) {
+        self.scheduler.add(now, flow, endpoint);
     }
 
     /// Lets data start, where the other end is known to be ready for it.
@@ -344,8 +386,14 @@ impl Session {
     }
 
     /// Takes a flow out at once, with whatever it holds.
-    pub fn remove_outbound(&mut self, flow: FlowId, endpoint: &mut Endpoint) -> Option<Outbound> {
-        self.scheduler.remove(flow, &mut endpoint.outbound)
+    pub fn remove_outbound(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        endpoint: &mut Endpoint,
+    ) -> Option<Outbound> {
+        self.needs_flush = true;
+        self.scheduler.remove(now, flow, endpoint)
     }
 
     /// Frees a flow. `final_sequence` is its sender's.
@@ -362,12 +410,29 @@ impl Session {
         Some(ending)
     }
 
-    /// Says how much of a reliable inbound flow is still unconsumed, which sets its credit.
-    pub fn set_backlog(&mut self, now: Time, flow: FlowId, backlog: u64, endpoint: &mut Endpoint) {
-        if let Some(inbound) =
-            receive::find(self.id, &mut self.control, &mut endpoint.inbound, flow)
-        {
-            self.needs_flush |= self.credits.update(now, inbound, backlog);
+    /// Says how much of a reliable inbound flow is still unconsumed, which sets its credit. Its
+    /// sender is let no further than `most_ahead` beyond what has come.
+    pub fn set_backlog(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        backlog: u64,
+        most_ahead: u64,
+        endpoint: &mut Endpoint,
+    ) {
+        let round_trip = self.round_trip();
+        self.with_inbound(now, id, endpoint, |flow, intake| {
+            flow.set_backlog(backlog, round_trip, intake)
+        });
+        if let Some(flow) = receive::find(self.id, &mut self.streams, &mut endpoint.inbound, id) {
+            self.needs_flush |= self.credits.update(now, flow, most_ahead);
+        }
+    }
+
+    /// The same for all the control streams.
+    pub fn set_control_backlog(&mut self, now: Time, backlog: u64, endpoint: &mut Endpoint) {
+        for stream in self.streams.ids() {
+            self.set_backlog(now, stream, backlog, u64::MAX, endpoint);
         }
     }
 }

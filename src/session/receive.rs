@@ -4,41 +4,34 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::flight::{Outcome, Report, SentFrame};
+use super::flight::{AckTimes, Outcome, Report, SentFrame};
 use super::roaming::Challenge;
+use super::streams::ReceiveStreams;
 use super::{
     AckRequest, ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side,
 };
-use crate::flow::budget::Budgets;
-use crate::flow::{FlowKind, Inbound, Intake, Item, Message, Outbound, Payload, Table, Verdict};
+use crate::flow::budget::Memory;
+use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Table, Verdict};
 use crate::ledger::DropReason;
-use crate::net::Route;
+use crate::net::{MAX_DATAGRAM_BYTES, Route};
 use crate::time::Time;
-use crate::wire::datagram::{Ask, ConnectionId, Header, MAX_FRAMES_BYTES};
+use crate::wire::datagram::{Ask, ConnectionId, Header};
 use crate::wire::expand;
-use crate::wire::frame::{self, ChannelId, FlowId, Frame, Frames, Kind};
+use crate::wire::features::Feature;
+use crate::wire::frame::{self, FlowId, Frame, Frames, Kind};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
 
-const MOST_FRAMES: u64 = (MAX_FRAMES_BYTES / frame::HEADER_BYTES) as u64;
+const MOST_FRAMES: u64 = (MAX_DATAGRAM_BYTES / frame::HEADER_BYTES) as u64;
 
 /// An authentic datagram, part of the way through its frames.
 pub struct Opened<'a> {
     frames: Frames<'a>,
-    now: Time,
-    hub_now: Time,
+    clocks: Clocks,
     route: Route,
     counter: u64,
     /// A flow that may hold items whose turn has now come.
     draining: Option<FlowId>,
-}
-
-impl Opened<'_> {
-    #[inline]
-    fn origin(&self, frame: Frame) -> Time {
-        let origin = frame.header.origin(self.hub_now);
-        self.now.plus_nanos(origin.nanos().saturating_sub(self.hub_now.nanos()))
-    }
 }
 
 pub enum Arrival<'a> {
@@ -51,10 +44,13 @@ impl<'a> Arrival<'a> {
     #[inline]
     fn new(flow: FlowId, item: Item<'a>) -> Arrival<'a> {
         match item {
-            item if flow != FlowId::CONTROL => Arrival::Data(flow, item),
-            Item::Message(message) => Arrival::Control(message.origin, message.payload),
+            item if !flow.is_stream() => Arrival::Data(flow, item),
+            Item::Run(_, run) => {
+                let origin = run.messages().next().map_or(Time::LONG_AGO, |message| message.0);
+                Arrival::Control(origin, run.bytes)
+            }
             // The control stream has no gaps, so its owner will count this as malformed.
-            _ => Arrival::Control(Time::LONG_AGO, Payload::Borrowed(&[])),
+            _ => Arrival::Control(Time::LONG_AGO, Payload::EMPTY),
         }
     }
 }
@@ -91,8 +87,9 @@ impl Session {
         if !self.is_connected() || (route != self.route && is_newest) {
             self.validate_path(now, route, length);
         }
-        let hub_now = self.clock.latest_hub(now);
-        Ok(Opened { frames: Frames(frames), now, hub_now, route, counter, draining: None })
+        self.usage.new_bytes = self.usage.new_bytes.saturating_add(length as u32);
+        let clocks = Clocks { now, hub_now: self.clock.latest_hub(now) };
+        Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None })
     }
 
     /// As [`open`](Session::open), for a peer that numbers the flows in its own way.
@@ -103,34 +100,12 @@ impl Session {
         datagram: &'a mut [u8],
         own_id: impl Fn(FlowId) -> FlowId,
     ) -> Result<Opened<'a>, DropReason> {
-        let Opened { frames, hub_now, route, counter, .. } =
+        let Opened { frames, clocks, route, counter, .. } =
             self.open(now, self.route, header, datagram)?;
         let length = frames.0.len();
         let frames = &mut datagram[crate::wire::datagram::HEADER_BYTES..][..length];
         frame::renumber(frames, own_id);
-        Ok(Opened { frames: Frames(frames), now, hub_now, route, counter, draining: None })
-    }
-
-    /// A short cut for nearly every frame, to try before [`next_arrival`](Session::next_arrival).
-    /// It stays in registers, where an [`Arrival`] is copied through memory several times.
-    #[inline(always)]
-    pub fn next_on_fast_path<'a>(
-        &mut self,
-        opened: &mut Opened<'a>,
-        endpoint: &mut Endpoint,
-    ) -> Option<(FlowId, Message<'a>)> {
-        let mut rest = Frames(opened.frames.0);
-        let frame = rest.next()?.ok()?;
-        let flow = frame.header.flow();
-        if flow == FlowId::CONTROL || opened.draining.is_some() || !self.is_connected() {
-            return None;
-        }
-        let inbound = find(self.id, &mut self.control, &mut endpoint.inbound, flow)?;
-        let origin = opened.origin(frame);
-        let sequence = inbound.try_fast_path(frame, origin, opened.now)?;
-        opened.frames = rest;
-        endpoint.ledger.received += 1;
-        Some((flow, Message { sequence, origin, payload: Payload::Borrowed(frame.body) }))
+        Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None })
     }
 
     /// Gives `prefetch` an address in each cache line that opening a datagram will read.
@@ -156,62 +131,59 @@ impl Session {
     ) -> Option<Arrival<'a>> {
         loop {
             if let Some(flow) = opened.draining {
-                match self.with_inbound(opened.now, flow, endpoint, Inbound::poll_held).flatten() {
+                let now = opened.clocks.now;
+                match self.with_inbound(now, flow, endpoint, Inbound::poll_held).flatten() {
                     Some(item) => return Some(Arrival::new(flow, item)),
                     None => opened.draining = None,
                 }
             }
-            let Some(frame) = opened.frames.next() else {
-                // A client handles control messages as they come, so their credit is due at once.
-                if matches!(self.side, Side::Client(_)) {
-                    self.needs_flush |= self.credits.update(opened.now, &mut self.control, 0);
-                }
-                return None;
-            };
-            let Ok(frame) = frame else {
+            let bytes = opened.frames.0;
+            let Ok(frame) = opened.frames.next()? else {
                 endpoint.ledger.count(DropReason::MalformedFrame);
                 return None;
             };
             let flow = frame.header.flow();
             let is_for_inbound = match frame.header.kind() {
                 Some(Kind::FlowData | Kind::FlowSkip) => true,
-                Some(Kind::FlowCredit) => false,
-                _ => flow.channel != ChannelId::CONTROL,
+                Some(Kind::FlowCredit | Kind::FlowWait) => false,
+                _ => !flow.is_stream(),
             };
             if !is_for_inbound {
                 if self.handle_signal(frame, opened, endpoint).is_none() {
                     endpoint.ledger.count(DropReason::MalformedFrame);
                 }
-            } else if let Some(item) = self.handle_flow_frame(frame, opened, endpoint) {
+            } else if let Some(item) = self.handle_flow_frames((frame, bytes), opened, endpoint) {
                 return Some(Arrival::new(flow, item));
             }
         }
     }
 
     #[inline]
-    fn handle_flow_frame<'a>(
+    fn handle_flow_frames<'a>(
         &mut self,
-        frame: Frame<'a>,
+        first: (Frame<'a>, &'a [u8]),
         opened: &mut Opened<'a>,
         endpoint: &mut Endpoint,
     ) -> Option<Item<'a>> {
-        let id = frame.header.flow();
-        let (now, origin) = (opened.now, opened.origin(frame));
+        let (id, now) = (first.0.header.flow(), opened.clocks.now);
         let is_newest = opened.counter + 1 == self.replay.end();
-        let handled = self.with_inbound(now, id, endpoint, |flow, intake| {
+        let (mut needs_watching, mut waiting) = (false, [false; 2]);
+        let verdict = self.with_inbound(now, id, endpoint, |flow, intake| {
             intake.is_newest = is_newest;
-            let verdict = flow.handle_frame(frame, origin, intake);
+            let was_waiting = flow.is_waiting();
+            let verdict = flow.handle_frames(first, &mut opened.frames, opened.clocks, intake);
             opened.draining = flow.is_holding().then_some(id);
-            (verdict, flow.is_holding() && !std::mem::replace(&mut flow.watched, true))
+            needs_watching = flow.is_holding() && !std::mem::replace(&mut flow.watched, true);
+            waiting = [was_waiting, flow.is_waiting()];
+            verdict
         });
-        let (verdict, needs_watching) =
-            handled.unwrap_or_else(|| (self.turn_away(id, endpoint), false));
         if needs_watching {
-            self.reassembling.push(id);
-            self.next_sweep = self.next_sweep.min(now + SWEEP_INTERVAL);
-            self.needs_flush = true;
+            self.watch(now, id);
         }
-        match verdict {
+        if waiting != [false; 2] {
+            self.handle_waiting(now, id, waiting, endpoint);
+        }
+        match verdict.unwrap_or_else(|| self.turn_away(id, endpoint)) {
             Verdict::Ready(item) => return Some(item),
             Verdict::Absorbed => {}
             Verdict::Deferred => {
@@ -220,6 +192,51 @@ impl Session {
             }
         }
         None
+    }
+
+    fn watch(&mut self, now: Time, id: FlowId) {
+        self.reassembling.push(id);
+        self.next_sweep = self.next_sweep.min(now + SWEEP_INTERVAL);
+        self.needs_flush = true;
+    }
+
+    /// Takes whether a flow waited for memory before a frame, and whether it does after it.
+    #[cold]
+    fn handle_waiting(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        [was, is]: [bool; 2],
+        endpoint: &mut Endpoint,
+    ) {
+        self.needs_flush = true;
+        match is {
+            true => self.credits.handle_no_room(now, id, !was),
+            false => self.credits.repeat(id),
+        }
+        if is && !was {
+            endpoint.notices.push((self.id, id, Notice::Waiting));
+        }
+    }
+
+    /// Lets the flows go on that waited for memory, and now find some.
+    #[inline]
+    pub(super) fn resume_waiting(&mut self, now: Time, endpoint: &mut Endpoint) {
+        let Some(mut retry) = self.credits.take_waiting(now) else { return };
+        while let Some(id) = self.credits.next_waiting(&mut retry) {
+            let resumed = self.with_inbound(now, id, endpoint, |flow, intake| {
+                let is_resumed = flow.try_resume(intake);
+                (is_resumed, flow.is_holding() && !std::mem::replace(&mut flow.watched, true))
+            });
+            let Some((is_resumed, needs_watching)) = resumed else { continue };
+            match is_resumed {
+                true => self.credits.repeat(id),
+                false => self.credits.put_back(id, &mut retry),
+            }
+            if needs_watching {
+                self.watch(now, id);
+            }
+        }
     }
 
     /// The datagram goes unacknowledged, or a reliable sender would think its data delivered.
@@ -243,7 +260,7 @@ impl Session {
         endpoint: &mut Endpoint,
         act: impl FnOnce(&mut Inbound, &mut Intake) -> R,
     ) -> Option<R> {
-        let flow = find(self.id, &mut self.control, &mut endpoint.inbound, id)?;
+        let flow = find(self.id, &mut self.streams, &mut endpoint.inbound, id)?;
         let mut intake = Intake {
             now,
             connected: self.liveness.is_connected(),
@@ -251,11 +268,7 @@ impl Session {
             most_messages: self.replay.end().saturating_mul(MOST_FRAMES),
             last_loss: self.last_loss,
             ledger: &mut endpoint.ledger,
-            budgets: Budgets {
-                connection: &mut self.reassembly,
-                endpoint: &mut endpoint.reassembly,
-                for_commands: flow.kind == FlowKind::Command,
-            },
+            memory: Memory { share: &mut self.memory, budget: &mut endpoint.budget },
         };
         let result = act(flow, &mut intake);
         if let Some(fault) = flow.take_fault() {
@@ -274,22 +287,32 @@ impl Session {
         opened: &Opened,
         endpoint: &mut Endpoint,
     ) -> Option<()> {
-        let now = opened.now;
+        let Clocks { now, hub_now } = opened.clocks;
         self.needs_flush = true;
         match (frame.header.kind()?, &mut self.side) {
             (Kind::Ack, _) => {
+                if self.has(Feature::SocketRoom) {
+                    self.flight.congestion.set_receiver_room(frame.header.room());
+                }
                 let (trusted, stall) = (self.liveness.since(), endpoint.stall.clone());
+                let times = AckTimes { now, hub_now, trusted, stall };
                 self.settle(now, endpoint, |flight, report| {
-                    flight.handle_ack(now, frame.body, trusted, stall, report)
+                    flight.handle_ack(times, frame.body, report)
                 })
                 .then_some(())?;
             }
-            (Kind::FlowCredit, _) => {
-                let limit = Credit::read_from_bytes(frame.body).ok()?.get();
-                let flow = frame.header.flow();
-                let raise = |flow: &mut Outbound| flow.queue.with_log(|it| it.raise_credit(limit));
-                if self.scheduler.change(flow, &mut endpoint.outbound, raise).is_none()
-                    && let Some(own) = find(self.id, &mut self.control, &mut endpoint.inbound, flow)
+            (kind @ (Kind::FlowCredit | Kind::FlowWait), _) => {
+                let limit = match kind {
+                    Kind::FlowCredit => Some(Credit::read_from_bytes(frame.body).ok()?.get()),
+                    _ => None,
+                };
+                let id = frame.header.flow();
+                let changed = self.scheduler.change(now, id, endpoint, |flow, _, _| match limit {
+                    Some(limit) => flow.cursor.handle_credit(limit),
+                    None => flow.cursor.handle_wait(now),
+                });
+                if changed.is_none()
+                    && let Some(own) = find(self.id, &mut self.streams, &mut endpoint.inbound, id)
                 {
                     own.drops.count(&mut endpoint.ledger, DropReason::WrongType, 1);
                 }
@@ -337,10 +360,10 @@ impl Session {
                 self.scheduler.handle_acknowledged(now, flow, span, endpoint);
             }
             (SentFrame::Data(span), Outcome::Lost) => {
-                let resend = |flow: &mut Outbound| flow.queue.with_log(|it| it.handle_lost(span));
-                self.scheduler.change(flow, &mut endpoint.outbound, resend);
+                self.scheduler
+                    .change(now, flow, endpoint, |flow, _, _| flow.cursor.handle_lost(span));
             }
-            (SentFrame::Credit, Outcome::Lost) => self.credits.handle_lost(flow),
+            (SentFrame::Credit, Outcome::Lost) => self.credits.repeat(flow),
             (SentFrame::Credit, Outcome::Acknowledged) => {}
         })
     }
@@ -367,6 +390,7 @@ impl Session {
             && new.remote.ip() != old.remote.ip()
         {
             self.flight.congestion.handle_new_path(now);
+            self.flight.mtu.handle_new_path();
         }
         self.route = route;
         self.liveness.handle_confirmed(now, challenge.started);
@@ -377,16 +401,17 @@ impl Session {
     pub(super) fn sweep(&mut self, now: Time, endpoint: &mut Endpoint) {
         let mut reassembling = std::mem::take(&mut self.reassembling);
         reassembling.retain(|&id| {
-            let is_watched = self.with_inbound(now, id, endpoint, |flow, intake| {
-                flow.sweep(intake);
+            let swept = self.with_inbound(now, id, endpoint, |flow, intake| {
+                let has_abandoned = flow.sweep(intake);
                 flow.watched = flow.is_holding();
-                flow.watched
+                (flow.watched, has_abandoned)
             });
-            is_watched == Some(true)
+            let (is_watched, has_abandoned) = swept.unwrap_or_default();
+            endpoint.notices.extend(has_abandoned.then_some((self.id, id, Notice::Abandoned)));
+            is_watched
         });
         self.reassembling = reassembling;
-        let again =
-            self.scheduler.sweep(now, &mut endpoint.outbound) || !self.reassembling.is_empty();
+        let again = self.scheduler.sweep(now, endpoint) || !self.reassembling.is_empty();
         if !again {
             self.flight.trim();
             self.sealer.rest();
@@ -399,12 +424,12 @@ impl Session {
 #[inline]
 pub(super) fn find<'a>(
     connection: ConnectionId,
-    control: &'a mut Inbound,
+    streams: &'a mut ReceiveStreams,
     flows: &'a mut Table<Inbound>,
     id: FlowId,
 ) -> Option<&'a mut Inbound> {
-    if id == FlowId::CONTROL {
-        return Some(control);
+    if id.is_stream() {
+        return streams.get_mut(id);
     }
     flows.get_mut(id.channel.slot()).filter(|flow| flow.id == id && flow.connection == connection)
 }

@@ -2,58 +2,93 @@
 
 use zerocopy::IntoBytes;
 
-use super::flight::SentFrame;
+use super::flight::{SentFrame, Tail};
 use super::liveness::HeartbeatTimer;
-use super::packer::Packer;
-use super::scheduler::{Lane, note_drops};
-use super::{
-    AckRequest, ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub, receive,
-};
+use super::scheduler::Lane;
+use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub, receive};
 use crate::cache::prefetch_value;
-use crate::flow::{Body, FlowKind, FlowState, Outbound, Payload, SendQueue, Times};
-use crate::net::Outbox;
+use crate::flow::{Cursor, FlowKind, FlowState, Link, Logs, Run, SentSpan, Writer};
+use crate::ledger::Ledger;
+use crate::net::{BASE_DATAGRAM_BYTES, Outbox, Route};
 use crate::time::Time;
 use crate::wire::datagram::Ask;
 use crate::wire::features::Feature;
-use crate::wire::frame::{FlowId, Header, Kind, MAX_BODY_BYTES};
+use crate::wire::frame::{FlowId, Header, Kind};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
 
+/// On a link that loses nothing, a smaller best-effort message is not worth the ACKs that its
+/// repair would need.
+const LEAST_REPAIRED_BYTES: u32 = 16 << 10;
+/// How far the prompt control streams may go beyond what congestion control allows.
+const CONTROL_OVERDRAFT: u32 = 2 * BASE_DATAGRAM_BYTES as u32;
+
+/// Room for a heartbeat and a short ACK.
+const SIGNALS_BYTES: usize = 96;
+
 impl Session {
-    /// Sends on one of this connection's flows. `origin` is on the local clock.
+    /// Sends on a flow that has a log of its own.
     #[inline]
-    pub fn send(
+    pub fn send(&mut self, now: Time, id: FlowId, run: &Run, endpoint: &mut Endpoint) {
+        let flow = endpoint.outbound.get(id.channel.slot());
+        debug_assert!(flow.is_some(), "a message for a flow that has gone would be in no count");
+        let Some(index) = flow.map(|flow| flow.cursor.own_end()) else { return };
+        if !self.send_run(now, id, index, run, endpoint) {
+            endpoint
+                .outbound
+                .get_mut(id.channel.slot())
+                .into_iter()
+                .for_each(|it| it.cursor.push(now, run));
+            self.handle_growth(now, id, endpoint);
+        }
+    }
+
+    /// Packs a best-effort run before any log has it, if nothing is ahead of it. False if the flow
+    /// still needs some of it, which must then be appended at `index`.
+    #[inline]
+    pub fn send_run(
         &mut self,
         now: Time,
         id: FlowId,
-        origin: Time,
-        payload: &Payload,
+        index: u64,
+        run: &Run,
         endpoint: &mut Endpoint,
-    ) {
-        self.needs_flush = true;
-        let bytes: &[u8] = payload;
-        if let Some(flow) = endpoint.outbound.get_mut(id.channel.slot())
-            && !flow.kind.is_reliable()
-            && flow.state == FlowState::Active
-            && self.can_pack(now, flow, bytes.len())
-            && !flow.queue.ttl.has_expired(origin, now)
-            && let Some(sequence) = flow.queue.claim_sequence()
-        {
-            let header = Header::data(
-                id,
-                flow.codec,
-                sequence,
-                self.clock.earliest_hub(origin),
-                bytes.len(),
-            );
-            let lane =
-                if flow.kind == FlowKind::Command { &mut self.urgent } else { &mut self.paced };
-            lane.push(&mut endpoint.outbox, header, &[], bytes);
-            endpoint.ledger.sent += 1;
-            return;
+    ) -> bool {
+        let Endpoint { outbound, ledger, outbox, transit, spans, .. } = endpoint;
+        let Some(flow) = outbound.get_mut(id.channel.slot()) else { return true };
+        if flow.backlog > 0 || flow.state != FlowState::Active || !self.is_connected() {
+            return false;
         }
-        let times = Times { origin, arrived: endpoint.transit.arrived(now) };
-        self.scheduler.push(id, times, payload, endpoint);
+        let (packer, limit_bytes) = match flow.kind {
+            FlowKind::Command => (&mut self.urgent, usize::MAX),
+            FlowKind::BestEffort if !self.held_back => {
+                (&mut self.paced, self.flight.allowance(now, 0))
+            }
+            _ => return false,
+        };
+        self.needs_flush = true;
+        let out = &mut Writer {
+            now,
+            flow: id,
+            kind: flow.kind,
+            codec: flow.codec,
+            link: Link::UNKNOWN,
+            limit_bytes,
+            clock: &self.clock,
+            packer,
+            outbox,
+            spans,
+            ledger,
+            transit,
+        };
+        flow.cursor.send_run(index, run, out)
+    }
+
+    /// The log that a flow reads has grown.
+    #[inline]
+    pub fn handle_growth(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
+        self.needs_flush = true;
+        self.scheduler.handle_growth(now, id, endpoint);
     }
 
     /// Gives `prefetch` the cache lines of the session that a send reads, which leaves out the
@@ -74,28 +109,17 @@ impl Session {
         self.flight.prefetch(prefetch);
     }
 
-    /// Changes the queue of one of this connection's flows in some other way than by a message.
-    pub fn change_queue(
+    /// Changes the cursor of one of this connection's flows.
+    pub fn change_cursor(
         &mut self,
+        now: Time,
         id: FlowId,
         endpoint: &mut Endpoint,
-        change: impl FnOnce(&mut SendQueue, &mut crate::ledger::Ledger),
+        change: impl FnOnce(&mut Cursor, &Logs, &mut Ledger),
     ) {
         self.needs_flush = true;
-        self.scheduler.change(id, &mut endpoint.outbound, |flow| {
-            change(&mut flow.queue, &mut endpoint.ledger);
-            note_drops(flow, &mut endpoint.notices);
-        });
-    }
-
-    #[inline]
-    fn can_pack(&self, now: Time, flow: &Outbound, length: usize) -> bool {
-        let has_window = || {
-            self.paced.has_room(length) || self.paced.packed_bytes() < self.flight.allowance(now)
-        };
-        self.is_connected()
-            && length <= MAX_BODY_BYTES
-            && (flow.kind == FlowKind::Command || (!self.held_back && has_window()))
+        self.scheduler
+            .change(now, id, endpoint, |flow, logs, ledger| change(&mut flow.cursor, logs, ledger));
     }
 
     /// Runs the timers that are due, and seals whatever may be sent into the endpoint's outbox.
@@ -105,16 +129,27 @@ impl Session {
             self.sweep(now, endpoint);
         }
         let has_direct_data = !(self.urgent.is_empty() && self.paced.is_empty());
-        let probe = self.is_connected() && self.pack_paced(now, endpoint);
+        let sent = endpoint.ledger.sent;
+        let mut tail =
+            if self.is_connected() { self.pack_queued(now, endpoint) } else { Tail::Plain };
         if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
             self.next_sweep = now + SWEEP_INTERVAL;
         }
-        if has_direct_data || self.paced.datagram_index() > 0 {
+        let has_filled_one = self.paced.datagram_index() > 0 || self.held_back;
+        if has_direct_data || has_filled_one || endpoint.ledger.sent > sent {
             self.sealer.get_ready();
         }
-        let outbox = &mut endpoint.outbox;
         let has_commands = !self.urgent.is_empty();
-        self.pack_signals(now, outbox);
+        self.pack_signals(now, endpoint);
+        let (outbox, rate) = (&mut endpoint.outbox, self.flight.congestion.rate());
+        if has_filled_one
+            && self.is_connected()
+            && let Some(bytes) = self.flight.mtu.poll_probe(now, rate)
+        {
+            self.paced.start_padded(outbox, bytes);
+            tail = Tail::MtuProbe;
+        }
+        endpoint.packed_bytes += self.urgent.packed_bytes() + self.paced.packed_bytes();
         // Only a hub has a bypass, and a farewell must not overtake the data before it.
         let may_overtake =
             faces_hub(&self.side, &self.route) && self.state() != ConnectionState::Closing;
@@ -127,12 +162,17 @@ impl Session {
             self.sealer.seal(self.id, ask, datagram);
         });
         self.paced.finish(outbox, &self.route, false, |index, datagram, is_last| {
-            self.flight.record_sent(now, index, datagram.len(), probe && is_last, |ack_wanted| {
+            let tail = if is_last { tail } else { Tail::Plain };
+            self.flight.record_sent(now, index, datagram.len(), tail, |ack_wanted| {
                 let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
                 self.sealer.seal(self.id, ask, datagram)
             });
         });
         self.send_challenge(now, outbox);
+        // Nothing shows the loss of an urgent datagram, so none is larger than almost any path carries.
+        let size = self.flight.mtu.bytes(rate);
+        self.paced.set_size(size);
+        self.urgent.set_size(size.min(BASE_DATAGRAM_BYTES));
         self.needs_flush = false;
     }
 
@@ -160,30 +200,30 @@ impl Session {
         release.filter(|_| !self.flight.is_full()).unwrap_or(Time::NEVER)
     }
 
-    /// Packs credit and queued data. True if the last datagram must ask for an ACK.
-    fn pack_paced(&mut self, now: Time, endpoint: &mut Endpoint) -> bool {
+    /// Packs credit, and what waits in the flows' logs.
+    fn pack_queued(&mut self, now: Time, endpoint: &mut Endpoint) -> Tail {
+        self.flight.congestion.handle_timeout(now);
         if now >= self.flight.loss_deadline() {
             self.settle(now, endpoint, |flight, report| flight.detect_losses(now, report));
         }
-        // Credit ignores the window: it is tiny, and the other direction waits for it.
-        for id in self.credits.take_due(now) {
-            if let Some(flow) = receive::find(self.id, &mut self.control, &mut endpoint.inbound, id)
-            {
-                let credit = Credit::new(flow.credit_limit());
-                self.paced.signal(&mut endpoint.outbox, Kind::FlowCredit, id, credit.as_bytes());
-                self.flight.record_frame(self.paced.datagram_index(), id, SentFrame::Credit);
-            }
-        }
+        self.pack_credit(now, endpoint);
         if self.scheduler.has_commands() {
-            self.pack_queued(now, Lane::Urgent, endpoint);
+            self.pack_lane(now, true, endpoint);
         }
-        if self.scheduler.has_ready() {
-            self.pack_queued(now, Lane::Paced, endpoint);
+        let is_limited = self.scheduler.has_ready() && self.pack_lane(now, false, endpoint);
+        let had_waited = std::mem::replace(&mut self.held_back, self.scheduler.has_ready());
+        // The rate grows by the ACKs of what had to wait, so even the last of that asks for one.
+        let tests_rate = (self.held_back || had_waited) && is_limited;
+        if tests_rate {
+            self.flight.congestion.handle_held_back(now);
         }
-        self.held_back = self.scheduler.has_ready();
-        if self.held_back {
-            self.flight.congestion.handle_held_back();
+        // The loss of a message's last fragments must show in time for their repair.
+        let ends_in_repairable =
+            endpoint.spans.last().is_some_and(|it| it.kind == FlowKind::BestEffort);
+        for SentSpan { datagram, flow, span, .. } in endpoint.spans.drain(..) {
+            self.flight.record_frame(datagram, flow, SentFrame::Data(span));
         }
+        let needs_trailer = ends_in_repairable && !self.held_back && self.flight.may_be_lossy(now);
 
         let timed_out = now >= self.flight.probe_deadline();
         if timed_out {
@@ -192,71 +232,85 @@ impl Session {
         }
         // The pacer lets go by itself, but only an ACK opens the window.
         let is_blocked = self.held_back && self.next_release() == Time::NEVER;
-        if timed_out || (is_blocked && !self.flight.awaits_ack()) {
-            self.paced.open(&mut endpoint.outbox);
+        if needs_trailer
+            || timed_out
+            || (is_blocked && self.paced.is_empty() && !self.flight.awaits_ack())
+        {
+            self.paced.start_padded(&mut endpoint.outbox, 0);
         }
-        timed_out || self.held_back
+        if needs_trailer || timed_out || tests_rate { Tail::AsksForAck } else { Tail::Plain }
     }
 
-    fn pack_queued(&mut self, now: Time, lane: Lane, endpoint: &mut Endpoint) {
-        let (packer, allowance) = match lane {
-            Lane::Urgent => (&mut self.urgent, usize::MAX),
-            Lane::Paced => (&mut self.paced, self.flight.allowance(now)),
-        };
-        if packer.packed_bytes() >= allowance {
-            return;
-        }
-        let sent = self.scheduler.emit(now, lane, endpoint, |id, codec, piece, outbox| {
-            let origin = self.clock.earliest_hub(piece.origin);
-            let data = |length| Header::data(id, codec, piece.sequence, origin, length);
-            let body_bytes = match piece.body {
-                Body::Whole(bytes) => {
-                    packer.push(outbox, data(bytes.len()), &[], bytes);
-                    bytes.len()
-                }
-                Body::Fragment(fragment, part) => {
-                    let header = data(size_of_val(&fragment) + part.len()).fragmented();
-                    packer.push(outbox, header, fragment.as_bytes(), part);
-                    part.len()
-                }
-                Body::Skip(skip) => {
-                    packer.signal(outbox, Kind::FlowSkip, id, skip.as_bytes());
-                    size_of_val(&skip)
-                }
-            };
-            if let Some(span) = piece.span {
-                self.flight.record_frame(packer.datagram_index(), id, SentFrame::Data(span));
+    /// Credit ignores the window: it is tiny, and the other direction waits for it.
+    #[inline]
+    fn pack_credit(&mut self, now: Time, endpoint: &mut Endpoint) {
+        while let Some(id) = self.credits.poll_wait() {
+            if self.has(Feature::FlowWait) {
+                self.paced.signal(&mut endpoint.outbox, Kind::FlowWait, id, &[]);
             }
-            // The last datagram is filled, judging by the frame before, rather than sent half empty.
-            packer.packed_bytes() < allowance || packer.has_room(body_bytes)
-        });
-        endpoint.ledger.sent += sent;
-        if sent > 0 {
-            self.sealer.get_ready();
         }
+        self.resume_waiting(now, endpoint);
+        for id in self.credits.take_due(now) {
+            let flow = receive::find(self.id, &mut self.streams, &mut endpoint.inbound, id);
+            if let Some(credit) = flow.and_then(|flow| flow.credit()) {
+                let limit = Credit::new(credit.limit);
+                self.paced.signal(&mut endpoint.outbox, Kind::FlowCredit, id, limit.as_bytes());
+                self.flight.record_frame(self.paced.datagram_index(), id, SentFrame::Credit);
+            }
+        }
+    }
+
+    /// True if congestion control set the limit, and not the owner's bound on one flush.
+    fn pack_lane(&mut self, now: Time, is_urgent: bool, endpoint: &mut Endpoint) -> bool {
+        let limit = |overdraft| match is_urgent {
+            true => usize::MAX,
+            false => self.flight.allowance(now, overdraft).min(endpoint.flush_bytes),
+        };
+        let (limit_bytes, control_limit_bytes) = (limit(0), limit(CONTROL_OVERDRAFT));
+        let link = Link {
+            is_any_size: self.has(Feature::AnySize),
+            least_repaired_bytes: if self.flight.may_be_lossy(now) {
+                0
+            } else {
+                LEAST_REPAIRED_BYTES
+            },
+            speed: self.flight.congestion.speed(now),
+        };
+        let packer = if is_urgent { &mut self.urgent } else { &mut self.paced };
+        let mut lane =
+            Lane { is_urgent, packer, limit_bytes, control_limit_bytes, clock: &self.clock, link };
+        self.scheduler.emit(now, &mut lane, endpoint);
+        limit_bytes < endpoint.flush_bytes
     }
 
     /// Heartbeats, ACKs and the like. They share a datagram with data only on a clear link.
-    fn pack_signals(&mut self, now: Time, outbox: &mut Outbox) {
+    fn pack_signals(&mut self, now: Time, endpoint: &mut Endpoint) {
         if self.state() == ConnectionState::Closing {
             if let Some(reason) = self.liveness.poll_farewell(now) {
                 let json =
                     serde_json::to_vec(&ConnectionClose { reason }).expect("it is a plain struct");
                 // What the other end has sent is acknowledged first, so that it is not left in doubt.
-                pack_ack(&mut self.urgent, outbox, now, &self.replay, self.last_ack_request);
-                self.urgent.signal(outbox, Kind::ConnectionClose, FlowId::CONTROL, &json);
+                self.pack_ack(now, false, endpoint);
+                self.urgent.signal(
+                    &mut endpoint.outbox,
+                    Kind::ConnectionClose,
+                    FlowId::CONTROL,
+                    &json,
+                );
             }
             return;
         }
         // The last heartbeat may have been dropped along with the data that it shared with.
         let is_probe = |timer: &HeartbeatTimer| timer.is_probe_due(now, &self.liveness);
         let shares = self.urgent.is_empty()
-            && !self.paced.is_empty()
+            && self.paced.has_room(SIGNALS_BYTES)
+            && !self.held_back
             && self.flight.congestion.is_clear()
             && !self.side.heartbeat().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
         let lane = if shares { &mut self.paced } else { &mut self.urgent };
-        let mut push = |kind, body: &[u8]| lane.signal(outbox, kind, FlowId::CONTROL, body);
+        let mut push =
+            |kind, body: &[u8]| lane.signal(&mut endpoint.outbox, kind, FlowId::CONTROL, body);
 
         let mut has_heartbeat = false;
         if let Side::Client(timer) = &mut self.side
@@ -285,8 +339,30 @@ impl Session {
             || (has_heartbeat && self.replay.end() > self.acknowledged_end)
         {
             self.acknowledged_end = self.replay.end();
-            pack_ack(lane, outbox, now, &self.replay, self.last_ack_request);
+            self.pack_ack(now, shares, endpoint);
         }
+    }
+
+    fn pack_ack(&mut self, now: Time, is_with_data: bool, endpoint: &mut Endpoint) {
+        let Some(newest) = self.replay.end().checked_sub(1) else { return };
+        let request = self.last_ack_request;
+        let delay_micros =
+            u32::try_from(now.since(request.came).as_micros()).unwrap_or(u32::MAX).into();
+        let ack = Ack { newest: newest.into(), asked_by: request.counter.into(), delay_micros };
+        let runs: smallvec::SmallVec<[AckRun; 64]> = self.replay.ack_runs().collect();
+        let room = match self.route {
+            _ if !self.has(Feature::SocketRoom) => 0,
+            Route::Udp(_) => endpoint.socket.room_for(now, &mut self.usage),
+            Route::Hub(_) => u32::MAX,
+        };
+        let length = size_of_val(&ack) + runs.as_bytes().len();
+        let packer = if is_with_data { &mut self.paced } else { &mut self.urgent };
+        packer.start_frame(
+            &mut endpoint.outbox,
+            Header::signal(Kind::Ack, FlowId::CONTROL, length).with_room(room),
+        );
+        packer.extend(ack.as_bytes());
+        packer.extend(runs.as_bytes());
     }
 
     fn challenge_deadline(&self) -> Time {
@@ -305,21 +381,4 @@ impl Session {
             });
         }
     }
-}
-
-fn pack_ack(
-    lane: &mut Packer,
-    outbox: &mut Outbox,
-    now: Time,
-    replay: &super::ReplayWindow,
-    request: AckRequest,
-) {
-    let Some(newest) = replay.end().checked_sub(1) else { return };
-    let delay_micros =
-        u32::try_from(now.since(request.came).as_micros()).unwrap_or(u32::MAX).into();
-    let ack = Ack { newest: newest.into(), asked_by: request.counter.into(), delay_micros };
-    let runs: smallvec::SmallVec<[AckRun; 64]> = replay.ack_runs().collect();
-    let header =
-        Header::signal(Kind::Ack, FlowId::CONTROL, size_of_val(&ack) + runs.as_bytes().len());
-    lane.push(outbox, header, ack.as_bytes(), runs.as_bytes());
 }

@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::net::BASE_DATAGRAM_BYTES;
+use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES};
 
 pub const VERSION: u8 = 1;
 pub const HEADER_BYTES: usize = size_of::<Header>();
 pub const TAG_BYTES: usize = 16;
-/// Room for frames in a sealed datagram.
+/// Room for frames in a sealed datagram of the base size.
 pub const MAX_FRAMES_BYTES: usize = BASE_DATAGRAM_BYTES - HEADER_BYTES - TAG_BYTES;
 /// Where the byte that names the connection's shard lies, for the kernel to steer by.
 pub const SHARD_OFFSET: usize = std::mem::offset_of!(Header, connection);
@@ -95,7 +95,9 @@ impl Header {
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(Kind, &Header)> {
         let (header, _) = Header::ref_from_prefix(datagram).ok()?;
-        if header.version != VERSION || datagram.len() > BASE_DATAGRAM_BYTES {
+        let is_sealed = header.flags & KIND_MASK == Kind::Sealed as u8;
+        let most_bytes = if is_sealed { MAX_DATAGRAM_BYTES } else { BASE_DATAGRAM_BYTES };
+        if header.version != VERSION || datagram.len() > most_bytes {
             return None;
         }
         let kind = match header.flags & KIND_MASK {
@@ -107,6 +109,12 @@ impl Header {
             _ => return None,
         };
         Some((kind, header))
+    }
+
+    /// The connection that a datagram with this start belongs to, if it is a sealed one.
+    pub fn connection_of(head: &[u8]) -> Option<ConnectionId> {
+        let (header, _) = Header::ref_from_prefix(head).ok()?;
+        (header.flags & KIND_MASK == Kind::Sealed as u8).then(|| header.connection())
     }
 
     pub fn connection(&self) -> ConnectionId {

@@ -9,9 +9,9 @@ use super::expand;
 use crate::time::Time;
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
-/// The largest message that travels in one frame.
+/// The largest message that travels in one frame to a peer that takes only datagrams of the base size.
 pub const MAX_BODY_BYTES: usize = MAX_FRAMES_BYTES - HEADER_BYTES;
-/// The size of every fragment of a larger message but its last.
+/// For such a peer, the size of every fragment of a larger message but its last.
 pub const FRAGMENT_BYTES: usize = MAX_BODY_BYTES - size_of::<Fragment>();
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
@@ -29,6 +29,7 @@ pub enum Kind {
     PathChallenge = 7,
     PathResponse = 8,
     ConnectionClose = 9,
+    FlowWait = 10,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +79,17 @@ pub struct FlowId {
 
 impl FlowId {
     /// The control stream, and the mark of whatever belongs to no flow.
-    pub const CONTROL: FlowId = FlowId { channel: ChannelId::CONTROL, epoch: 0 };
+    pub const CONTROL: FlowId = FlowId::stream(0);
+
+    /// The control streams after the first carry calls.
+    pub const fn stream(number: u16) -> FlowId {
+        FlowId { channel: ChannelId::CONTROL, epoch: number }
+    }
+
+    #[inline]
+    pub fn is_stream(self) -> bool {
+        self.channel == ChannelId::CONTROL
+    }
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -122,6 +133,20 @@ impl Header {
         }
     }
 
+    /// For an ACK, whose sequence says how many bytes the receiver's socket has room for.
+    pub fn with_room(self, bytes: u32) -> Header {
+        Header { sequence: bytes.into(), ..self }
+    }
+
+    pub fn room(&self) -> u32 {
+        self.sequence.get()
+    }
+
+    #[inline]
+    pub fn body_bytes(&self) -> usize {
+        self.length.get().into()
+    }
+
     /// Marks the body as a [`Fragment`] followed by part of a message.
     pub fn fragmented(self) -> Header {
         Header { codec: self.codec | FRAGMENT_FLAG, ..self }
@@ -139,6 +164,7 @@ impl Header {
             7 => Kind::PathChallenge,
             8 => Kind::PathResponse,
             9 => Kind::ConnectionClose,
+            10 => Kind::FlowWait,
             _ => return None,
         })
     }
@@ -155,9 +181,9 @@ impl Header {
 
     /// Whether it is FLOW_DATA with all of this message.
     #[inline]
-    pub fn is_whole(&self, codec: Codec, sequence: u64) -> bool {
-        (self.kind, self.codec, self.sequence.get())
-            == (Kind::FlowData as u8, codec as u8, sequence as u32)
+    pub fn is_whole(&self, flow: FlowId, codec: Codec, sequence: u64) -> bool {
+        (self.kind, self.codec, self.flow(), self.sequence.get())
+            == (Kind::FlowData as u8, codec as u8, flow, sequence as u32)
     }
 
     #[inline]
@@ -187,15 +213,11 @@ pub struct Fragment {
 }
 
 impl Fragment {
-    /// Checks that the fragment lies on the grid and has the length of its place.
+    /// Checks that the fragment has some bytes, and lies within its message.
     pub fn parse(body: &[u8]) -> Option<(&Fragment, &[u8])> {
         let (fragment, part) = Fragment::ref_from_prefix(body).ok()?;
-        let (total, offset) =
-            (fragment.message_bytes.get() as usize, fragment.offset.get() as usize);
-        let fits = total > MAX_BODY_BYTES
-            && offset < total
-            && offset.is_multiple_of(FRAGMENT_BYTES)
-            && part.len() == FRAGMENT_BYTES.min(total - offset);
+        let end = u64::from(fragment.offset.get()) + part.len() as u64;
+        let fits = !part.is_empty() && end <= fragment.message_bytes.get().into();
         fits.then_some((fragment, part))
     }
 }
@@ -211,7 +233,7 @@ pub fn renumber(mut frames: &mut [u8], own_id: impl Fn(FlowId) -> FlowId) {
     while let Ok((header, rest)) = Header::mut_from_prefix(frames)
         && header.kind != PADDING
     {
-        if header.flow() != FlowId::CONTROL {
+        if !header.flow().is_stream() {
             let own = own_id(header.flow());
             (header.channel, header.epoch) = (own.channel.0.into(), own.epoch.into());
         }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use flowhub::flow::budget::{Budget, Budgets};
+use flowhub::flow::budget::{Budget, Memory, Share};
 use flowhub::flow::dedup::{DedupWindow, Seen};
 use flowhub::flow::name::Pattern;
 use flowhub::flow::queue::MessageQueue;
 use flowhub::flow::rate::{Downsampler, RateWindow};
-use flowhub::flow::{Inbound, Intake, Payload};
+use flowhub::flow::{Clocks, Inbound, Intake, Payload};
 use flowhub::identity::SecretKey;
 use flowhub::session::HubClock;
 use flowhub::session::handshake::{Envelope, Initiator, Responder};
@@ -17,9 +17,7 @@ use flowhub::session::replay::{ReplayWindow, WIDTH};
 use flowhub::time::Time;
 use flowhub::wire::control::Control;
 use flowhub::wire::datagram::{self, Ask, ConnectionId};
-use flowhub::wire::frame::{
-    ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Frame, Frames, Header, MAX_BODY_BYTES,
-};
+use flowhub::wire::frame::{ChannelId, FlowId, Fragment, Frame, Frames, Header};
 use flowhub::wire::hello::{Answer, Cipher, Hello};
 use flowhub::wire::signal::{Ack, MAX_ACK_RUNS};
 use flowhub::{Codec, FlowState, Ledger, Qos};
@@ -125,23 +123,16 @@ proptest! {
     }
 
     #[test]
-    fn a_fragment_is_taken_only_if_a_sender_would_cut_it_so(
-        total in 1180..3600usize,
-        place in 0..4usize,
-        (offset_error, length_error) in (select(&[0, 0, 1][..]), select(&[0, 0, 1, -1][..])),
+    fn a_fragment_is_taken_only_if_it_lies_within_its_message(
+        total in 0..40usize,
+        offset in prop_oneof![0..40u32, u32::MAX - 9..],
+        length in 0..20usize,
     ) {
-        let offset = place * FRAGMENT_BYTES + offset_error;
-        let length =
-            total.saturating_sub(offset).min(FRAGMENT_BYTES).saturating_add_signed(length_error);
-        let head =
-            Fragment { message_bytes: (total as u32).into(), offset: (offset as u32).into() };
-        let message = vec![0; total];
-        let mut cuts = message.chunks(FRAGMENT_BYTES).zip((0..).step_by(FRAGMENT_BYTES));
-        let is_cut_so =
-            total > MAX_BODY_BYTES && cuts.any(|(part, at)| (at, part.len()) == (offset, length));
+        let head = Fragment { message_bytes: (total as u32).into(), offset: offset.into() };
+        let place = vec![0; total].get(offset as usize..offset as usize + length).map(<[u8]>::len);
         prop_assert_eq!(
             Fragment::parse(&[head.as_bytes(), &vec![0; length]].concat()).is_some(),
-            is_cut_so,
+            place.is_some_and(|length| length > 0),
         );
     }
 
@@ -433,13 +424,11 @@ fn a_reliable_publisher_is_policed_by_when_its_calls_can_have_had_their_turns() 
                 most_messages: u64::MAX,
                 last_loss: Time::LONG_AGO,
                 ledger: &mut Ledger::default(),
-                budgets: Budgets {
-                    connection: &mut Budget::new(0),
-                    endpoint: &mut Budget::new(0),
-                    for_commands: false,
-                },
+                memory: Memory { share: &mut Share::default(), budget: &mut Budget::new(0, 0, 0) },
             };
-            flow.handle_frame(Frame { header: &header, body: &[] }, origin, &mut intake);
+            let (frame, clocks) =
+                (Frame { header: &header, body: &[] }, Clocks { now: origin, hub_now: origin });
+            flow.handle_frames((frame, &[]), &mut Frames(&[]), clocks, &mut intake);
             flow.take_fault().is_some()
         })
     };

@@ -21,6 +21,7 @@ impl World {
     pub fn federation_with(seed: u64, settings: Settings) -> World {
         let mut world = World::with(seed, settings, HUBS);
         world.backbone = (0..HUBS).map(|_| (0..HUBS).map(|_| Link::default()).collect()).collect();
+        (0..HUBS).for_each(|hub| world.set_backbone(hub, |faults| *faults = Faults::backbone()));
         (0..HUBS).for_each(|hub| world.start_hub(hub));
         world.await_links(ms(1000));
         world

@@ -63,7 +63,7 @@ fn run(seed: u64) {
         let pause = world.random.u64(..1500);
         world.run(ms(pause));
     }
-    (0..3).for_each(|hub| world.set_backbone(hub, |faults| *faults = Faults::default()));
+    (0..3).for_each(|hub| world.set_backbone(hub, |faults| *faults = Faults::backbone()));
     (0..world.nodes.len())
         .for_each(|node| world.set_faults(node, |faults| *faults = Faults::default()));
     world.run(ms(15_000));

@@ -141,7 +141,7 @@ fn n12_the_length_must_be_valid() {
     let header = bench.header(1, 10);
     bench.refuses(&frame(header, &[9; 9]), DropReason::MalformedFrame);
 
-    for (message_bytes, offset) in [(5000, 1), (5000, 5 * FRAGMENT_BYTES as u32), (u32::MAX, 0)] {
+    for (message_bytes, offset) in [(5000, 4000), (5000, u32::MAX), (u32::MAX, 0)] {
         let mut bench = Bench::new(Qos::telemetry());
         let fragment = Fragment { message_bytes: message_bytes.into(), offset: offset.into() };
         let body = [fragment.as_bytes(), &[9; FRAGMENT_BYTES]].concat();
@@ -235,7 +235,7 @@ fn malformed_control_messages_and_signals_are_counted_and_change_nothing() {
 }
 
 #[test]
-fn f19_a_peers_word_reserves_no_memory_and_partial_messages_expire() {
+fn f19_a_peers_word_reserves_no_more_than_its_share_and_partial_messages_expire() {
     let mut bench = Bench::new(Qos::telemetry());
     let held = |bench: &mut Bench| {
         bench.world.hub().shard_sizes().iter().map(|sizes| sizes.reassembly_bytes).sum::<usize>()
@@ -248,7 +248,7 @@ fn f19_a_peers_word_reserves_no_memory_and_partial_messages_expire() {
     for sequence in 1..=50 {
         let header = bench.header(sequence, body.len()).fragmented();
         bench.raw.send(&mut bench.world, &frame(header, &body));
-        assert!((1..20_000).contains(&held(&mut bench)), "{} bytes are held", held(&mut bench));
+        assert!((1..43 << 20).contains(&held(&mut bench)), "{} bytes are held", held(&mut bench));
     }
     (0..200).for_each(|_| bench.raw.send(&mut bench.world, &[]));
     assert_eq!(held(&mut bench), 0);

@@ -227,19 +227,20 @@ impl Hub {
 
     /// The messages that are really there, in queues and in rings.
     pub fn audit_queued(&self) -> u64 {
-        let in_core =
-            |it: &ShardCore| it.shard.audit_queued() + it.rings.borrow_mut().audit_queued();
+        let in_core = |it: &ShardCore| {
+            it.shard.readings().audit_queued() + it.rings.borrow_mut().audit_queued()
+        };
         self.cores.iter().map(in_core).sum()
     }
 
     pub fn client_drops(&self) -> flowhub::Drops {
         let mut drops = flowhub::Drops::default();
-        self.cores.iter().for_each(|core| drops += &core.shard.client_drops);
+        self.cores.iter().for_each(|core| drops += &core.shard.readings().client_drops());
         drops
     }
 
     pub fn shard_sizes(&self) -> Vec<ShardSizes> {
-        self.cores.iter().map(|core| core.shard.sizes()).collect()
+        self.cores.iter().map(|core| core.shard.readings().sizes()).collect()
     }
 
     pub fn assert_empty(&self) {

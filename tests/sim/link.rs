@@ -14,6 +14,10 @@ pub struct Faults {
     pub delay: Duration,
     /// Extra delay of up to this, which reorders.
     pub jitter: Duration,
+    /// The same, but no datagram passes another, as on a cellular link.
+    pub ordered_jitter: Duration,
+    /// The largest UDP payload that it carries. A larger one vanishes.
+    pub datagram_bytes: usize,
     /// The chance that a datagram is held up by as much as a second.
     pub straggling: f64,
     /// With a first-in, first-out queue of `queue` in front of it.
@@ -31,6 +35,8 @@ impl Default for Faults {
             duplication: 0.0,
             delay: Duration::from_millis(1),
             jitter: Duration::ZERO,
+            ordered_jitter: Duration::ZERO,
+            datagram_bytes: 1472,
             straggling: 0.0,
             bytes_per_second: None,
             queue: Duration::from_secs(5),
@@ -40,10 +46,18 @@ impl Default for Faults {
     }
 }
 
+impl Faults {
+    /// The backbone is a stream, whose packets have no size limit.
+    pub fn backbone() -> Faults {
+        Faults { datagram_bytes: usize::MAX, ..Faults::default() }
+    }
+}
+
 #[derive(Default)]
 pub struct Link {
     pub faults: Faults,
     busy_until: Time,
+    last_arrival: Time,
     pub datagrams: u64,
     /// Those that found the queue full.
     pub overflows: u64,
@@ -56,22 +70,27 @@ impl Link {
         self.datagrams += 1;
         let is_full = self.busy_until.since(now) > faults.queue;
         self.overflows += u64::from(is_full);
-        if now < faults.dark_until || is_full {
+        if now < faults.dark_until || is_full || bytes > faults.datagram_bytes {
             return Vec::new();
         }
         let sending = faults.bytes_per_second.map_or(0.0, |rate| (bytes + 28) as f64 / rate);
         self.busy_until = self.busy_until.max(now) + Duration::from_secs_f64(sending);
+        let mut arrival = self.busy_until.max(faults.held_until) + faults.delay;
+        if !faults.ordered_jitter.is_zero() {
+            arrival = self.last_arrival.max(arrival + faults.ordered_jitter.mul_f64(random.f64()));
+            self.last_arrival = arrival;
+        }
         let copies = if random.f64() < faults.loss {
             0
         } else {
             1 + usize::from(random.f64() < faults.duplication)
         };
-        let mut arrival = || {
+        let mut copy = || {
             let is_straggler = random.f64() < faults.straggling;
             let extra = if is_straggler { Duration::from_secs(1) } else { faults.jitter };
-            self.busy_until.max(faults.held_until) + faults.delay + extra.mul_f64(random.f64())
+            arrival + extra.mul_f64(random.f64())
         };
-        (0..copies).map(|_| arrival()).collect()
+        (0..copies).map(|_| copy()).collect()
     }
 }
 

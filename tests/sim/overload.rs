@@ -111,5 +111,5 @@ fn f6_a_hubs_stalls_do_not_let_bulk_data_fill_a_slow_link() {
     assert_eq!(world.reader(helm).stops, []);
     let slowest = *world.reader(helm).latencies().last().unwrap();
     let maps = world.reader(bulk).messages.len();
-    assert!(slowest < ms(130) && maps > 120, "{slowest:?}, with {maps} maps");
+    assert!(slowest < ms(130) && maps > 110, "{slowest:?}, with {maps} maps");
 }

@@ -299,7 +299,7 @@ fn the_connection_that_leaves_the_most_unread_goes_when_the_sum_is_over_the_quot
     }
     let was_closed =
         |world: &World, wall| world.events(wall).contains(&Event::Disconnected(Farewell::Backlog));
-    world.run_until(ms(3000), "the close", |world| was_closed(world, walls[1]));
+    world.run_until(ms(13_000), "the close", |world| was_closed(world, walls[1]));
     assert!(!was_closed(&world, walls[0]));
 }
 

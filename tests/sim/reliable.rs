@@ -356,7 +356,7 @@ fn f19_large_messages_cross_a_lossy_link_whole_or_not_at_all() {
     }
     world.run(ms(8000));
     assert_eq!(world.reader(maps).numbers(), [1, 2]);
-    assert!((5..35).contains(&world.reader(images).messages.len()));
+    assert!(world.reader(images).messages.len() >= 38);
     assert!(world.hub().shard_sizes().iter().all(|sizes| sizes.reassembly_bytes == 0));
 }
 

@@ -69,15 +69,18 @@ fn a_recorder_hears_of_each_frame_that_a_slow_uplink_costs() {
 fn frames_of_which_none_ever_arrives_whole_are_counted_while_the_flow_is_open() {
     let (mut world, robot, console) = World::with_robot_and_console(1);
     world.read(console, "/amr/camera");
-    world.nodes[robot].up.faults.loss = 0.1;
-    let camera = world.write(robot, "/amr/camera", Qos::telemetry(), (2.0, 200_000));
+    let camera = world.write(robot, "/amr/camera", Qos::telemetry().ttl(ms(250)), (2.0, 100_000));
+    world.run(ms(400));
+    // No repair can come in time.
+    let link = &mut world.nodes[robot].up.faults;
+    (link.loss, link.delay) = (0.1, ms(150));
     world.run(ms(6000));
     assert!(world.hub().ledger().drops.get(DropReason::Lost) > 0);
     world.stop_writing(camera);
     world.run(ms(5000));
     let drops = world.total().drops;
     let dropped = drops.messages() - drops.get(DropReason::NoSubscriber);
-    assert_eq!(dropped, world.writer(camera).published);
+    assert_eq!(dropped + world.total().delivered, world.writer(camera).published);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use flowhub::client::core::Core;
 use flowhub::hub::{Packet, Settings};
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
-use flowhub::net::BASE_DATAGRAM_BYTES;
+use flowhub::net::MAX_DATAGRAM_BYTES;
 use flowhub::time::Time;
 use flowhub::wire::datagram::{Ask, Header};
 use flowhub::{Credential, Event, Ledger, Role};
@@ -259,7 +259,7 @@ impl World {
 
     /// Sends as `node`, over its link.
     pub fn send(&mut self, node: usize, hub: usize, datagram: &[u8]) {
-        assert!(datagram.len() <= BASE_DATAGRAM_BYTES, "a datagram is over the MTU");
+        assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
         self.nodes[node].tapped.iter_mut().for_each(|tapped| tapped.push(datagram.to_vec()));
         let crowded_out = self.nodes[node].crowded_out;
         if crowded_out > 0.0 && !bypasses(datagram) && self.random.f64() < crowded_out {
@@ -405,7 +405,7 @@ impl World {
             }
         }
         for (to, datagram) in sent {
-            assert!(datagram.len() <= BASE_DATAGRAM_BYTES, "a datagram is over the MTU");
+            assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
             let Some(&node) = self.addresses.get(&to) else { continue };
             for arrival in self.nodes[node].down.carry(self.now, datagram.len(), &mut self.random) {
                 self.plan(

@@ -51,7 +51,7 @@ impl Core {
     /// Whether the hub has every request and reply so far, or there is no hub to send them to.
     pub fn is_control_confirmed(&self) -> bool {
         let session = self.connection.session.as_ref().filter(|session| session.is_connected());
-        session.is_none_or(|session| session.control_confirmed() == session.control_queued())
+        session.is_none_or(|session| session.is_control_confirmed())
     }
 
     /// Whether there is nothing left to drive.
@@ -159,7 +159,7 @@ impl Core {
         self.publications.have_all_ended()
             && session.is_none_or(|session| {
                 connection.reports.send_last(now, session, &connection.endpoint);
-                session.control_confirmed() == session.control_queued()
+                session.is_control_confirmed()
             })
     }
 

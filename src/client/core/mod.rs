@@ -90,21 +90,23 @@ impl Core {
             Err(reason) => return endpoint.ledger.count(reason),
         };
         self.observe_state(now);
-        while let Connection { session: Some(session), endpoint, .. } = &mut self.connection {
-            if let Some((flow, message)) = session.next_on_fast_path(&mut opened, endpoint) {
-                self.subscriptions.handle_message(now, flow, &message, &mut self.connection);
-                continue;
-            }
-            match session.next_arrival(&mut opened, endpoint) {
-                None => break,
-                Some(Arrival::Data(flow, Item::Message(message))) => {
-                    self.subscriptions.handle_message(now, flow, &message, &mut self.connection);
+        while let Connection { session: Some(session), endpoint, .. } = &mut self.connection
+            && let Some(arrival) = session.next_arrival(&mut opened, endpoint)
+        {
+            match arrival {
+                Arrival::Data(flow, Item::Run(sequence, run)) => {
+                    self.subscriptions.handle_run(now, flow, sequence, &run, &mut self.connection);
                 }
-                Some(Arrival::Data(flow, Item::Gap { count, reason })) => {
+                Arrival::Data(flow, Item::Gap { count, reason }) => {
                     self.subscriptions.handle_gap(now, flow, count, reason, &mut self.connection);
                 }
-                Some(Arrival::Data(_, Item::ExpiredCommand { .. })) => {}
-                Some(Arrival::Control(_, message)) => self.handle_control(now, &message),
+                Arrival::Data(_, Item::ExpiredCommand { .. }) => {}
+                Arrival::Data(_, Item::Part(_)) => unreachable!("a client takes whole messages"),
+                Arrival::Control(_, message) => {
+                    // It is handled here and now, so its credit is due at once.
+                    session.set_control_backlog(now, 0, endpoint);
+                    self.handle_control(now, &message);
+                }
             }
         }
         self.handle_notices(now);
@@ -124,6 +126,9 @@ impl Core {
         while let Connection { session: Some(session), endpoint, reports, .. } =
             &mut self.connection
         {
+            while let Some(refused) = endpoint.outbox.too_large.pop() {
+                session.handle_too_large(now, refused.bytes);
+            }
             reports.send_due(now, session, endpoint);
             session.flush(now, endpoint);
             self.handle_notices(now);
@@ -162,7 +167,7 @@ impl Core {
 
     /// The receive buffer of the client's socket, as the kernel reports it.
     pub fn set_socket_bytes(&mut self, bytes: usize) {
-        self.connection.endpoint.socket_bytes = bytes;
+        self.connection.endpoint.socket.buffer_bytes = bytes;
     }
 
     /// Says farewell at once. To lose nothing, close the publications and wait for them first.
@@ -229,6 +234,7 @@ impl Core {
             match notice {
                 Notice::Progressed => self.publications.handle_progress(flow, connection),
                 Notice::Finished => self.publications.handle_finished(flow, connection),
+                Notice::Waiting | Notice::Abandoned => {}
                 Notice::Dropped(due) => connection.reports.schedule(due, flow),
                 Notice::Faulted(fault) => {
                     if let Some(close) = fault.close() {

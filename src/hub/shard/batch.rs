@@ -1,8 +1,9 @@
 //! What one shard sends another: a batch of messages, which costs one ring entry.
 
 use super::entries::Entries;
+use super::pacing::{Pace, Report};
 use crate::flow::queue::MessageQueue;
-use crate::flow::{FlowKind, Payload, cost};
+use crate::flow::{FlowKind, Payload, RunHead, cost};
 use crate::hub::message::Attachment;
 use crate::net::Path;
 use crate::time::Time;
@@ -10,63 +11,60 @@ use crate::wire::control::{FlowClose, FlowReport, FlowWarning};
 use crate::wire::frame::FlowId;
 use crate::wire::signal::GapReason;
 
-pub const NO_PAYLOAD: Payload = Payload::Borrowed(&[]);
-
 /// A batch that carried more than this gives its memory back.
 const KEPT_BYTES: u64 = 512 << 10;
 
 pub enum ShardMessage {
-    Message(Relayed),
+    /// From this source to its relay.
+    Down(FlowId, Downstream),
+    /// From a relay to this source.
+    Up(FlowId, Upstream),
+    /// Ends one subscriber's flow.
+    Cut(FlowId, Box<FlowClose>),
+    /// About how much the sending shard holds in its logs.
+    Queued(u64),
+    Datagram(Box<Path>),
+}
+
+/// A `position` is the cost of all that a reliable flow has carried so far. For another it is zero.
+pub enum Downstream {
+    Run {
+        kind: FlowKind,
+        position: u64,
+        head: RunHead,
+    },
+    /// More of the message whose start was the last run.
+    Part,
     Gap {
-        source: FlowId,
         position: u64,
         count: u32,
         reason: GapReason,
     },
+    /// With the origin of the latched value, if that is the payload.
     Attach {
-        source: FlowId,
         position: u64,
+        latched: Option<Time>,
         attachment: Box<Attachment>,
     },
     /// A command with this origin was too old when it reached the hub.
-    ExpiredCommand(FlowId, Time),
-    Dropped(FlowId, Box<FlowReport>),
-    Warning(FlowId, Box<FlowWarning>),
-    /// For the one subscriber's flow that was just attached.
-    Latched(FlowId, Time),
-    End(FlowId, Box<FlowClose>),
-    /// For one subscriber's flow.
-    Cut(FlowId, Box<FlowClose>),
-    Pace(FlowId, Pace),
-    /// From a relay back to its source, as is `Detach`.
-    Report(FlowId, Report),
-    Detach(FlowId),
-    Datagram(Box<Path>),
+    ExpiredCommand(Time),
+    Dropped(Box<FlowReport>),
+    Warning(Box<FlowWarning>),
+    Pace(Pace),
+    End(Box<FlowClose>),
 }
 
-pub struct Relayed {
-    pub source: FlowId,
-    pub origin: Time,
-    /// For a reliable flow, the cost of all that it has carried, this message included. Else zero.
-    pub position: u64,
+impl Downstream {
+    /// Ends a best-effort message of which the relay has had only the start.
+    pub fn abandon() -> Downstream {
+        Downstream::Gap { position: 0, count: 0, reason: GapReason::Interrupted }
+    }
 }
 
-/// How far along a reliable flow a relay's subscribers are, leaving out those that lag.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Report {
-    pub slowest: u64,
-    /// `None` if they all lag.
-    pub fastest: Option<u64>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Pace {
-    /// Someone is waiting, so a subscriber that has stalled must stop holding the flow up.
-    OthersWait,
-    /// Only the publisher is waiting, which an observer may not make it do.
-    PublisherWaits,
-    /// Only lagging subscribers are left, so they set the pace again.
-    NoOthers,
+pub enum Upstream {
+    Report(Report),
+    /// One subscriber has left.
+    Detach,
 }
 
 #[derive(Default)]
@@ -94,12 +92,12 @@ impl ShardBatch {
 
     /// How many of the application's messages it holds.
     pub fn messages(&self) -> u64 {
-        self.messages
-            .labels()
-            .filter(|message| {
-                matches!(message, ShardMessage::Message(_) | ShardMessage::Latched(..))
-            })
-            .count() as u64
+        let count = |message: &ShardMessage| match message {
+            ShardMessage::Down(_, Downstream::Run { head, .. }) => head.count.into(),
+            ShardMessage::Down(_, Downstream::Attach { latched: Some(_), .. }) => 1,
+            _ => 0,
+        };
+        self.messages.labels().map(count).sum()
     }
 
     #[inline]

@@ -6,7 +6,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
-use super::{Shard, Timer};
+use super::context::{Context, Timer};
+use super::flows::Flows;
 use crate::flow::{Payload, cost};
 use crate::hub::link::{
     LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE, Stamp,
@@ -14,16 +15,14 @@ use crate::hub::link::{
 };
 use crate::hub::message::{ConnectionKey, Event};
 use crate::ledger::DropReason;
-use crate::net::{BASE_DATAGRAM_BYTES, Route};
-use crate::session::{Session, Setup};
+use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Route};
+use crate::session::{Opened, Session, Setup};
 use crate::time::Time;
 use crate::wire::control::{Control, Kind};
-use crate::wire::datagram::{self, Header};
+use crate::wire::datagram::{self, ConnectionId, Header};
 use crate::wire::frame::{ChannelId, FlowId};
 
 const WATCH_TICK: Duration = Duration::from_millis(100);
-/// A link whose round trip is longer holds up no local subscriber.
-const SLOW_ROUND_TRIP: Duration = Duration::from_millis(400);
 /// With this many control messages unconfirmed, R2R messages are left to their senders to repeat.
 const CROWDED_MESSAGES: u64 = 16_384;
 /// Stands for an id of the peer's that has no flow here.
@@ -38,7 +37,6 @@ pub struct Links {
 
 struct Link {
     key: ConnectionKey,
-    is_silent: bool,
     /// Our id for each of the peer's.
     aliases: FxHashMap<FlowId, FlowId>,
 }
@@ -52,45 +50,47 @@ pub fn restamp(message: &mut [u8], session: &Session) {
     }
 }
 
-impl Links {
-    /// Whether this connection is a link that is silent or slow.
-    pub fn is_struggling(&self, session: &Session) -> bool {
-        let Route::Hub(peer) = session.route() else { return false };
-        session.round_trip() > SLOW_ROUND_TRIP
-            || self.by_peer.get(&peer).is_some_and(|it| it.is_silent)
+/// Gives `handle` a copy of each datagram in a packet, with its sender. `None` if it is malformed.
+pub fn for_each_datagram(packet: &[u8], mut handle: impl FnMut(NodeId, &mut [u8])) -> Option<()> {
+    let (PacketKind::Batch, peer, mut rest) = Packet::parse(packet)? else { return None };
+    let mut buffer = [0; MAX_DATAGRAM_BYTES];
+    while let Some((&length, tail)) = rest.split_first_chunk() {
+        let copy = buffer.get_mut(..u16::from_be_bytes(length).into())?;
+        let (datagram, tail) = tail.split_at_checked(copy.len())?;
+        copy.copy_from_slice(datagram);
+        handle(peer, copy);
+        rest = tail;
     }
-
-    fn find(&mut self, key: ConnectionKey) -> Option<&mut Link> {
-        self.by_peer.values_mut().find(|link| link.key == key)
-    }
+    Some(())
 }
 
-impl Shard {
-    /// Takes a batch from the backbone. `now` must have been read after it arrived.
-    pub fn handle_packet(&mut self, now: Time, packet: &[u8]) {
-        let Some((PacketKind::Batch, peer, mut rest)) = Packet::parse(packet) else {
-            return self.count(DropReason::MalformedDatagram);
+impl Links {
+    pub fn open<'a>(
+        &self,
+        now: Time,
+        peer: NodeId,
+        datagram: &'a mut [u8],
+        context: &mut Context,
+    ) -> Result<(ConnectionId, Opened<'a>), DropReason> {
+        let Some((datagram::Kind::Sealed, &header)) = Header::parse(datagram) else {
+            return Err(DropReason::MalformedDatagram);
         };
-        let mut buffer = [0; BASE_DATAGRAM_BYTES];
-        while let Some((&length, tail)) = rest.split_first_chunk() {
-            let length = usize::from(u16::from_be_bytes(length));
-            let Some((copy, datagram)) = buffer.get_mut(..length).zip(tail.get(..length)) else {
-                return self.count(DropReason::MalformedDatagram);
-            };
-            copy.copy_from_slice(datagram);
-            if let Err(reason) = self.handle_link_datagram(now, peer, copy) {
-                self.count(reason);
-            }
-            rest = &tail[length..];
+        let Link { key, aliases } = self.by_peer.get(&peer).ok_or(DropReason::UnknownConnection)?;
+        let connection = context.connections.get_mut(key.id).filter(|found| found.key() == *key);
+        let connection = connection.ok_or(DropReason::UnknownConnection)?;
+        let own_id = |theirs| aliases.get(&theirs).copied().unwrap_or(NO_FLOW);
+        let opened = connection.session.open_renumbering(now, &header, datagram, own_id)?;
+        if std::mem::take(&mut connection.is_silent_link) {
+            context.events.push(Event::Link(*key, LinkEvent::Heard));
         }
+        Ok((key.id, opened))
     }
 
-    /// Takes the links' datagrams out of the outbox. Call it between a flush and the send.
     #[inline]
-    pub fn take_packets(&mut self, mut send: impl FnMut(Packet)) {
-        let Some(own) = self.links.own else { return };
+    pub fn take_packets(&self, outbox: &mut Outbox, mut send: impl FnMut(Packet)) {
+        let Some(own) = self.own else { return };
         let (mut open, mut was_urgent): (Option<Packet>, _) = (None, false);
-        self.endpoint.outbox.drain_to_hubs(|transmit| {
+        outbox.drain_to_hubs(|transmit| {
             let peer = transmit.path;
             if std::mem::replace(&mut was_urgent, transmit.urgent) != transmit.urgent {
                 open.take().into_iter().for_each(&mut send);
@@ -113,20 +113,22 @@ impl Shard {
         open.into_iter().for_each(send);
     }
 
-    pub(super) fn handle_link_command(
+    pub fn handle_command(
         &mut self,
         now: Time,
         key: ConnectionKey,
         command: LinkCommand,
+        flows: &mut Flows,
+        context: &mut Context,
     ) {
-        match (command, self.connections.touch_open(key), self.links.find(key)) {
-            (LinkCommand::Open(link), ..) => self.open_link(now, key, &link),
+        match (command, context.connections.touch_open(key), self.find(key)) {
+            (LinkCommand::Open(link), ..) => self.add(now, key, &link, context),
             (_, None, _) | (_, _, None) => {}
             (LinkCommand::Send(mut message), Some(connection), _) => {
                 let waiting =
                     connection.session.control_queued() - connection.session.control_confirmed();
                 if message[0] == StampedKind::R2r as u8 && waiting >= CROWDED_MESSAGES {
-                    return self.count(DropReason::Deferred);
+                    return context.endpoint.ledger.count(DropReason::Deferred);
                 }
                 restamp(&mut message, &connection.session);
                 connection.session.send_encoded_control(now, message);
@@ -137,85 +139,77 @@ impl Shard {
                 }
                 link.aliases.insert(theirs, ours);
             }
-            (LinkCommand::Abandon(flow), ..) => self.drop_delivery(now, key.id, flow),
-            (LinkCommand::Close(message), ..) => _ = self.steer_flow(now, key, &message),
+            (LinkCommand::Abandon(flow), ..) => flows.relays.drop_hop(now, key.id, flow, context),
+            (LinkCommand::Close(message), ..) => _ = self.steer(now, key, &message, flows, context),
         }
     }
 
-    pub(super) fn watch_link(&mut self, now: Time, key: ConnectionKey) {
-        let Some(link) = self.links.find(key) else { return };
-        let Some(connection) = self.connections.get_mut(key.id).filter(|found| found.key() == key)
-        else {
-            return self.links.by_peer.retain(|_, link| link.key != key);
-        };
-        let is_silent = now.since(connection.session.last_heard()) >= SILENCE;
-        if is_silent && !std::mem::replace(&mut link.is_silent, true) {
-            self.events.push(Event::Link(key, LinkEvent::Silent));
-        }
-        self.wheel.insert(now + WATCH_TICK, Timer::Link(key));
-    }
-
-    fn open_link(&mut self, now: Time, key: ConnectionKey, new: &NewLink) {
-        let (route, secrets) = (Route::Hub(new.peer), &new.secrets);
-        let setup = Setup {
-            id: key.id,
-            route,
-            secrets,
-            timers: TIMERS,
-            features: new.features,
-            hub_clock: new.clock,
-        };
-        self.add_connection(key, Session::new(now, setup), new.takes_reports).established = true;
-        self.links.own = Some(new.own);
-        let link = Link { key, is_silent: true, aliases: FxHashMap::default() };
-        self.links.by_peer.insert(new.peer, link);
-        self.watch_link(now, key);
-    }
-
-    fn handle_link_datagram(
+    pub fn handle_control(
         &mut self,
         now: Time,
-        peer: NodeId,
-        datagram: &mut [u8],
-    ) -> Result<(), DropReason> {
-        let Some((datagram::Kind::Sealed, &header)) = Header::parse(datagram) else {
-            return Err(DropReason::MalformedDatagram);
-        };
-        let link = self.links.by_peer.get_mut(&peer).ok_or(DropReason::UnknownConnection)?;
-        let (key, aliases) = (link.key, &link.aliases);
-        let connection = self.connections.get_mut(key.id).filter(|found| found.key() == key);
-        let session = &mut connection.ok_or(DropReason::UnknownConnection)?.session;
-        let opened = session.open_renumbering(now, &header, datagram, |theirs| {
-            aliases.get(&theirs).copied().unwrap_or(NO_FLOW)
-        })?;
-        if std::mem::take(&mut link.is_silent) {
-            self.events.push(Event::Link(key, LinkEvent::Heard));
-        }
-        self.take_frames(now, key.id, opened, |shard, _, message| {
-            shard.handle_link_control(now, key, message);
-        });
-        Ok(())
-    }
-
-    fn handle_link_control(&mut self, now: Time, key: ConnectionKey, message: &Payload) {
-        if !self.steer_flow(now, key, message)
-            && let Some(connection) = self.connections.touch(key.id)
+        key: ConnectionKey,
+        message: &Payload,
+        flows: &mut Flows,
+        context: &mut Context,
+    ) {
+        if !self.steer(now, key, message, flows, context)
+            && let Some(connection) = context.connections.touch(key.id)
         {
             let stamp = StampedKind::of(message).map_or(Time::NEVER, |(_, stamp, _)| stamp);
             let at = now - connection.session.clock().latest_hub(now).since(stamp);
             connection.unhandled += cost(message.len());
-            self.events.push(Event::Link(key, LinkEvent::Message(at, message.to_bytes())));
+            context.events.push(Event::Link(key, LinkEvent::Message(at, message.to_bytes())));
         }
-        self.return_control_credit(now, key.id, 0);
+        context.return_control_credit(now, key.id, 0);
+    }
+
+    pub fn watch(&mut self, now: Time, key: ConnectionKey, context: &mut Context) {
+        let connection = context.connections.get_mut(key.id).filter(|found| found.key() == key);
+        let Some(connection) = connection.filter(|_| self.find(key).is_some()) else {
+            return self.by_peer.retain(|_, link| link.key != key);
+        };
+        let is_silent = now.since(connection.session.last_heard()) >= SILENCE;
+        if is_silent && !std::mem::replace(&mut connection.is_silent_link, true) {
+            context.events.push(Event::Link(key, LinkEvent::Silent));
+        }
+        context.wheel.insert(now + WATCH_TICK, Timer::Link(key));
+    }
+
+    fn find(&mut self, key: ConnectionKey) -> Option<&mut Link> {
+        self.by_peer.values_mut().find(|link| link.key == key)
+    }
+
+    fn add(&mut self, now: Time, key: ConnectionKey, new: &NewLink, context: &mut Context) {
+        let NewLink { own, peer, ref secrets, clock, takes_reports, features } = *new;
+        let setup = Setup {
+            id: key.id,
+            route: Route::Hub(peer),
+            secrets,
+            timers: TIMERS,
+            features,
+            hub_clock: clock,
+        };
+        let connection = context.connections.add(key, Session::new(now, setup), takes_reports);
+        (connection.established, connection.is_silent_link) = (true, true);
+        self.own = Some(own);
+        self.by_peer.insert(peer, Link { key, aliases: FxHashMap::default() });
+        self.watch(now, key, context);
     }
 
     /// Starts or ends a flow, in order with its data. False if the message is for the directory.
-    fn steer_flow(&mut self, now: Time, key: ConnectionKey, message: &[u8]) -> bool {
+    fn steer(
+        &mut self,
+        now: Time,
+        key: ConnectionKey,
+        message: &[u8],
+        flows: &mut Flows,
+        context: &mut Context,
+    ) -> bool {
         let Some((kind, theirs)) = Control::peek(message) else { return false };
-        let ours = self.links.find(key).and_then(|link| link.aliases.get(&theirs)).copied();
-        let connection = self.connections.get(key.id);
+        let ours = self.find(key).and_then(|link| link.aliases.get(&theirs)).copied();
+        let connection = context.connections.get(key.id);
         match ours.filter(|ours| connection.is_some_and(|it| it.flows.contains(ours))) {
-            Some(flow) => self.handle_flow_control(now, key.id, kind, flow, message),
+            Some(flow) => flows.steer(now, key.id, (kind, flow), message, context),
             // One for a flow that has just ended is of no more use.
             None => matches!(kind, Kind::FlowReport | Kind::FlowWarning),
         }

@@ -8,12 +8,10 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::Shard;
-use crate::flow::{FlowKind, WINDOW_BYTES, cost};
-use crate::hub::message::{Allowance, ConnectionKey};
-use crate::ledger::DropReason;
+use super::connections::Connection;
+use crate::flow::{FlowKind, MOST_WINDOW_BYTES};
+use crate::hub::message::Allowance;
 use crate::time::Time;
-use crate::wire::frame::FlowId;
 
 /// How far ahead of its rate an identity may get.
 const BURST: Duration = Duration::from_secs(1);
@@ -37,7 +35,7 @@ pub struct Meter {
     best_effort_paid: Time,
 }
 
-/// The span within which a connection's queued bytes are no news to the directory.
+/// The span within which a count of queued bytes is no news.
 pub struct QueuedBand {
     low: u64,
     width: u64,
@@ -86,17 +84,48 @@ impl Meters {
         }
     }
 
-    /// How much of a reliable flow's window to keep back, and whether that will shrink in time.
-    pub fn withheld_credit(&self, now: Time, id: MeterId) -> (u64, bool) {
+    /// How much more a reliable flow may send, and whether that will grow in time.
+    pub fn allowance(&self, now: Time, id: MeterId) -> (u64, bool) {
         let meter = &self.all[id.index()];
-        let allowed = (now + BURST).since(meter.all_paid.max(now)).as_secs_f64();
-        let withheld = WINDOW_BYTES.saturating_sub((allowed * meter.bytes_per_second) as u64);
-        (withheld, withheld > 0 && meter.all_paid > now)
+        let seconds = (now + BURST).since(meter.all_paid.max(now)).as_secs_f64();
+        let allowed = (seconds * meter.bytes_per_second) as u64;
+        (allowed, allowed < MOST_WINDOW_BYTES && meter.all_paid > now)
+    }
+
+    pub fn allow(&mut self, connection: &mut Connection, allowance: &Allowance) {
+        let meter = allowance.bytes_per_second.map(|rate| self.join(&allowance.identity, rate));
+        self.leave(std::mem::replace(&mut connection.meter, meter));
+        let band = &mut connection.queued_band;
+        // A band that is off zero has been reported, and must be again under the new step.
+        let width = if band.low > 0 { 0 } else { allowance.step_bytes };
+        *band = QueuedBand { low: band.low, width, step: allowance.step_bytes };
+    }
+
+    /// Charges a run to its publisher. False if it is dropped, which a reliable one never is.
+    #[inline]
+    pub fn charge(&mut self, now: Time, id: MeterId, kind: FlowKind, cost: u32) -> bool {
+        if kind == FlowKind::Command {
+            return true;
+        }
+        let meter = &mut self.all[id.index()];
+        let nanos = (f64::from(cost) * 1e9 / meter.bytes_per_second) as i64;
+        if kind == FlowKind::BestEffort {
+            if meter.best_effort_paid >= now + BURST {
+                return false;
+            }
+            meter.best_effort_paid = meter.best_effort_paid.max(now).plus_nanos(nanos);
+        }
+        meter.all_paid = meter.all_paid.max(now).plus_nanos(nanos);
+        true
     }
 }
 
 impl QueuedBand {
     pub const UNWATCHED: QueuedBand = QueuedBand { low: 0, width: u64::MAX, step: u64::MAX };
+
+    pub fn new(step: u64) -> QueuedBand {
+        QueuedBand { low: 0, width: step, step }
+    }
 
     /// The figure to report, if `bytes` has left the band.
     #[inline]
@@ -108,37 +137,5 @@ impl QueuedBand {
         self.low = reported - self.step.min(reported / 2);
         self.width = reported - self.low + self.step;
         Some(reported)
-    }
-}
-
-impl Shard {
-    pub(super) fn allow(&mut self, key: ConnectionKey, allowance: &Allowance) {
-        let Some(connection) = self.connections.touch_open(key) else { return };
-        let rate = allowance.bytes_per_second;
-        let meter = rate.map(|rate| self.meters.join(&allowance.identity, rate));
-        self.meters.leave(std::mem::replace(&mut connection.meter, meter));
-        let band = &mut connection.queued_band;
-        // A band that is off zero has been reported, and must be again under the new step.
-        let width = if band.low > 0 { 0 } else { allowance.step_bytes };
-        *band = QueuedBand { low: band.low, width, step: allowance.step_bytes };
-    }
-
-    /// Charges a message to its publisher. False if it is dropped, which a reliable one never is.
-    pub(super) fn charge(&mut self, now: Time, id: MeterId, flow: FlowId, bytes: usize) -> bool {
-        let kind = self.source(flow).map(|source| source.kind);
-        if kind == Some(FlowKind::Command) {
-            return true;
-        }
-        let meter = &mut self.meters.all[id.index()];
-        let nanos = (cost(bytes) as f64 * 1e9 / meter.bytes_per_second) as i64;
-        if kind == Some(FlowKind::BestEffort) {
-            if meter.best_effort_paid >= now + BURST {
-                self.endpoint.count_inbound(flow, DropReason::OverQuota);
-                return false;
-            }
-            meter.best_effort_paid = meter.best_effort_paid.max(now).plus_nanos(nanos);
-        }
-        meter.all_paid = meter.all_paid.max(now).plus_nanos(nanos);
-        true
     }
 }

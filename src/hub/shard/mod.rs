@@ -1,120 +1,99 @@
-//! One shard: its connections, and the forwarding of their messages.
+//! One shard: it takes datagrams, commands and batches, and hands each to the part that it concerns.
 //!
 //! A flow is a *source* on its publisher's shard and a *relay* on each shard that has
 //! subscribers. All that concerns a flow goes from source to relay in one ordered stream of
 //! messages, so a subscriber's start, the data and the close can never pass each other.
 
 mod batch;
-mod commands;
 mod connections;
+mod context;
 mod entries;
+mod flows;
 mod links;
 mod meters;
 mod negotiations;
+mod pacing;
 mod prefetch;
+mod queued;
 mod readings;
 mod relay;
-mod reports;
-mod source;
+mod relays;
+mod sources;
 
 use std::ops::Range;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-
 pub use batch::ShardBatch;
-pub use readings::{ConnectionReading, HopReading, SourceReading};
+pub use readings::{ConnectionReading, HopReading, Readings, ShardSizes, SourceReading};
 
-use super::message::Event;
+use super::Settings;
+use super::link::Packet;
+use super::message::{Acceptance, Command, Event};
 use super::wheel::Wheel;
-use super::{Limits, Settings};
-use crate::flow::{FlowKind, Item, Message, Payload, Table};
-use crate::ledger::{DropReason, Drops, Ledger};
+use crate::flow::{FlowKind, Payload, Run};
+use crate::ledger::{DropReason, Ledger};
 use crate::net::{Outbox, Path, Route};
 use crate::session::handshake::Envelope;
-use crate::session::{Arrival, Endpoint, Notice, Opened};
+use crate::session::{Arrival, Endpoint, Notice, Opened, Session, Setup};
 use crate::time::Time;
+use crate::wire::control::{CloseCause, CloseReason, FlowClose};
 use crate::wire::datagram::{Ask, ConnectionId, Header, Kind};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::{Farewell, Timers};
+use crate::wire::signal::GapReason;
 use batch::ShardMessage;
-use connections::Connections;
-use meters::MeterId;
-use relay::Relays;
-use source::Source;
+use context::{Context, Timer};
+use flows::Flows;
+use links::Links;
+use queued::Queued;
+use relays::Relays;
+use sources::Sources;
 
 /// How often a draining shard looks for connections that have nothing left to deliver.
 const DRAIN_TICK: Duration = Duration::from_millis(10);
+/// What a cycle may fan out, and then what it may send, before it looks for commands again. Each
+/// takes about a millisecond.
+const CYCLE_BYTES: usize = 1 << 20;
+/// What one connection may send before the next has its turn.
+const FLUSH_BYTES: usize = 256 << 10;
+/// What a send counts for, beside its bytes.
+const SEND_BYTES: usize = 2048;
 
 pub struct Shard {
-    index: usize,
+    context: Context,
+    flows: Flows,
+    links: Links,
     timers: Timers,
-    limits: Limits,
-    endpoint: Endpoint,
-    connections: Connections,
-    sources: Table<Source>,
-    /// Reliable sources whose credit may have changed.
-    changed_sources: Vec<FlowId>,
-    relays: Relays,
-    links: links::Links,
-    negotiations: negotiations::Negotiations,
-    meters: meters::Meters,
-    /// What waits for each other shard.
-    outgoing: Vec<ShardBatch>,
-    wheel: Wheel<Timer>,
+    ring_backlog_bytes: u64,
+    backlog_bytes_per_connection: u64,
     fired: Vec<(Time, Timer)>,
-    events: Vec<Event>,
     drain_by: Option<Time>,
-    /// When each publisher that has broken a rule was last told.
-    warned_sources: FxHashMap<FlowId, Time>,
-    /// What clients say that they have dropped.
-    pub client_drops: Drops,
-    pub slow_path_warnings: u64,
-}
-
-enum Timer {
-    Connection(ConnectionId),
-    Lifetime(FlowId, Time),
-    Pacing(FlowId),
-    Report(ConnectionId, FlowId),
-    Link(super::ConnectionKey),
-    Negotiations(super::ConnectionKey),
-    Drain,
-}
-
-/// How much state a shard holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ShardSizes {
-    pub connections: usize,
-    pub sources: usize,
-    pub relays: usize,
-    pub contexts: usize,
-    pub reassembly_bytes: usize,
 }
 
 impl Shard {
     pub fn new(now: Time, index: usize, settings: &Settings) -> Shard {
+        let Settings { shards, timers, limits, .. } = *settings;
+        let budget = limits.budget(shards);
+        let relays = Relays::new(shards, Queued::new(shards, budget.queued_limit()));
+        let sources = Sources::new(limits.ring_backlog_bytes);
         Shard {
-            index,
-            timers: settings.timers,
-            limits: settings.limits,
-            endpoint: Endpoint::for_shard(settings.limits.reassembly_bytes_per_shard),
-            connections: Connections::default(),
-            sources: Table::dense(),
-            changed_sources: Vec::new(),
-            relays: Relays::new(settings.shards),
-            links: Default::default(),
-            negotiations: Default::default(),
-            meters: Default::default(),
-            outgoing: (0..settings.shards).map(|_| ShardBatch::default()).collect(),
-            wheel: Wheel::new(now),
+            context: Context {
+                index,
+                endpoint: Endpoint::for_shard(budget, FLUSH_BYTES),
+                connections: Default::default(),
+                negotiations: Default::default(),
+                meters: Default::default(),
+                wheel: Wheel::new(now),
+                events: Vec::new(),
+                outgoing: (0..shards).map(|_| ShardBatch::default()).collect(),
+            },
+            flows: Flows { sources, relays, client_drops: Default::default() },
+            links: Links::default(),
+            timers,
+            ring_backlog_bytes: limits.ring_backlog_bytes,
+            backlog_bytes_per_connection: limits.backlog_bytes_per_connection,
             fired: Vec::new(),
-            events: Vec::new(),
             drain_by: None,
-            warned_sources: FxHashMap::default(),
-            client_drops: Drops::default(),
-            slow_path_warnings: 0,
         }
     }
 
@@ -126,15 +105,15 @@ impl Shard {
         let header = match Header::parse(datagram) {
             Some((Kind::Sealed, &header)) => header,
             _ if Envelope::parse(datagram).is_some() => {
-                return self.events.push(Event::Hello(path, datagram.to_vec()));
+                return self.context.events.push(Event::Hello(path, datagram.to_vec()));
             }
             _ => return self.count(DropReason::MalformedDatagram),
         };
         let id = header.connection();
-        if id.shard() != self.index {
+        if id.shard() != self.context.index {
             return self.pass_on(&header, path, datagram);
         }
-        let Some(connection) = self.connections.get_mut(id) else {
+        let Some(connection) = self.context.connections.get_mut(id) else {
             return self.count(DropReason::UnknownConnection);
         };
         let opened = match connection.session.open(now, Route::Udp(path), &header, datagram) {
@@ -142,221 +121,379 @@ impl Shard {
             Err(reason) => return self.count(reason),
         };
         if !std::mem::replace(&mut connection.established, true) {
-            self.events.push(Event::Established(connection.key()));
+            self.context.events.push(Event::Established(connection.key()));
         }
-        self.take_frames(now, id, opened, |shard, origin, message| {
-            shard.handle_control(now, id, origin, message);
+        self.take_frames(now, id, opened);
+    }
+
+    /// Takes a batch from the backbone. `now` must have been read after it arrived.
+    pub fn handle_packet(&mut self, now: Time, packet: &[u8]) {
+        let is_whole = links::for_each_datagram(packet, |peer, datagram| {
+            match self.links.open(now, peer, datagram, &mut self.context) {
+                Ok((id, opened)) => self.take_frames(now, id, opened),
+                Err(reason) => self.count(reason),
+            }
         });
-    }
-
-    #[inline(always)]
-    fn take_frames(
-        &mut self,
-        now: Time,
-        id: ConnectionId,
-        mut opened: Opened,
-        handle_control: impl Fn(&mut Shard, Time, &Payload),
-    ) {
-        while let Some(connection) = self.connections.get_mut(id) {
-            let (session, meter) = (&mut connection.session, connection.meter);
-            if let Some((flow, message)) =
-                session.next_on_fast_path(&mut opened, &mut self.endpoint)
-            {
-                connection.last_flow = flow;
-                self.admit(now, meter, flow, &message);
-                continue;
-            }
-            let Some(arrival) = session.next_arrival(&mut opened, &mut self.endpoint) else {
-                break;
-            };
-            match arrival {
-                Arrival::Data(flow, Item::Message(message)) => {
-                    self.admit(now, meter, flow, &message)
-                }
-                Arrival::Data(flow, Item::Gap { count, reason }) => {
-                    self.forward_gap(now, flow, count, reason);
-                }
-                Arrival::Data(flow, Item::ExpiredCommand { origin }) => {
-                    self.forward_expired_command(now, flow, origin);
-                }
-                Arrival::Control(origin, message) => handle_control(self, origin, &message),
-            }
+        if is_whole.is_none() {
+            self.count(DropReason::MalformedDatagram);
         }
-        self.connections.note_change(id);
-    }
-
-    /// The shard could not look at its socket during `stall`. Call this before handling what waited.
-    pub fn handle_stall(&mut self, stall: Range<Time>) {
-        self.endpoint.stall = stall;
-    }
-
-    /// The receive buffer of the shard's socket, as the kernel reports it.
-    pub fn set_socket_bytes(&mut self, bytes: usize) {
-        self.endpoint.socket_bytes = bytes;
     }
 
     /// Handles what shard `from` has sent, and leaves the batch empty for reuse.
     pub fn handle_batch(&mut self, now: Time, from: usize, batch: &mut ShardBatch) {
-        batch.drain(|message, payload| self.handle_shard_message(now, from, message, payload));
+        batch.drain(|message, payload| {
+            let (Flows { sources, relays, .. }, context) = (&mut self.flows, &mut self.context);
+            match message {
+                ShardMessage::Down(source, message) => {
+                    relays.handle(now, source, message, payload, context)
+                }
+                ShardMessage::Up(source, message) => {
+                    sources.handle_upstream(source, from, message, context)
+                }
+                ShardMessage::Cut(flow, close) => relays.cut(now, flow, *close, context),
+                ShardMessage::Queued(bytes) => relays.queued.handle_news(from, bytes),
+                ShardMessage::Datagram(path) => {
+                    self.handle_datagram(now, *path, &mut payload.to_vec())
+                }
+            }
+        });
     }
 
-    /// Runs the timers, and seals all that may be sent into the outbox.
-    pub fn flush(&mut self, now: Time) {
-        self.run_timers(now);
-        loop {
-            while let Some((connection, flow, notice)) = self.endpoint.notices.pop() {
-                self.handle_notice(now, connection, flow, notice);
+    pub fn handle_command(&mut self, now: Time, command: Command) {
+        let context = &mut self.context;
+        match command {
+            Command::Transmit(path, datagram) => self.outbox().push_copy(path, true, &datagram),
+            Command::Accept(acceptance) => self.accept(now, &acceptance),
+            Command::Send(key, message) => {
+                let connection = context.connections.touch_open(key);
+                connection.map(|it| it.session.send_encoded_control(now, message));
             }
-            self.send_slow_path_warnings(now);
-            self.report_relays(now);
-            self.update_sources(now);
-            if !self.flush_connections(now) {
+            Command::Handled(key, cost) if context.connections.touch_open(key).is_some() => {
+                context.return_control_credit(now, key.id, cost)
+            }
+            Command::Close(key, farewell) if context.connections.touch_open(key).is_some() => {
+                self.flows.close_connection(now, key.id, farewell, context)
+            }
+            Command::Handled(..) | Command::Close(..) => {}
+            Command::OpenSource(source) => self.flows.sources.open(now, &source, context),
+            Command::Evict(flow, close, idle_since) => {
+                let (sources, to) = &mut self.flows.split(context);
+                sources.evict_idle(now, flow, *close, idle_since, to)
+            }
+            Command::Publish(flow, payload) => {
+                let (sources, to) = &mut self.flows.split(context);
+                let Some(source) = sources.get_mut(flow) else { return };
+                source.published += 1;
+                to.context.endpoint.ledger.published += 1;
+                sources.forward(now, flow, &Run::of_one(now, Payload::Shared(payload)), to);
+            }
+            Command::Attach(source, attachment) => {
+                let (sources, to) = &mut self.flows.split(context);
+                sources.attach(now, source, attachment, to)
+            }
+            Command::Replay(attachment, latched) => {
+                self.flows.relays.replay(now, *attachment, latched, context)
+            }
+            Command::Activate(flow) => context
+                .touch_hop(flow)
+                .into_iter()
+                .for_each(|it| it.0.session.acknowledge_publish(now, flow)),
+            Command::Cut(flow, close) if flow.channel.shard() == context.index => {
+                self.flows.relays.cut(now, flow, *close, context)
+            }
+            Command::Cut(flow, close) => {
+                context.post(flow.channel.shard(), ShardMessage::Cut(flow, close))
+            }
+            Command::Warn(flow, warning) => context.warn(now, flow, &warning),
+            Command::MarkHeld(flow, held) => self
+                .flows
+                .sources
+                .get_mut(flow)
+                .into_iter()
+                .for_each(|source| source.is_held = held),
+            Command::Allow(key, allowance) => {
+                let connection = context.connections.touch_open(key);
+                connection.into_iter().for_each(|it| context.meters.allow(it, &allowance));
+            }
+            Command::Link(key, command) => {
+                self.links.handle_command(now, key, command, &mut self.flows, context)
+            }
+            Command::Drain(deadline) => {
+                self.drain_by = Some(deadline);
+                let close = FlowClose::new(CloseReason::SessionDegraded)
+                    .because(CloseCause::HubShutdown)
+                    .saying("the hub is shutting down");
+                self.flows
+                    .sources
+                    .ids()
+                    .into_iter()
+                    .for_each(|it| self.flows.end(now, it, close.clone(), context));
+                context.wheel.insert(now, Timer::Drain);
+            }
+        }
+    }
+
+    /// The shard could not look at its socket during `stall`. Call this before handling what waited.
+    pub fn handle_stall(&mut self, stall: Range<Time>) {
+        self.context.endpoint.stall = stall;
+    }
+
+    /// The receive buffer of the shard's socket, as the kernel reports it.
+    pub fn set_socket_bytes(&mut self, bytes: usize) {
+        self.context.endpoint.socket.buffer_bytes = bytes;
+    }
+
+    /// Whether what has come since the last flush is work enough for one cycle.
+    #[inline]
+    pub fn has_done_enough(&self) -> bool {
+        self.flows.relays.work >= CYCLE_BYTES
+    }
+
+    /// Runs the timers, and seals what may be sent into the outbox: every command, and a bounded
+    /// amount of the rest.
+    pub fn flush(&mut self, now: Time) {
+        (self.flows.relays.work, self.context.endpoint.packed_bytes) = (0, 0);
+        self.run_timers(now);
+        while let Some(refused) = self.outbox().too_large.pop() {
+            let id = Header::connection_of(&refused.head);
+            let connection = id.and_then(|id| self.context.connections.touch(id));
+            connection.into_iter().for_each(|it| it.session.handle_too_large(now, refused.bytes));
+        }
+        loop {
+            self.update_flows(now);
+            let mut has_flushed = false;
+            for _ in 0..self.context.connections.waiting() {
+                let has_time = self.context.endpoint.packed_bytes < CYCLE_BYTES;
+                let Some(id) = self.context.connections.next_to_flush(has_time) else { break };
+                self.flush_connection(now, id);
+                has_flushed = true;
+            }
+            if !has_flushed {
                 break;
             }
         }
-        self.outgoing.iter_mut().for_each(ShardBatch::mark_ready);
+        self.context.outgoing.iter_mut().for_each(ShardBatch::mark_ready);
     }
 
     pub fn deadline(&self) -> Time {
-        self.wheel.deadline()
+        if self.context.connections.waiting() > 0 {
+            Time::LONG_AGO
+        } else {
+            self.context.wheel.deadline()
+        }
     }
 
     /// The datagrams to send. The driver clears it once they have gone.
     pub fn outbox(&mut self) -> &mut Outbox {
-        &mut self.endpoint.outbox
+        &mut self.context.endpoint.outbox
+    }
+
+    /// Takes the links' datagrams out of the outbox. Call it between a flush and the send.
+    #[inline]
+    pub fn take_packets(&mut self, send: impl FnMut(Packet)) {
+        self.links.take_packets(&mut self.context.endpoint.outbox, send);
     }
 
     /// What waits for each shard. The driver swaps in an empty batch when the ring has room.
     pub fn outgoing(&mut self) -> &mut [ShardBatch] {
-        &mut self.outgoing
+        &mut self.context.outgoing
     }
 
     pub fn take_events(&mut self) -> std::vec::Drain<'_, Event> {
-        self.events.drain(..)
+        self.context.events.drain(..)
     }
 
     pub fn ledger(&self) -> &Ledger {
-        &self.endpoint.ledger
+        &self.context.endpoint.ledger
     }
 
     pub fn count(&mut self, reason: DropReason) {
-        self.endpoint.ledger.count(reason);
+        self.context.endpoint.ledger.count(reason);
     }
 
-    pub fn sizes(&self) -> ShardSizes {
-        ShardSizes {
-            connections: self.connections.count(),
-            sources: self.sources.count(),
-            relays: self.relays.count(),
-            contexts: self.endpoint.inbound.count() + self.endpoint.outbound.count(),
-            reassembly_bytes: self.endpoint.reassembly.used_bytes(),
-        }
+    pub fn readings(&self) -> Readings<'_> {
+        Readings { context: &self.context, flows: &self.flows }
     }
 
-    /// Counts the queued messages one by one, as a check on the ledger.
-    pub fn audit_queued(&self) -> u64 {
-        let flows = &self.endpoint.outbound;
-        let unsent = flows.slots().into_iter().flat_map(|slot| flows.get(slot));
-        unsent.map(|flow| flow.queue.unsent_messages()).sum::<u64>()
-            + self.outgoing.iter().map(ShardBatch::messages).sum::<u64>()
-    }
-
+    /// Asks for the memory that these datagrams will touch. `prefetch` must not read its addresses.
     #[inline]
-    fn admit(&mut self, now: Time, meter: Option<MeterId>, flow: FlowId, message: &Message) {
-        if meter.is_none_or(|meter| self.charge(now, meter, flow, message.payload.len())) {
-            self.forward(now, flow, message.origin, &message.payload);
+    pub fn prefetch<'a>(
+        &self,
+        datagrams: impl Iterator<Item = &'a [u8]> + Clone,
+        prefetch: impl Fn(*const u8) + Copy,
+    ) {
+        prefetch::prefetch_for(datagrams, &self.context, &self.flows, prefetch);
+    }
+
+    /// What is handled from here on reached the hub at `arrived`. A driver that calls this must
+    /// also call [`take_transit_runs`](Shard::take_transit_runs) in each cycle.
+    #[inline]
+    pub fn begin_batch(&mut self, arrived: Time) {
+        self.context.endpoint.transit.begin_batch(arrived);
+    }
+
+    /// Each time of arrival, with how many of its messages were sent since the last call.
+    #[inline]
+    pub fn take_transit_runs(&mut self) -> std::vec::Drain<'_, (Time, u64)> {
+        self.context.endpoint.transit.take_runs()
+    }
+
+    #[inline(always)]
+    fn take_frames(&mut self, now: Time, id: ConnectionId, mut opened: Opened) {
+        let Shard { context, flows, links, .. } = self;
+        while let Some(connection) = context.connections.get_mut(id)
+            && let Some(arrival) =
+                connection.session.next_arrival(&mut opened, &mut context.endpoint)
+        {
+            match arrival {
+                Arrival::Data(flow, item) => {
+                    connection.last_flow = flow;
+                    flows.handle_item(now, flow, item, connection.meter, context);
+                }
+                Arrival::Control(_, message) if connection.is_link() => {
+                    links.handle_control(now, connection.key(), &message, flows, context)
+                }
+                Arrival::Control(origin, message) => {
+                    flows.handle_control(now, id, origin, &message, context)
+                }
+            }
         }
+        context.connections.note_change(id);
     }
 
     /// The kernel steers a batch by its first datagram, so another shard's can land here.
     #[cold]
     fn pass_on(&mut self, header: &Header, path: Path, datagram: &[u8]) {
-        let Some(batch) = self.outgoing.get_mut(header.connection().shard()) else {
+        let Some(batch) = self.context.outgoing.get_mut(header.connection().shard()) else {
             return self.count(DropReason::UnknownConnection);
         };
         let kind =
             if header.asks_for(Ask::Bypass) { FlowKind::Command } else { FlowKind::BestEffort };
-        let (message, payload) =
-            (ShardMessage::Datagram(Box::new(path)), Payload::Borrowed(datagram));
-        if !batch.offer(kind, message, &payload, self.limits.ring_backlog_bytes) {
+        let message = ShardMessage::Datagram(Box::new(path));
+        if !batch.offer(kind, message, &Payload::Borrowed(datagram), self.ring_backlog_bytes) {
             self.count(DropReason::Misdirected);
         }
     }
 
-    /// Messages other than best-effort data are never dropped: credit or the directory bounds them.
-    fn post(&mut self, now: Time, shard: usize, message: ShardMessage) {
-        self.post_with(now, shard, message, &batch::NO_PAYLOAD);
+    fn accept(&mut self, now: Time, acceptance: &Acceptance) {
+        let Acceptance {
+            connection: key,
+            path,
+            ref secrets,
+            ref welcome,
+            takes_warnings,
+            features,
+        } = *acceptance;
+        let (route, timers) = (Route::Udp(path), self.timers);
+        let setup = Setup { id: key.id, route, secrets, timers, features, hub_clock: None };
+        self.context.connections.add(key, Session::new(now, setup), takes_warnings);
+        self.outbox().push_copy(path, true, welcome);
     }
 
-    fn post_with(&mut self, now: Time, shard: usize, message: ShardMessage, payload: &Payload) {
-        if shard == self.index {
-            self.handle_shard_message(now, shard, message, payload);
-        } else {
-            self.outgoing[shard].push(message, payload);
+    /// Acts on what has happened to flows, until nothing more follows from it on this shard.
+    fn update_flows(&mut self, now: Time) {
+        loop {
+            while let Some((connection, flow, notice)) = self.context.endpoint.notices.pop() {
+                self.handle_notice(now, connection, flow, notice);
+            }
+            self.flows.relays.update(now, &mut self.context);
+            let own = self.context.index;
+            if !self.context.outgoing[own].is_empty() {
+                let mut batch = std::mem::take(&mut self.context.outgoing[own]);
+                self.handle_batch(now, own, &mut batch);
+                self.context.outgoing[own] = batch;
+            }
+            let (sources, to) = &mut self.flows.split(&mut self.context);
+            sources.update(now, to);
+            if self.context.endpoint.notices.is_empty() && self.flows.relays.is_up_to_date() {
+                break;
+            }
         }
     }
 
-    #[inline]
-    fn handle_shard_message(
-        &mut self,
-        now: Time,
-        from: usize,
-        message: ShardMessage,
-        payload: &Payload,
-    ) {
-        match message {
-            ShardMessage::Message(message) => {
-                let Shard { relays, connections, endpoint, .. } = self;
-                relays.deliver(now, &message, payload, connections, endpoint);
-            }
-            ShardMessage::Gap { source, position, count, reason } => {
-                self.relay_gap(now, source, position, count, reason)
-            }
-            ShardMessage::Attach { source, position, attachment } => {
-                self.add_subscriber(now, source, position, *attachment);
-            }
-            ShardMessage::ExpiredCommand(source, origin) => {
-                self.relays.count_expired_command(now, source, origin, &mut self.connections)
-            }
-            ShardMessage::Dropped(source, report) => self.relay_drops(source, &report),
-            ShardMessage::Warning(source, warning) => self.relay_warning(now, source, &warning),
-            ShardMessage::Latched(flow, origin) => self.send_latched(now, flow, origin, payload),
-            ShardMessage::End(source, close) => self.end_relay(now, source, &close),
-            ShardMessage::Cut(flow, close) => self.cut(now, flow, *close),
-            ShardMessage::Pace(source, pace) => self.pace_relay(now, source, pace),
-            ShardMessage::Report(source, report) => self.handle_report(source, from, report),
-            ShardMessage::Detach(source) => self.handle_detach(source, from),
-            ShardMessage::Datagram(path) => self.handle_datagram(now, *path, &mut payload.to_vec()),
+    fn flush_connection(&mut self, now: Time, id: ConnectionId) {
+        let Context { connections, endpoint, wheel, events, .. } = &mut self.context;
+        let Some(connection) = connections.get_mut(id) else { return };
+        let before = endpoint.packed_bytes;
+        connection.session.flush(now, endpoint);
+        let has_sent = endpoint.packed_bytes > before;
+        endpoint.packed_bytes += usize::from(has_sent) * SEND_BYTES;
+        connection.report(now, events);
+        let deadline = connection.session.deadline();
+        if let Some(farewell) = connection.session.ended() {
+            self.remove_connection(now, id, farewell);
+        } else if connection.is_overdrawn(now, self.backlog_bytes_per_connection, &endpoint.budget)
+        {
+            self.flows.close_connection(now, id, Farewell::Backlog, &mut self.context);
+        } else if has_sent && deadline <= now {
+            connections.touch(id);
+        } else if let Some(deadline) = connection.arm(deadline) {
+            wheel.insert(deadline, Timer::Connection(id));
+        }
+    }
+
+    fn remove_connection(&mut self, now: Time, id: ConnectionId, farewell: Farewell) {
+        let context = &mut self.context;
+        self.flows.close_connection(now, id, farewell, context);
+        if let Some(connection) = context.connections.remove(id) {
+            context.events.push(Event::ConnectionClosed(connection.key(), farewell));
+            context.meters.leave(connection.meter);
+            connection.session.release(now, &mut context.endpoint);
         }
     }
 
     fn handle_notice(&mut self, now: Time, connection: ConnectionId, flow: FlowId, notice: Notice) {
+        let (sources, to) = &mut self.flows.split(&mut self.context);
         match notice {
-            Notice::Progressed => self.relays.note_progress(flow),
-            Notice::Finished => self.forget_delivery(now, connection, flow),
-            Notice::Faulted(_) if flow == FlowId::CONTROL => {
-                self.close_connection(now, connection, Farewell::Backlog);
+            Notice::Progressed => to.relays.note_progress(flow),
+            Notice::Finished => to.relays.forget_hop(connection, flow, to.context),
+            Notice::Waiting => sources.review(flow, false),
+            Notice::Abandoned => sources.forward_gap(now, flow, 0, GapReason::Interrupted, to),
+            Notice::Faulted(_) if flow.is_stream() => {
+                self.flows.close_connection(now, connection, Farewell::Backlog, &mut self.context);
             }
-            Notice::Faulted(fault) => self.handle_fault(now, flow, fault),
-            Notice::Dropped(due) => self.wheel.insert(due, Timer::Report(connection, flow)),
+            Notice::Faulted(fault) => sources.handle_fault(now, flow, fault, to),
+            Notice::Dropped(due) => to.context.wheel.insert(due, Timer::Report(connection, flow)),
         }
     }
 
     fn run_timers(&mut self, now: Time) {
-        self.wheel.advance(now, &mut self.fired);
+        self.context.wheel.advance(now, &mut self.fired);
         while let Some((deadline, timer)) = self.fired.pop() {
+            let Shard { context, flows, links, .. } = self;
             match timer {
-                Timer::Connection(id) => self.connections.handle_timer(id, deadline),
-                Timer::Lifetime(flow, expiry) => self.arm_lifetime(now, flow, expiry),
-                Timer::Pacing(flow) => self.resume_pacing(flow),
-                Timer::Report(id, flow) => self.send_drop_report(now, id, flow),
-                Timer::Link(key) => self.watch_link(now, key),
-                Timer::Negotiations(key) => self.check_negotiations(now, key),
-                Timer::Drain => {
-                    self.close_drained(now);
-                    self.wheel.insert(now + DRAIN_TICK, Timer::Drain);
+                Timer::Connection(id) => context.connections.handle_timer(id, deadline),
+                Timer::Lifetime(flow, expiry) => {
+                    let (sources, to) = &mut flows.split(context);
+                    sources.check_lifetime(now, flow, expiry, to)
                 }
+                Timer::Pacing(flow) => flows.sources.review(flow, true),
+                Timer::Report(id, flow) => flows.send_drop_report(now, id, flow, context),
+                Timer::Link(key) => links.watch(now, key, context),
+                Timer::Negotiations(key) => {
+                    for flow in context.check_negotiations(now, key) {
+                        flows.end(now, flow, negotiations::expiry(), context);
+                    }
+                }
+                Timer::Logs => flows.relays.trim_logs(now, context),
+                Timer::Drain => self.close_drained(now),
             }
         }
+    }
+
+    /// Says farewell to those that have been sent everything, and at the deadline to the rest.
+    fn close_drained(&mut self, now: Time) {
+        let (context, is_late) =
+            (&mut self.context, self.drain_by.is_some_and(|deadline| now >= deadline));
+        for id in context.connections.ids(context.index) {
+            let is_drained = context.connections.get(id).is_some_and(|connection| {
+                let session = &connection.session;
+                (connection.flows.is_empty() && session.backlog() == 0) || !session.is_connected()
+            });
+            if is_drained || is_late {
+                self.flows.close_connection(now, id, Farewell::HubShutdown, context);
+            }
+        }
+        context.wheel.insert(now + DRAIN_TICK, Timer::Drain);
     }
 }

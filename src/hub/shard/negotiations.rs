@@ -10,10 +10,11 @@ use crate::flow::FlowState;
 use crate::hub::message::ConnectionKey;
 use crate::session::{Endpoint, Session};
 use crate::time::Time;
+use crate::wire::control::{CloseReason, FlowClose};
 use crate::wire::frame::FlowId;
 
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-pub const TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For a client that takes no control message at all. A long one on a slow link needs this.
 const STALL: Duration = Duration::from_secs(60);
@@ -130,6 +131,12 @@ impl Negotiations {
         }
         expired
     }
+}
+
+/// For a flow that has run out of time.
+pub fn expiry() -> FlowClose {
+    let message = format!("the client did not finish negotiating it within {TIMEOUT:?}");
+    FlowClose::new(CloseReason::FlowExpired).saying(message)
 }
 
 fn is_negotiating(endpoint: &Endpoint, flow: FlowId) -> bool {

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::Shard;
+use serde::{Deserialize, Serialize};
+
+use super::ShardBatch;
+use super::context::Context;
+use super::flows::Flows;
 use crate::flow::FlowState;
 use crate::hub::ConnectionKey;
 use crate::ledger::Drops;
@@ -43,18 +47,66 @@ pub struct HopReading {
     pub ttl_needed: Option<Duration>,
 }
 
-impl Shard {
-    pub fn read_connection(&self, key: ConnectionKey) -> Option<ConnectionReading> {
-        let connection = self.connections.get(key.id).filter(|found| found.key() == key)?;
+/// How much state a shard holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShardSizes {
+    pub connections: usize,
+    pub sources: usize,
+    pub relays: usize,
+    pub contexts: usize,
+    pub reassembly_bytes: usize,
+    /// What its logs hold for subscribers.
+    #[serde(default)]
+    pub queued_bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Readings<'a> {
+    pub(super) context: &'a Context,
+    pub(super) flows: &'a Flows,
+}
+
+impl Readings<'_> {
+    pub fn sizes(self) -> ShardSizes {
+        let endpoint = &self.context.endpoint;
+        ShardSizes {
+            connections: self.context.connections.count(),
+            sources: self.flows.sources.count(),
+            relays: self.flows.relays.count(),
+            contexts: endpoint.inbound.count() + endpoint.outbound.count(),
+            reassembly_bytes: endpoint.budget.reassembly_bytes() as usize,
+            queued_bytes: self.flows.relays.queued.own_bytes(),
+        }
+    }
+
+    /// Counts the queued messages one by one, as a check on the ledger.
+    pub fn audit_queued(self) -> u64 {
+        let (flows, logs) = (&self.context.endpoint.outbound, &self.context.endpoint.logs);
+        let unsent = flows.slots().into_iter().flat_map(|slot| flows.get(slot));
+        unsent.map(|flow| flow.cursor.unsent_messages(logs)).sum::<u64>()
+            + self.context.outgoing.iter().map(ShardBatch::messages).sum::<u64>()
+    }
+
+    /// What clients say that they have dropped.
+    pub fn client_drops(self) -> Drops {
+        self.flows.client_drops
+    }
+
+    pub fn slow_path_warnings(self) -> u64 {
+        self.flows.relays.slow_path_warnings
+    }
+
+    pub fn connection(self, key: ConnectionKey) -> Option<ConnectionReading> {
+        let connection = self.context.connections.get(key.id).filter(|found| found.key() == key)?;
         let (link, queued_bytes) = (connection.session.report()?, connection.session.backlog());
         let dropped = connection.takes_warnings.then_some(connection.dropped);
         Some(ConnectionReading { link, queued_bytes, dropped })
     }
 
-    pub fn read_source(&self, id: FlowId) -> Option<SourceReading> {
-        let source = self.sources.get(id.channel.slot()).filter(|found| found.id == id)?;
+    pub fn source(self, id: FlowId) -> Option<SourceReading> {
+        let source = self.flows.sources.at(id).filter(|found| found.id == id)?;
         let last_data = source.last_data;
-        let Some(inbound) = self.endpoint.inbound.get(id.channel.slot()) else {
+        let Some(inbound) = self.context.endpoint.inbound.get(id.channel.slot()) else {
             let received = source.published;
             return Some(SourceReading {
                 state: FlowState::Active,
@@ -65,7 +117,7 @@ impl Shard {
                 is_tail_in_doubt: false,
             });
         };
-        let publisher = self.connections.get(inbound.connection)?;
+        let publisher = self.context.connections.get(inbound.connection)?;
         Some(SourceReading {
             state: inbound.state.given(publisher.session.is_connected()),
             received: inbound.last_sequence(),
@@ -78,37 +130,25 @@ impl Shard {
     }
 
     /// The subscribers on this shard of a flow from any shard.
-    pub fn read_hops(&self, source: FlowId) -> impl Iterator<Item = HopReading> {
-        self.relays.hops(source).filter_map(|(id, ttl_needed)| {
-            let flow = self.endpoint.outbound.get(id.channel.slot())?;
-            let connection = self.connections.get(flow.connection)?;
+    pub fn hops(self, source: FlowId) -> impl Iterator<Item = HopReading> {
+        self.flows.relays.subscribers(source).iter().filter_map(move |subscriber| {
+            let (id, ttl_needed) = (subscriber.flow, subscriber.ttl_needed());
+            let flow = self.context.endpoint.outbound.get(id.channel.slot())?;
+            let connection = self.context.connections.get(flow.connection)?;
             Some(HopReading {
                 subscriber: connection.key(),
                 state: flow.state.given(connection.session.is_connected()),
-                sent: flow.queue.last_sequence(),
-                queued_bytes: flow.queue.backlog(),
-                drops: flow.queue.drops.own(),
-                subscriber_drops: flow.queue.drops.at_peer(),
+                sent: flow.cursor.last_sequence(),
+                queued_bytes: flow.backlog,
+                drops: flow.cursor.drops().own(),
+                subscriber_drops: flow.cursor.drops().at_peer(),
                 ttl_needed,
             })
         })
     }
 
     /// What waits for room in the rings to other shards.
-    pub fn ring_backlog_bytes(&self) -> u64 {
-        self.outgoing.iter().map(super::ShardBatch::cost).sum()
-    }
-
-    /// What is handled from here on reached the hub at `arrived`. A driver that calls this must
-    /// also call [`take_transit_runs`](Shard::take_transit_runs) in each cycle.
-    #[inline]
-    pub fn begin_batch(&mut self, arrived: Time) {
-        self.endpoint.transit.begin_batch(arrived, self.endpoint.ledger.sent);
-    }
-
-    /// Each time of arrival, with how many of its messages were sent since the last call.
-    #[inline]
-    pub fn take_transit_runs(&mut self) -> std::vec::Drain<'_, (Time, u64)> {
-        self.endpoint.transit.take_runs(self.endpoint.ledger.sent)
+    pub fn ring_backlog_bytes(self) -> u64 {
+        self.context.outgoing.iter().map(ShardBatch::cost).sum()
     }
 }

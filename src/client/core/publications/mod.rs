@@ -72,7 +72,7 @@ impl Publications {
                 let close = FlowClose::new(CloseReason::PublisherStopped);
                 session.finish(now, *flow, close, &mut connection.endpoint);
             }
-            (Phase::Parked { held, asked: false }, _) if held.backlog() == 0 => {
+            (Phase::Parked { held, asked: false }, _) if held.backlog == 0 => {
                 self.end(handle, None, connection)
             }
             _ => self.end_if_on_standby(now, handle, connection),
@@ -104,11 +104,18 @@ impl Publications {
 
     /// Whether a reliable publication has anything that the hub has not confirmed.
     pub fn hold_reliable_messages(&self, endpoint: &Endpoint) -> bool {
-        self.all.values().filter_map(|it| it.queue(endpoint)?.log()).any(|log| log.cost() > 0)
+        self.all
+            .values()
+            .filter_map(|it| it.queue(endpoint))
+            .any(|it| it.kind.is_reliable() && it.backlog > 0)
     }
 
     pub fn unsent(&self, endpoint: &Endpoint) -> u64 {
-        self.all.values().filter_map(|it| it.queue(endpoint)).map(|it| it.unsent_messages()).sum()
+        self.all
+            .values()
+            .filter_map(|it| it.queue(endpoint))
+            .map(|it| it.cursor.unsent_messages(&endpoint.logs))
+            .sum()
     }
 
     pub fn handle_response(
@@ -228,7 +235,7 @@ impl Publications {
         for (&handle, publication) in &mut self.all {
             publication.park(now, None, connection);
             let is_empty =
-                matches!(&publication.phase, Phase::Parked { held, .. } if held.backlog() == 0);
+                matches!(&publication.phase, Phase::Parked { held, .. } if held.backlog == 0);
             over.extend((publication.wants_close && is_empty).then_some(handle));
         }
         over.into_iter().for_each(|handle| self.end(handle, None, connection));
@@ -267,7 +274,7 @@ impl Publications {
             return;
         };
         self.leaving.remove(&(publication.name().clone(), handle));
-        if publication.end(error.clone(), &mut connection.endpoint.ledger) {
+        if publication.end(error.clone(), &mut connection.endpoint) {
             self.cause_of_loss = self.cause_of_loss.take().or(error);
         }
         // A client that is closing waits for them all.

@@ -6,15 +6,19 @@ use crate::client::core::connection::{Connection, Handle};
 use crate::client::error::Error;
 use crate::client::types::PublishOptions;
 use crate::flow::rate::RateWindow;
-use crate::flow::{FlowState, Latch, Outbound, Payload, SendQueue, Times, WINDOW_BYTES};
+use crate::flow::{
+    BEST_EFFORT_BYTES, Cursor, FlowState, Latch, Logs, Outbound, Payload, Run, WINDOW_BYTES,
+};
 use crate::ledger::{DropReason, Ledger};
 use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::{Claim, CloseReason, FlowOffer, PublishRequest, Refusal, RefusalCode};
-use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
+use crate::wire::datagram::ConnectionId;
+use crate::wire::frame::{Codec, FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::qos::{Minimum, Qos};
 
-/// A reliable publication pushes back once it holds this much that the hub has not confirmed.
+/// A reliable publication pushes back once it holds this much that the hub has not confirmed,
+/// unless most of that is on its way.
 const QUEUE_BYTES: u64 = 2 * WINDOW_BYTES;
 
 pub struct Publication {
@@ -43,7 +47,7 @@ pub(super) struct Details {
 pub(super) enum Phase {
     /// No flow yet, or no longer. `asked` says that this connection has had the request.
     Parked {
-        held: Box<SendQueue>,
+        held: Box<Outbound>,
         asked: bool,
     },
     Open(FlowId),
@@ -83,7 +87,7 @@ impl Publication {
             released: false,
         };
         Ok(Publication {
-            phase: Phase::Parked { held: Box::new(SendQueue::new(&qos)), asked: false },
+            phase: Phase::Parked { held: parked(&qos), asked: false },
             limiter: RateWindow::new(qos.max_rate_hz, qos.burst),
             terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
             wants_close: false,
@@ -110,11 +114,12 @@ impl Publication {
             return Err(Error::TooLarge { bytes: bytes.len(), limit });
         }
         let is_reliable = self.terms.is_reliable();
-        if is_reliable && self.backlog(endpoint) >= QUEUE_BYTES {
+        if is_reliable && self.is_full(endpoint) {
             if let Phase::Parked { held, .. } = &mut self.phase {
-                held.expire(now, &mut endpoint.ledger);
+                held.cursor.expire(now, &endpoint.logs, &mut endpoint.ledger);
+                held.backlog = held.cursor.settle(&endpoint.logs);
             }
-            if self.backlog(endpoint) >= QUEUE_BYTES {
+            if self.is_full(endpoint) {
                 return Err(Error::Full);
             }
         }
@@ -123,22 +128,33 @@ impl Publication {
             return Err(Error::Full);
         }
         endpoint.ledger.published += 1;
-        let payload = &Payload::Borrowed(bytes);
+        let payload = Payload::Borrowed(bytes);
         if let Some(latched) = self.latched.as_mut().filter(|_| is_in_rate) {
-            latched.set(origin, payload);
+            latched.set(origin, &payload);
         }
-        let count_drop = |queue: &mut SendQueue, ledger: &mut Ledger| {
-            queue.drops.count(ledger, DropReason::RateLimited, 1);
+        let run = &Run::of_one(origin, payload);
+        let count_drop = |cursor: &mut Cursor, _: &Logs, ledger: &mut Ledger| {
+            cursor.drops_mut().count(ledger, DropReason::RateLimited, 1);
         };
         match (&mut self.phase, session) {
             (Phase::Open(flow), Some(session)) if is_in_rate => {
-                session.send(now, *flow, origin, payload, endpoint)
+                session.send(now, *flow, run, endpoint)
             }
-            (Phase::Open(flow), Some(session)) => session.change_queue(*flow, endpoint, count_drop),
+            (Phase::Open(flow), Some(session)) => {
+                session.change_cursor(now, *flow, endpoint, count_drop)
+            }
             (Phase::Parked { held, .. }, _) if is_in_rate => {
-                held.push(Times { origin, arrived: now }, payload, false, &mut endpoint.ledger)
+                let (logs, ledger) = (&endpoint.logs, &mut endpoint.ledger);
+                held.cursor.push(now, run);
+                if !is_reliable {
+                    held.cursor.expire(now, logs, ledger);
+                    held.cursor.shed(logs, BEST_EFFORT_BYTES, ledger);
+                }
+                held.backlog = held.cursor.settle(logs);
             }
-            (Phase::Parked { held, .. }, _) => count_drop(held, &mut endpoint.ledger),
+            (Phase::Parked { held, .. }, _) => {
+                count_drop(&mut held.cursor, &endpoint.logs, &mut endpoint.ledger)
+            }
             _ => unreachable!("a publication is parked before its session goes"),
         }
         Ok(())
@@ -192,10 +208,10 @@ impl Publication {
     }
 
     #[inline]
-    pub(super) fn queue<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a SendQueue> {
+    pub(super) fn queue<'a>(&'a self, endpoint: &'a Endpoint) -> Option<&'a Outbound> {
         match &self.phase {
             Phase::Parked { held, .. } => Some(held),
-            _ => self.outbound(endpoint).map(|flow| &flow.queue),
+            _ => self.outbound(endpoint),
         }
     }
 
@@ -240,20 +256,21 @@ impl Publication {
         let mut flow = Outbound::new(id, session.id(), self.details.offer.codec, &grant);
         flow.reports_drops = reports.is_wanted;
         let ledger = &mut endpoint.ledger;
-        self.details.unconfirmed += held.move_into(&mut flow.queue, now, None, &grant, ledger);
+        let held = std::mem::replace(&mut held.cursor, Cursor::new(&grant));
+        self.details.unconfirmed += held.move_into(&mut flow.cursor, now, None, &grant, ledger);
         if let Some((origin, payload)) = self.latched.as_ref().and_then(|latched| latched.get())
             && grant.latched
             && payload.len() <= grant.max_message_bytes as usize
-            && flow.queue.unsent_messages() == 0
+            && flow.cursor.unsent_messages(&endpoint.logs) == 0
         {
             ledger.copied += 1;
-            flow.queue.push(Times { origin, arrived: now }, &payload, false, ledger);
+            flow.cursor.push(now, &Run::of_one(origin, payload));
         }
         if (grant.max_rate_hz, grant.burst) != (self.terms.max_rate_hz, self.terms.burst) {
             self.limiter = RateWindow::new(grant.max_rate_hz, grant.burst);
         }
         (self.phase, self.terms, self.details.claim) = (Phase::Open(id), grant, Claim::Restore);
-        session.add_outbound(flow, endpoint);
+        session.add_outbound(now, flow, endpoint);
         session.acknowledge_publish(now, id);
     }
 
@@ -267,13 +284,20 @@ impl Publication {
         match (&mut self.phase, &mut connection.session) {
             (Phase::Parked { asked, .. }, _) => *asked = false,
             (Phase::Open(id), Some(session)) => {
-                let mut held = Box::new(SendQueue::new(&self.terms));
-                let flow = session.remove_outbound(*id, &mut connection.endpoint);
+                let mut held = parked(&self.terms);
+                let flow = session.remove_outbound(now, *id, &mut connection.endpoint);
                 debug_assert!(flow.is_some(), "a publication hears at once that its flow has gone");
                 let ledger = &mut connection.endpoint.ledger;
-                self.details.unconfirmed += flow.map_or(0, |mut flow| {
-                    flow.queue.move_into(&mut held, now, received_through, &self.terms, ledger)
+                self.details.unconfirmed += flow.map_or(0, |flow| {
+                    flow.cursor.move_into(
+                        &mut held.cursor,
+                        now,
+                        received_through,
+                        &self.terms,
+                        ledger,
+                    )
                 });
+                held.backlog = held.cursor.settle(&connection.endpoint.logs);
                 (self.phase, self.details.subscribed) =
                     (Phase::Parked { held, asked: false }, false);
             }
@@ -282,22 +306,34 @@ impl Publication {
     }
 
     /// True if it still held reliable messages.
-    pub(super) fn end(&mut self, error: Option<Error>, ledger: &mut Ledger) -> bool {
+    pub(super) fn end(&mut self, error: Option<Error>, endpoint: &mut Endpoint) -> bool {
         self.latched = None;
         let phase = std::mem::replace(&mut self.phase, Phase::Ended(error.map(Box::new)));
         let Phase::Parked { held, .. } = phase else { return false };
-        let has_lost = self.terms.is_reliable() && held.unsent_messages() > 0;
-        held.close(ledger);
+        let has_lost = self.terms.is_reliable() && held.cursor.unsent_messages(&endpoint.logs) > 0;
+        held.cursor.close(&endpoint.logs, &mut endpoint.ledger);
         has_lost
     }
 
     #[inline]
     fn backlog(&self, endpoint: &Endpoint) -> u64 {
-        self.queue(endpoint).map_or(0, SendQueue::backlog)
+        self.queue(endpoint).map_or(0, |flow| flow.backlog)
+    }
+
+    #[inline]
+    fn is_full(&self, endpoint: &Endpoint) -> bool {
+        self.queue(endpoint).is_some_and(|flow| {
+            flow.backlog >= QUEUE_BYTES && flow.cursor.unsent(&endpoint.logs) >= QUEUE_BYTES / 2
+        })
     }
 
     fn error(&self) -> Option<Error> {
         let Phase::Ended(error) = &self.phase else { return None };
         error.as_deref().cloned()
     }
+}
+
+/// A flow that belongs to no connection.
+fn parked(terms: &Qos) -> Box<Outbound> {
+    Box::new(Outbound::new(FlowId::CONTROL, ConnectionId(0), Codec::Binary, terms))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::feeds::Feed;
 use crate::client::types::{Drive, Message, MessageView, StopReason};
-use crate::flow::{self, Ttl};
+use crate::flow::{Payload, Ttl};
 use crate::ledger::DropReason;
 use crate::session::Endpoint;
 use crate::time::Time;
@@ -52,11 +52,11 @@ impl CommandSlot {
         &mut self,
         now: Time,
         feed: &Feed,
-        command: &flow::Message,
+        (sequence, origin): (u64, Time),
+        payload: &Payload,
         endpoint: &mut Endpoint,
     ) {
-        let (flow, sequence, origin) = (&feed.info, command.sequence, command.origin);
-        let payload = command.payload.clone();
+        let (flow, payload) = (&feed.info, payload.clone());
         let message = MessageView { flow, sequence, age: Duration::ZERO, payload }.to_message();
         self.discard(DropReason::Superseded, endpoint);
         self.newest = Some(Held { message, origin, flow: feed.flow });
@@ -86,7 +86,7 @@ impl CommandSlot {
 
     fn discard(&mut self, reason: DropReason, endpoint: &mut Endpoint) {
         for held in [self.parting.take(), self.newest.take()].into_iter().flatten() {
-            endpoint.count_inbound(held.flow, reason);
+            endpoint.count_inbound(held.flow, reason, 1);
         }
     }
 
@@ -104,7 +104,7 @@ impl CommandSlot {
                 endpoint.ledger.delivered += 1;
                 return Ok(Drive::Command(Message { age: now.since(origin), ..message }));
             }
-            endpoint.count_inbound(flow, DropReason::Expired);
+            endpoint.count_inbound(flow, DropReason::Expired, 1);
         }
         let idle_reason = obstacle.unwrap_or(self.idle_reason);
         let overdue = (now >= self.next_stop).then_some(idle_reason);

@@ -82,7 +82,7 @@ impl Feed {
     pub fn count_drop(&self, reason: DropReason, endpoint: &mut Endpoint) {
         match self.stage {
             Stage::Ended => endpoint.ledger.count(reason),
-            _ => endpoint.count_inbound(self.flow, reason),
+            _ => endpoint.count_inbound(self.flow, reason, 1),
         }
     }
 }

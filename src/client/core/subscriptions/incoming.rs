@@ -6,7 +6,7 @@ use super::inbox::Entry;
 use super::subscription::Subscription;
 use crate::client::core::connection::{Connection, Handle};
 use crate::client::types::StopReason;
-use crate::flow::{FlowKind, FlowState, Inbound, Message, Ttl, cost};
+use crate::flow::{FlowKind, FlowState, Inbound, Run, Ttl, cost};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{
@@ -18,44 +18,51 @@ use crate::wire::hello::Farewell;
 use crate::wire::signal::GapReason;
 
 impl Subscriptions {
+    /// `sequence` is that of the run's first message.
     #[inline]
-    pub fn handle_message(
+    pub fn handle_run(
         &mut self,
         now: Time,
         flow: FlowId,
-        message: &Message,
+        mut sequence: u64,
+        run: &Run,
         connection: &mut Connection,
     ) {
         let index = self.feeds.find(flow);
         debug_assert!(index.is_some(), "a message for a flow with no feed would be in no count");
         let Some(index) = index else { return };
         let (feed, subscription) = self.feed(index);
-        let (&Message { sequence, origin, ref payload }, endpoint) =
-            (message, &mut connection.endpoint);
-        if origin < feed.floor {
-            // Taking nothing still earns the sender its credit.
-            self.feeds.consume(index, 0);
-            return endpoint.count_inbound(flow, DropReason::Superseded);
-        }
-        (feed.floor, feed.last_origin, feed.last_data) = (Time::LONG_AGO, origin, now);
-        subscription.history.last_arrival = now;
+        let (kind, handle, endpoint) = (feed.kind, feed.subscription, &mut connection.endpoint);
         // Whoever waits has found the inbox empty.
         if subscription.inbox.is_empty() {
-            connection.changes.insert(feed.subscription);
+            connection.changes.insert(handle);
         }
-        if let Some(slot) = &mut subscription.slot {
-            return slot.handle_command(now, feed, message, endpoint);
-        }
-        let entry = Entry::Message { feed: index, sequence, origin };
-        if feed.kind == FlowKind::Reliable {
-            feed.unread += cost(payload.len());
-        }
-        let (kind, handle) = (feed.kind, feed.subscription);
-        subscription.inbox.push(kind, entry, payload);
+        run.for_each(|origin, payload| {
+            sequence += 1;
+            if origin < feed.floor {
+                return endpoint.count_inbound(flow, DropReason::Superseded, 1);
+            }
+            (feed.floor, feed.last_origin, feed.last_data) = (Time::LONG_AGO, origin, now);
+            subscription.history.last_arrival = now;
+            if let Some(slot) = &mut subscription.slot {
+                return slot.handle_command(now, feed, (sequence - 1, origin), payload, endpoint);
+            }
+            feed.unread += if kind == FlowKind::Reliable { cost(payload.len()) } else { 0 };
+            subscription.inbox.push(
+                kind,
+                Entry::Message { feed: index, sequence: sequence - 1, origin },
+                payload,
+            );
+        });
+        let has_inbox = subscription.slot.is_none();
         if subscription.inbox.is_overfull(kind) {
             self.make_room(handle, kind, connection);
         }
-        self.feeds.watch(index);
+        // Its backlog has changed, or what was dropped has earned the sender credit.
+        self.feeds.consume(index, 0);
+        if has_inbox {
+            self.feeds.watch(index);
+        }
     }
 
     pub fn handle_gap(
@@ -233,7 +240,13 @@ impl Subscriptions {
     pub fn update_feeds(&mut self, now: Time, connection: &mut Connection) {
         while let Some(feed) = self.feeds.poll_changed() {
             if let (Stage::Accepted, Some(session)) = (feed.stage, &mut connection.session) {
-                session.set_backlog(now, feed.flow, feed.unread, &mut connection.endpoint);
+                session.set_backlog(
+                    now,
+                    feed.flow,
+                    feed.unread,
+                    u64::MAX,
+                    &mut connection.endpoint,
+                );
             }
         }
         while let Some(index) = self.feeds.poll_overdue(now) {

@@ -332,7 +332,8 @@ impl Flows {
         self.retained_bytes += retained_bytes(flow);
         self.retained.insert(generation);
         while let Some(&oldest) = self.retained.first()
-            && self.retained_bytes > self.limits.retained_bytes
+            && self.retained_bytes as u64
+                > self.limits.retained_bytes.unwrap_or(self.limits.store_bytes())
         {
             self.unlist(oldest);
         }

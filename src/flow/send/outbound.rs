@@ -1,6 +1,7 @@
-//! The sending end of one hop of a flow.
+//! A flow as its connection's scheduler sees it.
 
-use super::{FlowKind, FlowState, SendQueue};
+use super::Cursor;
+use crate::flow::{FlowKind, FlowState};
 use crate::time::Time;
 use crate::wire::control::FlowClose;
 use crate::wire::datagram::ConnectionId;
@@ -16,11 +17,16 @@ pub struct Outbound {
     pub priority: Priority,
     /// Whether it stands in its connection's queue of flows with something to send.
     pub scheduled: bool,
-    /// Whether its connection will come back to free its log.
+    /// The slot for large messages that it has, and the one that it is in line for.
+    pub slot: Option<u8>,
+    pub awaited_slot: Option<u8>,
+    /// Whether its connection will come back to it by itself.
     pub watched: bool,
     /// Whether the receiver is told of the messages that are dropped before they are sent.
     pub reports_drops: bool,
-    pub queue: SendQueue,
+    /// The [`cost`](crate::flow::cost) of what is unsent or unconfirmed, as last counted.
+    pub backlog: u64,
+    pub cursor: Cursor,
     /// The FLOW_CLOSE to send once all before it has gone.
     pub finish: Option<Box<FlowClose>>,
 }
@@ -35,22 +41,25 @@ impl Outbound {
             codec,
             priority: grant.priority,
             scheduled: false,
+            slot: None,
+            awaited_slot: None,
             watched: false,
             reports_drops: false,
-            queue: SendQueue::new(grant),
+            backlog: 0,
+            cursor: Cursor::new(grant),
             finish: None,
         }
     }
 
-    pub fn control(connection: ConnectionId) -> Outbound {
-        let flow = Outbound::new(FlowId::CONTROL, connection, Codec::Json, &Qos::reliable());
+    pub fn control(id: FlowId, connection: ConnectionId) -> Outbound {
+        let flow = Outbound::new(id, connection, Codec::Json, &Qos::reliable());
         Outbound { state: FlowState::Active, kind: FlowKind::Control, ..flow }
     }
 
-    /// See [`FlowDrops::poll_schedule`](super::FlowDrops::poll_schedule).
+    /// See [`FlowDrops::poll_schedule`](crate::flow::FlowDrops::poll_schedule).
     #[inline]
     pub fn poll_report_schedule(&mut self) -> Option<Time> {
         let is_reporting = self.reports_drops && self.state == FlowState::Active;
-        is_reporting.then(|| self.queue.drops.poll_schedule()).flatten()
+        is_reporting.then(|| self.cursor.drops_mut().poll_schedule()).flatten()
     }
 }

@@ -1,0 +1,282 @@
+//! Decides whether a message may start, gives it its sequence, and sends again what is lost.
+
+use super::Writer;
+use super::unconfirmed::{Extent, Span, Unconfirmed};
+use crate::flow::rate::{Downsampler, RateWindow};
+use crate::flow::{Body, Entry, FlowDrops, MAX_GAP, Ttl, WINDOW_BYTES, cost};
+use crate::ledger::DropReason;
+use crate::time::Time;
+use crate::wire::qos::Qos;
+use crate::wire::signal::{GapReason, Skip};
+
+/// With [`MAX_GAP`], it keeps the sequences in flight less than 2^31 apart.
+const MAX_SEQUENCE_SPREAD: u64 = 1 << 30;
+
+pub struct Sequencer {
+    pub ttl: Ttl,
+    pub last_sequence: u64,
+    pub downsampler: Option<Box<Downsampler>>,
+    pub reliable: Option<Box<Reliable>>,
+    pub unconfirmed: Option<Box<Unconfirmed>>,
+    pub drops: FlowDrops,
+}
+
+pub struct Reliable {
+    credit_used: u64,
+    pub credit_limit: u64,
+    /// The receiver's limit, which what was queued before the grant could otherwise exceed.
+    rate: Option<Box<RateWindow>>,
+    /// The messages that were left out since the last one that was begun.
+    pub gap: Option<(u64, GapReason)>,
+    /// The receiver has asked for a pause, which ends by then.
+    pub paused_until: Time,
+    pub progress: Progress,
+}
+
+/// How a reliable flow's receiver is getting on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    pub messages: u64,
+    pub bytes: u64,
+    /// The last acknowledgement, or when there was first something to acknowledge.
+    pub at: Time,
+}
+
+impl Reliable {
+    /// False if a gap with another reason has to be sent first.
+    pub fn add_gap(&mut self, count: u64, reason: GapReason) -> bool {
+        let (total, same) = self.gap.get_or_insert((0, reason));
+        *total += if *same == reason { count } else { 0 };
+        *same == reason
+    }
+
+    /// Takes a message's credit, if it has both that and its turn.
+    #[inline]
+    fn admit(&mut self, origin: Time, length: usize, now: Time) -> bool {
+        let is_admitted = self.credit_used < self.credit_limit
+            && self.rate.as_mut().is_none_or(|rate| rate.admit_in_turn(origin, now));
+        self.credit_used += if is_admitted { cost(length) } else { 0 };
+        is_admitted
+    }
+}
+
+impl Sequencer {
+    pub fn new(grant: &Qos) -> Sequencer {
+        let reliable = || Reliable {
+            credit_used: 0,
+            credit_limit: WINDOW_BYTES,
+            rate: grant.max_rate_hz.map(|_| Box::new(RateWindow::policing(grant))),
+            gap: None,
+            paused_until: Time::LONG_AGO,
+            progress: Progress::default(),
+        };
+        Sequencer {
+            ttl: Ttl::new(grant.ttl),
+            last_sequence: 0,
+            downsampler: None,
+            reliable: grant.is_reliable().then(|| Box::new(reliable())),
+            unconfirmed: None,
+            drops: FlowDrops::default(),
+        }
+    }
+
+    /// The oldest span of which some is unconfirmed.
+    #[inline]
+    pub fn oldest(&self) -> Option<&Span> {
+        Some(&self.unconfirmed.as_ref()?.records().front()?.span)
+    }
+
+    /// Whether there is credit for more, though perhaps not yet the turn.
+    #[inline]
+    pub fn has_credit(&self) -> bool {
+        self.reliable.as_ref().is_none_or(|it| it.credit_used < it.credit_limit)
+            && self
+                .oldest()
+                .is_none_or(|it| self.last_sequence - it.sequence <= MAX_SEQUENCE_SPREAD)
+    }
+
+    /// Writes messages, each with its origin and time of arrival, for as long as they may go whole.
+    /// The first has `index`. Gives how many it is done with.
+    #[inline(always)]
+    pub fn send_whole<'a>(
+        &mut self,
+        index: u64,
+        messages: impl Iterator<Item = (Time, Time, &'a [u8])>,
+        out: &mut Writer,
+    ) -> u32 {
+        let (first, mut count, mut spans) = (self.last_sequence + 1, 0, 0);
+        for (origin, arrived, bytes) in messages {
+            let length = bytes.len();
+            if !out.fits(length) || !out.has_room(length) || self.ttl.has_expired(origin, out.now) {
+                break;
+            }
+            if self.reliable.as_mut().is_some_and(|it| !it.admit(origin, length, out.now)) {
+                break;
+            }
+            count += 1;
+            if self.downsampler.as_mut().is_some_and(|it| !it.admit(origin)) {
+                self.drops.count(out.ledger, DropReason::Downsampled, 1);
+                continue;
+            }
+            self.last_sequence += 1;
+            out.message(self.last_sequence, origin, bytes);
+            out.count_sent(arrived);
+            if self.reliable.is_none() {
+                continue;
+            }
+            let cost = cost(length) as u32;
+            match out.open_span().filter(|_| spans > 0) {
+                Some(Span { extent: Extent::Messages(more), cost: total, .. }) => {
+                    (*more, *total) = (*more + 1, *total + cost)
+                }
+                _ => {
+                    let (index, extent) = (index + u64::from(count) - 1, Extent::Messages(1));
+                    out.track(Span { index, sequence: self.last_sequence, extent, cost });
+                    spans += 1;
+                }
+            }
+        }
+        if spans > 0 {
+            let span = Span { index, sequence: first, extent: Extent::Messages(count), cost: 0 };
+            self.unconfirmed.get_or_insert_default().push(span, spans);
+        } else if let Some(unconfirmed) =
+            self.unconfirmed.as_mut().filter(|_| self.reliable.is_none())
+        {
+            // These will arrive first, and the receiver then drops what is older.
+            unconfirmed.forget_before(if self.last_sequence >= first { first } else { 0 });
+        }
+        count
+    }
+
+    /// Begins a message that goes in fragments. False if it has no credit or turn yet.
+    pub fn open(&mut self, index: u64, entry: &Entry, length: u32, out: &mut Writer) -> bool {
+        if self
+            .reliable
+            .as_mut()
+            .is_some_and(|it| !it.admit(entry.origin, length as usize, out.now))
+        {
+            return false;
+        }
+        self.downsampler.iter_mut().for_each(|it| _ = it.admit(entry.origin));
+        self.last_sequence += 1;
+        out.count_sent(entry.arrived);
+        let extent = Extent::Fragment { offset: 0, length };
+        let span = Span { index, sequence: self.last_sequence, extent, cost: 0 };
+        self.unconfirmed.get_or_insert_default().push(span, 1);
+        true
+    }
+
+    /// Writes the gap that waits, or as much as one skip may stand for. False if there is no room.
+    pub fn send_gap(&mut self, index: u64, out: &mut Writer) -> bool {
+        let Some(reliable) = &mut self.reliable else { return true };
+        let Some((left, reason)) = reliable.gap else { return true };
+        if !out.has_room(size_of::<Skip>()) {
+            return false;
+        }
+        let count = left.min(MAX_GAP.into());
+        reliable.gap = (left > count).then_some((left - count, reason));
+        reliable.credit_used += cost(0);
+        let extent = Extent::Skip(count as u32, reason);
+        let span = Span { index, sequence: self.last_sequence + 1, extent, cost: cost(0) as u32 };
+        self.last_sequence += count;
+        out.skip(span.sequence, count as u32, reason, None);
+        out.track(span);
+        self.unconfirmed.get_or_insert_default().push(span, 1);
+        true
+    }
+
+    /// Why a message that has been begun is not worth finishing, if it is not.
+    #[inline]
+    pub fn is_void(&self, entry: &Entry, body: Body, now: Time) -> Option<GapReason> {
+        body.abandoned().or(self.ttl.has_expired(entry.origin, now).then_some(GapReason::Expired))
+    }
+
+    /// Writes one frame of a span that was lost, and puts the rest back. False if there is no room.
+    pub fn resend(
+        &mut self,
+        (mut span, is_spare): (Span, bool),
+        message: Option<(&Entry, Body)>,
+        out: &mut Writer,
+    ) -> bool {
+        let void = message.and_then(|(entry, body)| self.is_void(entry, body, out.now));
+        let unconfirmed = self.unconfirmed.as_mut().expect("it has a span to send again");
+        if void.is_some() && self.reliable.is_none() {
+            unconfirmed.forget_before(span.sequence + 1);
+            return true;
+        }
+        let mut split_off = |rest: Span| {
+            unconfirmed.put_back(rest, is_spare);
+            if !is_spare {
+                unconfirmed.add_span(rest.sequence);
+            }
+        };
+        if let Extent::Messages(count @ 2..) = span.extent {
+            let (index, sequence) = (span.index + 1, span.sequence + 1);
+            split_off(Span { index, sequence, extent: Extent::Messages(count - 1), ..span });
+            (span.extent, span.cost) = (Extent::Messages(1), 0);
+        }
+        let is_written = match (span.extent, message, void) {
+            (Extent::Skip(..), ..) | (_, _, Some(_)) if !out.has_room(size_of::<Skip>()) => false,
+            (Extent::Skip(count, reason), ..) => {
+                out.skip(span.sequence, count, reason, None);
+                true
+            }
+            (_, Some((_, body)), Some(reason)) => {
+                out.skip(span.sequence, 1, reason, Some(body.message_bytes()));
+                true
+            }
+            (Extent::Messages(_), Some((entry, Body::Whole(bytes))), _)
+                if out.fits(bytes.len()) =>
+            {
+                out.has_room(bytes.len()) && {
+                    out.message(span.sequence, entry.origin, bytes);
+                    true
+                }
+            }
+            // A message that went whole needs fragments if its path has narrowed since.
+            (extent, Some((entry, body)), _) => {
+                let (offset, left) = match extent {
+                    Extent::Fragment { offset, length } => (offset, length),
+                    _ => (0, body.message_bytes()),
+                };
+                out.fragment_length(left).is_some_and(|length| {
+                    if length < left {
+                        let extent =
+                            Extent::Fragment { offset: offset + length, length: left - length };
+                        split_off(Span { extent, cost: 0, ..span });
+                    }
+                    span.extent = Extent::Fragment { offset, length };
+                    out.fragment(span.sequence, entry.origin, body, offset..offset + length);
+                    true
+                })
+            }
+            (_, None, _) => unreachable!("a message stays until all of it is confirmed"),
+        };
+        if !is_written {
+            unconfirmed.put_back(span, is_spare);
+        } else if !is_spare {
+            out.track(span);
+        }
+        is_written
+    }
+
+    pub fn handle_acknowledged(&mut self, now: Time, span: Span) {
+        let Some(unconfirmed) = &mut self.unconfirmed else { return };
+        let is_done = unconfirmed.settle(span.sequence);
+        let Some(Reliable { progress, .. }) = self.reliable.as_deref_mut() else {
+            // The receiver has dropped what is older.
+            return unconfirmed.forget_before(if is_done { span.sequence } else { 0 });
+        };
+        progress.messages += match span.extent {
+            Extent::Messages(count) => count.into(),
+            _ => u64::from(is_done),
+        };
+        (progress.bytes, progress.at) = (progress.bytes + u64::from(span.cost), now);
+    }
+
+    /// A best-effort repair goes twice, since a second try would come after the next message.
+    pub fn handle_lost(&mut self, span: Span) {
+        let wants_spare = self.reliable.is_none();
+        self.unconfirmed.iter_mut().for_each(|it| it.handle_lost(span, wants_spare));
+    }
+}

@@ -1,0 +1,114 @@
+//! What a flow has sent and may have to send again.
+
+use std::collections::VecDeque;
+
+use crate::wire::signal::GapReason;
+
+/// What one datagram carried of a flow.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub(super) index: u64,
+    pub(super) sequence: u64,
+    pub(super) extent: Extent,
+    /// For the measure of a subscriber's progress.
+    pub(super) cost: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Extent {
+    Messages(u32),
+    Fragment { offset: u32, length: u32 },
+    Skip(u32, GapReason),
+}
+
+/// Messages that were begun together, one large message, or a skip.
+pub(super) struct Record {
+    pub span: Span,
+    /// How many of its spans are in flight, wait to go again, or are still being written.
+    pub spans: u32,
+}
+
+#[derive(Default)]
+pub struct Unconfirmed {
+    /// In order of sequence. The first has spans left.
+    records: VecDeque<Record>,
+    /// Each with whether it is a spare copy, which no one waits for.
+    resend: VecDeque<(Span, bool)>,
+}
+
+impl Record {
+    /// The index after its last message.
+    pub fn end(&self) -> u64 {
+        self.span.index
+            + match self.span.extent {
+                Extent::Messages(count) => count.into(),
+                Extent::Fragment { .. } => 1,
+                Extent::Skip(..) => 0,
+            }
+    }
+}
+
+impl Unconfirmed {
+    #[inline]
+    pub(super) fn records(&self) -> &VecDeque<Record> {
+        &self.records
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, span: Span, spans: u32) {
+        self.records.push_back(Record { span, spans });
+    }
+
+    /// Another span of the record with this sequence is under way.
+    #[inline]
+    pub(super) fn add_span(&mut self, sequence: u64) {
+        self.find(sequence).into_iter().for_each(|record| record.spans += 1);
+    }
+
+    /// One of its spans is done with. True if that was its last.
+    #[inline]
+    pub(super) fn settle(&mut self, sequence: u64) -> bool {
+        let is_done = self.find(sequence).is_some_and(|record| {
+            record.spans -= 1;
+            record.spans == 0
+        });
+        self.forget_before(0);
+        is_done
+    }
+
+    /// Gives up the records before this sequence.
+    #[inline]
+    pub(super) fn forget_before(&mut self, sequence: u64) {
+        while self.records.front().is_some_and(|it| it.spans == 0 || it.span.sequence < sequence) {
+            self.records.pop_front();
+        }
+    }
+
+    pub(super) fn handle_lost(&mut self, span: Span, wants_spare: bool) {
+        if self.find(span.sequence).is_some() {
+            self.resend.push_back((span, false));
+            self.resend.extend(wants_spare.then_some((span, true)));
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_resend(&mut self) -> Option<(Span, bool)> {
+        while let Some((span, is_spare)) = self.resend.pop_front() {
+            if self.find(span.sequence).is_some() {
+                return Some((span, is_spare));
+            }
+        }
+        None
+    }
+
+    /// For what did not fit.
+    pub(super) fn put_back(&mut self, span: Span, is_spare: bool) {
+        self.resend.push_front((span, is_spare));
+    }
+
+    #[inline]
+    fn find(&mut self, sequence: u64) -> Option<&mut Record> {
+        let after = self.records.partition_point(|record| record.span.sequence <= sequence);
+        self.records.get_mut(after.checked_sub(1)?)
+    }
+}

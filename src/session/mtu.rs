@@ -1,0 +1,148 @@
+//! Finds the largest datagram that a path carries, by probes as in RFC 8899.
+
+use std::time::Duration;
+
+use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES};
+use crate::time::Time;
+
+/// What common paths leave for a UDP payload: tunnels, then Ethernet, then jumbo frames.
+const SIZES: [u16; 13] = [
+    MIN_DATAGRAM_BYTES as u16,
+    972,
+    1096,
+    1172,
+    BASE_DATAGRAM_BYTES as u16,
+    1252,
+    1332,
+    1372,
+    1452,
+    ETHERNET_BYTES,
+    4022,
+    8952,
+    MAX_DATAGRAM_BYTES as u16,
+];
+const ETHERNET_BYTES: u16 = 1472;
+const BASE: u8 = 4;
+const ETHERNET: u8 = 9;
+const NO_CEILING: u8 = SIZES.len() as u8;
+const _: () = assert!(SIZES[BASE as usize] as usize == BASE_DATAGRAM_BYTES);
+const _: () = assert!(SIZES[ETHERNET as usize] == ETHERNET_BYTES);
+
+const PROBE_TRIES: u8 = 3;
+/// So many large datagrams lost in a row show that the path has narrowed. If it was chance, the
+/// next probe undoes the step.
+const BLACK_HOLE_LOSSES: u8 = 5;
+/// How long a size that failed is left alone.
+const REST: Duration = Duration::from_secs(60);
+/// In bytes a second. On a slower link, a command would wait too long behind a jumbo frame.
+const JUMBO_RATE: f64 = 8e6;
+
+/// Sizes are indexes of [`SIZES`].
+pub struct Mtu {
+    is_fixed: bool,
+    size: u8,
+    /// The smallest that is known to fail.
+    ceiling: u8,
+    is_probing: bool,
+    failed_probes: u8,
+    /// How many datagrams have been lost since one as large arrived, and the smallest of them.
+    losses: (u8, u16),
+    /// The counter and length of the last datagram that arrived and could have been smaller.
+    last_arrival: (u64, u16),
+    ceiling_until: Time,
+}
+
+impl Mtu {
+    /// It `is_fixed` for a peer that takes only the base size.
+    pub fn new(is_fixed: bool) -> Mtu {
+        Mtu {
+            is_fixed,
+            size: BASE,
+            ceiling: NO_CEILING,
+            is_probing: false,
+            failed_probes: 0,
+            losses: (0, u16::MAX),
+            last_arrival: (0, 0),
+            ceiling_until: Time::LONG_AGO,
+        }
+    }
+
+    /// For a sender at this rate.
+    #[inline]
+    pub fn bytes(&self, rate: f64) -> usize {
+        let size = if rate < JUMBO_RATE / 2.0 { self.size.min(ETHERNET) } else { self.size };
+        SIZES[usize::from(size)].into()
+    }
+
+    /// The length of a probe to send now. Ask only while larger datagrams would be of use.
+    pub fn poll_probe(&mut self, now: Time, rate: f64) -> Option<usize> {
+        if now >= self.ceiling_until {
+            self.ceiling = NO_CEILING;
+        }
+        let ceiling = if rate < JUMBO_RATE { self.ceiling.min(ETHERNET + 1) } else { self.ceiling };
+        if self.is_fixed || self.is_probing || self.size + 1 >= ceiling {
+            return None;
+        }
+        // The likeliest sizes come first.
+        let untried = self.size + 1..ceiling;
+        let likely = [ETHERNET, NO_CEILING - 1].into_iter().find(|size| untried.contains(size));
+        self.is_probing = true;
+        Some(SIZES[usize::from(likely.unwrap_or(self.size.midpoint(ceiling)))].into())
+    }
+
+    pub fn handle_probe(&mut self, now: Time, bytes: u16, is_lost: bool) {
+        let size = size_for(bytes);
+        self.is_probing = false;
+        self.failed_probes =
+            if is_lost && size < self.ceiling { self.failed_probes + 1 } else { 0 };
+        if self.failed_probes == PROBE_TRIES {
+            self.lower_ceiling(now, size);
+        } else if !is_lost && size < self.ceiling {
+            self.size = self.size.max(size);
+        }
+    }
+
+    pub fn handle_outcome(&mut self, counter: u64, bytes: u16, is_lost: bool) {
+        if self.is_fixed || bytes <= SIZES[0] {
+            return;
+        }
+        let (count, smallest) = self.losses;
+        if !is_lost {
+            self.last_arrival = (counter, bytes);
+            self.losses = if bytes >= smallest { (0, u16::MAX) } else { self.losses };
+        } else if size_for(bytes) <= self.size
+            && (counter > self.last_arrival.0 || bytes > self.last_arrival.1)
+        {
+            self.losses = (count + 1, smallest.min(bytes));
+            if self.losses.0 == BLACK_HOLE_LOSSES {
+                self.size = if size_for(self.losses.1) > BASE { BASE } else { 0 };
+                self.losses = (0, u16::MAX);
+            }
+        }
+    }
+
+    /// This machine knows that the path does not carry so many bytes.
+    pub fn handle_too_large(&mut self, now: Time, bytes: usize) {
+        if !self.is_fixed {
+            self.lower_ceiling(now, size_for(bytes as u16).max(1));
+        }
+    }
+
+    /// A probe that is under way goes on counting.
+    pub fn handle_new_path(&mut self) {
+        *self = Mtu { is_probing: self.is_probing, ..Mtu::new(self.is_fixed) };
+    }
+
+    fn lower_ceiling(&mut self, now: Time, size: u8) {
+        (self.ceiling, self.ceiling_until) = (self.ceiling.min(size), now + REST);
+        self.failed_probes = 0;
+        if self.size >= self.ceiling {
+            self.size = (self.ceiling - 1).min(BASE);
+        }
+    }
+}
+
+/// The smallest size that holds so many bytes.
+fn size_for(bytes: u16) -> u8 {
+    SIZES.partition_point(|&size| size < bytes) as u8
+}
