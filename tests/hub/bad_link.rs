@@ -20,7 +20,7 @@ fn carry(io: &str, publish: &[&str], input: &[u8], subscribe: &[&str]) -> Vec<u8
     assert!(!received.stderr.contains("gap"), "{}", received.stderr);
     for traffic in [relays[0].to_hub(), relays[1].to_client()] {
         assert!(traffic.lost > 0 && traffic.duplicated > 0 && traffic.reordered > 0);
-        assert!(traffic.largest_bytes <= flowhub::net::BASE_DATAGRAM_BYTES);
+        assert!(traffic.largest_bytes <= flowhub::net::MAX_DATAGRAM_BYTES);
     }
     received.stdout
 }

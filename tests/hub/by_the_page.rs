@@ -238,7 +238,7 @@ fn n12_an_authenticated_clients_bad_frames_are_counted_and_change_nothing() {
         (WrongType, signal(2, pose, &[1; 18])),
         (WrongCodec, robot.data(pose, 1, 2, b"{}")),
         (BadLength, fragment(3001, 0)),
-        (BadLength, fragment(3000, 1)),
+        (BadLength, fragment(3000, 2000)),
         (Duplicate, good),
     ];
     let before = read_stats(&console);

@@ -3,6 +3,7 @@
 
 pub mod apps;
 pub mod backbone;
+pub mod cubic;
 pub mod hub;
 pub mod link;
 pub mod oracle;

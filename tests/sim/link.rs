@@ -6,6 +6,8 @@ use fastrand::Rng;
 use flowhub::time::Time;
 use rustix::time::ClockId;
 
+use crate::cubic::{Cubic, SEGMENT_BYTES};
+
 /// What a link does to datagrams. Probabilities are from 0 to 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Faults {
@@ -51,11 +53,23 @@ impl Faults {
     pub fn backbone() -> Faults {
         Faults { datagram_bytes: usize::MAX, ..Faults::default() }
     }
+
+    /// False if the queue is full.
+    fn enqueue(&self, busy_until: &mut Time, now: Time, bytes: usize) -> bool {
+        let has_room = busy_until.since(now) <= self.queue;
+        if has_room {
+            let sending = self.bytes_per_second.map_or(0.0, |rate| (bytes + 28) as f64 / rate);
+            *busy_until = now.max(*busy_until) + Duration::from_secs_f64(sending);
+        }
+        has_room
+    }
 }
 
 #[derive(Default)]
 pub struct Link {
     pub faults: Faults,
+    /// Another upload in its queue.
+    pub rival: Option<Cubic>,
     busy_until: Time,
     last_arrival: Time,
     pub datagrams: u64,
@@ -66,15 +80,21 @@ pub struct Link {
 impl Link {
     /// When each copy of a datagram arrives.
     pub fn carry(&mut self, now: Time, bytes: usize, random: &mut Rng) -> Vec<Time> {
-        let faults = &self.faults;
+        let (faults, busy_until) = (&self.faults, &mut self.busy_until);
+        if let Some(rival) = &mut self.rival {
+            rival.run_until(now, |sent| {
+                let has_room = faults.enqueue(busy_until, sent, SEGMENT_BYTES);
+                (busy_until.since(sent) + faults.delay * 2, has_room)
+            });
+        }
         self.datagrams += 1;
-        let is_full = self.busy_until.since(now) > faults.queue;
-        self.overflows += u64::from(is_full);
-        if now < faults.dark_until || is_full || bytes > faults.datagram_bytes {
+        if now < faults.dark_until || bytes > faults.datagram_bytes {
             return Vec::new();
         }
-        let sending = faults.bytes_per_second.map_or(0.0, |rate| (bytes + 28) as f64 / rate);
-        self.busy_until = self.busy_until.max(now) + Duration::from_secs_f64(sending);
+        if !faults.enqueue(busy_until, now, bytes) {
+            self.overflows += 1;
+            return Vec::new();
+        }
         let mut arrival = self.busy_until.max(faults.held_until) + faults.delay;
         if !faults.ordered_jitter.is_zero() {
             arrival = self.last_arrival.max(arrival + faults.ordered_jitter.mul_f64(random.f64()));

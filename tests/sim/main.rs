@@ -15,6 +15,7 @@ mod fleet_chaos;
 mod fleet_gaps;
 mod frames;
 mod handshakes;
+mod links;
 mod machines;
 mod operations;
 mod overload;

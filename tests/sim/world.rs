@@ -49,6 +49,8 @@ pub struct Node {
     pub clock: Clock,
     pub up: Link,
     pub down: Link,
+    /// The node whose links carry its datagrams, which is itself unless they share them.
+    pub behind: usize,
     pub events: Vec<(Time, Event)>,
     /// What has come for a node that has no core.
     pub unread: Vec<Vec<u8>>,
@@ -187,6 +189,7 @@ impl World {
             clock,
             up: Link::default(),
             down: Link::default(),
+            behind: self.nodes.len(),
             events: Vec::new(),
             unread: Vec::new(),
             tapped: None,
@@ -233,6 +236,12 @@ impl World {
         change(&mut self.nodes[node].down.faults);
     }
 
+    /// Puts `nodes` behind the links of the first of them, which get `faults` both ways.
+    pub fn share_link(&mut self, nodes: &[usize], faults: Faults) {
+        nodes.iter().for_each(|&node| self.nodes[node].behind = nodes[0]);
+        self.set_faults(nodes[0], |old| *old = faults);
+    }
+
     pub fn black_out(&mut self, node: usize, duration: Duration) {
         let until = self.now + duration;
         self.set_faults(node, |faults| faults.dark_until = until);
@@ -265,7 +274,8 @@ impl World {
         if crowded_out > 0.0 && !bypasses(datagram) && self.random.f64() < crowded_out {
             return;
         }
-        for arrival in self.nodes[node].up.carry(self.now, datagram.len(), &mut self.random) {
+        let gateway = self.nodes[node].behind;
+        for arrival in self.nodes[gateway].up.carry(self.now, datagram.len(), &mut self.random) {
             self.plan(
                 arrival,
                 Happening::ToHub {
@@ -407,7 +417,10 @@ impl World {
         for (to, datagram) in sent {
             assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
             let Some(&node) = self.addresses.get(&to) else { continue };
-            for arrival in self.nodes[node].down.carry(self.now, datagram.len(), &mut self.random) {
+            let gateway = self.nodes[node].behind;
+            for arrival in
+                self.nodes[gateway].down.carry(self.now, datagram.len(), &mut self.random)
+            {
                 self.plan(
                     arrival,
                     Happening::ToNode { hub: index, to, datagram: datagram.clone() },

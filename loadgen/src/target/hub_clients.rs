@@ -145,7 +145,7 @@ impl Transport for HubClients<'_> {
             subscriptions
                 .push((core.subscribe(now, &subscription.pattern, options)?, rate.is_some()));
         }
-        self.sockets.open(index, hub, planned.link, sends_commands)?;
+        core.set_socket_bytes(self.sockets.open(index, hub, planned.link, sends_commands)?);
         self.clients[index] = Some(Client {
             core,
             armed: Time::NEVER,

@@ -88,10 +88,11 @@ impl Sockets {
             _ => error.into(),
         })?;
         rustix::net::connect(&socket, &server)?;
+        let class = flowhub::net::URGENT_DSCP << 2;
         match server {
-            _ if is_urgent => {}
-            SocketAddr::V4(_) => sockopt::set_ip_tos(&socket, 0)?,
-            SocketAddr::V6(_) => sockopt::set_ipv6_tclass(&socket, 0)?,
+            _ if !is_urgent => {}
+            SocketAddr::V4(_) => sockopt::set_ip_tos(&socket, class)?,
+            SocketAddr::V6(_) => sockopt::set_ipv6_tclass(&socket, class.into())?,
         }
         let data = epoll::EventData::new_u64(client as u64);
         epoll::add(&self.epoll, &socket, data, epoll::EventFlags::IN)?;

@@ -1,0 +1,293 @@
+//! What a connection makes of long, lossy, slow and shared links. `flowhub-loadgen links` measures
+//! the same on real sockets.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use flowhub::hub::Settings;
+use flowhub::time::Time;
+use flowhub::{Qos, Role};
+
+use crate::cubic::Cubic;
+use crate::link::Faults;
+use crate::ms;
+use crate::world::World;
+
+const MBIT: f64 = 125_000.0;
+const BULK: (f64, usize) = (10_000.0, 16 << 10);
+const COMMANDS: (f64, usize) = (50.0, 48);
+const ADDED_DELAY: Duration = ms(40);
+
+fn link(mbit: f64, round_trip_ms: u64, loss: f64) -> Faults {
+    let (bytes_per_second, delay) = (Some(mbit * MBIT), ms(round_trip_ms) / 2);
+    Faults { bytes_per_second, delay, loss, queue: ms(500), ..Faults::default() }
+}
+
+/// Senders and a receiver, of which one side is behind a link.
+struct Trial {
+    world: World,
+    faults: Faults,
+    senders: Vec<usize>,
+    receiver: usize,
+}
+
+/// A writer, and the reader of its flow.
+#[derive(Clone, Copy)]
+struct Flow(usize, usize);
+
+impl Trial {
+    fn new(faults: Faults, senders: usize, is_up: bool) -> Trial {
+        let seed = std::env::var("FLOWHUB_SEEDS").ok().and_then(|seed| seed.parse().ok());
+        let mut world = World::with(seed.unwrap_or(1), Settings::new(1), 1);
+        let receiver = world.join("amr", Role::Robot);
+        let senders =
+            Vec::from_iter((0..senders).map(|it| world.join(&format!("s{it}"), Role::Operator)));
+        world.share_link(if is_up { &senders } else { std::slice::from_ref(&receiver) }, faults);
+        Trial { world, faults, senders, receiver }
+    }
+
+    /// With the sender behind the link, and then with the receiver.
+    fn both_ways(faults: Faults) -> impl Iterator<Item = Trial> {
+        [true, false].into_iter().map(move |is_up| Trial::new(faults, 1, is_up))
+    }
+
+    /// Its writer waits for [`start`](Trial::start).
+    fn add(&mut self, sender: usize, qos: Qos, shape: (f64, usize)) -> Flow {
+        let name = format!("/amr/{}", self.world.apps.writers.len());
+        let reader = self.world.read(self.receiver, &name);
+        let writer = self.world.write(self.senders[sender], &name, qos, shape);
+        self.world.stop_writing(writer);
+        Flow(writer, reader)
+    }
+
+    fn start(&mut self) -> Time {
+        self.world.run(ms(2000) + self.faults.delay * 30);
+        self.world.apps.writers.iter_mut().for_each(|writer| writer.limit = u64::MAX);
+        self.senders.iter().for_each(|&node| self.world.schedule_turn(node, self.world.now));
+        self.world.now
+    }
+
+    fn run(&mut self, duration: Duration) -> Range<Time> {
+        let start = self.world.now;
+        self.world.run(duration);
+        start..self.world.now
+    }
+
+    /// What the flow delivered, as a share of what the link can carry after its loss.
+    fn goodput(&self, Flow(writer, reader): Flow, span: &Range<Time>) -> f64 {
+        let messages = &self.world.apps.readers[reader].messages;
+        let count = messages.iter().filter(|(taken, _)| span.contains(taken)).count();
+        let rate = self.faults.bytes_per_second.unwrap() * (1.0 - self.faults.loss);
+        let capacity = rate * span.end.since(span.start).as_secs_f64();
+        (count * self.world.apps.writers[writer].bytes) as f64 / capacity
+    }
+
+    /// Runs on for `duration`, and gives the share of the messages of that time that arrive.
+    fn arrivals(&mut self, Flow(writer, reader): Flow, duration: Duration) -> f64 {
+        let first = self.world.writer(writer).published + 1;
+        self.run(duration);
+        let sent = first..self.world.writer(writer).published + 1;
+        self.run(ms(1000));
+        let numbers = self.world.reader(reader).numbers();
+        numbers.iter().filter(|it| sent.contains(it)).count() as f64 / sent.count() as f64
+    }
+
+    fn p99_age(&self, Flow(_, reader): Flow, since: Time) -> Duration {
+        let messages = self.world.apps.readers[reader].messages.iter();
+        let recent = messages.filter(|(_, stamp)| stamp.published >= since);
+        let mut ages = Vec::from_iter(recent.map(|(taken, stamp)| taken.since(stamp.published)));
+        ages.sort();
+        ages[ages.len() * 99 / 100]
+    }
+
+    /// The sum of their goodputs, and the least of them as a share of the mean.
+    fn shares(&self, flows: &[Flow], span: &Range<Time>) -> (f64, f64) {
+        let each = flows.iter().map(|&flow| self.goodput(flow, span));
+        let (total, least) = (each.clone().sum::<f64>(), each.fold(f64::MAX, f64::min));
+        (total, least * flows.len() as f64 / total)
+    }
+}
+
+/// With a long TTL, so that a late command shows as late and not as lost.
+fn patient() -> Qos {
+    Qos::command().ttl(ms(5000))
+}
+
+/// From the 13th round trip on, bulk has this share of the link, and commands hardly notice.
+fn assert_bulk_beside_commands(faults: Faults, least_goodput: f64) {
+    let round_trip = faults.delay * 2;
+    let duration = ms(8000).max(round_trip * 30);
+    for (mut busy, mut quiet) in Trial::both_ways(faults).zip(Trial::both_ways(faults)) {
+        let bulk = busy.add(0, Qos::reliable(), BULK);
+        let [(with, span), (without, _)] = [&mut busy, &mut quiet].map(|trial| {
+            let commands = trial.add(0, patient(), COMMANDS);
+            trial.start();
+            trial.run(round_trip * 12);
+            let span = trial.run(duration);
+            (trial.p99_age(commands, span.start), span)
+        });
+        let (goodput, added) = (busy.goodput(bulk, &span), with.saturating_sub(without));
+        let early = busy.goodput(bulk, &(span.start..span.start + (round_trip * 10).max(ms(500))));
+        println!("{round_trip:?}, loss {}: {goodput:.2}, {early:.2}, {added:?}", faults.loss);
+        assert!(goodput >= least_goodput && added <= ADDED_DELAY, "{goodput}, {added:?}");
+        let must_start_quickly = least_goodput >= 0.8;
+        assert!(early >= least_goodput || !must_start_quickly, "only {early} at first");
+    }
+}
+
+fn assert_long_link(round_trip_ms: u64) {
+    for loss in [0.0, 0.02, 0.05] {
+        assert_bulk_beside_commands(link(20.0, round_trip_ms, loss), 0.8);
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_fills_a_link_of_20_ms() {
+    assert_long_link(20);
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_fills_a_link_of_100_ms() {
+    assert_long_link(100);
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_fills_a_link_of_300_ms() {
+    assert_long_link(300);
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_fills_a_link_of_600_ms() {
+    assert_long_link(600);
+}
+
+#[test]
+fn bulk_fills_a_slow_lossy_link() {
+    assert_bulk_beside_commands(link(4.0, 100, 0.02), 0.8);
+}
+
+#[test]
+#[ignore = "slow"]
+fn jitter_is_not_taken_for_a_queue() {
+    for ordered_jitter in [ms(30), ms(60)] {
+        assert_bulk_beside_commands(Faults { ordered_jitter, ..link(20.0, 50, 0.0) }, 0.7);
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_gets_through_a_fifth_of_loss() {
+    assert_bulk_beside_commands(link(20.0, 100, 0.2), 0.5);
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_follows_a_rate_that_swings() {
+    for mut trial in Trial::both_ways(link(10.5, 50, 0.0)) {
+        let bulk = trial.add(0, Qos::reliable(), BULK);
+        trial.add(0, patient(), COMMANDS);
+        let start = trial.start();
+        for mbit in [20.0, 1.0].repeat(5) {
+            for node in [trial.senders[0], trial.receiver] {
+                trial.world.set_faults(node, |faults| {
+                    faults.bytes_per_second = faults.bytes_per_second.and(Some(mbit * MBIT))
+                });
+            }
+            trial.run(ms(2000));
+        }
+        let goodput = trial.goodput(bulk, &(start..trial.world.now));
+        println!("{goodput:.2}");
+        assert!(goodput >= 0.7, "{goodput}");
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn fifty_uploaders_share_a_link_and_leave_room_for_commands() {
+    let mut trial = Trial::new(Faults { queue: ms(2000), ..link(10.0, 20, 0.0) }, 51, true);
+    let commands = trial.add(50, Qos::command(), COMMANDS);
+    let uploads = Vec::from_iter((0..50).map(|it| trial.add(it, Qos::reliable(), (100.0, 4096))));
+    trial.start();
+    let start = trial.run(ms(5000)).end;
+    let arrived = trial.arrivals(commands, ms(15_000));
+    let (goodput, least) = trial.shares(&uploads, &(start..trial.world.now));
+    println!("{arrived:.3}, {goodput:.2}, {least:.2}");
+    assert!(arrived >= 0.99 && goodput >= 0.8 && least >= 0.5, "{arrived}, {goodput}, {least}");
+}
+
+#[test]
+#[ignore = "slow"]
+fn bulk_has_a_fair_share_beside_cubic() {
+    for queue in [ms(200), ms(500)] {
+        let mut trial = Trial::new(Faults { queue, ..link(20.0, 40, 0.0) }, 1, true);
+        let bulk = trial.add(0, Qos::reliable(), BULK);
+        let start = trial.start();
+        trial.world.nodes[trial.senders[0]].up.rival = Some(Cubic::new(start));
+        trial.run(ms(5000));
+        let span = trial.run(ms(30_000));
+        let goodput = trial.goodput(bulk, &span);
+        println!("{queue:?}: {goodput:.2}");
+        assert!((0.3..=0.7).contains(&goodput), "{goodput}");
+    }
+}
+
+#[test]
+fn frames_are_repaired() {
+    for loss in [0.01, 0.05] {
+        for mut trial in Trial::both_ways(link(20.0, 40, loss)) {
+            let camera = trial.add(0, Qos::telemetry(), (10.0, 100_000));
+            trial.start();
+            trial.run(ms(1000));
+            let arrived = trial.arrivals(camera, ms(10_000));
+            println!("{loss}: {arrived:.2}");
+            assert!(arrived >= 0.99, "{arrived} at a loss of {loss}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn too_many_frames_fill_the_link_with_whole_fresh_ones() {
+    for mut trial in Trial::both_ways(link(20.0, 40, 0.0)) {
+        let cameras = [(); 10].map(|()| trial.add(0, Qos::telemetry(), (25.0, 100_000)));
+        trial.start();
+        trial.run(ms(2000));
+        let span = trial.run(ms(5000));
+        let (whole, least) = trial.shares(&cameras, &span);
+        let age = cameras.map(|it| trial.p99_age(it, span.start)).into_iter().max().unwrap();
+        println!("{whole:.2}, {least:.2}, {age:?}");
+        assert!(whole >= 0.85 && least >= 0.5 && age <= ms(500), "{whole}, {least}, {age:?}");
+    }
+}
+
+/// A link's queue stands for the receiver's socket, which holds half of Linux's default 212,992 bytes.
+#[test]
+#[ignore = "slow"]
+fn large_frames_fit_through_a_default_socket_buffer() {
+    let queue = Duration::from_secs_f64(106_496.0 / (1000.0 * MBIT));
+    let mut trial = Trial::new(Faults { queue, ..link(1000.0, 1, 0.0) }, 1, false);
+    trial.world.act(trial.receiver, |core, _| core.set_socket_bytes(212_992));
+    let camera = trial.add(0, Qos::telemetry(), (30.0, 1_000_000));
+    trial.start();
+    trial.run(ms(500));
+    let arrived = trial.arrivals(camera, ms(2000));
+    assert!(arrived >= 0.99, "{arrived}");
+}
+
+/// Over TCP, more than one command in a hundred waits a round trip for a resend, which triples its age.
+#[test]
+fn a_command_never_waits_for_lost_telemetry() {
+    for mut trial in Trial::both_ways(link(20.0, 60, 0.02)) {
+        trial.add(0, Qos::telemetry(), (500.0, 1000));
+        let commands = trial.add(0, patient(), COMMANDS);
+        trial.start();
+        trial.run(ms(1000));
+        let span = trial.run(ms(5000));
+        let age = trial.p99_age(commands, span.start);
+        assert!(age < ms(35), "{age:?}");
+    }
+}
