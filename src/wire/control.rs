@@ -268,6 +268,9 @@ pub struct PublishResponse {
     pub changes: Vec<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub subscribed: bool,
+    /// As in [`Audience`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_rate_hz: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refusal: Option<Refusal>,
 }

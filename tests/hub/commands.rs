@@ -175,6 +175,24 @@ fn call_sends_a_file_and_writes_a_result_that_is_bytes() {
 }
 
 #[test]
+fn flows_shows_the_rate_and_the_count_of_what_a_publisher_holds_back() {
+    let hub = HubProcess::start(&[]);
+    let _camera = hub.spawn(&["pub", "/amr-7/camera", "x", "--best-effort", "--repeat"]);
+    let is_shown = |row: &Value| {
+        row["received"] == 0
+            && row["publisher_drops"]["no_subscriber"].as_u64() > Some(0)
+            && row["rate_hz"].as_f64() > Some(1.0)
+            && row["idle_seconds"] == 0.0
+    };
+    let operator = connect(&hub.operator());
+    let query = json!({ "pattern": "/amr-7/camera", "window_ms": 50 });
+    eventually("a report", || {
+        let mut listing = operator.call("/hub/flows", query.clone(), PATIENCE).unwrap();
+        listing["rows"].get_mut(0).map(Value::take).filter(is_shown)
+    });
+}
+
+#[test]
 fn ping_follows_the_global_flags_and_their_variables() {
     let hub = HubProcess::start(&[]);
     let elsewhere = tempfile::tempdir().unwrap();

@@ -229,7 +229,7 @@ fn an_operation_carries_bytes_either_way() {
     let hub = HubProcess::start(&[]);
     let client = connect(&hub.operator());
     let service = client.serve("map").unwrap();
-    let map = Vec::from_iter((0..=250).cycle().take(1_000_000));
+    let map = Vec::from_iter((0..=250).cycle().take(16 << 20));
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let next = || service.recv_timeout(PATIENCE).unwrap();

@@ -100,7 +100,7 @@ fn bodies_of_any_kind_and_size_cross_one_hub_or_two_and_leave_nothing() {
     for world in [World::new(1), World::federation(1)] {
         let mut pair = Pair::new(world);
         let before = pair.bookkeeping();
-        for size in [0, 1, 4095, 4096, 100_000, 1_000_000] {
+        for size in [0, 1, 4095, 4096, 100_000, 16 << 20] {
             pair.echo(&bytes(size));
         }
         pair.echo(&json!({ "cells": vec![7; 100_000] }).into());
@@ -118,9 +118,14 @@ fn a_server_of_an_earlier_release_gets_only_json_that_it_can_read() {
         say(&mut raw, &mut pair.world, 0x23, br#"{"request":1,"operation":"grip"}"#);
         raw.listen(&mut pair.world);
         raw.controls.clear();
-        let unfit = [(bytes(10), "no bytes"), (json_text(r#"1,"caller":"admin""#), "as JSON")];
+        let long = json!("a".repeat(1 << 20)).into();
+        let unfit = [
+            (long, "takes up to"),
+            (bytes(10), "no bytes"),
+            (json_text(r#"1,"caller":"admin""#), "as JSON"),
+        ];
         for (params, words) in unfit {
-            let call = pair.call("/arm/grip", params, 1000);
+            let call = pair.call("/arm/grip", params, 5000);
             assert_fails(pair.outcome(call), RefusalCode::Invalid, words);
         }
         let call = pair.call("/arm/grip", json_text("[1, 2]"), 1000);
@@ -198,6 +203,22 @@ fn results_for_a_slow_caller_are_bounded() {
     assert_fails(pair.outcome(calls[3]), RefusalCode::Failed, "ran, but");
     calls[..3].iter().for_each(|&call| assert!(pair.outcome(call).is_ok()));
     pair.echo(&bytes(250_000));
+}
+
+#[test]
+fn a_small_call_does_not_wait_for_a_large_one() {
+    for world in [World::new(9), World::federation(9)] {
+        let mut pair = Pair::new(world);
+        pair.world.set_faults(pair.robot, |faults| faults.bytes_per_second = Some(250_000.0));
+        pair.call("/amr/map", json_text("{}"), 60_000);
+        let request = pair.request();
+        pair.reply(request, bytes(2_000_000));
+        pair.call("/amr/map", bytes(2_000_000), 60_000);
+        pair.world.run(ms(2000));
+        let start = pair.world.now;
+        pair.echo(&json_text("{}"));
+        assert!(pair.world.now.since(start) < ms(300), "{:?}", pair.world.now.since(start));
+    }
 }
 
 #[test]

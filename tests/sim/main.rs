@@ -8,6 +8,7 @@ mod call_bodies;
 mod chaos;
 mod classes;
 mod commands;
+mod demand;
 mod faulty;
 mod faulty_client;
 mod fleet;

@@ -92,7 +92,8 @@ impl Core {
 
     /// Counts the queued messages one by one, as a check on the ledger.
     pub fn audit_queued(&self) -> u64 {
-        self.publications.unsent(&self.connection.endpoint) + self.subscriptions.unread()
+        let unsent = self.publications.unsent(&self.connection.endpoint);
+        unsent + self.connection.held_back.kept() + self.subscriptions.unread()
     }
 
     fn full_name(&self, name: &str) -> Result<Arc<str>> {

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
+use super::held_back::HeldBack;
 use super::reports::Reports;
 use super::unanswered::Unanswered;
 use crate::client::error::Error;
@@ -27,6 +28,7 @@ pub struct Connection {
     pub endpoint: Endpoint,
     pub unanswered: Unanswered,
     pub reports: Reports,
+    pub held_back: HeldBack,
     /// The handles on which a waiting call might now succeed or fail.
     pub changes: FxHashSet<Handle>,
     last_handle: Handle,

@@ -10,6 +10,7 @@ mod api;
 mod calls;
 mod connection;
 mod dialer;
+mod held_back;
 mod prefetch;
 mod publications;
 mod reports;
@@ -123,11 +124,14 @@ impl Core {
             // Only a new connection can ask again without the risk of two answers.
             self.lose_session(now, Farewell::Silence);
         }
-        while let Connection { session: Some(session), endpoint, reports, .. } =
+        while let Connection { session: Some(session), endpoint, reports, held_back, .. } =
             &mut self.connection
         {
             while let Some(refused) = endpoint.outbox.too_large.pop() {
                 session.handle_too_large(now, refused.bytes);
+            }
+            if let Some(report) = held_back.sweep(now, &mut endpoint.ledger) {
+                reports.send_held_back(now, report, session, endpoint);
             }
             reports.send_due(now, session, endpoint);
             session.flush(now, endpoint);
@@ -194,7 +198,8 @@ impl Core {
         }
         match control {
             Control::PublishResponse(it) => publications.handle_response(now, flow, it, connection),
-            Control::Audience(it) => publications.handle_audience(flow, it.subscribed, connection),
+            Control::Audience(it) => publications.handle_audience(now, flow, it, connection),
+            Control::AudienceCheck(_) => publications.handle_audience_check(now, flow, connection),
             Control::FlowClose(it) if !flow.channel.is_to_client() => {
                 publications.handle_eviction(now, flow, it, connection)
             }

@@ -201,8 +201,12 @@ impl Directory {
                 changes.push(hold.reason());
             }
         }
-        let (request, grant, subscribed) = (key.number, Some(qos), flow.subscribers > 0);
-        let response = PublishResponse { request, grant, changes, subscribed, refusal: None };
+        let Audience { subscribed, max_rate_hz, .. } = self.audiences.of(flow);
+        let has_demand = self.peers[key.connection].features.has(Feature::Demand);
+        let (request, grant, max_rate_hz) =
+            (key.number, Some(qos), max_rate_hz.filter(|_| has_demand));
+        let response =
+            PublishResponse { request, grant, changes, subscribed, max_rate_hz, refusal: None };
         self.outbox.send_on(key.connection, flow.id, Control::PublishResponse(response));
     }
 

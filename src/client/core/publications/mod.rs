@@ -15,7 +15,7 @@ use crate::client::error::Error;
 use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::{
-    CloseCause, CloseReason, Control, FlowClose, PublishResponse, RefusalCode,
+    Audience, CloseCause, CloseReason, Control, FlowClose, PublishResponse, RefusalCode,
 };
 use crate::wire::frame::FlowId;
 use publication::Phase;
@@ -67,12 +67,9 @@ impl Publications {
         if !std::mem::replace(&mut publication.wants_close, true) && !publication.has_ended() {
             self.leaving.insert((publication.name().clone(), handle));
         }
-        match (&publication.phase, &mut connection.session) {
-            (Phase::Open(flow), Some(session)) => {
-                let close = FlowClose::new(CloseReason::PublisherStopped);
-                session.finish(now, *flow, close, &mut connection.endpoint);
-            }
-            (Phase::Parked { held, asked: false }, _) if held.backlog == 0 => {
+        match &publication.phase {
+            &Phase::Open(flow) => publication.finish(now, flow, connection),
+            Phase::Parked { held, asked: false } if held.backlog == 0 => {
                 self.end(handle, None, connection)
             }
             _ => self.end_if_on_standby(now, handle, connection),
@@ -125,7 +122,8 @@ impl Publications {
         response: PublishResponse,
         connection: &mut Connection,
     ) {
-        let PublishResponse { request: handle, grant, changes, subscribed, refusal } = response;
+        let PublishResponse { request: handle, grant, changes, subscribed, max_rate_hz, refusal } =
+            response;
         let mut give_back = |reason| {
             if grant.is_some() {
                 connection.send(now, flow, &Control::FlowClose(FlowClose::new(reason)));
@@ -146,8 +144,9 @@ impl Publications {
             }
             Ok(grant) => {
                 publication.open(now, flow, grant, connection);
-                (publication.details.changes, publication.details.subscribed) =
-                    (changes, subscribed);
+                publication.details.changes = changes;
+                let audience = Audience { subscribed, max_rate_hz, since_us: None };
+                publication.set_audience(now, audience, connection);
                 self.open.insert(flow, handle);
                 connection.changes.insert(handle);
                 if publication.wants_close {
@@ -168,10 +167,24 @@ impl Publications {
         }
     }
 
-    pub fn handle_audience(&mut self, flow: FlowId, subscribed: bool, connection: &mut Connection) {
+    pub fn handle_audience(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        audience: Audience,
+        connection: &mut Connection,
+    ) {
         if let Some(&handle) = self.open.get(&flow) {
-            self.all.entry(handle).and_modify(|it| it.details.subscribed = subscribed);
+            self.all.entry(handle).and_modify(|it| it.set_audience(now, audience, connection));
             connection.changes.insert(handle);
+        }
+    }
+
+    /// Every AUDIENCE that was on its way has come, so no one wants what a closing flow still keeps.
+    pub fn handle_audience_check(&mut self, now: Time, flow: FlowId, connection: &mut Connection) {
+        if let Some(&handle) = self.open.get(&flow).filter(|it| self.all[it].wants_close) {
+            connection.held_back.remove(flow, &mut connection.endpoint.ledger);
+            self.close(now, handle, connection);
         }
     }
 

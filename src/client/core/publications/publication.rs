@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::client::core::connection::{Connection, Handle};
+use crate::client::core::held_back::Demand;
 use crate::client::error::Error;
 use crate::client::types::PublishOptions;
 use crate::flow::rate::RateWindow;
@@ -12,8 +13,12 @@ use crate::flow::{
 use crate::ledger::{DropReason, Ledger};
 use crate::session::Endpoint;
 use crate::time::Time;
-use crate::wire::control::{Claim, CloseReason, FlowOffer, PublishRequest, Refusal, RefusalCode};
+use crate::wire::control::{
+    Audience, Claim, CloseReason, Control, Empty, FlowClose, FlowOffer, PublishRequest, Refusal,
+    RefusalCode,
+};
 use crate::wire::datagram::ConnectionId;
+use crate::wire::features::Feature;
 use crate::wire::frame::{Codec, FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::qos::{Minimum, Qos};
 
@@ -27,9 +32,19 @@ pub struct Publication {
     /// The latest grant, or until there is one, what was asked for.
     terms: Qos,
     pub(super) wants_close: bool,
+    sending: Sending,
     /// The last message of a latched flow, to give a hub that has lost it.
     latched: Option<Box<Latch>>,
     pub(super) details: Box<Details>,
+}
+
+/// How much of an open flow goes to the hub.
+#[derive(Clone, Copy, PartialEq)]
+enum Sending {
+    Everything,
+    OnDemand,
+    /// It closes once the hub has said whether anyone wants what is held back.
+    Checking,
 }
 
 /// What a publish call does not read.
@@ -91,6 +106,7 @@ impl Publication {
             limiter: RateWindow::new(qos.max_rate_hz, qos.burst),
             terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
             wants_close: false,
+            sending: Sending::Everything,
             latched: qos.latched.then(Box::default),
             details: Box::new(details),
         })
@@ -104,7 +120,7 @@ impl Publication {
         now: Time,
         origin: Time,
         bytes: &[u8],
-        Connection { session, endpoint, .. }: &mut Connection,
+        Connection { session, endpoint, held_back, .. }: &mut Connection,
     ) -> Result<(), Error> {
         if self.wants_close || self.has_ended() {
             return Err(self.error().unwrap_or(Error::Closed));
@@ -138,7 +154,11 @@ impl Publication {
         };
         match (&mut self.phase, session) {
             (Phase::Open(flow), Some(session)) if is_in_rate => {
-                session.send(now, *flow, run, endpoint)
+                if self.sending == Sending::Everything
+                    || held_back.admit(*flow, origin, bytes, &mut endpoint.ledger)
+                {
+                    session.send(now, *flow, run, endpoint)
+                }
             }
             (Phase::Open(flow), Some(session)) => {
                 session.change_cursor(now, *flow, endpoint, count_drop)
@@ -183,6 +203,7 @@ impl Publication {
         let error = self.error();
         let state = match (&self.phase, &error) {
             (Phase::Parked { .. }, _) => FlowState::Negotiating,
+            (Phase::Open(_), _) if self.sending == Sending::Checking => FlowState::Closing,
             (Phase::Open(_), _) => self.outbound(&connection.endpoint)?.state,
             (Phase::Closing(_), _) => FlowState::Closing,
             (_, Some(Error::FlowClosed { close, .. }))
@@ -274,6 +295,51 @@ impl Publication {
         session.acknowledge_publish(now, id);
     }
 
+    /// Sends as much as the audience wants from now on, and what it wants of the kept messages.
+    pub(super) fn set_audience(
+        &mut self,
+        now: Time,
+        audience: Audience,
+        connection: &mut Connection,
+    ) {
+        self.details.subscribed = audience.subscribed;
+        let Connection { session, endpoint, held_back, .. } = connection;
+        let (&Phase::Open(flow), Some(session)) = (&self.phase, session) else { return };
+        let demand = Demand::from(audience);
+        let may_hold_back =
+            session.has(Feature::Demand) && self.terms.follows_demand() && !self.wants_close;
+        self.sending = match (self.sending, demand) {
+            (Sending::Everything, _) if !may_hold_back => return,
+            (Sending::Everything, Demand::Everything) => return,
+            (Sending::Checking, _) => Sending::Checking,
+            (_, Demand::Everything) => Sending::Everything,
+            _ => Sending::OnDemand,
+        };
+        // In doubt, a message counts as published after the change.
+        let latest = session.clock().latest_hub(now);
+        let since = now - latest.since(audience.since_us.map_or(latest, Time::from_micros));
+        let wanted =
+            held_back.set_demand(flow, self.terms.ttl, demand, since, &mut endpoint.ledger);
+        for (origin, bytes) in wanted {
+            session.send(now, flow, &Run::of_one(origin, Payload::Shared(bytes)), endpoint);
+        }
+    }
+
+    /// Closes its flow after all that is wanted has gone. Word of a subscriber may be on its way,
+    /// so with messages held back it first asks the hub.
+    pub(super) fn finish(&mut self, now: Time, flow: FlowId, connection: &mut Connection) {
+        if connection.held_back.keeps_any(flow) {
+            if std::mem::replace(&mut self.sending, Sending::Checking) != Sending::Checking {
+                connection.send(now, flow, &Control::AudienceCheck(Empty {}));
+            }
+        } else if let Some(session) = &mut connection.session {
+            connection.held_back.remove(flow, &mut connection.endpoint.ledger);
+            self.sending = Sending::Everything;
+            let close = FlowClose::new(CloseReason::PublisherStopped);
+            session.finish(now, flow, close, &mut connection.endpoint);
+        }
+    }
+
     /// Takes back what its flow has not delivered, and is ready to ask for another.
     pub(super) fn park(
         &mut self,
@@ -284,6 +350,8 @@ impl Publication {
         match (&mut self.phase, &mut connection.session) {
             (Phase::Parked { asked, .. }, _) => *asked = false,
             (Phase::Open(id), Some(session)) => {
+                connection.held_back.remove(*id, &mut connection.endpoint.ledger);
+                self.sending = Sending::Everything;
                 let mut held = parked(&self.terms);
                 let flow = session.remove_outbound(now, *id, &mut connection.endpoint);
                 debug_assert!(flow.is_some(), "a publication hears at once that its flow has gone");
