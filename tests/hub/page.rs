@@ -6,6 +6,7 @@ use flowhub::session::replay::ReplayWindow;
 use flowhub::time::Time;
 use flowhub::wire::control::Control;
 use flowhub::wire::datagram::{Ask, ConnectionId};
+use flowhub::wire::features::Features;
 use flowhub::wire::frame::{ChannelId, FlowId, Fragment, Frames, Header, Kind};
 use flowhub::wire::hello::{Answer, Cipher, Hello};
 use flowhub::wire::signal::{Ack, Credit, Heartbeat, Skip};
@@ -62,6 +63,14 @@ fn the_frames_are_those_that_the_code_writes() {
     let body = [ack.as_bytes(), window.ack_runs().collect::<Vec<_>>().as_bytes()].concat();
     assert_eq!(bytes("ack"), signal(Kind::Ack, FlowId::CONTROL, &body));
 
+    let mut window = ReplayWindow::default();
+    window.commit(0);
+    let ack = Ack { newest: 0.into(), asked_by: 0.into(), delay_micros: 0.into() };
+    let body = [ack.as_bytes(), window.ack_runs().collect::<Vec<_>>().as_bytes()].concat();
+    let header = Header::signal(Kind::Ack, FlowId::CONTROL, body.len()).with_room(106_496);
+    assert_eq!(bytes("room"), [header.as_bytes(), &body].concat());
+
+    assert_eq!(bytes("wait"), signal(Kind::FlowWait, FLOW, &[]));
     assert_eq!(bytes("credit"), signal(Kind::FlowCredit, FLOW, Credit::new(0x12_0000).as_bytes()));
     let skip = Skip {
         first_sequence: 3.into(),
@@ -119,6 +128,14 @@ fn the_json_is_read_and_written_back_unchanged() {
 }
 
 #[test]
+fn the_attached_body_is_read_and_written_back_unchanged() {
+    let (_, control) = Control::read(bytes("attached").into()).unwrap();
+    let Control::OperationResponse(response) = &control else { panic!("{control:?}") };
+    assert_eq!(response.result.as_bytes(), b"[1, 2]");
+    assert_eq!(control.encode_for(Features::ALL), bytes("attached"));
+}
+
+#[test]
 fn every_type_and_limit_is_on_the_page() {
     use flowhub::wire::frame::{FRAGMENT_BYTES, MAX_BODY_BYTES};
 
@@ -133,9 +150,16 @@ fn every_type_and_limit_is_on_the_page() {
             assert!(PAGE.replace('_', "").contains(&row), "{row}");
         }
     }
-    let page = PAGE.replace(',', "");
+    for feature in serde_json::to_value(Features::ALL).unwrap().as_array().unwrap() {
+        let row = format!("| `{}` |", feature.as_str().unwrap());
+        assert!(PAGE.contains(&row), "{row}");
+    }
+    let page = PAGE.replace(',', "").replace('\n', " ");
     for sentence in [
         format!("datagrams of at most {} bytes", flowhub::net::BASE_DATAGRAM_BYTES),
+        format!("datagrams of up to {} bytes", flowhub::net::MAX_DATAGRAM_BYTES),
+        format!("or to {} bytes", flowhub::net::MIN_DATAGRAM_BYTES),
+        format!("window up to {} MiB", flowhub::flow::MOST_WINDOW_BYTES >> 20),
         format!("body at most {MAX_BODY_BYTES} |"),
         format!("exactly {FRAGMENT_BYTES} bytes"),
         format!("begins at {}.", flowhub::flow::WINDOW_BYTES),
