@@ -205,6 +205,7 @@ fn a_flow_that_the_hub_drops_whole_is_counted_as_lost() {
     let hub = HubProcess::start(&["--config", &config]);
     let robot = hub.client("amr-7", Role::Robot);
     let mut recorder = start_recorder(&hub, "/amr-7/pose", &out, &[]);
+    let _watcher = hub.client("wall", Role::Observer).subscribe("/amr-7/spender").unwrap();
     let [spender, pose] = ["spender", "pose"]
         .map(|name| robot.publisher(name, Qos::telemetry().ttl(PATIENCE)).unwrap());
     eventually("the quota to be spent", || {
