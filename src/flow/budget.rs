@@ -5,12 +5,15 @@
 
 /// A flow whose subscribers have more than this to come is one that can wait.
 const SLIGHT_BACKLOG_BYTES: u64 = 64 << 10;
+const SMALL_MESSAGE_BYTES: u32 = 256 << 10;
 
 /// Each has a limit of its own, so that none crowds out another.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pool {
     /// Messages that are coming in fragments. Each is charged whole from its start, so that it can end.
-    Reassembly,
+    Small,
+    /// The same for those of which one may fill a pool, and keep it full for minutes.
+    Large,
     /// Reliable messages that have come ahead of their turn.
     Ahead,
     /// Commands that are coming in fragments.
@@ -21,42 +24,59 @@ pub enum Pool {
     Latched,
 }
 
-/// Bytes for each [`Pool`].
-#[derive(Clone, Copy, Default)]
-pub struct Share([u64; 5]);
+const POOLS: usize = Pool::Latched as usize + 1;
+
+impl Pool {
+    /// For a flow's next message, or any best-effort one.
+    pub(super) fn for_message(bytes: u32) -> Pool {
+        if bytes <= SMALL_MESSAGE_BYTES { Pool::Small } else { Pool::Large }
+    }
+}
+
+/// What one connection uses of each [`Pool`].
+#[derive(Default)]
+pub struct Share {
+    used: [u64; POOLS],
+    /// Its largest charge in [`Pool::Large`], or less.
+    largest_bytes: u64,
+}
 
 /// What all the connections of an endpoint may use, and do.
 pub struct Budget {
-    used: Share,
-    limits: Share,
+    /// For [`Pool::Queued`], the sum of its reliable flows' backlogs.
+    used: [u64; POOLS],
+    limits: [u64; POOLS],
+    /// What the owner last said is queued in all.
+    queued_bytes: u64,
 }
 
 impl Budget {
     pub fn new(reassembly_bytes: u64, queued_bytes: u64, latched_bytes: u64) -> Budget {
         let each = reassembly_bytes;
         Budget {
-            used: Share::default(),
-            limits: Share([each, each, each, queued_bytes, latched_bytes]),
+            used: [0; POOLS],
+            limits: [each, each, each, each, queued_bytes, latched_bytes],
+            queued_bytes: 0,
         }
     }
 
     /// What is incomplete or out of order.
     pub fn reassembly_bytes(&self) -> u64 {
-        self.used.0[..=Pool::Commands as usize].iter().sum()
+        self.used[..=Pool::Commands as usize].iter().sum()
     }
 
     pub fn queued_limit(&self) -> u64 {
-        self.limits.0[Pool::Queued as usize]
+        self.limits[Pool::Queued as usize]
     }
 
     pub fn set_queued(&mut self, bytes: u64) {
-        self.used.0[Pool::Queued as usize] = bytes;
+        self.queued_bytes = bytes;
     }
 
     /// Whether queues must stop growing, and shed what they may.
     #[inline]
     pub fn is_pressed(&self) -> bool {
-        self.used.0[Pool::Queued as usize] > self.queued_limit() / 2
+        self.queued_bytes > self.queued_limit() / 2
     }
 }
 
@@ -71,9 +91,12 @@ impl Memory<'_> {
     /// only message fits a pool that is half empty, or the largest would never get in.
     pub(super) fn has_room(&self, pool: Pool, bytes: u64) -> bool {
         let index = pool as usize;
-        let (used, limit) = (self.budget.used.0[index], self.budget.limits.0[index]);
-        let share = self.share.0[index];
-        (share == 0 && used <= limit / 2) || share + bytes <= limit.saturating_sub(used) / 2
+        let (used, limit) = (self.budget.used[index], self.budget.limits[index]);
+        let share = self.share.used[index];
+        // A robot's upload must not shut out its own camera.
+        let is_beside_upload = pool == Pool::Large && bytes <= self.share.largest_bytes / 4;
+        let counted = share - if is_beside_upload { self.share.largest_bytes } else { 0 };
+        (share == 0 && used <= limit / 2) || counted + bytes <= limit.saturating_sub(used) / 2
     }
 
     /// Whether a flow whose subscribers have `backlog` to come may add to that. Such flows share
@@ -81,27 +104,33 @@ impl Memory<'_> {
     #[inline]
     pub(super) fn can_queue(&self, backlog: u64, bytes: u64) -> bool {
         let (index, limit) = (Pool::Queued as usize, self.budget.queued_limit());
-        let share = self.share.0[index];
-        let used = self.budget.used.0[index].max(share);
+        // The owner's figure lacks what is on its way to another shard, and the backlogs do not.
+        let (share, used) =
+            (self.share.used[index], self.budget.used[index].max(self.budget.queued_bytes));
+        // Many that were let in together would leave no room for a small message.
+        let coming =
+            if bytes > SLIGHT_BACKLOG_BYTES { self.budget.used[Pool::Small as usize] } else { 0 };
         match backlog > SLIGHT_BACKLOG_BYTES {
             true => used <= limit / 4 || share + bytes <= (limit / 2).saturating_sub(used),
-            false => used <= limit / 2 || bytes <= limit.saturating_sub(used) / 2,
+            false => used <= limit / 2 || bytes + coming <= limit.saturating_sub(used) / 2,
         }
     }
 
     /// Whether a latched value may take the place of one of `old_bytes`.
     pub(super) fn can_latch(&self, old_bytes: u64, bytes: u64) -> bool {
         let index = Pool::Latched as usize;
-        bytes <= old_bytes || self.budget.used.0[index] - old_bytes <= self.budget.limits.0[index]
+        bytes <= old_bytes || self.budget.used[index] - old_bytes <= self.budget.limits[index]
     }
 
     /// What was charged at `old_bytes` now takes `bytes`.
     #[inline]
     pub(super) fn change(&mut self, pool: Pool, old_bytes: u64, bytes: u64) {
         let index = pool as usize;
-        self.share.0[index] = self.share.0[index] + bytes - old_bytes;
-        if pool != Pool::Queued {
-            self.budget.used.0[index] = self.budget.used.0[index] + bytes - old_bytes;
+        self.share.used[index] = self.share.used[index] + bytes - old_bytes;
+        self.budget.used[index] = self.budget.used[index] + bytes - old_bytes;
+        if pool == Pool::Large {
+            let largest = &mut self.share.largest_bytes;
+            *largest = if old_bytes == *largest { bytes } else { bytes.max(*largest) };
         }
     }
 }

@@ -74,6 +74,13 @@ impl Credits {
         }
     }
 
+    /// A message is whole, and its memory is free. Without this, the flows that wait would get
+    /// only a pool's worth through in each [`DELAY`].
+    #[inline]
+    pub fn handle_freed(&mut self, now: Time) -> bool {
+        self.waiting.as_mut().map(|waiting| waiting.next_try = now).is_some()
+    }
+
     /// The flows that should try again for memory now. Put back those that find none.
     #[inline]
     pub fn take_waiting(&mut self, now: Time) -> Option<Retry> {

@@ -167,19 +167,21 @@ impl Session {
     ) -> Option<Item<'a>> {
         let (id, now) = (first.0.header.flow(), opened.clocks.now);
         let is_newest = opened.counter + 1 == self.replay.end();
-        let (mut needs_watching, mut waiting) = (false, [false; 2]);
+        let (mut needs_watching, mut has_freed, mut waiting) = (false, false, [false; 2]);
         let verdict = self.with_inbound(now, id, endpoint, |flow, intake| {
             intake.is_newest = is_newest;
-            let was_waiting = flow.is_waiting();
+            let (was_waiting, was_holding) = (flow.is_waiting(), flow.is_holding());
             let verdict = flow.handle_frames(first, &mut opened.frames, opened.clocks, intake);
             opened.draining = flow.is_holding().then_some(id);
             needs_watching = flow.is_holding() && !std::mem::replace(&mut flow.watched, true);
+            has_freed = was_holding && !flow.is_holding();
             waiting = [was_waiting, flow.is_waiting()];
             verdict
         });
         if needs_watching {
             self.watch(now, id);
         }
+        self.needs_flush |= has_freed && self.credits.handle_freed(now);
         if waiting != [false; 2] {
             self.handle_waiting(now, id, waiting, endpoint);
         }

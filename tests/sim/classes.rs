@@ -65,7 +65,7 @@ fn a_command_in_fragments_finds_reassembly_memory() {
     settings.limits.reassembly_bytes_per_shard = 20_000;
     let mut drive = Drive::new(settings, 3000);
     drive.world.nodes[drive.robot].up.faults.bytes_per_second = Some(100_000.0);
-    drive.world.write(drive.robot, "/amr/map", Qos::reliable(), (1.0, 300_000));
+    drive.world.write(drive.robot, "/amr/map", Qos::reliable(), (1.0, 250_000));
     drive.world.write(drive.console, "/amr/video", Qos::telemetry(), (20.0, 3000));
     drive.world.run(ms(2000));
     assert!(drive.drops(DropReason::ReassemblyFull) > 0);

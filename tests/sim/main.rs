@@ -17,6 +17,7 @@ mod fleet_gaps;
 mod frames;
 mod handshakes;
 mod links;
+mod load;
 mod machines;
 mod operations;
 mod overload;

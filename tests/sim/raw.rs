@@ -22,6 +22,8 @@ pub struct Raw {
     /// What the hub has sent, other than control messages.
     pub frames: Vec<(Header, Vec<u8>)>,
     pub controls: VecDeque<(FlowId, Control)>,
+    /// The length of the longest datagram that has come.
+    pub longest: usize,
     id: ConnectionId,
     sealer: Sealer,
     opener: Opener,
@@ -63,6 +65,7 @@ impl Raw {
             node,
             frames: Vec::new(),
             controls: VecDeque::new(),
+            longest: 0,
             id: welcome.connection,
             sealer: Sealer::new(&secrets),
             opener: Opener::new(&secrets),
@@ -179,6 +182,7 @@ impl Raw {
 
     fn open(&mut self, mut datagram: Vec<u8>) {
         let counter = datagram::Header::parse(&datagram).unwrap().1.counter_low();
+        self.longest = self.longest.max(datagram.len());
         self.received = self.received.max(counter as u16 + 1);
         for frame in
             Frames(self.opener.open(counter.into(), &mut datagram).unwrap()).map(Result::unwrap)

@@ -19,6 +19,8 @@ pub struct Credit {
     pub backlog: u64,
     /// The length of the next message, if there was no memory for it.
     pub wanted_bytes: Option<u32>,
+    /// Whether that message was coming in fragments.
+    pub wants_reassembly: bool,
     /// Two messages must fit, or each would wait for the one before to be consumed.
     last_large: u32,
     for_rate: u32,
@@ -33,6 +35,7 @@ impl Credit {
             limit: WINDOW_BYTES,
             backlog: 0,
             wanted_bytes: None,
+            wants_reassembly: false,
             last_large: 0,
             for_rate: 0,
             measured: (Time::LONG_AGO, 0),

@@ -139,6 +139,24 @@ impl Inbound {
     #[inline]
     pub fn handle_frames<'a>(
         &mut self,
+        first: (Frame<'a>, &'a [u8]),
+        rest: &mut Frames<'a>,
+        clocks: Clocks,
+        intake: &mut Intake,
+    ) -> Verdict<'a> {
+        let had_begun = self.has_begun;
+        match self.judge_frames(first, rest, clocks, intake) {
+            // The owner would hold the start of that message until another came.
+            Verdict::Absorbed if had_begun && !self.has_begun => {
+                Verdict::Ready(Item::Gap { count: 0, reason: GapReason::Interrupted })
+            }
+            verdict => verdict,
+        }
+    }
+
+    #[inline]
+    fn judge_frames<'a>(
+        &mut self,
         (frame, bytes): (Frame<'a>, &'a [u8]),
         rest: &mut Frames<'a>,
         clocks: Clocks,
@@ -154,7 +172,14 @@ impl Inbound {
         let is_new = sequence > self.dedup.newest();
         let origin =
             self.checks.read_origin(self.kind, clocks.origin(frame.header), intake.now, is_new);
-        if !self.kind.is_reliable() && self.is_stray(sequence, origin, intake) {
+        // A repair is stamped afresh, by a clock that may have been corrected since.
+        let may_be_repair = frame.header.is_fragment()
+            && self
+                .dedup
+                .newest()
+                .checked_sub(sequence)
+                .is_some_and(|age| age < DedupWindow::WIDTH);
+        if !self.kind.is_reliable() && !may_be_repair && self.is_stray(sequence, origin, intake) {
             return self
                 .reject(if is_new { DropReason::BadSequence } else { DropReason::Late }, intake);
         }
@@ -236,8 +261,13 @@ impl Inbound {
 
     /// True if it waits no longer. The memory is then set aside, or others would take it first.
     pub fn try_resume(&mut self, intake: &mut Intake) -> bool {
-        let Some(bytes) = self.credit.as_ref().and_then(|it| it.wanted_bytes) else { return true };
-        match bytes as usize > crate::net::MAX_DATAGRAM_BYTES {
+        let Some(Credit { wanted_bytes: Some(bytes), wants_reassembly, .. }) =
+            self.credit.as_deref()
+        else {
+            return true;
+        };
+        let bytes = *bytes;
+        match wants_reassembly {
             true => self.start_partial(self.next_sequence(), bytes, intake),
             false => self.may_queue(self.next_sequence(), bytes, intake),
         }
@@ -246,6 +276,10 @@ impl Inbound {
     /// Frees a best-effort reassembly that has stopped, and finds fault with a reliable one. True
     /// if a message whose start was handed on has been given up.
     pub fn sweep(&mut self, intake: &mut Intake) -> bool {
+        // Its sender has been told to wait, so the silence is no fault of its own.
+        if self.is_waiting() {
+            self.pending.iter_mut().for_each(|pending| pending.last_arrival = intake.now);
+        }
         let Some(pending) = &self.pending else { return false };
         let (waited, had_begun) = (intake.now.since(pending.last_arrival), self.has_begun);
         if !self.kind.is_reliable() {
@@ -257,7 +291,7 @@ impl Inbound {
             && intake.now.since(pending.since) >= HOLE_PATIENCE
         {
             self.fault = Some(Fault::Hole);
-        } else if waited >= RELIABLE_PATIENCE && !self.is_waiting() {
+        } else if waited >= RELIABLE_PATIENCE {
             self.fault = Some(Fault::Stalled);
         }
         had_begun && !self.has_begun
@@ -384,10 +418,12 @@ impl Inbound {
     fn may_queue(&mut self, sequence: u64, bytes: u32, intake: &Intake) -> bool {
         let is_next = sequence == self.next_sequence();
         let Some(credit) = &mut self.credit else { return true };
-        let has_room =
-            self.kind == FlowKind::Control || intake.memory.can_queue(credit.backlog, bytes.into());
+        // What is held ahead is queued unasked once its turn comes.
+        let held = self.pending.as_ref().filter(|_| !is_next).map_or(0, |pending| pending.cost());
+        let has_room = self.kind == FlowKind::Control
+            || intake.memory.can_queue(credit.backlog + held, u64::from(bytes) + held);
         if is_next {
-            credit.wanted_bytes = (!has_room).then_some(bytes);
+            (credit.wanted_bytes, credit.wants_reassembly) = ((!has_room).then_some(bytes), false);
         }
         has_room && credit.wanted_bytes.is_none()
     }
@@ -454,6 +490,8 @@ impl Inbound {
     fn give_up_through(&mut self, sequence: u64, intake: &mut Intake) {
         let lost = sequence - self.dedup.newest() - u64::from(self.has_begun);
         self.advance(sequence, 0, intake);
+        // Their repairs may still come, and must not be taken for a new numbering.
+        self.checks.newest_origin = intake.now;
         intake.ledger.received += lost;
         self.drops.count(intake.ledger, DropReason::Lost, lost);
     }
@@ -611,8 +649,8 @@ impl Inbound {
             self.latched_bytes.is_none_or(|old| memory.can_latch(old.into(), bytes.into()));
         let (pool, has_room) = match self.kind {
             FlowKind::Command => (Pool::Commands, true),
-            FlowKind::BestEffort => (Pool::Reassembly, memory.can_queue(0, bytes.into())),
-            _ if is_next => (Pool::Reassembly, self.may_queue(sequence, bytes, intake)),
+            FlowKind::BestEffort => (Pool::for_message(bytes), memory.can_queue(0, bytes.into())),
+            _ if is_next => (Pool::for_message(bytes), self.may_queue(sequence, bytes, intake)),
             _ => (
                 Pool::Ahead,
                 self.may_queue(sequence, bytes, intake) && self.has_room_ahead(bytes, intake),
@@ -620,7 +658,7 @@ impl Inbound {
         };
         let has_room = has_room && can_latch && intake.memory.has_room(pool, bytes.into());
         if let Some(credit) = self.credit.as_mut().filter(|_| is_next) {
-            credit.wanted_bytes = (!has_room).then_some(bytes);
+            (credit.wanted_bytes, credit.wants_reassembly) = ((!has_room).then_some(bytes), true);
         }
         if has_room {
             self.keep(sequence, Slot::Partial(Partial::new(bytes, self.wants_parts)), pool, intake);
@@ -643,10 +681,10 @@ impl Inbound {
                 self.credit.iter_mut().for_each(|credit| credit.handle_large(bytes));
                 if self.has_begun && sequence == self.next_sequence() {
                     self.advance(sequence, cost(bytes as usize), intake);
-                    return Verdict::Ready(Item::Part(partial.take()));
+                    return Verdict::Ready(Item::Part(partial.take(intake.now)));
                 }
                 self.set_latched(bytes, intake);
-                (partial.origin.unwrap_or(Time::NEVER), partial.take())
+                (partial.origin.unwrap_or(Time::NEVER), partial.take(intake.now))
             }
         };
         match self.accept(sequence, origin, payload.len(), intake) {
@@ -664,11 +702,11 @@ impl Inbound {
         let Some(Slot::Partial(partial)) = slot.filter(|_| is_next) else {
             return Verdict::Absorbed;
         };
-        let Some(origin) = partial.origin.filter(|_| partial.has_part()) else {
+        let Some(origin) = partial.origin.filter(|_| partial.has_part(intake.now)) else {
             return Verdict::Absorbed;
         };
         if self.has_begun {
-            return Verdict::Ready(Item::Part(partial.take()));
+            return Verdict::Ready(Item::Part(partial.take(intake.now)));
         }
         self.has_begun = is_active && self.checks.admit(self.kind, origin, intake.now).is_ok();
         if !self.has_begun {
@@ -676,7 +714,7 @@ impl Inbound {
             return Verdict::Absorbed;
         }
         intake.ledger.received += 1;
-        let start = Payload::Shared(partial.take());
+        let start = Payload::Shared(partial.take(intake.now));
         Verdict::Ready(Item::Run(
             sequence,
             Run::start_of(origin, partial.message_bytes as usize, start),

@@ -1,6 +1,7 @@
 //! A message that is coming in fragments.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -8,7 +9,9 @@ use crate::time::Time;
 
 /// A message that is passed on as it comes goes in parts of about this size.
 const PART_BYTES: usize = 32 << 10;
-/// Fragments that wait for an earlier one must average this, to bound what each costs to keep.
+/// On a slow link a smaller part goes after this, or subscribers would give the message up.
+const PART_INTERVAL: Duration = Duration::from_millis(250);
+/// The pieces that wait for an earlier one must average this, to bound what each costs to keep.
 const LEAST_MEAN_BYTES: usize = 128;
 
 pub struct Partial {
@@ -20,8 +23,9 @@ pub struct Partial {
     taken_bytes: usize,
     /// What follows that with no hole.
     filled: Vec<u8>,
-    ahead: BTreeMap<usize, Box<[u8]>>,
-    ahead_bytes: usize,
+    /// The pieces beyond that, by their offsets. None overlaps another.
+    ahead: BTreeMap<usize, Vec<u8>>,
+    last_taken: Time,
 }
 
 pub enum Added {
@@ -40,31 +44,23 @@ impl Partial {
             taken_bytes: 0,
             filled: Vec::new(),
             ahead: BTreeMap::new(),
-            ahead_bytes: 0,
+            last_taken: Time::NEVER,
         }
     }
 
     /// Fragments may overlap, since a sender cuts a resend to the size that its path now carries.
     pub fn add(&mut self, origin: Time, offset: usize, part: &[u8]) -> Added {
         self.origin.get_or_insert(origin);
-        let held = self.ahead.get(&offset).map_or(0, |held| held.len());
-        if offset + part.len() <= self.end() || part.len() <= held {
+        if offset + part.len() <= self.end() {
             return Added::Duplicate;
         }
         if offset > self.end() {
-            let total = self.message_bytes as usize;
-            if self.ahead.len() > total / LEAST_MEAN_BYTES + 8 || self.ahead_bytes > 2 * total {
-                return Added::Inconsistent;
-            }
-            self.ahead_bytes += part.len() - held;
-            self.ahead.insert(offset, part.into());
-            return Added::New;
+            return self.add_ahead(offset, part);
         }
         self.extend(offset, part);
         while self.ahead.first_key_value().is_some_and(|first| *first.0 <= self.end())
             && let Some((offset, part)) = self.ahead.pop_first()
         {
-            self.ahead_bytes -= part.len();
             self.extend(offset, &part);
         }
         Added::New
@@ -74,18 +70,45 @@ impl Partial {
         self.end() == self.message_bytes as usize
     }
 
-    pub fn has_part(&self) -> bool {
-        self.is_in_parts && self.filled.len() >= PART_BYTES
+    pub fn has_part(&self, now: Time) -> bool {
+        let is_due = !self.filled.is_empty() && now.since(self.last_taken) >= PART_INTERVAL;
+        self.is_in_parts && (self.filled.len() >= PART_BYTES || is_due)
     }
 
     /// All that has come in order since the last call.
-    pub fn take(&mut self) -> Bytes {
-        self.taken_bytes = self.end();
+    pub fn take(&mut self, now: Time) -> Bytes {
+        (self.taken_bytes, self.last_taken) = (self.end(), now);
         std::mem::take(&mut self.filled).into()
     }
 
     fn end(&self) -> usize {
         self.taken_bytes + self.filled.len()
+    }
+
+    /// Keeps the bytes that no piece has yet.
+    fn add_ahead(&mut self, offset: usize, part: &[u8]) -> Added {
+        let (mut at, end, mut added) = (offset, offset + part.len(), Added::Duplicate);
+        while at < end {
+            let before = self.ahead.range(..=at).next_back().map(|(start, it)| start + it.len());
+            if let Some(held_until) = before.filter(|&until| until > at) {
+                at = held_until;
+                continue;
+            }
+            let until = self.ahead.range(at..end).next().map_or(end, |next| *next.0);
+            let new = &part[at - offset..until - offset];
+            let is_crowded = self.ahead.len() > self.message_bytes as usize / LEAST_MEAN_BYTES + 8;
+            match self.ahead.range_mut(..at).next_back() {
+                // A long piece would be copied each time that it grew.
+                Some((_, piece)) if before == Some(at) && piece.len() < 2 * LEAST_MEAN_BYTES => {
+                    piece.reserve_exact(new.len());
+                    piece.extend_from_slice(new)
+                }
+                _ if is_crowded => return Added::Inconsistent,
+                _ => _ = self.ahead.insert(at, new.into()),
+            }
+            (at, added) = (until, Added::New);
+        }
+        added
     }
 
     fn extend(&mut self, offset: usize, part: &[u8]) {

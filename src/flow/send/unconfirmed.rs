@@ -32,8 +32,15 @@ pub(super) struct Record {
 pub struct Unconfirmed {
     /// In order of sequence. The first has spans left.
     records: VecDeque<Record>,
-    /// Each with whether it is a spare copy, which no one waits for.
+    /// Oldest first, since a receiver that is short of memory takes nothing else. Each with whether
+    /// it is a spare copy, which no one waits for.
     resend: VecDeque<(Span, bool)>,
+}
+
+impl Span {
+    fn position(&self) -> (u64, u32) {
+        (self.sequence, if let Extent::Fragment { offset, .. } = self.extent { offset } else { 0 })
+    }
 }
 
 impl Record {
@@ -86,8 +93,11 @@ impl Unconfirmed {
 
     pub(super) fn handle_lost(&mut self, span: Span, wants_spare: bool) {
         if self.find(span.sequence).is_some() {
-            self.resend.push_back((span, false));
-            self.resend.extend(wants_spare.then_some((span, true)));
+            let place = self.resend.partition_point(|(it, _)| it.position() <= span.position());
+            if wants_spare {
+                self.resend.insert(place, (span, true));
+            }
+            self.resend.insert(place, (span, false));
         }
     }
 
