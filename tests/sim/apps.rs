@@ -377,8 +377,10 @@ impl Reader {
                     self.asleep_until = now + self.pause;
                 }
                 Ok(Some(other)) => {
-                    if let Received::Gap(gap) = &other {
-                        self.oracle.handle_gap(gap);
+                    match &other {
+                        Received::Gap(gap) => self.oracle.handle_gap(gap),
+                        Received::Closed(flow, close) => self.oracle.handle_close(flow, close),
+                        _ => {}
                     }
                     self.others.push((now, other));
                 }

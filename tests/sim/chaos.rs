@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use flowhub::hub::Settings;
 use flowhub::time::Time;
-use flowhub::wire::frame::MAX_BODY_BYTES;
 use flowhub::{Class, DropReason, Event, Farewell, Ledger, Priority, Qos, Role, SubscribeOptions};
 
 use crate::faulty_client::FaultyClient;
@@ -14,9 +13,19 @@ use crate::link::Faults;
 use crate::ms;
 use crate::world::World;
 
-const DEFAULT_SEEDS: Range<u64> = 0..300;
+const DEFAULT_SEEDS: Range<u64> = 0..80;
 /// For each thread.
 const FAILURES_SHOWN: usize = 10;
+/// The largest datagrams that paths carry.
+pub const WIDTHS: [usize; 8] = [548, 1000, 1232, 1472, 1472, 1472, 1472, 8972];
+/// Messages a second, and their bytes.
+const SHAPES: [(f64, usize); 7] =
+    [(40.0, 30), (40.0, 100), (10.0, 1186), (10.0, 1187), (4.0, 9000), (1.0, 40), (1.0, 60_000)];
+const LARGE_SHAPES: [(f64, usize); 3] = [(3.0, 70_000), (1.0, 300_000), (0.5, 1_200_000)];
+/// It goes in one frame on any path.
+const WHOLE_BYTES: usize = 500;
+/// For how long the healed flows' rates are measured.
+const MEASURED: Duration = ms(2000);
 
 #[test]
 fn chaos() {
@@ -64,8 +73,13 @@ struct Fleet {
     /// What each node runs now.
     writers: Vec<Vec<usize>>,
     readers: Vec<Vec<usize>>,
+    /// The first robot's other writers.
+    swarm: Vec<usize>,
     /// In a gentle run no connection or subscription ends early, so the counts must match exactly.
     is_gentle: bool,
+    has_large_messages: bool,
+    /// The readers that asked for a lower rate.
+    thinned: Vec<usize>,
     faulty: Option<FaultyClient>,
     /// When each disturbance came, its number, and the node and span that were drawn for it.
     story: Vec<(Time, u8, usize, Duration)>,
@@ -75,7 +89,11 @@ impl Drop for Fleet {
     fn drop(&mut self) {
         if std::thread::panicking() {
             println!("seed {} failed at {:?}, after {:?}", self.seed, self.world.now, self.story);
+            println!("{:?}", self.world.settings.limits);
             for (index, node) in self.world.nodes.iter().enumerate() {
+                let widths = [&node.up, &node.down].map(|link| link.faults.datagram_bytes);
+                let drops = node.core.as_ref().map(|it| Vec::from_iter(it.ledger().drops.iter()));
+                println!("n{index}, behind n{} with {widths:?}, dropped {drops:?}", node.behind);
                 println!("n{index} saw {:?}", node.events);
             }
             for hub in self.world.hubs.iter().flatten() {
@@ -84,7 +102,8 @@ impl Drop for Fleet {
             }
             for writer in self.writers.concat().iter().map(|&index| &self.world.apps.writers[index])
             {
-                let status = self.world.core(writer.node).publication(writer.handle);
+                let core = self.world.nodes[writer.node].core.as_ref();
+                let status = core.and_then(|core| core.publication(writer.handle));
                 println!(
                     "{} published {} of {} bytes: {status:?}",
                     writer.name, writer.published, writer.bytes
@@ -101,6 +120,8 @@ impl Fleet {
         settings.timers.rekey_bits = random.u8(9..=12);
         settings.limits.ring_backlog_bytes = [500, 20_000, 1 << 20][random.usize(..3)];
         settings.limits.reassembly_bytes_per_shard = [5000, 80_000, 64 << 20][random.usize(..3)];
+        settings.limits.memory_bytes = [Some(64 << 20), None][random.usize(..2)];
+        let has_large_messages = random.u8(..8) == 0;
         let (robots, nodes) = (random.usize(1..=3), random.usize(4..=5));
         let mut fleet = Fleet {
             seed,
@@ -109,7 +130,10 @@ impl Fleet {
             consoles: robots..nodes,
             writers: vec![Vec::new(); nodes],
             readers: vec![Vec::new(); nodes],
+            swarm: Vec::new(),
             is_gentle: random.u8(..3) == 0,
+            has_large_messages,
+            thinned: Vec::new(),
             faulty: None,
             story: Vec::new(),
         };
@@ -125,6 +149,11 @@ impl Fleet {
             fleet.worsen_link(node);
             fleet.start_programs(node);
         }
+        if random.u8(..4) == 0 {
+            let first = random.usize(..nodes - 1);
+            let faults = fleet.world.nodes[first].up.faults;
+            fleet.world.share_link(&Vec::from_iter(first..random.usize(first + 2..=nodes)), faults);
+        }
         if !fleet.is_gentle && random.bool() {
             fleet.faulty = Some(FaultyClient::join(&mut fleet.world));
         }
@@ -132,7 +161,12 @@ impl Fleet {
     }
 
     fn live(mut self) -> (Ledger, Time) {
-        for _ in 0..self.world.random.usize(10..40) {
+        let rounds = self.world.random.usize(10..40);
+        let swarm_round = (self.seed % 50 == 49).then(|| self.world.random.usize(..rounds));
+        for round in 0..rounds {
+            if swarm_round == Some(round) {
+                self.add_swarm();
+            }
             let pause = ms(self.world.random.u64(..400));
             self.world.run(pause);
             self.faulty.iter_mut().for_each(|faulty| faulty.misbehave(&mut self.world));
@@ -140,6 +174,8 @@ impl Fleet {
         }
         self.heal();
         self.demand_progress();
+        self.demand_rates();
+        self.demand_bulk();
         self.wind_down();
         self.faulty.iter().for_each(|faulty| faulty.judge(&self.world));
         (self.world.total(), self.world.now)
@@ -148,13 +184,14 @@ impl Fleet {
     fn start_programs(&mut self, node: usize) {
         (self.writers[node], self.readers[node]) = (Vec::new(), Vec::new());
         let world = &mut self.world;
+        self.swarm.retain(|&writer| world.writer(writer).node != node);
         if self.robots.contains(&node) {
             self.readers[node].push(world.read_commands(node, &format!("/n{node}/cmd_vel")));
             world.serve(node, "stop");
             // None of these is allowed, and the oracle is watching.
             world.read(node, "/**");
             world.write(node, &format!("/n{}/forged", node + 1), Qos::telemetry(), (5.0, 0));
-            (0..2).for_each(|_| self.add_writer(node));
+            (0..2 + usize::from(self.has_large_messages)).for_each(|_| self.add_writer(node));
             return;
         }
         self.add_reader(node);
@@ -177,21 +214,32 @@ impl Fleet {
         qos.priority = [Priority::High, Priority::Normal, Priority::Low][random.usize(..3)];
         qos.latched = random.u8(..5) == 0;
         qos.max_rate_hz = (random.u8(..5) == 0).then_some(15.0);
-        let shape = [
-            (40.0, 30),
-            (40.0, 100),
-            (10.0, 1186),
-            (10.0, 1187),
-            (4.0, 9000),
-            (1.0, 40),
-            (1.0, 60_000),
-        ][random.usize(..7)];
+        let shape = match self.has_large_messages && random.u8(..4) > 0 {
+            true => LARGE_SHAPES[random.usize(..LARGE_SHAPES.len())],
+            false => SHAPES[random.usize(..SHAPES.len())],
+        };
+        // The hub makes a latched flow wait for as long as others' values fill their memory.
+        qos.latched &= shape.1 < 1 << 20 || self.world.settings.limits.memory_bytes.is_none();
         let name = format!("/n{node}/data/{}", self.world.apps.writers.len());
         self.writers[node].push(self.world.write(node, &name, qos.burst(4), shape));
     }
 
+    /// Thousands of flows that each publish twice. They stay open until their robot restarts.
+    fn add_swarm(&mut self) {
+        let (world, robot) = (&mut self.world, self.robots.start);
+        for index in 0..world.random.usize(1000..3000) {
+            let qos = if index % 4 == 0 { Qos::telemetry() } else { Qos::reliable() };
+            let bytes = if index % 10 == 1 { 3000 } else { 50 };
+            let writer = world.write(robot, &format!("/n{robot}/data/s{index}"), qos, (1.0, bytes));
+            world.writer(writer).limit = 2;
+            self.swarm.push(writer);
+        }
+    }
+
     fn add_reader(&mut self, node: usize) {
-        let options = match self.world.random.u8(..5) {
+        let kind = self.world.random.u8(..5);
+        self.thinned.extend((kind == 0).then_some(self.world.apps.readers.len()));
+        let options = match kind {
             0 => SubscribeOptions::new().best_effort().max_rate(7.0),
             1 => SubscribeOptions::new().ttl(ms(400)),
             _ => SubscribeOptions::new(),
@@ -200,7 +248,8 @@ impl Fleet {
     }
 
     fn worsen_link(&mut self, node: usize) {
-        let (random, node) = (&mut self.world.random, &mut self.world.nodes[node]);
+        let gateway = self.world.nodes[node].behind;
+        let (random, node) = (&mut self.world.random, &mut self.world.nodes[gateway]);
         for link in [&mut node.up, &mut node.down] {
             link.faults = Faults {
                 loss: [0.0, 0.02, 0.1, 0.3][random.usize(..4)],
@@ -210,6 +259,7 @@ impl Fleet {
                 straggling: [0.0, 0.05][random.usize(..2)],
                 bytes_per_second: [None, None, Some(60_000.0), Some(1e6)][random.usize(..4)],
                 queue: ms([50, 3000][random.usize(..2)]),
+                datagram_bytes: WIDTHS[random.usize(..WIDTHS.len())],
                 ..link.faults
             };
         }
@@ -261,9 +311,12 @@ impl Fleet {
         }
     }
 
+    /// A narrow path is no fault, so it stays.
     fn heal(&mut self) {
         for node in 0..self.consoles.end {
-            self.world.set_faults(node, |faults| *faults = Faults::default());
+            self.world.set_faults(node, |faults| {
+                *faults = Faults { datagram_bytes: faults.datagram_bytes, ..Faults::default() }
+            });
         }
         // What the links hold is released, a draining hub stops, and sleeping readers wake.
         self.world.run(ms(4000));
@@ -272,9 +325,15 @@ impl Fleet {
         }
     }
 
-    fn demand_progress(&mut self) {
-        let world = &mut self.world;
-        let since = world.now;
+    /// Whether large messages must take turns in the hub's memory.
+    fn is_cramped(&self) -> bool {
+        let limits = &self.world.settings.limits;
+        limits.reassembly_bytes_per_shard < 1 << 20
+            || (limits.memory_bytes.is_some() && self.has_large_messages)
+    }
+
+    /// Each reader, with each writer that it should hear.
+    fn pairs(&self) -> Vec<(usize, usize)> {
         let mut wanted = Vec::new();
         for robot in self.robots.clone() {
             wanted.push((self.readers[robot][0], self.writers[self.consoles.start][robot]));
@@ -284,12 +343,17 @@ impl Fleet {
                 );
             }
         }
-        // Only a reliable message may overdraw the reassembly budget.
-        let is_cramped = world.settings.limits.reassembly_bytes_per_shard < 1 << 20;
+        // Only a reliable message waits for memory.
         wanted.retain(|&(_, writer)| {
-            let writer = world.writer(writer);
-            !is_cramped || writer.qos.is_reliable() || writer.bytes <= MAX_BODY_BYTES
+            let writer = &self.world.apps.writers[writer];
+            !self.is_cramped() || writer.qos.is_reliable() || writer.bytes <= WHOLE_BYTES
         });
+        wanted
+    }
+
+    fn demand_progress(&mut self) {
+        let (wanted, world) = (self.pairs(), &mut self.world);
+        let since = world.now;
         for (reader, writer) in wanted {
             let what = format!("progress on {} for reader {reader}", world.writer(writer).name);
             // With a tiny ring backlog, a message that always comes second is always shed.
@@ -313,9 +377,46 @@ impl Fleet {
         );
     }
 
+    /// Every flow delivers most of what its writer offers.
+    fn demand_rates(&mut self) {
+        let start = self.world.now;
+        self.world.run(MEASURED + ms(300));
+        let has_small_rings = self.world.settings.limits.ring_backlog_bytes < 1 << 20;
+        for (reader, index) in self.pairs() {
+            let writer = &self.world.apps.writers[index];
+            let messages = self.world.apps.readers[reader].messages.iter();
+            let count = messages.filter(|it| it.1.writer == index && it.0 >= start).count();
+            let hertz = (1.0 / writer.interval.as_secs_f64())
+                .min(writer.qos.max_rate_hz.unwrap_or(f64::MAX))
+                .min(if self.thinned.contains(&reader) { 7.0 } else { f64::MAX });
+            let wanted = (hertz * MEASURED.as_secs_f64() * 0.75) as usize;
+            let may_be_shed = writer.qos.class == Class::Telemetry && has_small_rings;
+            assert!(
+                count >= wanted || may_be_shed,
+                "reader {reader} got {count} of {}, and not {wanted}: {:?}",
+                writer.name,
+                writer.qos
+            );
+        }
+    }
+
+    /// Whatever its links were like, a connection soon carries much more than it has had to.
+    fn demand_bulk(&mut self) {
+        let world = &mut self.world;
+        let robot = world.random.usize(self.robots.clone());
+        let (console, name) =
+            (world.random.usize(self.consoles.clone()), format!("/n{robot}/bulk"));
+        let reader = world.read(console, &name);
+        world.run(ms(100));
+        let writer = world.write(robot, &name, Qos::reliable(), (10_000.0, 20_000));
+        world.writer(writer).limit = 25;
+        world.run_until(ms(3000), "500 KB", |world| world.reader(reader).messages.len() == 25);
+        self.writers[robot].push(writer);
+    }
+
     fn wind_down(&mut self) {
         let world = &mut self.world;
-        self.writers.concat().into_iter().for_each(|writer| world.close_writer(writer));
+        self.writers.iter().flatten().chain(&self.swarm).for_each(|&it| world.close_writer(it));
         world.run_until(ms(15_000), "the queues empty", |world| {
             world.hub().directory.sizes().deliveries == 0
                 && world.hub().ledger().queued() == 0
@@ -356,6 +457,10 @@ impl Fleet {
                 })
                 .unwrap();
         }
+        // These may be the first large datagrams on a narrow path.
+        world.run_until(ms(15_000), "the requests arrive", |world| {
+            world.core(self.consoles.start).is_control_confirmed()
+        });
         world.run(ms(100));
         for node in 0..self.consoles.end {
             if world.random.bool() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flowhub::time::Time;
-use flowhub::{Credential, Gap, GapReason, Message, Role};
+use flowhub::{CloseReason, Credential, FlowClose, FlowInfo, Gap, GapReason, Message, Role};
 
 use crate::apps::Writer;
 
@@ -55,6 +55,16 @@ impl Oracle {
         let (fewest, most) = self.excused.entry(gap.flow.name.clone()).or_default();
         *fewest += gap.count.filter(|_| gap.reason != GapReason::Interrupted).unwrap_or(0);
         *most = most.saturating_add(gap.count.unwrap_or(u64::MAX));
+    }
+
+    /// A hub that is cut off from a latched flow's publisher serves the last value that it has, as a
+    /// flow of one message. The live flow that follows starts at its own last value.
+    pub fn handle_close(&mut self, flow: &FlowInfo, close: &FlowClose) {
+        if flow.qos.latched
+            && (close.reason, close.final_sequence) == (CloseReason::PublisherStopped, Some(1))
+        {
+            self.excused.entry(flow.name.clone()).or_default().1 = u64::MAX;
+        }
     }
 
     pub fn judge(
