@@ -199,7 +199,7 @@ impl Connections {
             self.get_mut(id).into_iter().for_each(|it| it.listed_urgently = false);
             return Some(id);
         }
-        let id = self.to_flush.pop_front_if(|_| has_time)?;
+        let id = has_time.then(|| self.to_flush.pop_front())??;
         self.get_mut(id).into_iter().for_each(|it| it.listed = false);
         Some(id)
     }
