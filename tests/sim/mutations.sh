@@ -18,7 +18,7 @@ mutate() {
         shift 2
     done
     printf '%s\n' "$source" >"$file"
-    (cd "$work/tree" && cargo test --locked --target-dir "$work" \
+    (cd "$work/tree" && FLOWHUB_SEEDS=0..300 cargo test --locked --target-dir "$work" \
         -p flowhub --test sim -- --exact chaos::chaos) >"$work/log" 2>&1 || true
     grep -m1 -E "$complaint" "$work/log" || { cat "$work/log"; echo "$name: not caught" >&2; exit 1; }
 }
