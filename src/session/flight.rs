@@ -227,8 +227,11 @@ impl Flight {
             if oldest.bytes > 0 && !crowded_out && now < self.loss_deadline() {
                 break;
             }
-            let frame_count = oldest.frame_count;
-            self.settle(now, 0, Outcome::Lost, report);
+            let Datagram { sent, frame_count, is_mtu_probe, .. } = *oldest;
+            let is_lost = self.settle(now, 0, Outcome::Lost, report);
+            if !is_mtu_probe {
+                self.congestion.count_outcome(now, sent, is_lost);
+            }
             self.datagrams.pop_front();
             self.frames.drain(..usize::from(frame_count));
             self.frames_start = self.frames_start.wrapping_add(frame_count.into());
@@ -296,10 +299,12 @@ impl Flight {
             self.mtu.handle_probe(now, bytes, is_lost);
             return true;
         }
-        self.congestion.handle_outcome(now, datagram.sent, bytes.into(), is_lost);
         self.mtu.handle_outcome(datagram.counter, bytes, is_lost);
         if is_lost {
+            self.congestion.forget(bytes.into());
             (self.lost_datagrams, self.last_loss) = (self.lost_datagrams + 1, now);
+        } else {
+            self.congestion.handle_acknowledged(datagram.sent, bytes.into());
         }
         true
     }

@@ -291,3 +291,20 @@ fn a_command_never_waits_for_lost_telemetry() {
         assert!(age < ms(35), "{age:?}");
     }
 }
+
+#[test]
+#[ignore = "TEMP"]
+fn trace() {
+    let a: Vec<f64> = std::env::var("T").unwrap().split(',').map(|x| x.parse().unwrap()).collect();
+    let faults = Faults { ordered_jitter: ms(a[2] as u64), ..link(20.0, a[0] as u64, a[1]) };
+    let mut trial = Trial::new(faults, 1, a[3] > 0.0);
+    let bulk = trial.add(0, Qos::reliable(), BULK);
+    let commands = trial.add(0, patient(), COMMANDS);
+    trial.start();
+    println!("START");
+    for i in 0..(a[4] as u64 * 4) {
+        let span = trial.run(ms(250));
+        let m = trial.world.reader(commands.1).messages.iter().filter(|it| span.contains(&it.0)).map(|(t, s)| t.since(s.published).as_millis()).max();
+        println!("{:.2} good {:.2} age {:?}", i as f64 / 4.0 + 0.25, trial.goodput(bulk, &span), m.unwrap_or(0) as i64 - a[0] as i64 / 2);
+    }
+}

@@ -21,6 +21,7 @@ pub struct Delay {
     zigzag: Duration,
     /// Jitter that keeps datagrams in order hides at high rates, so the most that was seen is kept.
     most_zigzag: Duration,
+    /// The same over minutes, to tell jitter from another protocol's queue.
     lasting_zigzag: Duration,
     samples: u32,
     last_samples: [Duration; 2],
@@ -59,7 +60,7 @@ impl Delay {
             self.last_samples = [middle, last];
             let zigzag = middle.abs_diff(middle.clamp(first.min(last), first.max(last)));
             self.samples = (self.samples + 1).min(SAMPLES);
-            let sum = self.zigzag * (self.samples - 1) + zigzag.min(MOST_ZIGZAG);
+            let sum = self.zigzag * (self.samples - 1) + zigzag.min(MOST_ZIGZAG.max(self.zigzag * 5));
             self.zigzag = if is_slowed { self.zigzag } else { sum / self.samples };
             self.most_zigzag = self.most_zigzag.max(self.zigzag);
         }
@@ -91,10 +92,12 @@ impl Delay {
         self.last_samples[1]
     }
 
+    /// The delay that is neither the path's own nor of flowhub's making.
     pub fn foreign(&self) -> Duration {
         self.base - self.least()
     }
 
+    /// The part of that which jitter does not explain.
     pub fn others_queue(&self) -> Duration {
         self.foreign().saturating_sub(self.lasting_zigzag * ZIGZAGS_IN_SPAN * 2)
     }
@@ -105,7 +108,8 @@ impl Delay {
 
     /// How far over the base jitter alone takes a round trip.
     pub fn noise(&self) -> Duration {
-        self.most_zigzag * ZIGZAGS_IN_SPAN
+        // The first few samples are unlikely to show all of it.
+        self.most_zigzag * (ZIGZAGS_IN_SPAN + (SAMPLES - self.samples) / 2)
     }
 
     /// The longest round trip that shows no queue. Where others keep a queue, as TCP does, this end

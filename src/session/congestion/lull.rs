@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use super::delay::Delay;
 use super::delivery::Sample;
 use super::rate::QUEUE;
 use crate::time::{Time, nanos};
@@ -20,6 +21,7 @@ pub struct Lull {
     /// Whether the delay has gone by itself since the last one.
     is_needless: bool,
     least_within: Duration,
+    /// Whether there has been one on this path.
     has_been: bool,
 }
 
@@ -40,16 +42,14 @@ impl Lull {
         now: Time,
         hub_now: Time,
         reading: Sample,
-        least: Duration,
+        path: &Delay,
         is_sparse: bool,
     ) -> Option<Duration> {
         if now < self.start {
-            let delay = reading.round_trip.saturating_sub(if is_sparse && !self.has_been {
-                Duration::ZERO
-            } else {
-                least
-            });
-            self.is_needless |= delay < QUEUE && self.start.since(now) < PERIOD / 2;
+            // One that has joined a crowded link may never have seen it without a queue.
+            let known = if is_sparse && !self.has_been { Duration::ZERO } else { path.least() };
+            let delay = reading.round_trip.saturating_sub(known);
+            self.is_needless |= delay.max(path.noise() / 2) < QUEUE && self.start.since(now) < PERIOD / 2;
             let length = (delay * 2).clamp(LENGTHS.0, LENGTHS.1);
             self.length = if self.is_needless { Duration::ZERO } else { length };
         }
@@ -62,7 +62,7 @@ impl Lull {
         let wait = nanos(PERIOD) - hub_now.nanos().rem_euclid(nanos(PERIOD));
         let over = std::mem::replace(self, Lull::at(now.plus_nanos(wait)));
         self.has_been = over.has_been || !over.length.is_zero();
-        Some(if over.length.is_zero() { least } else { over.least_within })
+        Some(if over.length.is_zero() { path.least() } else { over.least_within })
     }
 
     /// Whether one had begun by `time` whose outcome is not known yet.

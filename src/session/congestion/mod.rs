@@ -119,22 +119,24 @@ impl Congestion {
     }
 
     /// Call [`update`](Congestion::update) after the last of these.
-    pub fn handle_outcome(&mut self, now: Time, sent: Time, bytes: u32, is_lost: bool) {
+    pub fn handle_acknowledged(&mut self, sent: Time, bytes: u32) {
         self.in_flight -= bytes;
-        if !is_lost {
-            self.rate.handle_acknowledged(sent, bytes, &self.delay);
-            if self.is_window_tested {
-                self.proven_window = (self.proven_window + bytes).min(MOST_WINDOW);
-            }
-        }
-        if let Some(share) = self.loss.add(now, sent, is_lost, self.rate.is_safe()) {
-            self.rate.handle_too_fast(share, &self.latest, &self.delay);
+        self.rate.handle_acknowledged(sent, bytes, &self.delay);
+        if self.is_window_tested {
+            self.proven_window = (self.proven_window + bytes).min(MOST_WINDOW);
         }
     }
 
-    /// For a datagram whose loss says nothing of congestion.
+    /// For a datagram that is no longer in flight, and did not arrive or was only a probe.
     pub fn forget(&mut self, bytes: u32) {
         self.in_flight -= bytes;
+    }
+
+    /// Call it in the order of sending. Losses come to light in clumps, which would pass for congestion.
+    pub fn count_outcome(&mut self, now: Time, sent: Time, is_lost: bool) {
+        if let Some(share) = self.loss.add(now, sent, is_lost, self.rate.is_safe()) {
+            self.rate.handle_too_fast(now, share, &self.latest, &self.delay);
+        }
     }
 
     /// This end was `stalled` for a part of the round trip, so that part may not be the link's.
@@ -152,9 +154,10 @@ impl Congestion {
         let is_slowed = self.rate.is_draining() || self.lull.has_begun(sample.sent);
         if let Some(reading) = self.delay.add(sample, is_slowed) {
             if let Some(left) =
-                self.lull.add(now, hub_now, reading, self.delay.least(), self.rate.is_sparse())
+                self.lull.add(now, hub_now, reading, &self.delay, self.rate.is_sparse())
             {
                 self.delay.rebase(left);
+                self.rate.handle_rebase(&self.delay);
             }
             self.rate.handle_reading(now, reading, self.lull.has_begun(reading.sent), &self.delay);
         }

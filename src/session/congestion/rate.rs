@@ -30,11 +30,14 @@ const LEAST_RATE: f64 = 1000.0;
 const QUICKEST_DOUBLING: Duration = Duration::from_millis(50);
 /// The first surplus, in bytes for each doubling time, is the root of this times the link's rate.
 const SURPLUS_SCALE: f64 = 4.0;
+/// A slow sender doubles its surplus once in so many bytes, or it would do so with no news.
 const DOUBLING_BYTES: f64 = 4.0 * BASE_DATAGRAM_BYTES as f64;
 /// A link that stalls for a moment looks like one that has all but stopped.
 const DEEPEST_CUT: f64 = 8.0;
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 const LONGEST_BURST: Duration = Duration::from_millis(16);
+/// For how long a link that has slowed down is expected to recover.
+const RECOVERY: Duration = Duration::from_secs(3);
 /// How long a measured rate is trusted.
 const MEMORY: Duration = Duration::from_secs(10);
 
@@ -43,6 +46,10 @@ pub struct Rate {
     surplus: f64,
     /// A rate that the link may have. Once there, the surplus starts small again.
     plateau: f64,
+    /// The highest rate that the link has shown lately, and when it last came close.
+    best: (f64, Time),
+    /// The same since the start.
+    peak: f64,
     measured_at: Time,
     /// The lower of the last two.
     round_trip: Duration,
@@ -69,6 +76,8 @@ impl Rate {
             surplus: FIRST_RATE,
             plateau: f64::MAX,
             round_trip: Duration::ZERO,
+            best: (0.0, Time::LONG_AGO),
+            peak: 0.0,
             measured_at: Time::LONG_AGO,
             delivery: Delivery::default(),
             last_paced: Time::LONG_AGO,
@@ -160,7 +169,7 @@ impl Rate {
             let least = FIRST_FLIGHT_BYTES / sample.round_trip.max(TICKS).as_secs_f64();
             self.surplus = self.surplus.max(least);
             let rate = self.surplus;
-            let link = bursts.add(sample).filter(|&link| link > rate && delay.noise() < QUEUE);
+            let link = bursts.add(sample).filter(|&link| link > rate / 2.0 && delay.noise() < QUEUE);
             self.plateau = link.unwrap_or(f64::MAX);
         }
     }
@@ -188,20 +197,27 @@ impl Rate {
         }
     }
 
+    /// A sender that has given way to what turns out to be another protocol's queue starts afresh.
+    pub fn handle_rebase(&mut self, delay: &Delay) {
+        if delay.others_queue() > delay.least().max(QUEUE * 4) {
+            self.surplus = self.surplus.max((self.peak / 3.0 - self.link).min(self.usual() * 4.0));
+        }
+    }
+
     /// Only this share of what was sent got through.
-    pub fn handle_too_fast(&mut self, share: f64, latest: &Sample, delay: &Delay) {
+    pub fn handle_too_fast(&mut self, now: Time, share: f64, latest: &Sample, delay: &Delay) {
+        if std::env::var("T").is_ok() { println!("  too fast {share}"); } // TEMP
         let sending = self.delivery.rate_until(latest).unwrap_or(f64::MAX);
         let sending = sending.clamp(self.usual() / 2.0, self.usual());
-        self.plateau = f64::MAX;
-        self.settle_at(sending * share.clamp(0.5, 0.85), delay);
+        self.slow_to(now, sending * share.clamp(0.5, 0.85), delay);
     }
 
     fn drain(&mut self, now: Time, reading: Sample, delay: &Delay) {
         let (sending, is_held) = (self.usual(), self.last_held >= reading.sent);
         let measured = self.delivery.rate_until(&reading).unwrap_or(sending).min(sending);
-        self.plateau = if measured < self.link { self.link } else { f64::MAX };
-        // With too little to send, what came out is no measure of the link.
-        self.settle_at(measured.max(sending / if is_held { DEEPEST_CUT } else { 2.0 }), delay);
+        // With too little to send, or more jitter than queue, what came out is a poor measure of the link.
+        let is_sure = is_held && delay.noise() < QUEUE.max(delay.queue_in(reading.round_trip));
+        self.slow_to(now, measured.max(sending / if is_sure { DEEPEST_CUT } else { 2.0 }), delay);
         self.measured_at = if is_held { now } else { self.measured_at };
         // What was sent since has added to the queue, as far as the window let it.
         let added = delay.least().mul_f64(((sending / self.link - 1.0) * 0.75).clamp(0.0, 1.0));
@@ -218,6 +234,17 @@ impl Rate {
         Duration::from_secs_f64(bytes / self.usual())
     }
 
+    fn slow_to(&mut self, now: Time, link: f64, delay: &Delay) {
+        let best = if now < self.best.1 + RECOVERY { self.best.0 } else { self.link };
+        self.best = match link >= best * 0.95 {
+            true => (link, now),
+            false => (best, self.best.1),
+        };
+        self.peak = self.peak.max(link);
+        self.plateau = if link < best { best } else { f64::MAX };
+        self.settle_at(link, delay);
+    }
+
     fn settle_at(&mut self, link: f64, delay: &Delay) {
         let doubling = delay.least().max(QUICKEST_DOUBLING).as_secs_f64();
         self.link = link.max(LEAST_RATE);
@@ -225,7 +252,8 @@ impl Rate {
         // Beside a queue of others' making there is no delay to spare anyone, and a share to win.
         let rivalry = delay.others_queue().div_duration_f64(delay.base().max(QUEUE));
         let lost = if self.plateau < f64::MAX { self.plateau - self.link } else { 0.0 };
-        self.surplus = self.surplus.max(self.link * rivalry / 8.0).max(lost / 16.0);
+        self.surplus = self.surplus.max(self.link * rivalry / 3.0).max((lost / 16.0).min(self.link / 2.0));
         self.phase = Phase::Probe;
+        if std::env::var("T").is_ok() { println!("  settle link {:.0} surplus {:.0} base {:?} least {:?} noise {:?} rtt {:?}", self.link / 1e3, self.surplus / 1e3, delay.base().as_millis(), delay.least().as_millis(), delay.noise().as_millis(), self.round_trip.as_millis()); } // TEMP
     }
 }
