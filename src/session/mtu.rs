@@ -34,6 +34,8 @@ const PROBE_TRIES: u8 = 3;
 const BLACK_HOLE_LOSSES: u8 = 5;
 /// How long a size that failed is left alone.
 const REST: Duration = Duration::from_secs(60);
+/// How often a path is checked while it carries large datagrams that are never acknowledged.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// In bytes a second. On a slower link, a command would wait too long behind a jumbo frame.
 const JUMBO_RATE: f64 = 8e6;
 
@@ -50,6 +52,7 @@ pub struct Mtu {
     /// The counter and length of the last datagram that arrived and could have been smaller.
     last_arrival: (u64, u16),
     ceiling_until: Time,
+    next_check: Time,
 }
 
 impl Mtu {
@@ -64,6 +67,7 @@ impl Mtu {
             losses: (0, u16::MAX),
             last_arrival: (0, 0),
             ceiling_until: Time::LONG_AGO,
+            next_check: Time::LONG_AGO,
         }
     }
 
@@ -90,12 +94,27 @@ impl Mtu {
         Some(SIZES[usize::from(likely.unwrap_or(self.size.midpoint(ceiling)))].into())
     }
 
+    /// The same for a sender of large urgent datagrams, whose loss nothing else would show.
+    pub fn poll_check(&mut self, now: Time) -> Option<usize> {
+        if self.is_fixed || self.is_probing || (now < self.next_check && self.failed_probes == 0) {
+            return None;
+        }
+        self.next_check = now + CHECK_INTERVAL;
+        if self.size == 0 {
+            return self.poll_probe(now, 0.0);
+        }
+        self.is_probing = true;
+        Some(SIZES[usize::from(self.size.min(BASE))].into())
+    }
+
     pub fn handle_probe(&mut self, now: Time, bytes: u16, is_lost: bool) {
         let size = size_for(bytes);
         self.is_probing = false;
         self.failed_probes =
             if is_lost && size < self.ceiling { self.failed_probes + 1 } else { 0 };
-        if self.failed_probes == PROBE_TRIES {
+        if self.failed_probes == PROBE_TRIES && size <= self.size {
+            (self.size, self.failed_probes) = (0, 0);
+        } else if self.failed_probes == PROBE_TRIES {
             self.lower_ceiling(now, size);
         } else if !is_lost && size < self.ceiling {
             self.size = self.size.max(size);

@@ -9,7 +9,7 @@ use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub,
 use crate::cache::prefetch_value;
 use crate::flow::{Cursor, FlowKind, FlowState, Link, Logs, Run, SentSpan, Writer};
 use crate::ledger::Ledger;
-use crate::net::{BASE_DATAGRAM_BYTES, Outbox, Route};
+use crate::net::{BASE_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES, Outbox, Route};
 use crate::time::Time;
 use crate::wire::datagram::Ask;
 use crate::wire::features::Feature;
@@ -142,9 +142,12 @@ impl Session {
         let has_commands = !self.urgent.is_empty();
         self.pack_signals(now, endpoint);
         let (outbox, rate) = (&mut endpoint.outbox, self.flight.congestion.rate());
-        if has_filled_one
+        if (has_filled_one || self.urgent.packed_bytes() > MIN_DATAGRAM_BYTES)
             && self.is_connected()
-            && let Some(bytes) = self.flight.mtu.poll_probe(now, rate)
+            && let Some(bytes) = match has_filled_one {
+                true => self.flight.mtu.poll_probe(now, rate),
+                false => self.flight.mtu.poll_check(now),
+            }
         {
             self.paced.start_padded(outbox, bytes);
             tail = Tail::MtuProbe;

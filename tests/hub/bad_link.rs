@@ -92,8 +92,10 @@ fn pub_says_how_many_messages_never_left() {
         let relay = Relay::start(hub.address, Faults::NONE, 0);
         let address = relay.address.to_string();
         let args = [&["pub", name, "--ttl", "50ms", "--hub", &address], flags].concat();
+        let mut subscriber = hub.subscribe(&[name]);
         let mut publisher = hub.spawn(&args);
-        publisher.wait_for_stderr("no one is subscribed");
+        publisher.write("first\n");
+        subscriber.wait_for_stdout("first");
         relay.set_faults(Faults::BLACKOUT);
         // More than the congestion window lets go.
         publisher.write(format!("{}\n", "x".repeat(1000)).repeat(300));
@@ -101,6 +103,6 @@ fn pub_says_how_many_messages_never_left() {
         relay.set_faults(Faults::NONE);
         let outcome = publisher.finish();
         assert_eq!(outcome.status.code(), Some(code), "{}", outcome.stderr);
-        assert!(outcome.stderr.contains("of 300 messages were not sent"), "{}", outcome.stderr);
+        assert!(outcome.stderr.contains("of 301 messages were not sent"), "{}", outcome.stderr);
     }
 }

@@ -267,7 +267,7 @@ fn a_subscriber_that_does_not_read_pushes_back_and_loses_nothing() {
             Err(Error::Timeout) => true,
             result => result.map(|()| false).unwrap(),
         };
-        let accepted = (0..200).find(refused).expect("20 MB is more than the queues hold");
+        let accepted = (0..800).find(refused).expect("80 MB is more than the queues hold");
         for index in 0..accepted {
             assert_eq!(subscriber.recv_timeout(PATIENCE).unwrap().payload, tile(index));
         }

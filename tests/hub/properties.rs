@@ -66,12 +66,13 @@ proptest! {
     #[test]
     fn a_datagram_is_taken_only_with_a_known_version_type_and_size(
         head in bytes(12),
-        length in prop_oneof![0..30usize, 505..520usize, 8968..8976usize],
+        length in prop_oneof![0..30usize, 505..520usize, 1228..1236usize, 8968..8976usize],
     ) {
         let mut bytes = head;
         bytes.resize(length, 0);
-        let shortest = if bytes.get(1).is_some_and(|flags| flags & 15 == 0) { 26 } else { 10 };
-        let is_valid = (shortest..=8972).contains(&length) && bytes[0] == 1 && bytes[1] & 15 <= 4;
+        let is_sealed = bytes.get(1).is_some_and(|flags| flags & 15 == 0);
+        let lengths = if is_sealed { 26..=8972 } else { 10..=1232 };
+        let is_valid = lengths.contains(&length) && bytes[0] == 1 && bytes[1] & 15 <= 4;
         prop_assert_eq!(datagram::Header::parse(&bytes).is_some(), is_valid);
         let is_hello = is_valid && bytes[1] & 15 == 1 && length >= 512;
         prop_assert_eq!(Envelope::parse(&bytes).is_some(), is_hello);

@@ -122,7 +122,8 @@ fn assert_bulk_beside_commands(faults: Faults, least_goodput: f64) {
         let [(with, span), (without, _)] = [&mut busy, &mut quiet].map(|trial| {
             let commands = trial.add(0, patient(), COMMANDS);
             trial.start();
-            trial.run(round_trip * 12);
+            // Jitter is told from a queue by a lull, of which there is one every 2 s.
+            trial.run(if faults.ordered_jitter.is_zero() { round_trip * 12 } else { ms(5000) });
             let span = trial.run(duration);
             (trial.p99_age(commands, span.start), span)
         });
@@ -289,22 +290,5 @@ fn a_command_never_waits_for_lost_telemetry() {
         let span = trial.run(ms(5000));
         let age = trial.p99_age(commands, span.start);
         assert!(age < ms(35), "{age:?}");
-    }
-}
-
-#[test]
-#[ignore = "TEMP"]
-fn trace() {
-    let a: Vec<f64> = std::env::var("T").unwrap().split(',').map(|x| x.parse().unwrap()).collect();
-    let faults = Faults { ordered_jitter: ms(a[2] as u64), ..link(20.0, a[0] as u64, a[1]) };
-    let mut trial = Trial::new(faults, 1, a[3] > 0.0);
-    let bulk = trial.add(0, Qos::reliable(), BULK);
-    let commands = trial.add(0, patient(), COMMANDS);
-    trial.start();
-    println!("START");
-    for i in 0..(a[4] as u64 * 4) {
-        let span = trial.run(ms(250));
-        let m = trial.world.reader(commands.1).messages.iter().filter(|it| span.contains(&it.0)).map(|(t, s)| t.since(s.published).as_millis()).max();
-        println!("{:.2} good {:.2} age {:?}", i as f64 / 4.0 + 0.25, trial.goodput(bulk, &span), m.unwrap_or(0) as i64 - a[0] as i64 / 2);
     }
 }

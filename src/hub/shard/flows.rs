@@ -228,7 +228,8 @@ impl Flows {
         }
         if flow == FlowId::CONTROL {
             self.client_drops += &drops;
-            connection.dropped += drops.messages();
+            let missed = drops.iter().filter(|(reason, _)| reason.was_wanted());
+            connection.dropped += missed.map(|(_, count)| count).sum::<u64>();
         } else if let Some(drops) = endpoint.drops_of(flow) {
             drops.add_from_peer(report);
             if !flow.channel.is_to_client() {

@@ -60,7 +60,8 @@ impl Delay {
             self.last_samples = [middle, last];
             let zigzag = middle.abs_diff(middle.clamp(first.min(last), first.max(last)));
             self.samples = (self.samples + 1).min(SAMPLES);
-            let sum = self.zigzag * (self.samples - 1) + zigzag.min(MOST_ZIGZAG.max(self.zigzag * 5));
+            let sum =
+                self.zigzag * (self.samples - 1) + zigzag.min(MOST_ZIGZAG.max(self.zigzag * 5));
             self.zigzag = if is_slowed { self.zigzag } else { sum / self.samples };
             self.most_zigzag = self.most_zigzag.max(self.zigzag);
         }

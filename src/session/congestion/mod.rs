@@ -181,7 +181,9 @@ impl Congestion {
         let with_queue = bytes_in(path + path / 8 + MOST_QUEUE).clamp(LEAST_WINDOW, MOST_WINDOW);
         // If the receiver stops reading, what is not on its way lies in its socket.
         let with_socket = bytes_in(self.delay.base()).saturating_add(self.receiver_room);
-        self.window = with_queue.min(self.proven_window).min(with_socket.max(LEAST_WINDOW / 4));
+        // A trickle is read as it comes, and a small window would only make it ask for more ACKs.
+        let least = if self.rate.is_busy(now) { LEAST_WINDOW / 4 } else { LEAST_WINDOW };
+        self.window = with_queue.min(self.proven_window).min(with_socket.max(least));
     }
 
     /// Nothing learnt on the old path holds for a new one.

@@ -135,6 +135,11 @@ impl Rate {
         self.link == 0.0 || self.surplus < self.link / 8.0
     }
 
+    /// Whether it has just had more to send than it could.
+    pub fn is_busy(&self, now: Time) -> bool {
+        now < self.last_held + self.round_trip * 2 + QUEUE
+    }
+
     pub fn handle_held_back(&mut self, now: Time, is_by_pacer: bool) {
         self.last_held = now;
         self.last_paced = if is_by_pacer { now } else { self.last_paced };
@@ -169,7 +174,8 @@ impl Rate {
             let least = FIRST_FLIGHT_BYTES / sample.round_trip.max(TICKS).as_secs_f64();
             self.surplus = self.surplus.max(least);
             let rate = self.surplus;
-            let link = bursts.add(sample).filter(|&link| link > rate / 2.0 && delay.noise() < QUEUE);
+            let link =
+                bursts.add(sample).filter(|&link| link > rate / 2.0 && delay.noise() < QUEUE);
             self.plateau = link.unwrap_or(f64::MAX);
         }
     }
@@ -206,7 +212,6 @@ impl Rate {
 
     /// Only this share of what was sent got through.
     pub fn handle_too_fast(&mut self, now: Time, share: f64, latest: &Sample, delay: &Delay) {
-        if std::env::var("T").is_ok() { println!("  too fast {share}"); } // TEMP
         let sending = self.delivery.rate_until(latest).unwrap_or(f64::MAX);
         let sending = sending.clamp(self.usual() / 2.0, self.usual());
         self.slow_to(now, sending * share.clamp(0.5, 0.85), delay);
@@ -252,8 +257,8 @@ impl Rate {
         // Beside a queue of others' making there is no delay to spare anyone, and a share to win.
         let rivalry = delay.others_queue().div_duration_f64(delay.base().max(QUEUE));
         let lost = if self.plateau < f64::MAX { self.plateau - self.link } else { 0.0 };
-        self.surplus = self.surplus.max(self.link * rivalry / 3.0).max((lost / 16.0).min(self.link / 2.0));
+        self.surplus =
+            self.surplus.max(self.link * rivalry / 3.0).max((lost / 16.0).min(self.link / 2.0));
         self.phase = Phase::Probe;
-        if std::env::var("T").is_ok() { println!("  settle link {:.0} surplus {:.0} base {:?} least {:?} noise {:?} rtt {:?}", self.link / 1e3, self.surplus / 1e3, delay.base().as_millis(), delay.least().as_millis(), delay.noise().as_millis(), self.round_trip.as_millis()); } // TEMP
     }
 }

@@ -43,6 +43,8 @@ impl RoundTrip {
 
     /// How long to wait for an ACK before asking again.
     pub fn probe_delay(&self) -> Duration {
-        (self.smoothed + self.variation * 4 + TIMER_SLACK).min(Duration::from_secs(1))
+        // With few samples, the averages remember a stall for long.
+        let longest = (self.latest * 4 + MOST_REORDERING).min(Duration::from_secs(1));
+        (self.smoothed + self.variation * 4 + TIMER_SLACK).min(longest)
     }
 }
