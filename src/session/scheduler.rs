@@ -242,7 +242,8 @@ impl Scheduler {
     /// Drops what has expired, frees idle memory, and tries again the flows that wait for their
     /// rate or their receiver. True while some are left to watch.
     pub fn sweep(&mut self, now: Time, endpoint: &mut Endpoint) -> bool {
-        for id in std::mem::take(&mut self.watched) {
+        let mut watched = std::mem::take(&mut self.watched);
+        watched.retain(|&id| {
             let kept = self.change(now, id, endpoint, |flow, logs, ledger| {
                 let expired = flow.cursor.expire(now, logs, ledger);
                 let is_lively = flow.kind == FlowKind::Reliable
@@ -259,11 +260,14 @@ impl Scheduler {
             });
             let (is_watched, had_backlog, expired) = kept.unwrap_or_default();
             self.expired_commands += expired;
-            self.watched.extend(is_watched.then_some(id));
             if had_backlog && !id.is_stream() {
                 self.note_progress(now, id, endpoint);
             }
-        }
+            is_watched
+        });
+        watched.append(&mut self.watched);
+        watched.shrink_to(watched.len() * 4);
+        self.watched = watched;
         if self.is_watching() {
             self.ready.iter_mut().for_each(|ready| ready.shrink_to(ready.len().max(8) * 2));
         } else {
