@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "F")]
     file: Option<PathBuf>,
 
-    /// Never resend and never wait; the TTL is then 1s unless given
+    /// Never wait, and drop what comes late; the TTL is then 1s unless given
     #[arg(long)]
     best_effort: bool,
 

@@ -20,6 +20,8 @@ use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
 /// On a link that loses nothing, a smaller best-effort message is not worth the ACKs that its
 /// repair would need.
 const LEAST_REPAIRED_BYTES: u32 = 16 << 10;
+/// From here on, a frame of a hundred fragments too often loses both copies of a repair.
+const HEAVY_LOSS: f64 = 0.025;
 /// How far the prompt control streams may go beyond what congestion control allows.
 const CONTROL_OVERDRAFT: u32 = 2 * BASE_DATAGRAM_BYTES as u32;
 
@@ -277,6 +279,7 @@ impl Session {
             } else {
                 LEAST_REPAIRED_BYTES
             },
+            is_very_lossy: self.flight.congestion.usual_loss() > HEAVY_LOSS,
             speed: self.flight.congestion.speed(now),
         };
         let packer = if is_urgent { &mut self.urgent } else { &mut self.paced };

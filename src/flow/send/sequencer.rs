@@ -12,6 +12,9 @@ use crate::wire::signal::{GapReason, Skip};
 /// With [`MAX_GAP`], it keeps the sequences in flight less than 2^31 apart.
 const MAX_SEQUENCE_SPREAD: u64 = 1 << 30;
 
+/// A best-effort repair has time for one try, so it goes twice, or three times on a very lossy link.
+const MOST_SPARES: u8 = 2;
+
 pub struct Sequencer {
     pub ttl: Ttl,
     pub last_sequence: u64,
@@ -194,10 +197,14 @@ impl Sequencer {
     /// Writes one frame of a span that was lost, and puts the rest back. False if there is no room.
     pub fn resend(
         &mut self,
-        (mut span, is_spare): (Span, bool),
+        (mut span, copy): (Span, u8),
         message: Option<(&Entry, Body)>,
         out: &mut Writer,
     ) -> bool {
+        if copy == MOST_SPARES && !out.link.is_very_lossy {
+            return true;
+        }
+        let is_spare = copy > 0;
         let void = message.and_then(|(entry, body)| self.is_void(entry, body, out.now));
         let unconfirmed = self.unconfirmed.as_mut().expect("it has a span to send again");
         if void.is_some() && self.reliable.is_none() {
@@ -205,7 +212,7 @@ impl Sequencer {
             return true;
         }
         let mut split_off = |rest: Span| {
-            unconfirmed.put_back(rest, is_spare);
+            unconfirmed.put_back(rest, copy);
             if !is_spare {
                 unconfirmed.add_span(rest.sequence);
             }
@@ -253,7 +260,7 @@ impl Sequencer {
             (_, None, _) => unreachable!("a message stays until all of it is confirmed"),
         };
         if !is_written {
-            unconfirmed.put_back(span, is_spare);
+            unconfirmed.put_back(span, copy);
         } else if !is_spare {
             out.track(span);
         }
@@ -274,9 +281,8 @@ impl Sequencer {
         (progress.bytes, progress.at) = (progress.bytes + u64::from(span.cost), now);
     }
 
-    /// A best-effort repair goes twice, since a second try would come after the next message.
     pub fn handle_lost(&mut self, span: Span) {
-        let wants_spare = self.reliable.is_none();
-        self.unconfirmed.iter_mut().for_each(|it| it.handle_lost(span, wants_spare));
+        let spares = if self.reliable.is_none() { MOST_SPARES } else { 0 };
+        self.unconfirmed.iter_mut().for_each(|it| it.handle_lost(span, spares));
     }
 }

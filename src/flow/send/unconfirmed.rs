@@ -32,9 +32,9 @@ pub(super) struct Record {
 pub struct Unconfirmed {
     /// In order of sequence. The first has spans left.
     records: VecDeque<Record>,
-    /// Oldest first, since a receiver that is short of memory takes nothing else. Each with whether
-    /// it is a spare copy, which no one waits for.
-    resend: VecDeque<(Span, bool)>,
+    /// Oldest first, since a receiver that is short of memory takes nothing else. Each with the
+    /// number of its copy. No one waits for any but copy 0.
+    resend: VecDeque<(Span, u8)>,
 }
 
 impl Span {
@@ -91,29 +91,26 @@ impl Unconfirmed {
         }
     }
 
-    pub(super) fn handle_lost(&mut self, span: Span, wants_spare: bool) {
+    pub(super) fn handle_lost(&mut self, span: Span, spares: u8) {
         if self.find(span.sequence).is_some() {
             let place = self.resend.partition_point(|(it, _)| it.position() <= span.position());
-            if wants_spare {
-                self.resend.insert(place, (span, true));
-            }
-            self.resend.insert(place, (span, false));
+            (0..=spares).rev().for_each(|copy| self.resend.insert(place, (span, copy)));
         }
     }
 
     #[inline]
-    pub(super) fn next_resend(&mut self) -> Option<(Span, bool)> {
-        while let Some((span, is_spare)) = self.resend.pop_front() {
+    pub(super) fn next_resend(&mut self) -> Option<(Span, u8)> {
+        while let Some((span, copy)) = self.resend.pop_front() {
             if self.find(span.sequence).is_some() {
-                return Some((span, is_spare));
+                return Some((span, copy));
             }
         }
         None
     }
 
     /// For what did not fit.
-    pub(super) fn put_back(&mut self, span: Span, is_spare: bool) {
-        self.resend.push_front((span, is_spare));
+    pub(super) fn put_back(&mut self, span: Span, copy: u8) {
+        self.resend.push_front((span, copy));
     }
 
     #[inline]

@@ -32,13 +32,15 @@ pub struct Link {
     pub is_any_size: bool,
     /// The smallest best-effort message whose lost fragments are sent again.
     pub least_repaired_bytes: u32,
+    pub is_very_lossy: bool,
     /// Its bytes a second and its delay one way, if they are known.
     pub speed: Option<(f64, Duration)>,
 }
 
 impl Link {
     /// For messages that go whole.
-    pub const UNKNOWN: Link = Link { is_any_size: false, least_repaired_bytes: 0, speed: None };
+    pub const UNKNOWN: Link =
+        Link { is_any_size: false, least_repaired_bytes: 0, is_very_lossy: false, speed: None };
 }
 
 pub struct Writer<'a> {

@@ -15,6 +15,8 @@ use crate::wire::frame::FlowId;
 
 /// A subscriber that takes no reliable data for this long is not reading.
 const NOT_READING: Duration = Duration::from_secs(10);
+/// More than the bodies of calls may hold for one connection on a small hub.
+const LEAST_BACKLOG_BYTES: u64 = 32 << 20;
 /// A link whose round trip is longer holds up no local subscriber.
 const SLOW_LINK: Duration = Duration::from_millis(400);
 
@@ -82,7 +84,7 @@ impl Connection {
     #[inline]
     pub fn is_overdrawn(&self, now: Time, limit_bytes: u64, budget: &Budget) -> bool {
         let limit_bytes = match budget.is_pressed() {
-            true => limit_bytes.min(budget.queued_limit() / 4),
+            true => limit_bytes.min((budget.queued_limit() / 2).max(LEAST_BACKLOG_BYTES)),
             false => limit_bytes,
         };
         self.unread_bytes(now) > limit_bytes && self.session.state() != ConnectionState::Closing

@@ -31,6 +31,10 @@ impl LossWatch {
         }
     }
 
+    pub fn usual(&self) -> f64 {
+        self.usual
+    }
+
     /// Gives the share that gets through, if the rate must be cut. The usual loss is learnt only
     /// from datagrams that were sent at a rate that `is_safe`, or the sender would get used to its own.
     pub fn add(&mut self, now: Time, sent: Time, is_lost: bool, is_safe: bool) -> Option<f64> {

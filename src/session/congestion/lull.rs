@@ -50,7 +50,7 @@ impl Lull {
             let known = if is_sparse && !self.has_been { Duration::ZERO } else { path.least() };
             let delay = reading.round_trip.saturating_sub(known);
             self.is_needless |=
-                delay.max(path.noise() / 2) < QUEUE && self.start.since(now) < PERIOD / 2;
+                delay.max(path.noise() / 4) < QUEUE && self.start.since(now) < PERIOD / 2;
             let length = (delay * 2).clamp(LENGTHS.0, LENGTHS.1);
             self.length = if self.is_needless { Duration::ZERO } else { length };
         }

@@ -209,6 +209,11 @@ impl Congestion {
         self.round_trip.latest() < self.delay.base() + QUEUE
     }
 
+    /// The share of datagrams that the link loses at any rate.
+    pub fn usual_loss(&self) -> f64 {
+        self.loss.usual()
+    }
+
     pub fn loss_delay(&self) -> Duration {
         self.round_trip.loss_delay()
     }

@@ -154,7 +154,9 @@ impl Rate {
             Phase::Drain { .. } => return,
             Phase::Start(_) => delay.latest().max(TICKS / 8),
             Phase::Probe => {
-                delay.latest().max(QUICKEST_DOUBLING).max(self.time_for(DOUBLING_BYTES))
+                // Jitter hides a queue for a while, in which it must not grow far.
+                let feedback = delay.latest() + delay.noise() * 2;
+                feedback.max(QUICKEST_DOUBLING).max(self.time_for(DOUBLING_BYTES))
             }
         };
         // ACKs come at the rate of a round trip ago, which was lower by half the surplus.
@@ -220,6 +222,9 @@ impl Rate {
     fn drain(&mut self, now: Time, reading: Sample, delay: &Delay) {
         let (sending, is_held) = (self.usual(), self.last_held >= reading.sent);
         let measured = self.delivery.rate_until(&reading).unwrap_or(sending).min(sending);
+        // Jitter spoils the measurement, and a rate that is too high does the greater harm.
+        let doubt = delay.noise().div_duration_f64(QUEUE * 2).min(1.0) / 16.0;
+        let measured = measured * (1.0 - doubt);
         // With too little to send, or more jitter than queue, what came out is a poor measure of the link.
         let is_sure = is_held && delay.noise() < QUEUE.max(delay.queue_in(reading.round_trip));
         self.slow_to(now, measured.max(sending / if is_sure { DEEPEST_CUT } else { 2.0 }), delay);
