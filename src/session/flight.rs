@@ -195,7 +195,12 @@ impl Flight {
         {
             let all = self.congestion.sent_bytes();
             let total_bytes = all - u64::from((all as u32).wrapping_sub(total_bytes));
-            let sample = Sample { sent, round_trip: now.since(sent) - delay, total_bytes };
+            let sample = Sample {
+                sent,
+                round_trip: now.since(sent) - delay,
+                total_bytes,
+                delivered_bytes: 0,
+            };
             self.congestion.handle_sample(
                 now,
                 hub_now,

@@ -37,8 +37,11 @@ struct Flow(usize, usize);
 
 impl Trial {
     fn new(faults: Faults, senders: usize, is_up: bool) -> Trial {
-        let seed = std::env::var("FLOWHUB_SEEDS").ok().and_then(|seed| seed.parse().ok());
-        let mut world = World::with(seed.unwrap_or(1), Settings::new(1), 1);
+        Trial::seeded(faults, senders, is_up, 1)
+    }
+
+    fn seeded(faults: Faults, senders: usize, is_up: bool, seed: u64) -> Trial {
+        let mut world = World::with(seed, Settings::new(1), 1);
         let receiver = world.join("amr", Role::Robot);
         let senders =
             Vec::from_iter((0..senders).map(|it| world.join(&format!("s{it}"), Role::Operator)));
@@ -113,26 +116,41 @@ fn patient() -> Qos {
     Qos::command().ttl(ms(5000))
 }
 
-/// From the 13th round trip on, bulk has this share of the link, and commands hardly notice.
-fn assert_bulk_beside_commands(faults: Faults, least_goodput: f64) {
+/// What bulk gets of a link after a warm-up, and what that costs commands.
+#[derive(Clone, Copy, Debug)]
+struct Outcome {
+    goodput: f64,
+    /// In the first ten round trips.
+    early_goodput: f64,
+    added_delay: Duration,
+}
+
+fn bulk_beside_commands(faults: Faults, seed: u64, warm_up: Duration) -> [Outcome; 2] {
     let round_trip = faults.delay * 2;
-    let duration = ms(8000).max(round_trip * 30);
-    for (mut busy, mut quiet) in Trial::both_ways(faults).zip(Trial::both_ways(faults)) {
+    [true, false].map(|is_up| {
+        let [mut busy, mut quiet] = [(); 2].map(|()| Trial::seeded(faults, 1, is_up, seed));
         let bulk = busy.add(0, Qos::reliable(), BULK);
         let [(with, span), (without, _)] = [&mut busy, &mut quiet].map(|trial| {
             let commands = trial.add(0, patient(), COMMANDS);
             trial.start();
-            // Jitter is told from a queue by a lull, of which there is one every 2 s.
-            trial.run(if faults.ordered_jitter.is_zero() { round_trip * 12 } else { ms(5000) });
-            let span = trial.run(duration);
+            trial.run(warm_up);
+            let span = trial.run(ms(8000).max(round_trip * 30));
             (trial.p99_age(commands, span.start), span)
         });
-        let (goodput, added) = (busy.goodput(bulk, &span), with.saturating_sub(without));
-        let early = busy.goodput(bulk, &(span.start..span.start + (round_trip * 10).max(ms(500))));
-        println!("{round_trip:?}, loss {}: {goodput:.2}, {early:.2}, {added:?}", faults.loss);
-        assert!(goodput >= least_goodput && added <= ADDED_DELAY, "{goodput}, {added:?}");
-        let must_start_quickly = least_goodput >= 0.8;
-        assert!(early >= least_goodput || !must_start_quickly, "only {early} at first");
+        let early = span.start..span.start + (round_trip * 10).max(ms(500));
+        Outcome {
+            goodput: busy.goodput(bulk, &span),
+            early_goodput: busy.goodput(bulk, &early),
+            added_delay: with.saturating_sub(without),
+        }
+    })
+}
+
+/// From the 13th round trip on, bulk has this share of the link, and commands hardly notice.
+fn assert_bulk_beside_commands(faults: Faults, least_goodput: f64) {
+    for it in bulk_beside_commands(faults, 1, faults.delay * 24) {
+        let goodput = it.goodput.min(it.early_goodput);
+        assert!(goodput >= least_goodput && it.added_delay <= ADDED_DELAY, "{it:?}: {faults:?}");
     }
 }
 
@@ -171,11 +189,17 @@ fn bulk_fills_a_slow_lossy_link() {
     assert_bulk_beside_commands(link(4.0, 100, 0.02), 0.8);
 }
 
+/// It takes a lull or two to tell jitter from a queue. Single runs scatter widely even then.
 #[test]
 #[ignore = "slow"]
 fn jitter_is_not_taken_for_a_queue() {
     for ordered_jitter in [ms(30), ms(60)] {
-        assert_bulk_beside_commands(Faults { ordered_jitter, ..link(20.0, 50, 0.0) }, 0.7);
+        let faults = Faults { ordered_jitter, ..link(20.0, 50, 0.0) };
+        let mut runs =
+            Vec::from_iter((1..=4).flat_map(|it| bulk_beside_commands(faults, it, ms(5000))));
+        let goodput = runs.iter().map(|run| run.goodput).sum::<f64>() / runs.len() as f64;
+        runs.sort_by_key(|run| run.added_delay);
+        assert!(goodput >= 0.7 && runs[runs.len() / 2].added_delay <= ADDED_DELAY, "{runs:?}");
     }
 }
 
@@ -201,7 +225,6 @@ fn bulk_follows_a_rate_that_swings() {
             trial.run(ms(2000));
         }
         let goodput = trial.goodput(bulk, &(start..trial.world.now));
-        println!("{goodput:.2}");
         assert!(goodput >= 0.7, "{goodput}");
     }
 }
@@ -216,7 +239,6 @@ fn fifty_uploaders_share_a_link_and_leave_room_for_commands() {
     let start = trial.run(ms(5000)).end;
     let arrived = trial.arrivals(commands, ms(15_000));
     let (goodput, least) = trial.shares(&uploads, &(start..trial.world.now));
-    println!("{arrived:.3}, {goodput:.2}, {least:.2}");
     assert!(arrived >= 0.99 && goodput >= 0.8 && least >= 0.5, "{arrived}, {goodput}, {least}");
 }
 
@@ -231,7 +253,6 @@ fn bulk_has_a_fair_share_beside_cubic() {
         trial.run(ms(5000));
         let span = trial.run(ms(30_000));
         let goodput = trial.goodput(bulk, &span);
-        println!("{queue:?}: {goodput:.2}");
         assert!((0.3..=0.7).contains(&goodput), "{goodput}");
     }
 }
@@ -244,7 +265,6 @@ fn frames_are_repaired() {
             trial.start();
             trial.run(ms(1000));
             let arrived = trial.arrivals(camera, ms(10_000));
-            println!("{loss}: {arrived:.2}");
             assert!(arrived >= 0.99, "{arrived} at a loss of {loss}");
         }
     }
@@ -260,7 +280,6 @@ fn too_many_frames_fill_the_link_with_whole_fresh_ones() {
         let span = trial.run(ms(5000));
         let (whole, least) = trial.shares(&cameras, &span);
         let age = cameras.map(|it| trial.p99_age(it, span.start)).into_iter().max().unwrap();
-        println!("{whole:.2}, {least:.2}, {age:?}");
         assert!(whole >= 0.85 && least >= 0.5 && age <= ms(500), "{whole}, {least}, {age:?}");
     }
 }

@@ -26,7 +26,7 @@ pub struct Delay {
     samples: u32,
     last_samples: [Duration; 2],
     last_sent: Time,
-    /// When the first sample of the next reading was sent, and the quickest of them so far.
+    /// When the first sample of the next reading came back, and the quickest of them so far.
     open: Option<(Time, Sample)>,
 }
 
@@ -66,11 +66,11 @@ impl Delay {
             self.most_zigzag = self.most_zigzag.max(self.zigzag);
         }
 
-        let (since, quickest) = self.open.get_or_insert((sample.sent, sample));
+        let (since, quickest) = self.open.get_or_insert((sample.arrived(), sample));
         if last <= quickest.round_trip {
             *quickest = sample;
         }
-        let is_whole = sample.sent.since(*since) >= STANDING;
+        let is_whole = sample.arrived().since(*since) >= STANDING;
         let (_, reading) = self.open.take_if(|_| is_whole)?;
         if !is_slowed {
             self.base -= self.base.saturating_sub(reading.round_trip) / 8;

@@ -16,10 +16,12 @@ pub struct Sample {
     pub round_trip: Duration,
     /// All that was sent up to and with it. What was lost has used the link too.
     pub total_bytes: u64,
+    /// All that had been acknowledged before it was.
+    pub delivered_bytes: u64,
 }
 
 impl Sample {
-    fn arrived(&self) -> Time {
+    pub fn arrived(&self) -> Time {
         self.sent + self.round_trip
     }
 
@@ -47,10 +49,13 @@ impl Delivery {
         }
     }
 
-    /// In bytes a second.
-    pub fn rate_until(&self, sample: &Sample) -> Option<f64> {
+    /// In bytes a second, if it can be taken over at least `span`.
+    pub fn rate_until(&self, sample: &Sample, span: Duration) -> Option<f64> {
         let (bytes, time) = sample.since(&self.older);
-        (bytes > 0.0 && !time.is_zero()).then(|| bytes / time.as_secs_f64())
+        // Heavy loss is a queue's overflow, which has not used the link.
+        let delivered = (sample.delivered_bytes - self.older.delivered_bytes) as f64;
+        let bytes = if delivered < bytes / 2.0 { delivered } else { bytes };
+        (bytes > 0.0 && time > span).then(|| bytes / time.as_secs_f64())
     }
 }
 

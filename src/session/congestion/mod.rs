@@ -34,6 +34,7 @@ pub struct Congestion {
     window: u32,
     in_flight: u32,
     sent_bytes: u64,
+    delivered_bytes: u64,
     pacer: Pacer,
     /// When the pacer's rate must be set again.
     pace_until: Time,
@@ -57,6 +58,7 @@ impl Congestion {
             window: 0,
             in_flight: 0,
             sent_bytes: 0,
+            delivered_bytes: 0,
             pacer: Pacer::new(now),
             pace_until: Time::NEVER,
             proven_window: LEAST_WINDOW,
@@ -121,6 +123,7 @@ impl Congestion {
     /// Call [`update`](Congestion::update) after the last of these.
     pub fn handle_acknowledged(&mut self, sent: Time, bytes: u32) {
         self.in_flight -= bytes;
+        self.delivered_bytes += u64::from(bytes);
         self.rate.handle_acknowledged(sent, bytes, &self.delay);
         if self.is_window_tested {
             self.proven_window = (self.proven_window + bytes).min(MOST_WINDOW);
@@ -149,6 +152,7 @@ impl Congestion {
     ) {
         let least = sample.round_trip.saturating_sub(stalled);
         sample.round_trip = self.delay.base().clamp(least, sample.round_trip);
+        sample.delivered_bytes = self.delivered_bytes;
         self.round_trip.add(sample.round_trip);
         self.rate.handle_sample(sample, &self.delay);
         let is_slowed = self.rate.is_draining() || self.lull.has_begun(sample.sent);

@@ -32,6 +32,8 @@ const QUICKEST_DOUBLING: Duration = Duration::from_millis(50);
 const SURPLUS_SCALE: f64 = 4.0;
 /// A slow sender doubles its surplus once in so many bytes, or it would do so with no news.
 const DOUBLING_BYTES: f64 = 4.0 * BASE_DATAGRAM_BYTES as f64;
+/// The share of the rate that it gains in a round trip, where it must not overshoot.
+const CREEP: f64 = 0.03;
 /// A link that stalls for a moment looks like one that has all but stopped.
 const DEEPEST_CUT: f64 = 8.0;
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);
@@ -154,13 +156,14 @@ impl Rate {
             Phase::Drain { .. } => return,
             Phase::Start(_) => delay.latest().max(TICKS / 8),
             Phase::Probe => {
-                // Jitter hides a queue for a while, in which it must not grow far.
-                let feedback = delay.latest() + delay.noise() * 2;
-                feedback.max(QUICKEST_DOUBLING).max(self.time_for(DOUBLING_BYTES))
+                delay.latest().max(QUICKEST_DOUBLING).max(self.time_for(DOUBLING_BYTES))
             }
         };
         // ACKs come at the rate of a round trip ago, which was lower by half the surplus.
         let share = self.surplus / self.usual();
+        // Jitter hides a queue for a while, so where one is to be expected the rate must creep.
+        let is_near_best = (0.85..1.3).contains(&(self.usual() / self.best.0));
+        let share = if is_near_best && delay.noise() > QUEUE { share.min(CREEP) } else { share };
         let gain = std::f64::consts::LN_2 * share * (1.0 + share);
         let step = gain * f64::from(bytes) / doubling.as_secs_f64();
         self.surplus += step;
@@ -187,7 +190,7 @@ impl Rate {
             // The link had time to spare, so what came out of it before says nothing of its rate.
             self.delivery.restart(reading);
         }
-        self.delivery.add(reading, (QUEUE * 2).max(delay.noise() * 2).max(delay.foreign()));
+        self.delivery.add(reading, (QUEUE * 2).max(delay.noise() * 4).max(delay.foreign()));
         if let Phase::Drain { end, .. } = self.phase {
             if reading.sent < end && reading.round_trip >= delay.least() + QUEUE / 4 {
                 return;
@@ -214,17 +217,15 @@ impl Rate {
 
     /// Only this share of what was sent got through.
     pub fn handle_too_fast(&mut self, now: Time, share: f64, latest: &Sample, delay: &Delay) {
-        let sending = self.delivery.rate_until(latest).unwrap_or(f64::MAX);
+        let sending = self.delivery.rate_until(latest, Duration::ZERO).unwrap_or(f64::MAX);
         let sending = sending.clamp(self.usual() / 2.0, self.usual());
         self.slow_to(now, sending * share.clamp(0.5, 0.85), delay);
     }
 
     fn drain(&mut self, now: Time, reading: Sample, delay: &Delay) {
         let (sending, is_held) = (self.usual(), self.last_held >= reading.sent);
-        let measured = self.delivery.rate_until(&reading).unwrap_or(sending).min(sending);
-        // Jitter spoils the measurement, and a rate that is too high does the greater harm.
-        let doubt = delay.noise().div_duration_f64(QUEUE * 2).min(1.0) / 16.0;
-        let measured = measured * (1.0 - doubt);
+        let Some(measured) = self.delivery.rate_until(&reading, delay.noise() * 2) else { return };
+        let measured = measured.min(sending);
         // With too little to send, or more jitter than queue, what came out is a poor measure of the link.
         let is_sure = is_held && delay.noise() < QUEUE.max(delay.queue_in(reading.round_trip));
         self.slow_to(now, measured.max(sending / if is_sure { DEEPEST_CUT } else { 2.0 }), delay);
