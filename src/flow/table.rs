@@ -42,6 +42,13 @@ impl<T> Table<T> {
         }
     }
 
+    /// Where a slot lies, for a prefetch. To find out whether it is in use would be the cache miss.
+    #[inline]
+    pub fn place(&self, slot: u32) -> Option<&Option<T>> {
+        let Storage::Paged(pages) = &self.storage else { return None };
+        Some(&pages.get(slot as usize / PAGE_SLOTS)?.as_ref()?.slots[slot as usize % PAGE_SLOTS])
+    }
+
     #[inline]
     pub fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
         match &mut self.storage {

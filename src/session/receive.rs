@@ -108,11 +108,10 @@ impl Session {
         Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None })
     }
 
-    /// Gives `prefetch` an address in each cache line that opening a datagram will read.
+    /// Gives `prefetch` each cache line that opening a datagram will read of the session at `start`.
     #[inline]
-    pub fn prefetch(&self, prefetch: impl Fn(*const u8)) {
-        let start = std::ptr::from_ref(self).cast::<u8>();
-        let end = std::mem::offset_of!(Session, replay) + size_of_val(&self.replay);
+    pub fn prefetch(start: *const u8, prefetch: impl Fn(*const u8)) {
+        let end = std::mem::offset_of!(Session, replay) + size_of::<super::replay::ReplayWindow>();
         (0..end).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 

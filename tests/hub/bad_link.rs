@@ -92,7 +92,7 @@ fn pub_says_how_many_messages_never_left() {
         let relay = Relay::start(hub.address, Faults::NONE, 0);
         let address = relay.address.to_string();
         let args = [&["pub", name, "--ttl", "50ms", "--hub", &address], flags].concat();
-        let mut subscriber = hub.subscribe(&[name]);
+        let subscriber = hub.subscribe(&[name]);
         let mut publisher = hub.spawn(&args);
         publisher.write("first\n");
         subscriber.wait_for_stdout("first");

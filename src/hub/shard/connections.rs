@@ -35,6 +35,7 @@ pub struct Connection {
     epoch: u16,
     pub meter: Option<MeterId>,
     pub last_flow: FlowId,
+    occupied: Occupied,
     /// The deadline of the one timer that counts.
     armed: Time,
     pub queued_band: QueuedBand,
@@ -43,6 +44,13 @@ pub struct Connection {
     /// The messages that the client says it has dropped.
     pub dropped: u64,
     pub flows: BTreeSet<FlowId>,
+}
+
+/// With the most spare values, this is where the table's `Option` keeps its tag. Elsewhere the tag
+/// would cost each datagram a cache line.
+#[repr(u64)]
+enum Occupied {
+    Yes,
 }
 
 impl Connection {
@@ -128,6 +136,7 @@ impl Connections {
             is_silent_link: false,
             takes_warnings,
             dropped: 0,
+            occupied: Occupied::Yes,
             epoch: key.epoch,
             armed: Time::NEVER,
             meter: None,
@@ -147,6 +156,15 @@ impl Connections {
     #[inline]
     pub fn get(&self, id: ConnectionId) -> Option<&Connection> {
         self.table.get(id.slot())
+    }
+
+    /// Gives `prefetch` what a datagram reads of a connection.
+    #[inline]
+    pub fn prefetch(&self, id: ConnectionId, prefetch: impl Fn(*const u8) + Copy) {
+        let Some(place) = self.table.place(id.slot()) else { return };
+        let start = std::ptr::from_ref(place).cast::<u8>();
+        Session::prefetch(start, prefetch);
+        prefetch(start.wrapping_add(std::mem::offset_of!(Connection, last_flow)));
     }
 
     #[inline]

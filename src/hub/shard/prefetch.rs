@@ -14,23 +14,22 @@ pub fn prefetch_for<'a>(
     flows: &Flows,
     prefetch: impl Fn(*const u8) + Copy,
 ) {
-    let connections = datagrams.filter_map(|datagram| {
-        let (_, header) = Header::parse(datagram)?;
+    let headers = datagrams.filter_map(|datagram| Some(Header::parse(datagram)?.1));
+    headers.clone().for_each(|header| context.connections.prefetch(header.connection(), prefetch));
+    let connections = headers.filter_map(|header| {
         Some((header.counter_low(), context.connections.get(header.connection())?))
     });
-    for (_, connection) in connections.clone() {
-        connection.session.prefetch(prefetch);
-        prefetch(std::ptr::from_ref(&connection.last_flow).cast());
-    }
     for (counter, connection) in connections.clone() {
+        let flow = connection.last_flow;
         prefetch_value(connection.session.replay_word(counter), prefetch);
-        prefetch_value(context.endpoint.inbound.get(connection.last_flow.channel.slot()), prefetch);
-        prefetch_value(flows.sources.at(connection.last_flow), prefetch);
+        prefetch_value(context.endpoint.inbound.place(flow.channel.slot()), prefetch);
+        prefetch_value(flows.sources.place(flow), prefetch);
+        prefetch_value(flows.relays.place(flow), prefetch);
         prefetch_value(connection.meter.and_then(|meter| context.meters.meter(meter)), prefetch);
     }
     for subscriber in
         connections.filter_map(|(_, it)| flows.relays.subscribers(it.last_flow).first())
     {
-        prefetch_value(context.endpoint.outbound.get(subscriber.flow.channel.slot()), prefetch);
+        prefetch_value(context.endpoint.outbound.place(subscriber.flow.channel.slot()), prefetch);
     }
 }

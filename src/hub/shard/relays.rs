@@ -297,6 +297,11 @@ impl Relays {
         relay.filter(|found| found.epoch == source.epoch).map_or(&[], |relay| &relay.subscribers)
     }
 
+    #[inline]
+    pub fn place(&self, source: FlowId) -> Option<&Option<Relay>> {
+        self.by_source[source.channel.shard()].place(source.channel.slot())
+    }
+
     pub fn count(&self) -> usize {
         self.by_source.iter().map(Table::count).sum::<usize>() + self.ended.len()
     }

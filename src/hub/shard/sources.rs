@@ -135,6 +135,11 @@ impl Sources {
         }
     }
 
+    #[inline]
+    pub fn place(&self, id: FlowId) -> Option<&Option<Source>> {
+        self.all.place(id.channel.slot())
+    }
+
     /// Whatever flow has that channel now.
     #[inline]
     pub fn at(&self, id: FlowId) -> Option<&Source> {
