@@ -28,6 +28,7 @@ const STEADY_RATE: f64 = 100_000.0;
 const LEAST_RATE: f64 = 1000.0;
 /// On shorter paths the surplus doubles no faster, so that they get no larger share.
 const QUICKEST_DOUBLING: Duration = Duration::from_millis(50);
+const SLOWEST_DOUBLING: Duration = Duration::from_millis(400);
 /// The first surplus, in bytes for each doubling time, is the root of this times the link's rate.
 const SURPLUS_SCALE: f64 = 4.0;
 /// A slow sender doubles its surplus once in so many bytes, or it would do so with no news.
@@ -155,9 +156,10 @@ impl Rate {
             }
             Phase::Drain { .. } => return,
             Phase::Start(_) => delay.latest().max(TICKS / 8),
-            Phase::Probe => {
-                delay.latest().max(QUICKEST_DOUBLING).max(self.time_for(DOUBLING_BYTES))
-            }
+            Phase::Probe => delay
+                .latest()
+                .max(QUICKEST_DOUBLING)
+                .max(self.time_for(DOUBLING_BYTES).min(SLOWEST_DOUBLING)),
         };
         // ACKs come at the rate of a round trip ago, which was lower by half the surplus.
         let share = self.surplus / self.usual();
