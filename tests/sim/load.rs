@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use flowhub::flow::budget::{Budget, Memory, Share};
+use flowhub::flow::{Clocks, Fault, FlowState, Inbound, Intake};
 use flowhub::hub::{Settings, ShardSizes};
 use flowhub::net::BASE_DATAGRAM_BYTES;
 use flowhub::time::Time;
 use flowhub::wire::body::RawBody;
 use flowhub::wire::control::{Control, Empty, SubscribeRequest};
-use flowhub::wire::frame::{FRAGMENT_BYTES, FlowId, Fragment, Header, Kind};
-use flowhub::{Codec, DropReason, Event, Priority, Qos, Role};
+use flowhub::wire::datagram::ConnectionId;
+use flowhub::wire::frame::{ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Frames, Header, Kind};
+use flowhub::{Codec, DropReason, Event, Ledger, Priority, Qos, Role};
 use zerocopy::IntoBytes;
 
 use crate::frames::Bench;
@@ -497,4 +500,52 @@ fn a_peer_with_no_features_gets_only_what_the_first_release_sent() {
         }
     }
     assert_eq!(data_bytes, 600_000);
+}
+
+#[test]
+fn a_wait_for_memory_is_not_held_against_the_sender() {
+    let (id, start) = (FlowId { channel: ChannelId::to_hub(0, 1), epoch: 1 }, Time::default());
+    let mut flow = Inbound::new(id, ConnectionId::new(0, 1), Codec::Binary, &Qos::reliable());
+    flow.state = FlowState::Active;
+    let (ledger, share) = (&mut Ledger::default(), &mut Share::default());
+    let budget = &mut Budget::new(1 << 20, 1 << 20, 0);
+    let intake = &mut Intake {
+        now: start,
+        connected: true,
+        is_newest: true,
+        most_messages: 100,
+        last_loss: start,
+        ledger,
+        memory: Memory { share, budget },
+    };
+    for (sequence, queued_bytes) in [(2, 0), (1, 1 << 20)] {
+        intake.memory.budget.set_queued(queued_bytes);
+        let bytes = frame(Header::data(id, Codec::Binary, sequence, start, 1), &[9]);
+        let (mut rest, clocks) = (Frames(&bytes), Clocks { now: start, hub_now: start });
+        flow.handle_frames((rest.next().unwrap().unwrap(), &bytes), &mut rest, clocks, intake);
+    }
+    assert!(flow.is_holding() && flow.is_waiting());
+    intake.now = start + ms(90_000);
+    flow.sweep(intake);
+    intake.memory.budget.set_queued(0);
+    assert!(flow.try_resume(intake));
+    for (millis, fault) in [(91_000, None), (151_000, Some(Fault::Stalled))] {
+        intake.now = start + ms(millis);
+        flow.sweep(intake);
+        assert_eq!(flow.take_fault(), fault);
+    }
+}
+
+#[test]
+fn a_receiver_with_little_room_ahead_costs_a_lossy_flow_little_time() {
+    let mut settings = Settings::new(1);
+    settings.limits.reassembly_bytes_per_shard = 5000;
+    let mut world = World::with(9, settings, 1);
+    let (robot, desk) = (world.join("amr", Role::Robot), world.join("desk", Role::Operator));
+    let reader = world.read(desk, "/amr/events");
+    world.run(ms(100));
+    world.nodes[robot].up.faults.loss = 0.1;
+    send(&mut world, (robot, "events"), Qos::reliable(), (2000.0, 100), 2000);
+    await_messages(&mut world, reader, 2000, ms(3000));
+    assert!(world.hub().ledger().drops.get(DropReason::Deferred) > 0);
 }

@@ -119,3 +119,23 @@ impl Unconfirmed {
         self.records.get_mut(after.checked_sub(1)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_loss_is_sent_again_first() {
+        let span = |(sequence, offset)| {
+            let extent = Extent::Fragment { offset, length: 500 };
+            Span { index: sequence, sequence, extent, cost: 0 }
+        };
+        let mut unconfirmed = Unconfirmed::default();
+        (1..=2).for_each(|sequence| unconfirmed.push(span((sequence, 0)), 2));
+        for position in [(2, 0), (1, 500), (2, 500), (1, 0)] {
+            unconfirmed.handle_lost(span(position), 0);
+        }
+        let resent = std::iter::from_fn(|| Some(unconfirmed.next_resend()?.0.position()));
+        assert_eq!(Vec::from_iter(resent), [(1, 0), (1, 500), (2, 0), (2, 500)]);
+    }
+}
