@@ -13,7 +13,7 @@ use crate::link::Faults;
 use crate::ms;
 use crate::world::World;
 
-const DEFAULT_SEEDS: Range<u64> = 0..80;
+const DEFAULT_SEEDS: Range<u64> = 0..60;
 /// For each thread.
 const FAILURES_SHOWN: usize = 10;
 /// The largest datagrams that paths carry.

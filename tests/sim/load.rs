@@ -148,7 +148,7 @@ fn a_reliable_flow_to_many_robots_is_held_once_on_each_shard() {
 }
 
 #[test]
-#[ignore = "takes half a minute"]
+#[ignore = "takes several seconds"]
 fn a_reliable_flow_to_2000_robots_is_held_once_on_each_shard() {
     fan_out(2000, 100);
 }
@@ -277,7 +277,7 @@ fn a_path_of_576_bytes_carries_every_class() {
         (robot, desk, "/amr/events", Qos::reliable(), (500.0, 100)),
         (robot, desk, "/amr/scan", Qos::reliable(), (10.0, 5000)),
         (robot, desk, "/amr/camera", Qos::telemetry(), (10.0, 20_000)),
-        (desk, robot, "/amr/cmd_vel", Qos::command(), (10.0, 48)),
+        (desk, robot, "/amr/cmd_vel", Qos::command(), (10.0, 1000)),
     ];
     let flows = flows.map(|(from, to, name, qos, shape)| {
         (world.read(to, name), world.write(from, name, qos, shape))
