@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::delivery::Sample;
 use crate::time::Time;
 
-/// A delay must stand for this long, or it may be a hiccup of either machine.
+/// A delay must stand for this long, or it may be a hiccup of either machine. On a long path
+/// it must stand for longer, since a false alarm costs more there and a late one hardly does.
 const STANDING: Duration = Duration::from_millis(8);
 const MOST_ZIGZAG: Duration = Duration::from_millis(16);
 /// Jitter is averaged over about this many samples.
@@ -70,7 +71,7 @@ impl Delay {
         if last <= quickest.round_trip {
             *quickest = sample;
         }
-        let is_whole = sample.arrived().since(*since) >= STANDING;
+        let is_whole = sample.arrived().since(*since) >= STANDING.max(self.least / 12);
         let (_, reading) = self.open.take_if(|_| is_whole)?;
         if !is_slowed {
             self.base -= self.base.saturating_sub(reading.round_trip) / 8;

@@ -172,6 +172,13 @@ impl Rate {
         if self.usual() >= self.plateau {
             let link = std::mem::replace(&mut self.plateau, f64::MAX);
             self.settle_at(link, delay);
+        } else if matches!(self.phase, Phase::Probe)
+            && self.plateau == f64::MAX
+            && self.surplus > self.link / 2.0
+            && !self.is_sparse()
+        {
+            // What was measured no longer holds.
+            self.phase = Phase::Start(Bursts::default());
         }
     }
 
@@ -180,7 +187,7 @@ impl Rate {
         if let Phase::Start(bursts) = &mut self.phase {
             let least = FIRST_FLIGHT_BYTES / sample.round_trip.max(TICKS).as_secs_f64();
             self.surplus = self.surplus.max(least);
-            let rate = self.surplus;
+            let rate = self.link + self.surplus;
             let link =
                 bursts.add(sample).filter(|&link| link > rate / 2.0 && delay.noise() < QUEUE);
             self.plateau = link.unwrap_or(f64::MAX);
@@ -192,7 +199,8 @@ impl Rate {
             // The link had time to spare, so what came out of it before says nothing of its rate.
             self.delivery.restart(reading);
         }
-        self.delivery.add(reading, (QUEUE * 2).max(delay.noise() * 4).max(delay.foreign()));
+        let span = (QUEUE * 2).max(delay.least() / 8);
+        self.delivery.add(reading, span.max(delay.noise() * 4).max(delay.foreign()));
         if let Phase::Drain { end, .. } = self.phase {
             if reading.sent < end && reading.round_trip >= delay.least() + QUEUE / 4 {
                 return;
