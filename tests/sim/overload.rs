@@ -34,7 +34,8 @@ fn commands_and_connections_outlast_a_socket_that_drops_nearly_all_else() {
 
 #[test]
 fn a_heartbeat_shares_with_telemetry_until_one_goes_unanswered() {
-    let (mut world, robot, _) = World::with_robot_and_console(2);
+    let (mut world, robot, console) = World::with_robot_and_console(2);
+    world.read(console, "/amr/pose");
     let pose = world.act(robot, |core, now| core.advertise(now, "pose", Qos::telemetry().into()));
     let pose = pose.unwrap();
     world.run(ms(1000));

@@ -71,7 +71,7 @@ impl Delay {
         if last <= quickest.round_trip {
             *quickest = sample;
         }
-        let is_whole = sample.arrived().since(*since) >= STANDING.max(self.least / 12);
+        let is_whole = sample.arrived().since(*since) >= STANDING.max(self.least / 16);
         let (_, reading) = self.open.take_if(|_| is_whole)?;
         if !is_slowed {
             self.base -= self.base.saturating_sub(reading.round_trip) / 8;
