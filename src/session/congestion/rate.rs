@@ -33,7 +33,7 @@ const SLOWEST_DOUBLING: Duration = Duration::from_millis(400);
 const SURPLUS_SCALE: f64 = 4.0;
 /// A slow sender doubles its surplus once in so many bytes, or it would do so with no news.
 const DOUBLING_BYTES: f64 = 4.0 * BASE_DATAGRAM_BYTES as f64;
-/// The share of the rate that it gains in a round trip, where it must not overshoot.
+/// The share of the rate that it gains in a round trip, at most, where jitter may hide a queue.
 const CREEP: f64 = 0.03;
 /// A link that stalls for a moment looks like one that has all but stopped.
 const DEEPEST_CUT: f64 = 8.0;
@@ -155,22 +155,26 @@ impl Rate {
                 return;
             }
             Phase::Drain { .. } => return,
-            Phase::Start(_) => delay.latest().max(TICKS / 8),
-            Phase::Probe => delay
+            _ if self.link == 0.0 => delay.latest().max(TICKS / 8),
+            _ => delay
                 .latest()
                 .max(QUICKEST_DOUBLING)
                 .max(self.time_for(DOUBLING_BYTES).min(SLOWEST_DOUBLING)),
         };
         // ACKs come at the rate of a round trip ago, which was lower by half the surplus.
         let share = self.surplus / self.usual();
-        // Jitter hides a queue for a while, so where one is to be expected the rate must creep.
+        // A queue shows a round trip late, or later under jitter, so near the link's rate it creeps.
+        let creep = if delay.noise() > QUEUE { CREEP } else { f64::MAX };
+        let creep = creep.min(QUEUE.div_duration_f64(delay.least().max(QUEUE)));
         let is_near_best = (0.85..1.3).contains(&(self.usual() / self.best.0));
-        let share = if is_near_best && delay.noise() > QUEUE { share.min(CREEP) } else { share };
+        let is_alone = !self.is_sparse() && delay.others_queue() < QUEUE;
+        let share = if is_near_best && is_alone { share.min(creep) } else { share };
         let gain = std::f64::consts::LN_2 * share * (1.0 + share);
         let step = gain * f64::from(bytes) / doubling.as_secs_f64();
         self.surplus += step;
         if self.usual() >= self.plateau {
             let link = std::mem::replace(&mut self.plateau, f64::MAX);
+            self.best.0 = link;
             self.settle_at(link, delay);
         } else if matches!(self.phase, Phase::Probe)
             && self.plateau == f64::MAX
@@ -184,9 +188,11 @@ impl Rate {
 
     pub fn handle_sample(&mut self, sample: Sample, delay: &Delay) {
         self.round_trip = sample.round_trip.min(delay.latest());
-        if let Phase::Start(bursts) = &mut self.phase {
+        if self.link == 0.0 {
             let least = FIRST_FLIGHT_BYTES / sample.round_trip.max(TICKS).as_secs_f64();
             self.surplus = self.surplus.max(least);
+        }
+        if let Phase::Start(bursts) = &mut self.phase {
             let rate = self.link + self.surplus;
             let link =
                 bursts.add(sample).filter(|&link| link > rate / 2.0 && delay.noise() < QUEUE);
@@ -199,7 +205,7 @@ impl Rate {
             // The link had time to spare, so what came out of it before says nothing of its rate.
             self.delivery.restart(reading);
         }
-        let span = (QUEUE * 2).max(delay.least() / 8);
+        let span = (QUEUE * 2).max(delay.least() / 16);
         self.delivery.add(reading, span.max(delay.noise() * 4).max(delay.foreign()));
         if let Phase::Drain { end, .. } = self.phase {
             if reading.sent < end && reading.round_trip >= delay.least() + QUEUE / 4 {
