@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-pub use message::{CONTROL_HEADER_BYTES, Message, WORD_BYTES};
+pub use message::Message;
+#[cfg(feature = "hub")]
+pub use message::{CONTROL_HEADER_BYTES, WORD_BYTES};
 
 use crate::net::{Outbox, TooLarge, Transmit};
 use backlog::Backlog;
