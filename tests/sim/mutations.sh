@@ -30,5 +30,6 @@ mutate TTL 'stale message was delivered' src/flow/mod.rs \
     'now > self.expiry(origin)' 'now > self.expiry(origin).plus_nanos(50_000_000)'
 mutate clock 'stale message was delivered|an age of .* was given as' src/time.rs \
     'kernel(ClockId::MonotonicRaw)' 'kernel(ClockId::Monotonic)'
-mutate epoch 'delivered on the wrong flow' src/session/receive.rs \
+mutate epoch 'delivered on the wrong flow|damaged message was delivered|more was received than sent' \
+    src/session/receive.rs \
     'flow.id == id && flow.connection == connection' 'flow.connection == connection'
