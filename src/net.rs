@@ -24,11 +24,16 @@ pub struct Path {
     pub remote: SocketAddr,
     /// The address that was called, where a socket has several. Replies leave from it.
     pub local: Option<IpAddr>,
+    /// Which of a client's sockets it leaves by.
+    #[doc(hidden)]
+    pub socket: SocketId,
 }
+
+pub type SocketId = u16;
 
 impl From<SocketAddr> for Path {
     fn from(remote: SocketAddr) -> Path {
-        Path { remote, local: None }
+        Path { remote, local: None, socket: 0 }
     }
 }
 
@@ -154,7 +159,7 @@ impl Outbox {
     }
 
     /// The datagrams for the UDP socket.
-    pub fn transmits(&self) -> impl ExactSizeIterator<Item = Transmit<'_>> {
+    pub fn transmits(&self) -> impl ExactSizeIterator<Item = Transmit<'_>> + Clone {
         self.udp.iter().map(|run| run.transmit(&self.filled))
     }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Globals, terminal};
 use crate::flow::name::Pattern;
-use crate::{Client, Error, Event, Farewell};
+use crate::{Client, Event, Farewell};
 
 /// How soon the credential is read again while no hub answers.
 const RELOAD_INTERVAL: Duration = Duration::from_millis(100);
@@ -37,12 +37,6 @@ pub fn connect(globals: &Globals, hub_wait: &HubWait) -> anyhow::Result<Client> 
         };
         match client.wait_connected(RELOAD_INTERVAL) {
             Ok(()) => return Ok(client),
-            Err(Error::Unreachable { hubs }) if is_last && hubs.is_empty() => {
-                anyhow::bail!(
-                    "cannot resolve {}; check the name, or give an address with --hub",
-                    credential.hubs.join(", ")
-                );
-            }
             Err(_) if !is_last && !client.is_refused_everywhere() => {
                 current = Some((credential.hubs, client))
             }

@@ -68,15 +68,7 @@ impl Client {
             (obstacle, is_final) if is_final || now >= give_up => Attempt::Done(Err(obstacle)),
             _ => Attempt::Again(give_up),
         };
-        let failures_before = self.send_failures().datagrams;
-        let mut outcome = self.0.wait(CONNECTION, Time::NEVER, connected).await;
-        if let Err(Error::Unreachable { hubs }) = &mut outcome
-            && let SendFailures { datagrams, last_cause: Some(cause) } = self.send_failures()
-            && datagrams > failures_before
-        {
-            *hubs += &format!(" (this machine cannot send: {cause})");
-        }
-        outcome
+        self.0.wait(CONNECTION, Time::NEVER, connected).await
     }
 
     /// Whether a first connection is not worth waiting for.

@@ -1,17 +1,19 @@
-//! Runs a [`Core`] on a socket and a thread of its own, and wakes the calls that wait on it.
+//! Runs a [`Core`] on sockets and a thread of its own, and wakes the calls that wait on it.
 
 use std::collections::HashMap;
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use smallvec::SmallVec;
 
 use super::core::{CONNECTION, Core, Handle};
 use super::error::{Error, Result};
-use super::socket::{ReceiveBuffer, SendFailures, Socket};
+use super::lookup::look_up;
+use super::socket::{ReceiveBuffer, SendFailures};
+use super::sockets::{OpenSocket, Sockets};
 use crate::identity::Credential;
 use crate::time::Time;
 
@@ -20,17 +22,15 @@ use crate::time::Time;
 const BURST_GAP: Duration = Duration::from_micros(20);
 /// `poll` does not count time spent suspended, so a sleep is never longer than this.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
-const FIRST_LOOKUP: Duration = Duration::from_millis(50);
-const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Driver {
     state: Mutex<State>,
-    socket: Socket,
     doorbell: OwnedFd,
 }
 
 struct State {
     core: Core,
+    sockets: Sockets,
     /// Who waits on each handle, and until when at the latest.
     waiting: HashMap<Handle, (Vec<Waker>, Time), rustc_hash::FxBuildHasher>,
     /// When the driver's thread will run by itself; long ago if it has been rung.
@@ -47,39 +47,26 @@ pub enum Attempt<T> {
 
 impl Driver {
     pub fn start(credential: &Credential) -> Result<Arc<Driver>> {
-        let literal: Vec<SocketAddr> = credential.hubs.iter().flat_map(|hub| hub.parse()).collect();
-        let has_names = literal.len() < credential.hubs.len();
-        let socket = match has_names || literal.iter().any(SocketAddr::is_ipv6) {
-            true => Socket::new(true).or_else(|_| Socket::new(false))?,
-            false => Socket::new(false)?,
-        };
         let seed = ring::rand::generate(&ring::rand::SystemRandom::new())
             .expect("the kernel gives random bytes");
-        let resolved = has_names.then(|| resolve_briefly(credential.hubs.clone())).transpose()?;
-        let hubs = resolved.flatten().unwrap_or(literal);
+        let hubs = credential.hubs.clone();
         let mut core = Core::new(Time::now(), credential, hubs, u64::from_ne_bytes(seed.expose()));
-        core.set_socket_bytes(socket.receive_buffer_bytes()?);
         // Containers share their host's. Without one, the hub cannot tell this machine from others.
         if let Ok(boot_id) = std::fs::read("/proc/sys/kernel/random/boot_id") {
             core.set_boot_id(boot_id.trim_ascii());
         }
         let state = State {
             core,
+            sockets: Sockets::default(),
             waiting: HashMap::default(),
             next_turn: Time::LONG_AGO,
             last_send: Time::LONG_AGO,
         };
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(std::io::Error::from)?;
-        let driver = Arc::new(Driver { state: Mutex::new(state), socket, doorbell });
+        let driver = Arc::new(Driver { state: Mutex::new(state), doorbell });
         let running = driver.clone();
         std::thread::Builder::new().name("flowhub-client".into()).spawn(move || running.run())?;
-        if has_names {
-            let (driver, names) = (Arc::downgrade(&driver), credential.hubs.clone());
-            std::thread::Builder::new()
-                .name("flowhub-resolve".into())
-                .spawn(move || keep_resolving(&driver, &names))?;
-        }
         Ok(driver)
     }
 
@@ -145,7 +132,7 @@ impl Driver {
     }
 
     pub fn send_failures(&self) -> SendFailures {
-        self.socket.send_failures()
+        self.lock().sockets.send_failures()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -160,8 +147,7 @@ impl Driver {
         }
         let mut next = alarm.min(state.core.deadline());
         if state.core.needs_flush() && now >= state.last_send + BURST_GAP {
-            state.core.flush(now);
-            let send_again = self.socket.send(state.core.outbox());
+            let send_again = state.flush(now);
             state.last_send = Time::now();
             next = alarm.min(state.core.deadline()).min(send_again);
         } else if state.core.needs_flush() {
@@ -177,14 +163,23 @@ impl Driver {
     /// Goes on after the core has finished for as long as there are handles, whose alarms it rings.
     fn run(self: Arc<Self>) {
         let (mut buffer, mut woken) = (ReceiveBuffer::default(), Vec::new());
+        // Each with whether it may have something to read.
+        let mut sockets: Vec<(OpenSocket, bool)> = Vec::new();
         loop {
             let mut state = self.lock();
-            let has_more = self.socket.receive(&mut buffer, |now, from, datagram| {
-                state.core.handle_datagram(now, from, datagram);
-            });
+            for (socket, is_ready) in sockets.iter_mut().filter(|(_, is_ready)| *is_ready) {
+                *is_ready = socket.receive(&mut buffer, &mut state.core);
+            }
             let now = Time::now();
-            state.core.flush(now);
-            let send_again = self.socket.send(state.core.outbox());
+            let send_again = state.flush(now);
+            if let Some(open) = state.sockets.take_changes() {
+                sockets = open.into_iter().map(|socket| (socket, true)).collect();
+            }
+            while let Some(name) = state.core.poll_lookup() {
+                if let Err(error) = self.start_lookup(name.clone()) {
+                    state.core.handle_lookup(now, &name, Err(error.to_string()));
+                }
+            }
             let next_alarm = state.collect_wakers(now, &mut woken).min(send_again);
             state.next_turn = state.core.deadline().min(next_alarm).min(now + LONGEST_SLEEP);
             let (sleep, is_finished) = (state.next_turn.since(now), state.core.is_finished());
@@ -193,22 +188,48 @@ impl Driver {
             if is_finished && send_again == Time::NEVER && Arc::strong_count(&self) == 1 {
                 return;
             }
-            let timeout = Timespec::try_from(if has_more { Duration::ZERO } else { sleep })
-                .unwrap_or_default();
-            let mut sources = [
-                PollFd::new(&self.socket, PollFlags::IN),
-                PollFd::new(&self.doorbell, PollFlags::IN),
-            ];
-            if rustix::event::poll(&mut sources, Some(&timeout)).is_ok()
-                && !sources[1].revents().is_empty()
-            {
-                _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
-            }
+            self.sleep(sleep, &mut sockets);
         }
+    }
+
+    /// Sleeps until the doorbell rings or a socket is ready, and marks those that are.
+    fn sleep(&self, longest: Duration, sockets: &mut [(OpenSocket, bool)]) {
+        let has_more = sockets.iter().any(|(_, is_ready)| *is_ready);
+        let timeout =
+            Timespec::try_from(if has_more { Duration::ZERO } else { longest }).unwrap_or_default();
+        let mut sources = SmallVec::<[PollFd; 4]>::new();
+        sources.extend(sockets.iter().map(|(socket, _)| PollFd::new(socket, PollFlags::IN)));
+        sources.push(PollFd::new(&self.doorbell, PollFlags::IN));
+        let is_interrupted = rustix::event::poll(&mut sources, Some(&timeout)).is_err();
+        let is_woken = |source: PollFd| is_interrupted || !source.revents().is_empty();
+        let woken: SmallVec<[bool; 16]> = sources.into_iter().map(is_woken).collect();
+        if woken[sockets.len()] {
+            _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+        }
+        sockets.iter_mut().zip(woken).for_each(|((_, is_ready), is_woken)| *is_ready |= is_woken);
+    }
+
+    /// Each lookup has a thread of its own, so that a slow one holds up nothing.
+    fn start_lookup(self: &Arc<Self>, name: Arc<str>) -> std::io::Result<()> {
+        let driver = Arc::downgrade(self);
+        let lookup = move || {
+            let found = look_up(&name);
+            if let Some(driver) = driver.upgrade() {
+                driver.with(|core, now| core.handle_lookup(now, &name, found));
+            }
+        };
+        std::thread::Builder::new().name("flowhub-resolve".into()).spawn(lookup).map(drop)
     }
 }
 
 impl State {
+    /// Flushes the core and sends. Says when the driver's thread must run for the sockets' sake.
+    #[inline]
+    fn flush(&mut self, now: Time) -> Time {
+        self.core.flush(now);
+        self.sockets.send(now, &mut self.core)
+    }
+
     /// Returns the earliest alarm of those who go on waiting.
     fn collect_wakers(&mut self, now: Time, woken: &mut Vec<Waker>) -> Time {
         let mut concerns_all = false;
@@ -233,28 +254,4 @@ impl State {
 /// A waker is the application's code, and its panic must not silence the others or end the thread.
 pub(super) fn wake_all(wakers: impl IntoIterator<Item = Waker>) {
     wakers.into_iter().for_each(|waker| _ = std::panic::catch_unwind(|| waker.wake()));
-}
-
-fn resolve(hubs: &[String]) -> Vec<SocketAddr> {
-    hubs.iter().flat_map(|hub| hub.to_socket_addrs()).flatten().collect()
-}
-
-/// A lookup that is quick saves a round of dialling, and one that is slow must not hold up a boot.
-fn resolve_briefly(names: Vec<String>) -> std::io::Result<Option<Vec<SocketAddr>>> {
-    let (answer, answered) = std::sync::mpsc::channel();
-    std::thread::Builder::new().spawn(move || answer.send(resolve(&names)))?;
-    Ok(answered.recv_timeout(FIRST_LOOKUP).ok())
-}
-
-/// Names may not resolve yet when a robot boots, and may move. A lookup can block for long, so
-/// it must not be on the driver's thread.
-fn keep_resolving(driver: &Weak<Driver>, names: &[String]) {
-    while let Some(is_connected) = driver.upgrade().map(|driver| driver.lock().core.is_connected())
-    {
-        let hubs = if is_connected { Vec::new() } else { resolve(names) };
-        if let Some(driver) = driver.upgrade().filter(|_| !hubs.is_empty()) {
-            driver.lock().core.set_hubs(hubs);
-        }
-        std::thread::sleep(RESOLVE_INTERVAL);
-    }
 }

@@ -8,10 +8,12 @@ pub mod core;
 mod driver;
 pub mod embed;
 mod error;
+mod lookup;
 mod operations;
 mod owner;
 mod publisher;
 pub mod socket;
+mod sockets;
 mod subscriber;
 mod types;
 

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use socket2::{Domain, MsgHdr, SockRef, Type};
 
 use super::embed::lock;
-use crate::net::{Outbox, Transmit};
+use crate::net::{Outbox, Path, Transmit};
 use crate::time::Time;
 use crate::udp::{Message, RETRY_PAUSE, Sender, SystemCall};
 
@@ -33,6 +33,13 @@ pub struct Socket {
 pub struct SendFailures {
     pub datagrams: u64,
     pub last_cause: Option<io::Error>,
+}
+
+pub(super) struct Sent {
+    /// When to flush and send again at the latest.
+    pub again: Time,
+    /// How many datagrams were refused, and why the last was.
+    pub failure: Option<(u64, Errno)>,
 }
 
 struct SendOne;
@@ -82,16 +89,30 @@ impl Socket {
     /// Sends and clears the outbox, and says when to flush and send again at the latest: at once if
     /// a datagram was too large for its path, and soon if some wait for room in the send buffer.
     pub fn send(&self, outbox: &mut Outbox) -> Time {
-        let mut sender = lock(&self.sender);
-        sender.send(&self.socket, outbox);
+        let again = self.send_chosen(outbox, |_| true).again;
         outbox.clear();
-        if sender.report_too_large(outbox) {
+        again
+    }
+
+    /// Sends a part of the outbox, and leaves it as it is.
+    pub(super) fn send_chosen(
+        &self,
+        outbox: &mut Outbox,
+        is_chosen: impl Fn(&Path) -> bool,
+    ) -> Sent {
+        let mut sender = lock(&self.sender);
+        let failures_before = sender.tally().failures;
+        sender.send_runs(&self.socket, outbox.transmits().filter(|run| is_chosen(&run.path)));
+        let again = if sender.report_too_large(outbox) {
             Time::now()
         } else if sender.has_backlog() {
             Time::now() + RETRY_PAUSE
         } else {
             Time::NEVER
-        }
+        };
+        let failed = sender.tally().failures - failures_before;
+        let cause = sender.tally().last_failure.filter(|_| failed > 0);
+        Sent { again, failure: cause.map(|cause| (failed, cause)) }
     }
 
     pub fn send_failures(&self) -> SendFailures {

@@ -240,7 +240,7 @@ pub enum StopReason {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// Newly connected, or recovered. Flows run.
+    /// Newly connected, recovered, or moved to another of the hub's addresses. Flows run.
     Connected(SocketAddr),
     Degraded,
     Recovering,

@@ -232,16 +232,26 @@ impl Flight {
             if oldest.bytes > 0 && !crowded_out && now < self.loss_deadline() {
                 break;
             }
-            let Datagram { sent, frame_count, is_mtu_probe, .. } = *oldest;
+            let Datagram { sent, is_mtu_probe, .. } = *oldest;
             let is_lost = self.settle(now, 0, Outcome::Lost, report);
             if !is_mtu_probe {
                 self.congestion.count_outcome(now, sent, is_lost);
             }
-            self.datagrams.pop_front();
-            self.frames.drain(..usize::from(frame_count));
-            self.frames_start = self.frames_start.wrapping_add(frame_count.into());
+            self.remove_oldest();
         }
         self.congestion.update(now);
+    }
+
+    /// What is in flight on the old path is given up. That is no loss, on either path.
+    pub fn handle_new_path(&mut self, now: Time, round_trip: Duration, report: &mut Report) {
+        let lost_datagrams = self.lost_datagrams;
+        while !self.datagrams.is_empty() {
+            self.settle(now, 0, Outcome::Lost, report);
+            self.remove_oldest();
+        }
+        (self.lost_datagrams, self.probes) = (lost_datagrams, 0);
+        self.congestion.handle_new_path(now, round_trip);
+        self.mtu.handle_new_path();
     }
 
     #[inline]
@@ -279,6 +289,13 @@ impl Flight {
     pub fn trim(&mut self) {
         self.datagrams.shrink_to(self.datagrams.len() * 2);
         self.frames.shrink_to(self.frames.len() * 2);
+    }
+
+    #[inline]
+    fn remove_oldest(&mut self) {
+        let frame_count = self.datagrams.pop_front().map_or(0, |oldest| oldest.frame_count);
+        self.frames.drain(..usize::from(frame_count));
+        self.frames_start = self.frames_start.wrapping_add(frame_count.into());
     }
 
     fn index_of(&self, counter: u64) -> usize {

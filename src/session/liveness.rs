@@ -189,6 +189,22 @@ impl HeartbeatTimer {
         self.unanswered_since.is_some() && now >= self.deadline(liveness)
     }
 
+    /// Whether heartbeats have gone unanswered for so long that another path should be tried. It
+    /// leaves two thirds of the time in which flows would pause, or one if data still comes.
+    #[inline]
+    pub fn is_silent(&self, now: Time, liveness: &Liveness) -> bool {
+        self.unanswered_since.is_some_and(|since| {
+            let slack = millis(liveness.timers.degraded_after_ms).saturating_sub(self.interval);
+            let patience = slack / 3 + self.round_trip;
+            now >= (since.max(liveness.last_heard) + patience).min(since + patience * 2)
+        })
+    }
+
+    /// The path has changed, so earlier heartbeats may never be answered. The next is due at once.
+    pub fn restart(&mut self) {
+        (self.last_sent, self.due, self.unanswered_since) = (Time::LONG_AGO, Time::LONG_AGO, None);
+    }
+
     /// A heartbeat goes a little early if it can share a datagram that is leaving anyway.
     #[inline]
     pub fn is_nearly_due(&self, now: Time) -> bool {

@@ -147,9 +147,8 @@ impl Mtu {
         }
     }
 
-    /// A probe that is under way goes on counting.
     pub fn handle_new_path(&mut self) {
-        *self = Mtu { is_probing: self.is_probing, ..Mtu::new(self.is_fixed) };
+        *self = Mtu::new(self.is_fixed);
     }
 
     fn lower_ceiling(&mut self, now: Time, size: u8) {

@@ -5,11 +5,8 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use super::flight::{AckTimes, Outcome, Report, SentFrame};
-use super::roaming::Challenge;
 use super::streams::ReceiveStreams;
-use super::{
-    AckRequest, ConnectionState, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side,
-};
+use super::{AckRequest, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side};
 use crate::flow::budget::Memory;
 use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Table, Verdict};
 use crate::ledger::DropReason;
@@ -334,11 +331,13 @@ impl Session {
                 self.clock.handle_exchange(sent, Time::from_nanos(reply.hub_nanos.get()), now);
                 self.liveness.handle_confirmed(now, sent);
             }
-            (Kind::PathChallenge, Side::Client(_)) => {
+            (Kind::PathChallenge, Side::Client(timer)) => {
                 self.challenge_to_answer = Some(PathToken::read_from_bytes(frame.body).ok()?);
+                timer.restart();
             }
             (Kind::PathResponse, Side::Hub) => {
-                self.confirm_path(now, opened.route, PathToken::read_from_bytes(frame.body).ok()?);
+                let token = PathToken::read_from_bytes(frame.body).ok()?;
+                self.confirm_path(now, opened.route, token, endpoint);
             }
             (Kind::ConnectionClose, _) => {
                 let close: ConnectionClose = serde_json::from_slice(frame.body).ok()?;
@@ -367,34 +366,6 @@ impl Session {
             (SentFrame::Credit, Outcome::Lost) => self.credits.repeat(flow),
             (SentFrame::Credit, Outcome::Acknowledged) => {}
         })
-    }
-
-    #[cold]
-    fn validate_path(&mut self, now: Time, route: Route, length: usize) {
-        let is_hub = matches!(self.side, Side::Hub);
-        self.needs_flush |= is_hub || !self.is_connected();
-        if !is_hub || self.state() == ConnectionState::Closing {
-            return;
-        }
-        let since = self.liveness.since();
-        self.challenge.take_if(|challenge| challenge.route != route || challenge.started < since);
-        self.challenge
-            .get_or_insert_with(|| Box::new(Challenge::new(now, route)))
-            .handle_datagram(length);
-    }
-
-    fn confirm_path(&mut self, now: Time, route: Route, token: PathToken) {
-        let answers = |it: &mut Box<Challenge>| (it.route, it.token) == (route, token);
-        let Some(challenge) = self.challenge.take_if(answers) else { return };
-        // A new port on the same address is a NAT's doing, and the link is as it was.
-        if let (Route::Udp(new), Route::Udp(old)) = (route, self.route)
-            && new.remote.ip() != old.remote.ip()
-        {
-            self.flight.congestion.handle_new_path(now);
-            self.flight.mtu.handle_new_path();
-        }
-        self.route = route;
-        self.liveness.handle_confirmed(now, challenge.started);
     }
 
     /// Frees reassemblies that have stopped, and memory that a burst left behind.

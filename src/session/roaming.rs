@@ -1,8 +1,12 @@
-//! The hub's check that an address answers, before a connection moves to it or resumes on it.
+//! How a connection moves. The client sends on the new path, and the hub follows once that path has
+//! answered a challenge. The hub also makes that check before a connection resumes.
+
+use std::time::Duration;
 
 use ring::rand::{SystemRandom, generate};
 
 use super::liveness::PROBE_INTERVAL;
+use super::{ConnectionState, Endpoint, Session, Side};
 use crate::net::Route;
 use crate::time::Time;
 use crate::wire::signal::PathToken;
@@ -11,6 +15,75 @@ use crate::wire::{datagram, frame};
 /// An unproven address gets one challenge for a datagram at least this long, and nothing else.
 pub const CHALLENGE_BYTES: usize =
     datagram::HEADER_BYTES + frame::HEADER_BYTES + size_of::<PathToken>() + datagram::TAG_BYTES;
+
+impl Session {
+    /// At a client: whether its path seems to have failed.
+    #[inline]
+    pub fn is_silent(&self, now: Time) -> bool {
+        self.side.heartbeat().is_some_and(|timer| timer.is_silent(now, &self.liveness))
+    }
+
+    /// Has a client send on another route, where the hub has just answered within `round_trip`.
+    pub fn move_to(
+        &mut self,
+        now: Time,
+        route: Route,
+        round_trip: Duration,
+        is_new_link: bool,
+        endpoint: &mut Endpoint,
+    ) {
+        let Side::Client(timer) = &mut self.side else { unreachable!("a hub only follows") };
+        timer.restart();
+        timer.round_trip = round_trip;
+        (self.route, self.needs_flush) = (route, true);
+        if is_new_link {
+            self.start_afresh(now, round_trip, endpoint);
+        }
+    }
+
+    #[cold]
+    pub(super) fn validate_path(&mut self, now: Time, route: Route, length: usize) {
+        let is_hub = matches!(self.side, Side::Hub);
+        self.needs_flush |= is_hub || !self.is_connected();
+        if !is_hub || self.state() == ConnectionState::Closing {
+            return;
+        }
+        let since = self.liveness.since();
+        self.challenge.take_if(|challenge| challenge.route != route || challenge.started < since);
+        self.challenge
+            .get_or_insert_with(|| Box::new(Challenge::new(now, route)))
+            .handle_datagram(length);
+    }
+
+    pub(super) fn confirm_path(
+        &mut self,
+        now: Time,
+        route: Route,
+        token: PathToken,
+        endpoint: &mut Endpoint,
+    ) {
+        let answers = |it: &mut Box<Challenge>| (it.route, it.token) == (route, token);
+        let Some(challenge) = self.challenge.take_if(answers) else { return };
+        // A new port between the same addresses is a NAT's doing, and the link is as it was.
+        if let (Route::Udp(new), Route::Udp(old)) = (route, self.route)
+            && (new.remote.ip(), new.local) != (old.remote.ip(), old.local)
+        {
+            self.start_afresh(now, now.since(challenge.last_sent), endpoint);
+        }
+        self.route = route;
+        self.liveness.handle_confirmed(now, challenge.started);
+    }
+
+    /// Forgets the old link's rate and MTU, and resends what was on its way there.
+    fn start_afresh(&mut self, now: Time, round_trip: Duration, endpoint: &mut Endpoint) {
+        self.settle(now, endpoint, |flight, report| {
+            flight.handle_new_path(now, round_trip, report)
+        });
+        if self.paced.is_empty() {
+            self.paced.set_size(self.flight.mtu.bytes(self.flight.congestion.rate()));
+        }
+    }
+}
 
 pub struct Challenge {
     pub route: Route,

@@ -70,9 +70,19 @@ impl<Call: SystemCall> Sender<Call> {
     }
 
     /// Sends the backlog and then `outbox`, the urgent datagrams of both ahead of the others.
+    #[cfg(feature = "hub")]
     pub fn send(&mut self, socket: &UdpSocket, outbox: &Outbox) {
+        self.send_runs(socket, outbox.transmits());
+    }
+
+    /// The same for a part of an outbox.
+    pub fn send_runs<'a>(
+        &mut self,
+        socket: &UdpSocket,
+        all: impl Iterator<Item = Transmit<'a>> + Clone,
+    ) {
         for (urgent, backlog) in [(true, &mut self.urgent), (false, &mut self.ordinary)] {
-            let mut runs = outbox.transmits().filter(|run| run.urgent == urgent);
+            let mut runs = all.clone().filter(|run| run.urgent == urgent);
             backlog.send(socket, &mut self.port);
             let mut batch = smallvec::SmallVec::<[Transmit; RUNS_PER_CALL]>::new();
             while backlog.is_empty() {

@@ -29,6 +29,9 @@ pub struct Hello {
     /// The client's silent connection, which it would rather keep.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<ConnectionId>,
+    /// The client asks only whether `previous` is here, and wants no new connection.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub probe: bool,
     #[serde(default)]
     pub software: String,
     /// The same for all clients with this credential on one machine, until it reboots.
@@ -47,6 +50,8 @@ pub enum Answer {
     Welcome(Welcome),
     /// The hub still has the `previous` connection, so there is no need for a new one.
     StillConnected {},
+    /// Only for a `probe`: this hub does not have the `previous` connection.
+    NotConnected {},
     Refused(Refusal),
 }
 

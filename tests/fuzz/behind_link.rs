@@ -82,6 +82,7 @@ fn dial(world: &mut World) -> Sealer {
         name: "1 to 2".into(),
         instance: RUN,
         previous: None,
+        probe: false,
         software: String::new(),
     };
     let mut initiator = Initiator::new(&secret, &secret.public(), 0, &hello).unwrap();

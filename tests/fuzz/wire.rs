@@ -78,6 +78,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         name: "amr".into(),
         instance: 1,
         previous: None,
+        probe: false,
         software: "test".into(),
     };
     let secret = SecretKey::from_bytes([1; 32]);

@@ -8,6 +8,7 @@ pub mod hub;
 pub mod link;
 pub mod oracle;
 pub mod raw;
+pub mod sockets;
 pub mod world;
 
 use std::time::Duration;

@@ -21,6 +21,7 @@ mod load;
 mod machines;
 mod operations;
 mod overload;
+mod paths;
 mod policy;
 mod recovery;
 mod reliable;

@@ -47,6 +47,7 @@ impl Raw {
             name: name.into(),
             instance: 1,
             previous: None,
+            probe: false,
             software: String::new(),
         };
         let mut initiator =

@@ -16,6 +16,7 @@ use flowhub::{Credential, Event, Ledger, Role};
 use crate::apps::Apps;
 use crate::hub::Hub;
 use crate::link::{Clock, Faults, Link};
+use crate::sockets::{Binding, Sockets, hub_address_on};
 
 const AUDIT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -34,8 +35,8 @@ pub struct World {
     pub has_raw_client: bool,
     /// The way from each hub to each other. Empty unless the hubs are a federation.
     pub backbone: Vec<Vec<Link>>,
+    pub sockets: Sockets,
     hub_secret: SecretKey,
-    addresses: HashMap<SocketAddr, usize>,
     agenda: BTreeMap<(Time, u64), Happening>,
     serial: u64,
     next_audit: Time,
@@ -49,6 +50,8 @@ pub struct Node {
     pub clock: Clock,
     pub up: Link,
     pub down: Link,
+    /// Its links up and down on the networks from 1 on. `up` and `down` are on network 0.
+    pub other_networks: Vec<[Link; 2]>,
     /// The node whose links carry its datagrams, which is itself unless they share them.
     pub behind: usize,
     pub events: Vec<(Time, Event)>,
@@ -61,6 +64,16 @@ pub struct Node {
     /// Of its next run. Nodes that share one are processes on one machine.
     pub boot_id: u8,
     turn: Time,
+}
+
+impl Node {
+    /// Up and down.
+    pub fn links(&mut self, network: usize) -> [&mut Link; 2] {
+        match network.checked_sub(1) {
+            None => [&mut self.up, &mut self.down],
+            Some(other) => self.other_networks[other].each_mut(),
+        }
+    }
 }
 
 enum Happening {
@@ -76,7 +89,7 @@ pub fn bypasses(datagram: &[u8]) -> bool {
 }
 
 pub fn hub_address(hub: usize) -> SocketAddr {
-    SocketAddr::from(([127, 0, 0, 1], 1 + hub as u16))
+    hub_address_on(hub, 0)
 }
 
 impl World {
@@ -106,7 +119,7 @@ impl World {
             has_raw_client: false,
             backbone: Vec::new(),
             hub_secret: SecretKey::from_bytes([9; 32]),
-            addresses: HashMap::new(),
+            sockets: Sockets::default(),
             agenda: BTreeMap::new(),
             serial: 0,
             next_audit: Time::default(),
@@ -189,6 +202,7 @@ impl World {
             clock,
             up: Link::default(),
             down: Link::default(),
+            other_networks: Vec::new(),
             behind: self.nodes.len(),
             events: Vec::new(),
             unread: Vec::new(),
@@ -201,11 +215,15 @@ impl World {
         self.nodes.len() - 1
     }
 
-    /// Starts a new run of the client's program, without a word from the old one.
+    /// Starts a new run of the client's program, without a word from the old one. It tries every
+    /// hub on network 0, unless its credential has addresses.
     pub fn boot(&mut self, node: usize) {
         self.kill(node);
-        let hubs = (0..self.hubs.len()).map(hub_address).collect();
         let Node { core, credential, clock, boot_id, .. } = &mut self.nodes[node];
+        let mut hubs = credential.hubs.clone();
+        if hubs.is_empty() {
+            hubs.extend((0..self.hubs.len()).map(|hub| hub_address(hub).to_string()));
+        }
         let started = Core::new(clock.read(self.now), credential, hubs, self.random.u64(..));
         core.insert(Box::new(started)).set_boot_id(&[*boot_id]);
         self.schedule_turn(node, self.now);
@@ -215,6 +233,7 @@ impl World {
         if let Some(core) = self.nodes[node].core.take() {
             self.departed += core.ledger();
             self.apps.handle_death(node, core.ledger());
+            self.sockets.set_open(node, Vec::new());
             self.readdress(node);
         }
     }
@@ -226,8 +245,8 @@ impl World {
             Ipv4Addr::from(0x7f01_0000 + (self.serial as u32 >> 12 & 0xffff)),
             4096 + (self.serial as u16 & 0xfff),
         ));
-        self.addresses.remove(&std::mem::replace(&mut self.nodes[node].address, address));
-        self.addresses.insert(address, node);
+        let old = std::mem::replace(&mut self.nodes[node].address, address);
+        self.sockets.readdress(node, old, address);
     }
 
     /// Changes both directions of a client's link.
@@ -268,6 +287,11 @@ impl World {
 
     /// Sends as `node`, over its link.
     pub fn send(&mut self, node: usize, hub: usize, datagram: &[u8]) {
+        self.send_from(node, (self.nodes[node].address, hub, 0), datagram);
+    }
+
+    fn send_from(&mut self, node: usize, way: (SocketAddr, usize, usize), datagram: &[u8]) {
+        let (from, hub, network) = way;
         assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
         self.nodes[node].tapped.iter_mut().for_each(|tapped| tapped.push(datagram.to_vec()));
         let crowded_out = self.nodes[node].crowded_out;
@@ -275,15 +299,9 @@ impl World {
             return;
         }
         let gateway = self.nodes[node].behind;
-        for arrival in self.nodes[gateway].up.carry(self.now, datagram.len(), &mut self.random) {
-            self.plan(
-                arrival,
-                Happening::ToHub {
-                    hub,
-                    from: self.nodes[node].address,
-                    datagram: datagram.to_vec(),
-                },
-            );
+        let [up, _] = self.nodes[gateway].links(network);
+        for arrival in up.carry(self.now, datagram.len(), &mut self.random) {
+            self.plan(arrival, Happening::ToHub { hub, from, datagram: datagram.to_vec() });
         }
     }
 
@@ -377,13 +395,13 @@ impl World {
                     hub.receive(self.now, from, datagram, &mut self.random);
                 }
             }
-            Happening::ToNode { hub, to, mut datagram } => match self.addresses.get(&to) {
-                Some(&node) if self.nodes[node].core.is_some() => {
+            Happening::ToNode { hub, to, mut datagram } => match self.sockets.binding(to) {
+                Some(Binding { node, network }) if self.nodes[node].core.is_some() => {
                     self.act(node, |core, now| {
-                        core.handle_datagram(now, hub_address(hub), &mut datagram)
+                        core.handle_datagram(now, hub_address_on(hub, network), &mut datagram)
                     });
                 }
-                Some(&node) => self.nodes[node].unread.push(datagram),
+                Some(Binding { node, .. }) => self.nodes[node].unread.push(datagram),
                 None => {}
             },
             Happening::Turn(node) if self.nodes[node].turn == at => self.run_node(node),
@@ -416,11 +434,10 @@ impl World {
         }
         for (to, datagram) in sent {
             assert!(datagram.len() <= MAX_DATAGRAM_BYTES, "a datagram is over the MTU");
-            let Some(&node) = self.addresses.get(&to) else { continue };
+            let Some(Binding { node, network }) = self.sockets.binding(to) else { continue };
             let gateway = self.nodes[node].behind;
-            for arrival in
-                self.nodes[gateway].down.carry(self.now, datagram.len(), &mut self.random)
-            {
+            let [_, down] = self.nodes[gateway].links(network);
+            for arrival in down.carry(self.now, datagram.len(), &mut self.random) {
                 self.plan(
                     arrival,
                     Happening::ToNode { hub: index, to, datagram: datagram.clone() },
@@ -449,16 +466,19 @@ impl World {
         } else {
             clock.when(core.deadline(), self.now).min(apps_turn)
         };
+        if let Some(wanted) = core.take_socket_changes() {
+            self.sockets.set_open(index, wanted);
+        }
         let mut sent = Vec::new();
         for transmit in core.outbox().transmits() {
-            sent.extend(
-                transmit.datagrams().map(|datagram| {
-                    (usize::from(transmit.path.remote.port() - 1), datagram.to_vec())
-                }),
-            );
+            sent.extend(transmit.datagrams().map(|it| (transmit.path.socket, it.to_vec())));
         }
         core.outbox().clear();
-        sent.into_iter().for_each(|(hub, datagram)| self.send(index, hub, &datagram));
+        for (socket, datagram) in sent {
+            if let Some(way) = self.sockets.way_out(index, socket, self.nodes[index].address.ip()) {
+                self.send_from(index, way, &datagram);
+            }
+        }
         self.schedule_turn(index, next);
     }
 }

@@ -30,7 +30,7 @@ impl Core {
     }
 
     pub fn set_hubs(&mut self, hubs: Vec<SocketAddr>) {
-        self.dialer.hubs = hubs;
+        self.dialer.paths.set_hubs(hubs.iter().map(ToString::to_string).collect());
     }
 
     /// `None` while there is no connection.

@@ -11,6 +11,7 @@ mod calls;
 mod connection;
 mod dialer;
 mod held_back;
+mod paths;
 mod prefetch;
 mod publications;
 mod reports;
@@ -20,8 +21,10 @@ mod unanswered;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 pub use connection::{CONNECTION, Handle};
+pub use paths::Target;
 pub use publications::PublicationStatus;
 pub use services::{Request, Ticket};
 
@@ -30,7 +33,7 @@ use super::types::Event;
 use crate::flow::{Item, Payload};
 use crate::identity::Credential;
 use crate::ledger::DropReason;
-use crate::net::{Outbox, Route};
+use crate::net::{Outbox, Route, SocketId};
 use crate::session::{Arrival, ConnectionState, Notice};
 use crate::time::Time;
 use crate::wire::control::{Control, RefusalCode};
@@ -39,6 +42,7 @@ use crate::wire::hello::Farewell;
 use calls::Calls;
 use connection::Connection;
 use dialer::{Dialer, Reply};
+use paths::{Move, Search};
 use publications::Publications;
 use services::Services;
 use subscriptions::{OfferedIn, Subscriptions};
@@ -59,7 +63,8 @@ pub struct Core {
 
 impl Core {
     /// `seed` must differ between clients: it sets them apart at the hub, and spreads their retries.
-    pub fn new(now: Time, credential: &Credential, hubs: Vec<SocketAddr>, seed: u64) -> Core {
+    pub fn new(now: Time, credential: &Credential, hubs: Vec<impl ToString>, seed: u64) -> Core {
+        let hubs = hubs.iter().map(ToString::to_string).collect();
         Core {
             connection: Connection::default(),
             dialer: Box::new(Dialer::new(now, credential, hubs, seed)),
@@ -78,7 +83,8 @@ impl Core {
         let header = match Header::parse(datagram) {
             Some((Kind::Sealed, &header)) => header,
             Some((kind, header)) => {
-                let reply = self.dialer.handle_reply(now, kind, header, datagram, endpoint);
+                let (reply, session) = ((kind, header, &*datagram), session.as_deref());
+                let reply = self.dialer.handle_reply(now, from, reply, session, endpoint);
                 return self.handle_dial_reply(now, reply);
             }
             None => return endpoint.ledger.count(DropReason::MalformedDatagram),
@@ -86,7 +92,7 @@ impl Core {
         let Some(session) = session.as_mut().filter(|it| it.id() == header.connection()) else {
             return endpoint.ledger.count(DropReason::UnknownConnection);
         };
-        let mut opened = match session.open(now, Route::Udp(from.into()), &header, datagram) {
+        let mut opened = match session.open(now, session.route(), &header, datagram) {
             Ok(opened) => opened,
             Err(reason) => return endpoint.ledger.count(reason),
         };
@@ -144,10 +150,11 @@ impl Core {
                 break;
             }
         }
-        if now >= self.dialer.deadline() {
-            let previous = self.connection.session.as_ref().map(|session| session.id());
+        let search = self.search(now);
+        if search != self.dialer.paths.search() || now >= self.dialer.paths.deadline() {
+            let Connection { session, endpoint, .. } = &mut self.connection;
             if let Err(error) =
-                self.dialer.dial(now, previous, &mut self.connection.endpoint.outbox)
+                self.dialer.dial(now, search, session.as_deref(), &mut endpoint.outbox)
             {
                 self.fail(now, error);
             }
@@ -161,12 +168,42 @@ impl Core {
 
     pub fn deadline(&self) -> Time {
         let waiting = self.subscriptions.feeds.deadline().min(self.calls.deadline());
-        self.connection.deadline().min(self.dialer.deadline()).min(waiting)
+        self.connection.deadline().min(self.dialer.paths.deadline()).min(waiting)
     }
 
     /// The datagrams to send. The driver clears it once they have gone.
     pub fn outbox(&mut self) -> &mut Outbox {
         &mut self.connection.endpoint.outbox
+    }
+
+    /// All the sockets that should be open, if that has changed. Each datagram's path names one.
+    /// A driver with a single path may ignore this, and send everything by one socket.
+    #[inline]
+    pub fn take_socket_changes(&mut self) -> Option<Vec<(SocketId, Target)>> {
+        self.dialer.paths.take_socket_changes()
+    }
+
+    /// This machine has refused to send on a socket, which may yet work.
+    pub fn handle_send_failure(&mut self, socket: SocketId, cause: &str) {
+        self.dialer.paths.handle_send_failure(socket, cause);
+    }
+
+    /// A socket could not be opened, or will never work again.
+    pub fn handle_socket_failure(&mut self, now: Time, socket: SocketId, cause: &str) {
+        self.dialer.paths.handle_socket_failure(now, socket, cause);
+    }
+
+    /// A hub's name that the driver should look up, without waiting for any other.
+    #[inline]
+    pub fn poll_lookup(&mut self) -> Option<Arc<str>> {
+        self.dialer.paths.poll_lookup()
+    }
+
+    pub fn handle_lookup(&mut self, now: Time, name: &str, found: Result<Vec<SocketAddr>, String>) {
+        self.dialer.paths.handle_lookup(now, name, found);
+        if !self.is_connected() {
+            self.connection.changes.insert(CONNECTION);
+        }
     }
 
     /// The receive buffer of the client's socket, as the kernel reports it.
@@ -176,12 +213,23 @@ impl Core {
 
     /// Says farewell at once. To lose nothing, close the publications and wait for them first.
     pub fn close(&mut self, now: Time) {
-        self.dialer.stop();
+        self.dialer.paths.begin(now, Search::Nothing);
         self.connection.failure.get_or_insert(Error::Closed);
         self.connection.changes.insert(CONNECTION);
         match &mut self.connection.session {
             Some(session) if session.is_connected() => session.close(now, Farewell::Done),
             _ => self.fail(now, Error::Closed),
+        }
+    }
+
+    /// A silent path is noticed in time, since each heartbeat that is repeated brings a flush.
+    #[inline]
+    fn search(&self, now: Time) -> Search {
+        match self.connection.session.as_ref().filter(|session| session.is_connected()) {
+            _ if self.connection.failure.is_some() => Search::Nothing,
+            None => Search::AnyHub,
+            Some(it) if it.is_silent(now) || self.dialer.paths.has_failed() => Search::OtherPath,
+            Some(_) => Search::BetterPath,
         }
     }
 
@@ -265,11 +313,8 @@ impl Core {
             _ => return,
         };
         if state == ConnectionState::Connected {
-            self.dialer.handle_connected();
             self.calls.send_waiting(now, &mut self.connection);
         } else {
-            // The hub may have restarted, and then only a new handshake can reach it.
-            self.dialer.start(now);
             self.subscriptions.pause_commands(&mut self.connection);
         }
         self.emit(event);
@@ -277,10 +322,13 @@ impl Core {
 
     fn handle_dial_reply(&mut self, now: Time, reply: Option<Reply>) {
         match reply {
+            _ if self.connection.failure.is_some() => {}
+            None if self.is_connected() => {}
             None => _ = self.connection.changes.insert(CONNECTION),
             Some(Reply::Refused(refusal)) => self.emit(Event::Refused(refusal)),
-            Some(Reply::Welcome { session, takes_reports }) => {
+            Some(Reply::Welcome { session, takes_reports, path }) => {
                 self.lose_session(now, Farewell::Replaced);
+                self.dialer.handle_connected(now, path);
                 let connection = &mut self.connection;
                 connection.reports.handle_connected(takes_reports);
                 connection.session = Some(session);
@@ -288,6 +336,16 @@ impl Core {
                 self.publications.restore(now, connection);
                 self.services.restore(now, connection);
                 self.observe_state(now);
+            }
+            Some(Reply::Move(Move { route, is_new_link }, round_trip)) => {
+                let Connection { session, endpoint, .. } = &mut self.connection;
+                let session = session.as_mut().expect("only a connection can move");
+                session.move_to(now, route, round_trip, is_new_link, endpoint);
+                if let Some(link) =
+                    session.report().filter(|_| is_new_link && session.is_connected())
+                {
+                    self.emit(Event::Connected(link.path.remote));
+                }
             }
             Some(Reply::Revoked(refusal)) => self.fail(now, refusal.into()),
         }
@@ -304,6 +362,7 @@ impl Core {
         self.calls.handle_disconnect(connection);
         self.services.handle_disconnect();
         connection.end_session(now);
+        self.dialer.paths.handle_disconnected(now);
         self.last_state = None;
         self.emit(Event::Disconnected(farewell));
         if let Some(failure) = self.connection.failure.clone() {
@@ -311,14 +370,12 @@ impl Core {
         } else if farewell == Farewell::Revoked {
             let message = "this credential was revoked; make a new one with `flowhub enroll`";
             self.fail(now, Error::refused(RefusalCode::Revoked, message));
-        } else {
-            self.dialer.start(now);
         }
     }
 
     fn fail(&mut self, now: Time, error: Error) {
         let error = self.connection.failure.get_or_insert(error).clone();
-        self.dialer.stop();
+        self.dialer.paths.begin(now, Search::Nothing);
         self.lose_session(now, Farewell::Done);
         self.publications.fail(&error, &mut self.connection);
         self.connection.changes.insert(CONNECTION);

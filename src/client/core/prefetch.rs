@@ -10,7 +10,7 @@ impl Core {
     #[inline]
     pub fn prefetch_connection(&self, handle: Handle, prefetch: impl Fn(*const u8) + Copy) {
         self.connection.session.iter().for_each(|session| session.prefetch_sending(prefetch));
-        self.dialer.prefetch(prefetch);
+        self.dialer.paths.prefetch(prefetch);
         prefetch_value(self.publications.get(handle), prefetch);
     }
 

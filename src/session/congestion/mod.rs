@@ -191,9 +191,9 @@ impl Congestion {
     }
 
     /// Nothing learnt on the old path holds for a new one.
-    pub fn handle_new_path(&mut self, now: Time) {
+    pub fn handle_new_path(&mut self, now: Time, round_trip: Duration) {
         let Congestion { in_flight, sent_bytes, receiver_room, .. } = *self;
-        let new = Congestion::new(now, self.round_trip.smoothed());
+        let new = Congestion::new(now, round_trip);
         *self = Congestion { in_flight, sent_bytes, receiver_room, ..new };
     }
 

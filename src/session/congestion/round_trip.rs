@@ -32,10 +32,6 @@ impl RoundTrip {
         self.latest
     }
 
-    pub fn smoothed(&self) -> Duration {
-        self.smoothed
-    }
-
     /// How long an overtaken datagram gets before it counts as lost.
     pub fn loss_delay(&self) -> Duration {
         self.latest + (self.latest / 16 + self.variation * 2).clamp(TIMER_SLACK, MOST_REORDERING)

@@ -144,8 +144,11 @@ impl Admission {
             return None;
         }
         let hello = &pending.responder.hello;
+        let is_enrolled = enrollment.as_ref().is_some_and(|it| !it.revoked);
         let answer = match self.screen(hello, enrollment, peers, quotas) {
-            Ok(_) if is_still_connected(&pending, peers) => Answer::StillConnected {},
+            // Neither needs room for a connection, so a full hub's clients can still move.
+            _ if is_enrolled && is_still_connected(&pending, peers) => Answer::StillConnected {},
+            _ if is_enrolled && hello.probe => Answer::NotConnected {},
             Ok((enrollment, cipher)) => {
                 let home = quotas.home_shard((&hello.name, enrollment.role));
                 let key =

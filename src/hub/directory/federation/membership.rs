@@ -142,6 +142,7 @@ impl Membership {
                 name: route(self.node, to),
                 instance: invitation,
                 previous: None,
+                probe: false,
                 software: String::new(),
             };
             let initiator = Initiator::new(&self.secret, &self.secret.public(), 0, &hello)?;
