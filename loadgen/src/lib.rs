@@ -10,6 +10,7 @@ pub mod emulator;
 pub mod floor;
 pub mod links;
 pub mod load;
+pub mod matrix;
 pub mod numbers;
 pub mod plan;
 pub mod report;

@@ -29,6 +29,8 @@ pub struct Plan {
 pub struct Kind {
     pub name: String,
     pub qos: Qos,
+    /// The mean, for a recording.
+    pub bytes: u32,
 }
 
 /// One connection, with a socket of its own.

@@ -9,17 +9,18 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flowhub::admin::{Access, Listen, Settings};
 use flowhub::flow::name::Pattern;
 use flowhub::registry::StateDir;
-use flowhub_loadgen::floor;
+use flowhub_loadgen::floor::format as floor;
 use flowhub_loadgen::load::stamp::{STAMP_BYTES, Stamp};
 use flowhub_loadgen::plan::Plan;
 use flowhub_loadgen::scenario::values::{Count, Percent, Rate, Size, Span};
 use flowhub_loadgen::scenario::{self, PROFILES, Scenario};
-use flowhub_loadgen::target::peer::{Frame, Mqtt, Nats, Protocol};
+use flowhub_loadgen::target::peer::{Frame, Mqtt, Nats, Protocol, Redis};
 use tempfile::NamedTempFile;
 
 use crate::input::with_extremes;
 
-const PARSERS: [fn(&[u8]); 7] = [scenario_file, values, nats, mqtt, datagram, http, recording];
+const PARSERS: [fn(&[u8]); 8] =
+    [scenario_file, values, nats, mqtt, datagram, http, recording, redis];
 
 /// A plan at its limits takes seconds, so fleets are cut to this before they expand.
 const MOST_ROBOTS: usize = 5;
@@ -109,6 +110,10 @@ fn mqtt(bytes: &[u8]) {
     replies(&Mqtt, bytes);
 }
 
+fn redis(bytes: &[u8]) {
+    replies(&Redis, bytes);
+}
+
 /// However TCP cuts the stream, a frame is the same, and none comes before its last byte.
 fn replies(protocol: &impl Protocol, mut input: &[u8]) {
     while let Ok(Some((frame, length))) = protocol.parse(input) {
@@ -125,9 +130,9 @@ fn replies(protocol: &impl Protocol, mut input: &[u8]) {
 
 fn datagram(bytes: &[u8]) {
     let mut again = Vec::new();
-    for payload in floor::payloads(bytes).take_while(|it| it.len() <= floor::MAX_PAYLOAD_BYTES) {
-        stamped(payload);
-        floor::push_frame(&mut again, payload);
+    for frame in floor::frames(bytes) {
+        stamped(frame.payload);
+        frame.write(&mut again);
     }
     assert!(bytes.starts_with(&again));
 }
@@ -175,6 +180,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     texts.push(
         "\x02INFO {}\r\nPING\r\nMSG a.b 1 16\r\n0123456789abcdef\r\nPONG\r\n-ERR 'x'\r\n".into(),
     );
+    texts.push("\x07%1\r\n$1\r\na\r\n+PONG\r\n>2\r\n$7\r\nmessage\r\n$2\r\nhi\r\n-ERR\r\n".into());
     let hosts = ["localhost:6472", "127.0.0.1", "[::1]:80", "[::ffff:127.0.0.1]", OWN_HOST];
     texts.extend(hosts.map(|host| format!("\x05{host}")));
     texts.push(format!("\x05Bearer {TOKEN}"));
@@ -185,7 +191,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut frames = vec![4];
     for payload in [&[7; STAMP_BYTES][..], &[0xff; 200], &[]] {
         seeds.push([greeting, &Mqtt.header("/a/b", payload.len())[..], payload].concat());
-        floor::push_frame(&mut frames, payload);
+        floor::Frame { parts: 0, payload }.write(&mut frames);
     }
     seeds.push(frames);
     for topics in [["/amr/pose", "/amr/cmd_vel"], ["/a b/é", "/a b/*"], ["scan", "/scan"]] {

@@ -3,11 +3,11 @@
 use serde::Serialize;
 
 use super::Capacity;
+use crate::emulator::IP_AND_UDP_HEADER_BYTES;
 use crate::report::{Run, Server};
 
 /// A shard is planned to be this busy, which leaves room for bursts and reconnections.
 const PLANNED_LOAD: f64 = 0.7;
-const IP_AND_UDP_HEADER_BYTES: f64 = 28.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Sizing {
@@ -53,7 +53,7 @@ impl Sizing {
         let (cpu_cores, network) = (hub.cpu_cores * scale, run.network);
         let packets_in = scale * network.packets_in_per_second;
         let packets_out = scale * network.packets_out_per_second;
-        let on_wire = |bytes, packets| scale * bytes + packets * IP_AND_UDP_HEADER_BYTES;
+        let on_wire = |bytes, packets| scale * bytes + packets * IP_AND_UDP_HEADER_BYTES as f64;
         Some(Sizing {
             robots,
             extrapolated: robots != measured_robots,

@@ -6,14 +6,16 @@ use anyhow::ensure;
 use clap::ValueEnum;
 use flowhub::cli::Globals;
 
+use super::matrix;
 use super::output::{Output, verdict};
 use super::setup::{Bench, Workload};
 use crate::capacity::Search;
-use crate::compare::{Comparison, Measure, Server, bars, show};
+use crate::compare::{Comparison, Measure, Server, show};
 use crate::report::Run;
 use crate::scenario::values::Rate;
 use crate::target::hub::HubOptions;
 
+const MATRIX: &str = "matrix";
 const ALL: &str = "all";
 const STANDARD: [&str; 4] = ["fleet", "stream", "fanout", "command"];
 /// The rate of the standard search's robots.
@@ -21,19 +23,19 @@ const STANDARD_RATE: Rate = Rate::Hertz(50.0);
 
 #[derive(clap::Args)]
 #[command(mut_arg("profile", |profile| {
-    profile.default_value(ALL).help("A profile, a scenario file, or all: fleet, stream, fanout and command")
+    profile.default_value(ALL).help("A profile, a scenario file, all (fleet, stream, fanout and command), or matrix (every shape, against its target)")
 }))]
 pub struct Args {
     #[command(flatten)]
-    workload: Workload,
+    pub(super) workload: Workload,
 
-    /// What to run beside flowhub [default: all that are installed]
+    /// What to run beside flowhub [default: the floor, and the installed peers without TLS; for matrix, each row's own]
     #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',')]
-    against: Vec<Server>,
+    pub(super) against: Vec<Server>,
 
     /// How many times each server runs each workload; 0 leaves only --capacity
     #[arg(long, value_name = "N", default_value_t = 3)]
-    repeats: u8,
+    pub(super) repeats: u8,
 
     /// Also find each server's capacity: for the workload, or with `all` for fleet at 50 Hz
     #[arg(long)]
@@ -41,16 +43,19 @@ pub struct Args {
 
     /// Exit with 3 unless flowhub does this many times better than the best peer in every headline
     #[arg(long, value_name = "TIMES")]
-    min_lead: Option<f64>,
+    pub(super) min_lead: Option<f64>,
 
     #[command(flatten)]
-    output: Output,
+    pub(super) output: Output,
+
+    #[command(flatten)]
+    pub(super) matrix: matrix::Args,
 
     #[command(flatten)]
     search: Search,
 
     #[command(flatten)]
-    hub: HubOptions,
+    pub(super) hub: HubOptions,
 }
 
 pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
@@ -61,6 +66,11 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         args.capacity || max_loss.is_none() && max_p99.is_none() && max_robots.is_none(),
         "--max-loss, --max-p99 and --max-robots are for the search; add --capacity"
     );
+    if args.workload.profile == MATRIX {
+        ensure!(!args.capacity, "the matrix has its own rows; leave out --capacity");
+        return matrix::run(globals, args);
+    }
+    ensure!(args.matrix.is_empty(), "--rows, --list and --check are for `compare matrix`");
     let (workloads, searched) = args.workloads();
     let scenarios = workloads.iter().map(Workload::scenario).collect::<anyhow::Result<Vec<_>>>()?;
     let searched = args.capacity.then(|| args.search.scenario(&searched)).transpose()?;
@@ -69,12 +79,17 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
 
     let mut comparison = Comparison::default();
     let is_wanted = |server: &Server| {
-        *server == Server::Flowhub || args.against.is_empty() || args.against.contains(server)
+        let is_usual = *server == Server::Floor || server.is_plain_peer();
+        *server == Server::Flowhub
+            || args.against.contains(server)
+            || args.against.is_empty() && is_usual
     };
     let servers =
         comparison.find(Server::value_variants().iter().copied().filter(is_wanted).collect());
     for scenario in scenarios.iter().filter(|_| args.repeats > 0) {
-        comparison.repeat(&bench, scenario, &servers, args.repeats.into())?;
+        let contest =
+            comparison.repeat(&bench, scenario, &servers, args.repeats.into(), |_, _| true)?;
+        comparison.workloads.push(contest);
     }
     if let Some(scenario) = &searched {
         comparison.search(&bench, scenario, &servers, &args.search)?;
@@ -85,7 +100,8 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     let (lines, page, runs) =
         (show::lines(comparison), show::page(comparison), plotted(comparison));
     args.output.deliver(&document, &lines, page, &Vec::from_iter(&runs))?;
-    bars::svg(comparison).map_or(Ok(()), |svg| args.output.add_file("leads.svg", &svg))?;
+    show::chart_of_leads(comparison)
+        .map_or(Ok(()), |svg| args.output.add_file("leads.svg", &svg))?;
     ensure!(comparison.failed.is_empty(), "not every run finished: {}", comparison.failed[0]);
     Ok(verdict(&args.min_lead.map_or(Vec::new(), |least| missed(comparison, least))))
 }

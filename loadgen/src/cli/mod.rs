@@ -1,8 +1,10 @@
 //! The `flowhub-loadgen` command: one file a subcommand.
 
 mod capacity;
+mod chart;
 mod compare;
 mod links;
+mod matrix;
 pub mod output;
 mod run;
 pub mod setup;
@@ -13,6 +15,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use flowhub::cli::{Globals, terminal};
 
+use crate::floor::{self, format::Format};
 use crate::scenario::{self, PROFILES};
 use crate::target::hub::{self, HubOptions};
 use crate::target::r2r::{NodeOptions, relay};
@@ -33,8 +36,10 @@ enum Command {
     Run(run::Args),
     /// Find the most robots that meet a goal for loss and latency, and size a hub for a fleet
     Capacity(capacity::Args),
-    /// Run the same workloads against flowhub, the floor, NATS, Mosquitto and Zenoh
+    /// Run the same workloads against flowhub, the floor, NATS, Mosquitto, Redis and Zenoh
     Compare(compare::Args),
+    /// Draw the JSON of `compare matrix` as an SVG chart or a Markdown table
+    Chart(chart::Args),
     /// Measure goodput and delay over slow, long and lossy links, each against its target
     Links(links::Args),
     /// List the profiles, or print one as a scenario file to edit
@@ -44,7 +49,14 @@ enum Command {
     #[command(hide = true)]
     ServeMember(crate::target::hubs::Member),
     #[command(hide = true)]
-    ServeFloor(HubOptions),
+    TryNamespaces,
+    #[command(hide = true)]
+    ServeFloor {
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        options: HubOptions,
+    },
     #[command(hide = true)]
     ServeR2r(NodeOptions),
     #[command(hide = true)]
@@ -61,6 +73,8 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&globals, &args),
         Command::Capacity(args) => capacity::run(&globals, &args),
         Command::Compare(args) => compare::run(&globals, &args),
+        Command::Chart(args) => chart::run(&args).map(done),
+        Command::TryNamespaces => crate::emulator::enter_user_namespace().map(done),
         Command::Links(args) => links::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
         Command::ServeMember(member) => member.serve().map(done),
@@ -69,7 +83,9 @@ pub fn main() -> ExitCode {
         Command::ServeR2rRelay(options) => relay::serve(&options).map(done),
         #[cfg(feature = "zenoh")]
         Command::ServeZenoh(router) => crate::target::peer::zenoh::serve(router).map(done),
-        Command::ServeFloor(options) => options.open_relay().and_then(crate::floor::run).map(done),
+        Command::ServeFloor { format, options } => {
+            options.open_relay().and_then(|io| floor::run(io, format)).map(done)
+        }
     };
     terminal::exit_code(result)
 }

@@ -17,7 +17,7 @@ const MISSED: u8 = 3;
 pub struct Output {
     /// Print one JSON object
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 
     /// Also write report.html, report.json and .hgrm files into this directory
     #[arg(long, value_name = "DIR")]

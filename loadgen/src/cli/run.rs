@@ -101,7 +101,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     let (mut other_runs, floor) = if scenario.r2r.is_empty() {
         let run = bench.measure(&scenario, &*args.hubs(&bench)?)?;
         let floor = args.floor.then(|| {
-            bench.measure(&scenario, &FloorTarget::start(&bench.hub, &bench.placement.server_cpus)?)
+            bench.measure(&scenario, &FloorTarget::start(&bench.hub, &bench.placement, false)?)
         });
         (vec![run], floor.transpose()?)
     } else {

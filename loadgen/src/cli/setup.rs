@@ -55,12 +55,13 @@ pub struct Workload {
     #[arg(long, value_name = "SPEC")]
     pub link: Option<Spec>,
 
-    /// Decides phases, churn and link loss
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub seed: u64,
+    /// Decides phases, churn and link loss [default: 1]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
 }
 
 /// What stays the same over all the runs of one command.
+#[derive(Clone)]
 pub struct Bench {
     pub placement: Placement,
     pub seed: u64,
@@ -101,19 +102,26 @@ impl Bench {
         }
         let credential = is_remote.then(|| globals.credential()).transpose()?;
         let threads = workload.threads.map(|count| count.0);
-        let mut placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
+        let placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
         let (shards, cpus) = (hub.shards.0, placement.server_cpus.len());
         if !is_remote && shards > cpus {
             terminal::note(format_args!("note: {shards} shards share the hub's CPUs: {cpus}"));
         }
         flowhub::engine::cpu::confine(&placement.load_cpus)?;
-        if let Some(spec) = workload.link {
-            enter_user_namespace()?;
-            let link = Emulator::start(spec, workload.seed)?;
-            link.near.enter()?;
-            placement.link = Some(Arc::new(link));
-        }
-        Ok(Bench { placement, seed: workload.seed, hub: hub.clone(), credential })
+        let seed = workload.seed.unwrap_or(1);
+        let bench = Bench { placement, seed, hub: hub.clone(), credential };
+        let Some(spec) = workload.link else { return Ok(bench) };
+        enter_user_namespace()?;
+        bench.behind(spec)
+    }
+
+    /// Moves the calling thread to the near end of a fresh link. The process must have called
+    /// [`enter_user_namespace`].
+    pub fn behind(&self, spec: Spec) -> anyhow::Result<Bench> {
+        let link = Emulator::start(spec, self.seed)?;
+        link.near.enter()?;
+        let placement = Placement { link: Some(Arc::new(link)), ..self.placement.clone() };
+        Ok(Bench { placement, ..self.clone() })
     }
 
     /// A fresh hub, unless one was named.

@@ -1,15 +1,15 @@
 //! The figures that are compared, their spread over repeats, and ratios between servers.
 
 use flowhub::Class;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Server;
-use crate::numbers::{count, digits, megabytes, percent, time};
+use crate::numbers::{count, digits, megabits, megabytes, percent, time};
 use crate::plan::Plan;
 use crate::report::Run;
 
 /// The names are the JSON's, so they carry the units.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
     CpuNsPerDelivery,
@@ -18,6 +18,10 @@ pub enum Measure {
     P99Us,
     LossPercent,
     ResidentBytes,
+    DeliveredBytesPerSecond,
+    CommandP50Us,
+    CommandP99Us,
+    CpuCores,
     Robots,
 }
 
@@ -29,7 +33,7 @@ pub struct Spread {
 }
 
 /// One server's figure.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Score {
     pub server: Server,
     pub value: f64,
@@ -39,7 +43,7 @@ pub struct Score {
     pub held_back: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Ratio {
     pub measure: Measure,
     pub flowhub: Score,
@@ -49,27 +53,36 @@ pub struct Ratio {
 }
 
 impl Measure {
-    pub const OF_A_RUN: [Measure; 6] = [
+    pub const OF_A_RUN: [Measure; 10] = [
         Measure::CpuNsPerDelivery,
         Measure::DeliveredPerSecond,
         Measure::P50Us,
         Measure::P99Us,
         Measure::LossPercent,
         Measure::ResidentBytes,
+        Measure::DeliveredBytesPerSecond,
+        Measure::CommandP50Us,
+        Measure::CommandP99Us,
+        Measure::CpuCores,
     ];
 
     /// What a workload is about.
-    pub fn headline(plan: &Plan) -> Measure {
-        if plan.saturates() {
+    pub fn headline(plan: &Plan, has_link: bool) -> Measure {
+        if plan.saturates() && has_link {
+            Measure::DeliveredBytesPerSecond
+        } else if plan.saturates() {
             Measure::DeliveredPerSecond
         } else if plan.kinds.iter().all(|kind| kind.qos.class == Class::Command) {
             Measure::P50Us
+        } else if has_link && plan.kinds.iter().any(|kind| kind.qos.class == Class::Command) {
+            Measure::CommandP99Us
         } else {
             Measure::CpuNsPerDelivery
         }
     }
 
     pub fn of(self, run: &Run) -> Option<f64> {
+        let commands = || run.classes.iter().find(|class| class.qos == Class::Command);
         match self {
             Measure::CpuNsPerDelivery => run.hub_cpu_ns_per_delivery,
             Measure::DeliveredPerSecond => Some(run.delivered_per_second),
@@ -77,6 +90,10 @@ impl Measure {
             Measure::P99Us => run.total.latency_us.p99,
             Measure::LossPercent => Some(run.total.loss_percent),
             Measure::ResidentBytes => run.hub.map(|hub| hub.resident_bytes as f64),
+            Measure::DeliveredBytesPerSecond => Some(run.delivered_bytes_per_second),
+            Measure::CommandP50Us => commands()?.figures.latency_us.p50,
+            Measure::CommandP99Us => commands()?.figures.latency_us.p99,
+            Measure::CpuCores => run.hub.map(|hub| hub.cpu_cores),
             Measure::Robots => None,
         }
     }
@@ -89,6 +106,10 @@ impl Measure {
             Measure::P99Us => "p99",
             Measure::LossPercent => "Loss",
             Measure::ResidentBytes => "Memory",
+            Measure::DeliveredBytesPerSecond => "Goodput",
+            Measure::CommandP50Us => "Command p50",
+            Measure::CommandP99Us => "Command p99",
+            Measure::CpuCores => "CPU",
             Measure::Robots => "Robots",
         }
     }
@@ -97,23 +118,35 @@ impl Measure {
         match self {
             Measure::CpuNsPerDelivery => time(value / 1e3),
             Measure::DeliveredPerSecond | Measure::Robots => count(value),
-            Measure::P50Us | Measure::P99Us => time(value),
+            Measure::P50Us | Measure::P99Us | Measure::CommandP50Us | Measure::CommandP99Us => {
+                time(value)
+            }
             Measure::LossPercent => percent(value),
             Measure::ResidentBytes => megabytes(value),
+            Measure::DeliveredBytesPerSecond => megabits(value),
+            Measure::CpuCores => percent(100.0 * value),
         }
     }
 
     pub fn more_is_better(self) -> bool {
-        matches!(self, Measure::DeliveredPerSecond | Measure::Robots)
+        matches!(
+            self,
+            Measure::DeliveredPerSecond | Measure::DeliveredBytesPerSecond | Measure::Robots
+        )
+    }
+
+    /// How many times better `ours` is.
+    pub fn lead(self, ours: f64, theirs: f64) -> f64 {
+        if self.more_is_better() { ours / theirs } else { theirs / ours }
     }
 
     /// flowhub against the best of the servers that `is_rival` picks.
     pub fn ratio(self, scores: &[Score], is_rival: impl Fn(Server) -> bool) -> Option<Ratio> {
-        let merit = |it: &Score| if self.more_is_better() { it.value } else { it.value.recip() };
+        let merit = |score: &Score| self.lead(score.value, 1.0);
         let flowhub = *scores.iter().find(|score| score.server == Server::Flowhub)?;
         let rivals = scores.iter().filter(|score| is_rival(score.server));
         let other = *rivals.max_by(|first, second| merit(first).total_cmp(&merit(second)))?;
-        let lead = merit(&flowhub) / merit(&other);
+        let lead = self.lead(flowhub.value, other.value);
         lead.is_finite().then_some(Ratio { measure: self, flowhub, other, lead })
     }
 }
@@ -130,7 +163,8 @@ impl Score {
     }
 
     pub fn write_with_loss(self, measure: Measure) -> String {
-        let loss = self.loss_percent.map(|loss| format!(" ({} lost)", percent(loss)));
+        let loss = self.loss_percent.filter(|&loss| loss > 0.0);
+        let loss = loss.map(|loss| format!(" ({} lost)", percent(loss)));
         self.write(measure) + &loss.unwrap_or_default()
     }
 }

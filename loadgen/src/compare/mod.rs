@@ -31,6 +31,8 @@ pub struct Comparison {
 pub struct Contest<T> {
     pub name: String,
     pub scenario: Scenario,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<String>,
     pub headline: Measure,
     pub against_best_peer: Vec<Ratio>,
     pub against_floor: Vec<Ratio>,
@@ -70,28 +72,35 @@ impl Comparison {
         servers
     }
 
-    /// Each round runs every server once and starts one further on, so drift favours none.
+    /// Each round runs every server once and starts one further on, so drift favours none. After
+    /// the first, it runs only those that `goes_on` picks from the results so far.
     pub fn repeat(
         &mut self,
         bench: &Bench,
         scenario: &Scenario,
         servers: &[Server],
         rounds: usize,
-    ) -> anyhow::Result<()> {
+        goes_on: impl Fn(&Contest<Repeats>, Server) -> bool,
+    ) -> anyhow::Result<Contest<Repeats>> {
         let (name, plan) = (&scenario.name, scenario.plan("", bench.seed)?);
         let servers = self.able(bench, name, &plan, servers);
-        let mut runs = BTreeMap::<Server, Vec<Run>>::new();
+        let headline = Measure::headline(&plan, bench.placement.link.is_some());
+        let contest = |runs: BTreeMap<Server, Vec<Run>>| {
+            let servers = runs.into_iter().map(|(server, runs)| (server, Repeats::new(runs)));
+            Contest::new(name, bench, scenario, headline, servers)
+        };
+        let mut runs = BTreeMap::new();
         for round in 0..rounds {
-            for &server in servers.iter().cycle().skip(round).take(servers.len()) {
+            let so_far = contest(runs.clone());
+            let turns = servers.iter().cycle().skip(round).take(servers.len());
+            for &server in turns.filter(|&&server| round == 0 || goes_on(&so_far, server)) {
                 let run = server.start(bench).and_then(|target| bench.measure(scenario, &*target));
                 if let Some(run) = keep(&mut self.failed, server, Some(name), run) {
                     runs.entry(server).or_default().push(run);
                 }
             }
         }
-        let servers = runs.into_iter().map(|(server, runs)| (server, Repeats::new(runs)));
-        self.workloads.push(Contest::new(name, scenario, Measure::headline(&plan), servers));
-        Ok(())
+        Ok(contest(runs))
     }
 
     pub fn search(
@@ -107,7 +116,7 @@ impl Comparison {
             let found = capacity::search(bench, scenario, search, &|| server.start(bench));
             Some((server, keep(&mut self.failed, server, Some(name), found)?))
         });
-        self.capacity = Some(Contest::new(name, scenario, Measure::Robots, found));
+        self.capacity = Some(Contest::new(name, bench, scenario, Measure::Robots, found));
         Ok(())
     }
 
@@ -150,6 +159,7 @@ fn keep<T>(
 impl<T: Entry> Contest<T> {
     fn new(
         name: &str,
+        bench: &Bench,
         scenario: &Scenario,
         headline: Measure,
         servers: impl Iterator<Item = (Server, T)>,
@@ -157,6 +167,7 @@ impl<T: Entry> Contest<T> {
         let mut contest = Contest {
             name: name.into(),
             scenario: scenario.clone(),
+            link: bench.placement.link.as_ref().map(|link| link.spec.to_string()),
             headline,
             against_best_peer: Vec::new(),
             against_floor: Vec::new(),
@@ -172,12 +183,31 @@ impl<T: Entry> Contest<T> {
             measures.extend(others.iter().filter(|&&other| other != headline));
             measures.push(Measure::ResidentBytes);
         }
+        if headline == Measure::DeliveredBytesPerSecond {
+            measures.push(Measure::CommandP99Us);
+        }
         for measure in measures {
             let scores = contest.scores(measure);
             contest.against_best_peer.extend(measure.ratio(&scores, Server::is_peer));
             contest.against_floor.extend(measure.ratio(&scores, |it| it == Server::Floor));
         }
         contest
+    }
+
+    /// The measures of a run that its table shows.
+    fn columns(&self) -> Vec<Measure> {
+        use Measure::*;
+        let is_mixed = self.scores(CommandP99Us).iter().any(|commands| {
+            self.score(commands.server, P99Us).is_some_and(|all| all.value != commands.value)
+        });
+        let mut columns = vec![CpuNsPerDelivery, DeliveredPerSecond];
+        columns.extend([self.headline].into_iter().filter(|&it| it == DeliveredBytesPerSecond));
+        columns.extend([P50Us, P99Us]);
+        if is_mixed || self.headline == CommandP99Us {
+            columns.extend([CommandP50Us, CommandP99Us]);
+        }
+        columns.extend([LossPercent, CpuCores, ResidentBytes]);
+        columns
     }
 
     /// flowhub's lead over one server in the headline measure.
@@ -198,7 +228,7 @@ impl<T: Entry> Contest<T> {
         Some(Score { server, value, loss_percent, held_back })
     }
 
-    fn scores(&self, measure: Measure) -> Vec<Score> {
+    pub fn scores(&self, measure: Measure) -> Vec<Score> {
         self.servers.keys().filter_map(|&server| self.score(server, measure)).collect()
     }
 }

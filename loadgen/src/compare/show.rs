@@ -9,11 +9,11 @@ use crate::report::chart::{Axis, Chart, Mark, Series};
 use crate::report::html::{Page, percentile_chart};
 use crate::report::text::align;
 
-const KEY: &str = "A lead is how many times better flowhub did. It is marked ≥ if the load held \
+pub const KEY: &str = "A lead is how many times better flowhub did. It is marked ≥ if the load held \
                    flowhub back, ≤ if it held the other server back, and ~ if it held back both.";
 
 /// What the terminal and the page both say of one contest.
-struct Section {
+pub struct Section {
     title: String,
     rows: Vec<Vec<String>>,
     leads: Vec<(&'static str, String)>,
@@ -21,19 +21,9 @@ struct Section {
 }
 
 pub fn lines(comparison: &Comparison) -> Vec<String> {
-    let facts = |facts: &[(&str, String)]| {
-        Vec::from_iter(facts.iter().map(|(name, text)| format!("{name:<19}{text}")))
-    };
     let mut lines = facts(&descriptions(comparison));
     let sections = comparison.workloads.iter().map(workload);
-    for Section { title, rows, leads, notes } in
-        sections.chain(comparison.capacity.iter().map(capacity))
-    {
-        lines.extend([String::new(), title]);
-        lines.extend(align(&rows));
-        lines.extend(facts(&leads));
-        lines.extend(notes.iter().map(|note| format!("note: {note}")));
-    }
+    lines.extend(sections.chain(comparison.capacity.iter().map(capacity)).flat_map(Section::lines));
     lines.push(String::new());
     if let Some(rows) = headline_rows(comparison) {
         lines.extend(align(&rows));
@@ -46,17 +36,12 @@ pub fn lines(comparison: &Comparison) -> Vec<String> {
 pub fn page(comparison: &Comparison) -> Page {
     let mut page = Page::new("flowhub and its peers", KEY);
     absences(comparison).for_each(|absence| page.warning(&absence));
-    if let (Some(svg), Some(rows)) = (bars::svg(comparison), headline_rows(comparison)) {
+    if let (Some(svg), Some(rows)) = (chart_of_leads(comparison), headline_rows(comparison)) {
         page.picture(&svg);
         page.table(&rows);
     }
     page.facts(&descriptions(comparison));
-    for contest in &comparison.workloads {
-        let runs =
-            contest.servers.iter().map(|(it, repeats)| (it, repeats.typical(Measure::P99Us)));
-        let curves = percentile_chart(runs.map(|(server, run)| (server.name(), &run.total)));
-        workload(contest).show(&mut page, &[curves, chart(contest, contest.headline, "round")]);
-    }
+    comparison.workloads.iter().for_each(|contest| add_workload(&mut page, contest));
     if let Some(contest) = &comparison.capacity {
         let charts = [Measure::P99Us, Measure::LossPercent].map(|it| chart(contest, it, "robots"));
         capacity(contest).show(&mut page, &charts);
@@ -64,7 +49,33 @@ pub fn page(comparison: &Comparison) -> Page {
     page
 }
 
+pub fn add_workload(page: &mut Page, contest: &Contest<Repeats>) {
+    let runs = contest.servers.iter().map(|(it, repeats)| (it, repeats.typical(Measure::P99Us)));
+    let curves = percentile_chart(runs.map(|(server, run)| (server.name(), &run.total)));
+    workload(contest).show(page, &[curves, chart(contest, contest.headline, "round")]);
+}
+
+/// `None` if no peer ran.
+pub fn chart_of_leads(comparison: &Comparison) -> Option<String> {
+    let bars = comparison.headlines().into_iter().map(|(name, &ratio)| bars::Bar {
+        group: "",
+        label: format!("{name:.20}: {}", ratio.measure.title()),
+        ratio,
+        with_tls: None,
+    });
+    bars::svg(&Vec::from_iter(bars))
+}
+
+pub fn facts(facts: &[(&str, String)]) -> Vec<String> {
+    facts.iter().map(|(name, text)| format!("{name:<19}{text}")).collect()
+}
+
 impl Section {
+    pub fn lines(self) -> Vec<String> {
+        let notes = self.notes.iter().map(|note| format!("note: {note}")).collect();
+        [vec![String::new(), self.title], align(&self.rows), facts(&self.leads), notes].concat()
+    }
+
     fn show(&self, page: &mut Page, charts: &[Chart]) {
         page.heading(&self.title);
         page.table(&self.rows);
@@ -74,8 +85,8 @@ impl Section {
     }
 }
 
-fn workload(contest: &Contest<Repeats>) -> Section {
-    let rows = table(contest, &Measure::OF_A_RUN, "Range", |repeats| {
+pub fn workload(contest: &Contest<Repeats>) -> Section {
+    let rows = table(contest, &contest.columns(), "Range", |repeats| {
         let write = |value| contest.headline.write(value);
         let spread = repeats.figures.get(&contest.headline);
         spread.map_or("-".into(), |it| format!("{} to {}", write(it.min), write(it.max)))
@@ -170,7 +181,7 @@ fn headline_rows(comparison: &Comparison) -> Option<Vec<Vec<String>>> {
     (rows.len() > 1).then_some(rows)
 }
 
-fn descriptions(comparison: &Comparison) -> Vec<(&'static str, String)> {
+pub fn descriptions(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let repeated = comparison.workloads.iter().flat_map(|contest| &contest.servers);
     let repeated = repeated.map(|(server, repeats)| (server, &repeats.runs[0]));
     let searched = comparison.capacity.iter().flat_map(|contest| &contest.servers);
@@ -179,7 +190,7 @@ fn descriptions(comparison: &Comparison) -> Vec<(&'static str, String)> {
     runs.into_iter().map(|(server, run)| (server.name(), run.target_description.clone())).collect()
 }
 
-fn absences(comparison: &Comparison) -> impl Iterator<Item = String> {
+pub fn absences(comparison: &Comparison) -> impl Iterator<Item = String> {
     let write = |word: &'static str| move |absence: &Absence| format!("{word} {absence}");
     let skipped = comparison.skipped.iter().map(write("Skipped"));
     skipped.chain(comparison.failed.iter().map(write("FAILED")))
@@ -193,7 +204,7 @@ fn chart(contest: &Contest<impl Entry>, measure: Measure, x_title: &'static str)
     });
     let y = match measure {
         Measure::CpuNsPerDelivery => Axis::Log(|nanos| time(nanos / 1e3)),
-        Measure::P50Us | Measure::P99Us => Axis::Log(time),
+        Measure::P50Us | Measure::P99Us | Measure::CommandP99Us => Axis::Log(time),
         Measure::LossPercent => Axis::Linear(percent),
         _ => Axis::Log(count),
     };

@@ -14,10 +14,13 @@ use std::ops::Range;
 
 use flowhub::time::Time;
 
-pub use namespace::{Namespace, enter_user_namespace};
+pub use device::MTU;
+pub use namespace::{Namespace, check_support, enter_user_namespace};
 pub use spec::Spec;
 
 use forwarder::Forwarder;
+
+pub const IP_AND_UDP_HEADER_BYTES: usize = 28;
 
 /// From this share of late packets, the machine shows in a p99.
 const NOISY: f64 = 0.01;

@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::process::Command;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::threads::on_own_thread;
@@ -15,7 +16,17 @@ const INNER_ID: u32 = 1000;
 #[derive(Debug)]
 pub struct Namespace(File);
 
-/// Gives the process the right to make networks. It must still have only one thread.
+/// Whether [`enter_user_namespace`] would work. A child process tries, since a failure halfway
+/// leaves a process with no network.
+pub fn check_support() -> anyhow::Result<()> {
+    let output = Command::new(std::env::current_exe()?).arg("try-namespaces").output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", complaint.trim().trim_start_matches("error: "));
+    Ok(())
+}
+
+/// Gives the process the right to make networks, and a loopback of its own. It must still have
+/// only one thread.
 pub fn enter_user_namespace() -> anyhow::Result<()> {
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let enter = || {
@@ -28,7 +39,8 @@ pub fn enter_user_namespace() -> anyhow::Result<()> {
         "an emulated link needs user namespaces, which this host refuses; check the sysctls \
          user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns, and a \
          container's seccomp profile",
-    )
+    )?;
+    super::device::raise("lo")
 }
 
 impl Namespace {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::ensure;
 use serde::Serialize;
 
-use crate::emulator::Emulator;
+use crate::emulator::{Emulator, IP_AND_UDP_HEADER_BYTES, MTU};
 use crate::plan::Plan;
 
 /// Sends and deliveries a second that leave one thread time to spare.
@@ -40,6 +40,14 @@ impl Placement {
         });
         let needed = (operations.sum::<f64>() / OPERATIONS_PER_THREAD).ceil() as usize;
         self.threads.unwrap_or(needed.min(self.load_cpus.len())).clamp(1, plan.clients.len())
+    }
+
+    /// The largest UDP payload that flowhub would use between the server and the load.
+    pub fn datagram_bytes(&self) -> usize {
+        match self.link {
+            Some(_) => usize::from(MTU) - IP_AND_UDP_HEADER_BYTES,
+            None => flowhub::net::MAX_DATAGRAM_BYTES,
+        }
     }
 
     pub fn is_shared(&self) -> bool {

@@ -32,6 +32,8 @@ pub struct Counts {
 pub struct Tally {
     pub counts: Counts,
     pub latency: Histogram,
+    /// Deliveries that came during the measured time, whenever they were due.
+    pub arrivals: u64,
 }
 
 pub struct Recorder {
@@ -45,8 +47,6 @@ pub struct Recorder {
     pub seconds: Vec<Counts>,
     /// How late messages were published.
     pub lag: Histogram,
-    /// Deliveries that came during the measured time, whenever they were due.
-    pub arrivals: u64,
     /// Deliveries lost because a publisher pushed back, or was never reached in the schedule.
     pub pushed_back: u64,
     pub unsent: u64,
@@ -70,7 +70,7 @@ impl Counts {
 
 impl Default for Tally {
     fn default() -> Tally {
-        Tally { counts: Counts::default(), latency: histogram() }
+        Tally { counts: Counts::default(), latency: histogram(), arrivals: 0 }
     }
 }
 
@@ -78,6 +78,7 @@ impl Tally {
     pub fn add(&mut self, other: &Tally) {
         self.counts.add(&other.counts);
         self.latency += &other.latency;
+        self.arrivals += other.arrivals;
     }
 }
 
@@ -94,7 +95,6 @@ impl Recorder {
             kinds: vec![Tally::default(); plan.kinds.len()],
             seconds: vec![Counts::default(); seconds],
             lag: histogram(),
-            arrivals: 0,
             pushed_back: 0,
             unsent: 0,
             foreign: 0,
@@ -115,7 +115,7 @@ impl Recorder {
             true => Counts { thinned: 1, ..Counts::default() },
             false => Counts { delivered: 1, longest_nanos: latency, ..Counts::default() },
         };
-        self.arrivals += u64::from(self.measured.contains(&now));
+        self.kinds[usize::from(kind)].arrivals += u64::from(self.measured.contains(&now));
         if self.count(planned, kind, &counts) && !is_thinned {
             self.kinds[usize::from(kind)].latency.saturating_record(latency);
         }
@@ -164,7 +164,6 @@ impl Recorder {
         self.kinds.iter_mut().zip(&other.kinds).for_each(|(ours, theirs)| ours.add(theirs));
         self.seconds.iter_mut().zip(&other.seconds).for_each(|(ours, theirs)| ours.add(theirs));
         self.lag += &other.lag;
-        self.arrivals += other.arrivals;
         self.pushed_back += other.pushed_back;
         self.unsent += other.unsent;
         self.foreign += other.foreign;
@@ -203,7 +202,10 @@ mod tests {
         recorder.deliver(Time::from_micros(2_000_000), b"short", false);
 
         assert_eq!((recorder.total().delivered, recorder.kinds[0].latency.max()), (1, 2000));
-        assert_eq!((recorder.arrivals, recorder.foreign, recorder.first_second()), (1, 2, -1));
+        assert_eq!(
+            (recorder.kinds[0].arrivals, recorder.foreign, recorder.first_second()),
+            (1, 2, -1)
+        );
         let series = Vec::from_iter(recorder.seconds.iter().map(|second| second.delivered));
         assert_eq!(series, [1, 0, 0, 0, 0, 1]);
     }

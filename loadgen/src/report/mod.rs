@@ -66,6 +66,8 @@ pub struct Run {
     pub sent_per_second: f64,
     /// What arrived during the measured time, thinned subscriptions included.
     pub delivered_per_second: f64,
+    /// The payloads of those.
+    pub delivered_bytes_per_second: f64,
     pub hub_cpu_ns_per_delivery: Option<f64>,
     pub hub: Option<Server>,
     pub network: Network,
@@ -155,7 +157,7 @@ impl Run {
         let total = sum(recorder.kinds.iter());
         let server = outcome.server.as_ref().ok();
         let hub = server.map(Server::new);
-        let delivered_per_second = per_second(recorder.arrivals);
+        let delivered_per_second = per_second(total.arrivals);
         let generator = Generator {
             threads: placement.threads_for(plan),
             busy: *busy,
@@ -186,8 +188,11 @@ impl Run {
             seconds,
             sent_per_second: per_second(total.counts.sent),
             delivered_per_second,
+            delivered_bytes_per_second: kinds()
+                .map(|(kind, it)| per_second(it.arrivals) * f64::from(kind.bytes))
+                .sum(),
             hub_cpu_ns_per_delivery: hub
-                .filter(|_| recorder.arrivals > 0)
+                .filter(|_| total.arrivals > 0)
                 .map(|hub| hub.cpu_cores * 1e9 / delivered_per_second),
             hub,
             network: Network {
@@ -212,7 +217,7 @@ impl Run {
 }
 
 impl Figures {
-    fn new(Tally { counts, latency }: &Tally) -> Figures {
+    fn new(Tally { counts, latency, .. }: &Tally) -> Figures {
         let Counts { sent, expected, delivered, thinned, .. } = *counts;
         let (lost, latency_us) = (counts.lost(), Latency::new(latency));
         let loss_percent = 100.0 * lost as f64 / expected.max(1) as f64;

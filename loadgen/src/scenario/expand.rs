@@ -120,7 +120,8 @@ impl Builder<'_> {
     }
 
     fn add_kind(&mut self, owner: &Spanned<String>, flow: &Flow) -> u16 {
-        self.plan.kinds.push(Kind { name: format!("{owner}/{}", flow.name), qos: flow.full_qos() });
+        let name = format!("{owner}/{}", flow.name);
+        self.plan.kinds.push(Kind { name, qos: flow.full_qos(), bytes: flow.size.0 });
         self.kind_names.push(format!("/robot/{}", flow.name));
         (self.plan.kinds.len() - 1) as u16
     }

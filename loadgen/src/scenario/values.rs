@@ -116,6 +116,15 @@ impl Display for Span {
     }
 }
 
+impl Display for Size {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let units = [("MiB", 1 << 20), ("MB", 1_000_000), ("KiB", 1 << 10), ("kB", 1000)];
+        let (unit, bytes) =
+            units.into_iter().find(|unit| self.0.is_multiple_of(unit.1)).unwrap_or(("B", 1));
+        write!(formatter, "{} {unit}", crate::numbers::count((self.0 / bytes).into()))
+    }
+}
+
 impl Serialize for Span {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.collect_str(self)

@@ -13,35 +13,45 @@ use super::hub::HubOptions;
 use super::process::Process;
 use super::udp::{self, Sockets};
 use super::{ServerSample, Target, Transport, Window};
-use crate::floor::{self, MAX_PAYLOAD_BYTES, SUBSCRIBE};
-use crate::load::Recorder;
+use crate::floor::SUBSCRIBE;
+use crate::floor::format::{Format, Frame, Packer, Unpacker};
+use crate::load::{Placement, Recorder, STAMP_BYTES};
 use crate::plan::Plan;
 
 /// How soon a subscription is repeated, and a full window is taken to have been lost.
 const TIMEOUT: Duration = Duration::from_millis(200);
 /// The share of a socket's buffer that may be in flight. The kernel charges for more than bytes.
 const WINDOW_SHARE: usize = 8;
+/// Of one large message, so that what is packed is still in the cache when it is sent.
+const BYTES_PER_TURN: usize = 192 << 10;
 
 pub struct FloorTarget {
     address: SocketAddr,
+    format: Format,
     /// For the window, when a plan saturates.
     in_flight: AtomicI64,
     process: Process,
 }
 
 impl FloorTarget {
-    pub fn start(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<FloorTarget> {
-        let arguments = options.arguments("serve-floor");
-        let (process, address) = Process::start_own("the floor", &arguments, &cpus[..1])?;
-        Ok(FloorTarget { address: address.parse()?, in_flight: AtomicI64::new(0), process })
+    pub fn start(
+        options: &HubOptions,
+        placement: &Placement,
+        sealed: bool,
+    ) -> anyhow::Result<FloorTarget> {
+        let format = Format { sealed, datagram_bytes: placement.datagram_bytes() };
+        let mut arguments = options.arguments("serve-floor");
+        arguments.push(format!("--datagram-bytes={}", format.datagram_bytes));
+        arguments.extend(sealed.then(|| "--sealed".into()));
+        let cpu = &placement.server_cpus[..1];
+        let (process, address) = Process::start_own("the floor", &arguments, cpu)?;
+        Ok(FloorTarget { address: address.parse()?, format, in_flight: AtomicI64::new(0), process })
     }
 
     pub fn can_carry(plan: &Plan) -> anyhow::Result<()> {
         let subscribers = plan.clients.iter().filter(|it| !it.subscriptions.is_empty()).count();
         let lack = if plan.publications().any(|flow| flow.audience as usize != subscribers) {
             "sends every message to every subscriber"
-        } else if plan.publications().any(|it| it.timing.largest_bytes() > MAX_PAYLOAD_BYTES) {
-            "carries no message larger than a datagram"
         } else if plan.clients.iter().any(|client| !client.link.is_perfect()) {
             "has no lossy links"
         } else {
@@ -53,11 +63,14 @@ impl FloorTarget {
 
 impl Target for FloorTarget {
     fn name(&self) -> &str {
-        "floor"
+        if self.format.sealed { "sealed-floor" } else { "floor" }
     }
 
     fn description(&self) -> String {
-        "the floor, a relay with no protocol or encryption".into()
+        match self.format.sealed {
+            true => "the sealed floor, a relay that only opens and seals each datagram".into(),
+            false => "the floor, a relay with no protocol or encryption".into(),
+        }
     }
 
     fn transport<'a>(
@@ -75,10 +88,14 @@ impl Target for FloorTarget {
             indexes: clients,
             sockets: Sockets::new(clients.len(), plan.seed)?,
             asked: vec![None; clients.len()],
+            parts: vec![0; clients.len()],
+            unpacker: Unpacker::new(self.format),
             outbox: Outbox::default(),
-            packed: Vec::new(),
-            lengths: Vec::new(),
+            packer: Packer::new(self.format),
             packing_for: 0,
+            packed_bytes: 0,
+            large: None,
+            filler: vec![0; self.format.datagram_bytes],
             copies: if plan.saturates() { audience.into() } else { 0 },
             window_bytes: 0,
             window,
@@ -101,30 +118,66 @@ struct FloorClients<'a> {
     sockets: Sockets,
     /// When each subscription that is not confirmed yet was last sent.
     asked: Vec<Option<Time>>,
+    /// For each subscriber, the parts whose messages have not ended. Parts do not say whose they
+    /// are, so a lost part costs one message, though not always its own.
+    parts: Vec<u32>,
+    unpacker: Unpacker,
     outbox: Outbox,
-    /// One client's frames, and the lengths of the datagrams that they make.
-    packed: Vec<u8>,
-    lengths: Vec<usize>,
+    /// It holds one client's frames at a time.
+    packer: Packer,
     packing_for: usize,
+    packed_bytes: usize,
+    large: Option<Large>,
+    filler: Vec<u8>,
     /// How many times a frame counts as in flight. Zero turns the window off.
     copies: i64,
     window_bytes: i64,
     window: Window<'a>,
 }
 
+/// What is left to send of a message that no datagram holds. Its stamp goes in its last frame.
+struct Large {
+    stamp: [u8; STAMP_BYTES],
+    left_bytes: usize,
+    parts: u16,
+}
+
 impl FloorClients<'_> {
     #[inline]
     fn flush(&mut self, now: Time) {
-        if self.packed.is_empty() {
+        let bytes = std::mem::take(&mut self.packed_bytes) as i64;
+        if bytes == 0 {
             return;
+        } else if self.copies > 0 {
+            self.window.in_flight.fetch_add(bytes * self.copies, Ordering::Relaxed);
         }
-        if self.copies > 0 {
-            let bytes = self.packed.len() as i64 * self.copies;
-            self.window.in_flight.fetch_add(bytes, Ordering::Relaxed);
-        }
-        let packed = std::mem::replace(&mut self.packed, self.outbox.buffer());
-        self.outbox.push(self.address.into(), false, packed, self.lengths.drain(..));
+        self.packer.finish(&[self.address.into()], &mut self.outbox);
         self.sockets.send(now, self.packing_for, &mut self.outbox);
+    }
+
+    #[inline]
+    fn has_room(&mut self, now: Time) -> bool {
+        let unsent = self.packed_bytes as i64 * self.copies;
+        self.copies == 0 || self.window.is_under(now, self.window_bytes - unsent)
+    }
+
+    /// Without a window, it packs all of the message.
+    fn pack_large(&mut self, now: Time) {
+        while (self.copies == 0 || self.packed_bytes < BYTES_PER_TURN)
+            && self.has_room(now)
+            && let Some(large) = &mut self.large
+        {
+            let room = self.packer.filling_bytes();
+            let (parts, bytes) = match large.left_bytes <= room.max(STAMP_BYTES) {
+                true => (large.parts, large.left_bytes),
+                false => (Frame::PART, room.min(large.left_bytes - STAMP_BYTES)),
+            };
+            self.filler[..STAMP_BYTES].copy_from_slice(&large.stamp);
+            self.packer.push(Frame { parts, payload: &self.filler[..bytes] });
+            self.packed_bytes += bytes;
+            (large.parts, large.left_bytes) = (large.parts + 1, large.left_bytes - bytes);
+            self.large.take_if(|large| large.left_bytes == 0);
+        }
     }
 }
 
@@ -161,35 +214,55 @@ impl Transport for FloorClients<'_> {
         _: usize,
         payload: &[u8],
     ) -> anyhow::Result<bool> {
-        if client != self.packing_for {
+        if self.large.is_some() || !self.has_room(now) {
+            return Ok(false);
+        } else if client != self.packing_for {
             self.flush(now);
             self.packing_for = client;
         }
-        let unsent = self.packed.len() as i64 * self.copies;
-        if self.copies > 0 && !self.window.is_under(now, self.window_bytes - unsent) {
-            return Ok(false);
+        if payload.len() <= self.packer.largest_payload_bytes() {
+            self.packer.push(Frame { parts: 0, payload });
+            self.packed_bytes += payload.len();
+        } else {
+            let stamp = *payload.first_chunk().expect("it is larger than a datagram");
+            self.large = Some(Large { stamp, left_bytes: payload.len(), parts: 0 });
+            self.pack_large(now);
         }
-        floor::pack(&mut self.lengths, payload);
-        floor::push_frame(&mut self.packed, payload);
         Ok(true)
     }
 
-    fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
+    fn poll(&mut self, mut timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool> {
+        if self.large.is_some() {
+            self.pack_large(Time::now());
+        }
+        let has_sent = self.packed_bytes > 0;
+        if has_sent {
+            timeout = Duration::ZERO;
+        }
         self.flush(Time::LONG_AGO);
         let (has_worked, mut bytes) = (self.sockets.wait(timeout)?, 0);
         while let Some(client) = self.sockets.next_ready() {
+            let parts = &mut self.parts[client];
             self.sockets.receive(client, |now, datagram| {
                 if datagram == SUBSCRIBE {
                     self.asked[client] = None;
                 }
-                bytes += datagram.len() as i64;
-                floor::payloads(datagram).for_each(|payload| recorder.deliver(now, payload, false));
+                for frame in self.unpacker.frames(datagram) {
+                    bytes += frame.payload.len() as i64;
+                    if frame.parts == Frame::PART {
+                        *parts += 1;
+                        continue;
+                    } else if *parts >= frame.parts.into() {
+                        recorder.deliver(now, frame.payload, false);
+                    }
+                    *parts = parts.saturating_sub(frame.parts.into());
+                }
             });
         }
         if self.copies > 0 {
             self.window.in_flight.fetch_sub(bytes, Ordering::Relaxed);
         }
-        Ok(has_worked)
+        Ok(has_worked || has_sent)
     }
 
     fn udp(&self) -> Option<&Sockets> {

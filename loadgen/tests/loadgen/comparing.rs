@@ -53,7 +53,7 @@ fn assert_lossless(report: &Value, peers: &str) {
 }
 
 #[test]
-#[ignore = "needs nats-server and mosquitto"]
+#[ignore = "needs nats-server, mosquitto, redis-server and openssl"]
 fn every_peer_delivers_exactly_what_is_due() {
     let peers = peers();
     let sandbox = Sandbox::with(MIXED);
@@ -63,13 +63,24 @@ fn every_peer_delivers_exactly_what_is_due() {
 }
 
 #[test]
-#[ignore = "needs nats-server and mosquitto"]
+#[ignore = "needs nats-server, mosquitto, redis-server and openssl"]
 fn a_stream_is_lossless_through_every_peer() {
     let peers = peers();
     let flags = "--repeats 1 --duration 300ms --warm-up 1ms --payload 1000";
     let report = Sandbox::new().json(&format!("compare stream {flags} --against {peers}"));
     assert_lossless(&report, &peers);
     assert_eq!(report["workloads"][0]["headline"], "delivered_per_second");
+}
+
+#[test]
+fn both_floors_carry_messages_of_many_datagrams() {
+    let floors = "floor,sealed-floor";
+    for workload in ["s.toml --payload 20000 --rate 10", "stream --payload 300kB --duration 300ms"]
+    {
+        let flags = format!("--repeats 1 --warm-up 1ms --against {floors}");
+        let report = Sandbox::with(PATIENT).json(&format!("compare {workload} {flags}"));
+        assert_lossless(&report, floors);
+    }
 }
 
 #[test]

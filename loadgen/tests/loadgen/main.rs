@@ -4,6 +4,7 @@ mod commands;
 mod comparing;
 mod fleet;
 mod links;
+mod matrix;
 mod measuring;
 mod r2r;
 mod recordings;

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicI64;
 
 use anyhow::Context;
 
-use super::Listening;
 use super::tcp::{Protocol, TcpClients};
+use super::{Listening, Tls, tls};
 use crate::plan::Plan;
 use crate::target::process::Process;
 use crate::target::{ServerSample, Target, Transport};
@@ -19,8 +19,10 @@ use crate::target::{ServerSample, Target, Transport};
 const SUPERVISOR: &str = r#"exec 3<&0; (read -r _ <&3; kill -KILL $$) 2>/dev/null & exec "$@""#;
 
 pub struct Program {
-    /// Debian's package has the same name.
-    pub(super) name: &'static str,
+    /// The first that is installed runs. Debian's package has the last one's name.
+    pub(super) names: &'static [&'static str],
+    /// What goes before the file of settings.
+    pub(super) file_flag: Option<&'static str>,
     pub(super) version_flag: &'static str,
 }
 
@@ -28,22 +30,31 @@ pub struct Broker<P> {
     name: &'static str,
     description: String,
     protocol: P,
+    tls: Option<Tls>,
     server: Listening,
     /// Payload bytes that subscribers are still to get, when a plan saturates.
     in_flight: AtomicI64,
 }
 
 impl Program {
+    pub(super) fn name(&self) -> &'static str {
+        self.names[self.names.len() - 1]
+    }
+
     /// Debian puts servers in `/usr/sbin`, which only root has on its path.
     pub fn find(&self) -> anyhow::Result<PathBuf> {
         let path = std::env::var_os("FLOWHUB_PEER_PATH").unwrap_or_else(|| {
             let mut path = std::env::var_os("PATH").unwrap_or_default();
-            path.push(":/usr/local/sbin:/usr/sbin");
+            path.push(":/usr/local/sbin:/usr/sbin:/usr/bin");
             path
         });
-        let directories = std::env::split_paths(&path).filter(|it| it.is_absolute());
-        let found = directories.map(|it| it.join(self.name)).find(|file| file.is_file());
-        found.with_context(|| format!("it is not installed; run `sudo apt install {}`", self.name))
+        let directories = || std::env::split_paths(&path).filter(|it| it.is_absolute());
+        let mut files =
+            self.names.iter().flat_map(|name| directories().map(move |it| it.join(name)));
+        let name = self.name();
+        files
+            .find(|file| file.is_file())
+            .with_context(|| format!("{name} is not installed; run `sudo apt install {name}`"))
     }
 
     /// It ends when the generator does, however that happens.
@@ -55,31 +66,37 @@ impl Program {
     }
 
     fn version(&self) -> anyhow::Result<String> {
-        let output = Command::new(self.find()?).arg(self.version_flag).output();
-        let output = output.with_context(|| format!("cannot run {}", self.name))?;
+        let file = self.find()?;
+        let name = file.file_name().unwrap_or_default().display();
+        let output = Command::new(&file).arg(self.version_flag).output();
+        let output = output.with_context(|| format!("cannot run {name}"))?;
         let text = String::from_utf8_lossy(&output.stdout);
-        let last_word = text.lines().next().and_then(|line| line.split(' ').next_back());
-        Ok(format!("{} {}", self.name, last_word.unwrap_or_default().trim_start_matches('v')))
+        let mut words = text.split_whitespace().map(|word| word.trim_start_matches(['v', '=']));
+        let number = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit()));
+        Ok(format!("{name} {}", number.unwrap_or_default()))
     }
 }
 
 impl<P> Broker<P> {
-    /// `configuration` gives the text of the file that follows `-c`.
+    /// `configuration` gives the text of its file of settings.
     pub(super) fn start(
         name: &'static str,
         settings: &str,
         program: &Program,
         protocol: P,
+        tls: Option<Tls>,
         cpus: &[usize],
-        configuration: impl FnOnce(SocketAddr) -> String,
+        configuration: impl FnOnce(SocketAddr, Option<&Tls>) -> String,
     ) -> anyhow::Result<Broker<P>> {
-        let description = format!("{}, {settings}", program.version()?);
+        let mut description = format!("{}, {settings}", program.version()?);
+        description.extend(tls.iter().flat_map(|_| [", ", tls::DESCRIPTION]));
         let mut file = tempfile::NamedTempFile::new().context("cannot write its settings")?;
         let server = Listening::start(cpus, |address| {
-            file.write_all(configuration(address).as_bytes())?;
-            Process::start(program.name, program.command()?.arg("-c").arg(file.path()), cpus)
+            file.write_all(configuration(address, tls.as_ref()).as_bytes())?;
+            let mut command = program.command()?;
+            Process::start(program.name(), command.args(program.file_flag).arg(file.path()), cpus)
         })?;
-        Ok(Broker { name, description, protocol, server, in_flight: AtomicI64::new(0) })
+        Ok(Broker { name, description, protocol, tls, server, in_flight: AtomicI64::new(0) })
     }
 }
 
@@ -98,8 +115,15 @@ impl<P: Protocol + Sync> Target for Broker<P> {
         clients: &'a [usize],
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
         super::can_carry(plan)?;
-        let Broker { protocol, server, in_flight, .. } = self;
-        Ok(Box::new(TcpClients::new(protocol, server.address, plan, clients, in_flight)?))
+        let Broker { protocol, tls, server, in_flight, .. } = self;
+        Ok(Box::new(TcpClients::new(
+            protocol,
+            tls.as_ref(),
+            server.address,
+            plan,
+            clients,
+            in_flight,
+        )?))
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {

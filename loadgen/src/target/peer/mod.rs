@@ -3,7 +3,10 @@
 mod broker;
 mod mqtt;
 mod nats;
+mod redis;
+mod stream;
 mod tcp;
+mod tls;
 #[cfg(feature = "zenoh")]
 pub mod zenoh;
 
@@ -18,7 +21,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 pub use broker::{Broker, Program};
 pub use mqtt::{MOSQUITTO, Mqtt, start as start_mosquitto};
 pub use nats::{NATS_SERVER, Nats, start as start_nats, start_backbone};
+pub use redis::{REDIS, Redis, start as start_redis};
 pub use tcp::{Frame, Protocol};
+pub use tls::{OPENSSL, Tls};
 
 use super::ServerSample;
 use super::process::Process;
@@ -100,6 +105,14 @@ impl Listening {
         let sample = self.process.sample()?;
         Ok(ServerSample { thread_cpu_ns: [(0, sample.cpu_ns / self.cpus as u64)].into(), ..sample })
     }
+}
+
+#[inline]
+fn decimal(digits: &[u8]) -> Option<usize> {
+    let number = digits.iter().try_fold(0u32, |number, &digit| {
+        number.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?)
+    });
+    Some(number? as usize)
 }
 
 fn tcp_socket() -> rustix::io::Result<OwnedFd> {

@@ -3,10 +3,11 @@
 use anyhow::{bail, ensure};
 
 use super::tcp::{Frame, Protocol};
-use super::{Broker, Program, Syntax};
+use super::{Broker, Program, Syntax, Tls};
 use crate::plan::Client;
 
-pub const MOSQUITTO: Program = Program { name: "mosquitto", version_flag: "-h" };
+pub const MOSQUITTO: Program =
+    Program { names: &["mosquitto"], file_flag: Some("-c"), version_flag: "-h" };
 
 const SYNTAX: Syntax = Syntax { separator: "/", one_segment: "+", any_segments: "#" };
 const SETTINGS: &str = "
@@ -32,11 +33,21 @@ const MAX_LENGTH_BYTES: usize = 4;
 
 pub struct Mqtt;
 
-pub fn start(name: &'static str, no_delay: bool, cpus: &[usize]) -> anyhow::Result<Broker<Mqtt>> {
+pub fn start(
+    name: &'static str,
+    no_delay: bool,
+    tls: Option<Tls>,
+    cpus: &[usize],
+) -> anyhow::Result<Broker<Mqtt>> {
     let settings = if no_delay { "QoS 0, TCP_NODELAY" } else { "QoS 0, Nagle's algorithm" };
-    Broker::start(name, settings, &MOSQUITTO, Mqtt, cpus, |address| {
+    Broker::start(name, settings, &MOSQUITTO, Mqtt, tls, cpus, |address, tls| {
         let (port, host) = (address.port(), address.ip());
-        format!("listener {port} {host}\nset_tcp_nodelay {no_delay}{SETTINGS}")
+        // Started by root, it would change to a user who cannot read the key.
+        let tls = tls.map(|Tls { certificate, key, .. }| {
+            format!("certfile {}\nkeyfile {}\nuser root\n", certificate.display(), key.display())
+        });
+        let tls = tls.unwrap_or_default();
+        format!("listener {port} {host}\n{tls}set_tcp_nodelay {no_delay}{SETTINGS}")
     })
 }
 

@@ -6,11 +6,12 @@ use std::process::Stdio;
 use anyhow::{Context, bail};
 
 use super::tcp::{Frame, Protocol};
-use super::{Broker, Listening, Program, Syntax};
+use super::{Broker, Listening, Program, Syntax, Tls, decimal};
 use crate::plan::Client;
 use crate::target::process::Process;
 
-pub const NATS_SERVER: Program = Program { name: "nats-server", version_flag: "--version" };
+pub const NATS_SERVER: Program =
+    Program { names: &["nats-server"], file_flag: Some("-c"), version_flag: "--version" };
 
 const SYNTAX: Syntax = Syntax { separator: ".", one_segment: "*", any_segments: ">" };
 const SETTINGS: &str = r#"
@@ -25,9 +26,12 @@ log_file: "/dev/null"
 
 pub struct Nats;
 
-pub fn start(name: &'static str, cpus: &[usize]) -> anyhow::Result<Broker<Nats>> {
-    Broker::start(name, "core NATS over TCP", &NATS_SERVER, Nats, cpus, |address| {
-        format!("listen: \"{address}\"{SETTINGS}")
+pub fn start(name: &'static str, tls: Option<Tls>, cpus: &[usize]) -> anyhow::Result<Broker<Nats>> {
+    Broker::start(name, "core NATS over TCP", &NATS_SERVER, Nats, tls, cpus, |address, tls| {
+        let tls = tls.map(|Tls { certificate, key, .. }| {
+            format!("tls {{ cert_file: {certificate:?}, key_file: {key:?}, timeout: 60 }}\n")
+        });
+        format!("listen: \"{address}\"{SETTINGS}{}", tls.unwrap_or_default())
     })
 }
 
@@ -37,7 +41,7 @@ pub fn start_backbone(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Proce
     command.args(["--addr=127.0.0.1", "--jetstream", "--store_dir=."]);
     command.current_dir(directory).stderr(Stdio::null());
     let server = Listening::start(cpus, |address| {
-        Process::start(NATS_SERVER.name, command.arg(format!("--port={}", address.port())), cpus)
+        Process::start(NATS_SERVER.name(), command.arg(format!("--port={}", address.port())), cpus)
     });
     let Listening { process, address, .. } = server.context("nats-server did not start")?;
     Ok((process, format!("nats://{address}")))
@@ -45,6 +49,7 @@ pub fn start_backbone(directory: &Path, cpus: &[usize]) -> anyhow::Result<(Proce
 
 impl Protocol for Nats {
     const TRAILER: &[u8] = b"\r\n";
+    const GREETS_IN_CLEAR: bool = true;
 
     fn greet(&self, client: &Client, out: &mut Vec<u8>) {
         out.extend(b"CONNECT {\"verbose\":false,\"pedantic\":false}\r\n");
@@ -70,10 +75,8 @@ impl Protocol for Nats {
         let frame = match line {
             [b'M', b'S', b'G', b' ', rest @ ..] => {
                 let digits = rest.rsplit(|&byte| byte == b' ').next().unwrap_or_default();
-                let size = digits.iter().try_fold(0u32, |size, &digit| {
-                    size.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?)
-                });
-                let end = start + size.context("nats-server sent a message with no size")? as usize;
+                let end =
+                    start + decimal(digits).context("nats-server sent a message with no size")?;
                 let length = end + Self::TRAILER.len();
                 let message = || (Frame::Message(&input[start..end]), length);
                 return Ok((length <= input.len()).then(message));

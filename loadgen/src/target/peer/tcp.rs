@@ -6,13 +6,12 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
 use flowhub::time::Time;
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
 
+use super::Tls;
+use super::stream::Stream;
 use crate::load::Recorder;
 use crate::plan::{Client, Plan};
 use crate::target::{ClientCounters, Transport, Window, udp};
@@ -23,8 +22,9 @@ const PUBLISHER_READ_BYTES: usize = 1 << 10;
 /// A client with this much that its socket has not taken pushes back.
 const UNSENT_BYTES: usize = 8 << 20;
 /// Neither core NATS nor MQTT's QoS 0 holds a publisher to its subscribers' pace, so saturating
-/// flows keep no more than this in flight.
-const WINDOW_BYTES: i64 = 4 << 20;
+/// flows keep no more than this in flight, or this many messages if those are more.
+const WINDOW_BYTES: usize = 4 << 20;
+const WINDOW_MESSAGES: usize = 3;
 /// A window that stays full for this long was meant for a subscriber that has left.
 const WINDOW_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -37,6 +37,9 @@ pub trait Protocol {
 
     /// What goes after it.
     const TRAILER: &[u8];
+
+    /// Whether the server sends a line before TLS begins.
+    const GREETS_IN_CLEAR: bool = false;
 
     /// The first frame and its length, or `None` until it is whole.
     fn parse<'a>(&self, input: &'a [u8]) -> anyhow::Result<Option<(Frame<'a>, usize)>>;
@@ -53,6 +56,9 @@ pub enum Frame<'a> {
 
 pub struct TcpClients<'a, P> {
     protocol: &'a P,
+    tls: Option<&'a Tls>,
+    /// Room for one read of TLS records.
+    records: Vec<u8>,
     server: SocketAddr,
     plan: &'a Plan,
     indexes: &'a [usize],
@@ -68,10 +74,9 @@ pub struct TcpClients<'a, P> {
 }
 
 struct Connection {
-    socket: OwnedFd,
+    stream: Stream,
     input: Vec<u8>,
     read_bytes: usize,
-    output: Vec<u8>,
     publications: Vec<Publication>,
     is_ready: bool,
     awaits_room: bool,
@@ -89,6 +94,7 @@ struct Publication {
 impl<'a, P: Protocol> TcpClients<'a, P> {
     pub fn new(
         protocol: &'a P,
+        tls: Option<&'a Tls>,
         server: SocketAddr,
         plan: &'a Plan,
         indexes: &'a [usize],
@@ -97,6 +103,8 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
         let window = Window { in_flight, timeout: WINDOW_TIMEOUT, last_room: Time::now() };
         Ok(TcpClients {
             protocol,
+            tls,
+            records: Vec::with_capacity(SUBSCRIBER_READ_BYTES),
             server,
             plan,
             indexes,
@@ -111,40 +119,22 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
     }
 
     fn flush(&mut self, client: usize) -> anyhow::Result<()> {
-        let Some(Connection { socket, output, awaits_room, .. }) = &mut self.connections[client]
-        else {
+        let Some(Connection { stream, awaits_room, .. }) = &mut self.connections[client] else {
             return Ok(());
         };
-        if !output.is_empty() {
-            match rustix::net::send(&socket, output, SendFlags::NOSIGNAL) {
-                Ok(sent) => {
-                    output.drain(..sent);
-                    self.counters.packets_sent += 1;
-                    self.counters.bytes_sent += sent as u64;
-                }
-                Err(Errno::AGAIN) => {}
-                Err(error) => return Err(error).context("cannot write to the server"),
-            }
-        }
-        if std::mem::replace(awaits_room, !output.is_empty()) != *awaits_room {
+        if std::mem::replace(awaits_room, stream.send(&mut self.counters)?) != *awaits_room {
             let room = if *awaits_room { EventFlags::OUT } else { EventFlags::empty() };
             let data = EventData::new_u64(client as u64);
-            epoll::modify(&self.epoll, socket, data, EventFlags::IN | room)?;
+            epoll::modify(&self.epoll, &stream.socket, data, EventFlags::IN | room)?;
         }
         Ok(())
     }
 
     fn receive(&mut self, client: usize, recorder: &mut Recorder) -> anyhow::Result<()> {
         let Some(connection) = &mut self.connections[client] else { return Ok(()) };
-        let Connection { socket, input, read_bytes, output, is_ready, .. } = connection;
+        let Connection { stream, input, read_bytes, is_ready, .. } = connection;
         input.reserve(*read_bytes);
-        match rustix::net::recv(socket, spare_capacity(input), RecvFlags::empty()) {
-            Ok((0, _)) => bail!("the server closed a connection"),
-            Ok((bytes, _)) => self.counters.bytes_received += bytes as u64,
-            Err(Errno::AGAIN) => return Ok(()),
-            Err(error) => return Err(error).context("cannot read from the server"),
-        }
-        self.counters.packets_received += 1;
+        stream.receive(input, &mut self.records, &mut self.counters)?;
         let (now, mut used, mut delivered_bytes) = (Time::now(), 0, 0);
         while let Some((frame, length)) = self.protocol.parse(&input[used..])? {
             used += length;
@@ -154,7 +144,7 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
                     recorder.deliver(now, payload, false);
                 }
                 Frame::Ready => *is_ready = true,
-                Frame::Question(reply) => output.extend(reply),
+                Frame::Question(reply) => stream.output.extend(reply),
                 Frame::Other => {}
             }
         }
@@ -173,8 +163,9 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
             Err(error) => return Err(error.into()),
         }
         epoll::add(&self.epoll, &socket, EventData::new_u64(client as u64), EventFlags::IN)?;
-        let mut output = Vec::new();
-        self.protocol.greet(planned, &mut output);
+        let tls = self.tls.map(|tls| tls.connect(self.server)).transpose()?;
+        let mut stream = Stream::new(socket.into(), tls, P::GREETS_IN_CLEAR);
+        self.protocol.greet(planned, &mut stream.output);
         let publications = planned.publications.iter().map(|publication| Publication {
             audience: publication.audience.into(),
             saturates: publication.timing.rate_hz().is_none(),
@@ -182,10 +173,9 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         });
         let subscribes = !planned.subscriptions.is_empty();
         self.connections[client] = Some(Connection {
-            socket,
+            stream,
             input: Vec::new(),
             read_bytes: if subscribes { SUBSCRIBER_READ_BYTES } else { PUBLISHER_READ_BYTES },
-            output,
             publications: publications.collect(),
             is_ready: false,
             awaits_room: false,
@@ -212,14 +202,15 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         if let Some(other) = self.unflushed.replace(client).filter(|&other| other != client) {
             self.flush(other)?;
         }
-        let Some(Connection { output, publications, .. }) = &mut self.connections[client] else {
+        let Some(Connection { stream, publications, .. }) = &mut self.connections[client] else {
             return Ok(false);
         };
         let flow = &mut publications[publication];
-        if output.len() >= UNSENT_BYTES {
+        if stream.unsent_bytes() >= UNSENT_BYTES {
             return Ok(false);
         } else if let Some(window) = &mut self.window {
-            if flow.saturates && !window.is_under(now, WINDOW_BYTES - self.change) {
+            let window_bytes = WINDOW_BYTES.max(WINDOW_MESSAGES * payload.len()) as i64;
+            if flow.saturates && !window.is_under(now, window_bytes - self.change) {
                 return Ok(false);
             }
             self.change += payload.len() as i64 * flow.audience;
@@ -228,6 +219,7 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
             let name = &self.plan.clients[self.indexes[client]].publications[publication].name;
             flow.header = self.protocol.header(name, payload.len());
         }
+        let output = &mut stream.output;
         output.extend_from_slice(&flow.header);
         output.extend_from_slice(payload);
         output.extend_from_slice(P::TRAILER);
