@@ -16,6 +16,7 @@ const SYNTAX: Syntax = Syntax { separator: "/", one_segment: "*", any_segments: 
 const SETTINGS: &str = r#"
 save ""
 appendonly no
+protected-mode no
 client-output-buffer-limit pubsub 0 0 0
 tcp-backlog 4096
 tcp-keepalive 0
