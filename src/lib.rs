@@ -67,6 +67,8 @@ mod udp;
 #[doc(hidden)]
 pub mod units;
 #[doc(hidden)]
+pub mod websocket;
+#[doc(hidden)]
 pub mod wire;
 
 pub use client::{
@@ -77,7 +79,7 @@ pub use client::{
 pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};
 pub use ledger::{DropReason, Drops, Ledger};
-pub use net::Path;
+pub use net::{Carrier, Path};
 pub use session::{ConnectionState, LinkReport};
 pub use wire::control::{
     CloseCause, CloseReason, FlowClose, FlowWarning, Refusal, RefusalCode, WarningCode,

@@ -1,7 +1,10 @@
 //! What protocol code and socket code hand each other: addresses, and datagrams ready to send.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
 
 /// The UDP payload that a connection starts with, and that every peer takes. It fits IPv6's least MTU.
 pub const BASE_DATAGRAM_BYTES: usize = 1232;
@@ -19,21 +22,50 @@ const MAX_RUN_BYTES: usize = 65_507;
 pub const URGENT_DSCP: u8 = 46;
 
 /// Both ends of a datagram's trip.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Path {
     pub remote: SocketAddr,
     /// The address that was called, where a socket has several. Replies leave from it.
     pub local: Option<IpAddr>,
+    pub carrier: Carrier,
     /// Which of a client's sockets it leaves by.
     #[doc(hidden)]
     pub socket: SocketId,
+}
+
+/// What datagrams travel in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Carrier {
+    #[default]
+    Udp,
+    /// The path's addresses are then those of a TCP connection, which may end at a proxy.
+    WebSocket,
+}
+
+impl Path {
+    /// Whether TCP carries it, and repairs what the network loses.
+    #[inline]
+    pub fn is_stream(&self) -> bool {
+        self.carrier == Carrier::WebSocket
+    }
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Carrier::Udp => "udp",
+            Carrier::WebSocket => "websocket",
+        })
+    }
 }
 
 pub type SocketId = u16;
 
 impl From<SocketAddr> for Path {
     fn from(remote: SocketAddr) -> Path {
-        Path { remote, local: None, socket: 0 }
+        Path { remote, local: None, carrier: Carrier::Udp, socket: 0 }
     }
 }
 
@@ -46,6 +78,19 @@ pub enum Route {
     Udp(Path),
     /// Through the backbone, to another hub.
     Hub(NodeId),
+}
+
+impl Route {
+    #[inline]
+    pub fn is_stream(&self) -> bool {
+        matches!(self, Route::Udp(path) if path.is_stream())
+    }
+}
+
+/// With no letter it is a mistyped IP address or a bare port, which a resolver would accept.
+pub fn is_host_name(host: &str) -> bool {
+    host.bytes().any(|byte| byte.is_ascii_alphabetic())
+        && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
 }
 
 /// A run of datagrams to one peer, back to back. All but the last are `segment_bytes` long.
@@ -167,6 +212,15 @@ impl Outbox {
     pub fn drain_to_hubs(&mut self, mut send: impl FnMut(Transmit<NodeId>)) {
         self.to_hubs.drain(..).for_each(|run| send(run.transmit(&self.filled)));
         if self.is_empty() && !self.filled.is_empty() {
+            self.clear();
+        }
+    }
+
+    /// Takes out the datagrams for streams, and leaves those for the UDP socket.
+    pub fn drain_streams(&mut self, mut send: impl FnMut(Transmit)) {
+        let for_streams = self.udp.extract_if(.., |run| run.path.is_stream());
+        for_streams.for_each(|run| send(run.transmit(&self.filled)));
+        if self.is_empty() && self.to_hubs.is_empty() {
             self.clear();
         }
     }

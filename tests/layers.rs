@@ -3,12 +3,13 @@
 use std::path::Path;
 
 /// From the lowest to the highest. `docs/architecture.md` says what each is for.
-const LAYERS: [&str; 22] = [
+const LAYERS: [&str; 23] = [
     "cache",
     "time",
     "units",
     "net",
     "udp",
+    "websocket",
     "ledger",
     "spreadsheet",
     "identity",

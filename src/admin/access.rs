@@ -39,6 +39,11 @@ impl Access {
         Ok(Access { is_loopback, hosts: settings.hosts.clone(), token: token.transpose()? })
     }
 
+    /// Answers to these names too.
+    pub fn add_hosts(&mut self, names: Vec<String>) {
+        self.hosts.extend(names);
+    }
+
     pub fn token_file(&self) -> Option<&Path> {
         self.token.as_ref().map(|(path, _)| path.as_path())
     }

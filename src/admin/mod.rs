@@ -1,5 +1,5 @@
 //! The hub's HTTP side: metrics, health and the status page. It changes nothing in the hub, and
-//! runs on the [`Observer`]'s thread.
+//! runs on the [`Observer`](crate::server::observer::Observer)'s thread.
 
 mod access;
 mod api;
@@ -19,6 +19,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -26,8 +27,9 @@ pub use access::Access;
 pub use settings::{DEFAULT_ADDRESS, Listen, Settings};
 
 use crate::engine::thread::spawn_task;
+use crate::engine::tls::Certificate;
 use crate::registry::StateDir;
-use crate::server::observer::Observer;
+use crate::server::Hub;
 
 const MOST_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 32 << 10;
@@ -36,13 +38,13 @@ const REQUEST_TIME: Duration = Duration::from_secs(5);
 /// After this a connection gets one more such period to finish, so no slow reader keeps its place.
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
 
-/// Unless HTTP is off, answers for as long as the observer's hub runs. `flows` is the hub's UDP
+/// Unless HTTP is off, answers for as long as the hub runs. `flows` is the hub's UDP
 /// address, as it was asked for.
 pub fn start(
     settings: &Settings,
     flows: SocketAddr,
     state: &StateDir,
-    observer: &Observer,
+    hub: &Hub,
 ) -> anyhow::Result<()> {
     let any_port = SocketAddr::new(DEFAULT_ADDRESS.ip(), 0);
     let wanted = match settings.listen {
@@ -64,28 +66,36 @@ pub fn start(
     let listener = bound.map_err(failed)?;
     listener.set_nonblocking(true).map_err(failed)?;
     let address = listener.local_addr().map_err(failed)?;
-    let access = Access::new(settings, address.ip(), state)?;
+    let mut access = Access::new(settings, address.ip(), state)?;
+    let wants_tls = settings.tls.unwrap_or(!address.ip().to_canonical().is_loopback());
+    let (observer, certificate) =
+        (hub.observer(), hub.certificate().filter(|_| wants_tls).cloned());
+    certificate.iter().for_each(|certificate| access.add_hosts(certificate.names()));
 
-    let url = format!("http://{address}/");
+    let url = format!("{}://{address}/", if certificate.is_some() { "https" } else { "http" });
     let token_file = access.token_file().map(|path| path.display().to_string());
     tracing::info!(token_file, "the status page and metrics are at {url}");
     observer.set_status_page(url);
     let router = routes::router(observer, access, settings.robot_metrics);
     observer.spawn(async move {
         match tokio::net::TcpListener::from_std(listener) {
-            Ok(listener) => accept(listener, router).await,
+            Ok(listener) => accept(listener, certificate, router).await,
             Err(error) => tracing::error!("cannot serve HTTP: {error}"),
         }
     });
     Ok(())
 }
 
-async fn accept(listener: tokio::net::TcpListener, router: Router) {
+async fn accept(
+    listener: tokio::net::TcpListener,
+    certificate: Option<Arc<Certificate>>,
+    router: Router,
+) {
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, _)) => {
-                spawn_task(serve_connection(stream, router.clone(), place));
+                spawn_task(open(stream, certificate.clone(), router.clone(), place));
             }
             Err(error) => {
                 tracing::warn!("cannot accept an HTTP connection: {error}");
@@ -95,8 +105,20 @@ async fn accept(listener: tokio::net::TcpListener, router: Router) {
     }
 }
 
-async fn serve_connection(stream: TcpStream, router: Router, _place: OwnedSemaphorePermit) {
+async fn open(
+    stream: TcpStream,
+    certificate: Option<Arc<Certificate>>,
+    router: Router,
+    _place: OwnedSemaphorePermit,
+) {
     _ = stream.set_nodelay(true);
+    let Some(certificate) = certificate else { return serve(stream, router).await };
+    if let Ok(Ok(stream)) = tokio::time::timeout(REQUEST_TIME, certificate.accept(stream)).await {
+        serve(stream, router).await;
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(REQUEST_TIME)

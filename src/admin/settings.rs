@@ -19,6 +19,8 @@ pub struct Settings {
     pub hosts: Vec<String>,
     /// Asks for a token even on loopback. Elsewhere the default is one that the hub makes.
     pub token_file: Option<PathBuf>,
+    /// `None` is HTTPS if the hub has a certificate and is asked off loopback.
+    pub tls: Option<bool>,
     /// How many robots get series of their own.
     pub robot_metrics: usize,
 }

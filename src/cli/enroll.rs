@@ -11,6 +11,7 @@ use super::{Globals, files, spelling, terminal};
 use crate::identity::Role;
 use crate::identity::roster::{self, Row};
 use crate::registry::{LOCAL_OPERATOR, StateDir};
+use crate::websocket::Url;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -133,8 +134,10 @@ fn report(
 ) -> anyhow::Result<()> {
     let (out, addresses) = (out.display(), hubs.join(", "));
     terminal::print(format_args!("{done} in {out}, for the hub at {addresses}"))?;
-    let is_loopback =
-        |hub: &String| hub.parse().is_ok_and(|hub: SocketAddr| hub.ip().is_loopback());
+    let is_loopback = |hub: &String| {
+        let authority = hub.parse().map_or_else(|_| hub.clone(), |url: Url| url.authority());
+        authority.parse().is_ok_and(|hub: SocketAddr| hub.ip().is_loopback())
+    };
     if globals.hubs.is_empty() && hubs.iter().all(is_loopback) {
         terminal::note(
             "that address works on this machine only; for another, edit `hubs` in the file",

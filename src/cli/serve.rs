@@ -12,6 +12,7 @@ use crate::engine::io::Backend;
 use crate::engine::memory;
 use crate::registry::StateDir;
 use crate::server::{Hub, open_files};
+use crate::websocket::Url;
 
 /// No flag has a default of clap's, since that would override the file.
 #[derive(clap::Args)]
@@ -23,6 +24,22 @@ pub struct Args {
     /// The UDP address for flows [default: 127.0.0.1:6470]
     #[arg(long, env = "FLOWHUB_LISTEN", value_name = "ADDR")]
     listen: Option<SocketAddr>,
+
+    /// Also take connections by WebSocket, at this TCP address [default: off]
+    #[arg(long, env = "FLOWHUB_WEBSOCKET", value_name = "ADDR")]
+    websocket: Option<SocketAddr>,
+
+    /// The WebSocket address for `enroll` to write, such as a reverse proxy's [default: the hub's]
+    #[arg(long, env = "FLOWHUB_WEBSOCKET_URL", value_name = "URL")]
+    websocket_url: Option<Url>,
+
+    /// A certificate in PEM, for TLS on WebSocket and on the status page
+    #[arg(long, env = "FLOWHUB_TLS_CERTIFICATE", value_name = "FILE")]
+    tls_certificate: Option<PathBuf>,
+
+    /// The certificate's private key, in PEM
+    #[arg(long, env = "FLOWHUB_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
 
     /// Be an R2R node at this address, on UDP and TCP [default: off]
     #[arg(long, env = "FLOWHUB_R2R", value_name = "ADDR")]
@@ -49,6 +66,12 @@ pub struct Args {
     /// The address for the status page, metrics and health, or off [default: 127.0.0.1:6472]
     #[arg(long, env = "FLOWHUB_HTTP", value_name = "ADDR|off")]
     http: Option<admin::Listen>,
+
+    /// Serve those over HTTPS [default: with a certificate, unless on loopback]
+    #[arg(long, env = "FLOWHUB_HTTP_TLS", value_name = "BOOL", require_equals = true)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    http_tls: Option<bool>,
 
     /// Give up to this many robots metric series of their own [default: 0]
     #[arg(long, env = "FLOWHUB_ROBOT_METRICS", value_name = "N")]
@@ -97,6 +120,11 @@ impl Args {
         file.io = self.io.unwrap_or(file.io);
         file.gather = self.gather.unwrap_or(file.gather);
         file.busy_poll = self.busy_poll.unwrap_or(file.busy_poll);
+        file.websocket.listen = self.websocket.or(file.websocket.listen);
+        file.websocket.url = self.websocket_url.clone().or(file.websocket.url);
+        file.tls.certificate = self.tls_certificate.clone().or(file.tls.certificate);
+        file.tls.key = self.tls_key.clone().or(file.tls.key);
+        file.http.tls = self.http_tls.or(file.http.tls);
         file.http.listen = self.http.or(file.http.listen);
         file.http.robot_metrics = self.robot_metrics.unwrap_or(file.http.robot_metrics);
         file.log.level = self.log_level.unwrap_or(file.log.level);
@@ -125,11 +153,15 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         let state = StateDir::open(globals.state_dir())?;
         super::spelling::adopt_rules(&settings, &state)?;
         let hub = Hub::start(&state, &config)?;
-        admin::start(&settings.http, settings.listen, &state, hub.observer())?;
+        admin::start(&settings.http, settings.listen, &state, &hub)?;
         hub.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let (address, io, shards) = (hub.address(), hub.backend(), config.hub.shards);
         if let Some(address) = hub.r2r_address() {
             tracing::info!("R2R node {} is at {address}, on UDP and TCP", config.node_id);
+        }
+        if let Some(address) = hub.websocket_address() {
+            let url = Url::new(hub.certificate().is_some(), address.ip(), address.port());
+            tracing::info!("WebSocket is at {url}");
         }
         tracing::info!(shards, %io, state = ?state.path(), "listening on {address}");
         supervisor.run(&hub, &state, &settings).await;

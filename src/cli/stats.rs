@@ -11,15 +11,17 @@ use crate::hub::operations::Operation;
 use crate::server::stats::Stats;
 
 /// The fields that count up from the hub's start, with all that lies under them.
-const TOTALS: [&str; 22] = [
+const TOTALS: [&str; 24] = [
     "alarms",
     "busy_ns",
     "bytes_received",
     "bytes_sent",
     "client_drops",
+    "closed",
     "copied",
     "cpu_ns",
     "datagrams_received",
+    "datagrams_sent",
     "delivered",
     "dropped_packets",
     "drops",
@@ -106,6 +108,7 @@ fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
             sizes.connections, sizes.flows, sizes.subscriptions
         ),
     ];
+    lines.extend(stats.websocket.map(|it| format!("{} WebSocket streams", it.open)));
     lines.extend(stats.status_page.iter().map(|url| format!("status page at {url}")));
     lines.extend(
         stats.storage_problem.iter().map(|it| format!("warning: changes cannot be saved: {it}")),

@@ -62,17 +62,30 @@ impl Supervisor {
 
 /// The error is one line for `systemctl status`.
 async fn reload(hub: &Hub, state: &StateDir, started: &ConfigFile) -> Result<(), String> {
-    let Some(path) = started.path() else {
+    if hub.certificate().is_none() && started.path().is_none() {
         tracing::warn!("SIGHUP: there is nothing to reload, since no --config was given");
-        return Ok(());
-    };
+    }
+    reload_certificate(hub).and(reload_rules(hub, state, started).await)
+}
+
+fn reload_certificate(hub: &Hub) -> Result<(), String> {
+    let Some(certificate) = hub.certificate() else { return Ok(()) };
+    certificate.reload().map_err(|error| not_reloaded(error.into()))?;
+    tracing::info!("reloaded the certificate");
+    Ok(())
+}
+
+fn not_reloaded(error: anyhow::Error) -> String {
+    let problem = super::terminal::safe(&error.to_string()).into_owned();
+    tracing::error!("not reloaded, so the running settings stay in force: {problem}");
+    format!("the last reload failed: {problem}")
+}
+
+async fn reload_rules(hub: &Hub, state: &StateDir, started: &ConfigFile) -> Result<(), String> {
+    let Some(path) = started.path() else { return Ok(()) };
     let file = ConfigFile::load(path).map_err(anyhow::Error::from);
     let file = file.and_then(|file| super::spelling::adopt_rules(&file, state).map(|()| file));
-    let file = file.map_err(|error| {
-        let problem = super::terminal::safe(&error.to_string()).into_owned();
-        tracing::error!("not reloaded, so the running settings stay in force: {problem}");
-        format!("the last reload failed: {problem}")
-    })?;
+    let file = file.map_err(not_reloaded)?;
     for key in started.changes_that_need_a_restart(&file) {
         tracing::warn!("`{key}` has changed, and takes effect only at the next start");
     }

@@ -15,6 +15,7 @@ mod publisher;
 pub mod socket;
 mod sockets;
 mod subscriber;
+pub mod tunnel;
 mod types;
 
 pub use self::core::PublicationStatus;

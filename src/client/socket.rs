@@ -59,7 +59,7 @@ impl SystemCall for SendOne {
 }
 
 /// Room for one call of [`Socket::receive`]. Sockets on one thread can share it.
-pub struct ReceiveBuffer(Vec<u8>);
+pub struct ReceiveBuffer(pub(super) Vec<u8>);
 
 impl Default for ReceiveBuffer {
     fn default() -> ReceiveBuffer {

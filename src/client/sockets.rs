@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::core::{Core, Target};
 use super::socket::{ReceiveBuffer, SendFailures, Socket};
+use super::tunnel::{Change, Tunnel};
 use crate::net::SocketId;
 use crate::time::Time;
 
@@ -23,7 +24,13 @@ pub struct Sockets {
 #[derive(Clone)]
 pub struct OpenSocket {
     id: SocketId,
-    socket: Arc<Socket>,
+    kind: Kind,
+}
+
+#[derive(Clone)]
+enum Kind {
+    Udp(Arc<Socket>),
+    Tunnel(Arc<Tunnel>),
 }
 
 impl Sockets {
@@ -35,7 +42,15 @@ impl Sockets {
             self.change(now, wanted, core);
         }
         let mut again = if self.has_changed { now } else { Time::NEVER };
-        for OpenSocket { id, socket } in &self.open {
+        for OpenSocket { id, kind } in &self.open {
+            let socket = match kind {
+                Kind::Udp(socket) => socket,
+                Kind::Tunnel(tunnel) => {
+                    let runs = core.outbox().transmits().filter(|run| run.path.socket == *id);
+                    self.failed_datagrams += tunnel.send(runs);
+                    continue;
+                }
+            };
             let sent = socket.send_chosen(core.outbox(), |path| path.socket == *id);
             again = again.min(sent.again);
             if let Some((datagrams, cause)) = sent.failure {
@@ -66,7 +81,7 @@ impl Sockets {
         for (id, target) in wanted {
             if self.open.iter().all(|open| open.id != id) {
                 match open(&target, core) {
-                    Ok(socket) => self.open.push(OpenSocket { id, socket: Arc::new(socket) }),
+                    Ok(kind) => self.open.push(OpenSocket { id, kind }),
                     Err(error) => {
                         let cause = format!("this machine cannot open a socket: {error}");
                         core.handle_socket_failure(now, id, &cause);
@@ -77,26 +92,41 @@ impl Sockets {
     }
 }
 
-fn open(target: &Target, core: &mut Core) -> io::Result<Socket> {
+fn open(target: &Target, core: &mut Core) -> io::Result<Kind> {
     match target {
         Target::Udp(address) => {
             let socket = Socket::new(address.is_ipv6())?;
             core.set_socket_bytes(socket.receive_buffer_bytes()?);
-            Ok(socket)
+            Ok(Kind::Udp(Arc::new(socket)))
         }
-        Target::Tunnel(_) => Err(io::ErrorKind::Unsupported.into()),
+        Target::Tunnel(url) => {
+            Tunnel::open(url.parse().map_err(io::Error::other)?).map(Kind::Tunnel)
+        }
     }
 }
 
 impl OpenSocket {
     /// Hands the core what has arrived. True if more may be waiting.
     pub fn receive(&self, buffer: &mut ReceiveBuffer, core: &mut Core) -> bool {
-        self.socket.receive(buffer, |now, from, datagram| core.handle_datagram(now, from, datagram))
+        let handle = |now, from, datagram: &mut [u8]| core.handle_datagram(now, from, datagram);
+        let change = match &self.kind {
+            Kind::Udp(socket) => return socket.receive(buffer, handle),
+            Kind::Tunnel(tunnel) => tunnel.receive(&mut buffer.0, handle),
+        };
+        match change {
+            Some(Change::Opened) => core.handle_socket_ready(Time::now(), self.id),
+            Some(Change::Failed(cause)) => core.handle_socket_failure(Time::now(), self.id, &cause),
+            None => {}
+        }
+        false
     }
 }
 
 impl AsFd for OpenSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        match &self.kind {
+            Kind::Udp(socket) => socket.as_fd(),
+            Kind::Tunnel(tunnel) => tunnel.as_fd(),
+        }
     }
 }

@@ -47,6 +47,8 @@ pub struct ConfigFile {
     pub timers: timers::Timers,
     pub limits: Limits,
     pub nats: server::federation::Settings,
+    pub websocket: engine::websocket::Settings,
+    pub tls: engine::tls::Settings,
     pub http: admin::Settings,
     pub log: log::Settings,
     pub r2r: crate::r2r::node::Config,
@@ -73,6 +75,8 @@ impl Default for ConfigFile {
             timers: timers::Timers::default(),
             limits: Limits::default(),
             nats: Default::default(),
+            websocket: Default::default(),
+            tls: Default::default(),
             http: admin::Settings::default(),
             log: log::Settings::default(),
             r2r: Default::default(),
@@ -155,7 +159,12 @@ impl ConfigFile {
         self.timers.check()?;
         self.limits.check()?;
         self.nats.check()?;
+        self.websocket.check()?;
+        self.tls.check()?;
         self.http.check()?;
+        if self.http.tls == Some(true) && self.tls.certificate.is_none() {
+            return Err("http.tls needs a certificate; give --tls-certificate or [tls]".into());
+        }
         self.r2r.check().map_err(|error| error.to_string())?;
         self.rules().check()
     }
@@ -171,6 +180,7 @@ impl ConfigFile {
         config.hub.timers = self.timers.for_wire();
         config.hub.limits = self.limits;
         config.nats = self.nats.clone();
+        (config.websocket, config.tls) = (self.websocket.clone(), self.tls.clone());
         (config.node_id, config.r2r) = (self.r2r.node_id, self.r2r.clone());
         config.hub.rules = self.rules().into();
         config

@@ -14,6 +14,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::io::Waker;
 use super::readings::{FlowReadings, FlowsToRead, R2rStats, ShardReading};
 use super::state_writer;
+use super::websocket::Accepted;
 use crate::hub::control::Inbox;
 use crate::hub::{
     Command, ConnectionKey, ConnectionReading, HubCall, Input, NodeId, Packet, Reply, Ticket,
@@ -62,6 +63,8 @@ pub enum ShardInput {
     R2r(ShardCommand),
     /// From another hub.
     Packet(Bytes, Ticket),
+    /// From the WebSocket listener, or from a shard that does not have its connection.
+    Stream(Box<Accepted>),
     Read(Reply<ShardReading>),
     /// Gives those that the shard has, by index.
     ReadConnections(Arc<[ConnectionKey]>, Reply<Vec<(usize, ConnectionReading)>>),

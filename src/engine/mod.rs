@@ -13,3 +13,5 @@ pub mod registry_thread;
 pub mod shard_thread;
 pub mod state_writer;
 pub mod thread;
+pub mod tls;
+pub mod websocket;

@@ -36,6 +36,8 @@ pub struct ShardStats {
     pub ring_depth: usize,
     pub ring_backlog_bytes: u64,
     pub sockets: Counters,
+    /// `None` while WebSocket is off.
+    pub websocket: Option<super::websocket::Counters>,
     #[serde(flatten)]
     pub sizes: ShardSizes,
 }

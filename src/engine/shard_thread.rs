@@ -10,6 +10,7 @@ use super::meter::Meter;
 use super::r2r::{self, ShardHalf};
 use super::readings::{FlowReadings, ShardReading, ShardStats};
 use super::thread::Thread;
+use super::websocket::Streams;
 use crate::hub::rings::Rings;
 use crate::hub::{self, Event, Shard, ShardBatch, duty_cycle};
 use crate::time::Time;
@@ -20,6 +21,7 @@ pub struct Builder {
     /// For flows, and then for R2R if it is on.
     pub sockets: Vec<UdpSocket>,
     pub bypass: Bypass,
+    pub has_websocket: bool,
     pub rings: Rings,
     pub backend: Backend,
     pub io: io::Settings,
@@ -30,6 +32,7 @@ pub struct Builder {
 struct Driver {
     index: usize,
     io: Io,
+    streams: Option<Streams>,
     r2r: ShardHalf,
     meter: Meter,
     mailboxes: Arc<Mailboxes>,
@@ -52,15 +55,19 @@ impl Builder {
     }
 
     fn run(self, mailboxes: Arc<Mailboxes>, on_ready: impl FnOnce()) -> Result<(), IoError> {
-        let Builder { index, cpu, sockets, bypass, mut rings, backend, io, settings, r2r } = self;
+        let Builder { index, cpu, sockets, bypass, mut rings, backend, io, settings, r2r, .. } =
+            self;
         // Pinning comes first, so that the shard's memory is local to its CPU.
         let pinned = cpu.map_or(Ok(()), |cpu| cpu::confine(&[cpu]));
         pinned.map_err(|cause| IoError::Setup { action: "pin a shard", cause })?;
         let (mailbox, mut shard) =
             (&mailboxes.shards[index], Shard::new(Time::now(), index, &settings));
+        let streams = self.has_websocket.then(|| Streams::new(index, &settings));
+        let no_streams = |cause| IoError::Setup { action: "watch WebSocket streams", cause };
         let mut driver = Driver {
             index,
             io: Io::new(backend, sockets, Some(bypass), mailbox.waker.clone(), io)?,
+            streams: streams.transpose().map_err(no_streams)?,
             r2r: ShardHalf::new(index, &r2r, &settings),
             meter: Meter::new(io.busy_poll),
             mailboxes: mailboxes.clone(),
@@ -68,6 +75,7 @@ impl Builder {
             received_bytes: 0,
             is_stopped: false,
         };
+        driver.streams.iter().for_each(|streams| driver.io.watch(streams.descriptor()));
         on_ready();
 
         let mut timeout = None;
@@ -78,6 +86,7 @@ impl Builder {
                 shard.handle_stall(stall);
             }
             shard.set_socket_bytes(driver.io.receive_buffer_bytes(0));
+            driver.read_streams(&shard);
             shard.prefetch(driver.io.waiting(0), cpu::prefetch);
             timeout = duty_cycle::run(&mut shard, &mut rings, &mut driver);
         }
@@ -102,6 +111,13 @@ impl duty_cycle::Driver for Driver {
             shard.has_done_enough()
         });
         received.expect("a shard cannot go on without its socket");
+        if let Some(streams) = &mut self.streams {
+            streams.receive_until(|path, datagram| {
+                received_bytes += datagram.len();
+                shard.handle_datagram(now, path, datagram);
+                shard.has_done_enough()
+            });
+        }
         (self.woke, self.received_bytes) = (now, received_bytes);
     }
 
@@ -116,6 +132,9 @@ impl duty_cycle::Driver for Driver {
             ShardInput::R2r(command) => self.r2r.handle_command(now, command, shard.outgoing()),
             // It may have arrived since the cycle began.
             ShardInput::Packet(packet, _) => shard.handle_packet(Time::now(), &packet),
+            ShardInput::Stream(stream) => {
+                self.streams.as_mut().expect("all shards take streams, or none").add(stream)
+            }
             ShardInput::Read(reply) => _ = reply.send(self.read(shard, rings)),
             ShardInput::ReadConnections(keys, reply) => {
                 let read = |(index, &key)| Some((index, shard.readings().connection(key)?));
@@ -154,15 +173,19 @@ impl duty_cycle::Driver for Driver {
             shard.take_packets(|packet| outlet.send(packet));
         }
         let outbox = shard.outbox();
+        if let Some(streams) = &mut self.streams {
+            self.meter.bytes_sent += streams.queue(now, outbox);
+        }
         if !outbox.is_empty() {
             self.io.send(0, outbox);
             let sent = outbox.transmits().map(|run| run.bytes.len() as u64);
             self.meter.bytes_sent += sent.sum::<u64>();
             outbox.clear();
         }
+        let deadline = self.streams.as_mut().map_or(Time::NEVER, |streams| streams.flush(now));
         let needs_flush = self.io.report_too_large(0, outbox);
         self.meter.end_cycle(self.woke, self.received_bytes, shard);
-        let deadline = self.r2r.flush(now, &mut self.io, &self.mailboxes);
+        let deadline = deadline.min(self.r2r.flush(now, &mut self.io, &self.mailboxes));
         if needs_flush { now } else { deadline }
     }
 
@@ -178,6 +201,14 @@ impl duty_cycle::Driver for Driver {
 }
 
 impl Driver {
+    #[inline]
+    fn read_streams(&mut self, shard: &Shard) {
+        let Some(streams) = &mut self.streams else { return };
+        let pass_on = |to, stream| self.mailboxes.tell_shards([(to, ShardInput::Stream(stream))]);
+        self.io.count_beside(streams.fill(pass_on));
+        shard.prefetch(streams.waiting(), cpu::prefetch);
+    }
+
     fn read(&self, shard: &Shard, rings: &Rings) -> ShardReading {
         let (cpu_ns, ledger) = (cpu::thread_time().as_nanos() as u64, *shard.ledger());
         let stats = ShardStats {
@@ -191,6 +222,7 @@ impl Driver {
             ring_depth: rings.depth(),
             ring_backlog_bytes: shard.readings().ring_backlog_bytes(),
             sockets: self.io.counters(),
+            websocket: self.streams.as_ref().map(Streams::counters),
             sizes: shard.readings().sizes(),
         };
         ShardReading {

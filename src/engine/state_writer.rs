@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use crate::hub::{Commanders, Directory, NodeId};
 use crate::registry::{Registry, RegistryError, StateDir};
+use crate::websocket::Url;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// The longest that the control thread waits for the disk when a commander is replaced.
@@ -46,7 +47,7 @@ pub struct StateWriter {
     mailbox: Arc<Mailbox>,
     unsaved: Changes,
     saved_hubs: Vec<(NodeId, bool)>,
-    unsaved_address: Option<SocketAddr>,
+    unsaved_addresses: Option<(SocketAddr, Vec<Url>)>,
 }
 
 impl Mailbox {
@@ -111,12 +112,12 @@ impl StateWriter {
         let (state, registry, unsaved) = (state.clone(), state.registry()?, Changes::new());
         let saved_hubs = registry.known_hubs().list()?;
         mailbox.queue().hubs = saved_hubs.clone();
-        Ok(StateWriter { state, registry, mailbox, unsaved, saved_hubs, unsaved_address: None })
+        Ok(StateWriter { state, registry, mailbox, unsaved, saved_hubs, unsaved_addresses: None })
     }
 
-    /// Saves the address that the hub has bound, for local commands: at once, if the disk allows.
-    pub fn save_address(&mut self, address: SocketAddr) {
-        self.unsaved_address = Some(address);
+    /// Saves the addresses that the hub has bound, for local commands: at once, if the disk allows.
+    pub fn save_addresses(&mut self, udp: SocketAddr, websocket: Vec<Url>) {
+        self.unsaved_addresses = Some((udp, websocket));
         self.try_to_save();
     }
 
@@ -164,8 +165,11 @@ impl StateWriter {
             self.registry.known_hubs().save(&hubs)?;
             self.saved_hubs = hubs;
         }
-        self.unsaved_address.map_or(Ok(()), |address| self.state.record_addresses(address))?;
-        self.unsaved_address = None;
+        if let Some((udp, websocket)) = &self.unsaved_addresses {
+            self.state.record_addresses(*udp)?;
+            self.state.record_websocket_urls(websocket)?;
+            self.unsaved_addresses = None;
+        }
         self.registry.check_room()
     }
 }

@@ -60,7 +60,8 @@ pub struct Acceptance {
     pub connection: ConnectionKey,
     pub path: Path,
     pub secrets: Secrets,
-    pub welcome: Vec<u8>,
+    /// `None` if another shard sends it.
+    pub welcome: Option<Vec<u8>>,
     pub takes_warnings: bool,
     pub features: Features,
 }

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use crate::websocket::{Url, UrlError};
+
 /// Where a hub listens unless told otherwise.
 pub const DEFAULT_HUB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6470);
 
@@ -13,12 +15,18 @@ pub enum AddressError {
     Wildcard,
     #[error("only a link-local address takes an interface, as in [fe80::1%eth0]:6470")]
     Interface,
+    #[error(transparent)]
+    WebSocket(#[from] UrlError),
 }
 
-/// Gives `host:port`, with the default port if there is none.
+/// Gives `host:port`, with the default port if there is none, or else a WebSocket URL.
 pub fn parse_hub(text: &str) -> Result<String, AddressError> {
     let text = text.trim();
-    if let Some((address, zone)) = text.split_once('%').filter(|_| !text.contains('/')) {
+    if Url::is_meant(text) {
+        let url: Url = text.parse()?;
+        return if url.is_wildcard() { Err(AddressError::Wildcard) } else { Ok(url.to_string()) };
+    }
+    if let Some((address, zone)) = text.split_once('%') {
         return parse_link_local(address, zone);
     }
     let has_port = text.rsplit(']').next().is_some_and(|tail| tail.contains(':'));
@@ -55,10 +63,7 @@ fn parse_link_local(address: &str, zone: &str) -> Result<String, AddressError> {
 
 fn port_after_host_name(address: &str) -> Option<u16> {
     let (host, port) = address.split_once(':')?;
-    // With no letter it is a mistyped IP address or a bare port, which a resolver would accept.
-    let is_name = host.bytes().any(|byte| byte.is_ascii_alphabetic())
-        && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    port.parse().ok().filter(|_| is_name)
+    port.parse().ok().filter(|_| crate::net::is_host_name(host))
 }
 
 #[cfg(test)]
@@ -92,7 +97,7 @@ mod tests {
         for text in ["", "6470", ":6470", "a:", "a:65536", "udp://a:1", "192.0.2:1", "a b"] {
             assert_eq!(parse_hub(text), Err(AddressError::Malformed), "{text}");
         }
-        for text in ["0.0.0.0", "[::]:6470", "localhost:0"] {
+        for text in ["0.0.0.0", "[::]:6470", "localhost:0", "ws://0.0.0.0:80"] {
             assert_eq!(parse_hub(text), Err(AddressError::Wildcard), "{text}");
         }
     }

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use crate::websocket::Url;
+
 /// For a client on this machine.
 pub(super) fn local(listen: SocketAddr) -> Vec<String> {
     let at = |ip: IpAddr| SocketAddr::new(ip, listen.port()).to_string();
@@ -23,6 +25,18 @@ pub(super) fn remote(listen: SocketAddr) -> io::Result<Vec<String>> {
     let interfaces = if_addrs::get_if_addrs()?;
     let running = interfaces.iter().filter(|interface| interface.is_oper_up());
     Ok(behind_wildcard(listen, running.map(|interface| interface.ip()).collect()))
+}
+
+/// The same without the port.
+pub fn ips(listen: SocketAddr) -> io::Result<Vec<IpAddr>> {
+    Ok(remote(listen)?.iter().flat_map(|it| it.parse()).map(|it: SocketAddr| it.ip()).collect())
+}
+
+/// The same for a URL, whose host may be a wildcard.
+pub(super) fn remote_urls(url: Url) -> io::Result<Vec<String>> {
+    let Ok(ip) = url.host.parse() else { return Ok(vec![url.to_string()]) };
+    let at = |ip: IpAddr| Url { host: ip.to_string(), ..url.clone() }.to_string();
+    Ok(ips(SocketAddr::new(ip, url.port))?.into_iter().map(at).collect())
 }
 
 fn behind_wildcard(listen: SocketAddr, mut ips: Vec<IpAddr>) -> Vec<String> {

@@ -1,7 +1,7 @@
 //! What a hub keeps on disk: its key, and the identities that it lets in. The other tables each
 //! have a type that borrows the registry's connection.
 
-mod addresses;
+pub(crate) mod addresses;
 mod backup;
 mod checksum;
 mod commanders;

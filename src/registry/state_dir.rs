@@ -18,9 +18,12 @@ use crate::identity::{
     Credential, CredentialError, LOCAL_CREDENTIAL_FILE, LOCAL_OPERATOR, Role, SecretKey,
     private_file,
 };
+use crate::websocket::Url;
 
 pub(super) const KEY_FILE: &str = "hub.key";
 pub(super) const REGISTRY_FILE: &str = "registry.db";
+/// One a line. It is absent while WebSocket is off.
+const WEBSOCKET_FILE: &str = "websocket.urls";
 const LOCK_FILE: &str = "hub.lock";
 
 #[derive(Clone, Debug)]
@@ -115,9 +118,35 @@ impl StateDir {
         self.ensure_operator(&registry)
     }
 
+    /// The same for WebSocket, which only enrollments use.
+    pub fn record_websocket_urls(&self, urls: &[Url]) -> Result<()> {
+        let path = self.path.join(WEBSOCKET_FILE);
+        if self.websocket_urls().is_ok_and(|saved| saved == urls) {
+            return Ok(());
+        } else if urls.is_empty() {
+            return fs::remove_file(&path).map_err(RegistryError::io(&path));
+        }
+        let lines = String::from_iter(urls.iter().map(|url| format!("{url}\n")));
+        private_file::replace(&path, lines).map_err(RegistryError::io(&path))?;
+        give_to_owner(&self.path, &path)
+    }
+
+    fn websocket_urls(&self) -> Result<Vec<Url>> {
+        let path = self.path.join(WEBSOCKET_FILE);
+        let parse =
+            |text: String| text.lines().map(|it| it.parse().map_err(io::Error::other)).collect();
+        match private_file::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            text => text.and_then(parse).map_err(RegistryError::io(&path)),
+        }
+    }
+
     /// The addresses at which enrolled clients reach the hub as it last listened.
     pub fn addresses(&self) -> Result<Vec<String>> {
-        addresses::remote(self.registry()?.listen_address()?).map_err(RegistryError::Interfaces)
+        let udp = addresses::remote(self.registry()?.listen_address()?);
+        let lists =
+            [udp].into_iter().chain(self.websocket_urls()?.into_iter().map(addresses::remote_urls));
+        Ok(lists.collect::<io::Result<Vec<_>>>().map_err(RegistryError::Interfaces)?.concat())
     }
 
     pub(super) fn issue(&self, name: &str, role: Role, hubs: Vec<String>) -> Credential {

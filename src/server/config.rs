@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::federation;
 use crate::engine::io::{self, Backend, IoError};
+use crate::engine::{tls, websocket};
 use crate::hub::{self, MAX_SHARDS, NodeId};
 use crate::r2r;
 use crate::registry::RegistryError;
@@ -20,6 +21,8 @@ pub struct Config {
     pub hub: hub::Settings,
     pub r2r: r2r::node::Config,
     pub nats: federation::Settings,
+    pub websocket: websocket::Settings,
+    pub tls: tls::Settings,
 }
 
 impl Config {
@@ -35,6 +38,8 @@ impl Config {
             hub: hub::Settings::new(cpus.min(MAX_SHARDS)),
             r2r: Default::default(),
             nats: Default::default(),
+            websocket: Default::default(),
+            tls: Default::default(),
         }
     }
 }
@@ -58,6 +63,8 @@ pub enum StartError {
     Registry(#[from] RegistryError),
     #[error(transparent)]
     Io(#[from] IoError),
+    #[error(transparent)]
+    Tls(#[from] tls::TlsError),
     #[error("cannot start the hub's threads: {0}; check the limits on processes and open files")]
     System(#[from] std::io::Error),
 }

@@ -13,6 +13,7 @@ mod r2r;
 mod r2r_node;
 mod running;
 pub mod stats;
+mod websocket;
 
 pub use config::{Config, StartError};
 pub use running::Hub;

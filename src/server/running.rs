@@ -12,11 +12,14 @@ use super::hold_store::{self, HoldStore};
 use super::observer::Observer;
 use super::operations::Operations;
 use super::r2r_node;
+use super::websocket::WebSocket;
 use crate::engine::io::{self, Backend, Bypass, Mark};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::shard_thread::Builder;
 use crate::engine::state_writer::StateWriter;
 use crate::engine::thread::{TaskThread, Thread, wait_for};
+use crate::engine::tls::Certificate;
+use crate::engine::websocket::Listener;
 use crate::engine::{control_thread, cpu, memory, registry_thread};
 use crate::hub::rules::Rules;
 use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
@@ -36,6 +39,8 @@ pub struct Hub {
     holds: Arc<HoldStore>,
     observer: Observer,
     r2r: Option<(SocketAddr, Thread)>,
+    certificate: Option<Arc<Certificate>>,
+    websocket: Option<WebSocket>,
     control: Option<Thread>,
     workers: Vec<Thread>,
     backbone: Option<TaskThread>,
@@ -63,6 +68,8 @@ impl Hub {
         };
         let bypasses = Bypass::bind(&bound, SHARD_OFFSET, mark)?;
         let mut r2r = r2r_node::Builder::bind(&config)?;
+        let listener = config.websocket.listen.map(Listener::bind).transpose()?;
+        let certificate = config.tls.load()?;
         let (lock, mut registry) = (state.lock()?, state.registry()?);
 
         let (mailboxes, receivers) = Mailboxes::new(shards, r2r.is_some(), is_joined)?;
@@ -77,6 +84,8 @@ impl Hub {
             holds: holds.clone(),
             observer: observer.clone(),
             r2r: None,
+            certificate,
+            websocket: None,
             control: None,
             workers: Vec::new(),
             backbone: None,
@@ -91,7 +100,19 @@ impl Hub {
             let sockets = [socket].into_iter().chain(r2r_socket).collect();
             let (cpu, Config { io, hub: settings, r2r, .. }) =
                 (cpus.as_ref().map(|cpus| cpus[index % cpus.len()]), config.clone());
-            let shard = Builder { index, cpu, sockets, bypass, rings, backend, io, settings, r2r };
+            let has_websocket = listener.is_some();
+            let shard = Builder {
+                index,
+                cpu,
+                sockets,
+                bypass,
+                has_websocket,
+                rings,
+                backend,
+                io,
+                settings,
+                r2r,
+            };
             hub.workers.push(shard.spawn(mailboxes.clone())??);
         }
 
@@ -127,7 +148,14 @@ impl Hub {
             hub.r2r = Some((address, Thread::spawn("r2r", move || node.run(backend))?));
             storage = Some(requests);
         }
-        writer.save_address(hub.address);
+        if let Some(listener) = listener {
+            let (certificate, mailboxes) = (hub.certificate.clone(), hub.mailboxes.clone());
+            let started =
+                WebSocket::start(listener, &config, certificate, mailboxes, &mut hub.warnings);
+            hub.websocket = Some(started?);
+        }
+        let urls = hub.websocket.as_ref().map(|it| it.urls.clone()).unwrap_or_default();
+        writer.save_addresses(hub.address, urls);
         hub.workers.push(Thread::spawn("state-writer", || writer.run())?);
 
         // No client is let in before the revocations and holds that this hub has missed.
@@ -149,6 +177,15 @@ impl Hub {
     /// Where the R2R node listens, if it is on.
     pub fn r2r_address(&self) -> Option<SocketAddr> {
         self.r2r.as_ref().map(|(address, _)| *address)
+    }
+
+    /// Where it takes WebSocket connections, if it does.
+    pub fn websocket_address(&self) -> Option<SocketAddr> {
+        self.websocket.as_ref().map(|websocket| websocket.address)
+    }
+
+    pub fn certificate(&self) -> Option<&Arc<Certificate>> {
+        self.certificate.as_ref()
     }
 
     pub fn observer(&self) -> &Observer {
@@ -179,6 +216,7 @@ impl Hub {
             mailboxes.registry_turn.notified(),
             mailboxes.state_writer.turn.notified(),
             self.observer.spawn(async {}),
+            async { self.websocket.as_ref()?.thread.runtime.spawn(async {}.boxed()).await.ok() },
             async { self.backbone.as_ref()?.runtime.spawn(async {}.boxed()).await.ok() },
         );
     }
@@ -186,6 +224,7 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
+        self.websocket = None;
         // The node goes first, so that what it has bridged is drained with the rest.
         self.mailboxes.tell_r2r(NodeInput::Stop);
         self.r2r = None;

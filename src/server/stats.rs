@@ -7,6 +7,7 @@ use crate::engine::io::{Backend, Counters};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::meter::Histogram;
 pub use crate::engine::readings::{R2rStats, ShardStats};
+use crate::engine::websocket;
 use crate::hub::{DirectorySizes, Input};
 use crate::ledger::{Drops, Ledger};
 use crate::time::Time;
@@ -30,7 +31,9 @@ pub struct Stats {
     #[serde(default)]
     pub slow_path_warnings: u64,
     pub sockets: Counters,
-    /// UDP payload bytes.
+    /// `None` while WebSocket is off.
+    pub websocket: Option<websocket::Counters>,
+    /// Of datagrams, by UDP and by WebSocket.
     pub bytes_received: u64,
     pub bytes_sent: u64,
     /// From a shard taking a message in, to the kernel having it for a subscriber.
@@ -88,6 +91,7 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         client_drops,
         slow_path_warnings,
         sockets: shards.iter().fold(Counters::default(), |sum, shard| sum + shard.sockets),
+        websocket: shards.iter().filter_map(|shard| shard.websocket).reduce(std::ops::Add::add),
         bytes_received: shards.iter().map(|shard| shard.bytes_received).sum(),
         bytes_sent: shards.iter().map(|shard| shard.bytes_sent).sum(),
         time_in_hub,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::congestion::{Congestion, Sample};
 use super::mtu::Mtu;
 use crate::flow::Span;
+use crate::net::Route;
 use crate::time::Time;
 use crate::wire::frame::FlowId;
 use crate::wire::signal::Ack;
@@ -264,13 +265,15 @@ impl Flight {
         }
     }
 
-    /// When to send an empty datagram whose ACK will show what became of the tail.
+    /// When to send an empty datagram whose ACK will show what became of the tail. A stream repairs
+    /// itself, so there it only covers what was dropped before the socket.
     #[inline]
-    pub fn probe_deadline(&self) -> Time {
+    pub fn probe_deadline(&self, route: &Route) -> Time {
         if self.awaited_acks == 0 {
             return Time::NEVER;
         }
         let delay = self.congestion.probe_delay();
+        let delay = if route.is_stream() { delay.max(SLOW_PROBE) } else { delay };
         let doublings = self.probes.saturating_sub(EAGER_PROBES).min(8);
         self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay))
     }

@@ -66,7 +66,8 @@ impl Session {
         let Some(challenge) = self.challenge.take_if(answers) else { return };
         // A new port between the same addresses is a NAT's doing, and the link is as it was.
         if let (Route::Udp(new), Route::Udp(old)) = (route, self.route)
-            && (new.remote.ip(), new.local) != (old.remote.ip(), old.local)
+            && (new.remote.ip(), new.local, new.carrier)
+                != (old.remote.ip(), old.local, old.carrier)
         {
             self.start_afresh(now, now.since(challenge.last_sent), endpoint);
         }

@@ -196,8 +196,13 @@ impl Session {
         }
         deadline
             .min(self.flight.loss_deadline())
-            .min(self.flight.probe_deadline())
+            .min(self.flight.probe_deadline(&self.route))
             .min(self.credits.deadline())
+    }
+
+    #[inline]
+    fn may_be_lossy(&self, now: Time) -> bool {
+        self.flight.may_be_lossy(now) && !self.route.is_stream()
     }
 
     fn next_release(&self) -> Time {
@@ -228,9 +233,9 @@ impl Session {
         for SentSpan { datagram, flow, span, .. } in endpoint.spans.drain(..) {
             self.flight.record_frame(datagram, flow, SentFrame::Data(span));
         }
-        let needs_trailer = ends_in_repairable && !self.held_back && self.flight.may_be_lossy(now);
+        let needs_trailer = ends_in_repairable && !self.held_back && self.may_be_lossy(now);
 
-        let timed_out = now >= self.flight.probe_deadline();
+        let timed_out = now >= self.flight.probe_deadline(&self.route);
         if timed_out {
             self.flight.count_probe();
             self.settle(now, endpoint, |flight, report| flight.detect_losses(now, report));
@@ -274,12 +279,9 @@ impl Session {
         let (limit_bytes, control_limit_bytes) = (limit(0), limit(CONTROL_OVERDRAFT));
         let link = Link {
             is_any_size: self.has(Feature::AnySize),
-            least_repaired_bytes: if self.flight.may_be_lossy(now) {
-                0
-            } else {
-                LEAST_REPAIRED_BYTES
-            },
-            is_very_lossy: self.flight.congestion.usual_loss() > HEAVY_LOSS,
+            least_repaired_bytes: if self.may_be_lossy(now) { 0 } else { LEAST_REPAIRED_BYTES },
+            is_very_lossy: self.flight.congestion.usual_loss() > HEAVY_LOSS
+                && !self.route.is_stream(),
             speed: self.flight.congestion.speed(now),
         };
         let packer = if is_urgent { &mut self.urgent } else { &mut self.paced };
@@ -358,8 +360,8 @@ impl Session {
         let runs: smallvec::SmallVec<[AckRun; 64]> = self.replay.ack_runs().collect();
         let room = match self.route {
             _ if !self.has(Feature::SocketRoom) => 0,
-            Route::Udp(_) => endpoint.socket.room_for(now, &mut self.usage),
-            Route::Hub(_) => u32::MAX,
+            Route::Udp(path) if !path.is_stream() => endpoint.socket.room_for(now, &mut self.usage),
+            _ => u32::MAX,
         };
         let length = size_of_val(&ack) + runs.as_bytes().len();
         let packer = if is_with_data { &mut self.paced } else { &mut self.urgent };

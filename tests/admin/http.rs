@@ -102,7 +102,7 @@ fn a_busy_port_stops_the_hub_only_if_it_was_asked_for() {
     let state = StateDir::open(directory.path()).unwrap();
     let hub = Hub::start(&state, &Config::new("127.0.0.1:0".parse().unwrap())).unwrap();
     let flows = "127.0.0.1:7000".parse().unwrap();
-    admin::start(&Settings::default(), flows, &state, hub.observer()).unwrap();
+    admin::start(&Settings::default(), flows, &state, &hub).unwrap();
     let stats = futures_lite::future::block_on(hub.observer().stats());
     let url = stats.status_page.unwrap();
     let address: SocketAddr = url["http://".len()..].trim_end_matches('/').parse().unwrap();

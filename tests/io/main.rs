@@ -412,7 +412,7 @@ fn f24_a_wildcard_socket_replies_from_the_address_that_was_called() {
             };
             caller.send(0, &run_to(called.into()));
             let (socket, path, _) = take(&mut hub, 2).remove(1);
-            assert_eq!(path, Path { remote: caller_address, local: Some(called.ip()), socket: 0 });
+            assert_eq!(path, Path { local: Some(called.ip()), ..caller_address.into() });
             hub.send(socket, &run_to(path));
             assert!(take(&mut caller, 2).iter().all(|taken| taken.1.remote == called));
         }

@@ -41,7 +41,7 @@ impl Bench {
         }
         self.directory.take_outputs().into_iter().find_map(|output| match output {
             Output::Command(_, Command::Transmit(_, reply)) => Some(reply),
-            Output::Command(_, Command::Accept(acceptance)) => Some(acceptance.welcome),
+            Output::Command(_, Command::Accept(acceptance)) => acceptance.welcome,
             _ => None,
         })
     }

@@ -1,5 +1,6 @@
 //! What several test programs and the benchmark share.
 
+pub mod certificate;
 pub mod forwarding;
 pub mod no_uring;
 pub mod process;

@@ -1,6 +1,7 @@
 //! The series that every hub has.
 
 use super::exposition::{Exposition, Family};
+use crate::engine::websocket;
 use crate::hub::{PeerState, PeerStatus};
 use crate::ledger::{DropReason, Drops};
 use crate::server::federation;
@@ -12,6 +13,9 @@ pub fn describe(stats: &Stats, out: &mut Exposition) {
     drops(stats, out);
     tables(stats, out);
     shards(&stats.shards, out);
+    if let Some(counters) = &stats.websocket {
+        streams(counters, out);
+    }
     if let Some(r2r) = &stats.r2r {
         node(r2r, out);
     }
@@ -41,9 +45,9 @@ fn traffic(stats: &Stats, out: &mut Exposition) {
     count("flowhub_messages_sent_total", "Messages to subscribers, less resends.", ledger.sent);
     count("flowhub_datagrams_received_total", "UDP datagrams in.", sockets.datagrams_received);
     count("flowhub_datagrams_sent_total", "UDP datagrams out.", sockets.datagrams_sent);
-    let help = "UDP payload in, on the flow port.";
+    let help = "Bytes of datagrams in, by UDP and WebSocket.";
     count("flowhub_received_bytes_total", help, stats.bytes_received);
-    count("flowhub_sent_bytes_total", "UDP payload out, on the flow port.", stats.bytes_sent);
+    count("flowhub_sent_bytes_total", "Bytes of datagrams out.", stats.bytes_sent);
     out.gauge("flowhub_messages_queued", "Messages waiting in the hub.").set(stats.queued as f64);
     let help = "From a shard taking a message in, to the kernel having it for a subscriber.";
     out.histogram("flowhub_time_in_hub_seconds", help, stats.time_in_hub);
@@ -108,6 +112,20 @@ fn shards(shards: &[ShardStats], out: &mut Exposition) {
     each(backlog, |shard| shard.ring_backlog_bytes as f64);
     let partial = out.gauge("flowhub_shard_reassembly_bytes", "Incomplete or out-of-order data.");
     each(partial, |shard| shard.sizes.reassembly_bytes as f64);
+}
+
+fn streams(counters: &websocket::Counters, out: &mut Exposition) {
+    out.gauge("flowhub_websocket_streams", "Open WebSocket connections.").set(counters.open as f64);
+    let mut count = |name, help, value: u64| out.counter(name, help).set(value as f64);
+    let (received, sent) = (counters.datagrams_received, counters.datagrams_sent);
+    count("flowhub_websocket_datagrams_received_total", "Datagrams in.", received);
+    count("flowhub_websocket_datagrams_sent_total", "Datagrams out.", sent);
+    let help = "Datagrams out whose stream was closed or full.";
+    count("flowhub_websocket_dropped_packets_total", help, counters.dropped_packets);
+    let mut closed = out.counter("flowhub_websocket_closed_total", "Streams that the hub closed.");
+    for (reason, count) in counters.closed.by_reason() {
+        closed.add(&[("reason", &reason)], count as f64);
+    }
 }
 
 fn node(stats: &R2rStats, out: &mut Exposition) {

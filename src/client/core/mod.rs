@@ -188,6 +188,11 @@ impl Core {
         self.dialer.paths.handle_send_failure(socket, cause);
     }
 
+    /// A tunnel has opened, and takes datagrams from now on.
+    pub fn handle_socket_ready(&mut self, now: Time, socket: SocketId) {
+        self.dialer.paths.handle_socket_ready(now, socket);
+    }
+
     /// A socket could not be opened, or will never work again.
     pub fn handle_socket_failure(&mut self, now: Time, socket: SocketId, cause: &str) {
         self.dialer.paths.handle_socket_failure(now, socket, cause);

@@ -91,9 +91,7 @@ impl Gather {
             return;
         }
         self.pause_end = None;
-        self.period.arrivals += batch.arrivals;
-        self.period.crowd_arrivals += batch.crowd_arrivals;
-        self.period.bytes += batch.bytes;
+        self.period += batch;
         let elapsed = now.since(self.period_start);
         if elapsed >= self.window.saturating_mul(PERIOD_WINDOWS) {
             self.mode = self.next_mode(elapsed.div_duration_f64(self.window));
@@ -135,6 +133,15 @@ impl Gather {
 impl Batch {
     pub fn buffer_bytes(&self) -> usize {
         self.bytes + self.arrivals * ARRIVAL_OVERHEAD_BYTES
+    }
+}
+
+impl std::ops::AddAssign for Batch {
+    fn add_assign(&mut self, other: Batch) {
+        self.arrivals += other.arrivals;
+        self.crowd_arrivals += other.crowd_arrivals;
+        self.bytes += other.bytes;
+        self.has_backlog |= other.has_backlog;
     }
 }
 

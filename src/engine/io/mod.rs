@@ -25,12 +25,13 @@ use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::num::NonZeroU64;
 use std::ops::{ControlFlow, Range};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 pub use backend::{Backend, Choice, choose_backend};
 pub use bypass::Bypass;
 pub use counters::Counters;
+pub use gather::Batch;
 pub use socket::{Bound, bind};
 pub use steering::Mark;
 pub use waker::Waker;
@@ -84,6 +85,8 @@ pub struct Io {
     sockets: Vec<Socket>,
     waker: Waker,
     gather: Gather,
+    /// What the owner has read by itself since the last fill.
+    beside: Batch,
     overload: Overload,
     bypass: Option<bypass::Reader>,
     busy_poll: bool,
@@ -136,6 +139,7 @@ impl Io {
             sockets,
             waker,
             gather: Gather::new(settings.gather_window, queue_bytes.unwrap_or(0), Time::now()),
+            beside: Batch::default(),
             overload: Overload::new(Time::now()),
             bypass,
             busy_poll: settings.busy_poll,
@@ -144,6 +148,19 @@ impl Io {
             stall: None,
             counters: Counters::default(),
         })
+    }
+
+    /// Makes one more descriptor end a wait, but not a gathering pause. The owner reads it after
+    /// every wait, and says what came with [`count_beside`](Io::count_beside).
+    pub fn watch(&mut self, descriptor: RawFd) {
+        match &mut self.receiver {
+            Receiver::Uring(uring) => uring.watch(descriptor),
+            Receiver::Portable(portable) => portable.watch(descriptor),
+        }
+    }
+
+    pub fn count_beside(&mut self, batch: Batch) {
+        self.beside += batch;
     }
 
     /// Blocks until there are datagrams, a wake or the timeout, unless `has_work` is true. A
@@ -329,7 +346,8 @@ impl Io {
     fn record_fill(&mut self, started: Time) -> io::Result<()> {
         let (now, batch) = (Time::now(), self.inbox.batch());
         self.counters.buffer_exhaustions += u64::from(batch.arrivals == inbox::SLOTS);
-        self.gather.record(now, batch);
+        self.beside += batch;
+        self.gather.record(now, std::mem::take(&mut self.beside));
         let load = self.bypass.as_mut().map_or(batch, |bypass| bypass.add_load(batch));
         if self.overload.record(now, load) {
             let limit_bytes = self.overload.limit_bytes();

@@ -9,7 +9,7 @@ use super::read::ReadMany;
 use super::{Waker, sys};
 
 pub struct Portable {
-    /// The sockets, then the waker, then the bypass if there is one.
+    /// The sockets, then the waker, then whatever else ends a wait.
     watched: Vec<libc::pollfd>,
     sockets: usize,
     waker: Waker,
@@ -28,6 +28,10 @@ impl Portable {
             reads: ReadMany::new(SLOTS),
             first_socket: 0,
         }
+    }
+
+    pub fn watch(&mut self, descriptor: RawFd) {
+        self.watched.push(sys::watch(descriptor));
     }
 
     /// Fills the empty `inbox`, the same one each time, waiting up to `timeout` for the first

@@ -121,7 +121,7 @@ mod tests {
             let peer = listener(to);
             sys::set_option(&peer, level, name, 1 as c_int).unwrap();
             let remote = peer.local_addr().unwrap();
-            let path = crate::net::Path { remote, local: Some(remote.ip()), socket: 0 };
+            let path = crate::net::Path { local: Some(remote.ip()), ..remote.into() };
             let mut outbox = Outbox::default();
             outbox.push(path, true, vec![0; 2], [1, 1]);
             outbox.push_copy(path, false, &[0]);

@@ -31,8 +31,10 @@ pub struct Uring {
     sockets: Vec<RawFd>,
     waker: Waker,
     bypass: Option<RawFd>,
+    /// The waker, the bypass if there is one, and then perhaps one of the owner's.
+    watched: Vec<RawFd>,
     is_bypass_readable: bool,
-    /// Requests to start: a socket's index, then one for the waker and one for the bypass.
+    /// Requests to start: a socket's index, or a later one for what is watched.
     unarmed: VecDeque<usize>,
 }
 
@@ -53,7 +55,8 @@ pub fn probe() -> io::Result<()> {
 impl Uring {
     /// The sockets, and the inbox that `fill` is given, must outlive the result.
     pub fn new(sockets: Vec<RawFd>, bypass: Option<RawFd>, waker: Waker) -> io::Result<Uring> {
-        let requests = sockets.len() + 1 + usize::from(bypass.is_some());
+        let watched = Vec::from_iter([waker.descriptor()].into_iter().chain(bypass));
+        let requests = sockets.len() + watched.len();
         let buffer_ring = Pages::new(SLOTS * size_of::<BufRingEntry>())?;
         let ring = IoUring::builder()
             .setup_single_issuer()
@@ -61,8 +64,8 @@ impl Uring {
             .setup_taskrun_flag()
             .setup_submit_all()
             // Room for every buffer and every request's end, so completions never overflow.
-            .setup_cqsize(2 * (SLOTS + requests) as u32)
-            .build(requests as u32)?;
+            .setup_cqsize(2 * (SLOTS + requests + 1) as u32)
+            .build(requests as u32 + 1)?;
         let (submitter, address) = (ring.submitter(), buffer_ring.start() as u64);
         // SAFETY: the pages hold `SLOTS` entries, and are unregistered before they are unmapped.
         unsafe { submitter.register_buf_ring_with_flags(address, SLOTS as u16, BUFFER_GROUP, 0)? };
@@ -78,9 +81,16 @@ impl Uring {
             sockets,
             waker,
             bypass,
+            watched,
             is_bypass_readable: false,
             unarmed,
         })
+    }
+
+    /// The ring has room for one such descriptor.
+    pub fn watch(&mut self, descriptor: RawFd) {
+        self.unarmed.push_back(self.sockets.len() + self.watched.len());
+        self.watched.push(descriptor);
     }
 
     /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake. One at the
@@ -129,8 +139,7 @@ impl Uring {
                     opcode::RecvMsgMulti::new(Fd(socket), &*self.layout, BUFFER_GROUP).build()
                 }
                 None => {
-                    let bypass = self.bypass.filter(|_| request > self.sockets.len());
-                    let watched = Fd(bypass.unwrap_or(self.waker.descriptor()));
+                    let watched = Fd(self.watched[request - self.sockets.len()]);
                     opcode::PollAdd::new(watched, libc::POLLIN as u32).multi(true).build()
                 }
             };
@@ -185,7 +194,10 @@ impl Uring {
                 }
                 _ if sys::is_fatal(-result) => return Err(io::Error::from_raw_os_error(-result)),
                 _ if request == self.sockets.len() => self.waker.clear(),
-                _ if request > self.sockets.len() => self.is_bypass_readable = true,
+                _ if request > self.sockets.len() => {
+                    let watched = self.watched[request - self.sockets.len()];
+                    self.is_bypass_readable |= self.bypass == Some(watched);
+                }
                 _ if result == -libc::ENOBUFS => {}
                 _ => inbox.failures += 1,
             }

@@ -56,11 +56,8 @@ mod tests {
     #[test]
     fn each_entry_keeps_its_place_and_its_exact_path() {
         let path = |remote: &str| {
-            Some(Path {
-                remote: remote.parse().unwrap(),
-                local: "10.0.0.2".parse().ok(),
-                socket: 0,
-            })
+            let remote: std::net::SocketAddr = remote.parse().unwrap();
+            Some(Path { local: "10.0.0.2".parse().ok(), ..remote.into() })
         };
         let paths = [None, path("[::ffff:10.0.0.1]:7"), path("[fe80::1%3]:7"), None];
         let sent: Vec<_> = (0..).zip(paths).map(|(size, path)| (path, vec![7; size])).collect();

@@ -387,7 +387,7 @@ impl Shard {
         let (route, timers) = (Route::Udp(path), self.timers);
         let setup = Setup { id: key.id, route, secrets, timers, features, hub_clock: None };
         self.context.connections.add(key, Session::new(now, setup), takes_warnings);
-        self.outbox().push_copy(path, true, welcome);
+        welcome.iter().for_each(|welcome| self.outbox().push_copy(path, true, welcome));
     }
 
     /// Acts on what has happened to flows, until nothing more follows from it on this shard.

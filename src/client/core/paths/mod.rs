@@ -20,6 +20,7 @@ pub use sockets::{ANSWER_TIME, Target};
 use crate::client::error::Error;
 use crate::net::{Path, Route, SocketId};
 use crate::time::Time;
+use crate::websocket::Url;
 use candidate::Candidate;
 use names::Name;
 use search::Rounds;
@@ -84,13 +85,12 @@ impl Paths {
 
     /// Takes effect with the next round.
     pub fn set_hubs(&mut self, mut hubs: Vec<String>) {
-        let is_url = |hub: &str| hub.starts_with("ws://") || hub.starts_with("wss://");
-        hubs.sort_by_key(|hub| is_url(hub));
+        hubs.sort_by_key(|hub| Url::is_meant(hub));
         (self.candidates, self.names) = (Vec::with_capacity(hubs.len()), Vec::new());
         for (rank, hub) in hubs.iter().enumerate().filter(|(at, hub)| !hubs[..*at].contains(hub)) {
             match hub.parse() {
                 Ok(address) => self.candidates.push(Candidate::new(rank, Target::Udp(address))),
-                Err(_) if is_url(hub) => {
+                Err(_) if Url::is_meant(hub) => {
                     self.candidates.push(Candidate::new(rank, Target::Tunnel(hub[..].into())))
                 }
                 Err(_) => self.names.push(Name::new(rank, hub[..].into())),
@@ -258,6 +258,15 @@ impl Paths {
             it.handle_obstacle(now, obstacle.clone()).then(|| it.target.clone())
         };
         self.candidates_of(socket).filter_map(tell).last()
+    }
+
+    /// A tunnel has opened. It dropped the hello that it was opened for.
+    pub fn handle_socket_ready(&mut self, now: Time, socket: SocketId) {
+        let target = self.sockets.get(socket).map(|socket| &socket.target);
+        let is_wanted = |it: &Candidate| Some(&it.target) == target && self.is_worth_a_hello(it);
+        if let Some(index) = self.candidates.iter().position(is_wanted) {
+            (self.candidates[index].due, self.deadline) = (now, now);
+        }
     }
 
     /// This machine has refused to send on a socket, which may yet work.

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::net::{Path, Route, SocketId};
+use crate::net::{Carrier, Path, Route, SocketId};
 use crate::time::Time;
 
 /// An answer to a hello is taken for this long, since a busy hub or a bad link answers late.
@@ -54,11 +54,13 @@ pub struct Socket {
 impl Socket {
     /// A tunnel's remote address is known only once something has come through it.
     pub fn path(&self, from: Option<SocketAddr>) -> Path {
-        let remote = match self.target {
-            Target::Udp(address) => address,
-            Target::Tunnel(_) => from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
+        let (remote, carrier) = match self.target {
+            Target::Udp(address) => (address, Carrier::Udp),
+            Target::Tunnel(_) => {
+                (from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()), Carrier::WebSocket)
+            }
         };
-        Path { remote, local: None, socket: self.id }
+        Path { remote, local: None, carrier, socket: self.id }
     }
 
     pub fn route(&self, from: SocketAddr) -> Route {

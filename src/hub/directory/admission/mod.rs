@@ -260,7 +260,7 @@ impl Admission {
         cipher: Cipher,
         out: &mut Outbox,
     ) -> Option<Peer> {
-        let PendingHello { path, ephemeral, mut responder, .. } = pending;
+        let PendingHello { shard, path, ephemeral, mut responder, .. } = pending;
         let welcome = Welcome {
             version: VERSION.into(),
             cipher,
@@ -272,10 +272,14 @@ impl Admission {
         };
         let datagram = responder.answer(&Answer::Welcome(welcome))?;
         let secrets = responder.secrets(&welcome);
-        let (welcome, takes_warnings, features) = (datagram, welcome.reports, welcome.features);
+        let (takes_warnings, features) = (welcome.reports, welcome.features);
+        // Only the shard that took the hello has its stream.
+        let (welcome, on_stream) =
+            if path.is_stream() { (None, Some(datagram)) } else { (Some(datagram), None) };
         let acceptance =
             Acceptance { connection: key, path, secrets, welcome, takes_warnings, features };
         out.command(key.id.shard(), Command::Accept(Box::new(acceptance)));
+        on_stream.into_iter().for_each(|it| out.command(shard, Command::Transmit(path, it)));
         self.pending.insert(ephemeral);
         self.failures.handle_success(path.remote.ip());
         let hello = &responder.hello;
