@@ -99,7 +99,7 @@ fn enroll_can_be_the_first_command_and_keeps_everything_private() {
     let (robot, state) = (site.credential("amr.toml"), site.state());
     assert_eq!(robot.hub_key, state.hub_secret().public());
     assert_eq!(robot.hubs, ["127.0.0.1:6470"]);
-    let expected = Enrollment { name: "amr".into(), role: Role::Robot, revoked: false };
+    let expected = Enrollment::new("amr", Role::Robot);
     assert_eq!(site.lookup(robot.secret.public()), expected);
     assert_eq!(site.lookup(site.key("state/operator.toml")).role, Role::Operator);
 
@@ -122,9 +122,13 @@ fn a_name_is_enrolled_again_only_after_it_is_revoked() {
     assert_eq!(site.succeeds("revoke amr"), "amr was already revoked\n");
     site.succeeds("enroll amr --role observer --out new.toml");
     assert!(site.lookup(site.key("amr.toml")).revoked);
-    let expected = Enrollment { name: "amr".into(), role: Role::Observer, revoked: false };
+    let expected = Enrollment::new("amr", Role::Observer);
     assert_eq!(site.lookup(site.key("new.toml")), expected);
-    let again = site.state().registry().unwrap().enroll("x", Role::Robot, &site.key("amr.toml"));
+    let again = site
+        .state()
+        .registry()
+        .unwrap()
+        .enroll(&Enrollment::new("x", Role::Robot), &site.key("amr.toml"));
     assert!(matches!(again, Err(RegistryError::KeyInUse)));
 }
 

@@ -21,6 +21,8 @@ pub enum Command {
         #[arg(long, env = "FLOWHUB_CONFIG", value_name = "FILE")]
         config: Option<PathBuf>,
     },
+    /// Say whether a client may do something, and what decides that
+    Explain(super::explain::Args),
     /// Print a commented file with every setting at its default
     Default,
 }
@@ -36,6 +38,7 @@ pub fn run(globals: &Globals, command: Command) -> anyhow::Result<()> {
                 terminal::note(format_args!("but a hub would not start from it here: {obstacle}"));
             }
         }
+        Command::Explain(args) => super::explain::run(globals, args)?,
         Command::Default => std::io::stdout().write_all(DEFAULT_TEXT.as_bytes())?,
     }
     Ok(())

@@ -1,16 +1,15 @@
 //! `flowhub enroll` and `flowhub rekey`
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 
 use super::stopped::note_if_stopped;
-use super::{Globals, files, spelling, terminal};
-use crate::identity::Role;
-use crate::identity::roster::{self, Row};
-use crate::registry::{LOCAL_OPERATOR, StateDir};
+use super::{Globals, roster, spelling, terminal, terms};
+use crate::identity::{Enrollment, Role};
+use crate::registry::{LOCAL_OPERATOR, RegistryError, StateDir, check_terms};
 use crate::websocket::Url;
 
 #[derive(clap::Args)]
@@ -19,7 +18,7 @@ pub struct Args {
     #[arg(required_unless_present = "csv", conflicts_with = "csv")]
     name: Option<String>,
 
-    /// Enroll every row of this file, which has a `name` column and perhaps a `role` column
+    /// Enroll every row of this file, which has a `name` column and perhaps `role` and `robots`
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
 
@@ -28,8 +27,15 @@ pub struct Args {
     role: Role,
 
     /// The credential file to write, which must not exist yet; with --csv, the directory for them
-    #[arg(long, value_name = "PATH")]
-    out: PathBuf,
+    #[arg(long, value_name = "PATH", required_unless_present = "dry_run")]
+    out: Option<PathBuf>,
+
+    #[command(flatten)]
+    terms: terms::Args,
+
+    /// With --csv: say what would be done, and change nothing
+    #[arg(long, requires = "csv", conflicts_with = "name")]
+    dry_run: bool,
 }
 
 #[derive(clap::Args)]
@@ -44,96 +50,81 @@ pub struct RekeyArgs {
     /// The credential file to write, which must not exist yet
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+
+    #[command(flatten)]
+    terms: terms::Args,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let Args { name, csv, role, out } = args;
+    let Args { name, csv, role, out, terms, dry_run } = args;
+    let mut client = Enrollment::new(name.unwrap_or_default(), role);
+    terms.apply(&mut client.terms);
     if let Some(csv) = csv {
-        return enroll_roster(globals, &csv, role, &out);
+        return roster::enroll(globals, &csv, &client, out.as_deref().filter(|_| !dry_run));
     }
-    let name = name.unwrap_or_default();
+    let (name, out) = (&*client.name, out.unwrap_or_default());
     ensure!(!name.to_lowercase().ends_with(".csv"), "give a file of names with --csv {name}");
-    let state = StateDir::open(globals.state_dir())?;
-    spelling::check_new_names(&state, &[name.as_str()].into())?;
-    let hubs = state.enroll_to_file(&name, role, addresses(globals, &state)?, &out)?.hubs;
-    report(globals, &state, format!("enrolled {name} as {role}"), &out, &hubs)
+    check_terms(name, role, &client.terms)?;
+    let (state, is_new_hub) = open_state(globals)?;
+    spelling::check_new_names(&state, &[name].into())?;
+    let hubs = state.enroll_client(&client, addresses(globals, &state)?, &out)?.hubs;
+    let done = format!("enrolled {name} as {role}{}", terms::describe(&client.terms));
+    report(globals, &state, is_new_hub, done, &out, &hubs)?;
+    terms::note_unmatched(&state, terms.robots.as_ref())
 }
 
 pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
-    let RekeyArgs { name, role, out } = args;
+    let RekeyArgs { name, role, out, terms } = args;
     ensure!(name != LOCAL_OPERATOR, "replace the local key with `flowhub revoke operator`");
     let state = StateDir::open_existing(globals.state_dir())?;
     // A leaked key must be replaceable at any time, so only a revoked name counts as new.
     if !spelling::enrolled(&state)?.contains(&name) {
         spelling::check_new_names(&state, &[name.as_str()].into())?;
     }
-    let new = state.rekey_to_file(&name, role, addresses(globals, &state)?, &out)?;
-    let done = format!("revoked the old key of {name}, and put its new one as {}", new.role);
-    report(globals, &state, done, &out, &new.hubs)
+    let mut client = state.last_enrollment(&name)?;
+    client.role = role.unwrap_or(client.role);
+    client.terms.scope.take_if(|_| client.role == Role::Robot);
+    terms.apply(&mut client.terms);
+    ensure!(
+        !client.terms.has_expired(SystemTime::now()),
+        "{name} has expired; give its new key a time with --expires, or --expires never"
+    );
+    let new = state.rekey_to_file(&client, addresses(globals, &state)?, &out)?;
+    let terms = terms::describe(&client.terms);
+    let done = format!("revoked the old key of {name}, and put its new one as {}{terms}", new.role);
+    report(globals, &state, false, done, &out, &new.hubs)
 }
 
-/// Passes over those who are enrolled already, so that a sheet can grow and be given again.
-fn enroll_roster(globals: &Globals, csv: &Path, usual: Role, out: &Path) -> anyhow::Result<()> {
-    let bytes = files::read(csv, crate::spreadsheet::MAX_BYTES, "split it")?;
-    let rows = roster::parse(&bytes).with_context(|| format!("cannot use {csv:?}"))?;
-    let state = StateDir::open(globals.state_dir())?;
-    let mut entries = state.registry()?.list()?;
-    // A name's key in use comes last, and so replaces its revoked ones in the map.
-    entries.sort_unstable_by_key(|entry| !entry.enrollment.revoked);
-    let known: HashMap<_, _> =
-        entries.iter().map(|entry| (&entry.enrollment.name, &entry.enrollment)).collect();
-
-    let (mut new, mut revoked) = (Vec::new(), Vec::new());
-    for Row { line, name, role } in &rows {
-        match known.get(name) {
-            _ if name == LOCAL_OPERATOR => bail!(
-                "cannot use {csv:?}: line {line}: {name} is the hub's own credential; rename it"
-            ),
-            None => new.push((name.as_str(), role.unwrap_or(usual))),
-            Some(enrolled) if enrolled.revoked => revoked.push(name),
-            Some(enrolled) => ensure!(
-                role.is_none_or(|role| role == enrolled.role),
-                "cannot use {csv:?}: line {line}: {name} is enrolled as {}; correct the row, or \
-                 change the role with `flowhub rekey`",
-                enrolled.role
-            ),
-        }
+/// With whether this has made a new hub.
+pub(super) fn open_state(globals: &Globals) -> anyhow::Result<(StateDir, bool)> {
+    match StateDir::open_existing(globals.state_dir()) {
+        Err(RegistryError::NoState { path }) => Ok((StateDir::open(path)?, true)),
+        opened => Ok((opened?, false)),
     }
-    spelling::check_new_names(&state, &new.iter().map(|client| client.0).collect())?;
-    let hubs = addresses(globals, &state)?;
-    files::make_private_directory(out)?;
-    state.enroll_to_files(&new, &hubs, |name| out.join(format!("{name}.toml")))?;
-
-    let counts = [Role::Robot, Role::Observer, Role::Operator].map(|role| {
-        let count = new.iter().filter(|client| client.1 == role).count();
-        (count > 0).then(|| format!("{count} {role}{}", if count == 1 { "" } else { "s" }))
-    });
-    match counts.into_iter().flatten().collect::<Vec<_>>().join(", ") {
-        counts if counts.is_empty() => terminal::print("no one in the file is new")?,
-        counts => report(globals, &state, format!("enrolled {counts}"), out, &hubs)?,
-    }
-    if let already @ 1.. = rows.len() - new.len() - revoked.len() {
-        terminal::note(format_args!("already enrolled, and left as they were: {already}"));
-    }
-    for name in revoked {
-        terminal::note(format_args!("{name} stays revoked; `flowhub rekey` lets it in again"));
-    }
-    Ok(())
 }
 
-fn addresses(globals: &Globals, state: &StateDir) -> anyhow::Result<Vec<String>> {
+pub(super) fn addresses(globals: &Globals, state: &StateDir) -> anyhow::Result<Vec<String>> {
     Ok(if globals.hubs.is_empty() { state.addresses()? } else { globals.hubs.clone() })
 }
 
-fn report(
+pub(super) fn report(
     globals: &Globals,
     state: &StateDir,
+    is_new_hub: bool,
     done: String,
     out: &Path,
     hubs: &[String],
 ) -> anyhow::Result<()> {
     let (out, addresses) = (out.display(), hubs.join(", "));
     terminal::print(format_args!("{done} in {out}, for the hub at {addresses}"))?;
+    if is_new_hub {
+        terminal::note(format_args!(
+            "no hub has run in {:?}, so this made a new hub there, with a key of its own; the \
+             credential works with no other hub, so if yours is elsewhere, enroll again with its \
+             --state-dir",
+            state.path()
+        ));
+    }
     let is_loopback = |hub: &String| {
         let authority = hub.parse().map_or_else(|_| hub.clone(), |url: Url| url.authority());
         authority.parse().is_ok_and(|hub: SocketAddr| hub.ip().is_loopback())

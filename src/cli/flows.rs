@@ -88,9 +88,12 @@ fn print_details(row: &Row) -> std::io::Result<()> {
         let drops = drops(&row.publisher_drops);
         terminal::print(format_args!("dropped before they left {}: {drops}", row.publisher))?;
     }
-    for Withheld { name, access_rule, by_role } in &row.withheld {
-        let otherwise =
-            if *by_role { "its role, which may not read the original," } else { "a hold" };
+    for Withheld { name, access_rule, by_role, by_scope } in &row.withheld {
+        let otherwise = match (by_role, by_scope) {
+            (true, _) => "its role, which may not read the original,",
+            (_, true) => "its scope",
+            _ => "a hold",
+        };
         let cause = access_rule.map_or(otherwise.into(), |rule| format!("access rule {rule}"));
         terminal::print(format_args!("{name} has subscribed, but {cause} keeps the flow from it"))?;
     }

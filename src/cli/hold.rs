@@ -60,7 +60,11 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
             let report = hub.call(Operation::Holds, &args.patterns)?;
             let stands =
                 |who: &IdentityPattern| report.holds.iter().any(|hold| hold.pattern == *who);
-            if args.patterns.iter().all(stands) { report } else { return Err(error) }
+            if report.meant(&args.patterns).iter().all(stands) {
+                report
+            } else {
+                return Err(error);
+            }
         }
         outcome => outcome?,
     };
@@ -79,7 +83,7 @@ pub fn hold(globals: &Globals, args: HoldArgs) -> anyhow::Result<()> {
     if args.json {
         terminal::print_json(&report)?;
     } else {
-        describe(&report, &args.patterns).iter().try_for_each(terminal::print)?;
+        describe(&report, report.meant(&args.patterns)).iter().try_for_each(terminal::print)?;
     }
     hub.stopped.iter().for_each(note_if_stopped);
     if is_listing {
@@ -120,8 +124,21 @@ fn check_confirmed(report: &Report) -> anyhow::Result<()> {
 
 pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
     let mut hub = Target { globals, hub_wait: &args.hub_wait, client: None, stopped: None };
-    let held: Vec<IdentityPattern> =
-        hub.call(Operation::Holds, &[])?.holds.into_iter().map(|hold| hold.pattern).collect();
+    let before = hub.call(Operation::Holds, &args.patterns)?;
+    let asked = before.meant(&args.patterns).to_vec();
+    let mut held = Vec::from_iter(before.holds.into_iter().map(|hold| hold.pattern));
+    if let Some(scoped) = before.scoped {
+        let is_in_the_way = |pattern: &&IdentityPattern| {
+            !scoped.releasable.contains(pattern)
+                && (asked.contains(pattern) || scoped.releasable.is_empty())
+        };
+        if let Some(pattern) = held.iter().find(is_in_the_way) {
+            bail!(
+                "another operator holds '{pattern}', and one with a scope lifts only its own holds"
+            );
+        }
+        held.retain(|pattern| scoped.releasable.contains(pattern));
+    }
     let listed =
         || held.iter().take(20).map(|who| format!("'{who}'")).collect::<Vec<_>>().join(", ");
     if held.is_empty() {
@@ -131,13 +148,13 @@ pub fn release(globals: &Globals, args: ReleaseArgs) -> anyhow::Result<()> {
         }
         return Ok(terminal::print("nothing is held")?);
     }
-    if let Some(stray) = args.patterns.iter().find(|pattern| !held.contains(pattern)) {
+    if let Some(stray) = asked.iter().find(|pattern| !held.contains(pattern)) {
         bail!("there is no hold of exactly '{stray}'; release one of {}, or --all", listed());
     }
     if args.patterns.is_empty() && held.len() > 1 && !args.all {
         bail!("there are {} holds; release one of {}, or --all", held.len(), listed());
     }
-    let patterns = if args.patterns.is_empty() { &held } else { &args.patterns };
+    let patterns = if args.patterns.is_empty() { &held } else { &asked };
     let report = hub.call(Operation::Release, patterns)?;
     patterns.iter().try_for_each(|pattern| terminal::print(format_args!("released {pattern}")))?;
     for Hold { pattern, by, .. } in &report.holds {

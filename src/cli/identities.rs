@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{Globals, table, terminal};
+use super::{Globals, table, terminal, terms};
 use crate::hub::IdentityPattern;
-use crate::identity::Role;
+use crate::identity::{Role, Scope};
 use crate::registry::{Entry, StateDir};
 
 #[derive(clap::Args)]
@@ -35,12 +35,15 @@ struct Row {
     held: bool,
     enrolled_at: String,
     public_key: String,
+    robots: Option<Scope>,
+    expires_at: Option<String>,
+    expired: bool,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let registry = StateDir::open_existing(globals.state_dir())?.registry()?;
     let holds: BTreeSet<_> = registry.holds().list()?.into_iter().map(|hold| hold.0).collect();
-    let row = |Entry { key, enrollment, enrolled_at }| Row {
+    let row = |Entry { key, enrollment, enrolled_at, .. }| Row {
         held: IdentityPattern::all_matching(&enrollment.name)
             .any(|pattern| holds.contains(&pattern)),
         name: enrollment.name.clone(),
@@ -48,6 +51,9 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         revoked: enrollment.revoked,
         enrolled_at: humantime::format_rfc3339_seconds(enrolled_at).to_string(),
         public_key: key.to_string(),
+        robots: enrollment.terms.scope.clone(),
+        expires_at: terms::expiry(&enrollment.terms),
+        expired: enrollment.expired,
     };
     let mut rows: Vec<Row> = registry.list()?.into_iter().rev().map(row).collect();
     // Each name's key in use, or else its latest, comes first.
@@ -60,14 +66,24 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     if args.json {
         return Ok(terminal::print_json(&rows)?);
     }
-    let cells =
-        rows.into_iter().map(|Row { name, role, revoked, held, enrolled_at, public_key }| {
-            let state = match (revoked, held) {
-                (true, _) => "revoked",
-                (false, true) => "held",
-                (false, false) => "active",
-            };
-            [name, role.to_string(), state.into(), enrolled_at, format!("{public_key:.12}")]
-        });
-    Ok(table::print(["NAME", "ROLE", "STATE", "ENROLLED", "KEY"], cells)?)
+    let cells = rows.into_iter().map(|row| {
+        let state = match row {
+            Row { revoked: true, .. } => "revoked",
+            Row { expired: true, .. } => "expired",
+            Row { held: true, .. } => "held",
+            _ => "active",
+        };
+        let Row { name, role, enrolled_at, public_key, robots, expires_at, .. } = row;
+        let [expiry, scope] = [expires_at, robots.map(String::from)].map(table::or_dash);
+        [
+            name,
+            role.to_string(),
+            state.into(),
+            enrolled_at,
+            format!("{public_key:.12}"),
+            expiry,
+            scope,
+        ]
+    });
+    Ok(table::print(["NAME", "ROLE", "STATE", "ENROLLED", "KEY", "EXPIRES", "ROBOTS"], cells)?)
 }

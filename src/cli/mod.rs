@@ -8,6 +8,7 @@ mod config;
 mod connect;
 mod doctor;
 mod enroll;
+mod explain;
 pub mod files;
 mod flows;
 mod gaps;
@@ -19,6 +20,7 @@ mod listing;
 mod logging;
 mod measure;
 mod minimum;
+mod moment;
 mod ping;
 mod publish;
 mod r2r;
@@ -26,6 +28,7 @@ mod record;
 mod replay;
 mod retire;
 mod revoke;
+mod roster;
 mod serve;
 mod spelling;
 mod stats;
@@ -34,6 +37,7 @@ mod subscribe;
 mod supervisor;
 mod table;
 pub mod terminal;
+mod terms;
 
 use std::process::ExitCode;
 
@@ -55,7 +59,7 @@ struct Cli {
 enum Command {
     /// Run the hub
     Serve(serve::Args),
-    /// Check a configuration file, or print the default one
+    /// Check a configuration file, explain what it allows, or print the default one
     #[command(subcommand)]
     Config(config::Command),
     /// Let a client in, and write its credential file
@@ -64,6 +68,8 @@ enum Command {
     Identities(identities::Args),
     /// Give a client a new key, and shut out its old one
     Rekey(enroll::RekeyArgs),
+    /// Change a client's scope or expiry, and leave it its key
+    Limit(terms::LimitArgs),
     /// Shut a client out
     Revoke(revoke::Args),
     /// Stop all commands to some robots, until released (not a safety-rated stop)
@@ -114,6 +120,7 @@ pub fn main() -> ExitCode {
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Identities(args) => identities::run(&globals, args),
         Command::Rekey(args) => enroll::rekey(&globals, args),
+        Command::Limit(args) => terms::limit(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
         Command::Hold(args) => hold::hold(&globals, args),
         Command::Release(args) => hold::release(&globals, args),

@@ -20,7 +20,7 @@ pub use mistake::{ConfigError, Mistake, suggest};
 
 use crate::admin;
 use crate::engine::{self, io::Backend};
-use crate::hub::rules::{AccessRule, QosRule, QuotaRule, Rules};
+use crate::hub::rules::{AccessRule, HoldRule, QosRule, QuotaRule, Rules};
 use crate::hub::{Limits, MAX_SHARDS};
 use crate::identity::DEFAULT_HUB;
 use crate::server;
@@ -30,7 +30,7 @@ use crate::units;
 pub const DEFAULT_TEXT: &str = include_str!("default.toml");
 
 /// The keys that SIGHUP reloads.
-const RULES: [&str; 3] = ["access", "qos", "quota"];
+const RULES: [&str; 4] = ["access", "qos", "quota", "hold"];
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const LONGEST_GATHER: Duration = Duration::from_millis(10);
 
@@ -55,6 +55,7 @@ pub struct ConfigFile {
     pub access: Vec<AccessRule>,
     pub qos: Vec<QosRule>,
     pub quota: Vec<QuotaRule>,
+    pub hold: Vec<HoldRule>,
     #[serde(skip)]
     path: Option<PathBuf>,
     /// As it was written, without what the flags override.
@@ -83,6 +84,7 @@ impl Default for ConfigFile {
             access: Vec::new(),
             qos: Vec::new(),
             quota: Vec::new(),
+            hold: Vec::new(),
             path: None,
             text: String::new(),
         }
@@ -127,7 +129,12 @@ impl ConfigFile {
     }
 
     pub fn rules(&self) -> Rules {
-        Rules { access: self.access.clone(), qos: self.qos.clone(), quota: self.quota.clone() }
+        Rules {
+            access: self.access.clone(),
+            qos: self.qos.clone(),
+            quota: self.quota.clone(),
+            hold: self.hold.clone(),
+        }
     }
 
     /// The keys and tables in which `newer` differs, other than the rules.

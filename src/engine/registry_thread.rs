@@ -1,14 +1,14 @@
 //! SQLite's thread. A slow disk holds up new connections here, and nothing else.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::{Receiver, never, select};
 
 use super::mailboxes::{Mailboxes, NodeInput};
 use super::r2r::Storage;
-use crate::hub::{Input, PendingHello};
-use crate::identity::{Enrollment, PublicKey};
+use crate::hub::{ActiveKey, Input, PendingHello};
+use crate::identity::{Enrollment, PublicKey, Terms};
 use crate::registry::{Registry, RegistryError};
 
 /// `flowhub revoke` only writes the registry, so this is how soon a live connection is cut.
@@ -20,6 +20,8 @@ struct Keys {
     revoked_elsewhere: HashSet<PublicKey>,
     /// Whether the directory has yet to be told of a change.
     has_changed: bool,
+    /// Those of the key that is the next to expire.
+    next_to_expire: Terms,
 }
 
 /// Runs until the control thread has gone.
@@ -29,7 +31,12 @@ pub fn run(
     mut r2r: Option<Storage>,
     mailboxes: &Mailboxes,
 ) {
-    let mut keys = Keys { registry, revoked_elsewhere: HashSet::new(), has_changed: false };
+    let mut keys = Keys {
+        registry,
+        revoked_elsewhere: HashSet::new(),
+        has_changed: false,
+        next_to_expire: Terms::default(),
+    };
     let r2r_requests = r2r.as_ref().map_or_else(never, |r2r| r2r.requests.clone());
     let (mut next_poll, mut is_failing) = (Instant::now(), false);
     loop {
@@ -80,10 +87,16 @@ impl Keys {
     /// Tells the directory which keys may connect, and which names have a credential of their own.
     fn report_changes(&mut self, mailboxes: &Mailboxes) -> Result<(), RegistryError> {
         self.has_changed |= self.registry.has_changed()?;
+        self.has_changed |= self.next_to_expire.has_expired(SystemTime::now());
         if self.has_changed {
             let mut active = self.registry.active()?;
             active.retain(|entry| !self.revoked_elsewhere.contains(&entry.key));
-            let keys = active.iter().map(|entry| entry.key).collect();
+            let running = active.iter().map(|it| &it.enrollment).filter(|it| !it.expired);
+            let expires_unix_seconds = running.filter_map(|it| it.terms.expires_unix_seconds).min();
+            self.next_to_expire = Terms { expires_unix_seconds, scope: None };
+            let standing =
+                |it: &Enrollment| ActiveKey { scope: it.terms.scope.clone(), expired: it.expired };
+            let keys = active.iter().map(|it| (it.key, standing(&it.enrollment))).collect();
             let names = active.into_iter().map(|entry| entry.enrollment.name);
             let names = names.filter(|name| !name.ends_with('*')).collect();
             mailboxes.tell_control(Input::Enrolled(keys, names));

@@ -1,6 +1,7 @@
 //! The hub's logic, with no threads or sockets: [`Shard`]s forward messages, and one
 //! [`Directory`] decides who may connect, which flows exist and who gets them.
 
+mod actor;
 pub mod control;
 mod directory;
 pub mod duty_cycle;
@@ -20,10 +21,11 @@ mod wheel;
 
 use std::sync::Arc;
 
+pub use actor::Actor;
 pub use directory::{
-    ClientEntry, Closed, Commanders, Directory, DirectorySizes, FlowEntry, Hold, HubCall, Input,
-    Outcome, Output, PeerCall, PeerState, PeerStatus, PendingHello, R2rBatch, Reply, Ticket,
-    Withheld,
+    ActiveKey, ClientEntry, Closed, Commanders, Directory, DirectorySizes, FlowEntry, Hold,
+    HubCall, Input, Outcome, Output, PeerCall, PeerState, PeerStatus, PendingHello, R2rBatch,
+    Reply, Ticket, Withheld,
 };
 pub use limits::Limits;
 pub use link::{MAX_PACKET_BYTES, NodeId, Packet};

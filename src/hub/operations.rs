@@ -49,6 +49,13 @@ impl Operation {
         TABLE[self as usize].0
     }
 
+    /// Whether its handler cuts all that it does and tells to the caller's scope. A client with a
+    /// scope may call no other.
+    pub fn keeps_to_scope(self) -> bool {
+        use Operation::*;
+        matches!(self, Clients | Flows | Holds | Hold | Release | R2r)
+    }
+
     pub fn permission(self) -> Permission {
         TABLE[self as usize].1
     }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::actor::Actor;
 use super::operations::{Operation, Permission};
-use super::rules::{Action, LONGEST_COMMAND_TIME, QosRule, Rules, Subject};
+use super::rules::{Action, LONGEST_COMMAND_TIME, QosRule, Rules};
 use crate::flow::name::{Pattern, segments};
 use crate::identity::Role;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -18,6 +19,18 @@ const HUB_NAMESPACES: [&str; 3] = ["hub", "presence", "r2r"];
 /// What keeps a flow from a reader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Denial {
+    /// The access rule with this number.
+    Rule(usize),
+    Role,
+    Scope,
+}
+
+/// What decides whether a client may do something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ground {
+    /// No client publishes or serves there.
+    HubName,
+    Scope,
     /// The access rule with this number.
     Rule(usize),
     Role,
@@ -48,35 +61,43 @@ impl Policy {
         }
     }
 
-    /// `target` is a name or, for a subscription, a pattern that must be allowed as a whole.
-    pub fn authorize(
-        &self,
-        (identity, role): Subject,
-        action: Action,
-        target: &str,
-    ) -> Result<(), Refusal> {
-        let is_own = segments(target).next() == Some(identity);
-        let ruled = self.rules.access((identity, role), action, target);
-        let limit = match (role, action) {
-            (_, Action::Publish | Action::Command | Action::Serve) if is_hub_name(target) => {
-                "that name belongs to the hub".into()
-            }
-            _ if ruled.is_some_and(|(is_allowed, _)| is_allowed) => return Ok(()),
-            _ if ruled.is_some() => {
-                format!("the hub's access rule {} denies it", ruled.unwrap_or_default().1)
-            }
-            (Role::Operator, _) | (Role::Observer, Action::Subscribe) => return Ok(()),
-            (Role::Observer, Action::Call) if is_read_only(target) => return Ok(()),
-            (Role::Observer, _) => "an observer only reads".into(),
-            (Role::Robot, Action::Command) => "only an operator sends commands".into(),
-            (Role::Robot, _) if is_own => return Ok(()),
-            (Role::Robot, Action::Subscribe) => {
-                if self.role_reads((identity, role), target) {
-                    return Ok(());
-                }
+    /// Whether it is allowed, and why. `target` is a name or, for a subscription, a pattern. A
+    /// pattern that is allowed may still match flows that [`read_denial`](Self::read_denial) keeps
+    /// from the client.
+    pub fn decide(&self, actor: Actor, action: Action, target: &str) -> (bool, Ground) {
+        if !matches!(action, Action::Subscribe | Action::Call) && is_hub_name(target) {
+            return (false, Ground::HubName);
+        }
+        if !actor.scope_allows(action, target) {
+            return (false, Ground::Scope);
+        }
+        let (is_allowed, ground) = match self.rules.access(actor.subject(), action, target) {
+            Some((is_allowed, rule)) => (is_allowed, Ground::Rule(rule)),
+            None => (self.role_allows(actor, action, target), Ground::Role),
+        };
+        if !is_allowed
+            && action == Action::Subscribe
+            && let Some(rule) = self.rules.allowing_part_of(actor.subject(), target)
+            && !matches!(ground, Ground::Rule(denying) if denying < rule)
+        {
+            return (true, Ground::Rule(rule));
+        }
+        (is_allowed, ground)
+    }
+
+    pub fn authorize(&self, actor: Actor, action: Action, target: &str) -> Result<(), Refusal> {
+        let identity = actor.name;
+        let limit = match (self.decide(actor, action, target), actor.role, action) {
+            ((true, _), ..) => return Ok(()),
+            ((_, Ground::HubName), ..) => "that name belongs to the hub".into(),
+            ((_, Ground::Scope), ..) => "that is outside its scope".into(),
+            ((_, Ground::Rule(rule)), ..) => format!("the hub's access rule {rule} denies it"),
+            (_, Role::Observer, _) => "an observer only reads".into(),
+            (.., Action::Command) => "only an operator sends commands".into(),
+            (.., Action::Subscribe) => {
                 format!("a robot reads only /{identity}/**, /fleet/** and /*/shared/**")
             }
-            (Role::Robot, _) => format!("a robot keeps to the names under /{identity}/"),
+            _ => format!("a robot keeps to the names under /{identity}/"),
         };
         let verb = match action {
             Action::Publish | Action::Command => "publish",
@@ -91,34 +112,56 @@ impl Policy {
     }
 
     /// Why a client may neither receive a flow nor learn that it exists, if it may not.
-    pub fn read_denial(
-        &self,
-        subject: Subject,
-        name: &str,
-        declared: &[Original],
-    ) -> Option<Denial> {
-        let access = |name| self.rules.access(subject, Action::Subscribe, name);
+    pub fn read_denial(&self, actor: Actor, name: &str, declared: &[Original]) -> Option<Denial> {
+        let access = |name| self.rules.access(actor.subject(), Action::Subscribe, name);
         let mut names = std::iter::once((name, false)).chain(originals::of(name, declared));
         names.find_map(|(name, is_foreign)| match access(name) {
+            _ if !is_foreign && !actor.scope_allows(Action::Subscribe, name) => Some(Denial::Scope),
             // Roles and a closing rule for `/**` are about this fleet's names alone.
             ruled if is_foreign && (ruled.is_none() || ruled == access("/**")) => None,
             Some((false, rule)) => Some(Denial::Rule(rule)),
-            None if !self.role_reads(subject, name) => Some(Denial::Role),
-            _ => self.rules.hiding(subject, name.strip_prefix("/presence/")?).map(Denial::Rule),
+            None if !self.role_allows(actor, Action::Subscribe, name) => Some(Denial::Role),
+            _ => self.hiding(actor, name.strip_prefix("/presence/")?),
         })
     }
 
-    fn role_reads(&self, (identity, role): Subject, target: &str) -> bool {
-        role != Role::Robot
-            || segments(target).next() == Some(identity)
-            || self.robots_read.iter().any(|allowed| allowed.covers(target))
+    /// Why a client may not learn of another, if it may not.
+    pub fn hiding(&self, actor: Actor, client: &str) -> Option<Denial> {
+        match actor.scope_has_client(client) {
+            true => self.rules.hiding(actor.subject(), client).map(Denial::Rule),
+            false => Some(Denial::Scope),
+        }
+    }
+
+    /// Whether a scope or a rule keeps anything from this reader.
+    pub fn restricts(&self, actor: Actor) -> bool {
+        actor.scope.is_some() || self.rules.restricts(actor.subject())
+    }
+
+    fn role_allows(&self, actor: Actor, action: Action, target: &str) -> bool {
+        match (actor.role, action) {
+            (Role::Operator, _) | (Role::Observer, Action::Subscribe) => true,
+            (Role::Observer, _) => action == Action::Call && is_read_only(target),
+            (Role::Robot, Action::Command) => false,
+            (Role::Robot, _) if segments(target).next() == Some(actor.name) => true,
+            (Role::Robot, _) => {
+                action == Action::Subscribe && self.robots_read.iter().any(|it| it.covers(target))
+            }
+        }
+    }
+
+    /// Whether a flow carries commands, whatever its publisher asks for.
+    pub fn is_always_command(&self, actor: Actor, name: &str) -> bool {
+        let rule = self.rules.qos(actor.subject(), name);
+        rule.is_some_and(|it| it.0.class == Some(Class::Command))
+            || self.always_commands.covers(name)
     }
 
     /// The publisher's grant, and a sentence for each way in which it differs from `asked`.
     /// Asking for a grant gives that grant again, for as long as the rules allow it.
     pub fn grant_publisher(
         &self,
-        subject: Subject,
+        actor: Actor,
         name: &str,
         asked: &Qos,
     ) -> Result<(Qos, Vec<String>), Refusal> {
@@ -127,9 +170,9 @@ impl Policy {
         if grant.max_message_bytes < asked.max_message_bytes {
             changes.push("messages are limited to 16 MiB".into());
         }
-        let rule = self.rules.qos(subject, name);
+        let rule = self.rules.qos(actor.subject(), name);
         let command_rule = rule.map(|it| it.0).filter(|it| it.class == Some(Class::Command));
-        let is_always_command = command_rule.is_some() || self.always_commands.covers(name);
+        let is_always_command = self.is_always_command(actor, name);
         if is_always_command || asked.class == Class::Command {
             let command = Qos::command();
             let longest = |ruled: Option<Duration>, usual| match is_always_command {
@@ -169,7 +212,7 @@ impl Policy {
             }
         }
         let action = if grant.class == Class::Command { Action::Command } else { Action::Publish };
-        self.authorize(subject, action, name)?;
+        self.authorize(actor, action, name)?;
         Ok((grant, changes))
     }
 }

@@ -81,6 +81,29 @@ impl Names {
         })
     }
 
+    /// Whether some name matches both this and `pattern`.
+    pub fn overlaps(&self, identity: &str, pattern: &str) -> bool {
+        let own = self.is_own.then_some(identity).into_iter();
+        let ours = Vec::from_iter(own.chain(segments(self.pattern.as_str())));
+        let theirs = Vec::from_iter(segments(pattern));
+        // Whether one path can match both the first i of ours and the first j of theirs.
+        let mut reached = vec![vec![false; theirs.len() + 2]; ours.len() + 2];
+        reached[0][0] = true;
+        for (i, j) in (0..=ours.len()).flat_map(|i| (0..=theirs.len()).map(move |j| (i, j))) {
+            match (ours.get(i).copied(), theirs.get(j).copied()) {
+                _ if !reached[i][j] => {}
+                (Some("**"), _) | (_, Some("**")) => {
+                    (reached[i + 1][j], reached[i][j + 1]) = (true, true);
+                }
+                (Some(a), Some(b)) if a == b || a == "*" || b == "*" => {
+                    reached[i + 1][j + 1] = true
+                }
+                _ => {}
+            }
+        }
+        reached[ours.len()][theirs.len()]
+    }
+
     /// Whether this can match a name under that of `client`, for any other client.
     pub fn reaches(&self, client: &str) -> bool {
         let first = segments(self.pattern.as_str()).next().filter(|_| !self.is_own);

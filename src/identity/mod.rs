@@ -8,6 +8,9 @@ pub(crate) mod private_file;
 mod role;
 #[cfg(feature = "hub")]
 pub mod roster;
+mod scope;
+
+use serde::{Deserialize, Serialize};
 
 pub use address::{AddressError, DEFAULT_HUB, parse_hub, parse_hubs};
 pub use credential::{
@@ -19,6 +22,7 @@ pub use name::{
     MAX_NAME_BYTES, NameError, RESERVED_NAMES, check_enrolled_name, check_name, name_matches,
 };
 pub use role::{Role, RoleError};
+pub use scope::{Scope, ScopeError};
 
 /// What a hub knows about the holder of a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,4 +32,28 @@ pub struct Enrollment {
     pub role: Role,
     /// A revoked key stays known, so that its holder can be told why it is refused.
     pub revoked: bool,
+    /// Whether its time had run out when the registry was read.
+    pub expired: bool,
+    pub terms: Terms,
+}
+
+/// What limits a key, beyond its role. The default limits nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Terms {
+    pub scope: Option<Scope>,
+    pub expires_unix_seconds: Option<u64>,
+}
+
+impl Terms {
+    pub fn has_expired(&self, now: std::time::SystemTime) -> bool {
+        let now = now.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+        self.expires_unix_seconds.is_some_and(|expiry| expiry <= now.as_secs())
+    }
+}
+
+impl Enrollment {
+    pub fn new(name: impl Into<String>, role: Role) -> Enrollment {
+        let (name, terms) = (name.into(), Terms::default());
+        Enrollment { name, role, revoked: false, expired: false, terms }
+    }
 }

@@ -7,14 +7,14 @@ use super::error::{RegistryError, Result};
 use super::identities::{Registry, SharedIdentity, check_enrollable};
 use super::new_files::remove_on_failure;
 use super::state_dir::{StateDir, lock_for_setup};
-use crate::identity::{Credential, PublicKey, Role};
+use crate::identity::{Credential, Enrollment, PublicKey, Role};
 
 impl StateDir {
     /// Enrolls a new key, for a client on this machine. The result holds its only copy.
     pub fn enroll(&self, name: &str, role: Role) -> Result<Credential> {
-        let mut registry = self.registry()?;
+        let registry = self.registry()?;
         let credential = self.issue(name, role, addresses::local(registry.listen_address()?));
-        registry.enroll(name, role, &credential.secret.public())?;
+        registry.enroll(&Enrollment::new(name, role), &credential.secret.public())?;
         Ok(credential)
     }
 
@@ -26,51 +26,65 @@ impl StateDir {
         hubs: Vec<String>,
         out: &Path,
     ) -> Result<Credential> {
-        let (registry, credential) = (self.registry()?, self.issue(name, role, hubs));
-        check_enrollable(name)?;
+        self.enroll_client(&Enrollment::new(name, role), hubs, out)
+    }
+
+    /// The same, for a client that may have a scope or an expiry.
+    pub fn enroll_client(
+        &self,
+        client: &Enrollment,
+        hubs: Vec<String>,
+        out: &Path,
+    ) -> Result<Credential> {
+        let (registry, credential) =
+            (self.registry()?, self.issue(&client.name, client.role, hubs));
+        check_enrollable(&client.name)?;
         remove_on_failure(|made| {
             registry.database.in_transaction(|| {
-                registry.insert(name, role, &credential.secret.public())?;
+                registry.insert(client, &credential.secret.public())?;
                 save(&credential, out.into(), made)
             })
         })?;
         Ok(credential)
     }
 
-    /// Enrolls each name with a new key, and writes its credential to a new file.
+    /// Enrolls each client with a new key, and writes its credential to a new file.
     pub fn enroll_to_files(
         &self,
-        clients: &[(&str, Role)],
+        clients: &[Enrollment],
         hubs: &[String],
         path_of: impl Fn(&str) -> PathBuf,
     ) -> Result<()> {
-        clients.iter().try_for_each(|(name, _)| check_enrollable(name))?;
-        let issue = |&(name, role)| self.issue(name, role, hubs.to_vec());
+        clients.iter().try_for_each(|client| check_enrollable(&client.name))?;
+        let issue = |client: &Enrollment| self.issue(&client.name, client.role, hubs.to_vec());
         let (registry, issued) = (self.registry()?, Vec::from_iter(clients.iter().map(issue)));
-        let insert = |it: &Credential| registry.insert(&it.name, it.role, &it.secret.public());
+        let insert = |(client, it): (_, &Credential)| registry.insert(client, &it.secret.public());
         // The files come first, so that a running hub is not locked out of its registry meanwhile.
         remove_on_failure(|made| {
             issued.iter().try_for_each(|it| save(it, path_of(&it.name), made))?;
-            registry.database.in_transaction(|| issued.iter().try_for_each(insert))
+            registry.database.in_transaction(|| clients.iter().zip(&issued).try_for_each(insert))
         })
     }
 
-    /// Gives a name a new key, even a revoked name, with its last role unless `role` is given.
+    /// How a name is enrolled or, if it is revoked, how it last was.
+    pub fn last_enrollment(&self, name: &str) -> Result<Enrollment> {
+        let unknown = RegistryError::NotEnrolled { name: name.into(), path: self.path().into() };
+        Ok(self.registry()?.latest(name)?.ok_or(unknown)?.enrollment)
+    }
+
+    /// Gives a name a new key, even a revoked name.
     pub fn rekey_to_file(
         &self,
-        name: &str,
-        role: Option<Role>,
+        client: &Enrollment,
         hubs: Vec<String>,
         out: &Path,
     ) -> Result<Credential> {
-        check_enrollable(name)?;
-        let registry = self.registry()?;
-        let unknown = RegistryError::NotEnrolled { name: name.into(), path: self.path().into() };
-        let last_role = registry.latest(name)?.ok_or(unknown)?.enrollment.role;
-        let credential = self.issue(name, role.unwrap_or(last_role), hubs);
+        check_enrollable(&client.name)?;
+        let (registry, credential) =
+            (self.registry()?, self.issue(&client.name, client.role, hubs));
         remove_on_failure(|made| {
             save(&credential, out.into(), made)?;
-            registry.replace_key(&credential)
+            registry.replace_key(client, &credential.secret.public())
         })?;
         Ok(credential)
     }

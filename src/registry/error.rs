@@ -59,6 +59,11 @@ pub enum RegistryError {
          `flowhub revoke '{name}'` first"
     )]
     AlreadyEnrolled { name: String },
+    #[error(
+        "{name:?} is a robot, and only an operator or observer can be confined to robots; give it \
+         one of those roles"
+    )]
+    ScopedRobot { name: String },
     #[error("this key has been enrolled before; generate a new one")]
     KeyInUse,
     #[error("{name:?} is not enrolled in {path:?}; check the name and --state-dir")]

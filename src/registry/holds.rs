@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::database::Database;
 use super::error::Result;
 
-/// A pattern that is held already keeps its first record.
-const ADD: &str = "INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
+const SET: &str = "INSERT OR REPLACE INTO holds VALUES (?, ?, ?)";
 const REMOVE: &str = "DELETE FROM holds WHERE pattern = ?";
 
 pub struct HoldTable<'a>(pub(super) &'a Database);
@@ -53,7 +52,7 @@ impl HoldTable<'_> {
         let merge = "INSERT INTO hold_placings VALUES (?, ?, ?, ?, ?)
                      ON CONFLICT DO UPDATE SET released = 1 WHERE excluded.released > released";
         let standing = "SELECT pattern, held_by, unix_seconds FROM hold_placings
-                        WHERE pattern = ? AND NOT released ORDER BY unix_seconds";
+                        WHERE pattern = ? AND NOT released ORDER BY unix_seconds, rowid";
         let mut patterns = Vec::from_iter(placings.iter().map(|it| it.pattern.clone()));
         patterns.sort_unstable();
         patterns.dedup();
@@ -64,7 +63,7 @@ impl HoldTable<'_> {
             let (mut held, mut released) = (Vec::new(), Vec::new());
             for pattern in patterns {
                 if let Some(row) = self.0.first(standing, [&pattern], |it| HoldRow::try_from(it))? {
-                    self.0.execute(ADD, row.clone())?;
+                    self.0.execute(SET, row.clone())?;
                     held.push(row);
                 } else {
                     self.0.execute(REMOVE, [&pattern])?;

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::database::{Database, converted};
 use super::error::{RegistryError, Result};
+use super::limits::{Limits, check_terms};
 use crate::identity::{
-    Credential, DEFAULT_HUB, Enrollment, LOCAL_OPERATOR, PublicKey, Role, check_enrolled_name,
+    DEFAULT_HUB, Enrollment, LOCAL_OPERATOR, PublicKey, Role, check_enrolled_name,
 };
 
 /// One connection to the registry, from [`StateDir::registry`](super::StateDir::registry).
@@ -26,6 +27,7 @@ pub struct Entry {
     pub key: PublicKey,
     pub enrollment: Enrollment,
     pub enrolled_at: SystemTime,
+    pub(super) limits: Option<Limits>,
 }
 
 /// An identity as the hubs of a federation share it.
@@ -35,10 +37,12 @@ pub struct SharedIdentity {
     pub name: String,
     pub role: Role,
     pub revoked: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
 }
 
 const SELECT_ENTRIES: &str = "
-    SELECT public_key, name, role, revoked_unix_seconds IS NOT NULL, enrolled_unix_seconds
+    SELECT public_key, name, role, revoked_unix_seconds IS NOT NULL, enrolled_unix_seconds, limits
     FROM identities";
 
 const REVOKE: &str = "
@@ -73,7 +77,7 @@ impl Registry {
         self.database.all(&format!("{SELECT_ENTRIES} ORDER BY name, id"), entry)
     }
 
-    /// The keys that may connect, by name.
+    /// The keys that are not revoked, by name.
     pub fn active(&self) -> Result<Vec<Entry>> {
         let sql = format!("{SELECT_ENTRIES} WHERE revoked_unix_seconds IS NULL ORDER BY name");
         self.database.all(&sql, entry)
@@ -95,9 +99,9 @@ impl Registry {
     }
 
     /// Lets the holder of `key` in. [`StateDir`](super::StateDir) makes whole credentials.
-    pub fn enroll(&mut self, name: &str, role: Role, key: &PublicKey) -> Result<()> {
-        check_enrollable(name)?;
-        self.database.in_transaction(|| self.insert(name, role, key))
+    pub fn enroll(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
+        check_enrollable(&client.name)?;
+        self.database.in_transaction(|| self.insert(client, key))
     }
 
     /// Shuts out the key of `name`, and says whether it was still active. For the local operator
@@ -118,18 +122,20 @@ impl Registry {
             .ok_or_else(|| RegistryError::LostRegistry { path: self.database.path.clone() })
     }
 
-    /// Grows with every change to what the hubs of a federation share: keys, revocations and holds.
+    /// Grows with every change to what the hubs of a federation share: keys, their limits,
+    /// revocations and holds.
     pub fn shared_size(&self) -> Result<u64> {
         let sql = "SELECT (SELECT count(*) + count(revoked_unix_seconds) FROM identities)
+                        + (SELECT coalesce(sum(limit_changes), 0) FROM identities)
                         + (SELECT count(*) + count(nullif(released, 0)) FROM hold_placings)";
         Ok(self.database.first(sql, [], |row| row.get(0))?.unwrap_or(0))
     }
 
     /// Each hub issues its own local operator's key, so only the revocation of one is shared.
     pub fn shared_identities(&self) -> Result<Vec<SharedIdentity>> {
-        let shared = self.list()?.into_iter().map(|Entry { key, enrollment, .. }| {
-            let Enrollment { name, role, revoked } = enrollment;
-            SharedIdentity { key, name, role, revoked }
+        let shared = self.list()?.into_iter().map(|Entry { key, enrollment, limits, .. }| {
+            let Enrollment { name, role, revoked, .. } = enrollment;
+            SharedIdentity { key, name, role, revoked, limits }
         });
         Ok(shared.filter(|it| it.revoked || it.name != LOCAL_OPERATOR).collect())
     }
@@ -140,22 +146,27 @@ impl Registry {
         self.database.first(&format!("{SELECT_ENTRIES} WHERE name = ? {order}"), [name], entry)
     }
 
-    /// Makes this credential's key the only active one of its name.
-    pub(super) fn replace_key(&self, new: &Credential) -> Result<()> {
+    /// Makes this key the only active one of its name.
+    pub(super) fn replace_key(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
         self.database.in_transaction(|| {
-            self.database.execute(REVOKE, [&new.name])?;
-            self.insert(&new.name, new.role, &new.secret.public())
+            self.database.execute(REVOKE, [&client.name])?;
+            self.insert(client, key)
         })
     }
 
     /// Needs a transaction.
-    pub(super) fn insert(&self, name: &str, role: Role, key: &PublicKey) -> Result<()> {
+    pub(super) fn insert(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
+        let Enrollment { name, role, terms, .. } = client;
+        check_terms(name, *role, terms)?;
         if self.lookup(key)?.is_some() {
             return Err(RegistryError::KeyInUse);
         }
-        let sql = "INSERT INTO identities (public_key, name, role) VALUES (?, ?, ?)
+        let sql = "INSERT INTO identities (public_key, name, role, limits) VALUES (?, ?, ?, ?)
                    ON CONFLICT DO NOTHING";
-        match self.database.execute(sql, (key.0, name, role.as_str()))? {
+        match self.database.execute(
+            sql,
+            (key.0, name, role.as_str(), Limits::of_new_key(terms).as_ref().map(Limits::to_text)),
+        )? {
             0 => Err(RegistryError::AlreadyEnrolled { name: name.into() }),
             _ => Ok(()),
         }
@@ -192,6 +203,9 @@ impl Registry {
                 clashes.extend(rival.map(|_| name.clone()));
                 merge(identity, is_later)?;
             }
+            for SharedIdentity { key, limits, .. } in identities {
+                limits.iter().try_for_each(|limits| self.merge_limits(key, limits))?;
+            }
             Ok(clashes)
         })
     }
@@ -222,9 +236,13 @@ pub(super) fn check_enrollable(name: &str) -> Result<()> {
 
 fn entry(row: &Row) -> rusqlite::Result<Entry> {
     let role = converted(2, row.get_ref(2)?.as_str()?.parse())?;
+    let limits: Option<Limits> = row.get(5)?;
+    let terms = limits.as_ref().map(|it| it.terms.clone()).unwrap_or_default();
+    let expired = terms.has_expired(SystemTime::now());
     Ok(Entry {
         key: PublicKey(row.get(0)?),
-        enrollment: Enrollment { name: row.get(1)?, role, revoked: row.get(3)? },
+        enrollment: Enrollment { name: row.get(1)?, role, revoked: row.get(3)?, expired, terms },
+        limits,
         enrolled_at: SystemTime::UNIX_EPOCH + Duration::from_secs(row.get(4)?),
     })
 }

@@ -81,6 +81,10 @@ const MIGRATIONS: &[&str] = &[
     ) STRICT;
     CREATE TABLE known_hubs (node_id INTEGER PRIMARY KEY, is_member INTEGER NOT NULL) STRICT;
 ",
+    "
+    ALTER TABLE identities ADD COLUMN limits TEXT;
+    ALTER TABLE identities ADD COLUMN limit_changes INTEGER NOT NULL DEFAULT 0;
+    ",
 ];
 
 pub fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {

@@ -15,8 +15,8 @@ use super::error::{RegistryError, Result};
 use super::identities::Registry;
 use super::{addresses, schema};
 use crate::identity::{
-    Credential, CredentialError, LOCAL_CREDENTIAL_FILE, LOCAL_OPERATOR, Role, SecretKey,
-    private_file,
+    Credential, CredentialError, Enrollment, LOCAL_CREDENTIAL_FILE, LOCAL_OPERATOR, Role,
+    SecretKey, private_file,
 };
 use crate::websocket::Url;
 
@@ -198,7 +198,10 @@ impl StateDir {
             }
             Some(saved) => credential.secret = saved.secret,
             // The registry goes first, so that no reader finds a key that the hub does not know.
-            None => registry.replace_key(&credential)?,
+            None => registry.replace_key(
+                &Enrollment::new(LOCAL_OPERATOR, Role::Operator),
+                &credential.secret.public(),
+            )?,
         }
         credential.replace(&path)?;
         give_to_owner(&self.path, &path)

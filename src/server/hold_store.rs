@@ -66,6 +66,39 @@ impl HoldStore {
         Ok(())
     }
 
+    /// Lifts only the placings that `by` has made. Another's hold of the same pattern stands.
+    pub async fn release_own(
+        self: &Arc<Self>,
+        patterns: &[IdentityPattern],
+        by: &str,
+    ) -> Result<(), Refusal> {
+        let mut own = self.placed_by(by).await?;
+        own.retain(|placing| patterns.iter().any(|it| it.as_str() == placing.pattern));
+        if let Some(stray) =
+            patterns.iter().find(|it| own.iter().all(|own| own.pattern != it.as_str()))
+        {
+            let message = format!(
+                "{by} has placed no hold of exactly '{stray}' and may lift no other, so nothing \
+                 was released"
+            );
+            return Err(Refusal::new(RefusalCode::Forbidden, message));
+        }
+        own.iter_mut().for_each(|placing| placing.released = true);
+        // Not by way of `merge`, which would keep a release that fails and carry it out later.
+        let mut pending = self.pending.lock().await;
+        self.save(&mut pending).await?;
+        let (held, released) =
+            self.disk().run(move |registry| registry.holds().merge(&own)).await?;
+        self.settle(held, released, pending.has_left).await
+    }
+
+    /// The placings of this identity that stand.
+    pub async fn placed_by(&self, by: &str) -> Result<Vec<Placing>, Refusal> {
+        let mut placings = self.placings().await?;
+        placings.retain(|placing| !placing.released && placing.by == by);
+        Ok(placings)
+    }
+
     /// Takes in what has been placed or released, here or on other hubs. If the disk refuses, the
     /// holds take effect at once, and the releases when it has room.
     pub async fn merge(self: &Arc<Self>, placings: Vec<Placing>) -> Result<(), Refusal> {
@@ -141,16 +174,28 @@ impl HoldStore {
         }
         let placings = Vec::from_iter(unsaved.values().cloned());
         match self.disk().run(move |registry| registry.holds().merge(&placings)).await {
-            Ok((held, mut released)) => {
-                // An old release of `*` says nothing of the holds that this hub has missed.
-                released.retain(|pattern| !*has_left || pattern != "*");
+            Ok((held, released)) => {
                 unsaved.clear();
-                self.apply(from_rows(held), &released).await
+                self.settle(held, released, *has_left).await
             }
             Err(refusal) => {
                 self.apply(from_placings(unsaved.values()), &[]).await.and(Err(refusal))
             }
         }
+    }
+
+    /// Brings the directory into line with how some patterns now stand on the disk.
+    async fn settle(
+        &self,
+        held: Vec<HoldRow>,
+        mut released: Vec<String>,
+        has_left: bool,
+    ) -> Result<(), Refusal> {
+        // An old release of `*` says nothing of the holds that this hub has missed.
+        released.retain(|pattern| !has_left || pattern != "*");
+        let held = from_rows(held);
+        self.mailboxes.tell_control(Input::Reattribute(held.clone()));
+        self.apply(held, &released).await
     }
 
     async fn keep_saving(self: Arc<Self>) {

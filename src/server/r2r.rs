@@ -40,12 +40,14 @@ pub async fn operate(mailboxes: &Mailboxes, name: &str, params: Value) -> Outcom
 /// `own` is this hub's node id, if it is joined to others.
 pub async fn call(mailboxes: &Mailboxes, own: Option<NodeId>, call: &HubCall) -> Outcome {
     let mut params = call.params.clone();
-    let view = Visibility::new(&call.operation, |flow| call.viewer.is_denied_by_rule(flow));
+    if call.viewer.scope().is_some() {
+        check_scope(mailboxes, call).await?;
+    }
+    let view = Visibility::new(&call.operation, |flow| call.viewer.is_kept_from(flow));
     let Some(mut view) = view.filter(|_| call.viewer.is_restricted()) else {
         return route(mailboxes, own, call, params).await;
     };
-    let unit = mailboxes.ask_r2r(|it| NodeInput::UnitNamed(params["unit"].clone(), it)).await;
-    if unit.flatten().or(id_of(&params["unit"])).is_some_and(|unit| view.hides_unit(unit)) {
+    if named_unit(mailboxes, call).await.is_some_and(|unit| view.hides_unit(unit)) {
         let message = format!("an access rule hides this from {}", call.viewer.name());
         return Err(Refusal::new(RefusalCode::Forbidden, message));
     }
@@ -55,6 +57,31 @@ pub async fn call(mailboxes: &Mailboxes, own: Option<NodeId>, call: &HubCall) ->
         let Some(after) = view.filter(&mut answer) else { return Ok(answer) };
         params = json!({ "after": after });
     }
+}
+
+/// A listing is filtered. Any other call must name a unit within the scope, and a unit that does
+/// not exist gets the same answer as another's. Packages belong to the whole node.
+async fn check_scope(mailboxes: &Mailboxes, call: &HubCall) -> Result<(), Refusal> {
+    let name = &*call.operation;
+    let is_listing = [FIND, ALARMS, "/r2r/units"].contains(&name);
+    let is_own = |unit: Id| call.viewer.scope().is_some_and(|it| it.has_unit(&unit.to_string()));
+    let is_allowed = if call.params["unit"].is_null() {
+        is_listing && (call.params.is_object() || call.params.is_null())
+    } else {
+        (ROUTED.contains(&name) || name == "/r2r/upgrade_status")
+            && named_unit(mailboxes, call).await.is_some_and(is_own)
+    };
+    if is_allowed {
+        return Ok(());
+    }
+    let message =
+        format!("{} may not call {name} so: that is outside its scope", call.viewer.name());
+    Err(Refusal::new(RefusalCode::Forbidden, message))
+}
+
+async fn named_unit(mailboxes: &Mailboxes, call: &HubCall) -> Option<Id> {
+    let unit = &call.params["unit"];
+    mailboxes.ask_r2r(|it| NodeInput::UnitNamed(unit.clone(), it)).await.flatten().or(id_of(unit))
 }
 
 async fn route(

@@ -111,6 +111,8 @@ pub enum Farewell {
     Done,
     HubShutdown,
     Revoked,
+    /// The credential's time has run out.
+    Expired,
     /// The same client has made a newer connection.
     Replaced,
     /// The hub held more for this client than it allows.
@@ -133,6 +135,7 @@ impl std::fmt::Display for Farewell {
             Farewell::Done => "the client closed the connection",
             Farewell::HubShutdown => "the hub shut down",
             Farewell::Revoked => "the credential was revoked",
+            Farewell::Expired => "the credential expired",
             Farewell::Replaced => "a newer connection replaced this one",
             Farewell::Backlog => "the client left too much unread",
             Farewell::OverQuota => "the identity has too many connections",

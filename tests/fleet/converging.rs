@@ -116,6 +116,7 @@ fn hubs_with_separate_buckets_share_identities_and_holds() {
         name: format!("r{number}"),
         role: Role::Robot,
         revoked: false,
+        limits: None,
     };
     let registries = states.each_ref().map(|state| state.registry().unwrap());
     let many = Vec::from_iter((0..1500).map(identity));

@@ -13,6 +13,7 @@ mod r2r;
 mod recording;
 mod restarts;
 mod retiring;
+mod scopes;
 mod sharing;
 
 use std::path::Path;

@@ -25,6 +25,19 @@ impl Visitor {
         Visitor { client: runtime.block_on(async_nats::connect(nats.url(0))).unwrap(), runtime }
     }
 
+    /// All that the bucket holds.
+    pub fn values(&self) -> Vec<Bytes> {
+        let bucket = self.bucket();
+        self.runtime.block_on(async {
+            let keys: Vec<_> = bucket.keys().await.unwrap().try_collect().await.unwrap();
+            let mut values = Vec::new();
+            for key in keys {
+                values.extend(bucket.get(key).await.unwrap());
+            }
+            values
+        })
+    }
+
     pub fn subscribe(&self, subject: &'static str) -> async_nats::Subscriber {
         let subscriber = self.runtime.block_on(self.client.subscribe(subject)).unwrap();
         self.bucket();

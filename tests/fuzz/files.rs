@@ -65,7 +65,9 @@ fn config(bytes: &[u8]) {
 
 fn rosters(bytes: &[u8]) {
     match identity::roster::parse(bytes) {
-        Ok(rows) => assert!(rows.iter().all(|row| identity::check_name(&row.name).is_ok())),
+        Ok(roster) => {
+            assert!(roster.rows.iter().all(|row| identity::check_name(&row.name).is_ok()))
+        }
         Err(error) => assert_is_one_line(error),
     }
     r2r::roster::parse(bytes).err().into_iter().for_each(assert_is_one_line);

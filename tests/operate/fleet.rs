@@ -29,13 +29,14 @@ fn a_roster_reads_the_same_however_it_was_saved() {
         "Asset,name,role\n#N/A,amr-1,robot\n#REF!,wall,observer\n",
         "name,role\namr-1,robot\n#amr-2,robot\nwall,observer\n",
     ] {
-        let rows = roster::parse(text.as_bytes()).unwrap_or_else(|error| panic!("{text}: {error}"));
+        let rows =
+            roster::parse(text.as_bytes()).unwrap_or_else(|error| panic!("{text}: {error}")).rows;
         let rows: Vec<_> = rows.iter().map(|row| (&*row.name, row.role.unwrap())).collect();
         assert_eq!(rows, [("amr-1", Role::Robot), ("wall", Role::Observer)], "{text}");
     }
     for text in ["amr-1\n007\n", "Robots\n\nname\namr-1\n'007", "name,site\namr-1,A\n=\"007\",B"] {
         let names: Vec<_> =
-            roster::parse(text.as_bytes()).unwrap().into_iter().map(|it| it.name).collect();
+            roster::parse(text.as_bytes()).unwrap().rows.into_iter().map(|it| it.name).collect();
         assert_eq!(names, ["amr-1", "007"], "{text}");
     }
 }
@@ -56,6 +57,10 @@ fn a_doubtful_roster_is_refused_with_its_line() {
         ("amr-1,robot\nname,role\ntug-1,robot\n", "line 1: this row is above the header"),
         ("name,notes\namr-1,\"open\namr-2,x\n", "line 2: a quote is never closed"),
         ("Asset,name\n101,amr-1\n#102,amr-2\n", "line 3: the first cell starts with #"),
+        ("name,role\nAMRs,\namr-1,robot\n", "line 2: \"AMRs\" reads as the title of a section"),
+        ("name,role,robots\nacme,operator,a-1,a-2\n", "line 2: a cell has no heading"),
+        ("acme,operator,a-*\n", "line 1: a cell has no heading"),
+        ("name,role,scope\nacme,operator,/a-1\n", "line 2: \"/a-1\" names no robots"),
         ("name\namr-1\n#N/A\n", "line 3: \"#N/A\""),
         ("n\0a\0m\0e\0", "CSV UTF-8"),
     ] {
@@ -134,5 +139,5 @@ fn a_row_wider_than_any_sheet_is_refused_before_it_is_read() {
         assert!(used.bytes_max < 1 << 20, "{used:?}");
     }
     let widest = format!("name{0}\namr-1{0}\n", ",".repeat(16_383));
-    assert_eq!(roster::parse(widest.as_bytes()).unwrap().len(), 1);
+    assert_eq!(roster::parse(widest.as_bytes()).unwrap().rows.len(), 1);
 }

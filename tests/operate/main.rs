@@ -12,6 +12,7 @@ mod manual;
 mod released;
 mod reload;
 mod rules;
+mod scopes;
 mod spelling;
 mod watchdog;
 

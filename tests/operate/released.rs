@@ -28,6 +28,9 @@ fn assert_whole(site: &Site) {
 
     site.run(&format!("ping --hub {address} --credential amr-7.toml")).success();
     site.run(&format!("ping --hub {address} --credential gone.toml")).fails_with(&["revoked"]);
+    site.run("limit amr-7 --expires 1d").success();
+    site.run("enroll acme --role operator --robots amr-* --out acme.toml").success();
+    site.run("release amr-7 --credential acme.toml").fails_with(&["lifts only its own"]);
     assert!(site.run("hold").success().starts_with("amr-7 is held"));
 
     assert!(site.run("r2r alarms").success().contains("stuck"));

@@ -34,12 +34,12 @@ fn f18_of_overlapping_rules_the_first_in_the_file_wins_whole() {
         });
         let (policy, winner, asked) = (policy(&text.concat()), order[0], Qos::telemetry());
         let (grant, changes) =
-            policy.grant_publisher(ROBOT, "/amr-7/camera/front", &asked).unwrap();
+            policy.grant_publisher(ROBOT.into(), "/amr-7/camera/front", &asked).unwrap();
         let expected =
             [asked.burst(3), asked.ttl(Duration::from_millis(7)), asked.priority(Priority::Low)];
         assert_eq!(grant, expected[winner].max_rate(winner as f64 + 1.0), "{order:?}");
         assert!(changes[0].starts_with("QoS rule 1 gives"), "{changes:?}");
-        let verdict = policy.authorize(ROBOT, Action::Subscribe, "/amr-7/camera/front");
+        let verdict = policy.authorize(ROBOT.into(), Action::Subscribe, "/amr-7/camera/front");
         assert_eq!(verdict.is_ok(), winner != 1, "{order:?}");
     }
 }
@@ -97,7 +97,7 @@ fn access_rules_add_to_a_role_and_take_from_it() {
         (CONSOLE, Action::Command, "/crane/cmd_vel", false),
         (CONSOLE, Action::Subscribe, "/crane/**", true),
     ] {
-        let verdict = policy.authorize(subject, action, target);
+        let verdict = policy.authorize(subject.into(), action, target);
         assert_eq!(verdict.is_ok(), is_allowed, "{subject:?} {action:?} {target}");
     }
 }
@@ -109,7 +109,7 @@ fn only_a_rule_for_commands_can_loosen_cmd_vel_and_none_can_demote_it() {
          [[qos]]\nnames = '/**'\nclass = 'reliable'\nmax_ttl = '3s'\nmax_priority = 'low'",
     );
     let asked = Qos::telemetry();
-    let grant = |name| policy.grant_publisher(CONSOLE, name, &asked).unwrap().0;
+    let grant = |name| policy.grant_publisher(CONSOLE.into(), name, &asked).unwrap().0;
     let slow_command = Qos::command().ttl(Duration::from_millis(600));
     assert_eq!([grant("/far/cmd_vel"), grant("/arm/joints")], [slow_command; 2]);
     assert_eq!(grant("/near/cmd_vel"), Qos::command());
@@ -117,11 +117,11 @@ fn only_a_rule_for_commands_can_loosen_cmd_vel_and_none_can_demote_it() {
         (grant("/near/log").class, grant("/near/log").is_reliable()),
         (Class::Reliable, true)
     );
-    assert!(policy.grant_publisher(ROBOT, "/amr-7/joints", &asked).is_err());
+    assert!(policy.grant_publisher(ROBOT.into(), "/amr-7/joints", &asked).is_err());
 
     // Otherwise a reload would close flows that nothing has changed for.
     for name in ["/far/cmd_vel", "/near/cmd_vel", "/near/log"] {
-        let again = policy.grant_publisher(CONSOLE, name, &grant(name));
+        let again = policy.grant_publisher(CONSOLE.into(), name, &grant(name));
         assert_eq!(again, Ok((grant(name), Vec::new())));
     }
 }

@@ -36,7 +36,7 @@ impl Bench {
     fn send(&mut self, from: &str, hello: &[u8], is_busy: bool, is_known: bool) -> Option<Vec<u8>> {
         let path = from.parse::<SocketAddr>().unwrap().into();
         if let Some(pending) = self.directory.handle_hello(self.now, 0, path, hello, is_busy) {
-            let enrollment = Enrollment { name: "amr".into(), role: Role::Robot, revoked: false };
+            let enrollment = Enrollment::new("amr", Role::Robot);
             self.directory.admit(self.now, pending, is_known.then_some(enrollment));
         }
         self.directory.take_outputs().into_iter().find_map(|output| match output {

@@ -169,8 +169,7 @@ impl World {
 
     pub fn enroll(&mut self, name: &str, role: Role) -> Credential {
         let secret = SecretKey::from_bytes(std::array::from_fn(|_| self.random.u8(..)));
-        self.registry
-            .insert(secret.public(), Enrollment { name: name.into(), role, revoked: false });
+        self.registry.insert(secret.public(), Enrollment::new(name, role));
         Credential {
             name: name.into(),
             role,

@@ -213,8 +213,7 @@ impl Forwarding {
                 continue;
             };
             let pending = self.directory.handle_hello(now, 0, path, &hello, false).unwrap();
-            let enrollment =
-                Enrollment { name: "client-*".into(), role: Role::Operator, revoked: false };
+            let enrollment = Enrollment::new("client-*", Role::Operator);
             self.directory.admit(now, pending, Some(enrollment));
         }
         self.directory.handle_timeout(now);

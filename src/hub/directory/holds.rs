@@ -68,6 +68,10 @@ impl Holds {
         Ok(())
     }
 
+    pub fn reattribute(&mut self, hold: Hold) {
+        self.by_pattern.entry(hold.pattern.to_string()).and_modify(|held| *held = hold);
+    }
+
     pub fn remove(&mut self, pattern: &IdentityPattern) {
         self.by_pattern.remove(pattern.as_str());
     }

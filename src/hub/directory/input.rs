@@ -1,6 +1,6 @@
 //! All that other threads can tell the directory, or ask of it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::hub::link::NodeId;
 use crate::hub::message::{ConnectionKey, Event};
 use crate::hub::rules::Rules;
 use crate::hub::selector::IdentityPattern;
-use crate::identity::{Enrollment, PublicKey};
+use crate::identity::{Enrollment, PublicKey, Scope};
 use crate::ledger::Drops;
 use crate::wire::control::Refusal;
 use crate::wire::qos::Qos;
@@ -28,13 +28,15 @@ pub struct Ticket(Arc<()>);
 pub enum Input {
     Event(Event),
     LookedUp(Box<PendingHello>, Option<Enrollment>),
-    /// The keys that may connect, and the names that have a credential of their own.
-    Enrolled(HashSet<PublicKey>, HashSet<String>),
+    /// The keys that are not revoked, and the names that have a credential of their own.
+    Enrolled(HashMap<PublicKey, ActiveKey>, HashSet<String>),
     /// Ends the call with this id.
     Answer(u64, Outcome),
     SetRules(Arc<Rules>, Reply<Closed>),
     Hold(Vec<Hold>, Reply<Result<(), Refusal>>),
     Release(Vec<IdentityPattern>),
+    /// These holds now stand in the name of another who had placed them too.
+    Reattribute(Vec<Hold>),
     /// Gives back the messages that have no way to their node, each with whether that exists.
     R2r(R2rBatch, Reply<Vec<(Vec<u8>, bool)>>),
     Drain,
@@ -60,6 +62,13 @@ pub enum Input {
     /// One slice of a listing, and where the next starts. The first starts at `None`.
     Clients(Option<ConnectionKey>, Reply<(Vec<ClientEntry>, Option<ConnectionKey>)>),
     Flows(Pattern, Option<Range<u64>>, Reply<(Vec<FlowEntry>, Range<u64>)>),
+}
+
+/// How a key stands now.
+#[derive(Clone, Default)]
+pub struct ActiveKey {
+    pub scope: Option<Scope>,
+    pub expired: bool,
 }
 
 /// What the R2R node has for flows, and for other nodes.

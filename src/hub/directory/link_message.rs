@@ -11,8 +11,10 @@ use super::machines::Report;
 use super::peers::PeerKind;
 use super::takeovers::Bid;
 use crate::flow::name::Pattern;
+use crate::hub::actor::Actor;
 use crate::hub::link::{Stamp, StampedKind};
-use crate::hub::rules::Subject;
+use crate::hub::policy::Policy;
+use crate::hub::viewer::Viewer;
 use crate::identity::PublicKey;
 use crate::time::Time;
 use crate::wire::body::RawBody;
@@ -133,20 +135,24 @@ pub struct Serving {
 }
 
 impl Question {
-    /// A reader from whom rules hide flows follows the pattern, as its name and role. A hub that
-    /// cannot tell what it may see finds no valid pattern, and so answers no.
-    pub fn exists(pattern: &Pattern, reader: Option<Subject>) -> Question {
-        let reader = reader.map(|(name, role)| format!(" {name} {role}"));
-        Question::Exists(format!("{pattern}{}", reader.unwrap_or_default()))
+    /// A reader from whom flows are hidden follows the pattern, as its name, role and any scope. A
+    /// hub that cannot tell what it may see finds no valid pattern, and so answers no.
+    pub fn exists(pattern: &Pattern, reader: Option<Actor>) -> Question {
+        let mut text = pattern.to_string();
+        if let Some(Actor { name, role, scope }) = reader {
+            text += &format!(" {name} {role}");
+            text.extend(scope.map(|scope| format!(" {scope}")));
+        }
+        Question::Exists(text)
     }
 
-    pub fn parse_exists(text: &str) -> Option<(Pattern, Option<Subject<'_>>)> {
+    pub fn parse_exists(text: &str, policy: &Policy) -> Option<(Pattern, Viewer)> {
         let mut words = text.split(' ');
         let pattern = Pattern::parse(words.next()?).ok()?;
-        match words.next() {
-            Some(name) => Some((pattern, Some((name, words.next()?.parse().ok()?)))),
-            None => Some((pattern, None)),
-        }
+        let Some(name) = words.next() else { return Some((pattern, Viewer::default())) };
+        let role = words.next()?.parse().ok()?;
+        let scope = words.next().map(str::parse).transpose().ok()?;
+        Some((pattern, Viewer::new(policy, Actor { name, role, scope: scope.as_ref() })))
     }
 }
 

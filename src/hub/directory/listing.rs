@@ -51,11 +51,13 @@ pub struct FlowEntry {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Withheld {
     pub name: Arc<str>,
-    /// The number of the access rule that does so, or `None` for a hold or its role.
+    /// The number of the access rule that does so, or `None` for a hold, its role or its scope.
     pub access_rule: Option<usize>,
     /// The flow is a replay, and the client's role may not read the original.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_role: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_scope: bool,
 }
 
 /// How much state the directory holds.
@@ -142,6 +144,7 @@ pub fn withheld<'a>(
             name: peer.name.clone(),
             access_rule: if let Some(Denial::Rule(rule)) = denial { Some(rule) } else { None },
             by_role: denial == Some(Denial::Role),
+            by_scope: denial == Some(Denial::Scope),
         }
     });
     sorted_set(listed.collect())

@@ -40,7 +40,7 @@ use serde_json::json;
 pub use admission::PendingHello;
 pub use federation::{PeerCall, PeerState, PeerStatus};
 pub use holds::Hold;
-pub use input::{Input, R2rBatch, Ticket};
+pub use input::{ActiveKey, Input, R2rBatch, Ticket};
 pub use listing::{ClientEntry, Closed, DirectorySizes, FlowEntry, Withheld};
 pub use outbox::{HubCall, Outcome, Output, Reply};
 pub use takeovers::Commanders;
@@ -196,7 +196,15 @@ impl Directory {
                     && let Some(flow) = self.flows.get(delivery.generation)
                     && let Some(subscriber) = self.peers.get(delivery.interest.connection)
                 {
-                    warnings::slow_path(flow, subscriber, warning, &self.policy, &mut self.outbox);
+                    let publisher = flow.publisher.and_then(|it| self.peers.get(it.connection));
+                    warnings::slow_path(
+                        flow,
+                        subscriber,
+                        warning,
+                        publisher,
+                        &self.policy,
+                        &mut self.outbox,
+                    );
                 }
             }
             Event::DeliveryClosed(id) => self.handle_delivery_closed(now, id, false),

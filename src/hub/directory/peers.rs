@@ -10,10 +10,11 @@ use super::refusals::{Checked, invalid};
 use super::tables::Slots;
 use crate::flow::name::Pattern;
 use crate::flow::{WINDOW_BYTES, cost};
+use crate::hub::actor::Actor;
 use crate::hub::message::ConnectionKey;
 use crate::hub::policy::{Denial, Policy};
 use crate::hub::rules::{Action, Subject};
-use crate::identity::{PublicKey, Role};
+use crate::identity::{PublicKey, Role, Scope};
 use crate::time::Time;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::features::Features;
@@ -35,6 +36,7 @@ pub struct Peer {
     pub kind: PeerKind,
     pub name: Arc<str>,
     pub role: Role,
+    pub scope: Option<Scope>,
     /// `None` for a hub.
     pub public_key: Option<PublicKey>,
     pub instance: u64,
@@ -64,6 +66,7 @@ impl Peer {
             kind: PeerKind::Client,
             name,
             role,
+            scope: None,
             public_key: None,
             instance: 0,
             is_by_pattern: false,
@@ -85,6 +88,10 @@ impl Peer {
 
     pub fn subject(&self) -> Subject<'_> {
         (&self.name, self.role)
+    }
+
+    pub fn actor(&self) -> Actor<'_> {
+        Actor { name: &self.name, role: self.role, scope: self.scope.as_ref() }
     }
 
     /// Whether its request may be a straggler from the run that `successor` has replaced.
@@ -109,12 +116,12 @@ impl Peer {
     }
 
     pub fn authorize(&self, policy: &Policy, action: Action, target: &str) -> Checked {
-        if self.is_client() { policy.authorize(self.subject(), action, target) } else { Ok(()) }
+        if self.is_client() { policy.authorize(self.actor(), action, target) } else { Ok(()) }
     }
 
     /// What keeps a flow from it, whatever it has subscribed to.
     pub fn denial(&self, policy: &Policy, name: &str, originals: &[Original]) -> Option<Denial> {
-        self.is_client().then(|| policy.read_denial(self.subject(), name, originals))?
+        self.is_client().then(|| policy.read_denial(self.actor(), name, originals))?
     }
 
     /// Counts a control message, and gives the credit to return once that is worth a command.

@@ -58,7 +58,7 @@ impl Grant {
         asked.qos.check().map_err(invalid)?;
         asked.schema.iter().try_for_each(|schema| schema.check()).map_err(invalid)?;
         check_originals(&asked.originals).map_err(invalid)?;
-        let (qos, changes) = policy.grant_publisher(client.subject(), &name, &asked.qos)?;
+        let (qos, changes) = policy.grant_publisher(client.actor(), &name, &asked.qos)?;
         let admitted = request.minimum.unwrap_or_default().admit(&name, &qos);
         admitted.map_err(|why| Refusal::new(RefusalCode::QosNotAcceptable, why))?;
         Ok(Grant { key: RequestKey::new(client.key, request.request), request, name, qos, changes })

@@ -20,6 +20,7 @@ use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
 use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
+use crate::hub::policy::is_hub_name;
 use crate::hub::rules::Action;
 use crate::ledger::DropReason;
 use crate::time::Time;
@@ -246,7 +247,7 @@ impl Directory {
             && self.federation.can_ask()
             && let Ok(pattern) = client.resolve_pattern(&request.name)
         {
-            let reader = Some(client.subject()).filter(|&it| self.policy.rules.restricts(it));
+            let reader = Some(client.actor()).filter(|&it| self.policy.restricts(it));
             let question = Question::exists(&pattern, reader);
             return self.federation.ask(now, key, Request::Subscribe(request), question);
         }
@@ -471,6 +472,14 @@ impl Directory {
         // A hub passes on only its own clients' calls.
         let server = here.or_else(|| links.server(&operation).filter(|_| peer.is_client()));
         let server = server.map(|server| &self.peers[server]);
+        if self.policy.rules.stopping_calls(&operation).is_some()
+            && !is_hub_name(&operation)
+            && let Some(hold) =
+                self.holds.on_flow(&operation).or_else(|| self.holds.on(&server?.name))
+        {
+            let message = format!("{operation} did not run: {} holds {}", hold.by, hold.pattern);
+            return Err(Refusal::new(RefusalCode::Forbidden, message));
+        }
         let is_from_hub = peer.kind == PeerKind::Hub && request.caller.is_none();
         let call = self.calls.start(now, peer, operation, server, request)?;
         let (id, out) = (call.request, &mut self.outbox);

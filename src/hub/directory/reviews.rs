@@ -1,13 +1,13 @@
 //! Answers other threads, and brings what is already running into line with new rules, holds and
 //! keys, with a robot's other machines, and with what other hubs say.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Directory;
 use super::federation::{Decision, Federation, PeerStatus, ThisHub};
 use super::holds::Hold;
-use super::input::{Input, R2rBatch};
+use super::input::{ActiveKey, Input, R2rBatch};
 use super::listing::{self, Closed};
 use super::machines::{NameRequest, Names, Waiting};
 use super::peers::{Peer, PeerKind};
@@ -33,12 +33,16 @@ impl Directory {
             Input::LookedUp(pending, enrollment) => self.admit(now, *pending, enrollment),
             Input::Enrolled(keys, names) => {
                 self.reserve_names(names);
-                self.retain_keys(&keys);
+                self.retain_keys(&keys.keys().copied().collect());
+                self.set_terms(now, &keys);
             }
             Input::Answer(id, outcome) => self.calls.answer(id, outcome, &mut self.outbox),
             Input::SetRules(rules, reply) => _ = reply.send(self.set_rules(now, rules)),
             Input::Hold(holds, reply) => _ = reply.send(self.hold(holds)),
             Input::Release(patterns) => self.release(now, &patterns),
+            Input::Reattribute(holds) => {
+                holds.into_iter().for_each(|it| self.holds.reattribute(it))
+            }
             Input::R2r(R2rBatch { publications, mut messages }, reply) => {
                 messages.retain(|(node, message)| !self.send_r2r(now, *node, message));
                 for (flow, qos, json) in publications {
@@ -93,6 +97,31 @@ impl Directory {
         let withheld = if is_about_access { self.withheld() } else { Vec::new() };
         self.policy = Policy::new(rules.clone());
         self.quotas.set_rules(rules, &self.peers, &mut self.outbox);
+        self.review_access(now, withheld)
+    }
+
+    /// Cuts off the clients whose keys have expired, and gives the others their keys' scopes.
+    pub fn set_terms(&mut self, now: Time, keys: &HashMap<PublicKey, ActiveKey>) {
+        let terms = |peer: &Peer| keys.get(&peer.public_key?);
+        self.disconnect_all(Farewell::Expired, |peer| terms(peer).is_some_and(|it| it.expired));
+        let change = |peer: &Peer| {
+            terms(peer).filter(|it| it.scope != peer.scope).map(|it| (peer.key, it.scope.clone()))
+        };
+        let changes = Vec::from_iter(self.peers.range(..).filter_map(change));
+        if changes.is_empty() {
+            return;
+        }
+        let withheld = self.withheld();
+        for (key, scope) in changes {
+            if let Some(peer) = self.peers.get_open(key) {
+                peer.scope = scope;
+            }
+        }
+        self.review_access(now, withheld);
+    }
+
+    /// Ends what is no longer allowed, and offers again what was `withheld` before the change.
+    fn review_access(&mut self, now: Time, withheld: Vec<Match>) -> Closed {
         let closed = Closed {
             deliveries: self.cut_deliveries(),
             subscriptions: self.review_interests(),
@@ -137,7 +166,7 @@ impl Directory {
         for flow in self.flows.listed().filter(|flow| flow.is_held_here()) {
             let Some(client) = self.flows.holder(&flow.name, &self.peers) else { continue };
             let granted = &flow.terms.qos;
-            let why = match self.policy.grant_publisher(client.subject(), &flow.name, granted) {
+            let why = match self.policy.grant_publisher(client.actor(), &flow.name, granted) {
                 Ok((grant, _)) if grant == *granted => continue,
                 Ok((_, changes)) => changes.join("; "),
                 Err(refusal) => refusal.message,

@@ -3,6 +3,7 @@
 use super::flows::Flow;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind};
+use crate::flow::name::segments;
 use crate::hub::message::Command;
 use crate::hub::policy::Policy;
 use crate::identity::Role;
@@ -13,6 +14,7 @@ pub fn slow_path(
     flow: &Flow,
     subscriber: &Peer,
     mut warning: Box<FlowWarning>,
+    publisher: Option<&Peer>,
     policy: &Policy,
     out: &mut Outbox,
 ) {
@@ -20,8 +22,12 @@ pub fn slow_path(
     if subscriber.role == Role::Observer {
         return;
     }
-    let commander = (flow.identity.as_deref().unwrap_or_default(), Role::Operator);
-    if subscriber.is_client() && policy.rules.hiding(commander, &subscriber.name).is_none() {
+    let named = (flow.identity.as_deref().unwrap_or_default(), Role::Operator).into();
+    let local = publisher.filter(|peer| peer.is_client());
+    let commander = local.map_or(named, Peer::actor);
+    // The scope of another hub's client is not known here, and has only the flow's robot for sure.
+    let may_name = local.is_some() || segments(&flow.name).next() == Some(&subscriber.name);
+    if subscriber.is_client() && may_name && policy.hiding(commander, &subscriber.name).is_none() {
         warning.message += &format!(" for {}", subscriber.name);
     }
     // The commander's own hub is the one whose rules count.
@@ -37,7 +43,7 @@ pub fn slow_path(
             needed.as_millis()
         );
     }
-    let (commander, to) = (commander.0, &*subscriber.name);
+    let (commander, to) = (commander.name, &*subscriber.name);
     tracing::warn!(flow = %flow.name, commander, to, why = warning.message, "commands expire on the way");
     out.command(flow.id.channel.shard(), Command::Warn(flow.id, warning));
 }

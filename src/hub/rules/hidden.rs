@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{MAX_RULES, Scope};
+use super::{MAX_RULES, Reach};
 use crate::flow::name::segments;
 use crate::hub::selector::{IdentityPattern, Names};
 
@@ -17,7 +17,7 @@ const OWN_ROOT: Node = 1;
 
 #[derive(Default)]
 pub struct EarlierRules<'a> {
-    scopes: Vec<Scope<'a>>,
+    reaches: Vec<Reach<'a>>,
     by_who: HashMap<&'a str, RuleSet>,
     /// A tree of the patterns' segments.
     children: HashMap<(Node, &'a str), Node>,
@@ -25,11 +25,11 @@ pub struct EarlierRules<'a> {
 }
 
 impl<'a> EarlierRules<'a> {
-    pub fn push(&mut self, scope: Scope<'a>) {
-        let index = self.scopes.len();
+    pub fn push(&mut self, reach: Reach<'a>) {
+        let index = self.reaches.len();
         let add = |rules: &mut RuleSet| rules[index / 128] |= 1 << (index % 128);
-        clients(scope).for_each(|who| add(self.by_who.entry(who).or_default()));
-        for names in scope.names {
+        clients(reach).for_each(|who| add(self.by_who.entry(who).or_default()));
+        for names in reach.names {
             let root = if names.is_own() { OWN_ROOT } else { SHARED_ROOT };
             let last = segments(names.path()).fold(root, |node, segment| {
                 let next = OWN_ROOT + 1 + self.children.len() as Node;
@@ -37,11 +37,11 @@ impl<'a> EarlierRules<'a> {
             });
             add(self.by_last_node.entry(last).or_default());
         }
-        self.scopes.push(scope);
+        self.reaches.push(reach);
     }
 
     /// The indices of those that match all that `later` does, in order.
-    pub fn covering(&self, later: Scope) -> impl Iterator<Item = usize> {
+    pub fn covering(&self, later: Reach) -> impl Iterator<Item = usize> {
         let by_who = clients(later).map(|who| {
             union(
                 IdentityPattern::all_matching(who)
@@ -55,8 +55,8 @@ impl<'a> EarlierRules<'a> {
                 break;
             }
         }
-        (0..self.scopes.len()).filter(move |&index| {
-            let roles = self.scopes[index].roles;
+        (0..self.reaches.len()).filter(move |&index| {
+            let roles = self.reaches[index].roles;
             let has_roles =
                 !later.roles.is_empty() && later.roles.iter().all(|it| roles.contains(it));
             left[index / 128] >> (index % 128) & 1 == 1 && (roles.is_empty() || has_roles)
@@ -100,8 +100,8 @@ impl<'a> EarlierRules<'a> {
     }
 }
 
-fn clients(scope: Scope<'_>) -> impl Iterator<Item = &str> {
-    scope.who.iter().map(IdentityPattern::as_str).chain(scope.who.is_empty().then_some("*"))
+fn clients(reach: Reach<'_>) -> impl Iterator<Item = &str> {
+    reach.who.iter().map(IdentityPattern::as_str).chain(reach.who.is_empty().then_some("*"))
 }
 
 fn union<'a>(sets: impl Iterator<Item = &'a RuleSet>) -> RuleSet {
@@ -125,7 +125,7 @@ mod tests {
         let all: Vec<_> = (0..300).map(|_| pattern()).collect();
         let mut earlier = EarlierRules::default();
         for (count, names) in all.iter().enumerate() {
-            let (scope, later) = (Scope { who: &[], roles: &[], names }, &names[0]);
+            let (reach, later) = (Reach { who: &[], roles: &[], names }, &names[0]);
             let covers = |index: &usize| {
                 let ours = &all[*index][0];
                 let own = if later.is_own() && !ours.is_own() { "/*" } else { "" };
@@ -135,8 +135,8 @@ mod tests {
                         .covers(&format!("{own}{}", later.path()))
             };
             let expected: Vec<_> = (0..count).filter(covers).collect();
-            assert_eq!(Vec::from_iter(earlier.covering(scope)), expected, "{later:?}");
-            earlier.push(scope);
+            assert_eq!(Vec::from_iter(earlier.covering(reach)), expected, "{later:?}");
+            earlier.push(reach);
         }
     }
 }

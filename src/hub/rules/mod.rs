@@ -1,5 +1,5 @@
-//! The `[[access]]`, `[[qos]]` and `[[quota]]` tables. Of each kind, the first rule in the file
-//! that matches decides alone: nothing is merged, and no later rule is looked at.
+//! The `[[access]]`, `[[qos]]`, `[[quota]]` and `[[hold]]` tables. Of each kind, the first rule in
+//! the file that matches decides alone: nothing is merged, and no later rule is looked at.
 
 mod hidden;
 mod spelling;
@@ -25,7 +25,7 @@ const ROBOT_BYTES_PER_SECOND: u64 = 100_000_000;
 /// The longest TTL and deadline that a command of any name may have.
 pub(super) const LONGEST_COMMAND_TIME: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Publish,
@@ -44,6 +44,7 @@ pub struct Rules {
     pub access: Vec<AccessRule>,
     pub qos: Vec<QosRule>,
     pub quota: Vec<QuotaRule>,
+    pub hold: Vec<HoldRule>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -98,6 +99,22 @@ pub struct QuotaRule {
     queued_bytes: Option<u64>,
 }
 
+/// Whether a hold stops the calls of some Operations.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HoldRule {
+    #[serde(deserialize_with = "list")]
+    names: Vec<Names>,
+    calls: HeldCalls,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum HeldCalls {
+    Allow,
+    Deny,
+}
+
 /// What one identity may use, over all its connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quota {
@@ -115,8 +132,25 @@ impl Rules {
     pub fn access(&self, subject: Subject, action: Action, target: &str) -> Option<(bool, usize)> {
         self.access.iter().zip(1..).find_map(|(rule, number)| {
             let verdict = rule.verdict(action)?;
-            rule.scope().matches(subject, target).then_some((verdict, number))
+            rule.reach().matches(subject, target).then_some((verdict, number))
         })
+    }
+
+    /// The first rule that lets `subject` read some of what a pattern matches.
+    pub fn allowing_part_of(&self, subject: Subject, pattern: &str) -> Option<usize> {
+        let allows = |rule: &AccessRule| {
+            rule.verdict(Action::Subscribe) == Some(true)
+                && rule.reach().is_for(subject)
+                && rule.names.iter().any(|it| it.overlaps(subject.0, pattern))
+        };
+        self.access.iter().position(allows).map(|index| index + 1)
+    }
+
+    /// The rule by which a hold stops the calls of an Operation, if one does.
+    pub fn stopping_calls(&self, operation: &str) -> Option<usize> {
+        let matches = |rule: &HoldRule| rule.names.iter().any(|it| it.matches("", operation));
+        let index = self.hold.iter().position(matches)?;
+        (self.hold[index].calls == HeldCalls::Deny).then_some(index + 1)
     }
 
     /// The access rule that hides a client from `subject`: one that denies it the client's presence
@@ -127,12 +161,12 @@ impl Rules {
         }
         let (presence, all) = (format!("/presence/{client}"), format!("/{client}/**"));
         let decision = self.access.iter().zip(1..).find_map(|(rule, number)| {
-            let (allows, scope) = (rule.verdict(Action::Subscribe)?, rule.scope());
+            let (allows, reach) = (rule.verdict(Action::Subscribe)?, rule.reach());
             let is_about = match allows {
-                true => scope.is_for(subject) && rule.names.iter().any(|it| it.reaches(client)),
-                false => scope.matches(subject, &all),
+                true => reach.is_for(subject) && rule.names.iter().any(|it| it.reaches(client)),
+                false => reach.matches(subject, &all),
             };
-            (is_about || scope.matches(subject, &presence)).then_some((!allows).then_some(number))
+            (is_about || reach.matches(subject, &presence)).then_some((!allows).then_some(number))
         });
         decision.flatten()
     }
@@ -140,12 +174,12 @@ impl Rules {
     /// Whether any rule keeps anything from this reader.
     pub fn restricts(&self, subject: Subject) -> bool {
         let denies = |rule: &AccessRule| rule.verdict(Action::Subscribe) == Some(false);
-        self.access.iter().any(|rule| denies(rule) && rule.scope().is_for(subject))
+        self.access.iter().any(|rule| denies(rule) && rule.reach().is_for(subject))
     }
 
     /// With its number in the file.
     pub fn qos(&self, subject: Subject, name: &str) -> Option<(&QosRule, usize)> {
-        self.qos.iter().zip(1..).find(|(rule, _)| rule.scope().matches(subject, name))
+        self.qos.iter().zip(1..).find(|(rule, _)| rule.reach().matches(subject, name))
     }
 
     pub fn quota(&self, subject: Subject) -> Quota {
@@ -153,7 +187,7 @@ impl Rules {
             Role::Robot => (256, 65_536, Some(ROBOT_BYTES_PER_SECOND), 256 << 20),
             Role::Observer | Role::Operator => (1024, 2_000_000, None, 1 << 30),
         };
-        let rule = self.quota.iter().find(|rule| rule.scope().matches(subject, ""));
+        let rule = self.quota.iter().find(|rule| rule.reach().matches(subject, ""));
         Quota {
             connections: rule.and_then(|rule| rule.connections).unwrap_or(connections),
             flows: rule.and_then(|rule| rule.flows).unwrap_or(flows),
@@ -168,22 +202,24 @@ impl Rules {
             let mut actions = later.allow.iter().chain(later.deny.iter());
             actions.any(|&action| earlier.verdict(action).is_some())
         };
-        check_each("access", &self.access, AccessRule::check, AccessRule::scope, shares_an_action)?;
-        check_each("qos", &self.qos, QosRule::check, QosRule::scope, |_, _| true)?;
-        check_each("quota", &self.quota, QuotaRule::check, QuotaRule::scope, |_, _| true)
+        check_each("access", &self.access, AccessRule::check, AccessRule::reach, shares_an_action)?;
+        check_each("qos", &self.qos, QosRule::check, QosRule::reach, |_, _| true)?;
+        check_each("hold", &self.hold, HoldRule::check, HoldRule::reach, |_, _| true)?;
+        check_each("quota", &self.quota, QuotaRule::check, QuotaRule::reach, |_, _| true)
     }
 
     /// The clients that the rules name, for [`misspellings`].
     pub fn mentions(&self) -> Vec<Mention> {
-        let tables: [(_, Vec<_>); 3] = [
-            ("access", self.access.iter().map(AccessRule::scope).collect()),
-            ("qos", self.qos.iter().map(QosRule::scope).collect()),
-            ("quota", self.quota.iter().map(QuotaRule::scope).collect()),
+        let tables: [(_, Vec<_>); 4] = [
+            ("access", self.access.iter().map(AccessRule::reach).collect()),
+            ("qos", self.qos.iter().map(QosRule::reach).collect()),
+            ("quota", self.quota.iter().map(QuotaRule::reach).collect()),
+            ("hold", self.hold.iter().map(HoldRule::reach).collect()),
         ];
         let mut all = Vec::new();
-        for (table, scopes) in tables {
-            for (scope, number) in scopes.into_iter().zip(1..) {
-                all.extend(spelling::mentions(format!("{table}[{number}]"), scope));
+        for (table, reaches) in tables {
+            for (reach, number) in reaches.into_iter().zip(1..) {
+                all.extend(spelling::mentions(format!("{table}[{number}]"), reach));
             }
         }
         all
@@ -195,7 +231,7 @@ fn check_each<R>(
     table: &str,
     rules: &[R],
     check: impl Fn(&R) -> Result<(), String>,
-    scope: impl Fn(&R) -> Scope,
+    reach: impl Fn(&R) -> Reach,
     competes: impl Fn(&R, &R) -> bool,
 ) -> Result<(), String> {
     let mut earlier_rules = hidden::EarlierRules::default();
@@ -206,7 +242,7 @@ fn check_each<R>(
             ));
         }
         check(rule).map_err(|problem| format!("{table}[{number}]{problem}"))?;
-        let hiding = earlier_rules.covering(scope(rule)).find(|&it| competes(&rules[it], rule));
+        let hiding = earlier_rules.covering(reach(rule)).find(|&it| competes(&rules[it], rule));
         if let Some(index) = hiding {
             let earlier = index + 1;
             return Err(format!(
@@ -214,14 +250,14 @@ fn check_each<R>(
                  matches wins; move it above that one"
             ));
         }
-        earlier_rules.push(scope(rule));
+        earlier_rules.push(reach(rule));
     }
     Ok(())
 }
 
 impl AccessRule {
-    fn scope(&self) -> Scope<'_> {
-        Scope { who: &self.who, roles: &self.role, names: &self.names }
+    fn reach(&self) -> Reach<'_> {
+        Reach { who: &self.who, roles: &self.role, names: &self.names }
     }
 
     /// Sending commands is publishing too, so it is denied with it, but never allowed with it.
@@ -245,8 +281,8 @@ impl AccessRule {
 }
 
 impl QosRule {
-    fn scope(&self) -> Scope<'_> {
-        Scope { who: &self.who, roles: &self.role, names: &self.names }
+    fn reach(&self) -> Reach<'_> {
+        Reach { who: &self.who, roles: &self.role, names: &self.names }
     }
 
     fn check(&self) -> Result<(), String> {
@@ -270,8 +306,8 @@ impl QosRule {
 }
 
 impl QuotaRule {
-    fn scope(&self) -> Scope<'_> {
-        Scope { who: &self.who, roles: &self.role, names: &[] }
+    fn reach(&self) -> Reach<'_> {
+        Reach { who: &self.who, roles: &self.role, names: &[] }
     }
 
     fn check(&self) -> Result<(), String> {
@@ -280,6 +316,21 @@ impl QuotaRule {
         at_least("bytes_per_second", self.bytes_per_second, 1000)?;
         // A healthy reliable flow may have a whole window queued.
         at_least("queued_bytes", self.queued_bytes, 2 * WINDOW_BYTES)
+    }
+}
+
+impl HoldRule {
+    fn reach(&self) -> Reach<'_> {
+        Reach { who: &[], roles: &[], names: &self.names }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        match self.names.iter().any(Names::is_own) {
+            true => {
+                Err(".names cannot start with ~, since a hold stops every caller; use /*/".into())
+            }
+            false => Ok(()),
+        }
     }
 }
 
@@ -292,13 +343,13 @@ fn at_least(key: &str, value: Option<u64>, floor: u64) -> Result<(), String> {
 
 /// Whom and what a rule is about. An empty list stands for all.
 #[derive(Clone, Copy)]
-struct Scope<'a> {
+struct Reach<'a> {
     who: &'a [IdentityPattern],
     roles: &'a [Role],
     names: &'a [Names],
 }
 
-impl Scope<'_> {
+impl Reach<'_> {
     fn is_for(&self, (identity, role): Subject) -> bool {
         (self.roles.is_empty() || self.roles.contains(&role))
             && (self.who.is_empty() || self.who.iter().any(|who| who.covers(identity)))

@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
-use super::Scope;
+use super::Reach;
 use crate::flow::name::segments;
 use crate::hub::selector::IdentityPattern;
 use crate::identity::RESERVED_NAMES;
@@ -40,9 +40,9 @@ impl Misspelling<'_> {
 }
 
 /// `rule` is such as `access[2]`.
-pub(super) fn mentions<'a>(rule: String, scope: Scope<'a>) -> impl Iterator<Item = Mention> + 'a {
-    let who = scope.who.iter().map(|who| ("who", who.as_str()));
-    let paths = scope.names.iter().filter(|names| !names.is_own());
+pub(super) fn mentions<'a>(rule: String, reach: Reach<'a>) -> impl Iterator<Item = Mention> + 'a {
+    let who = reach.who.iter().map(|who| ("who", who.as_str()));
+    let paths = reach.names.iter().filter(|names| !names.is_own());
     let owners = paths.flat_map(|names| {
         // Under these two, the next segment is a client's name too.
         let mut goes_on = true;

@@ -21,7 +21,7 @@ use ring::{hkdf, hmac};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::records::{Federation, Record, identity_name};
+use super::records::{Federation, Record, enrolled_key};
 use super::settings::Settings;
 use crate::identity::{PublicKey, SecretKey};
 
@@ -215,8 +215,14 @@ impl Bucket {
                 self.seen.shared_at = None;
             }
         }
-        let known = self.seen.known.clone();
-        let revision = move |key: &_| known.get(&identity_name(key, false)).copied();
+        let mut enrolled = HashMap::<String, u64>::new();
+        for (name, &revision) in &self.seen.known {
+            if let Some(key) = enrolled_key(name) {
+                let first = enrolled.entry(key.into()).or_insert(revision);
+                *first = revision.min(*first);
+            }
+        }
+        let revision = move |key: &PublicKey| enrolled.get(&hex::encode(key.0)).copied();
         self.hub.merge(records, revision).await?;
         self.seen.read_through = through;
         Ok(())
@@ -229,7 +235,7 @@ impl Bucket {
             return Ok(());
         }
         let store = self.open().await?;
-        let is_enrolment = |record: &&Record| matches!(record, Record::Identity(it) if !it.revoked);
+        let is_enrolment = |record: &&Record| record.identity().is_some_and(|it| !it.revoked);
         let (enrolments, urgent): (Vec<_>, _) =
             summary.ranges.iter().flatten().partition(is_enrolment);
         // A key's successor must not be seen before its revocation.

@@ -171,20 +171,18 @@ impl Remote<'_> {
 /// the hubs may have the same one, since two rules at once could revoke both keys.
 fn news(own: &Summary, ranges: &[u8], fetched: Vec<Record>, takes_clashes: bool) -> Vec<Record> {
     let own = || ranges.iter().flat_map(|&range| &own.ranges[usize::from(range)]);
-    let identity = |record: &Record| match record {
-        Record::Identity(identity) => Some(identity.clone()),
-        Record::Hold(_) => None,
-    };
-    let all: Vec<SharedIdentity> = own().chain(&fetched).filter_map(identity).collect();
+    let all: Vec<SharedIdentity> = own().chain(&fetched).filter_map(Record::identity).collect();
     let revoked: HashSet<_> = all.iter().filter(|it| it.revoked).map(|it| it.key).collect();
     let mut live: HashMap<&str, HashSet<PublicKey>> = HashMap::new();
     for identity in all.iter().filter(|it| !revoked.contains(&it.key)) {
         live.entry(&identity.name).or_default().insert(identity.key);
     }
     let known: HashSet<_> = own().map(Record::name).collect();
-    let is_news = |record: &Record| match record {
+    let is_news = |record: &Record| match record.identity() {
         _ if known.contains(&record.name()) => false,
-        Record::Identity(it) if !it.revoked => {
+        // The limits of a revoked key are taken too, or the two hubs' records would never agree.
+        Some(it) if it.limits.is_some() && revoked.contains(&it.key) => true,
+        Some(it) if !it.revoked => {
             !revoked.contains(&it.key) && (takes_clashes || live[&*it.name].len() == 1)
         }
         _ => true,

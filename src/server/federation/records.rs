@@ -29,7 +29,11 @@ const PAGE_RECORDS: usize = 1024;
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Record {
+    /// A key without limits. With limits, it is a key that gained them later: a hub that cannot
+    /// enforce them reads it as a revocation, and any other as a live key.
     Identity(SharedIdentity),
+    /// A key with limits. A hub that cannot enforce them cannot read this, and so never admits it.
+    Limited(SharedIdentity),
     Hold(Placing),
 }
 
@@ -60,10 +64,36 @@ pub struct Federation {
 }
 
 impl Record {
+    fn of_identity(identity: SharedIdentity) -> Vec<Record> {
+        let Some(limits) = &identity.limits else { return vec![Record::Identity(identity)] };
+        let withdrawal = Record::Identity(SharedIdentity { revoked: true, ..identity.clone() });
+        limits
+            .were_added
+            .then_some(withdrawal)
+            .into_iter()
+            .chain([Record::Limited(identity)])
+            .collect()
+    }
+
+    /// What it says of a key, to this hub.
+    pub fn identity(&self) -> Option<SharedIdentity> {
+        match self {
+            Record::Identity(it) => {
+                Some(SharedIdentity { revoked: it.revoked && it.limits.is_none(), ..it.clone() })
+            }
+            Record::Limited(identity) => Some(identity.clone()),
+            Record::Hold(_) => None,
+        }
+    }
+
     /// Tells it from every other record, and from itself in another state.
     pub fn name(&self) -> String {
         match self {
-            Record::Identity(identity) => identity_name(&identity.key, identity.revoked),
+            Record::Identity(it) if it.revoked => format!("revoked.{}", hex::encode(it.key.0)),
+            Record::Identity(it) => format!("enrolled.{}", hex::encode(it.key.0)),
+            Record::Limited(it) => {
+                format!("limited.{}.{}", hex::encode(it.key.0), digest_of(&[json!(it).to_string()]))
+            }
             Record::Hold(placing) if placing.released => format!("released.{}", placing.token),
             Record::Hold(placing) => format!("held.{}", placing.token),
         }
@@ -72,20 +102,21 @@ impl Record {
     /// All the keys of a name are in one range, so that a replaced key never looks like a clash.
     fn range(&self) -> usize {
         let text = match self {
-            Record::Identity(identity) => &identity.name,
+            Record::Identity(identity) | Record::Limited(identity) => &identity.name,
             Record::Hold(placing) => &placing.token,
         };
         digest(&SHA256, text.as_bytes()).as_ref()[0].into()
     }
 }
 
-pub(super) fn identity_name(key: &PublicKey, revoked: bool) -> String {
-    format!("{}.{}", if revoked { "revoked" } else { "enrolled" }, hex::encode(key.0))
+/// The key, in hexadecimal, that a record of this name may have enrolled.
+pub(super) fn enrolled_key(name: &str) -> Option<&str> {
+    name.strip_prefix("enrolled.").or(name.strip_prefix("limited."))?.split('.').next()
 }
 
 impl Summary {
     fn read(registry: &Registry, size: u64) -> Result<Summary, RegistryError> {
-        let identities = registry.shared_identities()?.into_iter().map(Record::Identity);
+        let identities = registry.shared_identities()?.into_iter().flat_map(Record::of_identity);
         let mut ranges = vec![Vec::new(); RANGES];
         for record in identities.chain(registry.holds().placings()?.into_iter().map(Record::Hold)) {
             ranges[record.range()].push(record);
@@ -154,8 +185,8 @@ impl Federation {
         let (mut identities, mut placings) = (Vec::new(), Vec::new());
         for record in records {
             match record {
-                Record::Identity(identity) => identities.push(identity),
                 Record::Hold(placing) => placings.push(placing),
+                record => identities.extend(record.identity()),
             }
         }
         let revoked = identities.iter().filter(|identity| identity.revoked);

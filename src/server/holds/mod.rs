@@ -2,6 +2,7 @@
 //! [`Report`].
 
 mod report;
+mod scoped;
 mod unmatched;
 
 use std::collections::BTreeMap;
@@ -39,14 +40,25 @@ pub(super) async fn operate(
     let invalid = |message: String| Refusal::new(RefusalCode::Invalid, message);
     let params = Option::<Patterns>::deserialize(&call.params);
     let patterns = params.map_err(|error| invalid(error.to_string()))?.unwrap_or_default().patterns;
+    let (scope, caller) = (call.viewer.scope(), &*call.caller);
+    let patterns = match scope {
+        Some(scope) => scoped::narrow(&patterns, scope, caller)?,
+        None => patterns,
+    };
     let mut saved = Ok(());
     match operation {
         Operation::Holds => {}
         _ if patterns.is_empty() => {
             return Err(invalid(r#"give the robots, as in {"patterns": ["amr-*"]}"#.into()));
         }
-        Operation::Hold => saved = store.hold(&patterns, &call.caller).await?,
-        _ => store.release(&patterns, &call.caller).await?,
+        Operation::Hold => {
+            if scope.is_some() {
+                scoped::check_room(&store.placed_by(caller).await?, &patterns)?;
+            }
+            saved = store.hold(&patterns, caller).await?;
+        }
+        _ if scope.is_some() => store.release_own(&patterns, caller).await?,
+        _ => store.release(&patterns, caller).await?,
     }
     let holds = store.mailboxes.ask_control(Input::Holds).await?;
     let mut connected = store.mailboxes.ask_control(Input::HeldRobots).await?;
@@ -67,6 +79,10 @@ pub(super) async fn operate(
     };
     let is_cut_off = federation.is_some_and(|federation| !federation.status.is_connected());
     let report = Report { unreached_hubs, is_cut_off, ..store.disk().run(report).await? };
+    let report = match scope {
+        Some(scope) => scoped::cut(report, scope, &asked, &store.placed_by(caller).await?),
+        None => report,
+    };
     match Unmatched::describe(&report.unmatched) {
         Some(message) if operation == Operation::Hold => Err(invalid(message)),
         _ => Ok(json!(report.seen_by(&call.viewer, &asked))),

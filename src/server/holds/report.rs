@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::scoped::Scoped;
 use super::unmatched::Unmatched;
 use crate::hub::operations::Operation;
 use crate::hub::{Hold, IdentityPattern, NodeId, Viewer};
@@ -27,6 +28,8 @@ pub struct Report {
     /// The patterns that are held, and match no enrolled or connected robot.
     #[serde(default)]
     pub unmatched: Vec<Unmatched>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scoped: Option<Scoped>,
 }
 
 /// From the best to the worst.
@@ -61,7 +64,19 @@ impl Report {
         }));
         let asked: BTreeSet<_> = patterns.iter().map(IdentityPattern::as_str).collect();
         robots.retain(|name, _| asked.is_empty() || is_among(&asked, name));
-        Ok(Report { holds, robots, unreached_hubs: Vec::new(), is_cut_off: false, unmatched })
+        Ok(Report {
+            holds,
+            robots,
+            unreached_hubs: Vec::new(),
+            is_cut_off: false,
+            unmatched,
+            scoped: None,
+        })
+    }
+
+    /// The patterns that the hub took the caller to mean by `asked`.
+    pub fn meant<'a>(&'a self, asked: &'a [IdentityPattern]) -> &'a [IdentityPattern] {
+        self.scoped.as_ref().map_or(asked, |scoped| &scoped.patterns)
     }
 
     /// Whoever may place holds must learn that one is not confirmed, and must be able to lift it.
@@ -77,6 +92,7 @@ impl Report {
         self.holds.retain(|Hold { pattern, .. }| {
             may_hold
                 || viewer.sees_client(pattern.as_str())
+                || viewer.scope().is_some()
                 || (pattern.as_str().ends_with('*')
                     && self.robots.keys().any(|it| pattern.covers(it)))
         });

@@ -20,7 +20,7 @@ use flowhub::registry::UnitEnrollment;
 use flowhub::time::Time;
 use flowhub_test_support::process::{HubProcess, PATIENCE, connect, eventually};
 use flowhub_test_support::r2r::world::{DATA, serial};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Runs a test on io_uring, where the kernel allows it, and at the same time without.
 fn on_both_back_ends(test: impl Fn(Node) + Sync) {
@@ -147,4 +147,34 @@ impl Puppet {
         let length = self.socket.read(&mut buffer).unwrap();
         buffer[..length].to_vec()
     }
+}
+
+#[test]
+fn a_scope_has_only_the_units_that_it_lists() {
+    let node = Node::start(&[]);
+    let units = [1, 2].map(|number| node.join(number, false));
+    let [own, other] =
+        [0, 1].map(|index| node.call("/r2r/units", json!({}))["units"][index].take());
+    let credential = node.hub.state().enroll("acme", flowhub::Role::Operator).unwrap();
+    let scope = format!("*,{}", own["id"]).parse().ok();
+    node.hub.state().registry().unwrap().limit("acme", |terms| terms.scope = scope).unwrap();
+    let acme = connect(&credential);
+    let call = |operation: &str, params: Value| acme.call(operation, params, PATIENCE);
+
+    let listed = call("/r2r/units", Value::Null).unwrap()["units"].take();
+    assert_eq!((listed.as_array().unwrap().len(), &listed[0]["id"]), (1, &own["id"]));
+    call("/r2r/alarms", json!({ "unit": own["serial"] })).unwrap();
+    acme.subscribe(&format!("/r2r/{}/status", own["id"])).unwrap();
+    assert!(acme.subscribe(&format!("/r2r/{}/status", other["id"])).is_err());
+    let names = "alarms configure delete find get set units upgrade upgrade_status upload";
+    for operation in names.split(' ').map(|name| format!("/r2r/{name}")) {
+        let operation = &operation;
+        let unknown = call(operation, json!({ "unit": serial(9) })).unwrap_err();
+        assert_eq!(unknown.code(), Some(flowhub::RefusalCode::Forbidden));
+        let by_name = |key: &str| json!({ "unit": other[key] });
+        for params in [by_name("id"), by_name("serial"), json!([other["id"], []])] {
+            assert_eq!(call(operation, params).unwrap_err().to_string(), unknown.to_string());
+        }
+    }
+    drop(units);
 }

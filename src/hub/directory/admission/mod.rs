@@ -228,6 +228,11 @@ impl Admission {
             let message = "this credential was revoked; make a new one with `flowhub enroll`";
             return Err(Refusal::new(RefusalCode::Revoked, message));
         }
+        // Its client goes on trying, since an operator can give it more time.
+        if enrollment.expired {
+            let message = "this credential has expired; extend it with `flowhub limit --expires`";
+            return Err(Refusal::new(RefusalCode::Forbidden, message));
+        }
         if identity::check_name(&hello.name).is_err()
             || !identity::name_matches(&enrollment.name, &hello.name)
         {
@@ -288,6 +293,7 @@ impl Admission {
             instance: hello.instance,
             features,
             is_by_pattern: enrollment.name != hello.name,
+            scope: enrollment.terms.scope,
             // People use one credential from several machines, and obey no commands.
             machine: hello.machine.filter(|_| enrollment.role == Role::Robot),
             software: hello.software.chars().take(64).collect::<String>().into(),

@@ -25,7 +25,7 @@ impl HubCall {
         is_from_hub: bool,
         policy: &Policy,
     ) -> Checked<HubCall> {
-        let viewer = peer.is_client().then(|| Viewer::new(policy, peer.subject()));
+        let viewer = peer.is_client().then(|| Viewer::new(policy, peer.actor()));
         let timeout = Duration::from_millis(request.timeout_ms);
         Ok(HubCall {
             id: request.request,

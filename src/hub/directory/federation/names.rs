@@ -16,7 +16,7 @@ use crate::hub::directory::services::served_by;
 use crate::hub::directory::tables::{RequestKey, sorted_set};
 use crate::hub::directory::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
-use crate::hub::rules::Subject;
+use crate::hub::viewer::Viewer;
 use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{Claim, CloseCause, CloseReason, FlowClose, Refusal};
@@ -76,15 +76,15 @@ impl Federation {
     }
 
     pub(super) fn handle_question(&mut self, from: RequestKey, question: Question, hub: ThisHub) {
-        let exists = |(pattern, reader): (Pattern, Option<Subject>)| {
-            hub.flows.matching(&pattern).any(|flow| {
-                let denial = |reader| hub.policy.read_denial(reader, &flow.name, flow.originals());
-                flow.may_export() && reader.and_then(denial).is_none()
-            })
+        let exists = |(pattern, reader): (Pattern, Viewer)| {
+            let mut flows = hub.flows.matching(&pattern);
+            flows.any(|flow| flow.may_export() && reader.sees_flow(&flow.name, flow.originals()))
         };
         match question {
             Question::Claim(bid) => self.handle_bid(from, bid, hub),
-            Question::Exists(text) if Question::parse_exists(&text).is_some_and(exists) => {
+            Question::Exists(text)
+                if Question::parse_exists(&text, hub.policy).is_some_and(exists) =>
+            {
                 self.answer(from, Answer::Found)
             }
             Question::Exists(_) | Question::CaughtUp => self.answer(from, Answer::Nothing),

@@ -20,6 +20,7 @@ impl Access<'_> {
         let reason = match peer.denial(self.policy, &flow.name, flow.originals()) {
             Some(Denial::Rule(rule)) => format!("access rule {rule} keeps it from {}", peer.name),
             Some(Denial::Role) => format!("no rule lets {} read it", peer.name),
+            Some(Denial::Scope) => format!("it is outside the scope of {}", peer.name),
             None if flow.is_command() => {
                 let hold = self.holds.on_flow(&flow.name).or(self.holds.on(&peer.name));
                 return hold.map(Hold::close);
