@@ -72,9 +72,9 @@ pub mod websocket;
 pub mod wire;
 
 pub use client::{
-    Body, Client, CommandReceiver, Drive, Error, Event, FlowInfo, Gap, Message, PublicationStatus,
-    PublishOptions, Publisher, Received, Request, SendFailures, Service, StopReason,
-    SubscribeOptions, Subscriber,
+    Batch, Body, Client, CommandReceiver, Drive, Error, Event, FlowInfo, Gap, Message, MessageView,
+    PublicationStatus, PublishOptions, Publisher, Received, Request, SendFailures, Service,
+    StopReason, SubscribeOptions, Subscriber,
 };
 pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};

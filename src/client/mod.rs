@@ -2,6 +2,7 @@
 //! on any executor. A thread of the client's own keeps the connection up and restores it.
 
 mod alarm;
+mod batch;
 mod body;
 mod connection;
 pub mod core;
@@ -19,6 +20,7 @@ pub mod tunnel;
 mod types;
 
 pub use self::core::PublicationStatus;
+pub use batch::{Batch, RunView};
 pub use body::Body;
 pub use connection::Client;
 pub use error::Error;

@@ -9,7 +9,11 @@ use super::core::{Core, Handle, PublicationStatus};
 use super::driver::Attempt;
 use super::error::Error;
 use super::owner::Owner;
+use crate::flow::cost;
 use crate::time::Time;
+
+/// How much of a long list is published at a time.
+const TURN_BYTES: u64 = 256 << 10;
 
 /// Dropping it closes the flow, after what was published has gone.
 pub struct Publisher {
@@ -58,6 +62,63 @@ impl Publisher {
     /// Never waits: where [`publish`](Publisher::publish) would, this gives [`Error::Full`].
     pub fn try_publish(&self, payload: impl AsRef<[u8]>) -> Result<(), Error> {
         self.client.with(|core, now| core.publish(now, self.handle, payload.as_ref()))
+    }
+
+    /// As [`publish`](Publisher::publish) for each of `payloads`, and much quicker for small ones.
+    /// If one is too large, none is published.
+    pub fn publish_many(&self, payloads: &[impl AsRef<[u8]>]) -> Result<(), Error> {
+        block_on(self.publish_many_async(payloads))
+    }
+
+    /// If the future is dropped before it is ready, the first few may have been published.
+    pub async fn publish_many_async(&self, mut payloads: &[impl AsRef<[u8]>]) -> Result<(), Error> {
+        let called = Time::now();
+        self.check_lengths(payloads)?;
+        while !payloads.is_empty() {
+            payloads = &payloads[self.publish_some(payloads, called).await?..];
+        }
+        Ok(())
+    }
+
+    /// Never waits. It publishes as many from the front as the flow takes, and says how many.
+    pub fn try_publish_many(&self, payloads: &[impl AsRef<[u8]>]) -> Result<usize, Error> {
+        let payloads = payloads.iter().map(AsRef::as_ref);
+        self.client.with(|core, now| {
+            core.check_lengths(self.handle, payloads.clone())?;
+            match core.publish_many(now, self.handle, now, payloads) {
+                Err(Error::Full) => Ok(0),
+                result => result,
+            }
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn check_lengths(&self, payloads: &[impl AsRef<[u8]>]) -> Result<(), Error> {
+        self.client
+            .with(|core, _| core.check_lengths(self.handle, payloads.iter().map(AsRef::as_ref)))
+    }
+
+    /// Waits until it can publish the first of `payloads`, and says how many it has published.
+    #[doc(hidden)]
+    pub async fn publish_some(
+        &self,
+        payloads: &[impl AsRef<[u8]>],
+        called: Time,
+    ) -> Result<usize, Error> {
+        let publish = |core: &mut Core, now| {
+            // The client's thread needs the lock too, for commands among other things.
+            let mut spent = 0;
+            let turn = payloads.iter().map(AsRef::as_ref).take_while(|payload| {
+                let has_time = spent < TURN_BYTES;
+                spent += cost(payload.len());
+                has_time
+            });
+            match core.publish_many(now, self.handle, called, turn) {
+                Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
+                result => Attempt::Done(result),
+            }
+        };
+        self.client.wait(self.handle, Time::NEVER, publish).await
     }
 
     /// Waits until all that was published has been sent and, if reliable, the hub has it.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_lite::future::block_on;
 
 use super::alarm::Alarm;
+use super::batch::Batch;
 use super::core::{Core, Handle};
 use super::driver::{Attempt, LONGEST_SLEEP};
 use super::embed::{poll_once, with_parker};
@@ -48,6 +49,28 @@ impl Subscriber {
         self.client.with(|core, now| self.take_message(core, now))
     }
 
+    /// Waits for a message, and fills `batch` with it and those that have come after it. A command
+    /// comes by itself, so that none grows old while the program works through others.
+    pub fn recv_many(&self, batch: &mut Batch) -> Result<(), Error> {
+        block_on(self.recv_many_async(batch))
+    }
+
+    /// Nothing is lost if the future is dropped.
+    pub async fn recv_many_async(&self, batch: &mut Batch) -> Result<(), Error> {
+        let take = |core: &mut Core, now| self.take_many(core, now, batch);
+        self.client.wait_for(self.handle, Time::NEVER, take).await
+    }
+
+    pub fn recv_many_timeout(&self, batch: &mut Batch, timeout: Duration) -> Result<(), Error> {
+        let take = |core: &mut Core, now| self.take_many(core, now, batch);
+        block_on(self.client.wait_for(self.handle, Time::now() + timeout, take))
+    }
+
+    /// Leaves `batch` empty if nothing has come.
+    pub fn try_recv_many(&self, batch: &mut Batch) -> Result<(), Error> {
+        self.client.with(|core, now| self.take_many(core, now, batch)).map(drop)
+    }
+
     /// The next message or event: a gap, a flow that opens or closes, a missed deadline.
     pub fn next(&self) -> Result<Received, Error> {
         block_on(self.next_async())
@@ -74,12 +97,35 @@ impl Subscriber {
     }
 
     fn take_message(&self, core: &mut Core, now: Time) -> Result<Option<Message>, Error> {
+        let taken = self.pass_events(|| core.take(now, self.handle))?;
+        Ok(taken.map(|(message, gaps)| Message { gaps, ..message }))
+    }
+
+    fn take_many(
+        &self,
+        core: &mut Core,
+        now: Time,
+        batch: &mut Batch,
+    ) -> Result<Option<()>, Error> {
+        batch.clear();
+        let most = batch.most;
+        let taken =
+            self.pass_events(|| core.take_runs(now, self.handle, most, |run| batch.push(run)))?;
+        Ok(taken.map(|((), gaps)| batch.gaps = gaps))
+    }
+
+    /// Takes until there is a message, and gives that with the gaps before it.
+    #[inline]
+    fn pass_events<M>(
+        &self,
+        mut take: impl FnMut() -> Result<Option<Received<M>>, Error>,
+    ) -> Result<Option<(M, Vec<Gap>)>, Error> {
         let mut gaps = self.gaps.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
-            match core.take(now, self.handle)? {
+            match take()? {
                 None => return Ok(None),
                 Some(Received::Message(message)) => {
-                    return Ok(Some(Message { gaps: std::mem::take(&mut gaps), ..message }));
+                    return Ok(Some((message, std::mem::take(&mut gaps))));
                 }
                 Some(Received::Gap(gap)) => match gaps.last_mut() {
                     Some(last) if (&last.flow, last.reason) == (&gap.flow, gap.reason) => {

@@ -42,6 +42,13 @@ impl DedupWindow {
         step - 1
     }
 
+    /// Records so many sequences that follow the newest directly.
+    #[inline]
+    pub fn commit_next(&mut self, count: u32) {
+        self.arrived = !(!self.arrived).unbounded_shl(count);
+        self.newest += u64::from(count);
+    }
+
     #[inline]
     pub fn newest(&self) -> u64 {
         self.newest

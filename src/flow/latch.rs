@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::Payload;
+use super::{Payload, Run};
 use crate::time::Time;
 
 /// Small messages reuse one buffer, and a large one is never copied.
@@ -15,7 +15,10 @@ pub enum Latch {
 }
 
 impl Latch {
-    pub fn set(&mut self, origin: Time, payload: &Payload) {
+    /// Keeps the last message of `run`.
+    pub fn set(&mut self, run: &Run) {
+        let (origin, payload) =
+            (run.head.origin, run.clone().into_payloads().last().unwrap_or(Payload::EMPTY));
         *self = match std::mem::take(self) {
             _ if payload.is_large() => Latch::Large(origin, payload.to_bytes()),
             Latch::Small(_, mut buffer) => {

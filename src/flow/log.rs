@@ -1,12 +1,15 @@
 //! A flow's messages, held once for all the cursors that have yet to send them.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::queue::MessageQueue;
-use super::{Payload, Run, cost};
+use super::parts::{Body, Parts};
+use super::spool::Spool;
+use super::{Messages, Payload, Run, cost};
 use crate::time::Time;
+use crate::wire::packed::{self, LENGTH_BYTES, Packed};
 use crate::wire::signal::GapReason;
 
 /// The logs that several cursors may share.
@@ -16,77 +19,69 @@ pub type Logs = slab::Slab<Log>;
 #[derive(Default)]
 pub struct Log {
     first: u64,
-    entries: MessageQueue<Entry>,
-    /// The cost of all that was ever appended.
+    entries: VecDeque<Entry>,
+    /// For each index, the cost of all that was ever appended before it.
+    costs: VecDeque<u64>,
     total_cost: u64,
+    /// The small messages, as they go on the wire.
+    packed: Spool,
 }
 
+/// A run of small messages, a large one, or a gap.
 #[derive(Clone)]
 pub struct Entry {
     pub origin: Time,
     /// When it reached this endpoint.
     pub arrived: Time,
+    index: u64,
     cost_before: u64,
+    /// Where the spool ended when it was appended.
+    position: u32,
     content: Content,
 }
 
 #[derive(Clone)]
 enum Content {
-    Message,
+    Packed,
+    Shared(Bytes),
     Parts(Box<Parts>),
-    Gap(u32, GapReason),
-}
-
-/// A message that is passed on as it comes.
-#[derive(Clone)]
-pub struct Parts {
-    message_bytes: u32,
-    /// Each with the offset at which it ends.
-    parts: Vec<(u32, Bytes)>,
-    abandoned: Option<GapReason>,
-}
-
-/// What stands at an index.
-#[derive(Clone, Copy)]
-pub enum Body<'a> {
-    Whole(&'a [u8]),
-    Parts(&'a Parts),
     Gap(u32, GapReason),
 }
 
 impl Log {
     #[inline]
     pub fn end(&self) -> u64 {
-        self.first + self.entries.len() as u64
+        self.first + self.costs.len() as u64
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.costs.is_empty()
     }
 
     /// `index` is the run's first. It is the log's end, unless the log is empty.
     #[inline]
     pub fn append(&mut self, index: u64, arrived: Time, run: &Run) {
         self.continue_at(index, GapReason::Interrupted);
-        if let Some((origin, message_bytes)) = run.incomplete() {
-            let parts = vec![(run.bytes.len() as u32, run.bytes.to_bytes())];
-            let parts = Content::Parts(Box::new(Parts { message_bytes, parts, abandoned: None }));
-            return self.push(origin, arrived, parts, &Payload::EMPTY);
-        }
-        run.for_each(|origin, payload| self.push(origin, arrived, Content::Message, payload));
+        let (origin, bytes) = (run.head.origin, &run.bytes);
+        let content = match run.incomplete() {
+            Some(length) => Content::Parts(Box::new(Parts::new(length, bytes.to_bytes()))),
+            None if bytes.is_large() => Content::Shared(bytes.to_bytes()),
+            None => return self.push_small(origin, arrived, run.messages()),
+        };
+        self.push(origin, arrived, content, run.head.cost.into());
     }
 
     /// Adds to the last message. A part whose start this log has not had is of no use.
     pub fn append_part(&mut self, part: Bytes) {
         if let Some(open) = self.open_message() {
-            open.parts.push((open.filled_bytes() + part.len() as u32, part));
+            open.push(part);
         }
     }
 
     pub fn append_gap(&mut self, index: u64, now: Time, count: u32, reason: GapReason) {
         self.continue_at(index, reason);
-        self.push(now, now, Content::Gap(count, reason), &Payload::EMPTY);
+        self.push(now, now, Content::Gap(count, reason), cost(0));
     }
 
     /// Gives up the last message, if it is incomplete.
@@ -99,34 +94,64 @@ impl Log {
 
     #[inline]
     pub fn get(&self, index: u64) -> Option<(&Entry, Body<'_>)> {
-        let (entry, bytes) = self.entries.bytes(index.checked_sub(self.first)? as usize)?;
+        let place = self.place_of(index)?;
+        let entry = &self.entries[place];
         let body = match &entry.content {
-            Content::Message => Body::Whole(bytes),
+            Content::Packed => Body::Whole(self.packed_from(place, index).next()?),
+            Content::Shared(bytes) => Body::Whole(bytes),
             Content::Parts(parts) => Body::Parts(parts),
             Content::Gap(count, reason) => Body::Gap(*count, *reason),
         };
         Some((entry, body))
     }
 
+    /// The whole messages from `index` on, as far as the first that is not, a run at a time.
+    #[inline]
+    pub fn runs_from(&self, index: u64) -> impl Iterator<Item = (&Entry, Messages<'_>)> {
+        let places = self.place_of(index).unwrap_or(usize::MAX)..self.entries.len();
+        places.map_while(move |place| {
+            let entry = &self.entries[place];
+            let messages = match &entry.content {
+                Content::Packed => {
+                    Messages::packed(self.packed_from(place, index.max(entry.index)).0)
+                }
+                Content::Shared(bytes) => Messages::one(bytes),
+                _ => return None,
+            };
+            Some((entry, messages))
+        })
+    }
+
     /// As [`get`](Log::get), without a copy of a large message.
     pub fn payload(&self, index: u64) -> Option<Payload<'_>> {
-        Some(self.entries.get(index.checked_sub(self.first)? as usize)?.1)
+        Some(match self.get(index)? {
+            (Entry { content: Content::Shared(bytes), .. }, _) => Payload::Shared(bytes.clone()),
+            (_, Body::Whole(bytes)) => Payload::Borrowed(bytes),
+            _ => Payload::EMPTY,
+        })
     }
 
     /// The cost of all from `index` on.
     #[inline]
     pub fn cost_from(&self, index: u64) -> u64 {
-        let entry = self.entries.label(index.saturating_sub(self.first) as usize);
-        entry.map_or(0, |entry| self.total_cost - entry.cost_before)
+        let before = self.costs.get(index.saturating_sub(self.first) as usize);
+        before.map_or(0, |before| self.total_cost - before)
     }
 
     /// A log of these entries alone, which shares the large ones.
     pub fn copy(&self, range: Range<u64>) -> Log {
         let mut copy = Log { first: range.start, ..Log::default() };
         for index in range {
-            let (entry, payload) =
-                self.entries.get((index - self.first) as usize).expect("a cursor still needs it");
-            copy.push(entry.origin, entry.arrived, entry.content.clone(), &payload);
+            let (&Entry { origin, arrived, ref content, .. }, body) =
+                self.get(index).expect("a cursor still needs it");
+            match (content, body) {
+                (Content::Packed, Body::Whole(bytes)) => {
+                    copy.push_small(origin, arrived, Messages::one(bytes))
+                }
+                _ => {
+                    copy.push(origin, arrived, content.clone(), cost(body.message_bytes() as usize))
+                }
+            }
         }
         copy
     }
@@ -134,24 +159,66 @@ impl Log {
     /// Frees all before `index`.
     #[inline]
     pub fn release(&mut self, index: u64) {
-        while self.first < index && self.entries.pop().is_some() {
-            self.first += 1;
+        if index <= self.first || self.is_empty() {
+            return;
         }
+        let (place, first) = (self.place_of(index), index.min(self.end()));
+        let position = place.map_or(self.packed.end(), |place| self.position_of(place, index));
+        self.packed.release(position);
+        self.entries.drain(..place.unwrap_or(self.entries.len()));
+        self.costs.drain(..(first - self.first) as usize);
+        self.first = first;
     }
 
     #[inline]
     pub fn has_memory(&self) -> bool {
-        self.entries.has_memory()
+        self.costs.capacity() > 0
     }
 
     /// Gives back what a burst made it grow to.
     pub fn shrink(&mut self) {
-        self.entries.shrink();
+        const KEPT_ENTRIES: usize = 512;
+        self.packed.shrink();
+        self.entries.shrink_to(KEPT_ENTRIES.max(2 * self.entries.len()));
+        self.costs.shrink_to(KEPT_ENTRIES.max(2 * self.costs.len()));
     }
 
     /// Gives back the memory of an empty log.
     pub fn trim(&mut self) {
-        self.entries.trim();
+        if self.is_empty() {
+            *self = Log { first: self.first, total_cost: self.total_cost, ..Log::default() };
+        }
+    }
+
+    /// Which entry has this index. Each has at least one, so in a log of single messages the
+    /// search is over before it starts.
+    #[inline]
+    fn place_of(&self, index: u64) -> Option<usize> {
+        let before = index.checked_sub(self.first).filter(|_| index < self.end())? as usize;
+        let mut low = self.entries.len().saturating_sub(self.costs.len() - before);
+        let mut high = before.min(self.entries.len() - 1);
+        while low < high {
+            let middle = (low + high).div_ceil(2);
+            match self.entries[middle].index <= index {
+                true => low = middle,
+                false => high = middle - 1,
+            }
+        }
+        Some(low)
+    }
+
+    #[inline]
+    fn position_of(&self, place: usize, index: u64) -> u32 {
+        let entry = &self.entries[place];
+        let passed_cost = self.costs[(index - self.first) as usize] - entry.cost_before;
+        let passed_bytes = passed_cost - (index - entry.index) * (cost(0) - LENGTH_BYTES as u64);
+        entry.position.wrapping_add(passed_bytes as u32)
+    }
+
+    #[inline]
+    fn packed_from(&self, place: usize, index: u64) -> Packed<'_> {
+        let end = self.entries.get(place + 1).map_or(self.packed.end(), |next| next.position);
+        Packed(self.packed.get(self.position_of(place, index), end))
     }
 
     #[inline]
@@ -164,69 +231,83 @@ impl Log {
     }
 
     #[inline(always)]
-    fn push(&mut self, origin: Time, arrived: Time, content: Content, payload: &Payload) {
-        let cost_before = self.total_cost;
-        self.total_cost += match &content {
-            Content::Parts(parts) => cost(parts.message_bytes as usize),
-            _ => cost(payload.len()),
-        };
-        self.entries.push(Entry { origin, arrived, cost_before, content }, payload);
+    fn push_small(&mut self, origin: Time, arrived: Time, messages: Messages) {
+        let joins_last = self.entries.back().is_some_and(|last| {
+            matches!(last.content, Content::Packed)
+                && packed::may_share_origin(last.origin, origin)
+                && packed::may_share_origin(last.arrived, arrived)
+        });
+        if !joins_last {
+            self.push_entry(origin, arrived, Content::Packed);
+        }
+        match messages.single {
+            Some(message) => packed::push(self.packed.tail(LENGTH_BYTES + message.len()), message),
+            None => self.packed.push(messages.packed.0),
+        }
+        messages.for_each(|message| self.push_cost(cost(message.len())));
+    }
+
+    #[inline]
+    fn push(&mut self, origin: Time, arrived: Time, content: Content, cost: u64) {
+        self.push_entry(origin, arrived, content);
+        self.push_cost(cost);
+    }
+
+    #[inline(always)]
+    fn push_entry(&mut self, origin: Time, arrived: Time, content: Content) {
+        let (index, cost_before, position) = (self.end(), self.total_cost, self.packed.end());
+        self.entries.push_back(Entry { origin, arrived, index, cost_before, position, content });
+    }
+
+    #[inline(always)]
+    fn push_cost(&mut self, cost: u64) {
+        self.costs.push_back(self.total_cost);
+        self.total_cost += cost;
     }
 
     #[inline]
     fn open_message(&mut self) -> Option<&mut Parts> {
-        let Content::Parts(parts) = &mut self.entries.last_label_mut()?.content else {
-            return None;
-        };
-        (parts.abandoned.is_none() && parts.filled_bytes() < parts.message_bytes).then_some(parts)
+        let Content::Parts(parts) = &mut self.entries.back_mut()?.content else { return None };
+        parts.is_open().then_some(parts)
     }
 }
 
-impl Parts {
-    fn filled_bytes(&self) -> u32 {
-        self.parts.last().map_or(0, |part| part.0)
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'a> Body<'a> {
-    #[inline]
-    pub fn message_bytes(&self) -> u32 {
-        match self {
-            Body::Whole(bytes) => bytes.len() as u32,
-            Body::Parts(parts) => parts.message_bytes,
-            Body::Gap(..) => 0,
-        }
-    }
+    #[test]
+    fn a_log_agrees_with_a_list_of_its_messages() {
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut log, mut list, mut now) = (Log::default(), Vec::new(), Time::default());
+            let mut first = 0;
+            for _ in 0..100 {
+                now = now.plus_nanos(random.i64(0..40_000));
+                let (count, mut bytes) = (random.u32(1..6), Vec::new());
+                let longest = if count == 1 { 20_000 } else { 100 };
+                for _ in 0..count {
+                    list.push((now, vec![random.u8(..); random.usize(..longest)]));
+                    packed::push(&mut bytes, &list[list.len() - 1].1);
+                }
+                log.append(log.end(), now, &Run::of_packed(now, &bytes, count));
+                first = random.usize(first..=list.len().min(first + 6));
+                log.release(first as u64);
 
-    /// How much of it has come.
-    #[inline]
-    pub fn filled_bytes(&self) -> u32 {
-        if let Body::Parts(parts) = self { parts.filled_bytes() } else { self.message_bytes() }
-    }
-
-    /// Why the rest will never come, if it will not.
-    #[inline]
-    pub fn abandoned(&self) -> Option<GapReason> {
-        if let Body::Parts(parts) = self { parts.abandoned } else { None }
-    }
-
-    /// Gives `write` these bytes, in one slice or more.
-    #[inline]
-    pub fn read(&self, range: Range<u32>, mut write: impl FnMut(&'a [u8])) {
-        match *self {
-            Body::Whole(bytes) => write(&bytes[range.start as usize..range.end as usize]),
-            Body::Parts(Parts { parts, .. }) => {
-                let mut at = range.start;
-                for (end, part) in &parts[parts.partition_point(|part| part.0 <= at)..] {
-                    let (start, until) = (end - part.len() as u32, range.end.min(*end));
-                    write(&part[(at - start) as usize..(until - start) as usize]);
-                    at = until;
-                    if at == range.end {
-                        break;
-                    }
+                let from = random.usize(first..=list.len());
+                let wanted = Vec::from_iter(list[from..].iter().map(|message| &message.1[..]));
+                let costs = wanted.iter().map(|bytes| cost(bytes.len()));
+                assert_eq!(log.cost_from(from as u64), costs.sum::<u64>(), "seed {seed}");
+                for log in [&log, &log.copy(from as u64..log.end())] {
+                    let read = log.runs_from(from as u64).flat_map(|run| run.1);
+                    assert_eq!(Vec::from_iter(read), wanted, "seed {seed}");
+                }
+                for (index, (origin, bytes)) in list.iter().enumerate().skip(first) {
+                    let (entry, body) = log.get(index as u64).unwrap();
+                    assert!(packed::may_share_origin(entry.origin, *origin), "seed {seed}");
+                    assert!(matches!(body, Body::Whole(got) if got == bytes), "seed {seed}");
                 }
             }
-            Body::Gap(..) => {}
         }
     }
 }

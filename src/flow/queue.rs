@@ -6,6 +6,7 @@ use std::ops::Deref;
 use bytes::Bytes;
 
 use super::cost;
+use super::spool::Spool;
 use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES};
 
 /// A message's bytes: still in the buffer that they came in, or reassembled and shareable.
@@ -51,10 +52,7 @@ impl Deref for Payload<'_> {
 /// First in, first out, with a `Label` beside each payload.
 pub struct MessageQueue<Label> {
     entries: VecDeque<Entry<Label>>,
-    /// Small payloads, back to back. Positions count from the first byte ever pushed.
-    small: Vec<u8>,
-    small_start: u32,
-    small_head: u32,
+    small: Spool,
     large: VecDeque<Bytes>,
     large_head: u32,
     cost: u64,
@@ -74,15 +72,18 @@ impl<Label> Entry<Label> {
     fn is_large(&self) -> bool {
         self.length >= LARGE
     }
+
+    #[inline(always)]
+    fn bytes_in<'a>(&self, small: &'a Spool) -> &'a [u8] {
+        small.get(self.position, self.position.wrapping_add(self.length))
+    }
 }
 
 impl<Label> Default for MessageQueue<Label> {
     fn default() -> Self {
         MessageQueue {
             entries: VecDeque::new(),
-            small: Vec::new(),
-            small_start: 0,
-            small_head: 0,
+            small: Spool::default(),
             large: VecDeque::new(),
             large_head: 0,
             cost: 0,
@@ -99,11 +100,8 @@ impl<Label> MessageQueue<Label> {
             self.large.push_back(payload.to_bytes());
             self.large_head.wrapping_add(self.large.len() as u32 - 1)
         } else {
-            if self.small.capacity() - self.small.len() < bytes.len() {
-                self.reclaim();
-            }
-            let position = self.small_start.wrapping_add(self.small.len() as u32);
-            self.small.extend_from_slice(bytes);
+            let position = self.small.end();
+            self.small.push(bytes);
             position
         };
         self.entries.push_back(Entry {
@@ -114,16 +112,6 @@ impl<Label> MessageQueue<Label> {
         self.cost += cost(bytes.len());
     }
 
-    /// Moves what is left to the front, if that frees more than it copies.
-    #[cold]
-    fn reclaim(&mut self) {
-        let popped = self.small_head.wrapping_sub(self.small_start) as usize;
-        if popped >= self.small.len() / 3 * 2 {
-            self.small.drain(..popped);
-            self.small_start = self.small_head;
-        }
-    }
-
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Label> {
         let entry = self.entries.pop_front()?;
@@ -131,64 +119,56 @@ impl<Label> MessageQueue<Label> {
             self.large.pop_front();
             self.large_head = self.large_head.wrapping_add(1);
         } else {
-            self.small_head = self.small_head.wrapping_add(entry.length);
-        }
-        if self.entries.is_empty() {
-            self.small.clear();
-            self.small_start = self.small_head;
+            self.small.release(entry.position.wrapping_add(entry.length));
         }
         self.cost -= cost((entry.length & !LARGE) as usize);
         Some(entry.label)
     }
 
+    /// Keeps only the last `length` bytes of the oldest payload, which must be a small one.
+    #[inline]
+    pub fn cut_front(&mut self, length: usize) -> Option<&mut Label> {
+        let entry = self.entries.front_mut()?;
+        let cut = entry.length - length as u32;
+        (entry.position, entry.length) = (entry.position.wrapping_add(cut), length as u32);
+        self.cost -= u64::from(cut);
+        Some(&mut entry.label)
+    }
+
     /// Empties the queue, oldest first.
     #[inline]
     pub fn drain(&mut self, mut handle: impl FnMut(Label, &Payload)) {
-        let mut small = &self.small[self.small_head.wrapping_sub(self.small_start) as usize..];
         for entry in self.entries.drain(..) {
             let payload = match entry.is_large() {
-                true => self.large.pop_front().map(Payload::Shared),
-                false => small.split_off(..entry.length as usize).map(Payload::Borrowed),
+                true => Payload::Shared(self.large.pop_front().expect("it has its payload")),
+                false => Payload::Borrowed(entry.bytes_in(&self.small)),
             };
-            handle(entry.label, &payload.expect("each entry has its payload"));
+            handle(entry.label, &payload);
         }
-        self.small.clear();
-        (self.small_start, self.cost) = (self.small_head, 0);
+        self.small.release(self.small.end());
+        (self.large_head, self.cost) = (0, 0);
     }
 
     #[inline(always)]
     pub fn get(&self, index: usize) -> Option<(&Label, Payload<'_>)> {
         let entry = self.entries.get(index)?;
-        let payload = if entry.is_large() {
-            Payload::Shared(
+        let payload = match entry.is_large() {
+            true => Payload::Shared(
                 self.large[entry.position.wrapping_sub(self.large_head) as usize].clone(),
-            )
-        } else {
-            let start = entry.position.wrapping_sub(self.small_start) as usize;
-            Payload::Borrowed(&self.small[start..start + entry.length as usize])
+            ),
+            false => Payload::Borrowed(entry.bytes_in(&self.small)),
         };
         Some((&entry.label, payload))
     }
 
-    #[inline(always)]
-    pub fn bytes(&self, index: usize) -> Option<(&Label, &[u8])> {
-        let entry = self.entries.get(index)?;
-        let bytes = if entry.is_large() {
-            &self.large[entry.position.wrapping_sub(self.large_head) as usize]
-        } else {
-            let start = entry.position.wrapping_sub(self.small_start) as usize;
-            &self.small[start..start + entry.length as usize]
-        };
-        Some((&entry.label, bytes))
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (&Label, Payload<'_>)> {
+        (0..self.len()).map_while(|index| self.get(index))
     }
 
     #[inline]
     pub fn label(&self, index: usize) -> Option<&Label> {
         self.entries.get(index).map(|entry| &entry.label)
-    }
-
-    pub fn last_label_mut(&mut self) -> Option<&mut Label> {
-        self.entries.back_mut().map(|entry| &mut entry.label)
     }
 
     pub fn labels(&self) -> impl Iterator<Item = &Label> {
@@ -209,19 +189,6 @@ impl<Label> MessageQueue<Label> {
     #[inline]
     pub fn cost(&self) -> u64 {
         self.cost
-    }
-
-    #[inline]
-    pub fn has_memory(&self) -> bool {
-        self.entries.capacity() > 0
-    }
-
-    /// Gives back what a burst made it grow to.
-    pub fn shrink(&mut self) {
-        const KEPT_BYTES: usize = 64 << 10;
-        self.reclaim();
-        self.small.shrink_to(KEPT_BYTES.max(2 * self.small.len()));
-        self.entries.shrink_to((KEPT_BYTES / size_of::<Entry<Label>>()).max(2 * self.len()));
     }
 
     /// Gives back the memory of an empty queue.

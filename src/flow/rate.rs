@@ -32,8 +32,13 @@ impl RateWindow {
     }
 
     #[inline]
+    pub fn is_unlimited(&self) -> bool {
+        self.interval_nanos == 0
+    }
+
+    #[inline]
     pub fn admit(&mut self, at: Time) -> bool {
-        if self.interval_nanos == 0 {
+        if self.is_unlimited() {
             return true;
         }
         let admitted = at >= self.next_admission();

@@ -28,11 +28,11 @@ impl Transit {
     }
 
     #[inline]
-    pub(super) fn note_sent(&mut self, arrived: Time) {
+    pub(super) fn note_sent(&mut self, arrived: Time, count: u64) {
         match self.runs.last_mut() {
-            Some(run) if run.0 == arrived => run.1 += 1,
+            Some(run) if run.0 == arrived => run.1 += count,
             _ if self.batch_arrived == Time::NEVER => {}
-            _ => self.runs.push((arrived, 1)),
+            _ => self.runs.push((arrived, count)),
         }
     }
 

@@ -8,7 +8,7 @@ use super::flight::{AckTimes, Outcome, Report, SentFrame};
 use super::streams::ReceiveStreams;
 use super::{AckRequest, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side};
 use crate::flow::budget::Memory;
-use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Table, Verdict};
+use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Piece, Table, Verdict};
 use crate::ledger::DropReason;
 use crate::net::{MAX_DATAGRAM_BYTES, Route};
 use crate::time::Time;
@@ -17,9 +17,10 @@ use crate::wire::expand;
 use crate::wire::features::Feature;
 use crate::wire::frame::{self, FlowId, Frame, Frames, Kind};
 use crate::wire::hello::ConnectionClose;
+use crate::wire::packed::LENGTH_BYTES;
 use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
 
-const MOST_FRAMES: u64 = (MAX_DATAGRAM_BYTES / frame::HEADER_BYTES) as u64;
+const MOST_MESSAGES: u64 = (MAX_DATAGRAM_BYTES / LENGTH_BYTES) as u64;
 
 /// An authentic datagram, part of the way through its frames.
 pub struct Opened<'a> {
@@ -29,7 +30,11 @@ pub struct Opened<'a> {
     counter: u64,
     /// A flow that may hold items whose turn has now come.
     draining: Option<FlowId>,
+    /// What is left of a FLOW_RUN, and the header for the first message of that.
+    run: Option<(frame::Header, &'a [u8])>,
 }
+
+struct Malformed;
 
 pub enum Arrival<'a> {
     Data(FlowId, Item<'a>),
@@ -42,10 +47,7 @@ impl<'a> Arrival<'a> {
     fn new(flow: FlowId, item: Item<'a>) -> Arrival<'a> {
         match item {
             item if !flow.is_stream() => Arrival::Data(flow, item),
-            Item::Run(_, run) => {
-                let origin = run.messages().next().map_or(Time::LONG_AGO, |message| message.0);
-                Arrival::Control(origin, run.bytes)
-            }
+            Item::Run(_, run) => Arrival::Control(run.head.origin, run.bytes),
             // The control stream has no gaps, so its owner will count this as malformed.
             _ => Arrival::Control(Time::LONG_AGO, Payload::EMPTY),
         }
@@ -86,7 +88,7 @@ impl Session {
         }
         self.usage.new_bytes = self.usage.new_bytes.saturating_add(length as u32);
         let clocks = Clocks { now, hub_now: self.clock.latest_hub(now) };
-        Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None })
+        Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None, run: None })
     }
 
     /// As [`open`](Session::open), for a peer that numbers the flows in its own way.
@@ -102,7 +104,7 @@ impl Session {
         let length = frames.0.len();
         let frames = &mut datagram[crate::wire::datagram::HEADER_BYTES..][..length];
         frame::renumber(frames, own_id);
-        Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None })
+        Ok(Opened { frames: Frames(frames), clocks, route, counter, draining: None, run: None })
     }
 
     /// Gives `prefetch` each cache line that opening a datagram will read of the session at `start`.
@@ -133,41 +135,63 @@ impl Session {
                     None => opened.draining = None,
                 }
             }
-            let bytes = opened.frames.0;
-            let Ok(frame) = opened.frames.next()? else {
+            let Ok(mut piece) = self.next_piece(opened, endpoint)? else {
                 endpoint.ledger.count(DropReason::MalformedFrame);
-                return None;
+                continue;
             };
-            let flow = frame.header.flow();
-            let is_for_inbound = match frame.header.kind() {
-                Some(Kind::FlowData | Kind::FlowSkip) => true,
-                Some(Kind::FlowCredit | Kind::FlowWait) => false,
-                _ => !flow.is_stream(),
-            };
-            if !is_for_inbound {
-                if self.handle_signal(frame, opened, endpoint).is_none() {
-                    endpoint.ledger.count(DropReason::MalformedFrame);
+            let item = self.handle_piece(&mut piece, opened, endpoint);
+            if !piece.rest.0.is_empty() {
+                let passed = if let Some(Item::Run(_, run)) = &item { run.head.count } else { 1 };
+                opened.run = Some((piece.header.in_run(passed), piece.rest.0));
+            }
+            if let Some(item) = item {
+                return Some(Arrival::new(piece.header.flow(), item));
+            }
+        }
+    }
+
+    /// The next piece for an inbound flow, or an error for a frame that is malformed.
+    #[inline(always)]
+    fn next_piece<'a>(
+        &mut self,
+        opened: &mut Opened<'a>,
+        endpoint: &mut Endpoint,
+    ) -> Option<Result<Piece<'a>, Malformed>> {
+        if let Some((header, run)) = opened.run.take() {
+            return Some(Piece::of_run(header, run).ok_or(Malformed));
+        }
+        loop {
+            let Ok(frame) = opened.frames.next()? else { return Some(Err(Malformed)) };
+            match frame.header.kind() {
+                Some(Kind::FlowRun) if self.has(Feature::Runs) => {
+                    let piece = Piece::of_run(frame.header.in_run(0), frame.body);
+                    return Some(piece.filter(|_| !frame.header.is_fragment()).ok_or(Malformed));
                 }
-            } else if let Some(item) = self.handle_flow_frames((frame, bytes), opened, endpoint) {
-                return Some(Arrival::new(flow, item));
+                Some(Kind::FlowData | Kind::FlowSkip) => return Some(Ok(frame.into())),
+                Some(Kind::FlowCredit | Kind::FlowWait) => {}
+                _ if frame.header.flow().is_stream() => {}
+                _ => return Some(Ok(frame.into())),
+            }
+            if self.handle_signal(frame, opened, endpoint).is_none() {
+                return Some(Err(Malformed));
             }
         }
     }
 
     #[inline]
-    fn handle_flow_frames<'a>(
+    fn handle_piece<'a>(
         &mut self,
-        first: (Frame<'a>, &'a [u8]),
+        piece: &mut Piece<'a>,
         opened: &mut Opened<'a>,
         endpoint: &mut Endpoint,
     ) -> Option<Item<'a>> {
-        let (id, now) = (first.0.header.flow(), opened.clocks.now);
+        let (id, now) = (piece.header.flow(), opened.clocks.now);
         let is_newest = opened.counter + 1 == self.replay.end();
         let (mut needs_watching, mut has_freed, mut waiting) = (false, false, [false; 2]);
         let verdict = self.with_inbound(now, id, endpoint, |flow, intake| {
             intake.is_newest = is_newest;
             let (was_waiting, was_holding) = (flow.is_waiting(), flow.is_holding());
-            let verdict = flow.handle_frames(first, &mut opened.frames, opened.clocks, intake);
+            let verdict = flow.handle(piece, opened.clocks, intake);
             opened.draining = flow.is_holding().then_some(id);
             needs_watching = flow.is_holding() && !std::mem::replace(&mut flow.watched, true);
             has_freed = was_holding && !flow.is_holding();
@@ -263,7 +287,7 @@ impl Session {
             now,
             connected: self.liveness.is_connected(),
             is_newest: false,
-            most_messages: self.replay.end().saturating_mul(MOST_FRAMES),
+            most_messages: self.replay.end().saturating_mul(MOST_MESSAGES),
             last_loss: self.last_loss,
             ledger: &mut endpoint.ledger,
             memory: Memory { share: &mut self.memory, budget: &mut endpoint.budget },

@@ -74,7 +74,7 @@ impl Session {
             flow: id,
             kind: flow.kind,
             codec: flow.codec,
-            link: Link::UNKNOWN,
+            link: Link { takes_runs: self.features.has(Feature::Runs), ..Link::UNKNOWN },
             limit_bytes,
             clock: &self.clock,
             packer,
@@ -279,6 +279,7 @@ impl Session {
         let (limit_bytes, control_limit_bytes) = (limit(0), limit(CONTROL_OVERDRAFT));
         let link = Link {
             is_any_size: self.has(Feature::AnySize),
+            takes_runs: self.has(Feature::Runs),
             least_repaired_bytes: if self.may_be_lossy(now) { 0 } else { LEAST_REPAIRED_BYTES },
             is_very_lossy: self.flight.congestion.usual_loss() > HEAVY_LOSS
                 && !self.route.is_stream(),

@@ -19,6 +19,8 @@ pub enum Feature {
     CallPayloads,
     /// The hub says how much of a flow its subscribers want.
     Demand,
+    /// Consecutive messages of a flow may share a frame, FLOW_RUN.
+    Runs,
     /// One that only the peer knows.
     #[serde(other)]
     Unknown,
@@ -27,7 +29,7 @@ pub enum Feature {
 /// A set of features. On the wire it is a list of their names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<Feature>", into = "Vec<Feature>")]
-pub struct Features(u8);
+pub struct Features(u16);
 
 impl Features {
     pub const NONE: Features = Features(0);
@@ -52,7 +54,8 @@ impl From<Vec<Feature>> for Features {
 impl From<Features> for Vec<Feature> {
     fn from(set: Features) -> Vec<Feature> {
         use Feature::*;
-        let known = [AnySize, SocketRoom, FlowWait, CommandMark, CallStreams, CallPayloads, Demand];
+        let known =
+            [AnySize, SocketRoom, FlowWait, CommandMark, CallStreams, CallPayloads, Demand, Runs];
         known.into_iter().filter(|&feature| set.has(feature)).collect()
     }
 }

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 
 use super::datagram::MAX_FRAMES_BYTES;
 use super::expand;
+use super::packed::may_share_origin;
 use crate::time::Time;
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
@@ -30,6 +31,7 @@ pub enum Kind {
     PathResponse = 8,
     ConnectionClose = 9,
     FlowWait = 10,
+    FlowRun = 11,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,6 +167,7 @@ impl Header {
             8 => Kind::PathResponse,
             9 => Kind::ConnectionClose,
             10 => Kind::FlowWait,
+            11 => Kind::FlowRun,
             _ => return None,
         })
     }
@@ -179,11 +182,27 @@ impl Header {
         self.codec & !FRAGMENT_FLAG == codec as u8
     }
 
-    /// Whether it is FLOW_DATA with all of this message.
+    /// For a FLOW_RUN: the header that its message after so many others would have by itself.
     #[inline]
-    pub fn is_whole(&self, flow: FlowId, codec: Codec, sequence: u64) -> bool {
-        (self.kind, self.codec, self.flow(), self.sequence.get())
-            == (Kind::FlowData as u8, codec as u8, flow, sequence as u32)
+    pub fn in_run(&self, passed: u32) -> Header {
+        let sequence = self.sequence.get().wrapping_add(passed).into();
+        Header { kind: Kind::FlowData as u8, sequence, ..*self }
+    }
+
+    /// Whether `next` may join this frame, which has `count` whole messages.
+    #[inline(always)]
+    pub(super) fn is_followed_by(&self, count: u16, next: &Header) -> bool {
+        let origin = |header: &Header| header.origin(Time::default());
+        self.flow() == next.flow()
+            && matches!(self.kind(), Some(Kind::FlowData | Kind::FlowRun))
+            && !self.is_fragment()
+            && self.sequence.get().wrapping_add(count.into()) == next.sequence.get()
+            && may_share_origin(origin(self), origin(next))
+    }
+
+    #[inline(always)]
+    pub(super) fn grow_run(&mut self, bytes: usize) {
+        (self.kind, self.length) = (Kind::FlowRun as u8, self.length + bytes as u16);
     }
 
     #[inline]

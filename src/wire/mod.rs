@@ -7,6 +7,7 @@ pub mod features;
 pub mod frame;
 pub mod hello;
 pub mod originals;
+pub mod packed;
 pub mod packer;
 pub mod qos;
 pub mod signal;

@@ -4,6 +4,7 @@ use zerocopy::FromBytes;
 
 use super::datagram::{HEADER_BYTES, TAG_BYTES};
 use super::frame::{self, FlowId, Header, Kind};
+use super::packed::{self, LENGTH_BYTES};
 use crate::net::{BASE_DATAGRAM_BYTES, Outbox, Route};
 
 /// Datagrams of one size go to the kernel in one call, which is worth one part in this of padding.
@@ -18,12 +19,21 @@ pub struct Packer {
     size: u16,
     /// The length of the datagram before the open one.
     previous_bytes: u16,
+    /// Where in the open datagram its last frame starts, and how many messages that has.
+    last_frame: (u16, u16),
 }
 
 impl Default for Packer {
     fn default() -> Packer {
         let size = BASE_DATAGRAM_BYTES as u16;
-        Packer { buffer: Vec::new(), open_at: 0, closed: 0, size, previous_bytes: 0 }
+        Packer {
+            buffer: Vec::new(),
+            open_at: 0,
+            closed: 0,
+            size,
+            previous_bytes: 0,
+            last_frame: (0, 0),
+        }
     }
 }
 
@@ -84,6 +94,7 @@ impl Packer {
         }
         // In place: copying a header that was just stored field by field stalls the processor.
         let start = self.buffer.len();
+        self.last_frame = ((start - self.open_at as usize) as u16, 1);
         self.buffer.extend_from_slice(&[0; frame::HEADER_BYTES]);
         *Header::mut_from_bytes(&mut self.buffer[start..]).expect("it has a header's size") =
             header;
@@ -92,6 +103,33 @@ impl Packer {
     #[inline(always)]
     pub fn extend(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Adds a whole message to the last frame if it follows on from that, and there is room.
+    #[inline(always)]
+    pub fn try_join(&mut self, header: &Header, message: &[u8]) -> bool {
+        let count = self.last_frame.1;
+        let joins = count > 0
+            && self.last_header().is_followed_by(count, header)
+            && LENGTH_BYTES + message.len() <= self.room_in_run();
+        if joins {
+            self.grow_run(LENGTH_BYTES + message.len(), 1);
+            packed::push(&mut self.buffer, message);
+        }
+        joins
+    }
+
+    /// How many bytes of packed messages the last frame can still take.
+    #[inline]
+    pub fn room_in_run(&self) -> usize {
+        self.room().saturating_sub(if self.last_frame.1 == 1 { LENGTH_BYTES } else { 0 })
+    }
+
+    /// Adds packed messages to the last frame, which must be of whole messages and have room.
+    #[inline]
+    pub fn extend_run(&mut self, packed: &[u8], count: u32) {
+        self.grow_run(packed.len(), count);
+        self.extend(packed);
     }
 
     /// Appends any frame but FLOW_DATA.
@@ -122,6 +160,26 @@ impl Packer {
             index += 1;
             length
         });
+    }
+
+    #[inline(always)]
+    fn last_header(&mut self) -> &mut Header {
+        let start = self.open_at as usize + usize::from(self.last_frame.0);
+        Header::mut_from_prefix(&mut self.buffer[start..]).expect("a frame starts there").0
+    }
+
+    /// A FLOW_DATA becomes a FLOW_RUN, in which its message has a length too.
+    #[inline]
+    fn grow_run(&mut self, mut bytes: usize, count: u32) {
+        if self.last_frame.1 == 1 {
+            let length = self.last_header().body_bytes();
+            self.buffer.extend_from_slice(&(length as u16).to_be_bytes());
+            let body = self.buffer.len() - LENGTH_BYTES - length;
+            self.buffer[body..].rotate_right(LENGTH_BYTES);
+            bytes += LENGTH_BYTES;
+        }
+        self.last_header().grow_run(bytes);
+        self.last_frame.1 += count as u16;
     }
 
     #[inline]
@@ -159,6 +217,7 @@ impl Packer {
     #[inline]
     fn close(&mut self) {
         let (start, length) = (self.open_at as usize, self.open_bytes() as u16);
+        self.last_frame = (0, 0);
         self.buffer.extend_from_slice(&[0; TAG_BYTES]);
         self.buffer[start..start + 2].copy_from_slice(&length.to_ne_bytes());
     }

@@ -429,7 +429,7 @@ fn a_reliable_publisher_is_policed_by_when_its_calls_can_have_had_their_turns() 
             };
             let (frame, clocks) =
                 (Frame { header: &header, body: &[] }, Clocks { now: origin, hub_now: origin });
-            flow.handle_frames((frame, &[]), &mut Frames(&[]), clocks, &mut intake);
+            flow.handle(&mut frame.into(), clocks, &mut intake);
             flow.take_fault().is_some()
         })
     };

@@ -521,8 +521,8 @@ fn a_wait_for_memory_is_not_held_against_the_sender() {
     for (sequence, queued_bytes) in [(2, 0), (1, 1 << 20)] {
         intake.memory.budget.set_queued(queued_bytes);
         let bytes = frame(Header::data(id, Codec::Binary, sequence, start, 1), &[9]);
-        let (mut rest, clocks) = (Frames(&bytes), Clocks { now: start, hub_now: start });
-        flow.handle_frames((rest.next().unwrap().unwrap(), &bytes), &mut rest, clocks, intake);
+        let clocks = Clocks { now: start, hub_now: start };
+        flow.handle(&mut Frames(&bytes).next().unwrap().unwrap().into(), clocks, intake);
     }
     assert!(flow.is_holding() && flow.is_waiting());
     intake.now = start + ms(90_000);

@@ -244,12 +244,7 @@ impl<'a> Worker<'a> {
         let payload = &mut self.payload[..message.bytes as usize];
         self.results.recorder.stamp(planned, message).write(payload);
         let (client, publication) = (message.client as usize, message.publication as usize);
-        for taken in 0..most {
-            if !self.transport.publish(now, client, publication, payload)? {
-                return Ok(taken);
-            }
-        }
-        Ok(most)
+        self.transport.publish_many(now, (client, publication), payload, most)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use flowhub::client::core::{Core, Handle};
@@ -92,9 +93,13 @@ impl<'a> HubClients<'a> {
         for handle in changed.drain(..) {
             let found = client.subscriptions.binary_search_by_key(&handle, |found| found.0);
             let Ok(is_thinned) = found.map(|at| client.subscriptions[at].1) else { continue };
-            while let Some(received) = client.core.take_with(now, handle, |message| {
-                recorder.deliver(now, &message.payload, is_thinned);
-            })? {
+            while let Some(received) =
+                client.core.take_runs(now, handle, NonZeroU32::MAX, |view| {
+                    view.run
+                        .messages()
+                        .for_each(|payload| recorder.deliver(now, payload, is_thinned));
+                })?
+            {
                 match received {
                     Received::Opened(flow) if flow.name[1..].starts_with(&self.hubs[0].prefix) => {
                         client.unopened_flows = client.unopened_flows.saturating_sub(1);
@@ -216,14 +221,32 @@ impl Transport for HubClients<'_> {
         publication: usize,
         payload: &[u8],
     ) -> anyhow::Result<bool> {
+        Ok(self.publish_many(now, (index, publication), payload, 1)? == 1)
+    }
+
+    #[inline]
+    fn publish_many(
+        &mut self,
+        now: Time,
+        (index, publication): (usize, usize),
+        payload: &[u8],
+        most: u64,
+    ) -> anyhow::Result<u64> {
         if let Some((other, _)) = self.unflushed.replace((index, now)).filter(|it| it.0 != index) {
             self.flush(now, other);
         }
         self.pass_buffers(index);
-        let Some(client) = &mut self.clients[index] else { return Ok(false) };
-        match client.core.publish(now, client.first_publication + publication as Handle, payload) {
-            Ok(()) => Ok(true),
-            Err(Error::Full) => Ok(false),
+        let Some(Client { core, first_publication, .. }) = &mut self.clients[index] else {
+            return Ok(0);
+        };
+        let handle = *first_publication + publication as Handle;
+        let taken = match most {
+            1 => core.publish(now, handle, payload).map(|()| 1),
+            _ => core.publish_many(now, handle, now, std::iter::repeat_n(payload, most as usize)),
+        };
+        match taken {
+            Ok(taken) => Ok(taken as u64),
+            Err(Error::Full) => Ok(0),
             Err(error) => Err(error.into()),
         }
     }

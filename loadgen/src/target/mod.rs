@@ -75,6 +75,23 @@ pub trait Transport {
         payload: &[u8],
     ) -> anyhow::Result<bool>;
 
+    /// Publishes `payload` until that is pushed back, or `most` times. Says how often.
+    #[inline]
+    fn publish_many(
+        &mut self,
+        now: Time,
+        (client, publication): (usize, usize),
+        payload: &[u8],
+        most: u64,
+    ) -> anyhow::Result<u64> {
+        for taken in 0..most {
+            if !self.publish(now, client, publication, payload)? {
+                return Ok(taken);
+            }
+        }
+        Ok(most)
+    }
+
     /// Sends what is pending, waits up to `timeout` for input, and hands a bounded batch of
     /// messages to `recorder`, with a time read after they arrived. True if it found work.
     fn poll(&mut self, timeout: Duration, recorder: &mut Recorder) -> anyhow::Result<bool>;

@@ -1,6 +1,7 @@
 //! What an application asks of a [`Core`]. The parts that do the work describe each call.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,9 +9,11 @@ use super::calls::Call;
 use super::publications::Publication;
 use super::subscriptions::Subscription;
 use super::{Core, Handle, PublicationStatus, Request, Ticket};
+use crate::client::batch::RunView;
 use crate::client::error::{Error, Result};
 use crate::client::types::{Drive, Event, MessageView, PublishOptions, Received, SubscribeOptions};
 use crate::flow::name::Pattern;
+use crate::flow::{Payload, Run};
 use crate::ledger::Ledger;
 use crate::session::LinkReport;
 use crate::time::Time;
@@ -125,7 +128,37 @@ impl Core {
         origin: Time,
         bytes: &[u8],
     ) -> Result<()> {
-        self.publications.get_mut(handle)?.publish(now, origin, bytes, &mut self.connection)
+        let publication = self.publications.get_mut(handle)?;
+        publication.check_length(bytes)?;
+        publication.publish(
+            now,
+            &Run::of_one(origin, Payload::Borrowed(bytes)),
+            &mut self.connection,
+        )
+    }
+
+    /// Publishes from the front of `messages` until the flow is full, and says how many. It gives
+    /// an error only if it cannot publish the first.
+    #[inline]
+    pub fn publish_many<'a>(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        origin: Time,
+        messages: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Result<usize> {
+        let publication = self.publications.get_mut(handle)?;
+        publication.publish_many(now, origin, messages.into_iter(), &mut self.connection)
+    }
+
+    /// An error if one of these is too large for the flow.
+    pub fn check_lengths<'a>(
+        &mut self,
+        handle: Handle,
+        messages: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Result<()> {
+        let publication = self.publications.get_mut(handle)?;
+        messages.into_iter().try_for_each(|bytes| publication.check_length(bytes))
     }
 
     pub fn retry_at(&self, now: Time, handle: Handle) -> Time {
@@ -209,7 +242,25 @@ impl Core {
         handle: Handle,
         read: impl FnOnce(MessageView) -> M,
     ) -> Result<Option<Received<M>>> {
-        match self.subscriptions.take(now, handle, read, &mut self.connection) {
+        let mut read = Some(read);
+        self.take_runs(now, handle, NonZeroU32::MIN, |run| {
+            let (read, message) =
+                read.take().zip(run.messages().next()).expect("it is the only one");
+            read(message)
+        })
+    }
+
+    /// As [`take_with`](Core::take_with) for up to `most` messages, which `read` gets a run at a
+    /// time. It stops before an event, and a command comes by itself.
+    #[inline]
+    pub fn take_runs<M>(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        most: NonZeroU32,
+        read: impl FnMut(RunView) -> M,
+    ) -> Result<Option<Received<M>>> {
+        match self.subscriptions.take(now, handle, most.get(), read, &mut self.connection) {
             None if self.connection.is_paused()
                 && !self.subscriptions.get(handle)?.inbox.is_empty() =>
             {

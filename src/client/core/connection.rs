@@ -29,6 +29,8 @@ pub struct Connection {
     pub unanswered: Unanswered,
     pub reports: Reports,
     pub held_back: HeldBack,
+    /// Where small messages are packed, when many are published at once.
+    pub packed: Vec<u8>,
     /// The handles on which a waiting call might now succeed or fail.
     pub changes: FxHashSet<Handle>,
     last_handle: Handle,

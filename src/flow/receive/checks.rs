@@ -93,6 +93,14 @@ impl Checks {
         Ok(())
     }
 
+    /// For a message with the origin of the last one, so that only its rate can fail it.
+    #[inline(always)]
+    pub fn admit_another(&mut self, kind: FlowKind, now: Time) -> bool {
+        self.rate.is_unlimited()
+            || ((!kind.is_reliable() || self.turn(0, now) == Turn::Now)
+                && self.admit(kind, self.newest_origin, now).is_ok())
+    }
+
     /// Notes a best-effort message over the rate. True once there have been too many.
     pub fn strike(&mut self) -> bool {
         self.strikes = self.strikes.saturating_add(2);

@@ -7,17 +7,21 @@ use zerocopy::FromBytes;
 
 use super::checks::{Checks, Turn};
 use super::credit::Credit;
-use super::partial::{Added, Partial};
-use super::pending::{Pending, Skipped, Slot};
+use super::item::{Ending, Intake, Item, Piece, Verdict};
+use super::partial::Added;
+use super::pending::{Skipped, Slot};
+use super::store::{Applicant, Store};
 use super::strays::{LONGEST_JUMP, Strays};
-use crate::flow::budget::{Memory, Pool};
+use crate::flow::budget::Pool;
 use crate::flow::dedup::{DedupWindow, Seen};
-use crate::flow::{Clocks, Fault, FlowDrops, FlowKind, FlowState, MAX_GAP, Payload, Run, cost};
-use crate::ledger::{DropReason, Ledger};
+use crate::flow::{
+    Clocks, Fault, FlowDrops, FlowKind, FlowState, MAX_GAP, Payload, Run, cost, packed_cost,
+};
+use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::FlowReport;
 use crate::wire::datagram::ConnectionId;
-use crate::wire::frame::{Codec, FlowId, Fragment, Frame, Frames, Kind};
+use crate::wire::frame::{Codec, FlowId, Fragment, Frame, Kind};
+use crate::wire::packed::Packed;
 use crate::wire::qos::Qos;
 use crate::wire::signal::{GapReason, Skip};
 
@@ -47,62 +51,11 @@ pub struct Inbound {
     pub kind: FlowKind,
     fault: Option<Fault>,
     max_message_bytes: u32,
-    /// For a flow whose owner keeps the last message: its length, if that came in fragments.
-    latched_bytes: Option<u32>,
     dedup: DedupWindow,
     strays: Strays,
     checks: Checks,
-    pending: Option<Box<Pending>>,
-    credit: Option<Box<Credit>>,
+    store: Store,
     pub drops: FlowDrops,
-}
-
-/// What a flow hands on. Whatever follows the start of a message, other than its parts, means that
-/// the rest will never come.
-#[derive(Debug)]
-pub enum Item<'a> {
-    /// With the sequence of its first message.
-    Run(u64, Run<'a>),
-    /// More of the message whose start was the last run.
-    Part(Bytes),
-    Gap {
-        count: u32,
-        reason: GapReason,
-    },
-    /// A command that came too late. It has been counted.
-    ExpiredCommand {
-        origin: Time,
-    },
-}
-
-pub enum Verdict<'a> {
-    Ready(Item<'a>),
-    /// Kept for later, or dropped and counted.
-    Absorbed,
-    /// Not taken: the datagram must go unacknowledged, so that the frame is sent again.
-    Deferred,
-}
-
-/// What a flow needs of its connection to take a frame.
-pub struct Intake<'a> {
-    pub now: Time,
-    pub connected: bool,
-    /// Whether no later datagram has come before this frame's.
-    pub is_newest: bool,
-    /// The most messages that all the sender's datagrams can have held.
-    pub most_messages: u64,
-    /// When one of them was last found missing, or left unacknowledged.
-    pub last_loss: Time,
-    pub ledger: &'a mut Ledger,
-    pub memory: Memory<'a>,
-}
-
-/// How a flow stood when it was closed.
-pub struct Ending {
-    pub last_sequence: u64,
-    /// The reliable messages that its sender said it had delivered, and that were not handed on.
-    pub missing: u32,
-    pub last_report: Option<FlowReport>,
 }
 
 impl Inbound {
@@ -118,12 +71,10 @@ impl Inbound {
             kind: FlowKind::of(grant),
             fault: None,
             max_message_bytes: grant.max_message_bytes,
-            latched_bytes: (grant.latched && !id.channel.is_to_client()).then_some(0),
             dedup: DedupWindow::default(),
             strays: Strays::default(),
             checks: Checks::new(grant),
-            pending: None,
-            credit: grant.is_reliable().then(|| Box::new(Credit::new())),
+            store: Store::new(grant.is_reliable(), grant.latched && !id.channel.is_to_client()),
             drops: FlowDrops::default(),
         }
     }
@@ -134,18 +85,16 @@ impl Inbound {
         Inbound { state: FlowState::Active, kind: FlowKind::Control, ..flow }
     }
 
-    /// Takes `frame`, whose channel and epoch are this flow's and which starts `bytes`. It also
-    /// takes from `rest` the frames that make a run with it.
+    /// Takes a piece whose channel and epoch are this flow's, and any after it that make a run.
     #[inline]
-    pub fn handle_frames<'a>(
+    pub fn handle<'a>(
         &mut self,
-        first: (Frame<'a>, &'a [u8]),
-        rest: &mut Frames<'a>,
+        piece: &mut Piece<'a>,
         clocks: Clocks,
         intake: &mut Intake,
     ) -> Verdict<'a> {
         let had_begun = self.has_begun;
-        match self.judge_frames(first, rest, clocks, intake) {
+        match self.judge(piece, clocks, intake) {
             // The owner would hold the start of that message until another came.
             Verdict::Absorbed if had_begun && !self.has_begun => {
                 Verdict::Ready(Item::Gap { count: 0, reason: GapReason::Interrupted })
@@ -155,25 +104,24 @@ impl Inbound {
     }
 
     #[inline]
-    fn judge_frames<'a>(
+    fn judge<'a>(
         &mut self,
-        (frame, bytes): (Frame<'a>, &'a [u8]),
-        rest: &mut Frames<'a>,
+        piece: &mut Piece<'a>,
         clocks: Clocks,
         intake: &mut Intake,
     ) -> Verdict<'a> {
-        if frame.header.kind() != Some(Kind::FlowData) {
-            return self.handle_skip(frame, intake);
+        let (header, body) = (&piece.header, piece.body);
+        if header.kind() != Some(Kind::FlowData) {
+            return self.handle_skip(Frame { header, body }, intake);
         }
-        if !frame.header.has_codec(self.codec) {
+        if !header.has_codec(self.codec) {
             return self.refuse(DropReason::WrongCodec, intake);
         }
-        let sequence = frame.header.sequence(self.next_sequence());
+        let sequence = header.sequence(self.next_sequence());
         let is_new = sequence > self.dedup.newest();
-        let origin =
-            self.checks.read_origin(self.kind, clocks.origin(frame.header), intake.now, is_new);
+        let origin = self.checks.read_origin(self.kind, clocks.origin(header), intake.now, is_new);
         // A repair is stamped afresh, by a clock that may have been corrected since.
-        let may_be_repair = frame.header.is_fragment()
+        let may_be_repair = header.is_fragment()
             && self
                 .dedup
                 .newest()
@@ -186,33 +134,34 @@ impl Inbound {
         if let Some(verdict) = self.screen(sequence, intake) {
             return verdict;
         }
-        if frame.header.is_fragment() {
-            return self.handle_fragment(sequence, origin, frame.body, intake);
+        if header.is_fragment() {
+            return self.handle_fragment(sequence, origin, body, intake);
         }
-        let length = frame.body.len();
+        let length = body.len();
         if length > self.max_message_bytes as usize {
             return self.refuse(DropReason::BadLength, intake);
         }
         if self.kind.is_reliable() {
-            if !self.has_turn(sequence, intake) || !self.may_queue(sequence, length as u32, intake)
+            if !self.has_turn(sequence, intake)
+                || !self.store.may_queue(self.applicant(sequence, length as u32), intake)
             {
                 return self.defer(intake);
             }
             if sequence > self.next_sequence() {
-                let payload = Bytes::copy_from_slice(frame.body);
+                let payload = Bytes::copy_from_slice(body);
                 return self.hold(sequence, Slot::Whole { origin, payload }, intake);
             }
         }
         if let Err(verdict) = self.accept(sequence, origin, length, intake) {
             return verdict;
         }
-        if self.kind == FlowKind::Control {
-            let message = Run::of_one(origin, Payload::Borrowed(frame.body));
-            return Verdict::Ready(Item::Run(sequence, message));
-        }
-        let (count, more_cost) = self.extend_run(rest, clocks, intake);
-        let frames = &bytes[..bytes.len() - rest.0.len()];
-        let run = Run::of_frames(frames, 1 + count, cost(length) + more_cost, clocks);
+        let run = match self.extend_run(&mut piece.rest, intake) {
+            0 => Run::of_one(origin, Payload::Borrowed(body)),
+            more => {
+                let packed = &piece.run[..piece.run.len() - piece.rest.0.len()];
+                Run::of_packed(origin, packed, 1 + more)
+            }
+        };
         Verdict::Ready(Item::Run(sequence, run))
     }
 
@@ -224,7 +173,7 @@ impl Inbound {
 
     #[inline]
     pub fn is_holding(&self) -> bool {
-        self.pending.is_some()
+        self.store.pending.is_some()
     }
 
     /// What its sender has done wrong since the last call.
@@ -240,36 +189,31 @@ impl Inbound {
     /// `None` for a best-effort flow.
     #[inline]
     pub fn credit(&mut self) -> Option<&mut Credit> {
-        self.credit.as_deref_mut()
+        self.store.credit.as_deref_mut()
     }
 
     /// Says how much of a reliable flow has not been consumed.
     pub fn set_backlog(&mut self, backlog: u64, round_trip: Duration, intake: &mut Intake) {
-        let Some(credit) = self.credit.as_mut() else { return };
-        credit.measure(intake.now, self.pending.as_ref().map_or(0, |it| it.cost()), round_trip);
-        let old = std::mem::replace(&mut credit.backlog, backlog);
-        if self.kind != FlowKind::Control {
-            intake.memory.change(Pool::Queued, old, backlog);
-        }
+        self.store.set_backlog(self.kind, backlog, round_trip, intake);
     }
 
     /// Whether its next message has found no memory.
     #[inline]
     pub fn is_waiting(&self) -> bool {
-        self.credit.as_ref().is_some_and(|credit| credit.wanted_bytes.is_some())
+        self.store.is_waiting()
     }
 
     /// True if it waits no longer. The memory is then set aside, or others would take it first.
     pub fn try_resume(&mut self, intake: &mut Intake) -> bool {
         let Some(Credit { wanted_bytes: Some(bytes), wants_reassembly, .. }) =
-            self.credit.as_deref()
+            self.store.credit.as_deref()
         else {
             return true;
         };
         let bytes = *bytes;
         match wants_reassembly {
             true => self.start_partial(self.next_sequence(), bytes, intake),
-            false => self.may_queue(self.next_sequence(), bytes, intake),
+            false => self.store.may_queue(self.applicant(self.next_sequence(), bytes), intake),
         }
     }
 
@@ -278,9 +222,9 @@ impl Inbound {
     pub fn sweep(&mut self, intake: &mut Intake) -> bool {
         // Its sender has been told to wait, so the silence is no fault of its own.
         if self.is_waiting() {
-            self.pending.iter_mut().for_each(|pending| pending.last_arrival = intake.now);
+            self.store.pending.iter_mut().for_each(|pending| pending.last_arrival = intake.now);
         }
-        let Some(pending) = &self.pending else { return false };
+        let Some(pending) = &self.store.pending else { return false };
         let (waited, had_begun) = (intake.now.since(pending.last_arrival), self.has_begun);
         if !self.kind.is_reliable() {
             if waited > BEST_EFFORT_PATIENCE {
@@ -301,12 +245,12 @@ impl Inbound {
     /// its last sequence if it gave one. A tail that never came is then counted too.
     pub fn close(&mut self, sent: Option<u64>, intake: &mut Intake) -> Ending {
         let last_sequence = self.dedup.newest();
-        let pending = self.pending.as_deref();
+        let pending = self.store.pending.as_deref();
         let (held, last_held) =
             pending.map_or((0, 0), |it| (it.whole_messages(), it.last_sequence()));
-        self.discard_through(u64::MAX, intake);
+        self.store.discard_through(u64::MAX, intake);
         self.set_backlog(0, Duration::MAX, intake);
-        self.set_latched(0, intake);
+        self.store.set_latched(0, intake);
         let tail = sent.map_or(0, |sent| sent.max(last_held).saturating_sub(last_sequence));
         // A wrong number must not swamp the totals.
         let counted = held + u64::from(self.has_begun);
@@ -336,30 +280,29 @@ impl Inbound {
     }
 
     #[inline]
-    fn is_out_of_credit(&self) -> bool {
-        self.credit.as_ref().is_some_and(|credit| credit.is_spent())
+    fn applicant(&self, sequence: u64, bytes: u32) -> Applicant {
+        Applicant { kind: self.kind, bytes, is_next: sequence == self.next_sequence() }
     }
 
-    /// Takes the whole messages that follow directly and pass, and gives their number and cost. The
-    /// first that does not is left for the next call, which finds out what is wrong with it.
-    #[inline]
-    fn extend_run(&mut self, rest: &mut Frames, clocks: Clocks, intake: &mut Intake) -> (u32, u64) {
-        let (mut count, mut run_cost, mut ahead) = (0, 0, Frames(rest.0));
-        let room = self.credit.as_ref().map_or(u64::MAX, |it| it.limit.saturating_sub(it.received));
-        while let Some(Ok(Frame { header, body })) = ahead.next()
-            && header.is_whole(self.id, self.codec, self.next_sequence())
-            && body.len() <= self.max_message_bytes as usize
-            && run_cost < room
-            && self.pending.is_none()
-            && (!self.kind.is_reliable() || self.checks.turn(0, intake.now) == Turn::Now)
-            && self.checks.admit(self.kind, clocks.origin(header), intake.now).is_ok()
-        {
-            self.dedup.commit(self.next_sequence());
-            (count, run_cost, rest.0) = (count + 1, run_cost + cost(body.len()), ahead.0);
+    /// Takes the messages that pass as the last one did, and gives their number. The first that
+    /// does not is left for the next call, which finds out what is wrong with it.
+    #[inline(always)]
+    fn extend_run(&mut self, rest: &mut Packed, intake: &mut Intake) -> u32 {
+        if rest.0.is_empty() || self.is_holding() || self.kind == FlowKind::Control {
+            return 0;
         }
-        self.credit.iter_mut().for_each(|credit| credit.received += run_cost);
+        let (credit, mut spent) = (self.store.credit_left(), 0);
+        let (packed, count) = rest.split_while(|length| {
+            let has_credit = spent < credit;
+            spent += cost(length);
+            has_credit
+                && length <= self.max_message_bytes as usize
+                && self.checks.admit_another(self.kind, intake.now)
+        });
+        self.dedup.commit_next(count);
+        self.store.spend_credit(packed_cost(packed, count));
         intake.ledger.received += u64::from(count);
-        (count, run_cost)
+        count
     }
 
     /// Whether a best-effort frame is out of line: far ahead, or numbered below an earlier message.
@@ -376,7 +319,7 @@ impl Inbound {
         let Some(dropped) = self.strays.record(sequence, newest) else { return true };
         // After an outage the jump is right, and what it passes over is counted as lost.
         if goes_back || sequence - newest > intake.most_messages {
-            self.discard_through(u64::MAX, intake);
+            self.store.discard_through(u64::MAX, intake);
             self.dedup.restart((sequence - 1).saturating_sub(dropped));
             (self.fault, self.has_begun) = (Some(Fault::Renumbered), false);
         }
@@ -392,7 +335,7 @@ impl Inbound {
             }
             Seen::Fresh
                 if self.kind.is_reliable()
-                    && (!self.is_active(intake) || self.is_out_of_credit()) =>
+                    && (!self.is_active(intake) || self.store.credit_left() == 0) =>
             {
                 Some(self.defer(intake))
             }
@@ -410,22 +353,6 @@ impl Inbound {
             self.fault = Some(Fault::Flooded);
         }
         turn == Turn::Now
-    }
-
-    /// Whether the owner has memory for another reliable message. If the next finds none, the flow
-    /// takes nothing until it does.
-    #[inline]
-    fn may_queue(&mut self, sequence: u64, bytes: u32, intake: &Intake) -> bool {
-        let is_next = sequence == self.next_sequence();
-        let Some(credit) = &mut self.credit else { return true };
-        // What is held ahead is queued unasked once its turn comes.
-        let held = self.pending.as_ref().filter(|_| !is_next).map_or(0, |pending| pending.cost());
-        let has_room = self.kind == FlowKind::Control
-            || intake.memory.can_queue(credit.backlog + held, u64::from(bytes) + held);
-        if is_next {
-            (credit.wanted_bytes, credit.wants_reassembly) = ((!has_room).then_some(bytes), false);
-        }
-        has_room && credit.wanted_bytes.is_none()
     }
 
     /// Moves past a whole message. It may go on if the flow is active, and it is fresh and in rate.
@@ -477,12 +404,8 @@ impl Inbound {
     /// Gives how many messages it passes over that have not been counted yet.
     #[inline]
     fn advance(&mut self, sequence: u64, cost: u64, intake: &mut Intake) -> u64 {
-        if let Some(credit) = &mut self.credit {
-            (credit.received, credit.wanted_bytes) = (credit.received + cost, None);
-        }
-        if self.pending.is_some() {
-            self.discard_through(sequence, intake);
-        }
+        self.store.spend_credit(cost);
+        self.store.discard_through(sequence, intake);
         self.dedup.commit(sequence).saturating_sub(std::mem::take(&mut self.has_begun).into())
     }
 
@@ -494,20 +417,6 @@ impl Inbound {
         self.checks.newest_origin = intake.now;
         intake.ledger.received += lost;
         self.drops.count(intake.ledger, DropReason::Lost, lost);
-    }
-
-    fn discard_through(&mut self, sequence: u64, intake: &mut Intake) {
-        self.pending.take_if(|pending| {
-            pending.remove_through(sequence, &mut intake.memory);
-            pending.len() == 0
-        });
-    }
-
-    fn set_latched(&mut self, bytes: u32, intake: &mut Intake) {
-        if let Some(latched) = &mut self.latched_bytes {
-            let old = std::mem::replace(latched, bytes);
-            intake.memory.change(Pool::Latched, old.into(), bytes.into());
-        }
     }
 
     #[cold]
@@ -552,30 +461,14 @@ impl Inbound {
     /// Keeps a reliable item that came ahead of its turn.
     #[cold]
     fn hold(&mut self, sequence: u64, slot: Slot, intake: &mut Intake) -> Verdict<'static> {
-        match self.slot(sequence).map(|held| matches!(held, Slot::Partial(_))) {
+        match self.store.slot(sequence).map(|held| matches!(held, Slot::Partial(_))) {
             Some(true) => {}
             Some(false) => return self.reject(DropReason::Duplicate, intake),
-            None if self.has_room_ahead(0, intake) => {}
+            None if self.store.has_room_ahead(0, intake) => {}
             None => return self.defer(intake),
         }
-        self.keep(sequence, slot, Pool::Ahead, intake);
+        self.store.keep(sequence, slot, Pool::Ahead, intake);
         Verdict::Absorbed
-    }
-
-    fn slot(&mut self, sequence: u64) -> Option<&mut Slot> {
-        self.pending.as_mut()?.get_mut(sequence)
-    }
-
-    fn keep(&mut self, sequence: u64, slot: Slot, pool: Pool, intake: &mut Intake) {
-        let pending = self.pending.get_or_insert_with(|| Box::new(Pending::new(intake.now)));
-        pending.last_arrival = intake.now;
-        pending.insert(sequence, slot, pool, &mut intake.memory);
-    }
-
-    fn has_room_ahead(&self, bytes: u32, intake: &Intake) -> bool {
-        let held = self.pending.as_ref().map_or(0, |pending| pending.cost());
-        self.credit.as_ref().is_some_and(|credit| credit.received + held < credit.limit)
-            && intake.memory.has_room(Pool::Ahead, bytes.into())
     }
 
     fn handle_fragment(
@@ -591,8 +484,8 @@ impl Inbound {
             return self.refuse(DropReason::BadLength, intake);
         };
         let message_bytes = fragment.message_bytes.get();
-        self.pending.iter_mut().for_each(|pending| pending.last_arrival = intake.now);
-        if self.slot(sequence).is_none() {
+        self.store.pending.iter_mut().for_each(|pending| pending.last_arrival = intake.now);
+        if self.store.slot(sequence).is_none() {
             if !self.kind.is_reliable() {
                 if let Some(reason) = self.make_way(sequence, message_bytes, intake) {
                     return self.reject(reason, intake);
@@ -603,7 +496,7 @@ impl Inbound {
                 return self.defer(intake);
             }
         }
-        let added = match self.slot(sequence) {
+        let added = match self.store.slot(sequence) {
             Some(Slot::Partial(partial)) if partial.message_bytes == message_bytes => {
                 partial.add(origin, fragment.offset.get() as usize, part)
             }
@@ -622,7 +515,7 @@ impl Inbound {
 
     /// Starts a best-effort message, for which older ones may have to go. If it cannot, says why.
     fn make_way(&mut self, sequence: u64, bytes: u32, intake: &mut Intake) -> Option<DropReason> {
-        let crowded = self.pending.as_ref().filter(|it| it.len() == MAX_PARTIAL_MESSAGES);
+        let crowded = self.store.pending.as_ref().filter(|it| it.len() == MAX_PARTIAL_MESSAGES);
         if let Some(oldest) = crowded.and_then(|pending| pending.first_sequence()) {
             self.give_up_through(oldest.min(sequence), intake);
             if sequence < oldest {
@@ -642,48 +535,35 @@ impl Inbound {
         })
     }
 
-    /// Sets memory aside for all of a message. False if there is none.
     fn start_partial(&mut self, sequence: u64, bytes: u32, intake: &mut Intake) -> bool {
-        let (is_next, memory) = (sequence == self.next_sequence(), &intake.memory);
-        let can_latch =
-            self.latched_bytes.is_none_or(|old| memory.can_latch(old.into(), bytes.into()));
-        let (pool, has_room) = match self.kind {
-            FlowKind::Command => (Pool::Commands, true),
-            FlowKind::BestEffort => (Pool::for_message(bytes), memory.can_queue(0, bytes.into())),
-            _ if is_next => (Pool::for_message(bytes), self.may_queue(sequence, bytes, intake)),
-            _ => (
-                Pool::Ahead,
-                self.may_queue(sequence, bytes, intake) && self.has_room_ahead(bytes, intake),
-            ),
-        };
-        let has_room = has_room && can_latch && intake.memory.has_room(pool, bytes.into());
-        if let Some(credit) = self.credit.as_mut().filter(|_| is_next) {
-            (credit.wanted_bytes, credit.wants_reassembly) = ((!has_room).then_some(bytes), true);
-        }
-        if has_room {
-            self.keep(sequence, Slot::Partial(Partial::new(bytes, self.wants_parts)), pool, intake);
-        }
-        has_room
+        self.store.start_partial(
+            sequence,
+            self.applicant(sequence, bytes),
+            self.wants_parts,
+            intake,
+        )
     }
 
     /// Hands on what stands at `sequence`, as far as it can be.
     fn release(&mut self, sequence: u64, intake: &mut Intake) -> Verdict<'static> {
-        if matches!(self.slot(sequence), Some(Slot::Partial(partial)) if !partial.is_complete()) {
+        if matches!(self.store.slot(sequence), Some(Slot::Partial(partial)) if !partial.is_complete())
+        {
             return self.release_part(sequence, intake);
         }
-        let slot = self.pending.as_mut().and_then(|it| it.remove(sequence, &mut intake.memory));
+        let slot =
+            self.store.pending.as_mut().and_then(|it| it.remove(sequence, &mut intake.memory));
         let (origin, payload) = match slot {
             None => return Verdict::Absorbed,
             Some(Slot::Skip(skipped)) => return self.skip(sequence, skipped, intake),
             Some(Slot::Whole { origin, payload }) => (origin, payload),
             Some(Slot::Partial(mut partial)) => {
                 let bytes = partial.message_bytes;
-                self.credit.iter_mut().for_each(|credit| credit.handle_large(bytes));
+                self.store.credit.iter_mut().for_each(|credit| credit.handle_large(bytes));
                 if self.has_begun && sequence == self.next_sequence() {
                     self.advance(sequence, cost(bytes as usize), intake);
                     return Verdict::Ready(Item::Part(partial.take(intake.now)));
                 }
-                self.set_latched(bytes, intake);
+                self.store.set_latched(bytes, intake);
                 (partial.origin.unwrap_or(Time::NEVER), partial.take(intake.now))
             }
         };
@@ -698,7 +578,7 @@ impl Inbound {
     /// Only the next message goes on in parts. One that fails a check is judged when it is whole.
     fn release_part(&mut self, sequence: u64, intake: &mut Intake) -> Verdict<'static> {
         let (is_next, is_active) = (sequence == self.next_sequence(), self.is_active(intake));
-        let slot = self.pending.as_mut().and_then(|pending| pending.get_mut(sequence));
+        let slot = self.store.pending.as_mut().and_then(|pending| pending.get_mut(sequence));
         let Some(Slot::Partial(partial)) = slot.filter(|_| is_next) else {
             return Verdict::Absorbed;
         };

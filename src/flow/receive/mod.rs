@@ -4,8 +4,11 @@ mod checks;
 mod clock_doubt;
 mod credit;
 mod inbound;
+mod item;
 mod partial;
 mod pending;
+mod store;
 mod strays;
 
-pub use inbound::{Ending, Inbound, Intake, Item, Verdict};
+pub use inbound::Inbound;
+pub use item::{Ending, Intake, Item, Piece, Verdict};

@@ -84,8 +84,8 @@ impl Cursor {
             return false;
         }
         let arrived = out.transit.arrived(out.now);
-        let messages = run.messages().map(|(origin, bytes)| (origin, arrived, bytes));
-        let count = self.sequencer.send_whole(index, messages, out);
+        let runs = std::iter::once((run.head.origin, arrived, run.messages()));
+        let count = self.sequencer.send_whole(index, runs, out);
         self.next += u64::from(count);
         count == run.head.count
     }
@@ -129,11 +129,8 @@ impl Cursor {
             if !out.has_room(bytes as usize) {
                 return Stop::Full;
             }
-            let messages = (self.next..).map_while(|index| match log.get(index)? {
-                (entry, Body::Whole(bytes)) => Some((entry.origin, entry.arrived, bytes)),
-                _ => None,
-            });
-            match self.sequencer.send_whole(self.next, messages, out) {
+            let runs = log.runs_from(self.next).map(|(it, run)| (it.origin, it.arrived, run));
+            match self.sequencer.send_whole(self.next, runs, out) {
                 0 => return Stop::Idle,
                 count => self.next += u64::from(count),
             }

@@ -3,9 +3,10 @@
 use super::Writer;
 use super::unconfirmed::{Extent, Span, Unconfirmed};
 use crate::flow::rate::{Downsampler, RateWindow};
-use crate::flow::{Body, Entry, FlowDrops, MAX_GAP, Ttl, WINDOW_BYTES, cost};
+use crate::flow::{Body, Entry, FlowDrops, MAX_GAP, Messages, Ttl, WINDOW_BYTES, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
+use crate::wire::packed::Packed;
 use crate::wire::qos::Qos;
 use crate::wire::signal::{GapReason, Skip};
 
@@ -98,44 +99,49 @@ impl Sequencer {
                 .is_none_or(|it| self.last_sequence - it.sequence <= MAX_SEQUENCE_SPREAD)
     }
 
-    /// Writes messages, each with its origin and time of arrival, for as long as they may go whole.
-    /// The first has `index`. Gives how many it is done with.
+    /// Writes runs, each with its origin and time of arrival, for as long as their messages may go
+    /// whole. The first message has `index`. Gives how many it is done with.
     #[inline(always)]
     pub fn send_whole<'a>(
         &mut self,
         index: u64,
-        messages: impl Iterator<Item = (Time, Time, &'a [u8])>,
+        runs: impl Iterator<Item = (Time, Time, Messages<'a>)>,
         out: &mut Writer,
     ) -> u32 {
         let (first, mut count, mut spans) = (self.last_sequence + 1, 0, 0);
-        for (origin, arrived, bytes) in messages {
-            let length = bytes.len();
-            if !out.fits(length) || !out.has_room(length) || self.ttl.has_expired(origin, out.now) {
-                break;
-            }
-            if self.reliable.as_mut().is_some_and(|it| !it.admit(origin, length, out.now)) {
-                break;
-            }
-            count += 1;
-            if self.downsampler.as_mut().is_some_and(|it| !it.admit(origin)) {
-                self.drops.count(out.ledger, DropReason::Downsampled, 1);
-                continue;
-            }
-            self.last_sequence += 1;
-            out.message(self.last_sequence, origin, bytes);
-            out.count_sent(arrived);
-            if self.reliable.is_none() {
-                continue;
-            }
-            let cost = cost(length) as u32;
-            match out.open_span().filter(|_| spans > 0) {
-                Some(Span { extent: Extent::Messages(more), cost: total, .. }) => {
-                    (*more, *total) = (*more + 1, *total + cost)
+        'runs: for (origin, arrived, mut messages) in runs {
+            while let Some(bytes) = messages.next() {
+                let length = bytes.len();
+                if !out.fits(length)
+                    || !out.has_room(length)
+                    || self.ttl.has_expired(origin, out.now)
+                    || self.reliable.as_mut().is_some_and(|it| !it.admit(origin, length, out.now))
+                {
+                    break 'runs;
                 }
-                _ => {
-                    let (index, extent) = (index + u64::from(count) - 1, Extent::Messages(1));
-                    out.track(Span { index, sequence: self.last_sequence, extent, cost });
-                    spans += 1;
+                let (index, sequence) = (index + u64::from(count), self.last_sequence + 1);
+                if self.downsampler.as_mut().is_some_and(|it| !it.admit(origin)) {
+                    self.drops.count(out.ledger, DropReason::Downsampled, 1);
+                    count += 1;
+                    continue;
+                }
+                out.message(sequence, origin, bytes);
+                let (more, more_cost) = self.send_more(&mut messages.packed, out);
+                let (sent, cost) = (1 + more, (cost(length) + more_cost) as u32);
+                out.count_sent(arrived, sent);
+                self.last_sequence += u64::from(sent);
+                count += sent;
+                if self.reliable.is_none() {
+                    continue;
+                }
+                match out.open_span().filter(|_| spans > 0) {
+                    Some(Span { extent: Extent::Messages(before), cost: total, .. }) => {
+                        (*before, *total) = (*before + sent, *total + cost)
+                    }
+                    _ => {
+                        out.track(Span { index, sequence, extent: Extent::Messages(sent), cost });
+                        spans += 1;
+                    }
                 }
             }
         }
@@ -151,6 +157,23 @@ impl Sequencer {
         count
     }
 
+    /// Sends the messages that can follow the last one with no decision for each.
+    #[inline(always)]
+    fn send_more(&mut self, rest: &mut Packed, out: &mut Writer) -> (u32, u64) {
+        if rest.0.is_empty() || !out.makes_runs() || self.downsampler.is_some() {
+            return (0, 0);
+        }
+        match self.reliable.as_deref_mut() {
+            None => out.extend_run(rest, u64::MAX),
+            Some(Reliable { rate: Some(_), .. }) => (0, 0),
+            Some(Reliable { credit_used, credit_limit, .. }) => {
+                let (count, cost) = out.extend_run(rest, credit_limit.saturating_sub(*credit_used));
+                *credit_used += cost;
+                (count, cost)
+            }
+        }
+    }
+
     /// Begins a message that goes in fragments. False if it has no credit or turn yet.
     pub fn open(&mut self, index: u64, entry: &Entry, length: u32, out: &mut Writer) -> bool {
         if self
@@ -162,7 +185,7 @@ impl Sequencer {
         }
         self.downsampler.iter_mut().for_each(|it| _ = it.admit(entry.origin));
         self.last_sequence += 1;
-        out.count_sent(entry.arrived);
+        out.count_sent(entry.arrived, 1);
         let extent = Extent::Fragment { offset: 0, length };
         let span = Span { index, sequence: self.last_sequence, extent, cost: 0 };
         self.unconfirmed.get_or_insert_default().push(span, 1);

@@ -6,11 +6,12 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::Span;
-use crate::flow::{Body, FlowKind, HubClock, Transit};
+use crate::flow::{Body, FlowKind, HubClock, Transit, cost, packed_cost};
 use crate::ledger::Ledger;
 use crate::net::Outbox;
 use crate::time::Time;
 use crate::wire::frame::{Codec, FRAGMENT_BYTES, FlowId, Fragment, Header, Kind};
+use crate::wire::packed::{LENGTH_BYTES, Packed};
 use crate::wire::packer::Packer;
 use crate::wire::signal::{GapReason, Skip};
 
@@ -30,6 +31,8 @@ pub struct SentSpan {
 pub struct Link {
     /// Whether the receiver takes fragments of any size, and not only those on the fixed grid.
     pub is_any_size: bool,
+    /// Whether it takes several messages in one frame.
+    pub takes_runs: bool,
     /// The smallest best-effort message whose lost fragments are sent again.
     pub least_repaired_bytes: u32,
     pub is_very_lossy: bool,
@@ -39,8 +42,13 @@ pub struct Link {
 
 impl Link {
     /// For messages that go whole.
-    pub const UNKNOWN: Link =
-        Link { is_any_size: false, least_repaired_bytes: 0, is_very_lossy: false, speed: None };
+    pub const UNKNOWN: Link = Link {
+        is_any_size: false,
+        takes_runs: false,
+        least_repaired_bytes: 0,
+        is_very_lossy: false,
+        speed: None,
+    };
 }
 
 pub struct Writer<'a> {
@@ -91,17 +99,43 @@ impl Writer<'_> {
     }
 
     #[inline]
-    pub(super) fn count_sent(&mut self, arrived: Time) {
+    pub(super) fn count_sent(&mut self, arrived: Time, count: u32) {
         if self.kind != FlowKind::Control {
-            self.ledger.sent += 1;
-            self.transit.note_sent(arrived);
+            self.ledger.sent += u64::from(count);
+            self.transit.note_sent(arrived, count.into());
         }
+    }
+
+    /// Each command keeps its own origin, so that none expires early.
+    #[inline(always)]
+    pub(super) fn makes_runs(&self) -> bool {
+        self.link.takes_runs && matches!(self.kind, FlowKind::BestEffort | FlowKind::Reliable)
     }
 
     #[inline(always)]
     pub(super) fn message(&mut self, sequence: u64, origin: Time, bytes: &[u8]) {
-        self.packer.start_frame(self.outbox, self.header(sequence, origin, bytes.len()));
-        self.packer.extend(bytes);
+        let header = self.header(sequence, origin, bytes.len());
+        if !(self.makes_runs() && self.packer.try_join(&header, bytes)) {
+            self.packer.start_frame(self.outbox, header);
+            self.packer.extend(bytes);
+        }
+    }
+
+    /// Moves messages from `rest` to the frame of the one before them, while it has room and they
+    /// have cost less than `credit`. Gives their number and cost.
+    #[inline]
+    pub(super) fn extend_run(&mut self, rest: &mut Packed, credit: u64) -> (u32, u64) {
+        let (room, mut bytes, mut spent) = (self.packer.room_in_run(), 0, 0);
+        let (packed, count) = rest.split_while(|length| {
+            bytes += LENGTH_BYTES + length;
+            let has_credit = spent < credit;
+            spent += cost(length);
+            has_credit && bytes <= room
+        });
+        if count > 0 {
+            self.packer.extend_run(packed, count);
+        }
+        (count, packed_cost(packed, count))
     }
 
     #[inline]

@@ -124,9 +124,8 @@ impl Relay {
             debug_assert!(connection.is_some(), "a connection's hops end before it does");
             let Some(session) = connection.map(|it| &mut it.session) else { continue };
             if let Some(lateness) = lateness {
-                let observe = |(origin, _)| lateness.observe(now, origin, session.round_trip());
-                slow_paths
-                    .extend(run.messages().filter_map(observe).map(|warning| (flow, warning)));
+                let observe = |_| lateness.observe(now, run.head.origin, session.round_trip());
+                slow_paths.extend((0..count).filter_map(observe).map(|warning| (flow, warning)));
             }
             is_needed |= !session.send_run(now, flow, index, run, endpoint);
         }

@@ -150,7 +150,7 @@ impl Relays {
         let may_pack =
             kind == FlowKind::Command || (kind == FlowKind::BestEffort && !run.bytes.is_large());
         let each_bytes = if may_pack {
-            VISIT_BYTES + run.bytes.len()
+            VISIT_BYTES + run.head.cost as usize
         } else {
             usize::from(!relay.is_listed) * VISIT_BYTES
         };

@@ -165,13 +165,7 @@ impl Sources {
         let Some(source) = source else { return };
         source.last_data = now;
         if let Some(latched) = &mut source.latched {
-            let mut left = run.head.count;
-            run.for_each(|origin, payload| {
-                left -= 1;
-                if left == 0 {
-                    latched.set(origin, payload);
-                }
-            });
+            latched.set(run);
         }
         let (kind, count) = (source.kind, u64::from(run.head.count));
         let position = source.advance(run.head.cost.into(), &mut self.changed);

@@ -11,6 +11,7 @@ use crate::flow::{
     BEST_EFFORT_BYTES, Cursor, FlowState, Latch, Logs, Outbound, Payload, Run, WINDOW_BYTES,
 };
 use crate::ledger::{DropReason, Ledger};
+use crate::net::MAX_DATAGRAM_BYTES;
 use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::{
@@ -20,6 +21,7 @@ use crate::wire::control::{
 use crate::wire::datagram::ConnectionId;
 use crate::wire::features::Feature;
 use crate::wire::frame::{Codec, FlowId, MAX_MESSAGE_BYTES};
+use crate::wire::packed::{self, LENGTH_BYTES};
 use crate::wire::qos::{Minimum, Qos};
 
 /// A reliable publication pushes back once it holds this much that the hub has not confirmed,
@@ -112,22 +114,58 @@ impl Publication {
         })
     }
 
+    #[inline]
+    pub fn check_length(&self, message: &[u8]) -> Result<(), Error> {
+        let (bytes, limit) = (message.len(), self.terms.max_message_bytes as usize);
+        if bytes > limit { Err(Error::TooLarge { bytes, limit }) } else { Ok(()) }
+    }
+
+    /// Small messages are published a run at a time, unless each needs a decision of its own.
+    pub fn publish_many<'a>(
+        &mut self,
+        now: Time,
+        origin: Time,
+        messages: impl Iterator<Item = &'a [u8]>,
+        connection: &mut Connection,
+    ) -> Result<usize, Error> {
+        let may_pack = self.limiter.is_unlimited() && self.sending == Sending::Everything;
+        let run_bytes = if may_pack { MAX_DATAGRAM_BYTES } else { 0 };
+        let longest = self.terms.max_message_bytes as usize;
+        let mut packed = std::mem::take(&mut connection.packed);
+        let (mut messages, mut published, mut outcome) = (messages.peekable(), 0, Ok(()));
+        while let (Ok(()), Some(&first)) = (&outcome, messages.peek()) {
+            let mut count = 0;
+            packed.clear();
+            // Copying a message twice pays only if others share the run.
+            while let Some(message) = messages.next_if(|it| {
+                it.len() <= longest.min(run_bytes / 4)
+                    && packed.len() + LENGTH_BYTES + it.len() <= run_bytes
+            }) {
+                packed::push(&mut packed, message);
+                count += 1;
+            }
+            let run = match count {
+                0 => Run::of_one(origin, Payload::Borrowed(messages.next().unwrap_or(first))),
+                _ => Run::of_packed(origin, &packed, count),
+            };
+            outcome = self.check_length(first).and_then(|()| self.publish(now, &run, connection));
+            published += if outcome.is_ok() { run.head.count as usize } else { 0 };
+        }
+        connection.packed = packed;
+        if published > 0 { Ok(published) } else { outcome.map(|()| 0) }
+    }
+
     /// Never waits. A best-effort message over the granted rate is dropped and counted; a
     /// reliable one that cannot be taken yet gives [`Error::Full`].
     #[inline]
     pub fn publish(
         &mut self,
         now: Time,
-        origin: Time,
-        bytes: &[u8],
+        run: &Run,
         Connection { session, endpoint, held_back, .. }: &mut Connection,
     ) -> Result<(), Error> {
         if self.wants_close || self.has_ended() {
             return Err(self.error().unwrap_or(Error::Closed));
-        }
-        let limit = self.terms.max_message_bytes as usize;
-        if bytes.len() > limit {
-            return Err(Error::TooLarge { bytes: bytes.len(), limit });
         }
         let is_reliable = self.terms.is_reliable();
         if is_reliable && self.is_full(endpoint) {
@@ -143,19 +181,17 @@ impl Publication {
         if is_reliable && !is_in_rate {
             return Err(Error::Full);
         }
-        endpoint.ledger.published += 1;
-        let payload = Payload::Borrowed(bytes);
+        endpoint.ledger.published += u64::from(run.head.count);
         if let Some(latched) = self.latched.as_mut().filter(|_| is_in_rate) {
-            latched.set(origin, &payload);
+            latched.set(run);
         }
-        let run = &Run::of_one(origin, payload);
         let count_drop = |cursor: &mut Cursor, _: &Logs, ledger: &mut Ledger| {
             cursor.drops_mut().count(ledger, DropReason::RateLimited, 1);
         };
         match (&mut self.phase, session) {
             (Phase::Open(flow), Some(session)) if is_in_rate => {
                 if self.sending == Sending::Everything
-                    || held_back.admit(*flow, origin, bytes, &mut endpoint.ledger)
+                    || held_back.admit(*flow, run.head.origin, &run.bytes, &mut endpoint.ledger)
                 {
                     session.send(now, *flow, run, endpoint)
                 }

@@ -79,10 +79,10 @@ impl Feed {
     }
 
     /// Once it has ended, its id may be another flow's.
-    pub fn count_drop(&self, reason: DropReason, endpoint: &mut Endpoint) {
+    pub fn count_drop(&self, reason: DropReason, count: u64, endpoint: &mut Endpoint) {
         match self.stage {
-            Stage::Ended => endpoint.ledger.count(reason),
-            _ => endpoint.count_inbound(self.flow, reason, 1),
+            Stage::Ended => endpoint.ledger.drops.add(reason, count),
+            _ => endpoint.count_inbound(self.flow, reason, count),
         }
     }
 }

@@ -1,8 +1,7 @@
 //! What a subscription has received and its application has not taken yet.
 
 use crate::flow::queue::MessageQueue;
-use crate::flow::{FlowKind, Payload};
-use crate::time::Time;
+use crate::flow::{FlowKind, Payload, RunHead};
 use crate::wire::control::{FlowClose, Refusal};
 use crate::wire::signal::GapReason;
 
@@ -11,12 +10,18 @@ const BEST_EFFORT_BYTES: u64 = 32 << 20;
 
 /// Numbers are indexes of feeds.
 pub enum Entry {
-    Message { feed: usize, sequence: u64, origin: Time },
+    Run { feed: usize, sequence: u64, head: RunHead },
     Gap { feed: usize, count: Option<u64>, reason: GapReason },
     Opened(usize),
     Closed(usize, Box<FlowClose>),
     DeadlineMissed(usize),
     Refused(Box<Refusal>),
+}
+
+impl Entry {
+    pub fn messages(&self) -> u64 {
+        if let Entry::Run { head, .. } = self { head.count.into() } else { 0 }
+    }
 }
 
 type Queue = MessageQueue<(u64, Entry)>;
@@ -83,6 +88,16 @@ impl Inbox {
         Some(entry)
     }
 
+    /// The run in front has been taken, but for the `rest` of it, which is its last `bytes`.
+    #[inline]
+    pub fn cut_front(&mut self, rest: RunHead, bytes: usize) {
+        if let Some((_, Entry::Run { sequence, head, .. })) =
+            self.queues[self.first].cut_front(bytes)
+        {
+            (*sequence, *head) = (*sequence + u64::from(head.count - rest.count), rest);
+        }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.queues[self.first].is_empty()
@@ -94,7 +109,7 @@ impl Inbox {
 
     pub fn messages(&self) -> u64 {
         let entries = self.queues.iter().flat_map(Queue::labels);
-        entries.filter(|(_, entry)| matches!(entry, Entry::Message { .. })).count() as u64
+        entries.map(|(_, entry)| entry.messages()).sum()
     }
 
     fn find_first(&mut self) {

@@ -6,7 +6,7 @@ use super::inbox::Entry;
 use super::subscription::Subscription;
 use crate::client::core::connection::{Connection, Handle};
 use crate::client::types::StopReason;
-use crate::flow::{FlowKind, FlowState, Inbound, Run, Ttl, cost};
+use crate::flow::{FlowKind, FlowState, Inbound, Run, RunHead, Ttl, cost};
 use crate::ledger::{DropReason, Drops};
 use crate::time::Time;
 use crate::wire::control::{
@@ -24,7 +24,7 @@ impl Subscriptions {
         &mut self,
         now: Time,
         flow: FlowId,
-        mut sequence: u64,
+        sequence: u64,
         run: &Run,
         connection: &mut Connection,
     ) {
@@ -37,23 +37,25 @@ impl Subscriptions {
         if subscription.inbox.is_empty() {
             connection.changes.insert(handle);
         }
-        run.for_each(|origin, payload| {
-            sequence += 1;
-            if origin < feed.floor {
-                return endpoint.count_inbound(flow, DropReason::Superseded, 1);
-            }
+        let head @ RunHead { origin, count, cost } = run.head;
+        if origin < feed.floor {
+            endpoint.count_inbound(flow, DropReason::Superseded, count.into());
+        } else {
             (feed.floor, feed.last_origin, feed.last_data) = (Time::LONG_AGO, origin, now);
             subscription.history.last_arrival = now;
             if let Some(slot) = &mut subscription.slot {
-                return slot.handle_command(now, feed, (sequence - 1, origin), payload, endpoint);
+                for (sequence, payload) in (sequence..).zip(run.clone().into_payloads()) {
+                    slot.handle_command(now, feed, (sequence, origin), &payload, endpoint);
+                }
+            } else {
+                feed.unread += if kind == FlowKind::Reliable { cost.into() } else { 0 };
+                subscription.inbox.push(
+                    kind,
+                    Entry::Run { feed: index, sequence, head },
+                    &run.bytes,
+                );
             }
-            feed.unread += if kind == FlowKind::Reliable { cost(payload.len()) } else { 0 };
-            subscription.inbox.push(
-                kind,
-                Entry::Message { feed: index, sequence: sequence - 1, origin },
-                payload,
-            );
-        });
+        }
         let has_inbox = subscription.slot.is_none();
         if subscription.inbox.is_overfull(kind) {
             self.make_room(handle, kind, connection);
@@ -205,8 +207,8 @@ impl Subscriptions {
         if notice.held {
             self.stop_commands(StopReason::Held, DropReason::Held, connection);
             for Subscription { inbox, .. } in self.all.values_mut() {
-                while inbox.pop_oldest(FlowKind::Command).is_some() {
-                    connection.endpoint.ledger.count(DropReason::Held);
+                while let Some(entry) = inbox.pop_oldest(FlowKind::Command) {
+                    connection.endpoint.ledger.drops.add(DropReason::Held, entry.messages());
                 }
             }
         }
@@ -282,9 +284,13 @@ impl Subscriptions {
     fn make_room(&mut self, handle: Handle, kind: FlowKind, connection: &mut Connection) {
         let Some(Subscription { inbox, .. }) = self.all.get_mut(&handle) else { return };
         while inbox.is_overfull(kind)
-            && let Some(Entry::Message { feed, .. }) = inbox.pop_oldest(kind)
+            && let Some(Entry::Run { feed, head, .. }) = inbox.pop_oldest(kind)
         {
-            self.feeds.all[feed].count_drop(DropReason::QueueFull, &mut connection.endpoint);
+            self.feeds.all[feed].count_drop(
+                DropReason::QueueFull,
+                head.count.into(),
+                &mut connection.endpoint,
+            );
         }
     }
 

@@ -15,9 +15,10 @@ pub use feeds::OfferedIn;
 pub use subscription::Subscription;
 
 use super::connection::{Connection, Handle};
+use crate::client::batch::RunView;
 use crate::client::error::{Error, Result};
-use crate::client::types::{Drive, Gap, MessageView, Received, StopReason};
-use crate::flow::{FlowKind, cost};
+use crate::client::types::{Drive, Gap, Received, StopReason};
+use crate::flow::{FlowKind, Run, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseReason, FlowClose};
@@ -52,36 +53,71 @@ impl Subscriptions {
         self.all.get(&handle).ok_or(Error::Closed)
     }
 
-    /// The next message or event. This is the last test of a message's TTL.
+    /// Gives `read` up to `most` messages, a run at a time, and returns its last result. Failing
+    /// that, the next event. This is the last test of a message's TTL, so a command comes alone.
     #[inline]
     pub fn take<M>(
         &mut self,
         now: Time,
         handle: Handle,
-        read: impl FnOnce(MessageView) -> M,
+        mut most: u32,
+        mut read: impl FnMut(RunView) -> M,
         connection: &mut Connection,
     ) -> Option<Received<M>> {
-        let inbox = &mut self.all.get_mut(&handle)?.inbox;
-        while let Some((&Entry::Message { feed, sequence, origin }, payload)) = inbox.front() {
+        let (inbox, mut result) = (&mut self.all.get_mut(&handle)?.inbox, None);
+        while let Some((&Entry::Run { feed: index, sequence, head }, bytes)) = inbox.front() {
             // What has come stays here until the connection has recovered, or ended.
             if connection.is_paused() {
                 return None;
             }
-            let feed = self.feeds.consume(feed, cost(payload.len()));
-            if !feed.ttl.has_expired(origin, now) {
-                let (flow, age) = (&feed.info, now.since(origin));
-                let message = read(MessageView { flow, sequence, age, payload });
-                inbox.pop();
-                connection.endpoint.ledger.delivered += 1;
-                return Some(Received::Message(message));
+            let feed = &self.feeds.all[index];
+            let has_expired = feed.ttl.has_expired(head.origin, now);
+            if result.is_some() && (has_expired || feed.kind == FlowKind::Command) {
+                break;
             }
-            inbox.pop();
-            feed.count_drop(DropReason::Expired, &mut connection.endpoint);
-            if feed.kind == FlowKind::Reliable {
-                let (flow, reason) = (feed.info.clone(), GapReason::Expired);
-                return Some(Received::Gap(Gap { flow, count: Some(1), reason }));
+            if has_expired {
+                inbox.pop();
+                let (feed, count) =
+                    (self.feeds.consume(index, head.cost.into()), head.count.into());
+                feed.count_drop(DropReason::Expired, count, &mut connection.endpoint);
+                if feed.kind == FlowKind::Reliable {
+                    let (flow, reason) = (feed.info.clone(), GapReason::Expired);
+                    return Some(Received::Gap(Gap { flow, count: Some(count), reason }));
+                }
+                continue;
+            }
+            most = if feed.kind == FlowKind::Command { 1 } else { most };
+            let (flow, age, run) = (&feed.info, now.since(head.origin), Run { head, bytes });
+            let taken = if most < head.count {
+                let [run, rest] = run.split_at(most);
+                let (taken, rest, rest_bytes) = (run.head, rest.head, rest.bytes.len());
+                result = Some(read(RunView { flow, sequence, age, run }));
+                inbox.cut_front(rest, rest_bytes);
+                taken
+            } else {
+                result = Some(read(RunView { flow, sequence, age, run }));
+                inbox.pop();
+                head
+            };
+            self.feeds.consume(index, taken.cost.into());
+            connection.endpoint.ledger.delivered += u64::from(taken.count);
+            most -= taken.count;
+            if most == 0 {
+                break;
             }
         }
+        match result {
+            Some(result) => Some(Received::Message(result)),
+            None => self.take_event(now, handle, connection),
+        }
+    }
+
+    fn take_event<M>(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        connection: &mut Connection,
+    ) -> Option<Received<M>> {
         self.accept_put_off(now, handle, connection);
         let subscription = self.all.get_mut(&handle)?;
         let mut info = |feed, cost| self.feeds.consume(feed, cost).info.clone();
@@ -96,7 +132,7 @@ impl Subscriptions {
                 Received::Closed(self.feeds.forget(feed), *close)
             }
             Entry::Refused(refusal) => Received::Refused(*refusal),
-            Entry::Message { .. } => unreachable!("the messages in front have been taken"),
+            Entry::Run { .. } => unreachable!("the messages in front have been taken"),
         })
     }
 
