@@ -12,7 +12,7 @@ use super::owner::Owner;
 use crate::flow::cost;
 use crate::time::Time;
 
-/// How much of a long list is published at a time.
+/// How much of a long list is published at a time. Commands need the client's lock too.
 const TURN_BYTES: u64 = 256 << 10;
 
 /// Dropping it closes the flow, after what was published has gone.
@@ -71,13 +71,8 @@ impl Publisher {
     }
 
     /// If the future is dropped before it is ready, the first few may have been published.
-    pub async fn publish_many_async(&self, mut payloads: &[impl AsRef<[u8]>]) -> Result<(), Error> {
-        let called = Time::now();
-        self.check_lengths(payloads)?;
-        while !payloads.is_empty() {
-            payloads = &payloads[self.publish_some(payloads, called).await?..];
-        }
-        Ok(())
+    pub async fn publish_many_async(&self, payloads: &[impl AsRef<[u8]>]) -> Result<(), Error> {
+        self.publish_many_counting(payloads, &mut 0).await
     }
 
     /// Never waits. It publishes as many from the front as the flow takes, and says how many.
@@ -92,33 +87,32 @@ impl Publisher {
         })
     }
 
-    #[doc(hidden)]
-    pub fn check_lengths(&self, payloads: &[impl AsRef<[u8]>]) -> Result<(), Error> {
-        self.client
-            .with(|core, _| core.check_lengths(self.handle, payloads.iter().map(AsRef::as_ref)))
-    }
-
-    /// Waits until it can publish the first of `payloads`, and says how many it has published.
-    #[doc(hidden)]
-    pub async fn publish_some(
+    /// As [`publish_many_async`](Publisher::publish_many_async). It keeps `published` up to date, for
+    /// a caller that may drop the future or get an error.
+    pub async fn publish_many_counting(
         &self,
         payloads: &[impl AsRef<[u8]>],
-        called: Time,
-    ) -> Result<usize, Error> {
-        let publish = |core: &mut Core, now| {
-            // The client's thread needs the lock too, for commands among other things.
-            let mut spent = 0;
-            let turn = payloads.iter().map(AsRef::as_ref).take_while(|payload| {
-                let has_time = spent < TURN_BYTES;
-                spent += cost(payload.len());
-                has_time
-            });
-            match core.publish_many(now, self.handle, called, turn) {
-                Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
-                result => Attempt::Done(result),
-            }
-        };
-        self.client.wait(self.handle, Time::NEVER, publish).await
+        published: &mut usize,
+    ) -> Result<(), Error> {
+        let (called, from) = (Time::now(), |first| payloads.iter().skip(first).map(AsRef::as_ref));
+        *published = 0;
+        self.client.with(|core, _| core.check_lengths(self.handle, from(0)))?;
+        while *published < payloads.len() {
+            let publish = |core: &mut Core, now| {
+                let mut spent = 0;
+                let turn = from(*published).take_while(|payload: &&[u8]| {
+                    let has_time = spent < TURN_BYTES;
+                    spent += cost(payload.len());
+                    has_time
+                });
+                match core.publish_many(now, self.handle, called, turn) {
+                    Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
+                    result => Attempt::Done(result),
+                }
+            };
+            *published += self.client.wait(self.handle, Time::NEVER, publish).await?;
+        }
+        Ok(())
     }
 
     /// Waits until all that was published has been sent and, if reliable, the hub has it.

@@ -116,10 +116,15 @@ impl Memory<'_> {
         }
     }
 
-    /// Whether a latched value may take the place of one of `old_bytes`.
+    /// Whether a latched value may take the place of one of `old_bytes`. One connection may have most
+    /// of the pool, as a map server does, but the last quarter is shared.
     pub(super) fn can_latch(&self, old_bytes: u64, bytes: u64) -> bool {
-        let index = Pool::Latched as usize;
-        bytes <= old_bytes || self.budget.used[index] - old_bytes <= self.budget.limits[index]
+        let (index, limit) = (Pool::Latched as usize, self.budget.limits[Pool::Latched as usize]);
+        let (used, share) =
+            (self.budget.used[index] - old_bytes, self.share.used[index] - old_bytes);
+        bytes <= old_bytes
+            || used <= limit / 4 * 3
+            || share + bytes <= limit.saturating_sub(used) / 2
     }
 
     /// What was charged at `old_bytes` now takes `bytes`.
@@ -132,5 +137,25 @@ impl Memory<'_> {
             let largest = &mut self.share.largest_bytes;
             *largest = if old_bytes == *largest { bytes } else { bytes.max(*largest) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_connection_cannot_fill_the_latched_pool() {
+        const VALUE_BYTES: u64 = 1 << 20;
+        let budget = &mut Budget::new(0, 0, 100 * VALUE_BYTES);
+        let mut latch_all = || {
+            let mut memory = Memory { share: &mut Share::default(), budget };
+            let latch = || {
+                let has_room = memory.can_latch(0, VALUE_BYTES);
+                has_room.then(|| memory.change(Pool::Latched, 0, VALUE_BYTES))
+            };
+            std::iter::from_fn(latch).count()
+        };
+        assert_eq!([latch_all(), latch_all(), latch_all()], [76, 8, 5]);
     }
 }

@@ -37,6 +37,13 @@ impl Payload<'_> {
     }
 }
 
+impl AsRef<[u8]> for Payload<'_> {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl Deref for Payload<'_> {
     type Target = [u8];
 

@@ -4,7 +4,7 @@ use slab::Slab;
 
 use crate::time::Time;
 
-const TICK_NANOS: i64 = 1_000_000;
+pub const TICK_NANOS: i64 = 1_000_000;
 /// One turn outlasts the liveness timer, which is the one that every connection has.
 const SLOTS: usize = 2048;
 const END: u32 = u32::MAX;

@@ -97,6 +97,10 @@ impl Sealer {
         Sealer { next_counter: 0, generation: 0, rekey_bits, cipher, ready: None, key, secret }
     }
 
+    pub fn next_counter(&self) -> u64 {
+        self.next_counter
+    }
+
     /// Keeps the key expanded, until [`rest`](Sealer::rest).
     #[inline]
     pub fn get_ready(&mut self) {

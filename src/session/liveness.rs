@@ -1,4 +1,4 @@
-//! The four connection states, and the client's heartbeat that keeps them true.
+//! The four connection states.
 
 use std::time::Duration;
 
@@ -22,14 +22,14 @@ pub enum ConnectionState {
     Closing,
 }
 
-fn millis(count: u32) -> Duration {
+pub(super) fn millis(count: u32) -> Duration {
     Duration::from_millis(count.into())
 }
 
 #[repr(C)]
 pub struct Liveness {
     last_heard: Time,
-    timers: Timers,
+    pub(super) timers: Timers,
     state: ConnectionState,
     farewell: Option<Farewell>,
     ended: bool,
@@ -144,82 +144,5 @@ impl Liveness {
 
     fn enter(&mut self, state: ConnectionState, now: Time) {
         (self.state, self.since) = (state, now);
-    }
-}
-
-/// When the client sends heartbeats. The hub only answers, so it needs no timer for them.
-pub struct HeartbeatTimer {
-    interval: Duration,
-    last_sent: Time,
-    due: Time,
-    /// The first heartbeat that no reply has followed.
-    unanswered_since: Option<Time>,
-    pub round_trip: Duration,
-}
-
-impl HeartbeatTimer {
-    /// The first heartbeat is due at once: it is what makes the handshake take effect.
-    pub fn new(timers: &Timers, round_trip: Duration) -> HeartbeatTimer {
-        let interval = millis(timers.heartbeat_ms);
-        HeartbeatTimer {
-            interval,
-            last_sent: Time::LONG_AGO,
-            due: Time::LONG_AGO,
-            unanswered_since: None,
-            round_trip,
-        }
-    }
-
-    pub fn deadline(&self, liveness: &Liveness) -> Time {
-        let probe = self.last_sent + PROBE_INTERVAL.min(self.interval);
-        match (liveness.state, self.unanswered_since) {
-            (ConnectionState::Closing, _) => Time::NEVER,
-            (ConnectionState::Recovering, _) if self.last_sent < liveness.since => liveness.since,
-            (ConnectionState::Degraded | ConnectionState::Recovering, _) => probe,
-            (ConnectionState::Connected, Some(since)) => {
-                let missed = (self.round_trip * 2).clamp(self.interval / 2, self.interval);
-                probe.max(since + missed)
-            }
-            (ConnectionState::Connected, None) => self.due,
-        }
-    }
-
-    #[inline]
-    pub fn is_probe_due(&self, now: Time, liveness: &Liveness) -> bool {
-        self.unanswered_since.is_some() && now >= self.deadline(liveness)
-    }
-
-    /// Whether heartbeats have gone unanswered for so long that another path should be tried. It
-    /// leaves two thirds of the time in which flows would pause, or one if data still comes.
-    #[inline]
-    pub fn is_silent(&self, now: Time, liveness: &Liveness) -> bool {
-        self.unanswered_since.is_some_and(|since| {
-            let slack = millis(liveness.timers.degraded_after_ms).saturating_sub(self.interval);
-            let patience = slack / 3 + self.round_trip;
-            now >= (since.max(liveness.last_heard) + patience).min(since + patience * 2)
-        })
-    }
-
-    /// The path has changed, so earlier heartbeats may never be answered. The next is due at once.
-    pub fn restart(&mut self) {
-        (self.last_sent, self.due, self.unanswered_since) = (Time::LONG_AGO, Time::LONG_AGO, None);
-    }
-
-    /// A heartbeat goes a little early if it can share a datagram that is leaving anyway.
-    #[inline]
-    pub fn is_nearly_due(&self, now: Time) -> bool {
-        now >= self.due - self.interval / 5
-    }
-
-    pub fn handle_sent(&mut self, now: Time) {
-        // Going early does not raise the rate, since each reply costs the hub a send.
-        self.due = if self.is_nearly_due(now) { self.due.max(now) } else { now } + self.interval;
-        self.last_sent = now;
-        self.unanswered_since.get_or_insert(now);
-    }
-
-    pub fn handle_reply(&mut self, round_trip: Duration) {
-        self.unanswered_since = None;
-        self.round_trip = round_trip;
     }
 }

@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::flight::{SentFrame, Tail};
-use super::liveness::HeartbeatTimer;
+use super::heartbeat::{Activity, HeartbeatTimer};
 use super::scheduler::Lane;
 use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub, receive};
 use crate::cache::prefetch_value;
@@ -40,7 +40,7 @@ impl Session {
                 .outbound
                 .get_mut(id.channel.slot())
                 .into_iter()
-                .for_each(|it| it.cursor.push(now, run));
+                .for_each(|it| it.cursor.push_at(index, now, run));
             self.handle_growth(now, id, endpoint);
         }
     }
@@ -326,7 +326,13 @@ impl Session {
             && (now >= timer.deadline(&self.liveness)
                 || ((has_company || self.ack_due) && timer.is_nearly_due(now)))
         {
-            timer.handle_sent(now);
+            let activity = Activity {
+                datagrams_sent: self.sealer.next_counter(),
+                datagrams_received: self.replay.end(),
+                last_loss: self.last_loss,
+                has_company,
+            };
+            timer.handle_sent(now, activity);
             let heartbeat = Heartbeat {
                 client_nanos: now.nanos().into(),
                 round_trip_micros: (timer.round_trip.as_micros() as u32).into(),

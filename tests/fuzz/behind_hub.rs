@@ -5,6 +5,7 @@ use flowhub::hub::Settings;
 use flowhub::net::BASE_DATAGRAM_BYTES;
 use flowhub::time::Time;
 use flowhub::wire::datagram::MAX_FRAMES_BYTES;
+use flowhub::wire::features::Feature;
 use flowhub::wire::frame::{self, ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Header, Kind};
 use flowhub::{Codec, Ledger, Qos, Role, SubscribeOptions};
 use flowhub_sim::ms;
@@ -33,7 +34,7 @@ pub fn run(input: &[u8]) {
 fn play(input: &[u8]) -> Ledger {
     let (mut world, real) = start(2);
     let mut raws = [("desk", Role::Operator), ("amr", Role::Robot)]
-        .map(|(name, role)| Raw::connect(&mut world, name, role));
+        .map(|(name, role)| Raw::connect_with(&mut world, name, role, vec![Feature::Runs].into()));
     for Step { action, choice, mut body } in steps(input) {
         let raw = &mut raws[usize::from(action / ACTIONS % 2)];
         let flows = raw.controls.iter().map(|entry| entry.0).filter(|&it| it != FlowId::CONTROL);
@@ -133,6 +134,7 @@ pub fn signals() -> Vec<Vec<u8>> {
         all.extend([
             signal(Kind::FlowSkip, chosen, &[long, short, short, &[1, 1]].concat()),
             signal(Kind::FlowSkip, chosen, &[&2u64.to_be_bytes(), short, short, &[0, 2]].concat()),
+            signal(Kind::FlowRun, chosen, &[&[0, 1, 7, 0, 0], long].concat()),
             signal(Kind::FlowCredit, chosen, long),
             signal(Kind::FlowCredit, FlowId::CONTROL, long),
             signal(Kind::Ack, FlowId::CONTROL, &[long, long, short, short].concat()),

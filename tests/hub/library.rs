@@ -351,3 +351,35 @@ fn a_client_takes_many_windows_of_requests_and_results() {
         assert!(operator.call("/amr-7/echo", text.clone(), PATIENCE).unwrap() == text);
     }
 }
+
+#[test]
+fn many_messages_go_in_one_call() {
+    on_each_hub(|hub| {
+        let (robot, console) = (hub.client("amr", Role::Robot), hub.client("desk", Role::Observer));
+        let subscriber = console.subscribe("/amr/log").unwrap();
+        let publisher = robot.publisher("log", Qos::reliable().max_message_bytes(5000)).unwrap();
+        let refused = publisher.publish_many(&[vec![1], vec![2; 5001]]);
+        assert!(matches!(refused, Err(Error::TooLarge { bytes: 5001, .. })));
+
+        // More than the queues on the way hold, so the publisher has to wait.
+        let length = |index: usize| if index.is_multiple_of(97) { 5000 } else { index % 300 };
+        let payloads = Vec::from_iter((0..40_000).map(|index| vec![index as u8; length(index)]));
+        std::thread::scope(|scope| {
+            scope.spawn(|| publisher.publish_many(&payloads).unwrap());
+            let (mut batch, mut taken) = (flowhub::Batch::new(777), 0);
+            while taken < payloads.len() {
+                subscriber.recv_many_timeout(&mut batch, PATIENCE).unwrap();
+                assert!((1..=777).contains(&batch.len()) && batch.gaps().is_empty());
+                for message in batch.iter() {
+                    assert_eq!(
+                        (message.sequence, &*message.payload),
+                        (taken as u64 + 1, &*payloads[taken])
+                    );
+                    taken += 1;
+                }
+            }
+            subscriber.try_recv_many(&mut batch).unwrap();
+            assert!(batch.is_empty());
+        });
+    });
+}

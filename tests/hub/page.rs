@@ -1,14 +1,16 @@
 //! The examples in `docs/protocol.md`, against the code.
 
 use flowhub::flow::DRIFT_SHIFT;
+use flowhub::net::{Outbox, Route};
 use flowhub::session::keys::{Opener, Sealer, Secrets};
 use flowhub::session::replay::ReplayWindow;
 use flowhub::time::Time;
 use flowhub::wire::control::Control;
-use flowhub::wire::datagram::{Ask, ConnectionId};
+use flowhub::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, TAG_BYTES};
 use flowhub::wire::features::Features;
 use flowhub::wire::frame::{ChannelId, FlowId, Fragment, Frames, Header, Kind};
 use flowhub::wire::hello::{Answer, Cipher, Hello};
+use flowhub::wire::packer::Packer;
 use flowhub::wire::signal::{Ack, Credit, Heartbeat, Skip};
 use flowhub::{Codec, GapReason, Qos};
 use serde::Serialize;
@@ -51,6 +53,14 @@ pub fn control_examples() -> Vec<Vec<u8>> {
 fn the_frames_are_those_that_the_code_writes() {
     let data = |sequence, length| Header::data(FLOW, Codec::Binary, sequence, ONE_SECOND, length);
     assert_eq!(bytes("data"), [data(1, 2).as_bytes(), b"hi"].concat());
+
+    let (mut packer, outbox) = (Packer::default(), &mut Outbox::default());
+    packer.start_frame(outbox, data(1, 2));
+    packer.extend(b"hi");
+    assert!(packer.try_join(&data(2, 3), b"you"));
+    packer.finish(outbox, &Route::Hub(1), false, |_, datagram, _| {
+        assert_eq!(bytes("run"), datagram[HEADER_BYTES..datagram.len() - TAG_BYTES]);
+    });
 
     let place = Fragment { message_bytes: 2358.into(), offset: 2356.into() };
     let body = [place.as_bytes(), b"hi"].concat();

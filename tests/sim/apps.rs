@@ -235,9 +235,11 @@ impl World {
 }
 
 impl Apps {
-    /// For messages that a test publishes by hand.
-    pub fn count_published(&mut self, node: usize, count: u64) {
-        self.by_node.entry(node).or_default().published += count;
+    /// For messages that a test publishes or takes by hand.
+    pub fn count_by_hand(&mut self, node: usize, before: &Ledger, after: &Ledger) {
+        let running = self.by_node.entry(node).or_default();
+        running.published += after.published - before.published;
+        running.delivered += after.delivered - before.delivered;
     }
 
     pub fn handle_death(&mut self, node: usize, ledger: &Ledger) {

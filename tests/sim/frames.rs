@@ -1,6 +1,7 @@
 //! The checks on each frame, shown with a client that breaks one rule at a time.
 
 use flowhub::wire::control::{Control, Empty};
+use flowhub::wire::features::Features;
 use flowhub::wire::frame::{ChannelId, FRAGMENT_BYTES, FlowId, Fragment, Header, Kind};
 use flowhub::{CloseReason, Codec, DropReason, FlowClose, Qos, Received, Role};
 use zerocopy::IntoBytes;
@@ -19,9 +20,13 @@ pub struct Bench {
 
 impl Bench {
     pub fn new(qos: Qos) -> Bench {
+        Bench::with(qos, Features::NONE)
+    }
+
+    pub fn with(qos: Qos, features: Features) -> Bench {
         let (mut world, _, console) = World::with_robot_and_console(1);
         let reader = world.read(console, "/raw/*");
-        let mut raw = Raw::connect(&mut world, "raw", Role::Operator);
+        let mut raw = Raw::connect_with(&mut world, "raw", Role::Operator, features);
         let flow = raw.publish(&mut world, "imu", qos);
         Bench { world, raw, flow, reader }
     }

@@ -28,6 +28,7 @@ mod reliable;
 mod reports;
 mod requests;
 mod rules;
+mod runs;
 mod scale;
 
 use flowhub_sim::*;

@@ -7,6 +7,7 @@ use flowhub::session::keys::{Opener, Sealer};
 use flowhub::time::Time;
 use flowhub::wire::control::{Claim, Control, Empty, FlowOffer, PublishRequest, PublishResponse};
 use flowhub::wire::datagram::{self, Ask, ConnectionId, HEADER_BYTES, TAG_BYTES, VERSION};
+use flowhub::wire::features::Features;
 use flowhub::wire::frame::{FlowId, Frames, Header, Kind};
 use flowhub::wire::hello::{Answer, Hello};
 use flowhub::wire::signal::{Ack, AckRun};
@@ -37,11 +38,15 @@ pub fn frame(header: Header, body: &[u8]) -> Vec<u8> {
 
 impl Raw {
     pub fn connect(world: &mut World, name: &str, role: Role) -> Raw {
+        Raw::connect_with(world, name, role, Features::NONE)
+    }
+
+    pub fn connect_with(world: &mut World, name: &str, role: Role, features: Features) -> Raw {
         let credential = world.enroll(name, role);
         let hello = Hello {
             machine: None,
             reports: true,
-            features: Default::default(),
+            features,
             versions: vec![VERSION.into()],
             ciphers: preferred_ciphers(),
             name: name.into(),

@@ -323,3 +323,26 @@ fn a_request_that_a_dead_hub_never_answered_is_made_again_in_full() {
     stream.world.expect_fresh(stream.reader, second, ms(3000));
     assert!(stream.world.core(twin).is_serving(service).unwrap());
 }
+
+#[test]
+fn a_quiet_client_sends_half_the_heartbeats_until_its_link_loses_one() {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    world.read(console, "/*/battery");
+    let name = format!("/{}/battery", world.core(robot).name());
+    let sent_in_20_s = |world: &mut World| {
+        world.run(ms(4000));
+        world.nodes[robot].tapped = Some(Vec::new());
+        world.run(ms(20_000));
+        world.nodes[robot].tapped.take().unwrap().len()
+    };
+    assert!((19..=20).contains(&sent_in_20_s(&mut world)));
+    let writer = world.write(robot, &name, Qos::telemetry(), (1.0, 30));
+    assert_eq!(sent_in_20_s(&mut world), 20, "each heartbeat rides on a message");
+    world.close_writer(writer);
+    for _ in 0..10 {
+        world.black_out(robot, ms(200));
+        world.run(ms(330));
+    }
+    assert!((39..=41).contains(&sent_in_20_s(&mut world)));
+    assert!(!world.events(robot).contains(&Event::Degraded));
+}

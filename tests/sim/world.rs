@@ -270,9 +270,9 @@ impl World {
         self.schedule_turn(node, self.now);
         let Node { core, clock, .. } = &mut self.nodes[node];
         let core = core.as_mut().expect("the client is running");
-        let published = core.ledger().published;
+        let before = *core.ledger();
         let result = act(core, clock.read(self.now));
-        self.apps.count_published(node, core.ledger().published - published);
+        self.apps.count_by_hand(node, &before, core.ledger());
         result
     }
 

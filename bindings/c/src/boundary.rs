@@ -68,16 +68,25 @@ pub unsafe fn text<'a>(pointer: *const c_char, what: &str) -> Outcome<&'a str> {
 
 /// # Safety
 /// `pointer` is null, or has `size` readable bytes that outlive `'a`.
+#[inline]
 pub unsafe fn bytes<'a>(pointer: *const c_void, size: usize, what: &str) -> Outcome<&'a [u8]> {
-    match size {
+    // SAFETY: the caller's promise.
+    unsafe { slice(pointer.cast(), size, what) }
+}
+
+/// # Safety
+/// `pointer` is null, or has `count` readable items that outlive `'a`.
+#[inline]
+pub unsafe fn slice<'a, T>(pointer: *const T, count: usize, what: &str) -> Outcome<&'a [T]> {
+    match count {
         0 => Ok(&[]),
-        _ if isize::try_from(size).is_err() => {
+        _ if isize::try_from(count).is_err() => {
             Err(Failure::invalid(format!("the size of {what} is negative")))
         }
         _ => {
             let start = required(std::ptr::NonNull::new(pointer.cast_mut()), what)?;
             // SAFETY: it is not null, and the rest is the caller's promise.
-            Ok(unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), size) })
+            Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), count) })
         }
     }
 }
@@ -109,7 +118,7 @@ impl Backing {
 /// A struct that C reads, followed by what C does not see. Both have one address.
 #[repr(C)]
 pub struct Backed<View, Hidden> {
-    view: View,
+    pub view: View,
     pub hidden: Hidden,
 }
 

@@ -7,6 +7,7 @@
 #![allow(unsafe_code, reason = "this is the boundary with C")]
 #![allow(non_camel_case_types, reason = "types have the names that C knows them by")]
 
+mod batch;
 mod body;
 mod boundary;
 mod client;

@@ -1,6 +1,7 @@
 //! Messages, flows and gaps as C reads them.
 
 use std::ffi::{c_char, c_void};
+use std::time::Duration;
 
 use flowhub::{Codec, FlowInfo, Gap, GapReason, Message};
 
@@ -83,6 +84,12 @@ impl flowhub_gap {
     }
 }
 
+/// Rounded up, so that no message looks younger than it is.
+#[inline]
+pub fn age_us(age: Duration) -> u64 {
+    (age.as_nanos() as u64).div_ceil(1000)
+}
+
 type Given = Backed<flowhub_message, (Message, Backing)>;
 
 impl flowhub_message {
@@ -93,7 +100,7 @@ impl flowhub_message {
             payload: message.payload.as_ptr().cast(),
             size: message.payload.len(),
             sequence: message.sequence,
-            age_us: message.age.as_nanos().div_ceil(1000) as u64,
+            age_us: age_us(message.age),
             gaps: backing.array(gaps),
             gap_count: message.gaps.len(),
             flow: flowhub_flow::show(&message.flow, backing),

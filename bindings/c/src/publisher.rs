@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use flowhub::{Codec, FlowState, PublishOptions, Publisher};
 
 use self::flowhub_flow_state::*;
-use crate::boundary::{boxed, bytes, guard, guard_or, produce, release, required, text};
+use crate::boundary::{boxed, bytes, guard, guard_or, produce, release, required, slice, text};
 use crate::client::{client_of, flowhub_client};
 use crate::qos::{flowhub_minimum, flowhub_qos, flowhub_schema};
 use crate::status::{Outcome, flowhub_status};
@@ -25,6 +25,13 @@ pub struct flowhub_publish_options {
     pub json: bool,
     /// Displaces whoever holds the name, even in the middle of driving. The hub logs it.
     pub take: bool,
+}
+
+/// One message for `flowhub_publish_many`.
+#[repr(C)]
+pub struct flowhub_payload {
+    pub data: *const c_void,
+    pub size: usize,
 }
 
 #[repr(C)]
@@ -105,6 +112,32 @@ pub unsafe extern "C" fn flowhub_publish(
         let payload = unsafe { bytes(payload, size, "the payload") }?;
         inner(publisher)?.wait(timeout_ms, |publisher| publisher.publish_async(payload))
     })
+}
+
+/// As `flowhub_publish` for each of `count` payloads, and much quicker for small ones. If one is too
+/// large, none is published. `published`, which may be NULL, gets how many were, even on a failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_publish_many(
+    publisher: Option<&flowhub_publisher>,
+    payloads: *const flowhub_payload,
+    count: usize,
+    timeout_ms: i32,
+    published: Option<&mut MaybeUninit<usize>>,
+) -> flowhub_status {
+    let mut done = 0;
+    let status = guard(|| {
+        // SAFETY: it is null or has `count` payloads, each of which is null or has its bytes.
+        let payloads = unsafe { slice(payloads, count, "the list of payloads") }?;
+        let mut checked = Vec::with_capacity(count);
+        for payload in payloads {
+            // SAFETY: as above.
+            checked.push(unsafe { bytes(payload.data, payload.size, "a payload") }?);
+        }
+        let done = &mut done;
+        inner(publisher)?.wait(timeout_ms, |it| it.publish_many_counting(&checked, done))
+    });
+    published.map(|published| published.write(done));
+    status
 }
 
 /// A descriptor that is readable while `flowhub_publish` may have room, or -1. Poll it only after

@@ -97,7 +97,7 @@ fn give_notice(received: Received) -> Option<*mut flowhub_notice> {
     Some(GivenNotice::give(notice, (received, backing)))
 }
 
-fn inner(subscriber: Option<&flowhub_subscriber>) -> Outcome<&Pollable<Subscriber>> {
+pub fn inner(subscriber: Option<&flowhub_subscriber>) -> Outcome<&Pollable<Subscriber>> {
     Ok(&required(subscriber, "the subscriber")?.inner)
 }
 

@@ -402,6 +402,42 @@ static void a_grant_below_the_minimum_is_refused(flowhub_client *client) {
     flowhub_publisher_free(publisher);
 }
 
+static void many_messages_go_in_one_call(flowhub_client *client) {
+    enum { COUNT = 300, MOST = 64 };
+    static char text[COUNT];
+    flowhub_payload payloads[COUNT];
+    flowhub_subscriber *subscriber;
+    flowhub_batch *batch;
+    size_t published, taken = 0;
+    for (size_t index = 0; index < COUNT; index++) {
+        text[index] = (char)('a' + index % 26);
+        payloads[index] = (flowhub_payload){.data = text, .size = index};
+    }
+    OK(flowhub_subscribe(client, "many", NULL, &subscriber));
+    flowhub_publisher *publisher = advertise(client, "many", flowhub_qos_reliable());
+    FAILS(flowhub_batch_new(0, &batch), FLOWHUB_INVALID, "at least one");
+    OK(flowhub_batch_new(MOST, &batch));
+    OK(flowhub_publish_many(publisher, payloads, COUNT, PATIENCE_MS, &published));
+    CHECK(published == COUNT);
+    while (taken < COUNT) {
+        OK(flowhub_subscriber_recv_many(subscriber, PATIENCE_MS, batch));
+        CHECK(batch->count >= 1 && batch->count <= MOST && batch->gap_count == 0);
+        for (size_t index = 0; index < batch->count; index++, taken++) {
+            const flowhub_batch_message *message = &batch->messages[index];
+            CHECK(message->sequence == taken + 1 && message->size == taken);
+            CHECK(memcmp(message->payload, text, taken) == 0);
+            SAME(message->flow->publisher, flowhub_client_name(client));
+        }
+    }
+    payloads[5].data = NULL;
+    FAILS(flowhub_publish_many(publisher, payloads, COUNT, 0, &published), FLOWHUB_INVALID, "NULL");
+    CHECK(published == 0);
+    CHECK(flowhub_subscriber_recv_many(subscriber, 0, batch) == FLOWHUB_TIMEOUT && !batch->count);
+    flowhub_batch_free(batch);
+    flowhub_subscriber_free(subscriber);
+    flowhub_publisher_free(publisher);
+}
+
 int main(void) {
     a_message_describes_its_flow_and_outlives_its_client();
     closing_ends_the_waits_of_other_threads();
@@ -411,6 +447,7 @@ int main(void) {
     a_stop_makes_the_descriptor_readable(client);
     operations_are_called_and_served(client);
     calls_carry_bytes(client);
+    many_messages_go_in_one_call(client);
     bad_arguments_are_errors(client);
     a_grant_below_the_minimum_is_refused(client);
     a_forked_child_cannot_use_or_close_the_client(client);

@@ -33,6 +33,7 @@ import flowhub
 STAMP = struct.Struct("d")
 FLOW = "/bench/data"
 PATIENCE = 60
+BATCH = 1024
 NATS_BUFFER_BYTES = 256 << 10
 
 
@@ -86,6 +87,26 @@ def blocking_subscribe(trial: Trial, tally: Tally) -> None:
             tally.add(message.payload)
             if not tally.left:
                 break
+
+
+def batched_publish(trial: Trial) -> None:
+    with flowhub.connect(trial.credential) as client:
+        publisher = client.publisher(FLOW, flowhub.Qos.reliable())
+        publisher.wait_subscribed(PATIENCE)
+        payloads, most = trial.payloads(), 1 if trial.interval else BATCH
+        while batch := list(itertools.islice(payloads, most)):
+            publisher.publish_many(batch)
+            if trial.interval:
+                time.sleep(trial.interval)
+
+
+def batched_subscribe(trial: Trial, tally: Tally) -> None:
+    with flowhub.connect(trial.credential) as client:
+        subscriber = client.subscribe(FLOW)
+        tally.report.send("ready")
+        while tally.left:
+            for message in subscriber.recv_many(BATCH):
+                tally.add(message.payload)
 
 
 async def asyncio_publish(trial: Trial) -> None:
@@ -162,6 +183,7 @@ class Contender:
 
 CONTENDERS = [
     Contender("flowhub, blocking", blocking_publish, blocking_subscribe),
+    Contender("flowhub, many at once", batched_publish, batched_subscribe),
     Contender("flowhub, asyncio", asyncio_publish, asyncio_subscribe, asyncio.run),
     Contender("flowhub, uvloop", asyncio_publish, asyncio_subscribe, uvloop.run),
     Contender("nats-py, asyncio", nats_publish, nats_subscribe, asyncio.run),

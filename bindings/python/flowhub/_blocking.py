@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -128,6 +128,13 @@ class Publisher(_common.PublisherBase):
         if not self._native.try_publish(payload):
             finish(self._native.publish(payload), timeout)
 
+    def publish_many(self, payloads: Iterable[Payload]) -> None:
+        """As `publish` for each, and much quicker for small ones.
+
+        If one is too large or of the wrong type, none is published.
+        """
+        finish(self._native.publish_many(payloads))
+
     def flush(self, timeout: float | None = None) -> None:
         """Waits until all that was published has been sent and, if reliable, the hub has it."""
         finish(self._native.flush(seconds(timeout)))
@@ -143,6 +150,13 @@ class Subscriber(_common.SubscriberBase):
     def recv(self, timeout: float | None = None) -> Message:
         """The next message. Gaps in reliable flows come with the message after them."""
         return wait(self._native.poll_message, timeout)
+
+    def recv_many(self, most: int = 1024, timeout: float | None = None) -> list[Message]:
+        """Waits for a message, and gives it with those that have come after it.
+
+        A command comes by itself, so that none grows old while the program works through others.
+        """
+        return wait(self._poll_many(most), timeout)
 
     def next_event(self, timeout: float | None = None) -> FlowEvent:
         """The next message or event: a gap, a flow that opens or closes, a missed deadline."""

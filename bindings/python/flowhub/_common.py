@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
 
@@ -123,6 +124,10 @@ class PublisherBase(Part[_native.Publisher]):
         """Never waits: where `publish` would, this gives False and has published nothing."""
         return self._native.try_publish(payload)
 
+    def try_publish_many(self, payloads: Iterable[Payload]) -> int:
+        """Never waits. It publishes as many from the front as the flow takes, and says how many."""
+        return self._native.try_publish_many(payloads)
+
     def status(self) -> PublisherStatus:
         """The flow's state and grant, and whether anyone is subscribed."""
         return self._native.status()
@@ -132,6 +137,11 @@ class SubscriberBase(Part[_native.Subscriber]):
     def try_recv(self) -> Message | None:
         """The next message, if one is there now."""
         return _take_now(self._native.poll_message)
+
+    def _poll_many(self, most: int) -> _waiting.Poll[list[Message]]:
+        if most < 1:
+            raise InvalidError("most must be at least 1")
+        return functools.partial(self._native.poll_many, most)
 
 
 class CommandReceiverBase(Part[_native.CommandReceiver]):

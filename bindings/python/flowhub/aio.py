@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _common
@@ -164,6 +164,11 @@ class Publisher(_Part["_native.Publisher"], _common.PublisherBase):
             # Only now, so that the TTL counts from the call however long other tasks take.
             await asyncio.sleep(0)
 
+    async def publish_many(self, payloads: Iterable[Payload]) -> None:
+        """If it is cancelled, the first few may have been published."""
+        await self._gate.finish(self._native.publish_many(payloads))
+        await asyncio.sleep(0)
+
     async def flush(self, timeout: float | None = None) -> None:
         await self._gate.finish(self._native.flush(seconds(timeout)))
 
@@ -177,6 +182,11 @@ class Subscriber(_Part["_native.Subscriber"], _common.SubscriberBase):
     async def recv(self, timeout: float | None = None) -> Message:
         """Nothing is lost if it is cancelled."""
         return await self._gate.wait(self._native.poll_message, timeout)
+
+    async def recv_many(self, most: int = 1024, timeout: float | None = None) -> list[Message]:
+        """Nothing is lost if it is cancelled."""
+        await asyncio.sleep(0)
+        return await self._gate.wait(self._poll_many(most), timeout)
 
     async def next_event(self, timeout: float | None = None) -> FlowEvent:
         return await self._gate.wait(self._native.poll_event, timeout)

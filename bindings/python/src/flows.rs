@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use flowhub::client::embed::ProcessBound;
-use flowhub::{Drive, Error, Received, StopReason};
+use flowhub::{Batch, Drive, Error, Received, StopReason};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
 
 use crate::errors::{Failure, Outcome, word};
@@ -26,6 +28,21 @@ pub fn with_bytes<T>(payload: &Bound<PyAny>, read: impl FnOnce(&[u8]) -> T) -> P
     }
 }
 
+/// For a call that may have to wait. It copies no `bytes`.
+fn hold(payload: &Bound<PyAny>) -> PyResult<PyBackedBytes> {
+    match payload.cast::<PyBytes>() {
+        Ok(bytes) => Ok(bytes.clone().into()),
+        Err(_) => with_bytes(payload, |bytes| PyBytes::new(payload.py(), bytes).into()),
+    }
+}
+
+fn hold_all(payloads: &Bound<PyAny>) -> PyResult<Vec<PyBackedBytes>> {
+    if payloads.is_instance_of::<PyString>() {
+        return Err(PyTypeError::new_err("expected a list of payloads, not one text"));
+    }
+    payloads.try_iter()?.map(|payload| hold(&payload?)).collect()
+}
+
 #[pymethods]
 impl Publisher {
     fn try_publish(&self, payload: &Bound<PyAny>) -> Outcome<bool> {
@@ -37,8 +54,17 @@ impl Publisher {
     }
 
     fn publish(&self, payload: &Bound<PyAny>) -> Outcome<Pending> {
-        let (publisher, bytes) = (self.0.get()?.clone(), with_bytes(payload, <[u8]>::to_vec)?);
+        let (publisher, bytes) = (self.0.get()?.clone(), hold(payload)?);
         Ok(Pending::done(async move { publisher.publish_async(bytes).await }))
+    }
+
+    fn try_publish_many(&self, payloads: &Bound<PyAny>) -> Outcome<usize> {
+        Ok(self.0.get()?.try_publish_many(&hold_all(payloads)?)?)
+    }
+
+    fn publish_many(&self, payloads: &Bound<PyAny>) -> Outcome<Pending> {
+        let (publisher, payloads) = (self.0.get()?.clone(), hold_all(payloads)?);
+        Ok(Pending::done(async move { publisher.publish_many_async(&payloads).await }))
     }
 
     fn flush(&self, timeout: Seconds) -> Outcome<Pending> {
@@ -71,6 +97,12 @@ pub struct Subscriber(pub ProcessBound<flowhub::Subscriber>);
 impl Subscriber {
     fn poll_message(&self, py: Python, waker: &Waker) -> Outcome<Option<Message>> {
         Ok(waker.poll(self.0.get()?.recv_async())?.map(|message| Message::new(py, message)))
+    }
+
+    fn poll_many(&self, py: Python, most: usize, waker: &Waker) -> Outcome<Option<Vec<Message>>> {
+        let mut batch = Batch::new(most);
+        let taken = waker.poll(self.0.get()?.recv_many_async(&mut batch))?;
+        Ok(taken.map(|()| Message::all_of(py, &batch)))
     }
 
     fn poll_event(&self, py: Python, waker: &Waker) -> Outcome<Option<Py<PyAny>>> {

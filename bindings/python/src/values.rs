@@ -207,6 +207,21 @@ impl Message {
         let payload = PyBytes::new(py, &payload).unbind();
         Message { payload, sequence, age: age.as_secs_f64(), flow, gaps }
     }
+
+    pub fn all_of(py: Python, batch: &flowhub::Batch) -> Vec<Message> {
+        let (mut messages, mut gaps) = (Vec::with_capacity(batch.len()), batch.gaps().to_vec());
+        batch.iter().for_each(|flowhub::MessageView { flow, sequence, age, payload, .. }| {
+            let (payload, gaps) = (PyBytes::new(py, &payload).unbind(), std::mem::take(&mut gaps));
+            messages.push(Message {
+                payload,
+                sequence,
+                age: age.as_secs_f64(),
+                flow: flow.clone(),
+                gaps,
+            });
+        });
+        messages
+    }
 }
 
 #[pymethods]

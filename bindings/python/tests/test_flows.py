@@ -41,6 +41,30 @@ def test_every_kind_of_payload_arrives_as_its_bytes(client, name):
             publisher.publish(payload)
 
 
+def test_many_messages_go_in_one_call(client, name):
+    subscriber, publisher = client.subscribe(name), client.publisher(name, Qos.reliable())
+    payloads = [str(number).encode() * (number % 7) for number in range(5000)]
+    payloads[77] = bytes(100_000)
+    publisher.publish_many(iter(payloads))
+    assert publisher.try_publish_many(["größe", bytearray(b"ab")]) == 2
+    payloads += ["größe".encode(), b"ab"]
+    messages = []
+    while len(messages) < len(payloads):
+        batch = subscriber.recv_many(100, PATIENCE)
+        assert 1 <= len(batch) <= 100
+        messages += batch
+    assert [(it.sequence, it.payload) for it in messages] == list(enumerate(payloads, 1))
+
+    for wrong in ["text", b"bytes", [b"fine", 5]]:
+        with pytest.raises(TypeError):
+            publisher.publish_many(wrong)
+    with pytest.raises(flowhub.Error, match="bytes"):
+        publisher.publish_many([b"fine", bytes(17 << 20)])
+    with pytest.raises(flowhub.InvalidError, match="at least 1"):
+        subscriber.recv_many(0)
+    assert client.ledger().published == len(payloads)
+
+
 def test_a_message_describes_its_flow(client, name):
     schema = flowhub.Schema("Pose", "json", "jsonschema", b"{}")
     qos = Qos.reliable(ttl=60, max_rate=50, burst=3, priority="high", deadline=70, latched=True)

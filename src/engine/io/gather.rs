@@ -2,12 +2,11 @@
 //!
 //! A wake-up costs several times what a datagram does, so a crowd of independent senders is served
 //! once a window. Traffic that waits for the hub must not be, since a pause slows it and saves
-//! nothing. Three signs give that away: it comes from one or two peers, it comes in GRO runs, or
+//! nothing. Three signs give that away: it comes from one or two peers, it fills a window, or
 //! its rate collapses when gathering is tried.
 
 use std::time::Duration;
 
-use crate::net::BASE_DATAGRAM_BYTES;
 use crate::time::Time;
 
 /// Rates are judged over a period of this many windows.
@@ -25,6 +24,9 @@ const MAX_REST_PERIODS: u32 = 256;
 
 /// Gathering hides what the rate would be without it, so it stops to look after this many periods.
 const RECHECK_PERIODS: u32 = 512;
+
+/// A window that brings more takes so long to handle that its wake-up no longer counts.
+const BULK_BYTES: f64 = (128 << 10) as f64;
 
 /// About what the kernel charges a socket's buffer for an arrival, beyond its bytes.
 const ARRIVAL_OVERHEAD_BYTES: usize = 1024;
@@ -106,7 +108,7 @@ impl Gather {
 
     fn next_mode(&mut self, windows: f64) -> Mode {
         let rate = self.period.crowd_arrivals as f64 / windows;
-        let is_bulk = self.period.bytes > self.period.arrivals * 2 * BASE_DATAGRAM_BYTES
+        let is_bulk = self.period.bytes as f64 / windows > BULK_BYTES
             || self.period.buffer_bytes() as f64 / windows > self.budget_bytes as f64;
         match self.mode {
             Mode::Prompt { periods_to_rest: 0 } if rate >= START_RATE && !is_bulk => {
@@ -204,6 +206,7 @@ mod tests {
     fn a_crowd_is_gathered() {
         assert!(shard().run(FLEET, 10) > 0.99);
         assert!(shard().run(Traffic { gap_us: 125, ..FLEET }, 10) > 0.99);
+        assert!(shard().run(Traffic { gap_us: 50, bytes: 6000, ..FLEET }, 10) > 0.99);
     }
 
     #[test]

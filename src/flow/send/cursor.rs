@@ -73,7 +73,12 @@ impl Cursor {
     /// Appends to its own log.
     #[inline]
     pub fn push(&mut self, arrived: Time, run: &Run) {
-        let index = self.own_end();
+        self.push_at(self.own_end(), arrived, run);
+    }
+
+    /// The same for a run that had this index when [`send_run`](Cursor::send_run) left some of it.
+    #[inline]
+    pub fn push_at(&mut self, index: u64, arrived: Time, run: &Run) {
         self.backlog.own().append(index, arrived, run);
     }
 

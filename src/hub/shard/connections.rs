@@ -7,9 +7,10 @@ use super::meters::{MeterId, QueuedBand};
 use crate::flow::budget::Budget;
 use crate::flow::{FlowKind, Table};
 use crate::hub::message::{ConnectionKey, Event};
+use crate::hub::wheel::TICK_NANOS;
 use crate::net::Route;
 use crate::session::{ConnectionState, Session};
-use crate::time::Time;
+use crate::time::{Time, nanos};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 
@@ -19,6 +20,8 @@ const NOT_READING: Duration = Duration::from_secs(10);
 const LEAST_BACKLOG_BYTES: u64 = 32 << 20;
 /// A link whose round trip is longer holds up no local subscriber.
 const SLOW_LINK: Duration = Duration::from_millis(400);
+/// A timer fires early by at most one part in this of its wait.
+const EARLY_PARTS: i64 = 32;
 
 #[repr(C)]
 pub struct Connection {
@@ -67,12 +70,15 @@ impl Connection {
         ConnectionKey { id: self.session.id(), epoch: self.epoch }
     }
 
-    /// The deadline to set a timer for, if it is earlier than the one that is set.
+    /// When to set a timer for, if `deadline` is earlier than the one that is set. Most distant
+    /// deadlines move on before they come, so those are looked at a little early, many in one wake-up.
     #[inline]
-    pub fn arm(&mut self, deadline: Time) -> Option<Time> {
+    pub fn arm(&mut self, now: Time, deadline: Time) -> Option<Time> {
         (deadline < self.armed).then(|| {
-            self.armed = deadline;
-            deadline
+            let step = 1 << (nanos(deadline.since(now)) / EARLY_PARTS).max(1).ilog2();
+            let early = if step > TICK_NANOS { deadline.nanos().rem_euclid(step) } else { 0 };
+            self.armed = deadline.plus_nanos(-early);
+            self.armed
         })
     }
 

@@ -427,7 +427,7 @@ impl Shard {
             self.flows.close_connection(now, id, Farewell::Backlog, &mut self.context);
         } else if has_sent && deadline <= now {
             connections.touch(id);
-        } else if let Some(deadline) = connection.arm(deadline) {
+        } else if let Some(deadline) = connection.arm(now, deadline) {
             wheel.insert(deadline, Timer::Connection(id));
         }
     }
