@@ -59,6 +59,15 @@ typedef enum {
   FLOWHUB_INTERNAL = 22,
 } flowhub_status;
 
+typedef enum {
+  // They outlived their TTL.
+  FLOWHUB_GAP_EXPIRED = 1,
+  // This subscriber held up the others, so the publisher went on without it.
+  FLOWHUB_GAP_TOO_SLOW = 2,
+  // A connection or a hub went away while they were in transit.
+  FLOWHUB_GAP_INTERRUPTED = 3,
+} flowhub_gap_reason;
+
 // The state of a connection. Flows run only while it is connected.
 typedef enum {
   FLOWHUB_STATE_DISCONNECTED = 0,
@@ -81,15 +90,6 @@ typedef enum {
   // An operator has held the robot with `flowhub hold`.
   FLOWHUB_STOP_HELD = 5,
 } flowhub_stop_reason;
-
-typedef enum {
-  // They outlived their TTL.
-  FLOWHUB_GAP_EXPIRED = 1,
-  // This subscriber held up the others, so the publisher went on without it.
-  FLOWHUB_GAP_TOO_SLOW = 2,
-  // A connection or a hub went away while they were in transit.
-  FLOWHUB_GAP_INTERRUPTED = 3,
-} flowhub_gap_reason;
 
 typedef enum {
   FLOWHUB_FLOW_STATE_NEGOTIATING = 0,
@@ -148,59 +148,6 @@ typedef struct flowhub_service flowhub_service;
 // Gets the messages of every flow that matches its pattern, now or later.
 typedef struct flowhub_subscriber flowhub_subscriber;
 
-// The parameters or the result of a call: bytes or JSON text, of up to 16 MiB.
-typedef struct {
-  // In a result, JSON is followed by a NUL that `size` does not count.
-  const void *data;
-  size_t size;
-  bool is_json;
-} flowhub_body;
-
-// Where and as whom to connect. Any field may be NULL.
-typedef struct {
-  // A file from `flowhub enroll`. By default FLOWHUB_CREDENTIAL, else the local operator's.
-  const char *credential;
-  // Addresses in place of the credential's, with commas between them.
-  const char *hub;
-  // The name to take, with a credential for a pattern such as load-*.
-  const char *name;
-} flowhub_options;
-
-// A change in the connection, or a warning about a flow, such as a path too slow for its TTL.
-typedef struct {
-  flowhub_state state;
-  // A line for a log.
-  char text[124];
-} flowhub_event;
-
-// The connection as it is now. The numbers are 0 between connections.
-typedef struct {
-  flowhub_state state;
-  uint64_t round_trip_us;
-  uint64_t sent_datagrams;
-  uint64_t lost_datagrams;
-} flowhub_link;
-
-// What has become of a client's messages:
-// published + received + copied = sent + delivered + dropped + queued.
-typedef struct {
-  uint64_t published;
-  uint64_t received;
-  uint64_t copied;
-  uint64_t sent;
-  uint64_t delivered;
-  uint64_t dropped;
-  int64_t queued;
-} flowhub_ledger;
-
-// Messages of a reliable flow that this subscriber will not get.
-typedef struct {
-  const char *flow_name;
-  // -1 if the flow was cut off, when it may be any number, or none.
-  int64_t count;
-  flowhub_gap_reason reason;
-} flowhub_gap;
-
 // Describes a flow's payloads. The hub never interprets it. A publisher may leave fields NULL.
 typedef struct {
   // Such as "geometry_msgs/msg/Twist".
@@ -246,6 +193,78 @@ typedef struct {
   flowhub_qos qos;
   bool json;
 } flowhub_flow;
+
+// One message of a batch. Its fields are those of `flowhub_message`.
+typedef struct {
+  const void *payload;
+  size_t size;
+  uint64_t sequence;
+  uint64_t age_us;
+  const flowhub_flow *flow;
+} flowhub_batch_message;
+
+// Messages of a reliable flow that this subscriber will not get.
+typedef struct {
+  const char *flow_name;
+  // -1 if the flow was cut off, when it may be any number, or none.
+  int64_t count;
+  flowhub_gap_reason reason;
+} flowhub_gap;
+
+// What one call of `flowhub_subscriber_recv_many` has taken. Its pointers last until the next such
+// call with it, or until it is freed.
+typedef struct {
+  const flowhub_batch_message *messages;
+  size_t count;
+  // What reliable flows missed before the first message. They miss nothing between its messages.
+  const flowhub_gap *gaps;
+  size_t gap_count;
+} flowhub_batch;
+
+// The parameters or the result of a call: bytes or JSON text, of up to 16 MiB.
+typedef struct {
+  // In a result, JSON is followed by a NUL that `size` does not count.
+  const void *data;
+  size_t size;
+  bool is_json;
+} flowhub_body;
+
+// Where and as whom to connect. Any field may be NULL.
+typedef struct {
+  // A file from `flowhub enroll`. By default FLOWHUB_CREDENTIAL, else the local operator's.
+  const char *credential;
+  // Addresses in place of the credential's, with commas between them.
+  const char *hub;
+  // The name to take, with a credential for a pattern such as load-*.
+  const char *name;
+} flowhub_options;
+
+// A change in the connection, or a warning about a flow, such as a path too slow for its TTL.
+typedef struct {
+  flowhub_state state;
+  // A line for a log.
+  char text[124];
+} flowhub_event;
+
+// The connection as it is now. The numbers are 0 between connections.
+typedef struct {
+  flowhub_state state;
+  uint64_t round_trip_us;
+  uint64_t sent_datagrams;
+  uint64_t lost_datagrams;
+} flowhub_link;
+
+// What has become of a client's messages:
+// published + received + copied = sent + delivered + dropped + queued.
+typedef struct {
+  uint64_t published;
+  uint64_t received;
+  uint64_t copied;
+  uint64_t sent;
+  uint64_t delivered;
+  uint64_t dropped;
+  int64_t queued;
+} flowhub_ledger;
 
 // A message that was within its TTL when it was taken. Its pointers last until it is freed.
 typedef struct {
@@ -293,6 +312,12 @@ typedef struct {
   bool reliable;
 } flowhub_minimum;
 
+// One message for `flowhub_publish_many`.
+typedef struct {
+  const void *data;
+  size_t size;
+} flowhub_payload;
+
 // Where a publication stands.
 typedef struct {
   flowhub_flow_state state;
@@ -334,6 +359,17 @@ typedef struct {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes an empty batch, which each call fills with at most `most` messages.
+flowhub_status flowhub_batch_new(size_t most, flowhub_batch **batch);
+
+// Waits for a message, and fills `batch` with it and those that have come after it. A command comes
+// by itself. After a failure the batch is empty.
+flowhub_status flowhub_subscriber_recv_many(const flowhub_subscriber *subscriber,
+                                            int32_t timeout_ms,
+                                            flowhub_batch *batch);
+
+void flowhub_batch_free(flowhub_batch *batch);
 
 // Frees a result. A body that the application made is its own to free.
 void flowhub_body_free(flowhub_body *body);
@@ -516,6 +552,14 @@ flowhub_status flowhub_publish(const flowhub_publisher *publisher,
                                const void *payload,
                                size_t size,
                                int32_t timeout_ms);
+
+// As `flowhub_publish` for each of `count` payloads, and much quicker for small ones. If one is too
+// large, none is published. `published`, which may be NULL, gets how many were, even on a failure.
+flowhub_status flowhub_publish_many(const flowhub_publisher *publisher,
+                                    const flowhub_payload *payloads,
+                                    size_t count,
+                                    int32_t timeout_ms,
+                                    size_t *published);
 
 // A descriptor that is readable while `flowhub_publish` may have room, or -1. Poll it only after
 // FLOWHUB_TIMEOUT, since there usually is room.
