@@ -15,6 +15,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_AFTER: Duration = Duration::from_millis(500);
 /// A connection that carries no login for this long is given up, since its peer may be gone.
 const LOGIN_WAIT: Duration = Duration::from_secs(10);
+/// A port that hears nothing for this long is replaced, since a router can keep a bad entry for it.
+const PORT_WAIT: Duration = Duration::from_secs(3);
 /// Past this, messages are dropped as a network would, and resent.
 const MAX_UNWRITTEN_BYTES: usize = 2 << 20;
 const READS_PER_TURN: usize = 64;
@@ -27,7 +29,7 @@ pub struct Transport {
 }
 
 enum Socket {
-    Udp(UdpSocket),
+    Udp { socket: UdpSocket, heard_at: Time },
     Tcp(Connection),
     Unconnected { retry_at: Time },
 }
@@ -43,7 +45,7 @@ impl Transport {
     pub fn new(node: SocketAddr, over_tcp: bool) -> io::Result<Transport> {
         let socket = match over_tcp {
             true => Socket::Unconnected { retry_at: Time::LONG_AGO },
-            false => Socket::Udp(bind(node)?),
+            false => Socket::Udp { socket: bind(node)?, heard_at: Time::now() },
         };
         Ok(Transport { node, socket, buffer: vec![0; 64 << 10] })
     }
@@ -60,16 +62,23 @@ impl Transport {
             };
         }
         match &mut self.socket {
-            Socket::Udp(socket) => {
+            Socket::Udp { socket, heard_at } => {
                 // An error is a datagram that was lost, or a node that is not there yet.
                 for _ in 0..READS_PER_TURN {
                     match socket.recv_from(&mut self.buffer) {
                         Ok((length, from)) if is_node(self.node, from) => {
+                            *heard_at = now;
                             unit.handle_message(now, &mut self.buffer[..length]);
                         }
                         Ok(_) => {}
                         Err(_) => break,
                     }
+                }
+                if !unit.is_logged_in()
+                    && now >= *heard_at + PORT_WAIT
+                    && let Ok(fresh) = bind(self.node)
+                {
+                    (*socket, *heard_at) = (fresh, now);
                 }
                 while let Some(message) = unit.poll_transmit(now) {
                     let _ = socket.send_to(&message, self.node);
@@ -88,7 +97,7 @@ impl Transport {
     /// Sleeps until the socket or `wake` is ready, or until the deadline.
     pub fn wait(&self, wake: &OwnedFd, deadline: Time) {
         let (socket, flags, deadline) = match &self.socket {
-            Socket::Udp(socket) => (socket.as_fd(), PollFlags::IN, deadline),
+            Socket::Udp { socket, .. } => (socket.as_fd(), PollFlags::IN, deadline),
             Socket::Tcp(Connection { stream, unwritten, .. }) if unwritten.is_empty() => {
                 (stream.as_fd(), PollFlags::IN, deadline)
             }

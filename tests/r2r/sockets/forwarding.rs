@@ -148,3 +148,22 @@ fn a_failed_login_names_its_cause() {
         Options { node: silent.local_addr().unwrap(), connect_timeout: millis(50), ..options };
     assert!(Client::connect(options).err().unwrap().to_string().contains("--r2r"));
 }
+
+#[test]
+fn a_unit_that_hears_nothing_tries_from_a_new_port() {
+    let (node, router) = (Node::start(&[]), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let options = Options { node: router.local_addr().unwrap(), ..node.enroll(1, false) };
+    let joining = std::thread::spawn(|| Client::connect(options).map(|unit| unit.is_logged_in()));
+    router.set_read_timeout(Some(millis(10))).unwrap();
+    let (mut buffer, mut stuck, mut unit) = ([0; 2048], None, None);
+    while !joining.is_finished() {
+        let Ok((length, from)) = router.recv_from(&mut buffer) else { continue };
+        if from == node.address {
+            router.send_to(&buffer[..length], unit.unwrap()).unwrap();
+        } else if *stuck.get_or_insert(from) != from {
+            unit = Some(from);
+            router.send_to(&buffer[..length], node.address).unwrap();
+        }
+    }
+    assert!(joining.join().unwrap().unwrap());
+}
