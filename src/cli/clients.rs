@@ -15,12 +15,14 @@ pub struct Args {
     listing: Listing,
 }
 
-const HEADINGS: [&str; 13] = [
+const HEADINGS: [&str; 15] = [
     "NAME",
     "ROLE",
     "STATE",
     "VERSION",
     "ADDRESS",
+    "ROUTE",
+    ">MTU",
     ">FOR",
     ">ROUND TRIP",
     ">CLOCK OFFSET",
@@ -44,7 +46,7 @@ pub fn run(globals: &Globals, Args { query, listing }: Args) -> anyhow::Result<(
     })
 }
 
-fn cells(row: &Row) -> [String; 13] {
+fn cells(row: &Row) -> [String; 15] {
     let cell = |show: fn(&Link) -> Option<String>| or_dash(row.link.as_ref().and_then(show));
     [
         row.name.to_string(),
@@ -52,6 +54,8 @@ fn cells(row: &Row) -> [String; 13] {
         row.state.name().to_uppercase(),
         cell(|link| Some(link.version.to_string())),
         cell(|link| Some(link.address.to_string())),
+        cell(|link| Some(link.route.to_string())),
+        cell(|link| Some(link.mtu?.to_string())),
         cell(|link| Some(table::time(link.connected_seconds))),
         cell(|link| Some(table::time(link.round_trip_ms? / 1e3))),
         cell(|link| Some(table::time(link.clock_offset_ms? / 1e3))),

@@ -14,7 +14,7 @@ pub struct HubWait {
     /// How long to wait for a hub to answer
     #[arg(long, env = "FLOWHUB_WAIT", value_name = "D", default_value = "4s")]
     #[arg(value_parser = crate::units::parse_duration)]
-    wait: Duration,
+    pub wait: Duration,
 }
 
 /// A hub that is only just starting has yet to write the local credential, or its address into it.

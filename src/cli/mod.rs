@@ -83,7 +83,7 @@ enum Command {
     /// Fill an empty state directory from a backup
     Restore(backup::RestoreArgs),
     /// Check that a hub answers and accepts the credential
-    Ping(connect::HubWait),
+    Ping(ping::Args),
     /// Publish messages on a flow
     Pub(publish::Args),
     /// Print the messages of the flows that match a pattern
@@ -127,7 +127,7 @@ pub fn main() -> ExitCode {
         Command::Retire(args) => retire::run(&globals, args),
         Command::Backup(args) => backup::back_up(&globals, args),
         Command::Restore(args) => backup::restore(&globals, args),
-        Command::Ping(hub_wait) => ping::run(&globals, &hub_wait),
+        Command::Ping(args) => ping::run(&globals, args),
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),
         Command::Record(args) => record::run(&globals, args),

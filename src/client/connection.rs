@@ -20,7 +20,7 @@ use super::types::{Event, PublishOptions, SubscribeOptions};
 use crate::flow::FlowState;
 use crate::identity::Credential;
 use crate::ledger::Ledger;
-use crate::session::LinkReport;
+use crate::session::{LinkReport, MtuReading};
 use crate::time::Time;
 use crate::wire::control::RefusalCode;
 
@@ -85,6 +85,10 @@ impl Client {
     /// The connection's state, round trip and clock offset. `None` between connections.
     pub fn link(&self) -> Option<LinkReport> {
         self.0.with(|core, _| core.link())
+    }
+
+    pub(super) fn measure_mtu(&self) -> Option<MtuReading> {
+        self.0.with(Core::measure_mtu)
     }
 
     /// What has become of this client's messages.

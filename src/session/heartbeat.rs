@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::liveness::{ConnectionState, Liveness, PROBE_INTERVAL, millis};
+use super::roaming::Challenged;
 use crate::time::Time;
 use crate::wire::hello::Timers;
 
@@ -29,6 +30,9 @@ pub struct HeartbeatTimer {
     /// The first heartbeat that no reply has followed.
     unanswered_since: Option<Time>,
     pub round_trip: Duration,
+    pub challenged: Challenged,
+    /// Whether the client could move, and so must notice a silence in good time.
+    pub has_spare_path: bool,
     /// From when a heartbeat may leave with other frames.
     may_ride: Time,
     /// Whether every second heartbeat may be left out, with time still left to probe.
@@ -49,6 +53,8 @@ impl HeartbeatTimer {
             due: Time::LONG_AGO,
             unanswered_since: None,
             round_trip,
+            challenged: Challenged::Never,
+            has_spare_path: false,
             may_ride: Time::LONG_AGO,
             may_skip: millis(timers.degraded_after_ms) >= interval * 3,
             last_miss: Time::LONG_AGO,
@@ -113,7 +119,7 @@ impl HeartbeatTimer {
         let is_quiet = datagrams_sent - sent <= 2 && datagrams_received - received == 1;
         let is_clean = now >= last_loss.max(self.last_miss) + LOSS_MEMORY
             && self.round_trip * 4 <= self.interval;
-        if self.may_skip && is_quiet && is_clean {
+        if self.may_skip && !self.has_spare_path && is_quiet && is_clean {
             self.due = now + self.interval * 2 + self.interval * 2 / WAIT_FOR_DATA_PARTS;
             // Riding on the very next message brings the two into step.
             self.may_ride =

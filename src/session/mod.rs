@@ -24,6 +24,7 @@ use std::time::Duration;
 pub use crate::flow::HubClock;
 pub use endpoint::{Endpoint, Notice};
 pub use liveness::ConnectionState;
+pub use mtu::MtuReading;
 pub use receive::{Arrival, Opened};
 
 use crate::flow::budget::Share;
@@ -144,6 +145,8 @@ pub struct LinkReport {
     pub path: Path,
     pub last_heard: Time,
     pub round_trip: Duration,
+    /// The largest IP packet that this end sends now. It grows only while there is data to fill it.
+    pub mtu: u32,
     /// Hub time minus client time.
     pub clock_offset_micros: i64,
     /// Of the datagrams sent under congestion control, which is all but urgent ones.
@@ -291,6 +294,7 @@ impl Session {
             path,
             last_heard: self.last_heard(),
             round_trip: self.round_trip(),
+            mtu: mtu::packet_bytes(self.flight.mtu.bytes(self.flight.congestion.rate()), &path),
             clock_offset_micros,
             sent_datagrams: self.flight.sent_datagrams,
             lost_datagrams: self.flight.lost_datagrams + self.flight.overdue_datagrams(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES};
+use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES, Path};
 use crate::time::Time;
 
 /// What common paths leave for a UDP payload: tunnels, then Ethernet, then jumbo frames.
@@ -39,6 +39,18 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// In bytes a second. On a slower link, a command would wait too long behind a jumbo frame.
 const JUMBO_RATE: f64 = 8e6;
 
+/// What probes have shown of a path, in bytes of IP packet. Only common sizes are tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MtuReading {
+    /// The largest that got through.
+    pub carried: u32,
+    /// The smallest that did not.
+    pub lost: Option<u32>,
+    /// Whether no size between them is left to try.
+    pub is_final: bool,
+}
+
 /// Sizes are indexes of [`SIZES`].
 pub struct Mtu {
     is_fixed: bool,
@@ -46,6 +58,7 @@ pub struct Mtu {
     /// The smallest that is known to fail.
     ceiling: u8,
     is_probing: bool,
+    is_measuring: bool,
     failed_probes: u8,
     /// How many datagrams have been lost since one as large arrived, and the smallest of them.
     losses: (u8, u16),
@@ -63,6 +76,7 @@ impl Mtu {
             size: BASE,
             ceiling: NO_CEILING,
             is_probing: false,
+            is_measuring: false,
             failed_probes: 0,
             losses: (0, u16::MAX),
             last_arrival: (0, 0),
@@ -105,6 +119,21 @@ impl Mtu {
         }
         self.is_probing = true;
         Some(SIZES[usize::from(self.size.min(BASE))].into())
+    }
+
+    /// The same for a measurement, which takes no size on trust and heeds no rate.
+    pub fn poll_measurement(&mut self, now: Time) -> Option<usize> {
+        if !self.is_fixed && !std::mem::replace(&mut self.is_measuring, true) {
+            self.size = 0;
+        }
+        self.poll_probe(now, JUMBO_RATE)
+    }
+
+    pub fn reading(&self, path: &Path) -> Option<MtuReading> {
+        let packet = |size: u8| Some(packet_bytes((*SIZES.get(usize::from(size))?).into(), path));
+        let (carried, lost) = (packet(self.size)?, packet(self.ceiling));
+        let is_final = self.size + 1 >= self.ceiling;
+        self.is_measuring.then_some(MtuReading { carried, lost, is_final })
     }
 
     pub fn handle_probe(&mut self, now: Time, bytes: u16, is_lost: bool) {
@@ -158,6 +187,11 @@ impl Mtu {
             self.size = (self.ceiling - 1).min(BASE);
         }
     }
+}
+
+/// A datagram's length with its IP and UDP headers.
+pub fn packet_bytes(datagram_bytes: usize, path: &Path) -> u32 {
+    datagram_bytes as u32 + if path.remote.ip().to_canonical().is_ipv4() { 28 } else { 48 }
 }
 
 /// The smallest size that holds so many bytes.

@@ -355,9 +355,8 @@ impl Session {
                 self.clock.handle_exchange(sent, Time::from_nanos(reply.hub_nanos.get()), now);
                 self.liveness.handle_confirmed(now, sent);
             }
-            (Kind::PathChallenge, Side::Client(timer)) => {
-                self.challenge_to_answer = Some(PathToken::read_from_bytes(frame.body).ok()?);
-                timer.restart();
+            (Kind::PathChallenge, Side::Client(_)) => {
+                self.handle_challenge(now, PathToken::read_from_bytes(frame.body).ok()?, endpoint);
             }
             (Kind::PathResponse, Side::Hub) => {
                 let token = PathToken::read_from_bytes(frame.body).ok()?;

@@ -23,21 +23,43 @@ impl Session {
         self.side.heartbeat().is_some_and(|timer| timer.is_silent(now, &self.liveness))
     }
 
+    pub fn set_has_spare_path(&mut self, has_spare_path: bool) {
+        if let Side::Client(timer) = &mut self.side {
+            timer.has_spare_path = has_spare_path;
+        }
+    }
+
     /// Has a client send on another route, where the hub has just answered within `round_trip`.
     pub fn move_to(
         &mut self,
         now: Time,
         route: Route,
         round_trip: Duration,
-        is_new_link: bool,
         endpoint: &mut Endpoint,
     ) {
         let Side::Client(timer) = &mut self.side else { unreachable!("a hub only follows") };
         timer.restart();
         timer.round_trip = round_trip;
+        timer.challenged = Challenged::Expected;
         (self.route, self.needs_flush) = (route, true);
-        if is_new_link {
-            self.start_afresh(now, round_trip, endpoint);
+        self.start_afresh(now, round_trip, endpoint);
+    }
+
+    /// A challenge that follows no move shows that the client's address has changed, or that its
+    /// link was down. Either way the kernel may now be using another link.
+    #[cold]
+    pub(super) fn handle_challenge(
+        &mut self,
+        now: Time,
+        token: PathToken,
+        endpoint: &mut Endpoint,
+    ) {
+        let Side::Client(timer) = &mut self.side else { unreachable!("only a hub challenges") };
+        timer.restart();
+        self.challenge_to_answer = Some(token);
+        let before = std::mem::replace(&mut timer.challenged, Challenged::With(token));
+        if before != Challenged::Expected && before != timer.challenged {
+            self.start_afresh(now, self.round_trip(), endpoint);
         }
     }
 
@@ -84,6 +106,15 @@ impl Session {
             self.paced.set_size(self.flight.mtu.bytes(self.flight.congestion.rate()));
         }
     }
+}
+
+/// The last challenge that a client has had.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Challenged {
+    Never,
+    /// It has moved, so one is on its way.
+    Expected,
+    With(PathToken),
 }
 
 pub struct Challenge {

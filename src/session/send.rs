@@ -5,7 +5,9 @@ use zerocopy::IntoBytes;
 use super::flight::{SentFrame, Tail};
 use super::heartbeat::{Activity, HeartbeatTimer};
 use super::scheduler::Lane;
-use super::{ConnectionState, Endpoint, SWEEP_INTERVAL, Session, Side, faces_hub, receive};
+use super::{
+    ConnectionState, Endpoint, MtuReading, SWEEP_INTERVAL, Session, Side, faces_hub, receive,
+};
 use crate::cache::prefetch_value;
 use crate::flow::{Cursor, FlowKind, FlowState, Link, Logs, Run, SentSpan, Writer};
 use crate::ledger::Ledger;
@@ -166,19 +168,27 @@ impl Session {
         self.urgent.finish(outbox, &self.route, true, |_, datagram, _| {
             self.sealer.seal(self.id, ask, datagram);
         });
-        self.paced.finish(outbox, &self.route, false, |index, datagram, is_last| {
-            let tail = if is_last { tail } else { Tail::Plain };
-            self.flight.record_sent(now, index, datagram.len(), tail, |ack_wanted| {
-                let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
-                self.sealer.seal(self.id, ask, datagram)
-            });
-        });
+        self.seal_paced(now, tail, outbox);
         self.send_challenge(now, outbox);
         // Nothing shows the loss of an urgent datagram, so none is larger than almost any path carries.
         let size = self.flight.mtu.bytes(rate);
         self.paced.set_size(size);
         self.urgent.set_size(size.min(BASE_DATAGRAM_BYTES));
         self.needs_flush = false;
+    }
+
+    /// Sends the next probe of a search for the path's MTU, and gives what is known so far.
+    pub fn measure_mtu(&mut self, now: Time, endpoint: &mut Endpoint) -> Option<MtuReading> {
+        let path = self.report()?.path;
+        if self.is_connected()
+            && !path.is_stream()
+            && self.paced.is_empty()
+            && let Some(bytes) = self.flight.mtu.poll_measurement(now)
+        {
+            self.paced.start_padded(&mut endpoint.outbox, bytes);
+            self.seal_paced(now, Tail::MtuProbe, &mut endpoint.outbox);
+        }
+        self.flight.mtu.reading(&path)
     }
 
     /// When to call [`flush`](Session::flush) next, if nothing else happens.
@@ -203,6 +213,17 @@ impl Session {
     #[inline]
     fn may_be_lossy(&self, now: Time) -> bool {
         self.flight.may_be_lossy(now) && !self.route.is_stream()
+    }
+
+    #[inline(always)]
+    fn seal_paced(&mut self, now: Time, tail: Tail, outbox: &mut Outbox) {
+        self.paced.finish(outbox, &self.route, false, |index, datagram, is_last| {
+            let tail = if is_last { tail } else { Tail::Plain };
+            self.flight.record_sent(now, index, datagram.len(), tail, |ack_wanted| {
+                let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
+                self.sealer.seal(self.id, ask, datagram)
+            });
+        });
     }
 
     fn next_release(&self) -> Time {

@@ -28,6 +28,7 @@ fn clients_are_described_and_filtered() {
     });
     assert_eq!((&row["state"], &row["role"]), (&json!("CONNECTED"), &json!("robot")));
     assert_eq!((&row["publications"], &row["subscriptions"]), (&json!(1), &json!(1)));
+    assert_eq!((&row["route"], &row["mtu"]), (&json!("udp"), &json!(1260)));
     assert!(row["version"].as_str().unwrap().contains(env!("CARGO_PKG_VERSION")));
     assert!(row["address"].as_str().unwrap().starts_with("127.0.0.1:"));
     assert!(row["clock_offset_ms"].as_f64().unwrap().abs() < 5000.0, "they share a clock");

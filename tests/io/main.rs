@@ -3,6 +3,7 @@
 #![cfg(feature = "hub")]
 
 mod commands;
+mod networks;
 mod sending;
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};

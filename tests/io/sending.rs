@@ -1,33 +1,12 @@
 //! The hub's and the client's sockets on narrow, broken and slow links.
 
-use std::process::Command;
-
 use flowhub::client::socket::Socket;
 use flowhub::identity::SecretKey;
 use flowhub::net::TooLarge;
 use flowhub::{Client, Credential, Role};
+use flowhub_test_support::namespace::{enter_namespace, shell};
 
 use super::*;
-
-const INSIDE: &str = "FLOWHUB_TEST_IN_NAMESPACE";
-
-fn shell(script: &str) {
-    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
-}
-
-/// Runs the calling test again in a network namespace of its own, where this gives true.
-fn enter_namespace(setup: &str) -> bool {
-    if std::env::var_os(INSIDE).is_some() {
-        shell(&format!("ip link set lo up; {setup}"));
-        return true;
-    }
-    let mut test = Command::new("unshare");
-    test.arg("--net").arg(std::env::current_exe().unwrap()).env(INSIDE, "1");
-    test.args(["--ignored", "--exact", std::thread::current().name().unwrap()]);
-    let output = test.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
-    false
-}
 
 fn lengths_received(peer: &UdpSocket, count: usize) -> Vec<usize> {
     (0..count).map(|_| peer.recv(&mut [0; 9000]).unwrap()).collect()

@@ -218,6 +218,18 @@ fn an_idle_client_spends_little_on_a_dead_address_and_still_returns_to_it() {
 }
 
 #[test]
+fn an_idle_client_moves_as_soon_as_a_busy_one() {
+    for seed in 0..10 {
+        let mut world = World::new(seed);
+        let robot = add_robot(&mut world, &[on(CABLE), on(WIFI)]);
+        world.run(ms(5000 + 110 * seed));
+        world.black_out(robot, ms(5000));
+        let wifi = Some(hub_address_on(0, WIFI));
+        world.run_until(ms(900), "the move", |world| address(world, robot) == wifi);
+    }
+}
+
+#[test]
 fn a_stuck_port_is_replaced_under_the_same_connection() {
     for seed in 0..10 {
         let mut site = Site::new(seed, &[on(CABLE)]);
@@ -264,6 +276,40 @@ fn the_rate_and_the_size_of_the_old_path_are_forgotten_at_both_ends() {
         let commands = &site.world.reader(site.commands).messages;
         let since_move = commands.iter().filter(|(taken, _)| *taken > moved);
         assert!(since_move.count() > 180, "upload {is_upload}");
+    }
+}
+
+#[test]
+fn a_client_whose_own_address_changes_starts_afresh_too() {
+    let mut site = Site::new(4, &[on(CABLE)]);
+    let writer = site.world.write(site.robot, "/amr/map", Qos::reliable(), (10.0, 20_000));
+    let console = site.world.reader(site.log_reader).node;
+    site.world.read(console, "/amr/map");
+    site.world.run(ms(1000));
+    site.world.stop_writing(writer);
+    site.world.run(ms(200));
+    let mtu = |site: &Site| site.world.core(site.robot).link().unwrap().mtu;
+    assert_eq!(mtu(&site), 1500);
+    site.world.readdress(site.robot);
+    site.world.run(ms(100));
+    assert_eq!(mtu(&site), 1260);
+}
+
+#[test]
+fn a_measurement_finds_the_mtu_of_a_path_that_drops_in_silence() {
+    for (packet_bytes, carried, lost) in [
+        (576, 576, Some(1000)),
+        (1220, 1200, Some(1260)),
+        (1420, 1400, Some(1480)),
+        (9000, 9000, None),
+    ] {
+        let mut world = World::new(packet_bytes as u64);
+        let robot = world.join("amr", Role::Robot);
+        world.set_faults(robot, |it| (it.datagram_bytes, it.delay) = (packet_bytes - 28, ms(20)));
+        let measure = |world: &mut World| world.act(robot, |core, now| core.measure_mtu(now));
+        world
+            .run_until(ms(4000), "a reading", |world| measure(world).is_some_and(|it| it.is_final));
+        assert_eq!(measure(&mut world).map(|it| (it.carried, it.lost)), Some((carried, lost)));
     }
 }
 

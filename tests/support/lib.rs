@@ -2,6 +2,7 @@
 
 pub mod certificate;
 pub mod forwarding;
+pub mod namespace;
 pub mod no_uring;
 pub mod process;
 pub mod r2r;

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 /// How long anything may take on a loaded machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 
 /// Polls until `probe` gives a value.
 #[track_caller]
@@ -44,6 +45,25 @@ pub fn isolated(program: impl AsRef<Path>, state_dir: &Path) -> Command {
     command.env("FLOWHUB_STATE_DIR", state_dir).env("FLOWHUB_HTTP", "off");
     command.env("FLOWHUB_WAIT", format!("{}s", PATIENCE.as_secs() / 2));
     command
+}
+
+pub fn without_proxy(command: &mut Command) -> &mut Command {
+    PROXY_VARIABLES.into_iter().fold(command, Command::env_remove)
+}
+
+/// Runs the calling test again behind `wrapper`, and without the user's proxy. True in that run.
+pub fn is_rerun_by(wrapper: &[&str]) -> bool {
+    const INSIDE: &str = "FLOWHUB_TEST_IS_RERUN";
+    if std::env::var_os(INSIDE).is_some() {
+        return true;
+    }
+    let mut test = Command::new("env");
+    without_proxy(&mut test).env(INSIDE, "1").args(wrapper).arg(std::env::current_exe().unwrap());
+    test.args(["--include-ignored", "--nocapture", "--exact"]);
+    let output = test.arg(std::thread::current().name().unwrap()).output().unwrap();
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success());
+    false
 }
 
 /// The `flowhub` that was built with the running test. An older cargo names it only to the

@@ -10,10 +10,11 @@ use std::process::Command;
 
 use flowhub::engine::websocket::Counters;
 use flowhub::{Client, Credential, Role};
-use flowhub_test_support::process::{self, HubProcess, Outcome, Process};
+use flowhub_test_support::process::{
+    self, HubProcess, Outcome, Process, is_rerun_by, without_proxy,
+};
 
 const ON_ANY_PORT: [&str; 2] = ["--websocket", "127.0.0.1:0"];
-const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 
 /// What follows `before` in the hub's log, up to the next space.
 fn logged(hub: &HubProcess, before: &str) -> String {
@@ -34,28 +35,9 @@ fn client_at(hub: &HubProcess, name: &str, role: Role, addresses: &[&str]) -> Cl
     process::connect(&Credential { hubs, ..hub.state().enroll(name, role).unwrap() })
 }
 
-fn without_proxy(command: &mut Command) -> &mut Command {
-    PROXY_VARIABLES.into_iter().fold(command, Command::env_remove)
-}
-
 /// Runs a subcommand as the local operator, with no proxy but what `variables` give.
 fn run_with(hub: &HubProcess, variables: &[(&str, &str)], args: &[&str]) -> Outcome {
     let mut command = process::flowhub(hub.directory.path(), args);
     without_proxy(&mut command).envs(variables.iter().copied());
     Process::start(command).finish()
-}
-
-/// Runs the calling test again behind `wrapper`, and without the user's proxy. True in that run.
-fn is_rerun_by(wrapper: &[&str]) -> bool {
-    const INSIDE: &str = "FLOWHUB_TEST_IS_RERUN";
-    if std::env::var_os(INSIDE).is_some() {
-        return true;
-    }
-    let mut test = Command::new("env");
-    without_proxy(&mut test).env(INSIDE, "1").args(wrapper).arg(std::env::current_exe().unwrap());
-    test.args(["--include-ignored", "--nocapture", "--exact"]);
-    let output = test.arg(std::thread::current().name().unwrap()).output().unwrap();
-    eprint!("{}", String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success());
-    false
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use flowhub::{Carrier, Drive, Event, Qos};
 use flowhub_test_support::certificate::Certificate;
+use flowhub_test_support::namespace::shell;
 use flowhub_test_support::process::{PATIENCE, eventually};
 
 use super::*;
@@ -16,10 +17,6 @@ const UDP: &str = "127.0.0.2:6470";
 const WEBSOCKET: &str = "ws://127.0.0.2:8080";
 const BLOCK_UDP: &str = "nft add rule inet site in ip daddr 127.0.0.2 udp dport 6470 drop
     nft add rule inet site in ip saddr 127.0.0.2 udp sport 6470 drop";
-
-fn shell(script: &str) {
-    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
-}
 
 /// The hub, in the run that is inside the namespace.
 fn enter(flags: &[&str]) -> Option<HubProcess> {

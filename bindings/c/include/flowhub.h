@@ -281,6 +281,23 @@ typedef struct {
   flowhub_flow flow;
 } flowhub_message;
 
+// What one of the hub's addresses gave. The numbers are 0 where nothing was measured.
+typedef struct {
+  // As the list has it. A name gives a diagnosis for each of its addresses.
+  const char *hub;
+  // NULL for a URL, and for a name that did not resolve.
+  const char *address;
+  // NULL if the hub accepted the credential.
+  const char *problem;
+  // Several lines for people to read.
+  const char *text;
+  uint64_t round_trip_us;
+  // What the default command TTL leaves for the commander's own round trip to the hub.
+  uint64_t command_ttl_left_us;
+  // The largest IP packet that reached the hub.
+  uint32_t mtu;
+} flowhub_diagnosis;
+
 // A call that had not expired when it was taken. Its pointers last until it is freed.
 typedef struct {
   const char *operation;
@@ -441,6 +458,14 @@ void flowhub_commands_close(const flowhub_commands *commands);
 
 // Closes it too.
 void flowhub_commands_free(flowhub_commands *commands);
+
+// Tries each of the hub's addresses by itself, as `flowhub ping --verbose` does. Then it calls
+// `report` for each, on this thread, with a diagnosis that lasts until `report` returns.
+// Each lookup and each connection may take `timeout_ms`. `options` may be NULL.
+flowhub_status flowhub_diagnose(const flowhub_options *options,
+                                int32_t timeout_ms,
+                                void (*report)(const flowhub_diagnosis *diagnosis, void *context),
+                                void *context);
 
 void flowhub_message_free(flowhub_message *message);
 

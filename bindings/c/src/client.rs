@@ -78,7 +78,7 @@ pub fn client_of(client: Option<&flowhub_client>) -> Outcome<&Client> {
 }
 
 /// Threads inherit the mask of the one that starts them, and ours must take no program's signals.
-fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
     struct Restore(MaybeUninit<libc::sigset_t>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -108,16 +108,22 @@ unsafe fn start(options: Option<&flowhub_options>) -> Outcome<flowhub_client> {
         unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
     });
 
+    // SAFETY: the caller's promise.
+    let credential = unsafe { credential_of(options) }?;
+    let client = with_signals_blocked(|| Client::start(&credential))?;
+    Ok(flowhub_client { name: c_string(&client.name()), inner: Pollable::new(client) })
+}
+
+/// # Safety
+/// Each option is null or a C string.
+pub unsafe fn credential_of(options: Option<&flowhub_options>) -> Outcome<flowhub::Credential> {
     let flowhub_options { credential, hub, name } = options.copied().unwrap_or_default();
     // SAFETY: each is null or a C string.
     let (path, hub, name) = unsafe {
         let path = (!credential.is_null()).then(|| CStr::from_ptr(credential).to_bytes());
         (path, optional_text(hub, "the hub")?, optional_text(name, "the name")?)
     };
-    let credential =
-        find_credential::<Failure>(path.map(OsStr::from_bytes).map(Path::new), hub, name)?;
-    let client = with_signals_blocked(|| Client::start(&credential))?;
-    Ok(flowhub_client { name: c_string(&client.name()), inner: Pollable::new(client) })
+    find_credential(path.map(OsStr::from_bytes).map(Path::new), hub, name)
 }
 
 /// The library's version, such as "0.1.0". The string is static.

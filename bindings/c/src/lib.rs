@@ -12,6 +12,7 @@ mod body;
 mod boundary;
 mod client;
 mod commands;
+mod diagnosis;
 mod message;
 mod operations;
 mod publisher;

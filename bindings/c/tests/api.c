@@ -438,7 +438,22 @@ static void many_messages_go_in_one_call(flowhub_client *client) {
     flowhub_publisher_free(publisher);
 }
 
+static void count_accepted(const flowhub_diagnosis *diagnosis, void *context) {
+    CHECK(!diagnosis->problem && strstr(diagnosis->text, diagnosis->hub));
+    CHECK(diagnosis->mtu >= 1500 && diagnosis->round_trip_us > 0);
+    SAME(diagnosis->address, diagnosis->hub);
+    ++*(int *)context;
+}
+
+static void each_address_is_diagnosed(void) {
+    int accepted = 0;
+    OK(flowhub_diagnose(NULL, PATIENCE_MS, count_accepted, &accepted));
+    CHECK(accepted == 1);
+    FAILS(flowhub_diagnose(NULL, 0, NULL, NULL), FLOWHUB_INVALID, "NULL");
+}
+
 int main(void) {
+    each_address_is_diagnosed();
     a_message_describes_its_flow_and_outlives_its_client();
     closing_ends_the_waits_of_other_threads();
     flowhub_client *client = connect_client();

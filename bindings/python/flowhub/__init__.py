@@ -6,7 +6,16 @@ with flowhub.connect() as client:
 """
 
 from . import _native, aio
-from ._blocking import Client, CommandReceiver, Publisher, Service, Subscriber, connect, start
+from ._blocking import (
+    Client,
+    CommandReceiver,
+    Publisher,
+    Service,
+    Subscriber,
+    connect,
+    diagnose,
+    start,
+)
 from ._common import Request
 from ._errors import (
     ClosedError,
@@ -24,6 +33,7 @@ from ._errors import (
 from ._native import Flow, Message
 from ._types import (
     DeadlineMissed,
+    Diagnosis,
     Event,
     FlowClosed,
     FlowEvent,
@@ -47,6 +57,7 @@ __all__ = [
     "CommandReceiver",
     "CredentialError",
     "DeadlineMissed",
+    "Diagnosis",
     "Error",
     "Event",
     "Flow",
@@ -77,5 +88,6 @@ __all__ = [
     "UnreachableError",
     "aio",
     "connect",
+    "diagnose",
     "start",
 ]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _common
+from . import _common, _native
 from ._common import Path, Payload, Request, SubscribeOptions
 from ._errors import ClosedError
 from ._native import Message
-from ._types import Codec, Event, FlowEvent, Minimum, Qos, Schema, Stop
+from ._types import Codec, Diagnosis, Event, FlowEvent, Minimum, Qos, Schema, Stop
 from ._waiting import Poll, finish, seconds, wait
 
 if TYPE_CHECKING:
@@ -45,6 +45,20 @@ def start(
     operator's. `hub` replaces its addresses, and `name` picks a name that its pattern allows.
     """
     return Client(credential, hub, name)
+
+
+def diagnose(
+    credential: Path | None = None,
+    *,
+    hub: str | None = None,
+    name: str | None = None,
+    timeout: float = 4.0,
+) -> list[Diagnosis]:
+    """Tries each of the hub's addresses by itself, as `flowhub ping --verbose` does.
+
+    Each lookup and each connection may take `timeout`. Ctrl-C takes effect once it has returned.
+    """
+    return _native.diagnose(credential, hub, name, seconds(timeout))
 
 
 def _until_closed(owner: object, poll: Poll[T]) -> Iterator[T]:

@@ -20,6 +20,7 @@ __all__ = [
     "Subscriber",
     "Waker",
     "class_defaults",
+    "diagnose",
     "note_fork",
 ]
 
@@ -28,6 +29,9 @@ _T = TypeVar("_T")
 VERSION: str
 
 def class_defaults(flow_class: _types.FlowClass) -> _types.Qos: ...
+def diagnose(
+    credential: Path | None, hub: str | None, name: str | None, timeout: float
+) -> list[_types.Diagnosis]: ...
 def note_fork() -> None: ...
 
 @final

@@ -164,6 +164,26 @@ class Link:
 
 
 @dataclass(frozen=True, slots=True)
+class Diagnosis:
+    """What one of the hub's addresses gave. It prints as `flowhub ping --verbose` shows it.
+
+    `problem` is None if the hub accepted the credential. `command_ttl_left` is what the default
+    command TTL leaves for the commander's own round trip, or None if it does not fit this path.
+    """
+
+    hub: str
+    address: str | None
+    problem: str | None
+    round_trip: float | None
+    command_ttl_left: float | None
+    mtu: int | None
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
 class Ledger:
     """What has become of a client's messages. `drops` has each reason that has occurred."""
 

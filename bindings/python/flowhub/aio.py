@@ -7,11 +7,11 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import _common
+from . import _blocking, _common
 from ._common import Native, Path, Payload, Request, SubscribeOptions
 from ._errors import ClosedError
 from ._native import Message
-from ._types import Codec, Event, FlowEvent, Minimum, Qos, Schema, Stop
+from ._types import Codec, Diagnosis, Event, FlowEvent, Minimum, Qos, Schema, Stop
 from ._waiting import Gate, Poll, seconds
 
 if TYPE_CHECKING:
@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 
     from . import _native
 
-__all__ = ["Client", "CommandReceiver", "Publisher", "Service", "Subscriber", "connect", "start"]
+__all__ = [
+    "Client",
+    "CommandReceiver",
+    "Publisher",
+    "Service",
+    "Subscriber",
+    "connect",
+    "diagnose",
+    "start",
+]
 
 T = TypeVar("T")
 
@@ -40,6 +49,19 @@ def start(
 ) -> Client:
     """As `flowhub.start`: it does not wait for a hub. It needs a running event loop."""
     return Client(credential, hub, name)
+
+
+async def diagnose(
+    credential: Path | None = None,
+    *,
+    hub: str | None = None,
+    name: str | None = None,
+    timeout: float = 4.0,
+) -> list[Diagnosis]:
+    """As `flowhub.diagnose`, on a thread of the event loop's executor."""
+    return await asyncio.to_thread(
+        _blocking.diagnose, credential, hub=hub, name=name, timeout=timeout
+    )
 
 
 class _Connecting:

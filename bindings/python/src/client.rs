@@ -13,6 +13,28 @@ use crate::operations::{GivenBody, Service, read_body};
 use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record};
 use crate::waiting::{Pending, Waker};
 
+/// It blocks, with the GIL released.
+#[pyfunction]
+pub fn diagnose(
+    py: Python,
+    credential: Option<PathBuf>,
+    hub: Option<&str>,
+    name: Option<&str>,
+    timeout: Seconds,
+) -> Outcome<Vec<Py<PyAny>>> {
+    let credential = find_credential::<Failure>(credential.as_deref(), hub, name)?;
+    let convert = |found: &flowhub::Diagnosis| {
+        let (path, address) = (found.outcome.as_ref().ok(), found.address.map(|it| it.to_string()));
+        let round_trip = path.map(|path| path.round_trip.as_secs_f64());
+        let ttl_left = path.and_then(|path| path.command_ttl_left()).map(|it| it.as_secs_f64());
+        let (mtu, problem) = (path.and_then(|path| path.mtu), found.outcome.as_ref().err());
+        let mtu = mtu.map(|mtu| mtu.carried);
+        let fields = (&found.hub, address, problem, round_trip, ttl_left, mtu, found.to_string());
+        Ok(record(py, "Diagnosis", fields)?)
+    };
+    py.detach(|| flowhub::diagnose(&credential, timeout.0)).iter().map(convert).collect()
+}
+
 #[pyclass(frozen, module = "flowhub._native")]
 pub struct Client(ProcessBound<flowhub::Client>);
 

@@ -15,7 +15,7 @@ mod waiting;
 mod _native {
     #[pymodule_export]
     use crate::{
-        client::Client,
+        client::{Client, diagnose},
         flows::{CommandReceiver, Publisher, Subscriber},
         operations::{Request, Service},
         values::{Flow, Message, class_defaults},

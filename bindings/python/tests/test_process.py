@@ -1,5 +1,6 @@
 """The client's life within a process: credentials, signals, exits, forks and lost hubs."""
 
+import asyncio
 import signal
 from pathlib import Path
 
@@ -113,6 +114,18 @@ def test_a_held_robot_is_told_why_it_stops(hub):
         commands = client.commands("cmd_vel")
         hub.run("hold", "parked")
         assert next(drive for drive in commands if drive != Stop("deadline")) == Stop("held")
+
+
+def test_each_address_is_diagnosed(hub):
+    hubs = f"fe80::1%absent0,{hub.address}"
+    missing, good = flowhub.diagnose(hub.credential, hub=hubs, timeout=PATIENCE)
+    assert (missing.address, missing.round_trip) == (None, None)
+    assert "no interface absent0" in missing.problem
+    assert (good.address, good.problem) == (hub.address, None)
+    assert good.mtu >= 1500
+    assert "round trip" in str(good)
+    (again,) = asyncio.run(flowhub.aio.diagnose(hub.credential, timeout=PATIENCE))
+    assert again.address == hub.address
 
 
 def test_a_client_outlives_its_hub(own_hub):

@@ -15,7 +15,7 @@ use crate::client::types::{Drive, Event, MessageView, PublishOptions, Received, 
 use crate::flow::name::Pattern;
 use crate::flow::{Payload, Run};
 use crate::ledger::Ledger;
-use crate::session::LinkReport;
+use crate::session::{LinkReport, MtuReading};
 use crate::time::Time;
 use crate::wire::body::RawBody;
 use crate::wire::control::Refusal;
@@ -39,6 +39,11 @@ impl Core {
     /// `None` while there is no connection.
     pub fn link(&self) -> Option<LinkReport> {
         self.connection.session.as_ref()?.report()
+    }
+
+    /// Call it again and again on an idle connection, until the reading is final.
+    pub fn measure_mtu(&mut self, now: Time) -> Option<MtuReading> {
+        self.connection.session.as_mut()?.measure_mtu(now, &mut self.connection.endpoint)
     }
 
     #[inline]

@@ -94,14 +94,15 @@ impl Dialer {
         &mut self,
         now: Time,
         search: Search,
-        session: Option<&Session>,
+        session: Option<&mut Session>,
         outbox: &mut Outbox,
     ) -> Result<()> {
         if search != self.paths.search() {
             self.paths.begin(now, search);
         }
         self.attempts.retain(|it| now < it.sent + ANSWER_TIME && search != Search::Nothing);
-        self.hello.previous = session.map(Session::id);
+        self.hello.previous = session.as_deref().map(Session::id);
+        session.into_iter().for_each(|session| session.set_has_spare_path(self.paths.has_spare()));
         self.hello.probe = search != Search::AnyHub;
         while let Some(path) = self.paths.poll_hello(now) {
             let number = self.random.u32(..);

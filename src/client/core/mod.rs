@@ -154,7 +154,7 @@ impl Core {
         if search != self.dialer.paths.search() || now >= self.dialer.paths.deadline() {
             let Connection { session, endpoint, .. } = &mut self.connection;
             if let Err(error) =
-                self.dialer.dial(now, search, session.as_deref(), &mut endpoint.outbox)
+                self.dialer.dial(now, search, session.as_deref_mut(), &mut endpoint.outbox)
             {
                 self.fail(now, error);
             }
@@ -345,7 +345,7 @@ impl Core {
             Some(Reply::Move(Move { route, is_new_link }, round_trip)) => {
                 let Connection { session, endpoint, .. } = &mut self.connection;
                 let session = session.as_mut().expect("only a connection can move");
-                session.move_to(now, route, round_trip, is_new_link, endpoint);
+                session.move_to(now, route, round_trip, endpoint);
                 if let Some(link) =
                     session.report().filter(|_| is_new_link && session.is_connected())
                 {

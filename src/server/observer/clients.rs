@@ -11,6 +11,7 @@ use super::{Observer, mentions, rounded};
 use crate::engine::mailboxes::ShardInput;
 use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading, Input};
 use crate::identity::{Role, name_matches};
+use crate::net::Carrier;
 use crate::registry::Registry;
 use crate::session::ConnectionState;
 use crate::time::Time;
@@ -50,6 +51,10 @@ pub struct Link {
     pub key: Option<ConnectionKey>,
     pub version: Arc<str>,
     pub address: SocketAddr,
+    #[serde(default)]
+    pub route: Carrier,
+    /// The largest IP packet that the hub sends it now. `None` on a WebSocket.
+    pub mtu: Option<u32>,
     pub shard: usize,
     pub connected_seconds: f64,
     pub silent_ms: f64,
@@ -220,6 +225,8 @@ fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading) -> Row {
         key: Some(entry.key),
         version: entry.software.clone(),
         address: report.path.remote,
+        route: report.path.carrier,
+        mtu: (!report.path.is_stream()).then_some(report.mtu),
         shard: entry.key.id.shard(),
         connected_seconds: rounded(now.since(entry.connected_at).as_secs_f64()),
         silent_ms: now.since(report.last_heard).as_micros() as f64 / 1e3,

@@ -88,12 +88,9 @@ impl Paths {
         hubs.sort_by_key(|hub| Url::is_meant(hub));
         (self.candidates, self.names) = (Vec::with_capacity(hubs.len()), Vec::new());
         for (rank, hub) in hubs.iter().enumerate().filter(|(at, hub)| !hubs[..*at].contains(hub)) {
-            match hub.parse() {
-                Ok(address) => self.candidates.push(Candidate::new(rank, Target::Udp(address))),
-                Err(_) if Url::is_meant(hub) => {
-                    self.candidates.push(Candidate::new(rank, Target::Tunnel(hub[..].into())))
-                }
-                Err(_) => self.names.push(Name::new(rank, hub[..].into())),
+            match Target::parse(hub) {
+                Some(target) => self.candidates.push(Candidate::new(rank, target)),
+                None => self.names.push(Name::new(rank, hub[..].into())),
             }
         }
     }
@@ -112,6 +109,15 @@ impl Paths {
     #[inline]
     pub fn has_failed(&self) -> bool {
         self.current.as_ref().is_some_and(|current| current.has_failed)
+    }
+
+    /// Whether another entry of the list may lead to the connection's hub by UDP.
+    pub fn has_spare(&self) -> bool {
+        let is_spare = |it: &Candidate| !it.is_elsewhere && !it.target.is_tunnel();
+        let spares = self.candidates.iter().filter(|it| is_spare(it)).map(|it| it.rank);
+        let running = self.names.iter().filter(|it| it.outcome.is_none()).map(|it| it.rank);
+        let current = self.current.as_ref().map(|current| current.rank);
+        spares.chain(running).any(|rank| Some(rank) != current)
     }
 
     #[inline]

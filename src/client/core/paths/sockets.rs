@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::net::{Carrier, Path, Route, SocketId};
 use crate::time::Time;
+use crate::websocket::Url;
 
 /// An answer to a hello is taken for this long, since a busy hub or a bad link answers late.
 pub const ANSWER_TIME: Duration = Duration::from_secs(8);
@@ -22,6 +23,12 @@ pub enum Target {
 }
 
 impl Target {
+    /// `None` for an entry of a list of hubs that has to be looked up.
+    pub fn parse(hub: &str) -> Option<Target> {
+        let tunnel = || Url::is_meant(hub).then(|| Target::Tunnel(hub.into()));
+        hub.parse().ok().map(Target::Udp).or_else(tunnel)
+    }
+
     pub fn is_tunnel(&self) -> bool {
         matches!(self, Target::Tunnel(_))
     }
