@@ -1,7 +1,7 @@
 //! `flowhub pub`
 
 use std::ffi::OsString;
-use std::io::{BufRead, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -21,6 +21,8 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
 const LONGEST_CATCH_UP: Duration = Duration::from_millis(20);
 /// A message with a byte order mark and a line ending. A line that is cut off here is too long.
 const LONGEST_LINE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 5;
+const READ_BYTES: usize = 128 << 10;
+const LINES_AT_ONCE: usize = 1024;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("content").args(["message", "file"]))]
@@ -126,6 +128,10 @@ fn options(args: &Args) -> PublishOptions {
     PublishOptions { take: args.take, ..PublishOptions::new(qos).minimum((&args.minimum).into()) }
 }
 
+fn without_ending(line: &[u8]) -> &[u8] {
+    line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line)
+}
+
 struct Sender<'a> {
     client: &'a Client,
     publisher: Publisher,
@@ -148,14 +154,16 @@ impl Sender<'_> {
     }
 
     fn send_lines(&mut self) -> anyhow::Result<()> {
-        let (mut stdin, mut line) = (std::io::stdin().lock(), Vec::new());
-        for number in 1u64.. {
+        let mut stdin = BufReader::with_capacity(READ_BYTES, std::io::stdin().lock());
+        let (mut line, mut number) = (Vec::new(), 0);
+        loop {
+            number += self.send_buffered(&mut stdin) + 1;
             line.clear();
             let read = stdin.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line);
             if read.context("cannot read stdin")? == 0 {
                 break;
             }
-            let message = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line);
+            let message = without_ending(&line);
             let message = message
                 .strip_prefix("\u{feff}".as_bytes())
                 .filter(|_| number == 1)
@@ -167,6 +175,22 @@ impl Sender<'_> {
             self.send(message).with_context(|| format!("at line {number}"))?;
         }
         Ok(())
+    }
+
+    /// Publishes the whole lines that have been read, as far as that needs no wait, and says how many.
+    /// A line that fails is left for [`send`](Sender::send), which gives the reason.
+    fn send_buffered(&mut self, stdin: &mut BufReader<impl Read>) -> usize {
+        if self.interval.is_some() || self.outage.is_some() {
+            return 0;
+        }
+        let (buffer, mut start) = (stdin.buffer(), 0);
+        let ends = Vec::from_iter(memchr::memchr_iter(b'\n', buffer).take(LINES_AT_ONCE));
+        let line =
+            |&end: &usize| without_ending(&buffer[std::mem::replace(&mut start, end + 1)..=end]);
+        let count =
+            self.publisher.try_publish_many(&Vec::from_iter(ends.iter().map(line))).unwrap_or(0);
+        stdin.consume(ends[..count].last().map_or(0, |end| end + 1));
+        count
     }
 
     fn send(&mut self, message: &[u8]) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
 use super::gaps::Gaps;
 use super::{Globals, measure, parse_rate, terminal};
-use crate::{Error, Message, Minimum, Received, SubscribeOptions, Subscriber};
+use crate::{Batch, Error, MessageView, Minimum, Received, SubscribeOptions, Subscriber};
 
 /// A pattern over a whole fleet would bury the messages under this many more notes.
 const MOST_FLOW_NOTES: usize = 40;
@@ -91,15 +91,19 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
     let is_terminal = std::io::stdout().is_terminal();
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let (mut count, mut flow_notes) = (0, 0);
+    let mut batch = Batch::new(usize::MAX);
     while args.count != Some(count) {
-        let received = match subscriber.try_next()? {
+        batch.set_limit(
+            args.count.and_then(|all| (all - count).try_into().ok()).unwrap_or(usize::MAX),
+        );
+        let received = match subscriber.try_next_many(&mut batch)? {
             Some(received) => received,
-            None => out.flush().map(|()| subscriber.next())??,
+            None => out.flush().map(|()| subscriber.next_many(&mut batch))??,
         };
         let note = match received {
-            Received::Message(message) => {
-                write_message(&mut out, &message, args, is_terminal)?;
-                count += 1;
+            Received::Message(()) => {
+                batch.iter().try_for_each(|it| write_message(&mut out, &it, args, is_terminal))?;
+                count += batch.len() as u64;
                 continue;
             }
             Received::Gap(gap) => {
@@ -140,12 +144,13 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
 /// A pipe gets each payload unchanged on a line. A terminal gets text that cannot control it.
 fn write_message(
     out: &mut impl Write,
-    message: &Message,
+    message: &MessageView,
     args: &Args,
     is_terminal: bool,
 ) -> std::io::Result<()> {
-    let text = std::str::from_utf8(&message.payload).ok();
+    let text = || std::str::from_utf8(&message.payload).ok();
     if args.json {
+        let text = text();
         let record = Record {
             flow: &message.flow.name,
             publisher: &message.flow.publisher,
@@ -159,10 +164,10 @@ fn write_message(
     if args.pattern.contains('*') && !args.raw {
         write!(out, "{} ", terminal::safe(&message.flow.name))?;
     }
-    match text {
-        _ if !is_terminal => out.write_all(&message.payload)?,
-        Some(text) => out.write_all(terminal::safe(text).as_bytes())?,
-        None => write!(out, "{}", message.payload.escape_ascii())?,
+    match is_terminal.then(text) {
+        None => out.write_all(&message.payload)?,
+        Some(Some(text)) => out.write_all(terminal::safe(text).as_bytes())?,
+        Some(None) => write!(out, "{}", message.payload.escape_ascii())?,
     }
-    if args.raw { Ok(()) } else { writeln!(out) }
+    if args.raw { Ok(()) } else { out.write_all(b"\n") }
 }

@@ -4,14 +4,17 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::types::{FlowInfo, Gap, MessageView};
+use super::core::{Core, Handle};
+use super::error::Result;
+use super::types::{FlowInfo, Gap, MessageView, Received};
 use crate::flow::queue::MessageQueue;
 use crate::flow::{Payload, Run, RunHead};
+use crate::time::Time;
 
 /// The messages of one call of [`Subscriber::recv_many`](super::Subscriber::recv_many). Use the
 /// same one for each call, and small messages need no allocation.
 pub struct Batch {
-    pub(super) most: NonZeroU32,
+    most: NonZeroU32,
     runs: MessageQueue<Label>,
     count: usize,
     pub(super) gaps: Vec<Gap>,
@@ -36,8 +39,18 @@ pub struct RunView<'a> {
 impl Batch {
     /// Each call fills it with at most so many messages. A limit of 0 counts as 1.
     pub fn new(most: usize) -> Batch {
-        let most = NonZeroU32::new(most.try_into().unwrap_or(u32::MAX)).unwrap_or(NonZeroU32::MIN);
-        Batch { most, runs: MessageQueue::default(), count: 0, gaps: Vec::new() }
+        let mut batch = Batch {
+            most: NonZeroU32::MIN,
+            runs: MessageQueue::default(),
+            count: 0,
+            gaps: Vec::new(),
+        };
+        batch.set_limit(most);
+        batch
+    }
+
+    pub fn set_limit(&mut self, most: usize) {
+        self.most = NonZeroU32::new(most.try_into().unwrap_or(u32::MAX)).unwrap_or(NonZeroU32::MIN);
     }
 
     pub fn len(&self) -> usize {
@@ -61,15 +74,20 @@ impl Batch {
         })
     }
 
-    pub(super) fn clear(&mut self) {
+    /// Replaces its messages. It stays empty if an event comes first.
+    pub(super) fn fill(
+        &mut self,
+        core: &mut Core,
+        now: Time,
+        handle: Handle,
+    ) -> Result<Option<Received<()>>> {
         self.runs.drain(|_, _| {});
         self.gaps.clear();
         self.count = 0;
-    }
-
-    pub(super) fn push(&mut self, RunView { flow, sequence, age, run }: RunView) {
-        self.runs.push(Label { flow: flow.clone(), sequence, age, head: run.head }, &run.bytes);
-        self.count += run.head.count as usize;
+        core.take_runs(now, handle, self.most, |RunView { flow, sequence, age, run }| {
+            self.runs.push(Label { flow: flow.clone(), sequence, age, head: run.head }, &run.bytes);
+            self.count += run.head.count as usize;
+        })
     }
 }
 

@@ -91,6 +91,16 @@ impl Subscriber {
         self.client.with(|core, now| core.take(now, self.handle))
     }
 
+    /// As [`next`](Subscriber::next), where `Received::Message` says that `batch` has been filled.
+    pub fn next_many(&self, batch: &mut Batch) -> Result<Received<()>, Error> {
+        let take = |core: &mut Core, now| batch.fill(core, now, self.handle);
+        block_on(self.client.wait_for(self.handle, Time::NEVER, take))
+    }
+
+    pub fn try_next_many(&self, batch: &mut Batch) -> Result<Option<Received<()>>, Error> {
+        self.client.with(|core, now| batch.fill(core, now, self.handle))
+    }
+
     /// Unsubscribes, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
         self.client.close_handle(self.handle, Core::unsubscribe);
@@ -107,10 +117,7 @@ impl Subscriber {
         now: Time,
         batch: &mut Batch,
     ) -> Result<Option<()>, Error> {
-        batch.clear();
-        let most = batch.most;
-        let taken =
-            self.pass_events(|| core.take_runs(now, self.handle, most, |run| batch.push(run)))?;
+        let taken = self.pass_events(|| batch.fill(core, now, self.handle))?;
         Ok(taken.map(|((), gaps)| batch.gaps = gaps))
     }
 

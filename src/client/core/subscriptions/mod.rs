@@ -27,6 +27,9 @@ use crate::wire::signal::GapReason;
 use feeds::Feeds;
 use inbox::Entry;
 
+/// One call takes no more once it has this much, since what it has taken can no longer expire.
+const BATCH_BYTES: u64 = 256 << 10;
+
 #[derive(Default)]
 pub struct Subscriptions {
     all: BTreeMap<Handle, Subscription>,
@@ -64,7 +67,7 @@ impl Subscriptions {
         mut read: impl FnMut(RunView) -> M,
         connection: &mut Connection,
     ) -> Option<Received<M>> {
-        let (inbox, mut result) = (&mut self.all.get_mut(&handle)?.inbox, None);
+        let (inbox, mut result, mut bytes_taken) = (&mut self.all.get_mut(&handle)?.inbox, None, 0);
         while let Some((&Entry::Run { feed: index, sequence, head }, bytes)) = inbox.front() {
             // What has come stays here until the connection has recovered, or ended.
             if connection.is_paused() {
@@ -102,7 +105,8 @@ impl Subscriptions {
             self.feeds.consume(index, taken.cost.into());
             connection.endpoint.ledger.delivered += u64::from(taken.count);
             most -= taken.count;
-            if most == 0 {
+            bytes_taken += u64::from(taken.cost);
+            if most == 0 || bytes_taken >= BATCH_BYTES {
                 break;
             }
         }
