@@ -1,6 +1,7 @@
 //! One hop of a flow: its sending end, [`Outbound`], and its receiving end, [`Inbound`].
 
 pub mod budget;
+pub mod buffers;
 pub mod dedup;
 
 mod clock;

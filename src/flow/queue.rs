@@ -5,8 +5,8 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
-use super::cost;
 use super::spool::Spool;
+use super::{buffers, cost};
 use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES};
 
 /// A message's bytes: still in the buffer that they came in, or reassembled and shareable.
@@ -31,7 +31,7 @@ impl Payload<'_> {
 
     pub fn to_bytes(&self) -> Bytes {
         match self {
-            Payload::Borrowed(bytes) => Bytes::copy_from_slice(bytes),
+            Payload::Borrowed(bytes) => buffers::copy_of(bytes),
             Payload::Shared(bytes) => bytes.clone(),
         }
     }

@@ -8,7 +8,7 @@ use super::flight::{AckTimes, Outcome, Report, SentFrame};
 use super::streams::ReceiveStreams;
 use super::{AckRequest, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side};
 use crate::flow::budget::Memory;
-use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Piece, Table, Verdict};
+use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Piece, Table, Verdict, buffers};
 use crate::ledger::DropReason;
 use crate::net::{MAX_DATAGRAM_BYTES, Route};
 use crate::time::Time;
@@ -408,6 +408,7 @@ impl Session {
         self.reassembling = reassembling;
         let again = self.scheduler.sweep(now, endpoint) || !self.reassembling.is_empty();
         if !again {
+            buffers::trim();
             self.flight.trim();
             self.sealer.rest();
         }

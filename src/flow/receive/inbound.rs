@@ -15,7 +15,8 @@ use super::strays::{LONGEST_JUMP, Strays};
 use crate::flow::budget::Pool;
 use crate::flow::dedup::{DedupWindow, Seen};
 use crate::flow::{
-    Clocks, Fault, FlowDrops, FlowKind, FlowState, MAX_GAP, Payload, Run, cost, packed_cost,
+    Clocks, Fault, FlowDrops, FlowKind, FlowState, MAX_GAP, Payload, Run, buffers, cost,
+    packed_cost,
 };
 use crate::ledger::DropReason;
 use crate::time::Time;
@@ -561,10 +562,13 @@ impl Inbound {
                 self.store.credit.iter_mut().for_each(|credit| credit.handle_large(bytes));
                 if self.has_begun && sequence == self.next_sequence() {
                     self.advance(sequence, cost(bytes as usize), intake);
-                    return Verdict::Ready(Item::Part(partial.take(intake.now)));
+                    return Verdict::Ready(Item::Part(partial.take(intake.now).into()));
                 }
                 self.store.set_latched(bytes, intake);
-                (partial.origin.unwrap_or(Time::NEVER), partial.take(intake.now))
+                // The hub rewrites the head of a call in place, which needs a buffer of its own.
+                let share =
+                    if self.kind == FlowKind::Control { Bytes::from } else { buffers::share };
+                (partial.origin.unwrap_or(Time::NEVER), share(partial.take(intake.now)))
             }
         };
         match self.accept(sequence, origin, payload.len(), intake) {
@@ -586,7 +590,7 @@ impl Inbound {
             return Verdict::Absorbed;
         };
         if self.has_begun {
-            return Verdict::Ready(Item::Part(partial.take(intake.now)));
+            return Verdict::Ready(Item::Part(partial.take(intake.now).into()));
         }
         self.has_begun = is_active && self.checks.admit(self.kind, origin, intake.now).is_ok();
         if !self.has_begun {
@@ -594,7 +598,7 @@ impl Inbound {
             return Verdict::Absorbed;
         }
         intake.ledger.received += 1;
-        let start = Payload::Shared(partial.take(intake.now));
+        let start = Payload::Shared(partial.take(intake.now).into());
         Verdict::Ready(Item::Run(
             sequence,
             Run::start_of(origin, partial.message_bytes as usize, start),

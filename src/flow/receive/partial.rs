@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bytes::Bytes;
-
+use crate::flow::buffers;
 use crate::time::Time;
 
 /// A message that is passed on as it comes goes in parts of about this size.
@@ -76,9 +75,9 @@ impl Partial {
     }
 
     /// All that has come in order since the last call.
-    pub fn take(&mut self, now: Time) -> Bytes {
+    pub fn take(&mut self, now: Time) -> Vec<u8> {
         (self.taken_bytes, self.last_taken) = (self.end(), now);
-        std::mem::take(&mut self.filled).into()
+        std::mem::take(&mut self.filled)
     }
 
     fn end(&self) -> usize {
@@ -118,7 +117,10 @@ impl Partial {
         if self.filled.capacity() - self.filled.len() < new.len() {
             let missing = self.message_bytes as usize - self.end();
             let wanted = if self.is_in_parts { self.filled.len().max(PART_BYTES) } else { missing };
-            self.filled.reserve_exact(wanted.next_multiple_of(part.len()).min(missing));
+            match wanted.next_multiple_of(part.len()).min(missing) {
+                bytes if self.filled.is_empty() => self.filled = buffers::take(bytes),
+                bytes => self.filled.reserve_exact(bytes),
+            }
         }
         self.filled.extend_from_slice(new);
     }

@@ -1,0 +1,64 @@
+//! Reuses the buffers of large messages. The allocator would give each back to the kernel, and the
+//! page faults of the next would cost more than encrypting it.
+
+use std::sync::Mutex;
+
+use bytes::Bytes;
+
+/// The allocator reuses smaller ones by itself.
+const LEAST_BYTES: usize = 128 << 10;
+/// Enough for the messages that one flow has under way at both its ends.
+const MOST_SPARES: usize = 8;
+const MOST_SPARE_BYTES: usize = 48 << 20;
+
+/// Any thread may drop a message. No one waits for this lock: a thread that finds it taken uses the
+/// allocator.
+static SPARES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
+struct Reusable(Vec<u8>);
+
+/// An empty buffer for so many bytes, and at most a quarter more.
+pub fn take(bytes: usize) -> Vec<u8> {
+    let spare = || {
+        let mut spares = SPARES.try_lock().ok()?;
+        let fits = |spare: &Vec<u8>| (bytes..=bytes + bytes / 4).contains(&spare.capacity());
+        let index = spares.iter().rposition(fits)?;
+        Some(spares.remove(index))
+    };
+    (bytes >= LEAST_BYTES).then(spare).flatten().unwrap_or_else(|| Vec::with_capacity(bytes))
+}
+
+/// The buffer can be taken again once the result and its clones have been dropped.
+pub fn share(buffer: Vec<u8>) -> Bytes {
+    if buffer.len() < LEAST_BYTES { buffer.into() } else { Bytes::from_owner(Reusable(buffer)) }
+}
+
+pub fn copy_of(bytes: &[u8]) -> Bytes {
+    let mut buffer = take(bytes.len());
+    buffer.extend_from_slice(bytes);
+    share(buffer)
+}
+
+/// Frees the spare buffers.
+pub fn trim() {
+    SPARES.try_lock().into_iter().for_each(|mut spares| spares.clear());
+}
+
+impl AsRef<[u8]> for Reusable {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Reusable {
+    fn drop(&mut self) {
+        let Ok(mut spares) = SPARES.try_lock() else { return };
+        self.0.clear();
+        spares.push(std::mem::take(&mut self.0));
+        while spares.len() > MOST_SPARES
+            || spares.iter().map(Vec::capacity).sum::<usize>() > MOST_SPARE_BYTES
+        {
+            spares.remove(0);
+        }
+    }
+}
