@@ -8,9 +8,13 @@ use bytes::Bytes;
 use super::parts::{Body, Parts};
 use super::spool::Spool;
 use super::{Messages, Payload, Run, cost};
+use crate::net::MAX_DATAGRAM_BYTES;
 use crate::time::Time;
 use crate::wire::packed::{self, LENGTH_BYTES, Packed};
 use crate::wire::signal::GapReason;
+
+/// Enough for a message that is not large, and is still going out in fragments.
+const EXCERPT_BYTES: u64 = 2 * MAX_DATAGRAM_BYTES as u64;
 
 /// The logs that several cursors may share.
 pub type Logs = slab::Slab<Log>;
@@ -45,6 +49,8 @@ enum Content {
     Packed,
     Shared(Bytes),
     Parts(Box<Parts>),
+    /// Messages of which only the lengths are left.
+    Forgotten,
     Gap(u32, GapReason),
 }
 
@@ -100,6 +106,9 @@ impl Log {
             Content::Packed => Body::Whole(self.packed_from(place, index).next()?),
             Content::Shared(bytes) => Body::Whole(bytes),
             Content::Parts(parts) => Body::Parts(parts),
+            Content::Forgotten => Body::Forgotten(
+                (self.cost_from(index) - self.cost_from(index + 1) - cost(0)) as u32,
+            ),
             Content::Gap(count, reason) => Body::Gap(*count, *reason),
         };
         Some((entry, body))
@@ -138,19 +147,22 @@ impl Log {
         before.map_or(0, |before| self.total_cost - before)
     }
 
-    /// A log of these entries alone, which shares the large ones.
-    pub fn copy(&self, range: Range<u64>) -> Log {
+    /// A log of these entries alone, which shares the large ones. Of the small ones it keeps only
+    /// the newest few, since thousands of subscribers may each need such a log at once.
+    pub fn excerpt(&self, range: Range<u64>) -> Log {
         let mut copy = Log { first: range.start, ..Log::default() };
-        for index in range {
+        for index in range.clone() {
             let (&Entry { origin, arrived, ref content, .. }, body) =
                 self.get(index).expect("a cursor still needs it");
-            match (content, body) {
-                (Content::Packed, Body::Whole(bytes)) => {
+            let cost = cost(body.message_bytes() as usize);
+            let is_kept = self.cost_from(index) - self.cost_from(range.end) <= EXCERPT_BYTES;
+            match (content, body, copy.entries.back().map(|last| &last.content)) {
+                (Content::Packed, Body::Whole(bytes), _) if is_kept => {
                     copy.push_small(origin, arrived, Messages::one(bytes))
                 }
-                _ => {
-                    copy.push(origin, arrived, content.clone(), cost(body.message_bytes() as usize))
-                }
+                (Content::Packed, _, Some(Content::Forgotten)) => copy.push_cost(cost),
+                (Content::Packed, ..) => copy.push(origin, arrived, Content::Forgotten, cost),
+                _ => copy.push(origin, arrived, content.clone(), cost),
             }
         }
         copy
@@ -210,6 +222,7 @@ impl Log {
     #[inline]
     fn position_of(&self, place: usize, index: u64) -> u32 {
         let entry = &self.entries[place];
+        let Content::Packed = entry.content else { return entry.position };
         let passed_cost = self.costs[(index - self.first) as usize] - entry.cost_before;
         let passed_bytes = passed_cost - (index - entry.index) * (cost(0) - LENGTH_BYTES as u64);
         entry.position.wrapping_add(passed_bytes as u32)
@@ -298,10 +311,8 @@ mod tests {
                 let wanted = Vec::from_iter(list[from..].iter().map(|message| &message.1[..]));
                 let costs = wanted.iter().map(|bytes| cost(bytes.len()));
                 assert_eq!(log.cost_from(from as u64), costs.sum::<u64>(), "seed {seed}");
-                for log in [&log, &log.copy(from as u64..log.end())] {
-                    let read = log.runs_from(from as u64).flat_map(|run| run.1);
-                    assert_eq!(Vec::from_iter(read), wanted, "seed {seed}");
-                }
+                let read = log.runs_from(from as u64).flat_map(|run| run.1);
+                assert_eq!(Vec::from_iter(read), wanted, "seed {seed}");
                 for (index, (origin, bytes)) in list.iter().enumerate().skip(first) {
                     let (entry, body) = log.get(index as u64).unwrap();
                     assert!(packed::may_share_origin(entry.origin, *origin), "seed {seed}");
@@ -309,5 +320,26 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn an_excerpt_keeps_large_messages_the_newest_small_ones_and_every_length() {
+        let (mut log, now) = (Log::default(), Time::default());
+        let length = |index: u64| if index == 500 { 100_000 } else { 900 + index as usize % 7 };
+        for index in 0..1000 {
+            log.append(index, now, &Run::of_one(now, Payload::Borrowed(&vec![7; length(index)])));
+        }
+        let mut excerpt = log.excerpt(10..900);
+        excerpt.release(20);
+        let mut kept = Vec::new();
+        for index in 20..900 {
+            let body = excerpt.get(index).unwrap().1;
+            assert_eq!(body.message_bytes() as usize, length(index));
+            match body {
+                Body::Whole(bytes) if bytes == vec![7; length(index)] => kept.push(index),
+                _ => assert_eq!(body.abandoned(), Some(GapReason::TooSlow)),
+            }
+        }
+        assert_eq!(kept, Vec::from_iter([500].into_iter().chain(881..900)));
     }
 }

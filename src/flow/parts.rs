@@ -20,6 +20,8 @@ pub struct Parts {
 pub enum Body<'a> {
     Whole(&'a [u8]),
     Parts(&'a Parts),
+    /// A message of this length, whose bytes were not kept for a receiver that fell behind.
+    Forgotten(u32),
     Gap(u32, GapReason),
 }
 
@@ -48,6 +50,7 @@ impl<'a> Body<'a> {
         match self {
             Body::Whole(bytes) => bytes.len() as u32,
             Body::Parts(parts) => parts.message_bytes,
+            Body::Forgotten(bytes) => *bytes,
             Body::Gap(..) => 0,
         }
     }
@@ -61,7 +64,11 @@ impl<'a> Body<'a> {
     /// Why the rest will never come, if it will not.
     #[inline]
     pub fn abandoned(&self) -> Option<GapReason> {
-        if let Body::Parts(parts) = self { parts.abandoned } else { None }
+        match self {
+            Body::Parts(parts) => parts.abandoned,
+            Body::Forgotten(_) => Some(GapReason::TooSlow),
+            _ => None,
+        }
     }
 
     /// Gives `write` these bytes, in one slice or more.
@@ -80,7 +87,7 @@ impl<'a> Body<'a> {
                     }
                 }
             }
-            Body::Gap(..) => {}
+            Body::Forgotten(_) | Body::Gap(..) => {}
         }
     }
 }

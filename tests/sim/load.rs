@@ -150,7 +150,7 @@ fn a_reliable_flow_to_many_robots_is_held_once_on_each_shard() {
 #[test]
 #[ignore = "takes several seconds"]
 fn a_reliable_flow_to_2000_robots_is_held_once_on_each_shard() {
-    fan_out(2000, 100);
+    fan_out(2000, 1000);
 }
 
 /// A camera and a log whose messages go in fragments, each with its reader.

@@ -73,7 +73,7 @@ impl Backlog {
     pub fn detach(&mut self, logs: &Logs, begun: Range<u64>, next: u64) {
         let begun = self.shared_start(begun.start)..begun.end;
         if let Some(log) = self.shared(logs).filter(|_| !begun.is_empty()) {
-            self.own.push_back(log.copy(begun));
+            self.own.push_back(log.excerpt(begun));
         }
         self.shared_from = self.shared_from.max(next);
     }
