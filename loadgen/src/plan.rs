@@ -7,6 +7,7 @@ use std::sync::Arc;
 use flowhub::Qos;
 use serde::{Deserialize, Serialize};
 
+use crate::scenario::FlowGoal;
 use crate::scenario::values::{Percent, Span};
 
 /// A robot that has just joined gets this long to open its flows before its messages are due.
@@ -31,6 +32,7 @@ pub struct Kind {
     pub qos: Qos,
     /// The mean, for a recording.
     pub bytes: u32,
+    pub goal: FlowGoal,
 }
 
 /// One connection, with a socket of its own.

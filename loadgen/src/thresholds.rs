@@ -1,21 +1,20 @@
 //! Whether a run was good enough: for a search's goal, or for the exit code.
 
-use flowhub::Class;
 use serde::Serialize;
 
 use crate::numbers::{count, maybe_time, percent, time};
-use crate::report::Run;
+use crate::report::{Group, Run};
 use crate::scenario::Goal;
 use crate::scenario::values::{Percent, Span};
 
 #[derive(Clone, Copy, Debug, Default, clap::Args, Serialize)]
 #[command(next_help_heading = "Thresholds (exit code 3 if one is missed or the run is invalid)")]
 pub struct Thresholds {
-    /// The most loss, in percent
+    /// The most loss on any flow, in percent
     #[arg(long, value_name = "PERCENT")]
     pub max_loss: Option<Percent>,
 
-    /// The longest p99 latency
+    /// The longest p99 latency on any flow
     #[arg(long, value_name = "D")]
     pub max_p99: Option<Span>,
 
@@ -33,28 +32,27 @@ impl Thresholds {
         Thresholds { max_loss: Some(goal.loss_percent), max_p99: Some(goal.p99), ..Self::default() }
     }
 
-    /// A figure that could not be measured misses its threshold.
+    /// Each flow is judged by itself, since the total would hide a rare one. A figure that could
+    /// not be measured misses its threshold.
     pub fn missed_by(&self, run: &Run) -> Vec<String> {
         let Thresholds { max_loss, max_p99, max_cpu, min_throughput } = *self;
-        let mut missed = Vec::new();
-        let mut limit_time = |name: &str, micros: Option<f64>, limit: Option<Span>| {
+        let too_long = |name: &str, micros: Option<f64>, limit: Option<Span>| {
             let limit = limit.map(Span::micros).filter(|&limit| micros.is_none_or(|it| it > limit));
-            missed.extend(limit.map(|it| format!("{name} {} > {}", maybe_time(micros), time(it))));
+            limit.map(|limit| format!("{name} {} > {}", maybe_time(micros), time(limit)))
         };
-        // Commands are few, so the total would hide them.
-        let commands = run.classes.iter().filter(|class| class.qos == Class::Command);
-        let commands = commands.filter(|class| run.classes.len() > 1 && class.figures.expected > 0);
-        let commands = commands.map(|class| ("command ", &class.figures));
-        let judged = Vec::from_iter([("", &run.total)].into_iter().chain(commands));
-        for (whose, figures) in &judged {
-            limit_time(&format!("{whose}p99"), figures.latency_us.p99, max_p99);
+        let mut missed = Vec::new();
+        for flow in run.flows.iter().filter(|flow| flow.figures.expected > 0) {
+            let limit = max_p99.map(|limit| flow.goal.p99.unwrap_or(limit));
+            let late = too_long("p99", flow.figures.latency_us.p99, limit);
+            let loss = percent(flow.figures.loss_percent);
+            let lossy = self.loss_exceeded_by(flow).map(|it| format!("loss {loss} > {}%", it.0));
+            missed.extend(late.into_iter().chain(lossy).map(|it| format!("{it} on {}", flow.name)));
         }
-        limit_time("CPU a delivery", run.hub_cpu_ns_per_delivery.map(|ns| ns / 1e3), max_cpu);
-        for (whose, figures) in &judged {
-            let loss = figures.loss_percent;
-            let limit = max_loss.filter(|limit| loss > limit.0);
-            missed.extend(limit.map(|it| format!("{whose}loss {} > {}%", percent(loss), it.0)));
+        if run.total.expected == 0 {
+            missed.extend(too_long("p99", None, max_p99));
         }
+        let cpu = run.hub_cpu_ns_per_delivery.map(|nanos| nanos / 1e3);
+        missed.extend(too_long("CPU a delivery", cpu, max_cpu));
         let rate = run.delivered_per_second;
         let floor = min_throughput.map(|floor| floor as f64).filter(|&floor| rate < floor);
         missed
@@ -63,5 +61,10 @@ impl Thresholds {
             missed.extend(run.invalid_because.iter().cloned());
         }
         missed
+    }
+
+    pub fn loss_exceeded_by(&self, flow: &Group) -> Option<Percent> {
+        let limit = self.max_loss.map(|limit| flow.goal.loss_percent.unwrap_or(limit));
+        limit.filter(|limit| flow.figures.loss_percent > limit.0)
     }
 }

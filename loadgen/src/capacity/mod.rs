@@ -1,5 +1,6 @@
 //! Finds the most robots with which a target meets a goal, and what stops it from carrying more.
 
+mod consoles;
 mod seek;
 pub mod show;
 mod sizing;
@@ -175,7 +176,8 @@ impl Trial {
 impl Limit {
     /// A hub that polls fills its core whatever the load.
     fn of(run: &Run, goal: &Goal, polls: bool) -> Limit {
-        let is_lossy = run.total.loss_percent > goal.loss_percent.0;
+        let is_lossy =
+            run.flows.iter().any(|it| Thresholds::of(goal).loss_exceeded_by(it).is_some());
         let is_late = run.generator.lag_us.p99 > Some(goal.p99.micros() / 2.0);
         match run.hub {
             Some(hub) if hub.hottest_thread_cores >= FULL && !polls => Limit::ShardCpu,

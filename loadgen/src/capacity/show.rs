@@ -1,6 +1,7 @@
 //! A search's result, for the terminal and for the page.
 
-use super::{Capacity, Sizing, Trial};
+use super::consoles::ConsoleNeeds;
+use super::{Capacity, Limit, Sizing, Trial};
 use crate::numbers::{self, count, digits, maybe_time, megabits, megabytes, percent};
 use crate::report::Run;
 use crate::report::chart::{Axis, Chart, Mark, Series};
@@ -15,7 +16,11 @@ pub fn headline(capacity: &Capacity) -> String {
         Capacity { lower_bound: true, .. } => format!("At least {robots} robots meet"),
         _ => format!("{robots} robots meet"),
     };
-    format!("{found} {goal}. The limit was {limit}.")
+    let above =
+        capacity.trials.iter().rfind(|it| it.robots > capacity.robots && it.limit.is_some());
+    let detail = above.filter(|_| matches!(capacity.limit, Limit::Joining | Limit::Goal));
+    let detail = detail.and_then(|trial| trial.missed.first()).map(|missed| format!(": {missed}"));
+    format!("{found} {goal} on every flow. The limit was {limit}{}.", detail.unwrap_or_default())
 }
 
 pub fn outcome(trial: &Trial) -> String {
@@ -120,10 +125,7 @@ fn sizing_rows(it: &Sizing) -> Vec<(&'static str, String)> {
         ("Bandwidth", both(megabits, it.bytes_in_per_second, it.bytes_out_per_second)),
         ("Packets/s", both(count, it.packets_in_per_second, it.packets_out_per_second)),
     ];
-    if it.extrapolated && it.cores_to_provide > 1 {
-        let caution =
-            "one connection gets one core, so a console that reads everything may not keep up";
-        rows.push(("Caution", caution.into()));
-    }
+    rows.extend(it.consoles.iter().map(|console| ("Console", console.describe())));
+    rows.extend(it.consoles.iter().flat_map(ConsoleNeeds::warnings).map(|text| ("Warning", text)));
     rows
 }

@@ -3,13 +3,16 @@
 use serde::Serialize;
 
 use super::Capacity;
+use super::consoles::{self, ConsoleNeeds};
 use crate::emulator::IP_AND_UDP_HEADER_BYTES;
 use crate::report::{Run, Server};
+use crate::scenario::Scenario;
+use crate::scenario::values::Bandwidth;
 
 /// A shard is planned to be this busy, which leaves room for bursts and reconnections.
-const PLANNED_LOAD: f64 = 0.7;
+pub const PLANNED_LOAD: f64 = 0.7;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Sizing {
     pub robots: usize,
     /// True when the figures are scaled up from a smaller fleet, and were not measured.
@@ -23,11 +26,17 @@ pub struct Sizing {
     /// With IPv4 and UDP headers.
     pub bytes_in_per_second: f64,
     pub bytes_out_per_second: f64,
+    pub consoles: Vec<ConsoleNeeds>,
 }
 
 impl Sizing {
     /// From a trial of that size if one met the goal, or else from the confirmed one.
-    pub fn new(capacity: &Capacity, robots: usize) -> Option<Sizing> {
+    pub fn new(
+        capacity: &Capacity,
+        scenario: &Scenario,
+        robots: usize,
+        console_link: Bandwidth,
+    ) -> Option<Sizing> {
         let passes = capacity.trials.iter().filter(|trial| trial.limit.is_none());
         let passes = passes.filter(|trial| trial.robots <= capacity.robots).filter_map(|trial| {
             let run = trial.run.as_ref()?;
@@ -65,6 +74,7 @@ impl Sizing {
             packets_out_per_second: packets_out,
             bytes_in_per_second: on_wire(network.bytes_in_per_second, packets_in),
             bytes_out_per_second: on_wire(network.bytes_out_per_second, packets_out),
+            consoles: consoles::needs(scenario, robots, run, console_link),
         })
     }
 }

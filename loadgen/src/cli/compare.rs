@@ -92,7 +92,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         comparison.workloads.push(contest);
     }
     if let Some(scenario) = &searched {
-        comparison.search(&bench, scenario, &servers, &args.search)?;
+        comparison.capacity = Some(comparison.search(&bench, scenario, &servers, &args.search)?);
     }
 
     let document = bench.document("compare", &scenarios[0], comparison);

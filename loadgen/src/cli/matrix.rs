@@ -10,10 +10,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::verdict;
-use super::setup::{Bench, Workload};
+use super::setup::{Bench, Workload, check_host};
 use crate::compare::{self, Comparison, Measure, Server};
-use crate::emulator::{check_support, enter_user_namespace};
-use crate::matrix::rows::{self, Kind, Row};
+use crate::emulator::{Need, enter_user_namespace};
+use crate::matrix::rows::{self, Row};
 use crate::matrix::{Matrix, Standing, Verdict, show};
 use crate::numbers::digits;
 use crate::report::html::Page;
@@ -72,8 +72,11 @@ pub fn run(globals: &Globals, args: &super::compare::Args) -> anyhow::Result<Exi
     }
     args.output.prepare()?;
     let mut first = rows[0].scenario.clone();
+    let skipped_rows = skip_unsupported(&mut rows);
     let bench = Bench::new(globals, &args.workload, &args.hub)?;
-    let skipped_rows = prepare_networks(&bench, &mut rows)?;
+    if bench.placement.networks().is_none() && rows.iter().any(|row| row.need().is_some()) {
+        enter_user_namespace()?;
+    }
 
     let mut comparison = Comparison::default();
     let are_chosen = !args.against.is_empty();
@@ -103,17 +106,18 @@ pub fn run(globals: &Globals, args: &super::compare::Args) -> anyhow::Result<Exi
     Ok(verdict(&document.body.missed(args.matrix.check, args.min_lead)))
 }
 
-/// Takes out the rows whose links this host cannot make.
-fn prepare_networks(bench: &Bench, rows: &mut Vec<Row>) -> anyhow::Result<Vec<SkippedRow>> {
-    let needs_network = |row: &Row| matches!(row.kind, Kind::Lossy(_));
-    if bench.placement.link.is_some() || !rows.iter().any(needs_network) {
-        return Ok(Vec::new());
+/// Takes out the rows whose networks this host cannot make.
+fn skip_unsupported(rows: &mut Vec<Row>) -> Vec<SkippedRow> {
+    let mut skipped = Vec::new();
+    for need in [Need::Link, Need::Wire] {
+        if rows.iter().any(|row| row.need() == Some(need))
+            && let Err(error) = check_host(need)
+        {
+            let skip = |row: Row| SkippedRow { name: row.name().into(), reason: error.to_string() };
+            skipped.extend(rows.extract_if(.., |row| row.need() == Some(need)).map(skip));
+        }
     }
-    let Err(error) = check_support() else { return enter_user_namespace().map(|()| Vec::new()) };
-    let skipped = rows.extract_if(.., |row| needs_network(row));
-    Ok(skipped
-        .map(|row| SkippedRow { name: row.name().into(), reason: error.to_string() })
-        .collect())
+    skipped
 }
 
 fn list(rows: &[Row], json: bool) -> anyhow::Result<()> {

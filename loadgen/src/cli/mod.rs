@@ -16,6 +16,8 @@ use clap::{Parser, Subcommand};
 use flowhub::cli::{Globals, terminal};
 
 use crate::floor::{self, format::Format};
+use crate::load::meter::Meter;
+use crate::scenario::values::Span;
 use crate::scenario::{self, PROFILES};
 use crate::target::hub::{self, HubOptions};
 use crate::target::r2r::{NodeOptions, relay};
@@ -49,7 +51,9 @@ enum Command {
     #[command(hide = true)]
     ServeMember(crate::target::hubs::Member),
     #[command(hide = true)]
-    TryNamespaces,
+    Interrupts { cpu: usize, duration: Span },
+    #[command(hide = true)]
+    TryNetwork { need: crate::emulator::Need },
     #[command(hide = true)]
     ServeFloor {
         #[command(flatten)]
@@ -74,7 +78,8 @@ pub fn main() -> ExitCode {
         Command::Capacity(args) => capacity::run(&globals, &args),
         Command::Compare(args) => compare::run(&globals, &args),
         Command::Chart(args) => chart::run(&args).map(done),
-        Command::TryNamespaces => crate::emulator::enter_user_namespace().map(done),
+        Command::Interrupts { cpu, duration } => print_interrupts(cpu, duration).map(done),
+        Command::TryNetwork { need } => need.try_out().map(done),
         Command::Links(args) => links::run(&globals, &args),
         Command::Show { profile } => show(profile).map(done),
         Command::ServeMember(member) => member.serve().map(done),
@@ -88,6 +93,13 @@ pub fn main() -> ExitCode {
         }
     };
     terminal::exit_code(result)
+}
+
+/// The seconds of them on an idle CPU, for `benches/real-robots.sh`.
+fn print_interrupts(cpu: usize, duration: Span) -> anyhow::Result<()> {
+    let meter = Meter::start(&[cpu], 0.0)?;
+    std::thread::sleep(duration.0);
+    Ok(terminal::print(meter.read().interrupts)?)
 }
 
 fn show(profile: Option<String>) -> anyhow::Result<()> {

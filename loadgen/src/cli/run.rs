@@ -91,10 +91,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         scenario.r2r = args.encryption.iter().copied().collect();
     }
     if args.floor && scenario.r2r.is_empty() {
-        ensure!(
-            bench.credential.is_none(),
-            "--floor needs the generator's own hub; leave out --hub"
-        );
+        ensure!(bench.running.is_none(), "--floor needs the generator's own hub; leave out --hub");
         FloorTarget::can_carry(&scenario.plan("", bench.seed)?)?;
     }
     args.output.prepare()?;
@@ -128,7 +125,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Gives a run for each encryption, plain first, and the relay's if it can be set against that.
 fn measure_r2r(bench: &Bench, scenario: &Scenario) -> anyhow::Result<(Vec<Run>, Option<Run>)> {
-    ensure!(bench.credential.is_none(), "an R2R run enrolls units at its own hub; leave out --hub");
+    ensure!(bench.running.is_none(), "an R2R run enrolls units at its own hub; leave out --hub");
     let (plan, cpus) = (scenario.r2r_plan(bench.seed)?, &bench.placement.server_cpus);
     let measure =
         |target: &dyn Target| bench.measure_plan(&scenario.name, &plan, &Goal::default(), target);
@@ -144,9 +141,11 @@ fn measure_r2r(bench: &Bench, scenario: &Scenario) -> anyhow::Result<(Vec<Run>, 
 
 impl Args {
     fn hubs(&self, bench: &Bench) -> anyhow::Result<Box<dyn Target>> {
-        Ok(Box::new(match (self.hub_count, self.spread, &bench.credential) {
+        Ok(Box::new(match (self.hub_count, self.spread, &bench.running) {
             (None, false, _) => return bench.flowhub(),
-            (None, true, Some(credential)) => Hubs::connect(credential.clone())?,
+            (None, true, Some(hub)) => {
+                Hubs::connect(hub.credential.clone())?.shielded(hub.reaches_subscribers)
+            }
             (None, true, None) => bail!("--spread is for running hubs; add --hub ADDR,ADDR"),
             (Some(count), _, None) => {
                 Hubs::start(count.into(), &bench.hub, &bench.placement.server_cpus)?

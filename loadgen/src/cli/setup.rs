@@ -7,7 +7,8 @@ use flowhub::Credential;
 use flowhub::cli::{Globals, terminal};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::emulator::{Emulator, Spec, enter_user_namespace};
+use crate::emulator::{Emulator, Need, Spec, Wire, check_support, enter_user_namespace};
+use crate::load::meter::Meter;
 use crate::load::{self, Placement};
 use crate::report::host::Host;
 use crate::report::{Configuration, Document, FORMAT_VERSION, Run};
@@ -16,6 +17,8 @@ use crate::scenario::{self, Goal, Scenario};
 use crate::target::Target;
 use crate::target::hub::HubOptions;
 use crate::target::hubs::Hubs;
+
+const NEEDS_TWO_CPUS: &str = "the wire needs a CPU for the server and another for the load";
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Workload {
@@ -51,9 +54,17 @@ pub struct Workload {
     #[arg(long, value_name = "N")]
     pub threads: Option<Count>,
 
+    /// Put the server behind a virtual network card, and count the kernel's work of receiving
+    #[arg(long)]
+    pub wire: bool,
+
     /// Put the robots behind one emulated link, such as rtt=100ms,loss=2%,rate=20mbit
     #[arg(long, value_name = "SPEC")]
     pub link: Option<Spec>,
+
+    /// With --hub, use the scenario's own flow names, and let the hub's subscribers get the load
+    #[arg(long)]
+    pub reach_subscribers: bool,
 
     /// Decides phases, churn and link loss [default: 1]
     #[arg(long, value_name = "N")]
@@ -66,8 +77,21 @@ pub struct Bench {
     pub placement: Placement,
     pub seed: u64,
     pub hub: HubOptions,
-    /// For a hub that is already running.
-    pub credential: Option<Credential>,
+    pub running: Option<RunningHub>,
+}
+
+/// One that the generator did not start.
+#[derive(Clone)]
+pub struct RunningHub {
+    pub credential: Credential,
+    pub reaches_subscribers: bool,
+}
+
+/// Whether this process could use a wire or a link. Call it before [`Bench::new`].
+pub fn check_host(need: Need) -> anyhow::Result<()> {
+    let is_shared = Placement::new(1, None)?.is_shared();
+    anyhow::ensure!(need != Need::Wire || !is_shared, "{NEEDS_TWO_CPUS}");
+    check_support(need)
 }
 
 impl Workload {
@@ -88,19 +112,25 @@ impl Workload {
 }
 
 impl Bench {
-    /// Also keeps the whole generator off the server's CPUs from now on, and with `--link` moves
-    /// it to the link's near end.
+    /// Also keeps the whole generator off the server's CPUs from now on, and with `--wire` or
+    /// `--link` moves it to the server's network.
     pub fn new(globals: &Globals, workload: &Workload, hub: &HubOptions) -> anyhow::Result<Bench> {
         let is_remote = !globals.hubs.is_empty();
         anyhow::ensure!(
-            !is_remote || workload.link.is_none(),
-            "--link needs the generator's own hub; leave out --hub"
+            !is_remote || workload.link.is_none() && !workload.wire,
+            "--wire and --link need the generator's own hub; leave out --hub"
+        );
+        anyhow::ensure!(
+            is_remote || !workload.reach_subscribers,
+            "--reach-subscribers is for a running hub; add --hub"
         );
         // A credential in the environment must not be enough to put a live hub under load.
         if !is_remote && globals.credential.is_some() {
             terminal::note("note: the credential is not used; add --hub to load a running hub");
         }
         let credential = is_remote.then(|| globals.credential()).transpose()?;
+        let reaches_subscribers = workload.reach_subscribers;
+        let running = credential.map(|credential| RunningHub { credential, reaches_subscribers });
         let threads = workload.threads.map(|count| count.0);
         let placement = Placement::new(if is_remote { 0 } else { hub.shards.0 }, threads)?;
         let (shards, cpus) = (hub.shards.0, placement.server_cpus.len());
@@ -109,31 +139,47 @@ impl Bench {
         }
         flowhub::engine::cpu::confine(&placement.load_cpus)?;
         let seed = workload.seed.unwrap_or(1);
-        let bench = Bench { placement, seed, hub: hub.clone(), credential };
-        let Some(spec) = workload.link else { return Ok(bench) };
+        let bench = Bench { placement, seed, hub: hub.clone(), running };
+        if workload.link.is_none() && !workload.wire {
+            return Ok(bench);
+        }
         enter_user_namespace()?;
-        bench.behind(spec)
+        bench.behind(workload.wire, workload.link)
     }
 
-    /// Moves the calling thread to the near end of a fresh link. The process must have called
-    /// [`enter_user_namespace`].
-    pub fn behind(&self, spec: Spec) -> anyhow::Result<Bench> {
-        let link = Emulator::start(spec, self.seed)?;
-        link.near.enter()?;
-        let placement = Placement { link: Some(Arc::new(link)), ..self.placement.clone() };
+    /// Moves the calling thread to the near end of a fresh link, or else of a fresh wire. The process
+    /// must have called [`enter_user_namespace`].
+    pub fn behind(&self, wire: bool, link: Option<Spec>) -> anyhow::Result<Bench> {
+        let Placement { server_cpus, load_cpus, .. } = &self.placement;
+        anyhow::ensure!(!wire || !self.placement.is_shared(), "{NEEDS_TWO_CPUS}");
+        let quiet_share = if wire { Meter::quiet_share(server_cpus)? } else { 0.0 };
+        let start = |spec| Emulator::start_as_wire(spec, self.seed, wire.then_some(server_cpus));
+        let link = link.map(start).transpose()?.map(Arc::new);
+        let veth = link.is_none().then(|| Wire::new(server_cpus, load_cpus)).transpose()?;
+        let placement = Placement {
+            wire,
+            quiet_share,
+            link,
+            veth: veth.map(Arc::new),
+            ..self.placement.clone()
+        };
+        placement.networks().map_or(Ok(()), |[near, _]| near.enter())?;
         Ok(Bench { placement, ..self.clone() })
     }
 
     /// A fresh hub, unless one was named.
     pub fn flowhub(&self) -> anyhow::Result<Box<dyn Target>> {
-        Ok(Box::new(match &self.credential {
-            Some(credential) => Hubs::connect_one(credential.clone())?,
+        Ok(Box::new(match &self.running {
+            Some(hub) => {
+                Hubs::connect_one(hub.credential.clone())?.shielded(hub.reaches_subscribers)
+            }
             None => Hubs::start_one(&self.hub, &self.placement.server_cpus)?,
         }))
     }
 
     pub fn measure(&self, scenario: &Scenario, target: &dyn Target) -> anyhow::Result<Run> {
-        let plan = scenario.plan(&target.prefix(), self.seed)?;
+        let mut plan = scenario.plan(&target.prefix(), self.seed)?;
+        target.adapt(&mut plan)?;
         self.measure_plan(&scenario.name, &plan, &scenario.goal, target)
     }
 
@@ -159,8 +205,7 @@ impl Bench {
         scenario: &'a Scenario,
         body: T,
     ) -> Document<'a, T> {
-        let (placement, own_hub) =
-            (&self.placement, self.credential.is_none().then_some(&self.hub));
+        let (placement, own_hub) = (&self.placement, self.running.is_none().then_some(&self.hub));
         Document {
             format_version: FORMAT_VERSION,
             command,

@@ -109,15 +109,14 @@ impl Comparison {
         scenario: &Scenario,
         servers: &[Server],
         search: &Search,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Contest<Capacity>> {
         let name = "capacity";
         let servers = self.able(bench, name, &scenario.plan("", bench.seed)?, servers);
         let found = servers.into_iter().filter_map(|server| {
             let found = capacity::search(bench, scenario, search, &|| server.start(bench));
             Some((server, keep(&mut self.failed, server, Some(name), found)?))
         });
-        self.capacity = Some(Contest::new(name, bench, scenario, Measure::Robots, found));
-        Ok(())
+        Ok(Contest::new(name, bench, scenario, Measure::Robots, found))
     }
 
     /// Each contest's name, and its headline against the best peer.

@@ -120,7 +120,7 @@ fn notes(contest: &Contest<Repeats>) -> Vec<String> {
     notes
 }
 
-fn capacity(contest: &Contest<Capacity>) -> Section {
+pub fn capacity(contest: &Contest<Capacity>) -> Section {
     use Measure::*;
     let measures = [Robots, CpuNsPerDelivery, P99Us, LossPercent, ResidentBytes];
     let rows = table(contest, &measures, "Limit", |capacity| {

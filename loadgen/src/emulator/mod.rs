@@ -1,13 +1,17 @@
-//! An impaired link that carries IP packets, so that TCP and UDP meet the same conditions.
+//! What can lie between the server and the load: a [`Wire`], or an impaired link that carries IP
+//! packets, so that TCP and UDP meet the same conditions.
 //!
-//! It joins two private networks. A server that listens on 127.0.0.1 in the near one has that
+//! Each joins two private networks. A server that listens on 127.0.0.1 in the near one has that
 //! address in the far one too, so servers are started as they are on loopback.
 
 mod device;
 mod forwarder;
+mod injector;
 mod namespace;
+mod netlink;
 mod queue;
 mod spec;
+mod wire;
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -15,8 +19,10 @@ use std::ops::Range;
 use flowhub::time::Time;
 
 pub use device::MTU;
-pub use namespace::{Namespace, check_support, enter_user_namespace};
+pub use injector::Injector;
+pub use namespace::{Namespace, Need, check_support, enter_user_namespace};
 pub use spec::Spec;
+pub use wire::Wire;
 
 use forwarder::Forwarder;
 
@@ -41,8 +47,17 @@ pub struct Emulator {
 impl Emulator {
     /// The process must have called [`enter_user_namespace`].
     pub fn start(spec: Spec, seed: u64) -> anyhow::Result<Emulator> {
+        Emulator::start_as_wire(spec, seed, None)
+    }
+
+    /// With `server_cpus`, those do the work of receiving at the near end, as behind a [`Wire`].
+    pub fn start_as_wire(
+        spec: Spec,
+        seed: u64,
+        server_cpus: Option<&[usize]>,
+    ) -> anyhow::Result<Emulator> {
         let (near, far) = (Namespace::new()?, Namespace::new()?);
-        near.run(|| device::raise("lo"))?;
+        near.run(|| device::raise("lo").and(server_cpus.map_or(Ok(()), device::receive_on)))?;
         let devices = [
             near.run(|| device::open_tun(NEAR_ADDRESS, FAR_ADDRESS))?,
             far.run(|| device::open_tun(FAR_ADDRESS, Ipv4Addr::LOCALHOST))?,

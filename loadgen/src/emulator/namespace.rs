@@ -1,12 +1,14 @@
 //! Private networks, which need no root.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
+use super::{Emulator, Wire};
+use crate::load::meter::Meter;
 use crate::threads::on_own_thread;
 
 /// Not root's, since Mosquitto would then change to a user that the namespace lacks.
@@ -16,10 +18,32 @@ const INNER_ID: u32 = 1000;
 #[derive(Debug)]
 pub struct Namespace(File);
 
-/// Whether [`enter_user_namespace`] would work. A child process tries, since a failure halfway
-/// leaves a process with no network.
-pub fn check_support() -> anyhow::Result<()> {
-    let output = Command::new(std::env::current_exe()?).arg("try-namespaces").output()?;
+/// What a host may be unable to make.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Need {
+    Wire,
+    Link,
+}
+
+impl Need {
+    /// The child process of [`check_support`].
+    pub fn try_out(self) -> anyhow::Result<()> {
+        let cpus = flowhub::engine::cpu::allowed()?;
+        enter_user_namespace()?;
+        match self {
+            Need::Wire => {
+                Wire::new(&cpus, &cpus)?.injector()?;
+                Meter::start(&cpus[..1], 0.0).map(drop)
+            }
+            Need::Link => Emulator::start("rtt=0s".parse()?, 0).map(drop),
+        }
+    }
+}
+
+/// A child process tries, since a failure halfway leaves a process with no network.
+pub fn check_support(need: Need) -> anyhow::Result<()> {
+    let arguments = ["try-network", &format!("{need:?}").to_lowercase()];
+    let output = Command::new(std::env::current_exe()?).args(arguments).output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}", complaint.trim().trim_start_matches("error: "));
     Ok(())
@@ -36,11 +60,17 @@ pub fn enter_user_namespace() -> anyhow::Result<()> {
         std::fs::write("/proc/self/gid_map", format!("{INNER_ID} {group} 1"))
     };
     enter().context(
-        "an emulated link needs user namespaces, which this host refuses; check the sysctls \
+        "private networks need user namespaces, which this host refuses; check the sysctls \
          user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns, and a \
          container's seccomp profile",
     )?;
     super::device::raise("lo")
+}
+
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 impl Namespace {

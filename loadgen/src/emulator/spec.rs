@@ -7,10 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use flowhub::config::suggest;
 
-use crate::scenario::values::{Percent, Span};
+use crate::scenario::values::{Bandwidth, Percent, Span};
 
 const KEYS: [&str; 6] = ["rtt", "jitter", "loss", "rate", "swing", "queue"];
-const RATE_UNITS: [(&str, f64); 3] = [("kbit", 1e3), ("mbit", 1e6), ("gbit", 1e9)];
 /// With the highest rate, this bounds the memory that packets in flight take.
 const LONGEST: Duration = Duration::from_secs(10);
 
@@ -108,12 +107,9 @@ fn time(text: &str) -> anyhow::Result<Duration> {
 
 /// In bytes a second.
 fn rate(text: &str) -> anyhow::Result<f64> {
-    let text = text.to_lowercase();
-    let bits = RATE_UNITS.iter().find_map(|(unit, factor)| {
-        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor)
-    });
-    let bits = bits.filter(|bits| (1e3..=1e9).contains(bits));
-    Ok(bits.context("give a rate from 1kbit to 1gbit, such as 20mbit or 20mbit..1mbit")? / 8.0)
+    let bytes = text.parse().ok().map(|rate: Bandwidth| rate.bytes_per_second);
+    let bytes = bytes.filter(|&bytes| bytes <= 1e9 / 8.0);
+    bytes.context("give a rate from 1kbit to 1gbit, such as 20mbit or 20mbit..1mbit")
 }
 
 #[cfg(test)]

@@ -73,8 +73,8 @@ impl Runner {
         // A hub pins its shard, so the hubs that run at once are dealt out over the CPUs.
         let server_cpus = vec![self.cpus[job % self.cpus.len()]];
         let placement =
-            Placement { server_cpus, load_cpus: self.cpus.clone(), threads: None, link: None };
-        let bench = Bench { placement, seed: self.seed, hub: self.hub.clone(), credential: None };
+            Placement { server_cpus, load_cpus: self.cpus.clone(), ..Placement::default() };
+        let bench = Bench { placement, seed: self.seed, hub: self.hub.clone(), running: None };
         let trial = Trial::new(row, bench);
         let figures = match row.workload {
             Workload::Bulk(goal) => bulk::alone(&trial, goal),

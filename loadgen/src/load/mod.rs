@@ -1,6 +1,7 @@
 //! Plays a plan against any target: join, warm up, measure, and wait for stragglers.
 //! It is open-loop: a message is due when the plan says so, whatever became of the last one.
 
+pub mod meter;
 pub mod placement;
 mod recorder;
 mod schedule;
@@ -8,7 +9,7 @@ pub mod stamp;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -21,9 +22,9 @@ pub use schedule::Message;
 pub use stamp::STAMP_BYTES;
 pub use worker::Results;
 
-use crate::emulator::Emulator;
 use crate::plan::Plan;
 use crate::target::{ServerSample, Target};
+use meter::{Meter, Reading};
 use worker::Worker;
 
 /// Even messages that are never sent must be counted, which takes too long past this.
@@ -43,21 +44,41 @@ pub struct Outcome {
     pub results: Results,
     /// The server at the start and the end of the measured time, and after the last delivery.
     /// An error says why it could not be read.
-    pub server: anyhow::Result<[(Time, ServerSample); 3]>,
+    pub server: anyhow::Result<[Sample; 3]>,
+    /// Why a client that joined during the run was kept waiting.
+    pub obstacle: Option<String>,
+}
+
+pub struct Sample {
+    pub time: Time,
+    pub server: ServerSample,
+    /// Only behind a wire.
+    pub meter: Option<Reading>,
 }
 
 /// The server did not take every client in, which a search for capacity treats as a result.
 #[derive(Debug, thiserror::Error)]
-#[error("{0} in {JOIN_TIMEOUT:?}; check the server's load and limits")]
-pub struct JoinStalled(String);
+#[error("{progress} in {JOIN_TIMEOUT:?}; {reason}")]
+pub struct JoinStalled {
+    progress: String,
+    reason: String,
+}
 
 struct Shared {
     run: u64,
     may_spin: bool,
-    link: Option<Arc<Emulator>>,
+    placement: Placement,
     start: OnceLock<Time>,
     stop: AtomicBool,
     progress: Vec<Mutex<Progress>>,
+    /// The last reason that the server gave for keeping a client waiting.
+    obstacle: Mutex<Option<String>>,
+}
+
+impl Shared {
+    fn obstacle(&self) -> MutexGuard<'_, Option<String>> {
+        self.obstacle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -84,7 +105,8 @@ pub fn run(
         run: fastrand::u64(..1 << 48),
         // A link's thread needs the load's CPUs too.
         may_spin: !placement.is_shared() && threads <= cpus.len() && placement.link.is_none(),
-        link: placement.link.clone(),
+        placement: placement.clone(),
+        obstacle: Mutex::default(),
         start: OnceLock::new(),
         stop: AtomicBool::new(false),
         progress: (0..threads).map(|_| Mutex::default()).collect(),
@@ -106,7 +128,7 @@ pub fn run(
         let mut results = results.collect::<anyhow::Result<Vec<_>>>()?;
         let mut total = results.swap_remove(0);
         results.iter().for_each(|other| total.add(other));
-        Ok(Outcome { results: total, server: server? })
+        Ok(Outcome { results: total, server: server?, obstacle: shared.obstacle().take() })
     })
 }
 
@@ -127,10 +149,16 @@ struct Coordinator<'a> {
 }
 
 impl Coordinator<'_> {
-    fn run(&self) -> anyhow::Result<anyhow::Result<[(Time, ServerSample); 3]>> {
+    fn run(&self) -> anyhow::Result<anyhow::Result<[Sample; 3]>> {
         self.await_joins()?;
+        self.shared.obstacle().take();
+        let Placement { wire, server_cpus, quiet_share, .. } = &self.shared.placement;
+        let meter = wire.then(|| Meter::start(server_cpus, *quiet_share)).transpose()?;
         let start = *self.shared.start.get_or_init(|| Time::now() + HEAD_START);
-        let sample = || self.target.sample().map(|sample| (Time::now(), sample));
+        let sample = || {
+            let server = self.target.sample()?;
+            anyhow::Ok(Sample { time: Time::now(), server, meter: meter.as_ref().map(Meter::read) })
+        };
         self.watch(start.plus_nanos(self.plan.measured.start), |_| "warming up".into())?;
         let first = sample();
         self.watch(start.plus_nanos(self.plan.measured.end), |counts| {
@@ -154,10 +182,13 @@ impl Coordinator<'_> {
             } else if std::mem::replace(&mut last, (joined, unopened)) != (joined, unopened) {
                 changed = Time::now();
             } else if Time::now() > changed + JOIN_TIMEOUT {
-                bail!(JoinStalled(match joined < wanted {
+                let progress = match joined < wanted {
                     true => format!("only {joined} of {wanted} clients joined"),
                     false => format!("{unopened} flows never reached their subscribers"),
-                }));
+                };
+                let reason = self.shared.obstacle().take();
+                let reason = reason.unwrap_or("check the server's load and limits".into());
+                bail!(JoinStalled { progress, reason });
             }
         }
     }
@@ -179,7 +210,7 @@ impl Coordinator<'_> {
         let delays = self.plan.clients.iter().map(|it| it.link.delay.0 + it.link.jitter.0);
         let timeout = if has_reliable { RELIABLE_TIMEOUT } else { BEST_EFFORT_TIMEOUT };
         let timeout = timeout + 4 * delays.max().unwrap_or_default();
-        let emulated = self.shared.link.as_ref().map(|link| link.spec.longest_delay());
+        let emulated = self.shared.placement.link.as_ref().map(|link| link.spec.longest_delay());
         let timeout = timeout + 2 * emulated.unwrap_or_default();
         let (mut last, mut changed, began) = (0, Time::now(), Time::now());
         loop {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use anyhow::ensure;
 use serde::Serialize;
 
-use crate::emulator::{Emulator, IP_AND_UDP_HEADER_BYTES, MTU};
-use crate::plan::Plan;
+use crate::emulator::{Emulator, IP_AND_UDP_HEADER_BYTES, MTU, Namespace, Wire};
+use crate::plan::{Client, Plan};
 
 /// Sends and deliveries a second that leave one thread time to spare.
 const OPERATIONS_PER_THREAD: f64 = 100_000.0;
 const SPARE_SOCKETS: u64 = 256;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Placement {
     /// Empty when the server is not ours.
     pub server_cpus: Vec<usize>,
@@ -23,6 +23,14 @@ pub struct Placement {
     /// The server is at its near end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<Arc<Emulator>>,
+    /// Whether the server's CPUs do the work of receiving, and it is charged for that.
+    pub wire: bool,
+    /// For the [`Meter`](super::meter::Meter) that a wire needs.
+    #[serde(skip)]
+    pub quiet_share: f64,
+    /// What `wire` is made of, unless there is a link.
+    #[serde(skip)]
+    pub veth: Option<Arc<Wire>>,
 }
 
 impl Placement {
@@ -31,7 +39,8 @@ impl Placement {
         let all = flowhub::engine::cpu::allowed()?;
         let (server, load) = all.split_at(server_cores.min(all.len() - 1));
         let server = if server.is_empty() && server_cores > 0 { load } else { server };
-        Ok(Placement { server_cpus: server.into(), load_cpus: load.into(), threads, link: None })
+        let (server_cpus, load_cpus) = (server.into(), load.into());
+        Ok(Placement { server_cpus, load_cpus, threads, ..Placement::default() })
     }
 
     pub fn threads_for(&self, plan: &Plan) -> usize {
@@ -44,10 +53,21 @@ impl Placement {
 
     /// The largest UDP payload that flowhub would use between the server and the load.
     pub fn datagram_bytes(&self) -> usize {
-        match self.link {
+        match self.networks() {
             Some(_) => usize::from(MTU) - IP_AND_UDP_HEADER_BYTES,
             None => flowhub::net::MAX_DATAGRAM_BYTES,
         }
+    }
+
+    /// The near one and the far one, if the run has private networks.
+    pub fn networks(&self) -> Option<[&Namespace; 2]> {
+        let link = self.link.as_ref().map(|link| [&link.near, &link.far]);
+        link.or(self.veth.as_ref().map(|wire| [&wire.near, &wire.far]))
+    }
+
+    pub fn network_of(&self, client: &Client) -> Option<&Namespace> {
+        let is_far = client.is_far || self.link.is_none();
+        self.networks().map(|[near, far]| if is_far { far } else { near })
     }
 
     pub fn is_shared(&self) -> bool {

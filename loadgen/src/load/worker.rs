@@ -12,12 +12,15 @@ use flowhub::time::Time;
 use super::recorder::{Histogram, Recorder, histogram};
 use super::schedule::{Message, Schedule};
 use super::{Progress, Shared};
+use crate::emulator::Namespace;
 use crate::plan::Plan;
 use crate::target::udp::Sockets;
 use crate::target::{ClientCounters, Target, Transport};
 
 /// Handshakes in flight. More would only wait in the server's queue.
 const JOINS_AT_ONCE: usize = 64;
+/// How long a client may take to join before the reason is asked for.
+const PATIENCE: Duration = Duration::from_secs(1);
 /// Between looks at the sockets, so that receiving keeps up with a generator that is behind.
 const MESSAGES_PER_TURN: usize = 64;
 const SATURATING_BYTES_PER_TURN: usize = 192 << 10;
@@ -84,12 +87,16 @@ impl<'a> Worker<'a> {
         }
         moves.retain(|step| (0..plan.measured.end).contains(&step.0));
         moves.sort_unstable_by_key(|&step| Reverse(step));
+        let mut transport = target.transport(plan, clients)?;
+        if let Some(wire) = &shared.placement.veth {
+            transport.use_injector(wire.injector()?);
+        }
         Ok(Worker {
             plan,
             shared,
             index,
             clients,
-            transport: target.transport(plan, clients)?,
+            transport,
             schedule: Schedule::new(plan, clients, &mut random),
             batch: Vec::new(),
             payload,
@@ -160,8 +167,8 @@ impl<'a> Worker<'a> {
 
     fn socket_drops(&self) -> anyhow::Result<u64> {
         let here = || self.transport.udp().map_or(0, Sockets::kernel_drops);
-        let Some(link) = &self.shared.link else { return Ok(here()) };
-        [&link.near, &link.far].into_iter().map(|end| end.enter().map(|()| here())).sum()
+        let Some(networks) = self.shared.placement.networks() else { return Ok(here()) };
+        networks.into_iter().map(|end| end.enter().map(|()| here())).sum()
     }
 
     fn run_until(&mut self, start: Time, end: Time) -> anyhow::Result<()> {
@@ -272,6 +279,12 @@ impl<'a> Worker<'a> {
                 self.results.join_times.saturating_record(now.since(since).as_nanos() as u64);
             }
         }
+        let overdue = self.joining.iter().find(|(_, since)| now > *since + PATIENCE);
+        if let Some(&(client, _)) = overdue
+            && let Some(reason) = self.transport.obstacle(client)
+        {
+            *self.shared.obstacle() = Some(format!("{}: {reason}", self.cannot_join(client)));
+        }
         let is_joining = self.shared.start.get().is_none();
         let unopened = match is_joining && self.waiting.is_empty() && self.joining.is_empty() {
             true => self.transport.unopened_flows(),
@@ -291,10 +304,8 @@ impl<'a> Worker<'a> {
     }
 
     fn join(&mut self, client: usize) -> anyhow::Result<()> {
-        if let Some(link) = &self.shared.link {
-            let is_far = self.plan.clients[self.clients[client]].is_far;
-            if is_far { &link.far } else { &link.near }.enter()?;
-        }
+        let network = self.shared.placement.network_of(&self.plan.clients[self.clients[client]]);
+        network.map_or(Ok(()), Namespace::enter)?;
         self.joining.push((client, Time::now()));
         self.transport.join(client).with_context(|| self.cannot_join(client))
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::rows::{Kind, Rival, Row, Target};
-use crate::compare::{Contest, Measure, Ratio, Repeats, Score, Server};
+use crate::compare::{Contest, Entry, Measure, Ratio, Repeats, Score, Server};
 use crate::numbers::digits;
 use crate::scenario::Goal;
 
@@ -51,7 +51,7 @@ pub enum Verdict {
 
 impl Standing {
     /// `others` are the rows that have run before.
-    pub fn new(row: &Row, contest: &Contest<Repeats>, others: &[Contest<Repeats>]) -> Standing {
+    pub fn new(row: &Row, contest: &Contest<impl Entry>, others: &[Contest<Repeats>]) -> Standing {
         let ratio = |rival| against(row, contest, row.measure, &rival);
         let p99 = match contest.score(Server::Flowhub, Measure::CommandP99Us) {
             Some(_) if row.measure != Measure::CpuNsPerDelivery => Measure::CommandP99Us,
@@ -98,23 +98,24 @@ impl Check {
     fn new(
         target: &Target,
         row: &Row,
-        contest: &Contest<Repeats>,
+        contest: &Contest<impl Entry>,
         others: &[Contest<Repeats>],
     ) -> Check {
         let Target { measure, ref rival, times } = *target;
-        let figure =
-            |contest: &Contest<Repeats>, server| Some(contest.score(server, measure)?.value);
         let other = against(row, contest, measure, rival).map(|ratio| ratio.other);
         let (against, theirs) = match (rival, other) {
             (_, Some(other)) => (other.server.name().into(), Some(other.value)),
             (Rival::Row(name), _) => {
                 let other = others.iter().find(|other| other.name == *name);
-                (rival.describe(measure), other.and_then(|other| figure(other, Server::Flowhub)))
+                (
+                    rival.describe(measure),
+                    other.and_then(|other| Some(other.score(Server::Flowhub, measure)?.value)),
+                )
             }
             (Rival::Limit(limit), _) => (rival.describe(measure), Some(*limit)),
             _ => (rival.describe(measure), None),
         };
-        let lead_of = |server| Some(measure.lead(figure(contest, server)?, theirs?));
+        let lead_of = |server| Some(measure.lead(contest.score(server, measure)?.value, theirs?));
         let lead = lead_of(Server::Flowhub).filter(|lead| lead.is_finite());
         let floor = lead_of(Server::SealedFloor).filter(|_| other.is_some());
         Check { measure, against, lead, target: times, verdict: Verdict::of(lead, floor, times) }
@@ -159,7 +160,7 @@ impl Rival {
 }
 
 /// Whether a server's figures decide anything about the row, and so are worth a further round.
-pub fn is_contender(row: &Row, contest: &Contest<Repeats>, server: Server) -> bool {
+pub fn is_contender(row: &Row, contest: &Contest<impl Entry>, server: Server) -> bool {
     let targets = row.targets.iter().map(|target| (target.measure, &target.rival));
     let shown = (row.kind == Kind::Stream).then_some((row.measure, &Rival::BestTlsPeer));
     let mut rivals = targets.chain([(row.measure, &Rival::BestPeer)]).chain(shown);
@@ -177,7 +178,7 @@ pub fn is_contender(row: &Row, contest: &Contest<Repeats>, server: Server) -> bo
 /// `None` for a rival that is not a server, or has no figure.
 fn against(
     row: &Row,
-    contest: &Contest<Repeats>,
+    contest: &Contest<impl Entry>,
     measure: Measure,
     rival: &Rival,
 ) -> Option<Ratio> {

@@ -10,6 +10,7 @@ use flowhub::cli::terminal;
 
 pub use judge::{Standing, Verdict};
 
+use crate::capacity::Search;
 use crate::cli::setup::Bench;
 use crate::compare::{self, Comparison, Server};
 use crate::scenario::Scenario;
@@ -19,6 +20,7 @@ use rows::{Kind, Row};
 
 /// A lossy link needs this many times longer, for a sender to find its rate and for a p99.
 const LOSSY_TIMES: u32 = 6;
+const CONFIRMING_TIMES: u32 = 2;
 
 pub struct Matrix<'a> {
     pub bench: &'a Bench,
@@ -34,32 +36,43 @@ pub struct Matrix<'a> {
 impl Matrix<'_> {
     /// Adds each row's contest to `comparison`, and shows it on stderr as soon as it is over.
     pub fn run(&self, rows: &[Row], comparison: &mut Comparison) -> anyhow::Result<Vec<Standing>> {
-        let mut standings = Vec::new();
-        for row in rows {
-            let runs_it = |&server: &Server| {
-                let is_wanted = self.are_chosen || row.usually_has(server);
-                server == Server::Flowhub || is_wanted && row.kind != Kind::Alone
-            };
-            let servers = Vec::from_iter(self.servers.iter().copied().filter(runs_it));
-            let (times, rounds) = match row.kind {
-                Kind::Paced | Kind::Stream => (1, self.rounds),
-                Kind::Lossy(_) => (LOSSY_TIMES, 1),
-                Kind::Alone => (1, 1),
-            };
-            let [duration, warm_up] = [self.duration, self.warm_up].map(|it| Span(it * times));
-            let scenario = Scenario { duration, warm_up, ..row.scenario.clone() };
-            let contest = on_own_thread(|| {
-                let bench = match row.kind {
-                    Kind::Lossy(spec) => &self.bench.behind(spec)?,
-                    _ => self.bench,
-                };
-                let goes_on = |so_far: &_, server| judge::is_contender(row, so_far, server);
-                comparison.repeat(bench, &scenario, &servers, rounds, goes_on)
-            })?;
-            compare::show::workload(&contest).lines().iter().for_each(terminal::note);
-            standings.push(Standing::new(row, &contest, &comparison.workloads));
+        rows.iter().map(|row| on_own_thread(|| self.run_row(row, comparison))).collect()
+    }
+
+    /// It leaves the thread in the row's network.
+    fn run_row(&self, row: &Row, comparison: &mut Comparison) -> anyhow::Result<Standing> {
+        let runs_it = |&server: &Server| {
+            let is_wanted = self.are_chosen || row.usually_has(server);
+            server == Server::Flowhub || is_wanted && row.kind != Kind::Alone
+        };
+        let servers = Vec::from_iter(self.servers.iter().copied().filter(runs_it));
+        let (bench, times, rounds) = match row.kind {
+            Kind::Paced | Kind::Stream => (self.bench, 1, self.rounds),
+            Kind::Lossy(spec) => {
+                (&self.bench.behind(self.bench.placement.wire, Some(spec))?, LOSSY_TIMES, 1)
+            }
+            Kind::Search => (&self.bench.behind(true, None)?, 1, 1),
+            Kind::Alone => (self.bench, 1, 1),
+        };
+        let [duration, warm_up] = [self.duration, self.warm_up].map(|it| Span(it * times));
+        let scenario = Scenario { duration, warm_up, ..row.scenario.clone() };
+        let (standing, section) = if row.kind == Kind::Search {
+            let search =
+                Search { max_loss: None, max_p99: None, trial: duration, max_robots: None };
+            let scenario = Scenario { duration: Span(duration.0 * CONFIRMING_TIMES), ..scenario };
+            let contest = comparison.search(bench, &scenario, &servers, &search)?;
+            let results = (Standing::new(row, &contest, &[]), compare::show::capacity(&contest));
+            comparison.capacity = Some(contest);
+            results
+        } else {
+            let goes_on = |so_far: &_, server| judge::is_contender(row, so_far, server);
+            let contest = comparison.repeat(bench, &scenario, &servers, rounds, goes_on)?;
+            let standing = Standing::new(row, &contest, &comparison.workloads);
+            let section = compare::show::workload(&contest);
             comparison.workloads.push(contest);
-        }
-        Ok(standings)
+            (standing, section)
+        };
+        section.lines().iter().for_each(terminal::note);
+        Ok(standing)
     }
 }

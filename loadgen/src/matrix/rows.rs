@@ -5,7 +5,7 @@ use flowhub::config::suggest;
 
 use crate::compare::Measure::{self, *};
 use crate::compare::Server;
-use crate::emulator::Spec;
+use crate::emulator::{Need, Spec};
 use crate::numbers::count;
 use crate::scenario::values::{Count, Rate, Size};
 use crate::scenario::{self, Scenario};
@@ -33,7 +33,7 @@ const RANDOM_FLEETS: usize = 4;
 const RANDOM_DELIVERIES_PER_SECOND: f64 = 50_000.0;
 const RANDOM_BYTES_PER_SECOND: f64 = 80e6;
 
-/// Lines to add to the console of `fleet`.
+/// Lines to add to `fleet`.
 const DRIVER: &str = r#"
 [[console]]
 name = "driver"
@@ -68,6 +68,8 @@ pub enum Kind {
     Paced,
     Stream,
     Lossy(Spec),
+    /// A search for capacity, behind a wire.
+    Search,
     /// No other server runs it.
     Alone,
 }
@@ -106,8 +108,17 @@ impl Row {
     pub fn usually_has(&self, server: Server) -> bool {
         match server {
             Server::Floor => self.targets.iter().any(|target| target.rival == Rival::Floor),
+            Server::Mosquitto if self.kind == Kind::Search => false,
             Server::MosquittoNodelay | Server::ZenohLowlatency => self.kind != Kind::Stream,
-            _ => !matches!(self.kind, Kind::Lossy(_)) || server.is_plain_peer(),
+            _ => matches!(self.kind, Kind::Paced | Kind::Stream) || server.is_plain_peer(),
+        }
+    }
+
+    pub fn need(&self) -> Option<Need> {
+        match self.kind {
+            Kind::Lossy(_) => Some(Need::Link),
+            Kind::Search => Some(Need::Wire),
+            _ => None,
         }
     }
 
@@ -177,11 +188,17 @@ fn fixed() -> Vec<Row> {
     let mut broadcast = shaped("stream", 1, Rate::Hertz(1000.0), 1000);
     broadcast.consoles[0].count = Count(2000);
     let idle = shaped("fleet", 10_000, Rate::Hertz(0.002), 128);
+    let searched = shaped("fleet", 2000, Rate::Hertz(50.0), 128);
     rows.extend([
         lossy("lossy-commands", "Commands at 60 ms and 2% loss", near, telemetry, CommandP99Us)
             .with(CommandP99Us, Rival::BestPeer, 3.0),
         lossy("lossy-bulk", "An upload at 100 ms and 2% loss", far, bulk, DeliveredBytesPerSecond)
             .with(DeliveredBytesPerSecond, Rival::Limit(20e6 / 8.0 * 0.98), 0.8),
+        Row::new("robots", "Robots at 50 Hz on one core", searched, Kind::Search, Robots).with(
+            Robots,
+            Rival::BestPeer,
+            4.0,
+        ),
         Row::new("broadcast", "1 MB a second to 2,000", broadcast, Kind::Alone, ResidentBytes)
             .with(ResidentBytes, Rival::Limit(100e6), 1.0),
         Row::new("idle", "10,000 idle robots", idle, Kind::Alone, CpuCores),

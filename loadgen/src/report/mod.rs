@@ -9,14 +9,13 @@ pub mod text;
 use std::collections::BTreeMap;
 
 use flowhub::Class;
-use flowhub::time::Time;
 use serde::Serialize;
 
-use crate::load::{Counts, Outcome, Placement, Results, Tally};
+use crate::load::{Counts, Outcome, Placement, Results, Sample, Tally};
 use crate::numbers;
 use crate::plan::Plan;
-use crate::scenario::{Goal, Scenario};
-use crate::target::{ServerSample, Target};
+use crate::scenario::{FlowGoal, Goal, Scenario};
+use crate::target::Target;
 use host::Host;
 use latency::Latency;
 
@@ -96,6 +95,9 @@ pub struct Figures {
 pub struct Group {
     pub name: String,
     pub qos: Class,
+    /// A flow's own, from the scenario.
+    #[serde(skip)]
+    pub goal: FlowGoal,
     #[serde(flatten)]
     pub figures: Figures,
 }
@@ -103,6 +105,11 @@ pub struct Group {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Server {
     pub cpu_cores: f64,
+    /// Behind a wire: the part of `cpu_cores` that the kernel spent outside the server's threads.
+    pub interrupt_cores: Option<f64>,
+    /// Behind a wire: what other programs used of the server's CPUs. It is not in `cpu_cores`.
+    #[serde(skip)]
+    pub other_cores: f64,
     pub hottest_thread_cores: f64,
     pub resident_bytes: u64,
     pub kernel_drops: u64,
@@ -156,7 +163,7 @@ impl Run {
         let per_second = |count: u64| count as f64 / seconds;
         let total = sum(recorder.kinds.iter());
         let server = outcome.server.as_ref().ok();
-        let hub = server.map(Server::new);
+        let hub = server.map(|samples| Server::new(samples, placement.server_cpus.len()));
         let delivered_per_second = per_second(total.arrivals);
         let generator = Generator {
             threads: placement.threads_for(plan),
@@ -183,7 +190,7 @@ impl Run {
             target_description: target.description(),
             valid: invalid_because.is_empty(),
             invalid_because,
-            notes: notes(plan, placement, outcome),
+            notes: notes(plan, placement, outcome, hub),
             clients: plan.clients.len(),
             seconds,
             sent_per_second: per_second(total.counts.sent),
@@ -206,7 +213,12 @@ impl Run {
             generator,
             join_us: Latency::new(join_times),
             classes: classes.collect(),
-            flows: kinds().map(|(kind, it)| Group::new(&kind.name, kind.qos.class, it)).collect(),
+            flows: kinds()
+                .map(|(kind, it)| Group {
+                    goal: kind.goal,
+                    ..Group::new(&kind.name, kind.qos.class, it)
+                })
+                .collect(),
             series: (recorder.first_second()..)
                 .zip(&recorder.seconds)
                 .map(|(second, counts)| Second::new(plan, second, counts))
@@ -227,21 +239,34 @@ impl Figures {
 
 impl Group {
     fn new(name: &str, qos: Class, tally: &Tally) -> Group {
-        Group { name: name.into(), qos, figures: Figures::new(tally) }
+        Group { name: name.into(), qos, goal: FlowGoal::default(), figures: Figures::new(tally) }
     }
 }
 
 impl Server {
-    fn new([(began, first), (ended, second), (_, last)]: &[(Time, ServerSample); 3]) -> Server {
-        let cores = |nanos: u64| nanos as f64 / ended.since(*began).as_nanos() as f64;
-        let threads = second.thread_cpu_ns.iter().map(|(thread, nanos)| {
-            nanos.saturating_sub(first.thread_cpu_ns.get(thread).copied().unwrap_or(0))
+    fn new([first, second, last]: &[Sample; 3], cpus: usize) -> Server {
+        let length = second.time.since(first.time);
+        let cores = |before: u64, after: u64| {
+            after.saturating_sub(before) as f64 / length.as_nanos() as f64
+        };
+        let threads = second.server.thread_cpu_ns.iter().map(|(thread, &nanos)| {
+            cores(first.server.thread_cpu_ns.get(thread).copied().unwrap_or(0), nanos)
         });
+        let (own, cpus) = (cores(first.server.cpu_ns, second.server.cpu_ns), cpus as f64);
+        let outside = first.meter.zip(second.meter).map(|(before, after)| {
+            let [interrupts, unused] =
+                [after.interrupts - before.interrupts, after.unused - before.unused]
+                    .map(|seconds| seconds.max(0.0) / length.as_secs_f64());
+            (interrupts, cpus - own - unused)
+        });
+        let (interrupts, other_cores) = outside.unwrap_or_default();
         Server {
-            cpu_cores: cores(second.cpu_ns.saturating_sub(first.cpu_ns)),
-            hottest_thread_cores: cores(threads.max().unwrap_or(0)),
-            resident_bytes: second.resident_bytes,
-            kernel_drops: last.kernel_drops.saturating_sub(first.kernel_drops),
+            cpu_cores: own + interrupts,
+            interrupt_cores: outside.map(|_| interrupts),
+            other_cores,
+            hottest_thread_cores: threads.fold(0.0, f64::max) + interrupts / cpus.max(1.0),
+            resident_bytes: second.server.resident_bytes,
+            kernel_drops: last.server.kernel_drops.saturating_sub(first.server.kernel_drops),
         }
     }
 }
@@ -284,14 +309,14 @@ fn sum<'a>(tallies: impl Iterator<Item = &'a Tally>) -> Tally {
 
 fn loss_by_reason(
     Results { recorder, counters, .. }: &Results,
-    server: Option<&[(Time, ServerSample); 3]>,
+    server: Option<&[Sample; 3]>,
 ) -> BTreeMap<String, u64> {
     let mut reasons = BTreeMap::from([
         ("generator.unsent".into(), recorder.unsent),
         ("client.pushed_back".into(), recorder.pushed_back),
     ]);
     reasons.extend(counters.drops.iter().map(|(why, &count)| (format!("client.{why}"), count)));
-    if let Some([(_, first), _, (_, last)]) = server {
+    if let Some([Sample { server: first, .. }, _, Sample { server: last, .. }]) = server {
         reasons.extend(last.drops.iter().map(|(why, count)| {
             (format!("hub.{why}"), count.saturating_sub(first.drops.get(why).copied().unwrap_or(0)))
         }));
@@ -300,7 +325,12 @@ fn loss_by_reason(
     reasons
 }
 
-fn notes(plan: &Plan, placement: &Placement, outcome: &Outcome) -> Vec<String> {
+fn notes(
+    plan: &Plan,
+    placement: &Placement,
+    outcome: &Outcome,
+    hub: Option<Server>,
+) -> Vec<String> {
     let (foreign, total) = (outcome.results.recorder.foreign, outcome.results.recorder.total());
     let surplus = total.delivered.saturating_sub(total.expected);
     let Results { busy, preempted, .. } = outcome.results;
@@ -316,6 +346,11 @@ fn notes(plan: &Plan, placement: &Placement, outcome: &Outcome) -> Vec<String> {
                 numbers::percent(preempted * 100.0)
             )
         }),
+        hub.filter(|hub| hub.other_cores > NOISY).map(|hub| {
+            let share = numbers::percent(hub.other_cores * 100.0);
+            format!("other work had {share} of a server's CPU, which hides some of the cost of receiving")
+        }),
+        outcome.obstacle.clone(),
         (plan.saturates() && busy >= FULL)
             .then(|| "the generator's CPU was full, so the server may carry more".into()),
         (foreign > 0).then(|| format!("{foreign} messages from outside this run were ignored")),

@@ -38,7 +38,16 @@ pub fn summary(run: &Run) -> Vec<(&'static str, String)> {
     rows.extend(run.hub.map(|hub| {
         let cost = maybe_time(run.hub_cpu_ns_per_delivery.map(|nanos| nanos / 1e3));
         let (cpu, memory) = (percent(hub.cpu_cores * 100.0), megabytes(hub.resident_bytes as f64));
-        ("Server", format!("{cost} of CPU a delivery, {cpu} of a core, {memory}"))
+        let wire = hub
+            .interrupt_cores
+            .map(|it| format!(" with {} for the wire's interrupts", percent(it * 100.0)));
+        (
+            "Server",
+            format!(
+                "{cost} of CPU a delivery, {cpu} of a core{}, {memory}",
+                wire.unwrap_or_default()
+            ),
+        )
     }));
     let (busy, lag) = (percent(generator.busy * 100.0), maybe_time(generator.lag_us.p99));
     rows.push(("Generator", format!("{busy} busy, p99 lag {lag}, threads: {}", generator.threads)));

@@ -126,7 +126,7 @@ impl Scenario {
 
 impl Robot {
     /// No name means any type.
-    pub(super) fn is_of(&self, name: &Option<Spanned<String>>) -> bool {
+    pub fn is_of(&self, name: &Option<Spanned<String>>) -> bool {
         name.as_ref().is_none_or(|name| name.get_ref() == self.name.get_ref())
     }
 }

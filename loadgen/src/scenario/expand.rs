@@ -121,7 +121,8 @@ impl Builder<'_> {
 
     fn add_kind(&mut self, owner: &Spanned<String>, flow: &Flow) -> u16 {
         let name = format!("{owner}/{}", flow.name);
-        self.plan.kinds.push(Kind { name, qos: flow.full_qos(), bytes: flow.size.0 });
+        let (qos, goal) = (flow.full_qos(), flow.goal.unwrap_or_default());
+        self.plan.kinds.push(Kind { name, qos, bytes: flow.size.0, goal });
         self.kind_names.push(format!("/robot/{}", flow.name));
         (self.plan.kinds.len() - 1) as u16
     }
@@ -211,10 +212,7 @@ impl Builder<'_> {
         places: &[Place],
     ) -> anyhow::Result<()> {
         let pattern = Pattern::resolve(subscribe.flows.get_ref(), first_segment)?;
-        let max_rate_hz = match subscribe.rate {
-            Some(Rate::Hertz(hertz)) => Some(hertz),
-            _ => None,
-        };
+        let max_rate_hz = subscribe.rate.and_then(Rate::hertz);
         let mut flows = 0;
         for place in places {
             let publisher = &mut self.plan.clients[place.publisher];

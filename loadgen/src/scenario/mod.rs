@@ -53,6 +53,14 @@ pub struct Goal {
     pub p99: Span,
 }
 
+/// What one flow is held to, in place of the run's limits.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct FlowGoal {
+    pub loss_percent: Option<Percent>,
+    pub p99: Option<Span>,
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Robot {
@@ -90,6 +98,8 @@ pub struct Flow {
     pub priority: Option<Priority>,
     #[serde(default)]
     pub latched: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub goal: Option<FlowGoal>,
     /// The type of robot that a console sends it to.
     pub to: Option<Spanned<String>>,
     /// How many robots each console sends it to.

@@ -169,6 +169,7 @@ fn flow(topic: &Topic, name: String, lap_nanos: i64) -> Flow {
         latched: qos.latched && qos.class != Class::Command,
         to: None,
         robots: None,
+        goal: None,
         trace: Some(Arc::new(trace)),
     }
 }

@@ -32,6 +32,11 @@ pub struct Count(pub usize);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Percent(pub f64);
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Bandwidth {
+    pub bytes_per_second: f64,
+}
+
 impl Span {
     pub fn seconds<const N: u64>() -> Span {
         Span(Duration::from_secs(N))
@@ -43,6 +48,15 @@ impl Span {
 
     pub fn micros(self) -> f64 {
         self.nanos() as f64 / 1e3
+    }
+}
+
+impl Rate {
+    pub fn hertz(self) -> Option<f64> {
+        match self {
+            Rate::Hertz(hertz) => Some(hertz),
+            Rate::Max => None,
+        }
     }
 }
 
@@ -107,6 +121,20 @@ impl FromStr for Percent {
         let percent = text.trim_end_matches('%').trim().parse().ok();
         let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
         percent.map(Percent).ok_or("give a percentage from 0 to 100, such as 0.01")
+    }
+}
+
+impl FromStr for Bandwidth {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Bandwidth, Self::Err> {
+        let (text, units) = (text.to_lowercase(), [("kbit", 1e3), ("mbit", 1e6), ("gbit", 1e9)]);
+        let bits = units.iter().find_map(|(unit, factor)| {
+            Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor)
+        });
+        bits.filter(|bits| (1e3..=1e12).contains(bits))
+            .map(|bits| Bandwidth { bytes_per_second: bits / 8.0 })
+            .ok_or("give a rate from 1kbit to 1000gbit, such as 100mbit")
     }
 }
 

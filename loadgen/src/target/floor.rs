@@ -13,6 +13,7 @@ use super::hub::HubOptions;
 use super::process::Process;
 use super::udp::{self, Sockets};
 use super::{ServerSample, Target, Transport, Window};
+use crate::emulator::Injector;
 use crate::floor::SUBSCRIBE;
 use crate::floor::format::{Format, Frame, Packer, Unpacker};
 use crate::load::{Placement, Recorder, STAMP_BYTES};
@@ -263,6 +264,10 @@ impl Transport for FloorClients<'_> {
             self.window.in_flight.fetch_sub(bytes, Ordering::Relaxed);
         }
         Ok(has_worked || has_sent)
+    }
+
+    fn use_injector(&mut self, injector: Injector) {
+        self.sockets.injector = Some(injector);
     }
 
     fn udp(&self) -> Option<&Sockets> {

@@ -14,6 +14,7 @@ use flowhub::{Class, Drops, Error, FlowState, Received, SubscribeOptions};
 use super::hub::Remote;
 use super::udp::Sockets;
 use super::{ClientCounters, Transport};
+use crate::emulator::Injector;
 use crate::load::{Message, Recorder};
 use crate::plan::Plan;
 
@@ -184,6 +185,11 @@ impl Transport for HubClients<'_> {
         Ok(is_ready)
     }
 
+    fn obstacle(&self, index: usize) -> Option<String> {
+        let core = &self.clients[index].as_ref()?.core;
+        (!core.is_connected()).then(|| core.obstacle().0.to_string())
+    }
+
     fn unopened_flows(&self) -> usize {
         let unopened = |client: &Client| {
             client.unopened_flows + usize::from(!client.core.is_control_confirmed())
@@ -272,6 +278,10 @@ impl Transport for HubClients<'_> {
         let mut drops = self.departed_drops;
         self.clients.iter().flatten().for_each(|client| drops += &client.core.ledger().drops);
         ClientCounters { drops: super::hub::losses(&drops), ..self.sockets.counters.clone() }
+    }
+
+    fn use_injector(&mut self, injector: Injector) {
+        self.sockets.injector = Some(injector);
     }
 
     fn udp(&self) -> Option<&Sockets> {

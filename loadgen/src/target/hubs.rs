@@ -11,6 +11,7 @@ use flowhub::server::Hub;
 use flowhub::{Credential, Drops};
 use tempfile::TempDir;
 
+use super::bystanders::Bystanders;
 use super::hub::{HubOptions, Remote, enroll, losses, stats};
 use super::hub_clients::HubClients;
 use super::process::{Process, announce_and_wait};
@@ -37,6 +38,8 @@ pub struct Hubs {
     hubs: Vec<Remote>,
     /// The hubs and then any NATS, if the generator started them.
     processes: Vec<Process>,
+    /// For running hubs whose own subscribers must not get the load.
+    bystanders: Option<Bystanders>,
     _directory: Option<TempDir>,
 }
 
@@ -54,12 +57,17 @@ impl Hubs {
     pub fn start_one(options: &HubOptions, cpus: &[usize]) -> anyhow::Result<Hubs> {
         let (process, file) = Process::start_own("the hub", &options.arguments("serve-hub"), cpus)?;
         let hub = Remote::connect(Credential::load(&file)?)?.into_own(Path::new(&file))?;
-        Ok(Hubs { hubs: vec![hub], processes: vec![process], _directory: None })
+        Ok(Hubs { hubs: vec![hub], processes: vec![process], bystanders: None, _directory: None })
     }
 
     pub fn connect_one(credential: Credential) -> anyhow::Result<Hubs> {
         let hubs = vec![Remote::connect(credential)?];
-        Ok(Hubs { hubs, processes: Vec::new(), _directory: None })
+        Ok(Hubs { hubs, processes: Vec::new(), bystanders: None, _directory: None })
+    }
+
+    /// Keeps the load from the hubs' own subscribers, unless it is meant to reach them.
+    pub fn shielded(self, reaches_subscribers: bool) -> Hubs {
+        Hubs { bystanders: (!reaches_subscribers).then(Bystanders::default), ..self }
     }
 
     /// For a client that is in no plan.
@@ -94,7 +102,7 @@ impl Hubs {
         let hubs = Hubs::connect(Credential { hubs, ..Credential::load(&file)? })?.hubs;
         let hubs: Vec<_> =
             hubs.into_iter().map(|hub| hub.into_own(&file)).collect::<Result<_, _>>()?;
-        Ok(Hubs { hubs, processes, _directory: Some(directory) })
+        Ok(Hubs { hubs, processes, bystanders: None, _directory: Some(directory) })
     }
 
     /// Takes each of the credential's addresses for a hub of its own.
@@ -125,7 +133,7 @@ impl Hubs {
             ensure!(is_in_time, "the hubs are not linked; `flowhub stats` on each says why");
             std::thread::sleep(POLL_INTERVAL);
         }
-        Ok(Hubs { hubs, processes: Vec::new(), _directory: None })
+        Ok(Hubs { hubs, processes: Vec::new(), bystanders: None, _directory: None })
     }
 }
 
@@ -149,6 +157,10 @@ impl Target for Hubs {
 
     fn prefix(&self) -> String {
         self.hubs[0].prefix.clone()
+    }
+
+    fn adapt(&self, plan: &mut Plan) -> anyhow::Result<()> {
+        self.bystanders.iter().try_for_each(|it| it.shield(&self.hubs[0], plan))
     }
 
     fn transport<'a>(
@@ -183,6 +195,7 @@ impl Target for Hubs {
     }
 
     fn check(&self) -> anyhow::Result<()> {
+        self.bystanders.iter().try_for_each(|it| it.check(&self.hubs[0]))?;
         self.processes.iter().try_for_each(Process::check)
     }
 }

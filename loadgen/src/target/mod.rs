@@ -1,6 +1,7 @@
 //! What carries a workload. A [`Target`] is a running server, and gives each of the generator's
 //! threads a [`Transport`] that speaks its protocol.
 
+mod bystanders;
 pub mod floor;
 pub mod hub;
 mod hub_clients;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use flowhub::time::Time;
 
+use crate::emulator::Injector;
 use crate::load::{Message, Recorder};
 use crate::plan::Plan;
 
@@ -32,6 +34,11 @@ pub trait Target: Sync {
         String::new()
     }
 
+    /// Changes what would disturb the server's other users.
+    fn adapt(&self, _plan: &mut Plan) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// Called on the thread that will use it. `clients` are indexes into the plan. An error
     /// names whatever the plan needs and this target lacks.
     fn transport<'a>(
@@ -42,7 +49,7 @@ pub trait Target: Sync {
 
     fn sample(&self) -> anyhow::Result<ServerSample>;
 
-    /// Fails once the server is known to have gone. It is called often.
+    /// Fails once the run must end, as when the server has gone. It is called often.
     fn check(&self) -> anyhow::Result<()>;
 }
 
@@ -54,6 +61,11 @@ pub trait Transport {
 
     /// Whether the server has accepted all of that.
     fn is_ready(&mut self, client: usize) -> anyhow::Result<bool>;
+
+    /// What the server has said that explains why the client is not ready.
+    fn obstacle(&self, _client: usize) -> Option<String> {
+        None
+    }
 
     /// Where subscribers negotiate each flow: how many are still to come before the load starts.
     fn unopened_flows(&self) -> usize {
@@ -110,6 +122,9 @@ pub trait Transport {
     fn udp(&self) -> Option<&udp::Sockets> {
         None
     }
+
+    /// Offers a cheaper way to send over the wire, before any client joins.
+    fn use_injector(&mut self, _injector: Injector) {}
 }
 
 /// A server's totals since it started.

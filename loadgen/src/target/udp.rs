@@ -1,11 +1,12 @@
 //! One thread's UDP sockets, one a client, with the loss and delay of each client's link.
 //!
 //! A socket is connected, so a lone datagram is one `send` with no route lookup. Runs go by GSO
-//! and come by GRO. One `epoll` call a turn finds the few sockets that have input.
+//! and come by GRO. One `epoll` call a turn finds the few sockets that have input. Behind a
+//! wire, lone datagrams go by an [`Injector`].
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use rustix::net::{SendFlags, sockopt};
 
 use super::process::Process;
 use super::{ClientCounters, ServerSample};
+use crate::emulator::Injector;
 use crate::plan::Link;
 
 const EVENTS_PER_TURN: usize = 128;
@@ -31,12 +33,15 @@ pub struct Sockets {
     delayed: DelayLine,
     /// The delayed datagram that the next call of `receive` hands over.
     arrived: Option<Vec<u8>>,
+    pub injector: Option<Injector>,
     pub counters: ClientCounters,
 }
 
 struct Port {
     socket: Socket,
     link: Option<Box<Impaired>>,
+    /// Its own address and the server's, while it sends by the injector.
+    injected: Option<[SocketAddrV4; 2]>,
 }
 
 struct Impaired {
@@ -69,6 +74,7 @@ impl Sockets {
             buffer: ReceiveBuffer::default(),
             delayed: DelayLine { held: BTreeMap::new(), count: 0, lost: 0, random },
             arrived: None,
+            injector: None,
             counters: ClientCounters::default(),
         })
     }
@@ -99,7 +105,12 @@ impl Sockets {
         let buffer_bytes = sockopt::socket_recv_buffer_size(&socket)?;
         let link = Some(link).filter(|link| !link.is_perfect());
         let link = link.map(|link| Box::new(Impaired { link, last: [Time::LONG_AGO; 2] }));
-        self.ports[client] = Some(Port { socket, link });
+        let injected = match (rustix::net::getsockname(&socket)?.try_into()?, server) {
+            _ if self.injector.is_none() || is_urgent || link.is_some() => None,
+            (SocketAddr::V4(own), SocketAddr::V4(server)) => Some([own, server]),
+            _ => None,
+        };
+        self.ports[client] = Some(Port { socket, link, injected });
         Ok(buffer_bytes)
     }
 
@@ -107,13 +118,16 @@ impl Sockets {
     pub fn close(&mut self, client: usize, outbox: &mut Outbox) {
         self.ports[client].iter_mut().for_each(|port| port.link = None);
         self.send(Time::LONG_AGO, client, outbox);
+        self.injector.iter_mut().for_each(Injector::flush);
         self.ports[client] = None;
     }
 
     /// Sends and clears the outbox. What the kernel refuses is lost like any other datagram.
     #[inline]
     pub fn send(&mut self, now: Time, client: usize, outbox: &mut Outbox) {
-        let Some(Port { socket, link }) = &mut self.ports[client] else { return outbox.clear() };
+        let Some(Port { socket, link, injected }) = &mut self.ports[client] else {
+            return outbox.clear();
+        };
         let mut has_runs = false;
         for transmit in outbox.transmits() {
             let is_run = transmit.bytes.len() > transmit.segment_bytes;
@@ -126,7 +140,15 @@ impl Sockets {
             for datagram in outbox.transmits().flat_map(|transmit| transmit.datagrams()) {
                 self.delayed.carry(now, link, client, Direction::Out, datagram);
             }
+        } else if let (Some(injector), Some([from, to]), false) =
+            (&mut self.injector, *injected, has_runs)
+        {
+            outbox.transmits().for_each(|transmit| injector.push(from, to, transmit.bytes));
         } else if has_runs {
+            // From now on it keeps to its socket, since the two ways could overtake each other.
+            if injected.take().is_some() {
+                self.injector.iter_mut().for_each(Injector::flush);
+            }
             socket.send(outbox);
         } else {
             outbox.transmits().for_each(|transmit| send(socket, transmit.bytes));
@@ -136,6 +158,7 @@ impl Sockets {
 
     /// Waits up to `timeout`. True if a socket has input, or a delayed datagram is due.
     pub fn wait(&mut self, timeout: Duration) -> io::Result<bool> {
+        self.injector.iter_mut().for_each(Injector::flush);
         let timeout = self.delayed.time_left().map_or(timeout, |left| left.min(timeout));
         wait(&self.epoll, timeout, &mut self.events)?;
         Ok(!self.events.is_empty() || self.delayed.is_due())
@@ -168,7 +191,7 @@ impl Sockets {
         if let Some(mut datagram) = self.arrived.take() {
             return handle(Time::now(), &mut datagram);
         }
-        let Some(Port { socket, link }) = &mut self.ports[client] else { return };
+        let Some(Port { socket, link, .. }) = &mut self.ports[client] else { return };
         let enough = self.counters.bytes_received + (256 << 10);
         for _ in 0..READS_PER_TURN {
             let has_more = socket.receive(&mut self.buffer, |now, _, datagram| {

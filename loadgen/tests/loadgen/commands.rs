@@ -103,18 +103,54 @@ fn a_running_hub_is_loaded_without_touching_its_own_robots() {
     let real = Client::connect(&state.enroll("amr-1", Role::Robot).unwrap()).unwrap();
     let pose = real.publisher("pose", Qos::reliable().latched()).unwrap();
     pose.publish("the pose of a real robot").unwrap();
+    let operator = Client::connect(&state.enroll("desk", Role::Operator).unwrap()).unwrap();
+    let watcher = operator.subscribe("/*/pose").unwrap();
 
     let run = format!("run s.toml --hub {} --credential", hub.address());
     for credential in ["load", "solo"] {
         let json = sandbox.json(&format!("{run} {credential}"));
         assert_eq!((number(&json, "/delivered"), number(&json, "/lost")), (240.0, 0.0));
         assert!(number(&json, "/hub/cpu_cores") > 0.0);
-        assert!(json["notes"].to_string().contains("from outside this run were ignored"));
     }
+    assert!(watcher.try_recv().unwrap().is_none_or(|it| it.flow.name.starts_with("/amr-1/")));
+    assert!(watcher.try_recv().unwrap().is_none(), "the load reached a real subscriber");
+    let everything = operator.subscribe("/**").unwrap();
+    sandbox.fails(&format!("{run} load"), 1, "the load would reach desk through a wildcard");
+    drop(everything);
+    let json = sandbox.json(&format!("{run} load --reach-subscribers"));
+    assert!(json["notes"].to_string().contains("from outside this run were ignored"));
+    assert!(watcher.try_recv().unwrap().is_some());
     sandbox.fails(&format!("{run} bot"), 1, "--role operator");
     sandbox.fails(&format!("{run} load --floor"), 1, "leave out --hub");
     assert!(sandbox.json("run s.toml --credential load")["configuration"]["own_hub"].is_object());
     pose.publish("it still holds its name").unwrap();
+}
+
+#[test]
+#[ignore = "waits 15 s for the clients"]
+fn clients_that_cannot_join_give_the_hubs_reason() {
+    let sandbox = Sandbox::with(PATIENT);
+    let state = StateDir::open(sandbox.path().join("state")).unwrap();
+    let mut config = Config::new(([127, 0, 0, 1], 0).into());
+    config.hub.limits.connections = 3;
+    let hub = Hub::start(&state, &config).unwrap();
+    let (hubs, file) = (state.addresses().unwrap(), sandbox.path().join("load"));
+    state.enroll_to_file("load-*", Role::Operator, hubs, &file).unwrap();
+    let run = format!("run s.toml --hub {} --credential load", hub.address());
+    sandbox.fails(&run, 1, "cannot join: the hub allows at most 3 connections");
+}
+
+#[test]
+fn a_rare_flow_is_judged_by_itself_and_by_its_own_goal() {
+    let camera = "[[robot]]\nname = 'camera'\nlink = { delay = '300ms' }\n\
+                  flow = [{ name = 'pose', rate = 4, size = 64, ttl = '60s', goal = {} }]";
+    let scenario = format!("{}{camera}", PATIENT.replace("rate = 100", "rate = 400"));
+    Sandbox::with(&scenario).fails("run s.toml --max-p99 299ms", 3, "> 299 ms on camera/pose");
+    let scenario = scenario.replace("goal = {}", "goal = { p99 = '60s' }");
+    let json = Sandbox::with(scenario).run("run s.toml --max-p99 1ns --json").stdout;
+    let json: serde_json::Value = serde_json::from_slice(&json).unwrap();
+    let missed = json["thresholds_missed"].to_string();
+    assert!(missed.contains("on amr/pose") && !missed.contains("camera"), "{missed}");
 }
 
 #[test]
@@ -161,6 +197,12 @@ fn capacity_marks_a_lower_bound_and_an_extrapolation() {
     assert!(sandbox.read("out/report.html").contains("extrapolated from 8, not measured"));
 
     assert_eq!(sandbox.json(&format!("{search} --want 6"))["sizing"]["extrapolated"], false);
+    let consoles = |json: serde_json::Value| json["sizing"]["consoles"][0].clone();
+    let desk = consoles(json);
+    assert_eq!(number(&desk, "/messages_per_second"), 8000.0);
+    assert_eq!(desk["exceeds_link"], false);
+    let desk = consoles(sandbox.json(&format!("{search} --want 4000000 --console-link 100gbit")));
+    assert!(desk["exceeds_core"] == true && desk["exceeds_link"] == true, "{desk}");
     sandbox.fails(&format!("{search} --min-robots 9"), 3, "8 robots met the goal, under 9");
     sandbox.fails("capacity stream", 1, "give it a rate");
 }

@@ -12,6 +12,7 @@ use flowhub_loadgen::report::Run;
 use flowhub_loadgen::scenario::Scenario;
 use flowhub_loadgen::target::hub::HubOptions;
 use flowhub_loadgen::target::{ClientCounters, ServerSample, Target, Transport};
+use flowhub_loadgen::thresholds::Thresholds;
 
 #[derive(Parser)]
 struct Flags {
@@ -115,6 +116,19 @@ fn loss_is_counted_exactly_whether_silent_or_by_back_pressure() {
     let run = measure(Faulty { pushes_back: true, ..silent });
     assert_eq!((run.total.sent, run.total.lost), (60, 20));
     assert_eq!(run.loss_by_reason["client.pushed_back"], 20);
+}
+
+#[test]
+fn a_rare_flows_loss_misses_a_threshold_that_the_total_meets() {
+    let (bench, mut scenario, _) = set_up("--rate 1000 --max-p99 60s");
+    let mut camera = scenario.robots[0].clone();
+    *camera.name.get_mut() = "camera".into();
+    (camera.count.0, camera.flows[0].rate) = (1, "10".parse().unwrap());
+    scenario.robots.push(camera);
+    let run = bench.measure(&scenario, &Faulty { carries: Some(4), ..Faulty::default() }).unwrap();
+    let thresholds = Thresholds { max_loss: "1".parse().ok(), ..Thresholds::default() };
+    assert!(run.total.loss_percent < 1.0);
+    assert_eq!(thresholds.missed_by(&run)[0], "loss 100% > 1% on camera/telemetry");
 }
 
 #[test]
