@@ -29,6 +29,8 @@ pub struct Endpoint {
     pub flush_bytes: usize,
     /// The bytes that have been packed, for an owner that bounds its work.
     pub packed_bytes: usize,
+    /// How often the messages of a FLOW_RUN could not be taken together, for the same owner.
+    pub broken_runs: usize,
     /// Empty between flushes.
     pub(super) spans: Vec<SentSpan>,
     /// The last time that the owner was held up, and ACKs may have lain unread.
@@ -68,6 +70,7 @@ impl Default for Endpoint {
             socket: SocketRoom::default(),
             flush_bytes: usize::MAX,
             packed_bytes: 0,
+            broken_runs: 0,
             spans: Vec::new(),
             stall: Time::LONG_AGO..Time::LONG_AGO,
             notices: Vec::new(),

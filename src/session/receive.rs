@@ -143,6 +143,7 @@ impl Session {
             if !piece.rest.0.is_empty() {
                 let passed = if let Some(Item::Run(_, run)) = &item { run.head.count } else { 1 };
                 opened.run = Some((piece.header.in_run(passed), piece.rest.0));
+                endpoint.broken_runs = endpoint.broken_runs.saturating_add(1);
             }
             if let Some(item) = item {
                 return Some(Arrival::new(piece.header.flow(), item));

@@ -168,6 +168,11 @@ impl Hub {
         }
     }
 
+    /// For a test that runs a part of a duty cycle by itself.
+    pub fn shard(&mut self, index: usize) -> &mut Shard {
+        &mut self.cores[index].shard
+    }
+
     pub fn next_turn(&self) -> Time {
         self.cores.iter().map(|core| core.turn).fold(self.control_turn, Time::min)
     }

@@ -181,9 +181,14 @@ impl Raw {
 
     /// As [`send`](Raw::send), without running the world.
     pub fn seal(&mut self, world: &mut World, frames: &[u8]) {
+        let datagram = self.sealed(frames);
+        world.send(self.node, 0, &datagram);
+    }
+
+    pub fn sealed(&mut self, frames: &[u8]) -> Vec<u8> {
         let mut datagram = [&[0; HEADER_BYTES], frames, &[0; TAG_BYTES]].concat();
         self.sealer.seal(self.id, Ask::Nothing, &mut datagram);
-        world.send(self.node, 0, &datagram);
+        datagram
     }
 
     fn open(&mut self, mut datagram: Vec<u8>) {

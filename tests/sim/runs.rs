@@ -3,17 +3,20 @@
 use std::num::NonZeroU32;
 
 use fastrand::Rng;
+use flowhub::hub::{Event, Shard};
+use flowhub::time::Time;
 use flowhub::wire::control::{Control, Empty, SubscribeRequest};
 use flowhub::wire::features::Features;
-use flowhub::wire::frame::{FlowId, Kind};
-use flowhub::{DropReason, Error, Qos, Received, Role, SubscribeOptions};
+use flowhub::wire::frame::{FlowId, Header, Kind};
+use flowhub::wire::packed::LENGTH_BYTES;
+use flowhub::{Codec, DropReason, Error, Qos, Received, Role, SubscribeOptions};
 use zerocopy::IntoBytes;
 
 use crate::chaos::{WIDTHS, try_seeds};
 use crate::frames::Bench;
 use crate::ms;
-use crate::raw::Raw;
-use crate::world::World;
+use crate::raw::{Raw, frame};
+use crate::world::{World, hub_address};
 
 const MESSAGES: usize = 4000;
 
@@ -140,6 +143,36 @@ fn each_message_of_a_run_is_judged_as_if_it_had_come_alone() {
         assert_eq!(bench.heard(), heard);
         assert_eq!(bench.drops(), Vec::from_iter(reason.map(|reason| (reason, 1))));
     }
+}
+
+/// Hands the flow's shard one datagram of empty messages in the wrong codec.
+fn refuse_a_run(bench: &mut Bench) -> (&mut Shard, Time) {
+    let (now, body) = (Raw::hub_time(&mut bench.world), [0; MESSAGES * LENGTH_BYTES]);
+    let mut frame = frame(Header::data(bench.flow, Codec::Json, 1, now, body.len()), &body);
+    frame[0] = Kind::FlowRun as u8;
+    let shard = bench.world.hub().shard(bench.flow.channel.shard());
+    shard.handle_datagram(now, hub_address(0).into(), &mut bench.raw.sealed(&frame));
+    (shard, now)
+}
+
+#[test]
+fn runs_that_are_refused_fill_a_duty_cycle() {
+    let mut bench = Bench::with(Qos::telemetry(), Features::ALL);
+    for _ in 0..2 {
+        let is_full = [(); 5].map(|()| refuse_a_run(&mut bench).0.has_done_enough());
+        assert_eq!(is_full, [false, false, false, false, true]);
+        let now = Raw::hub_time(&mut bench.world);
+        bench.world.hub().shard(bench.flow.channel.shard()).flush(now);
+    }
+    assert_eq!(bench.drops(), [(DropReason::WrongCodec, 10 * MESSAGES as u64)]);
+}
+
+#[test]
+fn a_run_that_ends_its_flow_is_one_fault() {
+    let mut bench = Bench::with(Qos::reliable(), Features::ALL);
+    let (shard, now) = refuse_a_run(&mut bench);
+    shard.flush(now);
+    assert_eq!(shard.take_events().filter(|it| matches!(it, Event::Faulted(..))).count(), 1);
 }
 
 #[test]

@@ -54,6 +54,8 @@ const DRAIN_TICK: Duration = Duration::from_millis(10);
 /// What a cycle may fan out, and then what it may send, before it looks for commands again. Each
 /// takes about a millisecond.
 const CYCLE_BYTES: usize = 1 << 20;
+/// A message of a FLOW_RUN that is judged by itself costs as much as a frame, in as few as two bytes.
+const CYCLE_BROKEN_RUNS: usize = 1 << 14;
 /// What one connection may send before the next has its turn.
 const FLUSH_BYTES: usize = 256 << 10;
 /// What a send counts for, beside its bytes.
@@ -247,12 +249,14 @@ impl Shard {
     #[inline]
     pub fn has_done_enough(&self) -> bool {
         self.flows.relays.work >= CYCLE_BYTES
+            || self.context.endpoint.broken_runs >= CYCLE_BROKEN_RUNS
     }
 
     /// Runs the timers, and seals what may be sent into the outbox: every command, and a bounded
     /// amount of the rest.
     pub fn flush(&mut self, now: Time) {
         (self.flows.relays.work, self.context.endpoint.packed_bytes) = (0, 0);
+        self.context.endpoint.broken_runs = 0;
         self.run_timers(now);
         while let Some(refused) = self.outbox().too_large.pop() {
             let id = Header::connection_of(&refused.head);

@@ -420,12 +420,12 @@ impl Sources {
 
     /// Closes a flow whose publisher has broken a rule or, if it can go on, warns the publisher.
     pub fn handle_fault(&mut self, now: Time, id: FlowId, fault: Fault, to: &mut Targets) {
+        if self.get_mut(id).is_none() {
+            return;
+        }
         if let Some(close) = fault.close() {
             to.context.events.push(Event::Faulted(id, fault));
             return self.evict(now, id, close, to);
-        }
-        if self.get_mut(id).is_none() {
-            return;
         }
         let last_warning = self.warned.entry(id).or_insert(Time::LONG_AGO);
         if now >= *last_warning + REMINDER {
