@@ -56,6 +56,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         return list(&rows, args.json).map(|()| ExitCode::SUCCESS);
     }
 
+    anyhow::ensure!(!args.hub.websocket, "links measures UDP; use `run --websocket --link SPEC`");
     let placement = Placement::new(0, None)?;
     let host = Host::read(&placement);
     if !host.release_build {

@@ -86,6 +86,7 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
         scenario.r2r.is_empty() || args.workload.link.is_none(),
         "--link is for flows; give R2R units a `link` in the scenario"
     );
+    ensure!(scenario.r2r.is_empty() || !args.hub.websocket, "--websocket is for flows, not R2R");
     if !args.encryption.is_empty() {
         ensure!(!scenario.r2r.is_empty(), "--encryption is for R2R; flows are always encrypted");
         scenario.r2r = args.encryption.iter().copied().collect();

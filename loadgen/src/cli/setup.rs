@@ -124,6 +124,10 @@ impl Bench {
             is_remote || !workload.reach_subscribers,
             "--reach-subscribers is for a running hub; add --hub"
         );
+        anyhow::ensure!(
+            !is_remote || !hub.websocket,
+            "--websocket needs the generator's own hub; give --hub a ws:// or wss:// address instead"
+        );
         // A credential in the environment must not be enough to put a live hub under load.
         if !is_remote && globals.credential.is_some() {
             terminal::note("note: the credential is not used; add --hub to load a running hub");

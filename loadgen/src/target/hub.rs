@@ -3,22 +3,29 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use flowhub::client::tunnel::Connector;
 use flowhub::engine::io::{self, Backend, Bound, Io, Waker};
 use flowhub::hub::operations::Operation;
 use flowhub::registry::StateDir;
 use flowhub::server::stats::Stats;
 use flowhub::server::{Config, Hub};
+use flowhub::websocket::Url;
 use flowhub::{Class, Client, Credential, DropReason, Drops, Role};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
+use super::peer::Tls;
 use super::process::announce_and_wait;
 use crate::plan::{self, Plan, Timing};
 use crate::scenario::values::{Count, Span};
 
 /// Beside the operator's.
 const ROBOTS_FILE: &str = "robots.toml";
+const CERTIFICATE_FILE: &str = "certificate.pem";
 const OWN_PREFIX: &str = "load-";
 const STATS_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -41,6 +48,10 @@ pub struct HubOptions {
     /// Never let the hub sleep
     #[arg(long)]
     pub busy_poll: bool,
+
+    /// Send the load by WebSocket with TLS, in place of UDP
+    #[arg(long)]
+    pub websocket: bool,
 }
 
 pub(super) struct Remote {
@@ -48,6 +59,8 @@ pub(super) struct Remote {
     /// On its own hub robots have their own role, and so pay for quotas and presence.
     robots: Option<Credential>,
     pub address: SocketAddr,
+    /// Its URL and the way there, if the load goes by WebSocket.
+    pub websocket: Option<(Url, Arc<Connector>)>,
     pub prefix: String,
     pub description: String,
     /// For the hub's counters.
@@ -77,7 +90,9 @@ impl HubOptions {
         let given = [format!("--shards={}", self.shards.0), format!("--io={}", self.io)];
         let gather = self.gather.map(|window| format!("--gather={window}"));
         let busy_poll = self.busy_poll.then(|| "--busy-poll".into());
-        [subcommand.into()].into_iter().chain(given).chain(gather).chain(busy_poll).collect()
+        let websocket = self.websocket.then(|| "--websocket".into());
+        let chosen = [gather, busy_poll, websocket].into_iter().flatten();
+        [subcommand.into()].into_iter().chain(given).chain(chosen).collect()
     }
 }
 
@@ -85,11 +100,16 @@ impl HubOptions {
 pub fn serve(options: &HubOptions) -> anyhow::Result<()> {
     let directory = tempfile::tempdir().context("cannot make a directory for the hub's state")?;
     let state = StateDir::open(directory.path().join("state"))?;
-    let hub = Hub::start(&state, &options.config())?;
+    let (mut config, tls) = (options.config(), options.websocket.then(Tls::new).transpose()?);
+    if let Some(Tls { certificate, key, .. }) = &tls {
+        config.websocket.listen = Some(config.listen);
+        (config.tls.certificate, config.tls.key) = (Some(certificate.clone()), Some(key.clone()));
+        std::fs::copy(certificate, directory.path().join(CERTIFICATE_FILE))?;
+    }
+    let hub = Hub::start(&state, &config)?;
     hub.warnings().iter().for_each(flowhub::cli::terminal::note);
     let file = directory.path().join("load.toml");
-    let hubs = vec![hub.address().to_string()];
-    enroll(&state, hubs, &file)?;
+    enroll(&state, state.addresses()?, &file)?;
     Ok(announce_and_wait(file.display())?)
 }
 
@@ -105,7 +125,16 @@ impl Remote {
     pub(super) fn into_own(self, file: &Path) -> anyhow::Result<Remote> {
         let robots = Credential::load(file.with_file_name(ROBOTS_FILE))?;
         let robots = Some(Credential { hubs: self.credential.hubs.clone(), ..robots });
-        Ok(Remote { robots, prefix: OWN_PREFIX.into(), ..self })
+        let own = Remote { robots, prefix: OWN_PREFIX.into(), ..self };
+        let Some(url) = first_url(&own.credential) else { return Ok(own) };
+        let certificate = CertificateDer::from_pem_file(file.with_file_name(CERTIFICATE_FILE))?;
+        Ok(own.by_websocket(url.clone(), Connector::direct(url, || vec![certificate])?))
+    }
+
+    fn by_websocket(self, url: Url, connector: Connector) -> Remote {
+        let tls = if url.is_tls { " with TLS" } else { "" };
+        let description = format!("{}, by WebSocket{tls}", self.description);
+        Remote { websocket: Some((url, connector.into())), description, ..self }
     }
 
     /// The clients' names get a random part, so they touch no real robot and no other run.
@@ -118,10 +147,15 @@ impl Remote {
         let stem = credential.name.strip_suffix('*').unwrap_or("load-");
         let prefix = format!("{stem}{:06x}-", fastrand::u32(..1 << 24));
         let observer = Client::connect(&named(&credential, &format!("{prefix}stats")))?;
-        let address = observer.link().context("the hub closed the connection")?.path.remote;
+        let path = observer.link().context("the hub closed the connection")?.path;
+        let (address, url) = (path.remote, first_url(&credential).filter(|_| path.is_stream()));
         let Stats { version, io, shards, .. } = stats(&observer)?;
         let description = format!("flowhub {version}, {io}, shards: {}", shards.len());
-        Ok(Remote { credential, robots: None, address, prefix, description, observer })
+        let (robots, websocket) = (None, None);
+        let remote =
+            Remote { credential, robots, address, websocket, prefix, description, observer };
+        let Some(url) = url else { return Ok(remote) };
+        Ok(remote.by_websocket(url.clone(), Connector::from_environment(url)?))
     }
 
     pub(super) fn operator(&self, name: &str) -> Credential {
@@ -129,11 +163,15 @@ impl Remote {
     }
 
     /// How the plan's client of this index connects to this hub.
-    pub(super) fn home(&self, plan: &Plan, index: usize) -> (Credential, SocketAddr) {
+    pub(super) fn home(&self, plan: &Plan, index: usize) -> Credential {
         let client = &plan.clients[index];
         let robots = self.robots.as_ref().filter(|_| fits_robot_role(plan, client));
-        (named(robots.unwrap_or(&self.credential), &client.name), self.address)
+        named(robots.unwrap_or(&self.credential), &client.name)
     }
+}
+
+fn first_url(credential: &Credential) -> Option<Url> {
+    credential.hubs.iter().find_map(|hub| hub.parse().ok())
 }
 
 /// A saturating flow would measure only the robots' quota of bytes a second.

@@ -12,6 +12,8 @@ use flowhub::time::Time;
 use flowhub::{Class, Drops, Error, FlowState, Received, SubscribeOptions};
 
 use super::hub::Remote;
+use super::route::Route;
+use super::streams::Streams;
 use super::udp::Sockets;
 use super::{ClientCounters, Transport};
 use crate::emulator::Injector;
@@ -25,7 +27,7 @@ pub(super) struct HubClients<'a> {
     indexes: &'a [usize],
     hubs: &'a [Remote],
     clients: Vec<Option<Client>>,
-    sockets: Sockets,
+    route: Route,
     /// An entry counts only while it matches its client's `armed`.
     timers: BinaryHeap<Reverse<(Time, usize)>>,
     changed: Vec<Handle>,
@@ -49,12 +51,20 @@ struct Client {
 
 impl<'a> HubClients<'a> {
     pub fn new(plan: &'a Plan, indexes: &'a [usize], hubs: &'a [Remote]) -> anyhow::Result<Self> {
+        let by_udp = hubs.iter().filter(|hub| hub.websocket.is_none()).count();
+        let route = match by_udp {
+            0 => Route::WebSocket(Streams::new(indexes.len())?),
+            _ if by_udp < hubs.len() => {
+                anyhow::bail!("give all the hubs by UDP, or all by WebSocket")
+            }
+            _ => Route::Udp(Sockets::new(indexes.len(), plan.seed ^ indexes[0] as u64)?),
+        };
         Ok(HubClients {
             plan,
             indexes,
             hubs,
             clients: indexes.iter().map(|_| None).collect(),
-            sockets: Sockets::new(indexes.len(), plan.seed ^ indexes[0] as u64)?,
+            route,
             timers: BinaryHeap::new(),
             changed: Vec::new(),
             unflushed: None,
@@ -77,7 +87,7 @@ impl<'a> HubClients<'a> {
         let Some(client) = &mut self.clients[index] else { return };
         client.core.flush(now);
         let deadline = client.core.deadline();
-        self.sockets.send(now, index, client.core.outbox());
+        self.route.send(now, index, client.core.outbox());
         if deadline < client.armed {
             client.armed = deadline;
             self.timers.push(Reverse((deadline, index)));
@@ -133,9 +143,10 @@ impl<'a> HubClients<'a> {
 impl Transport for HubClients<'_> {
     fn join(&mut self, index: usize) -> anyhow::Result<()> {
         let (now, planned) = (Time::now(), &self.plan.clients[self.indexes[index]]);
-        let (credential, hub) =
-            self.hubs[self.indexes[index] % self.hubs.len()].home(self.plan, self.indexes[index]);
-        let mut core = Core::new(now, &credential, vec![hub], fastrand::u64(..));
+        let remote = &self.hubs[self.indexes[index] % self.hubs.len()];
+        let (credential, hub) = (remote.home(self.plan, self.indexes[index]), remote.address);
+        let called = remote.websocket.as_ref().map_or(hub.to_string(), |(url, _)| url.to_string());
+        let mut core = Core::new(now, &credential, vec![called], fastrand::u64(..));
         let (mut handles, mut sends_commands) = (Vec::new(), false);
         for publication in &planned.publications {
             let qos = self.plan.kinds[usize::from(publication.kind)].qos;
@@ -151,7 +162,15 @@ impl Transport for HubClients<'_> {
             subscriptions
                 .push((core.subscribe(now, &subscription.pattern, options)?, rate.is_some()));
         }
-        core.set_socket_bytes(self.sockets.open(index, hub, planned.link, sends_commands)?);
+        match &mut self.route {
+            Route::Udp(sockets) => {
+                core.set_socket_bytes(sockets.open(index, hub, planned.link, sends_commands)?)
+            }
+            Route::WebSocket(streams) => {
+                let (_, connector) = remote.websocket.as_ref().expect("all hubs have one");
+                streams.open(index, connector.clone(), planned.link)?
+            }
+        }
         self.clients[index] = Some(Client {
             core,
             armed: Time::NEVER,
@@ -202,7 +221,7 @@ impl Transport for HubClients<'_> {
         let now = Time::now();
         core.close(now);
         core.flush(now);
-        self.sockets.close(index, core.outbox());
+        self.route.close(index, core.outbox());
         self.departed_drops += &core.ledger().drops;
     }
 
@@ -264,10 +283,10 @@ impl Transport for HubClients<'_> {
         if let Some(first) = self.timers.peek().filter(|_| !timeout.is_zero()) {
             timeout = timeout.min(first.0.0.since(Time::now()));
         }
-        let has_worked = self.sockets.wait(timeout)?;
-        while let Some(index) = self.sockets.next_ready() {
+        let has_worked = self.route.wait(timeout)?;
+        while let Some(index) = self.route.next_ready() {
             if let Some(Client { core, hub, .. }) = &mut self.clients[index] {
-                self.sockets.receive(index, |now, bytes| core.handle_datagram(now, *hub, bytes));
+                self.route.receive(index, *hub, core)?;
                 self.serve(index, recorder)?;
             }
         }
@@ -277,14 +296,16 @@ impl Transport for HubClients<'_> {
     fn counters(&self) -> ClientCounters {
         let mut drops = self.departed_drops;
         self.clients.iter().flatten().for_each(|client| drops += &client.core.ledger().drops);
-        ClientCounters { drops: super::hub::losses(&drops), ..self.sockets.counters.clone() }
+        ClientCounters { drops: super::hub::losses(&drops), ..self.route.counters().clone() }
     }
 
     fn use_injector(&mut self, injector: Injector) {
-        self.sockets.injector = Some(injector);
+        if let Route::Udp(sockets) = &mut self.route {
+            sockets.injector = Some(injector);
+        }
     }
 
     fn udp(&self) -> Option<&Sockets> {
-        Some(&self.sockets)
+        if let Route::Udp(sockets) = &self.route { Some(sockets) } else { None }
     }
 }

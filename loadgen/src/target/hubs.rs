@@ -77,6 +77,7 @@ impl Hubs {
 
     /// The hubs take their shards' CPUs from `cpus` in turn, and NATS shares them all.
     pub fn start(count: usize, options: &HubOptions, cpus: &[usize]) -> anyhow::Result<Hubs> {
+        ensure!(!options.websocket, "--websocket is for a single hub");
         let directory = tempfile::tempdir().context("cannot make a directory for the hubs")?;
         let (nats, url) = super::peer::start_backbone(directory.path(), cpus)?;
         let first = StateDir::open(directory.path().join("first"))?;

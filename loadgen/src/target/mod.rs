@@ -9,6 +9,8 @@ pub mod hubs;
 pub mod peer;
 pub mod process;
 pub mod r2r;
+mod route;
+mod streams;
 pub mod udp;
 
 use std::collections::BTreeMap;

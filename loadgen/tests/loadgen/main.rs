@@ -9,6 +9,7 @@ mod measuring;
 mod r2r;
 mod recordings;
 mod scenarios;
+mod websocket;
 mod wire;
 
 use std::path::Path;
