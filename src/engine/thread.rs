@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use super::io::Backend;
 
+#[cfg(target_pointer_width = "64")]
 const RING_ENTRIES: u32 = 1024;
 /// How long a thread that is ending waits for work on the disk.
 const SHUTDOWN_TIME: Duration = Duration::from_millis(500);
@@ -71,10 +72,13 @@ pub fn wait_for<T>(future: impl Future<Output = T>) -> T {
 
 /// Runs `body` on tokio-uring or, without io_uring, on plain tokio, and tells it which.
 pub(super) fn block_on(backend: Backend, body: impl AsyncFnOnce(Backend)) {
-    // `tokio_uring::start` would panic where io_uring is refused.
-    let on_uring = || tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES));
-    if let Some(Ok(runtime)) = (backend == Backend::Uring).then(on_uring) {
-        return runtime.block_on(body(Backend::Uring));
+    if backend == Backend::Uring {
+        // `tokio_uring::start` would panic where io_uring is refused.
+        #[cfg(target_pointer_width = "64")]
+        if let Ok(runtime) = tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES))
+        {
+            return runtime.block_on(body(Backend::Uring));
+        }
     }
     let runtime = Builder::new_current_thread().enable_all().build();
     let runtime = runtime.expect("a thread of the hub needs a runtime");

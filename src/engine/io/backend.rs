@@ -64,6 +64,7 @@ fn remedy(cause: &io::Error) -> &'static str {
         Some(libc::ENOMEM) => "raise the locked-memory limit (ulimit -l)",
         Some(libc::EMFILE | libc::ENFILE) => "raise the open-file limit (ulimit -n)",
         Some(libc::ENOSYS) => "run a kernel built with it, under a seccomp profile that allows it",
+        _ if usize::BITS < 64 => "run a 64-bit system",
         _ => "run Linux 6.1 or later",
     }
 }

@@ -18,6 +18,7 @@ mod send;
 mod socket;
 mod steering;
 mod sys;
+#[cfg_attr(target_pointer_width = "32", path = "no_uring.rs")]
 mod uring;
 mod waker;
 

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use libc::{SOL_SOCKET, SOL_UDP, c_int};
@@ -121,7 +122,16 @@ fn set_receive_buffer(socket: &socket2::Socket, bytes: usize) -> io::Result<()> 
 /// The program sees the UDP payload and returns an index, in the order that sockets were bound.
 pub(super) fn steer(socket: &UdpSocket, program: &mut [libc::sock_filter]) -> io::Result<()> {
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-    sys::set_option(socket, SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+    match sys::set_option(socket, SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program) {
+        // As under qemu-user. Every socket is read, and shards pass on what is not theirs.
+        Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => {
+            static WARNING: Once = Once::new();
+            let cost = "so the hub is slower, and commands have no bypass";
+            WARNING.call_once(|| tracing::warn!("this kernel cannot steer datagrams, {cost}"));
+            Ok(())
+        }
+        outcome => outcome,
+    }
 }
 
 /// Leaves `payload[offset] % shards` in the accumulator.
