@@ -85,6 +85,8 @@ pub struct Session {
     paced: Packer,
     /// Whether flows were left waiting for the congestion window.
     held_back: bool,
+    /// How many of the other end's datagrams were last found missing in a row, if it sends runs.
+    last_gap: u16,
     scheduler: Scheduler,
     flight: Flight,
     sealer: Sealer,
@@ -192,6 +194,7 @@ impl Session {
             last_ack_request: AckRequest { counter: u64::MAX, came: now },
             acknowledged_end: 0,
             last_loss: Time::LONG_AGO,
+            last_gap: 0,
             heartbeat_to_answer: None,
             challenge_to_answer: None,
             challenge: None,

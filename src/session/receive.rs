@@ -76,6 +76,9 @@ impl Session {
         let is_newest = counter >= self.replay.end();
         if counter > self.replay.end() {
             self.last_loss = now;
+            if self.has(Feature::Runs) {
+                self.last_gap = (counter - self.replay.end()).try_into().unwrap_or(u16::MAX);
+            }
         }
         self.replay.commit(counter);
         self.liveness.handle_heard(now);
@@ -290,6 +293,7 @@ impl Session {
             is_newest: false,
             most_messages: self.replay.end().saturating_mul(MOST_MESSAGES),
             last_loss: self.last_loss,
+            most_last_lost: u64::from(self.last_gap) * MOST_MESSAGES,
             ledger: &mut endpoint.ledger,
             memory: Memory { share: &mut self.memory, budget: &mut endpoint.budget },
         };

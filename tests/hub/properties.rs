@@ -424,6 +424,7 @@ fn a_reliable_publisher_is_policed_by_when_its_calls_can_have_had_their_turns() 
                 is_newest: true,
                 most_messages: u64::MAX,
                 last_loss: Time::LONG_AGO,
+                most_last_lost: 0,
                 ledger: &mut Ledger::default(),
                 memory: Memory { share: &mut Share::default(), budget: &mut Budget::new(0, 0, 0) },
             };

@@ -515,6 +515,7 @@ fn a_wait_for_memory_is_not_held_against_the_sender() {
         is_newest: true,
         most_messages: 100,
         last_loss: start,
+        most_last_lost: 0,
         ledger,
         memory: Memory { share, budget },
     };

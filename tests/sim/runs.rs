@@ -145,6 +145,30 @@ fn each_message_of_a_run_is_judged_as_if_it_had_come_alone() {
     }
 }
 
+#[test]
+fn the_messages_after_a_lost_burst_all_arrive() {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    let (options, qos) = (SubscribeOptions::new(), Qos::telemetry().into());
+    let reader = world.act(console, |core, now| core.subscribe(now, "/*/log", options)).unwrap();
+    let writer = world.act(robot, |core, now| core.advertise(now, "log", qos)).unwrap();
+    world.run(ms(1000));
+    world.black_out(robot, ms(30));
+    world.act(robot, |core, now| core.publish_many(now, writer, now, [&[0][..]; 3500])).unwrap();
+    world.run(ms(600));
+    for byte in 1..=4 {
+        world.act(robot, |core, now| core.publish(now, writer, &[byte])).unwrap();
+        world.run(ms(50));
+    }
+    let take = || world.act(console, |core, now| core.take(now, reader)).unwrap();
+    let heard = std::iter::from_fn(take).filter_map(|received| match received {
+        Received::Message(message) => Some(message.payload[0]),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(heard), [1, 2, 3, 4]);
+    let drops = world.total().drops;
+    assert_eq!([DropReason::Lost, DropReason::BadSequence].map(|it| drops.get(it)), [3500, 0]);
+}
+
 /// Hands the flow's shard one datagram of empty messages in the wrong codec.
 fn refuse_a_run(bench: &mut Bench) -> (&mut Shard, Time) {
     let (now, body) = (Raw::hub_time(&mut bench.world), [0; MESSAGES * LENGTH_BYTES]);

@@ -314,7 +314,10 @@ impl Inbound {
         let goes_back = (1..newest).contains(&sequence)
             && intake.is_newest
             && origin > self.checks.newest_origin;
-        if !goes_back && sequence.saturating_sub(newest) <= LONGEST_JUMP {
+        // A few lost datagrams of runs can hold more than the longest jump.
+        let has_lost_since = intake.last_loss > self.checks.newest_origin;
+        let longest = LONGEST_JUMP + if has_lost_since { intake.most_last_lost } else { 0 };
+        if !goes_back && sequence.saturating_sub(newest) <= longest {
             return false;
         }
         let Some(dropped) = self.strays.record(sequence, newest) else { return true };

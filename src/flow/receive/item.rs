@@ -73,6 +73,8 @@ pub struct Intake<'a> {
     pub most_messages: u64,
     /// When one of them was last found missing, or left unacknowledged.
     pub last_loss: Time,
+    /// The most messages that runs can have held in those that were last found missing.
+    pub most_last_lost: u64,
     pub ledger: &'a mut Ledger,
     pub memory: Memory<'a>,
 }
