@@ -110,7 +110,8 @@ head -c "$telemetry_bytes" /dev/urandom >"$work/telemetry"
 mkfifo "$work/ready"
 sh -c "$(receive_on "$load_cpu")"
 ip link add switch up type bridge
-quiet=$("$bin/flowhub-loadgen" interrupts "$hub_cpu" 1s)
+# What interrupts take with no load is left out, by the quietest of a few periods as in `capacity`.
+quiet=$(for _ in 1 2 3 4; do "$bin/flowhub-loadgen" interrupts "$hub_cpu" 20ms; done | jq -s 'min / 0.02')
 
 for ((round = 0; round < rounds; round++)); do
     measure_capacity >>"$work/capacity"

@@ -14,8 +14,8 @@ use serde::Serialize;
 pub use sizing::Sizing;
 
 use crate::cli::setup::{Bench, Workload};
-use crate::load::JoinStalled;
 use crate::load::placement::most_clients;
+use crate::load::{JoinStalled, Placement};
 use crate::report::{FULL, Run};
 use crate::scenario::values::{Count, MAX_CLIENTS, Percent, Rate, Span};
 use crate::scenario::{Goal, Scenario};
@@ -24,6 +24,9 @@ use crate::thresholds::Thresholds;
 use seek::{Length, seek};
 
 const CONFIRMING_TIME: Duration = Duration::from_secs(15);
+
+/// The ballast threads of further searches, which take up to a half and three quarters of its CPUs.
+const BALLASTS: [usize; 2] = [1, 3];
 
 /// Gives a fresh server for each trial, so that none inherits the last one's overload.
 pub type Start<'a> = &'a dyn Fn() -> anyhow::Result<Box<dyn Target>>;
@@ -46,12 +49,20 @@ pub struct Search {
     /// Try no more than this [default: as many as can have sockets]
     #[arg(long, value_name = "N")]
     pub max_robots: Option<Count>,
+
+    /// If the generator fills first, give a lower bound, and do not search again on part of a core
+    #[arg(long)]
+    pub whole_core: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Capacity {
     /// Zero if no size met the goal in a confirming trial.
     pub robots: usize,
+    /// Under 1 if the server had only this part of each CPU, so that the generator could fill it.
+    /// Then `robots` is `measured_robots` scaled to the whole.
+    pub server_share: f64,
+    pub measured_robots: usize,
     /// The search ended before the server did, so it may carry more.
     pub lower_bound: bool,
     pub limit: Limit,
@@ -75,6 +86,8 @@ pub enum Limit {
 pub struct Trial {
     pub robots: usize,
     pub confirming: bool,
+    /// The part of each CPU that the server had.
+    pub server_share: f64,
     /// `None` if it met the goal.
     pub limit: Option<Limit>,
     pub missed: Vec<String>,
@@ -100,7 +113,37 @@ impl Search {
     }
 }
 
+/// One core of load cannot fill a core of flowhub. So behind a wire, a search that ends at the
+/// generator is repeated with the server on a part of its CPUs.
 pub fn search(
+    bench: &Bench,
+    scenario: &Scenario,
+    search: &Search,
+    start: Start,
+) -> anyhow::Result<Capacity> {
+    let mut best = search_once(bench, scenario, search, start)?;
+    let (mut limit, mut robots) = (best.limit, best.robots);
+    for ballast in BALLASTS {
+        if limit != Limit::Generator || robots == 0 || !bench.placement.wire || search.whole_core {
+            break;
+        }
+        terminal::note("the generator filled first; searching again on part of a core");
+        let placement = Placement { ballast, ..bench.placement.clone() };
+        let mut scenario = scenario.clone();
+        scenario.set_robot_count((robots * 3).div_ceil(4));
+        let max_robots = search.max_robots.map(|most| Count(most.0.div_ceil(ballast + 1)));
+        let (bench, search) =
+            (Bench { placement, ..bench.clone() }, Search { max_robots, ..*search });
+        let mut found = search_once(&bench, &scenario, &search, start)?;
+        (limit, robots) = (found.limit, found.measured_robots);
+        let trials = [std::mem::take(&mut best.trials), std::mem::take(&mut found.trials)].concat();
+        // What was measured on a whole CPU outweighs a smaller estimate.
+        best = Capacity { trials, ..if found.robots > best.robots { found } else { best } };
+    }
+    Ok(best)
+}
+
+fn search_once(
     bench: &Bench,
     scenario: &Scenario,
     search: &Search,
@@ -126,7 +169,17 @@ pub fn search(
     let above = trials.iter().rev().filter(|trial| trial.robots > robots);
     let limit = above.filter_map(|trial| trial.limit).next().unwrap_or(Limit::MaxRobots);
     let lower_bound = matches!(limit, Limit::Generator | Limit::MaxRobots);
-    Ok(Capacity { robots, lower_bound, limit, goal: scenario.goal, trials })
+    let server_share = trials.last().filter(|_| robots > 0).map_or(1.0, |it| it.server_share);
+    let scaled = (robots as f64 / server_share) as usize;
+    Ok(Capacity {
+        robots: scaled,
+        server_share,
+        measured_robots: robots,
+        lower_bound,
+        limit,
+        goal: scenario.goal,
+        trials,
+    })
 }
 
 /// With no `short` length, it is a confirming trial.
@@ -152,7 +205,8 @@ pub fn trial(
         }
         Err(error) => return Err(error),
     };
-    let trial = Trial { robots, confirming: short.is_none(), limit, missed, run };
+    let server_share = run.as_ref().and_then(|run| run.hub).map_or(1.0, |hub| hub.share);
+    let trial = Trial { robots, confirming: short.is_none(), server_share, limit, missed, run };
     terminal::note(format_args!("  {}", show::outcome(&trial)));
     Ok(trial)
 }
@@ -160,14 +214,19 @@ pub fn trial(
 impl Capacity {
     pub fn confirmed(&self) -> Option<&Run> {
         let mut passes = self.trials.iter().filter(|trial| trial.limit.is_none());
-        passes.find(|trial| trial.confirming)?.run.as_ref()
+        passes.rfind(|trial| trial.confirming && trial.robots == self.measured_robots)?.run.as_ref()
     }
 }
 
 impl Trial {
+    /// The fleet that it stands for on whole CPUs.
+    pub fn scaled_robots(&self) -> f64 {
+        self.robots as f64 / self.server_share
+    }
+
     fn is_saturated(&self) -> bool {
         self.run.as_ref().is_none_or(|run| {
-            let hottest = run.hub.map_or(0.0, |hub| hub.hottest_thread_cores);
+            let hottest = run.hub.map_or(0.0, |hub| hub.fullness());
             hottest.max(run.generator.busy) >= 0.98
         })
     }
@@ -180,7 +239,7 @@ impl Limit {
             run.flows.iter().any(|it| Thresholds::of(goal).loss_exceeded_by(it).is_some());
         let is_late = run.generator.lag_us.p99 > Some(goal.p99.micros() / 2.0);
         match run.hub {
-            Some(hub) if hub.hottest_thread_cores >= FULL && !polls => Limit::ShardCpu,
+            Some(hub) if hub.fullness() >= FULL && !polls => Limit::ShardCpu,
             Some(hub) if hub.kernel_drops > 0 && is_lossy && run.valid => Limit::KernelDrops,
             _ if !run.valid || is_late || run.generator.busy >= FULL => Limit::Generator,
             _ => Limit::Goal,

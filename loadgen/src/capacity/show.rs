@@ -14,13 +14,24 @@ pub fn headline(capacity: &Capacity) -> String {
     let found = match capacity {
         Capacity { robots: 0, .. } => "No fleet was confirmed at".into(),
         Capacity { lower_bound: true, .. } => format!("At least {robots} robots meet"),
+        Capacity { server_share: ..1.0, .. } => format!("About {robots} robots meet"),
         _ => format!("{robots} robots meet"),
     };
-    let above =
-        capacity.trials.iter().rfind(|it| it.robots > capacity.robots && it.limit.is_some());
+    let above = capacity
+        .trials
+        .iter()
+        .rfind(|it| it.robots > capacity.measured_robots && it.limit.is_some());
     let detail = above.filter(|_| matches!(capacity.limit, Limit::Joining | Limit::Goal));
     let detail = detail.and_then(|trial| trial.missed.first()).map(|missed| format!(": {missed}"));
-    format!("{found} {goal} on every flow. The limit was {limit}{}.", detail.unwrap_or_default())
+    let scaling = (capacity.server_share < 1.0).then(|| {
+        format!(
+            " The generator could not fill a whole core, so this is scaled from {} robots on {} of one.",
+            count(capacity.measured_robots as f64),
+            percent(100.0 * capacity.server_share)
+        )
+    });
+    let [detail, scaling] = [detail, scaling].map(Option::unwrap_or_default);
+    format!("{found} {goal} on every flow. The limit was {limit}{detail}.{scaling}")
 }
 
 pub fn outcome(trial: &Trial) -> String {
@@ -58,7 +69,7 @@ pub fn on_page(page: &mut Page, capacity: &Capacity, sizing: Option<&Sizing>) {
     let Capacity { goal, .. } = capacity;
     let p99 = curve(capacity, |run| run.total.latency_us.p99, Some(goal.p99.micros()));
     let loss = curve(capacity, |run| Some(run.total.loss_percent), Some(goal.loss_percent.0));
-    let hottest = curve(capacity, |run| Some(run.hub?.hottest_thread_cores * 100.0), None);
+    let hottest = curve(capacity, |run| Some(run.hub?.fullness() * 100.0), None);
     let generator = curve(capacity, |run| Some(run.generator.busy * 100.0), None);
     let chart =
         |title, y, series| Chart { title, x: Axis::Linear(count), x_title: "robots", y, series };
@@ -75,9 +86,9 @@ pub fn on_page(page: &mut Page, capacity: &Capacity, sizing: Option<&Sizing>) {
 fn curve(capacity: &Capacity, figure: fn(&Run) -> Option<f64>, goal: Option<f64>) -> Vec<Series> {
     let points = |met: bool| {
         let trials = capacity.trials.iter().filter(|trial| trial.limit.is_none() == met);
-        trials.filter_map(|it| Some((it.robots as f64, figure(it.run.as_ref()?)?))).collect()
+        trials.filter_map(|it| Some((it.scaled_robots(), figure(it.run.as_ref()?)?))).collect()
     };
-    let most = capacity.trials.iter().map(|trial| trial.robots).max().unwrap_or(1) as f64;
+    let most = capacity.trials.iter().map(Trial::scaled_robots).fold(1.0, f64::max);
     let goal = goal.map(|goal| Series::new("goal", Mark::Dashes, vec![(0.0, goal), (most, goal)]));
     let met = Series::new("met the goal", Mark::DottedLine, points(true));
     [met, Series::new("missed it", Mark::Crosses, points(false))].into_iter().chain(goal).collect()
@@ -95,12 +106,15 @@ fn trial_rows(capacity: &Capacity) -> Vec<Vec<String>> {
             _ => "missed",
         };
         vec![
-            kind.into(),
+            match trial.server_share < 1.0 {
+                true => format!("{kind}, on {}", percent(100.0 * trial.server_share)),
+                false => kind.into(),
+            },
             count(trial.robots as f64),
             figure(|run| count(run.delivered_per_second)),
             figure(|run| percent(run.total.loss_percent)),
             figure(|run| maybe_time(run.total.latency_us.p99)),
-            figure(|run| run.hub.map_or("-".into(), |it| percent(it.hottest_thread_cores * 100.0))),
+            figure(|run| run.hub.map_or("-".into(), |it| percent(it.fullness() * 100.0))),
             figure(|run| percent(run.generator.busy * 100.0)),
             result.into(),
         ]

@@ -44,7 +44,7 @@ impl Sizing {
         });
         let passes: Vec<(usize, &Run, Server)> = passes.collect();
         let of_size = |size| passes.iter().rfind(|pass| pass.0 == size);
-        let &(measured_robots, run, hub) = of_size(robots).or(of_size(capacity.robots))?;
+        let &(measured_robots, run, hub) = of_size(robots).or(of_size(capacity.measured_robots))?;
         let scale = robots as f64 / measured_robots as f64;
 
         // Part of the memory is fixed, and two sizes far enough apart tell how much.
@@ -58,7 +58,8 @@ impl Sizing {
         };
         // Where the hub itself missed the goal, more robots need more shards however idle it was.
         let shards = (hub.cpu_cores / hub.hottest_thread_cores).round();
-        let by_goal = if capacity.lower_bound || scale <= 1.0 { 0.0 } else { shards * scale };
+        let fleets = robots as f64 / capacity.robots as f64;
+        let by_goal = if capacity.lower_bound || fleets <= 1.0 { 0.0 } else { shards * fleets };
         let (cpu_cores, network) = (hub.cpu_cores * scale, run.network);
         let packets_in = scale * network.packets_in_per_second;
         let packets_out = scale * network.packets_out_per_second;

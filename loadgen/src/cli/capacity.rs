@@ -67,7 +67,8 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     let mut capacity = capacity::search(&bench, &scenario, &args.search, &start)?;
     let wanted = args.want.map(|robots| robots as usize);
     let is_new = |robots: &usize| capacity.trials.iter().all(|trial| trial.robots != *robots);
-    if let Some(robots) = wanted.filter(|&robots| robots < capacity.robots).filter(is_new) {
+    if let Some(robots) = wanted.filter(|&robots| robots < capacity.measured_robots).filter(is_new)
+    {
         let length = Some(args.search.trial);
         capacity.trials.push(capacity::trial(&bench, &scenario, robots, length, &start)?);
     }

@@ -5,13 +5,13 @@ use std::fmt::Write;
 use super::Ratio;
 use crate::report::chart::Text;
 
-const WIDTH: f64 = 900.0;
+const WIDTH: f64 = 950.0;
 const TOP: f64 = 62.0;
 const ROW_HEIGHT: f64 = 21.0;
 const BAR_HEIGHT: f64 = 15.0;
 /// The edges of the plot.
-const LEFT: f64 = 310.0;
-const RIGHT: f64 = 570.0;
+const LEFT: f64 = 340.0;
+const RIGHT: f64 = 580.0;
 const TITLE: &str = "flowhub against the best peer: times better";
 const KEY: &str = "flowhub encrypts. A bar is its lead over the best peer, and an orange one is a \
                    peer's win.";
@@ -57,7 +57,7 @@ pub fn svg(bars: &[Bar]) -> Option<String> {
             body += &text("strong", (RIGHT + 12.0, line), &ratio.to_string());
             let [ours, theirs] = [flowhub, other].map(|score| measure.write(score.value));
             let figures = format!("{ours}; {} {theirs}", other.server.name());
-            body += &text("faint", (RIGHT + 76.0, line), &figures);
+            body += &text("faint", (RIGHT + 86.0, line), &figures);
             top += ROW_HEIGHT;
         }
     }

@@ -83,7 +83,7 @@ impl Comparison {
         goes_on: impl Fn(&Contest<Repeats>, Server) -> bool,
     ) -> anyhow::Result<Contest<Repeats>> {
         let (name, plan) = (&scenario.name, scenario.plan("", bench.seed)?);
-        let servers = self.able(bench, name, &plan, servers);
+        let servers = self.able(name, &plan, servers);
         let headline = Measure::headline(&plan, bench.placement.link.is_some());
         let contest = |runs: BTreeMap<Server, Vec<Run>>| {
             let servers = runs.into_iter().map(|(server, runs)| (server, Repeats::new(runs)));
@@ -111,7 +111,7 @@ impl Comparison {
         search: &Search,
     ) -> anyhow::Result<Contest<Capacity>> {
         let name = "capacity";
-        let servers = self.able(bench, name, &scenario.plan("", bench.seed)?, servers);
+        let servers = self.able(name, &scenario.plan("", bench.seed)?, servers);
         let found = servers.into_iter().filter_map(|server| {
             let found = capacity::search(bench, scenario, search, &|| server.start(bench));
             Some((server, keep(&mut self.failed, server, Some(name), found)?))
@@ -125,16 +125,9 @@ impl Comparison {
         workloads.chain(self.capacity.iter().flat_map(Contest::headline)).collect()
     }
 
-    fn able(
-        &mut self,
-        bench: &Bench,
-        name: &str,
-        plan: &crate::plan::Plan,
-        servers: &[Server],
-    ) -> Vec<Server> {
-        let can_carry = |&it: &Server| {
-            keep(&mut self.skipped, it, Some(name), it.can_carry(plan, bench)).is_some()
-        };
+    fn able(&mut self, name: &str, plan: &crate::plan::Plan, servers: &[Server]) -> Vec<Server> {
+        let can_carry =
+            |&it: &Server| keep(&mut self.skipped, it, Some(name), it.can_carry(plan)).is_some();
         servers.iter().copied().filter(can_carry).collect()
     }
 }
@@ -238,7 +231,7 @@ impl Repeats {
             Some((measure, Spread::new(runs.iter().filter_map(|run| measure.of(run)))?))
         });
         let is_client_limited = |run: &&Run| {
-            let server_has_room = run.hub.is_none_or(|hub| hub.hottest_thread_cores < FULL);
+            let server_has_room = run.hub.is_none_or(|hub| hub.fullness() < FULL);
             server_has_room && (!run.valid || run.generator.busy >= FULL)
         };
         let client_limited_runs = runs.iter().filter(is_client_limited).count();
@@ -276,7 +269,9 @@ impl Entry for Capacity {
     }
 
     fn runs(&self) -> impl Iterator<Item = (usize, &Run)> {
-        self.trials.iter().filter_map(|trial| Some((trial.robots, trial.run.as_ref()?)))
+        self.trials
+            .iter()
+            .filter_map(|trial| Some((trial.scaled_robots() as usize, trial.run.as_ref()?)))
     }
 }
 

@@ -81,13 +81,8 @@ impl Server {
         Ok(())
     }
 
-    pub fn can_carry(self, plan: &Plan, bench: &Bench) -> anyhow::Result<()> {
+    pub fn can_carry(self, plan: &Plan) -> anyhow::Result<()> {
         match self {
-            Server::Zenoh | Server::ZenohLowlatency if bench.placement.link.is_some() => {
-                anyhow::bail!(
-                    "its library opens its own sockets, which cannot be put behind --link"
-                )
-            }
             Server::Flowhub => Ok(()),
             Server::Floor | Server::SealedFloor => FloorTarget::can_carry(plan),
             #[cfg(feature = "zenoh")]

@@ -133,7 +133,13 @@ pub fn capacity(contest: &Contest<Capacity>) -> Section {
         limit.into()
     });
     let title = format!("capacity: {} at {}", contest.scenario.name, contest.scenario.goal);
-    Section { title, rows, leads: leads(contest), notes: Vec::new() }
+    let scaled = contest.servers.iter().filter(|(_, found)| found.server_share < 1.0);
+    let notes = scaled.map(|(server, found)| {
+        let (robots, share) =
+            (count(found.measured_robots as f64), percent(100.0 * found.server_share));
+        format!("{}: scaled from {robots} robots on {share} of a core", server.name())
+    });
+    Section { title, rows, leads: leads(contest), notes: notes.collect() }
 }
 
 fn table<T: Entry>(

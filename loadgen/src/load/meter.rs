@@ -1,9 +1,10 @@
-//! Measures the time that the server's CPUs spend in interrupts while the server sleeps.
+//! Threads on the server's CPUs that time its interrupts, and can take a part of those CPUs from it.
 //!
 //! The kernel receives packets in interrupts. Those that interrupt the server count in its
 //! threads' time, but many kernels count the others as idle time. So a thread that runs only when
 //! nothing else wants the CPU watches the clock, and each jump of it is an interrupt.
 
+use std::num::NonZeroU64;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,6 +19,10 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 const JUMP: Duration = Duration::from_nanos(400);
 /// The scheduler gives even this thread a rare turn, which would otherwise last until its next tick.
 const YIELD_INTERVAL: Duration = Duration::from_micros(100);
+/// How long a ballast thread leaves the CPU alone, and the most that it then takes at once. It gives
+/// up the rest, since catching up would delay the server.
+const BALLAST_PAUSE: Duration = Duration::from_micros(200);
+const BALLAST_TURN: Duration = Duration::from_micros(600);
 /// The quietest of these periods shows what a CPU's interrupts are with no load.
 const QUIET_PERIODS: usize = 4;
 const QUIET_PERIOD: Duration = Duration::from_millis(20);
@@ -35,6 +40,8 @@ pub struct Reading {
     pub interrupts: f64,
     /// All the time that no other thread wanted, the interrupts included.
     pub unused: f64,
+    /// What the ballast took. It is a part of `unused`.
+    pub withheld: f64,
 }
 
 #[derive(Default)]
@@ -42,25 +49,24 @@ struct Shared {
     stop: AtomicBool,
     interrupt_nanos: AtomicU64,
     running_nanos: AtomicU64,
+    withheld_nanos: AtomicU64,
 }
 
 impl Meter {
     /// `quiet_share` is from [`Meter::quiet_share`].
     pub fn start(cpus: &[usize], quiet_share: f64) -> anyhow::Result<Meter> {
         let meter = Meter { shared: Arc::default(), quiet_share };
-        for &cpu in cpus {
-            let (shared, (started, start)) = (meter.shared.clone(), std::sync::mpsc::channel());
-            std::thread::spawn(move || {
-                let outcome = become_idle();
-                let is_ready = outcome.is_ok();
-                // It tells first, since a busy CPU would keep it waiting.
-                if started.send(outcome).is_ok() && is_ready && cpu::confine(&[cpu]).is_ok() {
-                    watch(&shared);
-                }
-            });
-            start.recv()??;
-        }
+        cpus.iter().try_for_each(|&cpu| meter.spawn(cpu, become_idle, watch))?;
         Ok(meter)
+    }
+
+    /// Starts threads that each take as much of every CPU as they leave to the server and its
+    /// interrupts. The scheduler would not give fewer threads that much.
+    pub fn add_ballast(&self, cpus: &[usize], threads: usize) -> anyhow::Result<()> {
+        let share = 1.0 / (threads + 1) as f64;
+        let prepare = || Ok(rustix::thread::set_current_timer_slack(NonZeroU64::new(1000))?);
+        let mut places = cpus.iter().flat_map(|&cpu| std::iter::repeat_n(cpu, threads));
+        places.try_for_each(|cpu| self.spawn(cpu, prepare, move |shared| withhold(shared, share)))
     }
 
     /// The share of the time that the kernel's ticks and the like take. Call it with no load.
@@ -76,9 +82,28 @@ impl Meter {
     }
 
     pub fn read(&self) -> Reading {
-        let [interrupts, unused] = [&self.shared.interrupt_nanos, &self.shared.running_nanos]
+        let Shared { interrupt_nanos, running_nanos, withheld_nanos, .. } = &*self.shared;
+        let [interrupts, unused, withheld] = [interrupt_nanos, running_nanos, withheld_nanos]
             .map(|nanos| nanos.load(Relaxed) as f64 / 1e9);
-        Reading { interrupts: interrupts - self.quiet_share * unused, unused }
+        Reading { interrupts: interrupts - self.quiet_share * unused, unused, withheld }
+    }
+
+    fn spawn(
+        &self,
+        cpu: usize,
+        prepare: fn() -> anyhow::Result<()>,
+        work: impl FnOnce(&Shared) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let (shared, (started, start)) = (self.shared.clone(), std::sync::mpsc::channel());
+        std::thread::spawn(move || {
+            let outcome = prepare();
+            let is_ready = outcome.is_ok();
+            // It tells first, since a busy CPU would keep it waiting.
+            if started.send(outcome).is_ok() && is_ready && cpu::confine(&[cpu]).is_ok() {
+                work(&shared);
+            }
+        });
+        start.recv()?
     }
 }
 
@@ -100,21 +125,48 @@ fn become_idle() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A jump may also be another thread's turn, so interrupts are what is left of this one's CPU time.
 fn watch(shared: &Shared) {
     let mut ran = cpu::thread_time();
     while !shared.stop.load(Relaxed) {
-        let (mut spun, mut last) = (Duration::ZERO, Instant::now());
-        let end = last + YIELD_INTERVAL;
-        while last < end {
-            let now = Instant::now();
-            let step = now - std::mem::replace(&mut last, now);
-            spun += if step < JUMP { step } else { Duration::ZERO };
-        }
+        let spun = spin(YIELD_INTERVAL, |_, _| true);
         std::thread::yield_now();
         let total = cpu::thread_time();
-        let running = total - std::mem::replace(&mut ran, total);
-        shared.interrupt_nanos.fetch_add(running.saturating_sub(spun).as_nanos() as u64, Relaxed);
-        shared.running_nanos.fetch_add(running.as_nanos() as u64, Relaxed);
+        shared.count(total - std::mem::replace(&mut ran, total), spun);
+    }
+}
+
+fn withhold(shared: &Shared, share: f64) {
+    let (mut ran, mut paid_until) = (cpu::thread_time(), Instant::now());
+    while !shared.stop.load(Relaxed) {
+        std::thread::sleep(BALLAST_PAUSE);
+        // Falling asleep and waking are its own work, and not interrupts.
+        let waking = cpu::thread_time() - ran;
+        let owes = |now: Instant, spun| waking + spun < (now - paid_until).mul_f64(share);
+        let own = waking + spin(BALLAST_TURN, owes);
+        paid_until = Instant::now();
+        let total = cpu::thread_time();
+        shared.withheld_nanos.fetch_add(own.as_nanos() as u64, Relaxed);
+        shared.count(total - std::mem::replace(&mut ran, total), own);
+    }
+}
+
+/// Spins while `goes_on`, but for no longer than `most`. That gets the time, and how long it has run
+/// undisturbed, which is also the result.
+fn spin(most: Duration, goes_on: impl Fn(Instant, Duration) -> bool) -> Duration {
+    let (mut spun, mut last) = (Duration::ZERO, Instant::now());
+    let end = last + most;
+    while last < end && goes_on(last, spun) {
+        let now = Instant::now();
+        let step = now - std::mem::replace(&mut last, now);
+        spun += if step < JUMP { step } else { Duration::ZERO };
+    }
+    spun
+}
+
+impl Shared {
+    /// A jump may also be another thread's turn, so interrupts are what is left of the CPU time.
+    fn count(&self, running: Duration, own: Duration) {
+        self.interrupt_nanos.fetch_add(running.saturating_sub(own).as_nanos() as u64, Relaxed);
+        self.running_nanos.fetch_add(running.as_nanos() as u64, Relaxed);
     }
 }

@@ -152,8 +152,9 @@ impl Coordinator<'_> {
     fn run(&self) -> anyhow::Result<anyhow::Result<[Sample; 3]>> {
         self.await_joins()?;
         self.shared.obstacle().take();
-        let Placement { wire, server_cpus, quiet_share, .. } = &self.shared.placement;
+        let Placement { wire, server_cpus, quiet_share, ballast, .. } = &self.shared.placement;
         let meter = wire.then(|| Meter::start(server_cpus, *quiet_share)).transpose()?;
+        meter.iter().try_for_each(|meter| meter.add_ballast(server_cpus, *ballast))?;
         let start = *self.shared.start.get_or_init(|| Time::now() + HEAD_START);
         let sample = || {
             let server = self.target.sample()?;

@@ -28,6 +28,9 @@ pub struct Placement {
     /// For the [`Meter`](super::meter::Meter) that a wire needs.
     #[serde(skip)]
     pub quiet_share: f64,
+    /// How many threads take from each of the server's CPUs. Only behind a wire.
+    #[serde(skip)]
+    pub ballast: usize,
     /// What `wire` is made of, unless there is a link.
     #[serde(skip)]
     pub veth: Option<Arc<Wire>>,

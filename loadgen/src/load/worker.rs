@@ -27,6 +27,9 @@ const SATURATING_BYTES_PER_TURN: usize = 192 << 10;
 /// A timer can be this late, so the last stretch before a message is spent awake.
 const SPIN: Duration = Duration::from_micros(150);
 const CHECK_INTERVAL: Duration = Duration::from_millis(5);
+/// A server with a share of its CPU gets its load in bursts this far apart. Its interrupts then each
+/// bring as many packets as they would on a whole CPU that is full.
+const BURST_NANOS: i64 = 250_000;
 /// How long after the end a generator that is behind may go on sending.
 const OVERTIME_NANOS: i64 = 500_000_000;
 
@@ -48,6 +51,8 @@ pub struct Worker<'a> {
     /// Times when a client comes or goes, last first, and whether it comes.
     moves: Vec<(i64, bool, usize)>,
     next_check: Time,
+    /// Messages leave only at multiples of this.
+    step_nanos: i64,
     /// Time spent awake with nothing to do.
     spun: Duration,
     results: Results,
@@ -105,6 +110,7 @@ impl<'a> Worker<'a> {
             joined: 0,
             moves,
             next_check: Time::LONG_AGO,
+            step_nanos: if shared.placement.ballast > 0 { BURST_NANOS } else { 1 },
             spun: Duration::ZERO,
             results: Results {
                 recorder: Recorder::new(plan, shared.run),
@@ -178,7 +184,8 @@ impl<'a> Worker<'a> {
                 self.check(now)?;
             }
             let published = self.publish_due(now)? | self.saturate(now)?;
-            let due = self.schedule.next_due().map_or(Time::NEVER, |due| start.plus_nanos(due));
+            let due = self.schedule.next_due().map(|due| due + (-due).rem_euclid(self.step_nanos));
+            let due = due.map_or(Time::NEVER, |due| start.plus_nanos(due));
             let awake = if self.shared.may_spin { due - SPIN } else { due };
             let timeout = match published {
                 true => Duration::ZERO,
@@ -195,6 +202,7 @@ impl<'a> Worker<'a> {
 
     fn publish_due(&mut self, turn: Time) -> anyhow::Result<bool> {
         let elapsed = self.results.recorder.elapsed(turn);
+        let elapsed = elapsed - elapsed.rem_euclid(self.step_nanos);
         self.batch.clear();
         while self.batch.len() < MESSAGES_PER_TURN
             && let Some((planned, message)) = self.schedule.pop(elapsed)
@@ -273,6 +281,8 @@ impl<'a> Worker<'a> {
         }
         for index in (0..self.joining.len()).rev() {
             let (client, since) = self.joining[index];
+            // A transport may connect again here.
+            self.enter_network_of(client)?;
             if self.transport.is_ready(client).with_context(|| self.cannot_join(client))? {
                 self.joining.swap_remove(index);
                 self.joined += 1;
@@ -304,10 +314,14 @@ impl<'a> Worker<'a> {
     }
 
     fn join(&mut self, client: usize) -> anyhow::Result<()> {
-        let network = self.shared.placement.network_of(&self.plan.clients[self.clients[client]]);
-        network.map_or(Ok(()), Namespace::enter)?;
+        self.enter_network_of(client)?;
         self.joining.push((client, Time::now()));
         self.transport.join(client).with_context(|| self.cannot_join(client))
+    }
+
+    fn enter_network_of(&self, client: usize) -> anyhow::Result<()> {
+        let network = self.shared.placement.network_of(&self.plan.clients[self.clients[client]]);
+        network.map_or(Ok(()), Namespace::enter)
     }
 
     fn cannot_join(&self, client: usize) -> String {

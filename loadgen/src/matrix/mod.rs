@@ -57,8 +57,13 @@ impl Matrix<'_> {
         let [duration, warm_up] = [self.duration, self.warm_up].map(|it| Span(it * times));
         let scenario = Scenario { duration, warm_up, ..row.scenario.clone() };
         let (standing, section) = if row.kind == Kind::Search {
-            let search =
-                Search { max_loss: None, max_p99: None, trial: duration, max_robots: None };
+            let search = Search {
+                max_loss: None,
+                max_p99: None,
+                trial: duration,
+                max_robots: None,
+                whole_core: false,
+            };
             let scenario = Scenario { duration: Span(duration.0 * CONFIRMING_TIMES), ..scenario };
             let contest = comparison.search(bench, &scenario, &servers, &search)?;
             let results = (Standing::new(row, &contest, &[]), compare::show::capacity(&contest));

@@ -111,6 +111,8 @@ pub struct Server {
     #[serde(skip)]
     pub other_cores: f64,
     pub hottest_thread_cores: f64,
+    /// The part of each of its CPUs that it was left.
+    pub share: f64,
     pub resident_bytes: u64,
     pub kernel_drops: u64,
 }
@@ -244,6 +246,11 @@ impl Group {
 }
 
 impl Server {
+    /// Of its busiest thread, from 0 to 1.
+    pub fn fullness(&self) -> f64 {
+        self.hottest_thread_cores / self.share
+    }
+
     fn new([first, second, last]: &[Sample; 3], cpus: usize) -> Server {
         let length = second.time.since(first.time);
         let cores = |before: u64, after: u64| {
@@ -259,11 +266,14 @@ impl Server {
                     .map(|seconds| seconds.max(0.0) / length.as_secs_f64());
             (interrupts, cpus - own - unused)
         });
+        let withheld =
+            first.meter.zip(second.meter).map_or(0.0, |it| it.1.withheld - it.0.withheld);
         let (interrupts, other_cores) = outside.unwrap_or_default();
         Server {
             cpu_cores: own + interrupts,
             interrupt_cores: outside.map(|_| interrupts),
             other_cores,
+            share: 1.0 - withheld / length.as_secs_f64() / cpus.max(1.0),
             hottest_thread_cores: threads.fold(0.0, f64::max) + interrupts / cpus.max(1.0),
             resident_bytes: second.server.resident_bytes,
             kernel_drops: last.server.kernel_drops.saturating_sub(first.server.kernel_drops),

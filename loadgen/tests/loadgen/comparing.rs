@@ -31,7 +31,7 @@ send = [{ name = "goal", rate = 20, size = 48, qos = "reliable" }]
 "#;
 
 /// The names of all that this build can run.
-fn peers() -> String {
+pub fn peers() -> String {
     let is_built_in = |it: &&Server| cfg!(feature = "zenoh") || !it.name().starts_with("zenoh");
     let peers = Server::value_variants().iter().filter(|it| it.is_peer()).filter(is_built_in);
     Vec::from_iter(peers.map(|&it| installed(it))).join(",")

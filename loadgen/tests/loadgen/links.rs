@@ -26,12 +26,17 @@ fn a_row_is_held_to_the_rate_of_its_link_and_decides_the_exit_code() {
 }
 
 #[test]
-#[ignore = "needs user namespaces, /dev/net/tun, nats-server and redis-server"]
+#[ignore = "needs user namespaces, /dev/net/tun and every peer"]
 fn udp_and_tcp_cross_the_link_once_between_a_robot_and_a_console() {
     let sandbox = Sandbox::with(PATIENT);
-    let json = sandbox.json("compare s.toml --against nats,redis --repeats 1 --link rtt=400ms");
+    // TLS only adds round trips to joining.
+    let peers = super::comparing::peers();
+    let peers = Vec::from_iter(peers.split(',').filter(|peer| !peer.ends_with("-tls")));
+    let against = peers.join(",");
+    let json =
+        sandbox.json(&format!("compare s.toml --against {against} --repeats 1 --link rtt=400ms"));
     assert!(json["configuration"]["link"].as_str().unwrap().starts_with("rtt=400ms,"));
-    for server in ["flowhub", "nats", "redis"] {
+    for server in peers.into_iter().chain(["flowhub"]) {
         let least = number(&json, &format!("/workloads/0/servers/{server}/runs/0/latency_us/min"));
         assert!((199e3..399e3).contains(&least), "{server}: {least}");
     }

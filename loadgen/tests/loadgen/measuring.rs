@@ -34,6 +34,8 @@ struct Faulty {
     /// How much of a core it claims to use.
     cores: i64,
     overflows: bool,
+    /// With more robots than this, its clients are too slow.
+    drives: Option<usize>,
 }
 
 struct Queue(Faulty, Vec<Vec<u8>>);
@@ -47,8 +49,14 @@ impl Target for Faulty {
         format!("carries {:?}", self.carries)
     }
 
-    fn transport<'a>(&'a self, _: &Plan, _: &[usize]) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        Ok(Box::new(Queue(*self, Vec::new())))
+    fn transport<'a>(
+        &'a self,
+        plan: &Plan,
+        _: &[usize],
+    ) -> anyhow::Result<Box<dyn Transport + 'a>> {
+        let is_slow = self.drives.is_some_and(|most| plan.clients.len() > most + 1);
+        let stall = if is_slow { Duration::from_secs(1) } else { self.stall };
+        Ok(Box::new(Queue(Faulty { stall, ..*self }, Vec::new())))
     }
 
     fn sample(&self) -> anyhow::Result<ServerSample> {
@@ -148,6 +156,28 @@ fn messages_that_the_generator_never_sent_are_lost() {
     let run = bench.measure(&scenario, &stalled).unwrap();
     assert!(run.total.expected == 800 && run.total.lost > 700 && !run.valid);
     assert_eq!(run.loss_by_reason["generator.unsent"], run.total.lost);
+}
+
+#[test]
+#[ignore = "needs chrt"]
+fn a_search_that_ends_at_the_generator_goes_on_with_part_of_the_servers_cpu() {
+    let (mut bench, scenario, search) = set_up("--max-p99 60s --rate 1000");
+    bench.placement.wire = true;
+    // The first search has eight trials: 4, then 8, 6 and 5 twice each, and 4 to confirm.
+    let starts = std::cell::Cell::new(0);
+    let start = || {
+        let carries = (starts.replace(starts.get() + 1) >= 8).then_some(4);
+        let drives = carries.is_none().then_some(4);
+        Ok(Box::new(Faulty { carries, drives, ..Faulty::default() }) as Box<dyn Target>)
+    };
+    let found = capacity::search(&bench, &scenario, &search, &start).unwrap();
+    let halves = Vec::from_iter(found.trials.iter().filter(|trial| trial.server_share < 1.0));
+    assert!(found.trials[1].limit == Some(Limit::Generator) && !halves.is_empty());
+    // A loaded machine leaves the ballast less than it asks for.
+    let share = halves.last().unwrap().server_share;
+    assert!((0.45..1.0).contains(&share), "{share}");
+    assert_eq!((found.measured_robots, found.robots), (4, (4.0 / share) as usize));
+    assert_eq!(found.lower_bound, found.robots == 4);
 }
 
 #[test]
