@@ -11,6 +11,7 @@ use super::connection::Client;
 use super::core::Target;
 use super::error::Error;
 use super::lookup::look_up;
+use super::tunnel;
 use crate::identity::Credential;
 use crate::net::Carrier;
 use crate::session::MtuReading;
@@ -33,7 +34,9 @@ pub struct Diagnosis {
     /// What was measured once the hub had accepted the credential, or else what went wrong.
     pub outcome: Result<PathMeasurement, String>,
     lookup_time: Option<Duration>,
-    route: Option<Result<LocalRoute, String>>,
+    /// The address that this machine calls, and the way to it.
+    route: Option<(SocketAddr, Result<LocalRoute, String>)>,
+    is_proxied: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,36 +86,51 @@ fn at_once<T: Sync, R: Send>(items: &[T], run: impl Fn(&T) -> R + Sync) -> Vec<R
 }
 
 fn diagnose_entry(credential: &Credential, hub: &str, timeout: Duration) -> Vec<Diagnosis> {
-    let started = Instant::now();
-    let (found, lookup_time) = match Target::parse(hub) {
-        Some(target) => (Ok(vec![target]), None),
-        None => (look_up_within(hub, timeout), Some(started.elapsed())),
+    let hop = hub.parse().ok().map(|url| tunnel::first_hop(&url).map_err(|it| it.to_string()));
+    let is_tunnel = hop.is_some();
+    let (mut lookup_time, mut is_proxied) = (None, false);
+    let found = hop.unwrap_or_else(|| Ok((hub.into(), false))).and_then(|(host, is_proxy)| {
+        is_proxied = is_proxy;
+        host.parse().map(|address| vec![address]).or_else(|_| {
+            let (started, found) = (Instant::now(), look_up_within(&host, timeout));
+            lookup_time = Some(started.elapsed());
+            let name = if is_proxy { &format!("the proxy {host}") } else { "it" };
+            found.map_err(|cause| format!("cannot resolve {name}: {cause}"))
+        })
+    });
+    let report = |address, outcome, called: Option<SocketAddr>| {
+        let route = called.map(|it| (it, local_route(it).map_err(|error| error.to_string())));
+        Diagnosis { hub: hub.into(), address, outcome, lookup_time, route, is_proxied }
     };
-    let diagnose_target = |target: &Target| {
-        let outcome = connect(credential, target, timeout).and_then(|client| measure(&client));
-        let address = if let Target::Udp(address) = *target { Some(address) } else { None };
-        let outcome = outcome.map_err(|error| match (error, address) {
-            (Error::Unreachable { .. }, Some(address)) => explain_silence(address, timeout),
-            (Error::Unreachable { hubs }, None) => format!("no hub answers at {hubs}"),
+    let try_target = |target: Target| {
+        let outcome = connect(credential, &target, timeout).and_then(|client| measure(&client));
+        outcome.map_err(|error| match (error, target) {
+            (Error::Unreachable { .. }, Target::Udp(address)) => explain_silence(address, timeout),
+            (Error::Unreachable { hubs }, _) if hubs == hub => {
+                format!("no hub answers within {timeout:?}: it is down, or a firewall drops TCP")
+            }
+            (Error::Unreachable { hubs }, _) => format!("no hub answers at {hubs}"),
             (error, _) => error.to_string(),
-        });
-        let route = address.map(|it| local_route(it).map_err(|error| error.to_string()));
-        Diagnosis { hub: hub.into(), address, outcome, lookup_time, route }
+        })
     };
     match found {
-        Ok(targets) => at_once(&targets, diagnose_target),
-        Err(cause) => {
-            let outcome = Err(format!("cannot resolve it: {cause}"));
-            vec![Diagnosis { hub: hub.into(), address: None, outcome, lookup_time, route: None }]
+        // A stream chooses among its host's addresses by itself.
+        Ok(addresses) if is_tunnel => {
+            let outcome = try_target(Target::Tunnel(hub.into()));
+            let called = outcome.as_ref().ok().map(|path| path.peer).or(addresses.first().copied());
+            vec![report(None, outcome, called)]
         }
+        Ok(addresses) => {
+            at_once(&addresses, |&it| report(Some(it), try_target(Target::Udp(it)), Some(it)))
+        }
+        Err(problem) => vec![report(None, Err(problem), None)],
     }
 }
 
-fn look_up_within(hub: &str, timeout: Duration) -> Result<Vec<Target>, String> {
+fn look_up_within(hub: &str, timeout: Duration) -> Result<Vec<SocketAddr>, String> {
     let (hub, (answer, answered)) = (hub.to_owned(), std::sync::mpsc::channel());
     std::thread::spawn(move || answer.send(look_up(&hub)));
-    let found = answered.recv_timeout(timeout).map_err(|_| "the resolver has not answered")?;
-    Ok(found?.into_iter().map(Target::Udp).collect())
+    answered.recv_timeout(timeout).map_err(|_| "the resolver has not answered")?
 }
 
 fn connect(credential: &Credential, target: &Target, timeout: Duration) -> Result<Client, Error> {
@@ -140,6 +158,12 @@ fn measure(client: &Client) -> Result<PathMeasurement, Error> {
 }
 
 fn connected_socket(address: SocketAddr) -> io::Result<UdpSocket> {
+    if matches!(address, SocketAddr::V6(it) if it.ip().is_unicast_link_local() && it.scope_id() == 0)
+    {
+        return Err(io::Error::other(
+            "a link-local address needs an interface, as in fe80::1%eth0",
+        ));
+    }
     let any: IpAddr =
         if address.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0))?;
@@ -182,26 +206,25 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.hub)?;
         let mut line = |label: &str, text: String| write!(formatter, "\n  {label:<13}{text}");
-        match (self.lookup_time.map(shown), self.address, &self.outcome) {
-            (None, Some(_), _) => line("lookup", "none needed".into())?,
-            (None, None, _) => line("lookup", "left to the stream or its proxy".into())?,
-            (Some(time), Some(address), _) => line("lookup", format!("{address}, in {time}"))?,
-            (Some(time), None, outcome) => {
-                let problem = outcome.as_ref().err().map_or("", String::as_str);
-                return line("lookup", format!("{problem}, after {time}"));
-            }
-        }
+        let Some((called, route)) = &self.route else {
+            let problem = self.outcome.as_ref().err().map_or("", String::as_str);
+            let time = self.lookup_time.map(|time| format!(", after {}", shown(time)));
+            return line("lookup", format!("{problem}{}", time.unwrap_or_default()));
+        };
+        let lookup = self.lookup_time.map(|time| format!("{called}, in {}", shown(time)));
+        line("lookup", lookup.unwrap_or("none needed".into()))?;
+        let carrier = match (self.address, self.is_proxied) {
+            (Some(_), _) => Carrier::Udp.to_string(),
+            (None, false) => format!("{} to {called}", Carrier::WebSocket),
+            (None, true) => format!("{} to the proxy {called}", Carrier::WebSocket),
+        };
         line(
             "route",
-            match &self.route {
-                None => {
-                    let to = self.outcome.as_ref().map(|path| format!(" to {}", path.peer));
-                    format!("{}{}", Carrier::WebSocket, to.unwrap_or_default())
-                }
-                Some(Err(cause)) => format!("none: {cause}"),
-                Some(Ok(LocalRoute { source, interface, mtu })) => {
+            match route {
+                Err(cause) => format!("none: {cause}"),
+                Ok(LocalRoute { source, interface, mtu }) => {
                     let on = interface.as_ref().map_or(String::new(), |name| format!(" on {name}"));
-                    format!("{} from {source}{on}, with an MTU of {mtu}", Carrier::Udp)
+                    format!("{carrier} from {source}{on}, with an MTU of {mtu}")
                 }
             },
         )?;

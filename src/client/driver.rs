@@ -57,7 +57,7 @@ impl Driver {
         }
         let state = State {
             core,
-            sockets: Sockets::default(),
+            sockets: Sockets::new(&credential.hubs),
             waiting: HashMap::default(),
             next_turn: Time::LONG_AGO,
             last_send: Time::LONG_AGO,

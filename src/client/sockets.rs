@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use super::core::{Core, Target};
 use super::socket::{ReceiveBuffer, SendFailures, Socket};
-use super::tunnel::{Change, Tunnel};
+use super::tunnel::{self, Change, Resolver, Tunnel};
 use crate::net::SocketId;
 use crate::time::Time;
 
 #[derive(Default)]
 pub struct Sockets {
     open: Vec<OpenSocket>,
+    resolver: Arc<Resolver>,
     /// Whether the driver's thread has yet to learn of a change.
     has_changed: bool,
     failed_datagrams: u64,
@@ -34,6 +35,14 @@ enum Kind {
 }
 
 impl Sockets {
+    /// Looks up the hosts of any tunnels now, since the resolver may be gone when one is needed.
+    pub fn new(hubs: &[String]) -> Sockets {
+        let sockets = Sockets::default();
+        let hops = hubs.iter().flat_map(|hub| hub.parse()).flat_map(|url| tunnel::first_hop(&url));
+        hops.for_each(|(authority, _)| sockets.resolver.refresh(&authority));
+        sockets
+    }
+
     /// Opens and closes sockets as the core wishes, and sends its outbox. Says when the driver's
     /// thread must run at the latest.
     #[inline]
@@ -80,7 +89,7 @@ impl Sockets {
         self.open.retain(|open| wanted.iter().any(|(id, _)| *id == open.id));
         for (id, target) in wanted {
             if self.open.iter().all(|open| open.id != id) {
-                match open(&target, core) {
+                match open(&target, &self.resolver, core) {
                     Ok(kind) => self.open.push(OpenSocket { id, kind }),
                     Err(error) => {
                         let cause = format!("this machine cannot open a socket: {error}");
@@ -92,7 +101,7 @@ impl Sockets {
     }
 }
 
-fn open(target: &Target, core: &mut Core) -> io::Result<Kind> {
+fn open(target: &Target, resolver: &Arc<Resolver>, core: &mut Core) -> io::Result<Kind> {
     match target {
         Target::Udp(address) => {
             let socket = Socket::new(address.is_ipv6())?;
@@ -100,7 +109,7 @@ fn open(target: &Target, core: &mut Core) -> io::Result<Kind> {
             Ok(Kind::Udp(Arc::new(socket)))
         }
         Target::Tunnel(url) => {
-            Tunnel::open(url.parse().map_err(io::Error::other)?).map(Kind::Tunnel)
+            Tunnel::open(url.parse().map_err(io::Error::other)?, resolver.clone()).map(Kind::Tunnel)
         }
     }
 }

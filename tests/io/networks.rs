@@ -17,7 +17,7 @@ impl Site {
         let robot = Machine::start();
         robot.plug("cable", "10.1.0.2/24", "10.1.0.1/24");
         robot.plug("wifi", "10.2.0.2/24", "10.2.0.1/24");
-        let hub = HubProcess::start_on("[::]:6470", &["--shards", "2"]);
+        let hub = HubProcess::start_on("[::]:6470", &["--shards", "2", "--websocket", "[::]:80"]);
         let file = hub.directory.path().join("amr.toml");
         hub.run(&["enroll", "amr", "--out", file.to_str().unwrap()]).success();
         Site { hub, robot }
@@ -141,6 +141,21 @@ fn as_root_a_slow_lookup_hides_no_other_name() {
 
 #[test]
 #[ignore = "needs root"]
+fn as_root_a_stream_opens_although_the_resolver_has_gone_with_udp() {
+    if !enter_namespace("") {
+        return;
+    }
+    let site = Site::start();
+    let _resolver = site.replace_resolver("10.2.0.1 good.test\n");
+    let mut orders = Orders::start(&site, "10.1.0.1,ws://good.test");
+    orders.deliver("before");
+    site.robot.shell(": > /etc/hosts; ip link set cable down");
+    orders.deliver("after");
+    site.await_address(|address| address.starts_with("10.2.0.2:"));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn as_root_a_verbose_ping_says_what_each_address_gave() {
     if !enter_namespace("") {
         return;
@@ -149,7 +164,8 @@ fn as_root_a_verbose_ping_says_what_each_address_gave() {
     let _resolver = site.replace_resolver("10.1.0.1 good.test\n");
     // The robot's own end stays at 1,500, so only probes can show this.
     shell("ip link set wifi mtu 1300");
-    let hubs = "good.test,10.2.0.1,10.1.0.1:7,10.9.0.1,nameless.test";
+    let hubs =
+        "good.test,10.2.0.1,10.1.0.1:7,10.9.0.1,nameless.test,ws://good.test,ws://10.2.0.9,fe80::1";
     let report = site.on_robot(hubs, &["ping", "--verbose", "--wait", "3s"]).finish().success();
     let mut rest = &report[..];
     for part in [
@@ -169,6 +185,15 @@ fn as_root_a_verbose_ping_says_what_each_address_gave() {
         "none: Network is unreachable",
         "nameless.test:6470\n",
         "cannot resolve it",
+        "ws://good.test\n",
+        "10.1.0.1:80, in ",
+        "websocket to 10.1.0.1:80 from 10.1.0.2 on cable, with an MTU of 1500",
+        "the hub accepts the credential",
+        "ws://10.2.0.9\n",
+        "websocket to 10.2.0.9:80 from 10.2.0.2 on wifi",
+        "no hub answers",
+        "[fe80::1]:6470\n",
+        "needs an interface",
     ] {
         rest = rest.split_once(part).unwrap_or_else(|| panic!("no {part:?} in\n{report}")).1;
     }

@@ -359,6 +359,18 @@ fn a_tunnel_is_open_only_while_udp_does_not_answer() {
 }
 
 #[test]
+fn many_dead_addresses_do_not_hold_up_a_tunnel() {
+    let mut world = World::new(6);
+    let dead = (1..=40).map(|host| format!("127.0.{CABLE}.{host}:1"));
+    let robot = add_robot(&mut world, &Vec::from_iter(dead.chain([tunnel(WIFI)])));
+    set_network(&mut world, robot, CABLE, |faults| faults.dark_until = Time::NEVER);
+    world.run(ms(450));
+    assert_eq!(address(&world, robot), None);
+    world.run(ms(250));
+    assert_eq!(address(&world, robot), Some(hub_address_on(0, WIFI)));
+}
+
+#[test]
 fn a_tunnel_that_breaks_is_replaced_at_once() {
     let mut site = Site::new(6, &[tunnel(CABLE)]);
     let (socket, _) = site.world.sockets.of(site.robot).next().unwrap();

@@ -9,6 +9,7 @@ use rustls::{ClientConfig, ClientConnection};
 use tungstenite::{Error, HandshakeError};
 
 use super::proxy::Proxy;
+use super::resolver::Resolver;
 use super::tcp::Tcp;
 use super::{during, trust};
 use crate::websocket::{Role, Stream, Url};
@@ -17,6 +18,7 @@ pub struct Connector {
     url: Url,
     proxy: Option<Proxy>,
     tls: Option<Arc<ClientConfig>>,
+    resolver: Arc<Resolver>,
 }
 
 impl Connector {
@@ -26,7 +28,7 @@ impl Connector {
         trusted: impl FnOnce() -> Vec<CertificateDer<'static>>,
     ) -> io::Result<Connector> {
         let tls = url.is_tls.then(|| trust::config(trusted())).transpose()?;
-        Ok(Connector { url, proxy: None, tls })
+        Ok(Connector { url, proxy: None, tls, resolver: Arc::default() })
     }
 
     /// With the user's proxy, and the system's certificates or those in `SSL_CERT_FILE`.
@@ -36,11 +38,16 @@ impl Connector {
         Ok(Connector { proxy, ..Connector::direct(url, trusted)? })
     }
 
+    /// Shares the addresses that a client's earlier tunnels found.
+    pub(super) fn with_resolver(self, resolver: Arc<Resolver>) -> Connector {
+        Connector { resolver, ..self }
+    }
+
     /// Blocks. Gives the stream, and the address of the hub or the proxy at its other end.
     pub fn connect(&self) -> io::Result<(Stream, SocketAddr)> {
         let mut tcp = match &self.proxy {
-            Some(proxy) => proxy.connect(&self.url)?,
-            None => Tcp::connect(&self.url.host, self.url.port)?,
+            Some(proxy) => proxy.connect(&self.url, &self.resolver)?,
+            None => Tcp::connect(self.resolver.addresses(&self.url.authority())?)?,
         };
         let tls = self.tls.as_ref().map(|config| self.secure(config, &mut tcp));
         let mut tls = tls.transpose().map_err(trust::explain).map_err(during("TLS"))?;

@@ -5,6 +5,7 @@
 
 mod connect;
 mod proxy;
+mod resolver;
 mod tcp;
 mod trust;
 
@@ -17,6 +18,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 
 pub use connect::Connector;
+pub(super) use resolver::Resolver;
 
 use super::embed::lock;
 use crate::net::{MAX_DATAGRAM_BYTES, Transmit};
@@ -58,14 +60,15 @@ pub enum Change {
 
 impl Tunnel {
     /// Returns at once. Opening ends by itself, in one [`Change`] or the other.
-    pub fn open(url: Url) -> io::Result<Arc<Tunnel>> {
+    pub(super) fn open(url: Url, resolver: Arc<Resolver>) -> io::Result<Arc<Tunnel>> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         epoll::add(&epoll, &bell, NO_DATA, EventFlags::IN)?;
         let tunnel = Arc::new(Tunnel { epoll, bell, state: Mutex::new(State::Opening) });
         let wanted = Arc::downgrade(&tunnel);
         std::thread::Builder::new().name("flowhub-tunnel".into()).spawn(move || {
-            let outcome = Connector::from_environment(url).and_then(|it| it.connect());
+            let connector = Connector::from_environment(url);
+            let outcome = connector.and_then(|it| it.with_resolver(resolver).connect());
             if let Some(tunnel) = wanted.upgrade() {
                 tunnel.change(&mut lock(&tunnel.state), outcome.and_then(|it| tunnel.watch(it)));
             }
@@ -143,6 +146,12 @@ impl AsFd for Tunnel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
+}
+
+/// The `HOST:PORT` that this machine itself calls for a URL, and whether that is a proxy.
+pub(super) fn first_hop(url: &Url) -> io::Result<(String, bool)> {
+    let proxy = proxy::Proxy::from_environment(url)?;
+    Ok(proxy.map_or_else(|| (url.authority(), false), |proxy| (proxy.authority, true)))
 }
 
 /// Puts the step that failed before its cause.

@@ -1,7 +1,7 @@
 //! A TCP connection that blocks, and gives up at one deadline for all that it is asked.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -18,9 +18,9 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    /// Takes the first of the host's addresses to answer. The time starts after the lookup.
-    pub fn connect(host: &str, port: u16) -> io::Result<Tcp> {
-        let mut addresses = (host, port).to_socket_addrs()?;
+    /// Takes the first of a host's addresses to answer.
+    pub fn connect(addresses: Vec<SocketAddr>) -> io::Result<Tcp> {
+        let mut addresses = addresses.into_iter();
         let deadline = Instant::now() + OPENING_TIME;
         let (mut attempts, mut failure) = (Vec::new(), ErrorKind::AddrNotAvailable.into());
         loop {

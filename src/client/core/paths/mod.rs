@@ -331,14 +331,18 @@ impl Paths {
     fn give_turns(&mut self, now: Time, is_chosen: impl Fn(&Candidate) -> bool) {
         let has_udp =
             !self.names.is_empty() || self.candidates.iter().any(|it| !it.target.is_tunnel());
-        let mut previous = None;
+        let (mut previous, mut tunnels) = (None, 0);
         for index in 0..self.candidates.len() {
             let candidate = &self.candidates[index];
             if is_chosen(candidate) && self.is_worth_a_hello(candidate) {
                 // The rank keeps a place for a name whose lookup is still running.
                 let turn = *previous.insert(self.rounds.turn(candidate.rank, previous).max(now));
                 let waits = candidate.target.is_tunnel() && has_udp;
-                self.candidates[index].due = if waits { turn.max(self.tunnels_from) } else { turn };
+                // However many UDP addresses come before it, they have only that head start.
+                let latest = (self.rounds.turn(tunnels, None) + TUNNEL_DELAY).max(now);
+                tunnels += usize::from(waits);
+                self.candidates[index].due =
+                    if waits { turn.min(latest).max(self.tunnels_from) } else { turn };
             }
         }
         let turns = self.candidates.iter().map(|it| it.due).filter(|&due| due != Time::NEVER);
