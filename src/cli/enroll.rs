@@ -68,7 +68,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let (state, is_new_hub) = open_state(globals)?;
     spelling::check_new_names(&state, &[name].into())?;
     let hubs = state.enroll_client(&client, addresses(globals, &state)?, &out)?.hubs;
-    let done = format!("enrolled {name} as {role}{}", terms::describe(&client.terms));
+    let done = format!("enrolled {name} as {role}{}", client.terms);
     report(globals, &state, is_new_hub, done, &out, &hubs)?;
     terms::note_unmatched(&state, terms.robots.as_ref())
 }
@@ -90,7 +90,7 @@ pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
         "{name} has expired; give its new key a time with --expires, or --expires never"
     );
     let new = state.rekey_to_file(&client, addresses(globals, &state)?, &out)?;
-    let terms = terms::describe(&client.terms);
+    let terms = client.terms;
     let done = format!("revoked the old key of {name}, and put its new one as {}{terms}", new.role);
     report(globals, &state, false, done, &out, &new.hubs)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{Globals, table, terminal, terms};
+use super::{Globals, table, terminal};
 use crate::hub::IdentityPattern;
 use crate::identity::{Role, Scope};
 use crate::registry::{Entry, StateDir};
@@ -52,7 +52,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         enrolled_at: humantime::format_rfc3339_seconds(enrolled_at).to_string(),
         public_key: key.to_string(),
         robots: enrollment.terms.scope.clone(),
-        expires_at: terms::expiry(&enrollment.terms),
+        expires_at: enrollment.terms.expiry(),
         expired: enrollment.expired,
     };
     let mut rows: Vec<Row> = registry.list()?.into_iter().rev().map(row).collect();

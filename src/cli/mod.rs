@@ -8,6 +8,7 @@ mod config;
 mod connect;
 mod doctor;
 mod enroll;
+mod events;
 mod explain;
 pub mod files;
 mod flows;
@@ -100,6 +101,8 @@ enum Command {
     Clients(clients::Args),
     /// List the flows, with their subscribers, rates and drops
     Flows(flows::Args),
+    /// Show what has happened: connections, stops, holds, calls, refusals and more
+    Events(events::Args),
     /// Show what the hub has received, sent and dropped
     Stats(stats::Args),
     /// Enroll, run, list and command R2R units
@@ -136,6 +139,7 @@ pub fn main() -> ExitCode {
         Command::Call(args) => call::run(&globals, args),
         Command::R2r(command) => r2r::run(&globals, command),
         Command::Clients(args) => clients::run(&globals, args),
+        Command::Events(args) => events::run(&globals, args),
         Command::Flows(args) => flows::run(&globals, args),
         Command::Completions(args) => completions::run(args),
         Command::Stats(args) => stats::run(&globals, args),

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 
 use super::enroll::{addresses, open_state, report};
-use super::{Globals, files, spelling, terminal, terms};
+use super::{Globals, files, spelling, terminal};
 use crate::identity::roster::{self, Row};
 use crate::identity::{Enrollment, Role, Scope, Terms};
 use crate::registry::{LOCAL_OPERATOR, RegistryError, StateDir, check_terms};
@@ -102,10 +102,7 @@ impl Plan {
 
     fn show(&self) -> std::io::Result<()> {
         for Enrollment { name, role, terms, .. } in &self.new {
-            terminal::print(format_args!(
-                "would enroll {name} as {role}{}",
-                terms::describe(terms)
-            ))?;
+            terminal::print(format_args!("would enroll {name} as {role}{terms}"))?;
         }
         for (name, scope) in &self.rescoped {
             terminal::print(format_args!("would confine {name} to the robots {scope}"))?;

@@ -7,6 +7,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::config::ConfigFile;
 use crate::hub::Closed;
+use crate::hub::history::{HUB, Kind, Record};
 use crate::registry::StateDir;
 use crate::server::Hub;
 
@@ -44,8 +45,13 @@ impl Supervisor {
             while self.hang_up.recv().await.is_some() {
                 let now = NotifyState::monotonic_usec_now();
                 notify(&[NotifyState::Reloading].into_iter().chain(now).collect::<Vec<_>>());
-                let status =
-                    reload(hub, state, started).await.err().unwrap_or_else(|| serving.clone());
+                let outcome = reload(hub, state, started).await;
+                let event = Record::new(Kind::Reload, HUB);
+                hub.record(match &outcome {
+                    Ok(()) => event.because("ok"),
+                    Err(problem) => event.because("failed").saying(problem),
+                });
+                let status = outcome.err().unwrap_or_else(|| serving.clone());
                 notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
             }
         };

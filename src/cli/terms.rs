@@ -1,6 +1,6 @@
 //! The flags for a key's scope and expiry, and `flowhub limit`, which changes them.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::ensure;
 
@@ -55,7 +55,7 @@ pub fn limit(globals: &Globals, args: LimitArgs) -> anyhow::Result<()> {
         flags.apply(terms);
         terms.scope.take_if(|_| all_robots);
     })?;
-    match describe(&terms) {
+    match terms.to_string() {
         terms if terms.is_empty() => {
             terminal::print(format_args!("{name} has no scope or expiry"))?
         }
@@ -64,17 +64,6 @@ pub fn limit(globals: &Globals, args: LimitArgs) -> anyhow::Result<()> {
     note_unmatched(&state, flags.robots.as_ref())?;
     note_if_stopped(&state);
     Ok(())
-}
-
-/// To follow "enrolled". Empty if there are none.
-pub fn describe(terms: &Terms) -> String {
-    let scope = terms.scope.as_ref().map(|scope| format!(" for the robots {scope}"));
-    scope.into_iter().chain(expiry(terms).map(|time| format!(" until {time}"))).collect()
-}
-
-pub fn expiry(terms: &Terms) -> Option<String> {
-    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(terms.expires_unix_seconds?);
-    Some(humantime::format_rfc3339_seconds(time).to_string())
 }
 
 /// A pattern that matches no robot is most likely misspelt.

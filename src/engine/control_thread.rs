@@ -52,11 +52,12 @@ pub fn run(
 
 fn dispatch(directory: &mut Directory, mailboxes: &Mailboxes, foreign: &Ticket) {
     mailboxes.state_writer.save(directory);
-    let (mut commands, mut packets) = (Vec::new(), Vec::new());
+    let (mut commands, mut packets, mut events) = (Vec::new(), Vec::new(), Vec::new());
     for output in directory.take_outputs() {
         match output {
             Output::Command(shard, command) => commands.push((shard, ShardInput::Command(command))),
             Output::Call(call) => _ = mailboxes.tasks.send(Task::Call(call)),
+            Output::Record(event) => events.push(*event),
             Output::Packet(packet) => packets.push(packet),
             Output::R2r(from, message) if mailboxes.r2r.is_none() => {
                 directory.count_drop(DropReason::UnknownChannel);
@@ -73,6 +74,7 @@ fn dispatch(directory: &mut Directory, mailboxes: &Mailboxes, foreign: &Ticket) 
         }
     }
     mailboxes.tell_shards(commands);
+    mailboxes.history.record(events);
     // Last, so that a shard has a new link before the other hub can answer on it.
     match &mailboxes.backbone {
         Some(outlet) => packets.into_iter().for_each(|packet| outlet.send(packet)),

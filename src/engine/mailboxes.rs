@@ -13,8 +13,8 @@ use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::io::Waker;
 use super::readings::{FlowReadings, FlowsToRead, R2rStats, ShardReading};
-use super::state_writer;
 use super::websocket::Accepted;
+use super::{history_thread, state_writer};
 use crate::hub::control::Inbox;
 use crate::hub::{
     Command, ConnectionKey, ConnectionReading, HubCall, Input, NodeId, Packet, Reply, Ticket,
@@ -39,6 +39,7 @@ pub struct Mailboxes {
     /// The registry's thread notifies it at each turn, for the watchdog.
     pub registry_turn: Notify,
     pub state_writer: Arc<state_writer::Mailbox>,
+    pub history: history_thread::Mailbox,
     /// `None` while R2R is off. Credit bounds what the shards put in it.
     pub r2r: Option<mpsc::UnboundedSender<NodeInput>>,
     /// `None` for a hub on its own.
@@ -128,6 +129,7 @@ impl Mailboxes {
             revoked_keys: SegQueue::new(),
             registry_turn: Notify::new(),
             state_writer: Arc::default(),
+            history: Default::default(),
             r2r,
             backbone: backbone.map(|packets| Outlet { packets, dropped_packets: 0.into() }),
         };

@@ -3,7 +3,9 @@
 pub mod cgroup;
 pub mod control_thread;
 pub mod cpu;
+pub mod history_thread;
 pub mod io;
+mod key_changes;
 pub mod mailboxes;
 pub mod memory;
 pub mod meter;

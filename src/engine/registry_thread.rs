@@ -5,8 +5,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::{Receiver, never, select};
 
+use super::key_changes::KeyChanges;
 use super::mailboxes::{Mailboxes, NodeInput};
 use super::r2r::Storage;
+use crate::hub::history::Timestamp;
 use crate::hub::{ActiveKey, Input, PendingHello};
 use crate::identity::{Enrollment, PublicKey, Terms};
 use crate::registry::{Registry, RegistryError};
@@ -22,6 +24,7 @@ struct Keys {
     has_changed: bool,
     /// Those of the key that is the next to expire.
     next_to_expire: Terms,
+    changes: KeyChanges,
 }
 
 /// Runs until the control thread has gone.
@@ -29,6 +32,7 @@ pub fn run(
     registry: Registry,
     lookups: &Receiver<Box<PendingHello>>,
     mut r2r: Option<Storage>,
+    last_run: Timestamp,
     mailboxes: &Mailboxes,
 ) {
     let mut keys = Keys {
@@ -36,6 +40,7 @@ pub fn run(
         revoked_elsewhere: HashSet::new(),
         has_changed: false,
         next_to_expire: Terms::default(),
+        changes: KeyChanges::since(last_run),
     };
     let r2r_requests = r2r.as_ref().map_or_else(never, |r2r| r2r.requests.clone());
     let (mut next_poll, mut is_failing) = (Instant::now(), false);
@@ -89,8 +94,11 @@ impl Keys {
         self.has_changed |= self.registry.has_changed()?;
         self.has_changed |= self.next_to_expire.has_expired(SystemTime::now());
         if self.has_changed {
-            let mut active = self.registry.active()?;
-            active.retain(|entry| !self.revoked_elsewhere.contains(&entry.key));
+            let mut active = self.registry.list()?;
+            mailboxes.history.record(self.changes.find(&active));
+            active.retain(|entry| {
+                !entry.enrollment.revoked && !self.revoked_elsewhere.contains(&entry.key)
+            });
             let running = active.iter().map(|it| &it.enrollment).filter(|it| !it.expired);
             let expires_unix_seconds = running.filter_map(|it| it.terms.expires_unix_seconds).min();
             self.next_to_expire = Terms { expires_unix_seconds, scope: None };

@@ -40,6 +40,10 @@ impl<'a> Actor<'a> {
             (Some(first), _) if is_wildcard(first) => true,
             (Some("presence" | "r2r"), Some(second)) if is_wildcard(second) => true,
             (Some("presence"), Some(client)) => self.scope_has_client(client),
+            (Some("hub"), Some(second)) if is_wildcard(second) => true,
+            (Some("hub"), Some("events")) => {
+                path.next().is_some_and(|it| it == self.name || is_wildcard(it))
+            }
             (Some("r2r"), Some(unit)) => scope.has_unit(unit),
             (first, _) => first.is_some_and(|client| self.scope_has_client(client)),
         }

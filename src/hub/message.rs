@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::link::{LinkCommand, LinkEvent};
 use crate::flow::Fault;
+use crate::ledger::Drops;
 use crate::net::Path;
 use crate::session::keys::Secrets;
 use crate::time::Time;
@@ -105,6 +106,13 @@ pub struct Latched {
     pub payload: Bytes,
 }
 
+/// How a publisher's flow ended.
+pub struct LastCounts {
+    pub close: FlowClose,
+    pub received: u64,
+    pub drops: [Option<Box<Drops>>; 2],
+}
+
 /// From a shard to the directory.
 pub enum Event {
     Hello(Path, Vec<u8>),
@@ -120,7 +128,7 @@ pub enum Event {
     /// Comes after the closing of each of its flows.
     ConnectionClosed(ConnectionKey, Farewell),
     /// With the value to keep for later subscribers, if there is one.
-    SourceClosed(FlowId, Option<Latched>),
+    SourceClosed(FlowId, Option<Latched>, Option<Box<LastCounts>>),
     /// An eviction did not happen, because the flow last had data at this time.
     SourceBusy(FlowId, Time),
     /// A source's publisher has broken a rule.

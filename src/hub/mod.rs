@@ -5,6 +5,7 @@ mod actor;
 pub mod control;
 mod directory;
 pub mod duty_cycle;
+pub mod history;
 pub mod lanes;
 mod lateness;
 mod limits;

@@ -29,6 +29,7 @@ operations! {
     "/hub/clients"         Readers    Clients,
     "/hub/flows"           Readers    Flows,
     "/hub/holds"           Readers    Holds,
+    "/hub/events"          Readers    Events,
     "/hub/hold"            Operators  Hold,
     "/hub/release"         Operators  Release,
     "/hub/retire"          Operators  Retire,
@@ -53,7 +54,7 @@ impl Operation {
     /// scope may call no other.
     pub fn keeps_to_scope(self) -> bool {
         use Operation::*;
-        matches!(self, Clients | Flows | Holds | Hold | Release | R2r)
+        matches!(self, Clients | Flows | Events | Holds | Hold | Release | R2r)
     }
 
     pub fn permission(self) -> Permission {

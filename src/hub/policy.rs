@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::actor::Actor;
+use super::history;
 use super::operations::{Operation, Permission};
 use super::rules::{Action, LONGEST_COMMAND_TIME, QosRule, Rules};
 use crate::flow::name::{Pattern, segments};
@@ -90,6 +91,12 @@ impl Policy {
         let limit = match (self.decide(actor, action, target), actor.role, action) {
             ((true, _), ..) => return Ok(()),
             ((_, Ground::HubName), ..) => "that name belongs to the hub".into(),
+            ((_, Ground::Scope), ..) if target == history::FLOW => {
+                format!(
+                    "that is outside its scope; its own events are on {}",
+                    self.history_flow(actor)
+                )
+            }
             ((_, Ground::Scope), ..) => "that is outside its scope".into(),
             ((_, Ground::Rule(rule)), ..) => format!("the hub's access rule {rule} denies it"),
             (_, Role::Observer, _) => "an observer only reads".into(),
@@ -120,6 +127,7 @@ impl Policy {
             // Roles and a closing rule for `/**` are about this fleet's names alone.
             ruled if is_foreign && (ruled.is_none() || ruled == access("/**")) => None,
             Some((false, rule)) => Some(Denial::Rule(rule)),
+            _ if !is_foreign && self.is_others_history(actor, name) => Some(Denial::Role),
             None if !self.role_allows(actor, Action::Subscribe, name) => Some(Denial::Role),
             _ => self.hiding(actor, name.strip_prefix("/presence/")?),
         })
@@ -133,9 +141,28 @@ impl Policy {
         }
     }
 
+    /// The flow that has the events which this reader may see.
+    pub fn history_flow(&self, actor: Actor) -> String {
+        match self.restricts(actor) {
+            true => format!("{}/{}", history::FLOW, actor.name),
+            false => history::FLOW.into(),
+        }
+    }
+
     /// Whether a scope or a rule keeps anything from this reader.
     pub fn restricts(&self, actor: Actor) -> bool {
         actor.scope.is_some() || self.rules.restricts(actor.subject())
+    }
+
+    /// Each reader has one flow of events, and none if it may not call for them.
+    fn is_others_history(&self, actor: Actor, name: &str) -> bool {
+        name.starts_with(history::FLOW)
+            && (name != self.history_flow(actor)
+                || !self.decide(actor, Action::Call, history::FLOW).0
+                || matches!(
+                    self.rules.access(actor.subject(), Action::Subscribe, history::FLOW),
+                    Some((false, _))
+                ))
     }
 
     fn role_allows(&self, actor: Actor, action: Action, target: &str) -> bool {

@@ -45,9 +45,24 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// In RFC 3339.
+    pub fn expiry(&self) -> Option<String> {
+        let time =
+            std::time::UNIX_EPOCH + std::time::Duration::from_secs(self.expires_unix_seconds?);
+        Some(humantime::format_rfc3339_seconds(time).to_string())
+    }
+
     pub fn has_expired(&self, now: std::time::SystemTime) -> bool {
         let now = now.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
         self.expires_unix_seconds.is_some_and(|expiry| expiry <= now.as_secs())
+    }
+}
+
+/// To follow "enrolled", and empty if it limits nothing.
+impl std::fmt::Display for Terms {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.scope.iter().try_for_each(|scope| write!(formatter, " for the robots {scope}"))?;
+        self.expiry().iter().try_for_each(|time| write!(formatter, " until {time}"))
     }
 }
 

@@ -27,6 +27,7 @@ pub struct Entry {
     pub key: PublicKey,
     pub enrollment: Enrollment,
     pub enrolled_at: SystemTime,
+    pub revoked_at: Option<SystemTime>,
     pub(super) limits: Option<Limits>,
 }
 
@@ -42,12 +43,20 @@ pub struct SharedIdentity {
 }
 
 const SELECT_ENTRIES: &str = "
-    SELECT public_key, name, role, revoked_unix_seconds IS NOT NULL, enrolled_unix_seconds, limits
+    SELECT public_key, name, role, revoked_unix_seconds, enrolled_unix_seconds, limits
     FROM identities";
 
 const REVOKE: &str = "
     UPDATE identities SET revoked_unix_seconds = unixepoch()
     WHERE name = ? AND revoked_unix_seconds IS NULL";
+
+impl Entry {
+    /// When its scope or expiry was last changed, if it has been.
+    pub fn limited_at(&self) -> Option<SystemTime> {
+        let version = self.limits.as_ref()?.version;
+        (version > 0).then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(version))
+    }
+}
 
 impl Registry {
     pub(super) fn new(database: Database) -> Registry {
@@ -237,12 +246,21 @@ pub(super) fn check_enrollable(name: &str) -> Result<()> {
 fn entry(row: &Row) -> rusqlite::Result<Entry> {
     let role = converted(2, row.get_ref(2)?.as_str()?.parse())?;
     let limits: Option<Limits> = row.get(5)?;
+    let time = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+    let revoked_at = row.get::<_, Option<u64>>(3)?.map(time);
     let terms = limits.as_ref().map(|it| it.terms.clone()).unwrap_or_default();
     let expired = terms.has_expired(SystemTime::now());
     Ok(Entry {
         key: PublicKey(row.get(0)?),
-        enrollment: Enrollment { name: row.get(1)?, role, revoked: row.get(3)?, expired, terms },
+        enrollment: Enrollment {
+            name: row.get(1)?,
+            role,
+            revoked: revoked_at.is_some(),
+            expired,
+            terms,
+        },
         limits,
-        enrolled_at: SystemTime::UNIX_EPOCH + Duration::from_secs(row.get(4)?),
+        enrolled_at: time(row.get(4)?),
+        revoked_at,
     })
 }

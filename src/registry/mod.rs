@@ -8,6 +8,7 @@ mod commanders;
 mod database;
 mod enrolment;
 mod error;
+pub mod history;
 mod holds;
 mod hubs;
 mod identities;

@@ -9,6 +9,7 @@ use tokio::sync::Mutex;
 use super::disk::Disk;
 use crate::engine::mailboxes::Mailboxes;
 use crate::engine::thread::spawn_task;
+use crate::hub::history::{Kind, Record};
 use crate::hub::{Hold, IdentityPattern, Input};
 use crate::identity::random_bytes;
 use crate::registry::{HoldRow, Placing, StateDir};
@@ -61,8 +62,7 @@ impl HoldStore {
         }
         self.save(&mut pending).await?;
         self.disk().run(move |registry| registry.holds().remove(&texts)).await?;
-        patterns.iter().for_each(|pattern| tracing::warn!(%by, "releasing {pattern}"));
-        self.mailboxes.tell_control(Input::Release(patterns.into()));
+        self.lift(patterns.into(), Some(by));
         Ok(())
     }
 
@@ -89,7 +89,15 @@ impl HoldStore {
         self.save(&mut pending).await?;
         let (held, released) =
             self.disk().run(move |registry| registry.holds().merge(&own)).await?;
-        self.settle(held, released, pending.has_left).await
+        self.lift(
+            released
+                .iter()
+                .flat_map(|pattern| pattern.parse())
+                .filter(|it: &IdentityPattern| !pending.has_left || it.as_str() != "*")
+                .collect(),
+            Some(by),
+        );
+        self.settle(held, Vec::new(), pending.has_left).await
     }
 
     /// The placings of this identity that stand.
@@ -137,6 +145,9 @@ impl HoldStore {
         for Hold { pattern, by, .. } in holds.iter().flatten().take(10) {
             tracing::warn!("{by} holds {pattern}: no commands until `flowhub release '{pattern}'`");
         }
+        self.mailboxes
+            .history
+            .record(holds.iter().flatten().map(|it| event(it).because("in_force_at_start")));
         if pending.has_left && is_joined {
             tracing::warn!(
                 "this hub may have missed holds while it was stopped, so it holds all robots until \
@@ -217,15 +228,25 @@ impl HoldStore {
         let released = released.iter().filter(|pattern| before.contains(*pattern));
         let released: Vec<IdentityPattern> = released.flat_map(|pattern| pattern.parse()).collect();
         if !released.is_empty() {
-            released.iter().for_each(|pattern| tracing::warn!("releasing {pattern}"));
-            self.mailboxes.tell_control(Input::Release(released));
+            self.lift(released, None);
         }
         outcome
+    }
+
+    /// `by` is not known of a release on another hub.
+    fn lift(&self, patterns: Vec<IdentityPattern>, by: Option<&str>) {
+        patterns.iter().for_each(|pattern| tracing::warn!(by, "releasing {pattern}"));
+        let event = |pattern: &IdentityPattern| {
+            by.into_iter().fold(Record::new(Kind::Release, pattern.as_str()), Record::by)
+        };
+        self.mailboxes.history.record(patterns.iter().map(event));
+        self.mailboxes.tell_control(Input::Release(patterns));
     }
 
     async fn enforce(&self, holds: Vec<Hold>) -> Result<(), Refusal> {
         self.mailboxes.ask_control(|reply| Input::Hold(holds.clone(), reply)).await??;
         holds.iter().for_each(|hold| tracing::warn!(by = %hold.by, "holding {}", hold.pattern));
+        self.mailboxes.history.record(holds.iter().map(event));
         Ok(())
     }
 
@@ -233,6 +254,10 @@ impl HoldStore {
         let holds = self.mailboxes.ask_control(Input::Holds).await?;
         Ok(holds.iter().map(|hold| hold.pattern.to_string()).collect())
     }
+}
+
+fn event(hold: &Hold) -> Record {
+    Record::new(Kind::Hold, hold.pattern.as_str()).by(&*hold.by)
 }
 
 pub fn new_placings(patterns: &[IdentityPattern], by: &str) -> Vec<Placing> {

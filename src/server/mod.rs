@@ -3,6 +3,7 @@
 
 mod config;
 mod disk;
+pub mod events;
 pub mod federation;
 mod hold_store;
 pub mod holds;

@@ -13,6 +13,7 @@ use super::observer::Observer;
 use super::operations::Operations;
 use super::r2r_node;
 use super::websocket::WebSocket;
+use crate::engine::history_thread::HistoryWriter;
 use crate::engine::io::{self, Backend, Bypass, Mark};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::shard_thread::Builder;
@@ -21,6 +22,7 @@ use crate::engine::thread::{TaskThread, Thread, wait_for};
 use crate::engine::tls::Certificate;
 use crate::engine::websocket::Listener;
 use crate::engine::{control_thread, cpu, memory, registry_thread};
+use crate::hub::history::{HUB, Kind, Record};
 use crate::hub::rules::Rules;
 use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
 use crate::registry::{Lock, StateDir};
@@ -43,6 +45,7 @@ pub struct Hub {
     websocket: Option<WebSocket>,
     control: Option<Thread>,
     workers: Vec<Thread>,
+    history: Option<Thread>,
     backbone: Option<TaskThread>,
     _observer_thread: TaskThread,
     _lock: Lock,
@@ -88,6 +91,7 @@ impl Hub {
             websocket: None,
             control: None,
             workers: Vec::new(),
+            history: None,
             backbone: None,
             _observer_thread: observer_thread,
             _lock: lock,
@@ -162,9 +166,17 @@ impl Hub {
         if is_joined {
             _ = compared.recv_timeout(FIRST_COMPARISON_TIME);
         }
+        hub.record(
+            Record::new(Kind::HubStarted, HUB)
+                .saying(concat!("version ", env!("CARGO_PKG_VERSION"))),
+        );
         wait_for(hub.holds.announce(is_joined));
+        let (history, mailboxes) = (HistoryWriter::new(state), hub.mailboxes.clone());
+        let last_run = history.last_run;
+        hub.history = Some(Thread::spawn("history", move || history.run(&mailboxes))?);
         let mailboxes = hub.mailboxes.clone();
-        let look_up = move || registry_thread::run(registry, &hellos, storage, &mailboxes);
+        let look_up =
+            move || registry_thread::run(registry, &hellos, storage, last_run, &mailboxes);
         hub.workers.push(Thread::spawn("registry", look_up)?);
         Ok(hub)
     }
@@ -201,6 +213,10 @@ impl Hub {
         &self.warnings
     }
 
+    pub fn record(&self, event: Record) {
+        self.mailboxes.history.record([event]);
+    }
+
     /// Puts new rules in force, and ends whatever they no longer allow.
     pub async fn set_rules(&self, rules: Arc<Rules>) -> Closed {
         self.mailboxes.ask_control(|reply| Input::SetRules(rules, reply)).await.unwrap_or_default()
@@ -234,12 +250,15 @@ impl Drop for Hub {
                 wait_for(self.holds.leave());
             }
         }
+        self.record(Record::new(Kind::HubStopped, HUB));
         self.mailboxes.tell_control(Input::Drain);
         self.control = None;
         self.mailboxes
             .tell_shards((0..self.mailboxes.shards.len()).map(|it| (it, ShardInput::Stop)));
         self.mailboxes.state_writer.stop();
         self.workers.clear();
+        self.mailboxes.history.stop();
+        self.history = None;
     }
 }
 

@@ -88,6 +88,7 @@ control_messages! {
     FlowWarning(FlowWarning) = 0x1B,
     AudienceCheck(Empty) = 0x1C,
     HeldBack(HeldBackReport) = 0x1D,
+    StopReport(StopReport) = 0x1E,
     OperationRequest(OperationRequest) = 0x20,
     OperationResponse(OperationResponse) = 0x21,
     OperationError(OperationError) = 0x22,
@@ -310,6 +311,15 @@ pub struct HeldBackCounts(pub ChannelId, pub u16, pub u32, pub u32, pub f32);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FlowReport {
     pub drops: BTreeMap<String, u32>,
+}
+
+/// A command receiver that was giving commands has given a `Stop`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StopReport {
+    pub flow: String,
+    pub reason: String,
+    /// How long before this message it did.
+    pub age_ms: u32,
 }
 
 /// Trouble with a flow that stays open.

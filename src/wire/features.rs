@@ -21,6 +21,8 @@ pub enum Feature {
     Demand,
     /// Consecutive messages of a flow may share a frame, FLOW_RUN.
     Runs,
+    /// A client says when its application is told to stop.
+    StopReports,
     /// One that only the peer knows.
     #[serde(other)]
     Unknown,
@@ -54,8 +56,17 @@ impl From<Vec<Feature>> for Features {
 impl From<Features> for Vec<Feature> {
     fn from(set: Features) -> Vec<Feature> {
         use Feature::*;
-        let known =
-            [AnySize, SocketRoom, FlowWait, CommandMark, CallStreams, CallPayloads, Demand, Runs];
+        let known = [
+            AnySize,
+            SocketRoom,
+            FlowWait,
+            CommandMark,
+            CallStreams,
+            CallPayloads,
+            Demand,
+            Runs,
+            StopReports,
+        ];
         known.into_iter().filter(|&feature| set.has(feature)).collect()
     }
 }

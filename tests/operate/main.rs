@@ -3,6 +3,7 @@
 
 mod config;
 mod deploy;
+mod events;
 mod fairness;
 mod fleet;
 mod hold;

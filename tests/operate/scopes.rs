@@ -187,6 +187,23 @@ fn what_a_scoped_operator_is_told_does_not_depend_on_other_robots() {
         assert_eq!(quiet, busy, "seed {seed}");
     }
 
+    for robot in [None, Some("a-1"), Some("b-1"), Some("operator")] {
+        let [quiet, busy] = sites.each_ref().map(|site| {
+            let page = site.acme.call("/hub/events", json!({ "robot": robot }), PATIENCE).unwrap();
+            let events = page["events"].as_array().unwrap().iter();
+            let whose = |event: &Value| format!("{} {}", event["client"], event["by"]);
+            // How many are summed, and so which are named, depends on the timing.
+            BTreeSet::from_iter(
+                events
+                    .filter(|it| {
+                        it["kind"] == "connected" || it["by"] != "acme" && it["client"] != "acme"
+                    })
+                    .map(whose),
+            )
+        });
+        assert_eq!(quiet, busy, "{robot:?}");
+    }
+
     // The hub decides on all these flows at once, and its count of subscribers shows for whom.
     let all = busy.acme.subscribe("/**").unwrap();
     let mut unseen = BTreeSet::from(["/a-1/odometry", "/a-1/shared/pose", "/presence/a-1"]);

@@ -219,7 +219,7 @@ impl Hub {
                     self.inbox.inputs.push(Input::Answer(call.id, Err(refusal)));
                 }
                 Output::Packet(packet) => self.packets.push(packet),
-                Output::R2r(..) => {}
+                Output::R2r(..) | Output::Record(_) => {}
             }
         }
     }

@@ -6,6 +6,7 @@ use super::held_back::HeldBack;
 use super::reports::Reports;
 use super::unanswered::Unanswered;
 use crate::client::error::Error;
+use crate::client::types::StopReason;
 use crate::session::{Endpoint, Session};
 use crate::time::Time;
 use crate::wire::body::{NotInline, RawBody};
@@ -106,6 +107,17 @@ impl Connection {
         if self.has(Feature::CallPayloads) { Features::ALL } else { Features::NONE }
     }
 
+    /// Tells the hub, now or on the next connection.
+    pub fn report_stop(&mut self, now: Time, flow: String, reason: StopReason) {
+        self.session.iter().for_each(|session| self.reports.forget_confirmed_stops(session));
+        self.reports.add_stop(now, flow, reason);
+        self.send_stops(now);
+    }
+
+    pub fn send_stops(&mut self, now: Time) {
+        self.session.iter_mut().for_each(|session| self.reports.send_stops(now, session));
+    }
+
     pub fn withdraw(&mut self, now: Time, request: Handle) {
         self.send(now, FlowId::CONTROL, &Control::Withdraw(Withdraw { request }));
     }
@@ -113,6 +125,7 @@ impl Connection {
     /// Call it once the session's flows have been taken out.
     pub fn end_session(&mut self, now: Time) {
         self.unanswered.handle_disconnect();
+        self.session.iter().for_each(|session| self.reports.forget_confirmed_stops(session));
         self.reports.handle_disconnect();
         if let Some(session) = self.session.take() {
             session.release(now, &mut self.endpoint);

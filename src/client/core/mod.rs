@@ -340,6 +340,7 @@ impl Core {
                 self.subscriptions.restore(now, connection);
                 self.publications.restore(now, connection);
                 self.services.restore(now, connection);
+                connection.send_stops(now);
                 self.observe_state(now);
             }
             Some(Reply::Move(Move { route, is_new_link }, round_trip)) => {

@@ -1,13 +1,18 @@
-//! Tells the hub what this client has dropped, of each flow and in all.
+//! Tells the hub what this client has dropped, of each flow and in all, and when it has stopped.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
+use crate::client::types::StopReason;
 use crate::flow::REPORT_INTERVAL;
 use crate::ledger::{DropReason, Drops};
 use crate::session::{Endpoint, Session};
 use crate::time::Time;
-use crate::wire::control::{Control, FlowReport, HELD_BACK_INTERVAL, HeldBackReport};
+use crate::wire::control::{Control, FlowReport, HELD_BACK_INTERVAL, HeldBackReport, StopReport};
+use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
+
+/// How many stops wait for a connection. The first are kept, since they have the cause.
+const MAX_UNSENT_STOPS: usize = 16;
 
 #[derive(Default)]
 pub struct Reports {
@@ -20,6 +25,10 @@ pub struct Reports {
     due: BTreeSet<(Time, FlowId)>,
     /// How much of the ledger has been reported, to this hub or to earlier ones.
     reported: Option<Box<Drops>>,
+    /// Those that the hub is not known to have.
+    stops: VecDeque<(Time, String, StopReason)>,
+    /// Where each of them that has been sent ends on the control stream.
+    sent_stops: VecDeque<u64>,
 }
 
 impl Reports {
@@ -29,6 +38,7 @@ impl Reports {
     }
 
     pub fn handle_disconnect(&mut self) {
+        self.sent_stops.clear();
         self.is_wanted = false;
         self.due.clear();
     }
@@ -61,6 +71,40 @@ impl Reports {
             if now >= self.quiet_until || endpoint.ledger.drops.iter().any(is_news) {
                 self.send_total(now, session, endpoint);
             }
+        }
+    }
+
+    pub fn add_stop(&mut self, now: Time, flow: String, reason: StopReason) {
+        if self.stops.len() < MAX_UNSENT_STOPS {
+            self.stops.push_back((now, flow, reason));
+        }
+    }
+
+    /// A stop is kept until the hub is known to have it, or a new connection would lose it.
+    pub fn send_stops(&mut self, now: Time, session: &mut Session) {
+        if !session.has(Feature::StopReports) {
+            return self.stops.clear();
+        }
+        self.forget_confirmed_stops(session);
+        for (time, flow, reason) in self.stops.iter().skip(self.sent_stops.len()) {
+            let reason = match reason {
+                StopReason::Deadline => "deadline",
+                StopReason::Paused => "paused",
+                StopReason::Closed => "closed",
+                StopReason::TakenOver => "taken_over",
+                StopReason::Held => "held",
+            };
+            let age_ms = now.since(*time).as_millis().try_into().unwrap_or(u32::MAX);
+            let report = StopReport { flow: flow.clone(), reason: reason.into(), age_ms };
+            session.send_control(now, FlowId::CONTROL, &Control::StopReport(report));
+            self.sent_stops.push_back(session.control_queued());
+        }
+    }
+
+    pub fn forget_confirmed_stops(&mut self, session: &Session) {
+        while self.sent_stops.front().is_some_and(|&end| end <= session.control_confirmed()) {
+            self.sent_stops.pop_front();
+            self.stops.pop_front();
         }
     }
 

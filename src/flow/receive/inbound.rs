@@ -267,7 +267,12 @@ impl Inbound {
             0
         };
         let last_report = self.drops.take_report(intake.now);
-        Ending { last_sequence, missing: missing as u32, last_report }
+        Ending {
+            last_sequence,
+            missing: missing as u32,
+            last_report,
+            drops: [self.drops.own(), self.drops.at_peer()],
+        }
     }
 
     #[inline]

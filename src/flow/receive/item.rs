@@ -85,4 +85,6 @@ pub struct Ending {
     /// The reliable messages that its sender said it had delivered, and that were not handed on.
     pub missing: u32,
     pub last_report: Option<FlowReport>,
+    /// All that it has dropped, and that its sender has said it dropped.
+    pub drops: [Option<Box<crate::ledger::Drops>>; 2],
 }

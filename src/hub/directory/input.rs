@@ -12,6 +12,7 @@ use super::holds::Hold;
 use super::listing::{ClientEntry, Closed, DirectorySizes, FlowEntry};
 use super::outbox::{Outcome, Reply};
 use crate::flow::name::Pattern;
+use crate::hub::history::Record;
 use crate::hub::link::NodeId;
 use crate::hub::message::{ConnectionKey, Event};
 use crate::hub::rules::Rules;
@@ -40,6 +41,8 @@ pub enum Input {
     /// Gives back the messages that have no way to their node, each with whether that exists.
     R2r(R2rBatch, Reply<Vec<(Vec<u8>, bool)>>),
     Drain,
+    /// What the history has just taken in, for its flows.
+    Recorded(Arc<[Record]>),
 
     /// From another hub.
     Packet(Bytes, Ticket),

@@ -8,6 +8,7 @@
 mod admission;
 mod audiences;
 mod calls;
+mod events;
 mod federation;
 mod flows;
 mod held_back;
@@ -46,8 +47,9 @@ pub use outbox::{HubCall, Outcome, Output, Reply};
 pub use takeovers::Commanders;
 
 use super::Settings;
+use super::history::{Kind, Record};
 use super::link::LinkEvent;
-use super::message::{Command, ConnectionKey, Event, Latched};
+use super::message::{Command, ConnectionKey, Event, LastCounts, Latched};
 use super::policy::Policy;
 use crate::identity::{Enrollment, Role, SecretKey};
 use crate::ledger::{DropReason, Drops};
@@ -95,6 +97,7 @@ pub struct Directory {
     holds: Holds,
     machines: Machines,
     federation: Federation,
+    event_readers: events::Readers,
     outbox: Outbox,
 }
 
@@ -119,6 +122,7 @@ impl Directory {
             holds: Holds::default(),
             machines: Machines::new(Duration::from_millis(timers.degraded_after_ms.into())),
             federation: Federation::default(),
+            event_readers: events::Readers::default(),
             outbox: Outbox::default(),
         }
     }
@@ -141,10 +145,10 @@ impl Directory {
         if enrollment.is_none() && federation.may_be_enrolling(now, hello.client_key()) {
             return admission.count_failure(now, &hello, outbox);
         }
-        let address = hello.path.remote;
+
         if let Some(key) = admission.admit(now, hello, enrollment, peers, quotas, outbox) {
             quotas.add(&peers[key]);
-            self.machines.add(&peers[key], address);
+            self.machines.add(&peers[key]);
         }
     }
 
@@ -167,10 +171,18 @@ impl Directory {
                     client.last_asked = client.last_asked.max(origin);
                     self.machines.review_soon(&client.name);
                 }
-                self.handle_control(now, key, message);
+                self.handle_control(now, key, origin, message);
             }
             Event::Silent(key, since) => {
-                self.peers.get(key).inspect(|peer| self.machines.handle_silence(peer, since));
+                if let Some(peer) = self.peers.get(key) {
+                    self.machines.handle_silence(peer, since);
+                    let kind = if since.is_some() { Kind::Degraded } else { Kind::Recovered };
+                    let event =
+                        events::of_connection(kind, peer).ago(now.since(since.unwrap_or(now)));
+                    if peer.is_client() && peer.ephemeral.is_none() {
+                        self.outbox.record(event);
+                    }
+                }
             }
             Event::Queued(key, bytes) => {
                 if let Some(fullest) = self.quotas.handle_queued(key, bytes, &self.peers) {
@@ -178,7 +190,9 @@ impl Directory {
                 }
             }
             Event::ConnectionClosed(key, farewell) => self.forget(now, key, farewell),
-            Event::SourceClosed(id, latched) => self.handle_source_closed(now, id, latched),
+            Event::SourceClosed(id, latched, last) => {
+                self.handle_source_closed(now, id, latched, last)
+            }
             Event::SourceBusy(id, last_data) => {
                 let flow = self.flows.on_channel(id);
                 if let Some(loser) = flow.and_then(|it| self.takeovers.handle_busy(it, last_data)) {
@@ -339,6 +353,8 @@ impl Directory {
             true => tracing::info!(%name, version = %client.software, "connected"),
             false => tracing::debug!(%name, version = %client.software, "connected"),
         }
+        let about = format!("from {}, with {}", client.address, client.software);
+        self.outbox.record(events::of_connection(Kind::Connected, client).saying(about));
         let is_first = is_robot && peers.robots_named(&name).nth(1).is_none();
         self.federation.handle_arrival(now, client, is_first);
         self.machines.handle_established(client, peers, self.federation.links.has_robot(&name));
@@ -383,6 +399,7 @@ impl Directory {
         self.publications.forget(key, &mut self.quotas);
         self.subscriptions.forget(key);
         self.calls.forget(key);
+        self.event_readers.forget(key).inspect(|flow| self.close_own_flow(flow));
         self.holds.forget(key);
         self.machines.remove(&peer, &self.peers);
         self.quotas.remove(key, &self.peers, &mut self.outbox);
@@ -396,23 +413,44 @@ impl Directory {
             true => tracing::info!(name, why = %farewell, "disconnected"),
             false => tracing::debug!(name, why = %farewell, "disconnected"),
         }
+        self.outbox.record(events::of_connection(Kind::Disconnected, &peer).because(farewell));
         if is_robot && self.peers.robots_named(name).next().is_none() {
             self.federation.handle_departure(peer.name.clone(), farewell);
             self.announce_if_offline(now, name, farewell);
         }
     }
 
-    fn handle_source_closed(&mut self, now: Time, id: FlowId, latched: Option<Latched>) {
+    fn handle_source_closed(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        latched: Option<Latched>,
+        last: Option<Box<LastCounts>>,
+    ) {
         let Some(flow) = self.flows.on_channel(id) else {
             return debug_assert!(false, "a flow lasts until its source has closed");
         };
         self.federation.handle_flow_ended(now, flow);
+        let held = self.held_back.get(flow.generation);
+        if let Some(event) = last.and_then(|it| events::closed_flow(flow, *it, held, &self.peers)) {
+            self.outbox.record(event);
+        }
         self.held_back.forget(flow.generation);
         if let Some(publisher) = flow.publisher.and_then(|it| self.peers.get(it.connection)) {
             self.publications.count_flow(flow, -1, &mut self.quotas);
             self.machines.review_soon(&publisher.name);
         }
         let claimant = self.takeovers.take_claimant(flow);
+        // A publisher that has only reconnected takes nothing over.
+        if let Some(Claimant { bid, .. }) = &claimant
+            && flow.publisher.is_some_and(|holder| holder.instance != bid.instance)
+            && flow.originals().is_empty()
+        {
+            let is_robot = |name: &str| flow.is_command() || self.peers.named(name).len() > 0;
+            let event = events::on_name(Kind::Takeover, &flow.name, &bid.identity, is_robot);
+            let holder = flow.identity.as_deref().unwrap_or_default();
+            self.outbox.record(event.because(bid.claim).saying(format!("taken from {holder}")));
+        }
         let latched = latched.filter(|_| !self.revocations.covers(flow.author()));
         self.flows.end(flow.generation, latched);
         match claimant.filter(|it| self.peers.get(it.key.connection).is_some()) {
@@ -474,9 +512,24 @@ impl Directory {
             let flow = format!("/presence/{name}");
             let offline = json!({ "name": name, "online": false, "reason": farewell });
             self.publish(now, &flow, &Qos::reliable().latched(), offline.to_string().into());
-            if let Some(flow) = self.flows.named(&flow) {
-                self.outbox.evict(flow.id, FlowClose::new(CloseReason::Normal), Time::NEVER);
-                self.flows.unlist(flow.generation);
+            self.close_own_flow(&flow);
+        }
+    }
+
+    fn close_own_flow(&mut self, name: &str) {
+        if let Some(flow) = self.flows.named(name) {
+            self.outbox.evict(flow.id, FlowClose::new(CloseReason::Normal), Time::NEVER);
+            self.flows.unlist(flow.generation);
+        }
+    }
+
+    /// A flow of events opens only once someone wants it.
+    fn publish_events(&mut self, now: Time, events: &[Record]) {
+        let flows = self.event_readers.by_flow(&self.peers, &self.subscriptions, &self.policy);
+        for (name, viewers) in flows {
+            let seen = |event: &Record| viewers.iter().try_fold(event.clone(), Record::seen_by);
+            for event in events.iter().filter_map(seen) {
+                self.publish(now, &name, &Qos::reliable(), json!(event).to_string().into());
             }
         }
     }

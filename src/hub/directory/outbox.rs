@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::tables::RequestKey;
+use crate::hub::history::Record;
 use crate::hub::link::{NodeId, Packet};
 use crate::hub::message::{Command, ConnectionKey};
 use crate::hub::viewer::Viewer;
@@ -28,6 +29,8 @@ pub enum Output {
     Packet(Packet),
     /// An R2R message from that node.
     R2r(NodeId, bytes::Bytes),
+    /// For the history.
+    Record(Box<Record>),
 }
 
 /// A call of one of the hub's own Operations, which the caller's role allows.
@@ -52,6 +55,10 @@ pub struct Outbox {
 impl Outbox {
     pub fn command(&mut self, shard: usize, command: Command) {
         self.outputs.push(Output::Command(shard, command));
+    }
+
+    pub fn record(&mut self, event: Record) {
+        self.outputs.push(Output::Record(Box::new(event)));
     }
 
     pub fn send(&mut self, to: ConnectionKey, message: Control) {

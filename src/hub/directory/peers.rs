@@ -1,6 +1,7 @@
 //! Who is at the other end of each connection.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Index, RangeBounds};
 use std::sync::Arc;
 
@@ -40,6 +41,8 @@ pub struct Peer {
     /// `None` for a hub.
     pub public_key: Option<PublicKey>,
     pub instance: u64,
+    /// Where a client's hello came from.
+    pub address: SocketAddr,
     /// Whether its credential is for a pattern of names.
     pub is_by_pattern: bool,
     /// Known only of a robot, and only if it says.
@@ -69,6 +72,7 @@ impl Peer {
             scope: None,
             public_key: None,
             instance: 0,
+            address: (Ipv4Addr::UNSPECIFIED, 0).into(),
             is_by_pattern: false,
             machine: None,
             software: Arc::default(),

@@ -5,7 +5,8 @@ use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 use crate::wire::control::{
     CallEnded, CallReceipt, FlowClose, FlowReport, HeldBackReport, HoldNotice, Kind,
     MAX_REQUEST_BYTES, OperationError, OperationRequest, OperationResponse, PublishRequest,
-    PublishResponse, Refusal, RefusalCode, RequestId, ServeRequest, SubscribeRequest, Withdraw,
+    PublishResponse, Refusal, RefusalCode, RequestId, ServeRequest, StopReport, SubscribeRequest,
+    Withdraw,
 };
 
 /// The result of a step that may refuse a request.
@@ -49,6 +50,7 @@ pub fn invalid_control(kind: Kind, json: &[u8]) -> Refusal {
         Kind::PublishResponse => mistake::<PublishResponse>(json),
         Kind::Withdraw => mistake::<Withdraw>(json),
         Kind::HeldBack => mistake::<HeldBackReport>(json),
+        Kind::StopReport => mistake::<StopReport>(json),
         Kind::Hold => mistake::<HoldNotice>(json),
         Kind::OperationRequest => mistake::<OperationRequest>(json).or_else(bad_body),
         Kind::OperationResponse => mistake::<OperationResponse>(json).or_else(bad_body),

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Directory;
 use super::calls::Calls;
 use super::federation::{Pending, Request};
 use super::flows::NewFlow;
@@ -19,6 +18,8 @@ use super::services::{may_displace, served_by};
 use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
 use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
+use super::{Directory, events};
+use crate::hub::history;
 use crate::hub::message::ConnectionKey;
 use crate::hub::policy::is_hub_name;
 use crate::hub::rules::Action;
@@ -32,7 +33,13 @@ use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
 
 impl Directory {
-    pub(super) fn handle_control(&mut self, now: Time, from: ConnectionKey, message: Bytes) {
+    pub(super) fn handle_control(
+        &mut self,
+        now: Time,
+        from: ConnectionKey,
+        made: Time,
+        message: Bytes,
+    ) {
         if Control::json(&message).len() > MAX_REQUEST_BYTES {
             return self.handle_mistake(from, &message);
         }
@@ -65,6 +72,9 @@ impl Directory {
             // It comes back behind each AUDIENCE that was on its way.
             Control::AudienceCheck(it) => out.send_on(from, flow, Control::AudienceCheck(it)),
             Control::HeldBack(it) => self.held_back.handle_report(now, from, it, &self.flows),
+            Control::StopReport(it) => {
+                out.record(events::stop(now, made, &self.peers[from], it, &self.policy))
+            }
             Control::Hold(echo) => self.holds.handle_echo(from, echo),
             other => self.handle_mistake(from, &other.encode(flow)),
         }
@@ -78,6 +88,7 @@ impl Directory {
         let why = invalid_control(kind, json);
         let json = &json[..json.len().min(MAX_REQUEST_BYTES)];
         tracing::info!(name = %self.peers[from].name, %why, "refused a message");
+        out.record(events::refusal(&self.peers[from], &why));
         match (kind, request_number(json).map(|number| RequestKey::new(from, number))) {
             (Kind::SubscribeRequest, Some(key)) => self.refuse_interest(key, why, None),
             (Kind::PublishRequest, Some(key)) => out.refuse_publisher(key, why),
@@ -139,7 +150,7 @@ impl Directory {
                 if let Some(mut request) = self.calls.unpark(key)
                     && let Err(refusal) = self.call(now, key, &mut request)
                 {
-                    self.outbox.refuse_caller(key, &request.operation, refusal);
+                    self.refuse_call(key, &request, refusal);
                 }
             }
         }
@@ -235,6 +246,7 @@ impl Directory {
             return self.federation.refuse_bid(key, refusal);
         }
         tracing::info!(name = &*peer.name, why = %refusal, "refused a flow");
+        self.outbox.record(events::refusal(peer, &refusal));
         self.publications.release(key, &mut self.quotas);
         self.outbox.refuse_publisher(key, refusal);
     }
@@ -260,6 +272,7 @@ impl Directory {
         let client = &self.peers[key.connection];
         let pattern = self.subscriptions.check(client, request, &self.flows, &self.policy)?;
         self.federation.want(now, &pattern);
+        self.event_readers.handle_interest(client, &pattern);
         let interest = Interest { pattern, want: request.qos.clone(), since: now };
         let named = self.subscriptions.insert(key, interest, &self.flows);
         if !named.is_some_and(|named| self.offer(now, named, Occasion::Named)) {
@@ -279,6 +292,9 @@ impl Directory {
     /// With a `flow`, only that is refused, and the interest stands.
     pub(super) fn refuse_interest(&mut self, to: RequestKey, why: Refusal, flow: Option<Arc<str>>) {
         tracing::info!(name = &*self.peers[to.connection].name, %why, "refused a subscription");
+        if self.peers[to.connection].is_client() {
+            self.outbox.record(events::refusal(&self.peers[to.connection], &why));
+        }
         self.outbox.answer_subscriber(to, Some(why), flow);
     }
 
@@ -393,7 +409,12 @@ impl Directory {
         let name = self.check_operation(key, &request.operation, Action::Serve);
         let name =
             name.and_then(|it| self.services.check_room(key.connection, waiting).and(Ok(it)));
-        name.map_err(|refusal| self.outbox.answer_server(key, Some(refusal))).ok()
+        name.map_err(|refusal| self.refuse_service(key, refusal)).ok()
+    }
+
+    fn refuse_service(&mut self, key: RequestKey, refusal: Refusal) {
+        self.outbox.record(events::refusal(&self.peers[key.connection], &refusal));
+        self.outbox.answer_server(key, Some(refusal));
     }
 
     fn handle_serve(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
@@ -422,7 +443,7 @@ impl Directory {
         let here = holder.filter(|it| !may_displace(client, request.claim, it)).map(|it| &it.name);
         let elsewhere = self.federation.links.rival_server(&name, client, request.claim);
         if let Some(rival) = here.or(elsewhere) {
-            return self.outbox.answer_server(key, Some(served_by(&name, rival)));
+            return self.refuse_service(key, served_by(&name, rival));
         }
         self.machines.review_soon(&client.name);
         if let Some(old) = old {
@@ -451,10 +472,23 @@ impl Directory {
         let Err(refusal) = self.call(now, key, &mut call) else { return };
         let is_unserved = refusal.code == RefusalCode::NoSuchOperation;
         if !(is_unserved && self.peers[key.connection].is_client() && self.federation.can_ask()) {
-            self.outbox.refuse_caller(key, &call.operation, refusal);
+            self.refuse_call(key, &call, refusal);
         } else if self.calls.park(key, call, &mut self.outbox) {
             self.federation.ask(now, key, Request::Call, Question::CaughtUp);
         }
+    }
+
+    /// A call that its caller may not make is no part of the robot's history.
+    fn refuse_call(&mut self, key: RequestKey, call: &OperationRequest, refusal: Refusal) {
+        let peer = &self.peers[key.connection];
+        let caller = call.caller.as_ref().filter(|_| !peer.is_client()).unwrap_or(&peer.name);
+        let name = peer.resolve(&call.operation).unwrap_or_default();
+        let event = match peer.authorize(&self.policy, Action::Call, &name) {
+            Ok(()) => events::on_name(history::Kind::Call, &name, caller, |_| true),
+            Err(_) => events::refusal(peer, &refusal).on(&name),
+        };
+        self.outbox.record(event.because(refusal.code).saying(&refusal));
+        self.outbox.refuse_caller(key, &call.operation, refusal);
     }
 
     pub(super) fn cancel_call(&mut self, key: RequestKey) {

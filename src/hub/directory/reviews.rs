@@ -51,6 +51,7 @@ impl Directory {
                 let judge = |(node, message)| (message, self.knows_hub(node));
                 _ = reply.send(messages.into_iter().map(judge).collect());
             }
+            Input::Recorded(events) => self.publish_events(now, &events),
             Input::Drain => self.drain(now),
             Input::Packet(packet, _) => self.handle_packet(now, &packet),
             Input::CallHub(call, reply) => self.federation.call_hub(now, *call, reply),

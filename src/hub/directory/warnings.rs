@@ -4,6 +4,7 @@ use super::flows::Flow;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind};
 use crate::flow::name::segments;
+use crate::hub::history::{Kind, Record};
 use crate::hub::message::Command;
 use crate::hub::policy::Policy;
 use crate::identity::Role;
@@ -45,5 +46,8 @@ pub fn slow_path(
     }
     let (commander, to) = (commander.name, &*subscriber.name);
     tracing::warn!(flow = %flow.name, commander, to, why = warning.message, "commands expire on the way");
+    let robot = if subscriber.is_client() { to } else { segments(&flow.name).next().unwrap_or(to) };
+    let event = Record::new(Kind::Expired, robot).on(&flow.name).because("path_too_slow");
+    out.record(event.saying(&warning.message));
     out.command(flow.id.channel.shard(), Command::Warn(flow.id, warning));
 }

@@ -15,7 +15,7 @@ use crate::flow::{
     Ending, Fault, FlowKind, Inbound, Latch, Payload, Run, Table, WINDOW_BYTES, cost,
 };
 use crate::hub::lateness::REMINDER;
-use crate::hub::message::{Attachment, Event, Latched, NewSource};
+use crate::hub::message::{Attachment, Event, LastCounts, Latched, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, FlowReport};
@@ -291,7 +291,7 @@ impl Sources {
         let NewSource { flow: id, publisher, codec, ref grant } = *new;
         if let Some(key) = publisher {
             let Some(connection) = context.connections.touch_open(key) else {
-                return context.events.push(Event::SourceClosed(id, None));
+                return context.events.push(Event::SourceClosed(id, None, None));
             };
             connection.flows.insert(id);
             context
@@ -486,8 +486,12 @@ impl Sources {
         self.warned.remove(&id);
         let is_kept = source.publisher.is_some()
             && (close.is_orderly() || close.cause == Some(CloseCause::ConnectionLost));
-        to.context.events.push(Event::SourceClosed(id, source.last_value().filter(|_| is_kept)));
-        ending.map(|ending| ending.last_sequence)
+        let last_sequence = ending.as_ref().map(|ending| ending.last_sequence);
+        let counts = ending
+            .map(|it| Box::new(LastCounts { close, received: it.last_sequence, drops: it.drops }));
+        let value = source.last_value().filter(|_| is_kept);
+        to.context.events.push(Event::SourceClosed(id, value, counts));
+        last_sequence
     }
 
     fn forward_drops(

@@ -12,7 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-pub use report::{HIDDEN, Report, Standing};
+pub use report::{Report, Standing};
 pub use unmatched::Unmatched;
 
 use super::federation::{Federation, calls};

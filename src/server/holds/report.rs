@@ -6,12 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::scoped::Scoped;
 use super::unmatched::Unmatched;
+use crate::hub::history::HIDDEN;
 use crate::hub::operations::Operation;
 use crate::hub::{Hold, IdentityPattern, NodeId, Viewer};
 use crate::registry::{Registry, RegistryError};
-
-/// Stands in a report for names that an access rule hides from the caller.
-pub const HIDDEN: &str = "(hidden)";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {

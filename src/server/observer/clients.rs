@@ -171,12 +171,7 @@ impl Observer {
     /// In no particular order.
     pub async fn clients(&self, with_absent: bool) -> Result<Vec<Row>, Refusal> {
         let (mailboxes, mut rows) = (&self.0.mailboxes, Vec::new());
-        for entries in self.connections().await?.chunks(CONNECTIONS_PER_VISIT) {
-            let keys: Arc<[_]> = entries.iter().map(|entry| entry.key).collect();
-            let shards = mailboxes.ask_shards(|it| ShardInput::ReadConnections(keys.clone(), it));
-            let (readings, now) = (shards.await.into_iter().flatten(), Time::now());
-            rows.extend(readings.map(|(index, reading)| row(now, &entries[index], reading)));
-        }
+        self.read_connections(|now, entry, reading| rows.push(row(now, entry, reading))).await?;
         if with_absent {
             let elsewhere = mailboxes.ask_control(Input::RobotsElsewhere).await?;
             let present = rows.iter().map(|row| row.name.clone()).chain(elsewhere).collect();
@@ -202,6 +197,20 @@ impl Observer {
             Ok(Arc::new(named.map(Arc::from).collect()))
         };
         Ok(names.insert(self.0.disk.run(read).await?).clone())
+    }
+
+    pub(super) async fn read_connections(
+        &self,
+        mut visit: impl FnMut(Time, &ClientEntry, ConnectionReading),
+    ) -> Result<(), Refusal> {
+        for entries in self.connections().await?.chunks(CONNECTIONS_PER_VISIT) {
+            let keys: Arc<[_]> = entries.iter().map(|entry| entry.key).collect();
+            let shards =
+                self.0.mailboxes.ask_shards(|it| ShardInput::ReadConnections(keys.clone(), it));
+            let (readings, now) = (shards.await.into_iter().flatten(), Time::now());
+            readings.for_each(|(index, reading)| visit(now, &entries[index], reading));
+        }
+        Ok(())
     }
 
     pub(super) async fn connections(&self) -> Result<Vec<ClientEntry>, Refusal> {

@@ -5,6 +5,7 @@
 
 pub mod clients;
 pub mod flows;
+pub mod links;
 mod paging;
 
 use std::collections::HashSet;
@@ -15,13 +16,14 @@ use serde_json::Value;
 pub use paging::Page;
 
 use super::disk::Disk;
+use super::events;
 use super::federation::Federation;
 use super::stats::{self, Stats};
 use crate::engine::io::Backend;
 use crate::engine::mailboxes::Mailboxes;
 use crate::engine::thread::TaskThread;
 use crate::hub::operations::Operation;
-use crate::hub::{HubCall, Input, Outcome};
+use crate::hub::{HubCall, Input, Outcome, Viewer};
 use crate::registry::StateDir;
 use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
@@ -42,6 +44,7 @@ struct Shared {
     /// As they were last read.
     enrolled_robots: tokio::sync::Mutex<Option<Arc<HashSet<Arc<str>>>>>,
     listings: paging::Listings,
+    links: std::sync::Mutex<links::Links>,
     status_page: OnceLock<String>,
 }
 
@@ -66,9 +69,12 @@ impl Observer {
             disk: Disk::new(state),
             enrolled_robots: Default::default(),
             listings: paging::Listings::default(),
+            links: Default::default(),
             status_page: OnceLock::new(),
         };
-        Ok((Observer(Arc::new(shared)), thread))
+        let observer = Observer(Arc::new(shared));
+        observer.spawn(observer.clone().watch_links());
+        Ok((observer, thread))
     }
 
     /// Runs a task on the observer's thread, for as long as the hub runs.
@@ -86,6 +92,15 @@ impl Observer {
         Stats { fleet, status_page: status_page.get().cloned(), ..stats }
     }
 
+    pub async fn events(
+        &self,
+        query: events::Query,
+        viewer: &Viewer,
+        limit: usize,
+    ) -> Result<events::Page, Refusal> {
+        events::read(&self.0.mailboxes, query, viewer, limit).await
+    }
+
     /// For `/hub/stats` to tell of.
     pub fn set_status_page(&self, url: String) {
         _ = self.0.status_page.set(url);
@@ -101,7 +116,7 @@ impl Observer {
         super::r2r::operate(&self.0.mailboxes, operation, params).await
     }
 
-    /// Answers [`Operation::Clients`] or [`Operation::Flows`], on the observer's thread.
+    /// Answers a call for clients, flows or events, on the observer's thread.
     pub(super) async fn list(&self, operation: Operation, call: Arc<HubCall>) -> Outcome {
         let observer = self.clone();
         let listed = self.spawn(async move { paging::answer(&observer, operation, &call).await });

@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use super::{Observer, clients, flows};
 use crate::hub::operations::Operation;
 use crate::hub::{HubCall, Outcome};
+use crate::server::events;
 use crate::wire::control::{Refusal, RefusalCode};
 
 const PAGE_ROWS: usize = 1000;
@@ -78,6 +79,10 @@ impl Listing {
 }
 
 pub async fn answer(observer: &Observer, operation: Operation, call: &HubCall) -> Outcome {
+    if operation == Operation::Events {
+        let page = observer.events(read(&call.params)?, &call.viewer, events::PAGE_EVENTS).await?;
+        return Ok(json!(page));
+    }
     // The rest of a listing is for the caller that it was cut for.
     let ticket = |next: &str| format!("{operation:?} {} {next}", call.viewer.name());
     let listings = &observer.0.listings;

@@ -23,6 +23,8 @@ pub struct CommandSlot {
     idle_reason: StopReason,
     /// Why the latest flow of its name was kept from it.
     pub refusal: Option<Refusal>,
+    /// Whether the last that the application took was a command.
+    pub is_driving: bool,
 }
 
 struct Held {
@@ -45,6 +47,7 @@ impl CommandSlot {
             next_stop: now + usual_deadline(),
             idle_reason: StopReason::Deadline,
             refusal: None,
+            is_driving: false,
         }
     }
 

@@ -150,10 +150,16 @@ impl Subscriptions {
     ) -> Result<Drive, Time> {
         let held = self.is_held.then_some(StopReason::Held);
         let obstacle = if connection.is_connected() { held } else { Some(StopReason::Paused) };
-        match self.all.get_mut(&handle).and_then(|subscription| subscription.slot.as_mut()) {
-            Some(slot) => slot.take(now, obstacle, &mut connection.endpoint),
-            None => Ok(Drive::Stop(StopReason::Closed)),
+        let Some(Subscription { slot: Some(slot), request, .. }) = self.all.get_mut(&handle) else {
+            return Ok(Drive::Stop(StopReason::Closed));
+        };
+        let drive = slot.take(now, obstacle, &mut connection.endpoint)?;
+        let was_driving =
+            std::mem::replace(&mut slot.is_driving, matches!(drive, Drive::Command(_)));
+        if let (true, &Drive::Stop(reason)) = (was_driving, &drive) {
+            connection.report_stop(now, request.name.clone(), reason);
         }
+        Ok(drive)
     }
 
     pub fn remove(&mut self, now: Time, handle: Handle, connection: &mut Connection) {

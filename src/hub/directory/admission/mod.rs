@@ -3,6 +3,7 @@
 mod failures;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use ring::hmac;
 use zerocopy::IntoBytes;
@@ -11,6 +12,7 @@ use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
 use super::quotas::Quotas;
 use super::refusals::{Checked, check_limit, invalid, mistake};
+use crate::hub::history::{self, Record};
 use crate::hub::limits::Limits;
 use crate::hub::message::{Acceptance, Command, ConnectionKey};
 use crate::identity::{self, Enrollment, PublicKey, Role, SecretKey};
@@ -145,6 +147,8 @@ impl Admission {
         }
         let hello = &pending.responder.hello;
         let is_enrolled = enrollment.as_ref().is_some_and(|it| !it.revoked);
+        // Anyone can give any name, so a refusal goes under the name that its key has.
+        let known_as = enrollment.as_ref().map_or("(unknown)".into(), |it| Arc::from(&*it.name));
         let answer = match self.screen(hello, enrollment, peers, quotas) {
             // Neither needs room for a connection, so a full hub's clients can still move.
             _ if is_enrolled && is_still_connected(&pending, peers) => Answer::StillConnected {},
@@ -164,6 +168,10 @@ impl Admission {
                 self.count_failure(now, &pending, out);
                 let (name, from) = (&hello.name, pending.path.remote);
                 tracing::warn!(name, %from, why = %refusal, "refused a connection");
+                let event = Record::new(history::Kind::Refused, known_as).because(refusal.code);
+                out.record(
+                    event.saying(format!("a connection from {from} as {name:.64}: {refusal}")),
+                );
                 Answer::Refused(refusal)
             }
         };
@@ -292,6 +300,7 @@ impl Admission {
             public_key: Some(responder.client_key),
             instance: hello.instance,
             features,
+            address: path.remote,
             is_by_pattern: enrollment.name != hello.name,
             scope: enrollment.terms.scope,
             // People use one credential from several machines, and obey no commands.

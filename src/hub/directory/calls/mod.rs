@@ -16,10 +16,14 @@ use super::peers::Peer;
 use super::refusals::{Checked, check_limit, invalid};
 use super::tables::{ByRequest, Deadlines, RequestKey};
 use crate::flow::Ttl;
+use crate::flow::name::segments;
+use crate::hub::history::{Kind, Record};
 use crate::hub::limits::Limits;
 use crate::hub::link::LinkCommand;
 use crate::hub::message::{Command, ConnectionKey};
+use crate::hub::operations::{Operation, Permission};
 use crate::hub::policy::is_hub_name;
+use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::body::RawBody;
 use crate::wire::control::{
@@ -58,6 +62,8 @@ struct Call {
     deadline: Time,
     /// For its parameters, unless a receipt will come for them.
     charge: Option<Charge>,
+    /// Whom it concerns and who makes it, unless the history has no use for it.
+    parties: Option<(Arc<str>, Arc<str>)>,
 }
 
 impl Calls {
@@ -109,20 +115,32 @@ impl Calls {
         self.last_id += 1;
         let (id, deadline) = (self.last_id, origin + timeout);
         let caller = RequestKey::new(peer.key, request.request);
+        // Another hub names the caller when it passes on a client's call.
+        let passed_on = request.caller.take().filter(|_| !peer.is_client());
+        let caller_name = passed_on.unwrap_or(peer.name.clone());
+        let is_listing =
+            Operation::named(&operation).is_some_and(|it| it.permission() == Permission::Readers);
+        let concerned = match server {
+            Some(server) if server.role == Role::Robot => Some(server.name.clone()),
+            Some(_) => segments(&operation).next().map(Arc::from),
+            None => (peer.is_client() && !is_listing).then(|| caller_name.clone()),
+        };
+        let parties = concerned.map(|client| (client, caller_name.clone()));
         let server = server.map(|server| RequestKey::new(server.key, id));
         self.by_caller.insert(caller, id);
         self.by_server.extend(server);
         self.deadlines.insert(deadline, id);
         let (name, caller_features) = (operation.to_string(), peer.features);
-        self.open.insert(id, Call { caller, caller_features, server, operation, deadline, charge });
-        // Another hub names the caller when it passes on a client's call.
-        let passed_on = request.caller.take().filter(|_| !peer.is_client());
+        self.open.insert(
+            id,
+            Call { caller, caller_features, server, operation, deadline, charge, parties },
+        );
         Ok(OperationRequest {
             request: id,
             operation: name,
             params: request.params.take(),
             origin_us: origin.micros(),
-            caller: Some(passed_on.unwrap_or(peer.name.clone())),
+            caller: Some(caller_name),
             ..*request
         })
     }
@@ -196,7 +214,9 @@ impl Calls {
     /// Ends a call whose caller no longer waits, and tells its server. False if there is none.
     pub fn cancel(&mut self, request: RequestKey, out: &mut Outbox) -> bool {
         let Some(&id) = self.by_caller.get(request) else { return self.unpark(request).is_some() };
-        if let Some(server) = self.remove(id).and_then(|call| call.server) {
+        let Some(call) = self.remove(id) else { return true };
+        call.event().into_iter().for_each(|event| out.record(event.because("cancelled")));
+        if let Some(server) = call.server {
             out.send(server.connection, Control::CallEnded(CallEnded { request: id }));
         }
         true
@@ -282,7 +302,8 @@ impl Calls {
 
     /// Whatever comes for the call later is ignored.
     fn end(&mut self, id: u64, outcome: Checked<RawBody>, out: &mut Outbox) {
-        let Some(Call { caller, caller_features, operation, .. }) = self.remove(id) else { return };
+        let Some(call) = self.remove(id) else { return };
+        let (event, Call { caller, caller_features, operation, .. }) = (call.event(), call);
         let to = caller.connection;
         let outcome = outcome.and_then(|result| {
             if earns_receipt(&result, caller_features) {
@@ -291,6 +312,12 @@ impl Calls {
             }
             Ok(result)
         });
+        if let Some(event) = event {
+            out.record(match &outcome {
+                Ok(_) => event.because("ok"),
+                Err(error) => event.because(error.code).saying(error),
+            });
+        }
         match outcome {
             Ok(result) => {
                 let (request, operation) = (caller.number, operation.to_string());
@@ -312,6 +339,16 @@ impl Calls {
     }
 }
 
+impl Call {
+    fn event(&self) -> Option<Record> {
+        let (client, caller) = self.parties.clone()?;
+        Some(Record {
+            name: Some(self.operation.clone()),
+            ..Record::new(Kind::Call, client).by(caller)
+        })
+    }
+}
+
 fn earns_receipt(body: &RawBody, receiver: Features) -> bool {
     body.is_large() && receiver.has(Feature::CallPayloads)
 }
@@ -329,7 +366,6 @@ fn timed_out(operation: &str) -> Refusal {
 mod tests {
     use super::*;
     use crate::hub::directory::peers::Peers;
-    use crate::identity::Role;
 
     #[test]
     fn a_call_has_one_outcome_and_only_its_server_can_give_it() {

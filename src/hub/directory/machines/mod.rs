@@ -4,7 +4,7 @@
 mod precedence;
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,8 +39,7 @@ pub struct Machines {
 
 struct Machine {
     id: u64,
-    /// Where its hello came from, for the log.
-    address: SocketAddr,
+
     /// Since when it has had a connection, here or on another hub.
     since: Time,
     silent_since: Option<Time>,
@@ -102,11 +101,10 @@ impl Machines {
         Machines { silence, ..Machines::default() }
     }
 
-    pub fn add(&mut self, peer: &Peer, address: SocketAddr) {
+    pub fn add(&mut self, peer: &Peer) {
         if let Some(id) = peer.machine {
             let (since, obeys) = (peer.connected_at, Vec::new());
-            self.machines
-                .insert(peer.key, Machine { id, address, since, silent_since: None, obeys });
+            self.machines.insert(peer.key, Machine { id, since, silent_since: None, obeys });
         }
     }
 
@@ -311,7 +309,7 @@ impl Machines {
     }
 
     fn log_other_machine(&self, peer: &Peer, refused: &str) {
-        let from = self.machines[&peer.key].address;
+        let from = peer.address;
         tracing::warn!(name = %peer.name, refused, %from, "a second machine is using this robot's credential");
     }
 }
