@@ -8,7 +8,7 @@ use anyhow::ensure;
 
 use super::stopped::note_if_stopped;
 use super::{Globals, roster, spelling, terminal, terms};
-use crate::identity::{Enrollment, Role};
+use crate::identity::{Enrollment, PublicKey, Role};
 use crate::registry::{LOCAL_OPERATOR, RegistryError, StateDir, check_terms};
 use crate::websocket::Url;
 
@@ -27,8 +27,12 @@ pub struct Args {
     role: Role,
 
     /// The credential file to write, which must not exist yet; with --csv, the directory for them
-    #[arg(long, value_name = "PATH", required_unless_present = "dry_run")]
+    #[arg(long, value_name = "PATH", required_unless_present_any = ["dry_run", "public_key"])]
     out: Option<PathBuf>,
+
+    /// Let in the holder of this key from `flowhub keygen`, and write no file
+    #[arg(long, value_name = "KEY", conflicts_with_all = ["out", "csv"])]
+    public_key: Option<PublicKey>,
 
     #[command(flatten)]
     terms: terms::Args,
@@ -48,15 +52,19 @@ pub struct RekeyArgs {
     role: Option<Role>,
 
     /// The credential file to write, which must not exist yet
-    #[arg(long, value_name = "FILE")]
-    out: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "public_key")]
+    out: Option<PathBuf>,
+
+    /// Take this key from `flowhub keygen`, and write no file
+    #[arg(long, value_name = "KEY", conflicts_with = "out")]
+    public_key: Option<PublicKey>,
 
     #[command(flatten)]
     terms: terms::Args,
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let Args { name, csv, role, out, terms, dry_run } = args;
+    let Args { name, csv, role, out, public_key, terms, dry_run } = args;
     let mut client = Enrollment::new(name.unwrap_or_default(), role);
     terms.apply(&mut client.terms);
     if let Some(csv) = csv {
@@ -65,16 +73,27 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let (name, out) = (&*client.name, out.unwrap_or_default());
     ensure!(!name.to_lowercase().ends_with(".csv"), "give a file of names with --csv {name}");
     check_terms(name, role, &client.terms)?;
-    let (state, is_new_hub) = open_state(globals)?;
+    // A key from `keygen` is for a hub that exists.
+    let (state, is_new_hub) = match public_key {
+        Some(_) => (StateDir::open_existing(globals.state_dir())?, false),
+        None => open_state(globals)?,
+    };
     spelling::check_new_names(&state, &[name].into())?;
-    let hubs = state.enroll_client(&client, addresses(globals, &state)?, &out)?.hubs;
     let done = format!("enrolled {name} as {role}{}", client.terms);
-    report(globals, &state, is_new_hub, done, &out, &hubs)?;
+    if let Some(key) = public_key {
+        let registry = state.registry()?;
+        registry.check_new_key(&key).and_then(|()| registry.enroll(&client, &key))?;
+        terminal::print(done)?;
+        note_if_stopped(&state);
+    } else {
+        let hubs = state.enroll_client(&client, addresses(globals, &state)?, &out)?.hubs;
+        report(globals, &state, is_new_hub, done, &out, &hubs)?;
+    }
     terms::note_unmatched(&state, terms.robots.as_ref())
 }
 
 pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
-    let RekeyArgs { name, role, out, terms } = args;
+    let RekeyArgs { name, role, out, public_key, terms } = args;
     ensure!(name != LOCAL_OPERATOR, "replace the local key with `flowhub revoke operator`");
     let state = StateDir::open_existing(globals.state_dir())?;
     // A leaked key must be replaceable at any time, so only a revoked name counts as new.
@@ -89,9 +108,17 @@ pub fn rekey(globals: &Globals, args: RekeyArgs) -> anyhow::Result<()> {
         !client.terms.has_expired(SystemTime::now()),
         "{name} has expired; give its new key a time with --expires, or --expires never"
     );
+    let Enrollment { role, terms, .. } = &client;
+    let done = format!("revoked the old key of {name}, and put its new one as {role}{terms}");
+    if let Some(key) = public_key {
+        let registry = state.registry()?;
+        registry.check_new_key(&key).and_then(|()| registry.replace_key(&client, &key))?;
+        terminal::print(done)?;
+        note_if_stopped(&state);
+        return Ok(());
+    }
+    let out = out.unwrap_or_default();
     let new = state.rekey_to_file(&client, addresses(globals, &state)?, &out)?;
-    let terms = client.terms;
-    let done = format!("revoked the old key of {name}, and put its new one as {}{terms}", new.role);
     report(globals, &state, false, done, &out, &new.hubs)
 }
 

@@ -22,6 +22,10 @@ pub struct Args {
     #[arg(long)]
     all: bool,
 
+    /// Print only the hub's own public key, for `flowhub keygen`
+    #[arg(long)]
+    hub_key: bool,
+
     /// Print one JSON array
     #[arg(long)]
     json: bool,
@@ -41,7 +45,11 @@ struct Row {
 }
 
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let registry = StateDir::open_existing(globals.state_dir())?.registry()?;
+    let state = StateDir::open_existing(globals.state_dir())?;
+    if args.hub_key {
+        return Ok(terminal::print(state.hub_secret().public())?);
+    }
+    let registry = state.registry()?;
     let holds: BTreeSet<_> = registry.holds().list()?.into_iter().map(|hold| hold.0).collect();
     let row = |Entry { key, enrollment, enrolled_at, .. }| Row {
         held: IdentityPattern::all_matching(&enrollment.name)

@@ -17,6 +17,7 @@ mod globals;
 mod hold;
 mod identities;
 mod interrupt;
+mod keys;
 mod listing;
 mod logging;
 mod measure;
@@ -69,6 +70,10 @@ enum Command {
     Identities(identities::Args),
     /// Give a client a new key, and shut out its old one
     Rekey(enroll::RekeyArgs),
+    /// On a client's machine: replace its key in its credential file, while it stays connected
+    Rotate(connect::HubWait),
+    /// On a client's machine: make a credential, and print the public key for `enroll`
+    Keygen(keys::KeygenArgs),
     /// Change a client's scope or expiry, and leave it its key
     Limit(terms::LimitArgs),
     /// Shut a client out
@@ -81,7 +86,7 @@ enum Command {
     Retire(retire::Args),
     /// Copy the state directory to one file, even while the hub runs
     Backup(backup::BackupArgs),
-    /// Fill an empty state directory from a backup
+    /// Fill a state directory from a backup
     Restore(backup::RestoreArgs),
     /// Check that a hub answers and accepts the credential
     Ping(ping::Args),
@@ -123,6 +128,8 @@ pub fn main() -> ExitCode {
         Command::Enroll(args) => enroll::run(&globals, args),
         Command::Identities(args) => identities::run(&globals, args),
         Command::Rekey(args) => enroll::rekey(&globals, args),
+        Command::Rotate(hub_wait) => keys::rotate(&globals, &hub_wait),
+        Command::Keygen(args) => keys::keygen(&globals, args),
         Command::Limit(args) => terms::limit(&globals, args),
         Command::Revoke(args) => revoke::run(&globals, args),
         Command::Hold(args) => hold::hold(&globals, args),

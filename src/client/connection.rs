@@ -77,6 +77,10 @@ impl Client {
         self.0.with(|core, _| core.check().is_err() || core.obstacle().1)
     }
 
+    pub(super) fn credential(&self) -> &Credential {
+        &self.0.credential
+    }
+
     /// The name under which relative flow names lie.
     pub fn name(&self) -> String {
         self.0.with(|core, _| core.name().into())

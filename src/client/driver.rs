@@ -14,7 +14,7 @@ use super::error::{Error, Result};
 use super::lookup::look_up;
 use super::socket::{ReceiveBuffer, SendFailures};
 use super::sockets::{OpenSocket, Sockets};
-use crate::identity::Credential;
+use crate::identity::{Credential, SecretKey};
 use crate::time::Time;
 
 /// A call sends from its own thread, which is quickest, unless one did so this recently. Then
@@ -24,6 +24,8 @@ const BURST_GAP: Duration = Duration::from_micros(20);
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 pub struct Driver {
+    /// As the client was started with it.
+    pub credential: Credential,
     state: Mutex<State>,
     doorbell: OwnedFd,
 }
@@ -51,6 +53,7 @@ impl Driver {
             .expect("the kernel gives random bytes");
         let hubs = credential.hubs.clone();
         let mut core = Core::new(Time::now(), credential, hubs, u64::from_ne_bytes(seed.expose()));
+        core.keys.can_be_reread = credential.secret.file.is_some();
         // Containers share their host's. Without one, the hub cannot tell this machine from others.
         if let Ok(boot_id) = std::fs::read("/proc/sys/kernel/random/boot_id") {
             core.set_boot_id(boot_id.trim_ascii());
@@ -64,7 +67,8 @@ impl Driver {
         };
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(std::io::Error::from)?;
-        let driver = Arc::new(Driver { state: Mutex::new(state), doorbell });
+        let driver =
+            Arc::new(Driver { state: Mutex::new(state), credential: credential.clone(), doorbell });
         let running = driver.clone();
         std::thread::Builder::new().name("flowhub-client".into()).spawn(move || running.run())?;
         Ok(driver)
@@ -172,6 +176,9 @@ impl Driver {
             }
             let now = Time::now();
             let send_again = state.flush(now);
+            if state.core.keys.revocation.is_some() {
+                state.core.handle_stored_key(now, self.stored_key());
+            }
             if let Some(open) = state.sockets.take_changes() {
                 sockets = open.into_iter().map(|socket| (socket, true)).collect();
             }
@@ -190,6 +197,11 @@ impl Driver {
             }
             self.sleep(sleep, &mut sockets);
         }
+    }
+
+    fn stored_key(&self) -> Option<SecretKey> {
+        let stored = Credential::load(self.credential.secret.file.as_ref()?).ok()?;
+        (stored.hub_key == self.credential.hub_key).then_some(stored.secret)
     }
 
     /// Sleeps until the doorbell rings or a socket is ready, and marks those that are.

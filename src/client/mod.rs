@@ -11,6 +11,7 @@ mod driver;
 pub mod embed;
 mod error;
 mod lookup;
+mod new_key;
 mod operations;
 mod owner;
 mod publisher;

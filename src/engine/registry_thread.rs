@@ -1,6 +1,6 @@
 //! SQLite's thread. A slow disk holds up new connections here, and nothing else.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::{Receiver, never, select};
@@ -11,7 +11,7 @@ use super::r2r::Storage;
 use crate::hub::history::Timestamp;
 use crate::hub::{ActiveKey, Input, PendingHello};
 use crate::identity::{Enrollment, PublicKey, Terms};
-use crate::registry::{Registry, RegistryError};
+use crate::registry::{Registry, RegistryError, Successor};
 
 /// `flowhub revoke` only writes the registry, so this is how soon a live connection is cut.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -86,7 +86,7 @@ pub fn run(
 impl Keys {
     fn look_up(&self, key: &PublicKey) -> Result<Option<Enrollment>, RegistryError> {
         let revoked = self.revoked_elsewhere.contains(key);
-        Ok(self.registry.lookup(key)?.map(|it| Enrollment { revoked: revoked || it.revoked, ..it }))
+        Ok(self.registry.admit(key)?.map(|it| Enrollment { revoked: revoked || it.revoked, ..it }))
     }
 
     /// Tells the directory which keys may connect, and which names have a credential of their own.
@@ -96,6 +96,7 @@ impl Keys {
         if self.has_changed {
             let mut active = self.registry.list()?;
             mailboxes.history.record(self.changes.find(&active));
+            let all_names = active.iter().map(|it| (it.key, it.enrollment.name.clone())).collect();
             active.retain(|entry| {
                 !entry.enrollment.revoked && !self.revoked_elsewhere.contains(&entry.key)
             });
@@ -104,7 +105,8 @@ impl Keys {
             self.next_to_expire = Terms { expires_unix_seconds, scope: None };
             let standing =
                 |it: &Enrollment| ActiveKey { scope: it.terms.scope.clone(), expired: it.expired };
-            let keys = active.iter().map(|it| (it.key, standing(&it.enrollment))).collect();
+            let mut keys = active.iter().map(|it| (it.key, standing(&it.enrollment))).collect();
+            add_relatives(&mut keys, &self.registry.successors()?, &all_names);
             let names = active.into_iter().map(|entry| entry.enrollment.name);
             let names = names.filter(|name| !name.ends_with('*')).collect();
             mailboxes.tell_control(Input::Enrolled(keys, names));
@@ -112,4 +114,28 @@ impl Keys {
         }
         Ok(())
     }
+}
+
+/// A connection stands with its client's key in use, whether it was made with a key that the client
+/// has replaced since, or with a successor that the disk had no room to put in place.
+fn add_relatives(
+    keys: &mut HashMap<PublicKey, ActiveKey>,
+    successors: &[Successor],
+    names: &HashMap<PublicKey, String>,
+) {
+    let unplaced = successors.iter().filter(|it| !names.contains_key(&it.key));
+    let unplaced = Vec::from_iter(
+        unplaced.filter_map(|it| Some((it.key, keys.get(&it.predecessor)?.clone()))),
+    );
+    let placed = successors.iter().filter(|it| names.get(&it.key) == names.get(&it.predecessor));
+    let predecessors: HashMap<_, _> = placed.map(|it| (it.key, it.predecessor)).collect();
+    for successor in successors {
+        let Some(standing) = keys.get(&successor.key).cloned() else { continue };
+        let mut key = successor.key;
+        while let Some(&earlier) = predecessors.get(&key).filter(|it| !keys.contains_key(*it)) {
+            keys.insert(earlier, standing.clone());
+            key = earlier;
+        }
+    }
+    keys.extend(unplaced);
 }

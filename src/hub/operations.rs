@@ -3,6 +3,8 @@
 /// Who may call an Operation, unless an access rule says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permission {
+    /// It concerns only its caller.
+    Clients,
     /// It changes nothing, so observers may call it as well as operators.
     Readers,
     Operators,
@@ -32,6 +34,7 @@ operations! {
     "/hub/events"          Readers    Events,
     "/hub/hold"            Operators  Hold,
     "/hub/release"         Operators  Release,
+    "/hub/rekey"           Clients    Rekey,
     "/hub/retire"          Operators  Retire,
     "/r2r/"                Operators  R2r,
     "/hub/holds/share"     Hubs       ShareHolds,
@@ -54,7 +57,7 @@ impl Operation {
     /// scope may call no other.
     pub fn keeps_to_scope(self) -> bool {
         use Operation::*;
-        matches!(self, Clients | Flows | Events | Holds | Hold | Release | R2r)
+        matches!(self, Clients | Flows | Events | Holds | Hold | Release | Rekey | R2r)
     }
 
     pub fn permission(self) -> Permission {

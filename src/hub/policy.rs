@@ -48,8 +48,8 @@ pub fn is_hub_name(name: &str) -> bool {
     segments(name).next().is_some_and(|first| HUB_NAMESPACES.contains(&first))
 }
 
-fn is_read_only(name: &str) -> bool {
-    Operation::named(name).is_some_and(|operation| operation.permission() == Permission::Readers)
+fn is_open_to(permission: Permission, name: &str) -> bool {
+    Operation::named(name).is_some_and(|operation| operation.permission() == permission)
 }
 
 impl Policy {
@@ -168,7 +168,10 @@ impl Policy {
     fn role_allows(&self, actor: Actor, action: Action, target: &str) -> bool {
         match (actor.role, action) {
             (Role::Operator, _) | (Role::Observer, Action::Subscribe) => true,
-            (Role::Observer, _) => action == Action::Call && is_read_only(target),
+            (_, Action::Call) if is_open_to(Permission::Clients, target) => true,
+            (Role::Observer, _) => {
+                action == Action::Call && is_open_to(Permission::Readers, target)
+            }
             (Role::Robot, Action::Command) => false,
             (Role::Robot, _) if segments(target).next() == Some(actor.name) => true,
             (Role::Robot, _) => {

@@ -114,7 +114,11 @@ impl Credential {
         let invalid = |cause| CredentialError::Invalid { path: path.into(), cause };
         let table = parse_table(&text).map_err(invalid)?;
         match table.get("format").and_then(Value::as_integer) {
-            Some(FORMAT_VERSION) => Credential::from_table(&table).map_err(invalid),
+            Some(FORMAT_VERSION) => {
+                let mut credential = Credential::from_table(&table).map_err(invalid)?;
+                credential.secret.file = std::path::absolute(path).ok().map(Into::into);
+                Ok(credential)
+            }
             Some(version) if version > FORMAT_VERSION => {
                 Err(CredentialError::Newer { path: path.into(), version })
             }
@@ -136,6 +140,23 @@ impl Credential {
         let path = path.as_ref();
         private_file::replace(path, self.to_toml())
             .map_err(|cause| CredentialError::Write { path: path.into(), cause })
+    }
+
+    /// Puts another secret in the file that this was read from, in one step. All else in the file
+    /// stays as it is, and so do its owner and mode.
+    pub(crate) fn replace_secret(
+        &self,
+        path: &Path,
+        new: &SecretKey,
+    ) -> Result<(), CredentialError> {
+        let write = || {
+            let (text, old) = (private_file::read(path)?, self.secret.to_base64());
+            if !text.contains(&old) {
+                return Err(io::Error::other("its secret has changed meanwhile"));
+            }
+            private_file::update(&path.canonicalize()?, text.replace(&old, &new.to_base64()))
+        };
+        write().map_err(|cause| CredentialError::Write { path: path.into(), cause })
     }
 
     fn to_toml(&self) -> String {

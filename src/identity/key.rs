@@ -1,7 +1,9 @@
 //! X25519 keys for the Noise handshake.
 
 use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -15,7 +17,11 @@ pub struct PublicKey(pub [u8; 32]);
 
 /// Has no `Display` or `Serialize`, so that it cannot reach a log by accident.
 #[derive(Clone)]
-pub struct SecretKey([u8; 32]);
+pub struct SecretKey {
+    bytes: [u8; 32],
+    /// The credential that it was read from, where its successor will be once it is replaced.
+    pub(crate) file: Option<Arc<Path>>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a key is 32 bytes, written as 44 characters of base64")]
@@ -25,27 +31,37 @@ impl SecretKey {
     /// # Panics
     /// If the operating system gives no random bytes.
     pub fn generate() -> SecretKey {
-        SecretKey(random_bytes())
+        SecretKey::from_bytes(random_bytes())
     }
 
     pub fn from_bytes(bytes: [u8; 32]) -> SecretKey {
-        SecretKey(bytes)
+        SecretKey { bytes, file: None }
     }
 
     pub fn as_bytes(&self) -> &[u8; 32] {
-        &self.0
+        &self.bytes
     }
 
     /// Costs a curve multiplication, so keep the result.
     pub fn public(&self) -> PublicKey {
         let curve = DefaultResolver.resolve_dh(&DHChoice::Curve25519);
         let mut curve = curve.expect("snow is built with Curve25519");
-        curve.set(&self.0);
+        curve.set(&self.bytes);
         PublicKey(curve.pubkey().try_into().expect("an X25519 key is 32 bytes"))
     }
 
     pub(crate) fn to_base64(&self) -> String {
-        BASE64_STANDARD.encode(self.0)
+        BASE64_STANDARD.encode(self.bytes)
+    }
+}
+
+impl PublicKey {
+    /// False for the few points that anyone could pass for, without a secret.
+    pub fn is_sound(&self) -> bool {
+        let curve = DefaultResolver.resolve_dh(&DHChoice::Curve25519);
+        let (mut curve, mut shared) = (curve.expect("snow is built with Curve25519"), [0; 32]);
+        curve.set(&random_bytes::<32>());
+        curve.dh(&self.0, &mut shared).is_ok() && shared != [0; 32]
     }
 }
 
@@ -63,7 +79,7 @@ impl FromStr for SecretKey {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<SecretKey, KeyError> {
-        decode(text).map(SecretKey)
+        decode(text).map(SecretKey::from_bytes)
     }
 }
 

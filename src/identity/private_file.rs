@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -31,6 +32,16 @@ pub(crate) fn replace(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> 
     sync_directory(path)
 }
 
+/// As [`replace`], and keeps the owner and mode, so that sudo locks no program out of its file.
+pub(crate) fn update(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
+    let (old, staged) = (path.metadata()?, stage(path, content.as_ref())?);
+    fchown(staged.as_file(), Some(old.uid()), Some(old.gid()))?;
+    staged.as_file().set_permissions(old.permissions())?;
+    staged.as_file().sync_all()?;
+    staged.persist(path).map_err(|failure| failure.error)?;
+    sync_directory(path)
+}
+
 fn stage(path: &Path, content: &[u8]) -> io::Result<NamedTempFile> {
     // The full error would name the temporary file, which means nothing to the reader.
     let mut file = NamedTempFile::new_in(directory_of(path)).map_err(|error| error.kind())?;
@@ -43,6 +54,6 @@ fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(directory_of(path))?.sync_all()
 }
 
-fn directory_of(path: &Path) -> &Path {
+pub(crate) fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

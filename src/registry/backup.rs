@@ -17,7 +17,7 @@ use super::{Registry, StateDir, checksum};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
 
 /// Besides the registry. Only the first is required.
-const FILES: [&str; 3] = [KEY_FILE, LOCAL_CREDENTIAL_FILE, "http.token"];
+pub(super) const FILES: [&str; 3] = [KEY_FILE, LOCAL_CREDENTIAL_FILE, "http.token"];
 /// Far more than a registry with every table at its limit.
 const MAX_BYTES: u64 = 4 << 30;
 
@@ -33,7 +33,7 @@ pub enum BackupError {
     Damaged(PathBuf),
     #[error("{0:?} was made by a newer flowhub; restore it with that version")]
     Newer(PathBuf),
-    #[error("{0:?} is not empty; move it away first, or restore to another --state-dir")]
+    #[error("{0:?} is not empty; give --replace, or restore to another --state-dir")]
     NotEmpty(PathBuf),
     #[error(transparent)]
     Registry(#[from] RegistryError),

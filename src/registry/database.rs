@@ -59,6 +59,11 @@ impl Database {
         Ok(Database { connection: copy, path: path.into(), snapshot: Some(stamp) })
     }
 
+    /// A copy in memory with the latest schema, which leaves the file as it is.
+    pub fn read_copy(path: &Path) -> Result<Database> {
+        Database::connect_to_snapshot(path)?.updated()
+    }
+
     /// Replaces a snapshot that is outdated or no longer needed, and says whether it did.
     pub fn refresh(&mut self) -> Result<bool> {
         let Some(stamp) = self.snapshot else { return Ok(false) };

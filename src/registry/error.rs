@@ -64,6 +64,10 @@ pub enum RegistryError {
          one of those roles"
     )]
     ScopedRobot { name: String },
+    #[error("this key cannot be replaced by its holder: {0}")]
+    KeyStays(&'static str),
+    #[error("that public key is the hub's own, or is one that has no secret; generate a new one")]
+    UnsoundKey,
     #[error("this key has been enrolled before; generate a new one")]
     KeyInUse,
     #[error("{name:?} is not enrolled in {path:?}; check the name and --state-dir")]

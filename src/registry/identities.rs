@@ -136,6 +136,7 @@ impl Registry {
     pub fn shared_size(&self) -> Result<u64> {
         let sql = "SELECT (SELECT count(*) + count(revoked_unix_seconds) FROM identities)
                         + (SELECT coalesce(sum(limit_changes), 0) FROM identities)
+                        + (SELECT count(*) FROM successors)
                         + (SELECT count(*) + count(nullif(released, 0)) FROM hold_placings)";
         Ok(self.database.first(sql, [], |row| row.get(0))?.unwrap_or(0))
     }
@@ -156,11 +157,26 @@ impl Registry {
     }
 
     /// Makes this key the only active one of its name.
-    pub(super) fn replace_key(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
-        self.database.in_transaction(|| {
-            self.database.execute(REVOKE, [&client.name])?;
-            self.insert(client, key)
-        })
+    pub fn replace_key(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
+        self.database.in_transaction(|| self.put_in_place(client, key))
+    }
+
+    /// Needs a transaction.
+    pub(super) fn put_in_place(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
+        self.database.execute(REVOKE, [&client.name])?;
+        self.insert(client, key)
+    }
+
+    /// For a key that was made elsewhere.
+    pub fn check_new_key(&self, key: &PublicKey) -> Result<()> {
+        if !key.is_sound() || self.hub_key()? == Some(*key) {
+            return Err(RegistryError::UnsoundKey);
+        }
+        self.lookup(key)?.map_or(Ok(()), |_| Err(RegistryError::KeyInUse))
+    }
+
+    pub(super) fn hub_key(&self) -> Result<Option<PublicKey>> {
+        self.database.first("SELECT public_key FROM hub", [], |row| row.get(0).map(PublicKey))
     }
 
     /// Needs a transaction.
@@ -222,8 +238,8 @@ impl Registry {
     /// Ties a new registry to `hub_key`, and says whether this one is tied to it.
     pub(super) fn bind_to(&self, hub_key: &PublicKey) -> Result<bool> {
         let database = &self.database;
-        if let Some(bound) = database.first("SELECT public_key FROM hub", [], |row| row.get(0))? {
-            return Ok(PublicKey(bound) == *hub_key);
+        if let Some(bound) = self.hub_key()? {
+            return Ok(bound == *hub_key);
         }
         database
             .execute("INSERT INTO hub VALUES (1, ?, ?)", (hub_key.0, DEFAULT_HUB.to_string()))?;

@@ -16,9 +16,11 @@ mod limits;
 mod new_files;
 mod r2r_alarms;
 mod r2r_units;
+mod replaced;
 mod schema;
 mod snapshot;
 mod state_dir;
+mod successors;
 
 pub use backup::{BackupError, back_up, restore};
 pub use commanders::CommanderTable;
@@ -29,7 +31,9 @@ pub use identities::{Entry, Registry, SharedIdentity};
 pub use limits::{Limits, check_terms};
 pub use r2r_alarms::{AlarmTable, MAX_ALARMS, MAX_ALARMS_PER_UNIT};
 pub use r2r_units::{UnitEnrollment, UnitTable};
+pub use replaced::{Kept, keep_from, restore_in_place};
 pub use state_dir::{Lock, StateDir};
+pub use successors::Successor;
 
 pub use crate::identity::LOCAL_OPERATOR;
 

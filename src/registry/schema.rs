@@ -85,6 +85,14 @@ const MIGRATIONS: &[&str] = &[
     ALTER TABLE identities ADD COLUMN limits TEXT;
     ALTER TABLE identities ADD COLUMN limit_changes INTEGER NOT NULL DEFAULT 0;
     ",
+    "
+    CREATE TABLE successors (
+        public_key BLOB PRIMARY KEY CHECK (length(public_key) = 32),
+        predecessor BLOB NOT NULL CHECK (length(predecessor) = 32),
+        unix_seconds INTEGER NOT NULL DEFAULT (unixepoch())
+    ) STRICT;
+    CREATE INDEX successors_by_age ON successors (unix_seconds);
+    ",
 ];
 
 pub fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {

@@ -24,7 +24,7 @@ pub(super) const KEY_FILE: &str = "hub.key";
 pub(super) const REGISTRY_FILE: &str = "registry.db";
 /// One a line. It is absent while WebSocket is off.
 const WEBSOCKET_FILE: &str = "websocket.urls";
-const LOCK_FILE: &str = "hub.lock";
+pub(super) const LOCK_FILE: &str = "hub.lock";
 
 #[derive(Clone, Debug)]
 pub struct StateDir {

@@ -24,6 +24,12 @@ pub struct Operations {
     pub federation: Option<Arc<Federation>>,
 }
 
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewKey {
+    public_key: crate::identity::PublicKey,
+}
+
 impl Operations {
     pub async fn serve(self, mut tasks: UnboundedReceiver<Task>) {
         let operations = Arc::new(self);
@@ -68,6 +74,14 @@ impl Operations {
             }
             Operation::Holds | Operation::Hold | Operation::Release => {
                 holds::operate(holds, federation, operation, call).await
+            }
+            Operation::Rekey => {
+                let (NewKey { public_key }, old) = (read(call)?, call.key);
+                let old = old.ok_or_else(|| {
+                    Refusal::new(RefusalCode::Forbidden, "a hub has no key to replace")
+                })?;
+                holds.disk().run(move |it| it.announce_successor(&old, &public_key)).await?;
+                Ok(json!({}))
             }
             Operation::Retire => retire::operate(mailboxes, &joined()?.status, call).await,
             Operation::R2r => {

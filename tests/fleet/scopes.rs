@@ -61,3 +61,18 @@ fn a_scope_holds_on_every_hub_and_shuts_its_key_out_of_older_ones() {
     eventually("the revocation", || state.last_enrollment("later").unwrap().revoked.then_some(()));
     await_status(&fleet.hubs[0], "agreement", |it| it["problems"] == serde_json::json!([]));
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_key_that_was_announced_on_one_hub_takes_its_place_on_another() {
+    let fleet = Fleet::start(1, 2, &[]);
+    let (old, secret) =
+        (fleet.enroll("a-1", Role::Robot), flowhub::identity::SecretKey::generate());
+    let params = serde_json::json!({ "public_key": secret.public() });
+    connect(&old).call("/hub/rekey", params, PATIENCE).unwrap();
+    connect(&fleet.on(1, flowhub::Credential { secret: secret.clone(), ..old.clone() }));
+    let registry = fleet.hubs[0].state().registry().unwrap();
+    let revoked = |key| registry.lookup(&key).unwrap().map(|it| it.revoked);
+    eventually("the new key", || (revoked(secret.public()) == Some(false)).then_some(()));
+    assert_eq!(revoked(old.secret.public()), Some(true));
+}

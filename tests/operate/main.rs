@@ -7,6 +7,7 @@ mod events;
 mod fairness;
 mod fleet;
 mod hold;
+mod keys;
 mod limits;
 mod listings;
 mod manual;

@@ -403,6 +403,9 @@ flowhub_status flowhub_connect(const flowhub_options *options,
 // Flows can be set up meanwhile; a refusal then shows in their later calls.
 flowhub_status flowhub_start(const flowhub_options *options, flowhub_client **client);
 
+// Puts a new key in the credential file, and has the hub retire the old one. No connection ends.
+flowhub_status flowhub_client_replace_key(const flowhub_client *client);
+
 // Gives FLOWHUB_UNREACHABLE if no hub has answered in time.
 flowhub_status flowhub_client_wait_connected(const flowhub_client *client, int32_t timeout_ms);
 

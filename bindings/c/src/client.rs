@@ -158,6 +158,12 @@ pub unsafe extern "C" fn flowhub_start(
     produce(client, || unsafe { start(options) }.map(boxed))
 }
 
+/// Puts a new key in the credential file, and has the hub retire the old one. No connection ends.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_client_replace_key(client: Option<&flowhub_client>) -> flowhub_status {
+    guard(|| with_signals_blocked(|| finish(client_of(client)?.replace_key_async()).map(drop)))
+}
+
 /// Gives FLOWHUB_UNREACHABLE if no hub has answered in time.
 #[unsafe(no_mangle)]
 pub extern "C" fn flowhub_client_wait_connected(

@@ -71,6 +71,10 @@ def _until_closed(owner: object, poll: Poll[T]) -> Iterator[T]:
 class Client(_common.ClientBase):
     """A connection that restores itself, with its flows and services, whenever it is lost."""
 
+    def replace_key(self) -> None:
+        """Puts a new key in the credential file, and has the hub retire the old one."""
+        finish(self._native.replace_key())
+
     def wait_connected(self, timeout: float | None = None) -> None:
         """Raises UnreachableError if no hub has answered in time."""
         finish(self._native.wait_connected(seconds(timeout)))

@@ -108,6 +108,10 @@ class Client(_common.ClientBase):
         self._gate = Gate()
         super().__init__(credential, hub, name)
 
+    async def replace_key(self) -> None:
+        """Puts a new key in the credential file, and has the hub retire the old one."""
+        await self._gate.finish(self._native.replace_key())
+
     async def wait_connected(self, timeout: float | None = None) -> None:
         await self._gate.finish(self._native.wait_connected(seconds(timeout)))
 

@@ -55,6 +55,11 @@ impl Client {
         Ok(self.0.get()?.name())
     }
 
+    fn replace_key(&self) -> Outcome<Pending> {
+        let client = self.0.get()?.clone();
+        Ok(Pending::done(async move { client.replace_key_async().await.map(drop) }))
+    }
+
     fn wait_connected(&self, timeout: Seconds) -> Outcome<Pending> {
         let client = self.0.get()?.clone();
         Ok(Pending::done(async move { client.wait_connected_async(timeout.0).await }))

@@ -80,9 +80,16 @@ impl Dialer {
         &self.hello.name
     }
 
-    /// Keyed with the credential's secret, so that the hub learns nothing of the id itself.
+    /// False if that is the key in use.
+    pub fn change_key(&mut self, secret: SecretKey) -> bool {
+        self.attempts.clear();
+        std::mem::replace(&mut self.secret, secret).as_bytes() != self.secret.as_bytes()
+    }
+
+    /// The hub learns nothing of the id itself, and a new key for the client changes nothing.
     pub fn set_boot_id(&mut self, boot_id: &[u8]) {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
+        let key =
+            hmac::Key::new(hmac::HMAC_SHA256, &[&self.hub_key.0, self.name().as_bytes()].concat());
         let tag = hmac::sign(&key, &[b"flowhub machine ", boot_id].concat());
         let bytes = tag.as_ref().first_chunk().expect("SHA-256 gives 32 bytes");
         self.hello.machine = Some(u64::from_be_bytes(*bytes) >> 11);

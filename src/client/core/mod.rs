@@ -31,12 +31,12 @@ pub use services::{Request, Ticket};
 use super::error::Error;
 use super::types::Event;
 use crate::flow::{Item, Payload};
-use crate::identity::Credential;
+use crate::identity::{Credential, SecretKey};
 use crate::ledger::DropReason;
 use crate::net::{Outbox, Route, SocketId};
 use crate::session::{Arrival, ConnectionState, Notice};
 use crate::time::Time;
-use crate::wire::control::{Control, RefusalCode};
+use crate::wire::control::{Control, Refusal, RefusalCode};
 use crate::wire::datagram::{Header, Kind};
 use crate::wire::hello::Farewell;
 use calls::Calls;
@@ -59,6 +59,15 @@ pub struct Core {
     services: Services,
     last_state: Option<ConnectionState>,
     events: VecDeque<Event>,
+    pub(super) keys: Keys,
+}
+
+/// A key that the hub calls revoked may only have been replaced, in its file, by another program.
+#[derive(Default)]
+pub(super) struct Keys {
+    pub can_be_reread: bool,
+    /// It waits for [`Core::handle_stored_key`].
+    pub revocation: Option<Refusal>,
 }
 
 impl Core {
@@ -74,6 +83,7 @@ impl Core {
             services: Services::default(),
             last_state: None,
             events: VecDeque::new(),
+            keys: Keys::default(),
         }
     }
 
@@ -353,7 +363,7 @@ impl Core {
                     self.emit(Event::Connected(link.path.remote));
                 }
             }
-            Some(Reply::Revoked(refusal)) => self.fail(now, refusal.into()),
+            Some(Reply::Revoked(refusal)) => self.handle_revocation(now, refusal),
         }
     }
 
@@ -375,7 +385,23 @@ impl Core {
             self.fail(now, failure);
         } else if farewell == Farewell::Revoked {
             let message = "this credential was revoked; make a new one with `flowhub enroll`";
-            self.fail(now, Error::refused(RefusalCode::Revoked, message));
+            self.handle_revocation(now, Refusal::new(RefusalCode::Revoked, message));
+        }
+    }
+
+    fn handle_revocation(&mut self, now: Time, refusal: Refusal) {
+        self.keys.revocation = Some(refusal);
+        if !self.keys.can_be_reread {
+            self.handle_stored_key(now, None);
+        }
+    }
+
+    /// Takes the key that is now in the credential's file, after a revocation.
+    pub(super) fn handle_stored_key(&mut self, now: Time, secret: Option<SecretKey>) {
+        if let Some(refusal) = self.keys.revocation.take()
+            && !secret.is_some_and(|secret| self.dialer.change_key(secret))
+        {
+            self.fail(now, refusal.into());
         }
     }
 

@@ -362,8 +362,12 @@ impl Directory {
         // Handshakes that overlap can all pass the first check.
         let has_room =
             self.quotas.check_connections(client.subject(), client.instance, peers).is_ok();
+        // A name of its own has one key at a time, which may have been replaced since.
+        let is_same_holder = |it: &peers::Peer| {
+            it.public_key == client.public_key || !(it.is_by_pattern || client.is_by_pattern)
+        };
         let same_run = peers.of_instance(&name, client.instance);
-        let older = same_run.filter(|it| it.key != key && it.public_key == client.public_key);
+        let older = same_run.filter(|it| it.key != key && is_same_holder(it));
         for older in older.map(|it| it.key).collect::<Vec<_>>() {
             self.disconnect(older, Farewell::Replaced);
         }

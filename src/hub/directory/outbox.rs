@@ -9,6 +9,7 @@ use crate::hub::history::Record;
 use crate::hub::link::{NodeId, Packet};
 use crate::hub::message::{Command, ConnectionKey};
 use crate::hub::viewer::Viewer;
+use crate::identity::PublicKey;
 use crate::ledger::Drops;
 use crate::time::Time;
 use crate::wire::control::{
@@ -39,6 +40,8 @@ pub struct HubCall {
     pub operation: Arc<str>,
     pub params: Value,
     pub caller: Arc<str>,
+    /// The key that the caller has connected with. `None` for a hub.
+    pub key: Option<PublicKey>,
     /// Such a call has been checked by the hub that makes it, and is not passed on again.
     pub is_from_hub: bool,
     pub viewer: Viewer,

@@ -17,7 +17,7 @@ use crate::engine::mailboxes::Mailboxes;
 use crate::hub::operations::Operation;
 use crate::hub::{Input, NodeId, Outcome};
 use crate::identity::PublicKey;
-use crate::registry::{Placing, Registry, RegistryError, SharedIdentity, StateDir};
+use crate::registry::{Placing, Registry, RegistryError, SharedIdentity, StateDir, Successor};
 use crate::server::disk::Disk;
 use crate::server::hold_store::HoldStore;
 use crate::wire::control::Refusal;
@@ -35,6 +35,7 @@ pub(super) enum Record {
     /// A key with limits. A hub that cannot enforce them cannot read this, and so never admits it.
     Limited(SharedIdentity),
     Hold(Placing),
+    Successor(Successor),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,7 +83,7 @@ impl Record {
                 Some(SharedIdentity { revoked: it.revoked && it.limits.is_none(), ..it.clone() })
             }
             Record::Limited(identity) => Some(identity.clone()),
-            Record::Hold(_) => None,
+            Record::Hold(_) | Record::Successor(_) => None,
         }
     }
 
@@ -94,6 +95,7 @@ impl Record {
             Record::Limited(it) => {
                 format!("limited.{}.{}", hex::encode(it.key.0), digest_of(&[json!(it).to_string()]))
             }
+            Record::Successor(it) => format!("successor.{}", hex::encode(it.key.0)),
             Record::Hold(placing) if placing.released => format!("released.{}", placing.token),
             Record::Hold(placing) => format!("held.{}", placing.token),
         }
@@ -104,6 +106,7 @@ impl Record {
         let text = match self {
             Record::Identity(identity) | Record::Limited(identity) => &identity.name,
             Record::Hold(placing) => &placing.token,
+            Record::Successor(_) => &self.name(),
         };
         digest(&SHA256, text.as_bytes()).as_ref()[0].into()
     }
@@ -118,7 +121,11 @@ impl Summary {
     fn read(registry: &Registry, size: u64) -> Result<Summary, RegistryError> {
         let identities = registry.shared_identities()?.into_iter().flat_map(Record::of_identity);
         let mut ranges = vec![Vec::new(); RANGES];
-        for record in identities.chain(registry.holds().placings()?.into_iter().map(Record::Hold)) {
+        let successors = registry.successors()?.into_iter().map(Record::Successor);
+        for record in identities
+            .chain(successors)
+            .chain(registry.holds().placings()?.into_iter().map(Record::Hold))
+        {
             ranges[record.range()].push(record);
         }
         let of_range = |records: &Vec<Record>| {
@@ -182,16 +189,20 @@ impl Federation {
         records: Vec<Record>,
         rank: impl Fn(&PublicKey) -> Option<u64> + Send + 'static,
     ) -> Result<(), Refusal> {
-        let (mut identities, mut placings) = (Vec::new(), Vec::new());
+        let (mut identities, mut placings, mut successors) = (Vec::new(), Vec::new(), Vec::new());
         for record in records {
             match record {
                 Record::Hold(placing) => placings.push(placing),
+                Record::Successor(successor) => successors.push(successor),
                 record => identities.extend(record.identity()),
             }
         }
         let revoked = identities.iter().filter(|identity| identity.revoked);
         revoked.for_each(|identity| self.mailboxes.revoked_keys.push(identity.key));
         let (held, state) = (self.holds.merge(placings).await, self.disk.state.clone());
+        if !successors.is_empty() {
+            self.disk.run(move |registry| registry.merge_successors(&successors)).await?;
+        }
         if !identities.is_empty() {
             let merged = self.disk.run(move |it| state.merge_identities(it, &identities, rank));
             for name in merged.await? {

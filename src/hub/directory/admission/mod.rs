@@ -153,6 +153,12 @@ impl Admission {
             // Neither needs room for a connection, so a full hub's clients can still move.
             _ if is_enrolled && is_still_connected(&pending, peers) => Answer::StillConnected {},
             _ if is_enrolled && hello.probe => Answer::NotConnected {},
+            // A connection outlives its key when its own client has replaced that.
+            Err(Refusal { code: RefusalCode::Revoked, .. })
+                if is_still_connected(&pending, peers) =>
+            {
+                Answer::StillConnected {}
+            }
             Ok((enrollment, cipher)) => {
                 let home = quotas.home_shard((&hello.name, enrollment.role));
                 let key =

@@ -32,6 +32,7 @@ impl HubCall {
             params: parse_params(&request, is_from_hub)?,
             operation: request.operation.into(),
             caller: request.caller.unwrap_or_default(),
+            key: peer.public_key,
             is_from_hub,
             viewer: viewer.unwrap_or_default(),
             deadline: Time::from_micros(request.origin_us) + timeout,
