@@ -1,54 +1,25 @@
-//! The hub's health, and the JSON behind the status page. The hub searches and sorts, and the page
-//! gets one screenful.
+//! The hub's health, and the JSON behind the upper half of the status page.
 
-use std::cmp::Ordering;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::cache::{Cache, Pace, Reading};
 use super::history::{History, is_intended, rate};
-use crate::hub::Viewer;
-use crate::identity::Role;
 use crate::ledger::DropReason;
-use crate::server::observer::{Observer, clients, flows, mentions};
+use crate::server::observer::Observer;
 use crate::server::stats::Stats;
-use crate::wire::control::Refusal;
 
-const SCREEN_ROWS: usize = 50;
-const LISTED_ALARMS: usize = 1000;
-const PACE: Pace = Pace {
-    least_rest: Duration::from_millis(1500),
-    most_rest: Duration::from_secs(20),
-    idle: Duration::ZERO,
-};
-
-type Rows<Row> = Result<Vec<Row>, Refusal>;
 type Shared = State<Arc<Api>>;
 
 struct Api {
     observer: Observer,
     history: History,
-    clients: Cache<Rows<clients::Row>>,
-    flows: Cache<Rows<flows::Row>>,
-    units: Cache<Rows<Value>>,
-    alarms: Cache<Rows<Value>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct View<Sort> {
-    search: String,
-    sort: Sort,
-    offset: usize,
 }
 
 #[derive(Deserialize)]
@@ -59,24 +30,13 @@ struct Since {
 }
 
 pub fn router(observer: &Observer) -> Router {
-    let api = Api {
-        observer: observer.clone(),
-        history: History::start(observer),
-        clients: Cache::new(PACE),
-        flows: Cache::new(Pace { idle: flows::DEFAULT_WINDOW, ..PACE }),
-        units: Cache::new(PACE),
-        alarms: Cache::new(PACE),
-    };
+    let api = Api { observer: observer.clone(), history: History::start(observer) };
     Router::new()
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .route("/api/overview", get(overview))
-        .route("/api/robots", get(robots))
-        .route("/api/clients", get(list_clients))
-        .route("/api/flows", get(list_flows))
-        .route("/api/units", get(list_units))
-        .route("/api/alarms", get(list_alarms))
         .with_state(Arc::new(api))
+        .merge(super::listings::router(observer))
 }
 
 pub fn unavailable(why: impl std::fmt::Display) -> Response {
@@ -98,10 +58,10 @@ async fn readiness(api: Shared) -> Response {
 }
 
 async fn overview(api: Shared, Query(Since { after }): Query<Since>) -> Response {
-    let is_healthy = api.history.is_healthy();
+    let (is_healthy, silence) = (api.history.is_healthy(), api.history.silence());
     let record = api.history.record();
     let Some(stats) = &record.latest else { return unavailable("the hub is starting") };
-    let before = record.previous.as_ref().unwrap_or(stats);
+    let before = record.earlier.back().unwrap_or(stats);
     let shards = (0..stats.shards.len()).map(|index| {
         json!({
             "load": rate(before, stats, |stats| stats.shards[index].busy_ns) / 1e9,
@@ -112,10 +72,11 @@ async fn overview(api: Shared, Query(Since { after }): Query<Since>) -> Response
         record.points.iter().filter(|point| point.uptime_seconds > after).collect();
     Json(json!({
         "healthy": is_healthy,
+        "age_seconds": silence.as_secs_f64(),
         "stats": stats,
         "points": points,
         "shard_rates": shards.collect::<Value>(),
-        "drops": drops(before, stats),
+        "drops": drops(record.earlier.front().unwrap_or(stats), stats),
     }))
     .into_response()
 }
@@ -144,116 +105,4 @@ fn drops(before: &Stats, stats: &Stats) -> Vec<Value> {
         add(reason, "at the R2R node", false, &|stats| count(stats).unwrap_or(0));
     }
     rows
-}
-
-impl Api {
-    async fn clients(&self) -> Arc<Reading<Rows<clients::Row>>> {
-        let observer = self.observer.clone();
-        self.clients.recent(Box::pin(async move { observer.clients(true).await })).await
-    }
-}
-
-/// How many robots are in each state, going by each one's best connection.
-async fn robots(api: Shared) -> Response {
-    let reading = api.clients().await;
-    let mut best: HashMap<&str, clients::State> = HashMap::new();
-    for row in reading.value.iter().flatten().filter(|row| row.role == Role::Robot) {
-        let state = best.entry(&row.name).or_insert(row.state);
-        *state = row.state.min(*state);
-    }
-    let mut counts = BTreeMap::<String, u64>::new();
-    best.values().for_each(|state| *counts.entry(state.name().into()).or_default() += 1);
-    reading.value.as_ref().map_or_else(unavailable, |_| Json(counts).into_response())
-}
-
-async fn list_clients(api: Shared, view: Query<View<clients::Sort>>) -> Response {
-    let query = clients::Query { search: Some(view.search.clone()), ..Default::default() };
-    let admits = |row: &clients::Row| {
-        query.admits(row) || view.search.eq_ignore_ascii_case(row.state.name())
-    };
-    screenful(&*api.clients().await, view.offset, admits, |a, b| view.sort.compare(a, b))
-}
-
-async fn list_flows(api: Shared, view: Query<View<flows::Sort>>) -> Response {
-    let observer = api.observer.clone();
-    let read = async move { observer.flows(&Default::default(), &Viewer::default()).await };
-    let reading = api.flows.recent(Box::pin(read)).await;
-    let query = flows::Query { search: Some(view.search.clone()), ..Default::default() };
-    let admits = |row: &flows::Row| query.admits(row) || row.drops.contains_key(&*view.search);
-    screenful(&reading, view.offset, admits, |a, b| view.sort.compare(a, b))
-}
-
-async fn list_units(api: Shared, view: Query<View<String>>) -> Response {
-    let observer = api.observer.clone();
-    let read = async move {
-        let (mut units, mut after) = (Vec::new(), Value::Null);
-        loop {
-            let mut page = observer.ask_r2r("/r2r/units", json!({ "after": after })).await?;
-            units.extend(elements(page["units"].take()));
-            after = page["next"].take();
-            if after.is_null() {
-                return Ok(units);
-            }
-        }
-    };
-    let reading = api.units.recent(Box::pin(read)).await;
-    let offline_first = |first: &Value, second: &Value| match view.sort.as_str() {
-        "state" => first["online"].as_bool().cmp(&second["online"].as_bool()),
-        _ => Ordering::Equal,
-    };
-    screenful(&reading, view.offset, |unit| has_text(unit, &view.search), offline_first)
-}
-
-async fn list_alarms(api: Shared, view: Query<View<String>>) -> Response {
-    let observer = api.observer.clone();
-    let read = async move {
-        observer.ask_r2r("/r2r/alarms", json!({ "limit": LISTED_ALARMS })).await.map(elements)
-    };
-    let reading = api.alarms.recent(Box::pin(read)).await;
-    screenful(&reading, view.offset, |alarm| has_text(alarm, &view.search), |_, _| Ordering::Equal)
-}
-
-fn elements(list: Value) -> Vec<Value> {
-    if let Value::Array(elements) = list { elements } else { Vec::new() }
-}
-
-fn has_text(value: &Value, wanted: &str) -> bool {
-    match value {
-        Value::String(text) => mentions(text, wanted),
-        Value::Number(number) => number.to_string() == wanted,
-        Value::Array(items) => items.iter().any(|item| has_text(item, wanted)),
-        Value::Object(fields) => fields.values().any(|field| has_text(field, wanted)),
-        Value::Null | Value::Bool(_) => false,
-    }
-}
-
-/// Sorts only as much as it takes to find the rows at `offset`. Equal rows keep their order.
-fn screenful<Row: Serialize>(
-    reading: &Reading<Rows<Row>>,
-    offset: usize,
-    admits: impl Fn(&Row) -> bool,
-    compare: impl Fn(&Row, &Row) -> Ordering,
-) -> Response {
-    let all = match &reading.value {
-        Ok(rows) => rows,
-        Err(refusal) => return unavailable(refusal),
-    };
-    let mut found: Vec<usize> = (0..all.len()).filter(|&index| admits(&all[index])).collect();
-    let total = found.len();
-    let offset = offset.min(total.saturating_sub(1) / SCREEN_ROWS * SCREEN_ROWS);
-    // As a trait object, so that all the tables share one copy of the sorting code.
-    let order: &dyn Fn(&usize, &usize) -> _ = &|a, b| compare(&all[*a], &all[*b]).then(a.cmp(b));
-    if offset + SCREEN_ROWS < total {
-        found.select_nth_unstable_by(offset + SCREEN_ROWS, order);
-        found.truncate(offset + SCREEN_ROWS);
-    }
-    found.sort_unstable_by(order);
-    Json(json!({
-        "total": total,
-        "offset": offset,
-        "step": SCREEN_ROWS,
-        "age_seconds": reading.finished.elapsed().as_secs_f64(),
-        "rows": found[offset..].iter().map(|&index| &all[index]).collect::<Vec<_>>(),
-    }))
-    .into_response()
 }

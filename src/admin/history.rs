@@ -13,6 +13,8 @@ use crate::server::stats::Stats;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const KEPT_POINTS: usize = 300;
+/// Clients report some drops only every 5 s, so the rates of drops are taken over two such times.
+const KEPT_SAMPLES: usize = 10;
 /// A hub whose threads have not all answered for this long is not healthy.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 
@@ -22,8 +24,8 @@ pub struct History(Arc<Mutex<Record>>);
 pub struct Record {
     answered: Instant,
     pub latest: Option<Stats>,
-    /// The sample before the latest.
-    pub previous: Option<Stats>,
+    /// The samples before the latest, oldest first.
+    pub earlier: VecDeque<Stats>,
     pub points: VecDeque<Point>,
 }
 
@@ -35,6 +37,8 @@ pub struct Point {
     sent: f32,
     /// Whole messages, less those that no one wanted.
     dropped: f32,
+    /// Those that had no subscriber, were thinned out, or were held.
+    unwanted: f32,
     bytes_received: f32,
     bytes_sent: f32,
     p50_us: Option<f32>,
@@ -48,8 +52,12 @@ pub fn is_intended(reason: DropReason) -> bool {
 
 impl History {
     pub fn start(observer: &Observer) -> History {
-        let record =
-            Record { answered: Instant::now(), latest: None, previous: None, points: [].into() };
+        let record = Record {
+            answered: Instant::now(),
+            latest: None,
+            earlier: [].into(),
+            points: [].into(),
+        };
         let history = History(Arc::new(Mutex::new(record)));
         let (shared, source) = (history.clone(), observer.clone());
         observer.spawn(async move {
@@ -68,9 +76,13 @@ impl History {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn silence(&self) -> Duration {
+        self.record().answered.elapsed()
+    }
+
     /// Each sample takes an answer from every shard and from the control thread.
     pub fn is_healthy(&self) -> bool {
-        self.record().answered.elapsed() < LONGEST_SILENCE
+        self.silence() < LONGEST_SILENCE
     }
 }
 
@@ -81,7 +93,10 @@ impl Record {
             self.points.pop_front();
         }
         self.points.extend(self.latest.as_ref().map(|before| Point::between(before, &stats)));
-        self.previous = self.latest.replace(stats);
+        self.earlier.extend(self.latest.replace(stats));
+        if self.earlier.len() > KEPT_SAMPLES {
+            self.earlier.pop_front();
+        }
     }
 }
 
@@ -106,6 +121,10 @@ impl Point {
                 let drops = stats.ledger.drops.iter().chain(at_clients);
                 let lost = drops.filter(|&(it, _)| it.ends_message() && !is_intended(it));
                 lost.map(|(_, count)| count).sum()
+            }),
+            unwanted: rate(|stats| {
+                let drops = stats.ledger.drops.iter().chain(stats.client_drops.iter());
+                drops.filter(|drop| is_intended(drop.0)).map(|drop| drop.1).sum()
             }),
             bytes_received: rate(|stats| stats.bytes_received),
             bytes_sent: rate(|stats| stats.bytes_sent),

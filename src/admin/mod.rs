@@ -5,8 +5,10 @@ mod access;
 mod api;
 mod cache;
 mod history;
+mod listings;
 mod metrics;
 mod routes;
+mod search;
 mod settings;
 
 use std::io::ErrorKind;

@@ -18,13 +18,14 @@ use crate::server::observer::Observer;
 const ANSWER_TIME: Duration = Duration::from_secs(25);
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
     ("/status.css", "text/css; charset=utf-8", include_str!("page/status.css")),
     ("/status.js", SCRIPT, include_str!("page/status.js")),
     ("/chart.js", SCRIPT, include_str!("page/chart.js")),
     ("/overview.js", SCRIPT, include_str!("page/overview.js")),
+    ("/robot.js", SCRIPT, include_str!("page/robot.js")),
     ("/tables.js", SCRIPT, include_str!("page/tables.js")),
     ("/text.js", SCRIPT, include_str!("page/text.js")),
 ];

@@ -3,8 +3,10 @@
 use super::Globals;
 use super::listing::Listing;
 use super::table::{self, or_dash};
+use crate::hub::history::Timestamp;
 use crate::hub::operations::Operation;
-use crate::server::observer::clients::{FEWEST_FOR_LOSS, Link, Query, Row};
+use crate::server::observer::clients::{Link, Query, Row};
+use crate::server::observer::links::FEWEST_FOR_LOSS;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,23 +53,31 @@ fn cells(row: &Row) -> [String; 15] {
     [
         row.name.to_string(),
         row.role.to_string(),
-        row.state.name().to_uppercase(),
+        row.state.name().to_uppercase() + if row.held { ",HELD" } else { "" },
         cell(|link| Some(link.version.to_string())),
         cell(|link| Some(link.address.to_string())),
         cell(|link| Some(link.route.to_string())),
         cell(|link| Some(link.mtu?.to_string())),
-        cell(|link| Some(table::time(link.connected_seconds))),
+        or_dash(seconds_in_state(row).map(table::time)),
         cell(|link| Some(table::time(link.round_trip_ms? / 1e3))),
         cell(|link| Some(table::time(link.clock_offset_ms? / 1e3))),
-        cell(|link| percentage(link.lost_up, link.datagrams_up)),
-        cell(|link| percentage(link.lost_down, link.datagrams_down)),
+        cell(|link| percentage(link.lately[0])),
+        cell(|link| percentage(link.lately[1])),
         cell(|link| Some(link.expired_commands.to_string())),
         cell(|link| Some(table::bytes(link.queued_bytes as f64))),
         cell(|link| Some(link.dropped.map_or("?".into(), |count| count.to_string()))),
     ]
 }
 
-fn percentage(part: u64, whole: u64) -> Option<String> {
+/// How long it has been connected, or absent.
+fn seconds_in_state(row: &Row) -> Option<f64> {
+    let now = Timestamp::from(std::time::SystemTime::now());
+    let absent = row.last_seen.map(|seen| (now.0 - seen.0).max(0) as f64 / 1e6);
+    row.link.as_ref().map(|link| link.connected_seconds).or(absent)
+}
+
+fn percentage((whole, part): (u32, u32)) -> Option<String> {
+    let (whole, part) = (u64::from(whole), u64::from(part));
     match whole {
         0 => None,
         1..FEWEST_FOR_LOSS if part > 0 => Some(format!("{part} of {whole}")),

@@ -51,6 +51,28 @@ fn clients_are_described_and_filtered() {
 }
 
 #[test]
+fn loss_is_that_of_the_last_seconds_and_a_hold_shows() {
+    let watched = Watched::start(&[]);
+    let relay = Relay::start(watched.hub.address, Faults { loss: 0.3, ..Faults::NONE }, 1);
+    let mut credential = watched.hub.state().enroll("amr-1", Role::Robot).unwrap();
+    credential.hubs = vec![relay.address.to_string()];
+    let publisher = connect(&credential).publisher("scan", Qos::reliable()).unwrap();
+    let row_with = |test: fn(f64) -> bool| {
+        eventually("the loss", || {
+            (0..20).for_each(|_| _ = publisher.try_publish([0; 1000]));
+            let row = watched.json(&["clients", "amr-1"])[0].take();
+            test(row["loss"].as_f64()?).then_some(row)
+        })
+    };
+    row_with(|loss| loss > 0.15);
+    relay.set_faults(Faults::NONE);
+    let row = row_with(|loss| loss == 0.0);
+    assert!(row["lost_up"].as_u64() > Some(0) || row["lost_down"].as_u64() > Some(0));
+    watched.hub.run(&["hold", "amr-*", "--timeout", "20s"]).success();
+    assert!(watched.hub.run(&["clients", "amr-1"]).success().contains("CONNECTED,HELD"));
+}
+
+#[test]
 fn a_bad_link_shows_as_loss_and_a_dead_one_as_degraded() {
     let watched = Watched::start(&[]);
     let relay = Relay::start(watched.hub.address, Faults::NONE, 1);

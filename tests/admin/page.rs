@@ -7,8 +7,8 @@ use flowhub::r2r::SecretFile;
 use flowhub::r2r::client::{Client as Unit, Options};
 use flowhub::r2r::login::Description;
 use flowhub::registry::UnitEnrollment;
-use flowhub::{Qos, Role};
-use flowhub_test_support::process::{PATIENCE, Signal};
+use flowhub::{Credential, Qos, Role};
+use flowhub_test_support::process::{PATIENCE, Signal, connect};
 use serde_json::json;
 
 use crate::{Watched, many_flows};
@@ -24,7 +24,17 @@ const HOSTILE_TEXT: &str = "</td><svg onload=\"window.pwned=1\"> \u{202e}'&lt;";
 
 #[test]
 #[ignore = "needs node, chromium, and `npm ci` in tests/admin/browser"]
-fn the_page_shows_a_busy_fleet_and_keeps_hostile_text_as_text() {
+fn chromium_shows_each_state_and_keeps_hostile_text_as_text() {
+    check_page("chromium");
+}
+
+#[test]
+#[ignore = "needs node, firefox-esr, and `npm ci` in tests/admin/browser"]
+fn firefox_shows_each_state_and_keeps_hostile_text_as_text() {
+    check_page("firefox-esr");
+}
+
+fn check_page(program: &str) {
     let browser = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/admin/browser");
     assert!(browser.join("node_modules").exists(), "run `npm ci` in {browser:?}");
     let mut watched = Watched::start(&["--r2r", "127.0.0.1:0"]);
@@ -36,7 +46,16 @@ fn the_page_shows_a_busy_fleet_and_keeps_hostile_text_as_text() {
         names.map(|name| robot.publisher(name, Qos::telemetry()).unwrap()).collect();
     let _bulk = many_flows(&robot, 2000);
     let _unit = hostile_unit(&watched);
+    let _orders = robot.subscribe("/fleet/site/orders").unwrap();
+    watched.hub.run(&["hold", "amr-1", "--timeout", "20s"]).success();
+    let mut misspelt = watched.hub.spawn(&["pub", "/dock/stauts"]);
+    misspelt.write("1\n2\n3\n");
+    misspelt.finish().success();
+    let tugs = watched.hub.state().enroll("tug-*", Role::Robot).unwrap();
+    connect(&Credential { name: "tug-3".into(), ..tugs }).close().unwrap();
     let _load = [
+        watched.hub.spawn(&["pub", "/site/unread", "x", "--repeat", "--rate", "50"]),
+        watched.hub.spawn(&["pub", "/fleet/site/orders", "x", "--repeat", "--rate", "1"]),
         watched.hub.subscribe(&["/site/load", "--stats"]),
         watched.hub.spawn(&[
             "pub",
@@ -50,13 +69,16 @@ fn the_page_shows_a_busy_fleet_and_keeps_hostile_text_as_text() {
     ];
 
     let mut node = Command::new("node");
-    node.arg(browser.join("page.js")).arg(format!("http://{}/", watched.http));
+    node.arg(browser.join("page.js")).arg(program).arg(format!("http://{}/", watched.http));
     node.arg(json!({ "flows": HOSTILE_FLOWS, "text": HOSTILE_TEXT }).to_string());
     node.stdout(std::process::Stdio::piped());
     let mut node = node.spawn().unwrap();
     for line in std::io::BufRead::lines(std::io::BufReader::new(node.stdout.take().unwrap())) {
-        if line.unwrap() == "stop the hub" {
-            watched.hub.process.signal(Signal::KILL);
+        match &*line.unwrap() {
+            "pause the hub" => watched.hub.process.signal(Signal::STOP),
+            "resume the hub" => watched.hub.process.signal(Signal::CONT),
+            "stop the hub" => watched.hub.process.signal(Signal::KILL),
+            _ => {}
         }
     }
     assert!(node.wait().unwrap().success());
@@ -68,7 +90,7 @@ fn enroll_absent_robots(watched: &Watched, count: u32) {
     let insert =
         "WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < ?)
                   INSERT INTO identities (public_key, name, role)
-                  SELECT randomblob(32), printf('cart-%05d', n), 'robot' FROM numbers";
+                  SELECT randomblob(32), printf('cart-%d', n), 'robot' FROM numbers";
     registry.unwrap().execute(insert, [count]).unwrap();
 }
 
@@ -77,13 +99,21 @@ fn hostile_unit(watched: &Watched) -> Unit {
     let registry = watched.hub.state().registry().unwrap();
     let (serial, secret) = (enrollment.serial, enrollment.secret.clone());
     let secret = SecretFile { serial, node: registry.units().node().unwrap(), secret };
-    registry.units().enroll(&[enrollment]).unwrap();
+    registry
+        .units()
+        .enroll(&[enrollment, UnitEnrollment::new("ACME000000000000000002".parse().unwrap())])
+        .unwrap();
     let log = watched.hub.process.stderr();
     let node = log.split_once(" is at ").unwrap().1.split_once(',').unwrap().0.parse().unwrap();
     let description = Description { name: "<b>lift</b>".into(), ..Description::default() };
     let options = Options { description, connect_timeout: PATIENCE, ..Options::new(secret, node) };
     let unit = Unit::connect(options).unwrap();
-    for text in ["x".repeat(400), format!("Z{}", "\u{30d}".repeat(150)), HOSTILE_TEXT.into()] {
+    for text in [
+        "Überhitzung".into(),
+        "x".repeat(400),
+        format!("Z{}", "\u{30d}".repeat(150)),
+        HOSTILE_TEXT.into(),
+    ] {
         unit.alarm("0x1001".parse().unwrap(), &text).unwrap();
     }
     unit

@@ -39,7 +39,9 @@ impl Robots {
             (observer.clients(true).await?, observer.enrolled_robots().await?);
         rows.retain(|row| row.role == Role::Robot);
         // Those enrolled by name come first, so that others' coming and going displaces none.
-        rows.sort_by_cached_key(|row| (!enrolled.contains(&row.name), row.name.clone(), row.state));
+        rows.sort_by_cached_key(|row| {
+            (!enrolled.names.contains(&row.name), row.name.clone(), row.state)
+        });
         let robots: Vec<&[Row]> = rows.chunk_by(|a, b| a.name == b.name).collect();
 
         let mut by_state = out.gauge("flowhub_robots", "Robots in each state, whatever the cap.");

@@ -1,6 +1,6 @@
 // Tables, and the columns of each listing.
 
-import { amount, bytes, count, element, percent, safe, time, update } from "./text.js";
+import { amount, bytes, clock, count, element, link, percent, safe, time, update } from "./text.js";
 
 /**
  * @template Row
@@ -19,10 +19,12 @@ import { amount, bytes, count, element, percent, safe, time, update } from "./te
  * @property {Column<Row>[]} columns
  * @property {string} [sort] The order that it starts in.
  * @property {boolean} [needsR2r]
+ * @property {boolean} [hasRobot] Whether it can be cut to one robot.
  */
 
 /**
- * @typedef {{ name: string, role: string, state: string } & Partial<{ version: string,
+ * @typedef {{ name: string, role: string, state: string, held: boolean } & Partial<{ version: string,
+ *   last_seen: string, node_id: number,
  *   address: string, connected_seconds: number, round_trip_ms: number | null, loss: number,
  *   expired_commands: number, dropped: number | null, queued_bytes: number }>} Client
  * @typedef {{ class: string, reliability: string, ttl_us?: number, max_rate_hz?: number,
@@ -30,6 +32,8 @@ import { amount, bytes, count, element, percent, safe, time, update } from "./te
  * @typedef {{ name: string, publisher: string, state: string, grant: Grant, received: number,
  *   rate_hz: number | null, drops: Record<string, number>, subscriber_count: number,
  *   subscribers: { name: string }[] }} Flow
+ * @typedef {{ time: string, kind: string, client: string, count: number } & Partial<{ by: string, name: string,
+ *   reason: string, detail: string, received: number, drops: Record<string, number> }>} HubEvent
  * @typedef {{ serial: string, id: number | null, online: boolean, revoked: boolean, name: string,
  *   maker: string, model: string, software_version: string, functions: string[],
  *   address: string | null, transport: string | null }} Unit
@@ -60,7 +64,7 @@ export function fill(table, columns, rows, whenEmpty, sort) {
     const cells = columns.map(({ cell, style = "" }) => {
       const made = element("td", style, cell(row));
       const text = made.textContent ?? "";
-      if (text.length > 30 && !style.includes("prose")) {
+      if (text.length > 30 && !["prose", "list"].some((wrapping) => style.includes(wrapping))) {
         made.title = safe(text);
       }
       return made;
@@ -78,7 +82,7 @@ export function fill(table, columns, rows, whenEmpty, sort) {
 /** @type {Record<string, string>} */
 const STATE_COLOURS = {
   connected: "good", active: "good", online: "good",
-  degraded: "warn", recovering: "warn", paused: "warn",
+  degraded: "warn", recovering: "warn", paused: "warn", held: "warn",
   absent: "bad", offline: "bad",
 };
 
@@ -99,6 +103,41 @@ function figure(value, format, worryingFrom = Infinity) {
   return element("span", value >= worryingFrom ? "warn" : value === 0 ? "muted" : "", format(value));
 }
 
+/**
+ * A pattern, the hub and a key that it does not know have no view of their own.
+ * @param {string} name
+ */
+function clientLink(name) {
+  return /^[\w.-]+$/.test(name) && name !== "hub" ? link(name, "events", { robot: name }) : name;
+}
+
+/** @param {string} name */
+function flowLink(name) {
+  return link(name, "flows", { search: name });
+}
+
+/**
+ * Pieces that may go on several lines, and are never cut.
+ * @param {(Node | string)[]} parts
+ */
+function pieces(parts, separator = ", ") {
+  return element("span", "", ...parts.flatMap((part, index) => [index > 0 ? separator : "", element("span", "piece", part)]));
+}
+
+/** @param {Client} client */
+function describeState({ state, held, node_id }) {
+  const own = badge(node_id === undefined ? state : `on hub ${node_id}`);
+  return held ? pieces(state === "CONNECTED" ? [badge("held")] : [own, badge("held")], " ") : own;
+}
+
+/** @param {Client} client */
+function describeStay({ state, last_seen, connected_seconds }) {
+  if (state !== "ABSENT") {
+    return figure(connected_seconds, time);
+  }
+  return element("span", last_seen ? "" : "muted", last_seen ? `last seen ${clock(last_seen)}` : "never seen here");
+}
+
 /** @param {Grant} grant */
 function describeGrant(grant) {
   const terms = [
@@ -112,58 +151,89 @@ function describeGrant(grant) {
 
 /** @param {Flow} flow */
 function describeSubscribers({ subscribers, subscriber_count }) {
-  const names = subscribers.slice(0, 2).map(({ name }) => name);
+  const names = subscribers.slice(0, 2).map(({ name }) => clientLink(name));
   const more = subscriber_count - names.length;
-  return names.join(", ") + (more > 0 ? ` +${count(more)}` : "") || element("span", "muted", "none");
+  return names.length > 0 ? pieces(more > 0 ? [...names, `+${count(more)}`] : names) : element("span", "muted", "none");
 }
 
-/** @param {Flow} flow */
-function describeDrops({ drops }) {
+/** @param {Flow | HubEvent} flow */
+function describeDrops({ drops = {} }) {
   const each = Object.entries(drops).sort(([, first], [, second]) => second - first);
-  return each.map(([reason, total]) => `${reason} ${count(total)}`).join(", ");
+  return pieces(each.map(([reason, total]) => link(`${reason} ${count(total)}`, "flows", { search: reason, sort: "drops" })));
+}
+
+/** @param {HubEvent} event */
+function describeEvent(event) {
+  const { by, reason, received, detail } = event;
+  const parts = [
+    reason,
+    by && element("span", "", "by ", clientLink(by)),
+    event.count > 1 && `${count(event.count)} times`,
+    received !== undefined && `${count(received)} received`,
+    event.drops && describeDrops(event),
+  ].filter((part) => part !== undefined && part !== false);
+  return element("span", "", pieces(parts), element("span", "muted", detail ? ` ${detail}` : ""));
 }
 
 /** @type {Listing<Client>} */
-const clients = {
+export const clients = {
   title: "Robots and clients",
-  hint: "name, address, version or state",
+  hint: "name, role, address, version or state",
   sort: "state",
   columns: [
-    { title: "Name", sort: "name", style: "code", cell: (row) => row.name },
-    { title: "State", sort: "state", cell: (row) => badge(row.state) },
+    { title: "Name", sort: "name", style: "code", cell: (row) => clientLink(row.name) },
+    { title: "State", sort: "state", cell: describeState },
     { title: "Role", cell: (row) => row.role },
     { title: "Version", cell: (row) => row.version ?? "" },
     { title: "Address", style: "code", cell: (row) => row.address ?? "" },
-    { title: "Connected for", style: "figure", cell: (row) => figure(row.connected_seconds, time) },
+    { title: "Connected for", style: "figure", cell: describeStay },
     { title: "Round trip", sort: "round_trip", style: "figure", cell: (row) => figure(row.round_trip_ms, (ms) => time(ms / 1e3), 100) },
-    { title: "Loss", sort: "loss", style: "figure", cell: (row) => figure(row.loss, percent, 0.01) },
+    { title: "Loss now", sort: "loss", style: "figure", cell: (row) => figure(row.loss, percent, 0.01) },
     { title: "Expired commands", sort: "expired", style: "figure", cell: (row) => figure(row.expired_commands, count, 1) },
     { title: "Dropped", sort: "dropped", style: "figure", cell: (row) => figure(row.dropped, count, 1) },
     { title: "Queued", sort: "queued", style: "figure", cell: (row) => figure(row.queued_bytes, bytes, 1e6) },
   ],
 };
 
-/** @type {Listing<Flow>} */
+/**
+ * A flow that has closed lately comes as the event of its closing.
+ * @type {Listing<Flow | HubEvent>}
+ */
 const flows = {
   title: "Flows",
-  hint: "name, publisher or drop reason",
+  hint: "name, client, state or drop reason",
   sort: "name",
+  hasRobot: true,
   columns: [
-    { title: "Flow", sort: "name", style: "code", cell: (row) => row.name },
-    { title: "State", cell: (row) => badge(row.state) },
-    { title: "Publisher", cell: (row) => row.publisher },
-    { title: "Subscribers", sort: "subscribers", cell: describeSubscribers },
-    { title: "Grant", cell: (row) => describeGrant(row.grant) },
-    { title: "Rate", sort: "rate", style: "figure", cell: (row) => figure(row.rate_hz, (hz) => `${amount(hz)} Hz`) },
+    { title: "Flow", sort: "name", style: "code", cell: (row) => row.name ?? "(several)" },
+    { title: "State", cell: (row) => ("kind" in row ? badge(`closed ${clock(row.time)}`) : badge(row.state)) },
+    { title: "Publisher", cell: (row) => clientLink("kind" in row ? (row.by ?? row.client) : row.publisher) },
+    { title: "Subscribers", sort: "subscribers", style: "list", cell: (row) => ("kind" in row ? "" : describeSubscribers(row)) },
+    { title: "Grant", cell: (row) => ("kind" in row ? "" : describeGrant(row.grant)) },
+    { title: "Rate", sort: "rate", style: "figure", cell: (row) => figure("kind" in row ? null : row.rate_hz, (hz) => `${amount(hz)} Hz`) },
     { title: "Received", style: "figure", cell: (row) => figure(row.received, count) },
-    { title: "Drops", sort: "drops", cell: describeDrops },
+    { title: "Drops", sort: "drops", style: "list", cell: describeDrops },
+  ],
+};
+
+/** @type {Listing<HubEvent>} */
+const events = {
+  title: "Events",
+  hint: "client, kind, flow or reason",
+  hasRobot: true,
+  columns: [
+    { title: "Client", style: "code", cell: (row) => clientLink(row.client) },
+    { title: "Time", cell: (row) => clock(row.time) },
+    { title: "Event", cell: (row) => badge(row.kind) },
+    { title: "Flow or Operation", style: "code", cell: ({ kind, name = "" }) => (name && kind !== "call" ? flowLink(name) : name) },
+    { title: "What happened", style: "prose", cell: describeEvent },
   ],
 };
 
 /** @type {Listing<Unit>} */
 const units = {
   title: "R2R units",
-  hint: "serial, ID, name or function",
+  hint: "serial, ID, name, function or state",
   sort: "name",
   needsR2r: true,
   columns: [
@@ -184,12 +254,12 @@ const alarms = {
   hint: "text, serial or ID",
   needsR2r: true,
   columns: [
-    { title: "Raised", cell: (row) => new Date(row.unix_micros / 1e3).toLocaleString() },
     { title: "Serial", style: "code", cell: (row) => row.serial },
+    { title: "Raised", cell: (row) => clock(row.unix_micros / 1e3) },
     { title: "ID", style: "figure", cell: (row) => String(row.id) },
     { title: "Alarm", style: "prose", cell: (row) => row.text },
   ],
 };
 
 /** By their paths under api/. @type {Record<string, Listing<any>>} */
-export const LISTINGS = { clients, flows, units, alarms };
+export const LISTINGS = { clients, flows, events, units, alarms };

@@ -25,6 +25,25 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/**
+ * A link to another view of this page.
+ * @param {string} text
+ * @param {string} path
+ * @param {Record<string, string>} parameters
+ */
+export function link(text, path, parameters) {
+  return Object.assign(element("a", "", text), { href: `#${path}?${new URLSearchParams(parameters)}` });
+}
+
+/**
+ * A time of day, with its date unless that is today.
+ * @param {string | number} moment
+ */
+export function clock(moment) {
+  const date = new Date(moment);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
 /** @param {string} id */
 export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));

@@ -58,7 +58,7 @@ pub enum Input {
     HeldRobots(Reply<BTreeMap<String, bool>>),
     /// The held robots among those that another hub last said it has.
     HeldRobotsOn(NodeId, Reply<Vec<Arc<str>>>),
-    RobotsElsewhere(Reply<Vec<Arc<str>>>),
+    RobotsElsewhere(Reply<Vec<(Arc<str>, NodeId)>>),
     Peers(Reply<Vec<PeerStatus>>),
     /// Whether a link stands, is being made, or has yet to be given up. `None` for an unknown hub.
     HasLinkTo(NodeId, Reply<Option<bool>>),

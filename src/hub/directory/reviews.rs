@@ -67,7 +67,7 @@ impl Directory {
                 let robots = links.to(node).into_iter().flat_map(|(_, link)| &link.robots);
                 _ = reply.send(robots.filter(|it| self.holds.on(it).is_some()).cloned().collect());
             }
-            Input::RobotsElsewhere(reply) => _ = reply.send(links.robots().cloned().collect()),
+            Input::RobotsElsewhere(reply) => _ = reply.send(links.robots().collect()),
             Input::Peers(reply) => _ = reply.send(self.peers()),
             Input::HasLinkTo(node, reply) => {
                 _ = reply.send(self.knows_hub(node).then(|| links.to(node).is_some()));

@@ -4,12 +4,15 @@ use std::cmp::Ordering;
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Observer, mentions, rounded};
+use super::links::{self, Datagrams, FEWEST_FOR_LOSS, Sample};
+use super::{Observer, mentions, natural_order, rounded};
 use crate::engine::mailboxes::ShardInput;
-use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading, Input};
+use crate::hub::history::Timestamp;
+use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading, IdentityPattern, Input, NodeId};
 use crate::identity::{Role, name_matches};
 use crate::net::Carrier;
 use crate::registry::Registry;
@@ -17,8 +20,8 @@ use crate::session::ConnectionState;
 use crate::time::Time;
 use crate::wire::control::Refusal;
 
-/// A share of fewer datagrams would be mostly chance.
-pub const FEWEST_FOR_LOSS: u64 = 100;
+/// How long a robot with a pattern's credential is missed for.
+const MISSED_FOR: Duration = Duration::from_secs(24 * 3600);
 const CONNECTIONS_PER_VISIT: usize = 256;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,9 +29,25 @@ pub struct Row {
     pub name: Arc<str>,
     pub role: Role,
     pub state: State,
+    /// Whether a hold keeps commands from it.
+    #[serde(default)]
+    pub held: bool,
+    /// For one that is absent, if this hub has ever heard it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_seen: Option<Timestamp>,
+    /// The hub of one that is elsewhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_id: Option<NodeId>,
     /// `None` for one that is absent.
     #[serde(flatten)]
     pub link: Option<Link>,
+}
+
+#[derive(Default)]
+pub struct EnrolledRobots {
+    pub names: HashSet<Arc<str>>,
+    /// Those of credentials for many robots.
+    patterns: HashSet<Arc<str>>,
 }
 
 /// From the best to the worst.
@@ -38,6 +57,9 @@ pub struct Row {
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum State {
     Connected,
+    /// On another hub of the federation. Only the status page lists these.
+    #[value(skip)]
+    Elsewhere,
     Closing,
     Recovering,
     Degraded,
@@ -66,7 +88,10 @@ pub struct Link {
     pub lost_up: u64,
     pub datagrams_down: u64,
     pub lost_down: u64,
-    /// The share lost in the worse direction, from 0 to 1, of [`FEWEST_FOR_LOSS`] or more.
+    /// Of the last 5 to 20 seconds.
+    #[serde(default)]
+    pub lately: Datagrams,
+    /// The share of those that was lost in the worse direction, from 0 to 1.
     pub loss: f64,
     pub expired_commands: u64,
     /// The messages that the client says it has dropped. `None` if it makes no reports.
@@ -124,6 +149,7 @@ impl State {
     pub fn name(self) -> &'static str {
         match self {
             State::Connected => "connected",
+            State::Elsewhere => "elsewhere",
             State::Closing => "closing",
             State::Recovering => "recovering",
             State::Degraded => "degraded",
@@ -154,7 +180,7 @@ impl Query {
 impl Sort {
     pub fn compare(self, first: &Row, second: &Row) -> Ordering {
         let badness = |row: &Row| match (self, &row.link) {
-            (Sort::State, _) => f64::from(row.state as u8),
+            (Sort::State, _) => f64::from(2 * row.state as u8 + u8::from(row.held)),
             (Sort::Name, _) => 0.0,
             (_, None) => -1.0,
             (Sort::RoundTrip, Some(link)) => link.round_trip_ms.unwrap_or(0.0),
@@ -163,40 +189,79 @@ impl Sort {
             (Sort::Dropped, Some(link)) => link.dropped.unwrap_or(0) as f64,
             (Sort::Queued, Some(link)) => link.queued_bytes as f64,
         };
-        badness(second).total_cmp(&badness(first)).then_with(|| first.name.cmp(&second.name))
+        let last_seen = |row: &Row| row.last_seen.filter(|_| matches!(self, Sort::State));
+        (badness(second).total_cmp(&badness(first)))
+            .then(last_seen(second).cmp(&last_seen(first)))
+            .then_with(|| natural_order(&first.name, &second.name))
     }
 }
 
 impl Observer {
     /// In no particular order.
     pub async fn clients(&self, with_absent: bool) -> Result<Vec<Row>, Refusal> {
+        let mut rows = self.clients_of_all_hubs(with_absent).await?;
+        rows.retain(|row| row.state != State::Elsewhere);
+        Ok(rows)
+    }
+
+    /// With `with_others`, also the robots that are absent or on other hubs.
+    pub async fn clients_of_all_hubs(&self, with_others: bool) -> Result<Vec<Row>, Refusal> {
         let (mailboxes, mut rows) = (&self.0.mailboxes, Vec::new());
-        self.read_connections(|now, entry, reading| rows.push(row(now, entry, reading))).await?;
-        if with_absent {
-            let elsewhere = mailboxes.ask_control(Input::RobotsElsewhere).await?;
-            let present = rows.iter().map(|row| row.name.clone()).chain(elsewhere).collect();
-            rows.extend(self.enrolled_robots().await?.difference(&present).map(|name| Row {
-                name: name.clone(),
-                role: Role::Robot,
-                state: State::Absent,
-                link: None,
-            }));
+        self.read_connections(|now, entry, reading| {
+            let lately = self.links().lately(entry, &Sample::new(now, &reading.link));
+            rows.push(row(now, entry, reading, lately));
+        })
+        .await?;
+        if with_others {
+            let mut present: HashSet<_> = rows.iter().map(|row| row.name.clone()).collect();
+            for (name, node) in mailboxes.ask_control(Input::RobotsElsewhere).await? {
+                if present.insert(name.clone()) {
+                    rows.push(Row { node_id: Some(node), ..Row::unlinked(name, State::Elsewhere) });
+                }
+            }
+            rows.extend(self.absent_robots(&present).await?);
+        }
+        let holds = mailboxes.ask_control(Input::Holds).await?;
+        let held: HashSet<_> = holds.iter().map(|hold| hold.pattern.as_str()).collect();
+        for row in rows.iter_mut().filter(|row| row.role == Role::Robot && !held.is_empty()) {
+            row.held = IdentityPattern::all_matching(&row.name).any(|it| held.contains(&*it));
         }
         Ok(rows)
     }
 
-    /// Those that are enrolled by name. A credential for a pattern names no one to miss.
-    pub async fn enrolled_robots(&self) -> Result<Arc<HashSet<Arc<str>>>, Refusal> {
-        let mut names = self.0.enrolled_robots.lock().await;
-        let known = names.take();
+    /// A credential for a pattern names no one to miss, but for those who have lately used it.
+    async fn absent_robots(&self, present: &HashSet<Arc<str>>) -> Result<Vec<Row>, Refusal> {
+        let enrolled = self.enrolled_robots().await?;
+        let seen = self.0.mailboxes.history.read(|file| file.sightings()).await.unwrap_or_default();
+        let recent = Timestamp::from(SystemTime::now() - MISSED_FOR);
+        let by_pattern = seen.iter().filter(|&(name, time)| {
+            let is_enrolled =
+                || IdentityPattern::all_matching(name).any(|it| enrolled.patterns.contains(&*it));
+            *time > recent
+                && !present.contains(name)
+                && !enrolled.names.contains(name)
+                && is_enrolled()
+        });
+        let names = enrolled.names.difference(present).chain(by_pattern.map(|(name, _)| name));
+        let row = |name: &Arc<str>| Row {
+            last_seen: seen.get(name).copied(),
+            ..Row::unlinked(name.clone(), State::Absent)
+        };
+        Ok(names.map(row).collect())
+    }
+
+    pub async fn enrolled_robots(&self) -> Result<Arc<EnrolledRobots>, Refusal> {
+        let mut robots = self.0.enrolled_robots.lock().await;
+        let known = robots.take();
         let read = |registry: &mut Registry| {
             if let (false, Some(known)) = (registry.has_changed()?, known) {
                 return Ok(known);
             }
-            let named = registry.robots()?.into_iter().filter(|name| !name.ends_with('*'));
-            Ok(Arc::new(named.map(Arc::from).collect()))
+            let all = registry.robots()?.into_iter().map(Arc::<str>::from);
+            let (patterns, names) = all.partition(|name| name.ends_with('*'));
+            Ok(Arc::new(EnrolledRobots { names, patterns }))
         };
-        Ok(names.insert(self.0.disk.run(read).await?).clone())
+        Ok(robots.insert(self.0.disk.run(read).await?).clone())
     }
 
     pub(super) async fn read_connections(
@@ -226,9 +291,22 @@ impl Observer {
     }
 }
 
-fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading) -> Row {
+impl Row {
+    fn unlinked(name: Arc<str>, state: State) -> Row {
+        Row {
+            name,
+            role: Role::Robot,
+            state,
+            held: false,
+            last_seen: None,
+            node_id: None,
+            link: None,
+        }
+    }
+}
+
+fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading, lately: Datagrams) -> Row {
     let ConnectionReading { link: report, queued_bytes, dropped } = reading;
-    let share = |lost: u64, of: u64| lost as f64 / of.max(FEWEST_FOR_LOSS) as f64;
     let has_reported = !report.round_trip.is_zero();
     let link = Link {
         key: Some(entry.key),
@@ -245,8 +323,8 @@ fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading) -> Row {
         lost_up: report.missed_datagrams,
         datagrams_down: report.sent_datagrams,
         lost_down: report.lost_datagrams,
-        loss: share(report.missed_datagrams, report.peer_datagrams)
-            .max(share(report.lost_datagrams, report.sent_datagrams)),
+        lately,
+        loss: links::loss(lately, FEWEST_FOR_LOSS),
         expired_commands: report.expired_commands,
         dropped,
         queued_bytes,
@@ -259,5 +337,5 @@ fn row(now: Time, entry: &ClientEntry, reading: ConnectionReading) -> Row {
         ConnectionState::Recovering => State::Recovering,
         ConnectionState::Closing => State::Closing,
     };
-    Row { name: entry.name.clone(), role: entry.role, state, link: Some(link) }
+    Row { role: entry.role, link: Some(link), ..Row::unlinked(entry.name.clone(), state) }
 }

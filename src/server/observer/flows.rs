@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Observer, mentions, rounded};
+use super::{Observer, mentions, natural_order, rounded};
 use crate::engine::mailboxes::ShardInput;
 use crate::engine::readings::{FlowReadings, FlowsToRead};
 use crate::flow::FlowState;
@@ -164,7 +164,8 @@ impl Sort {
         // The hub has a flow for each robot's presence, and those would bury the rest.
         let is_hubs = |row: &Row| &*row.publisher == "hub";
         (amount(second).total_cmp(&amount(first)))
-            .then_with(|| (is_hubs(first), &first.name).cmp(&(is_hubs(second), &second.name)))
+            .then(is_hubs(first).cmp(&is_hubs(second)))
+            .then_with(|| natural_order(&first.name, &second.name))
     }
 }
 

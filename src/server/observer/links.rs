@@ -18,6 +18,12 @@ const SAMPLES_IN_ALL: usize = 30_000;
 const LONGEST_INTERVAL_SECONDS: usize = 30;
 const SAMPLES_A_CONNECTION: std::ops::RangeInclusive<usize> = 2..=120;
 
+/// Loss is measured over the shortest of these times that has enough datagrams for it.
+const LOSS_TIME: std::ops::Range<Duration> = Duration::from_secs(5)..Duration::from_secs(20);
+const ENOUGH_DATAGRAMS: u32 = 100;
+/// A share of fewer datagrams would be mostly chance.
+pub const FEWEST_FOR_LOSS: u64 = 20;
+
 #[derive(Default)]
 pub struct Links {
     by_key: FxHashMap<ConnectionKey, Watched>,
@@ -31,13 +37,15 @@ struct Watched {
     samples: VecDeque<Sample>,
 }
 
+/// How many were sent, and how many of those were lost: towards the hub, and from it.
+pub type Datagrams = [(u32, u32); 2];
+
 /// Counts are totals since the connection began, and wrap.
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub at: Time,
     pub round_trip_ms: f32,
-    /// Datagrams, and those of them that were lost: towards the hub, and from it.
-    pub datagrams: [(u32, u32); 2],
+    pub datagrams: Datagrams,
 }
 
 impl Sample {
@@ -46,9 +54,42 @@ impl Sample {
         let down = (link.sent_datagrams as u32, link.lost_datagrams as u32);
         Sample { at, round_trip_ms: link.round_trip.as_secs_f32() * 1e3, datagrams: [up, down] }
     }
+
+    /// A datagram that comes late is lost no longer, so that count can go back.
+    pub fn since(&self, earlier: Datagrams) -> Datagrams {
+        [0, 1].map(|way| {
+            let ((sent, lost), (sent_before, lost_before)) = (self.datagrams[way], earlier[way]);
+            let sent = sent.wrapping_sub(sent_before);
+            (sent, (lost.wrapping_sub(lost_before).cast_signed().max(0).cast_unsigned()).min(sent))
+        })
+    }
+}
+
+/// The share lost in the worse direction, from 0 to 1.
+pub fn loss(datagrams: Datagrams, fewest: u64) -> f64 {
+    let [up, down] =
+        datagrams.map(|(sent, lost)| f64::from(lost) / u64::from(sent).max(fewest) as f64);
+    up.max(down)
 }
 
 impl Links {
+    /// Oldest first.
+    pub fn samples(&self, key: ConnectionKey) -> impl DoubleEndedIterator<Item = &Sample> {
+        self.by_key.get(&key).into_iter().flat_map(|watched| &watched.samples)
+    }
+
+    /// The datagrams of the last few seconds.
+    pub fn lately(&self, client: &ClientEntry, now: &Sample) -> Datagrams {
+        let is_early_enough = |then: &&Sample| {
+            let (age, [up, down]) = (now.at.since(then.at), now.since(then.datagrams));
+            age >= LOSS_TIME.end || (age >= LOSS_TIME.start && up.0.max(down.0) >= ENOUGH_DATAGRAMS)
+        };
+        let is_young = now.at.since(client.connected_at) < 2 * LOSS_TIME.end;
+        let oldest = self.samples(client.key).next().filter(|_| !is_young);
+        let start = self.samples(client.key).rfind(is_early_enough).or(oldest);
+        now.since(start.map(|start| start.datagrams).unwrap_or_default())
+    }
+
     /// Gives an event if commands for it have expired since its last sample.
     fn add(
         &mut self,
@@ -70,7 +111,7 @@ impl Links {
 }
 
 impl Observer {
-    pub(super) fn links(&self) -> MutexGuard<'_, Links> {
+    pub fn links(&self) -> MutexGuard<'_, Links> {
         self.0.links.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

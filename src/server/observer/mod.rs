@@ -7,13 +7,14 @@ pub mod clients;
 pub mod flows;
 pub mod links;
 mod paging;
+mod text;
 
-use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
 pub use paging::Page;
+pub use text::{mentions, natural_order};
 
 use super::disk::Disk;
 use super::events;
@@ -42,7 +43,7 @@ struct Shared {
     federation: Option<Arc<Federation>>,
     disk: Disk,
     /// As they were last read.
-    enrolled_robots: tokio::sync::Mutex<Option<Arc<HashSet<Arc<str>>>>>,
+    enrolled_robots: tokio::sync::Mutex<Option<Arc<clients::EnrolledRobots>>>,
     listings: paging::Listings,
     links: std::sync::Mutex<links::Links>,
     status_page: OnceLock<String>,
@@ -122,13 +123,6 @@ impl Observer {
         let listed = self.spawn(async move { paging::answer(&observer, operation, &call).await });
         listed.await.map_err(|error| Refusal::new(RefusalCode::Failed, error))?
     }
-}
-
-/// Whether `text` has `wanted` in it, in any ASCII case.
-pub fn mentions(text: &str, wanted: &str) -> bool {
-    wanted.is_empty()
-        || (text.as_bytes().windows(wanted.len()))
-            .any(|part| part.eq_ignore_ascii_case(wanted.as_bytes()))
 }
 
 fn rounded(value: f64) -> f64 {

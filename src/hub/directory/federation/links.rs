@@ -114,8 +114,9 @@ impl Links {
         self.0.iter().filter(|(_, link)| link.state() == PeerState::Linked).map(|(&key, _)| key)
     }
 
-    pub fn robots(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.0.values().flat_map(|link| &link.robots)
+    /// Each with its hub.
+    pub fn robots(&self) -> impl Iterator<Item = (Arc<str>, NodeId)> {
+        self.0.values().flat_map(|link| link.robots.iter().map(|name| (name.clone(), link.node)))
     }
 
     pub fn has_robot(&self, name: &str) -> bool {
