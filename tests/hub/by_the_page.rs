@@ -274,7 +274,7 @@ fn damaged_frames_and_control_messages_leave_the_hub_sound() {
     for seed in 0..3 {
         let hub = patient_hub();
         let console = connect(&hub.operator());
-        let subscriber = console.subscribe("/**").unwrap();
+        let subscriber = console.subscribe("/x/**").unwrap();
         let baseline = read_stats(&console).sizes;
         let mut client =
             PageClient::connect(&hub, &hub.state().enroll("x", Role::Operator).unwrap());

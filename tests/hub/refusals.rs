@@ -90,7 +90,7 @@ fn an_observer_reads_everything_and_changes_nothing() {
     assert_refused(observer.publisher("own", Qos::telemetry()), forbidden, reason);
     assert_refused(observer.serve("own"), forbidden, reason);
     assert_refused(observer.call("/amr-7/stop", Value::Null, PATIENCE), forbidden, reason);
-    let subscriber = observer.subscribe("/**").unwrap();
+    let subscriber = observer.subscribe("/*/at/**").unwrap();
     hub.run(&["pub", "/anything/at/all", "seen"]).success();
     assert_eq!(next_text(&subscriber), "seen");
 }

@@ -182,6 +182,14 @@ fn what_a_scoped_operator_is_told_does_not_depend_on_other_robots() {
         latch(&desk, "/replay/a-1/odometry", replayed),
     ];
 
+    // The flow of events opens with its first message, which must not fall among the probes.
+    let _events = sites.each_ref().map(|site| {
+        let events = site.acme.subscribe("/hub/**").unwrap();
+        assert!(site.acme.subscribe("/fleet/x").is_err());
+        next_opened(&events);
+        events
+    });
+
     for seed in 0..600 {
         let [quiet, busy] = sites.each_ref().map(|site| probe(&site.acme, seed));
         assert_eq!(quiet, busy, "seed {seed}");

@@ -17,7 +17,7 @@ fn flows_of(hub: &HubProcess, args: &[&str], count: usize) -> (BTreeMap<String, 
     let mut flows = BTreeMap::new();
     while flows.len() < count {
         if let Received::Opened(flow) = subscriber.next_timeout(PATIENCE).unwrap()
-            && !flow.name.starts_with("/presence/")
+            && &*flow.publisher != "hub"
         {
             flows.insert(flow.name.to_string(), flow.qos.class);
         }

@@ -154,3 +154,12 @@ def test_closing_reports_what_did_not_reach_the_hub(own_hub):
     with pytest.raises(flowhub.Error, match="hub"):
         client.close()
     client.close()
+
+
+def test_a_client_replaces_its_key_in_its_file(hub):
+    path = hub.enroll("rotating")
+    before = path.read_text()
+    with flowhub.connect(path, timeout=PATIENCE) as client:
+        client.replace_key()
+    assert path.read_text() != before
+    flowhub.connect(path, timeout=PATIENCE).close()
