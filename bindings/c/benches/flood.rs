@@ -7,7 +7,7 @@ use flowhub::{Batch, Client, Credential, Qos};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let numbers: Result<Vec<usize>, _> = std::env::args().skip(1).map(|it| it.parse()).collect();
-    let [bytes @ 1.., messages, at_once @ 1..] = numbers?[..] else {
+    let [bytes @ (1..), messages, at_once @ (1..)] = numbers?[..] else {
         return Err("usage: flood BYTES MESSAGES AT_ONCE".into());
     };
     let (calls, credential) = (messages / at_once, Credential::discover()?);

@@ -573,9 +573,9 @@ impl Inbound {
                     return Verdict::Ready(Item::Part(partial.take(intake.now).into()));
                 }
                 self.store.set_latched(bytes, intake);
-                // The hub rewrites the head of a call in place, which needs a buffer of its own.
+                // A hub passes most large messages on in parts, and has a budget for the rest.
                 let share =
-                    if self.kind == FlowKind::Control { Bytes::from } else { buffers::share };
+                    if self.id.channel.is_to_client() { buffers::share } else { Bytes::from };
                 (partial.origin.unwrap_or(Time::NEVER), share(partial.take(intake.now)))
             }
         };
