@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::congestion::{Congestion, Sample};
+use super::congestion::{Congestion, Departure, Sample};
 use super::mtu::Mtu;
 use crate::flow::Span;
 use crate::net::Route;
@@ -48,8 +48,7 @@ struct Datagram {
     is_mtu_probe: bool,
     frame_count: u16,
     first_frame: u32,
-    /// The low bits of all that had been sent, with it.
-    total_bytes: u32,
+    departure: Departure,
 }
 
 /// What is special about the last of the datagrams that are sealed together.
@@ -177,7 +176,7 @@ impl Flight {
             is_mtu_probe: tail == Tail::MtuProbe,
             frame_count,
             first_frame,
-            total_bytes: self.congestion.handle_sent(now, bytes.into()) as u32,
+            departure: self.congestion.handle_sent(now, bytes.into()),
         });
         self.sent_datagrams += 1;
     }
@@ -191,17 +190,10 @@ impl Flight {
         });
         let delay = Duration::from_micros(ack.delay_micros.get().into());
         // A long delay is measured on the peer's clock, and its error would pass for a short trip.
-        if let Some(&Datagram { sent, total_bytes, .. }) = timed
+        if let Some(&Datagram { sent, departure, .. }) = timed
             && delay <= MAX_ACK_DELAY.min(now.since(sent))
         {
-            let all = self.congestion.sent_bytes();
-            let total_bytes = all - u64::from((all as u32).wrapping_sub(total_bytes));
-            let sample = Sample {
-                sent,
-                round_trip: now.since(sent) - delay,
-                total_bytes,
-                delivered_bytes: 0,
-            };
+            let sample = Sample { sent, round_trip: now.since(sent) - delay, departure };
             self.congestion.handle_sample(
                 now,
                 hub_now,
@@ -265,17 +257,18 @@ impl Flight {
         }
     }
 
-    /// When to send an empty datagram whose ACK will show what became of the tail. A stream repairs
-    /// itself, so there it only covers what was dropped before the socket.
+    /// When to send an empty datagram whose ACK will show what became of the tail, or give congestion
+    /// control a round trip. A stream repairs itself, so there only drops before the socket count.
     #[inline]
     pub fn probe_deadline(&self, route: &Route) -> Time {
+        let for_sample = self.congestion.sample_deadline(self.last_asked);
         if self.awaited_acks == 0 {
-            return Time::NEVER;
+            return for_sample;
         }
         let delay = self.congestion.probe_delay();
         let delay = if route.is_stream() { delay.max(SLOW_PROBE) } else { delay };
         let doublings = self.probes.saturating_sub(EAGER_PROBES).min(8);
-        self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay))
+        for_sample.min(self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay)))
     }
 
     /// Those that a peer has left unacknowledged through several probes. No ACK proves them lost.
@@ -329,7 +322,7 @@ impl Flight {
             self.congestion.forget(bytes.into());
             (self.lost_datagrams, self.last_loss) = (self.lost_datagrams + 1, now);
         } else {
-            self.congestion.handle_acknowledged(datagram.sent, bytes.into());
+            self.congestion.handle_acknowledged(bytes.into());
         }
         true
     }

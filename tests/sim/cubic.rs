@@ -29,7 +29,7 @@ impl Cubic {
 
     /// `send` gives a segment's round trip, and whether the queue had room for it.
     pub fn run_until(&mut self, end: Time, mut send: impl FnMut(Time) -> (Duration, bool)) {
-        loop {
+        while self.now <= end {
             while (self.in_flight.len() as f64) < self.window {
                 let (round_trip, has_arrived) = send(self.now);
                 self.sent += 1;

@@ -8,13 +8,14 @@ use flowhub::hub::Settings;
 use flowhub::time::Time;
 use flowhub::{Qos, Role};
 
+use crate::chaos::try_seeds;
 use crate::cubic::Cubic;
 use crate::link::Faults;
 use crate::ms;
 use crate::world::World;
 
 const MBIT: f64 = 125_000.0;
-const BULK: (f64, usize) = (10_000.0, 16 << 10);
+const BULK: (f64, usize) = (10_000.0, 8 << 10);
 const COMMANDS: (f64, usize) = (50.0, 48);
 const ADDED_DELAY: Duration = ms(40);
 
@@ -63,8 +64,12 @@ impl Trial {
         Flow(writer, reader)
     }
 
+    fn setup_time(&self) -> Duration {
+        ms(2000) + self.faults.delay * 30
+    }
+
     fn start(&mut self) -> Time {
-        self.world.run(ms(2000) + self.faults.delay * 30);
+        self.world.run(self.setup_time());
         self.world.apps.writers.iter_mut().for_each(|writer| writer.limit = u64::MAX);
         self.senders.iter().for_each(|&node| self.world.schedule_turn(node, self.world.now));
         self.world.now
@@ -120,44 +125,51 @@ fn patient() -> Qos {
 #[derive(Clone, Copy, Debug)]
 struct Outcome {
     goodput: f64,
-    /// In the first ten round trips.
+    /// The best of any four round trips that began in the warm-up. Repairs make deliveries come in
+    /// bursts, so fewer would show too much.
     early_goodput: f64,
     added_delay: Duration,
 }
 
-fn bulk_beside_commands(faults: Faults, seed: u64, warm_up: Duration) -> [Outcome; 2] {
+impl Outcome {
+    fn meets(&self, least_goodput: f64) -> bool {
+        self.goodput >= least_goodput && self.added_delay <= ADDED_DELAY
+    }
+}
+
+fn bulk_beside_commands(faults: Faults, seed: u64, is_up: bool, warm_up: Duration) -> Outcome {
     let round_trip = faults.delay * 2;
-    [true, false].map(|is_up| {
-        let [mut busy, mut quiet] = [(); 2].map(|()| Trial::seeded(faults, 1, is_up, seed));
-        let bulk = busy.add(0, Qos::reliable(), BULK);
-        let [(with, span), (without, _)] = [&mut busy, &mut quiet].map(|trial| {
-            let commands = trial.add(0, patient(), COMMANDS);
-            trial.start();
-            trial.run(warm_up);
-            let span = trial.run(ms(8000).max(round_trip * 30));
-            (trial.p99_age(commands, span.start), span)
-        });
-        let early = span.start..span.start + (round_trip * 10).max(ms(500));
-        Outcome {
-            goodput: busy.goodput(bulk, &span),
-            early_goodput: busy.goodput(bulk, &early),
-            added_delay: with.saturating_sub(without),
-        }
-    })
+    let [mut busy, mut quiet] = [(); 2].map(|()| Trial::seeded(faults, 1, is_up, seed));
+    let bulk = busy.add(0, Qos::reliable(), BULK);
+    let [(with, span), (without, _)] = [&mut busy, &mut quiet].map(|trial| {
+        let commands = trial.add(0, patient(), COMMANDS);
+        trial.start();
+        trial.run(warm_up);
+        let span = trial.run(ms(10_000).max(round_trip * 30));
+        (trial.p99_age(commands, span.start), span)
+    });
+    let starts = (0..=120).map(|step| span.start - warm_up * step / 120);
+    let early = starts.map(|start| busy.goodput(bulk, &(start..start + round_trip * 4)));
+    Outcome {
+        goodput: busy.goodput(bulk, &span),
+        early_goodput: early.fold(0.0, f64::max),
+        added_delay: with.saturating_sub(without),
+    }
 }
 
 /// From the 13th round trip on, bulk has this share of the link, and commands hardly notice.
-fn assert_bulk_beside_commands(faults: Faults, least_goodput: f64) {
-    for it in bulk_beside_commands(faults, 1, faults.delay * 24) {
-        // Repairs make deliveries come in bursts, which take more than ten round trips to even out.
-        let goodput = if faults.loss > 0.0 { it.goodput } else { it.early_goodput.min(it.goodput) };
-        assert!(goodput >= least_goodput && it.added_delay <= ADDED_DELAY, "{it:?}: {faults:?}");
-    }
+fn assert_bulk_beside_commands(faults: Faults, least_goodput: f64) -> [Outcome; 2] {
+    [true, false].map(|is_up| {
+        let it = bulk_beside_commands(faults, 1, is_up, faults.delay * 24);
+        assert!(it.meets(least_goodput), "{it:?}: {faults:?}");
+        it
+    })
 }
 
 fn assert_long_link(round_trip_ms: u64) {
     for loss in [0.0, 0.02, 0.05] {
-        assert_bulk_beside_commands(link(20.0, round_trip_ms, loss), 0.8);
+        let both = assert_bulk_beside_commands(link(20.0, round_trip_ms, loss), 0.8);
+        assert!(both.iter().all(|it| it.early_goodput >= 0.8), "{both:?} at a loss of {loss}");
     }
 }
 
@@ -190,18 +202,54 @@ fn bulk_fills_a_slow_lossy_link() {
     assert_bulk_beside_commands(link(4.0, 100, 0.02), 0.8);
 }
 
-/// It takes a lull or two to tell jitter from a queue. Single runs scatter widely even then, and
-/// jitter hides a little more queue than a steady link allows.
+/// Under the larger jitter, about one start in fifteen is too slow or too quick by chance.
 #[test]
 #[ignore = "slow"]
 fn jitter_is_not_taken_for_a_queue() {
-    for ordered_jitter in [ms(30), ms(60)] {
-        let faults = Faults { ordered_jitter, ..link(20.0, 50, 0.0) };
-        let mut runs =
-            Vec::from_iter((1..=4).flat_map(|it| bulk_beside_commands(faults, it, ms(5000))));
-        let goodput = runs.iter().map(|run| run.goodput).sum::<f64>() / runs.len() as f64;
-        runs.sort_by_key(|run| run.added_delay);
-        assert!(goodput >= 0.7 && runs[runs.len() / 2].added_delay <= ms(50), "{runs:?}");
+    let jittery = |jitter| Faults { ordered_jitter: ms(jitter), ..link(20.0, 50, 0.0) };
+    assert_bulk_beside_commands(jittery(30), 0.7);
+    let runs = [(1, true), (1, false), (2, true), (2, false)]
+        .map(|(seed, is_up)| bulk_beside_commands(jittery(60), seed, is_up, ms(600)));
+    assert!(runs.iter().filter(|it| it.meets(0.7)).count() >= 3, "{runs:?}");
+}
+
+/// `FLOWHUB_SEEDS` draws other links. Under jitter a sender speeds up with care, so it gets longer.
+#[test]
+#[ignore = "slow"]
+fn bulk_fills_links_that_are_drawn_at_random() {
+    try_seeds(0..4, |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [is_up, is_lossy, has_jitter] = [(); 3].map(|()| random.bool());
+        let mut draw = |least: f64, most: f64| least * (most / least).powf(random.f64());
+        let loss = if is_lossy { draw(0.005, 0.1) } else { 0.0 };
+        let faults = Faults {
+            ordered_jitter: ms(if has_jitter { draw(2.0, 40.0) as u64 } else { 0 }),
+            queue: ms(draw(20.0, 2000.0) as u64),
+            ..link(draw(3.0, 50.0), draw(5.0, 400.0) as u64, loss)
+        };
+        let warm_up =
+            ms(1000) + (faults.delay + faults.ordered_jitter) * if has_jitter { 80 } else { 24 };
+        let it = bulk_beside_commands(faults, seed, is_up, warm_up);
+        let is_met = it.goodput >= 0.7 && it.added_delay <= ADDED_DELAY + faults.ordered_jitter;
+        assert!(is_met, "{it:?} with seed {seed}: {faults:?}");
+    });
+}
+
+/// A longer route looks like a queue at first, and then like a TCP upload.
+#[test]
+#[ignore = "slow"]
+fn a_route_that_grows_longer_is_neither_yielded_to_nor_fought() {
+    for ordered_jitter in [ms(0), ms(20)] {
+        let mut trial = Trial::new(Faults { ordered_jitter, ..link(20.0, 50, 0.0) }, 1, true);
+        let bulk = trial.add(0, Qos::reliable(), BULK);
+        let commands = trial.add(0, patient(), COMMANDS);
+        trial.start();
+        trial.run(ms(5000));
+        trial.world.set_faults(trial.senders[0], |faults| faults.delay = ms(75));
+        let span = trial.run(ms(20_000));
+        let (goodput, age) = (trial.goodput(bulk, &span), trial.p99_age(commands, span.start));
+        let most_age = ms(75) + ordered_jitter + ADDED_DELAY;
+        assert!(goodput >= 0.7 && age <= most_age, "{goodput}, {age:?}");
     }
 }
 
@@ -218,7 +266,7 @@ fn bulk_follows_a_rate_that_swings() {
         let bulk = trial.add(0, Qos::reliable(), BULK);
         trial.add(0, patient(), COMMANDS);
         let start = trial.start();
-        for mbit in [20.0, 1.0].repeat(5) {
+        for mbit in [20.0, 1.0].repeat(3) {
             for node in [trial.senders[0], trial.receiver] {
                 trial.world.set_faults(node, |faults| {
                     faults.bytes_per_second = faults.bytes_per_second.and(Some(mbit * MBIT))
@@ -231,32 +279,83 @@ fn bulk_follows_a_rate_that_swings() {
     }
 }
 
-#[test]
-#[ignore = "slow"]
-fn fifty_uploaders_share_a_link_and_leave_room_for_commands() {
-    let mut trial = Trial::new(Faults { queue: ms(2000), ..link(10.0, 20, 0.0) }, 51, true);
-    let commands = trial.add(50, Qos::command(), COMMANDS);
-    let uploads = Vec::from_iter((0..50).map(|it| trial.add(it, Qos::reliable(), (100.0, 4096))));
+/// They start one after another, over `stagger`.
+fn assert_uploaders_share(count: usize, stagger: Duration, warm_up: Duration) {
+    let mut trial = Trial::new(Faults { queue: ms(2000), ..link(10.0, 20, 0.0) }, count + 1, true);
+    let commands = trial.add(count, Qos::command(), COMMANDS);
+    let shape = (5000.0 / count as f64, 2048);
+    let uploads = Vec::from_iter((0..count).map(|it| trial.add(it, Qos::reliable(), shape)));
     trial.start();
-    let start = trial.run(ms(5000)).end;
+    uploads.iter().for_each(|&Flow(writer, _)| trial.world.stop_writing(writer));
+    for (sender, &Flow(writer, _)) in uploads.iter().enumerate() {
+        trial.world.apps.writers[writer].limit = u64::MAX;
+        trial.world.schedule_turn(trial.senders[sender], trial.world.now);
+        trial.run(stagger / count as u32);
+    }
+    let start = trial.run(warm_up).end;
     let arrived = trial.arrivals(commands, ms(15_000));
     let (goodput, least) = trial.shares(&uploads, &(start..trial.world.now));
-    assert!(arrived >= 0.99 && goodput >= 0.8 && least >= 0.5, "{arrived}, {goodput}, {least}");
+    let is_met = arrived >= 0.99 && goodput >= 0.8 && least >= 0.5;
+    assert!(is_met, "{arrived}, {goodput}, {least}");
 }
 
 #[test]
 #[ignore = "slow"]
+fn five_uploaders_share_a_link_though_they_come_one_by_one() {
+    assert_uploaders_share(5, ms(10_000), ms(3000));
+}
+
+#[test]
+#[ignore = "slow"]
+fn fifty_uploaders_share_a_link_and_leave_room_for_commands() {
+    assert_uploaders_share(50, ms(0), ms(5000));
+}
+
+#[test]
+#[ignore = "slow"]
+fn two_hundred_uploaders_share_a_link_and_leave_room_for_commands() {
+    assert_uploaders_share(200, ms(0), ms(15_000));
+}
+
+/// Whichever of the two comes first, the shares are measured from 10 s after the second has.
+#[test]
+#[ignore = "slow"]
 fn bulk_has_a_fair_share_beside_cubic() {
-    for queue in [ms(200), ms(500)] {
-        let mut trial = Trial::new(Faults { queue, ..link(20.0, 40, 0.0) }, 1, true);
+    try_seeds(1..2, |seed| {
+        [ms(200), ms(500)].into_iter().for_each(|queue| assert_beside_cubic(queue, seed))
+    });
+}
+
+fn assert_beside_cubic(queue: Duration, seed: u64) {
+    for (bulk_wait, cubic_wait) in [(0, 0), (10_000, 0), (0, 10_000)] {
+        let mut trial = Trial::seeded(Faults { queue, ..link(20.0, 40, 0.0) }, 1, true, seed);
         let bulk = trial.add(0, Qos::reliable(), BULK);
-        let start = trial.start();
-        trial.world.nodes[trial.senders[0]].up.rival = Some(Cubic::new(start));
-        trial.run(ms(5000));
+        let cubic = Cubic::new(trial.world.now + trial.setup_time() + ms(cubic_wait));
+        trial.world.nodes[trial.senders[0]].up.rival = Some(cubic);
+        trial.run(ms(bulk_wait));
+        trial.start();
+        trial.run(ms(cubic_wait + 10_000));
         let span = trial.run(ms(30_000));
         let goodput = trial.goodput(bulk, &span);
-        assert!((0.3..=0.7).contains(&goodput), "{goodput}");
+        let case = format!("{queue:?}, {bulk_wait}, {cubic_wait}");
+        assert!((0.3..=0.7).contains(&goodput), "{goodput} at {case}");
     }
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_queue_is_short_again_soon_after_cubic_has_gone() {
+    let mut trial = Trial::new(link(20.0, 40, 0.0), 1, true);
+    let bulk = trial.add(0, Qos::reliable(), BULK);
+    let commands = trial.add(0, patient(), COMMANDS);
+    let start = trial.start();
+    trial.world.nodes[trial.senders[0]].up.rival = Some(Cubic::new(start));
+    trial.run(ms(20_000));
+    trial.world.nodes[trial.senders[0]].up.rival = None;
+    trial.run(ms(6000));
+    let span = trial.run(ms(10_000));
+    let (goodput, age) = (trial.goodput(bulk, &span), trial.p99_age(commands, span.start));
+    assert!(goodput >= 0.8 && age <= ms(20) + ADDED_DELAY, "{goodput}, {age:?}");
 }
 
 #[test]

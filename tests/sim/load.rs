@@ -321,8 +321,8 @@ fn run_within(world: &mut World, limit: usize, mut is_done: impl FnMut(&mut Worl
 
 #[test]
 fn a_reliable_flood_is_pushed_back_within_the_memory_limit() {
-    // Of 64 MiB, 8 are for queues, and 4 for the reassembly of such messages.
-    for (bytes, count, limit) in [(1000, 400, 8 * MIB), (200_000, 2, 12 * MIB)] {
+    // Of 64 MiB, 8 are for queues, and 4 for such messages that are incomplete or out of order.
+    for (bytes, count, most_queued) in [(1000, 400, 8 * MIB), (200_000, 2, 12 * MIB)] {
         let mut world = with_memory(2, 64 * MIB);
         let [recorder, desk] = ["recorder", "desk"].map(|name| world.join(name, Role::Operator));
         world.share_link(&[recorder], limited(40.0));
@@ -335,7 +335,8 @@ fn a_reliable_flood_is_pushed_back_within_the_memory_limit() {
             send(&mut world, (robot, "flood"), Qos::reliable(), (1e5, bytes), count);
         }
         let start = world.now;
-        run_within(&mut world, limit, |world| {
+        run_within(&mut world, 12 * MIB, |world| {
+            assert!(held(world, queued) <= most_queued);
             world.reader(reader).messages.len() as u64 == 40 * count
         });
         let took = world.now.since(start);

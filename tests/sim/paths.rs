@@ -269,10 +269,13 @@ fn the_rate_and_the_size_of_the_old_path_are_forgotten_at_both_ends() {
         site.world.run(ms(1000));
         site.cut(CABLE);
         site.await_network(WIFI, 1000);
-        let (moved, before) = (site.world.now, site.world.reader(reader).messages.len());
-        site.world.run(ms(4000));
+        let moved = site.world.now;
+        // What was in flight on the cable is sent again first.
+        site.world.run(ms(2000));
+        let before = site.world.reader(reader).messages.len();
+        site.world.run(ms(2000));
         let carried = (site.world.reader(reader).messages.len() - before) * 20_000;
-        assert!(carried > 600_000, "upload {is_upload}: {carried} bytes");
+        assert!(carried > 380_000, "upload {is_upload}: {carried} bytes");
         let commands = &site.world.reader(site.commands).messages;
         let since_move = commands.iter().filter(|(taken, _)| *taken > moved);
         assert!(since_move.count() > 180, "upload {is_upload}");

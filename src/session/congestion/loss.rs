@@ -6,7 +6,8 @@ use crate::time::Time;
 const MARGIN: f64 = 0.03;
 /// How many losses too many it takes to be sure, on a link that usually has none.
 const EVIDENCE: f64 = 6.0;
-const MOST_USUAL: f64 = 0.4;
+/// With more, a crowd could get used to an overload that no lull relieves.
+const MOST_USUAL: f64 = 0.3;
 /// The usual share is the mean over at least and at most this many datagrams.
 const MEMORY: (f64, f64) = (16.0, 512.0);
 const RECENT_DATAGRAMS: f64 = 32.0;
@@ -35,6 +36,10 @@ impl LossWatch {
         self.usual
     }
 
+    pub fn is_overflowing(&self) -> bool {
+        self.recent > self.usual * 4.0 / 3.0 + MARGIN * 3.0
+    }
+
     /// Gives the share that gets through, if the rate must be cut. The usual loss is learnt only
     /// from datagrams that were sent at a rate that `is_safe`, or the sender would get used to its own.
     pub fn add(&mut self, now: Time, sent: Time, is_lost: bool, is_safe: bool) -> Option<f64> {
@@ -53,6 +58,6 @@ impl LossWatch {
         }
         // The link may have changed, which the next datagrams will show.
         (self.excess, self.memory, self.last_cut) = (0.0, MEMORY.0, now);
-        Some(1.0 - self.recent)
+        Some((1.0 - self.recent).clamp(0.5, 0.85))
     }
 }

@@ -1,54 +1,61 @@
 //! How fast a connection may send, and how much it may have in flight.
 //!
-//! As in BBR, the rate follows a model of the link, a pacer keeps to it, and the window is only a
-//! guard for when the model is wrong. So a sender can go slower than a datagram a round trip.
+//! A sender keeps a short queue on its link, which [`model`] measures by round trips. A pacer
+//! spreads its datagrams out, so it can go slower than one a round trip.
 
 mod delay;
-mod delivery;
+mod headroom;
 mod loss;
 mod lull;
+mod model;
 mod pacer;
 mod rate;
+mod rival;
 mod round_trip;
 
 use std::time::Duration;
 
-pub use delivery::Sample;
+pub use model::{Departure, Sample};
 
 use crate::net::BASE_DATAGRAM_BYTES;
 use crate::time::Time;
-use delay::Delay;
-use loss::LossWatch;
-use lull::Lull;
+use model::{BURST_SPREADS, Model};
 use pacer::Pacer;
-use rate::{QUEUE, Rate};
 use round_trip::RoundTrip;
 
+const DATAGRAM: f64 = BASE_DATAGRAM_BYTES as f64;
+/// The largest on all but fast links.
+const MOST_DATAGRAM: f64 = 1472.0;
 /// Telemetry asks for an ACK at each half of this, and an ACK costs the hub more than a message.
 const LEAST_WINDOW: u32 = 14 * BASE_DATAGRAM_BYTES as u32;
 const MOST_WINDOW: u32 = 16 << 20;
-/// The queue that the window allows, if the link slows down all at once.
-const MOST_QUEUE: Duration = QUEUE.saturating_mul(4);
+const BLIND_AFTER: Duration = Duration::from_millis(150);
+/// A queue under this delays nothing that matters.
+const SHORT_QUEUE: Duration = Duration::from_millis(10);
 
 pub struct Congestion {
     window: u32,
     in_flight: u32,
-    sent_bytes: u64,
-    delivered_bytes: u64,
+    /// When the last burst began, and its bytes.
+    burst: (Time, u32),
+    /// What leaves within this is one burst, though several flushes may send it.
+    burst_spread: Duration,
     pacer: Pacer,
     /// When the pacer's rate must be set again.
     pace_until: Time,
-    /// The window grows to no more than twice what has been in flight.
+    /// The pacer's rate outside a lull.
+    rate: f64,
+    /// The window grows only while a good part of it is in use.
     proven_window: u32,
     is_window_tested: bool,
     /// What the receiver's socket can take at once.
     receiver_room: u32,
+    /// When data last had to wait.
+    last_held: Time,
+    /// When an ACK last came that no stall of this end's had held up.
+    last_true_sample: Time,
     round_trip: RoundTrip,
-    delay: Delay,
-    latest: Sample,
-    rate: Rate,
-    lull: Lull,
-    loss: LossWatch,
+    model: Model,
 }
 
 impl Congestion {
@@ -57,19 +64,18 @@ impl Congestion {
         let mut congestion = Congestion {
             window: 0,
             in_flight: 0,
-            sent_bytes: 0,
-            delivered_bytes: 0,
+            burst: (Time::LONG_AGO, 0),
+            burst_spread: Duration::ZERO,
             pacer: Pacer::new(now),
             pace_until: Time::NEVER,
+            rate: 0.0,
             proven_window: LEAST_WINDOW,
             is_window_tested: false,
             receiver_room: u32::MAX,
+            last_held: Time::LONG_AGO,
+            last_true_sample: now,
             round_trip: RoundTrip::new(round_trip),
-            delay: Delay::new(round_trip),
-            latest: Sample::default(),
-            rate: Rate::new(),
-            lull: Lull::at(Time::LONG_AGO),
-            loss: LossWatch::new(),
+            model: Model::new(round_trip.as_secs_f64()),
         };
         congestion.update(now);
         congestion
@@ -100,33 +106,39 @@ impl Congestion {
         }
     }
 
+    /// When a datagram must ask for an ACK, even an empty one, for the round trip to be measured.
     #[inline]
-    pub fn sent_bytes(&self) -> u64 {
-        self.sent_bytes
+    pub fn sample_deadline(&self, last_asked: Time) -> Time {
+        self.model.probe_deadline(last_asked)
     }
 
-    /// Gives all that has been sent, for a [`Sample`].
     #[inline]
-    pub fn handle_sent(&mut self, now: Time, bytes: u32) -> u64 {
+    pub fn handle_sent(&mut self, now: Time, bytes: u32) -> Departure {
         self.in_flight += bytes;
         self.pacer.handle_sent(now, bytes);
-        self.sent_bytes += u64::from(bytes);
-        self.sent_bytes
+        if now >= self.burst.0 + self.burst_spread {
+            self.burst = (now, 0);
+        }
+        self.burst.1 = self.burst.1.saturating_add(bytes);
+        // A flush finds that it must hold data back before it seals what it may send.
+        if self.last_held == now {
+            self.handle_held_back(now);
+        }
+        self.model.departure(self.burst.1)
     }
 
     /// Data has been left waiting.
     pub fn handle_held_back(&mut self, now: Time) {
         self.is_window_tested |= self.in_flight >= self.proven_window / 2;
-        self.rate.handle_held_back(now, self.in_flight < self.window && !self.lull.has_begun(now));
+        self.last_held = now;
+        self.pacer.handle_held_back(now);
     }
 
     /// Call [`update`](Congestion::update) after the last of these.
-    pub fn handle_acknowledged(&mut self, sent: Time, bytes: u32) {
+    pub fn handle_acknowledged(&mut self, bytes: u32) {
         self.in_flight -= bytes;
-        self.delivered_bytes += u64::from(bytes);
-        self.rate.handle_acknowledged(sent, bytes, &self.delay);
         if self.is_window_tested {
-            self.proven_window = (self.proven_window + bytes).min(MOST_WINDOW);
+            self.proven_window = (self.proven_window + 2 * bytes).min(MOST_WINDOW);
         }
     }
 
@@ -137,9 +149,7 @@ impl Congestion {
 
     /// Call it in the order of sending. Losses come to light in clumps, which would pass for congestion.
     pub fn count_outcome(&mut self, now: Time, sent: Time, is_lost: bool) {
-        if let Some(share) = self.loss.add(now, sent, is_lost, self.rate.is_safe()) {
-            self.rate.handle_too_fast(now, share, &self.latest, &self.delay);
-        }
+        self.model.count_outcome(now, sent, is_lost);
     }
 
     /// This end was `stalled` for a part of the round trip, so that part may not be the link's.
@@ -150,22 +160,20 @@ impl Congestion {
         mut sample: Sample,
         stalled: Duration,
     ) {
-        let least = sample.round_trip.saturating_sub(stalled);
-        sample.round_trip = self.delay.base().clamp(least, sample.round_trip);
-        sample.delivered_bytes = self.delivered_bytes;
-        self.round_trip.add(sample.round_trip);
-        self.rate.handle_sample(sample, &self.delay);
-        let is_slowed = self.rate.is_draining() || self.lull.has_begun(sample.sent);
-        if let Some(reading) = self.delay.add(sample, is_slowed) {
-            if let Some(left) =
-                self.lull.add(now, hub_now, reading, &self.delay, self.rate.is_sparse())
-            {
-                self.delay.rebase(left);
-                self.rate.handle_rebase(&self.delay);
-            }
-            self.rate.handle_reading(now, reading, self.lull.has_begun(reading.sent), &self.delay);
+        if stalled.is_zero() {
+            self.last_true_sample = now;
+        } else {
+            // It may wait for true samples to show room, unless there are none.
+            let is_blind = now > self.last_true_sample + BLIND_AFTER;
+            let guess = if is_blind { self.base() } else { self.model.neutral_round_trip() };
+            let least = sample.round_trip.saturating_sub(stalled);
+            sample.round_trip = guess.clamp(least, sample.round_trip);
         }
-        self.latest = sample;
+        self.round_trip.add(sample.round_trip);
+        let is_held = self.last_held >= sample.sent;
+        // One that runs only now and then needs a rate well over its window's, to fill that in time.
+        let most_window = if stalled.is_zero() { self.proven_window } else { MOST_WINDOW };
+        self.model.handle_sample(now, hub_now, sample, is_held, most_window.into());
     }
 
     pub fn set_receiver_room(&mut self, bytes: u32) {
@@ -174,48 +182,49 @@ impl Congestion {
 
     /// Sets the pace and the window from what has been learnt.
     pub fn update(&mut self, now: Time) {
-        let ((is_lull, lull_changes), drain) = (self.lull.is_on(now), self.rate.drains_until(now));
-        let (rate, burst) = self.rate.pace(is_lull, drain.is_some(), &self.delay);
-        self.pacer.set_rate(now, rate, burst);
-        self.pace_until = lull_changes.min(drain.unwrap_or(Time::NEVER));
+        let (limits, Model { rate, delay, .. }) = (self.model.limits(now), &self.model);
+        self.pacer.set_rate(now, limits.rate, limits.burst);
+        if limits.is_lull && now >= self.pace_until {
+            // A sender that its window held back has saved up, and would send through the lull.
+            self.pacer.pause(now, lull::LENGTH);
+        }
+        (self.pace_until, self.burst_spread) = (limits.until, limits.burst / BURST_SPREADS);
+        self.rate = if limits.is_lull { self.rate } else { limits.rate };
         self.is_window_tested &= self.in_flight >= self.proven_window / 4;
-        let bytes_in = |time: Duration| (self.rate.usual() * time.as_secs_f64()) as u32;
-        let path = self.delay.allowed();
-        // Lost datagrams count as in flight for a little longer than the others.
-        let with_queue = bytes_in(path + path / 8 + MOST_QUEUE).clamp(LEAST_WINDOW, MOST_WINDOW);
         // If the receiver stops reading, what is not on its way lies in its socket.
-        let with_socket = bytes_in(self.delay.base()).saturating_add(self.receiver_room);
+        let on_its_way = (rate.at_target() * delay.base()) as u32;
+        let with_socket = on_its_way.saturating_add(self.receiver_room);
         // A trickle is read as it comes, and a small window would only make it ask for more ACKs.
-        let least = if self.rate.is_busy(now) { LEAST_WINDOW / 4 } else { LEAST_WINDOW };
-        self.window = with_queue.min(self.proven_window).min(with_socket.max(least));
+        let is_busy = now < self.last_held + self.round_trip.latest() * 2 + SHORT_QUEUE;
+        let least = if is_busy { LEAST_WINDOW / 4 } else { LEAST_WINDOW };
+        self.window = (limits.window as u32).min(self.proven_window).min(with_socket).max(least);
     }
 
     /// Nothing learnt on the old path holds for a new one.
     pub fn handle_new_path(&mut self, now: Time, round_trip: Duration) {
-        let Congestion { in_flight, sent_bytes, receiver_room, .. } = *self;
-        let new = Congestion::new(now, round_trip);
-        *self = Congestion { in_flight, sent_bytes, receiver_room, ..new };
+        let Congestion { in_flight, receiver_room, .. } = *self;
+        *self = Congestion { in_flight, receiver_room, ..Congestion::new(now, round_trip) };
     }
 
     /// In bytes a second.
     #[inline]
     pub fn rate(&self) -> f64 {
-        self.rate.usual()
+        self.rate
     }
 
     /// The link's bytes a second and its delay one way, if they are known.
     pub fn speed(&self, now: Time) -> Option<(f64, Duration)> {
-        Some((self.rate.of_link(now)?, self.delay.base() / 2))
+        self.model.rate.is_measured(now).then(|| (self.rate, self.base() / 2))
     }
 
     /// Whether small urgent frames can share a datagram with bulk data and not be delayed by it.
     pub fn is_clear(&self) -> bool {
-        self.round_trip.latest() < self.delay.base() + QUEUE
+        self.model.delay.queue() < SHORT_QUEUE.as_secs_f64()
     }
 
     /// The share of datagrams that the link loses at any rate.
     pub fn usual_loss(&self) -> f64 {
-        self.loss.usual()
+        self.model.loss.usual()
     }
 
     pub fn loss_delay(&self) -> Duration {
@@ -224,5 +233,9 @@ impl Congestion {
 
     pub fn probe_delay(&self) -> Duration {
         self.round_trip.probe_delay()
+    }
+
+    fn base(&self) -> Duration {
+        Duration::from_secs_f64(self.model.delay.base())
     }
 }

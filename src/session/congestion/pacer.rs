@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::net::BASE_DATAGRAM_BYTES;
-use crate::time::Time;
+use crate::time::{Time, nanos};
 
 /// Timers tick by the millisecond, so the pacer must let two of them pass at once.
 pub const TICKS: Duration = Duration::from_millis(2);
@@ -16,11 +16,19 @@ pub struct Pacer {
     step_bytes: f64,
     /// When all that was sent will have been paid for.
     paid_until: Time,
+    /// Whether the allowance has run out, and is being saved up for a whole step.
+    is_saving: bool,
 }
 
 impl Pacer {
     pub fn new(now: Time) -> Pacer {
-        Pacer { bytes_per_nano: 1.0, burst_bytes: 0.0, step_bytes: 0.0, paid_until: now }
+        Pacer {
+            bytes_per_nano: 1.0,
+            burst_bytes: 0.0,
+            step_bytes: 0.0,
+            paid_until: now,
+            is_saving: false,
+        }
     }
 
     /// `burst` is how much of the rate may leave at once. What is owed is paid at the new rate.
@@ -35,7 +43,19 @@ impl Pacer {
     /// Negative while it is in debt.
     #[inline]
     pub fn allowance(&self, now: Time) -> f64 {
-        self.burst_bytes - self.owed_bytes(now)
+        let bytes = self.burst_bytes - self.owed_bytes(now);
+        if self.is_saving && bytes < self.step_bytes { bytes.min(0.0) } else { bytes }
+    }
+
+    /// Data has been left waiting. If each ACK then let a little go, bursts would fall apart.
+    pub fn handle_held_back(&mut self, now: Time) {
+        self.is_saving = self.allowance(now) < 1.0;
+    }
+
+    /// Gives up the allowance, and waits for `pause` or for half a datagram's time, if that is less.
+    pub fn pause(&mut self, now: Time, pause: Duration) {
+        let debt = (self.bytes_per_nano * nanos(pause) as f64).min(LEAST_BURST_BYTES / 4.0) + 1.0;
+        self.handle_sent(now, (self.burst_bytes + debt - self.owed_bytes(now)) as u32);
     }
 
     /// When a sender that has used its allowance should go on.
@@ -46,6 +66,7 @@ impl Pacer {
 
     #[inline]
     pub fn handle_sent(&mut self, now: Time, bytes: u32) {
+        self.is_saving = false;
         let nanos = f64::from(bytes) / self.bytes_per_nano;
         self.paid_until = self.paid_until.max(now).plus_nanos(nanos as i64);
     }

@@ -1,286 +1,205 @@
-//! The model of a link, and the rate that follows from it.
+//! The rate that keeps a short queue on a link.
 //!
-//! A sender goes at the link's rate plus a surplus, which doubles each round trip. At the start
-//! nothing is known, and the surplus is all there is. Once a queue shows, the rate at which
-//! datagrams come out of it is the link's. The sender then drains the queue, and starts again with
-//! a surplus so small that the next queue builds slowly.
+//! As in FAST TCP, a sender scales the rate at which it sent a datagram by the round trip that it
+//! wants over the one that it got. The queue that it wants is longer the slower it is. So of
+//! several that see one queue, the slower ones speed up and the faster ones slow down.
 
 use std::time::Duration;
 
 use super::delay::Delay;
-use super::delivery::{Bursts, Delivery, Sample};
-use super::pacer::TICKS;
-use crate::net::BASE_DATAGRAM_BYTES;
+use super::headroom::Headroom;
+use super::{DATAGRAM, MOST_DATAGRAM};
 use crate::time::Time;
 
-/// The queue at which a drain starts. By the time that it is seen, it has about doubled.
-pub const QUEUE: Duration = Duration::from_millis(10);
-/// A slow sender lets the queue grow by the time that so many bytes take it, within a bound. It
-/// thus gains on a faster one, until all have equal shares.
-const OWN_BYTES: f64 = BASE_DATAGRAM_BYTES as f64 / 2.0;
-const MOST_OWN_QUEUE: Duration = Duration::from_millis(60);
-/// In bytes a second, as all rates here are.
-const FIRST_RATE: f64 = 15_000.0;
-/// Once the round trip is known, the start sends at least this much in each.
-const FIRST_FLIGHT_BYTES: f64 = 3.0 * BASE_DATAGRAM_BYTES as f64;
-/// Below this, jitter no longer depends on the rate, so in a lull a sender may all but stop.
-const STEADY_RATE: f64 = 100_000.0;
-const LEAST_RATE: f64 = 1000.0;
-/// On shorter paths the surplus doubles no faster, so that they get no larger share.
-const QUICKEST_DOUBLING: Duration = Duration::from_millis(50);
-const SLOWEST_DOUBLING: Duration = Duration::from_millis(400);
-/// The first surplus, in bytes for each doubling time, is the root of this times the link's rate.
-const SURPLUS_SCALE: f64 = 4.0;
-/// A slow sender doubles its surplus once in so many bytes, or it would do so with no news.
-const DOUBLING_BYTES: f64 = 4.0 * BASE_DATAGRAM_BYTES as f64;
-/// The share of the rate that it gains in a round trip, at most, where jitter may hide a queue.
-const CREEP: f64 = 0.03;
-/// A link that stalls for a moment looks like one that has all but stopped.
-const DEEPEST_CUT: f64 = 8.0;
-const LONGEST_DRAIN: Duration = Duration::from_secs(1);
-const LONGEST_BURST: Duration = Duration::from_millis(16);
-/// For how long a link that has slowed down is expected to recover.
-const RECOVERY: Duration = Duration::from_secs(3);
-/// How long a measured rate is trusted.
+/// The queue that a sender wants is the first, plus the second over the root of its rate, plus room
+/// for jitter. That makes 9 ms at 20 Mbit/s, 31 ms at 200 kbit/s and 65 ms at 20 kbit/s.
+const LEAST_TARGET: f64 = 0.006;
+const TARGET_SCALE: f64 = 4.7;
+/// It is added to that root, so that commands get through even the largest crowd's queue in time.
+const SLOWEST_ROOT: f64 = 30.0;
+/// A datagram a second.
+const LEAST_RATE: f64 = MOST_DATAGRAM;
+/// A new path gets this much in each round trip, but no more often than the time.
+const FIRST_FLIGHT: (f64, f64) = (4.0 * DATAGRAM, 0.01);
+/// How much of the way to its goal the rate goes in a round trip. A large window holds the queue
+/// where it is meanwhile, and a small one would let it swing.
+const GAINS: (f64, f64) = (0.7, 2.0);
+const GAIN_WINDOW: f64 = 24.0 * DATAGRAM;
+/// The usual rate is the mean over about so many round trips.
+const USUAL_ROUNDS: f64 = 8.0;
+/// How long what a full link has shown is trusted.
 const MEMORY: Duration = Duration::from_secs(10);
+/// The target is cut to this share of a queue that overflows, and recovers over so many seconds.
+const SAFE_DEPTH: f64 = 0.7;
+const DEPTH_RECOVERY: f64 = 30.0;
 
 pub struct Rate {
-    link: f64,
-    surplus: f64,
-    /// A rate that the link may have. Once there, the surplus starts small again.
-    plateau: f64,
-    /// The highest rate that the link has shown lately, and when it last came close.
-    best: (f64, Time),
-    /// The same since the start.
-    peak: f64,
-    measured_at: Time,
-    /// The lower of the last two.
-    round_trip: Duration,
-    delivery: Delivery,
-    /// When data last had to wait for the pacer, and for either it or the window.
-    last_paced: Time,
-    last_held: Time,
-    phase: Phase,
+    /// While the queue is as long as the target.
+    rate: f64,
+    /// Datagrams that were sent before this say nothing of it.
+    jumped_at: Time,
+    /// What it has been while the queue was short.
+    usual: f64,
+    headroom: Headroom,
+    last_full: Time,
+    /// When the link's queue overflowed, and the rate that was safe then.
+    overflow: Option<(Time, f64)>,
+    /// The share of the target that the link has room for.
+    depth: f64,
 }
 
-enum Phase {
-    Start(Bursts),
-    Probe,
-    /// At half the link's rate until the end. It lasts until datagrams from after that are back.
-    Drain {
-        end: Time,
-    },
+/// What the rate learns from one ACK.
+#[derive(Clone, Copy)]
+pub struct Feedback {
+    pub sent: Time,
+    /// The time that it stands for.
+    pub span: f64,
+    pub rate_when_sent: f64,
+    /// Whether data has had to wait since. A rate that holds nothing back is untested.
+    pub is_held: bool,
 }
 
 impl Rate {
-    pub fn new() -> Rate {
+    pub fn new(round_trip: f64) -> Rate {
         Rate {
-            link: 0.0,
-            surplus: FIRST_RATE,
-            plateau: f64::MAX,
-            round_trip: Duration::ZERO,
-            best: (0.0, Time::LONG_AGO),
-            peak: 0.0,
-            measured_at: Time::LONG_AGO,
-            delivery: Delivery::default(),
-            last_paced: Time::LONG_AGO,
-            last_held: Time::LONG_AGO,
-            phase: Phase::Start(Bursts::default()),
+            rate: FIRST_FLIGHT.0 / (round_trip + FIRST_FLIGHT.1),
+            jumped_at: Time::LONG_AGO,
+            usual: 0.0,
+            headroom: Headroom::new(round_trip),
+            last_full: Time::LONG_AGO,
+            overflow: None,
+            depth: 1.0,
         }
     }
 
-    /// The rate outside a drain.
-    pub fn usual(&self) -> f64 {
-        self.link + self.surplus
+    #[inline]
+    pub fn at_target(&self) -> f64 {
+        self.rate
     }
 
-    pub fn is_draining(&self) -> bool {
-        matches!(self.phase, Phase::Drain { .. })
+    /// The rate at the present round trip, which acts as a window would if it could be smaller
+    /// than a datagram.
+    pub fn present(&self, delay: &Delay) -> f64 {
+        self.rate * self.correction(self.target(delay), delay)
     }
 
-    /// The end of the drain that is under way, if one is.
-    pub fn drains_until(&self, now: Time) -> Option<Time> {
-        let Phase::Drain { end, .. } = self.phase else { return None };
-        (now < end).then_some(end)
+    pub fn target(&self, delay: &Delay) -> f64 {
+        (LEAST_TARGET + TARGET_SCALE / (self.rate.sqrt() + SLOWEST_ROOT)) * self.depth
+            + delay.jitter() * 1.5
     }
 
-    /// The rate to send at, and how much of it may leave at once. Delay beyond what is allowed slows
-    /// a sender in proportion, as a window would if it could be smaller than a datagram.
-    pub fn pace(&self, is_lull: bool, is_draining: bool, delay: &Delay) -> (f64, Duration) {
-        let allowed = delay.allowed() + self.tolerance() + QUEUE * 2;
-        let braked =
-            self.usual() * allowed.div_duration_f64(self.round_trip.clamp(allowed, allowed * 16));
-        let half = if self.link > 0.0 { self.link } else { self.surplus } / 2.0;
-        let burst = match self.phase {
-            Phase::Start(_) => (delay.base() / 4).clamp(TICKS, LONGEST_BURST),
-            _ => TICKS,
-        };
-        let rate = match (is_lull, is_draining) {
-            (true, _) => braked.min(half * (half / STEADY_RATE).min(1.0)),
-            (false, true) => braked.min(half),
-            (false, false) => braked,
-        };
-        (rate.max(LEAST_RATE), burst)
+    /// What is in flight while the queue is as long as the target.
+    pub fn window(&self, delay: &Delay) -> f64 {
+        self.rate * (delay.base() + self.target(delay))
     }
 
-    /// Whether it is one of many on its link, or the link is very slow.
-    pub fn is_sparse(&self) -> bool {
-        self.link > 0.0 && self.link < STEADY_RATE
+    /// How much time's worth should leave at once, if not the least that timers allow.
+    pub fn burst(&self, delay: &Delay) -> Option<f64> {
+        self.headroom.burst(delay).filter(|_| self.overflow.is_none())
     }
 
-    /// `None` unless a queue has shown it lately.
-    pub fn of_link(&self, now: Time) -> Option<f64> {
-        (now < self.measured_at + MEMORY).then(|| self.usual())
+    pub fn is_link_idle(&self) -> bool {
+        self.headroom.is_idle()
     }
 
-    /// Whether the rate is no higher than the link carries, as far as is known.
-    pub fn is_safe(&self) -> bool {
-        self.link == 0.0 || self.surplus < self.link / 8.0
+    /// Whether a queue has lately shown that this is all the link carries.
+    pub fn is_measured(&self, now: Time) -> bool {
+        now < self.last_full + MEMORY
     }
 
-    /// Whether it has just had more to send than it could.
-    pub fn is_busy(&self, now: Time) -> bool {
-        now < self.last_held + self.round_trip * 2 + QUEUE
+    /// Whether a datagram that is lost now is unlikely to have met a full queue.
+    pub fn is_safe(&self, delay: &Delay) -> bool {
+        self.headroom.wait(delay) < LEAST_TARGET / 3.0
+            && self.overflow.is_none_or(|(_, safe)| self.present(delay) < safe * 1.1)
     }
 
-    pub fn handle_held_back(&mut self, now: Time, is_by_pacer: bool) {
-        self.last_held = now;
-        self.last_paced = if is_by_pacer { now } else { self.last_paced };
+    /// Takes no feedback from what has been sent so far.
+    pub fn ignore_until(&mut self, now: Time) {
+        self.jumped_at = now;
     }
 
-    /// A rate that has held nothing back has not been tested, and does not grow.
-    pub fn handle_acknowledged(&mut self, sent: Time, bytes: u32, delay: &Delay) {
-        let doubling = match self.phase {
-            _ if self.last_paced < sent || delay.queue_in(self.round_trip) > self.tolerance() => {
-                return;
-            }
-            Phase::Drain { .. } => return,
-            _ if self.link == 0.0 => delay.latest().max(TICKS / 8),
-            _ => delay
-                .latest()
-                .max(QUICKEST_DOUBLING)
-                .max(self.time_for(DOUBLING_BYTES).min(SLOWEST_DOUBLING)),
-        };
-        // ACKs come at the rate of a round trip ago, which was lower by half the surplus.
-        let share = self.surplus / self.usual();
-        // A queue shows a round trip late, or later under jitter, so near the link's rate it creeps.
-        let creep = if delay.noise() > QUEUE { CREEP } else { f64::MAX };
-        let creep = creep.min(QUEUE.div_duration_f64(delay.least().max(QUEUE)));
-        let is_near_best = (0.85..1.3).contains(&(self.usual() / self.best.0));
-        let is_alone = !self.is_sparse() && delay.others_queue() < QUEUE;
-        let share = if is_near_best && is_alone { share.min(creep) } else { share };
-        let gain = std::f64::consts::LN_2 * share * (1.0 + share);
-        let step = gain * f64::from(bytes) / doubling.as_secs_f64();
-        self.surplus += step;
-        if self.usual() >= self.plateau {
-            let link = std::mem::replace(&mut self.plateau, f64::MAX);
-            self.best.0 = link;
-            self.settle_at(link, delay);
-        } else if matches!(self.phase, Phase::Probe)
-            && self.plateau == f64::MAX
-            && self.surplus > self.link / 2.0
-            && !self.is_sparse()
-        {
-            // What was measured no longer holds.
-            self.phase = Phase::Start(Bursts::default());
-        }
+    pub fn handle_burst(&mut self, bytes: f64, round_trip: f64) {
+        self.headroom.handle_burst(bytes, round_trip, self.rate);
     }
 
-    pub fn handle_sample(&mut self, sample: Sample, delay: &Delay) {
-        self.round_trip = sample.round_trip.min(delay.latest());
-        if self.link == 0.0 {
-            let least = FIRST_FLIGHT_BYTES / sample.round_trip.max(TICKS).as_secs_f64();
-            self.surplus = self.surplus.max(least);
-        }
-        if let Phase::Start(bursts) = &mut self.phase {
-            let rate = self.link + self.surplus;
-            let link =
-                bursts.add(sample).filter(|&link| link > rate / 2.0 && delay.noise() < QUEUE);
-            self.plateau = link.unwrap_or(f64::MAX);
-        }
-    }
-
-    pub fn handle_reading(&mut self, now: Time, reading: Sample, is_lull: bool, delay: &Delay) {
-        if reading.round_trip < delay.least() + QUEUE / 4 && delay.noise() < QUEUE * 2 {
-            // The link had time to spare, so what came out of it before says nothing of its rate.
-            self.delivery.restart(reading);
-        }
-        let span = (QUEUE * 2).max(delay.least() / 16);
-        self.delivery.add(reading, span.max(delay.noise() * 4).max(delay.foreign()));
-        if let Phase::Drain { end, .. } = self.phase {
-            if reading.sent < end && reading.round_trip >= delay.least() + QUEUE / 4 {
-                return;
-            }
-            self.phase = Phase::Probe;
-            self.delivery.restart(reading);
+    pub fn handle_feedback(&mut self, feedback: Feedback, delay: &Delay) {
+        let Feedback { sent, span, rate_when_sent, is_held } = feedback;
+        if sent <= self.jumped_at {
             return;
         }
-        if is_lull {
-            self.last_paced = Time::LONG_AGO;
-            return self.delivery.restart(reading);
+        let target = self.target(delay);
+        let window = self.rate * (delay.base() + target);
+        let rounds = (span / (delay.level() + self.spacing())).min(1.0);
+        self.headroom.handle_delay(rounds, is_held, target, delay);
+        self.overflow.take_if(|&mut (at, safe)| self.rate > safe * 2.0 || sent > at + MEMORY);
+        self.depth += (1.0 - self.depth) * (span / DEPTH_RECOVERY).min(1.0);
+        if is_held && delay.queue() < target * 2.0 {
+            self.usual += (self.rate - self.usual) * rounds / USUAL_ROUNDS;
         }
-        if delay.queue_in(reading.round_trip) > self.tolerance() {
-            self.drain(now, reading, delay);
+        if is_held && !self.is_link_idle() && delay.queue() > target / 4.0 {
+            self.last_full = sent;
         }
+
+        let correction = self.correction(target, delay);
+        // A trickle has few samples, and one hiccup must not cost it much.
+        let goal = rate_when_sent * correction.clamp(if is_held { 0.0 } else { 0.7 }, 2.0);
+        // A queue that is far too long cannot swing.
+        let least_gain = if correction < 0.6 { GAINS.1 } else { GAINS.0 };
+        let weight = (rounds * (window / GAIN_WINDOW).clamp(least_gain, GAINS.1)).min(1.0);
+        let mut step = (goal - self.rate) * weight;
+        if correction < 1.0 && (self.is_link_idle() || !is_held) {
+            step = step.min(0.0);
+        } else if !is_held {
+            step = 0.0;
+        } else if self.is_link_idle() {
+            let gain = self.headroom.gain(self.rate, window, self.overflow.is_none(), delay);
+            // A full datagram that is back long before the next is due shows plenty of room.
+            let has_plenty = delay.level() < self.spacing() / 8.0;
+            let spacing = self.spacing() / correction * if has_plenty { 0.5 } else { 2.0 };
+            let rounds = (span / delay.level().max(spacing)).min(1.0);
+            step = step.max(self.rate * gain * rounds);
+        }
+        self.set(self.rate + step);
     }
 
-    /// A sender that has given way to what turns out to be another protocol's queue starts afresh.
-    pub fn handle_rebase(&mut self, delay: &Delay) {
-        if delay.others_queue() > delay.least().max(QUEUE * 4) {
-            self.surplus = self.surplus.max((self.peak / 3.0 - self.link).min(self.usual() * 4.0));
+    pub fn keep_window_within(&mut self, least: f64, most: f64, delay: &Delay) {
+        let window = self.window(delay);
+        self.set(self.rate * window.max(least).min(most) / window);
+    }
+
+    /// The base has changed, which is no reason to go faster than the `present` rate from before. But
+    /// a sender that `has_yielded` to a delay that was not its own goes back to half of its usual rate.
+    pub fn handle_rebase(&mut self, now: Time, present: f64, has_yielded: bool, delay: &Delay) {
+        let before = self.rate;
+        self.set(self.rate * (present / self.present(delay)).min(1.0));
+        if has_yielded {
+            self.set(self.rate.max(self.usual / 2.0));
+        }
+        if (self.rate - before).abs() > before / 8.0 {
+            self.jumped_at = now;
         }
     }
 
     /// Only this share of what was sent got through.
-    pub fn handle_too_fast(&mut self, now: Time, share: f64, latest: &Sample, delay: &Delay) {
-        let sending = self.delivery.rate_until(latest, Duration::ZERO).unwrap_or(f64::MAX);
-        let sending = sending.clamp(self.usual() / 2.0, self.usual());
-        self.slow_to(now, sending * share.clamp(0.5, 0.85), delay);
+    pub fn handle_overflow(&mut self, now: Time, share: f64, delay: &Delay) {
+        let room = delay.queue() * SAFE_DEPTH / self.target(delay);
+        self.depth = (self.depth * room.clamp(0.5, 1.0)).max(0.2);
+        self.set(self.rate * share);
+        self.headroom.handle_overflow();
+        (self.jumped_at, self.last_full) = (now, now);
+        self.overflow = Some((now, self.present(delay)));
     }
 
-    fn drain(&mut self, now: Time, reading: Sample, delay: &Delay) {
-        let (sending, is_held) = (self.usual(), self.last_held >= reading.sent);
-        let Some(measured) = self.delivery.rate_until(&reading, delay.noise() * 2) else { return };
-        let measured = measured.min(sending);
-        // With too little to send, or more jitter than queue, what came out is a poor measure of the link.
-        let is_sure = is_held && delay.noise() < QUEUE.max(delay.queue_in(reading.round_trip));
-        self.slow_to(now, measured.max(sending / if is_sure { DEEPEST_CUT } else { 2.0 }), delay);
-        self.measured_at = if is_held { now } else { self.measured_at };
-        // What was sent since has added to the queue, as far as the window let it.
-        let added = delay.least().mul_f64(((sending / self.link - 1.0) * 0.75).clamp(0.0, 1.0));
-        let queue =
-            delay.queue_in(reading.round_trip) + delay.noise().min(QUEUE) + added + QUEUE / 4;
-        self.phase = Phase::Drain { end: now + (queue * 2).min(LONGEST_DRAIN) };
+    fn set(&mut self, rate: f64) {
+        self.rate = rate.max(LEAST_RATE);
     }
 
-    fn tolerance(&self) -> Duration {
-        QUEUE + self.time_for(OWN_BYTES).min(MOST_OWN_QUEUE)
+    fn correction(&self, target: f64, delay: &Delay) -> f64 {
+        (delay.base() + target + self.spacing()) / (delay.level() + self.spacing())
     }
 
-    fn time_for(&self, bytes: f64) -> Duration {
-        Duration::from_secs_f64(bytes / self.usual())
-    }
-
-    fn slow_to(&mut self, now: Time, link: f64, delay: &Delay) {
-        let best = if now < self.best.1 + RECOVERY { self.best.0 } else { self.link };
-        self.best = match link >= best * 0.95 {
-            true => (link, now),
-            false => (best, self.best.1),
-        };
-        self.peak = self.peak.max(link);
-        self.plateau = if link < best { best } else { f64::MAX };
-        self.settle_at(link, delay);
-    }
-
-    fn settle_at(&mut self, link: f64, delay: &Delay) {
-        let doubling = delay.least().max(QUICKEST_DOUBLING).as_secs_f64();
-        self.link = link.max(LEAST_RATE);
-        self.surplus = ((SURPLUS_SCALE * self.link).sqrt() / doubling).min(self.link / 16.0);
-        // Beside a queue of others' making there is no delay to spare anyone, and a share to win.
-        let rivalry = delay.others_queue().div_duration_f64(delay.base().max(QUEUE));
-        let lost = if self.plateau < f64::MAX { self.plateau - self.link } else { 0.0 };
-        self.surplus =
-            self.surplus.max(self.link * rivalry / 3.0).max((lost / 16.0).min(self.link / 2.0));
-        self.phase = Phase::Probe;
+    /// A slow sender acts on what it learns only with its next datagrams, as if on a longer path.
+    fn spacing(&self) -> f64 {
+        2.0 * DATAGRAM / self.rate
     }
 }
