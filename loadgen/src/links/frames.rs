@@ -6,10 +6,12 @@ use flowhub::Qos;
 
 use super::figure::Figure;
 use super::log::{delivered_bytes, least_share, p99_age_ms};
-use super::traffic::Flow;
+use super::traffic::{Flow, Traffic};
 use super::trial::Trial;
 
 const WARM_UP: Duration = Duration::from_secs(2);
+/// A camera's last frame has no newer one to give way to, so it waits for the one before it.
+const COOL_DOWN: Duration = Duration::from_secs(1);
 /// Half of the TTL. A sender that works through its backlog delivers frames as they expire.
 const FRESH_MS: f64 = 500.0;
 
@@ -25,7 +27,9 @@ pub fn large(trial: &Trial) -> anyhow::Result<Vec<Figure>> {
 /// Ten cameras on one connection, which need 20 Mbit/s each.
 pub fn too_many(trial: &Trial) -> anyhow::Result<Vec<Figure>> {
     trial.on_link(|link| {
-        let log = trial.play(link, &[vec![camera(100_000, 25.0); 10]], WARM_UP)?;
+        let traffic = Traffic::connect(trial, link, &[vec![camera(100_000, 25.0); 10]])?;
+        let mut log = traffic.play(WARM_UP, trial.row.duration.0 + COOL_DOWN)?;
+        log.end_early(COOL_DOWN);
         let whole = delivered_bytes(&log.flows) / link.capacity_bytes(&log.measured);
         Ok(vec![
             Figure::percent("link in whole frames", whole).at_least(85.0),

@@ -1,6 +1,7 @@
 //! When each message was due and when it arrived, and what follows from that.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use flowhub::time::Time;
 
@@ -25,6 +26,14 @@ pub struct FlowLog {
 pub struct Arrival {
     pub due: Time,
     pub at: Time,
+}
+
+impl Log {
+    /// Leaves the last of the publishing out of the measured time.
+    pub fn end_early(&mut self, by: Duration) {
+        self.measured.end = self.measured.end - by;
+        self.flows.iter_mut().for_each(|flow| flow.measured = self.measured.clone());
+    }
 }
 
 impl FlowLog {
