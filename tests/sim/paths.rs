@@ -446,6 +446,8 @@ fn random_faults_end_on_the_preferred_path() {
         site.world.run(ms(3000));
         site.await_network(0, 30_000);
         assert!(site.silence_in(2100) < ms(200), "seed {seed}");
+        // A socket that was opened for a hello stays open for as long as an answer may take.
+        site.world.run(ms(8000));
         assert_eq!(site.open_sockets(), [Target::Udp(hub_address(0))], "seed {seed}");
     }
 }
