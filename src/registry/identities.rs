@@ -50,6 +50,11 @@ const REVOKE: &str = "
     UPDATE identities SET revoked_unix_seconds = unixepoch()
     WHERE name = ? AND revoked_unix_seconds IS NULL";
 
+/// An operator's revocation, which also ends any key that the holder has made on another hub.
+const SHUT_OUT: &str = "
+    UPDATE identities SET revoked_unix_seconds = unixepoch(), is_shut_out = 1
+    WHERE name = ? AND revoked_unix_seconds IS NULL";
+
 impl Entry {
     /// When its scope or expiry was last changed, if it has been.
     pub fn limited_at(&self) -> Option<SystemTime> {
@@ -116,7 +121,7 @@ impl Registry {
     /// Shuts out the key of `name`, and says whether it was still active. For the local operator
     /// use [`StateDir::revoke`](super::StateDir::revoke), which issues its successor at once.
     pub fn revoke(&mut self, name: &str) -> Result<bool> {
-        if self.database.execute(REVOKE, [name])? > 0 {
+        if self.database.execute(SHUT_OUT, [name])? > 0 {
             return Ok(true);
         }
         let path = self.database.path.clone();
@@ -158,7 +163,10 @@ impl Registry {
 
     /// Makes this key the only active one of its name.
     pub fn replace_key(&self, client: &Enrollment, key: &PublicKey) -> Result<()> {
-        self.database.in_transaction(|| self.put_in_place(client, key))
+        self.database.in_transaction(|| {
+            self.database.execute(SHUT_OUT, [&client.name])?;
+            self.insert(client, key)
+        })
     }
 
     /// Needs a transaction.
@@ -231,7 +239,7 @@ impl Registry {
             for SharedIdentity { key, limits, .. } in identities {
                 limits.iter().try_for_each(|limits| self.merge_limits(key, limits))?;
             }
-            Ok(clashes)
+            self.pass_on_to_successors().map(|()| clashes)
         })
     }
 

@@ -93,6 +93,10 @@ const MIGRATIONS: &[&str] = &[
     ) STRICT;
     CREATE INDEX successors_by_age ON successors (unix_seconds);
     ",
+    "
+    ALTER TABLE identities ADD COLUMN is_shut_out INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX successors_by_predecessor ON successors (predecessor);
+    ",
 ];
 
 pub fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {

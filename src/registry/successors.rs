@@ -1,10 +1,13 @@
 //! Keys that clients have made for themselves. Such a key takes its predecessor's place when it is
 //! first used, so its client can lose power at any moment before.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::error::{RegistryError, Result};
 use super::identities::Registry;
+use super::limits::Limits;
 use crate::identity::{Enrollment, LOCAL_OPERATOR, PublicKey};
 
 /// Each is kept for good, and shared with other hubs.
@@ -73,13 +76,95 @@ impl Registry {
 
     pub fn merge_successors(&self, successors: &[Successor]) -> Result<()> {
         self.database.in_transaction(|| {
-            successors.iter().try_for_each(|it| self.add_successor(it).map(drop))
+            successors.iter().try_for_each(|it| self.add_successor(it).map(drop))?;
+            self.pass_on_to_successors()
         })
+    }
+
+    /// A client must not escape a revocation or a limit by replacing its key on a hub that has not
+    /// heard of it yet. Needs a transaction.
+    pub(super) fn pass_on_to_successors(&self) -> Result<()> {
+        let heirs = "
+            WITH RECURSIVE line (key, name, is_shut_out, limits) AS (
+                SELECT public_key, name, is_shut_out, limits FROM identities
+                WHERE revoked_unix_seconds NOT NULL AND (is_shut_out OR limits ->> 'version' > 0)
+                UNION SELECT public_key, name, is_shut_out, limits
+                FROM line JOIN successors ON predecessor = key)
+            SELECT key, line.is_shut_out, line.limits, heir.limits
+            FROM line JOIN identities AS heir ON public_key = key AND heir.name = line.name
+            WHERE revoked_unix_seconds IS NULL";
+        let revoke =
+            "UPDATE identities SET revoked_unix_seconds = unixepoch() WHERE public_key = ?";
+        let rows: Vec<([u8; 32], bool, _, Option<Limits>)> =
+            self.database.all(heirs, |row| row.try_into())?;
+        let mut latest = HashMap::new();
+        for (key, is_shut_out, inherited, own) in rows {
+            if is_shut_out {
+                self.database.execute(revoke, [key])?;
+            }
+            let (newest, _) = latest.entry(key).or_insert((None::<Limits>, own));
+            *newest = newest.take().max(inherited);
+        }
+        for (key, (inherited, own)) in latest {
+            let terms = own.as_ref().map(|it| it.terms.clone()).unwrap_or_default();
+            if let Some(limits) = inherited.filter(|it| it.terms != terms) {
+                let were_added = own.is_none_or(|it| it.were_added);
+                self.merge_limits(&PublicKey(key), &Limits { were_added, ..limits })?;
+            }
+        }
+        Ok(())
     }
 
     fn add_successor(&self, Successor { key, predecessor }: &Successor) -> Result<bool> {
         let sql =
             "INSERT INTO successors (public_key, predecessor) VALUES (?, ?) ON CONFLICT DO NOTHING";
         Ok(self.database.execute(sql, (key.0, predecessor.0))? > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::identity::{Role, SecretKey};
+    use crate::registry::StateDir;
+
+    #[test]
+    fn a_key_that_was_replaced_elsewhere_escapes_no_revocation_or_limit() {
+        for are_successors_first in [true, false] {
+            let directories = [(); 2].map(|()| tempfile::tempdir().unwrap());
+            let [mut here, there] = directories
+                .each_ref()
+                .map(|it| StateDir::open(it.path()).unwrap().registry().unwrap());
+            let [revoked, rekeyed, limited, untouched] =
+                ["revoked", "rekeyed", "limited", "untouched"].map(|name| {
+                    let [first, second, third] = [(); 3].map(|()| SecretKey::generate().public());
+                    for registry in [&here, &there] {
+                        registry.enroll(&Enrollment::new(name, Role::Operator), &first).unwrap();
+                    }
+                    for (old, new) in [(first, second), (second, third)] {
+                        there.announce_successor(&old, &new).unwrap();
+                        there.admit(&new).unwrap();
+                    }
+                    third
+                });
+            here.revoke("revoked").unwrap();
+            let new = SecretKey::generate().public();
+            here.replace_key(&Enrollment::new("rekeyed", Role::Operator), &new).unwrap();
+            let terms = here.limit("limited", |it| it.scope = "a-*".parse().ok()).unwrap();
+
+            for is_of_successors in [are_successors_first, !are_successors_first] {
+                match is_of_successors {
+                    true => here.merge_successors(&there.successors().unwrap()).unwrap(),
+                    false => _ = here.merge(&there.shared_identities().unwrap(), |_| None).unwrap(),
+                }
+            }
+            there.merge(&here.shared_identities().unwrap(), |_| None).unwrap();
+            for registry in [&here, &there] {
+                let found = [revoked, rekeyed, limited, untouched]
+                    .map(|key| registry.lookup(&key).unwrap().unwrap());
+                assert_eq!(found.each_ref().map(|it| it.revoked), [true, true, false, false]);
+                assert_eq!([&found[2].terms, &found[3].terms], [&terms, &Default::default()]);
+            }
+        }
     }
 }

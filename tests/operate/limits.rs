@@ -65,6 +65,7 @@ fn a_registry_of_the_first_release_opens_on_a_full_disk_and_is_updated_later() {
     let open = || rusqlite::Connection::open(hub.directory.path().join("registry.db")).unwrap();
     let downgrade = "DROP TABLE commanders; DROP TABLE known_hubs; DROP TABLE successors;
                      ALTER TABLE identities DROP COLUMN limits;
+                     ALTER TABLE identities DROP COLUMN is_shut_out;
                      ALTER TABLE identities DROP COLUMN limit_changes; PRAGMA user_version = 4";
     open().execute_batch(downgrade).unwrap();
     restart_without_room(&mut hub);
