@@ -19,6 +19,8 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 /// Events that wait for the disk. Past half of this, each client gets few of its own.
 const MAX_UNWRITTEN: usize = 200_000;
 const MAX_WAITING_READS: usize = 256;
+/// So that one client cannot take every place.
+const MAX_READS_OF_A_READER: usize = 32;
 /// It shares a CPU with a shard, and must not slow a fleet that is connecting.
 const NICENESS: i32 = 10;
 
@@ -38,7 +40,8 @@ struct Queue {
     /// How many the writer holds because the disk has not taken them.
     unwritten: usize,
     lost: u64,
-    reads: Vec<Read>,
+    /// Each with the name of its reader.
+    reads: Vec<(Box<str>, Read)>,
     is_stopping: bool,
 }
 
@@ -77,6 +80,7 @@ impl Mailbox {
     /// It sees every event that was recorded before, and is not part of a sum that is still open.
     pub async fn read<T: Send + 'static>(
         &self,
+        reader: &str,
         read: impl FnOnce(&HistoryFile) -> Result<T, RegistryError> + Send + 'static,
     ) -> Result<T, Refusal> {
         let (reply, answer) = oneshot::channel();
@@ -85,16 +89,18 @@ impl Mailbox {
         };
         {
             let mut queue = self.queue();
+            let own = queue.reads.iter().filter(|(name, _)| **name == *reader).count();
             if queue.is_stopping {
                 return Err(stopping());
-            } else if queue.reads.len() == MAX_WAITING_READS {
+            } else if queue.reads.len() == MAX_WAITING_READS || own == MAX_READS_OF_A_READER {
                 let message = "too many are reading the history; try again in a moment";
                 return Err(Refusal::new(RefusalCode::LimitReached, message));
             }
-            queue.reads.push(Box::new(move |file| {
+            let read: Read = Box::new(move |file| {
                 _ = reply
                     .send(file.map_err(failed).and_then(|it| read(it).map_err(|it| failed(&it))));
-            }));
+            });
+            queue.reads.push((reader.into(), read));
         }
         self.changed.notify_one();
         answer.await.map_err(|_| stopping())?
@@ -172,7 +178,7 @@ impl HistoryWriter {
                 written = Instant::now();
             }
             mailbox.queue().unwritten = self.unwritten.len();
-            reads.into_iter().for_each(|read| read(self.file.as_ref()));
+            reads.into_iter().for_each(|(_, read)| read(self.file.as_ref()));
             if is_last {
                 return;
             }
@@ -196,5 +202,21 @@ impl HistoryWriter {
             Some(_) => {}
         }
         self.is_failing = problem.is_some();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::{block_on, poll_once};
+
+    use super::*;
+
+    #[test]
+    fn one_reader_cannot_take_the_places_of_others() {
+        let mailbox = Mailbox::default();
+        let waits = |reader| block_on(poll_once(mailbox.read(reader, |_| Ok(())))).is_none();
+        let admitted = (0..MAX_WAITING_READS).filter(|_| waits("greedy")).count();
+        assert_eq!(admitted, MAX_READS_OF_A_READER);
+        assert!(waits("other"));
     }
 }

@@ -17,6 +17,7 @@ use crate::identity::Role;
 const FILE: &str = "events.db";
 const MAX_EVENTS: u64 = 250_000;
 const MAX_AGE_MICROS: i64 = 30 * 24 * 3600 * 1_000_000;
+const TRIM_INTERVAL_MICROS: u64 = 60 * 1_000_000;
 /// No client is cut below this for others' sake, since there can be any number of others.
 const LEAST_SHARE: u64 = 16;
 const MAX_SIGHTINGS: u64 = 100_000;
@@ -53,6 +54,7 @@ pub struct HistoryFile {
     path: PathBuf,
     last_id: i64,
     count: u64,
+    trimmed: Timestamp,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -102,7 +104,13 @@ impl HistoryFile {
             connection.execute_batch(SCHEMA)?;
             let sizes = "SELECT coalesce(max(id), 0), count(*) FROM events";
             let (last_id, count) = connection.query_row(sizes, [], |row| row.try_into())?;
-            Ok(HistoryFile { connection, path: path.clone(), last_id, count })
+            Ok(HistoryFile {
+                connection,
+                path: path.clone(),
+                last_id,
+                count,
+                trimmed: Timestamp(0),
+            })
         };
         open().map_err(RegistryError::database(&path))
     }
@@ -148,7 +156,7 @@ impl HistoryFile {
         };
         write().map_err(RegistryError::database(&self.path))?;
         (self.last_id, self.count) = (id, self.count + events.len() as u64);
-        if self.count > MAX_EVENTS || events.is_empty() {
+        if self.count > MAX_EVENTS || now.0.abs_diff(self.trimmed.0) >= TRIM_INTERVAL_MICROS {
             // The events are written, so a failure here must not have them written again.
             _ = self.trim(now, MAX_EVENTS);
         }
@@ -179,7 +187,7 @@ impl HistoryFile {
                       (SELECT robot FROM sightings ORDER BY unix_micros DESC LIMIT -1 OFFSET ?)";
         transaction.execute(forget, [MAX_SIGHTINGS])?;
         transaction.commit()?;
-        self.count = count;
+        (self.count, self.trimmed) = (count, now);
         Ok(())
     }
 
@@ -284,7 +292,9 @@ mod tests {
         file.append(Timestamp(9000), &crowd).unwrap();
         file.trim(Timestamp(9000), 100).unwrap();
         assert_eq!((clients(&file).len(), file.count), (90, 90));
-        file.append(Timestamp(2 * MAX_AGE_MICROS), &[]).unwrap();
+        file.append(Timestamp(2 * MAX_AGE_MICROS), &events("busy", 1)).unwrap();
+        assert_eq!(clients(&file), ["busy"]);
+        file.append(Timestamp(4 * MAX_AGE_MICROS), &[]).unwrap();
         assert!(clients(&file).is_empty());
     }
 

@@ -36,8 +36,9 @@ pub async fn read(
     }
     let mut page = Page { events: Vec::new(), next: query.after, is_full: false };
     loop {
-        let (asked, viewer, room) = (query.clone(), viewer.clone(), limit - page.events.len());
-        let found = mailboxes.history.read(move |file| file.read(&asked, &viewer, room)).await?;
+        let (asked, seer, room) = (query.clone(), viewer.clone(), limit - page.events.len());
+        let read = mailboxes.history.read(viewer.name(), move |it| it.read(&asked, &seer, room));
+        let found = read.await?;
         page.next = found.events.last().map(|(id, _)| *id).or(page.next);
         page.events.extend(found.events.into_iter().map(|(_, event)| event));
         (page.is_full, query.after) = (page.events.len() == limit, found.rest);

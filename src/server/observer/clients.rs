@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::links::{self, Datagrams, FEWEST_FOR_LOSS, Sample};
 use super::{Observer, mentions, natural_order, rounded};
 use crate::engine::mailboxes::ShardInput;
-use crate::hub::history::Timestamp;
+use crate::hub::history::{HUB, Timestamp};
 use crate::hub::{ClientEntry, ConnectionKey, ConnectionReading, IdentityPattern, Input, NodeId};
 use crate::identity::{Role, name_matches};
 use crate::net::Carrier;
@@ -232,7 +232,8 @@ impl Observer {
     /// A credential for a pattern names no one to miss, but for those who have lately used it.
     async fn absent_robots(&self, present: &HashSet<Arc<str>>) -> Result<Vec<Row>, Refusal> {
         let enrolled = self.enrolled_robots().await?;
-        let seen = self.0.mailboxes.history.read(|file| file.sightings()).await.unwrap_or_default();
+        let seen =
+            self.0.mailboxes.history.read(HUB, |file| file.sightings()).await.unwrap_or_default();
         let recent = Timestamp::from(SystemTime::now() - MISSED_FOR);
         let by_pattern = seen.iter().filter(|&(name, time)| {
             let is_enrolled =
