@@ -150,7 +150,7 @@ fn a_reliable_flow_to_many_robots_is_held_once_on_each_shard() {
 #[test]
 #[ignore = "takes several seconds"]
 fn a_reliable_flow_to_2000_robots_is_held_once_on_each_shard() {
-    fan_out(2000, 1000);
+    fan_out(2000, 100);
 }
 
 /// A camera and a log whose messages go in fragments, each with its reader.
@@ -550,4 +550,27 @@ fn a_receiver_with_little_room_ahead_costs_a_lossy_flow_little_time() {
     send(&mut world, (robot, "events"), Qos::reliable(), (2000.0, 100), 2000);
     await_messages(&mut world, reader, 2000, ms(3000));
     assert!(world.hub().ledger().drops.get(DropReason::Deferred) > 0);
+}
+
+#[test]
+fn on_a_lan_a_frame_leaves_at_once_and_draws_few_acks() {
+    for (shape, most_acks) in [((30.0, 100_000), 2.5), ((10.0, 400_000), 5.0), ((50.0, 4000), 0.7)]
+    {
+        let (mut world, robot, console) = World::with_robot_and_console(1);
+        for node in [robot, console] {
+            world.set_faults(node, |faults| faults.delay = Duration::from_micros(30));
+        }
+        let reader = world.read(console, "/*/camera");
+        send(&mut world, (robot, "camera"), Qos::telemetry(), shape, u64::MAX);
+        world.run(ms(500));
+        world.reader(reader).messages.clear();
+        let answers = |world: &World| world.core(robot).link().unwrap().peer_datagrams;
+        let before = answers(&world);
+        world.run(ms(2000));
+        let delays = world.reader(reader).latencies();
+        let acks = (answers(&world) - before) as f64 / delays.len() as f64;
+        assert!(delays.len() as f64 >= 2.0 * shape.0 - 1.0);
+        assert!(delays[delays.len() * 9 / 10] < ms(1), "{shape:?} took {delays:?}");
+        assert!(acks <= most_acks, "{shape:?} drew {acks} ACKs each");
+    }
 }

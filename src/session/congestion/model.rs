@@ -145,6 +145,10 @@ impl Model {
         let feedback = Feedback { sent, span, rate_when_sent: departure.rate.into(), is_held };
         self.rate.handle_feedback(feedback, &self.delay);
         let claim = self.rival.poll_window(span, is_held, &self.delay);
+        // On a LAN a window is used many times within the target, and each burst should fill it.
+        let (base, target) = (self.delay.base(), self.rate.target(&self.delay));
+        let most_window =
+            most_window * ((base + target) / (base * 4.0).max(TICKS.as_secs_f64())).max(1.0);
         let most = claim.map_or(most_window, |claim| claim.min(most_window));
         self.rate.keep_window_within(claim.unwrap_or(0.0), most, &self.delay);
     }
