@@ -202,15 +202,15 @@ fn bulk_fills_a_slow_lossy_link() {
     assert_bulk_beside_commands(link(4.0, 100, 0.02), 0.8);
 }
 
-/// Under the larger jitter, about one start in fifteen is too slow or too quick by chance.
+/// Under the larger jitter a sender needs a few seconds to find the link's rate.
 #[test]
 #[ignore = "slow"]
 fn jitter_is_not_taken_for_a_queue() {
     let jittery = |jitter| Faults { ordered_jitter: ms(jitter), ..link(20.0, 50, 0.0) };
     assert_bulk_beside_commands(jittery(30), 0.7);
     let runs = [(1, true), (1, false), (2, true), (2, false)]
-        .map(|(seed, is_up)| bulk_beside_commands(jittery(60), seed, is_up, ms(600)));
-    assert!(runs.iter().filter(|it| it.meets(0.7)).count() >= 3, "{runs:?}");
+        .map(|(seed, is_up)| bulk_beside_commands(jittery(60), seed, is_up, ms(5000)));
+    assert!(runs.iter().all(|it| it.meets(0.7)), "{runs:?}");
 }
 
 /// `FLOWHUB_SEEDS` draws other links. Under jitter a sender speeds up with care, so it gets longer.
