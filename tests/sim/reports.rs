@@ -73,7 +73,8 @@ fn frames_of_which_none_ever_arrives_whole_are_counted_while_the_flow_is_open() 
     world.run(ms(400));
     // No repair can come in time.
     let link = &mut world.nodes[robot].up.faults;
-    (link.loss, link.delay) = (0.3, ms(150));
+    (link.loss, link.delay) = (0.1, ms(150));
+    world.nodes[robot].down.faults.delay = ms(150);
     world.run(ms(6000));
     assert!(world.hub().ledger().drops.get(DropReason::Lost) > 0);
     world.stop_writing(camera);

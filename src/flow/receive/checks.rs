@@ -72,6 +72,10 @@ impl Checks {
         }
     }
 
+    pub fn has_expired(&self, origin: Time, now: Time) -> bool {
+        self.ttl.has_expired(origin, now)
+    }
+
     /// A message that fails changes nothing.
     #[inline]
     pub fn admit(&mut self, kind: FlowKind, origin: Time, now: Time) -> Result<(), DropReason> {

@@ -218,7 +218,7 @@ impl Inbound {
         }
     }
 
-    /// Frees a best-effort reassembly that has stopped, and finds fault with a reliable one. True
+    /// Frees a best-effort reassembly that has stopped or expired, and finds fault with a reliable one. True
     /// if a message whose start was handed on has been given up.
     pub fn sweep(&mut self, intake: &mut Intake) -> bool {
         // Its sender has been told to wait, so the silence is no fault of its own.
@@ -228,8 +228,10 @@ impl Inbound {
         let Some(pending) = &self.store.pending else { return false };
         let (waited, had_begun) = (intake.now.since(pending.last_arrival), self.has_begun);
         if !self.kind.is_reliable() {
-            if waited > BEST_EFFORT_PATIENCE {
-                self.give_up_through(pending.last_sequence(), intake);
+            let has_stopped = waited > BEST_EFFORT_PATIENCE;
+            let is_void = |origin| has_stopped || self.checks.has_expired(origin, intake.now);
+            if let Some(sequence) = pending.last_partial(is_void) {
+                self.give_up_through(sequence, intake);
             }
         } else if pending.last_sequence() > self.next_sequence()
             && intake.last_loss < pending.since - LOSS_MEMORY

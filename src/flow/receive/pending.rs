@@ -74,6 +74,14 @@ impl Pending {
         }
     }
 
+    /// The newest incomplete message whose origin is wanted.
+    pub fn last_partial(&self, is_wanted: impl Fn(Time) -> bool) -> Option<u64> {
+        self.slots.iter().rev().find_map(|(&sequence, (_, slot))| match slot {
+            Slot::Partial(it) if is_wanted(it.origin.unwrap_or(Time::NEVER)) => Some(sequence),
+            _ => None,
+        })
+    }
+
     pub fn whole_messages(&self) -> u64 {
         let is_whole = |slot: &&(Pool, Slot)| match &slot.1 {
             Slot::Partial(partial) => partial.is_complete(),
