@@ -62,7 +62,8 @@ impl StateDir {
     /// Like [`open`](StateDir::open), but a mistyped path is an error and not a new hub.
     pub fn open_existing(path: impl AsRef<Path>) -> Result<StateDir> {
         let path = path.as_ref();
-        if !exists(&path.join(KEY_FILE))? && !exists(&path.join(REGISTRY_FILE))? {
+        if !path.is_file() && !exists(&path.join(KEY_FILE))? && !exists(&path.join(REGISTRY_FILE))?
+        {
             return Err(RegistryError::NoState { path: path.into() });
         }
         StateDir::open(path)
