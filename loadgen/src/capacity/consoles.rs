@@ -125,7 +125,9 @@ mod tests {
         let planned =
             plan.publications().map(|it| it.timing.rate_hz().unwrap() * f64::from(it.audience));
         let taken = scenario.consoles.iter().map(|it| intake(&scenario, it).0 * it.count.0 as f64);
-        assert!((taken.sum::<f64>() / planned.sum::<f64>() - 1.0).abs() < 1e-6);
+        let commands_to_robots = 10.0 * 50.0;
+        let share = taken.sum::<f64>() / (planned.sum::<f64>() - commands_to_robots);
+        assert!((share - 1.0).abs() < 1e-6, "{share}");
 
         let scenario = crate::scenario::load("warehouse").unwrap();
         let (messages, bytes) = intake(&scenario, &scenario.consoles[1]);
