@@ -116,6 +116,7 @@ fn grant(grant: &Qos) -> String {
         grant.ttl.map(|ttl| format!("ttl={ttl:?}")),
         grant.max_rate_hz.map(|rate| format!("max={rate}Hz")),
         grant.latched.then(|| "latched".into()),
+        (grant.keep_last > 1).then(|| format!("keep={}", grant.keep_last)),
     ];
     terms.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

@@ -11,6 +11,7 @@ use anyhow::Context;
 use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
 use super::{Globals, parse_rate, terminal};
 use crate::wire::frame::MAX_MESSAGE_BYTES;
+use crate::wire::qos::MAX_KEEP_LAST;
 use crate::{Client, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
 
 /// The rate of `--repeat` when none is given, which keeps a command's deadline.
@@ -58,6 +59,10 @@ pub struct Args {
     #[arg(long)]
     latched: bool,
 
+    /// Have it keep the last N messages; implies --latched
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_KEEP_LAST)))]
+    keep_last: Option<u32>,
+
     /// Take the flow over from whoever publishes it now
     #[arg(long)]
     take: bool,
@@ -86,9 +91,10 @@ fn publish(client: &Client, args: &Args, content: Option<&[u8]>) -> anyhow::Resu
     let status = publisher.status();
     status.changes.iter().for_each(terminal::note);
     if !status.subscribed {
-        let fate = match status.grant.is_some_and(|grant| grant.latched) {
-            true => "the hub keeps the last message",
-            false => "messages are dropped until someone is",
+        let fate = match status.grant.filter(|grant| grant.latched).map(|grant| grant.keep_last) {
+            Some(1) => "the hub keeps the last message".into(),
+            Some(count) => format!("the hub keeps the last {count} messages"),
+            None => "messages are dropped until someone is".into(),
         };
         let name = full_name(client, &args.name)?;
         terminal::note(format_args!("no one is subscribed to {name}; {fate}"));
@@ -125,6 +131,7 @@ fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
 fn options(args: &Args) -> PublishOptions {
     let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
     (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
+    qos = args.keep_last.into_iter().fold(qos, Qos::keep_last);
     PublishOptions { take: args.take, ..PublishOptions::new(qos).minimum((&args.minimum).into()) }
 }
 

@@ -26,7 +26,7 @@ pub use clock::HubClock;
 pub use drops::{FlowDrops, REPORT_INTERVAL};
 pub use fault::Fault;
 pub use kind::FlowKind;
-pub use latch::Latch;
+pub use latch::{Latch, Latched};
 pub use log::{Entry, Log, Logs};
 pub use parts::Body;
 pub use queue::Payload;

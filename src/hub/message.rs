@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::link::{LinkCommand, LinkEvent};
 use crate::flow::Fault;
+use crate::flow::Latched;
 use crate::ledger::Drops;
 use crate::net::Path;
 use crate::session::keys::Secrets;
@@ -100,10 +101,11 @@ pub struct Attachment {
     pub offer: Vec<u8>,
 }
 
-#[derive(Clone)]
-pub struct Latched {
-    pub origin: Time,
-    pub payload: Bytes,
+impl Attachment {
+    /// What its subscriber starts with. Thinning would give it the oldest and drop the newest.
+    pub fn share_of(&self, latched: Latched) -> Latched {
+        if self.downsample_hz.is_some() { latched.newest() } else { latched }
+    }
 }
 
 /// How a publisher's flow ended.

@@ -444,6 +444,18 @@ impl Session {
             self.set_backlog(now, stream, backlog, u64::MAX, endpoint);
         }
     }
+
+    /// See [`Inbound::reserve_latched`](crate::flow::Inbound::reserve_latched).
+    pub fn reserve_latched(
+        &mut self,
+        now: Time,
+        id: FlowId,
+        bytes: u64,
+        endpoint: &mut Endpoint,
+    ) -> bool {
+        self.with_inbound(now, id, endpoint, |flow, intake| flow.reserve_latched(bytes, intake))
+            == Some(true)
+    }
 }
 
 fn faces_hub(side: &Side, route: &Route) -> bool {

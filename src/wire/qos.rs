@@ -8,6 +8,8 @@ use super::frame::MAX_MESSAGE_BYTES;
 
 /// The most definition bytes in a [`Schema`].
 pub const MAX_SCHEMA_BYTES: usize = 64 << 10;
+/// The most messages that a latched flow keeps.
+pub const MAX_KEEP_LAST: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,6 +65,9 @@ pub struct Qos {
     /// Whether a new subscriber first gets the last message.
     #[serde(default)]
     pub latched: bool,
+    /// How many of its last messages a latched flow gives a new subscriber.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub keep_last: u32,
     /// How long the grant lasts.
     #[serde(rename = "lifetime_us", default, with = "micros")]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,6 +110,7 @@ impl Qos {
             deadline: None,
             max_message_bytes: MAX_MESSAGE_BYTES as u32,
             latched: false,
+            keep_last: 1,
             lifetime: None,
         }
     }
@@ -137,6 +143,11 @@ impl Qos {
         Qos { latched: true, ..self }
     }
 
+    /// Latches the flow, and keeps up to 1,024 messages. Those before the newest may take 4 MiB.
+    pub const fn keep_last(self, messages: u32) -> Qos {
+        Qos { keep_last: messages, ..self.latched() }
+    }
+
     pub const fn lifetime(self, lifetime: Duration) -> Qos {
         Qos { lifetime: Some(lifetime), ..self }
     }
@@ -157,6 +168,10 @@ impl Qos {
         check_rate_and_ttl(self.max_rate_hz, self.ttl)?;
         if self.burst == 0 {
             Err("the burst must be at least 1")
+        } else if !(1..=MAX_KEEP_LAST).contains(&self.keep_last) {
+            Err("a latched flow keeps from 1 to 1,024 messages")
+        } else if self.keep_last > 1 && !self.latched {
+            Err("only a latched flow keeps its last messages")
         } else if [self.deadline, self.lifetime].into_iter().flatten().any(is_too_short) {
             Err("a deadline or lifetime must be at least 1 ms")
         } else {
@@ -267,6 +282,14 @@ fn check_rate_and_ttl(rate_hz: Option<f64>, ttl: Option<Duration>) -> Result<(),
     } else {
         Ok(())
     }
+}
+
+fn one() -> u32 {
+    1
+}
+
+fn is_one(count: &u32) -> bool {
+    *count == 1
 }
 
 fn is_too_short(duration: Duration) -> bool {

@@ -97,6 +97,11 @@ fn with_no_subscriber_pub_says_so_and_only_a_latched_message_is_kept() {
     }
     hub.subscribe(&["**"]).wait_for_stderr("subscribed to /operator/**");
     assert_eq!(hub.run(&["sub", "*", "--count", "1"]).success(), "/operator/kept b\n");
+
+    let mut several = hub.spawn(&["pub", "/a/several", "--keep-last", "2"]);
+    several.write("1\n2\n3\n");
+    several.finish().success();
+    assert_eq!(hub.run(&["sub", "/a/several", "--count", "2"]).success(), "2\n3\n");
 }
 
 #[test]

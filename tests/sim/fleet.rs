@@ -95,6 +95,25 @@ fn a_latched_value_reaches_each_late_subscriber_once_and_is_never_an_old_one() {
 }
 
 #[test]
+fn the_kept_messages_of_a_latched_flow_cross_to_other_hubs() {
+    let mut world = World::federation(3);
+    let desks = [0, 1, 2].map(|hub| world.desk_on(hub, &format!("desk-{hub}")));
+    let writer = world.write(desks[0], "/fleet/tf", Qos::reliable().keep_last(3), (50.0, 100));
+    world.writer(writer).limit = 5;
+    let read = |world: &mut World, desk| {
+        world.run(ms(300));
+        let reader = world.read(desk, "/fleet/tf");
+        world.run(ms(300));
+        assert_eq!(world.reader(reader).numbers(), [3, 4, 5]);
+    };
+    read(&mut world, desks[1]);
+    read(&mut world, desks[1]);
+    world.close_writer(writer);
+    read(&mut world, desks[1]);
+    read(&mut world, desks[2]);
+}
+
+#[test]
 fn a_flow_that_must_exist_is_looked_for_on_every_hub() {
     let mut world = World::federation(4);
     let (robot, desk) = (world.robot_on(0, "amr"), world.desk_on(1, "desk"));

@@ -110,8 +110,8 @@ impl Oracle {
         let (fewest, most) = self.excused.remove(&flow.name).unwrap_or_default();
         if let Some(last) = self.last_numbers.insert(stamp.writer, stamp.number) {
             // A latched value comes again with each new flow.
-            let is_repeat =
-                flow.qos.latched && stamp.number == last && (most > 0 || message.sequence == 1);
+            let is_kept = stamp.number + u64::from(flow.qos.keep_last) > last;
+            let is_repeat = flow.qos.latched && is_kept && (most > 0 || message.sequence == 1);
             assert!(
                 stamp.number > last || is_repeat,
                 "a duplicate or out-of-order message was delivered on {}: {} after {last}",

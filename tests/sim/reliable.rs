@@ -338,6 +338,57 @@ fn a_latched_value_outlives_its_publisher() {
     assert_eq!(world.reader(reader).numbers(), [3]);
 }
 
+#[test]
+fn late_subscribers_get_the_kept_messages_in_order_and_then_the_new_ones() {
+    for (qos, bytes) in
+        [(Qos::reliable(), 40), (Qos::reliable(), 30_000), (Qos::telemetry().ttl(ms(60_000)), 40)]
+    {
+        let (mut world, robot, _) = World::with_robot_and_console(17);
+        let writer = world.write(robot, "/amr/tf", qos.keep_last(4), (50.0, bytes));
+        world.writer(writer).limit = 6;
+        world.run(ms(300));
+        // They are spread over the shards.
+        let nodes = ["a", "b", "c"].map(|name| world.join(name, Role::Observer));
+        let readers = nodes.map(|node| world.read(node, "/amr/tf"));
+        let thin = world.read_with(
+            nodes[0],
+            "/amr/tf",
+            SubscribeOptions::new().best_effort().max_rate(0.1),
+        );
+        world.run(ms(200));
+        world.writer(writer).limit = 7;
+        world.schedule_turn(robot, world.now);
+        world.run(ms(200));
+        assert_eq!(readers.map(|reader| world.reader(reader).numbers()), [[3, 4, 5, 6, 7]; 3]);
+        assert_eq!(world.reader(thin).numbers(), [6]);
+        world.close_writer(writer);
+        world.run(ms(100));
+        let last = world.read(nodes[0], "/amr/tf");
+        world.run(ms(100));
+        assert_eq!(world.reader(last).numbers(), [4, 5, 6, 7]);
+    }
+}
+
+#[test]
+fn a_publisher_gives_a_restarted_hub_each_kept_message_once() {
+    for published_meanwhile in [0, 2, 6] {
+        let (mut world, robot, console) = World::with_robot_and_console(18);
+        let writer = world.write(robot, "/amr/tf", Qos::reliable().keep_last(4), (50.0, 40));
+        world.writer(writer).limit = 5;
+        world.run(ms(300));
+        world.kill_hub(0);
+        world.run(ms(15_000));
+        world.writer(writer).limit += published_meanwhile;
+        world.schedule_turn(robot, world.now);
+        world.run(ms(300));
+        world.start_hub(0);
+        world.run(ms(10_000));
+        let reader = world.read(console, "/amr/tf");
+        world.run(ms(100));
+        assert_eq!(world.reader(reader).numbers(), [2, 3, 4, 5].map(|it| it + published_meanwhile));
+    }
+}
+
 /// The world checks the size of every datagram.
 #[test]
 fn f19_large_messages_cross_a_lossy_link_whole_or_not_at_all() {

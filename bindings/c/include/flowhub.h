@@ -181,6 +181,8 @@ typedef struct {
   uint32_t max_message_bytes;
   // Whether a new subscriber first gets the last message.
   bool latched;
+  // How many of its last messages a latched flow keeps. More than 1 latches the flow.
+  uint16_t keep_last;
 } flowhub_qos;
 
 // A flow as a subscriber was granted it.

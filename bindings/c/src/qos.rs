@@ -92,6 +92,8 @@ pub struct flowhub_qos {
     pub max_message_bytes: u32,
     /// Whether a new subscriber first gets the last message.
     pub latched: bool,
+    /// How many of its last messages a latched flow keeps. More than 1 latches the flow.
+    pub keep_last: u16,
 }
 
 /// The least that a publisher or a subscriber accepts as its grant. Zero accepts anything.
@@ -137,6 +139,7 @@ impl From<Qos> for flowhub_qos {
             lifetime_us: micros(qos.lifetime),
             max_message_bytes: qos.max_message_bytes,
             latched: qos.latched,
+            keep_last: qos.keep_last as u16,
         }
     }
 }
@@ -151,7 +154,8 @@ impl flowhub_qos {
         qos.ttl = optional_time(self.ttl_us);
         qos.deadline = optional_time(self.deadline_us);
         qos.lifetime = optional_time(self.lifetime_us);
-        qos.latched = self.latched;
+        qos.keep_last = self.keep_last.max(1).into();
+        qos.latched = self.latched || self.keep_last > 1;
         Ok(qos)
     }
 }

@@ -68,6 +68,7 @@ static void a_message_describes_its_flow_and_outlives_its_client(void) {
     flowhub_qos qos = flowhub_qos_reliable();
     qos.priority = FLOWHUB_PRIORITY_HIGH;
     qos.latched = true;
+    qos.keep_last = 3;
     flowhub_publisher *publisher;
     flowhub_subscriber *subscriber;
     flowhub_message *message;
@@ -83,6 +84,7 @@ static void a_message_describes_its_flow_and_outlives_its_client(void) {
     OK(flowhub_publisher_status(publisher, &publication));
     CHECK(publication.state == FLOWHUB_FLOW_STATE_ACTIVE && publication.subscribed);
     CHECK(publication.grant.latched && publication.grant.ttl_us == 0);
+    CHECK(publication.grant.keep_last == 3);
     OK(flowhub_subscriber_recv(subscriber, PATIENCE_MS, &message));
     OK(flowhub_client_ledger(client, &ledger));
     CHECK(ledger.published == 1 && ledger.delivered == 1 && ledger.queued == 0);

@@ -27,6 +27,7 @@ class QosChanges(TypedDict, total=False):
     max_message_bytes: int
     latched: bool
     lifetime: float | None
+    keep_last: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class Qos:
     max_message_bytes: int
     latched: bool
     lifetime: float | None
+    keep_last: int = 1
 
     @staticmethod
     def command(**changes: Unpack[QosChanges]) -> Qos:

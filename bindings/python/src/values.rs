@@ -72,6 +72,8 @@ pub fn qos_from(qos: &Bound<PyAny>) -> PyResult<Qos> {
     asked.burst = qos.getattr("burst")?.extract()?;
     asked.max_message_bytes = qos.getattr("max_message_bytes")?.extract()?;
     asked.latched = qos.getattr("latched")?.extract()?;
+    asked.keep_last = qos.getattr("keep_last")?.extract()?;
+    asked.latched |= asked.keep_last > 1;
     Ok(asked)
 }
 
@@ -101,6 +103,7 @@ pub fn qos_record(py: Python, qos: &Qos) -> PyResult<Py<PyAny>> {
         qos.max_message_bytes,
         qos.latched,
         seconds(qos.lifetime),
+        qos.keep_last,
     );
     record(py, "Qos", fields)
 }

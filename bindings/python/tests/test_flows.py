@@ -80,6 +80,16 @@ def test_a_message_describes_its_flow(client, name):
     assert {flow: 1}[message.flow] == 1
 
 
+def test_a_late_subscriber_gets_the_kept_messages(client, name):
+    publisher = client.publisher(name, Qos.reliable(keep_last=2))
+    for payload in "abc":
+        publisher.publish(payload)
+    publisher.flush(PATIENCE)
+    subscriber = client.subscribe(name)
+    assert [subscriber.recv(PATIENCE).payload for _ in range(2)] == [b"b", b"c"]
+    assert publisher.status().grant == Qos.reliable(latched=True, keep_last=2)
+
+
 def test_the_status_says_what_the_hub_changed(client, name):
     publisher = client.publisher(f"{name}/cmd_vel", Qos.reliable())
     status = publisher.status()

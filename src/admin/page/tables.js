@@ -28,7 +28,7 @@ import { amount, bytes, clock, count, element, link, percent, safe, time, update
  *   address: string, connected_seconds: number, round_trip_ms: number | null, loss: number,
  *   expired_commands: number, dropped: number | null, queued_bytes: number }>} Client
  * @typedef {{ class: string, reliability: string, ttl_us?: number, max_rate_hz?: number,
- *   latched: boolean }} Grant
+ *   latched: boolean, keep_last?: number }} Grant
  * @typedef {{ name: string, publisher: string, state: string, grant: Grant, received: number,
  *   rate_hz: number | null, drops: Record<string, number>, subscriber_count: number,
  *   subscribers: { name: string }[] }} Flow
@@ -145,6 +145,7 @@ function describeGrant(grant) {
     grant.ttl_us && `TTL ${time(grant.ttl_us / 1e6)}`,
     grant.max_rate_hz && `≤ ${amount(grant.max_rate_hz)} Hz`,
     grant.latched && "latched",
+    grant.keep_last && `last ${amount(grant.keep_last)}`,
   ];
   return terms.filter(Boolean).join(", ");
 }

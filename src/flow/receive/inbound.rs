@@ -198,6 +198,11 @@ impl Inbound {
         self.store.set_backlog(self.kind, backlog, round_trip, intake);
     }
 
+    /// Sets more memory aside for a latched flow's earlier messages. False if there is none.
+    pub fn reserve_latched(&mut self, bytes: u64, intake: &mut Intake) -> bool {
+        self.store.reserve_latched(bytes, intake)
+    }
+
     /// Whether its next message has found no memory.
     #[inline]
     pub fn is_waiting(&self) -> bool {
@@ -253,7 +258,7 @@ impl Inbound {
             pending.map_or((0, 0), |it| (it.whole_messages(), it.last_sequence()));
         self.store.discard_through(u64::MAX, intake);
         self.set_backlog(0, Duration::MAX, intake);
-        self.store.set_latched(0, intake);
+        self.store.release_latched(intake);
         let tail = sent.map_or(0, |sent| sent.max(last_held).saturating_sub(last_sequence));
         // A wrong number must not swamp the totals.
         let counted = held + u64::from(self.has_begun);

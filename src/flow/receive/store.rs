@@ -15,6 +15,8 @@ pub struct Store {
     pub credit: Option<Box<Credit>>,
     /// For a flow whose owner keeps the last message: its length, if that came in fragments.
     latched_bytes: Option<u32>,
+    /// What the owner has reserved for the messages that it keeps before that one.
+    earlier_bytes: u32,
 }
 
 /// A message that wants to come in.
@@ -29,7 +31,7 @@ pub struct Applicant {
 impl Store {
     pub fn new(is_reliable: bool, is_latched: bool) -> Store {
         let credit = is_reliable.then(|| Box::new(Credit::new()));
-        Store { pending: None, credit, latched_bytes: is_latched.then_some(0) }
+        Store { pending: None, credit, latched_bytes: is_latched.then_some(0), earlier_bytes: 0 }
     }
 
     /// Whether its next message has found no memory.
@@ -71,6 +73,20 @@ impl Store {
             let old = std::mem::replace(latched, bytes);
             intake.memory.change(Pool::Latched, old.into(), bytes.into());
         }
+    }
+
+    pub fn reserve_latched(&mut self, bytes: u64, intake: &mut Intake) -> bool {
+        let has_room = intake.memory.can_latch(0, bytes);
+        if has_room {
+            self.earlier_bytes += bytes as u32;
+            intake.memory.change(Pool::Latched, 0, bytes);
+        }
+        has_room
+    }
+
+    pub fn release_latched(&mut self, intake: &mut Intake) {
+        self.set_latched(0, intake);
+        intake.memory.change(Pool::Latched, std::mem::take(&mut self.earlier_bytes).into(), 0);
     }
 
     /// Whether the owner has memory for another reliable message. If the next finds none, the flow

@@ -7,7 +7,7 @@ use super::backlog::Backlog;
 use super::sequencer::{Progress, Sequencer};
 use super::unconfirmed::{Extent, Span};
 use crate::flow::rate::Downsampler;
-use crate::flow::{Body, FlowDrops, FlowKind, Logs, MOST_WINDOW_BYTES, Run, cost};
+use crate::flow::{Body, FlowDrops, FlowKind, Latched, Logs, MOST_WINDOW_BYTES, Run, cost};
 use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
 use crate::wire::qos::Qos;
@@ -51,17 +51,19 @@ impl Cursor {
         }
     }
 
-    /// Makes a new cursor read a shared log from `index` on, which must leave room for a latched value.
+    /// Makes a new cursor read a shared log from `index` on, which must leave room for latched messages.
     pub fn share(&mut self, log: u32, index: u64, downsample_hz: Option<f64>) {
         debug_assert!(index > 0 && self.next == 0);
         (self.next, self.backlog) = (index, Backlog::sharing(log, index));
         self.sequencer.downsampler = downsample_hz.map(|rate| Box::new(Downsampler::new(rate)));
     }
 
-    /// Puts a message before all that it will read of a shared log. It must not have read any yet.
-    pub fn prepend(&mut self, arrived: Time, message: &Run) {
-        self.next -= 1;
-        self.backlog.own().append(self.next, arrived, message);
+    /// Puts messages before all that it will read of a shared log. It must not have read any yet.
+    pub fn prepend(&mut self, arrived: Time, latched: &Latched) {
+        self.next -= latched.count();
+        (self.next..)
+            .zip(latched.runs())
+            .for_each(|(index, run)| self.push_at(index, arrived, &run));
     }
 
     /// The index that the next run has in its own log.

@@ -166,7 +166,7 @@ impl LinkMessage {
             flow: offer,
             instance: flow.publisher.map_or(0, |publisher| publisher.instance),
             age: now.since(granted),
-            retained: flow.retained().map(|value| now.since(value.origin)),
+            retained: flow.retained().map(|value| now.since(value.origin())),
             author: flow.author(),
         })
     }

@@ -3,7 +3,7 @@
 use super::entries::Entries;
 use super::pacing::{Pace, Report};
 use crate::flow::queue::MessageQueue;
-use crate::flow::{FlowKind, Payload, RunHead, cost};
+use crate::flow::{FlowKind, Latched, Payload, RunHead, cost};
 use crate::hub::message::Attachment;
 use crate::net::Path;
 use crate::time::Time;
@@ -40,10 +40,9 @@ pub enum Downstream {
         count: u32,
         reason: GapReason,
     },
-    /// With the origin of the latched value, if that is the payload.
     Attach {
         position: u64,
-        latched: Option<Time>,
+        latched: Option<Latched>,
         attachment: Box<Attachment>,
     },
     /// A command with this origin was too old when it reached the hub.
@@ -94,7 +93,9 @@ impl ShardBatch {
     pub fn messages(&self) -> u64 {
         let count = |message: &ShardMessage| match message {
             ShardMessage::Down(_, Downstream::Run { head, .. }) => head.count.into(),
-            ShardMessage::Down(_, Downstream::Attach { latched: Some(_), .. }) => 1,
+            ShardMessage::Down(_, Downstream::Attach { latched: Some(latched), .. }) => {
+                latched.count()
+            }
             _ => 0,
         };
         self.messages.labels().map(count).sum()

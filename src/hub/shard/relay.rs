@@ -13,6 +13,7 @@ use crate::time::Time;
 use crate::wire::control::FlowWarning;
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
+use crate::wire::qos::MAX_KEEP_LAST;
 
 /// No publisher that keeps to its credit gets further ahead. The hub's own flows have none.
 const MOST_UNSENT_BYTES: u64 = 2 * MOST_WINDOW_BYTES;
@@ -86,8 +87,8 @@ impl Relay {
             is_logging: false,
             has_grown: false,
             log: context.endpoint.logs.insert(Log::default()) as u32,
-            // The first index is for a latched value.
-            end: 1,
+            // The first indices are for latched messages.
+            end: MAX_KEEP_LAST.into(),
             position,
             subscribers: SmallVec::new(),
         }

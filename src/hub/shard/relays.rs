@@ -8,9 +8,9 @@ use super::batch::{Downstream, ShardMessage, Upstream};
 use super::context::{Context, Timer};
 use super::queued::Queued;
 use super::relay::{Relay, SlowPaths, Subscriber};
-use crate::flow::{FlowKind, Log, Outbound, Payload, Run, Table};
+use crate::flow::{FlowKind, Latched, Log, Outbound, Payload, Run, Table};
 use crate::hub::lateness::Lateness;
-use crate::hub::message::{Attachment, Event, Latched};
+use crate::hub::message::{Attachment, Event};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseReason, Control, FlowClose, FlowReport};
@@ -107,7 +107,6 @@ impl Relays {
                 });
             }
             Downstream::Attach { position, latched, attachment } => {
-                let latched = latched.map(|origin| Run::of_one(origin, payload.clone()));
                 self.attach(now, source, position, *attachment, latched, context);
             }
             Downstream::ExpiredCommand(origin) => {
@@ -170,9 +169,10 @@ impl Relays {
         context: &mut Context,
     ) {
         let (flow, mut outbound) = (attachment.flow, outbound_for(&attachment));
-        outbound.cursor.push(now, &Run::of_one(latched.origin, Payload::Shared(latched.payload)));
+        let latched = attachment.share_of(latched);
+        latched.runs().for_each(|run| outbound.cursor.push(now, &run));
         if offer(now, attachment, outbound, context) {
-            context.endpoint.ledger.copied += 1;
+            context.endpoint.ledger.copied += latched.count();
             finish(now, flow, FlowClose::new(CloseReason::PublisherStopped), context);
         }
     }
@@ -349,11 +349,15 @@ impl Relays {
         source: FlowId,
         position: u64,
         new: Attachment,
-        latched: Option<Run>,
+        latched: Option<Latched>,
         context: &mut Context,
     ) {
         let Some(connection) = context.connections.touch_open(new.subscriber) else {
-            context.endpoint.ledger.drops.add(DropReason::NoSubscriber, latched.is_some().into());
+            context
+                .endpoint
+                .ledger
+                .drops
+                .add(DropReason::NoSubscriber, latched.map_or(0, |it| it.count()));
             context.events.push(Event::DeliveryClosed(new.flow));
             return context
                 .post(source.channel.shard(), ShardMessage::Up(source, Upstream::Detach));

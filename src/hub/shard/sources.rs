@@ -12,10 +12,10 @@ use super::context::{Context, Timer};
 use super::pacing::{Pacing, Report};
 use super::relays::Relays;
 use crate::flow::{
-    Ending, Fault, FlowKind, Inbound, Latch, Payload, Run, Table, WINDOW_BYTES, cost,
+    Ending, Fault, FlowKind, Inbound, Latch, Latched, Payload, Run, Table, WINDOW_BYTES, cost,
 };
 use crate::hub::lateness::REMINDER;
-use crate::hub::message::{Attachment, Event, LastCounts, Latched, NewSource};
+use crate::hub::message::{Attachment, Event, LastCounts, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, FlowReport};
@@ -100,8 +100,7 @@ impl Source {
     }
 
     fn last_value(&self) -> Option<Latched> {
-        let (origin, payload) = self.latched.as_ref()?.get()?;
-        Some(Latched { origin, payload: payload.to_bytes() })
+        self.latched.as_ref()?.snapshot()
     }
 
     fn tell_relays(&self, now: Time, to: &mut Targets, message: impl Fn() -> Downstream) {
@@ -165,7 +164,11 @@ impl Sources {
         let Some(source) = source else { return };
         source.last_data = now;
         if let Some(latched) = &mut source.latched {
-            latched.set(run);
+            let Context { connections, endpoint, .. } = to.context;
+            latched.keep(run, |bytes| {
+                let publisher = source.publisher.and_then(|id| connections.get_mut(id));
+                publisher.is_some_and(|it| it.session.reserve_latched(now, id, bytes, endpoint))
+            });
         }
         let (kind, count) = (source.kind, u64::from(run.head.count));
         let position = source.advance(run.head.cost.into(), &mut self.changed);
@@ -305,7 +308,7 @@ impl Sources {
             last_data: now,
             published: 0,
             routes: SmallVec::new(),
-            latched: grant.latched.then(Box::default),
+            latched: Latch::new(grant),
             pacing: grant.is_reliable().then(Box::default),
             publisher: publisher.map(|key| key.id),
             kind: FlowKind::of(grant),
@@ -334,10 +337,15 @@ impl Sources {
             }
         }
         source.ask_for_parts(to.context);
-        let (latched, payload) = source.latched.as_ref().and_then(|it| it.get()).unzip();
-        to.context.endpoint.ledger.copied += u64::from(latched.is_some());
-        let message = Downstream::Attach { position, latched, attachment };
-        to.send(now, shard, id, message, &payload.unwrap_or(Payload::EMPTY));
+        let latched = source.last_value().map(|it| attachment.share_of(it));
+        to.context.endpoint.ledger.copied += latched.as_ref().map_or(0, Latched::count);
+        to.send(
+            now,
+            shard,
+            id,
+            Downstream::Attach { position, latched, attachment },
+            &Payload::EMPTY,
+        );
     }
 
     /// Takes what the relay on `shard` has to say.

@@ -35,7 +35,7 @@ pub struct Publication {
     terms: Qos,
     pub(super) wants_close: bool,
     sending: Sending,
-    /// The last message of a latched flow, to give a hub that has lost it.
+    /// The last messages of a latched flow, to give a hub that has lost them.
     latched: Option<Box<Latch>>,
     pub(super) details: Box<Details>,
 }
@@ -109,7 +109,7 @@ impl Publication {
             terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
             wants_close: false,
             sending: Sending::Everything,
-            latched: qos.latched.then(Box::default),
+            latched: Latch::new(&qos),
             details: Box::new(details),
         })
     }
@@ -183,7 +183,7 @@ impl Publication {
         }
         endpoint.ledger.published += u64::from(run.head.count);
         if let Some(latched) = self.latched.as_mut().filter(|_| is_in_rate) {
-            latched.set(run);
+            latched.keep(run, |_| true);
         }
         let count_drop = |cursor: &mut Cursor, _: &Logs, ledger: &mut Ledger| {
             cursor.drops_mut().count(ledger, DropReason::RateLimited, 1);
@@ -314,15 +314,22 @@ impl Publication {
         flow.reports_drops = reports.is_wanted;
         let ledger = &mut endpoint.ledger;
         let held = std::mem::replace(&mut held.cursor, Cursor::new(&grant));
-        self.details.unconfirmed += held.move_into(&mut flow.cursor, now, None, &grant, ledger);
-        if let Some((origin, payload)) = self.latched.as_ref().and_then(|latched| latched.get())
-            && grant.latched
-            && payload.len() <= grant.max_message_bytes as usize
-            && flow.cursor.unsent_messages(&endpoint.logs) == 0
-        {
+        let unsent = held.unsent_messages(&endpoint.logs) as usize;
+        // Gaps go ahead of the repeats where they can, so that none seems to follow the newest value.
+        let held = match unsent {
+            0 => {
+                self.details.unconfirmed +=
+                    held.move_into(&mut flow.cursor, now, None, &grant, ledger);
+                None
+            }
+            _ => Some(held),
+        };
+        for repeat in self.latched.iter().flat_map(|latched| latched.repeats(&grant, unsent)) {
             ledger.copied += 1;
-            flow.cursor.push(now, &Run::of_one(origin, payload));
+            flow.cursor.push(now, &repeat);
         }
+        self.details.unconfirmed +=
+            held.map_or(0, |held| held.move_into(&mut flow.cursor, now, None, &grant, ledger));
         if (grant.max_rate_hz, grant.burst) != (self.terms.max_rate_hz, self.terms.burst) {
             self.limiter = RateWindow::new(grant.max_rate_hz, grant.burst);
         }

@@ -223,7 +223,7 @@ impl Mirrors {
             (Some(_), _) if is_overtaken => Ruling::Decline,
             (Some(kept), Some(age)) => {
                 // A latched value is better repeated than missed.
-                let is_newer = is_successor.unwrap_or(made - age + AGE_DOUBT > kept.origin);
+                let is_newer = is_successor.unwrap_or(made - age + AGE_DOUBT > kept.origin());
                 if is_newer { Ruling::Import } else { Ruling::Decline }
             }
             (Some(_), None) => Ruling::Import,

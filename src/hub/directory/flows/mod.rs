@@ -16,9 +16,10 @@ use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
 use super::refusals::{Checked, check_limit, invalid};
 use super::tables::Channels;
+use crate::flow::Latched;
 use crate::flow::name::{Pattern, is_replay_name};
 use crate::hub::limits::Limits;
-use crate::hub::message::{Command, ConnectionKey, Latched, NewSource};
+use crate::hub::message::{Command, ConnectionKey, NewSource};
 use crate::identity::PublicKey;
 use crate::time::Time;
 use crate::wire::control::FlowOffer;
@@ -170,7 +171,7 @@ fn retained_bytes(flow: &Flow) -> usize {
     let schema_bytes = flow.terms.schema.as_ref().map_or(0, |schema| schema.definition.len());
     let name_bytes: usize = flow.originals().iter().map(|original| original.name.len()).sum();
     let overhead = schema_bytes + name_bytes + RETAINED_OVERHEAD_BYTES;
-    flow.retained().map_or(0, |value| value.payload.len() + overhead)
+    flow.retained().map_or(0, |value| value.bytes() + overhead)
 }
 
 impl Flows {

@@ -27,7 +27,8 @@ impl Hash for Terms {
         let rate = max_rate_hz.map(f64::to_bits);
         // Schemas are shared first, so the address stands for the text.
         let schema = self.schema.as_ref().map(Arc::as_ptr);
-        (ttl, rate, burst, deadline, max_message_bytes, lifetime, schema).hash(hasher);
+        (ttl, rate, burst, deadline, max_message_bytes, lifetime, self.qos.keep_last, schema)
+            .hash(hasher);
     }
 }
 

@@ -37,13 +37,14 @@ pub fn closed_by_rules(reason: String) -> FlowClose {
         .saying(format!("the hub's rules have changed: {reason}"))
 }
 
-/// JSON need not keep a rate's last digits.
+/// JSON need not keep a rate's last digits, and a subscriber need not know `keep_last`.
 pub fn is_same_grant(offered: &Qos, returned: &Qos) -> bool {
     let is_same_rate = match (offered.max_rate_hz, returned.max_rate_hz) {
         (Some(offered), Some(returned)) => (offered - returned).abs() <= offered / 1000.0,
         (offered, returned) => offered.is_none() && returned.is_none(),
     };
-    is_same_rate && Qos { max_rate_hz: None, ..*offered } == Qos { max_rate_hz: None, ..*returned }
+    let others = |qos: &Qos| Qos { max_rate_hz: None, keep_last: 1, ..*qos };
+    is_same_rate && others(offered) == others(returned)
 }
 
 pub fn grant(flow: &Flow, want: &Want) -> Checked<Qos> {
@@ -55,4 +56,16 @@ pub fn grant(flow: &Flow, want: &Want) -> Checked<Qos> {
     grant_subscriber(&flow.terms.qos, want).map_err(|why| {
         Refusal::new(RefusalCode::QosNotAcceptable, format!("{} does not suit: {why}", flow.name))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subscriber_may_leave_keep_last_out_of_its_answer() {
+        let offered = Qos::reliable().keep_last(5);
+        assert!(is_same_grant(&offered, &Qos::reliable().latched()));
+        assert!(!is_same_grant(&offered, &Qos::reliable()));
+    }
 }
