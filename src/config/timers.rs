@@ -9,6 +9,7 @@ use crate::wire::hello;
 
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
+const LONGEST_SESSION: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -19,6 +20,8 @@ pub struct Timers {
     pub degraded_after: Duration,
     #[serde(deserialize_with = "units::duration")]
     pub closed_after: Duration,
+    #[serde(deserialize_with = "units::duration")]
+    pub session: Duration,
 }
 
 impl Default for Timers {
@@ -27,13 +30,13 @@ impl Default for Timers {
         let [heartbeat, degraded_after, closed_after] =
             [usual.heartbeat_ms, usual.degraded_after_ms, usual.closed_after_ms]
                 .map(|millis| Duration::from_millis(millis.into()));
-        Timers { heartbeat, degraded_after, closed_after }
+        Timers { heartbeat, degraded_after, closed_after, session: usual.session() }
     }
 }
 
 impl Timers {
     pub(super) fn check(&self) -> Result<(), String> {
-        let Timers { heartbeat, degraded_after, closed_after } = *self;
+        let Timers { heartbeat, degraded_after, closed_after, session } = *self;
         Err(if heartbeat < SHORTEST_HEARTBEAT {
             format!("timers.heartbeat is {heartbeat:?}; make it {SHORTEST_HEARTBEAT:?} or more")
         } else if degraded_after / 2 < heartbeat {
@@ -48,15 +51,23 @@ impl Timers {
             )
         } else if closed_after > LONGEST_SILENCE {
             format!("timers.closed_after is {closed_after:?}; make it 1h or less")
+        } else if session > LONGEST_SESSION {
+            format!("timers.session is {session:?}; make it 24h or less")
         } else {
             return Ok(());
         })
     }
 
     pub(super) fn for_wire(&self) -> hello::Timers {
-        let [heartbeat_ms, degraded_after_ms, closed_after_ms] =
-            [self.heartbeat, self.degraded_after, self.closed_after]
+        let [heartbeat_ms, degraded_after_ms, closed_after_ms, session_ms] =
+            [self.heartbeat, self.degraded_after, self.closed_after, self.session]
                 .map(|duration| duration.as_millis() as u32);
-        hello::Timers { heartbeat_ms, degraded_after_ms, closed_after_ms, ..Default::default() }
+        hello::Timers {
+            heartbeat_ms,
+            degraded_after_ms,
+            closed_after_ms,
+            session_ms,
+            ..Default::default()
+        }
     }
 }

@@ -19,8 +19,13 @@ use crate::wire::hello::Timers;
 
 pub use crate::net::NodeId;
 
-pub const TIMERS: Timers =
-    Timers { heartbeat_ms: 100, degraded_after_ms: 1500, closed_after_ms: 10_000, rekey_bits: 22 };
+pub const TIMERS: Timers = Timers {
+    heartbeat_ms: 100,
+    degraded_after_ms: 1500,
+    closed_after_ms: 10_000,
+    session_ms: 0,
+    rekey_bits: 22,
+};
 /// After this no one waits for a link. It is less than a client takes to give up on a dead hub.
 pub const SILENCE: Duration = Duration::from_millis(500);
 /// Far below the megabyte that a NATS server takes by default.

@@ -23,6 +23,8 @@ pub enum Feature {
     Runs,
     /// A client says when its application is told to stop.
     StopReports,
+    /// What a client has asked for outlives its connection, and reliable messages have positions.
+    Sessions,
     /// One that only the peer knows.
     #[serde(other)]
     Unknown,
@@ -31,7 +33,7 @@ pub enum Feature {
 /// A set of features. On the wire it is a list of their names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<Feature>", into = "Vec<Feature>")]
-pub struct Features(u16);
+pub struct Features(u32);
 
 impl Features {
     pub const NONE: Features = Features(0);
@@ -66,6 +68,7 @@ impl From<Features> for Vec<Feature> {
             Demand,
             Runs,
             StopReports,
+            Sessions,
         ];
         known.into_iter().filter(|&feature| set.has(feature)).collect()
     }

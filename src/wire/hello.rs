@@ -1,5 +1,7 @@
 //! The JSON payloads inside the two handshake messages, and of CONNECTION_CLOSE.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::control::Refusal;
@@ -73,7 +75,8 @@ pub struct Welcome {
 
 impl Welcome {
     pub fn is_usable(&self) -> bool {
-        let Timers { heartbeat_ms, degraded_after_ms, closed_after_ms, rekey_bits } = self.timers;
+        let Timers { heartbeat_ms, degraded_after_ms, closed_after_ms, rekey_bits, .. } =
+            self.timers;
         self.version == u32::from(super::datagram::VERSION)
             && self.cipher != Cipher::Unknown
             && [0, heartbeat_ms, degraded_after_ms, closed_after_ms].is_sorted_by(|a, b| a < b)
@@ -87,8 +90,17 @@ pub struct Timers {
     pub heartbeat_ms: u32,
     pub degraded_after_ms: u32,
     pub closed_after_ms: u32,
+    /// How long a session outlives its connection. A hub that has no sessions leaves it out.
+    #[serde(default)]
+    pub session_ms: u32,
     /// Each direction changes its key every 2^`rekey_bits` datagrams.
     pub rekey_bits: u8,
+}
+
+impl Timers {
+    pub fn session(&self) -> Duration {
+        Duration::from_millis(self.session_ms.into())
+    }
 }
 
 impl Default for Timers {
@@ -97,6 +109,7 @@ impl Default for Timers {
             heartbeat_ms: 500,
             degraded_after_ms: 1500,
             closed_after_ms: 10_000,
+            session_ms: 300_000,
             rekey_bits: 22,
         }
     }
