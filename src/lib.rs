@@ -40,6 +40,9 @@ pub mod engine;
 pub mod flow;
 #[cfg(feature = "hub")]
 #[doc(hidden)]
+pub mod foxglove;
+#[cfg(feature = "hub")]
+#[doc(hidden)]
 pub mod hub;
 #[doc(hidden)]
 pub mod identity;

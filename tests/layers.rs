@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the lowest to the highest. `docs/architecture.md` says what each is for.
-const LAYERS: [&str; 23] = [
+const LAYERS: [&str; 24] = [
     "cache",
     "time",
     "units",
@@ -26,6 +26,7 @@ const LAYERS: [&str; 23] = [
     "doctor",
     "admin",
     "config",
+    "foxglove",
     "cli",
 ];
 

@@ -4,24 +4,20 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use subtle::ConstantTimeEq;
 
-use super::Settings;
-use crate::identity::{private_file, random_bytes};
+use super::{Settings, Token};
 use crate::registry::StateDir;
 
 const TOKEN_FILE: &str = "http.token";
-const SHORTEST_TOKEN: usize = 16;
 
 pub struct Access {
     is_loopback: bool,
     hosts: Vec<String>,
-    token: Option<(PathBuf, String)>,
+    token: Option<(PathBuf, Token)>,
 }
 
 impl Access {
@@ -32,7 +28,7 @@ impl Access {
             None if is_loopback => None,
             None => Some(state.path().join(TOKEN_FILE)),
         };
-        let token = path.map(|path| match load_token(&path, settings.token_file.is_none()) {
+        let token = path.map(|path| match Token::load(&path, settings.token_file.is_none()) {
             Ok(token) => Ok((path, token)),
             Err(cause) => Err(anyhow!("cannot use the HTTP token in {path:?}: {cause}")),
         });
@@ -65,8 +61,7 @@ impl Access {
 
     pub fn is_authorized(&self, authorization: Option<&str>) -> bool {
         let Some((_, token)) = &self.token else { return true };
-        let offered = authorization.and_then(offered_token);
-        offered.is_some_and(|offered| offered.ct_eq(token.as_bytes()).into())
+        authorization.is_some_and(|authorization| token.is_in(authorization))
     }
 
     /// Any port will do, since a tunnel or a container may have moved it.
@@ -82,27 +77,4 @@ impl Access {
                 .any(|own| own.eq_ignore_ascii_case(name)),
         }
     }
-}
-
-/// Basic is for browsers, which ask for a password themselves.
-fn offered_token(authorization: &str) -> Option<Vec<u8>> {
-    let (scheme, value) = authorization.split_once(' ')?;
-    match scheme.to_ascii_lowercase().as_str() {
-        "bearer" => Some(value.trim().into()),
-        "basic" => {
-            let pair = BASE64_STANDARD.decode(value.trim()).ok()?;
-            pair.splitn(2, |&byte| byte == b':').nth(1).map(Vec::from)
-        }
-        _ => None,
-    }
-}
-
-fn load_token(path: &Path, may_create: bool) -> Result<String> {
-    if may_create && !path.try_exists()? {
-        private_file::create(path, &format!("{}\n", hex::encode(random_bytes::<24>())))?;
-    }
-    let token = private_file::read(path)?.trim().to_owned();
-    let is_word = token.len() >= SHORTEST_TOKEN && token.bytes().all(|it| it.is_ascii_graphic());
-    ensure!(is_word, "it must hold one word of {SHORTEST_TOKEN} or more ASCII characters");
-    Ok(token)
 }

@@ -10,6 +10,7 @@ mod metrics;
 mod routes;
 mod search;
 mod settings;
+mod token;
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
@@ -27,6 +28,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use access::Access;
 pub use settings::{DEFAULT_ADDRESS, Listen, Settings};
+pub use token::Token;
 
 use crate::engine::thread::spawn_task;
 use crate::engine::tls::Certificate;

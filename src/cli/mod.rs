@@ -12,6 +12,7 @@ mod events;
 mod explain;
 pub mod files;
 mod flows;
+mod foxglove;
 mod gaps;
 mod globals;
 mod hold;
@@ -23,6 +24,7 @@ mod logging;
 mod measure;
 mod minimum;
 mod moment;
+mod payloads;
 mod ping;
 mod publish;
 mod r2r;
@@ -98,6 +100,8 @@ enum Command {
     Record(record::Args),
     /// Publish the messages of an MCAP file, with their original timing
     Replay(replay::Args),
+    /// Serve live flows to the Foxglove and Lichtblick viewers
+    Foxglove(foxglove::Args),
     /// Compare this host's settings with what a busy hub needs; changes nothing
     Doctor(doctor::Args),
     /// Call an Operation and print its result
@@ -142,6 +146,7 @@ pub fn main() -> ExitCode {
         Command::Sub(args) => subscribe::run(&globals, args),
         Command::Record(args) => record::run(&globals, args),
         Command::Replay(args) => replay::run(&globals, args),
+        Command::Foxglove(args) => foxglove::run(&globals, args),
         Command::Doctor(args) => doctor::run(args),
         Command::Call(args) => call::run(&globals, args),
         Command::R2r(command) => r2r::run(&globals, command),

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 
 use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
-use super::{Globals, parse_rate, terminal};
+use super::{Globals, parse_rate, payloads, terminal};
 use crate::wire::frame::MAX_MESSAGE_BYTES;
 use crate::wire::qos::MAX_KEEP_LAST;
-use crate::{Client, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
+use crate::{Client, Codec, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
 
 /// The rate of `--repeat` when none is given, which keeps a command's deadline.
 const REPEAT_HZ: f64 = 10.0;
@@ -68,6 +68,9 @@ pub struct Args {
     take: bool,
 
     #[command(flatten)]
+    payloads: payloads::Args,
+
+    #[command(flatten)]
     hub_wait: HubWait,
 
     #[command(flatten)]
@@ -77,17 +80,29 @@ pub struct Args {
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let read = |path| super::files::read(path, MAX_MESSAGE_BYTES, "send it in parts");
     let file = args.file.as_deref().map(read).transpose()?;
+    let options = options(&args)?;
     let content = file.or(args.message.clone().map(OsString::into_vec));
+    let content = content.as_deref().map(|content| match options.codec {
+        Codec::Json => payloads::without_byte_order_mark(content),
+        Codec::Binary => content,
+    });
+    content.iter().try_for_each(|content| payloads::check(options.codec, content))?;
     let client = connect(globals, &args.hub_wait)?;
     close_on_signal(&client)?;
     report_events(&client);
-    let sent = publish(&client, &args, content.as_deref());
+    let sent = publish(&client, &args, options, content);
     let closed = client.close();
     sent.and(closed.map_err(Into::into)).and_then(|()| report_drops(&client, &args))
 }
 
-fn publish(client: &Client, args: &Args, content: Option<&[u8]>) -> anyhow::Result<()> {
-    let publisher = client.publisher(&args.name, options(args))?;
+fn publish(
+    client: &Client,
+    args: &Args,
+    options: PublishOptions,
+    content: Option<&[u8]>,
+) -> anyhow::Result<()> {
+    let codec = options.codec;
+    let publisher = client.publisher(&args.name, options)?;
     let status = publisher.status();
     status.changes.iter().for_each(terminal::note);
     if !status.subscribed {
@@ -106,6 +121,7 @@ fn publish(client: &Client, args: &Args, content: Option<&[u8]>) -> anyhow::Resu
     let mut sender = Sender {
         client,
         publisher,
+        codec,
         interval: rate.map(|rate| Duration::from_secs_f64(1.0 / rate)),
         due: Instant::now(),
         outage: None,
@@ -128,11 +144,17 @@ fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn options(args: &Args) -> PublishOptions {
+fn options(args: &Args) -> anyhow::Result<PublishOptions> {
     let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
     (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
     qos = args.keep_last.into_iter().fold(qos, Qos::keep_last);
-    PublishOptions { take: args.take, ..PublishOptions::new(qos).minimum((&args.minimum).into()) }
+    let (codec, schema) = args.payloads.read()?;
+    Ok(PublishOptions {
+        take: args.take,
+        codec,
+        schema,
+        ..PublishOptions::new(qos).minimum((&args.minimum).into())
+    })
 }
 
 fn without_ending(line: &[u8]) -> &[u8] {
@@ -142,6 +164,7 @@ fn without_ending(line: &[u8]) -> &[u8] {
 struct Sender<'a> {
     client: &'a Client,
     publisher: Publisher,
+    codec: Codec,
     interval: Option<Duration>,
     due: Instant,
     /// Since when the hub has been away.
@@ -171,15 +194,17 @@ impl Sender<'_> {
                 break;
             }
             let message = without_ending(&line);
-            let message = message
-                .strip_prefix("\u{feff}".as_bytes())
-                .filter(|_| number == 1)
-                .unwrap_or(message);
+            let message =
+                if number == 1 { payloads::without_byte_order_mark(message) } else { message };
             anyhow::ensure!(
                 message.len() <= MAX_MESSAGE_BYTES,
                 "line {number} is over the limit of 16 MiB a message; send it in parts"
             );
-            self.send(message).with_context(|| format!("at line {number}"))?;
+            if self.codec == Codec::Json && message.trim_ascii().is_empty() {
+                continue;
+            }
+            let sent = payloads::check(self.codec, message).and_then(|()| self.send(message));
+            sent.with_context(|| format!("at line {number}"))?;
         }
         Ok(())
     }
@@ -194,8 +219,8 @@ impl Sender<'_> {
         let ends = Vec::from_iter(memchr::memchr_iter(b'\n', buffer).take(LINES_AT_ONCE));
         let line =
             |&end: &usize| without_ending(&buffer[std::mem::replace(&mut start, end + 1)..=end]);
-        let count =
-            self.publisher.try_publish_many(&Vec::from_iter(ends.iter().map(line))).unwrap_or(0);
+        let lines = ends.iter().map(line).take_while(|it| payloads::check(self.codec, it).is_ok());
+        let count = self.publisher.try_publish_many(&Vec::from_iter(lines)).unwrap_or(0);
         stdin.consume(ends[..count].last().map_or(0, |end| end + 1));
         count
     }
@@ -250,8 +275,15 @@ mod tests {
         let client = &Client::connect(&Credential::local(state.path()).unwrap()).unwrap();
         let publisher = client.publisher("/a/b", Qos::reliable()).unwrap();
         let due = Instant::now();
-        let mut sender =
-            Sender { client, publisher, interval: None, due, outage: Some(due), is_endless: false };
+        let mut sender = Sender {
+            client,
+            publisher,
+            codec: Codec::Binary,
+            interval: None,
+            due,
+            outage: Some(due),
+            is_endless: false,
+        };
         sender.send(b"back").unwrap();
         assert_eq!(sender.outage, None);
     }

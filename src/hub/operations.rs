@@ -3,7 +3,7 @@
 /// Who may call an Operation, unless an access rule says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permission {
-    /// It concerns only its caller.
+    /// It concerns only its caller, or tells only what the caller may read.
     Clients,
     /// It changes nothing, so observers may call it as well as operators.
     Readers,
@@ -30,6 +30,7 @@ operations! {
     "/hub/stats"           Readers    Stats,
     "/hub/clients"         Readers    Clients,
     "/hub/flows"           Readers    Flows,
+    "/hub/catalog"         Clients    Catalog,
     "/hub/holds"           Readers    Holds,
     "/hub/events"          Readers    Events,
     "/hub/hold"            Operators  Hold,
@@ -37,6 +38,7 @@ operations! {
     "/hub/rekey"           Clients    Rekey,
     "/hub/retire"          Operators  Retire,
     "/r2r/"                Operators  R2r,
+    "/hub/catalog/share"   Hubs       ShareCatalog,
     "/hub/holds/share"     Hubs       ShareHolds,
     "/hub/retire/share"    Hubs       ShareRetirement,
     "/hub/records/compare" Hubs       CompareRecords,
@@ -57,7 +59,12 @@ impl Operation {
     /// scope may call no other.
     pub fn keeps_to_scope(self) -> bool {
         use Operation::*;
-        matches!(self, Clients | Flows | Events | Holds | Hold | Release | Rekey | R2r)
+        matches!(self, Clients | Flows | Catalog | Events | Holds | Hold | Release | Rekey | R2r)
+    }
+
+    /// Whether it only reads, so that a call of it is no event.
+    pub fn is_listing(self) -> bool {
+        self.permission() == Permission::Readers || self == Operation::Catalog
     }
 
     pub fn permission(self) -> Permission {

@@ -69,9 +69,11 @@ impl Operations {
         let joined = || federation.ok_or_else(|| Refusal::new(RefusalCode::Invalid, alone));
         match operation {
             Operation::Stats => Ok(json!(observer.stats().await)),
-            Operation::Clients | Operation::Flows | Operation::Events => {
-                observer.list(operation, call.clone()).await
-            }
+            Operation::Clients
+            | Operation::Flows
+            | Operation::Events
+            | Operation::Catalog
+            | Operation::ShareCatalog => observer.list(operation, call.clone()).await,
             Operation::Holds | Operation::Hold | Operation::Release => {
                 holds::operate(holds, federation, operation, call).await
             }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub const MAX_ORIGINALS: usize = 32;
 
 /// The hub gives a replay only to clients that may read each of its originals.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Original {
     pub name: Arc<str>,
     /// It is a topic of another system, such as ROS, so it lies under no client's name.

@@ -152,3 +152,21 @@ fn access_rules_and_grants_hold_across_hubs() {
     state.publish("docked").unwrap();
     assert_eq!(desk.recv_timeout(PATIENCE).unwrap().payload, "docked");
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn the_catalog_has_the_readable_flows_of_every_hub_and_asks_for_none() {
+    let fleet = Fleet::start(1, 2, &[]);
+    let robot = fleet.client(1, "amr-7", Role::Robot);
+    let schema = flowhub::Schema { name: "Scan".into(), ..Default::default() };
+    let options = flowhub::PublishOptions::new(Qos::reliable()).schema(schema);
+    let scan = robot.publisher("scan", options).unwrap();
+    let [wall, other] = [("wall", Role::Observer), ("amr-8", Role::Robot)].map(|(name, role)| {
+        let query = serde_json::json!({ "patterns": ["/*/scan"] });
+        fleet.client(0, name, role).call("/hub/catalog", query, PATIENCE).unwrap()["catalog"].take()
+    });
+    assert_eq!(wall["flows"]["/amr-7/scan"]["schema"], 0);
+    assert_eq!(wall["schemas"][0]["name"], "Scan");
+    assert_eq!(other["flows"], serde_json::json!({}));
+    assert!(!scan.status().subscribed);
+}

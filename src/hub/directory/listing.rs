@@ -17,9 +17,9 @@ use crate::hub::message::ConnectionKey;
 use crate::hub::policy::Denial;
 use crate::identity::Role;
 use crate::time::Time;
-use crate::wire::frame::FlowId;
+use crate::wire::frame::{Codec, FlowId};
 use crate::wire::originals::Original;
-use crate::wire::qos::Qos;
+use crate::wire::qos::{Qos, Schema};
 
 const SLICE_ENTRIES: usize = 1024;
 
@@ -39,7 +39,10 @@ pub struct FlowEntry {
     pub name: Arc<str>,
     pub publisher: Arc<str>,
     pub grant: Qos,
-    pub schema: Option<Box<str>>,
+    pub codec: Codec,
+    pub schema: Option<Arc<Schema>>,
+    /// Whether other hubs may have it from this one.
+    pub may_export: bool,
     pub originals: Vec<Original>,
     pub subscribers: u32,
     pub held_back: Option<HeldBack>,
@@ -127,7 +130,9 @@ pub fn flows(
         subscribers: flow.subscribers,
         held_back: held_back.get(flow.generation),
         withheld: if pattern.is_name() { withheld(flow) } else { Vec::new() },
-        schema: flow.terms.schema.as_ref().map(|schema| schema.name.as_str().into()),
+        codec: flow.terms.codec,
+        schema: flow.terms.schema.clone(),
+        may_export: flow.may_export(),
     });
     (entries.collect(), slice.get(SLICE_ENTRIES - 1).map_or(end, |it| it.generation + 1)..end)
 }

@@ -299,7 +299,7 @@ impl Describer<'_> {
             name: entry.name,
             publisher: entry.publisher,
             grant: entry.grant,
-            schema: entry.schema,
+            schema: entry.schema.map(|schema| schema.name.as_str().into()),
         })
     }
 

@@ -3,6 +3,7 @@
 //! The shards and the directory are asked for a bounded slice at a time, between their own work.
 //! Joining, sorting and encoding happen on one thread that gives way to all the others.
 
+pub mod catalog;
 pub mod clients;
 pub mod flows;
 pub mod links;
@@ -45,6 +46,7 @@ struct Shared {
     /// As they were last read.
     enrolled_robots: tokio::sync::Mutex<Option<Arc<clients::EnrolledRobots>>>,
     listings: paging::Listings,
+    catalogs: catalog::Calls,
     links: std::sync::Mutex<links::Links>,
     status_page: OnceLock<String>,
 }
@@ -70,6 +72,7 @@ impl Observer {
             disk: Disk::new(state),
             enrolled_robots: Default::default(),
             listings: paging::Listings::default(),
+            catalogs: Default::default(),
             links: Default::default(),
             status_page: OnceLock::new(),
         };
@@ -117,7 +120,7 @@ impl Observer {
         super::r2r::operate(&self.0.mailboxes, operation, params).await
     }
 
-    /// Answers a call for clients, flows or events, on the observer's thread.
+    /// Answers a call for clients, flows, a catalog or events, on the observer's thread.
     pub(super) async fn list(&self, operation: Operation, call: Arc<HubCall>) -> Outcome {
         let observer = self.clone();
         let listed = self.spawn(async move { paging::answer(&observer, operation, &call).await });

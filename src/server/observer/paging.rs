@@ -79,7 +79,9 @@ impl Listing {
 }
 
 pub async fn answer(observer: &Observer, operation: Operation, call: &HubCall) -> Outcome {
-    if operation == Operation::Events {
+    if matches!(operation, Operation::Catalog | Operation::ShareCatalog) {
+        return super::catalog::answer(observer, operation, call).await;
+    } else if operation == Operation::Events {
         let page = observer.events(read(&call.params)?, &call.viewer, events::PAGE_EVENTS).await?;
         return Ok(json!(page));
     }
@@ -128,7 +130,7 @@ async fn start(observer: &Observer, kind: Operation, call: &HubCall) -> Result<L
     }
 }
 
-fn read<Query: DeserializeOwned + Default>(params: &Value) -> Result<Query, Refusal> {
+pub(super) fn read<Query: DeserializeOwned + Default>(params: &Value) -> Result<Query, Refusal> {
     Option::<Query>::deserialize(params)
         .map(Option::unwrap_or_default)
         .map_err(|error| Refusal::new(RefusalCode::Invalid, format!("bad parameters: {error}")))

@@ -21,7 +21,7 @@ use crate::hub::history::{Kind, Record};
 use crate::hub::limits::Limits;
 use crate::hub::link::LinkCommand;
 use crate::hub::message::{Command, ConnectionKey};
-use crate::hub::operations::{Operation, Permission};
+use crate::hub::operations::Operation;
 use crate::hub::policy::is_hub_name;
 use crate::identity::Role;
 use crate::time::Time;
@@ -118,8 +118,7 @@ impl Calls {
         // Another hub names the caller when it passes on a client's call.
         let passed_on = request.caller.take().filter(|_| !peer.is_client());
         let caller_name = passed_on.unwrap_or(peer.name.clone());
-        let is_listing =
-            Operation::named(&operation).is_some_and(|it| it.permission() == Permission::Readers);
+        let is_listing = Operation::named(&operation).is_some_and(Operation::is_listing);
         let concerned = match server {
             Some(server) if server.role == Role::Robot => Some(server.name.clone()),
             Some(_) => segments(&operation).next().map(Arc::from),
