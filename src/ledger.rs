@@ -49,6 +49,7 @@ drop_reasons! {
     Superseded "superseded" "a newer command came before it was taken, or another hub had delivered newer messages",
     OverQuota "over_quota" "over its publisher's quota of bytes a second",
     Held "held" "a command for a robot that is held",
+    Spare "spare" "a copy that was kept or resent in case a subscriber needed it, and none did",
     FlowClosed "flow_closed" "still queued when its flow or connection ended",
     MalformedDatagram "malformed_datagram" "datagram of a bad size, version or type",
     UnknownConnection "unknown_connection" "datagram for no connection",
@@ -79,7 +80,7 @@ impl DropReason {
 
     /// Whether a subscriber may miss what is dropped for this reason.
     pub fn was_wanted(self) -> bool {
-        !matches!(self, DropReason::NoSubscriber | DropReason::Downsampled)
+        !matches!(self, DropReason::NoSubscriber | DropReason::Downsampled | DropReason::Spare)
     }
 }
 
@@ -90,9 +91,15 @@ impl std::fmt::Display for DropReason {
 }
 
 /// A count for each [`DropReason`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "BTreeMap<String, u64>", into = "BTreeMap<String, u64>")]
 pub struct Drops([u64; DropReason::ALL.len()]);
+
+impl Default for Drops {
+    fn default() -> Drops {
+        Drops([0; _])
+    }
+}
 
 impl Drops {
     #[inline]

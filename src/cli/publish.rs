@@ -22,6 +22,10 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
 const LONGEST_CATCH_UP: Duration = Duration::from_millis(20);
 /// A message with a byte order mark and a line ending. A line that is cut off here is too long.
 const LONGEST_LINE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 5;
+/// Long enough for a subscriber that is starting at the same time.
+const SUBSCRIBER_WAIT: Duration = Duration::from_secs(5);
+/// How often a wait at the end looks at the hub and the subscribers.
+const TURN: Duration = Duration::from_millis(200);
 const READ_BYTES: usize = 128 << 10;
 const LINES_AT_ONCE: usize = 1024;
 
@@ -63,6 +67,10 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_KEEP_LAST)))]
     keep_last: Option<u32>,
 
+    /// Succeed only once every subscriber has taken everything, and there is at least one
+    #[arg(long, conflicts_with_all = ["best_effort", "repeat"])]
+    delivered: bool,
+
     /// Take the flow over from whoever publishes it now
     #[arg(long)]
     take: bool,
@@ -103,9 +111,15 @@ fn publish(
 ) -> anyhow::Result<()> {
     let codec = options.codec;
     let publisher = client.publisher(&args.name, options)?;
-    let status = publisher.status();
+    let mut status = publisher.status();
     status.changes.iter().for_each(terminal::note);
-    if !status.subscribed {
+    if args.delivered && !status.subscribed && status.away == 0 {
+        terminal::note(format_args!("waiting up to {SUBSCRIBER_WAIT:?} for a subscriber"));
+        // The hub may know of one that is on its way back, so its answer decides.
+        _ = publisher.wait_subscribed(SUBSCRIBER_WAIT);
+        status = publisher.status();
+    }
+    if !status.subscribed && status.away == 0 && !args.delivered {
         let fate = match status.grant.filter(|grant| grant.latched).map(|grant| grant.keep_last) {
             Some(1) => "the hub keeps the last message".into(),
             Some(count) => format!("the hub keeps the last {count} messages"),
@@ -126,10 +140,17 @@ fn publish(
         due: Instant::now(),
         outage: None,
         is_endless: args.repeat,
+        away: 0,
     };
     let sent = sender.send_all(content);
     // What came before a bad line is still owed to the hub.
-    sender.retry(|publisher| publisher.flush(Duration::from_millis(200))).and(sent)
+    sender.retry(|publisher| publisher.flush(TURN)).and(sent)?;
+    if args.delivered {
+        sender.retry(|publisher| publisher.wait_delivered(TURN)).context("not delivered")?;
+    } else {
+        sender.report_absence();
+    }
+    Ok(())
 }
 
 /// Messages that never left are a failure, unless best-effort was asked for.
@@ -170,6 +191,8 @@ struct Sender<'a> {
     /// Since when the hub has been away.
     outage: Option<Instant>,
     is_endless: bool,
+    /// How many subscribers were last said to be away.
+    away: u32,
 }
 
 impl Sender<'_> {
@@ -239,11 +262,26 @@ impl Sender<'_> {
     fn retry(&mut self, call: impl Fn(&Publisher) -> Result<(), Error>) -> anyhow::Result<()> {
         loop {
             match call(&self.publisher) {
-                Err(Error::Timeout) => self.check_outage()?,
+                Err(Error::Timeout) => {
+                    self.report_absence();
+                    self.check_outage()?
+                }
                 // An outage that has ended must not count towards the next.
                 Ok(()) if self.outage.is_some() => return self.check_outage(),
                 result => return Ok(result?),
             }
+        }
+    }
+
+    fn report_absence(&mut self) {
+        let away = self.publisher.status().away;
+        if away > std::mem::replace(&mut self.away, away) {
+            let who = if away == 1 {
+                "a subscriber is".into()
+            } else {
+                format!("{away} subscribers are")
+            };
+            terminal::note(format_args!("{who} away; the hub keeps the messages for a while"));
         }
     }
 
@@ -283,6 +321,7 @@ mod tests {
             due,
             outage: Some(due),
             is_endless: false,
+            away: 0,
         };
         sender.send(b"back").unwrap();
         assert_eq!(sender.outage, None);

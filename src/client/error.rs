@@ -27,15 +27,27 @@ pub enum Error {
     /// From a call that must not wait: the reliable flow's queue is full, or its rate used up.
     #[error("the flow cannot take another message yet")]
     Full,
-    /// They are not sent again, which could duplicate them. Subscribers are told of the gap.
+    /// They could not be sent again: the hub is of release 0.1.0, or now grants smaller messages.
+    /// Subscribers are told of the gap.
     #[error("the connection was lost with {messages} messages that the hub had not confirmed")]
     Unconfirmed { messages: u64 },
+    /// So many subscribers have missed a message. If it is none, no one was subscribed.
+    #[error("{}", undelivered(*missed))]
+    Undelivered { missed: u32 },
     #[error("timed out")]
     Timeout,
     #[error("the client, or this part of it, has been closed")]
     Closed,
     #[error("{0}")]
     Io(Arc<std::io::Error>),
+}
+
+fn undelivered(missed: u32) -> String {
+    match missed {
+        0 => "no subscriber was there to take every message".into(),
+        1 => "a subscriber has missed some of the messages".into(),
+        _ => format!("{missed} subscribers have missed some of the messages"),
+    }
 }
 
 impl Error {

@@ -125,6 +125,20 @@ impl Publisher {
         self.client.wait_for(self.handle, Time::now() + timeout, flushed).await
     }
 
+    /// Waits until every subscriber's application has taken all that was published so far, which
+    /// includes subscribers that are [away](PublicationStatus::away). It fails with
+    /// [`Error::Undelivered`] if one has missed a message since the last call, or none had them all.
+    pub fn wait_delivered(&self, timeout: Duration) -> Result<(), Error> {
+        block_on(self.wait_delivered_async(timeout))
+    }
+
+    pub async fn wait_delivered_async(&self, timeout: Duration) -> Result<(), Error> {
+        let position = self.client.with(|core, _| core.position(self.handle))?;
+        let delivered =
+            |core: &mut Core, now| Ok(core.is_delivered(now, self.handle, position)?.then_some(()));
+        self.client.wait_for(self.handle, Time::now() + timeout, delivered).await
+    }
+
     /// Waits until the flow has a subscriber.
     pub fn wait_subscribed(&self, timeout: Duration) -> Result<(), Error> {
         block_on(self.wait_subscribed_async(timeout))

@@ -73,6 +73,10 @@ impl Budget {
         self.queued_bytes = bytes;
     }
 
+    pub fn queued_bytes(&self) -> u64 {
+        self.queued_bytes
+    }
+
     /// Whether queues must stop growing, and shed what they may.
     #[inline]
     pub fn is_pressed(&self) -> bool {

@@ -72,17 +72,15 @@ impl Latch {
         earlier.map(|(origin, payload)| (*origin, payload)).chain(self.newest.get())
     }
 
-    /// What a publisher sends again on a new flow, ahead of its newest messages, which are `unsent`.
-    pub fn repeats(&self, grant: &Qos, unsent: usize) -> impl Iterator<Item = Run<'_>> {
-        let (count, longest) = (self.messages().count(), grant.max_message_bytes as usize);
-        let wanted = if grant.latched { grant.keep_last as usize } else { 0 };
-        let sent = self.messages().take(count.saturating_sub(unsent));
-        (sent.skip(count.saturating_sub(wanted)).filter(move |(_, it)| it.len() <= longest))
-            .map(|(origin, payload)| Run::of_one(origin, payload))
+    /// Those of its `last` messages that come before the `newest` few.
+    pub fn before(&self, last: usize, newest: usize) -> Option<Latched> {
+        let count = self.messages().count();
+        let older = self.messages().take(count.saturating_sub(newest));
+        Latched::new(older.skip(count.saturating_sub(last)).map(|it| (it.0, it.1.to_bytes())))
     }
 
     pub fn snapshot(&self) -> Option<Latched> {
-        Latched::new(self.messages().map(|(origin, payload)| (origin, payload.to_bytes())))
+        self.before(usize::MAX, 0)
     }
 }
 

@@ -60,6 +60,10 @@ impl Log {
         self.first + self.costs.len() as u64
     }
 
+    pub fn len(&self) -> u64 {
+        self.costs.len() as u64
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.costs.is_empty()
@@ -147,6 +151,13 @@ impl Log {
         before.map_or(0, |before| self.total_cost - before)
     }
 
+    /// About what it takes, apart from the large messages that it may share with other logs.
+    pub fn small_cost(&self) -> u64 {
+        let start = self.place_of(self.first).map(|place| self.position_of(place, self.first));
+        let bytes = start.map_or(0, |start| self.packed.end().wrapping_sub(start));
+        u64::from(bytes) + self.len() * cost(0)
+    }
+
     /// A log of these entries alone, which shares the large ones. Of the small ones it keeps only
     /// the newest few, since thousands of subscribers may each need such a log at once.
     pub fn excerpt(&self, range: Range<u64>) -> Log {
@@ -166,6 +177,34 @@ impl Log {
             }
         }
         copy
+    }
+
+    /// The index after the last message that shares an entry with this one.
+    pub(super) fn end_of_run(&self, index: u64) -> u64 {
+        let next = self.place_of(index).and_then(|place| self.entries.get(place + 1));
+        next.map_or(self.end(), |next| next.index)
+    }
+
+    /// Appends whole messages that share an entry of another log. Large ones are shared with it.
+    pub(super) fn append_copy(&mut self, other: &Log, range: Range<u64>) {
+        let Some(place) = other.place_of(range.start).filter(|_| !range.is_empty()) else { return };
+        let Entry { origin, arrived, ref content, .. } = other.entries[place];
+        if let Content::Packed = content {
+            let mut indices = range.clone();
+            let mut packed = other.packed_from(place, range.start);
+            let (bytes, _) = packed.split_while(|_| indices.next().is_some());
+            self.push_small(origin, arrived, Messages::packed(bytes));
+        } else {
+            let cost = other.cost_from(range.start) - other.cost_from(range.end);
+            self.push(origin, arrived, content.clone(), cost);
+        }
+    }
+
+    /// Gives its entries the indices that end at `end`.
+    pub(super) fn renumber(&mut self, end: u64) {
+        let first = end - self.costs.len() as u64;
+        self.entries.iter_mut().for_each(|it| it.index = it.index - self.first + first);
+        self.first = first;
     }
 
     /// Frees all before `index`.

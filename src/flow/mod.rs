@@ -32,7 +32,9 @@ pub use parts::Body;
 pub use queue::Payload;
 pub use receive::{Ending, Inbound, Intake, Item, Piece, Verdict};
 pub use run::{Clocks, Messages, Run, RunHead, packed_cost};
-pub use send::{BEST_EFFORT_BYTES, Cursor, Link, Outbound, Progress, SentSpan, Span, Stop, Writer};
+pub use send::{
+    BEST_EFFORT_BYTES, Cursor, Link, Outbound, Progress, SentSpan, Span, Stop, Tail, Writer,
+};
 pub use state::FlowState;
 pub use table::Table;
 pub use transit::Transit;

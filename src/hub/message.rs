@@ -16,6 +16,7 @@ use crate::wire::datagram::ConnectionId;
 use crate::wire::features::Features;
 use crate::wire::frame::{Codec, FlowId};
 use crate::wire::hello::Farewell;
+use crate::wire::position::Start;
 use crate::wire::qos::Qos;
 
 /// One use of a connection id, so that nothing meant for a closed connection reaches its successor.
@@ -23,6 +24,11 @@ use crate::wire::qos::Qos;
 pub struct ConnectionKey {
     pub id: ConnectionId,
     pub epoch: u16,
+}
+
+impl ConnectionKey {
+    /// For a hop that is no one's.
+    pub const NONE: ConnectionKey = ConnectionKey { id: ConnectionId::NONE, epoch: 0 };
 }
 
 /// From the directory to a shard.
@@ -42,8 +48,8 @@ pub enum Command {
     Publish(FlowId, Bytes),
     /// To the source's shard, which passes it on in order with the flow's data.
     Attach(FlowId, Box<Attachment>),
-    /// Give a subscriber a latched value whose flow has ended.
-    Replay(Box<Attachment>, Latched),
+    /// Give a subscriber a latched value whose flow has ended, which starts at this position.
+    Replay(Box<Attachment>, Latched, Option<Start>),
     /// A subscriber has accepted the flow that it was offered.
     Activate(FlowId),
     /// End a subscriber's hop now. It goes the way that its attachment went, so never ahead of it.
@@ -84,6 +90,7 @@ pub struct NewSource {
     pub publisher: Option<ConnectionKey>,
     pub codec: Codec,
     pub grant: Qos,
+    pub start: Option<Start>,
 }
 
 /// One subscriber's hop of a flow.
@@ -99,6 +106,28 @@ pub struct Attachment {
     pub reports_drops: bool,
     /// The control message that starts the negotiation.
     pub offer: Vec<u8>,
+    /// Whether that has a blank [`Start`], which the shard fills in.
+    pub has_positions: bool,
+    pub beginning: Beginning,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Beginning {
+    /// It is offered at once.
+    Offered,
+    /// It is never offered, and only keeps the flow for a session.
+    Parked,
+    /// The same for any subscriber that is on its way.
+    Spare,
+    /// It starts with what another hop has not had confirmed.
+    Borrowing(Lender),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Lender {
+    pub hop: FlowId,
+    /// Whether it ends with this loan.
+    pub is_last: bool,
 }
 
 impl Attachment {
@@ -112,6 +141,8 @@ impl Attachment {
 pub struct LastCounts {
     pub close: FlowClose,
     pub received: u64,
+    /// The position that its next message would have had.
+    pub next: Option<Start>,
     pub drops: [Option<Box<Drops>>; 2],
 }
 

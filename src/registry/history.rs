@@ -93,6 +93,11 @@ impl HistoryFile {
         }
     }
 
+    /// Only a hub makes it, so this tells whether one has run here.
+    pub fn exists(state: &StateDir) -> bool {
+        state.path().join(FILE).exists()
+    }
+
     fn connect(state: &StateDir) -> Result<HistoryFile> {
         let path = state.path().join(FILE);
         if !path.exists() {

@@ -25,6 +25,7 @@ use crate::engine::{control_thread, cpu, memory, registry_thread};
 use crate::hub::history::{HUB, Kind, Record};
 use crate::hub::rules::Rules;
 use crate::hub::{Closed, Directory, Input, MAX_SHARDS, PeerState, rings};
+use crate::registry::history::HistoryFile;
 use crate::registry::{Lock, StateDir};
 use crate::time::Time;
 use crate::wire::datagram::{Ask, FLAGS_OFFSET, SHARD_OFFSET};
@@ -121,6 +122,9 @@ impl Hub {
         }
 
         let mut directory = Directory::new(state.hub_secret().clone(), config.hub.clone());
+        if HistoryFile::exists(state) {
+            directory.expect_returns(Time::now());
+        }
         directory.commanders().restore(registry.commanders().list()?);
         if let Err(refusal) = directory.hold(hold_store::from_rows(registry.holds().list()?)) {
             tracing::error!("some holds are not in force: {refusal}");

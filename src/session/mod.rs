@@ -351,6 +351,10 @@ impl Session {
         }
     }
 
+    pub fn lifetime(&self) -> Duration {
+        self.liveness.timers.session()
+    }
+
     /// How many control messages the other end is known to have.
     pub fn control_confirmed(&self) -> u64 {
         self.scheduler.control_cursor().needs()

@@ -52,7 +52,7 @@ pub struct Scheduler {
     ready: [VecDeque<FlowId>; 5],
     streams: SendStreams,
     slots: Slots,
-    /// Flows that start once the control stream is confirmed up to a position.
+    /// Flows that start, or that end, once the control stream is confirmed up to a position.
     starting: VecDeque<(u64, FlowId)>,
     /// Flows that hold messages, or memory for them.
     watched: Vec<FlowId>,
@@ -174,7 +174,11 @@ impl Scheduler {
     }
 
     pub fn activate(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
-        self.change(now, id, endpoint, |flow, _, _| flow.state = FlowState::Active);
+        self.change(now, id, endpoint, |flow, _, _| {
+            if flow.state == FlowState::Negotiating {
+                flow.state = FlowState::Active;
+            }
+        });
         self.note_progress(now, id, endpoint);
     }
 
@@ -211,7 +215,12 @@ impl Scheduler {
             && position <= self.control_cursor().needs()
         {
             self.starting.pop_front();
-            self.activate(now, flow, endpoint);
+            let found = find(self.connection, &mut self.streams, &mut endpoint.outbound, flow);
+            if found.is_some_and(|it| it.state == FlowState::Closing) {
+                self.end(now, flow, endpoint);
+            } else {
+                self.activate(now, flow, endpoint);
+            }
         }
     }
 
@@ -391,21 +400,31 @@ impl Scheduler {
     fn note_progress(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
         let flows = &mut endpoint.outbound;
         let Some(flow) = find(self.connection, &mut self.streams, flows, id) else { return };
-        let mut notice = (self.connection, id, Notice::Progressed);
-        if let Some(mut close) = flow.finish.take_if(|_| flow.backlog == 0) {
-            close.final_sequence = Some(flow.cursor.last_sequence());
+        // Even with no message, a hop that lingers tells its receiver where a stream has ended.
+        let is_done = flow.backlog == 0 && (!flow.lingers || flow.state == FlowState::Active);
+        if let Some(close) = flow.finish.as_deref().filter(|_| is_done) {
+            let final_sequence = Some(flow.cursor.last_sequence());
+            let close = Control::FlowClose(FlowClose { final_sequence, ..close.clone() });
             let report = flow.cursor.drops_mut().take_report(now).filter(|_| flow.reports_drops);
-            for message in
-                report.map(Control::FlowReport).into_iter().chain([Control::FlowClose(*close)])
-            {
-                self.push_control(now, FlowId::CONTROL, message.encode(id));
+            let lingers = flow.lingers;
+            flow.state = FlowState::Closing;
+            let messages = report.map(Control::FlowReport).into_iter().chain([close]);
+            let positions =
+                messages.map(|it| self.push_control(now, FlowId::CONTROL, it.encode(id)));
+            match positions.max().filter(|_| lingers) {
+                Some(position) => self.starting.push_back((position, id)),
+                None => return self.end(now, id, endpoint),
             }
-            self.remove(now, id, endpoint);
-            notice.2 = Notice::Finished;
         }
+        let notice = (self.connection, id, Notice::Progressed);
         if endpoint.notices.last() != Some(&notice) {
             endpoint.notices.push(notice);
         }
+    }
+
+    fn end(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
+        self.remove(now, id, endpoint);
+        endpoint.notices.push((self.connection, id, Notice::Finished));
     }
 }
 

@@ -13,6 +13,7 @@ use super::body::RawBody;
 use super::features::{Feature, Features};
 use super::frame::{ChannelId, Codec, FlowId};
 use super::originals::Original;
+use super::position::{Receipt, ReceiptRequest, Start, Taken};
 use super::qos::{Minimum, Qos, Schema, Want, micros};
 
 /// The largest control message that the hub takes from a client, apart from an attached body.
@@ -100,6 +101,9 @@ control_messages! {
     Mistake(Refusal) = 0x28,
     CancelCall(CallEnded) = 0x29,
     CallReceipt(CallReceipt) = 0x2A,
+    ReceiptRequest(ReceiptRequest) = 0x40,
+    Taken(Taken) = 0x41,
+    Receipt(Receipt) = 0x42,
 }
 
 impl Control {
@@ -175,6 +179,9 @@ pub struct SubscribeRequest {
     /// Refuse, and keep no standing interest, if no such flow exists now.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub must_exist: bool,
+    /// A hub has accepted this subscription before, so it wants what came in between.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub resume: bool,
 }
 
 /// With neither `flow` nor `refusal`: the interest stands, and flows will be offered.
@@ -215,6 +222,9 @@ pub struct FlowOffer {
     /// Its publisher reports the messages that it drops before sending them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reports_drops: bool,
+    /// With [`Feature::Sessions`]. Only a reliable flow makes use of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
 }
 
 impl FlowOffer {
@@ -230,6 +240,7 @@ impl FlowOffer {
             may_lag: false,
             originals: Vec::new(),
             reports_drops: true,
+            start: None,
         }
     }
 }
@@ -269,6 +280,9 @@ pub struct PublishResponse {
     pub changes: Vec<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub subscribed: bool,
+    /// As in [`Receipt`].
+    #[serde(skip_serializing_if = "is_zero")]
+    pub away: u32,
     /// As in [`Audience`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_rate_hz: Option<f64>,
@@ -545,6 +559,6 @@ pub struct ServeResponse {
     pub refusal: Option<Refusal>,
 }
 
-fn is_zero(value: &u64) -> bool {
-    *value == 0
+fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -46,6 +46,9 @@ pub enum Kind {
 pub struct ConnectionId(pub u32);
 
 impl ConnectionId {
+    /// For a flow that is between connections. Slots start at 1.
+    pub const NONE: ConnectionId = ConnectionId(0);
+
     pub fn new(shard: usize, slot: u32) -> ConnectionId {
         ConnectionId((shard as u32) << 24 | slot)
     }

@@ -9,6 +9,7 @@ pub mod hello;
 pub mod originals;
 pub mod packed;
 pub mod packer;
+pub mod position;
 pub mod qos;
 pub mod signal;
 

@@ -22,6 +22,7 @@ impl World {
         let mut world = World::with(seed, settings, HUBS);
         world.backbone = (0..HUBS).map(|_| (0..HUBS).map(|_| Link::default()).collect()).collect();
         (0..HUBS).for_each(|hub| world.set_backbone(hub, |faults| *faults = Faults::backbone()));
+        world.have_run.clear();
         (0..HUBS).for_each(|hub| world.start_hub(hub));
         world.await_links(ms(1000));
         world
@@ -58,6 +59,7 @@ impl World {
     pub fn assert_federation_is_idle(&mut self) {
         (0..self.nodes.len()).for_each(|node| self.kill(node));
         self.run(ms(12_000));
+        self.outlast_sessions();
         for hub in self.hubs.iter().flatten() {
             let sizes = hub.directory.sizes();
             let counts =

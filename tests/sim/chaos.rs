@@ -13,6 +13,8 @@ use crate::link::Faults;
 use crate::ms;
 use crate::world::World;
 
+/// Longer than some blackouts and shorter than others.
+const SESSION_MS: u32 = 4000;
 const DEFAULT_SEEDS: Range<u64> = 0..60;
 /// For each thread.
 const FAILURES_SHOWN: usize = 10;
@@ -117,6 +119,7 @@ impl Fleet {
     fn new(seed: u64) -> Fleet {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut settings = Settings::new(random.usize(2..=4));
+        settings.timers.session_ms = SESSION_MS;
         settings.timers.rekey_bits = random.u8(9..=12);
         settings.limits.ring_backlog_bytes = [500, 20_000, 1 << 20][random.usize(..3)];
         settings.limits.reassembly_bytes_per_shard = [5000, 80_000, 64 << 20][random.usize(..3)];
@@ -470,6 +473,7 @@ impl Fleet {
             }
         }
         world.run(Duration::from_millis(world.settings.timers.closed_after_ms.into()) + ms(500));
+        world.outlast_sessions();
         world.hub().assert_empty();
         let farewells = world
             .nodes

@@ -88,7 +88,12 @@ impl FaultyClient {
                         if *info.name == *flow.name && info.qos.is_reliable() =>
                     {
                         let had_all = last == flow.published;
-                        assert!(had_all || was_told, "{close} hid what came after {last}");
+                        // A flow that is cut off may go on, so its gap comes later.
+                        let is_cut = close.cause.is_some();
+                        assert!(
+                            had_all || was_told || is_cut,
+                            "{close} hid what came after {last}"
+                        );
                     }
                     _ => {}
                 }

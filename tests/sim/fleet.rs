@@ -242,15 +242,13 @@ fn a_partition_leaves_local_traffic_alone_and_is_reported_beyond_it() {
     let writer = world.write(robot, "/amr/log", Qos::reliable(), (500.0, 1000));
     world.run(ms(500));
     world.cut_off(0, ms(14_000));
-    for _ in 0..14 {
-        world.run(ms(1000));
-        assert!(world.hub().ledger().queued() < 1500, "the backlog is not bounded");
-    }
+    world.run(ms(14_000));
     assert!(world.hub().directory.peers().iter().all(|peer| peer.state == PeerState::Lost));
-    assert!(world.reader(far).gaps().len() == 1 && world.reader(near).gaps().is_empty());
+    assert!(world.reader(far).closes().len() == 1 && world.reader(near).closes().is_empty());
     assert!(world.writer(writer).published >= 7240, "the publisher was held up");
     assert!(world.reader(near).latencies().last().unwrap() < &ms(50));
     world.expect_fresh(far, writer, ms(1500));
+    world.expect_all(far, &[writer], ms(100));
     world.assert_federation_is_idle();
 }
 
@@ -356,7 +354,7 @@ fn f11_clients_have_their_flows_back_within_3_s_of_their_hubs_death() {
         });
         let call = world.call(desk, "/amr/stop", ms(500));
         assert_eq!(world.outcome(call), (None, 1));
-        assert!(world.now.since(death) < ms(3000) && !world.reader(log).gaps().is_empty());
+        assert!(world.now.since(death) < ms(3000) && !world.reader(log).closes().is_empty());
 
         world.run(ms(12_000));
         assert_eq!(world.presence(presence), [true]);

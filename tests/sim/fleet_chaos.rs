@@ -19,6 +19,7 @@ fn chaos_in_a_fleet_is_followed_by_progress() {
 
 fn run(seed: u64) {
     let mut settings = Settings::new(2);
+    settings.timers.session_ms = 15_000;
     settings.limits.memory_bytes = (seed % 3 == 1).then_some(64 << 20);
     let mut world = World::federation_with(seed, settings);
     let join = |world: &mut World, name: String, role| {

@@ -24,7 +24,7 @@ fn a_subscriber_that_moves_to_a_lagging_hub_is_not_taken_back_in_time() {
 
         readers.iter().for_each(|&reader| _ = world.expect_fresh(reader, writer, ms(10_000)));
         world.run(ms(2000));
-        assert!(world.core(mover).ledger().drops.get(DropReason::Superseded) > 0);
+        assert!(world.core(mover).ledger().drops.get(DropReason::Spare) > 0);
         let numbers = |world: &mut World, reader| {
             let mut numbers: Vec<_> =
                 world.reader(reader).messages.iter().map(|it| it.1.number).collect();

@@ -4,6 +4,7 @@
 pub mod apps;
 pub mod backbone;
 pub mod cubic;
+pub mod delivery;
 pub mod hub;
 pub mod link;
 pub mod oracle;

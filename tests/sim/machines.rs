@@ -228,5 +228,6 @@ fn a_publication_on_standby_says_so_and_closes_without_waiting() {
     assert_eq!(site.world.hub().directory.sizes().flows, 2);
     [second.node, site.desk].into_iter().for_each(|node| site.world.kill(node));
     site.world.run(ms(11_000));
+    site.world.outlast_sessions();
     site.world.hub().assert_empty();
 }

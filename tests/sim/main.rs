@@ -30,5 +30,6 @@ mod requests;
 mod rules;
 mod runs;
 mod scale;
+mod sessions;
 
 use flowhub_sim::*;

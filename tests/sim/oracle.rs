@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flowhub::time::Time;
-use flowhub::{CloseReason, Credential, FlowClose, FlowInfo, Gap, GapReason, Message, Role};
+use flowhub::{CloseReason, Credential, FlowClose, FlowInfo, Gap, Message, Role};
 
 use crate::apps::Writer;
 
@@ -53,7 +53,7 @@ pub struct Oracle {
 impl Oracle {
     pub fn handle_gap(&mut self, gap: &Gap) {
         let (fewest, most) = self.excused.entry(gap.flow.name.clone()).or_default();
-        *fewest += gap.count.filter(|_| gap.reason != GapReason::Interrupted).unwrap_or(0);
+        *fewest += gap.count.unwrap_or(0);
         *most = most.saturating_add(gap.count.unwrap_or(u64::MAX));
     }
 

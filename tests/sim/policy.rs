@@ -263,6 +263,7 @@ fn flows_past_the_quota_are_refused_until_one_closes() {
     assert_eq!(outcomes, [None, None, Some(RefusalCode::LimitReached)]);
     world.kill(second);
     world.run(ms(11_000));
+    world.outlast_sessions();
     world.hub().assert_empty();
 }
 
@@ -374,7 +375,12 @@ fn a_withdrawn_subscription_whose_flows_stay_open_obeys_new_rules() {
         let mut raw = Raw::connect(&mut world, "amr", Role::Robot);
         let subscribe = |name: &str| {
             let (name, qos) = (name.into(), Default::default());
-            Control::SubscribeRequest(SubscribeRequest { request: 1, name, qos, must_exist: false })
+            Control::SubscribeRequest(SubscribeRequest {
+                request: 1,
+                name,
+                qos,
+                ..Default::default()
+            })
         };
         raw.send_control(&mut world, FlowId::CONTROL, &subscribe("/dock/state"));
         let flow = raw.controls.pop_back().unwrap().0;
@@ -444,7 +450,7 @@ fn what_a_revoked_key_has_latched_is_served_on_no_hub() {
         let tell = |world: &mut World, hub: usize, active| {
             let (now, hub) = (world.now, world.hubs[hub].as_mut().unwrap());
             hub.wake_control(now);
-            hub.directory.retain_keys(&active);
+            hub.directory.retain_keys(hub.clock.read(now), &active);
         };
         let mut active: std::collections::HashSet<_> = world.registry.keys().copied().collect();
         (0..2).for_each(|hub| tell(&mut world, hub, active.clone()));

@@ -121,6 +121,7 @@ impl Raw {
         qos: Qos,
     ) -> (FlowId, PublishResponse) {
         let flow = FlowOffer {
+            start: None,
             name: name.into(),
             qos,
             codec: Codec::Binary,

@@ -1,7 +1,7 @@
 //! Addresses change, links go dark and everything restarts, with no application code.
 
 use flowhub::hub::Settings;
-use flowhub::{CloseCause, DropReason, Error, Event, Farewell, GapReason, Qos, Received, Role};
+use flowhub::{CloseCause, DropReason, Error, Event, Farewell, Qos, Received, Role};
 use serde_json::Value;
 
 use crate::ms;
@@ -188,14 +188,8 @@ fn f11_flows_are_back_within_3_s_of_a_hub_restart() {
         stream.world.run(ms(downtime));
         stream.world.start_hub(0);
         stream.expect_fresh(3000);
-        assert!(
-            stream
-                .world
-                .reader(stream.reader)
-                .gaps()
-                .iter()
-                .any(|gap| gap.reason == GapReason::Interrupted)
-        );
+        let gaps = stream.world.reader(stream.reader).gaps();
+        assert!(gaps.iter().all(|gap| gap.count.is_some_and(|count| count < 3)), "{gaps:?}");
     }
 }
 

@@ -33,8 +33,12 @@ fn refusals(world: &mut World, reader: usize) -> Vec<RefusalCode> {
 }
 
 fn subscribe(raw: &mut Raw, world: &mut World, name: &str) {
-    let request =
-        SubscribeRequest { request: 1, name: name.into(), qos: Want::default(), must_exist: false };
+    let request = SubscribeRequest {
+        request: 1,
+        name: name.into(),
+        qos: Want::default(),
+        ..Default::default()
+    };
     raw.send_control(world, FlowId::CONTROL, &Control::SubscribeRequest(request));
 }
 

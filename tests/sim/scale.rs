@@ -43,7 +43,9 @@ fn f12_5000_robots_connect_at_once_and_no_running_flow_suffers() {
 /// Each connection makes ten subscriptions and a flow, and every other one dies without a word.
 fn churn(connections: usize) {
     const WAVE: usize = 200;
-    let mut world = World::new(21);
+    let mut settings = flowhub::hub::Settings::new(2);
+    settings.timers.session_ms = 1000;
+    let mut world = World::with(21, settings, 1);
     let mut credential = world.enroll("r-*", Role::Robot);
     let nodes = Vec::from_iter((0..WAVE).map(|_| world.add_machine(credential.clone())));
     let operator = world.join("desk", Role::Operator);
@@ -83,6 +85,7 @@ fn churn(connections: usize) {
                     (world.nodes[node].events, world.nodes[node].unread) = Default::default();
                 }
                 world.run(ms(10_500));
+                world.outlast_sessions();
             })
             .bytes_current,
         );

@@ -1,6 +1,6 @@
 //! The world: hubs, clients, the links between them, and the one true clock.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub struct World {
     pub backbone: Vec<Vec<Link>>,
     pub sockets: Sockets,
     hub_secret: SecretKey,
+    /// The hubs that have been started.
+    pub(crate) have_run: BTreeSet<usize>,
     agenda: BTreeMap<(Time, u64), Happening>,
     serial: u64,
     next_audit: Time,
@@ -120,6 +122,7 @@ impl World {
             backbone: Vec::new(),
             hub_secret: SecretKey::from_bytes([9; 32]),
             sockets: Sockets::default(),
+            have_run: BTreeSet::new(),
             agenda: BTreeMap::new(),
             serial: 0,
             next_audit: Time::default(),
@@ -142,6 +145,9 @@ impl World {
         self.kill_hub(hub);
         let started = Hub::new(self.now, self.hub_secret.clone(), &self.settings, clock);
         let started = self.hubs[hub].insert(started);
+        if !self.have_run.insert(hub) {
+            started.directory.expect_returns(clock.read(self.now));
+        }
         if !self.backbone.is_empty() {
             started.directory.join_federation(
                 clock.read(self.now),

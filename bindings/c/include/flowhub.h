@@ -44,7 +44,7 @@ typedef enum {
   // The hub ended the publication, as when another publisher took its name.
   FLOWHUB_FLOW_CLOSED = 14,
   FLOWHUB_TOO_LARGE = 15,
-  // The connection was lost with reliable messages that the hub had not confirmed.
+  // Some reliable messages could not be sent again after a lost connection.
   FLOWHUB_UNCONFIRMED = 16,
   FLOWHUB_NO_SUCH_OPERATION = 17,
   // The Operation's server went away before it replied. It may have run.
@@ -57,6 +57,8 @@ typedef enum {
   FLOWHUB_SYSTEM = 21,
   // A fault in the library.
   FLOWHUB_INTERNAL = 22,
+  // A subscriber has missed a message, or there was none.
+  FLOWHUB_UNDELIVERED = 23,
 } flowhub_status;
 
 typedef enum {
@@ -344,6 +346,8 @@ typedef struct {
   bool subscribed;
   // The hub's grant, which may be less than was asked for. All zero while there is none.
   flowhub_qos grant;
+  // How many subscribers of a reliable flow are out of reach. The hub keeps its messages for them.
+  uint32_t away;
 } flowhub_publication;
 
 // How to receive flows. Whatever is zero is inherited from each publisher.
@@ -597,6 +601,11 @@ int32_t flowhub_publisher_fd(const flowhub_publisher *publisher);
 
 // Waits until all that was published has been sent and, if reliable, the hub has it.
 flowhub_status flowhub_publisher_flush(const flowhub_publisher *publisher, int32_t timeout_ms);
+
+// Waits until every subscriber has taken all that was published so far. It returns
+// `FLOWHUB_UNDELIVERED` if one has missed a message since the last call, or none had them all.
+flowhub_status flowhub_publisher_wait_delivered(const flowhub_publisher *publisher,
+                                                int32_t timeout_ms);
 
 // Waits until the flow has a subscriber.
 flowhub_status flowhub_publisher_wait_subscribed(const flowhub_publisher *publisher,

@@ -52,6 +52,8 @@ pub struct flowhub_publication {
     pub subscribed: bool,
     /// The hub's grant, which may be less than was asked for. All zero while there is none.
     pub grant: flowhub_qos,
+    /// How many subscribers of a reliable flow are out of reach. The hub keeps its messages for them.
+    pub away: u32,
 }
 
 fn inner(publisher: Option<&flowhub_publisher>) -> Outcome<&Pollable<Publisher>> {
@@ -156,6 +158,16 @@ pub extern "C" fn flowhub_publisher_flush(
     guard(|| finish(inner(publisher)?.get()?.flush_async(duration(timeout_ms))))
 }
 
+/// Waits until every subscriber has taken all that was published so far. It returns
+/// `FLOWHUB_UNDELIVERED` if one has missed a message since the last call, or none had them all.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_publisher_wait_delivered(
+    publisher: Option<&flowhub_publisher>,
+    timeout_ms: i32,
+) -> flowhub_status {
+    guard(|| finish(inner(publisher)?.get()?.wait_delivered_async(duration(timeout_ms))))
+}
+
 /// Waits until the flow has a subscriber.
 #[unsafe(no_mangle)]
 pub extern "C" fn flowhub_publisher_wait_subscribed(
@@ -183,6 +195,7 @@ pub extern "C" fn flowhub_publisher_status(
                 FlowState::Expired => FLOWHUB_FLOW_STATE_EXPIRED,
             },
             subscribed: status.subscribed,
+            away: status.away,
             grant: status.grant.map(Into::into).unwrap_or_default(),
         });
         status.error.map_or(Ok(()), |error| Err(error.into()))

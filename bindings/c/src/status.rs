@@ -33,7 +33,7 @@ pub enum flowhub_status {
     /// The hub ended the publication, as when another publisher took its name.
     FLOWHUB_FLOW_CLOSED = 14,
     FLOWHUB_TOO_LARGE = 15,
-    /// The connection was lost with reliable messages that the hub had not confirmed.
+    /// Some reliable messages could not be sent again after a lost connection.
     FLOWHUB_UNCONFIRMED = 16,
     FLOWHUB_NO_SUCH_OPERATION = 17,
     /// The Operation's server went away before it replied. It may have run.
@@ -46,9 +46,11 @@ pub enum flowhub_status {
     FLOWHUB_SYSTEM = 21,
     /// A fault in the library.
     FLOWHUB_INTERNAL = 22,
+    /// A subscriber has missed a message, or there was none.
+    FLOWHUB_UNDELIVERED = 23,
 }
 
-const TEXTS: [(flowhub_status, &CStr); FLOWHUB_INTERNAL as usize + 1] = [
+const TEXTS: [(flowhub_status, &CStr); FLOWHUB_UNDELIVERED as usize + 1] = [
     (FLOWHUB_OK, c"success"),
     (FLOWHUB_TIMEOUT, c"timed out"),
     (FLOWHUB_STOP, c"no fresh command"),
@@ -72,6 +74,7 @@ const TEXTS: [(flowhub_status, &CStr); FLOWHUB_INTERNAL as usize + 1] = [
     (FLOWHUB_OPERATION_FAILED, c"the Operation failed"),
     (FLOWHUB_SYSTEM, c"system error"),
     (FLOWHUB_INTERNAL, c"internal error"),
+    (FLOWHUB_UNDELIVERED, c"messages were not delivered"),
 ];
 
 thread_local! {
@@ -122,6 +125,7 @@ impl From<Error> for Failure {
             Error::WrongHub { .. } => FLOWHUB_CREDENTIAL,
             Error::FlowClosed { .. } => FLOWHUB_FLOW_CLOSED,
             Error::TooLarge { .. } => FLOWHUB_TOO_LARGE,
+            Error::Undelivered { .. } => FLOWHUB_UNDELIVERED,
             Error::Unconfirmed { .. } => FLOWHUB_UNCONFIRMED,
             Error::Full | Error::Timeout => FLOWHUB_TIMEOUT,
             Error::Closed => FLOWHUB_CLOSED,

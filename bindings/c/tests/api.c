@@ -85,7 +85,9 @@ static void a_message_describes_its_flow_and_outlives_its_client(void) {
     CHECK(publication.state == FLOWHUB_FLOW_STATE_ACTIVE && publication.subscribed);
     CHECK(publication.grant.latched && publication.grant.ttl_us == 0);
     CHECK(publication.grant.keep_last == 3);
+    CHECK(flowhub_publisher_wait_delivered(publisher, 50) == FLOWHUB_TIMEOUT && !publication.away);
     OK(flowhub_subscriber_recv(subscriber, PATIENCE_MS, &message));
+    OK(flowhub_publisher_wait_delivered(publisher, PATIENCE_MS));
     OK(flowhub_client_ledger(client, &ledger));
     CHECK(ledger.published == 1 && ledger.delivered == 1 && ledger.queued == 0);
     SAME(message->flow.publisher, flowhub_client_name(client));

@@ -28,6 +28,7 @@ from ._errors import (
     TimedOutError,
     TooLargeError,
     UnconfirmedError,
+    UndeliveredError,
     UnreachableError,
 )
 from ._native import Flow, Message
@@ -85,6 +86,7 @@ __all__ = [
     "TimedOutError",
     "TooLargeError",
     "UnconfirmedError",
+    "UndeliveredError",
     "UnreachableError",
     "aio",
     "connect",

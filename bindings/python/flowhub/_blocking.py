@@ -157,6 +157,10 @@ class Publisher(_common.PublisherBase):
         """Waits until all that was published has been sent and, if reliable, the hub has it."""
         finish(self._native.flush(seconds(timeout)))
 
+    def wait_delivered(self, timeout: float | None = None) -> None:
+        """Waits until every subscriber has taken all that was published so far."""
+        finish(self._native.wait_delivered(seconds(timeout)))
+
     def wait_subscribed(self, timeout: float | None = None) -> None:
         """Waits until the flow has a subscriber."""
         finish(self._native.wait_subscribed(seconds(timeout)))

@@ -53,8 +53,16 @@ class FlowClosedError(Error):
         self.cause = cause
 
 
+class UndeliveredError(Error):
+    """So many subscribers have `missed` a message. If it is none, no one had them all."""
+
+    def __init__(self, message: str, missed: int) -> None:
+        super().__init__(message, missed)
+        self.missed = missed
+
+
 class UnconfirmedError(Error):
-    """The connection was lost with reliable `messages` that the hub had not confirmed."""
+    """These reliable `messages` could not be sent again after a lost connection."""
 
     def __init__(self, message: str, messages: int) -> None:
         super().__init__(message, messages)

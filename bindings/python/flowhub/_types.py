@@ -200,10 +200,14 @@ class Ledger:
 
 @dataclass(frozen=True, slots=True)
 class PublisherStatus:
-    """Where a publication stands. `changes` says what the hub reduced, and why."""
+    """Where a publication stands.
+
+    `changes` says what the hub reduced, and why. `away` is how many subscribers are out of reach.
+    """
 
     state: Literal["negotiating", "active", "paused", "closing", "closed", "expired"]
     grant: Qos | None
     changes: list[str]
     subscribed: bool
     error: Error | None
+    away: int

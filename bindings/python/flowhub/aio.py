@@ -198,6 +198,9 @@ class Publisher(_Part["_native.Publisher"], _common.PublisherBase):
     async def flush(self, timeout: float | None = None) -> None:
         await self._gate.finish(self._native.flush(seconds(timeout)))
 
+    async def wait_delivered(self, timeout: float | None = None) -> None:
+        await self._gate.finish(self._native.wait_delivered(seconds(timeout)))
+
     async def wait_subscribed(self, timeout: float | None = None) -> None:
         await self._gate.finish(self._native.wait_subscribed(seconds(timeout)))
 

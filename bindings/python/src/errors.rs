@@ -41,6 +41,7 @@ impl From<Error> for Failure {
             Error::Unconfirmed { messages } => {
                 return exception("UnconfirmedError", (text, messages));
             }
+            Error::Undelivered { missed } => return exception("UndeliveredError", (text, missed)),
             Error::Unreachable { .. } => "UnreachableError",
             Error::WrongHub { .. } => "CredentialError",
             Error::TooLarge { .. } => "TooLargeError",

@@ -77,11 +77,17 @@ impl Publisher {
         Ok(Pending::done(async move { publisher.wait_subscribed_async(timeout.0).await }))
     }
 
+    fn wait_delivered(&self, timeout: Seconds) -> Outcome<Pending> {
+        let publisher = self.0.get()?.clone();
+        Ok(Pending::done(async move { publisher.wait_delivered_async(timeout.0).await }))
+    }
+
     fn status(&self, py: Python) -> Outcome<Py<PyAny>> {
         let status = self.0.get()?.status();
         let grant = status.grant.map(|grant| qos_record(py, &grant)).transpose()?;
         let error = status.error.map(|error| PyErr::from(Failure::from(error)));
-        let fields = (word(status.state), grant, status.changes, status.subscribed, error);
+        let fields =
+            (word(status.state), grant, status.changes, status.subscribed, error, status.away);
         Ok(record(py, "PublisherStatus", fields)?)
     }
 

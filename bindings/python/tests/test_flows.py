@@ -102,6 +102,20 @@ def test_the_status_says_what_the_hub_changed(client, name):
         assert publisher.status().subscribed
 
 
+def test_a_publisher_waits_until_its_subscriber_has_taken_the_message(client, name):
+    publisher = client.publisher(name, Qos.reliable())
+    publisher.publish(b"unheard")
+    with pytest.raises(flowhub.UndeliveredError) as raised:
+        publisher.wait_delivered(PATIENCE)
+    assert (raised.value.missed, publisher.status().away) == (0, 0)
+    with client.subscribe(name) as subscriber:
+        publisher.publish(b"dock")
+        with pytest.raises(TimeoutError):
+            publisher.wait_delivered(0.05)
+        assert subscriber.recv(PATIENCE).payload == b"dock"
+        publisher.wait_delivered(PATIENCE)
+
+
 def test_threads_share_a_flow_and_lose_nothing(client, name):
     subscriber, publisher = client.subscribe(name), client.publisher(name, Qos.reliable())
     expected = [b"%01000d" % number for number in range(6000)]

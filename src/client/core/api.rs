@@ -112,8 +112,8 @@ impl Core {
 /// Publishing.
 impl Core {
     pub fn advertise(&mut self, now: Time, name: &str, options: PublishOptions) -> Result<Handle> {
-        let publication = Publication::new(self.full_name(name)?, options)?;
-        let handle = self.connection.new_handle()?;
+        let (name, handle) = (self.full_name(name)?, self.connection.new_handle()?);
+        let publication = Publication::new(name, self.dialer.stream_id(handle), options)?;
         self.publications.insert(handle, publication);
         self.publications.ask(now, handle, &mut self.connection);
         Ok(handle)
@@ -174,6 +174,15 @@ impl Core {
         self.publications.get_mut(handle)?.is_flushed(handle, &self.connection)
     }
 
+    /// That of the last message that was published.
+    pub fn position(&mut self, handle: Handle) -> Result<u64> {
+        Ok(self.publications.get_mut(handle)?.position())
+    }
+
+    pub fn is_delivered(&mut self, now: Time, handle: Handle, position: u64) -> Result<bool> {
+        self.publications.get_mut(handle)?.is_delivered(now, position, &mut self.connection)
+    }
+
     pub fn publication(&self, handle: Handle) -> Option<PublicationStatus> {
         self.publications.get(handle)?.status(&self.connection)
     }
@@ -194,6 +203,7 @@ impl Core {
     pub fn close_publications(&mut self, now: Time) -> bool {
         self.publications.handles().into_iter().for_each(|it| self.close_publication(now, it));
         let connection = &mut self.connection;
+        self.subscriptions.report_all_taken(now, connection);
         let session = connection.session.as_mut().filter(|session| session.is_connected());
         self.publications.have_all_ended()
             && session.is_none_or(|session| {

@@ -76,6 +76,15 @@ impl Dialer {
         }
     }
 
+    /// A number that no other client draws, and from which no one can work out its instance.
+    pub fn stream_id(&self, number: u64) -> u64 {
+        let input = [self.hello.instance, number].map(u64::to_be_bytes);
+        let digest = ring::digest::digest(&ring::digest::SHA256, input.as_flattened());
+        let start = digest.as_ref().first_chunk().expect("it has 32 bytes");
+        // Within what every JSON library holds exactly.
+        u64::from_be_bytes(*start) >> 11
+    }
+
     pub fn name(&self) -> &str {
         &self.hello.name
     }

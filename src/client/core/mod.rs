@@ -177,7 +177,7 @@ impl Core {
     }
 
     pub fn deadline(&self) -> Time {
-        let waiting = self.subscriptions.feeds.deadline().min(self.calls.deadline());
+        let waiting = self.subscriptions.deadline().min(self.calls.deadline());
         self.connection.deadline().min(self.dialer.paths.deadline()).min(waiting)
     }
 
@@ -263,6 +263,8 @@ impl Core {
             Control::PublishResponse(it) => publications.handle_response(now, flow, it, connection),
             Control::Audience(it) => publications.handle_audience(now, flow, it, connection),
             Control::AudienceCheck(_) => publications.handle_audience_check(now, flow, connection),
+            Control::Receipt(it) => publications.handle_receipt(flow, it, connection),
+            Control::ReceiptRequest(it) => subscriptions.handle_receipt_request(flow, it),
             Control::FlowClose(it) if !flow.channel.is_to_client() => {
                 publications.handle_eviction(now, flow, it, connection)
             }

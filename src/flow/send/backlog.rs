@@ -29,6 +29,11 @@ impl Backlog {
         self.own.back_mut().expect("it has one now")
     }
 
+    /// Puts a log ahead of all that it has.
+    pub fn prepend(&mut self, log: Log) {
+        self.own.push_front(log);
+    }
+
     /// The index after its last own entry, or 0.
     #[inline]
     pub fn own_end(&self) -> u64 {
@@ -56,6 +61,10 @@ impl Backlog {
     pub fn cost_from(&self, logs: &Logs, index: u64) -> u64 {
         let own: u64 = self.own.iter().map(|log| log.cost_from(index)).sum();
         own + self.shared_cost_from(logs, index)
+    }
+
+    pub fn own_small_cost(&self) -> u64 {
+        self.own.iter().map(Log::small_cost).sum()
     }
 
     /// What it keeps in the shared log, if it needs all from `index` on.

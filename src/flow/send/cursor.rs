@@ -1,11 +1,12 @@
 //! One receiver's place in a flow's log: what it is sent next, and what it has to go without.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use super::Writer;
 use super::backlog::Backlog;
 use super::sequencer::{Progress, Sequencer};
 use super::unconfirmed::{Extent, Span};
+use super::{Tail, Writer};
 use crate::flow::rate::Downsampler;
 use crate::flow::{Body, FlowDrops, FlowKind, Latched, Logs, MOST_WINDOW_BYTES, Run, cost};
 use crate::ledger::{DropReason, Ledger};
@@ -21,6 +22,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub struct Cursor {
     /// The first entry that has been neither begun nor dropped.
     next: u64,
+    /// The entries before it may be repeats, which its receiver could not recognise.
+    fresh_from: u64,
     sequencer: Sequencer,
     /// The message whose fragments are being sent, and how much of it has gone.
     open: Option<(u64, u32)>,
@@ -45,6 +48,7 @@ impl Cursor {
     pub fn new(grant: &Qos) -> Cursor {
         Cursor {
             next: 0,
+            fresh_from: 0,
             sequencer: Sequencer::new(grant),
             open: None,
             backlog: Backlog::default(),
@@ -64,6 +68,86 @@ impl Cursor {
         (self.next..)
             .zip(latched.runs())
             .for_each(|(index, run)| self.push_at(index, arrived, &run));
+    }
+
+    /// Gives sequence 1 this position.
+    pub fn start_at(&mut self, position: u64) {
+        self.sequencer.reliable.iter_mut().for_each(|it| it.position = position);
+    }
+
+    /// A best-effort flow has no positions, and counts as if it had always just begun.
+    pub fn position_of(&self, sequence: u64) -> u64 {
+        self.sequencer.reliable.as_ref().map_or(1, |it| it.position + sequence - 1)
+    }
+
+    /// Makes a gap of its first entries.
+    pub fn skip(&mut self, count: u64) {
+        self.fresh_from = self.next + count;
+    }
+
+    /// Goes on where another cursor stopped, ahead of all that it has. It must not have read any yet.
+    pub fn resume(&mut self, Tail { position, mut log, .. }: Tail) {
+        self.start_at(position);
+        if !log.is_empty() {
+            log.renumber(self.next.max(log.len()));
+            self.next = log.end() - log.len();
+            self.backlog.prepend(log);
+        }
+    }
+
+    /// Keeps each message until [`confirm`](Cursor::confirm), and not only until it is acknowledged.
+    pub fn keep_until_confirmed(&mut self) {
+        if self.sequencer.reliable.is_some() {
+            self.sequencer.unconfirmed.get_or_insert_default().kept_from.get_or_insert(1);
+        }
+    }
+
+    pub fn keeps_until_confirmed(&self) -> bool {
+        self.sequencer.unconfirmed.as_ref().is_some_and(|it| it.kept_from.is_some())
+    }
+
+    /// Lets go of what it keeps, up to and with this position.
+    pub fn confirm(&mut self, position: u64) {
+        let count = position.saturating_sub(self.position_of(0)).min(self.last_sequence());
+        if let Some(unconfirmed) = &mut self.sequencer.unconfirmed {
+            unconfirmed.kept_from.iter_mut().for_each(|from| *from = (*from).max(count + 1));
+            unconfirmed.forget_before(0);
+        }
+    }
+
+    /// The first position that has not been confirmed.
+    pub fn unconfirmed_from(&self) -> u64 {
+        let oldest = self.sequencer.oldest().map_or(self.last_sequence() + 1, |it| it.sequence);
+        let kept_from = self.sequencer.unconfirmed.as_ref().and_then(|it| it.kept_from);
+        self.position_of(oldest).max(kept_from.map_or(0, |from| self.position_of(from)))
+    }
+
+    /// Copies the `wanted` positions of what is unsent or, if it is reliable, unconfirmed.
+    pub fn tail(&self, now: Time, logs: &Logs, wanted: Range<u64>) -> Tail {
+        let (sequencer, unsent) = (&self.sequencer, self.last_sequence() + 1);
+        let unconfirmed = sequencer.unconfirmed.iter().filter(|_| sequencer.reliable.is_some());
+        let mut tail = Tail::new(
+            self.position_of(sequencer.oldest().map_or(unsent, |it| it.sequence)),
+            self.position_of(unsent - u64::from(self.open.is_some())),
+            wanted.start.max(self.unconfirmed_from())..wanted.end,
+        );
+        let add = |tail: &mut Tail, Range { mut start, end }| {
+            while let Some(log) = self.backlog.log_of(logs, start).filter(|_| start < end) {
+                tail.add_entries(now, log, start..end);
+                start = log.end().max(start + 1);
+            }
+        };
+        for record in unconfirmed.flat_map(|it| it.records()) {
+            match record.span.extent {
+                Extent::Skip(count, reason) => tail.add_gap(now, count.into(), reason),
+                _ => add(&mut tail, record.span.index..record.end()),
+            }
+        }
+        if let Some((count, reason)) = sequencer.reliable.as_ref().and_then(|it| it.gap) {
+            tail.add_gap(now, count, reason);
+        }
+        add(&mut tail, self.next..self.backlog.end(logs, self.next));
+        tail
     }
 
     /// The index that the next run has in its own log.
@@ -169,6 +253,7 @@ impl Cursor {
             let (count, reason) = match (body, void) {
                 (Body::Gap(count, reason), _) => (count, reason),
                 (_, Some(reason)) => (1, reason),
+                _ if self.next < self.fresh_from => (1, GapReason::Interrupted),
                 _ if self.is_thinned(entry.origin) => (1, GapReason::Dropped),
                 _ => break,
             };
@@ -192,7 +277,11 @@ impl Cursor {
     /// receiver gets a gap for them.
     pub fn shed(&mut self, logs: &Logs, most_bytes: u64, ledger: &mut Ledger) {
         let newest = self.backlog.end(logs, self.next).saturating_sub(1).max(self.next);
-        let most_bytes = most_bytes + self.backlog.cost_from(logs, newest);
+        self.shed_to(logs, most_bytes + self.backlog.cost_from(logs, newest), ledger);
+    }
+
+    /// The same, with the newest counted.
+    pub fn shed_to(&mut self, logs: &Logs, most_bytes: u64, ledger: &mut Ledger) {
         while self.backlog.cost_from(logs, self.next) > most_bytes {
             let Some(reliable) = &mut self.sequencer.reliable else {
                 self.drop_next(logs, DropReason::QueueFull, ledger);
@@ -241,6 +330,16 @@ impl Cursor {
         self.backlog.cost_from(logs, needs).max(if has_more { cost(0) } else { 0 })
     }
 
+    /// The memory that it takes outside the shared log.
+    pub fn own_bytes(&self) -> u64 {
+        self.backlog.own_small_cost()
+    }
+
+    /// The cost of what is unsent or unconfirmed.
+    pub fn kept(&self, logs: &Logs) -> u64 {
+        self.backlog.cost_from(logs, self.needs())
+    }
+
     /// The cost of what has not been sent even once.
     #[inline]
     pub fn unsent(&self, logs: &Logs) -> u64 {
@@ -250,8 +349,15 @@ impl Cursor {
     }
 
     pub fn unsent_messages(&self, logs: &Logs) -> u64 {
-        let entries = (self.next..).map_while(|index| self.backlog.get(logs, index));
-        entries.filter(|(_, body)| !matches!(body, Body::Gap(..))).count() as u64
+        let (mut index, mut count) = (self.next, 0);
+        while let Some(log) = self.backlog.log_of(logs, index)
+            && let Some((_, body)) = log.get(index)
+        {
+            let end = log.end_of_run(index);
+            count += if let Body::Gap(..) = body { 0 } else { end - index };
+            index = end;
+        }
+        count
     }
 
     /// The first index that it may still have to send.
@@ -293,7 +399,7 @@ impl Cursor {
     /// Gives back the memory that it has no use for just now.
     pub fn trim(&mut self) {
         self.backlog.trim();
-        self.sequencer.unconfirmed.take_if(|it| it.records().is_empty());
+        self.sequencer.unconfirmed.take_if(|it| it.records().is_empty() && it.kept_from.is_none());
     }
 
     /// Counts what was never sent.
@@ -302,64 +408,15 @@ impl Cursor {
         self.sequencer.drops.count(ledger, DropReason::FlowClosed, unsent);
     }
 
-    /// Hands what is known not to have arrived to a new cursor with `grant`. Both have logs of their
-    /// own. A reliable message that may have arrived becomes a gap, never a duplicate, unless
-    /// `received_through` removes the doubt. Gives how many such there are, or no longer fit.
-    pub fn move_into(
-        mut self,
-        new: &mut Cursor,
-        now: Time,
-        received_through: Option<u64>,
-        grant: &Qos,
-        ledger: &mut Ledger,
-    ) -> u64 {
-        let (logs, is_reliable) = (&Logs::new(), self.sequencer.reliable.is_some());
-        let mut in_doubt = 0;
-        let mut keep = |new: &mut Cursor, index, ledger: &mut Ledger| {
-            let log = self.backlog.log_of(logs, index)?;
-            match (log.get(index)?, log.payload(index)?) {
-                ((_, Body::Gap(count, reason)), _) => new.push_gap(now, count.into(), reason),
-                (_, payload) if payload.len() > grant.max_message_bytes as usize => {
-                    self.sequencer.drops.count(ledger, DropReason::FlowClosed, 1);
-                    new.push_gap(now, 1, GapReason::Interrupted);
-                    return Some(is_reliable.into());
-                }
-                ((entry, _), payload) => new.push(now, &Run::of_one(entry.origin, payload)),
-            }
-            Some(0)
-        };
-        let unconfirmed = self.sequencer.unconfirmed.iter().filter(|_| is_reliable);
-        for record in unconfirmed.flat_map(|it| it.records()) {
-            let Span { index: first, sequence, extent, .. } = record.span;
-            let has_arrived = |sequence| received_through.is_some_and(|last| sequence <= last);
-            if let Extent::Skip(count, reason) = extent
-                && !has_arrived(sequence)
-            {
-                new.push_gap(now, count.into(), reason);
-            }
-            for index in (first..record.end()).filter(|it| !has_arrived(sequence + (it - first))) {
-                if received_through.is_some() || self.open.is_some_and(|open| open.0 == index) {
-                    ledger.copied += 1;
-                    in_doubt += keep(new, index, ledger).unwrap_or(0);
-                    continue;
-                }
-                let origin = self.backlog.get(logs, index).map_or(now, |(entry, _)| entry.origin);
-                in_doubt += u64::from(!self.sequencer.ttl.has_expired(origin, now));
-                new.push_gap(now, 1, GapReason::Interrupted);
-            }
-        }
-        if let Some((count, reason)) = self.sequencer.reliable.as_ref().and_then(|it| it.gap) {
-            new.push_gap(now, count, reason);
-        }
-        in_doubt += (self.next..).map_while(|index| keep(new, index, ledger)).sum::<u64>();
+    /// Leaves it to another cursor to report what this one has dropped.
+    pub fn pass_drops_to(mut self, now: Time, new: &mut Cursor) {
         self.sequencer.drops.take_report(now).iter().for_each(|it| new.drops_mut().pass_on(it));
-        in_doubt
     }
 
     /// A best-effort flow promises nothing, so it reports no gaps.
-    fn push_gap(&mut self, now: Time, count: u64, reason: GapReason) {
+    pub fn push_gap(&mut self, now: Time, count: u32, reason: GapReason) {
         if self.sequencer.reliable.is_some() {
-            let (index, count) = (self.own_end(), count.try_into().unwrap_or(u32::MAX));
+            let index = self.own_end();
             self.backlog.own().append_gap(index, now, count, reason);
         }
     }

@@ -29,6 +29,8 @@ pub struct Outbound {
     pub cursor: Cursor,
     /// The FLOW_CLOSE to send once all before it has gone.
     pub finish: Option<Box<FlowClose>>,
+    /// Whether it stays until its FLOW_CLOSE is confirmed, so that a session can go on from it.
+    pub lingers: bool,
 }
 
 impl Outbound {
@@ -48,6 +50,7 @@ impl Outbound {
             backlog: 0,
             cursor: Cursor::new(grant),
             finish: None,
+            lingers: false,
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Sequencer {
 }
 
 pub struct Reliable {
+    /// That of sequence 1.
+    pub position: u64,
     credit_used: u64,
     pub credit_limit: u64,
     /// The receiver's limit, which what was queued before the grant could otherwise exceed.
@@ -67,6 +69,7 @@ impl Reliable {
 impl Sequencer {
     pub fn new(grant: &Qos) -> Sequencer {
         let reliable = || Reliable {
+            position: 1,
             credit_used: 0,
             credit_limit: WINDOW_BYTES,
             rate: grant.max_rate_hz.map(|_| Box::new(RateWindow::policing(grant))),

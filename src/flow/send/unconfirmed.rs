@@ -30,11 +30,13 @@ pub(super) struct Record {
 
 #[derive(Default)]
 pub struct Unconfirmed {
-    /// In order of sequence. The first has spans left.
+    /// In order of sequence. The first has spans left, or is kept.
     records: VecDeque<Record>,
     /// Oldest first, since a receiver that is short of memory takes nothing else. Each with the
     /// number of its copy. No one waits for any but copy 0.
     resend: VecDeque<(Span, u8)>,
+    /// If set, what has been acknowledged stays too, from this sequence on.
+    pub(super) kept_from: Option<u64>,
 }
 
 impl Span {
@@ -44,6 +46,15 @@ impl Span {
 }
 
 impl Record {
+    fn end_sequence(&self) -> u64 {
+        match self.span.extent {
+            Extent::Messages(count) | Extent::Skip(count, _) => {
+                self.span.sequence + u64::from(count)
+            }
+            Extent::Fragment { .. } => self.span.sequence + 1,
+        }
+    }
+
     /// The index after its last message.
     pub fn end(&self) -> u64 {
         self.span.index
@@ -86,7 +97,10 @@ impl Unconfirmed {
     /// Gives up the records before this sequence.
     #[inline]
     pub(super) fn forget_before(&mut self, sequence: u64) {
-        while self.records.front().is_some_and(|it| it.spans == 0 || it.span.sequence < sequence) {
+        let is_kept = |it: &Record| self.kept_from.is_some_and(|from| it.end_sequence() > from);
+        while let Some(first) = self.records.front()
+            && ((first.spans == 0 && !is_kept(first)) || first.span.sequence < sequence)
+        {
             self.records.pop_front();
         }
     }

@@ -87,7 +87,7 @@ pub fn closed_flow(
     peers: &Peers,
 ) -> Option<Record> {
     let publisher = peers.get(flow.publisher?.connection).filter(|it| it.is_client())?;
-    let LastCounts { close, received, drops: parts } = last;
+    let LastCounts { close, received, drops: parts, .. } = last;
     let mut drops: Drops = held.map(|held| held.drops()).unwrap_or_default();
     parts.iter().flatten().for_each(|part| drops += part);
     let is_robot = |name: &str| flow.is_command() || peers.robots_named(name).next().is_some();

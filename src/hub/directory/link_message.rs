@@ -22,6 +22,7 @@ use crate::wire::control::{FlowOffer, OperationRequest, Refusal};
 use crate::wire::features::{Feature, Features};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
+use crate::wire::position::Start;
 
 /// How many entries of a list go in one message.
 const LIST_ENTRIES: usize = 256;
@@ -32,6 +33,8 @@ const LIST_ENTRIES: usize = 256;
 pub enum LinkMessage {
     /// Patterns that the sender's clients subscribe to.
     Want(Vec<String>),
+    /// The same for a client that has moved to the sender, and may have missed some on its way.
+    WantAgain(Vec<String>),
     Unwant(String),
     Offer(Offer),
     Accept {
@@ -157,8 +160,8 @@ impl Question {
 }
 
 impl LinkMessage {
-    pub fn offer(now: Time, id: FlowId, flow: &Flow) -> LinkMessage {
-        let mut offer = flow.offer();
+    pub fn offer(now: Time, id: FlowId, flow: &Flow, start: Option<Start>) -> LinkMessage {
+        let mut offer = FlowOffer { start, ..flow.offer() };
         offer.qos.lifetime = None;
         let granted = if flow.kind == PeerKind::Local { now } else { flow.granted };
         LinkMessage::Offer(Offer {

@@ -73,6 +73,9 @@ pub struct DirectorySizes {
     pub retained: usize,
     pub subscriptions: usize,
     pub deliveries: usize,
+    /// Sessions whose connections have ended.
+    #[serde(default)]
+    pub sessions: usize,
     pub services: usize,
     pub calls: usize,
     /// Entries in the indexes, timers and slots behind the above.

@@ -24,9 +24,11 @@ mod publications;
 mod quotas;
 mod refusals;
 mod requests;
+mod returns;
 mod reviews;
 mod revocations;
 mod services;
+mod sessions;
 mod subscriptions;
 mod tables;
 mod takeovers;
@@ -74,6 +76,7 @@ use publications::Publications;
 use quotas::Quotas;
 use revocations::Revocations;
 use services::Services;
+use sessions::Sessions;
 use subscriptions::{Access, Delivery, Match, Occasion, Subscriptions};
 use takeovers::{Claimant, Takeovers};
 
@@ -91,6 +94,7 @@ pub struct Directory {
     commanders: Commanders,
     revocations: Revocations,
     subscriptions: Subscriptions,
+    sessions: Sessions,
     audiences: Audiences,
     held_back: HeldBackFlows,
     services: Services,
@@ -116,6 +120,7 @@ impl Directory {
             commanders: Commanders::default(),
             revocations: Revocations::default(),
             subscriptions: Subscriptions::new(shards, limits),
+            sessions: Sessions::new(timers.session(), limits),
             audiences: Audiences::default(),
             held_back: HeldBackFlows::default(),
             services: Services::new(limits.services_per_connection),
@@ -187,7 +192,7 @@ impl Directory {
             }
             Event::Queued(key, bytes) => {
                 if let Some(fullest) = self.quotas.handle_queued(key, bytes, &self.peers) {
-                    self.disconnect(fullest, Farewell::Backlog);
+                    self.disconnect(now, fullest, Farewell::Backlog);
                 }
             }
             Event::ConnectionClosed(key, farewell) => self.forget(now, key, farewell),
@@ -242,6 +247,7 @@ impl Directory {
 
     pub fn handle_timeout(&mut self, now: Time) {
         self.calls.handle_timeout(now, &mut self.outbox);
+        self.end_sessions(now);
         self.takeovers.handle_timeout(now, &self.flows, &self.peers, &mut self.outbox);
         while let Some(key) = self.subscriptions.next_catch_up(now) {
             self.catch_up(now, key);
@@ -255,7 +261,7 @@ impl Directory {
     pub fn deadline(&self) -> Time {
         let flows = self.takeovers.deadline().min(self.subscriptions.deadline());
         let peers = self.machines.deadline().min(self.federation.deadline());
-        flows.min(peers).min(self.calls.deadline())
+        flows.min(peers).min(self.sessions.deadline()).min(self.calls.deadline())
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
@@ -283,6 +289,7 @@ impl Directory {
     /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).
     pub fn drain(&mut self, now: Time) {
         if self.admission.start_draining() {
+            self.end_sessions(Time::NEVER);
             for shard in 0..self.peers.shards() {
                 self.outbox.command(shard, Command::Drain(now + DRAIN_TIME));
             }
@@ -315,6 +322,7 @@ impl Directory {
             retained: self.flows.retained_count(),
             subscriptions: clients().map(|it| self.subscriptions.interests().count(it.key)).sum(),
             deliveries: self.subscriptions.delivery_count(),
+            sessions: self.sessions.len(),
             services: self.services.len(),
             calls: self.calls.len(),
             bookkeeping: self.peers.entries()
@@ -323,6 +331,7 @@ impl Directory {
                 + self.publications.entries()
                 + self.takeovers.entries()
                 + self.subscriptions.entries()
+                + self.sessions.entries()
                 + self.audiences.entries()
                 + self.held_back.len()
                 + self.calls.entries()
@@ -370,37 +379,41 @@ impl Directory {
         let same_run = peers.of_instance(&name, client.instance);
         let older = same_run.filter(|it| it.key != key && is_same_holder(it));
         for older in older.map(|it| it.key).collect::<Vec<_>>() {
-            self.disconnect(older, Farewell::Replaced);
+            self.disconnect(now, older, Farewell::Replaced);
         }
         if is_first {
             self.announce_online(now, &name);
         }
         match has_room {
             true => self.holds.announce(&self.peers[key], &mut self.outbox),
-            false => self.disconnect(key, Farewell::OverQuota),
+            false => self.disconnect(now, key, Farewell::OverQuota),
         }
     }
 
-    fn disconnect(&mut self, key: ConnectionKey, farewell: Farewell) {
-        if self.withdraw_all(key) {
+    fn disconnect(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
+        if self.withdraw_all(now, key, farewell) {
             self.outbox.command(key.id.shard(), Command::Close(key, farewell));
         }
     }
 
-    /// Ends all that a connection has asked for, its flows aside. False if that is done already.
-    fn withdraw_all(&mut self, key: ConnectionKey) -> bool {
+    /// Ends all that a connection has asked for, but for its flows and its session. False if that is done already.
+    fn withdraw_all(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) -> bool {
         let Some(peer) = self.peers.get_open(key) else { return false };
         peer.is_closing = true;
         self.machines.review_soon(&peer.name);
-        self.subscriptions.interests().keys_of(key).into_iter().for_each(|it| self.unsubscribe(it));
+        self.leave(now, key, farewell);
         self.services.names().keys_of(key).into_iter().for_each(|it| self.end_service(it, None));
         self.calls.abandon(key, &mut self.outbox);
         true
     }
 
     fn forget(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
-        self.withdraw_all(key);
+        self.withdraw_all(now, key, farewell);
         let Some(peer) = self.peers.remove(key) else { return };
+        match self.sessions.is_absent(key) {
+            true => self.peers.keep_absent(peer.clone()),
+            false => self.peers.release_key(key),
+        }
         self.publications.forget(key, &mut self.quotas);
         self.subscriptions.forget(key);
         self.calls.forget(key);
@@ -436,7 +449,8 @@ impl Directory {
             return debug_assert!(false, "a flow lasts until its source has closed");
         };
         self.federation.handle_flow_ended(now, flow);
-        let held = self.held_back.get(flow.generation);
+        let (held, next) =
+            (self.held_back.get(flow.generation), last.as_ref().and_then(|it| it.next));
         if let Some(event) = last.and_then(|it| events::closed_flow(flow, *it, held, &self.peers)) {
             self.outbox.record(event);
         }
@@ -457,7 +471,7 @@ impl Directory {
             self.outbox.record(event.because(bid.claim).saying(format!("taken from {holder}")));
         }
         let latched = latched.filter(|_| !self.revocations.covers(flow.author()));
-        self.flows.end(flow.generation, latched);
+        self.flows.end(flow.generation, latched, next);
         match claimant.filter(|it| self.peers.get(it.key.connection).is_some()) {
             Some(Claimant { key, request: Some(it), .. }) => self.request_flow(now, key, it),
             Some(Claimant { key, bid, .. }) => {
@@ -472,17 +486,20 @@ impl Directory {
         let Some(delivery) = self.subscriptions.handle_closed(id) else {
             return debug_assert!(false, "a delivery closes once");
         };
-        let Delivery { interest, generation, occasion, is_cut, .. } = delivery;
-        let audience = self.audience(generation);
-        self.flows.count_subscribers(generation, -1);
-        self.audiences.set_rate(generation, id, None);
-        self.announce_audience(now, generation, audience);
-        let Some(peer) = self.peers.get(interest.connection) else { return };
-        self.quotas.count_flows(peer.key, -1);
-        self.machines.stop_obeying(peer, id);
-        if is_cut {
-            self.holds.finish_cut(peer, &mut self.outbox);
+        let Delivery { interest, generation, occasion, is_cut, holder, is_parked, .. } = delivery;
+        match is_parked {
+            true => self.sessions.uncount_parked(interest.connection),
+            false => self.uncount_delivery(now, id, &delivery),
         }
+        if let Some(holder) = holder {
+            self.sessions.remove_hop(holder, generation, id);
+            self.flows.count_kept_hops(generation, -1);
+        }
+        if let Some(peer) = self.peers.get(interest.connection).filter(|_| !is_parked) {
+            self.sessions.unmark_resumed(sessions::holder(peer, interest), generation);
+        }
+        self.advance_after(now, id);
+        let Some(peer) = self.peers.get(interest.connection).filter(|_| !is_parked) else { return };
         if missed && occasion == Occasion::Named {
             self.outbox.answer_subscriber(interest, None, None);
         }
@@ -500,6 +517,28 @@ impl Directory {
             self.offer(now, Match { interest, generation }, Occasion::OldFlow);
         }
         self.catch_up(now, interest.connection);
+    }
+
+    /// A hop's connection has ended, and its shard keeps it.
+    fn part_with(&mut self, now: Time, id: FlowId) {
+        if let Some(delivery) = self.subscriptions.mark_parked(id) {
+            self.sessions.count_parked(delivery.interest.connection);
+            self.uncount_delivery(now, id, &delivery);
+        }
+    }
+
+    /// Its flow has one subscriber fewer, and its subscriber one flow.
+    fn uncount_delivery(&mut self, now: Time, id: FlowId, delivery: &Delivery) {
+        let audience = self.audience(delivery.generation);
+        self.flows.count_subscribers(delivery.generation, -1);
+        self.audiences.set_rate(delivery.generation, id, None);
+        self.announce_audience(now, delivery.generation, audience);
+        let Some(peer) = self.peers.get(delivery.interest.connection) else { return };
+        self.quotas.count_flows(peer.key, -1);
+        self.machines.stop_obeying(peer, id);
+        if delivery.is_cut {
+            self.holds.finish_cut(peer, &mut self.outbox);
+        }
     }
 
     /// Each hub makes the presence flows for the robots of all hubs, so that a robot which moves

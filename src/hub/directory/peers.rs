@@ -32,6 +32,7 @@ pub enum PeerKind {
 }
 
 /// One connection, from its welcome on.
+#[derive(Clone)]
 pub struct Peer {
     pub key: ConnectionKey,
     pub kind: PeerKind,
@@ -139,12 +140,19 @@ pub struct Peers {
     by_key: BTreeMap<ConnectionKey, Box<Peer>>,
     /// The established connections of each identity, sorted by the instance that comes with each.
     by_name: HashMap<Arc<str>, SmallVec<[(u64, ConnectionKey); 1]>>,
+    /// Those whose connections have ended and whose sessions have not. Only `[]` finds them.
+    absent: HashMap<ConnectionKey, Box<Peer>>,
     slots: Vec<Slots>,
 }
 
 impl Peers {
     pub fn new(shards: usize) -> Peers {
-        Peers { by_key: [].into(), by_name: [].into(), slots: vec![Slots::default(); shards] }
+        Peers {
+            by_key: [].into(),
+            by_name: [].into(),
+            absent: [].into(),
+            slots: vec![Slots::default(); shards],
+        }
     }
 
     pub fn shards(&self) -> usize {
@@ -182,9 +190,9 @@ impl Peers {
         Some(ephemeral)
     }
 
+    /// Its key stays taken until it is released.
     pub fn remove(&mut self, key: ConnectionKey) -> Option<Box<Peer>> {
         let peer = self.by_key.remove(&key)?;
-        self.release_key(key);
         if let Some(connections) = self.by_name.get_mut(&peer.name)
             && let Ok(place) = connections.binary_search(&(peer.instance, key))
         {
@@ -194,6 +202,14 @@ impl Peers {
             }
         }
         Some(peer)
+    }
+
+    pub fn keep_absent(&mut self, peer: Box<Peer>) {
+        self.absent.insert(peer.key, peer);
+    }
+
+    pub fn forget_absent(&mut self, key: ConnectionKey) {
+        self.absent.remove(&key).inspect(|_| self.release_key(key));
     }
 
     pub fn get(&self, key: ConnectionKey) -> Option<&Peer> {
@@ -251,7 +267,7 @@ impl Index<ConnectionKey> for Peers {
     type Output = Peer;
 
     fn index(&self, key: ConnectionKey) -> &Peer {
-        &self.by_key[&key]
+        self.by_key.get(&key).unwrap_or_else(|| &self.absent[&key])
     }
 }
 

@@ -20,7 +20,7 @@ use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
 use super::{Directory, events};
 use crate::hub::history;
-use crate::hub::message::ConnectionKey;
+use crate::hub::message::{ConnectionKey, Lender};
 use crate::hub::policy::is_hub_name;
 use crate::hub::rules::Action;
 use crate::ledger::DropReason;
@@ -122,6 +122,7 @@ impl Directory {
 
     fn withdraw(&mut self, key: RequestKey) {
         self.unsubscribe(key);
+        self.withdraw_absent(key);
         self.end_service(key, None);
         self.calls.cancel(key, &mut self.outbox);
         self.federation.withdraw(key);
@@ -181,7 +182,7 @@ impl Directory {
         if needs_review
             || holder.is_some_and(|it| it.is_other_machine(&client.name, client.machine))
         {
-            let request = NameRequest::Publish(grant.request);
+            let request = NameRequest::Publish(grant.request.into());
             self.put_on_standby(now, Waiting::new(key, grant.name, request));
             return None;
         }
@@ -214,11 +215,19 @@ impl Directory {
             }
         }
         let Audience { subscribed, max_rate_hz, .. } = self.audiences.of(flow);
+        let away = self.count_away(generation);
         let has_demand = self.peers[key.connection].features.has(Feature::Demand);
         let (request, grant, max_rate_hz) =
             (key.number, Some(qos), max_rate_hz.filter(|_| has_demand));
-        let response =
-            PublishResponse { request, grant, changes, subscribed, max_rate_hz, refusal: None };
+        let response = PublishResponse {
+            request,
+            grant,
+            changes,
+            subscribed,
+            away,
+            max_rate_hz,
+            refusal: None,
+        };
         self.outbox.send_on(key.connection, flow.id, Control::PublishResponse(response));
     }
 
@@ -230,6 +239,7 @@ impl Directory {
         for interest in self.subscriptions.matching(&flow.name) {
             self.offer(now, Match { interest, generation }, Occasion::NewFlow);
         }
+        self.keep_spare(now, generation);
         Ok(generation)
     }
 
@@ -271,10 +281,11 @@ impl Directory {
         self.check_number(key)?;
         let client = &self.peers[key.connection];
         let pattern = self.subscriptions.check(client, request, &self.flows, &self.policy)?;
-        self.federation.want(now, &pattern);
+        self.federation.want(now, &pattern, request.resume, &self.peers);
         self.event_readers.handle_interest(client, &pattern);
         let interest = Interest { pattern, want: request.qos.clone(), since: now };
         let named = self.subscriptions.insert(key, interest, &self.flows);
+        self.resume_interest(now, key, request.resume);
         if !named.is_some_and(|named| self.offer(now, named, Occasion::Named)) {
             self.outbox.answer_subscriber(key, None, None);
             self.catch_up(now, key.connection);
@@ -285,6 +296,7 @@ impl Directory {
     pub(super) fn unsubscribe(&mut self, key: RequestKey) {
         let interest = self.subscriptions.remove(key);
         if let Some(interest) = interest.filter(|_| self.peers[key.connection].is_client()) {
+            self.release_hops_of(key);
             self.federation.unwant(&interest.pattern);
         }
     }
@@ -308,53 +320,76 @@ impl Directory {
 
     /// False if the flow does not go to the interest, or not yet.
     pub(super) fn offer(&mut self, now: Time, pair: Match, occasion: Occasion) -> bool {
-        let Match { interest, generation } = pair;
-        let found = self.peers.get(interest.connection).zip(self.flows.get(generation));
-        let Some((peer, flow)) = found else { return false };
+        let is_there = self.flows.get(pair.generation).is_some_and(|flow| flow.is_listed)
+            && self.subscriptions.interests().get(pair.interest).is_some();
+        is_there && !self.keep_for_later(pair) && self.deliver(now, pair, occasion, None).is_some()
+    }
+
+    /// Gives the new hop, unless the flow does not go to the interest.
+    pub(super) fn deliver(
+        &mut self,
+        now: Time,
+        Match { interest, generation }: Match,
+        occasion: Occasion,
+        lender: Option<Lender>,
+    ) -> Option<FlowId> {
+        let (peer, flow) = self.peers.get(interest.connection).zip(self.flows.get(generation))?;
         let audience = Some(self.audiences.of(flow));
         let is_barred = flow.is_command() && !self.machines.may_obey(peer, &flow.name);
         let delivery = match self.subscriptions.select(interest, peer, flow, self.access()) {
-            Selection::PassedOver => return false,
+            Selection::PassedOver => return None,
             Selection::Withheld => {
                 // A shared name, such as `/fleet/cmd_vel`, counts as held when a subscriber is.
                 if flow.is_command() && self.holds.on(&peer.name).is_some() {
                     self.outbox.mark_held(flow.id, true);
                 }
-                return false;
+                return None;
             }
             Selection::Recipient(_) if is_barred => {
                 let request = NameRequest::Obey(generation);
                 self.put_on_standby(now, Waiting::new(interest, flow.name.clone(), request));
-                return false;
+                return None;
             }
             Selection::Recipient(recipient) => self.quotas.check_flows(peer).and_then(|()| {
                 let rate = recipient.downsample_hz();
-                let id = self.subscriptions.deliver(now, recipient, occasion, &mut self.outbox)?;
+                let id = self.subscriptions.deliver(
+                    now,
+                    recipient,
+                    (occasion, lender),
+                    &mut self.outbox,
+                )?;
                 self.audiences.set_rate(generation, id, rate);
                 Ok(id)
             }),
             Selection::Unsuited(refusal) => Err(refusal),
         };
-        match delivery {
-            Ok(id) if flow.is_command() => self.machines.start_obeying(peer, id, &flow.name),
-            Ok(_) => {}
+        let id = match delivery {
+            Ok(id) => id,
             Err(refusal) => {
                 self.refuse_interest(interest, refusal, Some(flow.name.clone()));
-                return false;
+                return None;
             }
+        };
+        if flow.is_command() {
+            self.machines.start_obeying(peer, id, &flow.name);
         }
         self.quotas.count_flows(peer.key, 1);
+        if let Some(holder) = self.subscriptions.delivery(id).and_then(|it| it.holder) {
+            self.sessions.add_hop(holder, generation, id);
+            self.flows.count_kept_hops(generation, 1);
+        }
         self.flows.count_subscribers(generation, 1);
         if occasion != Occasion::NewFlow {
             // Another hub's client subscribed before word of it came here.
             let since = self.subscriptions.interests().get(interest).filter(|_| !peer.is_client());
             self.announce_audience(since.map_or(now, |it| it.since), generation, audience);
         }
-        true
+        Some(id)
     }
 
     pub(super) fn accept(&mut self, now: Time, from: ConnectionKey, id: FlowId) {
         self.subscriptions.accept(from, id, &mut self.outbox);
+        self.advance_after(now, id);
         self.catch_up(now, from);
     }
 
@@ -372,7 +407,7 @@ impl Directory {
     ) {
         let Some((flow, before)) = self.flows.get(generation).zip(before) else { return };
         let (audience, publisher) = (self.audiences.of(flow), flow.publisher);
-        if audience == before {
+        if audience == before || (publisher.is_none() && !flow.is_listed) {
             return;
         }
         if flow.kind == PeerKind::Hub {

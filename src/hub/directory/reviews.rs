@@ -32,8 +32,8 @@ impl Directory {
             Input::Event(event) => self.handle_event(now, event),
             Input::LookedUp(pending, enrollment) => self.admit(now, *pending, enrollment),
             Input::Enrolled(keys, names) => {
-                self.reserve_names(names);
-                self.retain_keys(&keys.keys().copied().collect());
+                self.reserve_names(now, names);
+                self.retain_keys(now, &keys.keys().copied().collect());
                 self.set_terms(now, &keys);
             }
             Input::Answer(id, outcome) => self.calls.answer(id, outcome, &mut self.outbox),
@@ -104,7 +104,9 @@ impl Directory {
     /// Cuts off the clients whose keys have expired, and gives the others their keys' scopes.
     pub fn set_terms(&mut self, now: Time, keys: &HashMap<PublicKey, ActiveKey>) {
         let terms = |peer: &Peer| keys.get(&peer.public_key?);
-        self.disconnect_all(Farewell::Expired, |peer| terms(peer).is_some_and(|it| it.expired));
+        self.disconnect_all(now, Farewell::Expired, |peer| {
+            terms(peer).is_some_and(|it| it.expired)
+        });
         let change = |peer: &Peer| {
             terms(peer).filter(|it| it.scope != peer.scope).map(|it| (peer.key, it.scope.clone()))
         };
@@ -199,8 +201,8 @@ impl Directory {
     }
 
     /// Cuts off every client whose key is not among these, and drops what such keys have latched.
-    pub fn retain_keys(&mut self, active: &HashSet<PublicKey>) {
-        self.disconnect_all(Farewell::Revoked, |it| {
+    pub fn retain_keys(&mut self, now: Time, active: &HashSet<PublicKey>) {
+        self.disconnect_all(now, Farewell::Revoked, |it| {
             it.public_key.is_some_and(|it| !active.contains(&it))
         });
         let gone = self.revocations.update(active, &self.flows);
@@ -209,16 +211,16 @@ impl Directory {
     }
 
     /// Keeps these names from the credentials of patterns, and cuts off those that have one.
-    pub fn reserve_names(&mut self, enrolled_alone: HashSet<String>) {
-        self.disconnect_all(Farewell::NameEnrolled, |it| {
+    pub fn reserve_names(&mut self, now: Time, enrolled_alone: HashSet<String>) {
+        self.disconnect_all(now, Farewell::NameEnrolled, |it| {
             it.is_by_pattern && enrolled_alone.contains(&*it.name)
         });
         self.admission.reserve_names(enrolled_alone);
     }
 
-    fn disconnect_all(&mut self, farewell: Farewell, test: impl Fn(&Peer) -> bool) {
+    fn disconnect_all(&mut self, now: Time, farewell: Farewell, test: impl Fn(&Peer) -> bool) {
         let keys: Vec<_> = self.peers.range(..).filter(|it| test(it)).map(|it| it.key).collect();
-        keys.into_iter().for_each(|key| self.disconnect(key, farewell));
+        keys.into_iter().for_each(|key| self.disconnect(now, key, farewell));
     }
 
     fn cut_deliveries(&mut self) -> usize {
@@ -269,11 +271,11 @@ impl Directory {
         let hubs = self.federation.links.hubs_with(name);
         let review = machines.review(now, name, local, &hubs, &mut self.outbox);
         review.reports.into_iter().for_each(|it| self.federation.send_reports(name.clone(), it));
-        review.losers.into_iter().for_each(|key| self.disconnect(key, Farewell::OtherMachine));
+        review.losers.into_iter().for_each(|key| self.disconnect(now, key, Farewell::OtherMachine));
         for Waiting { key, request, .. } in review.cleared {
             match request {
                 _ if self.peers[key.connection].is_closing => {}
-                NameRequest::Publish(request) => self.request_flow(now, key, request),
+                NameRequest::Publish(request) => self.request_flow(now, key, *request),
                 NameRequest::Serve(request) => self.request_service(now, key, request),
                 NameRequest::Obey(generation) => {
                     self.offer(now, Match { interest: key, generation }, Occasion::OldFlow);
@@ -379,11 +381,13 @@ impl Directory {
                 generation.inspect(|&it| self.announce_audience(now, it, Some(assumed)));
             }
             Decision::RefuseFlow(key, name, why) => self.refuse_interest(key, why, Some(name)),
-            Decision::Subscribe(link, since, patterns) => {
+            Decision::Subscribe { link, since, patterns, resume } => {
                 for (number, pattern) in patterns {
                     let key = RequestKey::new(link, number);
                     let interest = Interest { pattern, want: Want::default(), since };
-                    if let Some(named) = self.subscriptions.insert(key, interest, &self.flows) {
+                    let named = self.subscriptions.insert(key, interest, &self.flows);
+                    self.resume_interest(now, key, resume);
+                    if let Some(named) = named {
                         self.offer(now, named, Occasion::OldFlow);
                     }
                 }
@@ -404,7 +408,12 @@ impl Directory {
             Decision::Receipt(link, bytes) => self.calls.handle_receipt(link, bytes),
             Decision::EndService(key, why) => self.end_service(key, Some(why)),
 
-            Decision::Replace(key) => self.disconnect(key, Farewell::Replaced),
+            Decision::Replace(key) => self.disconnect(now, key, Farewell::Replaced),
+            Decision::Moved(name, instance) => self.handle_move(now, &name, instance),
+            Decision::Silent(link) => {
+                self.share_hops(now, link);
+                self.expect_returns(now);
+            }
             Decision::RobotOnline(name) => {
                 if self.peers.named(&name).any(|client| client.machine.is_some()) {
                     self.machines.watch(&name);

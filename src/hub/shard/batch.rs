@@ -1,6 +1,7 @@
 //! What one shard sends another: a batch of messages, which costs one ring entry.
 
 use super::entries::Entries;
+use super::loans::{Borrow, Loan};
 use super::pacing::{Pace, Report};
 use crate::flow::queue::MessageQueue;
 use crate::flow::{FlowKind, Latched, Payload, RunHead, cost};
@@ -9,6 +10,7 @@ use crate::net::Path;
 use crate::time::Time;
 use crate::wire::control::{FlowClose, FlowReport, FlowWarning};
 use crate::wire::frame::FlowId;
+use crate::wire::position::{Receipt, ReceiptRequest, Start, Taken};
 use crate::wire::signal::GapReason;
 
 /// A batch that carried more than this gives its memory back.
@@ -21,6 +23,11 @@ pub enum ShardMessage {
     Up(FlowId, Upstream),
     /// Ends one subscriber's flow.
     Cut(FlowId, Box<FlowClose>),
+    /// To the source's shard, which passes it on to the lender's behind the flow's data.
+    AskForLoan(Box<Borrow>),
+    Borrow(Box<Borrow>),
+    /// For this hop. `None` if the lender has gone.
+    Loan(FlowId, Option<Box<Loan>>),
     /// About how much the sending shard holds in its logs.
     Queued(u64),
     Datagram(Box<Path>),
@@ -40,17 +47,25 @@ pub enum Downstream {
         count: u32,
         reason: GapReason,
     },
-    Attach {
-        position: u64,
-        latched: Option<Latched>,
-        attachment: Box<Attachment>,
-    },
+    Attach(Box<Joining>),
+    /// For a subscriber that comes back for the end of a flow that is over.
+    Rejoin(Box<Attachment>),
+    Ask(ReceiptRequest),
     /// A command with this origin was too old when it reached the hub.
     ExpiredCommand(Time),
     Dropped(Box<FlowReport>),
     Warning(Box<FlowWarning>),
     Pace(Pace),
     End(Box<FlowClose>),
+}
+
+/// A subscriber, and how the flow stands as it joins.
+pub struct Joining {
+    pub attachment: Attachment,
+    pub position: u64,
+    /// That of the next message.
+    pub next: Option<Start>,
+    pub latched: Option<Latched>,
 }
 
 impl Downstream {
@@ -64,6 +79,12 @@ pub enum Upstream {
     Report(Report),
     /// One subscriber has left.
     Detach,
+    Receipt(Receipt),
+    /// How far a subscriber that leaves had read.
+    Taken(Taken),
+    /// A session has run out before its subscriber had taken what the publisher waits for.
+    GivenUp,
+    SpareEnded,
 }
 
 #[derive(Default)]
@@ -93,9 +114,10 @@ impl ShardBatch {
     pub fn messages(&self) -> u64 {
         let count = |message: &ShardMessage| match message {
             ShardMessage::Down(_, Downstream::Run { head, .. }) => head.count.into(),
-            ShardMessage::Down(_, Downstream::Attach { latched: Some(latched), .. }) => {
-                latched.count()
+            ShardMessage::Down(_, Downstream::Attach(joining)) => {
+                joining.latched.as_ref().map_or(0, Latched::count)
             }
+            ShardMessage::Loan(_, Some(loan)) => loan.tail.messages,
             _ => 0,
         };
         self.messages.labels().map(count).sum()

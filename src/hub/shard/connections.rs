@@ -34,6 +34,8 @@ pub struct Connection {
     is_silent: bool,
     /// For a link, which counts as silent much sooner.
     pub is_silent_link: bool,
+    /// Whether its relays have been told of either.
+    is_away: bool,
     pub takes_warnings: bool,
     epoch: u16,
     pub meter: Option<MeterId>,
@@ -82,9 +84,10 @@ impl Connection {
         })
     }
 
-    /// Tells the directory what has changed in its silence, and in what it leaves unread.
+    /// Tells the directory what has changed in its silence, and in what it leaves unread. Gives
+    /// whether it is out of reach, if that has changed.
     #[inline]
-    pub fn report(&mut self, now: Time, events: &mut Vec<Event>) {
+    pub fn report(&mut self, now: Time, events: &mut Vec<Event>) -> Option<bool> {
         if let Some(bytes) = self.queued_band.update(self.unread_bytes(now)) {
             events.push(Event::Queued(self.key(), bytes));
         }
@@ -92,6 +95,8 @@ impl Connection {
         if std::mem::replace(&mut self.is_silent, is_silent) != is_silent {
             events.push(Event::Silent(self.key(), is_silent.then(|| self.session.last_heard())));
         }
+        let is_away = is_silent || (self.is_silent_link && !self.flows.is_empty());
+        (std::mem::replace(&mut self.is_away, is_away) != is_away).then_some(is_away)
     }
 
     /// Whether it leaves more unread than it may. When the hub is short of memory, that is less.
@@ -140,6 +145,7 @@ impl Connections {
             listed_urgently: false,
             is_silent: false,
             is_silent_link: false,
+            is_away: false,
             takes_warnings,
             dropped: 0,
             occupied: Occupied::Yes,

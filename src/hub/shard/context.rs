@@ -34,6 +34,8 @@ pub enum Timer {
     Link(ConnectionKey),
     Negotiations(ConnectionKey),
     Logs,
+    /// It only wakes the shard.
+    Loans,
     Drain,
 }
 

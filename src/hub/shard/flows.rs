@@ -2,6 +2,7 @@
 
 use super::batch::Downstream;
 use super::context::{Context, Timer};
+use super::reader::{Answer, Presence};
 use super::relays::Relays;
 use super::sources::{Sources, Targets};
 use crate::flow::{FlowKind, FlowState, Item, Payload, cost};
@@ -13,8 +14,14 @@ use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 
-/// A shard parses only FLOW_CLOSE and FLOW_REPORT, and a longer one would hold it up.
+/// A shard parses only FLOW_CLOSE and reports, and a longer one would hold it up.
 const MAX_PARSED_BYTES: usize = 1024;
+
+/// Whether it tells of a running flow, and so is of no use once that has ended.
+pub fn is_report(kind: Kind) -> bool {
+    use Kind::*;
+    matches!(kind, FlowReport | FlowWarning | ReceiptRequest | Taken | Receipt)
+}
 
 pub struct Flows {
     pub sources: Sources,
@@ -78,7 +85,10 @@ impl Flows {
                 true
             }
             Some((Kind::FlowWarning, _)) => false,
-            Some((Kind::FlowClose | Kind::FlowReport, _)) if message.len() > MAX_PARSED_BYTES => {
+            Some((kind, _))
+                if message.len() > MAX_PARSED_BYTES
+                    && (kind == Kind::FlowClose || is_report(kind)) =>
+            {
                 false
             }
             Some((kind, flow)) => self.steer(now, id, (kind, flow), message, context),
@@ -101,9 +111,8 @@ impl Flows {
         message: &[u8],
         context: &mut Context,
     ) -> bool {
-        use Kind::{FlowClose, FlowReport, FlowWarning, PublishAck, SubscribeAck};
-        let is_for_shard =
-            matches!(kind, PublishAck | SubscribeAck | FlowClose | FlowReport | FlowWarning);
+        use Kind::{FlowClose, FlowReport, PublishAck, SubscribeAck};
+        let is_for_shard = matches!(kind, PublishAck | SubscribeAck | FlowClose) || is_report(kind);
         let Some(connection) = context.connections.get_mut(id).filter(|_| is_for_shard) else {
             return false;
         };
@@ -116,6 +125,7 @@ impl Flows {
             PublishAck if !is_to_client => {
                 let inbound = context.endpoint.inbound.get_mut(flow.channel.slot());
                 inbound.into_iter().for_each(|inbound| inbound.state = FlowState::Active);
+                self.sources.review(flow, false);
             }
             SubscribeAck if is_to_client => {
                 connection.session.activate(now, flow, &mut context.endpoint)
@@ -135,6 +145,16 @@ impl Flows {
                 }
                 Some(Control::FlowReport(report)) => {
                     self.handle_drop_report(now, id, flow, &report, context)
+                }
+                Some(Control::ReceiptRequest(request)) if !is_to_client => {
+                    let (sources, to) = &mut self.split(context);
+                    sources.ask(now, flow, request, to);
+                }
+                Some(Control::Taken(taken)) if is_to_client => {
+                    self.relays.handle_answer(now, flow, Answer::Client(taken), context)
+                }
+                Some(Control::Receipt(receipt)) if is_to_client => {
+                    self.relays.handle_answer(now, flow, Answer::Hub(receipt), context)
                 }
                 // A warning from another hub goes on in the direction in which it was going.
                 Some(Control::FlowWarning(warning)) if is_to_client => {
@@ -181,11 +201,22 @@ impl Flows {
             .saying(format!("{who} is gone: {farewell}"));
         for flow in std::mem::take(&mut connection.flows) {
             if flow.channel.is_to_client() {
-                self.relays.drop_hop(now, id, flow, context);
+                self.relays.part_with(now, id, flow, context);
             } else {
                 let (sources, to) = &mut self.split(context);
                 sources.close(now, flow, close.clone(), to);
             }
+        }
+    }
+
+    /// A connection has fallen silent, or is heard again.
+    pub fn handle_silence(&mut self, id: ConnectionId, is_silent: bool, context: &Context) {
+        let flows = context.connections.get(id).into_iter().flat_map(|it| &it.flows);
+        let hops = flows.filter(|flow| flow.channel.is_to_client());
+        let hops = hops.flat_map(|flow| context.endpoint.outbound.get(flow.channel.slot()));
+        for hop in hops.filter(|hop| hop.kind == FlowKind::Reliable) {
+            let presence = if is_silent { Presence::Silent } else { Presence::Connected };
+            self.relays.set_presence(hop.id, presence, id);
         }
     }
 

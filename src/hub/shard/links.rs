@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::context::{Context, Timer};
-use super::flows::Flows;
+use super::flows::{Flows, is_report};
 use crate::flow::{Payload, cost};
 use crate::hub::link::{
     LinkCommand, LinkEvent, MAX_PACKET_BYTES, NewLink, NodeId, Packet, PacketKind, SILENCE, Stamp,
@@ -18,7 +18,7 @@ use crate::ledger::DropReason;
 use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Route};
 use crate::session::{Opened, Session, Setup};
 use crate::time::Time;
-use crate::wire::control::{Control, Kind};
+use crate::wire::control::Control;
 use crate::wire::datagram::{self, ConnectionId, Header};
 use crate::wire::frame::{ChannelId, FlowId};
 
@@ -211,7 +211,7 @@ impl Links {
         match ours.filter(|ours| connection.is_some_and(|it| it.flows.contains(ours))) {
             Some(flow) => flows.steer(now, key.id, (kind, flow), message, context),
             // One for a flow that has just ended is of no more use.
-            None => matches!(kind, Kind::FlowReport | Kind::FlowWarning),
+            None => is_report(kind),
         }
     }
 }

@@ -9,13 +9,17 @@ mod connections;
 mod context;
 mod entries;
 mod flows;
+mod hops;
 mod links;
+mod loans;
 mod meters;
 mod negotiations;
 mod pacing;
 mod prefetch;
 mod queued;
+mod reader;
 mod readings;
+mod receipts;
 mod relay;
 mod relays;
 mod sources;
@@ -150,9 +154,14 @@ impl Shard {
                     relays.handle(now, source, message, payload, context)
                 }
                 ShardMessage::Up(source, message) => {
-                    sources.handle_upstream(source, from, message, context)
+                    sources.handle_upstream(now, source, from, message, context)
                 }
                 ShardMessage::Cut(flow, close) => relays.cut(now, flow, *close, context),
+                ShardMessage::AskForLoan(borrow) => {
+                    context.post(borrow.lender.hop.channel.shard(), ShardMessage::Borrow(borrow))
+                }
+                ShardMessage::Borrow(borrow) => relays.loans.request(now, *borrow),
+                ShardMessage::Loan(flow, loan) => relays.handle_loan(now, flow, loan, context),
                 ShardMessage::Queued(bytes) => relays.queued.handle_news(from, bytes),
                 ShardMessage::Datagram(path) => {
                     self.handle_datagram(now, *path, &mut payload.to_vec())
@@ -193,8 +202,8 @@ impl Shard {
                 let (sources, to) = &mut self.flows.split(context);
                 sources.attach(now, source, attachment, to)
             }
-            Command::Replay(attachment, latched) => {
-                self.flows.relays.replay(now, *attachment, latched, context)
+            Command::Replay(attachment, latched, start) => {
+                self.flows.relays.replay(now, *attachment, (latched, start), context)
             }
             Command::Activate(flow) => context
                 .touch_hop(flow)
@@ -257,6 +266,7 @@ impl Shard {
     pub fn flush(&mut self, now: Time) {
         (self.flows.relays.work, self.context.endpoint.packed_bytes) = (0, 0);
         self.context.endpoint.broken_runs = 0;
+        self.flows.relays.loans.start_cycle();
         self.run_timers(now);
         while let Some(refused) = self.outbox().too_large.pop() {
             let id = Header::connection_of(&refused.head);
@@ -402,10 +412,12 @@ impl Shard {
             }
             self.flows.relays.update(now, &mut self.context);
             let own = self.context.index;
-            if !self.context.outgoing[own].is_empty() {
+            while !self.context.outgoing[own].is_empty() {
                 let mut batch = std::mem::take(&mut self.context.outgoing[own]);
                 self.handle_batch(now, own, &mut batch);
-                self.context.outgoing[own] = batch;
+                if self.context.outgoing[own].is_empty() {
+                    self.context.outgoing[own] = batch;
+                }
             }
             let (sources, to) = &mut self.flows.split(&mut self.context);
             sources.update(now, to);
@@ -422,7 +434,7 @@ impl Shard {
         connection.session.flush(now, endpoint);
         let has_sent = endpoint.packed_bytes > before;
         endpoint.packed_bytes += usize::from(has_sent) * SEND_BYTES;
-        connection.report(now, events);
+        let silence = connection.report(now, events);
         let deadline = connection.session.deadline();
         if let Some(farewell) = connection.session.ended() {
             self.remove_connection(now, id, farewell);
@@ -434,6 +446,7 @@ impl Shard {
         } else if let Some(deadline) = connection.arm(now, deadline) {
             wheel.insert(deadline, Timer::Connection(id));
         }
+        silence.into_iter().for_each(|it| self.flows.handle_silence(id, it, &self.context));
     }
 
     fn remove_connection(&mut self, now: Time, id: ConnectionId, farewell: Farewell) {
@@ -480,6 +493,7 @@ impl Shard {
                     }
                 }
                 Timer::Logs => flows.relays.trim_logs(now, context),
+                Timer::Loans => {}
                 Timer::Drain => self.close_drained(now),
             }
         }

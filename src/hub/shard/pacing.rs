@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::receipts::Receipts;
 use crate::flow::Progress;
 use crate::time::Time;
+use crate::wire::position::Start;
 
 /// A subscriber that keeps others waiting starts to lag if it takes nothing for this long,
 const STALL: Duration = Duration::from_secs(1);
@@ -20,6 +22,8 @@ pub struct Report {
     pub slowest: u64,
     /// `None` if they all lag.
     pub fastest: Option<u64>,
+    /// False if they are all absent, so that none could set the pace.
+    pub has_readers: bool,
 }
 
 /// What a source tells its relays while its slowest subscriber has so much to come.
@@ -42,6 +46,10 @@ pub struct Pacing {
     pub reports: SmallVec<[Report; 2]>,
     pub changed: bool,
     pub reminder_armed: bool,
+    /// The position of its next message, if its messages have any.
+    pub next: Option<Start>,
+    pub has_spare: bool,
+    pub receipts: Option<Box<Receipts>>,
 }
 
 impl Pacing {
@@ -53,7 +61,7 @@ impl Pacing {
     pub fn pace(&self, most_backlog: u64, cannot_wait: bool) -> Option<Pace> {
         let backlog = self.backlog();
         match self.reports.iter().filter_map(|report| report.fastest).max() {
-            _ if self.reminder_armed || self.reports.is_empty() => None,
+            _ if self.reminder_armed || !self.reports.iter().any(|it| it.has_readers) => None,
             None => (!cannot_wait).then_some(Pace::NoOthers),
             Some(_) if backlog < most_backlog => None,
             Some(fastest) if cannot_wait || self.position - fastest <= backlog / 4 => {

@@ -5,18 +5,22 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::context::Context;
-use super::pacing::{Lag, Pace, Report};
-use crate::flow::{FlowKind, Log, MOST_WINDOW_BYTES, Run, WINDOW_BYTES};
+use super::hops::shed_spare;
+use super::pacing::{Pace, Report};
+use super::reader::{Presence, Reader};
+use crate::flow::{FlowKind, FlowState, Log, Logs, MOST_WINDOW_BYTES, Run};
 use crate::hub::lateness::Lateness;
 use crate::hub::message::Attachment;
 use crate::time::Time;
-use crate::wire::control::FlowWarning;
+use crate::wire::control::{Control, FlowWarning};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
-use crate::wire::qos::MAX_KEEP_LAST;
+use crate::wire::position::{Receipt, ReceiptRequest};
 
 /// No publisher that keeps to its credit gets further ahead. The hub's own flows have none.
 const MOST_UNSENT_BYTES: u64 = 2 * MOST_WINDOW_BYTES;
+/// The indices before it are for what a subscriber starts with: latched messages, or a loan.
+const FIRST_INDEX: u64 = 1 << 32;
 
 pub struct Relay {
     /// The source's. Its channel is where the relay stands in the tables.
@@ -32,6 +36,10 @@ pub struct Relay {
     /// How much of a reliable flow has come. Until some has, there is nothing to report.
     pub position: u64,
     pub subscribers: SmallVec<[Subscriber; 1]>,
+    /// What the hops that have been away hold outside the log.
+    own_bytes: u64,
+    /// What the source has asked, and what it was last told.
+    receipts: Option<Box<(ReceiptRequest, Option<Receipt>)>>,
 }
 
 pub struct Subscriber {
@@ -42,7 +50,7 @@ pub struct Subscriber {
 
 /// What is watched of a subscriber, which depends on the kind of flow.
 enum Watch {
-    Reliable(Lag),
+    Reliable(Reader),
     Commands(Lateness),
 }
 
@@ -52,10 +60,10 @@ pub type SlowPaths = Vec<(FlowId, FlowWarning)>;
 impl Subscriber {
     /// It `reports` if it says when it has dropped commands.
     pub fn new(attachment: &Attachment, reports: bool) -> Subscriber {
-        let Attachment { flow, subscriber, ref grant, is_observer, .. } = *attachment;
+        let Attachment { flow, subscriber, ref grant, .. } = *attachment;
         let watch = match FlowKind::of(grant) {
             FlowKind::Command => grant.ttl.map(|ttl| Watch::Commands(Lateness::new(ttl, reports))),
-            FlowKind::Reliable => Some(Watch::Reliable(Lag::new(is_observer, grant.max_rate_hz))),
+            FlowKind::Reliable => Some(Watch::Reliable(Reader::new(attachment))),
             _ => None,
         };
         Subscriber { flow, connection: subscriber.id, watch: watch.map(Box::new) }
@@ -73,9 +81,9 @@ impl Subscriber {
         lateness.ttl_needed()
     }
 
-    fn lag(&mut self) -> Option<&mut Lag> {
-        let Watch::Reliable(lag) = self.watch.as_deref_mut()? else { return None };
-        Some(lag)
+    pub fn reader(&mut self) -> Option<&mut Reader> {
+        let Watch::Reliable(reader) = self.watch.as_deref_mut()? else { return None };
+        Some(reader)
     }
 }
 
@@ -87,8 +95,9 @@ impl Relay {
             is_logging: false,
             has_grown: false,
             log: context.endpoint.logs.insert(Log::default()) as u32,
-            // The first indices are for latched messages.
-            end: MAX_KEEP_LAST.into(),
+            end: FIRST_INDEX,
+            own_bytes: 0,
+            receipts: None,
             position,
             subscribers: SmallVec::new(),
         }
@@ -133,6 +142,69 @@ impl Relay {
         is_needed.then_some(index)
     }
 
+    pub fn subscriber(&mut self, flow: FlowId) -> Option<&mut Subscriber> {
+        // Most often it is one that has just joined.
+        self.subscribers.iter_mut().rfind(|subscriber| subscriber.flow == flow)
+    }
+
+    pub fn reader(&mut self, flow: FlowId) -> Option<&mut Reader> {
+        self.subscriber(flow)?.reader()
+    }
+
+    /// The memory that it takes for messages.
+    #[inline]
+    pub fn queued_bytes(&self, logs: &Logs) -> u64 {
+        logs[self.log as usize].cost_from(0) + self.own_bytes
+    }
+
+    /// A subscriber has fallen silent, gone or come back. `connection` is the one that it has now.
+    pub fn set_presence(&mut self, flow: FlowId, presence: Presence, connection: ConnectionId) {
+        let Some(subscriber) = self.subscriber(flow) else { return };
+        subscriber.connection = connection;
+        let Some(reader) = subscriber.reader() else { return };
+        let is_away = matches!(presence, Presence::Silent | Presence::Absent);
+        reader.is_returning |= !matches!(presence, Presence::Connected);
+        reader.presence = presence;
+        self.has_grown = true;
+        if is_away {
+            self.receipts.get_or_insert_default();
+        }
+    }
+
+    pub fn handle_request(&mut self, request: ReceiptRequest) {
+        self.receipts = Some(Box::new((request, None)));
+    }
+
+    /// Whether the source waits for this subscriber.
+    pub fn awaits(&mut self, flow: FlowId) -> bool {
+        let waits = |it: &(_, Option<Receipt>)| it.1.is_none_or(|told| told.waiting > 0);
+        let request = self.receipts.as_deref().filter(|it| waits(it)).map(|it| it.0);
+        let reader = request.filter(|it| it.through > 0).zip(self.reader(flow));
+        reader.is_some_and(|(request, reader)| !reader.has_taken(request))
+    }
+
+    /// Asks the subscribers that have not been asked, and gives their sum if that is news.
+    #[inline]
+    pub fn poll_receipt(&mut self, now: Time, context: &mut Context) -> Option<Receipt> {
+        let (request, told) = self.receipts.as_deref_mut()?;
+        let mut sum = Receipt { through: request.through, ..Receipt::default() };
+        for subscriber in &mut self.subscribers {
+            let (id, connection) = (subscriber.flow, subscriber.connection);
+            let hop = context.endpoint.outbound.get(id.channel.slot());
+            let Some((reader, hop)) = subscriber.reader().zip(hop) else { continue };
+            sum.add(reader.receipt(*request, &hop.cursor));
+            if reader.stream.is_some()
+                && reader.asked != *request
+                && hop.state == FlowState::Active
+                && let Some(connection) = context.connections.touch(connection)
+            {
+                reader.asked = *request;
+                connection.session.send_control(now, id, &Control::ReceiptRequest(*request));
+            }
+        }
+        (told.replace(sum) != Some(sum)).then_some(sum)
+    }
+
     /// Gives the index for a gap.
     pub fn add_gap(&mut self) -> u64 {
         self.end += 1;
@@ -168,7 +240,8 @@ impl Relay {
         for subscriber in &mut self.subscribers {
             let flow = context.endpoint.outbound.get(subscriber.flow.channel.slot());
             let connection = context.connections.get(subscriber.connection);
-            if let (Some(lag), Some(flow), Some(connection)) = (subscriber.lag(), flow, connection)
+            if let (Some(Reader { lag, .. }), Some(flow), Some(connection)) =
+                (subscriber.reader(), flow, connection)
                 && let Some(progress) = flow.cursor.progress()
             {
                 let unsent = flow.cursor.unsent(&context.endpoint.logs);
@@ -185,26 +258,49 @@ impl Relay {
         Context { endpoint, connections, .. }: &mut Context,
     ) -> Report {
         let has_grown = std::mem::take(&mut self.has_grown);
-        let lagging_bytes = if endpoint.budget.is_pressed() { 0 } else { WINDOW_BYTES };
-        let (mut report, mut needed) = (Report { slowest: self.position, fastest: None }, self.end);
+        let mut report = Report { slowest: self.position, fastest: None, has_readers: false };
+        let (mut needed, mut own_bytes) = (self.end, 0);
         for subscriber in &mut self.subscribers {
             let (id, connection) = (subscriber.flow, subscriber.connection);
-            let is_lagging = subscriber.lag().is_some_and(|lag| lag.is_lagging);
+            let (slot, mut reader) = (id.channel.slot(), subscriber.reader());
+            let is_parked =
+                reader.as_ref().is_some_and(|it| !it.has_connection() && !it.is_borrowing());
+            let lagging =
+                reader.as_ref().filter(|it| has_grown && (it.lag.is_lagging || is_parked));
+            let most_bytes = lagging.and_then(|reader| {
+                let unsent = endpoint.outbound.get(slot)?.cursor.unsent(&endpoint.logs);
+                Some(reader.most_bytes(unsent, &endpoint.budget))
+            });
             if has_grown && let Some(connection) = connections.touch(connection) {
                 connection.session.handle_growth(now, id, endpoint);
-                if is_lagging {
+                if let Some(most_bytes) = most_bytes {
                     connection.session.change_cursor(now, id, endpoint, |cursor, logs, ledger| {
-                        cursor.shed(logs, lagging_bytes, ledger)
+                        cursor.shed(logs, most_bytes, ledger)
                     });
                 }
             }
-            let Some(flow) = endpoint.outbound.get(id.channel.slot()) else { continue };
+            let Some(flow) = endpoint.outbound.get_mut(slot) else { continue };
+            if let Some((reader, most_bytes)) =
+                reader.as_ref().zip(most_bytes).filter(|_| is_parked)
+            {
+                let (cursor, logs, ledger) =
+                    (&mut flow.cursor, &endpoint.logs, &mut endpoint.ledger);
+                match reader.presence {
+                    Presence::Spare => shed_spare(cursor, logs, most_bytes, ledger),
+                    _ => cursor.shed_to(logs, most_bytes, ledger),
+                }
+                cursor.settle(logs);
+            }
             needed = needed.min(flow.cursor.needs_shared());
             let mut reached = self.position;
-            if let Some(lag) = subscriber.lag() {
+            report.has_readers |= !is_parked;
+            if let Some(Reader { lag, is_returning, presence, .. }) = reader.take() {
+                own_bytes += if *is_returning { flow.cursor.own_bytes() } else { 0 };
+                *is_returning &= flow.backlog > 0 || !matches!(presence, Presence::Connected);
                 let unsent = flow.cursor.unsent(&endpoint.logs);
-                lag.is_lagging = (is_lagging && flow.backlog > 0) || unsent > MOST_UNSENT_BYTES;
-                if lag.is_lagging {
+                lag.is_lagging = (lag.is_lagging && flow.backlog > 0) || unsent > MOST_UNSENT_BYTES;
+                lag.is_lagging &= !matches!(presence, Presence::Borrowing(_));
+                if lag.is_lagging || is_parked {
                     continue;
                 }
                 reached = reached.saturating_sub(unsent);
@@ -212,6 +308,7 @@ impl Relay {
             report.slowest = report.slowest.min(reached);
             report.fastest = report.fastest.max(Some(reached));
         }
+        self.own_bytes = own_bytes;
         let log = &mut endpoint.logs[self.log as usize];
         log.release(needed);
         self.is_logging = !log.is_empty();

@@ -4,18 +4,22 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::batch::{Downstream, ShardMessage, Upstream};
+use super::batch::{Downstream, Joining, ShardMessage, Upstream};
 use super::context::{Context, Timer};
+use super::hops::{self, finish, outbound_for};
+use super::loans::{Borrow, Loan, Loans, Outcome};
 use super::queued::Queued;
+use super::reader::{Answer, Presence, Stream};
 use super::relay::{Relay, SlowPaths, Subscriber};
 use crate::flow::{FlowKind, Latched, Log, Outbound, Payload, Run, Table};
 use crate::hub::lateness::Lateness;
-use crate::hub::message::{Attachment, Event};
+use crate::hub::message::{Attachment, Beginning, Event};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseReason, Control, FlowClose, FlowReport};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
+use crate::wire::position::Start;
 use crate::wire::signal::GapReason;
 
 /// What a visit to one subscriber counts for in a cycle's work, beside the bytes that it packs.
@@ -37,6 +41,7 @@ pub struct Relays {
     slow_paths: SlowPaths,
     pub slow_path_warnings: u64,
     pub queued: Queued,
+    pub loans: Loans,
     /// The fan-out of this cycle so far, in bytes.
     pub work: usize,
 }
@@ -72,6 +77,7 @@ impl Relays {
             slow_paths: Vec::new(),
             slow_path_warnings: 0,
             queued,
+            loans: Loans::default(),
             work: 0,
         }
     }
@@ -106,8 +112,16 @@ impl Relays {
                     None => log.abandon(reason),
                 });
             }
-            Downstream::Attach { position, latched, attachment } => {
-                self.attach(now, source, position, *attachment, latched, context);
+            Downstream::Attach(joining) => self.attach(now, source, *joining, context),
+            Downstream::Rejoin(attachment) => {
+                let key = Key::Ended(self.ended.insert(Relay::new(0, 0, context)) as u32);
+                let joining =
+                    Joining { attachment: *attachment, position: 0, next: None, latched: None };
+                self.join(now, (source, key), joining, context);
+            }
+            Downstream::Ask(request) => {
+                self.open_relay(source).into_iter().for_each(|it| it.handle_request(request));
+                self.list(Key::Open(source));
             }
             Downstream::ExpiredCommand(origin) => {
                 if let Some(relay) = find(&mut self.by_source, &mut self.ended, Key::Open(source)) {
@@ -165,42 +179,141 @@ impl Relays {
         &mut self,
         now: Time,
         attachment: Attachment,
-        latched: Latched,
+        (latched, start): (Latched, Option<Start>),
         context: &mut Context,
     ) {
-        let (flow, mut outbound) = (attachment.flow, outbound_for(&attachment));
+        let (flow, mut hop) = (attachment.flow, outbound_for(&attachment));
         let latched = attachment.share_of(latched);
-        latched.runs().for_each(|run| outbound.cursor.push(now, &run));
-        if offer(now, attachment, outbound, context) {
-            context.endpoint.ledger.copied += latched.count();
-            finish(now, flow, FlowClose::new(CloseReason::PublisherStopped), context);
+        latched.runs().for_each(|run| hop.cursor.push(now, &run));
+        hop.finish = Some(FlowClose::new(CloseReason::PublisherStopped).into());
+        context.endpoint.ledger.copied += latched.count();
+        if hops::offer(now, attachment, (hop, start), context).is_none() {
+            self.drop_hop(now, ConnectionId::NONE, flow, context);
         }
     }
 
     /// Ends a subscriber's hop at once, and tells it why.
     pub fn cut(&mut self, now: Time, flow: FlowId, close: FlowClose, context: &mut Context) {
-        if let Some((connection, _)) = context.touch_hop(flow) {
+        let Some(id) = context.endpoint.connection_of(flow) else { return };
+        if let Some(connection) = context.connections.touch(id) {
             connection.session.send_control(now, flow, &Control::FlowClose(close));
-            let id = connection.session.id();
-            self.drop_hop(now, id, flow, context);
+        } else if close.reason == CloseReason::FlowExpired
+            && self.relay(flow).is_some_and(|relay| relay.awaits(flow))
+        {
+            self.tell_source(flow, Upstream::GivenUp, context);
         }
+        self.drop_hop(now, id, flow, context);
     }
 
     /// Ends a subscriber's hop at once, for a subscriber that has left.
     pub fn drop_hop(&mut self, now: Time, id: ConnectionId, flow: FlowId, context: &mut Context) {
-        let (connection, endpoint) = (context.connections.touch(id), &mut context.endpoint);
+        let presence = self.relay(flow).and_then(|it| it.reader(flow)).map(|it| &it.presence);
+        let is_spare = matches!(presence, Some(Presence::Spare));
         // If it is gone already, a notice that it has finished is on its way.
-        if let Some(outbound) =
-            connection.and_then(|it| it.session.remove_outbound(now, flow, endpoint))
-        {
-            outbound.cursor.close(&endpoint.logs, &mut endpoint.ledger);
-            self.forget_hop(id, flow, context);
+        let Some(Outbound { cursor, .. }) = take_hop(now, id, flow, context) else { return };
+        let (logs, ledger) = (&context.endpoint.logs, &mut context.endpoint.ledger);
+        if is_spare {
+            ledger.drops.add(DropReason::Spare, cursor.unsent_messages(logs));
+            self.tell_source(flow, Upstream::SpareEnded, context);
+        } else {
+            cursor.close(logs, ledger);
+        }
+        self.forget_hop(id, flow, context);
+    }
+
+    /// The subscriber's connection has ended. A hop that its session can go on from stays, until the
+    /// directory ends it.
+    pub fn part_with(&mut self, now: Time, id: ConnectionId, flow: FlowId, context: &mut Context) {
+        if !context.endpoint.outbound.get(flow.channel.slot()).is_some_and(|hop| hop.lingers) {
+            return self.drop_hop(now, id, flow, context);
+        }
+        take_hop(now, id, flow, context).into_iter().for_each(|hop| hops::park(hop, context));
+        self.set_presence(flow, Presence::Absent, ConnectionId::NONE);
+    }
+
+    pub fn set_presence(&mut self, flow: FlowId, presence: Presence, connection: ConnectionId) {
+        if let Some(relay) = self.relay(flow) {
+            relay.set_presence(flow, presence, connection);
+        }
+        self.note_progress(flow);
+    }
+
+    /// A subscriber says how far it has read.
+    pub fn handle_answer(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        answer: Answer,
+        context: &mut Context,
+    ) {
+        let Some((connection, endpoint)) = context.touch_hop(flow) else { return };
+        match answer {
+            // It is one of that hub's subscribers that leaves.
+            Answer::Client(taken) if connection.is_link() => {
+                return self.tell_source(flow, Upstream::Taken(taken), context);
+            }
+            Answer::Hub(_) if !connection.is_link() => return,
+            Answer::Client(taken) => {
+                connection
+                    .session
+                    .change_cursor(now, flow, endpoint, |it, _, _| it.confirm(taken.through))
+            }
+            _ => {}
+        }
+        if let Some(reader) = self.relay(flow).and_then(|relay| relay.reader(flow)) {
+            reader.answer = answer;
+        }
+        self.note_progress(flow);
+    }
+
+    /// Offers a hop that has waited for this.
+    pub fn handle_loan(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        loan: Option<Box<Loan>>,
+        context: &mut Context,
+    ) {
+        let key = self.relay_of.get(flow.channel.slot()).copied();
+        let reader = self.relay(flow).and_then(|it| it.reader(flow)).filter(|it| it.is_borrowing());
+        let Some((reader, mut hop)) =
+            reader.and_then(|it| Some((it, hops::unpark(flow, context)?)))
+        else {
+            let messages = loan.map_or(0, |loan| loan.tail.messages);
+            return context.endpoint.ledger.drops.add(DropReason::FlowClosed, messages);
+        };
+        let Presence::Borrowing(attachment) =
+            std::mem::replace(&mut reader.presence, Presence::Absent)
+        else {
+            unreachable!("it was just found to be borrowing")
+        };
+        if let Some(loan) = loan {
+            let Loan { tail, stream, close } = *loan;
+            reader.stream =
+                Some(Stream { fresh_from: stream.fresh_from.max(tail.fresh_from), ..stream });
+            // The others need not wait while it catches up.
+            reader.lag.is_lagging = true;
+            hop.cursor.resume(tail);
+            hop.finish = hop.finish.or(close.filter(|_| matches!(key, Some(Key::Ended(_)))));
+        }
+        match reader.stream {
+            Some(_) => self.offer(now, *attachment, hop, context),
+            None => {
+                hops::park(hop, context);
+                self.drop_hop(now, ConnectionId::NONE, flow, context);
+            }
         }
     }
 
     pub fn forget_hop(&mut self, id: ConnectionId, flow: FlowId, context: &mut Context) {
         context.connections.get_mut(id).into_iter().for_each(|it| _ = it.flows.remove(&flow));
         context.events.push(Event::DeliveryClosed(flow));
+        if let Some(&mut Answer::Client(taken)) =
+            self.relay(flow).and_then(|it| it.reader(flow)).map(|it| &mut it.answer)
+        {
+            self.tell_source(flow, Upstream::Taken(taken), context);
+        }
+        self.tell_source(flow, Upstream::Detach, context);
         let Some(key) = self.relay_of.remove(flow.channel.slot()) else { return };
         let relay =
             find(&mut self.by_source, &mut self.ended, key).expect("it outlives its subscribers");
@@ -208,8 +321,8 @@ impl Relays {
             relay.subscribers.swap_remove(index);
         }
         if relay.subscribers.is_empty() {
-            let log = context.endpoint.logs.remove(relay.log as usize);
-            self.queued.change(log.cost_from(0), 0);
+            self.queued.change(relay.queued_bytes(&context.endpoint.logs), 0);
+            context.endpoint.logs.remove(relay.log as usize);
             match key {
                 Key::Open(source) => {
                     drop(self.by_source[source.channel.shard()].remove(source.channel.slot()))
@@ -218,9 +331,6 @@ impl Relays {
             }
         }
         self.list(key);
-        if let Key::Open(source) = key {
-            context.post(source.channel.shard(), ShardMessage::Up(source, Upstream::Detach));
-        }
     }
 
     /// A subscriber's cursor has moved.
@@ -233,17 +343,21 @@ impl Relays {
 
     /// Brings the relays that have changed up to date, and tells reliable sources how they stand.
     pub fn update(&mut self, now: Time, context: &mut Context) {
+        if !self.loans.is_idle() {
+            self.lend(now, context);
+        }
         while let Some(key) = self.to_update.pop() {
             let Some(relay) = find(&mut self.by_source, &mut self.ended, key) else { continue };
             relay.is_listed = false;
-            let before = context.endpoint.logs[relay.log as usize].cost_from(0);
+            let before = relay.queued_bytes(&context.endpoint.logs);
             let report = relay.update(now, context);
-            self.queued.change(before, context.endpoint.logs[relay.log as usize].cost_from(0));
-            if let (Key::Open(source), 1..) = (key, relay.position) {
-                context.post(
-                    source.channel.shard(),
-                    ShardMessage::Up(source, Upstream::Report(report)),
-                );
+            self.queued.change(before, relay.queued_bytes(&context.endpoint.logs));
+            let Key::Open(source) = key else { continue };
+            let report = (relay.position > 0).then_some(Upstream::Report(report));
+            for message in
+                report.into_iter().chain(relay.poll_receipt(now, context).map(Upstream::Receipt))
+            {
+                context.post(source.channel.shard(), ShardMessage::Up(source, message));
             }
         }
         // The directory tells the others who are concerned.
@@ -257,7 +371,7 @@ impl Relays {
 
     #[inline]
     pub fn is_up_to_date(&self) -> bool {
-        self.to_update.is_empty()
+        self.to_update.is_empty() && !self.loans.has_work()
     }
 
     /// Gives back the memory that a burst left in the logs.
@@ -286,9 +400,7 @@ impl Relays {
 
     /// `None` unless this subscriber's flow carries commands.
     pub fn lateness_of(&mut self, flow: FlowId) -> Option<&mut Lateness> {
-        let relay =
-            find(&mut self.by_source, &mut self.ended, *self.relay_of.get(flow.channel.slot())?)?;
-        relay.subscribers.iter_mut().find(|subscriber| subscriber.flow == flow)?.lateness()
+        self.relay(flow)?.subscriber(flow)?.lateness()
     }
 
     #[inline]
@@ -304,6 +416,59 @@ impl Relays {
 
     pub fn count(&self) -> usize {
         self.by_source.iter().map(Table::count).sum::<usize>() + self.ended.len()
+    }
+
+    /// The one that a subscriber's hop reads.
+    fn relay(&mut self, flow: FlowId) -> Option<&mut Relay> {
+        find(&mut self.by_source, &mut self.ended, *self.relay_of.get(flow.channel.slot())?)
+    }
+
+    fn tell_source(&self, flow: FlowId, message: Upstream, context: &mut Context) {
+        if let Some(&Key::Open(source)) = self.relay_of.get(flow.channel.slot()) {
+            context.post(source.channel.shard(), ShardMessage::Up(source, message));
+        }
+    }
+
+    /// Answers as many requests for loans as the cycle has time for.
+    #[cold]
+    fn lend(&mut self, now: Time, context: &mut Context) {
+        while let Some(mut request) = self.loans.poll(now, context) {
+            let Borrow { borrower, lender, .. } = request.borrow;
+            let key = self.relay_of.get(lender.hop.channel.slot());
+            let relay = key.and_then(|&key| find(&mut self.by_source, &mut self.ended, key));
+            let outcome = relay.map(|relay| self.loans.lend(now, &mut request, relay, context));
+            let loan = match outcome {
+                Some(Outcome::Later) => {
+                    self.loans.put_off(now, request);
+                    continue;
+                }
+                Some(Outcome::Made(loan)) => Some(loan),
+                Some(Outcome::Never) | None => None,
+            };
+            let mut copied = loan.as_ref().map_or(0, |loan| loan.tail.messages);
+            if lender.is_last
+                && let Some(id) = context.endpoint.connection_of(lender.hop)
+            {
+                let close = Control::FlowClose(FlowClose::new(CloseReason::Unsubscribe));
+                context
+                    .connections
+                    .touch(id)
+                    .map(|it| it.session.send_control(now, lender.hop, &close));
+                if let Some(hop) = take_hop(now, id, lender.hop, context) {
+                    // What the lender had not sent has only moved.
+                    let unsent = hop.cursor.unsent_messages(&context.endpoint.logs);
+                    context
+                        .endpoint
+                        .ledger
+                        .drops
+                        .add(DropReason::Spare, unsent.saturating_sub(copied));
+                    copied = copied.saturating_sub(unsent);
+                    self.forget_hop(id, lender.hop, context);
+                }
+            }
+            context.endpoint.ledger.copied += copied;
+            context.post(borrower.channel.shard(), ShardMessage::Loan(borrower, loan));
+        }
     }
 
     fn open_relay(&mut self, source: FlowId) -> Option<&mut Relay> {
@@ -343,38 +508,71 @@ impl Relays {
         self.list(Key::Open(source));
     }
 
-    fn attach(
-        &mut self,
-        now: Time,
-        source: FlowId,
-        position: u64,
-        new: Attachment,
-        latched: Option<Latched>,
-        context: &mut Context,
-    ) {
-        let Some(connection) = context.connections.touch_open(new.subscriber) else {
-            context
-                .endpoint
-                .ledger
-                .drops
-                .add(DropReason::NoSubscriber, latched.map_or(0, |it| it.count()));
-            context.events.push(Event::DeliveryClosed(new.flow));
-            return context
-                .post(source.channel.shard(), ShardMessage::Up(source, Upstream::Detach));
-        };
-        let subscriber = Subscriber::new(&new, connection.takes_warnings && !connection.is_link());
+    fn attach(&mut self, now: Time, source: FlowId, joining: Joining, context: &mut Context) {
         if self.open_relay(source).is_none() {
-            let relay = Relay::new(source.epoch, position, context);
+            let relay = Relay::new(source.epoch, joining.position, context);
             self.by_source[source.channel.shard()].insert(source.channel.slot(), relay);
         }
-        let relay = self.open_relay(source).expect("it has one now");
-        let mut outbound = outbound_for(&new);
-        outbound.cursor.share(relay.log, relay.end(), new.downsample_hz);
-        latched.iter().for_each(|value| outbound.cursor.prepend(now, value));
+        self.join(now, (source, Key::Open(source)), joining, context);
+    }
+
+    fn join(
+        &mut self,
+        now: Time,
+        (source, key): (FlowId, Key),
+        joining: Joining,
+        context: &mut Context,
+    ) {
+        let Joining { attachment: new, next, latched, .. } = joining;
+        let (flow, connection) = (new.flow, context.connections.get(new.subscriber.id));
+        let mut subscriber =
+            Subscriber::new(&new, connection.is_some_and(|it| it.takes_warnings && !it.is_link()));
+        let relay = find(&mut self.by_source, &mut self.ended, key).expect("it was just made");
+        let mut hop = Outbound { lingers: new.has_positions, ..outbound_for(&new) };
+        hop.cursor.share(relay.log, relay.end(), new.downsample_hz);
+        if let Some(next) = next {
+            let latched = latched.as_ref().map_or(0, Latched::count);
+            hop.cursor.start_at(next.position.saturating_sub(latched).max(1));
+            if !new.has_positions && latched == 0 {
+                hop.cursor.skip(next.repeats());
+            }
+        }
+        latched.iter().for_each(|value| hop.cursor.prepend(now, value));
+        if let Some((reader, next)) = subscriber.reader().zip(next).filter(|_| new.has_positions) {
+            reader.stream = Some(Stream { id: next.stream, fresh_from: next.fresh_from });
+        }
         relay.subscribers.push(subscriber);
-        self.relay_of.insert(new.flow.channel.slot(), Key::Open(source));
-        self.list(Key::Open(source));
-        offer(now, new, outbound, context);
+        self.relay_of.insert(flow.channel.slot(), key);
+        self.list(key);
+        let presence = match new.beginning {
+            Beginning::Offered => return self.offer(now, new, hop, context),
+            Beginning::Parked => Presence::Absent,
+            Beginning::Spare => Presence::Spare,
+            Beginning::Borrowing(lender) => {
+                let borrow = Borrow { borrower: flow, lender, until: next.map(|it| it.position) };
+                context.post(source.channel.shard(), ShardMessage::AskForLoan(borrow.into()));
+                Presence::Borrowing(new.into())
+            }
+        };
+        hops::park(hop, context);
+        self.set_presence(flow, presence, ConnectionId::NONE);
+    }
+
+    fn offer(&mut self, now: Time, attachment: Attachment, hop: Outbound, context: &mut Context) {
+        let (flow, lingers, position) = (hop.id, hop.lingers, hop.cursor.position_of(1));
+        let reader = self.relay(flow).and_then(|relay| relay.reader(flow));
+        let is_returning = reader.as_ref().is_some_and(|reader| reader.is_returning);
+        let start = reader.and_then(|reader| reader.stream);
+        let start =
+            start.map(|Stream { id, fresh_from }| Start { stream: id, position, fresh_from });
+        match hops::offer(now, attachment, (hop, start), context) {
+            Some(connection) if is_returning => {
+                self.set_presence(flow, Presence::Connected, connection)
+            }
+            Some(_) => {}
+            None if lingers => self.set_presence(flow, Presence::Absent, ConnectionId::NONE),
+            None => self.drop_hop(now, ConnectionId::NONE, flow, context),
+        }
     }
 
     fn end(&mut self, now: Time, source: FlowId, close: &FlowClose, context: &mut Context) {
@@ -404,28 +602,10 @@ impl Relays {
     }
 }
 
-fn outbound_for(attachment: &Attachment) -> Outbound {
-    let Attachment { flow, subscriber, codec, ref grant, reports_drops, .. } = *attachment;
-    Outbound { reports_drops, ..Outbound::new(flow, subscriber.id, codec, grant) }
-}
-
-/// Opens a subscriber's hop and starts its negotiation. False if the subscriber has gone.
-fn offer(now: Time, attachment: Attachment, outbound: Outbound, context: &mut Context) -> bool {
-    let Attachment { flow, subscriber, mut offer, .. } = attachment;
-    let Some(connection) = context.connections.touch_open(subscriber) else {
-        context.events.push(Event::DeliveryClosed(flow));
-        return false;
-    };
-    connection.flows.insert(flow);
-    connection.session.add_outbound(now, outbound, &mut context.endpoint);
-    super::links::restamp(&mut offer, &connection.session);
-    connection.session.send_encoded_control(now, offer);
-    context.start_negotiation(now, subscriber, flow);
-    true
-}
-
-fn finish(now: Time, flow: FlowId, close: FlowClose, context: &mut Context) {
-    if let Some((connection, endpoint)) = context.touch_hop(flow) {
-        connection.session.finish(now, flow, close, endpoint);
+/// Takes a hop from its connection, or from among those that have none.
+fn take_hop(now: Time, id: ConnectionId, flow: FlowId, context: &mut Context) -> Option<Outbound> {
+    match context.connections.touch(id) {
+        Some(connection) => connection.session.remove_outbound(now, flow, &mut context.endpoint),
+        None => hops::unpark(flow, context),
     }
 }

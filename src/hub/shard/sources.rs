@@ -7,20 +7,24 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::batch::{Downstream, ShardMessage, Upstream};
+use super::batch::{Downstream, Joining, ShardMessage, Upstream};
 use super::context::{Context, Timer};
 use super::pacing::{Pacing, Report};
+use super::receipts::Receipts;
 use super::relays::Relays;
 use crate::flow::{
-    Ending, Fault, FlowKind, Inbound, Latch, Latched, Payload, Run, Table, WINDOW_BYTES, cost,
+    Ending, Fault, FlowKind, FlowState, Inbound, Latch, Latched, Payload, Run, Table, WINDOW_BYTES,
+    cost,
 };
 use crate::hub::lateness::REMINDER;
-use crate::hub::message::{Attachment, Event, LastCounts, NewSource};
+use crate::hub::message::{Attachment, Beginning, Event, LastCounts, NewSource};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, FlowReport};
 use crate::wire::datagram::ConnectionId;
+use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
+use crate::wire::position::{ReceiptRequest, Start};
 use crate::wire::signal::GapReason;
 
 /// How often relays are reminded that a subscriber is waiting for a slower one.
@@ -90,13 +94,23 @@ impl Source {
 
     /// Gives the position after so much more.
     #[inline]
-    fn advance(&mut self, cost: u64, changed: &mut Vec<FlowId>) -> u64 {
+    fn advance(&mut self, (cost, count): (u64, u64), changed: &mut Vec<FlowId>) -> u64 {
         let Some(pacing) = &mut self.pacing else { return 0 };
         pacing.position += cost;
+        pacing.next.iter_mut().for_each(|next| next.position += count);
         if !std::mem::replace(&mut pacing.changed, true) {
             changed.push(self.id);
         }
         pacing.position
+    }
+
+    /// The position of its next message, if its messages have any.
+    pub fn next(&self) -> Option<Start> {
+        self.pacing.as_ref()?.next
+    }
+
+    fn receipts(&mut self) -> Option<&mut Receipts> {
+        Some(self.pacing.as_mut()?.receipts.get_or_insert_default())
     }
 
     fn last_value(&self) -> Option<Latched> {
@@ -171,7 +185,7 @@ impl Sources {
             });
         }
         let (kind, count) = (source.kind, u64::from(run.head.count));
-        let position = source.advance(run.head.cost.into(), &mut self.changed);
+        let position = source.advance((run.head.cost.into(), count), &mut self.changed);
         let endpoint = &mut to.context.endpoint;
         match source.routes.len() as u64 {
             0 if source.is_held => return endpoint.count_inbound(id, DropReason::Held, count),
@@ -233,7 +247,8 @@ impl Sources {
         to: &mut Targets,
     ) {
         let Some(source) = find(&mut self.all, id) else { return };
-        let position = source.advance(if count > 0 { cost(0) } else { 0 }, &mut self.changed);
+        let position =
+            source.advance((if count > 0 { cost(0) } else { 0 }, count.into()), &mut self.changed);
         source.routes.iter_mut().for_each(|route| route.has_start = false);
         source.tell_relays(now, to, || Downstream::Gap { position, count, reason });
     }
@@ -291,7 +306,7 @@ impl Sources {
     }
 
     pub fn open(&mut self, now: Time, new: &NewSource, context: &mut Context) {
-        let NewSource { flow: id, publisher, codec, ref grant } = *new;
+        let NewSource { flow: id, publisher, codec, ref grant, start } = *new;
         if let Some(key) = publisher {
             let Some(connection) = context.connections.touch_open(key) else {
                 return context.events.push(Event::SourceClosed(id, None, None));
@@ -309,7 +324,7 @@ impl Sources {
             published: 0,
             routes: SmallVec::new(),
             latched: Latch::new(grant),
-            pacing: grant.is_reliable().then(Box::default),
+            pacing: grant.is_reliable().then(|| Pacing { next: start, ..Pacing::default() }.into()),
             publisher: publisher.map(|key| key.id),
             kind: FlowKind::of(grant),
             is_held: false,
@@ -323,34 +338,54 @@ impl Sources {
         if attachment.reports_drops {
             self.report_drops(now, id, to);
         }
-        let Some(source) = self.get_mut(id) else {
-            return to.context.events.push(Event::DeliveryMissed(attachment.flow));
+        let shard = attachment.flow.channel.shard();
+        let is_borrowing = matches!(attachment.beginning, Beginning::Borrowing(_));
+        let source = match self.get_mut(id) {
+            Some(source) => source,
+            None if is_borrowing => {
+                return to.send(now, shard, id, Downstream::Rejoin(attachment), &Payload::EMPTY);
+            }
+            None => return to.context.events.push(Event::DeliveryMissed(attachment.flow)),
         };
-        let (shard, position) =
-            (attachment.flow.channel.shard(), source.pacing.as_ref().map_or(0, |it| it.position));
+        let position = source.pacing.as_ref().map_or(0, |it| it.position);
         match source.route_to(shard) {
             Some(route) => source.routes[route].subscribers += 1,
             None => {
                 source.routes.push(Route { shard: shard as u16, has_start: false, subscribers: 1 });
-                let report = Report { slowest: position, fastest: Some(position) };
+                let report =
+                    Report { slowest: position, fastest: Some(position), has_readers: true };
                 source.pacing.iter_mut().for_each(|pacing| pacing.reports.push(report));
             }
         }
         source.ask_for_parts(to.context);
-        let latched = source.last_value().map(|it| attachment.share_of(it));
+        // A loan has the latched values that its borrower lacks.
+        let latched = source.last_value().filter(|_| !is_borrowing);
+        let (latched, next) = (latched.map(|it| attachment.share_of(it)), source.next());
         to.context.endpoint.ledger.copied += latched.as_ref().map_or(0, Latched::count);
-        to.send(
-            now,
-            shard,
-            id,
-            Downstream::Attach { position, latched, attachment },
-            &Payload::EMPTY,
-        );
+        let mut request = None;
+        if let Some(pacing) = &mut source.pacing {
+            pacing.has_spare |= attachment.beginning == Beginning::Spare;
+            pacing.receipts.iter_mut().for_each(|receipts| receipts.forget(shard));
+            request = pacing.receipts.as_ref().map(|receipts| Downstream::Ask(receipts.request));
+        }
+        let joining = Joining { attachment: *attachment, position, next, latched };
+        for message in [Downstream::Attach(joining.into())].into_iter().chain(request) {
+            to.send(now, shard, id, message, &Payload::EMPTY);
+        }
+    }
+
+    /// The publisher wants to know when its subscribers have taken these positions.
+    pub fn ask(&mut self, now: Time, id: FlowId, request: ReceiptRequest, to: &mut Targets) {
+        let Some(source) = find(&mut self.all, id) else { return };
+        source.receipts().into_iter().for_each(|receipts| receipts.handle_request(request));
+        source.tell_relays(now, to, || Downstream::Ask(request));
+        source.advance((0, 0), &mut self.changed);
     }
 
     /// Takes what the relay on `shard` has to say.
     pub fn handle_upstream(
         &mut self,
+        now: Time,
         id: FlowId,
         shard: usize,
         message: Upstream,
@@ -364,6 +399,19 @@ impl Sources {
             Upstream::Report(report) => {
                 source.pacing.iter_mut().for_each(|it| it.reports[route] = report)
             }
+            Upstream::Receipt(receipt) => {
+                source.receipts().into_iter().for_each(|it| it.handle_receipt(shard, receipt))
+            }
+            Upstream::GivenUp => source.receipts().into_iter().for_each(Receipts::give_up_on_one),
+            Upstream::SpareEnded => source.pacing.iter_mut().for_each(|it| it.has_spare = false),
+            Upstream::Taken(taken) => {
+                source.receipts().into_iter().for_each(|it| it.handle_departure(taken));
+                // This hub may stop wanting the flow before the publisher asks.
+                let publisher = source.publisher.and_then(|id| context.connections.touch(id));
+                if let Some(link) = publisher.filter(|it| it.is_link()) {
+                    link.session.send_control(now, id, &Control::Taken(taken));
+                }
+            }
             Upstream::Detach if source.routes[route].subscribers > 1 => {
                 source.routes[route].subscribers -= 1
             }
@@ -373,14 +421,14 @@ impl Sources {
                 source.ask_for_parts(context);
             }
         }
-        source.advance(0, &mut self.changed);
+        source.advance((0, 0), &mut self.changed);
     }
 
     /// Has a reliable source look at its subscribers again. `is_reminder` says that its timer has fired.
     pub fn review(&mut self, id: FlowId, is_reminder: bool) {
         if let Some(source) = find(&mut self.all, id) {
             source.pacing.iter_mut().for_each(|pacing| pacing.reminder_armed &= !is_reminder);
-            source.advance(0, &mut self.changed);
+            source.advance((0, 0), &mut self.changed);
         }
     }
 
@@ -404,6 +452,23 @@ impl Sources {
                 let (allowed, is_passing) =
                     connection.meter.map_or((u64::MAX, false), |it| meters.allowance(now, it));
                 connection.session.set_backlog(now, id, pacing.backlog(), allowed, endpoint);
+                let shards = source.routes.iter().map(|route| route.shard.into());
+                // Its publisher knows of the flow only from then on.
+                let is_active = || {
+                    endpoint
+                        .inbound
+                        .get(id.channel.slot())
+                        .is_some_and(|it| it.state == FlowState::Active)
+                };
+                let receipt = pacing
+                    .receipts
+                    .as_mut()
+                    .filter(|_| is_active())
+                    .and_then(|it| it.poll(shards, pacing.has_spare));
+                if let Some(receipt) = receipt.filter(|_| connection.session.has(Feature::Sessions))
+                {
+                    connection.session.send_control(now, id, &Control::Receipt(receipt));
+                }
                 let publisher = connection.session.id();
                 connections.note_change(publisher);
                 needs_reminder |= is_passing;
@@ -495,8 +560,9 @@ impl Sources {
         let is_kept = source.publisher.is_some()
             && (close.is_orderly() || close.cause == Some(CloseCause::ConnectionLost));
         let last_sequence = ending.as_ref().map(|ending| ending.last_sequence);
-        let counts = ending
-            .map(|it| Box::new(LastCounts { close, received: it.last_sequence, drops: it.drops }));
+        let counts = ending.map(|Ending { last_sequence: received, drops, .. }| {
+            Box::new(LastCounts { close, received, next: source.next(), drops })
+        });
         let value = source.last_value().filter(|_| is_kept);
         to.context.events.push(Event::SourceClosed(id, value, counts));
         last_sequence

@@ -1,7 +1,9 @@
 //! A client's publications and their dealings with the hub: asking for a flow, losing it, asking
 //! again, and closing.
 
+mod handover;
 mod publication;
+mod receipts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use crate::wire::control::{
     Audience, CloseCause, CloseReason, Control, FlowClose, PublishResponse, RefusalCode,
 };
 use crate::wire::frame::FlowId;
+use crate::wire::position::Receipt;
 use publication::Phase;
 
 #[derive(Default)]
@@ -69,7 +72,7 @@ impl Publications {
         }
         match &publication.phase {
             &Phase::Open(flow) => publication.finish(now, flow, connection),
-            Phase::Parked { held, asked: false } if held.backlog == 0 => {
+            Phase::Parked { asked: false, .. } if publication.has_nothing_to_say() => {
                 self.end(handle, None, connection)
             }
             _ => self.end_if_on_standby(now, handle, connection),
@@ -122,8 +125,15 @@ impl Publications {
         response: PublishResponse,
         connection: &mut Connection,
     ) {
-        let PublishResponse { request: handle, grant, changes, subscribed, max_rate_hz, refusal } =
-            response;
+        let PublishResponse {
+            request: handle,
+            grant,
+            changes,
+            subscribed,
+            away,
+            max_rate_hz,
+            refusal,
+        } = response;
         let mut give_back = |reason| {
             if grant.is_some() {
                 connection.send(now, flow, &Control::FlowClose(FlowClose::new(reason)));
@@ -145,6 +155,7 @@ impl Publications {
             Ok(grant) => {
                 publication.open(now, flow, grant, connection);
                 publication.details.changes = changes;
+                publication.details.receipts.handle_receipt(Receipt { away, ..Receipt::default() });
                 let audience = Audience { subscribed, max_rate_hz, since_us: None };
                 publication.set_audience(now, audience, connection);
                 self.open.insert(flow, handle);
@@ -185,6 +196,13 @@ impl Publications {
         if let Some(&handle) = self.open.get(&flow).filter(|it| self.all[it].wants_close) {
             connection.held_back.remove(flow, &mut connection.endpoint.ledger);
             self.close(now, handle, connection);
+        }
+    }
+
+    pub fn handle_receipt(&mut self, flow: FlowId, receipt: Receipt, connection: &mut Connection) {
+        if let Some(&handle) = self.open.get(&flow) {
+            self.all.entry(handle).and_modify(|it| it.details.receipts.handle_receipt(receipt));
+            connection.changes.insert(handle);
         }
     }
 
@@ -243,13 +261,14 @@ impl Publications {
     }
 
     pub fn handle_disconnect(&mut self, now: Time, connection: &mut Connection) {
-        let mut over = std::mem::take(&mut self.closing);
+        let mut over = Vec::new();
+        self.closing.clear();
         self.open.clear();
         for (&handle, publication) in &mut self.all {
             publication.park(now, None, connection);
-            let is_empty =
-                matches!(&publication.phase, Phase::Parked { held, .. } if held.backlog == 0);
-            over.extend((publication.wants_close && is_empty).then_some(handle));
+            over.extend(
+                (publication.wants_close && publication.has_nothing_to_say()).then_some(handle),
+            );
         }
         over.into_iter().for_each(|handle| self.end(handle, None, connection));
     }
@@ -276,7 +295,7 @@ impl Publications {
         {
             self.successors.insert(handle);
         } else if connection.session.is_some()
-            && let Some(request) = publication.take_request(handle)
+            && let Some(request) = publication.take_request(now, handle)
         {
             connection.send(now, FlowId::CONTROL, &Control::PublishRequest(request));
         }
@@ -287,6 +306,9 @@ impl Publications {
             return;
         };
         self.leaving.remove(&(publication.name().clone(), handle));
+        // It had asked again only to show its subscribers that they have had everything.
+        let error =
+            error.filter(|_| !(publication.wants_close && publication.is_empty_after_cut()));
         if publication.end(error.clone(), &mut connection.endpoint) {
             self.cause_of_loss = self.cause_of_loss.take().or(error);
         }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use super::handover::Handover;
+use super::receipts::Receipts;
 use crate::client::core::connection::{Connection, Handle};
 use crate::client::core::held_back::Demand;
 use crate::client::error::Error;
@@ -35,6 +37,8 @@ pub struct Publication {
     terms: Qos,
     pub(super) wants_close: bool,
     sending: Sending,
+    /// That of its last reliable message.
+    position: u64,
     /// The last messages of a latched flow, to give a hub that has lost them.
     latched: Option<Box<Latch>>,
     pub(super) details: Box<Details>,
@@ -57,6 +61,8 @@ pub(super) struct Details {
     pub changes: Vec<String>,
     pub subscribed: bool,
     pub unconfirmed: u64,
+    handover: Handover,
+    pub receipts: Receipts,
     /// The application has let go, so it is forgotten once it has ended.
     pub released: bool,
 }
@@ -84,12 +90,14 @@ pub struct PublicationStatus {
     pub changes: Vec<String>,
     /// Whether anyone is subscribed, as far as the hub has said.
     pub subscribed: bool,
+    /// How many subscribers of a reliable flow are out of reach. The hub keeps its messages for them.
+    pub away: u32,
     /// Why it ended, if not by the application's own wish.
     pub error: Option<Error>,
 }
 
 impl Publication {
-    pub fn new(name: Arc<str>, options: PublishOptions) -> Result<Publication, Error> {
+    pub fn new(name: Arc<str>, stream: u64, options: PublishOptions) -> Result<Publication, Error> {
         let PublishOptions { qos, codec, schema, take, originals, minimum } = options;
         let schema_check = schema.iter().try_for_each(|schema| schema.check());
         qos.check().and(minimum.check()).and(schema_check).map_err(Error::invalid)?;
@@ -101,6 +109,8 @@ impl Publication {
             changes: Vec::new(),
             subscribed: false,
             unconfirmed: 0,
+            handover: Handover::new(stream),
+            receipts: Receipts::default(),
             released: false,
         };
         Ok(Publication {
@@ -109,6 +119,7 @@ impl Publication {
             terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
             wants_close: false,
             sending: Sending::Everything,
+            position: 0,
             latched: Latch::new(&qos),
             details: Box::new(details),
         })
@@ -182,6 +193,7 @@ impl Publication {
             return Err(Error::Full);
         }
         endpoint.ledger.published += u64::from(run.head.count);
+        self.position += u64::from(run.head.count);
         if let Some(latched) = self.latched.as_mut().filter(|_| is_in_rate) {
             latched.keep(run, |_| true);
         }
@@ -235,6 +247,36 @@ impl Publication {
         }
     }
 
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Whether every subscriber has taken all through `position`. It asks the hub if it has not yet.
+    pub fn is_delivered(
+        &mut self,
+        now: Time,
+        position: u64,
+        connection: &mut Connection,
+    ) -> Result<bool, Error> {
+        self.error().map_or(Ok(()), Err)?;
+        let receipts = &mut self.details.receipts;
+        match self.phase {
+            Phase::Parked { .. } => {}
+            Phase::Open(_) if !self.terms.is_reliable() => {
+                return Err(Error::invalid("only a reliable flow can tell what is delivered"));
+            }
+            Phase::Open(_) if !connection.has(Feature::Sessions) => {
+                return Err(Error::invalid("the hub cannot tell what is delivered; upgrade it"));
+            }
+            Phase::Open(flow) if !self.wants_close => {
+                let request = receipts.ask(position).map(Control::ReceiptRequest);
+                request.iter().for_each(|request| connection.send(now, flow, request));
+            }
+            _ => return Err(Error::Closed),
+        }
+        receipts.check(position)
+    }
+
     pub fn status(&self, connection: &Connection) -> Option<PublicationStatus> {
         let error = self.error();
         let state = match (&self.phase, &error) {
@@ -254,6 +296,7 @@ impl Publication {
             grant: matches!(self.phase, Phase::Open(_)).then_some(self.terms),
             changes: self.details.changes.clone(),
             subscribed: self.details.subscribed,
+            away: self.details.receipts.away(),
             error,
         })
     }
@@ -281,14 +324,29 @@ impl Publication {
         matches!(self.phase, Phase::Ended(_))
     }
 
+    /// Whether it has had a flow, and has no flow and no message now.
+    pub(super) fn is_empty_after_cut(&self) -> bool {
+        self.details.claim == Claim::Restore
+            && matches!(&self.phase, Phase::Parked { held, .. } if held.backlog == 0)
+    }
+
+    /// Whether it can end without another flow. Subscribers of a reliable flow that was cut off
+    /// wait to hear where it ended. A latched one would replace what another has published since.
+    pub(super) fn has_nothing_to_say(&self) -> bool {
+        let is_awaited =
+            self.terms.is_reliable() && !self.terms.latched && self.is_empty_after_cut();
+        !is_awaited && matches!(&self.phase, Phase::Parked { held, .. } if held.backlog == 0)
+    }
+
     /// The request for a flow, if this connection has not had it yet.
-    pub(super) fn take_request(&mut self, handle: Handle) -> Option<PublishRequest> {
-        let Phase::Parked { asked: asked @ false, .. } = &mut self.phase else { return None };
+    pub(super) fn take_request(&mut self, now: Time, handle: Handle) -> Option<PublishRequest> {
+        let Phase::Parked { asked: asked @ false, held } = &mut self.phase else { return None };
         *asked = true;
-        let Details { offer, claim, minimum, .. } = &mut *self.details;
+        let Details { offer, claim, minimum, handover, .. } = &mut *self.details;
+        let start = handover.start(now, &held.cursor, self.latched.as_deref(), &self.terms);
+        let flow = FlowOffer { start: Some(start), ..offer.clone() };
         let minimum = Some(*minimum).filter(|it| *it != Minimum::default());
-        let request =
-            PublishRequest { request: handle, flow: offer.clone(), claim: *claim, minimum };
+        let request = PublishRequest { request: handle, flow, claim: *claim, minimum };
         // A take is meant for whoever holds the name now, so it is never repeated.
         if *claim == Claim::Take {
             *claim = Claim::Normal;
@@ -314,22 +372,14 @@ impl Publication {
         flow.reports_drops = reports.is_wanted;
         let ledger = &mut endpoint.ledger;
         let held = std::mem::replace(&mut held.cursor, Cursor::new(&grant));
-        let unsent = held.unsent_messages(&endpoint.logs) as usize;
-        // Gaps go ahead of the repeats where they can, so that none seems to follow the newest value.
-        let held = match unsent {
-            0 => {
-                self.details.unconfirmed +=
-                    held.move_into(&mut flow.cursor, now, None, &grant, ledger);
-                None
-            }
-            _ => Some(held),
-        };
-        for repeat in self.latched.iter().flat_map(|latched| latched.repeats(&grant, unsent)) {
-            ledger.copied += 1;
-            flow.cursor.push(now, &repeat);
-        }
+        let (new, has_positions) = ((&mut flow.cursor, &grant), session.has(Feature::Sessions));
         self.details.unconfirmed +=
-            held.map_or(0, |held| held.move_into(&mut flow.cursor, now, None, &grant, ledger));
+            self.details.handover.open(now, held, new, has_positions, ledger);
+        if !self.terms.is_reliable() {
+            self.details.receipts = Receipts::default();
+            self.position =
+                flow.cursor.position_of(0) + flow.cursor.unsent_messages(&endpoint.logs);
+        }
         if (grant.max_rate_hz, grant.burst) != (self.terms.max_rate_hz, self.terms.burst) {
             self.limiter = RateWindow::new(grant.max_rate_hz, grant.burst);
         }
@@ -392,6 +442,11 @@ impl Publication {
     ) {
         match (&mut self.phase, &mut connection.session) {
             (Phase::Parked { asked, .. }, _) => *asked = false,
+            (Phase::Closing(_), _) => {
+                let mut held = parked(&self.terms);
+                held.cursor.start_at(self.position + 1);
+                self.phase = Phase::Parked { held, asked: false };
+            }
             (Phase::Open(id), Some(session)) => {
                 connection.held_back.remove(*id, &mut connection.endpoint.ledger);
                 self.sending = Sending::Everything;
@@ -399,15 +454,11 @@ impl Publication {
                 let flow = session.remove_outbound(now, *id, &mut connection.endpoint);
                 debug_assert!(flow.is_some(), "a publication hears at once that its flow has gone");
                 let ledger = &mut connection.endpoint.ledger;
-                self.details.unconfirmed += flow.map_or(0, |flow| {
-                    flow.cursor.move_into(
-                        &mut held.cursor,
-                        now,
-                        received_through,
-                        &self.terms,
-                        ledger,
-                    )
-                });
+                if let Some(Outbound { cursor, .. }) = flow {
+                    let flow = (cursor, received_through);
+                    self.details.handover.park(now, flow, &mut held.cursor, ledger);
+                }
+                self.details.receipts.handle_flow_end();
                 held.backlog = held.cursor.settle(&connection.endpoint.logs);
                 (self.phase, self.details.subscribed) =
                     (Phase::Parked { held, asked: false }, false);
@@ -446,5 +497,5 @@ impl Publication {
 
 /// A flow that belongs to no connection.
 fn parked(terms: &Qos) -> Box<Outbound> {
-    Box::new(Outbound::new(FlowId::CONTROL, ConnectionId(0), Codec::Binary, terms))
+    Box::new(Outbound::new(FlowId::CONTROL, ConnectionId::NONE, Codec::Binary, terms))
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::positions::Place;
 use crate::client::core::connection::Handle;
 use crate::client::types::FlowInfo;
 use crate::flow::{FlowKind, Ttl};
@@ -15,6 +16,7 @@ use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::FlowOffer;
 use crate::wire::frame::FlowId;
+use crate::wire::position::Start;
 
 pub struct Feed {
     pub info: Arc<FlowInfo>,
@@ -32,6 +34,11 @@ pub struct Feed {
     pub last_origin: Time,
     /// Until one message has passed it, older ones may be repeats from an earlier connection.
     pub floor: Time,
+    /// What the offer said. It becomes `place` once the flows before this one have ended.
+    pub start: Option<Start>,
+    pub place: Option<Box<Place>>,
+    /// The last sequence that the application has taken. `None` until it has seen the flow open.
+    pub taken: Option<u64>,
     /// Whether its credit needs another look.
     changed: bool,
     /// Its entry among the deadlines, if it has one.
@@ -59,6 +66,7 @@ impl Feed {
         offer: FlowOffer,
         offered_in: OfferedIn,
     ) -> Feed {
+        let start = offer.start.filter(|start| start.is_valid() && offer.qos.is_reliable());
         let (generation, info) = (offer.generation, FlowInfo::from(offer));
         Feed {
             ttl: Ttl::new(info.qos.ttl),
@@ -73,6 +81,9 @@ impl Feed {
             last_data: Time::LONG_AGO,
             last_origin: Time::LONG_AGO,
             floor: Time::LONG_AGO,
+            start,
+            place: None,
+            taken: None,
             changed: false,
             watched_until: None,
         }
@@ -127,6 +138,15 @@ impl Feeds {
         feed
     }
 
+    /// The same for messages, of which this was the last.
+    #[inline]
+    pub fn consume_through(&mut self, index: usize, cost: u64, sequence: u64) -> &mut Feed {
+        self.consume(index, cost);
+        let feed = &mut self.all[index];
+        feed.taken = Some(sequence);
+        feed
+    }
+
     /// Frees its slot for another flow. Its messages may still wait in the inbox.
     pub fn close(&mut self, index: usize) {
         let feed = &mut self.all[index];
@@ -145,10 +165,10 @@ impl Feeds {
     }
 
     /// The next feed of which some has been read.
-    pub fn poll_changed(&mut self) -> Option<&Feed> {
+    pub fn poll_changed(&mut self) -> Option<usize> {
         let index = std::iter::from_fn(|| self.changed.pop()).find(|&it| self.all.contains(it))?;
         self.all[index].changed = false;
-        Some(&self.all[index])
+        Some(index)
     }
 
     /// Starts the wait for its deadline, if it has one.

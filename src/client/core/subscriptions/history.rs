@@ -1,5 +1,5 @@
-//! What a subscription had from earlier connections. A hub may be behind the one before it with a
-//! flow from a third, and must not take the subscriber back in time.
+//! When a subscription last had messages. A hub may be behind the one before it with a flow from a
+//! third, and must not take the subscriber back in time.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ const ORIGIN_DOUBT: Duration = Duration::from_secs(1);
 const MEMORY: Duration = Duration::from_secs(120);
 
 pub struct History {
+    pub subscribed: Time,
     /// When the latest message came.
     pub last_arrival: Time,
     /// The same, as it stood when the last connection ended.
@@ -35,7 +36,13 @@ struct LastValue {
 impl Default for History {
     fn default() -> History {
         let (last_arrival, had_until) = (Time::LONG_AGO, Time::LONG_AGO);
-        History { last_arrival, had_until, latched: HashMap::new(), prune_at: 0 }
+        History {
+            subscribed: Time::LONG_AGO,
+            last_arrival,
+            had_until,
+            latched: HashMap::new(),
+            prune_at: 0,
+        }
     }
 }
 
@@ -64,10 +71,11 @@ impl History {
     /// The origin before which the first messages of a lagging flow are passed over.
     ///
     /// An origin errs towards the past, so what was published after `had_until` is surely new. A
-    /// latched flow must end on its newest value, so there only what is surely old goes.
-    pub fn floor(&self, flow: &FlowInfo) -> Time {
+    /// latched flow must end on its newest value, so there only what is surely old goes. Positions
+    /// show what is a repeat, but not what the hubs have kept from before the subscription.
+    pub fn floor(&self, flow: &FlowInfo, has_positions: bool) -> Time {
         if !flow.qos.latched {
-            return self.had_until;
+            return if has_positions { self.subscribed - ORIGIN_DOUBT } else { self.had_until };
         }
         match self.latched.get(&flow.name) {
             Some(last) if last.publisher == flow.publisher => last.origin - ORIGIN_DOUBT,

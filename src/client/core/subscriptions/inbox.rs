@@ -1,5 +1,8 @@
 //! What a subscription has received and its application has not taken yet.
 
+use std::sync::Arc;
+
+use crate::client::types::FlowInfo;
 use crate::flow::queue::MessageQueue;
 use crate::flow::{FlowKind, Payload, RunHead};
 use crate::wire::control::{FlowClose, Refusal};
@@ -10,8 +13,18 @@ const BEST_EFFORT_BYTES: u64 = 32 << 20;
 
 /// Numbers are indexes of feeds.
 pub enum Entry {
-    Run { feed: usize, sequence: u64, head: RunHead },
-    Gap { feed: usize, count: Option<u64>, reason: GapReason },
+    Run {
+        feed: usize,
+        sequence: u64,
+        head: RunHead,
+    },
+    Gap {
+        feed: usize,
+        count: Option<u64>,
+        reason: GapReason,
+    },
+    /// A flow that was cut off has not gone on.
+    Cut(Arc<FlowInfo>),
     Opened(usize),
     Closed(usize, Box<FlowClose>),
     DeadlineMissed(usize),

@@ -3,6 +3,7 @@
 use super::Subscriptions;
 use super::feeds::{Feed, OfferedIn, Stage};
 use super::inbox::Entry;
+use super::positions::may_go_on;
 use super::subscription::Subscription;
 use crate::client::core::connection::{Connection, Handle};
 use crate::client::types::StopReason;
@@ -15,6 +16,7 @@ use crate::wire::control::{
 };
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
+use crate::wire::position::ReceiptRequest;
 use crate::wire::signal::GapReason;
 
 impl Subscriptions {
@@ -38,8 +40,22 @@ impl Subscriptions {
             connection.changes.insert(handle);
         }
         let head @ RunHead { origin, count, cost } = run.head;
-        if origin < feed.floor {
+        let (lost, repeats) =
+            feed.place.as_mut().map_or((0, 0), |place| place.handle_messages(count.into()));
+        if lost > 0 {
+            push_gap(subscription, (index, feed), lost, GapReason::Interrupted);
+        }
+        if repeats > 0 {
+            endpoint.count_inbound(flow, DropReason::Spare, repeats);
+            if repeats < count.into() {
+                let [_, Run { head, bytes }] = run.split_at(repeats as u32);
+                let entry = Entry::Run { feed: index, sequence: sequence + repeats, head };
+                (feed.unread, feed.last_data) = (feed.unread + u64::from(head.cost), now);
+                subscription.inbox.push(kind, entry, &bytes);
+            }
+        } else if origin < feed.floor {
             endpoint.count_inbound(flow, DropReason::Superseded, count.into());
+            feed.place.iter_mut().for_each(|place| place.begin_later());
         } else {
             (feed.floor, feed.last_origin, feed.last_data) = (Time::LONG_AGO, origin, now);
             subscription.history.last_arrival = now;
@@ -78,10 +94,27 @@ impl Subscriptions {
         let Some(index) = self.feeds.find(flow) else { return };
         let (feed, subscription) = self.feed(index);
         connection.changes.insert(feed.subscription);
-        (feed.last_data, feed.unread) = (now, feed.unread + cost(0));
-        let count = Some(count.into());
-        subscription.inbox.push_event(Entry::Gap { feed: index, count, reason });
+        feed.last_data = now;
+        let count = u64::from(count);
+        let (lost, repeats) = match &mut feed.place {
+            Some(place) if reason == GapReason::Interrupted => {
+                place.handle_interruption(count);
+                (0, count)
+            }
+            Some(place) => place.handle_gap(count),
+            None => (0, 0),
+        };
+        push_gap(subscription, (index, feed), lost, GapReason::Interrupted);
+        push_gap(subscription, (index, feed), count - repeats, reason);
+        self.feeds.consume(index, 0);
         self.feeds.watch(index);
+    }
+
+    pub fn handle_receipt_request(&mut self, flow: FlowId, request: ReceiptRequest) {
+        if let Some(index) = self.feeds.find(flow) {
+            self.feeds.all[index].place.iter_mut().for_each(|it| it.asked = Some(request.through));
+            self.feeds.consume(index, 0);
+        }
     }
 
     /// The hub says how many messages were dropped before they could be sent to us.
@@ -118,6 +151,7 @@ impl Subscriptions {
             }
             // After a restart the publisher may well come back later than we do.
             subscription.request.must_exist &= subscription.outcome.is_none();
+            subscription.request.resume = subscription.outcome.is_some();
             connection.changes.insert(handle);
         }
         if let Some(offer) = response.flow {
@@ -159,6 +193,7 @@ impl Subscriptions {
             return;
         };
         session.remove_inbound(now, flow, close.final_sequence, &mut connection.endpoint);
+        let lifetime = session.lifetime();
         self.feeds.close(index);
         let (feed, subscription) = self.feed(index);
         let is_void = match feed.kind {
@@ -189,14 +224,25 @@ impl Subscriptions {
             self.feeds.forget(index);
         } else {
             if !was_accepted {
-                subscription.inbox.push_event(Entry::Opened(index));
+                open(subscription, (index, feed));
             }
-            if feed.kind == FlowKind::Reliable && !close.is_orderly() {
-                let reason = GapReason::Interrupted;
+            let (reason, handle) = (GapReason::Interrupted, feed.subscription);
+            let is_waiting = feed.place.is_some() && may_go_on(&close);
+            if let Some(mut place) = feed.place.take() {
+                let lost = if is_waiting { 0 } else { place.take_lost() };
+                push_gap(subscription, (index, feed), lost, reason);
+                let ended =
+                    subscription.positions.close(now, &feed.info, &place, is_waiting, lifetime);
+                ended.into_iter().for_each(|it| subscription.inbox.push_event(Entry::Cut(it)));
+            }
+            if feed.kind == FlowKind::Reliable && !close.is_orderly() && !is_waiting {
                 subscription.inbox.push_event(Entry::Gap { feed: index, count: None, reason });
             }
             subscription.inbox.push_event(Entry::Closed(index, Box::new(close)));
             subscription.ended_feeds += 1;
+            if is_waiting {
+                self.resuming.wait_for(now, handle);
+            }
         }
         line.into_iter().for_each(|next| self.try_accept(now, next, connection));
     }
@@ -236,11 +282,16 @@ impl Subscriptions {
         self.all.values_mut().for_each(|subscription| subscription.put_off.clear());
         self.pause_commands(connection);
         self.is_held = false;
+        self.resuming.handle_disconnect();
     }
 
     /// Returns credit for what has been read, and reports flows that have missed their deadlines.
     pub fn update_feeds(&mut self, now: Time, connection: &mut Connection) {
-        while let Some(feed) = self.feeds.poll_changed() {
+        while let Some(index) = self.feeds.poll_changed() {
+            if self.feeds.all[index].place.as_ref().is_some_and(|place| place.asked.is_some()) {
+                self.report_taken(now, index, connection);
+            }
+            let feed = &self.feeds.all[index];
             if let (Stage::Accepted, Some(session)) = (feed.stage, &mut connection.session) {
                 session.set_backlog(
                     now,
@@ -250,6 +301,16 @@ impl Subscriptions {
                     &mut connection.endpoint,
                 );
             }
+        }
+        while let Some((handle, cut_by)) = self.resuming.poll_overdue(now) {
+            let Some(Subscription { positions, inbox, .. }) = self.all.get_mut(&handle) else {
+                continue;
+            };
+            while let Some(flow) = positions.poll_ended(cut_by) {
+                inbox.push_event(Entry::Cut(flow));
+                connection.changes.insert(handle);
+            }
+            positions.oldest_cut().inspect(|&since| self.resuming.wait_for(since, handle));
         }
         while let Some(index) = self.feeds.poll_overdue(now) {
             let (feed, subscription) = self.feed(index);
@@ -333,8 +394,10 @@ impl Subscriptions {
             return connection.send(now, flow, &decline(CloseReason::Normal));
         }
         let mut feed = Feed::new(handle, flow, offer, offered_in);
-        if may_lag {
-            feed.floor = subscription.history.floor(&feed.info);
+        if may_lag
+            && !feed.start.is_some_and(|it| subscription.positions.knows(&feed.info.name, it))
+        {
+            feed.floor = subscription.history.floor(&feed.info, feed.start.is_some());
         }
         let index = self.feeds.insert(feed);
         line.push(index);
@@ -359,7 +422,7 @@ impl Subscriptions {
         if let Some(slot) = &mut subscription.slot {
             slot.refusal = None;
         } else {
-            subscription.inbox.push_event(Entry::Opened(index));
+            open(subscription, (index, feed));
             connection.changes.insert(feed.subscription);
         }
         feed.stage = Stage::Accepted;
@@ -371,5 +434,28 @@ impl Subscriptions {
             let response = PublishResponse { request, grant, ..PublishResponse::default() };
             connection.send(now, flow, &Control::PublishResponse(response));
         }
+    }
+}
+
+/// Tells the application of a flow, and of what has been lost since the last one of its name.
+fn open(subscription: &mut Subscription, (index, feed): (usize, &mut Feed)) {
+    let (place, ended) = subscription.positions.open(&feed.info.name, feed.start);
+    ended.into_iter().for_each(|flow| subscription.inbox.push_event(Entry::Cut(flow)));
+    subscription.inbox.push_event(Entry::Opened(index));
+    feed.place = place;
+    let lost = feed.place.as_mut().map_or(0, |place| place.take_lost());
+    push_gap(subscription, (index, feed), lost, GapReason::Interrupted);
+}
+
+#[cold]
+fn push_gap(
+    subscription: &mut Subscription,
+    (index, feed): (usize, &mut Feed),
+    count: u64,
+    reason: GapReason,
+) {
+    if count > 0 {
+        feed.unread += cost(0);
+        subscription.inbox.push_event(Entry::Gap { feed: index, count: Some(count), reason });
     }
 }

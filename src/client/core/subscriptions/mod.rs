@@ -6,6 +6,8 @@ mod feeds;
 mod history;
 mod inbox;
 mod incoming;
+mod positions;
+mod resuming;
 mod subscription;
 
 use std::collections::BTreeMap;
@@ -21,11 +23,12 @@ use crate::client::types::{Drive, Gap, Received, StopReason};
 use crate::flow::{FlowKind, Run, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::control::{CloseReason, FlowClose};
+use crate::wire::control::{CloseReason, Control, FlowClose};
 use crate::wire::frame::FlowId;
 use crate::wire::signal::GapReason;
-use feeds::Feeds;
+use feeds::{Feeds, Stage};
 use inbox::Entry;
+use resuming::Resuming;
 
 /// One call takes no more once it has this much, since what it has taken can no longer expire.
 const BATCH_BYTES: u64 = 256 << 10;
@@ -36,6 +39,7 @@ pub struct Subscriptions {
     pub feeds: Feeds,
     /// Whether this connection has been told of a hold.
     is_held: bool,
+    resuming: Resuming,
 }
 
 impl Subscriptions {
@@ -46,7 +50,7 @@ impl Subscriptions {
         connection: &mut Connection,
     ) -> Result<Handle> {
         let handle = connection.new_handle()?;
-        new.request.request = handle;
+        (new.request.request, new.history.subscribed) = (handle, now);
         new.announce(now, connection);
         self.all.insert(handle, new);
         Ok(handle)
@@ -80,8 +84,9 @@ impl Subscriptions {
             }
             if has_expired {
                 inbox.pop();
-                let (feed, count) =
-                    (self.feeds.consume(index, head.cost.into()), head.count.into());
+                let (count, last) = (head.count.into(), sequence + u64::from(head.count) - 1);
+                let feed = self.feeds.consume_through(index, head.cost.into(), last);
+                feed.place.iter_mut().for_each(|place| place.handle_expiry(last));
                 feed.count_drop(DropReason::Expired, count, &mut connection.endpoint);
                 if feed.kind == FlowKind::Reliable {
                     let (flow, reason) = (feed.info.clone(), GapReason::Expired);
@@ -102,7 +107,8 @@ impl Subscriptions {
                 inbox.pop();
                 head
             };
-            self.feeds.consume(index, taken.cost.into());
+            let last = sequence + u64::from(taken.count) - 1;
+            self.feeds.consume_through(index, taken.cost.into(), last);
             connection.endpoint.ledger.delivered += u64::from(taken.count);
             most -= taken.count;
             bytes_taken += u64::from(taken.cost);
@@ -129,7 +135,12 @@ impl Subscriptions {
             Entry::Gap { feed, count, reason } => {
                 Received::Gap(Gap { flow: info(feed, cost(0)), count, reason })
             }
-            Entry::Opened(feed) => Received::Opened(info(feed, 0)),
+            Entry::Cut(flow) => {
+                Received::Gap(Gap { flow, count: None, reason: GapReason::Interrupted })
+            }
+            Entry::Opened(feed) => {
+                Received::Opened(self.feeds.consume_through(feed, 0, 0).info.clone())
+            }
             Entry::DeadlineMissed(feed) => Received::DeadlineMissed(info(feed, 0)),
             Entry::Closed(feed, close) => {
                 subscription.ended_feeds -= 1;
@@ -167,7 +178,8 @@ impl Subscriptions {
         let mut open: Vec<usize> =
             std::mem::take(&mut subscription.by_name).into_values().flatten().collect();
         open.sort_unstable();
-        connection.withdraw(now, handle);
+        self.resuming.withdraw(now, handle, connection);
+        open.iter().for_each(|&feed| self.report_taken(now, feed, connection));
         for flow in open.into_iter().map(|feed| self.feeds.all[feed].flow).collect::<Vec<_>>() {
             self.reject_feed(now, flow, FlowClose::new(CloseReason::Unsubscribe), connection);
         }
@@ -181,8 +193,37 @@ impl Subscriptions {
         connection.changes.remove(&handle);
     }
 
-    pub fn restore(&self, now: Time, connection: &mut Connection) {
+    pub fn restore(&mut self, now: Time, connection: &mut Connection) {
+        self.resuming.handle_connected(now, connection);
         self.all.values().for_each(|subscription| subscription.announce(now, connection));
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.feeds.deadline().min(self.resuming.deadline())
+    }
+
+    /// Before the client goes, so that a publisher which waits for it need not wait in vain.
+    pub fn report_all_taken(&mut self, now: Time, connection: &mut Connection) {
+        let feeds = Vec::from_iter(self.feeds.all.iter().map(|(index, _)| index));
+        feeds.into_iter().for_each(|feed| self.report_taken(now, feed, connection));
+    }
+
+    /// Tells the hub how far the application has read, if it has asked or that is news.
+    fn report_taken(&mut self, now: Time, index: usize, connection: &mut Connection) {
+        let feed = &mut self.feeds.all[index];
+        let Some(place) = feed.place.as_mut().filter(|_| feed.stage == Stage::Accepted) else {
+            return;
+        };
+        // Until it has seen the flow open, it may not have read the one before to its end.
+        let has_all = feed.unread == 0
+            && (feed.taken.is_some() || self.all[&feed.subscription].ended_feeds == 0);
+        let taken = place.taken((!has_all).then(|| feed.taken.unwrap_or(0)));
+        let is_answer = place.asked.take_if(|asked| *asked <= taken.through).is_some();
+        let is_news = place.asked.is_none() && taken.through > place.reported.max(taken.from - 1);
+        if is_answer || is_news {
+            place.reported = taken.through;
+            connection.send(now, feed.flow, &Control::Taken(taken));
+        }
     }
 
     pub fn name_of(&self, flow: FlowId) -> Option<Arc<str>> {

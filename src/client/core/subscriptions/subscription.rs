@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::command_slot::CommandSlot;
 use super::history::History;
 use super::inbox::{Entry, Inbox};
+use super::positions::Positions;
 use crate::client::core::connection::Connection;
 use crate::client::error::Error;
 use crate::client::types::SubscribeOptions;
@@ -33,6 +34,7 @@ pub struct Subscription {
     /// Its feeds that have ended and are not read to the end.
     pub ended_feeds: usize,
     pub history: History,
+    pub positions: Positions,
     pub minimum: Minimum,
     pub request: SubscribeRequest,
     /// `None` until the hub has answered.

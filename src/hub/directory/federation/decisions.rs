@@ -7,7 +7,7 @@ use crate::flow::name::Pattern;
 use crate::hub::directory::flows::{Flow, Flows, NewFlow};
 use crate::hub::directory::link_message::LinkMessage;
 use crate::hub::directory::machines::{Reports, Waiting};
-use crate::hub::directory::peers::{Peer, Peers};
+use crate::hub::directory::peers::Peers;
 use crate::hub::directory::revocations::Revocations;
 use crate::hub::directory::services::Services;
 use crate::hub::directory::subscriptions::Subscriptions;
@@ -43,7 +43,8 @@ pub struct ThisHub<'a> {
 
 impl ThisHub<'_> {
     pub(super) fn is_wanted(self, name: &str) -> bool {
-        self.subscriptions.subscribers(name, self.peers).any(Peer::is_client)
+        let mut interests = self.subscriptions.matching(name).into_iter();
+        interests.any(|interest| self.peers[interest.connection].is_client())
     }
 
     pub(super) fn has_robot_subscriber(self, name: &str) -> bool {
@@ -87,7 +88,12 @@ pub enum Decision {
     /// A flow that the interest matches does not cross to this hub.
     RefuseFlow(RequestKey, Arc<str>, Refusal),
     /// That hub has wanted these since this time.
-    Subscribe(ConnectionKey, Time, Vec<(RequestId, Pattern)>),
+    Subscribe {
+        link: ConnectionKey,
+        since: Time,
+        patterns: Vec<(RequestId, Pattern)>,
+        resume: bool,
+    },
     Unsubscribe(RequestKey),
     Accept(ConnectionKey, FlowId),
     ForgetExport(FlowId),
@@ -108,6 +114,10 @@ pub enum Decision {
 
     /// The peer at this connection has made a newer one, here or to another hub.
     Replace(ConnectionKey),
+    /// This run of a client has connected to another hub.
+    Moved(Arc<str>, u64),
+    /// The clients of this link's hub may be on their way to others.
+    Silent(ConnectionKey),
     RobotOnline(Arc<str>),
     RobotOffline(Arc<str>, ConnectionKey, Farewell),
     Reports(Arc<str>, Reports),

@@ -167,16 +167,19 @@ impl Federation {
         LinkMessage::list(keys, LinkMessage::Revoked).iter().for_each(|it| self.broadcast(it));
     }
 
-    /// A client here has subscribed.
-    pub fn want(&mut self, now: Time, pattern: &Pattern) {
+    /// A client here has subscribed. With `resume`, it had the subscription before.
+    pub fn want(&mut self, now: Time, pattern: &Pattern, resume: bool, peers: &Peers) {
         if self.membership.is_none() {
             return;
         }
         let count = self.wanted.entry(pattern.clone()).or_default();
         *count += 1;
         if *count == 1 {
-            let want = LinkMessage::Want(vec![pattern.to_string()]);
-            self.links.greeted().for_each(|link| self.decisions.send_at(now, link, &want));
+            for link in self.links.greeted() {
+                let resume = resume && peers[link].features.has(Feature::Sessions);
+                let want = if resume { LinkMessage::WantAgain } else { LinkMessage::Want };
+                self.decisions.send_at(now, link, &want(vec![pattern.to_string()]));
+            }
         }
     }
 

@@ -84,6 +84,7 @@ impl Federation {
             LinkEvent::Silent => {
                 link.is_silent = true;
                 tracing::warn!("hub {node} is silent");
+                self.decisions.push(Decision::Silent(key));
                 self.polls.stop_waiting_for(key);
                 self.mirrors.review_all();
             }
@@ -150,12 +151,18 @@ impl Federation {
         let (link, out) = (self.links.0.get_mut(&key)?, &mut self.decisions);
         let is_open = |id| hub.subscriptions.open_offer(key, id).is_some();
         match message {
-            LinkMessage::Want(texts) => {
+            LinkMessage::Want(ref texts) | LinkMessage::WantAgain(ref texts) => {
+                let resume = matches!(message, LinkMessage::WantAgain(_));
                 let patterns: Option<Vec<_>> =
                     texts.iter().map(|it| Pattern::parse(it).ok()).collect();
                 let new =
                     patterns?.into_iter().filter_map(|it| Some((link.add_interest(&it)?, it)));
-                out.push(Decision::Subscribe(key, stamp, new.collect()));
+                out.push(Decision::Subscribe {
+                    link: key,
+                    since: stamp,
+                    patterns: new.collect(),
+                    resume,
+                });
             }
             LinkMessage::Unwant(text) => {
                 if let Some(number) = link.interests.remove(&Pattern::parse(&text).ok()?) {
@@ -210,10 +217,7 @@ impl Federation {
             // A client that has moved leaves a dead connection here. Old news ends nothing, since
             // the client may have come back.
             LinkMessage::Arrived { .. } if hub.now.since(stamp) >= SILENCE => {}
-            LinkMessage::Arrived { name, instance } => {
-                let left = hub.peers.of_instance(&name, instance);
-                left.for_each(|client| out.push(Decision::Replace(client.key)));
-            }
+            LinkMessage::Arrived { name, instance } => out.push(Decision::Moved(name, instance)),
             LinkMessage::Online(names) => {
                 link.robots.extend(names.iter().cloned());
                 names.into_iter().for_each(|name| out.push(Decision::RobotOnline(name)));

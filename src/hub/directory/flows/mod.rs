@@ -25,6 +25,7 @@ use crate::time::Time;
 use crate::wire::control::FlowOffer;
 use crate::wire::frame::{ChannelId, Codec, FlowId};
 use crate::wire::originals::Original;
+use crate::wire::position::Start;
 use crate::wire::qos::{Class, Qos};
 use generations::Generations;
 use terms::{SharedTerms, Terms};
@@ -48,6 +49,9 @@ pub struct Flow {
     pub subscribers: u32,
     /// Whether it has its name, so that a new subscriber could be offered it.
     pub is_listed: bool,
+    pub has_positions: bool,
+    /// The hops that can outlive their connections. While it has any, it can be offered again.
+    kept_hops: u32,
     /// When its publisher got the name. Long ago for the hub's own flows.
     pub granted: Time,
     rare: Option<Box<Rare>>,
@@ -77,8 +81,11 @@ pub struct NewFlow {
 
 impl NewFlow {
     pub fn of_client(now: Time, client: &Peer, offer: FlowOffer) -> NewFlow {
+        // The hub numbers the messages of a client that does not, though only for this one flow.
+        let own = Start { stream: now.nanos() as u64 % (1 << 53), position: 1, fresh_from: 0 };
+        let start = offer.start.filter(Start::is_valid).or(Some(own));
         NewFlow {
-            offer: FlowOffer { publisher: Some(client.name.clone()), ..offer },
+            offer: FlowOffer { publisher: Some(client.name.clone()), start, ..offer },
             kind: PeerKind::Client,
             publisher: Some(Publisher { connection: client.key, instance: client.instance }),
             granted: now,
@@ -100,13 +107,15 @@ impl NewFlow {
 struct Rare {
     origin: Option<Origin>,
     retained: Option<Latched>,
+    /// Where `retained` starts.
+    retained_start: Option<Start>,
     /// The key of a latched flow's publisher.
     author: Option<PublicKey>,
     originals: Vec<Original>,
 }
 
 // A hub may have a million of them.
-const _: () = assert!(size_of::<Flow>() <= 104);
+const _: () = assert!(size_of::<Flow>() <= 112);
 
 impl Flow {
     /// As subscribers are offered it, with the publisher's grant.
@@ -150,6 +159,10 @@ impl Flow {
     /// Its latched value, once the flow has ended and only that is left.
     pub fn retained(&self) -> Option<&Latched> {
         self.rare.as_ref()?.retained.as_ref()
+    }
+
+    pub fn retained_start(&self) -> Option<Start> {
+        self.rare.as_ref()?.retained_start
     }
 }
 
@@ -206,6 +219,15 @@ impl Flows {
         flow.subscribers = flow.subscribers.saturating_add_signed(change);
     }
 
+    pub fn count_kept_hops(&mut self, generation: u64, change: i32) {
+        let flow = self.by_generation.get_mut(generation).expect("its hops keep it");
+        debug_assert!(flow.kept_hops.checked_add_signed(change).is_some());
+        flow.kept_hops = flow.kept_hops.saturating_add_signed(change);
+        if !flow.is_listed && flow.publisher.is_none() {
+            self.remove(generation);
+        }
+    }
+
     pub fn named(&self, name: &str) -> Option<&Flow> {
         let generations = self.by_name.iter_hash(self.hasher.hash_one(name));
         generations.flat_map(|&found| self.get(found)).find(|flow| &*flow.name == name)
@@ -260,8 +282,14 @@ impl Flows {
         let shard = connection.map_or(generation.get() as usize % self.shards, |it| it.id.shard());
         let id = self.by_channel.insert(shard, generation);
         let id = id.ok_or_else(|| invalid("no channel is free"))?;
-        let source =
-            NewSource { flow: id, publisher: connection, codec: offer.codec, grant: offer.qos };
+        let start = offer.start.filter(|start| start.is_valid() && offer.qos.is_reliable());
+        let source = NewSource {
+            flow: id,
+            publisher: connection,
+            codec: offer.codec,
+            grant: offer.qos,
+            start,
+        };
         out.command(shard, Command::OpenSource(Box::new(source)));
         if let Some(earlier) = self.named(&offer.name) {
             self.unlist(earlier.generation);
@@ -284,6 +312,8 @@ impl Flows {
             publisher,
             subscribers: 0,
             is_listed: true,
+            has_positions: start.is_some(),
+            kept_hops: 0,
             granted,
             rare: is_rare.then(|| Box::new(Rare { origin, author, originals, ..Rare::default() })),
         });
@@ -315,12 +345,13 @@ impl Flows {
         }
         if self.retained.remove(&generation) {
             self.retained_bytes -= retained_bytes(flow);
+            flow.rare.iter_mut().for_each(|rare| rare.retained = None);
             self.remove(generation);
         }
     }
 
     /// Ends a flow. With a value it stays listed, and the oldest such make way past the limit.
-    pub fn end(&mut self, generation: u64, value: Option<Latched>) {
+    pub fn end(&mut self, generation: u64, value: Option<Latched>, next: Option<Start>) {
         let Some(flow) = self.by_generation.get_mut(generation) else { return };
         flow.publisher = None;
         self.by_channel.remove(flow.id);
@@ -329,7 +360,11 @@ impl Flows {
             self.unlist(generation);
             return self.remove(generation);
         }
-        flow.rare.get_or_insert_default().retained = value;
+        let (rare, count) =
+            (flow.rare.get_or_insert_default(), value.as_ref().map_or(0, Latched::count));
+        let start =
+            |next: Start| Start { position: next.position.saturating_sub(count).max(1), ..next };
+        (rare.retained, rare.retained_start) = (value, next.map(start));
         self.retained_bytes += retained_bytes(flow);
         self.retained.insert(generation);
         while let Some(&oldest) = self.retained.first()
@@ -341,7 +376,9 @@ impl Flows {
     }
 
     fn remove(&mut self, generation: u64) {
-        self.by_generation.remove(generation).inspect(|flow| self.terms.release(&flow.terms));
+        if self.get(generation).is_some_and(|flow| flow.kept_hops == 0) {
+            self.by_generation.remove(generation).inspect(|flow| self.terms.release(&flow.terms));
+        }
     }
 
     pub fn live_count(&self) -> usize {

@@ -23,7 +23,7 @@ const MAX_REPORTED_NAMES: usize = 1024;
 /// A request that needs a name which only one of a robot's machines may have.
 #[derive(PartialEq)]
 pub enum NameRequest {
-    Publish(PublishRequest),
+    Publish(Box<PublishRequest>),
     Serve(ServeRequest),
     /// An interest matches the command flow of this generation.
     Obey(u64),

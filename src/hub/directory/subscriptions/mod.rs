@@ -18,10 +18,11 @@ use super::link_message::LinkMessage;
 use super::outbox::Outbox;
 use super::peers::{Peer, PeerKind, Peers};
 use super::refusals::{Checked, check_limit, invalid};
+use super::sessions::holder;
 use super::tables::{ByRequest, Channels, Deadlines, RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::limits::Limits;
-use crate::hub::message::{Attachment, Command, ConnectionKey};
+use crate::hub::message::{Attachment, Beginning, Command, ConnectionKey, Lender};
 use crate::hub::policy::Policy;
 use crate::hub::rules::Action;
 use crate::identity::Role;
@@ -30,8 +31,10 @@ use crate::wire::control::{
     Claim, CloseReason, Control, FlowClose, FlowOffer, PublishRequest, PublishResponse, Refusal,
     RefusalCode, SubscribeRequest, SubscribeResponse,
 };
+use crate::wire::features::Feature;
 use crate::wire::frame::{ChannelId, FlowId};
-use crate::wire::qos::{Class, Qos, Want};
+use crate::wire::position::Start;
+use crate::wire::qos::{Class, Qos, Reliability, Want};
 use access::{grant, is_same_grant};
 
 /// Flows that were there before an interest are offered this many at a time, which paces their
@@ -60,6 +63,13 @@ pub struct Interest {
     pub since: Time,
 }
 
+impl Interest {
+    pub fn may_be_reliable(&self) -> bool {
+        self.want.class != Some(Class::Command)
+            && self.want.reliability != Some(Reliability::BestEffort)
+    }
+}
+
 /// An interest, and a flow whose name it matches.
 #[derive(Clone, Copy)]
 pub struct Match {
@@ -68,6 +78,7 @@ pub struct Match {
 }
 
 /// One flow on its way to one interest.
+#[derive(Clone)]
 pub struct Delivery {
     pub interest: RequestKey,
     pub generation: u64,
@@ -77,6 +88,29 @@ pub struct Delivery {
     via: u8,
     is_command: bool,
     pub is_cut: bool,
+    /// For a hop that can outlive its connection: whose it is.
+    pub holder: Option<RequestKey>,
+    /// It has no connection, and so counts as no subscriber.
+    pub is_parked: bool,
+    /// It is about to close, so no one may borrow from it.
+    is_spent: bool,
+}
+
+impl Delivery {
+    fn new(interest: RequestKey, flow: &Flow, occasion: Occasion) -> Delivery {
+        Delivery {
+            interest,
+            generation: flow.generation,
+            occasion,
+            is_answered: true,
+            via: flow.id.channel.shard() as u8,
+            is_command: false,
+            is_cut: false,
+            holder: None,
+            is_parked: false,
+            is_spent: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,6 +142,13 @@ pub struct Recipient<'a> {
 }
 
 impl Recipient<'_> {
+    /// Whether both it and the flow know positions, so that it can go on where it stopped.
+    pub fn is_kept(&self) -> bool {
+        self.flow.has_positions
+            && self.grant.is_reliable()
+            && self.peer.features.has(Feature::Sessions)
+    }
+
     /// The rate to which the flow is thinned for it, if it is.
     pub fn downsample_hz(&self) -> Option<f64> {
         self.grant.max_rate_hz.filter(|&it| Some(it) != self.flow.terms.qos.max_rate_hz)
@@ -175,6 +216,11 @@ impl Subscriptions {
         self.interests.remove(key).inspect(|interest| self.index.remove(&interest.pattern, key))
     }
 
+    /// It is to be offered no more of the flows that are older than itself.
+    pub fn end_backlog(&mut self, key: RequestKey) {
+        self.backlogs.remove(key);
+    }
+
     pub fn interests(&self) -> &ByRequest<Interest> {
         &self.interests
     }
@@ -183,9 +229,10 @@ impl Subscriptions {
         self.index.matching(name)
     }
 
-    /// The peer behind each interest that matches a name.
+    /// The peer behind each interest that matches a name, unless its connection has ended.
     pub fn subscribers<'a>(&self, name: &str, peers: &'a Peers) -> impl Iterator<Item = &'a Peer> {
-        self.matching(name).into_iter().map(|interest| &peers[interest.connection])
+        let all = self.matching(name).into_iter().map(|interest| &peers[interest.connection]);
+        all.filter(|peer| !peer.is_closing)
     }
 
     /// The next flow that is older than one of a connection's interests, if its window has room.
@@ -263,26 +310,26 @@ impl Subscriptions {
         &mut self,
         now: Time,
         recipient: Recipient,
-        occasion: Occasion,
+        (occasion, lender): (Occasion, Option<Lender>),
         out: &mut Outbox,
     ) -> Checked<FlowId> {
-        let downsample_hz = recipient.downsample_hz();
+        let (downsample_hz, is_kept) = (recipient.downsample_hz(), recipient.is_kept());
         let Recipient { flow, peer, interest, grant, may_lag, reports_drops } = recipient;
         // A hub has each flow at most once, so the limit on flows bounds it.
         if peer.is_client() {
             check_limit(self.deliveries.len(), self.limits.deliveries, "deliveries")?;
         }
         let shard = peer.key.id.shard();
-        let via = if flow.retained().is_some() { shard } else { flow.id.channel.shard() };
+        let lender = lender.filter(|_| is_kept);
+        let retained = flow.retained().filter(|_| lender.is_none());
+        let via = if retained.is_some() { shard } else { flow.id.channel.shard() };
         let is_answered = occasion == Occasion::Named;
         let delivery = Delivery {
-            interest,
-            generation: flow.generation,
-            occasion,
             is_answered,
             via: via as u8,
             is_command: grant.class == Class::Command,
-            is_cut: false,
+            holder: (is_kept && retained.is_none()).then(|| holder(peer, interest)),
+            ..Delivery::new(interest, flow, occasion)
         };
         let id =
             self.deliveries.insert(shard, delivery).ok_or_else(|| invalid("no channel is free"))?;
@@ -290,10 +337,12 @@ impl Subscriptions {
             *self.unanswered_offers.entry(peer.key).or_default() += 1;
         }
 
-        let (request, offer) = (interest.number, FlowOffer { qos: grant, may_lag, ..flow.offer() });
+        let has_positions = is_kept && (retained.is_none() || flow.retained_start().is_some());
+        let (request, start) = (interest.number, has_positions.then(Start::default));
+        let offer = FlowOffer { qos: grant, may_lag, start, ..flow.offer() };
         let offer = if peer.kind == PeerKind::Hub {
             self.exports.entry(peer.key).or_default().insert(flow.generation, id);
-            LinkMessage::offer(now, id, flow).encode(now)
+            LinkMessage::offer(now, id, flow, start).encode(now)
         } else if is_answered {
             let response =
                 SubscribeResponse { request, flow: Some(offer), refusal: None, refused_flow: None };
@@ -312,12 +361,93 @@ impl Subscriptions {
             is_observer: peer.role == Role::Observer,
             reports_drops,
             offer,
+            has_positions,
+            beginning: lender.map_or(Beginning::Offered, Beginning::Borrowing),
         });
-        match flow.retained() {
-            Some(value) => out.command(via, Command::Replay(attachment, value.clone())),
-            None => out.command(via, Command::Attach(flow.id, attachment)),
-        }
+        let command = match retained {
+            Some(value) => Command::Replay(attachment, value.clone(), flow.retained_start()),
+            None => Command::Attach(flow.id, attachment),
+        };
+        out.command(via, command);
         Ok(id)
+    }
+
+    /// Keeps a flow for a recipient that cannot be offered it now.
+    pub fn park(&mut self, recipient: Recipient, out: &mut Outbox) -> Option<FlowId> {
+        let Recipient { flow, peer, interest, grant, .. } = recipient;
+        self.add_parked(flow, (holder(peer, interest), Beginning::Parked), grant, out)
+    }
+
+    /// The same for whoever may come.
+    pub fn park_spare(&mut self, flow: &Flow, out: &mut Outbox) -> Option<FlowId> {
+        let no_one = RequestKey::new(ConnectionKey::NONE, 0);
+        self.add_parked(flow, (no_one, Beginning::Spare), flow.terms.qos, out)
+    }
+
+    /// It goes on the source's shard, where it costs no copy between shards.
+    fn add_parked(
+        &mut self,
+        flow: &Flow,
+        (holder, beginning): (RequestKey, Beginning),
+        grant: Qos,
+        out: &mut Outbox,
+    ) -> Option<FlowId> {
+        let (shard, new) =
+            (flow.id.channel.shard(), Delivery::new(holder, flow, Occasion::NewFlow));
+        let id = self
+            .deliveries
+            .insert(shard, Delivery { holder: Some(holder), is_parked: true, ..new })?;
+        let attachment = Attachment {
+            flow: id,
+            subscriber: ConnectionKey::NONE,
+            codec: flow.terms.codec,
+            grant,
+            downsample_hz: None,
+            is_observer: false,
+            reports_drops: false,
+            offer: Vec::new(),
+            has_positions: true,
+            beginning,
+        };
+        out.command(shard, Command::Attach(flow.id, attachment.into()));
+        Some(id)
+    }
+
+    /// Its connection has ended, and its shard keeps it. Gives it as it was, unless it was parked.
+    pub fn mark_parked(&mut self, id: FlowId) -> Option<Delivery> {
+        self.forget_export(id);
+        let delivery = self.deliveries.get_mut(id).filter(|it| !it.is_parked)?;
+        let before = delivery.clone();
+        (delivery.is_parked, delivery.is_answered) = (true, true);
+        if !before.is_answered {
+            count_down(&mut self.unanswered_offers, &before.interest.connection);
+        }
+        Some(before)
+    }
+
+    /// Gives a parked hop to another holder. Gives the one that it had, and the flow's generation.
+    pub fn adopt(&mut self, id: FlowId, holder: RequestKey) -> Option<(RequestKey, u64)> {
+        let delivery = self.deliveries.get_mut(id).filter(|it| it.is_parked)?;
+        delivery.interest = holder;
+        Some((delivery.holder.replace(holder)?, delivery.generation))
+    }
+
+    pub fn may_lend(&self, id: FlowId) -> bool {
+        self.deliveries.get(id).is_some_and(|it| !it.is_spent && !it.is_cut)
+    }
+
+    /// Gives its holder.
+    pub fn spend(&mut self, id: FlowId) -> Option<RequestKey> {
+        let delivery = self.deliveries.get_mut(id)?;
+        delivery.is_spent = true;
+        delivery.holder
+    }
+
+    /// Has its shard end a hop at once.
+    pub fn end_parked(&self, id: FlowId, close: FlowClose, out: &mut Outbox) {
+        if let Some(delivery) = self.deliveries.get(id) {
+            out.command(delivery.via.into(), Command::Cut(id, Box::new(close)));
+        }
     }
 
     pub fn delivery(&self, id: FlowId) -> Option<&Delivery> {
@@ -400,7 +530,9 @@ impl Subscriptions {
         out: &mut Outbox,
     ) -> Vec<ConnectionKey> {
         let objection = |delivery: &Delivery| {
-            let peer = peers.get(delivery.interest.connection).filter(|_| !delivery.is_cut)?;
+            let peer = peers
+                .get(delivery.interest.connection)
+                .filter(|_| !delivery.is_cut && !delivery.is_parked)?;
             let pattern = self.interests.get(delivery.interest).map(|it| it.pattern.as_str());
             let verdict = pattern.map(|it| peer.authorize(access.policy, Action::Subscribe, it));
             match (verdict, flows.get(delivery.generation)) {
@@ -441,7 +573,6 @@ impl Subscriptions {
     }
 
     pub fn forget(&mut self, key: ConnectionKey) {
-        debug_assert_eq!(self.interests.count(key), 0);
         self.exports.remove(&key);
     }
 
@@ -481,7 +612,7 @@ mod tests {
             while let Some(old) = all.next_old_flow(now, key, &flows, &mut 100) {
                 let selection = all.select(old.interest, &peer, &flows[old.generation], access);
                 if let Selection::Recipient(recipient) = selection {
-                    all.deliver(now, recipient, Occasion::OldFlow, out).unwrap();
+                    all.deliver(now, recipient, (Occasion::OldFlow, None), out).unwrap();
                 }
             }
             assert_eq!(all.delivery_count(), deliveries);
