@@ -43,7 +43,7 @@ fn f12_5000_robots_connect_at_once_and_no_running_flow_suffers() {
 /// Each connection makes ten subscriptions and a flow, and every other one dies without a word.
 fn churn(connections: usize) {
     const WAVE: usize = 200;
-    let mut settings = flowhub::hub::Settings::new(2);
+    let mut settings = flowhub::hub::Settings::new(3);
     settings.timers.session_ms = 1000;
     let mut world = World::with(21, settings, 1);
     let mut credential = world.enroll("r-*", Role::Robot);

@@ -120,7 +120,7 @@ impl Federation {
             }
             (Request::Publish(name, request), Answer::OtherMachine) => {
                 let waiting =
-                    Waiting::new(key, name.clone(), NameRequest::Publish(request.clone()));
+                    Waiting::new(key, name.clone(), NameRequest::Publish(request.clone().into()));
                 return out.push(Decision::Standby(hub.now + TICK, waiting));
             }
             (Request::Publish(name, _), _) => {
