@@ -44,7 +44,7 @@ pub fn bytes<'de, D: Deserializer<'de>, T: TryFrom<u64>>(from: D) -> Result<T, D
     from.deserialize_any(Text { wanted, read, takes_numbers: true })
 }
 
-fn parse_bytes(text: &str) -> Option<u64> {
+pub fn parse_bytes(text: &str) -> Option<u64> {
     let text = text.trim();
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = &text[number.len()..];

@@ -105,7 +105,7 @@ fn state(state: FlowState) -> String {
     format!("{state:?}").to_uppercase()
 }
 
-fn grant(grant: &Qos) -> String {
+pub fn grant(grant: &Qos) -> String {
     let class = match grant.class {
         Class::Command => "command",
         _ if grant.is_reliable() => "reliable",

@@ -2,6 +2,8 @@
 
 mod backup;
 mod call;
+mod cat;
+mod choice;
 mod clients;
 mod completions;
 mod config;
@@ -17,6 +19,7 @@ mod gaps;
 mod globals;
 mod hold;
 mod identities;
+mod info;
 mod interrupt;
 mod keys;
 mod listing;
@@ -26,6 +29,7 @@ mod minimum;
 mod moment;
 mod payloads;
 mod ping;
+mod printer;
 mod publish;
 mod r2r;
 mod record;
@@ -96,10 +100,14 @@ enum Command {
     Pub(publish::Args),
     /// Print the messages of the flows that match a pattern
     Sub(subscribe::Args),
-    /// Write the flows that match a pattern to an MCAP file
+    /// Write the flows that match some patterns to an MCAP file
     Record(record::Args),
-    /// Publish the messages of an MCAP file, with their original timing
+    /// Publish the messages of a recording or a ROS 2 bag, with their original timing
     Replay(replay::Args),
+    /// Summarise a recording: its length, its topics and what it lacks
+    Info(info::Args),
+    /// Print the messages of a recording
+    Cat(cat::Args),
     /// Serve live flows to the Foxglove and Lichtblick viewers
     Foxglove(foxglove::Args),
     /// Compare this host's settings with what a busy hub needs; changes nothing
@@ -146,6 +154,8 @@ pub fn main() -> ExitCode {
         Command::Sub(args) => subscribe::run(&globals, args),
         Command::Record(args) => record::run(&globals, args),
         Command::Replay(args) => replay::run(&globals, args),
+        Command::Info(args) => info::run(args),
+        Command::Cat(args) => cat::run(args),
         Command::Foxglove(args) => foxglove::run(&globals, args),
         Command::Doctor(args) => doctor::run(args),
         Command::Call(args) => call::run(&globals, args),

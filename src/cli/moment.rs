@@ -17,7 +17,7 @@ pub fn parse(
     )
 }
 
-fn time(text: &str) -> Option<SystemTime> {
+pub fn time(text: &str) -> Option<SystemTime> {
     let (date, clock) = text.split_once(['T', ' ']).unwrap_or((text, "00:00"));
     let (clock, zone) = clock.split_at(clock.find(['Z', '+', '-']).unwrap_or(clock.len()));
     let seconds = if clock.trim().len() == 5 { ":00" } else { "" };
@@ -31,6 +31,12 @@ fn time(text: &str) -> Option<SystemTime> {
     let offset =
         Duration::from_secs(3600 * u64::from(hours.parse::<u8>().ok()?) + 60 * u64::from(minutes));
     if zone.starts_with('+') { time.checked_sub(offset) } else { time.checked_add(offset) }
+}
+
+/// In UTC, to the microsecond. A time past the year 9999 is shown as the end of it.
+pub fn format(time: SystemTime) -> String {
+    let latest = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_micros(time.clamp(SystemTime::UNIX_EPOCH, latest)).to_string()
 }
 
 #[cfg(test)]

@@ -1,14 +1,13 @@
 //! `flowhub sub`
 
-use std::io::{BufWriter, IsTerminal, Write};
-
-use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Serialize;
+use std::io::{BufWriter, Write};
+use std::time::SystemTime;
 
 use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
 use super::gaps::Gaps;
+use super::printer::{Printed, Printer};
 use super::{Globals, measure, parse_rate, terminal};
-use crate::{Batch, Error, MessageView, Minimum, Received, SubscribeOptions, Subscriber};
+use crate::{Batch, Error, Minimum, Received, SubscribeOptions, Subscriber};
 
 /// A pattern over a whole fleet would bury the messages under this many more notes.
 const MOST_FLOW_NOTES: usize = 40;
@@ -50,18 +49,6 @@ pub struct Args {
     minimum: super::minimum::Args,
 }
 
-#[derive(Serialize)]
-struct Record<'a> {
-    flow: &'a str,
-    publisher: &'a str,
-    sequence: u64,
-    age_ms: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    payload: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    payload_base64: Option<String>,
-}
-
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let client = connect(globals, &args.hub_wait)?;
     close_on_signal(&client)?;
@@ -88,7 +75,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
 }
 
 fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::Result<()> {
-    let is_terminal = std::io::stdout().is_terminal();
+    let printer = Printer::new(args.json, args.raw, args.pattern.contains('*'));
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let (mut count, mut flow_notes) = (0, 0);
     let mut batch = Batch::new(usize::MAX);
@@ -102,7 +89,15 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
         };
         let note = match received {
             Received::Message(()) => {
-                batch.iter().try_for_each(|it| write_message(&mut out, &it, args, is_terminal))?;
+                let now = SystemTime::now();
+                batch.iter().try_for_each(|it| {
+                    let (flow, publisher) = (&*it.flow.name, Some(&*it.flow.publisher));
+                    let (sequence, age, payload) = (it.sequence, it.age, &*it.payload);
+                    printer.write(
+                        &mut out,
+                        Printed { flow, publisher, sequence, received: now, age, payload },
+                    )
+                })?;
                 count += batch.len() as u64;
                 continue;
             }
@@ -139,35 +134,4 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
         }
     }
     Ok(out.flush()?)
-}
-
-/// A pipe gets each payload unchanged on a line. A terminal gets text that cannot control it.
-fn write_message(
-    out: &mut impl Write,
-    message: &MessageView,
-    args: &Args,
-    is_terminal: bool,
-) -> std::io::Result<()> {
-    let text = || std::str::from_utf8(&message.payload).ok();
-    if args.json {
-        let text = text();
-        let record = Record {
-            flow: &message.flow.name,
-            publisher: &message.flow.publisher,
-            sequence: message.sequence,
-            age_ms: message.age.as_micros() as f64 / 1000.0,
-            payload: text,
-            payload_base64: text.is_none().then(|| BASE64_STANDARD.encode(&message.payload)),
-        };
-        return terminal::write_json(out, &record);
-    }
-    if args.pattern.contains('*') && !args.raw {
-        write!(out, "{} ", terminal::safe(&message.flow.name))?;
-    }
-    match is_terminal.then(text) {
-        None => out.write_all(&message.payload)?,
-        Some(Some(text)) => out.write_all(terminal::safe(text).as_bytes())?,
-        Some(None) => write!(out, "{}", message.payload.escape_ascii())?,
-    }
-    if args.raw { Ok(()) } else { out.write_all(b"\n") }
 }

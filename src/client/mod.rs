@@ -32,8 +32,8 @@ pub use publisher::Publisher;
 pub use socket::SendFailures;
 pub use subscriber::{CommandReceiver, Subscriber};
 pub use types::{
-    Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, StopReason,
-    SubscribeOptions,
+    Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, Selector,
+    StopReason, SubscribeOptions,
 };
 
 #[cfg(doctest)]

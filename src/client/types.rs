@@ -71,6 +71,20 @@ pub struct SubscribeOptions {
     pub want: Want,
     pub must_exist: bool,
     pub minimum: Minimum,
+    #[doc(hidden)]
+    pub selector: Option<Selector>,
+}
+
+/// Says which of the matching flows are wanted. The others are declined, so none of them is sent.
+/// It runs on the client's thread, and must not use the client.
+#[doc(hidden)]
+#[derive(Clone)]
+pub struct Selector(pub Arc<dyn Fn(&FlowOffer) -> bool + Send + Sync>);
+
+impl std::fmt::Debug for Selector {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("Selector")
+    }
 }
 
 impl SubscribeOptions {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use mcap::records::{Record, op};
 use mcap::{McapError, McapResult};
@@ -24,6 +25,10 @@ pub struct Block {
     pub end: u64,
     /// No message in it has an earlier log time.
     pub earliest: u64,
+    /// Nor a later one.
+    pub latest: u64,
+    /// The channels that have messages in it, by its index. Empty if it has no index.
+    pub channels: Vec<u16>,
     /// `None` for a run of messages.
     pub chunk: Option<Chunk>,
     /// The file ends inside it.
@@ -43,7 +48,9 @@ pub enum Item {
     /// A payload that no flow can carry is passed over, and left empty.
     Message {
         channel: u16,
+        sequence: u32,
         log_time: u64,
+        publish_time: u64,
         bytes: u64,
         payload: Vec<u8>,
     },
@@ -55,7 +62,7 @@ impl Block {
     pub fn chunk(body: &mut io::Take<impl Read>, offset: u64, is_cut: bool) -> io::Result<Block> {
         let available = body.limit();
         let earliest = u64::from_le_bytes(read_array(body)?);
-        let _latest: [u8; 8] = read_array(body)?;
+        let latest = u64::from_le_bytes(read_array(body)?);
         let uncompressed_bytes = u64::from_le_bytes(read_array(body)?);
         let checksum = u32::from_le_bytes(read_array(body)?);
         let name_bytes = u32::from_le_bytes(read_array(body)?);
@@ -66,14 +73,22 @@ impl Block {
         let size = u64::from_le_bytes(read_array(body)?).min(body.limit());
         let start = offset + available - body.limit();
         let chunk = Some(Chunk { compression, uncompressed_bytes, checksum });
-        Ok(Block { start, end: start + size, earliest, chunk, is_cut })
+        Ok(Block {
+            start,
+            end: start + size,
+            earliest,
+            latest,
+            channels: Vec::new(),
+            chunk,
+            is_cut,
+        })
     }
 
-    pub fn read<'a>(&'a self, file: &'a File) -> BlockReader<'a> {
+    pub fn read(&self, file: Arc<File>) -> BlockReader<'_> {
         BlockReader { block: self, file, records: None }
     }
 
-    fn records<'a>(&self, file: &'a File) -> McapResult<Records<'a>> {
+    fn records(&self, file: Arc<File>) -> McapResult<Records> {
         let section = Section { file, position: self.start, end: self.end };
         let source: Box<dyn Read> = match &self.chunk {
             Some(Chunk { compression, uncompressed_bytes, .. }) if !compression.is_empty() => {
@@ -103,11 +118,11 @@ fn read_vec(source: &mut impl Read, length: u64) -> io::Result<Vec<u8>> {
 /// Gives a block's schemas, channels and messages. A checksum fails only after the last of them.
 pub struct BlockReader<'a> {
     block: &'a Block,
-    file: &'a File,
-    records: Option<Records<'a>>,
+    file: Arc<File>,
+    records: Option<Records>,
 }
 
-type Records<'a> = BufReader<Summed<'a>>;
+type Records = BufReader<Summed>;
 
 impl BlockReader<'_> {
     pub fn next_item(&mut self) -> McapResult<Option<Item>> {
@@ -122,7 +137,7 @@ impl BlockReader<'_> {
     fn try_next(&mut self) -> McapResult<Option<Item>> {
         let records = match &mut self.records {
             Some(records) => records,
-            None => self.records.insert(self.block.records(self.file)?),
+            None => self.records.insert(self.block.records(self.file.clone())?),
         };
         while !records.fill_buf()?.is_empty() {
             let [opcode] = read_array(records)?;
@@ -154,12 +169,12 @@ fn read_item(opcode: u8, body: &mut io::Take<impl Read>) -> McapResult<Option<It
     match (opcode, body.limit()) {
         (op::MESSAGE, _) => {
             let channel = u16::from_le_bytes(read_array(body)?);
-            let _sequence: [u8; 4] = read_array(body)?;
+            let sequence = u32::from_le_bytes(read_array(body)?);
             let log_time = u64::from_le_bytes(read_array(body)?);
-            let _publish_time: [u8; 8] = read_array(body)?;
+            let publish_time = u64::from_le_bytes(read_array(body)?);
             let bytes = body.limit();
             let payload = read_vec(body, if bytes > MAX_MESSAGE_BYTES as u64 { 0 } else { bytes })?;
-            Ok(Some(Item::Message { channel, log_time, bytes, payload }))
+            Ok(Some(Item::Message { channel, sequence, log_time, publish_time, bytes, payload }))
         }
         (op::SCHEMA | op::CHANNEL, length) if length > MAX_DEFINITION_BYTES => {
             Err(io::Error::other("a schema or a channel is over the limit of 64 MiB").into())
@@ -173,13 +188,13 @@ fn read_item(opcode: u8, body: &mut io::Take<impl Read>) -> McapResult<Option<It
 }
 
 /// Keeps the length and the checksum of what is read.
-struct Summed<'a> {
-    source: Box<dyn Read + 'a>,
+struct Summed {
+    source: Box<dyn Read>,
     bytes: u64,
     hasher: crc32fast::Hasher,
 }
 
-impl Read for Summed<'_> {
+impl Read for Summed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
         self.bytes += count as u64;
@@ -188,13 +203,13 @@ impl Read for Summed<'_> {
     }
 }
 
-struct Section<'a> {
-    file: &'a File,
+struct Section {
+    file: Arc<File>,
     position: u64,
     end: u64,
 }
 
-impl Read for Section<'_> {
+impl Read for Section {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = (self.end - self.position).min(buffer.len() as u64) as usize;
         let count = self.file.read_at(&mut buffer[..wanted], self.position)?;

@@ -1,8 +1,9 @@
 //! How an MCAP channel describes a flow, in both directions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::ros2;
 use crate::wire::originals::Original;
 use crate::{Codec, FlowInfo, Qos, Schema};
 
@@ -10,15 +11,15 @@ const QOS_KEY: &str = "flowhub.qos";
 const CODEC_KEY: &str = "flowhub.codec";
 const PUBLISHER_KEY: &str = "flowhub.publisher";
 const ORIGINALS_KEY: &str = "flowhub.originals";
-/// rosbag2 keeps a YAML list here, with the QoS of each of the topic's publishers.
-const ROS2_QOS_KEY: &str = "offered_qos_profiles";
+/// Where the topic is not the flow's name, since ROS would not allow that.
+const NAME_KEY: &str = "flowhub.name";
 const ROS1_LATCHED_KEY: &str = "latching";
 const JSON: &str = "json";
 
 /// One channel of a recording.
 #[derive(Clone, Debug)]
 pub struct Channel {
-    /// As in the file, where it may be any text.
+    /// The flow's name if the file has it, and otherwise its topic, which may be any text.
     pub topic: String,
     /// As recorded by flowhub or ROS. Reliable if the file does not say.
     pub qos: Qos,
@@ -31,20 +32,55 @@ pub struct Channel {
     pub messages: u64,
 }
 
+/// Gathers the channels of several files.
+#[derive(Default)]
+pub(super) struct Channels {
+    all: BTreeMap<u32, Channel>,
+    ids: HashMap<(String, *const Schema, BTreeMap<String, String>), u32>,
+    /// A fleet's thousands of channels have few schemas between them.
+    schemas: HashSet<Arc<Schema>>,
+}
+
+impl Channels {
+    pub fn share(&mut self, schema: Schema) -> Arc<Schema> {
+        let shared = self.schemas.get(&schema).cloned().unwrap_or_else(|| Arc::new(schema));
+        self.schemas.insert(shared.clone());
+        shared
+    }
+
+    /// Gives the channel's id. `schema` has been [shared](Channels::share).
+    pub fn add(
+        &mut self,
+        record: mcap::records::Channel,
+        schema: &Arc<Schema>,
+        messages: u64,
+    ) -> u32 {
+        let key = (record.topic.clone(), Arc::as_ptr(schema), record.metadata.clone());
+        let id = *self.ids.entry(key).or_insert(self.all.len() as u32);
+        let channel = self.all.entry(id).or_insert_with(|| Channel::new(&record, schema.clone()));
+        channel.messages = channel.messages.saturating_add(messages);
+        id
+    }
+
+    pub fn finish(self) -> BTreeMap<u32, Channel> {
+        self.all
+    }
+}
+
 impl Channel {
     /// `schema` has the channel's message encoding, and is otherwise empty if there is none.
-    pub(super) fn new(record: &mcap::records::Channel, schema: Arc<Schema>, messages: u64) -> Self {
+    fn new(record: &mcap::records::Channel, schema: Arc<Schema>) -> Self {
         let metadata = &record.metadata;
         let is_json = metadata.get(CODEC_KEY).unwrap_or(&record.message_encoding) == JSON;
         Channel {
-            topic: record.topic.clone(),
+            topic: metadata.get(NAME_KEY).unwrap_or(&record.topic).clone(),
             qos: metadata.get(QOS_KEY).map_or_else(|| ros_qos(metadata), |json| own_qos(json)),
             publisher: metadata.get(PUBLISHER_KEY).cloned(),
             originals: (metadata.get(ORIGINALS_KEY))
                 .map_or(Some(Vec::new()), |json| serde_json::from_str(json).ok()),
             codec: if is_json { Codec::Json } else { Codec::Binary },
             schema: Some(schema).filter(|schema| **schema != Schema::default()),
-            messages,
+            messages: 0,
         }
     }
 }
@@ -57,21 +93,10 @@ fn own_qos(json: &str) -> Qos {
         .unwrap_or(Qos::command())
 }
 
-/// rosbag2 writes a policy as a number up to Iron, and as a word since Jazzy.
 fn ros_qos(metadata: &BTreeMap<String, String>) -> Qos {
-    let profiles = metadata.get(ROS2_QOS_KEY).map_or("", String::as_str);
-    let all_offer = |policy: &str, spellings: [&str; 2]| {
-        let mut values = profiles
-            .lines()
-            .filter_map(|line| line.trim_start_matches([' ', '-']).split_once(':'))
-            .filter(|(key, _)| *key == policy)
-            .peekable();
-        values.peek().is_some() && values.all(|(_, value)| spellings.contains(&value.trim()))
-    };
-    let is_latched = all_offer("durability", ["1", "transient_local"])
-        || metadata.get(ROS1_LATCHED_KEY).is_some_and(|value| value == "1" || value == "true");
-    let is_best_effort = all_offer("reliability", ["2", "best_effort"]);
-    Qos { latched: is_latched, ..if is_best_effort { Qos::telemetry() } else { Qos::reliable() } }
+    let qos = ros2::read_qos(metadata.get(ros2::QOS_KEY).map_or("", String::as_str));
+    let is_latched = metadata.get(ROS1_LATCHED_KEY).is_some_and(|it| it == "1" || it == "true");
+    if is_latched { qos.latched() } else { qos }
 }
 
 pub(super) fn message_encoding(flow: &FlowInfo) -> &str {
@@ -90,7 +115,7 @@ pub(super) fn schema(flow: &FlowInfo) -> Option<&Schema> {
     })
 }
 
-pub(super) fn metadata(flow: &FlowInfo) -> BTreeMap<String, String> {
+pub(super) fn metadata(flow: &FlowInfo, topic: &str) -> BTreeMap<String, String> {
     let qos = serde_json::to_string(&flow.qos).expect("a QoS has only string keys");
     let codec = if flow.codec == Codec::Json { JSON } else { "binary" };
     let mut metadata = BTreeMap::new();
@@ -99,6 +124,12 @@ pub(super) fn metadata(flow: &FlowInfo) -> BTreeMap<String, String> {
     metadata.insert(PUBLISHER_KEY.into(), flow.publisher.to_string());
     if !flow.originals.is_empty() {
         metadata.insert(ORIGINALS_KEY.into(), serde_json::json!(flow.originals).to_string());
+    }
+    if *flow.name != *topic {
+        metadata.insert(NAME_KEY.into(), flow.name.to_string());
+    }
+    if ros2::is_message(flow.schema.as_deref()) {
+        metadata.insert(ros2::QOS_KEY.into(), ros2::offered_qos(&flow.qos));
     }
     metadata
 }
@@ -112,17 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn ros_policies_count_when_every_publisher_offers_them() {
-        let latched = "- history: 3\n  reliability: 1\n  durability: 1\n";
-        let sensor = "- history: keep_last\n  reliability: best_effort\n  durability: volatile\n";
-        assert_eq!(qos_of(ROS2_QOS_KEY, latched), Qos::reliable().latched());
-        assert_eq!(
-            qos_of(ROS2_QOS_KEY, "- durability: transient_local"),
-            Qos::reliable().latched()
-        );
-        assert_eq!(qos_of(ROS2_QOS_KEY, sensor), Qos::telemetry());
-        assert_eq!(qos_of(ROS2_QOS_KEY, &format!("{latched}{sensor}")), Qos::reliable());
-        assert_eq!(qos_of(ROS2_QOS_KEY, ""), Qos::reliable());
+    fn ros_1_says_whether_a_topic_is_latched() {
         assert_eq!(qos_of(ROS1_LATCHED_KEY, "1"), Qos::reliable().latched());
         assert_eq!(qos_of(ROS1_LATCHED_KEY, "0"), Qos::reliable());
     }

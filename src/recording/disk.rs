@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -14,6 +15,8 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 
 enum Batch {
     Records(Vec<u8>),
+    /// Takes the place of the first bytes.
+    Header(Vec<u8>),
     Ending(Vec<u8>),
 }
 
@@ -32,6 +35,11 @@ impl Disk {
     /// Takes whole records, or none. An error may be that of an earlier call.
     pub fn append(&mut self, records: Vec<u8>) -> io::Result<()> {
         self.batches.send(Batch::Records(records)).or_else(|_| self.join())
+    }
+
+    /// Only for a regular file.
+    pub fn replace_header(&mut self, header: Vec<u8>) -> io::Result<()> {
+        self.batches.send(Batch::Header(header)).or_else(|_| self.join())
     }
 
     /// Takes the rest of the file, and waits until all of it is on disk.
@@ -57,6 +65,9 @@ fn store(mut file: File, batches: &Receiver<Batch>) -> io::Result<()> {
             Batch::Records(records) if records.is_empty() => (records, 0, false),
             Batch::Records(records) => ([&records[..], &ending].concat(), records.len(), false),
             Batch::Ending(bytes) => (bytes, 0, true),
+            Batch::Header(header) => {
+                file.write_all_at(&header, 0).map(|()| (Vec::new(), 0, false))?
+            }
         };
         if let Err(error) = file.write_all(&bytes) {
             // Even a full disk has room for this, since it was there before.

@@ -9,7 +9,7 @@ const MAX_PREFIX_BYTES: usize = 128;
 const MAX_PREFIX_SEGMENTS: usize = 16;
 
 /// What goes before each topic: nothing, or a name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Prefix(String);
 
 impl std::str::FromStr for Prefix {
@@ -80,7 +80,7 @@ impl Prefix {
 
 /// The valid name that is nearest to a topic.
 pub fn flow_name(topic: &str) -> String {
-    Prefix(String::new()).mend(topic)
+    Prefix::default().mend(topic)
 }
 
 /// The topic with a leading slash, which ROS topics may lack.

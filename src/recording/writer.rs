@@ -7,13 +7,15 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mcap::records::{MessageHeader, Metadata};
+use mcap::records::{MessageHeader, Metadata, op};
 use mcap::write::NoSeek;
 use mcap::{Compression, McapError, WriteOptions};
 
+use super::block::RECORD_HEAD_BYTES;
 use super::disk::Disk;
-use super::room::Room;
-use super::{LIBRARY, channel};
+use super::header::Header;
+use super::room::{Room, Space};
+use super::{CONTINUATION_RECORD, PREVIOUS_END_KEY, channel, ros2};
 use crate::{FlowInfo, Message};
 
 /// A chunk indexes each of its channels, so it is given room for several messages of each.
@@ -50,7 +52,16 @@ pub struct Stamp {
     pub received: u64,
 }
 
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub compression: Option<Compression>,
+    pub space: Space,
+    /// It will be given only ROS 2 flows. Otherwise the file is a ROS 2 bag for as long as that is so.
+    pub is_ros2: bool,
+}
+
 pub struct Writer {
+    header: Header,
     encoder: mcap::Writer<NoSeek<Spool>>,
     spool: Spool,
     disk: Disk,
@@ -71,18 +82,26 @@ pub struct Writer {
 
 impl Writer {
     /// `file` must be empty.
-    pub fn new(file: File, compression: Option<Compression>) -> Result<Writer, WriteError> {
-        let (spool, mut room) = (Spool::default(), Room::new(&file)?);
+    pub fn new(file: File, options: Options) -> Result<Writer, WriteError> {
+        let Options { compression, space, is_ros2 } = options;
+        let (spool, mut room) = (Spool::default(), Room::new(&file, space)?);
         room.reserve(ENDING_ROOM_BYTES)?;
-        let encoder = WriteOptions::new()
-            .library(format!("{LIBRARY} {}", env!("CARGO_PKG_VERSION")))
+        let mut encoder = WriteOptions::new()
+            .calculate_data_section_crc(false)
+            .profile(Header::texts(is_ros2)[0].as_str())
+            .library(Header::texts(is_ros2)[1].as_str())
             .compression(compression)
             .compression_level(1)
             .compression_threads(0)
             .chunk_size(None)
             .disable_seeking(true)
             .create(NoSeek::new(spool.clone()))?;
+        encoder.flush()?;
+        let (start, may_change) = (spool.0.take(), file.metadata()?.is_file());
+        let header = Header::new(is_ros2, may_change);
+        debug_assert_eq!(start, header.bytes());
         let mut writer = Writer {
+            header,
             encoder,
             spool,
             disk: Disk::start(file)?,
@@ -94,14 +113,19 @@ impl Writer {
             is_in_chunk: vec![false],
             chunk_bytes: 0,
             index_bytes: 0,
-            file_bytes: 0,
+            file_bytes: start.len() as u64,
         };
-        writer.flush().map(|()| writer)
+        writer.disk.append(start)?;
+        Ok(writer)
     }
 
     /// Gives the flow a channel. One that comes back as it was keeps the channel that it had.
     /// `None` if the file has no channel left, in which case its other flows can go on.
-    pub fn add_flow(&mut self, flow: &Arc<FlowInfo>) -> Result<Option<u16>, WriteError> {
+    pub fn add_flow(
+        &mut self,
+        flow: &Arc<FlowInfo>,
+        topic: impl FnOnce() -> Arc<str>,
+    ) -> Result<Option<u16>, WriteError> {
         match self.flows.get_mut(&flow.name) {
             Some((known, id)) if Arc::ptr_eq(known, flow) => return Ok(Some(*id)),
             Some((known, id)) if known == flow => {
@@ -111,9 +135,11 @@ impl Writer {
             _ if self.is_in_chunk.len() > MOST_CHANNELS => return Ok(None),
             _ => {}
         }
-        let (encoding, metadata) = (channel::message_encoding(flow), channel::metadata(flow));
+        let topic = topic();
+        let (encoding, metadata) =
+            (channel::message_encoding(flow), channel::metadata(flow, &topic));
         let texts = metadata.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>();
-        let channel_bytes = DEFINITION_ROOM_BYTES + flow.name.len() + encoding.len() + texts;
+        let channel_bytes = DEFINITION_ROOM_BYTES + topic.len() + encoding.len() + texts;
         let schema_bytes = channel::schema(flow).map_or(0, |it| {
             DEFINITION_ROOM_BYTES
                 + it.name.len()
@@ -121,6 +147,9 @@ impl Writer {
                 + it.definition.len()
         });
         self.make_room(2 * (channel_bytes + schema_bytes) as u64)?;
+        if self.header.admit(ros2::is_message(flow.schema.as_deref())) {
+            self.disk.replace_header(self.header.bytes())?;
+        }
         let schema = channel::schema(flow).map_or(Ok(0), |schema| {
             self.encoder.add_schema(&schema.name, &schema.definition_encoding, &schema.definition)
         })?;
@@ -128,15 +157,18 @@ impl Writer {
         self.last_schema = self.last_schema.max(schema);
         self.definition_bytes += added as u64;
         self.unflushed_bytes += added as u64;
-        let id = self.encoder.add_channel(schema, &flow.name, encoding, &metadata)?;
+        let id = self.encoder.add_channel(schema, &topic, encoding, &metadata)?;
         self.is_in_chunk.resize(self.is_in_chunk.len().max(usize::from(id) + 1), false);
         self.flows.insert(flow.name.clone(), (flow.clone(), id));
         Ok(Some(id))
     }
 
-    /// False if the file has no channel left for the flow.
-    pub fn write(&mut self, message: &Message, stamp: Stamp) -> Result<bool, WriteError> {
-        let Some(channel_id) = self.add_flow(&message.flow)? else { return Ok(false) };
+    pub fn write(
+        &mut self,
+        channel_id: u16,
+        message: &Message,
+        stamp: Stamp,
+    ) -> Result<(), WriteError> {
         let payload = &message.payload;
         self.make_room(MESSAGE_ROOM_BYTES + payload.len() as u64)?;
         self.unflushed_bytes += MESSAGE_ROOM_BYTES + payload.len() as u64;
@@ -155,13 +187,21 @@ impl Writer {
         if self.chunk_bytes >= room.clamp(LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES) {
             self.flush()?;
         }
-        Ok(true)
+        Ok(())
+    }
+
+    /// Says that all messages so far repeat latched ones of the file whose last log time is given.
+    pub fn end_repeats(&mut self, previous_end: u64) -> Result<(), WriteError> {
+        self.make_room(MESSAGE_ROOM_BYTES)?;
+        let metadata = [(PREVIOUS_END_KEY.into(), previous_end.to_string())].into();
+        self.add_metadata(CONTINUATION_RECORD, metadata).and_then(|()| self.flush())
     }
 
     /// Ends the open chunk and starts it on its way to disk.
     pub fn flush(&mut self) -> Result<(), WriteError> {
         self.encoder.flush()?;
         let records = self.spool.0.take();
+        self.header.follow_with(&records);
         self.file_bytes += records.len() as u64;
         self.index_bytes += if records.is_empty() { 0 } else { INDEX_BYTES_PER_CHUNK };
         (self.chunk_bytes, self.unflushed_bytes) = (0, 0);
@@ -172,14 +212,23 @@ impl Writer {
     /// Sets aside the space for `bytes` more, and for finishing the file after them. If there is
     /// too little, the file can still be finished.
     fn make_room(&mut self, bytes: u64) -> Result<(), WriteError> {
-        // Compression makes noise a little longer.
-        let unflushed = (self.unflushed_bytes + bytes) * 65 / 64;
-        let ending = self.index_bytes + self.definition_bytes + ENDING_ROOM_BYTES;
-        match self.room.reserve(self.file_bytes + unflushed + ending) {
+        match self.room.reserve(self.most_bytes_after(bytes)) {
             // The open chunk may well take less than it is reckoned at.
             Err(_) if self.unflushed_bytes > 0 => self.flush().and_then(|()| self.make_room(bytes)),
             reserved => Ok(reserved?),
         }
+    }
+
+    /// The most that the finished file can take, with so many more bytes of records.
+    pub fn most_bytes_after(&self, bytes: u64) -> u64 {
+        // Compression makes noise a little longer.
+        let unflushed = (self.unflushed_bytes + bytes) * 65 / 64;
+        self.file_bytes + unflushed + self.index_bytes + self.definition_bytes + ENDING_ROOM_BYTES
+    }
+
+    /// The most that the open chunk can add to the file.
+    pub fn unflushed_bytes(&self) -> u64 {
+        self.unflushed_bytes
     }
 
     /// The size so far, without the open chunk.
@@ -205,12 +254,18 @@ impl Writer {
         Ok(self.encoder.write_metadata(&Metadata { name: name.into(), metadata })?)
     }
 
-    /// Adds the summary and waits for the disk.
-    pub fn finish(mut self) -> Result<(), WriteError> {
+    /// Adds the summary and waits for the disk. Gives the file's size.
+    pub fn finish(mut self) -> Result<u64, WriteError> {
         self.flush()?;
         self.encoder.finish()?;
-        self.disk.finish(self.spool.0.take())?;
-        Ok(self.room.release()?)
+        // The ending starts with the record that has the checksum of all before it.
+        let mut ending = self.spool.0.take();
+        debug_assert_eq!(ending[0], op::DATA_END);
+        ending[RECORD_HEAD_BYTES as usize..][..4]
+            .copy_from_slice(&self.header.data_checksum().to_le_bytes());
+        let file_bytes = self.file_bytes + ending.len() as u64;
+        self.disk.finish(ending)?;
+        Ok(self.room.release().map(|()| file_bytes)?)
     }
 }
 

@@ -40,7 +40,7 @@ fn scenario_file(bytes: &[u8]) {
 }
 
 fn recording(bytes: &[u8]) {
-    scenario::recording::load(saved(bytes).path()).into_iter().for_each(expand);
+    scenario::recording::load(&[saved(bytes).path().into()]).into_iter().for_each(expand);
 }
 
 fn saved(bytes: &[u8]) -> NamedTempFile {

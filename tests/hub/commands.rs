@@ -59,6 +59,8 @@ fn sub_prints_json_or_raw_bytes() {
     let records: Vec<Value> = output.lines().map(|line| line.parse().unwrap()).collect();
     let fields = |record: &Value| {
         assert!(record["age_ms"].as_f64().unwrap() > 0.0);
+        let published = humantime::parse_rfc3339(record["time"].as_str().unwrap()).unwrap();
+        assert!(published.elapsed().unwrap() < PATIENCE);
         json!([record["flow"], record["sequence"], record["payload"], record["payload_base64"]])
     };
     assert_eq!(fields(&records[0]), json!(["/amr-7/data", 1, "é\n\"", null]));

@@ -1,8 +1,10 @@
 //! `flowhub record` and `flowhub replay`, and the MCAP reader under them.
 
 mod access;
+mod bags;
 mod endings;
 mod files;
+mod options;
 mod reader;
 mod record;
 mod replay;

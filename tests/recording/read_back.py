@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -84,6 +85,15 @@ def running(command, ready):
             process.kill()
 
 
+@contextmanager
+def private_hub(flowhub: str, scratch: str) -> Iterator[None]:
+    for name in [name for name in os.environ if name.startswith("FLOWHUB_")]:
+        del os.environ[name]
+    os.environ.update(FLOWHUB_STATE_DIR=f"{scratch}/state", FLOWHUB_HTTP="off")
+    with running([flowhub, "serve", "--listen", "127.0.0.1:0"], "listening on"):
+        yield
+
+
 def check(flowhub, path, out, ending):
     original = contents(path)
     assert original, f"{path} has no messages"
@@ -115,15 +125,12 @@ def main(flowhub, samples, directory=None):
     given = sorted(Path(directory).glob("*.mcap")) if directory else []
     assert given or not directory, f"no .mcap file in {directory}"
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [name for name in os.environ if name.startswith("FLOWHUB_")]:
-            del os.environ[name]
-        os.environ.update(FLOWHUB_STATE_DIR=f"{scratch}/state", FLOWHUB_HTTP="off")
         out = Path(scratch, "out.mcap")
         Path(samples).mkdir(parents=True, exist_ok=True)
         made = [Path(samples, f"{name}.mcap") for name in LAYOUTS]
         for path in made:
             generate(path, LAYOUTS[path.stem])
-        with running([flowhub, "serve", "--listen", "127.0.0.1:0"], "listening on"):
+        with private_hub(flowhub, scratch):
             for path in made + given:
                 check(flowhub, path, out, signal.SIGINT)
             check(flowhub, made[0], out, signal.SIGKILL)

@@ -151,7 +151,7 @@ fn what_is_not_a_recording_is_named_as_such() {
     let path = path_in(&directory, "a.mcap");
     let problem = |path: &str| play(path).unwrap_err().to_string();
     assert!(problem(&path).starts_with("cannot read"));
-    assert!(problem(&path_in(&directory, "")).contains("is a directory"));
+    assert!(problem(&path_in(&directory, "")).contains("is a directory with no .mcap"));
     for (content, expected) in [("", "is empty"), ("SQLite format 3", "is not an MCAP file")] {
         std::fs::write(&path, content).unwrap();
         assert!(problem(&path).contains(expected), "{}", problem(&path));

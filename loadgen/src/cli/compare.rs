@@ -110,7 +110,7 @@ impl Args {
     /// Those to repeat, and the one for a search.
     fn workloads(&self) -> (Vec<Workload>, Workload) {
         let given = &self.workload;
-        if given.profile != ALL || given.mcap.is_some() {
+        if given.profile != ALL || !given.mcap.is_empty() {
             return (vec![given.clone()], given.clone());
         }
         let standard = STANDARD.map(|name| Workload { profile: name.into(), ..given.clone() });

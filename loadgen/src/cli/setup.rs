@@ -26,9 +26,9 @@ pub struct Workload {
     #[arg(default_value = "fleet")]
     pub profile: String,
 
-    /// Have each robot send this MCAP recording's flows, sizes and timing
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["profile", "rate", "payload"])]
-    pub mcap: Option<std::path::PathBuf>,
+    /// Have each robot send this recording's flows, sizes and timing: files, or a directory
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["profile", "rate", "payload"])]
+    pub mcap: Vec<std::path::PathBuf>,
 
     /// How many robots, in the scenario's mix of types
     #[arg(long, value_name = "N")]
@@ -96,9 +96,9 @@ pub fn check_host(need: Need) -> anyhow::Result<()> {
 
 impl Workload {
     pub fn scenario(&self) -> anyhow::Result<Scenario> {
-        let mut scenario = match &self.mcap {
-            Some(path) => scenario::recording::load(path)?,
-            None => scenario::load(&self.profile)?,
+        let mut scenario = match &self.mcap[..] {
+            [] => scenario::load(&self.profile)?,
+            paths => scenario::recording::load(paths)?,
         };
         scenario.set_robot_count(self.robots.map_or(scenario.robot_count(), |count| count.0));
         for flow in scenario.flows_mut() {

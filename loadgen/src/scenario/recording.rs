@@ -1,7 +1,7 @@
 //! A scenario in which every robot sends what one robot was recorded sending.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,9 +41,9 @@ struct Topic<'a> {
     messages: Vec<(i64, usize)>,
 }
 
-pub fn load(path: &Path) -> anyhow::Result<Scenario> {
-    let (recording, file) = (Recording::open(path)?, path.display());
-    let (topics, length) = read_topics(&recording, path)?;
+pub fn load(paths: &[PathBuf]) -> anyhow::Result<Scenario> {
+    let recording = Recording::open_all(paths)?;
+    let (file, (topics, length)) = (recording.name(), read_topics(&recording)?);
     ensure!(!topics.is_empty(), "{file} has no messages of a robot");
     ensure!(
         topics.len() <= MAX_KINDS,
@@ -75,7 +75,7 @@ pub fn load(path: &Path) -> anyhow::Result<Scenario> {
     );
     terminal::note(&description);
 
-    let name = path.file_stem().unwrap_or_default().to_string_lossy().into();
+    let name = paths[0].file_stem().unwrap_or_default().to_string_lossy().into();
     let mut scenario = Scenario { name, description, ..toml::from_str(FRAME)? };
     (scenario.robots[0].flows, scenario.consoles[1].send) = (published, commands);
     scenario.consoles.retain(|console| !console.subscribe.is_empty() || !console.send.is_empty());
@@ -84,11 +84,8 @@ pub fn load(path: &Path) -> anyhow::Result<Scenario> {
 }
 
 /// Also gives the offset of the last message. The hub's own flows are no robot's load.
-fn read_topics<'a>(
-    recording: &'a Recording,
-    path: &Path,
-) -> anyhow::Result<(BTreeMap<&'a str, Topic<'a>>, i64)> {
-    let note = |text: &str| terminal::note(format_args!("note: {} {text}", path.display()));
+fn read_topics(recording: &Recording) -> anyhow::Result<(BTreeMap<&str, Topic<'_>>, i64)> {
+    let note = |text: &str| terminal::note(format_args!("note: {} {text}", recording.name()));
     let total = recording.channels().values().map(|channel| channel.messages).sum::<u64>();
     let progress =
         ProgressBar::new(total.min(MOST_MESSAGES as u64)).with_finish(ProgressFinish::AndClear);
@@ -117,9 +114,9 @@ fn read_topics<'a>(
     drop(progress);
     let omissions = timeline.omissions();
     ensure!(
-        omissions.damaged_chunks + omissions.undescribed == 0,
+        omissions.damaged_chunks + omissions.undescribed + omissions.damaged_messages == 0,
         "{} is damaged, so its load would be too light; mend it with `mcap recover`",
-        path.display()
+        recording.name()
     );
     if count == MOST_MESSAGES {
         note(&format!("is used only as far as its first {MOST_MESSAGES} messages"));

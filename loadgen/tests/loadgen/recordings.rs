@@ -31,7 +31,7 @@ fn write(path: &Path, topics: &[Topic]) {
 fn plan(topics: &[Topic]) -> Plan {
     let sandbox = Sandbox::new();
     write(&sandbox.path().join("r.mcap"), topics);
-    recording::load(&sandbox.path().join("r.mcap")).unwrap().plan("", 1).unwrap()
+    recording::load(&[sandbox.path().join("r.mcap")]).unwrap().plan("", 1).unwrap()
 }
 
 /// The QoS, lap and messages of a flow, and the client that publishes it.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::outage::{Outages, hub_stats};
 use super::progress::{Progress, Shortfall};
 use crate::cli::gaps::Gaps;
+use crate::recording::LOSS_RECORD;
 use crate::server::stats::Stats;
 use crate::time::Time;
 use crate::wire::control::CloseCause;
 use crate::{Client, DropReason, FlowClose, FlowInfo, Gap, GapReason, Message};
 
-pub const METADATA_NAME: &str = "flowhub.loss";
 /// The file has the rest.
 const MOST_LINES: usize = 20;
 const MOST_DOUBTS: usize = 10_000;
@@ -150,18 +150,13 @@ impl Loss {
     }
 
     pub fn headline(&self) -> String {
-        match (self.total(), self.doubts.is_empty()) {
-            (0, true) => "none lost".into(),
-            (0, false) => "some may be missing".into(),
-            (lost, true) => format!("{lost} lost"),
-            (lost, false) => format!("at least {lost} lost"),
-        }
+        headline(self.total(), self.doubts.is_empty())
     }
 
     pub fn lines(&self) -> impl Iterator<Item = String> {
         let rest =
             (self.counts.len() + self.doubts.len()).checked_sub(MOST_LINES + 1).map(|rest| {
-                format!("and {} more, listed in the file's {METADATA_NAME} record", rest + 1)
+                format!("and {} more, listed in the file's {LOSS_RECORD} record", rest + 1)
             });
         self.details().take(MOST_LINES).chain(rest)
     }
@@ -185,6 +180,15 @@ impl Loss {
         let counted =
             counts.map(|((flow, reason), count)| format!("lost {count} of {flow}: {reason}"));
         counted.chain(self.doubts.iter().map(|reason| format!("more may be missing: {reason}")))
+    }
+}
+
+pub fn headline(lost: u64, is_certain: bool) -> String {
+    match (lost, is_certain) {
+        (0, true) => "none lost".into(),
+        (0, false) => "some may be missing".into(),
+        (lost, true) => format!("{lost} lost"),
+        (lost, false) => format!("at least {lost} lost"),
     }
 }
 

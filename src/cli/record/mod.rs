@@ -1,28 +1,30 @@
 //! `flowhub record`
 
+mod budget;
+mod input;
+mod latches;
 mod loss;
 mod outage;
 mod output;
 mod progress;
+mod topics;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
 use indicatif::{HumanBytes, ProgressBar};
-use mcap::Compression;
 
-use super::connect::{HubWait, connect, full_name};
+use super::connect::{HubWait, connect};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
 use crate::flow::REPORT_INTERVAL;
-use crate::recording::Stamp;
+use crate::recording::{LOSS_RECORD, Stamp};
 use crate::time::Time;
-use crate::{
-    Client, Error, GapReason, Message, Received, RefusalCode, SubscribeOptions, Subscriber,
-};
+use crate::{Client, Error, GapReason, Message, Received, RefusalCode};
+use input::Input;
 use loss::Loss;
+pub use loss::headline;
 use output::Output;
 use progress::{HubView, Shortfall};
 
@@ -37,16 +39,15 @@ const FINISHING_TIME: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A name, or a pattern in which * is one segment and ** any number. Quote it for the shell
-    pattern: String,
+    #[command(flatten)]
+    input: input::Args,
 
-    /// The MCAP file to write
-    #[arg(long, short, value_name = "F")]
-    out: PathBuf,
+    #[command(flatten)]
+    output: output::Args,
 
-    /// Overwrite the file if it exists
+    /// Write a bag that ROS 2 can play: leave out other flows, and make names legal in ROS
     #[arg(long)]
-    force: bool,
+    ros2: bool,
 
     /// Stop after this long [default: at Ctrl-C]
     #[arg(long, value_name = "D", value_parser = crate::units::parse_duration)]
@@ -56,27 +57,12 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     count: Option<u64>,
 
-    /// Go on in a new file, NAME.1.mcap and so on, after this many MiB
-    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
-    split: Option<u32>,
-
-    /// How chunks are compressed
-    #[arg(long, value_enum, default_value_t = ChunkCompression::Zstd)]
-    compression: ChunkCompression,
-
     #[command(flatten)]
     hub_wait: HubWait,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum ChunkCompression {
-    Zstd,
-    Lz4,
-    None,
-}
-
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    output::check_free(&args.out, args.force)?;
+    args.output.check()?;
     let client = connect(globals, &args.hub_wait)?;
     let recorded = record(&client, &args);
     _ = client.close();
@@ -84,27 +70,19 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
 }
 
 fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
-    let (interrupt, pattern) =
-        (Interrupt::watch(FINISHING_TIME)?, full_name(client, &args.pattern)?);
+    let interrupt = Interrupt::watch(FINISHING_TIME)?;
     let loss = Loss::start(client);
     client.try_next_event();
-    let mut options = SubscribeOptions::new();
-    options.want.report_drops = true;
     // The file comes last, so that a refusal leaves none behind and overwrites none.
-    let subscriber = client.subscribe_with(&pattern, options)?;
-    let compression = match args.compression {
-        ChunkCompression::Zstd => Some(Compression::Zstd),
-        ChunkCompression::Lz4 => Some(Compression::Lz4),
-        ChunkCompression::None => None,
-    };
-    let split_bytes = args.split.map(|mebibytes| u64::from(mebibytes) << 20);
-    let output = Output::create(&args.out, args.force, compression, split_bytes)?;
-    terminal::note(format_args!("recording {pattern} to {}", args.out.display()));
+    let input = Input::subscribe(client, &args.input, args.ros2)?;
+    let output = Output::create(&args.output, args.ros2)?;
+    let pattern = input.patterns().join(" ");
+    terminal::note(format_args!("recording {pattern} to {}", args.output.out.display()));
 
     let (progress, clock) = (ProgressBar::new_spinner(), Clock::start()?);
     let mut recorder = Recorder {
         client,
-        subscriber,
+        input,
         output,
         loss,
         stop: args.duration.map_or(Time::NEVER, |duration| clock.started + duration),
@@ -121,13 +99,14 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
     }
     recorder.show_progress();
     recorder.progress.finish_and_clear();
-    let Recorder { mut output, mut loss, messages, .. } = recorder;
+    let Recorder { input, mut output, mut loss, messages, .. } = recorder;
+    input.notes().chain(output.notes()).for_each(terminal::note);
     if let Err(error) = &received {
         loss.doubt(format!("the recording ended early: {error:#}"));
     }
     loss.finish(client);
     loss.lines().for_each(terminal::note);
-    let mut add = |is_short| output.add_metadata(loss::METADATA_NAME, loss.metadata(is_short));
+    let mut add = |is_short| output.add_metadata(LOSS_RECORD, loss.metadata(is_short));
     let finished = add(false).or_else(|_| add(true)).and(output.finish());
     let files = match finished {
         Ok(files) => files,
@@ -138,7 +117,7 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
     }
     let line = format!("recorded {messages} messages to {files}; {}", loss.headline());
     // A recording that is itself going to stdout must end with its footer.
-    match output::is_stdout(&args.out) {
+    match output::is_stdout(&args.output.out) {
         true => terminal::note(line),
         false => terminal::print(line)?,
     }
@@ -166,7 +145,7 @@ impl Clock {
 
 struct Recorder<'a> {
     client: &'a Client,
-    subscriber: Subscriber,
+    input: Input,
     output: Output,
     loss: Loss,
     clock: Clock,
@@ -196,7 +175,7 @@ impl Recorder<'_> {
             }
             let quiet_since = self.stop.max(self.last_kept).max(last_answer.unwrap_or(self.stop));
             if asking.is_none() && now.since(quiet_since) >= DRAIN_SILENCE {
-                asking = Some(self.ask_hub(&args.pattern));
+                asking = Some(self.ask_hub());
             }
             // What the hub sent before its answer must have been taken, or it would look lost.
             let is_caught_up = is_idle || now.since(self.last_kept) >= DRAIN_SILENCE;
@@ -217,7 +196,7 @@ impl Recorder<'_> {
     fn await_drop_reports(&mut self, interrupt: &Interrupt) {
         let end = self.stop.min(Time::now()) + REPORT_INTERVAL + DRAIN_SILENCE;
         while self.loss.progress.has_best_effort() && Time::now() < end {
-            match self.subscriber.next_timeout(TICK) {
+            match self.input.next_timeout(TICK) {
                 _ if interrupt.is_repeated() => {
                     return self.loss.doubt("it stopped before all drops were reported".into());
                 }
@@ -237,7 +216,7 @@ impl Recorder<'_> {
 
     /// Waits for one message or event at most. True if none came.
     fn take_next(&mut self, interrupt: &Interrupt) -> anyhow::Result<bool> {
-        let received = match self.subscriber.next_timeout(TICK) {
+        let received = match self.input.next_timeout(TICK) {
             Err(Error::Timeout) => None,
             received => Some(received?),
         };
@@ -265,11 +244,9 @@ impl Recorder<'_> {
     }
 
     /// On a thread of its own, since messages that were left waiting could outlive their TTL.
-    fn ask_hub(&self, pattern: &str) -> JoinHandle<anyhow::Result<HubView>> {
-        let (client, pattern, stop) = (self.client.clone(), pattern.to_owned(), self.stop);
-        std::thread::spawn(move || {
-            HubView::fetch(&client, &full_name(&client, &pattern)?, stop, LONGEST_DRAIN)
-        })
+    fn ask_hub(&self) -> JoinHandle<anyhow::Result<HubView>> {
+        let (client, patterns, stop) = (self.client.clone(), self.input.patterns(), self.stop);
+        std::thread::spawn(move || HubView::fetch(&client, &patterns, stop, LONGEST_DRAIN))
     }
 
     fn judge(&mut self, answer: anyhow::Result<HubView>) -> Vec<(Arc<str>, Shortfall)> {

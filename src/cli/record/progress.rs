@@ -124,7 +124,7 @@ impl Position {
 impl HubView {
     pub fn fetch(
         client: &Client,
-        pattern: &str,
+        patterns: &[String],
         stop: Time,
         timeout: Duration,
     ) -> anyhow::Result<HubView> {
@@ -136,11 +136,12 @@ impl HubView {
                 |it: &clients::Link| it.publications > 0 && it.silent_ms > since_stop_ms;
             row.state == clients::State::Connected && row.link.as_ref().is_some_and(is_unheard)
         });
-        let (pattern, name) = (Some(pattern.into()), Some(client.name()));
-        let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
-        Ok(HubView {
-            unheard: unheard.map(|row| row.name).collect(),
-            flows: listing::fetch(client, Operation::Flows, json!(query), timeout)?.rows,
-        })
+        let mut flows = Vec::new();
+        for pattern in patterns {
+            let (pattern, name) = (Some(pattern.clone()), Some(client.name()));
+            let query = Query { pattern, client: name, window_ms: Some(0), ..Query::default() };
+            flows.extend(listing::fetch(client, Operation::Flows, json!(query), timeout)?.rows);
+        }
+        Ok(HubView { unheard: unheard.map(|row| row.name).collect(), flows })
     }
 }

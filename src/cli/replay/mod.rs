@@ -1,20 +1,22 @@
 //! `flowhub replay`
 
+mod excerpt;
 mod pace;
 mod plan;
 mod player;
 
-use std::path::PathBuf;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::choice::{self, Choice};
 use super::connect::{HubWait, connect};
 use super::interrupt::Interrupt;
 use super::{Globals, terminal};
-use crate::flow::name::Pattern;
-use crate::recording::names::{Prefix, rooted};
+use crate::recording::names::Prefix;
 use crate::recording::{Omissions, Recording};
+use excerpt::Excerpt;
 use pace::Pace;
 use player::Player;
 
@@ -25,9 +27,8 @@ const MOST_NOTES: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The MCAP file
-    #[arg(value_name = "F")]
-    file: PathBuf,
+    #[command(flatten)]
+    choice: Choice,
 
     /// A factor on the original pace, such as 0.5 or 10, or `max`
     #[arg(long, value_name = "X", default_value = "1", value_parser = parse_speed)]
@@ -37,14 +38,6 @@ pub struct Args {
     #[arg(long = "loop", value_name = "N", require_equals = true)]
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     passes: Option<Option<u64>>,
-
-    /// Play only topics that match, as they are named in the file. May be repeated
-    #[arg(long, value_name = "PATTERN", value_parser = parse_pattern)]
-    filter: Vec<Pattern>,
-
-    /// Leave out topics that match. May be repeated
-    #[arg(long, value_name = "PATTERN", value_parser = parse_pattern)]
-    exclude: Vec<Pattern>,
 
     /// What goes before each topic; / keeps the recorded names
     #[arg(long, value_name = "NAME", default_value = "/replay")]
@@ -76,21 +69,20 @@ fn parse_speed(text: &str) -> Result<f64, &'static str> {
     speed.filter(|speed| *speed >= 0.001).ok_or("give a factor from 0.001 up, such as 2, or `max`")
 }
 
-fn parse_pattern(text: &str) -> Result<Pattern, crate::flow::name::BadName> {
-    Pattern::parse(&rooted(text))
-}
-
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
-    let recording = Recording::open(&args.file)?;
-    let file = args.file.display();
-    if recording.is_cut_off() {
-        terminal::note(format_args!("{file} was cut off; it plays as far as it goes"));
+    let recording = args.choice.open()?;
+    let window = args.choice.window(&recording)?;
+    for part in recording.parts().iter().filter(|part| part.is_cut_off) {
+        terminal::note(format_args!(
+            "{} was cut off; it plays as far as it goes",
+            part.path.display()
+        ));
     }
     let flows = plan::flows(&recording, &args)?;
     let interrupt = Interrupt::watch(Duration::ZERO)?;
     let mut player = Player::new(&interrupt);
     let opened = player.open(flows, || connect(globals, &args.hub_wait));
-    let played = opened.and_then(|()| play(&recording, &args, &mut player, &interrupt));
+    let played = opened.and_then(|()| play(&recording, &window, &args, &mut player, &interrupt));
     let closed = player.close();
     let ((omissions, delay), sent) = (played?, closed?);
 
@@ -99,8 +91,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
             "it fell {delay:.1?} behind the recording's timing, held up by a subscriber, the link or this machine"
         ));
     }
-    let Omissions { damaged_chunks, first_damage, undescribed, out_of_order } = omissions;
-    if out_of_order > 0 {
+    if let out_of_order @ 1.. = omissions.out_of_order {
         terminal::note(format_args!(
             "{out_of_order} messages played late, being too far out of order to sort in memory; `mcap sort` mends that"
         ));
@@ -116,17 +107,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         sent.flows,
         args.prefix.as_str()
     ))?;
-    let mut failures = sent.failures;
-    if let Some(damage) = first_damage {
-        failures.push(format!(
-            "{file} is damaged {damage}; at least {damaged_chunks} chunks were skipped"
-        ));
-    }
-    if undescribed > 0 {
-        failures.push(format!(
-            "{undescribed} messages were skipped, since {file} lacks their channel or schema"
-        ));
-    }
+    let failures = [sent.failures, choice::failures(&recording, &omissions)].concat();
     anyhow::ensure!(failures.is_empty(), failures.join("; "));
     Ok(())
 }
@@ -134,6 +115,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
 /// Returns what the file lacks, and how far the replay fell behind.
 fn play(
     recording: &Recording,
+    window: &RangeInclusive<u64>,
     args: &Args,
     player: &mut Player,
     interrupt: &Interrupt,
@@ -149,7 +131,10 @@ fn play(
     }
     let counts = recording.channels().iter().filter(|(id, _)| player.carries(**id));
     let progress = ProgressBar::new(counts.map(|(_, channel)| channel.messages).sum());
-    let template = "{prefix}{wide_bar} {human_pos}/{human_len} messages, {elapsed}";
+    let template = match args.choice.has_window() {
+        true => "{prefix}{human_pos} messages, {elapsed}",
+        false => "{prefix}{wide_bar} {human_pos}/{human_len} messages, {elapsed}",
+    };
     progress.set_style(ProgressStyle::with_template(template)?);
     let progress = progress.with_finish(indicatif::ProgressFinish::AndClear);
 
@@ -160,9 +145,9 @@ fn play(
             progress.set_prefix(format!("pass {pass} "));
             progress.set_position(0);
         }
-        let mut timeline = recording.timeline();
+        let mut excerpt = Excerpt::new(recording, window.clone(), player.latched_channels());
         while !interrupt.is_requested()
-            && let Some(entry) = timeline.next_entry()?
+            && let Some(entry) = excerpt.next_entry()?
         {
             if !player.carries(entry.channel) {
                 continue;
@@ -182,7 +167,7 @@ fn play(
             progress.inc(1);
         }
         if pass == 1 {
-            omissions = timeline.omissions().clone();
+            omissions = excerpt.omissions().clone();
         }
         if interrupt.is_requested() || !pace.rewind() {
             break;

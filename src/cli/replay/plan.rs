@@ -6,12 +6,13 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 
 use super::{Args, note_some};
-use crate::flow::name::{Pattern, is_replay_name, segments};
+use crate::cli::choice;
+use crate::flow::name::{is_replay_name, segments};
 use crate::hub::policy::is_hub_name;
-use crate::recording::names::{Prefix, flow_name, rooted};
+use crate::recording::names::{flow_name, rooted};
 use crate::recording::{Channel, Recording};
 use crate::wire::originals::{self, Original};
-use crate::wire::qos::MAX_SCHEMA_BYTES;
+use crate::wire::qos::{MAX_KEEP_LAST, MAX_SCHEMA_BYTES};
 use crate::{Class, Codec, Qos, Schema};
 
 /// One topic.
@@ -23,7 +24,7 @@ pub struct Flow {
     /// False if the flow must be left out, should the hub treat it as a command.
     pub may_command: bool,
     /// The ids of its channels, in order, and what their payloads are.
-    pub channels: Vec<(u16, Format)>,
+    pub channels: Vec<(u32, Format)>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -37,17 +38,16 @@ pub fn flows(recording: &Recording, args: &Args) -> anyhow::Result<Vec<Flow>> {
     let mut all = Vec::from_iter(recording.channels().iter().map(|(&id, channel)| (id, channel)));
     all.sort_unstable_by_key(|&(id, channel)| (&channel.topic, id));
     let names = args.prefix.names(all.iter().map(|(_, channel)| channel.topic.as_str()));
-    check_choices(args, &names)?;
+    args.choice.check(recording, &args.prefix, &names)?;
+    check_commands(args, &names, recording)?;
 
     let (mut flows, mut left_out, mut changes) = (Vec::new(), Vec::new(), Vec::new());
     for channels in all.chunk_by(|(_, first), (_, second)| first.topic == second.topic) {
         let topic = channels[0].1.topic.as_str();
         let name = &names[topic];
-        let matches = |pattern| is_match(pattern, &args.prefix, topic, name);
         let is_named = args.command.iter().any(|named| rooted(named) == rooted(topic))
-            || args.filter.iter().any(|pattern| pattern.as_str() == rooted(topic));
-        let is_chosen = args.filter.is_empty() || is_named || args.filter.iter().any(matches);
-        if !is_chosen || args.exclude.iter().any(matches) {
+            || args.choice.filter.iter().any(|pattern| pattern.as_str() == rooted(topic));
+        if !args.choice.has(&args.prefix, topic, name, is_named) {
             continue;
         }
         // Robots may read /*/shared/**, which includes /replay/shared.
@@ -81,7 +81,7 @@ pub fn flows(recording: &Recording, args: &Args) -> anyhow::Result<Vec<Flow>> {
     anyhow::ensure!(
         !flows.is_empty() || names.is_empty(),
         "no topic of {} is left to play",
-        args.file.display()
+        recording.name()
     );
     Ok(flows)
 }
@@ -95,34 +95,23 @@ fn looks_like_command(name: &str) -> bool {
     name.contains("cmd_vel")
 }
 
-/// A topic that is no valid name can be matched by the name that it is given.
-fn is_match(pattern: &Pattern, prefix: &Prefix, topic: &str, name: &str) -> bool {
-    pattern.covers(&rooted(topic)) || pattern.covers(&name[prefix.as_str().len()..])
-}
-
-/// A choice that matches nothing is a mistake, and would play something other than what was meant.
-fn check_choices(args: &Args, names: &HashMap<&str, String>) -> anyhow::Result<()> {
-    let unknown_pattern = args.filter.iter().chain(&args.exclude).find(|pattern| {
-        !names.iter().any(|(topic, name)| is_match(pattern, &args.prefix, topic, name))
-    });
+fn check_commands(
+    args: &Args,
+    names: &HashMap<&str, String>,
+    recording: &Recording,
+) -> anyhow::Result<()> {
     let is_topic = |named: &str| names.keys().any(|topic| rooted(topic) == rooted(named));
-    let unknown_command = args.command.iter().map(String::as_str).find(|named| !is_topic(named));
-    let Some(unknown) = unknown_pattern.map(Pattern::as_str).or(unknown_command) else {
-        return Ok(());
-    };
-    let mut nearest =
-        Vec::from_iter(names.keys().map(|&it| (strsim::levenshtein(it, unknown), it)));
-    nearest.sort_unstable();
-    let topics = Vec::from_iter(nearest.iter().take(5).map(|(_, topic)| topic));
-    let file = args.file.display();
-    if unknown_pattern.is_none() && unknown.contains('*') {
-        bail!("--command takes a topic's whole name, not a pattern such as {unknown}");
+    match args.command.iter().find(|named| !is_topic(named)) {
+        Some(unknown) if unknown.contains('*') => {
+            bail!("--command takes a topic's whole name, not a pattern such as {unknown}")
+        }
+        Some(unknown) => Err(choice::no_such_topic(recording, unknown)),
+        None => Ok(()),
     }
-    bail!("no topic of {file} matches {unknown}; the nearest are {topics:?}")
 }
 
 /// Every name that these messages have had, so that the hub keeps them from the same clients.
-fn earlier_names(name: &str, channels: &[(u16, &Channel)]) -> anyhow::Result<Vec<Original>> {
+fn earlier_names(name: &str, channels: &[(u32, &Channel)]) -> anyhow::Result<Vec<Original>> {
     let mut all = Vec::new();
     for (_, channel) in channels {
         let declared = channel.originals.as_ref().context("its flowhub.originals is unreadable")?;
@@ -139,16 +128,34 @@ fn earlier_names(name: &str, channels: &[(u16, &Channel)]) -> anyhow::Result<Vec
 }
 
 /// Rates, deadlines and lifetimes are left behind: at another speed they would cut the replay short.
-fn qos(channels: &[(u16, &Channel)], is_as_recorded: bool) -> Qos {
+fn qos(channels: &[(u32, &Channel)], is_as_recorded: bool) -> Qos {
     let recorded = channels.iter().map(|(_, channel)| channel.qos);
-    let latched = recorded.clone().any(|qos| qos.latched);
+    let kept = kept_messages(channels);
+    let latched = if kept > 0 { Qos::reliable().keep_last(kept) } else { Qos::reliable() };
     match recorded.min_by_key(|qos| qos.class != Class::Command).filter(|_| is_as_recorded) {
         Some(qos) if qos.class == Class::Command => Qos { lifetime: None, ..qos },
         Some(Qos { class, reliability, ttl, priority, .. }) => {
-            Qos { class, reliability, ttl, priority, latched, ..Qos::reliable() }
+            Qos { class, reliability, ttl, priority, ..latched }
         }
-        None => Qos { latched, ..Qos::reliable() },
+        None => latched,
     }
+}
+
+/// Zero unless the topic is latched.
+fn kept_messages(channels: &[(u32, &Channel)]) -> u32 {
+    let channels = channels.iter().map(|(_, channel)| *channel);
+    let is_own = channels.clone().all(|channel| channel.publisher.is_some());
+    let depths = channels.clone().filter(|it| it.qos.latched).map(|it| it.qos.keep_last.into());
+    // flowhub's channels follow each other, and ROS 1 has one for each publisher.
+    let depth: u64 = if is_own { depths.max().unwrap_or(0) } else { depths.sum() };
+    // Static transforms add up, and a bag may list only the publishers that it saw first.
+    let is_static = |it: &&Channel| it.topic.rsplit('/').next() == Some("tf_static");
+    let transforms = channels.filter(is_static).filter(|_| depth > 0 || !is_own);
+    transforms
+        .map(|it| it.messages)
+        .fold(0, u64::saturating_add)
+        .max(depth)
+        .min(MAX_KEEP_LAST.into()) as u32
 }
 
 fn format(channel: &Channel, changes: &mut Vec<String>) -> Format {

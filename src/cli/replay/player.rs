@@ -27,7 +27,7 @@ pub struct Player {
     clients: Vec<Client>,
     topics: Vec<Topic>,
     /// For each channel that is played: its topic, and what its payloads are.
-    routes: HashMap<u16, (usize, Format)>,
+    routes: HashMap<u32, (usize, Format)>,
     messages: u64,
     too_large: Option<(u64, String)>,
 }
@@ -91,8 +91,17 @@ impl Player {
         Ok(())
     }
 
-    pub fn carries(&self, channel: u16) -> bool {
+    pub fn carries(&self, channel: u32) -> bool {
         self.routes.contains_key(&channel)
+    }
+
+    /// Each channel of a latched flow, with a number for that flow and how many messages it keeps.
+    pub fn latched_channels(&self) -> HashMap<u32, (usize, usize)> {
+        let latched = self.routes.iter().filter_map(|(channel, &(topic, _))| {
+            let qos = self.topics[topic].flow.qos;
+            qos.latched.then_some((*channel, (topic, qos.keep_last as usize)))
+        });
+        latched.collect()
     }
 
     pub fn is_subscribed(&self) -> bool {

@@ -378,6 +378,9 @@ impl Subscriptions {
         let Some(subscription) = self.all.get_mut(&handle) else {
             return connection.send(now, flow, &decline(CloseReason::Unsubscribe));
         };
+        if subscription.selector.as_ref().is_some_and(|selector| !selector.0(&offer)) {
+            return connection.send(now, flow, &decline(CloseReason::Unsubscribe));
+        }
         let FlowOffer { qos, codec, generation, may_lag, .. } = offer;
         let is_command = FlowKind::of(&qos) == FlowKind::Command && qos.ttl.is_some();
         if let Err(why) = subscription.minimum.admit(&offer.name, &qos) {

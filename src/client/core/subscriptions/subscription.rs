@@ -11,7 +11,7 @@ use super::inbox::{Entry, Inbox};
 use super::positions::Positions;
 use crate::client::core::connection::Connection;
 use crate::client::error::Error;
-use crate::client::types::SubscribeOptions;
+use crate::client::types::{Selector, SubscribeOptions};
 use crate::time::Time;
 use crate::wire::control::{Control, Refusal, SubscribeRequest};
 use crate::wire::frame::FlowId;
@@ -36,6 +36,7 @@ pub struct Subscription {
     pub history: History,
     pub positions: Positions,
     pub minimum: Minimum,
+    pub selector: Option<Selector>,
     pub request: SubscribeRequest,
     /// `None` until the hub has answered.
     pub outcome: Option<Result<(), Refusal>>,
@@ -44,10 +45,10 @@ pub struct Subscription {
 impl Subscription {
     /// Its request gets a number when it is added.
     pub fn new(name: String, options: SubscribeOptions) -> Result<Subscription, Error> {
-        let SubscribeOptions { want: qos, must_exist, minimum } = options;
+        let SubscribeOptions { want: qos, must_exist, minimum, selector } = options;
         qos.check().and(minimum.check()).map_err(Error::invalid)?;
         let request = SubscribeRequest { name, qos, must_exist, ..Default::default() };
-        Ok(Subscription { request, minimum, ..Default::default() })
+        Ok(Subscription { request, minimum, selector, ..Default::default() })
     }
 
     pub fn for_commands(now: Time, name: String) -> Result<Subscription, Error> {
