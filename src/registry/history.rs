@@ -1,6 +1,7 @@
 //! The history of events, in a file of its own so that its writes never hold up a handshake.
 
-use std::collections::HashMap;
+use std::cell::LazyCell;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::database::converted;
 use super::error::{RegistryError, Result};
+use super::history_shares::{Pool, divide};
 use super::state_dir::{StateDir, create_file};
 use crate::hub::history::{HUB, Kind, Record, Timestamp};
 use crate::hub::{IdentityPattern, Viewer};
@@ -18,8 +20,6 @@ const FILE: &str = "events.db";
 const MAX_EVENTS: u64 = 250_000;
 const MAX_AGE_MICROS: i64 = 30 * 24 * 3600 * 1_000_000;
 const TRIM_INTERVAL_MICROS: u64 = 60 * 1_000_000;
-/// No client is cut below this for others' sake, since there can be any number of others.
-const LEAST_SHARE: u64 = 16;
 const MAX_SIGHTINGS: u64 = 100_000;
 /// How many events one read may look at.
 const SCANNED_EVENTS: usize = 4096;
@@ -51,6 +51,7 @@ const SIGHT: &str = "INSERT INTO sightings VALUES (?1, ?2, ?3)
 
 pub struct HistoryFile {
     connection: Connection,
+    state: StateDir,
     path: PathBuf,
     last_id: i64,
     count: u64,
@@ -111,6 +112,7 @@ impl HistoryFile {
             let (last_id, count) = connection.query_row(sizes, [], |row| row.try_into())?;
             Ok(HistoryFile {
                 connection,
+                state: state.clone(),
                 path: path.clone(),
                 last_id,
                 count,
@@ -163,13 +165,18 @@ impl HistoryFile {
         (self.last_id, self.count) = (id, self.count + events.len() as u64);
         if self.count > MAX_EVENTS || now.0.abs_diff(self.trimmed.0) >= TRIM_INTERVAL_MICROS {
             // The events are written, so a failure here must not have them written again.
-            _ = self.trim(now, MAX_EVENTS);
+            _ = self.trim(now, MAX_EVENTS, MAX_SIGHTINGS);
         }
         Ok(())
     }
 
     /// Past `limit`, the clients with the most events lose their oldest, until a tenth is free.
-    fn trim(&mut self, now: Timestamp, limit: u64) -> rusqlite::Result<()> {
+    fn trim(&mut self, now: Timestamp, limit: u64, most_sightings: u64) -> rusqlite::Result<()> {
+        // If the registry cannot be read, each name counts by itself.
+        let enrolled = LazyCell::new(|| {
+            let entries = self.state.registry().and_then(|it| it.list()).unwrap_or_default();
+            HashSet::from_iter(entries.into_iter().map(|entry| entry.enrollment.name))
+        });
         let (transaction, oldest) = (self.connection.transaction()?, now.0 - MAX_AGE_MICROS);
         let mut count =
             self.count - transaction.execute("DELETE FROM events WHERE id < ?", [oldest])? as u64;
@@ -177,20 +184,35 @@ impl HistoryFile {
             let mut owners =
                 transaction.prepare("SELECT owner, count(*) FROM events GROUP BY owner")?;
             let owners = owners.query_map([], |row| row.try_into())?;
-            let owners: Vec<(String, u64)> = owners.collect::<rusqlite::Result<_>>()?;
-            let (target, counts) = (limit / 10 * 9, owners.iter().map(|owner| owner.1).collect());
-            let share = fair_share(counts, target).max(LEAST_SHARE);
-            let cut = "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE owner = ? ORDER BY id LIMIT ?)";
-            for (owner, own) in owners.iter().filter(|owner| owner.1 > share) {
-                count -=
-                    transaction.prepare_cached(cut)?.execute(params![owner, own - share])? as u64;
+            let owners = owners.collect::<rusqlite::Result<_>>()?;
+            for Pool { owners, share, room } in divide(owners, &enrolled, limit / 10 * 9) {
+                let cut = "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE owner = ? ORDER BY id LIMIT ?)";
+                for (owner, own) in owners.iter().filter(|owner| owner.1 > share) {
+                    count -= transaction
+                        .prepare_cached(cut)?
+                        .execute(params![owner, own - share])? as u64;
+                }
+                let kept: u64 = owners.iter().map(|owner| owner.1.min(share)).sum();
+                if kept > room {
+                    let names =
+                        serde_json::json!(Vec::from_iter(owners.iter().map(|owner| &owner.0)));
+                    let cut = "DELETE FROM events WHERE id IN (SELECT id FROM events
+                               WHERE owner IN (SELECT value FROM json_each(?)) ORDER BY id LIMIT ?)";
+                    count -=
+                        transaction.execute(cut, params![names.to_string(), kept - room])? as u64;
+                }
             }
-            let cut = "DELETE FROM events WHERE id IN (SELECT id FROM events ORDER BY id LIMIT ?)";
-            count -= transaction.execute(cut, [count.saturating_sub(target)])? as u64;
         }
-        let forget = "DELETE FROM sightings WHERE robot IN
-                      (SELECT robot FROM sightings ORDER BY unix_micros DESC LIMIT -1 OFFSET ?)";
-        transaction.execute(forget, [MAX_SIGHTINGS])?;
+        let sightings: u64 =
+            transaction.query_row("SELECT count(*) FROM sightings", [], |row| row.get(0))?;
+        if sightings > most_sightings {
+            // The names of patterns go first, since there can be any number of them.
+            let names =
+                serde_json::json!(Vec::from_iter(enrolled.iter().map(|it| &**it).chain([HUB])));
+            let forget = "DELETE FROM sightings WHERE robot IN (SELECT robot FROM sightings
+                          ORDER BY robot IN (SELECT value FROM json_each(?)), unix_micros LIMIT ?)";
+            transaction.execute(forget, params![names.to_string(), sightings - most_sightings])?;
+        }
         transaction.commit()?;
         (self.count, self.trimmed) = (count, now);
         Ok(())
@@ -261,19 +283,6 @@ impl HistoryFile {
     }
 }
 
-/// The most that each may keep, so that all together keep no more than `room`.
-fn fair_share(mut counts: Vec<u64>, mut room: u64) -> u64 {
-    counts.sort_unstable();
-    for (index, &count) in counts.iter().enumerate() {
-        let share = room / (counts.len() - index) as u64;
-        if count > share {
-            return share;
-        }
-        room -= count;
-    }
-    u64::MAX
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -290,17 +299,41 @@ mod tests {
         let events = |client: &str, count| vec![Record::new(Kind::Stop, client); count];
         file.append(Timestamp(1000), &events("quiet", 30)).unwrap();
         file.append(Timestamp(5000), &events("noisy", 500)).unwrap();
-        file.trim(Timestamp(6000), 100).unwrap();
+        file.trim(Timestamp(6000), 100, 100).unwrap();
         assert_eq!(clients(&file), [vec!["quiet"; 30], vec!["noisy"; 60]].concat());
 
         let crowd = Vec::from_iter((0..200).map(|it| Record::new(Kind::Stop, format!("r{it}"))));
         file.append(Timestamp(9000), &crowd).unwrap();
-        file.trim(Timestamp(9000), 100).unwrap();
+        file.trim(Timestamp(9000), 100, 100).unwrap();
         assert_eq!((clients(&file).len(), file.count), (90, 90));
         file.append(Timestamp(2 * MAX_AGE_MICROS), &events("busy", 1)).unwrap();
         assert_eq!(clients(&file), ["busy"]);
         file.append(Timestamp(4 * MAX_AGE_MICROS), &[]).unwrap();
         assert!(clients(&file).is_empty());
+    }
+
+    #[test]
+    fn the_names_of_one_pattern_push_out_only_each_other() {
+        let directory = tempfile::tempdir().unwrap();
+        let state = StateDir::open(directory.path()).unwrap();
+        ["amr", "tug-*"].iter().for_each(|name| _ = state.enroll(name, Role::Robot).unwrap());
+        let mut file = HistoryFile::open(&state).unwrap();
+        let seen = |name: String, time| {
+            Record { role: Some(Role::Robot), ..Record::new(Kind::Connected, name) }
+                .dated(Timestamp(time))
+        };
+        file.append(Timestamp(1000), &vec![seen("amr".into(), 1000); 30]).unwrap();
+        let crowd = Vec::from_iter((0..500).map(|it| seen(format!("tug-{it}"), 2000 + it)));
+        file.append(Timestamp(5000), &crowd).unwrap();
+        file.trim(Timestamp(6000), 100, 10).unwrap();
+        let tugs = (440..500).map(|number| format!("tug-{number}"));
+        assert_eq!(clients(&file), Vec::from_iter(vec!["amr".into(); 30].into_iter().chain(tugs)));
+        let sightings = file.sightings().unwrap();
+        assert!(
+            sightings.len() == 9
+                && sightings.contains_key("amr")
+                && sightings.contains_key("tug-499")
+        );
     }
 
     #[test]

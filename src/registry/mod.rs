@@ -9,6 +9,7 @@ mod database;
 mod enrolment;
 mod error;
 pub mod history;
+mod history_shares;
 mod holds;
 mod hubs;
 mod identities;
