@@ -62,10 +62,15 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let printed =
         client.subscribe_with(&args.pattern, options).map_err(Into::into).and_then(|subscriber| {
             terminal::note(format_args!("subscribed to {}", full_name(&client, &args.pattern)?));
-            match args.stats {
+            let printed = match args.stats {
                 true => measure::run(&subscriber, args.every, args.count, args.json, &mut gaps),
                 false => print_all(&subscriber, &args, &mut gaps),
+            };
+            for gap in subscriber.take_open_gaps() {
+                gaps.note(&gap.flow);
+                terminal::note(format_args!("gap: {gap}"));
             }
+            printed
         });
     _ = client.close();
     gaps.check_after(printed.or_else(|error| match error.downcast_ref() {

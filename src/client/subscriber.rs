@@ -101,6 +101,12 @@ impl Subscriber {
         self.client.with(|core, now| batch.fill(core, now, self.handle))
     }
 
+    /// For a program that is about to stop reading. Gives a gap for each reliable flow that has been
+    /// cut off, and that the library is still waiting for.
+    pub fn take_open_gaps(&self) -> Vec<Gap> {
+        self.client.with(|core, _| core.take_open_gaps(self.handle))
+    }
+
     /// Unsubscribes, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
         self.client.close_handle(self.handle, Core::unsubscribe);

@@ -204,6 +204,12 @@ pub struct Gap {
     pub reason: GapReason,
 }
 
+impl Gap {
+    pub(crate) fn of_cut(flow: Arc<FlowInfo>) -> Gap {
+        Gap { flow, count: None, reason: GapReason::Interrupted }
+    }
+}
+
 impl std::fmt::Display for Gap {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         let (name, reason) = (&self.flow.name, self.reason);

@@ -115,6 +115,19 @@ impl Reader {
             .collect()
     }
 
+    /// What has happened to the flows of one name, but for their messages.
+    pub fn story(&self, name: &str) -> Vec<String> {
+        let line = |(time, event): &(Time, Received)| match event {
+            Received::Opened(flow) if *flow.name == *name => Some(format!("{time:?} opened")),
+            Received::Gap(gap) if *gap.flow.name == *name => Some(format!("{time:?} {gap}")),
+            Received::Closed(flow, close) if *flow.name == *name => {
+                Some(format!("{time:?} {close} at {:?}", close.final_sequence))
+            }
+            _ => None,
+        };
+        self.others.iter().filter_map(line).collect()
+    }
+
     /// Sorted.
     pub fn latencies(&self) -> Vec<Duration> {
         let mut latencies: Vec<_> =

@@ -28,7 +28,9 @@ impl World {
             // A latched flow that is closed in a blackout does not come back to say where it ended.
             let gaps = world.reader(reader).gaps().into_iter();
             let gaps = gaps.filter(|gap| gap.count.is_some() || !gap.flow.qos.latched);
-            assert_eq!(Vec::from_iter(gaps.map(|gap| gap.to_string())), [""; 0]);
+            if let Some(gap) = gaps.into_iter().next() {
+                panic!("{gap}, after {:#?}", world.reader(reader).story(&gap.flow.name));
+            }
             world.reader(reader).messages.len() as u64 >= count
         });
         assert_eq!(self.reader(reader).messages.len() as u64, count);

@@ -11,7 +11,9 @@ use super::subscriptions::Subscription;
 use super::{Core, Handle, PublicationStatus, Request, Ticket};
 use crate::client::batch::RunView;
 use crate::client::error::{Error, Result};
-use crate::client::types::{Drive, Event, MessageView, PublishOptions, Received, SubscribeOptions};
+use crate::client::types::{
+    Drive, Event, Gap, MessageView, PublishOptions, Received, SubscribeOptions,
+};
 use crate::flow::name::Pattern;
 use crate::flow::{Payload, Run};
 use crate::ledger::Ledger;
@@ -295,6 +297,10 @@ impl Core {
     pub fn command_refusal(&self, handle: Handle) -> Result<Option<Refusal>> {
         self.is_subscribed(handle)?;
         Ok(self.subscriptions.get(handle)?.slot.as_ref().and_then(|slot| slot.refusal.clone()))
+    }
+
+    pub fn take_open_gaps(&mut self, handle: Handle) -> Vec<Gap> {
+        self.subscriptions.give_up(handle)
     }
 
     pub fn unsubscribe(&mut self, now: Time, handle: Handle) {

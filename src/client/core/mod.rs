@@ -411,6 +411,7 @@ impl Core {
         let error = self.connection.failure.get_or_insert(error).clone();
         self.dialer.paths.begin(now, Search::Nothing);
         self.lose_session(now, Farewell::Done);
+        self.subscriptions.handle_failure();
         self.publications.fail(&error, &mut self.connection);
         self.connection.changes.insert(CONNECTION);
     }

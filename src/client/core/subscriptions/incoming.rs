@@ -219,6 +219,9 @@ impl Subscriptions {
                 slot.handle_close(&close, &mut connection.endpoint);
             }
             self.feeds.forget(index);
+        } else if !was_accepted && feed.start.is_some() && may_go_on(&close) {
+            // Its turn has not come, and the hub will offer it again.
+            self.feeds.forget(index);
         } else if !was_accepted && subscription.is_crowded() && close.is_orderly() {
             // The hub closes an unanswered flow only if it held nothing.
             self.feeds.forget(index);

@@ -135,9 +135,7 @@ impl Subscriptions {
             Entry::Gap { feed, count, reason } => {
                 Received::Gap(Gap { flow: info(feed, cost(0)), count, reason })
             }
-            Entry::Cut(flow) => {
-                Received::Gap(Gap { flow, count: None, reason: GapReason::Interrupted })
-            }
+            Entry::Cut(flow) => Received::Gap(Gap::of_cut(flow)),
             Entry::Opened(feed) => {
                 Received::Opened(self.feeds.consume_through(feed, 0, 0).info.clone())
             }
@@ -200,6 +198,23 @@ impl Subscriptions {
 
     pub fn deadline(&self) -> Time {
         self.feeds.deadline().min(self.resuming.deadline())
+    }
+
+    /// Stops waiting for the flows that were cut off, and gives their gaps.
+    pub fn give_up(&mut self, handle: Handle) -> Vec<Gap> {
+        let Some(Subscription { positions, .. }) = self.all.get_mut(&handle) else {
+            return Vec::new();
+        };
+        std::iter::from_fn(|| positions.poll_ended(Time::NEVER)).map(Gap::of_cut).collect()
+    }
+
+    /// The client will never connect again, so no flow that was cut off can go on.
+    pub fn handle_failure(&mut self) {
+        for Subscription { positions, inbox, .. } in self.all.values_mut() {
+            while let Some(flow) = positions.poll_ended(Time::NEVER) {
+                inbox.push_event(Entry::Cut(flow));
+            }
+        }
     }
 
     /// Before the client goes, so that a publisher which waits for it need not wait in vain.
