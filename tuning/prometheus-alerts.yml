@@ -12,7 +12,7 @@ groups:
 
       - alert: FlowhubDroppingMessages
         expr: |
-          sum by (instance, reason) (rate(flowhub_messages_dropped_total{reason!~"no_subscriber|downsampled|held"}[5m]))
+          sum by (instance, reason) (rate(flowhub_messages_dropped_total{reason!~"no_subscriber|downsampled|spare|held"}[5m]))
             / on (instance) group_left
           sum by (instance) (rate(flowhub_messages_received_total[5m]) + rate(flowhub_messages_copied_total[5m])) > 0.01
         for: 5m
@@ -22,7 +22,7 @@ groups:
 
       - alert: FlowhubClientsDroppingMessages
         expr: |
-          sum by (instance, reason) (rate(flowhub_client_messages_dropped_total{reason!~"no_subscriber|downsampled|superseded|held"}[5m]))
+          sum by (instance, reason) (rate(flowhub_client_messages_dropped_total{reason!~"no_subscriber|downsampled|spare|superseded|held"}[5m]))
             / on (instance) group_left
           sum by (instance) (rate(flowhub_messages_received_total[5m]) + rate(flowhub_messages_copied_total[5m])) > 0.01
         for: 5m

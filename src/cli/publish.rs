@@ -16,7 +16,7 @@ use crate::{Client, Codec, Error, FlowState, Ledger, PublishOptions, Publisher, 
 
 /// The rate of `--repeat` when none is given, which keeps a command's deadline.
 const REPEAT_HZ: f64 = 10.0;
-/// How long the hub may be away while messages wait for it.
+/// How long the hub may be away while messages wait for it, unless `--wait` is longer.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
 /// A pace that has fallen further behind than this starts afresh, and does not catch up in a burst.
 const LONGEST_CATCH_UP: Duration = Duration::from_millis(20);
@@ -139,6 +139,7 @@ fn publish(
         interval: rate.map(|rate| Duration::from_secs_f64(1.0 / rate)),
         due: Instant::now(),
         outage: None,
+        longest_outage: LONGEST_OUTAGE.max(args.hub_wait.wait),
         is_endless: args.repeat,
         away: 0,
     };
@@ -190,6 +191,7 @@ struct Sender<'a> {
     due: Instant,
     /// Since when the hub has been away.
     outage: Option<Instant>,
+    longest_outage: Duration,
     is_endless: bool,
     /// How many subscribers were last said to be away.
     away: u32,
@@ -291,8 +293,9 @@ impl Sender<'_> {
         self.outage =
             (!is_up && !self.is_endless).then(|| self.outage.unwrap_or_else(Instant::now));
         anyhow::ensure!(
-            self.outage.is_none_or(|since| since.elapsed() < LONGEST_OUTAGE),
-            "the hub has been away for {LONGEST_OUTAGE:?}, and has not confirmed every message; start it and send them again"
+            self.outage.is_none_or(|since| since.elapsed() < self.longest_outage),
+            "the hub has been away for {:?}, and has not confirmed every message; start it and send them again",
+ self.longest_outage
         );
         Ok(())
     }
@@ -320,6 +323,7 @@ mod tests {
             interval: None,
             due,
             outage: Some(due),
+            longest_outage: LONGEST_OUTAGE,
             is_endless: false,
             away: 0,
         };
