@@ -295,7 +295,7 @@ impl Sender<'_> {
         anyhow::ensure!(
             self.outage.is_none_or(|since| since.elapsed() < self.longest_outage),
             "the hub has been away for {:?}, and has not confirmed every message; start it and send them again",
- self.longest_outage
+            self.longest_outage
         );
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flowhub_test_support::process::{HubProcess, Signal, connect};
+use flowhub_test_support::process::{HubProcess, PATIENCE, Signal, connect};
 use flowhub_test_support::relay::{Faults, Relay};
 
 use crate::fast_backend;
@@ -75,14 +75,33 @@ fn pub_exits_zero_only_once_the_hub_has_everything() {
     publisher.finish().success();
     assert_eq!(crate::next_text(&subscriber), "second");
 
-    // A new hub cannot say whether the old one had the message.
+    // It sends the message again to a new hub, which keeps it until the subscriber is back.
     let mut publisher = publish_into_blackout(&hub);
     hub.process.signal(Signal::KILL);
     hub.restart();
     relay.set_faults(Faults::NONE);
-    let outcome = publisher.finish();
-    assert_eq!(outcome.status.code(), Some(1), "{}", outcome.stderr);
-    assert!(outcome.stderr.contains("had not confirmed"), "{}", outcome.stderr);
+    publisher.finish().success();
+    let message = subscriber.recv_timeout(PATIENCE).unwrap();
+    assert_eq!((&message.payload[..], message.gaps), (&b"second"[..], vec![]));
+}
+
+#[test]
+fn pub_can_wait_until_its_subscribers_have_taken_everything() {
+    let hub = HubProcess::start(&[]);
+    let relay = Relay::start(hub.address, Faults::NONE, 0);
+    let address = relay.address.to_string();
+    let mut subscriber = hub.subscribe(&["goal", "--count", "1", "--hub", &address]);
+    relay.set_faults(Faults::BLACKOUT);
+    let mut publisher = hub.spawn(&["pub", "goal", "dock", "--delivered"]);
+    publisher.wait_for_stderr("a subscriber is away");
+    assert!(publisher.is_running());
+    relay.set_faults(Faults::NONE);
+    publisher.finish().success();
+    assert_eq!(subscriber.finish().success(), "dock\n");
+
+    let outcome = hub.spawn(&["pub", "goal", "dock", "--delivered"]).finish();
+    assert_eq!(outcome.status.code(), Some(1));
+    assert!(outcome.stderr.contains("no subscriber was there"), "{}", outcome.stderr);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use flowhub::{
-    Client, CloseCause, CommandReceiver, Drive, Error, Event, Farewell, GapReason, Qos, Received,
-    Role, StopReason,
+    Client, CloseCause, CommandReceiver, Drive, Error, Event, Farewell, Qos, Received, Role,
+    StopReason,
 };
 use flowhub_test_support::process::{HubProcess, PATIENCE, Process, Signal, connect, eventually};
 use serde_json::json;
@@ -69,7 +69,7 @@ fn f11_flows_and_services_return_after_the_hub_is_killed() {
             subscriber.recv_timeout(Duration::from_millis(50)).ok()
         });
         assert_eq!(message.payload, "after");
-        assert_eq!(message.gaps[0].reason, GapReason::Interrupted);
+        assert_eq!(message.gaps, []);
         std::thread::scope(|scope| {
             scope.spawn(|| service.recv_timeout(PATIENCE).unwrap().reply(json!("back")).unwrap());
             assert_eq!(console.call("/amr-7/echo", json!({}), PATIENCE).unwrap(), "back");

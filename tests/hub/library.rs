@@ -177,8 +177,8 @@ fn closing_reports_reliable_messages_that_may_not_have_arrived() {
     hub.restart();
     let replaced = Event::Disconnected(Farewell::Replaced);
     eventually("the new hub", || robot.try_next_event().filter(|event| *event == replaced));
-    assert!(matches!(robot.close(), Err(Error::Unconfirmed { messages: 1 })));
     robot.close().unwrap();
+    assert_eq!(robot.ledger().sent, 3, "the message in doubt is sent again");
 }
 
 #[test]

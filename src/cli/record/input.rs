@@ -12,7 +12,7 @@ use crate::client::embed::{block_for, lock, poll_once};
 use crate::flow::name::Pattern;
 use crate::recording::ros2;
 use crate::wire::control::FlowOffer;
-use crate::{Client, Error, Received, SubscribeOptions, Subscriber};
+use crate::{Client, Error, Gap, Received, SubscribeOptions, Subscriber};
 
 /// How many of the flows that `--ros2` leaves out are named.
 const MOST_NAMED: usize = 10;
@@ -82,6 +82,10 @@ impl Input {
             }
         }
         Ok(Input { subscribers, turn: 0, selection })
+    }
+
+    pub fn take_open_gaps(&self) -> impl Iterator<Item = Gap> {
+        self.subscribers.iter().flat_map(Subscriber::take_open_gaps)
     }
 
     pub fn patterns(&self) -> Vec<String> {

@@ -94,7 +94,7 @@ fn record(client: &Client, args: &Args) -> anyhow::Result<()> {
     };
     let received = recorder.receive(args, &interrupt);
     recorder.loss.count_last_drops(client);
-    recorder.subscriber.take_open_gaps().iter().for_each(|gap| recorder.loss.note_gap(gap));
+    recorder.input.take_open_gaps().for_each(|gap| recorder.loss.note_gap(&gap));
     if received.is_ok() {
         recorder.await_drop_reports(&interrupt);
     }

@@ -193,6 +193,10 @@ impl Flows {
         connection.session.close(now, farewell);
         let reason = match farewell {
             Farewell::Silence => CloseReason::FlowExpired,
+            // Subscribers need not wait for it to go on.
+            Farewell::Done | Farewell::Revoked if !connection.is_link() => {
+                CloseReason::PublisherStopped
+            }
             _ => CloseReason::SessionDegraded,
         };
         let who = if connection.is_link() { "the publisher's hub" } else { "the publisher" };

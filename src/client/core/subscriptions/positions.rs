@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::client::types::FlowInfo;
 use crate::time::Time;
-use crate::wire::control::{CloseCause, FlowClose};
+use crate::wire::control::{CloseCause, CloseReason, FlowClose};
 use crate::wire::position::{Start, Taken};
 
 /// Past this many streams with no open flow, the one that has waited longest is forgotten.
@@ -112,7 +112,10 @@ pub struct Positions {
 /// Whether the publisher may go on with the same stream on another flow.
 pub fn may_go_on(close: &FlowClose) -> bool {
     use CloseCause::*;
-    matches!(close.cause, Some(ConnectionLost | HubShutdown | PolicyChanged | TakenOver))
+    match close.cause {
+        Some(ConnectionLost) => close.reason != CloseReason::PublisherStopped,
+        cause => matches!(cause, Some(HubShutdown | PolicyChanged | TakenOver)),
+    }
 }
 
 impl Positions {
