@@ -27,7 +27,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     thread::spawn(move || {
         while let Ok(message) = presence.recv() {
             let report: Value = serde_json::from_slice(&message.payload).unwrap_or_default();
-            let state = if report["online"] == true { "online" } else { "offline" };
+            let state = match (report["online"] == true, report["degraded"] == true) {
+                (true, false) => "online",
+                (true, true) => "out of reach",
+                (false, _) => "offline",
+            };
             println!("{} is {state}", report["name"].as_str().unwrap_or_default());
         }
     });

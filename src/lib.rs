@@ -75,15 +75,17 @@ pub mod websocket;
 pub mod wire;
 
 pub use client::{
-    Batch, Body, Client, CommandReceiver, Diagnosis, Drive, Error, Event, FlowInfo, Gap, Message,
-    MessageView, PathMeasurement, PublicationStatus, PublishOptions, Publisher, Received, Request,
-    SendFailures, Service, StopReason, SubscribeOptions, Subscriber, diagnose,
+    Batch, Body, Call, CallUpdate, CallerWatch, Client, CommandReceiver, Diagnosis, Drive, Error,
+    Event, FlowInfo, Gap, Message, MessageView, PathMeasurement, PublicationStatus, PublishOptions,
+    Publisher, Received, Request, SendFailures, Service, StopReason, SubscribeOptions, Subscriber,
+    diagnose,
 };
 pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};
 pub use ledger::{DropReason, Drops, Ledger};
 pub use net::{Carrier, Path};
 pub use session::{ConnectionState, LinkReport, MtuReading};
+pub use wire::calls::{CallerState, ServeMode};
 pub use wire::control::{
     CloseCause, CloseReason, FlowClose, FlowWarning, Refusal, RefusalCode, WarningCode,
 };

@@ -2,14 +2,16 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 
 use super::connect::{HubWait, connect};
+use super::interrupt::on_stop_signal;
 use super::{Globals, files, terminal};
-use crate::Body;
 use crate::wire::frame::MAX_MESSAGE_BYTES;
+use crate::{Body, CallUpdate};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,7 +49,26 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
         _ => parse(args.params.as_bytes())?,
     };
     let client = connect(globals, &args.hub_wait)?;
-    let bytes = match client.call_with(&args.operation, params, args.timeout)? {
+    let call = Arc::new(client.start_call(&args.operation, params, args.timeout)?);
+    let (open_call, closer) = (Arc::downgrade(&call), client.clone());
+    on_stop_signal(move |number| {
+        // The main thread is kept from reporting the cancellation as an error.
+        let _quiet = std::io::stderr().lock();
+        open_call.upgrade().inspect(|call| call.cancel());
+        _ = closer.close();
+        std::process::exit(128 + number);
+    })?;
+    let outcome = loop {
+        match call.next() {
+            Ok(CallUpdate::Progress(progress)) => {
+                terminal::note(format_args!("progress: {progress}"))
+            }
+            Ok(CallUpdate::Done(result)) => break Ok(result),
+            Err(error) => break Err(error),
+        }
+    };
+    _ = client.close();
+    let bytes = match outcome? {
         Body::Json(result) if !args.raw => return Ok(terminal::print_json(&result)?),
         Body::Json(result) => result.to_string().into(),
         Body::Bytes(bytes) => bytes,

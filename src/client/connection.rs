@@ -8,10 +8,11 @@ use serde_json::Value;
 
 use super::alarm::Alarm;
 use super::body::Body;
+use super::call::Call;
 use super::core::{CONNECTION, Core, Handle};
 use super::driver::{Attempt, Driver};
 use super::error::Error;
-use super::operations::{OpenCall, Service};
+use super::operations::Service;
 use super::owner::Owner;
 use super::publisher::{Publisher, status};
 use super::socket::SendFailures;
@@ -22,6 +23,7 @@ use crate::identity::Credential;
 use crate::ledger::Ledger;
 use crate::session::{LinkReport, MtuReading};
 use crate::time::Time;
+use crate::wire::calls::ServeMode;
 use crate::wire::control::RefusalCode;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -235,14 +237,19 @@ impl Client {
         params: impl Into<Body>,
         timeout: Duration,
     ) -> Result<Body, Error> {
+        self.start_call(operation, params, timeout)?.result_async().await
+    }
+
+    /// Makes a call without waiting, so that its progress can be read or it can be cancelled.
+    pub fn start_call(
+        &self,
+        operation: &str,
+        params: impl Into<Body>,
+        timeout: Duration,
+    ) -> Result<Call, Error> {
         let params = params.into().encode()?;
         let handle = self.0.with(|core, now| core.call(now, operation, params, timeout))?;
-        let _call = OpenCall(&self.0, handle);
-        let outcome = |core: &mut Core, _| core.take_outcome(handle).transpose();
-        Body::decode(self.0.wait_for(handle, Time::NEVER, outcome).await?).map_err(|error| {
-            let message = format!("{operation} ran, but its result is not valid JSON: {error}");
-            Error::refused(RefusalCode::Failed, message)
-        })
+        Ok(Call { client: self.0.clone(), handle })
     }
 
     /// Serves an Operation. A name with no leading slash lies under the client's own.
@@ -251,7 +258,16 @@ impl Client {
     }
 
     pub async fn serve_async(&self, operation: &str) -> Result<Service, Error> {
-        let handle = self.0.with(|core, now| core.serve(now, operation))?;
+        self.serve_as_async(operation, ServeMode::Sole).await
+    }
+
+    /// As [`serve`](Client::serve), for an Operation that has several servers.
+    pub fn serve_as(&self, operation: &str, mode: ServeMode) -> Result<Service, Error> {
+        block_on(self.serve_as_async(operation, mode))
+    }
+
+    pub async fn serve_as_async(&self, operation: &str, mode: ServeMode) -> Result<Service, Error> {
+        let handle = self.0.with(|core, now| core.serve_as(now, operation, mode))?;
         let service = Service { client: self.0.clone(), handle };
         self.0.answered(handle, |core| core.is_serving(handle)).await?;
         Ok(service)

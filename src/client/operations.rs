@@ -1,4 +1,4 @@
-//! Calling Operations, and serving them through a [`Service`].
+//! Serving Operations through a [`Service`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +9,12 @@ use serde_json::Value;
 
 use super::body::Body;
 use super::core::{self, Core, Handle, Ticket};
+use super::driver::{Attempt, Driver};
 use super::error::Error;
 use super::owner::Owner;
 use crate::time::Time;
 use crate::wire::body::RawBody;
+use crate::wire::calls::CallerState;
 
 /// Receives the calls of one Operation until it is dropped.
 pub struct Service {
@@ -30,16 +32,15 @@ pub struct Request {
     /// The identity that calls.
     pub caller: Arc<str>,
     pub(super) client: Arc<Owner>,
-    ticket: Option<Ticket>,
+    watch: CallerWatch,
+    is_answered: bool,
 }
 
-/// Forgets a call whose future is dropped.
-pub(super) struct OpenCall<'a>(pub &'a Owner, pub Handle);
-
-impl Drop for OpenCall<'_> {
-    fn drop(&mut self) {
-        self.0.close_handle(self.1, Core::abandon_call);
-    }
+/// Follows a request's caller from another thread or task, such as the one that drives the machine.
+#[derive(Clone)]
+pub struct CallerWatch {
+    client: Arc<Driver>,
+    ticket: Ticket,
 }
 
 impl Service {
@@ -92,7 +93,8 @@ impl Service {
             }
         };
         let (operation, client) = (ticket.operation.clone(), self.client.clone());
-        Some(Request { operation, params, bytes, caller, client, ticket: Some(ticket) })
+        let watch = CallerWatch { client: client.0.clone(), ticket };
+        Some(Request { operation, params, bytes, caller, client, watch, is_answered: false })
     }
 }
 
@@ -104,10 +106,30 @@ impl Drop for Service {
 
 impl Request {
     /// How much longer the caller waits. It drops to zero once the call is known to have ended, as
-    /// when the caller has gone or this client has lost its connection.
+    /// when the caller has cancelled or gone.
     pub fn time_left(&self) -> Duration {
-        let time_left = |ticket| self.client.with(|core, now| core.time_left(now, ticket));
-        self.ticket.as_ref().map_or(Duration::ZERO, time_left)
+        self.client.with(|core, now| core.time_left(now, &self.watch.ticket))
+    }
+
+    pub fn caller_state(&self) -> CallerState {
+        self.watch.state()
+    }
+
+    /// Waits for at most `timeout`, and says whether the call has ended. It suits the pause in a
+    /// handler's loop.
+    pub fn wait_ended(&self, timeout: Duration) -> bool {
+        self.watch.wait_ended(timeout)
+    }
+
+    pub fn watch(&self) -> CallerWatch {
+        self.watch.clone()
+    }
+
+    /// Sends the caller up to 3 KiB of JSON, and never waits. If the call has ended, it fails as
+    /// [`reply`](Request::reply) does.
+    pub fn progress(&self, progress: Value) -> Result<(), Error> {
+        let progress = Body::Json(progress).encode()?;
+        self.client.with(|core, now| core.report_progress(now, &self.watch.ticket, progress))
     }
 
     /// Fails with `Timeout` if the time is up, and with `TargetGone` if the call has ended otherwise.
@@ -128,14 +150,41 @@ impl Request {
     }
 
     fn respond(&mut self, outcome: Result<RawBody, String>) -> Result<(), Error> {
-        self.ticket.take().map_or(Ok(()), |ticket| {
-            self.client.with(|core, now| core.respond(now, ticket, outcome))
-        })
+        self.is_answered = true;
+        let CallerWatch { client, ticket } = &self.watch;
+        client.with(|core, now| core.respond(now, ticket.clone(), outcome))
+    }
+}
+
+impl CallerWatch {
+    /// It means nothing once the request has been answered.
+    pub fn state(&self) -> CallerState {
+        self.client.with(|core, now| core.caller_state(now, &self.ticket))
+    }
+
+    /// As [`Request::wait_ended`].
+    pub fn wait_ended(&self, timeout: Duration) -> bool {
+        block_on(self.end_by(Time::now() + timeout)).is_ok()
+    }
+
+    /// Says how the call ended, once it has.
+    pub async fn ended(&self) -> CallerState {
+        self.end_by(Time::NEVER).await.unwrap_or(CallerState::Gone)
+    }
+
+    async fn end_by(&self, give_up: Time) -> Result<CallerState, Error> {
+        let ended = |core: &mut Core, now| match core.caller_state(now, &self.ticket) {
+            state if state.has_ended() => Attempt::Done(Ok(state)),
+            _ => Attempt::Again(self.ticket.deadline),
+        };
+        self.client.wait(self.ticket.handle, give_up, ended).await
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        _ = self.respond(Err(format!("the handler of {} gave no reply", self.operation)));
+        if !self.is_answered {
+            _ = self.respond(Err(format!("the handler of {} gave no reply", self.operation)));
+        }
     }
 }

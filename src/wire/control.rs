@@ -10,6 +10,9 @@ use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::body::RawBody;
+use super::calls::{
+    CallId, CallProgress, CallStatus, CallsSettled, ResumeCall, ServeMode, SessionId,
+};
 use super::features::{Feature, Features};
 use super::frame::{ChannelId, Codec, FlowId};
 use super::originals::Original;
@@ -101,6 +104,10 @@ control_messages! {
     Mistake(Refusal) = 0x28,
     CancelCall(CallEnded) = 0x29,
     CallReceipt(CallReceipt) = 0x2A,
+    ResumeCall(ResumeCall) = 0x2B,
+    CallStatus(CallStatus) = 0x2C,
+    CallProgress(CallProgress) = 0x2D,
+    CallsSettled(CallsSettled) = 0x2E,
     ReceiptRequest(ReceiptRequest) = 0x40,
     Taken(Taken) = 0x41,
     Receipt(Receipt) = 0x42,
@@ -156,8 +163,18 @@ pub const LINK_CALL: u8 = 0x72;
 /// Whether a message is part of a call, and so need keep no order with negotiations.
 pub fn is_call(message: &[u8]) -> bool {
     use Kind::*;
-    let kinds =
-        [OperationRequest, OperationResponse, OperationError, CallEnded, CancelCall, CallReceipt];
+    let kinds = [
+        OperationRequest,
+        OperationResponse,
+        OperationError,
+        CallEnded,
+        CancelCall,
+        CallReceipt,
+        ResumeCall,
+        CallStatus,
+        CallProgress,
+        CallsSettled,
+    ];
     message.first().is_some_and(|&first| {
         first == LINK_CALL || kinds.into_iter().any(|kind| kind as u8 == first)
     })
@@ -485,7 +502,7 @@ impl Refusal {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OperationRequest {
     pub request: RequestId,
     pub operation: String,
@@ -497,6 +514,15 @@ pub struct OperationRequest {
     /// From the hub only: the identity that calls.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub caller: Option<Arc<str>>,
+    /// From the hub only, for a call that outlives connections.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<CallId>,
+    /// To the hub only: no other server may have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<SessionId>,
+    /// From the hub only: another copy of it has been sent before.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repeated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -549,6 +575,8 @@ pub struct ServeRequest {
     pub operation: String,
     #[serde(default)]
     pub claim: Claim,
+    #[serde(default, skip_serializing_if = "ServeMode::is_sole")]
+    pub mode: ServeMode,
 }
 
 /// Also sent later, with a refusal, if another client takes the name.

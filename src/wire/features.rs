@@ -21,6 +21,8 @@ pub enum Feature {
     Demand,
     /// Consecutive messages of a flow may share a frame, FLOW_RUN.
     Runs,
+    /// Calls outlive connections and have progress, and an Operation may have several servers.
+    LongCalls,
     /// A client says when its application is told to stop.
     StopReports,
     /// What a client has asked for outlives its connection, and reliable messages have positions.
@@ -67,6 +69,7 @@ impl From<Features> for Vec<Feature> {
             CallPayloads,
             Demand,
             Runs,
+            LongCalls,
             StopReports,
             Sessions,
         ];

@@ -1,6 +1,7 @@
 //! The byte formats, as checked views. `docs/protocol.md` describes the same in prose.
 
 pub mod body;
+pub mod calls;
 pub mod control;
 pub mod datagram;
 pub mod features;

@@ -26,6 +26,27 @@ fn a_waiting_subscriber_hears_a_one_shot_publisher() {
 }
 
 #[test]
+fn call_shows_progress_and_cancels_on_ctrl_c() {
+    let hub = HubProcess::start(&[]);
+    let service = hub.client("amr-7", Role::Robot).serve("goto").unwrap();
+    for is_interrupted in [false, true] {
+        let mut call = hub.spawn(&["call", "/amr-7/goto", "--timeout", "10m"]);
+        let request = service.recv_timeout(PATIENCE).unwrap();
+        request.progress(json!({ "metres_left": 4 })).unwrap();
+        call.wait_for_stderr(r#"progress: {"metres_left":4}"#);
+        if is_interrupted {
+            call.signal(Signal::INT);
+            assert!(request.wait_ended(PATIENCE));
+            assert_eq!(request.caller_state(), flowhub::CallerState::Cancelled);
+            assert_eq!(call.finish().stdout, b"");
+        } else {
+            request.reply(json!("there")).unwrap();
+            assert_eq!(call.finish().success(), "\"there\"\n");
+        }
+    }
+}
+
+#[test]
 fn pub_takes_lines_as_editors_save_them() {
     let hub = HubProcess::start(&[]);
     let mut subscriber = hub.subscribe(&["log", "--count", "4"]);

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use flowhub::client::core::{Core, Handle};
+use flowhub::client::core::{Core, Handle, Request};
 use flowhub::time::Time;
 use flowhub::wire::body::RawBody;
 use flowhub::{
-    Credential, Drive, Error, Ledger, PublishOptions, Qos, Received, Role, StopReason,
+    Credential, Drive, Error, Ledger, PublishOptions, Qos, Received, Role, ServeMode, StopReason,
     SubscribeOptions,
 };
 use serde_json::{Value, json};
@@ -72,14 +72,19 @@ pub struct Reader {
 }
 
 pub struct Call {
-    handle: Handle,
+    pub handle: Handle,
+    /// The one that ran it.
+    pub server: Option<usize>,
+    pub progress: Vec<Value>,
     pub deadline: Time,
     pub runs: u32,
     pub outcome: Option<(Time, Result<Value, Error>)>,
 }
 
 pub struct Server {
-    handle: Handle,
+    pub handle: Handle,
+    /// What it has run while mute.
+    pub open: Vec<Request>,
     pub asleep_until: Time,
     /// Whether it runs requests and never replies.
     pub is_mute: bool,
@@ -199,9 +204,18 @@ impl World {
     }
 
     pub fn serve(&mut self, node: usize, operation: &str) -> usize {
-        let handle = self.act(node, |core, now| core.serve(now, operation)).unwrap();
+        self.serve_as(node, operation, ServeMode::Sole)
+    }
+
+    pub fn serve_as(&mut self, node: usize, operation: &str, mode: ServeMode) -> usize {
+        let handle = self.act(node, |core, now| core.serve_as(now, operation, mode)).unwrap();
         self.apps.by_node.entry(node).or_default().servers.push(self.apps.servers.len());
-        self.apps.servers.push(Server { handle, asleep_until: Time::LONG_AGO, is_mute: false });
+        self.apps.servers.push(Server {
+            handle,
+            open: Vec::new(),
+            asleep_until: Time::LONG_AGO,
+            is_mute: false,
+        });
         self.apps.servers.len() - 1
     }
 
@@ -210,7 +224,14 @@ impl World {
         let handle =
             self.act(node, |core, now| core.call(now, operation, json!(index), timeout)).unwrap();
         self.apps.by_node.entry(node).or_default().calls.push(index);
-        self.apps.calls.push(Call { handle, deadline: self.now + timeout, runs: 0, outcome: None });
+        self.apps.calls.push(Call {
+            handle,
+            server: None,
+            progress: Vec::new(),
+            deadline: self.now + timeout,
+            runs: 0,
+            outcome: None,
+        });
         index
     }
 
@@ -285,7 +306,8 @@ impl Apps {
                 &mut running.delivered,
             ));
         }
-        for server in running.servers.iter().map(|&index| &self.servers[index]) {
+        for &number in &running.servers {
+            let server = &mut self.servers[number];
             next =
                 next.min(if now < server.asleep_until { server.asleep_until } else { Time::NEVER });
             while now >= server.asleep_until
@@ -293,12 +315,14 @@ impl Apps {
             {
                 let index: usize = serde_json::from_slice(request.params.as_bytes()).unwrap();
                 let call = &mut self.calls[index];
-                call.runs += 1;
+                (call.runs, call.server) = (call.runs + 1, Some(number));
                 assert!(
                     call.runs == 1 && now <= call.deadline,
                     "an Operation ran twice, or after its timeout"
                 );
-                if !server.is_mute {
+                if server.is_mute {
+                    server.open.push(request);
+                } else {
                     core.respond(local, request.ticket, Ok(request.params)).unwrap();
                 }
             }
@@ -306,6 +330,7 @@ impl Apps {
         running.calls.retain(|&index| {
             let call = &mut self.calls[index];
             let parse = |result: RawBody| serde_json::from_slice(result.as_bytes()).unwrap();
+            call.progress.extend(std::iter::from_fn(|| core.take_progress(call.handle)).map(parse));
             call.outcome = core.take_outcome(call.handle).map(|outcome| (now, outcome.map(parse)));
             match &call.outcome {
                 Some((_, Ok(result))) => assert_eq!(

@@ -106,6 +106,7 @@ impl World {
         writers
     }
 
+    /// Whether a robot was online, after each change in that.
     pub fn presence(&mut self, reader: usize) -> Vec<bool> {
         let online = |(_, other): &(Time, Received)| match other {
             Received::Message(message) => {
@@ -113,7 +114,9 @@ impl World {
             }
             _ => None,
         };
-        self.reader(reader).others.iter().filter_map(online).collect()
+        let mut states = Vec::from_iter(self.reader(reader).others.iter().filter_map(online));
+        states.dedup();
+        states
     }
 
     pub fn was_taken_over(&mut self, writer: usize) -> bool {

@@ -400,10 +400,10 @@ fn f15_an_operation_reaches_any_hub_with_one_outcome_and_never_late() {
     assert_eq!(world.outcome(late), (Some(RefusalCode::Timeout), 0));
 
     world.apps.servers[server].is_mute = true;
-    let orphan = world.call(desk, "/amr/stop", ms(60_000));
+    let orphan = world.call(desk, "/amr/stop", ms(14_000));
     world.run(ms(100));
     world.kill_hub(0);
-    assert_eq!(world.outcome(orphan), (Some(RefusalCode::TargetGone), 1));
+    assert_eq!(world.outcome(orphan), (Some(RefusalCode::Timeout), 1));
 }
 
 #[test]

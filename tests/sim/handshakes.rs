@@ -164,8 +164,8 @@ fn a_name_that_is_enrolled_alone_is_kept_from_a_patterns_credential() {
     assert!(world.core(intruder).is_connected());
 
     let (owner, now) = (world.join("amr-1", Role::Robot), world.now);
-    let now = world.hub().clock.read(now);
-    world.hub().directory.reserve_names(now, HashSet::from(["amr-1".into()]));
+    let hub = world.hub();
+    hub.directory.reserve_names(hub.clock.read(now), HashSet::from(["amr-1".into()]));
     world.hub().wake_control(now);
     world.run(ms(1000));
     assert!(world.events(intruder).contains(&Event::Disconnected(Farewell::NameEnrolled)));

@@ -18,6 +18,7 @@ mod frames;
 mod handshakes;
 mod links;
 mod load;
+mod long_calls;
 mod machines;
 mod operations;
 mod overload;

@@ -76,33 +76,13 @@ fn f15_a_name_that_no_one_serves_fails_at_once() {
 }
 
 #[test]
-fn f15_a_target_or_hub_that_dies_is_reported() {
-    for hub_dies in [false, true] {
-        let mut served = Served::new(4);
-        served.world.apps.servers[served.server].is_mute = true;
-        let call = served.call(60_000);
-        served.world.run(ms(50));
-        if hub_dies {
-            served.world.start_hub(0)
-        } else {
-            served.world.kill(served.robot)
-        }
-        assert_eq!(served.outcome(call, 10_100), (Some(RefusalCode::TargetGone), 1));
-    }
-}
-
-#[test]
-fn f15_a_caller_that_dies_leaves_nothing_behind() {
-    let mut served = Served::new(5);
+fn f15_a_hub_that_dies_before_it_has_named_the_server_is_reported() {
+    let mut served = Served::new(4);
     served.world.apps.servers[served.server].is_mute = true;
-    let call = served.call(600_000);
+    let call = served.call(60_000);
     served.world.run(ms(50));
-    served.world.kill(served.console);
-    served.world.run(ms(10_100));
-    assert_eq!(
-        (served.world.apps.calls[call].runs, served.world.hub().directory.sizes().calls),
-        (1, 0)
-    );
+    served.world.start_hub(0);
+    assert_eq!(served.outcome(call, 10_100), (Some(RefusalCode::TargetGone), 1));
 }
 
 #[test]

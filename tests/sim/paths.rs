@@ -6,7 +6,7 @@ use std::time::Duration;
 use flowhub::client::core::Target;
 use flowhub::hub::Settings;
 use flowhub::time::Time;
-use flowhub::{Event, Qos, Received, Role};
+use flowhub::{Event, Qos, Role};
 
 use crate::link::Faults;
 use crate::ms;
@@ -113,8 +113,7 @@ impl Site {
         let published = world.writer(self.log_writer).published;
         assert_eq!(world.reader(self.log_reader).numbers(), Vec::from_iter(1..=published));
         assert_eq!(world.reader(self.log_reader).closes(), []);
-        let others = &world.reader(self.presence).others;
-        assert_eq!(others.iter().filter(|it| matches!(it.1, Received::Message(_))).count(), 1);
+        assert_eq!(world.presence(self.presence), [true]);
         assert!(!world.events(self.robot).iter().any(|it| matches!(it, Event::Disconnected(_))));
     }
 }

@@ -1,8 +1,7 @@
 //! Addresses change, links go dark and everything restarts, with no application code.
 
 use flowhub::hub::Settings;
-use flowhub::{CloseCause, DropReason, Error, Event, Farewell, Qos, Received, Role};
-use serde_json::Value;
+use flowhub::{CloseCause, DropReason, Error, Event, Farewell, Qos, Role};
 
 use crate::ms;
 use crate::world::{World, hub_address};
@@ -36,15 +35,8 @@ impl Stream {
         self.world.expect_fresh(self.reader, self.writer, ms(limit_ms));
     }
 
-    /// Each message on the presence flow, as whether it said online.
     fn sightings(&mut self) -> Vec<bool> {
-        let online = |(_, other): &(_, Received)| match other {
-            Received::Message(message) => {
-                serde_json::from_slice::<Value>(&message.payload).unwrap()["online"].as_bool()
-            }
-            _ => None,
-        };
-        self.world.reader(self.presence).others.iter().filter_map(online).collect()
+        self.world.presence(self.presence)
     }
 
     fn assert_nothing_missed(&mut self) {

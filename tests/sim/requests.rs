@@ -411,9 +411,9 @@ impl OpenCalls {
 #[test]
 fn a_server_learns_that_a_call_has_ended_however_it_did() {
     type Ending = fn(&mut OpenCalls);
-    let endings: [(Ending, u64); 6] = [
+    let endings: [(Ending, u64); 4] = [
         (|it| it.world.act(it.desk, |core, now| core.close(now)), 100),
-        (|it| it.world.kill(it.desk), 11_000),
+        (|it| it.world.kill(it.desk), 60_000),
         (
             |it| {
                 it.world.act(it.desk, |core, now| {
@@ -422,8 +422,6 @@ fn a_server_learns_that_a_call_has_ended_however_it_did() {
             },
             100,
         ),
-        (|it| it.world.kill_hub(it.world.hubs.len() - 1), 16_000),
-        (|it| it.world.start_hub(0), 3000),
         (|_| {}, 60_000),
     ];
     for (end, within_ms) in endings {

@@ -93,6 +93,16 @@ typedef enum {
   FLOWHUB_STOP_HELD = 5,
 } flowhub_stop_reason;
 
+// From FLOWHUB_CALLER_CANCELLED on, no reply can reach the caller.
+typedef enum {
+  FLOWHUB_CALLER_WAITING = 0,
+  // The caller or this client has lost its connection. The reply is kept for its return.
+  FLOWHUB_CALLER_AWAY = 1,
+  FLOWHUB_CALLER_CANCELLED = 2,
+  FLOWHUB_CALLER_GONE = 3,
+  FLOWHUB_CALLER_TIMED_OUT = 4,
+} flowhub_caller_state;
+
 typedef enum {
   FLOWHUB_FLOW_STATE_NEGOTIATING = 0,
   FLOWHUB_FLOW_STATE_ACTIVE = 1,
@@ -112,6 +122,16 @@ typedef enum {
   // A flow matches the pattern but not the options.
   FLOWHUB_NOTICE_REFUSED = 6,
 } flowhub_notice_kind;
+
+// How a server stands to the other servers of its Operation.
+typedef enum {
+  // It gets all the calls.
+  FLOWHUB_SERVE_SOLE = 0,
+  // Each call goes to one of the servers that have this mode.
+  FLOWHUB_SERVE_SHARED = 1,
+  // It gets calls only while no other mode's server, and no earlier standby, is within reach.
+  FLOWHUB_SERVE_STANDBY = 2,
+} flowhub_serve_mode;
 
 typedef enum {
   FLOWHUB_CLASS_COMMAND = 1,
@@ -521,16 +541,31 @@ flowhub_status flowhub_pending_call_body(const flowhub_pending_call *call,
                                          int32_t timeout_ms,
                                          flowhub_body **result);
 
-// A descriptor to poll for `flowhub_pending_call_result`, or -1.
+// Takes the handler's next report as JSON, which you free with `flowhub_string_free`.
+// FLOWHUB_CLOSED says that there will be no more, and that the outcome can be taken.
+flowhub_status flowhub_pending_call_progress(const flowhub_pending_call *call,
+                                             int32_t timeout_ms,
+                                             char **progress);
+
+// Tells the handler, which may finish all the same. Waits on the call return FLOWHUB_CLOSED.
+void flowhub_pending_call_cancel(const flowhub_pending_call *call);
+
+// A descriptor to poll for `flowhub_pending_call_result` or `_progress`, or -1.
 int32_t flowhub_pending_call_fd(const flowhub_pending_call *call);
 
-// A call that is freed before its reply may still run.
+// A call that is freed before its reply is cancelled.
 void flowhub_pending_call_free(flowhub_pending_call *call);
 
 // Serves an Operation. A name with no leading slash lies under the client's own.
 flowhub_status flowhub_serve(const flowhub_client *client,
                              const char *operation,
                              flowhub_service **service);
+
+// As `flowhub_serve`, for an Operation that has several servers. `mode` is a `flowhub_serve_mode`.
+flowhub_status flowhub_serve_as(const flowhub_client *client,
+                                const char *operation,
+                                uint32_t mode,
+                                flowhub_service **service);
 
 // Takes the next request whose caller is still waiting.
 flowhub_status flowhub_service_recv(const flowhub_service *service,
@@ -548,6 +583,17 @@ void flowhub_service_free(flowhub_service *service);
 
 // For how much longer the caller waits: 0 once the call is known to have ended, or is answered.
 uint64_t flowhub_request_time_left_us(const flowhub_request *request);
+
+// Waits until the call has ended or `timeout_ms` has passed, and says how its caller stands.
+flowhub_caller_state flowhub_request_caller_state(const flowhub_request *request,
+                                                  int32_t timeout_ms);
+
+// A descriptor to poll for the end of the call, with `flowhub_request_caller_state`, or -1.
+int32_t flowhub_request_fd(const flowhub_request *request);
+
+// Sends the caller up to 3 KiB of JSON, and never waits. If the call has ended, it fails as
+// `flowhub_request_reply` does.
+flowhub_status flowhub_request_progress(const flowhub_request *request, const char *progress);
 
 // Answers with a JSON `result`, or NULL for none. The request must still be freed.
 // FLOWHUB_NO_REPLY says that the time is up, and FLOWHUB_TARGET_GONE that the call ended early.

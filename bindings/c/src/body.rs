@@ -19,14 +19,14 @@ pub struct flowhub_body {
 
 type GivenBody = Backed<flowhub_body, Vec<u8>>;
 
-fn parse(text: &[u8], what: &str) -> Outcome<Body> {
-    let parsed = serde_json::from_slice(text).map(Body::Json);
+fn parse(text: &[u8], what: &str) -> Outcome<Value> {
+    let parsed = serde_json::from_slice(text);
     parsed.map_err(|error| Failure::invalid(format!("{what} is not valid JSON: {error}")))
 }
 
 /// # Safety
 /// `pointer` is null, which stands for JSON's null, or a C string.
-pub unsafe fn json(pointer: *const c_char, what: &str) -> Outcome<Body> {
+pub unsafe fn json(pointer: *const c_char, what: &str) -> Outcome<Value> {
     // SAFETY: the caller's promise.
     parse(unsafe { optional_text(pointer, what) }?.unwrap_or("null").as_bytes(), what)
 }
@@ -37,7 +37,7 @@ pub unsafe fn read(body: Option<&flowhub_body>, what: &str) -> Outcome<Body> {
     let Some(body) = body else { return Ok(Value::Null.into()) };
     // SAFETY: the caller's promise.
     let data = unsafe { bytes(body.data, body.size, what) }?;
-    if body.is_json { parse(data, what) } else { Ok(data.into()) }
+    if body.is_json { parse(data, what).map(Body::Json) } else { Ok(data.into()) }
 }
 
 pub fn give(body: Body) -> *mut flowhub_body {

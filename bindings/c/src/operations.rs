@@ -2,27 +2,60 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
-use std::task::Waker;
 use std::time::Duration;
 
-use flowhub::client::embed::{ProcessBound, poll_once};
-use flowhub::{Body, Error, Refusal, RefusalCode, Request, Service};
+use flowhub::client::embed::ProcessBound;
+use flowhub::{
+    Body, Call, CallUpdate, CallerState, CallerWatch, Error, Refusal, RefusalCode, Request,
+    ServeMode, Service,
+};
 
 use crate::body::{self, flowhub_body};
 use crate::boundary::{
     Backed, Backing, boxed, bytes, guard, guard_or, produce, release, required, text,
 };
 use crate::client::{client_of, flowhub_client};
+use crate::qos::Numbering;
 use crate::status::{Failure, Outcome, c_string, flowhub_status};
 use crate::waiting::{Pollable, finish};
 
-type Reply = Pin<Box<dyn Future<Output = Result<Body, Error>> + Send>>;
+/// How a server stands to the other servers of its Operation.
+#[repr(C)]
+pub enum flowhub_serve_mode {
+    /// It gets all the calls.
+    FLOWHUB_SERVE_SOLE = 0,
+    /// Each call goes to one of the servers that have this mode.
+    FLOWHUB_SERVE_SHARED = 1,
+    /// It gets calls only while no other mode's server, and no earlier standby, is within reach.
+    FLOWHUB_SERVE_STANDBY = 2,
+}
+
+static SERVE_MODES: Numbering<ServeMode> = Numbering(
+    "flowhub_serve_mode",
+    &[
+        (flowhub_serve_mode::FLOWHUB_SERVE_SOLE as u32, ServeMode::Sole),
+        (flowhub_serve_mode::FLOWHUB_SERVE_SHARED as u32, ServeMode::Shared),
+        (flowhub_serve_mode::FLOWHUB_SERVE_STANDBY as u32, ServeMode::Standby),
+    ],
+);
+
+/// From FLOWHUB_CALLER_CANCELLED on, no reply can reach the caller.
+#[repr(C)]
+pub enum flowhub_caller_state {
+    FLOWHUB_CALLER_WAITING = 0,
+    /// The caller or this client has lost its connection. The reply is kept for its return.
+    FLOWHUB_CALLER_AWAY = 1,
+    FLOWHUB_CALLER_CANCELLED = 2,
+    FLOWHUB_CALLER_GONE = 3,
+    FLOWHUB_CALLER_TIMED_OUT = 4,
+}
 
 /// A call whose reply has not been taken yet.
 pub struct flowhub_pending_call {
-    inner: Pollable<Mutex<Option<Reply>>>,
+    inner: Pollable<Call>,
+    /// An outcome that came to a wait for progress.
+    outcome: Mutex<Option<Result<Body, Error>>>,
 }
 
 /// Receives the calls of one Operation.
@@ -46,23 +79,23 @@ pub struct flowhub_request {
 }
 
 type Unanswered = ProcessBound<Mutex<Option<Request>>>;
-type GivenRequest = Backed<flowhub_request, (Unanswered, Backing, Option<Vec<u8>>)>;
+type GivenRequest =
+    Backed<flowhub_request, (Unanswered, Backing, Option<Vec<u8>>, Pollable<CallerWatch>)>;
 
 /// # Safety
 /// `operation` is null or a C string.
 unsafe fn begin(
     client: Option<&flowhub_client>,
     operation: *const c_char,
-    params: Body,
+    params: impl Into<Body>,
     timeout_ms: i32,
-) -> Outcome<Reply> {
+) -> Outcome<Call> {
     // SAFETY: the caller's promise.
-    let operation = unsafe { text(operation, "the operation") }?.to_owned();
+    let operation = unsafe { text(operation, "the operation") }?;
     let timeout = u64::try_from(timeout_ms).map(Duration::from_millis);
     let timeout =
         timeout.map_err(|_| Failure::invalid("a call needs a timeout, of up to 24 hours"))?;
-    let client = client_of(client)?.clone();
-    Ok(Box::pin(async move { client.call_with_async(&operation, params, timeout).await }))
+    Ok(client_of(client)?.start_call(operation, params, timeout)?)
 }
 
 fn give_json(result: Body) -> Outcome<*mut c_char> {
@@ -73,23 +106,14 @@ fn give_json(result: Body) -> Outcome<*mut c_char> {
     Ok(c_string(&value.to_string()).into_raw())
 }
 
-fn start(mut reply: Reply) -> Outcome<*mut flowhub_pending_call> {
-    // The first try sends it.
-    if let Some(result) = poll_once(Waker::noop(), &mut reply).transpose()? {
-        reply = Box::pin(std::future::ready(Ok(result)));
-    }
-    Ok(boxed(flowhub_pending_call { inner: Pollable::new(Mutex::new(Some(reply))) }))
+fn start(call: Call) -> Outcome<*mut flowhub_pending_call> {
+    Ok(boxed(flowhub_pending_call { inner: Pollable::new(call), outcome: Mutex::default() }))
 }
 
 fn take_outcome(call: Option<&flowhub_pending_call>, timeout_ms: i32) -> Outcome<Body> {
-    required(call, "the call")?.inner.wait(timeout_ms, |slot| {
-        std::future::poll_fn(|context| {
-            let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-            let poll = slot.as_mut().ok_or(Error::Closed)?.as_mut().poll(context);
-            slot.take_if(|_| poll.is_ready());
-            poll
-        })
-    })
+    let flowhub_pending_call { inner, outcome } = required(call, "the call")?;
+    let kept = outcome.lock().unwrap_or_else(PoisonError::into_inner).take();
+    kept.map_or_else(|| inner.wait(timeout_ms, Call::result_async), |outcome| Ok(outcome?))
 }
 
 /// Calls an Operation with JSON `params`, or NULL for none. Its handler runs at most once, and never
@@ -104,9 +128,8 @@ pub unsafe extern "C" fn flowhub_call(
 ) -> flowhub_status {
     produce(result, || {
         // SAFETY: each is null or a C string.
-        give_json(finish(unsafe {
-            begin(client, operation, body::json(params, "params")?, timeout_ms)
-        }?)?)
+        let call = unsafe { begin(client, operation, body::json(params, "params")?, timeout_ms) }?;
+        give_json(finish(call.result_async())?)
     })
 }
 
@@ -122,8 +145,8 @@ pub unsafe extern "C" fn flowhub_call_with(
 ) -> flowhub_status {
     produce(result, || {
         // SAFETY: each is null or valid.
-        let reply = unsafe { begin(client, operation, body::read(params, "params")?, timeout_ms) }?;
-        finish(reply).map(body::give)
+        let call = unsafe { begin(client, operation, body::read(params, "params")?, timeout_ms) }?;
+        finish(call.result_async()).map(body::give)
     })
 }
 
@@ -184,13 +207,39 @@ pub extern "C" fn flowhub_pending_call_body(
     produce(result, || take_outcome(call, timeout_ms).map(body::give))
 }
 
-/// A descriptor to poll for `flowhub_pending_call_result`, or -1.
+/// Takes the handler's next report as JSON, which you free with `flowhub_string_free`.
+/// FLOWHUB_CLOSED says that there will be no more, and that the outcome can be taken.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_pending_call_progress(
+    call: Option<&flowhub_pending_call>,
+    timeout_ms: i32,
+    progress: Option<&mut MaybeUninit<*mut c_char>>,
+) -> flowhub_status {
+    produce(progress, || {
+        let flowhub_pending_call { inner, outcome } = required(call, "the call")?;
+        let end = match inner.wait(timeout_ms, |call| async { Ok(call.next_async().await) })? {
+            Ok(CallUpdate::Progress(progress)) => return give_json(progress.into()),
+            Ok(CallUpdate::Done(result)) => Ok(result),
+            Err(error) => Err(error),
+        };
+        outcome.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(end);
+        Err(Error::Closed.into())
+    })
+}
+
+/// Tells the handler, which may finish all the same. Waits on the call return FLOWHUB_CLOSED.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_pending_call_cancel(call: Option<&flowhub_pending_call>) {
+    guard(|| required(call, "the call")?.inner.get().map(Call::cancel));
+}
+
+/// A descriptor to poll for `flowhub_pending_call_result` or `_progress`, or -1.
 #[unsafe(no_mangle)]
 pub extern "C" fn flowhub_pending_call_fd(call: Option<&flowhub_pending_call>) -> i32 {
     guard_or(-1, || required(call, "the call")?.inner.descriptor())
 }
 
-/// A call that is freed before its reply may still run.
+/// A call that is freed before its reply is cancelled.
 #[unsafe(no_mangle)]
 pub extern "C" fn flowhub_pending_call_free(call: Option<Box<flowhub_pending_call>>) {
     release(call);
@@ -207,10 +256,25 @@ pub unsafe extern "C" fn flowhub_serve(
     operation: *const c_char,
     service: Option<&mut MaybeUninit<*mut flowhub_service>>,
 ) -> flowhub_status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        flowhub_serve_as(client, operation, flowhub_serve_mode::FLOWHUB_SERVE_SOLE as u32, service)
+    }
+}
+
+/// As `flowhub_serve`, for an Operation that has several servers. `mode` is a `flowhub_serve_mode`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_serve_as(
+    client: Option<&flowhub_client>,
+    operation: *const c_char,
+    mode: u32,
+    service: Option<&mut MaybeUninit<*mut flowhub_service>>,
+) -> flowhub_status {
     produce(service, || {
+        let mode = SERVE_MODES.value(mode)?;
         // SAFETY: it is null or a C string.
         let operation = unsafe { text(operation, "the operation") }?;
-        let service = finish(client_of(client)?.serve_async(operation))?;
+        let service = finish(client_of(client)?.serve_as_async(operation, mode))?;
         Ok(boxed(flowhub_service { inner: Pollable::new(service) }))
     })
 }
@@ -234,7 +298,11 @@ pub extern "C" fn flowhub_service_recv(
             bytes: bytes.as_ref().map_or(std::ptr::null(), |bytes| bytes.as_ptr().cast()),
             size: bytes.as_ref().map_or(0, Vec::len),
         };
-        Ok(GivenRequest::give(view, (ProcessBound::new(Mutex::new(Some(request))), backing, bytes)))
+        let watch = Pollable::new(request.watch());
+        Ok(GivenRequest::give(
+            view,
+            (ProcessBound::new(Mutex::new(Some(request))), backing, bytes, watch),
+        ))
     })
 }
 
@@ -262,7 +330,11 @@ unsafe fn take_unanswered(request: *const flowhub_request) -> Outcome<Request> {
     // SAFETY: the caller's promise.
     let given = required(unsafe { request.cast::<GivenRequest>().as_ref() }, "the request")?;
     let request = given.hidden.0.get()?.lock().unwrap_or_else(PoisonError::into_inner).take();
-    request.ok_or_else(|| Failure::invalid("this request has been answered already"))
+    request.ok_or_else(answered_already)
+}
+
+fn answered_already() -> Failure {
+    Failure::invalid("this request has been answered already")
 }
 
 /// For how much longer the caller waits: 0 once the call is known to have ended, or is answered.
@@ -273,6 +345,62 @@ pub unsafe extern "C" fn flowhub_request_time_left_us(request: *const flowhub_re
         let given = required(unsafe { request.cast::<GivenRequest>().as_ref() }, "the request")?;
         let request = given.hidden.0.get()?.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(request.as_ref().map_or(0, |request| request.time_left().as_micros() as u64))
+    })
+}
+
+/// Waits until the call has ended or `timeout_ms` has passed, and says how its caller stands.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_caller_state(
+    request: *const flowhub_request,
+    timeout_ms: i32,
+) -> flowhub_caller_state {
+    use flowhub_caller_state::*;
+    guard_or(FLOWHUB_CALLER_GONE, || {
+        // SAFETY: it is null, or came from `flowhub_service_recv` and has not been freed.
+        let watch =
+            &required(unsafe { request.cast::<GivenRequest>().as_ref() }, "the request")?.hidden.3;
+        _ = watch.wait(timeout_ms, |watch| async { Ok(watch.ended().await) });
+        Ok(match watch.get()?.state() {
+            CallerState::Waiting => FLOWHUB_CALLER_WAITING,
+            CallerState::Away => FLOWHUB_CALLER_AWAY,
+            CallerState::Cancelled => FLOWHUB_CALLER_CANCELLED,
+            CallerState::TimedOut => FLOWHUB_CALLER_TIMED_OUT,
+            _ => FLOWHUB_CALLER_GONE,
+        })
+    })
+}
+
+/// A descriptor to poll for the end of the call, with `flowhub_request_caller_state`, or -1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_fd(request: *const flowhub_request) -> i32 {
+    guard_or(-1, || {
+        // SAFETY: it is null, or came from `flowhub_service_recv` and has not been freed.
+        required(unsafe { request.cast::<GivenRequest>().as_ref() }, "the request")?
+            .hidden
+            .3
+            .descriptor()
+    })
+}
+
+/// Sends the caller up to 3 KiB of JSON, and never waits. If the call has ended, it fails as
+/// `flowhub_request_reply` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_request_progress(
+    request: *const flowhub_request,
+    progress: *const c_char,
+) -> flowhub_status {
+    guard(|| {
+        // SAFETY: each is null or valid.
+        let (progress, given) = unsafe {
+            (body::json(progress, "the progress")?, request.cast::<GivenRequest>().as_ref())
+        };
+        let request = required(given, "the request")?
+            .hidden
+            .0
+            .get()?
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        Ok(request.as_ref().ok_or_else(answered_already)?.progress(progress)?)
     })
 }
 

@@ -31,7 +31,7 @@ pub enum flowhub_priority {
 }
 
 /// The numbers that C has for the values of an enum.
-pub struct Numbering<T: 'static>(&'static str, &'static [(u32, T)]);
+pub struct Numbering<T: 'static>(pub &'static str, pub &'static [(u32, T)]);
 
 pub static CLASSES: Numbering<Class> = Numbering(
     "flowhub_class",

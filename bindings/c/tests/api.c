@@ -300,6 +300,40 @@ static void operations_are_called_and_served(flowhub_client *client) {
     flowhub_service_free(service);
 }
 
+static void long_calls_have_progress_and_can_be_cancelled(flowhub_client *client) {
+    flowhub_service *service;
+    flowhub_pending_call *call;
+    flowhub_request *request;
+    char *text;
+    FAILS(flowhub_serve_as(client, "go", 7, &service), FLOWHUB_INVALID, "flowhub_serve_mode");
+    OK(flowhub_serve_as(client, "go", FLOWHUB_SERVE_STANDBY, &service));
+    for (int is_cancelled = 0; is_cancelled <= 1; is_cancelled++) {
+        OK(flowhub_call_start(client, "go", NULL, 10 * PATIENCE_MS, &call));
+        OK(flowhub_service_recv(service, PATIENCE_MS, &request));
+        CHECK(flowhub_request_caller_state(request, 1) == FLOWHUB_CALLER_WAITING);
+        OK(flowhub_request_progress(request, "0.5"));
+        POLLED(flowhub_pending_call_fd(call), flowhub_pending_call_progress(call, 0, &text),
+               FLOWHUB_OK);
+        SAME(text, "0.5");
+        flowhub_string_free(text);
+        if (is_cancelled) {
+            flowhub_pending_call_cancel(call);
+            CHECK(flowhub_request_fd(request) >= 0);
+            CHECK(flowhub_request_caller_state(request, PATIENCE_MS) == FLOWHUB_CALLER_CANCELLED);
+            FAILS(flowhub_request_progress(request, "0.6"), FLOWHUB_TARGET_GONE, "ended");
+        } else {
+            OK(flowhub_request_reply(request, "1"));
+        }
+        CHECK(flowhub_pending_call_progress(call, PATIENCE_MS, &text) == FLOWHUB_CLOSED);
+        CHECK(flowhub_pending_call_result(call, 0, &text) ==
+              (is_cancelled ? FLOWHUB_CLOSED : FLOWHUB_OK));
+        flowhub_string_free(text);
+        flowhub_request_free(request);
+        flowhub_pending_call_free(call);
+    }
+    flowhub_service_free(service);
+}
+
 static void *receive_until_closed(void *subscriber) {
     flowhub_message *message;
     CHECK(flowhub_subscriber_recv(subscriber, FLOWHUB_FOREVER, &message) == FLOWHUB_CLOSED);
@@ -466,6 +500,7 @@ int main(void) {
     a_stop_makes_the_descriptor_readable(client);
     operations_are_called_and_served(client);
     calls_carry_bytes(client);
+    long_calls_have_progress_and_can_be_cancelled(client);
     many_messages_go_in_one_call(client);
     bad_arguments_are_errors(client);
     a_grant_below_the_minimum_is_refused(client);

@@ -7,6 +7,7 @@ with flowhub.connect() as client:
 
 from . import _native, aio
 from ._blocking import (
+    Call,
     Client,
     CommandReceiver,
     Publisher,
@@ -53,6 +54,7 @@ from ._types import (
 __version__ = _native.VERSION
 
 __all__ = [
+    "Call",
     "Client",
     "ClosedError",
     "CommandReceiver",

@@ -10,7 +10,7 @@ from . import _common, _native
 from ._common import Path, Payload, Request, SubscribeOptions
 from ._errors import ClosedError
 from ._native import Message
-from ._types import Codec, Diagnosis, Event, FlowEvent, Minimum, Qos, Schema, Stop
+from ._types import Codec, Diagnosis, Event, FlowEvent, Minimum, Qos, Schema, ServeMode, Stop
 from ._waiting import Poll, finish, seconds, wait
 
 if TYPE_CHECKING:
@@ -101,14 +101,19 @@ class Client(_common.ClientBase):
         """Subscribes to one flow, and accepts it only with the command class."""
         return CommandReceiver(self, finish(self._native.commands(name)))
 
-    def serve(self, operation: str) -> Service:
-        """Offers an Operation until the service is closed."""
-        return Service(self, finish(self._native.serve(operation)))
+    def serve(self, operation: str, *, mode: ServeMode = "sole") -> Service:
+        """Offers an Operation until the service is closed. `mode` allows several servers."""
+        return Service(self, finish(self._native.serve(operation, mode)))
 
     def call(self, operation: str, params: object = None, *, timeout: float = 5.0) -> Any:
         """Calls an Operation. Its handler runs at most once, and never starts after `timeout`."""
         pending = self._native.call(operation, _common.encode_body(params), seconds(timeout))
         return _common.decode_body(finish(pending))
+
+    def start_call(self, operation: str, params: object = None, *, timeout: float = 5.0) -> Call:
+        """Makes a call without waiting, so that its progress can be read or it can be cancelled."""
+        body = _common.encode_body(params)
+        return Call(self, self._native.start_call(operation, body, seconds(timeout)))
 
     def next_event(self, timeout: float | None = None) -> Event:
         """The next change in the connection."""
@@ -204,6 +209,19 @@ class CommandReceiver(_common.CommandReceiverBase):
             yield (drive := self.recv())
             if self._is_over(drive):
                 return
+
+
+class Call(_common.CallBase):
+    """A call that is under way. Iterating gives its handler's reports of progress."""
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits for the outcome. If `timeout` comes first, the call is still under way."""
+        wait(self._poll_end, timeout)
+        return self._outcome()
+
+    def __iter__(self) -> Iterator[Any]:
+        while reports := wait(self._poll):
+            yield from reports
 
 
 class Service(_common.ServiceBase):

@@ -14,7 +14,16 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
 from . import _native, _waiting
 from ._errors import ClosedError, Error, InvalidError, OperationError, RefusedError, TimedOutError
 from ._native import Message
-from ._types import FlowClass, Ledger, Link, Minimum, PublisherStatus, Reliability, Stop
+from ._types import (
+    CallerState,
+    FlowClass,
+    Ledger,
+    Link,
+    Minimum,
+    PublisherStatus,
+    Reliability,
+    Stop,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
@@ -24,7 +33,11 @@ Path: TypeAlias = str | os.PathLike[str]
 T = TypeVar("T")
 Native = TypeVar(
     "Native",
-    bound=_native.Publisher | _native.Subscriber | _native.CommandReceiver | _native.Service,
+    bound=_native.Call
+    | _native.Publisher
+    | _native.Subscriber
+    | _native.CommandReceiver
+    | _native.Service,
 )
 
 _log = logging.getLogger("flowhub")
@@ -186,6 +199,27 @@ class Request:
         """For how many more seconds the caller waits: 0 once the call is known to have ended."""
         return self._native.time_left()
 
+    def caller_state(self) -> CallerState:
+        """Whether the caller still waits, is away for now, or has given the call up."""
+        return self._native.caller_state()
+
+    def wait_ended(self, timeout: float | None = None) -> bool:
+        """Waits until no reply can reach the caller any more. False if `timeout` comes first."""
+        try:
+            _waiting.wait(self._native.poll_ended, timeout)
+        except TimedOutError:
+            return False
+        return True
+
+    async def ended(self) -> CallerState:
+        """For asyncio: waits until no reply can reach the caller any more, and says why."""
+        return await _waiting.Gate().wait(self._native.poll_ended)
+
+    def progress(self, progress: object) -> None:
+        """Sends the caller up to 3 KiB of JSON. Once the call has ended, it raises like `reply`."""
+        if not self._native.progress(encode_body(progress)):
+            raise InvalidError("this request has been answered already")
+
     def reply(self, result: object = None) -> None:
         """Answers with bytes, or with anything that `json.dumps` takes.
 
@@ -218,10 +252,49 @@ class Request:
         except OperationError as error:
             self._native.fail(str(error))
         except Exception as error:  # noqa: BLE001 - it is logged, and the caller is told
-            _log.exception("the handler of %s failed", self.operation)
+            # `progress` raises once the call has ended, which is how many handlers stop.
+            if not isinstance(error, TimedOutError | RefusedError) or self.time_left():
+                _log.exception("the handler of %s failed", self.operation)
             self._native.fail(f"{type(error).__name__}: {error}")
         finally:
             self._native.fail(f"the handler of {self.operation} was interrupted")
+
+
+class CallBase(Part[_native.Call]):
+    _is_over = False
+    _result: Any = None
+    _error: Error | None = None
+
+    def cancel(self) -> None:
+        """Tells the handler, which may finish all the same. Closing the call does so too."""
+        self.close()
+
+    def _poll(self, waker: _native.Waker) -> list[Any] | None:
+        """The next report in a list, which is empty once the call is over."""
+        if self._is_over:
+            return []
+        try:
+            update = self._native.poll(waker)
+        except Error as error:
+            self._is_over, self._error = True, error
+            return []
+        if update is None:
+            return None
+        self._is_over, body = update[0], decode_body(update[1])
+        if not self._is_over:
+            return [body]
+        self._result = body
+        return []
+
+    def _poll_end(self, waker: _native.Waker) -> list[Any] | None:
+        while reports := self._poll(waker):
+            pass
+        return reports
+
+    def _outcome(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        return self._result
 
 
 class ServiceBase(Part[_native.Service]):

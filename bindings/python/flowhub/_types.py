@@ -12,10 +12,12 @@ from ._native import Flow, Message
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+CallerState: TypeAlias = Literal["waiting", "away", "cancelled", "gone", "timed_out"]
 Codec: TypeAlias = Literal["binary", "json"]
 FlowClass: TypeAlias = Literal["command", "telemetry", "reliable"]
 Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
 Reliability: TypeAlias = Literal["best_effort", "reliable"]
+ServeMode: TypeAlias = Literal["sole", "shared", "standby"]
 
 
 class QosChanges(TypedDict, total=False):

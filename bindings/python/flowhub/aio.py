@@ -11,7 +11,7 @@ from . import _blocking, _common
 from ._common import Native, Path, Payload, Request, SubscribeOptions
 from ._errors import ClosedError
 from ._native import Message
-from ._types import Codec, Diagnosis, Event, FlowEvent, Minimum, Qos, Schema, Stop
+from ._types import Codec, Diagnosis, Event, FlowEvent, Minimum, Qos, Schema, ServeMode, Stop
 from ._waiting import Gate, Poll, seconds
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from . import _native
 
 __all__ = [
+    "Call",
     "Client",
     "CommandReceiver",
     "Publisher",
@@ -134,13 +135,17 @@ class Client(_common.ClientBase):
     async def commands(self, name: str) -> CommandReceiver:
         return CommandReceiver(self, await self._finish(self._native.commands(name)))
 
-    async def serve(self, operation: str) -> Service:
-        return Service(self, await self._finish(self._native.serve(operation)))
+    async def serve(self, operation: str, *, mode: ServeMode = "sole") -> Service:
+        return Service(self, await self._finish(self._native.serve(operation, mode)))
 
     async def call(self, operation: str, params: object = None, *, timeout: float = 5.0) -> Any:
         """A call that is cancelled may still run."""
         pending = self._native.call(operation, _common.encode_body(params), seconds(timeout))
         return _common.decode_body(await self._finish(pending))
+
+    def start_call(self, operation: str, params: object = None, *, timeout: float = 5.0) -> Call:
+        body = _common.encode_body(params)
+        return Call(self, self._native.start_call(operation, body, seconds(timeout)))
 
     async def next_event(self, timeout: float | None = None) -> Event:
         return await self._gate.wait(self._native.poll_event, timeout)
@@ -238,6 +243,18 @@ class CommandReceiver(_Part["_native.CommandReceiver"], _common.CommandReceiverB
             yield (drive := await self.recv())
             if self._is_over(drive):
                 return
+
+
+class Call(_Part["_native.Call"], _common.CallBase):
+    """A call that is under way. Its calls are those of `flowhub.Call`."""
+
+    async def result(self, timeout: float | None = None) -> Any:
+        await self._gate.wait(self._poll_end, timeout)
+        return self._outcome()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        while reports := await self._gate.wait(self._poll):
+            yield reports[0]
 
 
 class Service(_Part["_native.Service"], _common.ServiceBase):

@@ -9,7 +9,7 @@ use pyo3::types::IntoPyDict;
 
 use crate::errors::{Failure, Outcome, word};
 use crate::flows::{CommandReceiver, Publisher, Subscriber};
-use crate::operations::{GivenBody, Service, read_body};
+use crate::operations::{Call, GivenBody, Service, read_body};
 use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record};
 use crate::waiting::{Pending, Waker};
 
@@ -116,10 +116,10 @@ impl Client {
         }))
     }
 
-    fn serve(&self, operation: String) -> Outcome<Pending> {
+    fn serve(&self, operation: String, mode: Word<flowhub::ServeMode>) -> Outcome<Pending> {
         let client = self.0.get()?.clone();
         Ok(Pending::new(async move {
-            Ok(Service(ProcessBound::new(client.serve_async(&operation).await?)))
+            Ok(Service(ProcessBound::new(client.serve_as_async(&operation, mode.0).await?)))
         }))
     }
 
@@ -128,6 +128,16 @@ impl Client {
         Ok(Pending::new(async move {
             client.call_with_async(&operation, params, timeout.0).await.map(GivenBody)
         }))
+    }
+
+    fn start_call(
+        &self,
+        operation: &str,
+        params: &Bound<PyAny>,
+        timeout: Seconds,
+    ) -> Outcome<Call> {
+        let call = self.0.get()?.start_call(operation, read_body(params)?, timeout.0)?;
+        Ok(Call(ProcessBound::new(call)))
     }
 
     fn poll_event(&self, py: Python, waker: &Waker) -> Outcome<Option<Py<PyAny>>> {

@@ -17,7 +17,7 @@ mod _native {
     use crate::{
         client::{Client, diagnose},
         flows::{CommandReceiver, Publisher, Subscriber},
-        operations::{Request, Service},
+        operations::{Call, Request, Service},
         values::{Flow, Message, class_defaults},
         waiting::{EventFd, Pending, Waker, note_fork},
     };

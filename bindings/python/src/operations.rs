@@ -1,13 +1,13 @@
-//! Serving Operations. Parameters and results cross as JSON text in a `str`, or as `bytes`.
+//! Open calls, and serving Operations. Parameters and results cross as JSON text in a `str`, or as `bytes`.
 
 use std::sync::{Mutex, PoisonError};
 
-use flowhub::Body;
 use flowhub::client::embed::ProcessBound;
+use flowhub::{Body, CallUpdate, CallerWatch};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
-use crate::errors::{Failure, Outcome};
+use crate::errors::{Failure, Outcome, word};
 use crate::flows::with_bytes;
 use crate::waiting::Waker;
 
@@ -36,6 +36,24 @@ impl<'py> IntoPyObject<'py> for GivenBody {
 }
 
 #[pyclass(frozen, module = "flowhub._native")]
+pub struct Call(pub ProcessBound<flowhub::Call>);
+
+#[pymethods]
+impl Call {
+    /// Whether it is the result, and that or the report of progress.
+    fn poll(&self, waker: &Waker) -> Outcome<Option<(bool, GivenBody)>> {
+        Ok(waker.poll(self.0.get()?.next_async())?.map(|update| match update {
+            CallUpdate::Progress(progress) => (false, GivenBody(progress.into())),
+            CallUpdate::Done(result) => (true, GivenBody(result)),
+        }))
+    }
+
+    fn close(&self) {
+        _ = self.0.get().map(flowhub::Call::cancel);
+    }
+}
+
+#[pyclass(frozen, module = "flowhub._native")]
 pub struct Service(pub ProcessBound<flowhub::Service>);
 
 #[pymethods]
@@ -49,6 +67,7 @@ impl Service {
                 operation: request.operation.to_string(),
                 caller: request.caller.to_string(),
                 params: params.unbind(),
+                watch: ProcessBound::new(request.watch()),
                 unanswered: ProcessBound::new(Mutex::new(Some(request))),
             }
         }))
@@ -67,6 +86,7 @@ pub struct Request {
     caller: String,
     #[pyo3(get)]
     params: Py<PyAny>,
+    watch: ProcessBound<CallerWatch>,
     unanswered: ProcessBound<Mutex<Option<flowhub::Request>>>,
 }
 
@@ -81,6 +101,24 @@ impl Request {
     fn time_left(&self) -> Outcome<f64> {
         let request = self.unanswered.get()?.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(request.as_ref().map_or(0.0, |request| request.time_left().as_secs_f64()))
+    }
+
+    fn caller_state(&self) -> Outcome<String> {
+        Ok(word(self.watch.get()?.state()))
+    }
+
+    fn poll_ended(&self, waker: &Waker) -> Outcome<Option<String>> {
+        let watch = self.watch.get()?;
+        waker.poll(async { Ok(word(watch.ended().await)) })
+    }
+
+    /// False if it has been answered already.
+    fn progress(&self, progress: &Bound<PyAny>) -> Outcome<bool> {
+        let Body::Json(progress) = read_body(progress)? else {
+            return Err(Failure::invalid("progress is JSON, and cannot be bytes"));
+        };
+        let request = self.unanswered.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(request.as_ref().map(|request| request.progress(progress)).transpose()?.is_some())
     }
 
     /// False if it had been answered already.

@@ -1,3 +1,4 @@
+import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -88,3 +89,52 @@ def test_a_call_that_timed_out_is_never_started(client, name):
     with pytest.raises(TimeoutError, match="in time"):
         client.call(name, timeout=0.05)
     assert service.try_recv() is None
+
+
+def test_a_call_gives_its_progress_and_then_its_result(client, name):
+    with client.serve(name) as service, client.start_call(name, timeout=PATIENCE) as call:
+        request = service.recv(PATIENCE)
+        with pytest.raises(flowhub.TimedOutError):
+            call.result(0.01)
+        for report in [None, {"left": 2}]:
+            request.progress(report)
+        with pytest.raises(flowhub.TooLargeError):
+            request.progress("x" * 4000)
+        request.reply(b"there")
+        assert list(call) == [None, {"left": 2}]
+        assert call.result() == call.result() == b"there"
+
+
+def test_a_handler_learns_that_its_call_is_cancelled(client, name):
+    with client.serve(name) as service:
+        call = client.start_call(name, timeout=10 * PATIENCE)
+        request = service.recv(PATIENCE)
+        assert (request.wait_ended(0.01), request.caller_state()) == (False, "waiting")
+        call.cancel()
+        assert (request.wait_ended(PATIENCE), request.caller_state()) == (True, "cancelled")
+        with pytest.raises(flowhub.RefusedError):
+            request.progress(1)
+        with pytest.raises(flowhub.ClosedError):
+            call.result()
+
+
+def test_shared_servers_each_get_a_call_and_a_standby_gets_none(hub, name):
+    def connect():
+        return flowhub.aio.connect(hub.credential, timeout=PATIENCE)
+
+    async def scenario():
+        async with connect() as a, connect() as b:
+            async with connect() as c:
+                standby = await c.serve(name, mode="standby")
+                shared = [await client.serve(name, mode="shared") for client in (a, b)]
+                calls = [c.start_call(name, n, timeout=PATIENCE) for n in range(2)]
+                requests = [await service.recv(PATIENCE) for service in shared]
+                assert standby.try_recv() is None
+                first, second = sorted(requests, key=lambda request: request.params)
+                first.progress("half")
+                first.reply("all")
+                assert [report async for report in calls[0]] == ["half"]
+                assert await calls[0].result() == "all"
+            assert await second.ended() == "gone"
+
+    asyncio.run(scenario())

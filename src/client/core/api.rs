@@ -20,6 +20,7 @@ use crate::ledger::Ledger;
 use crate::session::{LinkReport, MtuReading};
 use crate::time::Time;
 use crate::wire::body::RawBody;
+use crate::wire::calls::{CallerState, ServeMode};
 use crate::wire::control::Refusal;
 
 /// The connection.
@@ -325,13 +326,21 @@ impl Core {
         self.calls.take_outcome(handle, &mut self.connection)
     }
 
+    pub fn take_progress(&mut self, handle: Handle) -> Option<RawBody> {
+        self.calls.take_progress(handle)
+    }
+
     pub fn abandon_call(&mut self, now: Time, handle: Handle) {
         self.calls.abandon(now, handle, &mut self.connection);
     }
 
     pub fn serve(&mut self, now: Time, operation: &str) -> Result<Handle> {
+        self.serve_as(now, operation, ServeMode::Sole)
+    }
+
+    pub fn serve_as(&mut self, now: Time, operation: &str, mode: ServeMode) -> Result<Handle> {
         let operation = self.full_name(operation)?;
-        self.services.add(now, operation, &mut self.connection)
+        self.services.add(now, operation, mode, &mut self.connection)
     }
 
     /// Whether the hub has accepted the service.
@@ -344,8 +353,25 @@ impl Core {
         if request.is_some() { Ok(request) } else { self.is_serving(handle).map(|_| None) }
     }
 
+    pub fn caller_state(&self, now: Time, ticket: &Ticket) -> CallerState {
+        self.services.caller_state(now, ticket)
+    }
+
     pub fn time_left(&self, now: Time, ticket: &Ticket) -> Duration {
-        self.services.deadline_of(ticket).map_or(Duration::ZERO, |deadline| deadline.since(now))
+        if self.caller_state(now, ticket).has_ended() {
+            Duration::ZERO
+        } else {
+            ticket.deadline.since(now)
+        }
+    }
+
+    pub fn report_progress(
+        &mut self,
+        now: Time,
+        ticket: &Ticket,
+        progress: impl Into<RawBody>,
+    ) -> Result<()> {
+        self.services.report_progress(now, ticket, progress.into(), &mut self.connection)
     }
 
     pub fn respond(

@@ -1,5 +1,7 @@
 //! The client's way to the hub, which lasts through the sessions that come and go on it.
 
+use std::time::Duration;
+
 use rustc_hash::FxHashSet;
 
 use super::held_back::HeldBack;
@@ -13,6 +15,7 @@ use crate::wire::body::{NotInline, RawBody};
 use crate::wire::control::{Control, MAX_REQUEST_BYTES, RequestId, Withdraw};
 use crate::wire::features::{Feature, Features};
 use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
+use crate::wire::hello::Welcome;
 
 /// Names a publication, subscription, service or call within its client.
 pub type Handle = RequestId;
@@ -34,6 +37,10 @@ pub struct Connection {
     pub packed: Vec<u8>,
     /// The handles on which a waiting call might now succeed or fail.
     pub changes: FxHashSet<Handle>,
+    /// When the latest connection was welcomed, on its hub's clock, and on what terms.
+    pub welcomed_us: i64,
+    pub session_lifetime: Duration,
+    features: Features,
     last_handle: Handle,
     /// Why the client will never connect again.
     pub failure: Option<Error>,
@@ -42,6 +49,12 @@ pub struct Connection {
 impl Connection {
     pub fn check(&self) -> Result<(), Error> {
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn handle_welcome(&mut self, welcome: &Welcome) {
+        self.reports.handle_connected(welcome.reports);
+        self.welcomed_us = Time::from_nanos(welcome.hub_nanos).micros();
+        (self.session_lifetime, self.features) = (welcome.timers.session(), welcome.features);
     }
 
     pub fn new_handle(&mut self) -> Result<Handle, Error> {
@@ -86,10 +99,15 @@ impl Connection {
         self.session.as_ref().is_some_and(|session| session.has(feature))
     }
 
-    /// Whether parameters or a result can go to the present hub.
+    /// Whether there is a hub, and it has not.
+    pub fn lacks(&self, feature: Feature) -> bool {
+        self.session.as_ref().is_some_and(|session| !session.has(feature))
+    }
+
+    /// Whether parameters or a result can go to the present hub, or between connections to the last.
     pub fn check_body(&self, body: &RawBody) -> Result<(), Error> {
         check_size(body)?;
-        body.check_for("the hub", self.call_features(), MAX_INLINE_BYTES).map_err(|why| match why {
+        body.check_for("the hub", self.features, MAX_INLINE_BYTES).map_err(|why| match why {
             NotInline::TooLarge { bytes, limit, .. } => Error::TooLarge { bytes, limit },
             _ => Error::invalid(why),
         })
@@ -97,14 +115,9 @@ impl Connection {
 
     /// For a message whose body has passed [`check_body`](Connection::check_body).
     pub fn send_call(&mut self, now: Time, message: Control) {
-        let features = self.call_features();
         if let Some(session) = &mut self.session {
-            session.send_encoded_control(now, message.encode_for(features));
+            session.send_encoded_control(now, message.encode_for(self.features));
         }
-    }
-
-    fn call_features(&self) -> Features {
-        if self.has(Feature::CallPayloads) { Features::ALL } else { Features::NONE }
     }
 
     /// Tells the hub, now or on the next connection.

@@ -16,12 +16,12 @@ use crate::time::Time;
 use crate::wire::control::{Refusal, RefusalCode};
 use crate::wire::datagram::{Header, Kind, VERSION};
 use crate::wire::features::Features;
-use crate::wire::hello::{Answer, Hello};
+use crate::wire::hello::{Answer, Hello, Welcome};
 
 pub enum Reply {
     Welcome {
         session: Box<Session>,
-        takes_reports: bool,
+        welcome: Welcome,
         path: Path,
     },
     /// The connection is to move to a path with this round trip.
@@ -189,7 +189,7 @@ impl Dialer {
                     hub_clock: Some(clock),
                 };
                 let session = Box::new(Session::new(now, setup));
-                return Some(Reply::Welcome { session, takes_reports: welcome.reports, path });
+                return Some(Reply::Welcome { session, welcome, path });
             }
             (_, Some(Answer::Refused(refusal))) => Obstacle::Refused(refusal),
             (_, Some(Answer::Welcome(_))) => Obstacle::Refused(Refusal::new(

@@ -38,6 +38,7 @@ use crate::session::{Arrival, ConnectionState, Notice};
 use crate::time::Time;
 use crate::wire::control::{Control, Refusal, RefusalCode};
 use crate::wire::datagram::{Header, Kind};
+use crate::wire::features::Feature;
 use crate::wire::hello::Farewell;
 use calls::Calls;
 use connection::Connection;
@@ -135,6 +136,7 @@ impl Core {
         let connection = &mut self.connection;
         self.subscriptions.update_feeds(now, connection);
         self.calls.expire(now, || self.dialer.obstacle().0, connection);
+        self.services.served.handle_timeout(now, connection);
         let session = connection.session.as_ref();
         if session.is_some_and(|it| connection.unanswered.has_timed_out(now, it)) {
             // Only a new connection can ask again without the risk of two answers.
@@ -177,7 +179,8 @@ impl Core {
     }
 
     pub fn deadline(&self) -> Time {
-        let waiting = self.subscriptions.deadline().min(self.calls.deadline());
+        let calls = self.calls.deadline().min(self.services.served.deadline());
+        let waiting = self.subscriptions.deadline().min(calls);
         self.connection.deadline().min(self.dialer.paths.deadline()).min(waiting)
     }
 
@@ -281,9 +284,17 @@ impl Core {
             Control::Hold(it) => subscriptions.handle_hold(now, it, connection),
             Control::ServeResponse(it) => services.handle_response(it, connection),
             Control::OperationRequest(it) => services.handle_request(now, it, connection),
-            Control::CallEnded(it) => services.handle_call_ended(it.request),
-            Control::OperationResponse(it) => calls.end(it.request, Ok(it.result), connection),
-            Control::OperationError(it) => calls.end(it.request, Err(it.error.into()), connection),
+            Control::CallEnded(it) => services.handle_call_ended(now, it.request, connection),
+            Control::ResumeCall(it) => services.served.handle_resume(now, it, connection),
+            Control::CallsSettled(it) => services.served.handle_settled(&it.requests),
+            Control::OperationResponse(it) => {
+                calls.handle_answer(now, it.request, Ok(it.result), connection)
+            }
+            Control::OperationError(it) => {
+                calls.handle_answer(now, it.request, Err(it.error.into()), connection)
+            }
+            Control::CallStatus(it) => calls.handle_status(now, it, connection),
+            Control::CallProgress(it) => calls.handle_progress(it, connection),
             Control::Standby(it) => {
                 publications.end_if_on_standby(now, it.request, connection);
                 self.emit(Event::Standby(it.refusal));
@@ -343,11 +354,11 @@ impl Core {
             None if self.is_connected() => {}
             None => _ = self.connection.changes.insert(CONNECTION),
             Some(Reply::Refused(refusal)) => self.emit(Event::Refused(refusal)),
-            Some(Reply::Welcome { session, takes_reports, path }) => {
+            Some(Reply::Welcome { session, welcome, path }) => {
                 self.lose_session(now, Farewell::Replaced);
                 self.dialer.handle_connected(now, path);
                 let connection = &mut self.connection;
-                connection.reports.handle_connected(takes_reports);
+                connection.handle_welcome(&welcome);
                 connection.session = Some(session);
                 self.subscriptions.restore(now, connection);
                 self.publications.restore(now, connection);
@@ -377,8 +388,11 @@ impl Core {
         let connection = &mut self.connection;
         self.publications.handle_disconnect(now, connection);
         self.subscriptions.handle_disconnect(now, farewell, connection);
-        self.calls.handle_disconnect(connection);
-        self.services.handle_disconnect();
+        let calls_last = connection.has(Feature::LongCalls)
+            && !matches!(farewell, Farewell::Done | Farewell::Revoked);
+        let session_end = calls_last.then(|| now + connection.session_lifetime);
+        self.calls.handle_disconnect(session_end, connection);
+        self.services.handle_disconnect(now, !calls_last, connection);
         connection.end_session(now);
         self.dialer.paths.handle_disconnected(now);
         self.last_state = None;

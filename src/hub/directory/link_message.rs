@@ -6,9 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::calls::Trace;
 use super::flows::Flow;
 use super::machines::Report;
 use super::peers::PeerKind;
+use super::services::Reach;
 use super::takeovers::Bid;
 use crate::flow::name::Pattern;
 use crate::hub::actor::Actor;
@@ -18,6 +20,7 @@ use crate::hub::viewer::Viewer;
 use crate::identity::PublicKey;
 use crate::time::Time;
 use crate::wire::body::RawBody;
+use crate::wire::calls::{CallId, ServeMode, SessionId};
 use crate::wire::control::{FlowOffer, OperationRequest, Refusal};
 use crate::wire::features::{Feature, Features};
 use crate::wire::frame::FlowId;
@@ -64,11 +67,16 @@ pub enum LinkMessage {
     Arrived {
         name: Arc<str>,
         instance: u64,
+        #[serde(default)]
+        session: Option<SessionId>,
     },
     Online(Vec<Arc<str>>),
+    /// Whether all of a robot's connections to the sender are silent.
+    Degraded(Arc<str>, bool),
     Offline(Arc<str>, Farewell),
     /// The connections here of a robot that both hubs have.
     Machines(Arc<str>, Vec<Report>),
+    /// Each stands for all the sender's servers of its Operation.
     Serving(Vec<Serving>),
     NotServing(Arc<str>),
     /// Stamped with the call's origin. See also [`encode_call`].
@@ -99,6 +107,8 @@ pub enum Question {
     Exists(String),
     /// Its answer comes after all that the peer had to say before.
     CaughtUp,
+    /// What became of this call, which went on the connection that was welcomed at this time?
+    Trace(CallId, Option<i64>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -109,6 +119,7 @@ pub enum Answer {
     Refused(Refusal),
     /// The bidder's identity has the name here, from a machine other than the one in the bid.
     OtherMachine,
+    Traced(Trace),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -135,6 +146,18 @@ pub struct Serving {
     pub identity: Arc<str>,
     pub instance: u64,
     pub age: Duration,
+    /// `None` from a hub whose calls end with their connections.
+    #[serde(default)]
+    pub session: Option<SessionId>,
+    #[serde(default)]
+    pub mode: ServeMode,
+    /// Of the standbys, the lowest gets the calls.
+    #[serde(default)]
+    pub rank: u64,
+    #[serde(default)]
+    pub reach: Reach,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<Serving>,
 }
 
 impl Question {

@@ -18,8 +18,10 @@ mod input;
 mod link_message;
 mod listing;
 mod machines;
+mod operations;
 mod outbox;
 mod peers;
+mod presence;
 mod publications;
 mod quotas;
 mod refusals;
@@ -72,6 +74,7 @@ use holds::Holds;
 use machines::Machines;
 use outbox::Outbox;
 use peers::{PeerKind, Peers};
+use presence::Presence;
 use publications::Publications;
 use quotas::Quotas;
 use revocations::Revocations;
@@ -99,6 +102,9 @@ pub struct Directory {
     held_back: HeldBackFlows,
     services: Services,
     calls: Calls,
+    /// Whose turn it is, of servers that share calls.
+    calls_routed: usize,
+    presence: Presence,
     holds: Holds,
     machines: Machines,
     federation: Federation,
@@ -124,7 +130,9 @@ impl Directory {
             audiences: Audiences::default(),
             held_back: HeldBackFlows::default(),
             services: Services::new(limits.services_per_connection),
-            calls: Calls::new(limits),
+            calls: Calls::new(limits, timers.session()),
+            calls_routed: 0,
+            presence: Presence::default(),
             holds: Holds::default(),
             machines: Machines::new(Duration::from_millis(timers.degraded_after_ms.into())),
             federation: Federation::default(),
@@ -187,6 +195,7 @@ impl Directory {
                         events::of_connection(kind, peer).ago(now.since(since.unwrap_or(now)));
                     if peer.is_client() && peer.ephemeral.is_none() {
                         self.outbox.record(event);
+                        self.handle_silence(now, key, since.is_some());
                     }
                 }
             }
@@ -248,6 +257,7 @@ impl Directory {
     pub fn handle_timeout(&mut self, now: Time) {
         self.calls.handle_timeout(now, &mut self.outbox);
         self.end_sessions(now);
+        self.expire_services(now);
         self.takeovers.handle_timeout(now, &self.flows, &self.peers, &mut self.outbox);
         while let Some(key) = self.subscriptions.next_catch_up(now) {
             self.catch_up(now, key);
@@ -261,7 +271,8 @@ impl Directory {
     pub fn deadline(&self) -> Time {
         let flows = self.takeovers.deadline().min(self.subscriptions.deadline());
         let peers = self.machines.deadline().min(self.federation.deadline());
-        flows.min(peers).min(self.sessions.deadline()).min(self.calls.deadline())
+        let calls = self.calls.deadline().min(self.services.deadline());
+        flows.min(peers).min(self.sessions.deadline()).min(calls)
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
@@ -335,6 +346,7 @@ impl Directory {
                 + self.audiences.entries()
                 + self.held_back.len()
                 + self.calls.entries()
+                + self.presence.entries()
                 + self.machines.entries()
                 + self.federation.entries(),
         }
@@ -381,12 +393,23 @@ impl Directory {
         for older in older.map(|it| it.key).collect::<Vec<_>>() {
             self.disconnect(now, older, Farewell::Replaced);
         }
-        if is_first {
+        self.calls.handle_connected(now, &self.peers[key], &mut self.outbox);
+        if is_robot {
             self.announce_online(now, &name);
         }
         match has_room {
             true => self.holds.announce(&self.peers[key], &mut self.outbox),
             false => self.disconnect(now, key, Farewell::OverQuota),
+        }
+    }
+
+    fn handle_silence(&mut self, now: Time, key: ConnectionKey, is_silent: bool) {
+        let Some(client) = self.peers.get_open(key) else { return };
+        client.is_silent = is_silent;
+        let (name, is_robot) = (client.name.clone(), client.role == Role::Robot);
+        self.review_reach(now, key);
+        if is_robot {
+            self.announce_online(now, &name);
         }
     }
 
@@ -402,8 +425,7 @@ impl Directory {
         peer.is_closing = true;
         self.machines.review_soon(&peer.name);
         self.leave(now, key, farewell);
-        self.services.names().keys_of(key).into_iter().for_each(|it| self.end_service(it, None));
-        self.calls.abandon(key, &mut self.outbox);
+        self.suspend_operations(now, key, farewell);
         true
     }
 
@@ -434,7 +456,9 @@ impl Directory {
         self.outbox.record(events::of_connection(Kind::Disconnected, &peer).because(farewell));
         if is_robot && self.peers.robots_named(name).next().is_none() {
             self.federation.handle_departure(peer.name.clone(), farewell);
-            self.announce_if_offline(now, name, farewell);
+        }
+        if is_robot {
+            self.announce_departure(now, &peer.name, farewell);
         }
     }
 
@@ -538,25 +562,6 @@ impl Directory {
         self.machines.stop_obeying(peer, id);
         if delivery.is_cut {
             self.holds.finish_cut(peer, &mut self.outbox);
-        }
-    }
-
-    /// Each hub makes the presence flows for the robots of all hubs, so that a robot which moves
-    /// stays online and one whose hub dies goes offline.
-    fn announce_online(&mut self, now: Time, name: &str) {
-        let (flow, online) = (format!("/presence/{name}"), json!({ "name": name, "online": true }));
-        if self.flows.named(&flow).is_none() {
-            self.publish(now, &flow, &Qos::reliable().latched(), online.to_string().into());
-        }
-    }
-
-    fn announce_if_offline(&mut self, now: Time, name: &str, farewell: Farewell) {
-        if self.peers.robots_named(name).next().is_none() && !self.federation.links.has_robot(name)
-        {
-            let flow = format!("/presence/{name}");
-            let offline = json!({ "name": name, "online": false, "reason": farewell });
-            self.publish(now, &flow, &Qos::reliable().latched(), offline.to_string().into());
-            self.close_own_flow(&flow);
         }
     }
 

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Index, RangeBounds};
 use std::sync::Arc;
 
+use ring::digest::{SHA256, digest};
 use smallvec::SmallVec;
 
 use super::refusals::{Checked, invalid};
@@ -17,8 +18,9 @@ use crate::hub::policy::{Denial, Policy};
 use crate::hub::rules::{Action, Subject};
 use crate::identity::{PublicKey, Role, Scope};
 use crate::time::Time;
+use crate::wire::calls::SessionId;
 use crate::wire::datagram::ConnectionId;
-use crate::wire::features::Features;
+use crate::wire::features::{Feature, Features};
 use crate::wire::originals::Original;
 
 /// Who is behind a connection, a flow or a call.
@@ -42,6 +44,7 @@ pub struct Peer {
     /// `None` for a hub.
     pub public_key: Option<PublicKey>,
     pub instance: u64,
+    pub session: SessionId,
     /// Where a client's hello came from.
     pub address: SocketAddr,
     /// Whether its credential is for a pattern of names.
@@ -59,6 +62,8 @@ pub struct Peer {
     /// Set until the handshake takes effect.
     pub ephemeral: Option<[u8; 32]>,
     pub is_closing: bool,
+    /// Whether a client's connection is DEGRADED.
+    pub is_silent: bool,
     /// The cost of its control messages that has not been returned as credit.
     pub credit_owed: u64,
 }
@@ -73,6 +78,7 @@ impl Peer {
             scope: None,
             public_key: None,
             instance: 0,
+            session: SessionId::default(),
             address: (Ipv4Addr::UNSPECIFIED, 0).into(),
             is_by_pattern: false,
             machine: None,
@@ -83,12 +89,27 @@ impl Peer {
             last_asked: now,
             ephemeral: None,
             is_closing: false,
+            is_silent: false,
             credit_owed: 0,
         }
     }
 
     pub fn is_client(&self) -> bool {
         self.kind == PeerKind::Client
+    }
+
+    pub fn resumes_calls(&self) -> bool {
+        self.features.has(Feature::LongCalls)
+    }
+
+    /// Every hub comes to the same id, and no client can choose another's.
+    fn session_id(&self) -> SessionId {
+        // A name of its own keeps its sessions through a change of key.
+        let key = self.public_key.filter(|_| self.is_by_pattern).map_or([0; 32], |key| key.0);
+        let link = (!self.is_client()).then_some(self.key);
+        let text = format!("{} {} {link:?}", self.name, self.instance);
+        let hash = digest(&SHA256, &[&key, text.as_bytes()].concat());
+        SessionId(u64::from_be_bytes(*hash.as_ref().first_chunk().expect("SHA-256 gives 32 bytes")))
     }
 
     pub fn subject(&self) -> Subject<'_> {
@@ -177,7 +198,7 @@ impl Peers {
     }
 
     pub fn insert(&mut self, peer: Peer) {
-        self.by_key.insert(peer.key, Box::new(peer));
+        self.by_key.insert(peer.key, Box::new(Peer { session: peer.session_id(), ..peer }));
     }
 
     /// Joins a client to its identity, and gives the ephemeral key of its handshake.

@@ -2,6 +2,7 @@
 
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 
+use crate::wire::calls::{CallProgress, CallStatus, CallsSettled, ResumeCall};
 use crate::wire::control::{
     CallEnded, CallReceipt, FlowClose, FlowReport, HeldBackReport, HoldNotice, Kind,
     MAX_REQUEST_BYTES, OperationError, OperationRequest, OperationResponse, PublishRequest,
@@ -57,6 +58,10 @@ pub fn invalid_control(kind: Kind, json: &[u8]) -> Refusal {
         Kind::OperationError => mistake::<OperationError>(json),
         Kind::CancelCall => mistake::<CallEnded>(json),
         Kind::CallReceipt => mistake::<CallReceipt>(json),
+        Kind::ResumeCall => mistake::<ResumeCall>(json),
+        Kind::CallStatus => mistake::<CallStatus>(json),
+        Kind::CallProgress => mistake::<CallProgress>(json),
+        Kind::CallsSettled => mistake::<CallsSettled>(json),
         Kind::ServeRequest => mistake::<ServeRequest>(json),
         Kind::FlowClose => mistake::<FlowClose>(json).or_else(too_long),
         Kind::FlowReport => mistake::<FlowReport>(json).or_else(too_long),

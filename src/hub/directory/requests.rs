@@ -5,29 +5,23 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::calls::Calls;
 use super::federation::{Pending, Request};
 use super::flows::NewFlow;
 use super::link_message::Question;
 use super::machines::{NameRequest, Waiting};
-use super::outbox::{HubCall, Output};
 use super::peers::PeerKind;
 use super::publications::Grant;
 use super::refusals::{Checked, invalid, invalid_control, request_number};
-use super::services::{may_displace, served_by};
 use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
 use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
 use super::{Directory, events};
-use crate::hub::history;
 use crate::hub::message::{ConnectionKey, Lender};
-use crate::hub::policy::is_hub_name;
-use crate::hub::rules::Action;
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{
-    Audience, Control, FlowOffer, Kind, MAX_REQUEST_BYTES, OperationRequest, PublishRequest,
-    PublishResponse, Refusal, RefusalCode, ServeRequest, SubscribeRequest,
+    Audience, Control, FlowOffer, Kind, MAX_REQUEST_BYTES, PublishRequest, PublishResponse,
+    Refusal, RefusalCode, SubscribeRequest,
 };
 use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
@@ -41,11 +35,11 @@ impl Directory {
         message: Bytes,
     ) {
         if Control::json(&message).len() > MAX_REQUEST_BYTES {
-            return self.handle_mistake(from, &message);
+            return self.handle_mistake(now, from, &message);
         }
         let (flow, control) = match Control::read(message) {
             Ok(parsed) => parsed,
-            Err(message) => return self.handle_mistake(from, &message),
+            Err(message) => return self.handle_mistake(now, from, &message),
         };
         let (key, out) = (|number| RequestKey::new(from, number), &mut self.outbox);
         match control {
@@ -63,12 +57,7 @@ impl Directory {
             }
             Control::SubscribeRequest(it) => self.request_interest(now, key(it.request), it),
             Control::ServeRequest(it) => self.handle_serve(now, key(it.request), it),
-            Control::OperationRequest(it) => self.request_call(now, key(it.request), it),
-            Control::OperationResponse(it) => self.calls.reply(key(it.request), Ok(it.result), out),
-            Control::OperationError(it) => self.calls.handle_error(from, it, out),
-            Control::CancelCall(it) => self.cancel_call(key(it.request)),
-            Control::CallReceipt(it) => self.calls.handle_receipt(from, it.bytes),
-            Control::Withdraw(it) => self.withdraw(key(it.request)),
+            Control::Withdraw(it) => self.withdraw(now, key(it.request)),
             // It comes back behind each AUDIENCE that was on its way.
             Control::AudienceCheck(it) => out.send_on(from, flow, Control::AudienceCheck(it)),
             Control::HeldBack(it) => self.held_back.handle_report(now, from, it, &self.flows),
@@ -76,12 +65,16 @@ impl Directory {
                 out.record(events::stop(now, made, &self.peers[from], it, &self.policy))
             }
             Control::Hold(echo) => self.holds.handle_echo(from, echo),
-            other => self.handle_mistake(from, &other.encode(flow)),
+            other => {
+                if let Some(other) = self.handle_call_message(now, from, other) {
+                    self.handle_mistake(now, from, &other.encode(flow));
+                }
+            }
         }
     }
 
     /// Tells whoever waits on a message that the hub could not use it, and why.
-    fn handle_mistake(&mut self, from: ConnectionKey, message: &[u8]) {
+    fn handle_mistake(&mut self, now: Time, from: ConnectionKey, message: &[u8]) {
         self.count_drop(DropReason::MalformedFrame);
         let Some((kind, flow)) = Control::peek(message) else { return };
         let (json, out) = (Control::json(message), &mut self.outbox);
@@ -93,11 +86,13 @@ impl Directory {
             (Kind::SubscribeRequest, Some(key)) => self.refuse_interest(key, why, None),
             (Kind::PublishRequest, Some(key)) => out.refuse_publisher(key, why),
             (Kind::ServeRequest, Some(key)) => out.answer_server(key, Some(why)),
-            (Kind::OperationRequest, Some(key)) => out.refuse_caller(key, "", why),
+            (Kind::OperationRequest | Kind::ResumeCall, Some(key)) => {
+                out.refuse_caller(key, "", why)
+            }
             (Kind::PublishResponse, _) => self.subscriptions.reject(from, flow, &why.message, out),
             (Kind::OperationResponse | Kind::OperationError, Some(key)) => {
                 let message = format!("the server's answer could not be read: {why}");
-                self.calls.reply(key, Err(Refusal::new(RefusalCode::Failed, message)), out);
+                self.calls.reply(now, key, Err(Refusal::new(RefusalCode::Failed, message)), out);
                 out.send_on(from, flow, Control::Mistake(why));
             }
             _ => out.send_on(from, flow, Control::Mistake(why)),
@@ -105,11 +100,11 @@ impl Directory {
     }
 
     /// Two requests with one number could not be told apart in what follows.
-    fn check_number(&self, key: RequestKey) -> Checked {
+    pub(super) fn check_number(&self, key: RequestKey) -> Checked {
         let peer = &self.peers[key.connection];
         let is_used = self.subscriptions.interests().get(key).is_some()
             || self.services.names().get(key).is_some()
-            || self.calls.contains(key)
+            || self.calls.contains(peer, key.number)
             || self.federation.is_pending(key)
             || self.publications.contains(key, &self.flows)
             || self.machines.waiting_services(peer).any(|waiting| waiting == key);
@@ -120,11 +115,11 @@ impl Directory {
         }
     }
 
-    fn withdraw(&mut self, key: RequestKey) {
+    fn withdraw(&mut self, now: Time, key: RequestKey) {
         self.unsubscribe(key);
         self.withdraw_absent(key);
-        self.end_service(key, None);
-        self.calls.cancel(key, &mut self.outbox);
+        self.end_service(now, key, None);
+        self.calls.cancel(now, &self.peers[key.connection], key.number, &mut self.outbox);
         self.federation.withdraw(key);
         if self.publications.is_reserved(key) {
             self.publications.release(key, &mut self.quotas);
@@ -147,13 +142,8 @@ impl Directory {
                 }
             }
             Request::Serve(request) => self.grant_service(now, key, request),
-            Request::Call => {
-                if let Some(mut request) = self.calls.unpark(key)
-                    && let Err(refusal) = self.call(now, key, &mut request)
-                {
-                    self.refuse_call(key, &request, refusal);
-                }
-            }
+            Request::Call => self.unpark_call(now, key),
+            Request::Resume(word, heard) => self.resume_call(now, key, word, Some(heard)),
         }
     }
 
@@ -427,138 +417,5 @@ impl Directory {
 
     pub(super) fn put_on_standby(&mut self, review_at: Time, waiting: Waiting) {
         self.machines.put_on_standby(review_at, &self.peers[waiting.key.connection], waiting);
-    }
-
-    /// The full name, if the peer may use the Operation so.
-    fn check_operation(&self, key: RequestKey, text: &str, action: Action) -> Checked<Arc<str>> {
-        let peer = &self.peers[key.connection];
-        let name = peer.resolve(text)?;
-        peer.authorize(&self.policy, action, &name)?;
-        self.admission.check_open()?;
-        self.check_number(key).map(|()| name)
-    }
-
-    /// `None` if the request has been refused.
-    fn check_service(&mut self, key: RequestKey, request: &ServeRequest) -> Option<Arc<str>> {
-        let waiting = self.machines.waiting_services(&self.peers[key.connection]).count();
-        let name = self.check_operation(key, &request.operation, Action::Serve);
-        let name =
-            name.and_then(|it| self.services.check_room(key.connection, waiting).and(Ok(it)));
-        name.map_err(|refusal| self.refuse_service(key, refusal)).ok()
-    }
-
-    fn refuse_service(&mut self, key: RequestKey, refusal: Refusal) {
-        self.outbox.record(events::refusal(&self.peers[key.connection], &refusal));
-        self.outbox.answer_server(key, Some(refusal));
-    }
-
-    fn handle_serve(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
-        let Some(name) = self.check_service(key, &request) else { return };
-        match self.machines.is_watched(&self.peers[key.connection]) {
-            true => self.put_on_standby(now, Waiting::new(key, name, NameRequest::Serve(request))),
-            false => self.request_service(now, key, request),
-        }
-    }
-
-    /// Word of another server may be on its way from another hub.
-    pub(super) fn request_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
-        match self.federation.can_ask() {
-            true => self.federation.ask(now, key, Request::Serve(request), Question::CaughtUp),
-            false => self.grant_service(now, key, request),
-        }
-    }
-
-    fn grant_service(&mut self, now: Time, key: RequestKey, request: ServeRequest) {
-        let Some(name) = self.check_service(key, &request) else { return };
-        let (client, old) = (&self.peers[key.connection], self.services.get(&name));
-        let holder = old.map(|old| &self.peers[old.key.connection]);
-        if holder.is_some_and(|it| it.is_other_machine(&client.name, client.machine)) {
-            return self.put_on_standby(now, Waiting::new(key, name, NameRequest::Serve(request)));
-        }
-        let here = holder.filter(|it| !may_displace(client, request.claim, it)).map(|it| &it.name);
-        let elsewhere = self.federation.links.rival_server(&name, client, request.claim);
-        if let Some(rival) = here.or(elsewhere) {
-            return self.refuse_service(key, served_by(&name, rival));
-        }
-        self.machines.review_soon(&client.name);
-        if let Some(old) = old {
-            self.end_service(old.key, Some(served_by(&name, &client.name)));
-        }
-        self.services.insert(now, key, name.clone());
-        self.outbox.answer_server(key, None);
-        let (federation, hub) = self.federation(now);
-        federation.handle_service(&name, hub);
-    }
-
-    /// The server is told `why`, unless it has ended the service itself.
-    pub(super) fn end_service(&mut self, key: RequestKey, why: Option<Refusal>) {
-        let Some(operation) = self.services.remove(key) else { return };
-        self.federation.handle_service_ended(operation);
-        if why.is_some() {
-            self.outbox.answer_server(key, why);
-        }
-    }
-
-    /// Word of a new service may be on its way from another hub.
-    pub(super) fn request_call(&mut self, now: Time, key: RequestKey, mut call: OperationRequest) {
-        if self.calls.take_cancellation(key) {
-            return;
-        }
-        let Err(refusal) = self.call(now, key, &mut call) else { return };
-        let is_unserved = refusal.code == RefusalCode::NoSuchOperation;
-        if !(is_unserved && self.peers[key.connection].is_client() && self.federation.can_ask()) {
-            self.refuse_call(key, &call, refusal);
-        } else if self.calls.park(key, call, &mut self.outbox) {
-            self.federation.ask(now, key, Request::Call, Question::CaughtUp);
-        }
-    }
-
-    /// A call that its caller may not make is no part of the robot's history.
-    fn refuse_call(&mut self, key: RequestKey, call: &OperationRequest, refusal: Refusal) {
-        let peer = &self.peers[key.connection];
-        let caller = call.caller.as_ref().filter(|_| !peer.is_client()).unwrap_or(&peer.name);
-        let name = peer.resolve(&call.operation).unwrap_or_default();
-        let event = match peer.authorize(&self.policy, Action::Call, &name) {
-            Ok(()) => events::on_name(history::Kind::Call, &name, caller, |_| true),
-            Err(_) => events::refusal(peer, &refusal).on(&name),
-        };
-        self.outbox.record(event.because(refusal.code).saying(&refusal));
-        self.outbox.refuse_caller(key, &call.operation, refusal);
-    }
-
-    pub(super) fn cancel_call(&mut self, key: RequestKey) {
-        if self.calls.cancel(key, &mut self.outbox) {
-            self.federation.withdraw(key);
-        } else if self.peers[key.connection].features.has(Feature::CallStreams) {
-            self.calls.cancel_early(key);
-        }
-    }
-
-    fn call(&mut self, now: Time, key: RequestKey, request: &mut OperationRequest) -> Checked {
-        let operation = self.check_operation(key, &request.operation, Action::Call)?;
-        let (peer, links) = (&self.peers[key.connection], &self.federation.links);
-        let here = self.services.get(&operation).map(|service| service.key.connection);
-        // A hub passes on only its own clients' calls.
-        let server = here.or_else(|| links.server(&operation).filter(|_| peer.is_client()));
-        let server = server.map(|server| &self.peers[server]);
-        if self.policy.rules.stopping_calls(&operation).is_some()
-            && !is_hub_name(&operation)
-            && let Some(hold) =
-                self.holds.on_flow(&operation).or_else(|| self.holds.on(&server?.name))
-        {
-            let message = format!("{operation} did not run: {} holds {}", hold.by, hold.pattern);
-            return Err(Refusal::new(RefusalCode::Forbidden, message));
-        }
-        let is_from_hub = peer.kind == PeerKind::Hub && request.caller.is_none();
-        let call = self.calls.start(now, peer, operation, server, request)?;
-        let (id, out) = (call.request, &mut self.outbox);
-        match server {
-            Some(server) => Calls::send(call, server, out),
-            None => match HubCall::new(call, peer, is_from_hub, &self.policy) {
-                Ok(call) => out.outputs.push(Output::Call(call)),
-                Err(refusal) => self.calls.answer(id, Err(refusal), out),
-            },
-        }
-        Ok(())
     }
 }

@@ -36,7 +36,7 @@ impl Directory {
                 self.retain_keys(now, &keys.keys().copied().collect());
                 self.set_terms(now, &keys);
             }
-            Input::Answer(id, outcome) => self.calls.answer(id, outcome, &mut self.outbox),
+            Input::Answer(id, outcome) => self.calls.answer(now, id, outcome, &mut self.outbox),
             Input::SetRules(rules, reply) => _ = reply.send(self.set_rules(now, rules)),
             Input::Hold(holds, reply) => _ = reply.send(self.hold(holds)),
             Input::Release(patterns) => self.release(now, &patterns),
@@ -128,7 +128,7 @@ impl Directory {
         let closed = Closed {
             deliveries: self.cut_deliveries(),
             subscriptions: self.review_interests(),
-            services: self.review_services(),
+            services: self.review_services(now),
             publications: self.review_publications(),
         };
         withheld.into_iter().for_each(|pair| _ = self.offer(now, pair, Occasion::OldFlow));
@@ -146,10 +146,12 @@ impl Directory {
         refused.len()
     }
 
-    fn review_services(&mut self) -> usize {
+    fn review_services(&mut self, now: Time) -> usize {
         let services = self.services.names().iter().map(|(key, name)| (key, &**name));
         let refused = self.refused(Action::Serve, services);
-        refused.iter().for_each(|(key, refusal)| self.end_service(*key, Some(refusal.clone())));
+        refused
+            .iter()
+            .for_each(|(key, refusal)| self.end_service(now, *key, Some(refusal.clone())));
         refused.len()
     }
 
@@ -307,6 +309,7 @@ impl Directory {
             features: link.features,
             ..peer
         });
+        self.calls.handle_connected(now, &self.peers[key], &mut self.outbox);
         self.federation.open_link(key, link);
         self.run_federation(now);
     }
@@ -350,6 +353,7 @@ impl Directory {
             revocations: &self.revocations,
             subscriptions: &self.subscriptions,
             services: &self.services,
+            calls: &self.calls,
             policy: &self.policy,
         };
         (&mut self.federation, hub)
@@ -402,11 +406,17 @@ impl Directory {
                 self.announce_audience(since, generation, audience);
             }
 
-            Decision::Call(key, request) => self.request_call(now, key, request),
-            Decision::Reply(from, outcome) => self.calls.reply(from, outcome, &mut self.outbox),
-            Decision::CancelCall(key) => self.cancel_call(key),
-            Decision::Receipt(link, bytes) => self.calls.handle_receipt(link, bytes),
-            Decision::EndService(key, why) => self.end_service(key, Some(why)),
+            // What is left is the start of a flow that has ended since.
+            Decision::Call(link, message) => _ = self.handle_call_message(now, link, message),
+            Decision::ReplaceService(key, successor) => {
+                self.replace_service(now, key, &successor);
+                self.announce_servers(now, &successor.operation);
+            }
+            Decision::Servers(operation) => self.review_servers(now, &operation),
+            Decision::ServersLost(link, name, servers) => {
+                self.await_servers(now, link, &name, servers)
+            }
+            Decision::Arrived(session, link) => self.follow_session(now, session, link),
 
             Decision::Replace(key) => self.disconnect(now, key, Farewell::Replaced),
             Decision::Moved(name, instance) => self.handle_move(now, &name, instance),
@@ -422,7 +432,7 @@ impl Directory {
             }
             Decision::RobotOffline(name, link, farewell) => {
                 self.machines.forget_hub(&name, link);
-                self.announce_if_offline(now, &name, farewell);
+                self.announce_departure(now, &name, farewell);
             }
             Decision::Reports(name, reports) => self.machines.handle_reports(&name, reports),
         }

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::flow::name::Pattern;
+use crate::hub::directory::calls::{Calls, Trace};
 use crate::hub::directory::flows::{Flow, Flows, NewFlow};
-use crate::hub::directory::link_message::LinkMessage;
+use crate::hub::directory::link_message::{LinkMessage, Serving};
 use crate::hub::directory::machines::{Reports, Waiting};
 use crate::hub::directory::peers::Peers;
 use crate::hub::directory::revocations::Revocations;
@@ -18,10 +19,9 @@ use crate::hub::message::{Command, ConnectionKey};
 use crate::hub::policy::Policy;
 use crate::identity::{PublicKey, Role};
 use crate::time::Time;
-use crate::wire::body::RawBody;
+use crate::wire::calls::{ResumeCall, SessionId};
 use crate::wire::control::{
-    Control, FlowClose, OperationRequest, PublishRequest, Refusal, RequestId, ServeRequest,
-    SubscribeRequest,
+    Control, FlowClose, PublishRequest, Refusal, RequestId, ServeRequest, SubscribeRequest,
 };
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
@@ -38,6 +38,7 @@ pub struct ThisHub<'a> {
     pub revocations: &'a Revocations,
     pub subscriptions: &'a Subscriptions,
     pub services: &'a Services,
+    pub calls: &'a Calls,
     pub policy: &'a Policy,
 }
 
@@ -59,6 +60,8 @@ pub enum Request {
     Subscribe(SubscribeRequest),
     /// It is parked among the calls.
     Call,
+    /// With what other hubs know of the call.
+    Resume(ResumeCall, Trace),
     Serve(ServeRequest),
 }
 
@@ -105,12 +108,16 @@ pub enum Decision {
         since: Time,
     },
 
-    Call(RequestKey, OperationRequest),
-    Reply(RequestKey, Result<RawBody, Refusal>),
-    CancelCall(RequestKey),
-    /// That hub has this many more bytes of what calls had queued for it.
-    Receipt(ConnectionKey, u64),
-    EndService(RequestKey, Refusal),
+    /// A message about a call, of the kinds that clients send too.
+    Call(ConnectionKey, Control),
+    /// A server of another hub has the name of this service.
+    ReplaceService(RequestKey, Serving),
+    /// Other hubs' servers of this Operation have changed.
+    Servers(Arc<str>),
+    /// The link to the hub of these servers of an Operation has ended.
+    ServersLost(ConnectionKey, Arc<str>, Vec<Serving>),
+    /// A client has connected to that hub.
+    Arrived(SessionId, ConnectionKey),
 
     /// The peer at this connection has made a newer one, here or to another hub.
     Replace(ConnectionKey),
@@ -118,6 +125,7 @@ pub enum Decision {
     Moved(Arc<str>, u64),
     /// The clients of this link's hub may be on their way to others.
     Silent(ConnectionKey),
+    /// It has come online there, or has fallen silent, or is heard again.
     RobotOnline(Arc<str>),
     RobotOffline(Arc<str>, ConnectionKey, Farewell),
     Reports(Arc<str>, Reports),

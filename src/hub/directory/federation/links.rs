@@ -10,10 +10,11 @@ use crate::hub::directory::link_message::Serving;
 use crate::hub::directory::machines::OtherHub;
 use crate::hub::directory::outbox::{Outcome, Reply};
 use crate::hub::directory::peers::Peer;
+use crate::hub::directory::services::{Candidate, Reach};
 use crate::hub::link::NodeId;
 use crate::hub::message::ConnectionKey;
 use crate::time::Time;
-use crate::wire::control::{Claim, Refusal, RefusalCode, RequestId};
+use crate::wire::control::{Claim, Refusal, RefusalCode, RequestId, ServeRequest};
 
 #[derive(Default)]
 pub struct Links(pub(super) BTreeMap<ConnectionKey, Link>);
@@ -33,8 +34,10 @@ pub struct Link {
     pub interests: HashMap<Pattern, RequestId>,
     pub last_request: RequestId,
     pub robots: BTreeSet<Arc<str>>,
+    /// Those of its robots that it does not hear.
+    pub degraded: BTreeSet<Arc<str>>,
     /// With the time since which each has stood.
-    pub services: HashMap<Arc<str>, (Serving, Time)>,
+    pub services: BTreeMap<Arc<str>, Vec<(Serving, Time)>>,
     /// The calls that this hub itself has made.
     pub calls: HashMap<RequestId, Reply<Outcome>>,
 }
@@ -75,6 +78,10 @@ impl Link {
             Link { is_late: true, .. } => PeerState::Slow,
             _ => PeerState::Linked,
         }
+    }
+
+    fn present_services(&self) -> usize {
+        self.services.values().flatten().filter(|it| it.0.reach != Reach::Away).count()
     }
 
     /// The number for a pattern that the peer wants. `None` if it has one.
@@ -123,6 +130,12 @@ impl Links {
         self.0.values().any(|link| link.robots.contains(name))
     }
 
+    pub fn hears_robot(&self, name: &str) -> bool {
+        self.0
+            .values()
+            .any(|it| !it.is_silent && it.robots.contains(name) && !it.degraded.contains(name))
+    }
+
     pub fn hubs_with(&self, robot: &str) -> Vec<OtherHub> {
         let links = self.0.iter().filter(|(_, link)| link.robots.contains(robot));
         links
@@ -130,21 +143,37 @@ impl Links {
             .collect()
     }
 
-    /// Where to pass a call. It goes to one hub only, so a handler still runs at most once.
-    pub fn server(&self, operation: &str) -> Option<ConnectionKey> {
-        let servers = self.0.iter().filter_map(|(&key, link)| {
-            Some((!link.is_silent, link.services.get(operation)?.1, key))
-        });
-        servers.max().map(|(_, _, key)| key)
+    /// The other hubs' servers of an Operation.
+    pub fn candidates(&self, operation: &str) -> impl Iterator<Item = Candidate<'_>> + Clone {
+        self.0.iter().flat_map(move |(&via, link)| {
+            let least = if link.is_silent { Reach::Silent } else { Reach::Heard };
+            link.services.get(operation).into_iter().flatten().map(move |(terms, since)| {
+                Candidate {
+                    terms,
+                    since: *since,
+                    via,
+                    is_local: false,
+                    reach: terms.reach.max(least),
+                }
+            })
+        })
     }
 
     /// The identity on another hub that keeps a client from serving an Operation, if one does.
-    pub fn rival_server(&self, operation: &str, client: &Peer, claim: Claim) -> Option<&Arc<str>> {
+    pub fn rival_server(
+        &self,
+        operation: &str,
+        client: &Peer,
+        request: &ServeRequest,
+    ) -> Option<&Arc<str>> {
         let heard = self.0.values().filter(|link| !link.is_silent);
-        let mut servers = heard.filter_map(|link| Some(&link.services.get(operation)?.0));
-        let rival = servers.find(|server| {
+        let servers =
+            heard.filter_map(|link| link.services.get(operation)).flatten().map(|it| &it.0);
+        let mut rivals =
+            servers.filter(|it| it.reach != Reach::Away && it.mode.excludes(request.mode));
+        let rival = rivals.find(|server| {
             server.identity != client.name
-                || (claim == Claim::Restore
+                || (request.claim == Claim::Restore
                     && server.instance != client.instance
                     && !client.is_other_machine(&server.identity, server.machine))
         });
@@ -152,7 +181,7 @@ impl Links {
     }
 
     pub(super) fn entries(&self) -> usize {
-        self.0.values().map(|it| it.interests.len() + it.robots.len() + it.services.len()).sum()
+        self.0.values().map(|it| it.interests.len() + it.robots.len() + it.present_services()).sum()
     }
 }
 

@@ -150,8 +150,19 @@ impl Federation {
         if is_first {
             self.broadcast(&LinkMessage::Online(vec![client.name.clone()]));
         }
-        let arrived = LinkMessage::Arrived { name: client.name.clone(), instance: client.instance };
+        let arrived = LinkMessage::Arrived {
+            name: client.name.clone(),
+            instance: client.instance,
+            session: Some(client.session),
+        };
         self.links.greeted().for_each(|link| self.decisions.send_at(now, link, &arrived));
+    }
+
+    pub fn handle_degraded(&mut self, robot: &Arc<str>, is_degraded: bool, peers: &Peers) {
+        let news = LinkMessage::Degraded(robot.clone(), is_degraded);
+        let links =
+            self.links.greeted().filter(|&link| peers.get(link).is_some_and(Peer::resumes_calls));
+        links.for_each(|link| self.decisions.send(link, &news));
     }
 
     pub fn handle_departure(&mut self, robot: Arc<str>, farewell: Farewell) {
@@ -229,9 +240,16 @@ impl Federation {
             return drop(reply.send(Err(out_of_reach(node))));
         };
         let (request, origin_us) = (link.add_call(reply), now.micros());
-        let (timeout_ms, caller) = (deadline.since(now).as_millis() as u64, None);
+        let timeout_ms = deadline.since(now).as_millis() as u64;
         let params = params.into();
-        let call = OperationRequest { request, operation, params, timeout_ms, origin_us, caller };
+        let call = OperationRequest {
+            request,
+            operation,
+            params,
+            timeout_ms,
+            origin_us,
+            ..Default::default()
+        };
         self.decisions.send_at(now, key, &LinkMessage::Call(call));
     }
 

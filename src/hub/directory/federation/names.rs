@@ -8,11 +8,12 @@ use std::time::Duration;
 use super::decisions::{Decision, Pending, Request, ThisHub};
 use super::{Federation, TICK};
 use crate::flow::name::Pattern;
+use crate::hub::directory::calls::Trace;
 use crate::hub::directory::flows::{Flow, Flows};
 use crate::hub::directory::link_message::{Answer, Holding, LinkMessage, Question, Serving};
 use crate::hub::directory::machines::{NameRequest, Waiting};
 use crate::hub::directory::peers::Peer;
-use crate::hub::directory::services::served_by;
+use crate::hub::directory::services::Reach;
 use crate::hub::directory::tables::{RequestKey, sorted_set};
 use crate::hub::directory::takeovers::{Bid, Claimant, Refused};
 use crate::hub::message::ConnectionKey;
@@ -48,28 +49,36 @@ impl Federation {
         self.answer(from, Answer::Refused(refusal));
     }
 
-    pub fn handle_service(&mut self, operation: &Arc<str>, hub: ThisHub) {
+    /// This hub's servers of an Operation have changed.
+    pub fn handle_servers(&mut self, operation: &Arc<str>, hub: ThisHub) {
         for link in self.links.greeted() {
-            let news = Vec::from_iter(serving(operation, hub));
-            self.decisions.send_at(hub.now, link, &LinkMessage::Serving(news));
+            let news = match serving(operation, link, hub) {
+                Some(servers) => LinkMessage::Serving(vec![servers]),
+                None => LinkMessage::NotServing(operation.clone()),
+            };
+            self.decisions.send_at(hub.now, link, &news);
         }
-    }
-
-    pub fn handle_service_ended(&mut self, operation: Arc<str>) {
-        self.broadcast(&LinkMessage::NotServing(operation));
     }
 
     /// Tells a new link of this hub's robots, and of the names that its clients want and have.
     pub(super) fn greet(&mut self, link: ConnectionKey, hub: ThisHub) {
         let robots = hub.peers.established_clients().filter(|peer| peer.role == Role::Robot);
         let robots = sorted_set(robots.map(|robot| robot.name.clone()).collect());
+        let is_degraded = |name: &&Arc<str>| hub.peers.robots_named(name).all(|it| it.is_silent);
+        let degraded =
+            robots.iter().filter(is_degraded).filter(|_| hub.peers[link].resumes_calls());
         let wanted = sorted_set(self.wanted.keys().map(ToString::to_string).collect());
-        let services = hub.services.names().iter().filter_map(|(_, name)| serving(name, hub));
+        let operations = sorted_set(hub.services.operations().collect());
+        let services = operations.into_iter().filter_map(|name| serving(name, link, hub));
+        // A message has room for many Operations, but not if each has many servers.
+        let (single, pooled): (Vec<_>, Vec<_>) = services.partition(|it| it.others.is_empty());
         let holdings = hub.flows.listed().filter_map(|flow| holding(flow, hub));
         let lists = [
             LinkMessage::list(&robots, LinkMessage::Online),
+            degraded.map(|name| LinkMessage::Degraded(name.clone(), true)).collect(),
             LinkMessage::list(&wanted, LinkMessage::Want),
-            LinkMessage::list(&Vec::from_iter(services), LinkMessage::Serving),
+            LinkMessage::list(&single, LinkMessage::Serving),
+            pooled.into_iter().map(|servers| LinkMessage::Serving(vec![servers])).collect(),
             LinkMessage::list(&Vec::from_iter(holdings), LinkMessage::Holding),
         ];
         lists.iter().flatten().for_each(|message| self.decisions.send_at(hub.now, link, message));
@@ -87,7 +96,16 @@ impl Federation {
             {
                 self.answer(from, Answer::Found)
             }
-            Question::Exists(_) | Question::CaughtUp => self.answer(from, Answer::Nothing),
+            // While the caller is connected here, the call could yet come.
+            Question::Trace(call, sent_on)
+                if hub.calls.connection_of(call.0).is_none()
+                    && hub.calls.trace(call, sent_on) != Trace::Unknown =>
+            {
+                self.answer(from, Answer::Traced(hub.calls.trace(call, sent_on)))
+            }
+            Question::Exists(_) | Question::CaughtUp | Question::Trace(..) => {
+                self.answer(from, Answer::Nothing)
+            }
         }
     }
 
@@ -131,6 +149,7 @@ impl Federation {
                     out.push(Decision::Unlist(mirror.generation));
                 }
             }
+            (Request::Resume(_, heard), Answer::Traced(trace)) => *heard = trace,
             (Request::Subscribe(request), Answer::Found) => request.must_exist = false,
             _ => {}
         }
@@ -193,14 +212,20 @@ impl Federation {
 
     /// Both hubs of a name that is served twice come to the same view of who must go.
     pub(super) fn settle_service(&mut self, theirs: &Serving, since: Time, hub: ThisHub) {
-        let Serving { operation, identity, machine, .. } = theirs;
-        let Some(ours) = hub.services.get(operation) else { return };
-        let server = &hub.peers[ours.key.connection];
-        let (own_age, other_age) = (hub.now.since(ours.since), hub.now.since(since));
-        if !server.is_other_machine(identity, *machine)
-            && !keeps_name(server.name == *identity, own_age, other_age)
-        {
-            self.decisions.push(Decision::EndService(ours.key, served_by(operation, identity)));
+        let rivals = hub.services.of(&theirs.operation).iter().filter(|ours| {
+            let has_moved = ours.is_away() && ours.terms.session == theirs.session;
+            (theirs.reach != Reach::Away || !ours.is_own)
+                && (has_moved || ours.terms.mode.excludes(theirs.mode))
+        });
+        for ours in rivals {
+            let (own_age, other_age) = (hub.now.since(ours.since), hub.now.since(since));
+            let loses = |server: &Peer| {
+                !server.is_other_machine(&theirs.identity, theirs.machine)
+                    && !keeps_name(server.name == theirs.identity, own_age, other_age)
+            };
+            if ours.is_away() || loses(&hub.peers[ours.key.connection]) {
+                self.decisions.push(Decision::ReplaceService(ours.key, theirs.clone()));
+            }
         }
     }
 
@@ -257,9 +282,12 @@ fn holding(flow: &Flow, hub: ThisHub) -> Option<Holding> {
     })
 }
 
-fn serving(operation: &Arc<str>, hub: ThisHub) -> Option<Serving> {
-    let service = hub.services.get(operation)?;
-    let Peer { ref name, machine, instance, .. } = hub.peers[service.key.connection];
-    let (operation, age) = (operation.clone(), hub.now.since(service.since));
-    Some(Serving { operation, identity: name.clone(), machine, instance, age })
+/// All of this hub's servers of an Operation that the hub at the end of `link` can use.
+fn serving(operation: &str, link: ConnectionKey, hub: ThisHub) -> Option<Serving> {
+    let can_wait = hub.peers.get(link).is_some_and(Peer::resumes_calls);
+    let usable =
+        hub.services.of(operation).iter().filter(|it| it.is_own && (can_wait || !it.is_away()));
+    let mut all = usable.map(|it| Serving { age: hub.now.since(it.since), ..it.terms.clone() });
+    let first = all.next()?;
+    Some(Serving { others: all.collect(), ..first })
 }

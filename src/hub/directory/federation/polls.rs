@@ -151,7 +151,12 @@ mod tests {
         let (mut peers, mut polls, mut links) = (Peers::new(1), Polls::default(), Links::default());
         let [client, quick, slow] = ["a", "b", "c"].map(|name| peers.add(name, Role::Operator));
         let (now, key) = (Time::default(), RequestKey::new(client, 7));
-        let request = ServeRequest { request: 7, operation: "stop".into(), claim: Claim::Normal };
+        let request = ServeRequest {
+            request: 7,
+            operation: "stop".into(),
+            claim: Claim::Normal,
+            mode: Default::default(),
+        };
         assert_eq!(links.prompt().count(), 0);
         links
             .0

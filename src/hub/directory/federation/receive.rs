@@ -10,13 +10,12 @@ use super::links::{Link, out_of_reach};
 use crate::flow::name::Pattern;
 use crate::hub::directory::link_message::{Holding, LinkMessage, parse_call};
 use crate::hub::directory::machines::Reports;
-use crate::hub::directory::refusals::{Checked, invalid};
+use crate::hub::directory::refusals::invalid;
 use crate::hub::directory::tables::RequestKey;
 use crate::hub::link::{LinkCommand, LinkEvent, NewLink, SILENCE, StampedKind};
 use crate::hub::message::ConnectionKey;
 use crate::ledger::DropReason;
 use crate::time::Time;
-use crate::wire::body::RawBody;
 use crate::wire::control::{CallReceipt, Control, Kind};
 use crate::wire::hello::Farewell;
 
@@ -58,6 +57,10 @@ impl Federation {
         self.mirrors.forget_link(key);
         self.polls.stop_waiting_for(key);
         link.calls.into_values().for_each(|reply| _ = reply.send(Err(out_of_reach(link.node))));
+        for (name, servers) in link.services {
+            let servers = servers.into_iter().map(|(terms, _)| terms).collect();
+            self.decisions.push(Decision::ServersLost(key, name, servers));
+        }
         for name in link.robots {
             self.decisions.push(Decision::RobotOffline(name, key, farewell));
         }
@@ -75,6 +78,7 @@ impl Federation {
             LinkEvent::Heard if link.is_greeted => {
                 link.is_silent = false;
                 tracing::info!("hub {node} is heard again");
+                self.review_reach(key);
             }
             LinkEvent::Heard => {
                 (link.is_greeted, link.is_silent) = (true, false);
@@ -87,6 +91,7 @@ impl Federation {
                 self.decisions.push(Decision::Silent(key));
                 self.polls.stop_waiting_for(key);
                 self.mirrors.review_all();
+                self.review_reach(key);
             }
             LinkEvent::Message(stamp, bytes) => {
                 let handled = match StampedKind::of(&bytes) {
@@ -110,9 +115,15 @@ impl Federation {
         Ok(())
     }
 
+    /// A link has fallen silent or is heard again, and so are its robots and servers.
+    fn review_reach(&mut self, key: ConnectionKey) {
+        let Link { robots, services, .. } = &self.links.0[&key];
+        self.decisions.0.extend(robots.iter().cloned().map(Decision::RobotOnline));
+        self.decisions.0.extend(services.keys().cloned().map(Decision::Servers));
+    }
+
     /// Takes one of the messages that clients send too. `None` if it is malformed.
     fn handle_control(&mut self, link: ConnectionKey, bytes: Bytes) -> Option<()> {
-        let key = |number| RequestKey::new(link, number);
         if let (Kind::FlowClose, flow) = Control::peek(&bytes)? {
             Control::parse(&bytes)?;
             self.mirrors.forget_offer(link, flow);
@@ -121,23 +132,18 @@ impl Federation {
         }
         let (_, mut control) = Control::read(bytes).ok()?;
         self.decisions.send_receipt(link, control.receipt());
+        let own_calls = &mut self.links.0.get_mut(&link)?.calls;
         match control {
-            Control::OperationResponse(it) => self.handle_reply(key(it.request), Ok(it.result)),
-            Control::OperationError(it) => self.handle_reply(key(it.request), Err(it.error)),
-            Control::CallEnded(it) => self.decisions.push(Decision::CancelCall(key(it.request))),
-            Control::CallReceipt(it) => self.decisions.push(Decision::Receipt(link, it.bytes)),
-            // The start of a flow that has ended since.
-            _ => {}
+            Control::OperationResponse(it) if own_calls.contains_key(&it.request) => {
+                let result = serde_json::from_slice(it.result.as_bytes()).map_err(invalid);
+                _ = own_calls.remove(&it.request)?.send(result);
+            }
+            Control::OperationError(it) if own_calls.contains_key(&it.request) => {
+                _ = own_calls.remove(&it.request)?.send(Err(it.error));
+            }
+            other => self.decisions.push(Decision::Call(link, other)),
         }
         Some(())
-    }
-
-    fn handle_reply(&mut self, from: RequestKey, outcome: Checked<RawBody>) {
-        let parse = |result: RawBody| serde_json::from_slice(result.as_bytes()).map_err(invalid);
-        match self.links.0.get_mut(&from.connection).and_then(|it| it.calls.remove(&from.number)) {
-            Some(reply) => _ = reply.send(outcome.and_then(parse)),
-            None => self.decisions.push(Decision::Reply(from, outcome)),
-        }
     }
 
     /// `None` if it is malformed.
@@ -217,12 +223,26 @@ impl Federation {
             // A client that has moved leaves a dead connection here. Old news ends nothing, since
             // the client may have come back.
             LinkMessage::Arrived { .. } if hub.now.since(stamp) >= SILENCE => {}
-            LinkMessage::Arrived { name, instance } => out.push(Decision::Moved(name, instance)),
+            LinkMessage::Arrived { name, instance, session } => {
+                out.push(Decision::Moved(name, instance));
+                out.0.extend(session.map(|session| Decision::Arrived(session, key)));
+            }
             LinkMessage::Online(names) => {
                 link.robots.extend(names.iter().cloned());
                 names.into_iter().for_each(|name| out.push(Decision::RobotOnline(name)));
             }
+            LinkMessage::Degraded(name, is_degraded) => {
+                if link.robots.contains(&name) {
+                    _ = if is_degraded {
+                        link.degraded.insert(name.clone())
+                    } else {
+                        link.degraded.remove(&name)
+                    };
+                    out.push(Decision::RobotOnline(name));
+                }
+            }
             LinkMessage::Offline(name, farewell) => {
+                link.degraded.remove(&name);
                 if link.robots.remove(&name) {
                     out.push(Decision::RobotOffline(name, key, farewell));
                 }
@@ -234,18 +254,27 @@ impl Federation {
             }
 
             LinkMessage::Serving(services) => {
-                for theirs in services {
-                    let since = stamp - theirs.age.min(Duration::from_secs(1 << 30));
-                    self.settle_service(&theirs, since, hub);
-                    let link = self.links.0.get_mut(&key)?;
-                    link.services.insert(theirs.operation.clone(), (theirs, since));
+                for mut first in services {
+                    let (operation, others) =
+                        (first.operation.clone(), std::mem::take(&mut first.others));
+                    let mut all = Vec::new();
+                    for theirs in std::iter::once(first).chain(others) {
+                        let since = stamp - theirs.age.min(Duration::from_secs(1 << 30));
+                        self.settle_service(&theirs, since, hub);
+                        all.push((theirs, since));
+                    }
+                    self.links.0.get_mut(&key)?.services.insert(operation.clone(), all);
+                    self.decisions.push(Decision::Servers(operation));
                 }
             }
-            LinkMessage::NotServing(name) => drop(link.services.remove(&name)),
+            LinkMessage::NotServing(name) => {
+                link.services.remove(&name);
+                out.push(Decision::Servers(name));
+            }
             LinkMessage::Call(mut request) => {
                 request.origin_us = stamp.micros();
                 out.send_receipt(key, CallReceipt::of(&request.params));
-                out.push(Decision::Call(RequestKey::new(key, request.request), request));
+                out.push(Decision::Call(key, Control::OperationRequest(request)));
             }
             LinkMessage::Revoked(keys) => out.push(Decision::Revoke(keys)),
         }
