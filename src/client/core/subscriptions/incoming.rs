@@ -279,7 +279,12 @@ impl Subscriptions {
             .saying(farewell.to_string());
         self.all.values_mut().for_each(|subscription| subscription.history.handle_disconnect());
         let open = self.feeds.all.iter().filter(|(_, feed)| feed.stage != Stage::Ended);
-        let mut open: Vec<_> = open.map(|(_, feed)| (feed.generation, feed.flow)).collect();
+        // Those that wait their turn go first, or the end of the one before would accept them.
+        let order = |feed: &Feed| match feed.start.is_some() && feed.stage != Stage::Accepted {
+            true => (false, u64::MAX - feed.generation),
+            false => (true, feed.generation),
+        };
+        let mut open: Vec<_> = open.map(|(_, feed)| (order(feed), feed.flow)).collect();
         open.sort_unstable();
         open.into_iter().for_each(|(_, flow)| self.end_feed(now, flow, close.clone(), connection));
         self.all.values_mut().for_each(|subscription| subscription.put_off.clear());
