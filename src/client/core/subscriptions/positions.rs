@@ -130,7 +130,9 @@ impl Positions {
         start: Option<Start>,
     ) -> (Option<Box<Place>>, Option<Arc<FlowInfo>>) {
         let goes_on = self.cut.get(name).copied() == start.map(|it| it.stream);
-        let ended = self.settle(name).filter(|_| !goes_on);
+        // A hub that did not hear that an earlier flow's end had arrived offers that flow again.
+        let is_earlier = !goes_on && start.is_some_and(|start| self.knows(name, start));
+        let ended = (!is_earlier).then(|| self.settle(name)).flatten().filter(|_| !goes_on);
         let place = start.map(|Start { stream, position, .. }| {
             let known = self.remove(&(name.clone(), stream));
             let reached =
@@ -150,8 +152,9 @@ impl Positions {
         may_go_on: bool,
         lifetime: Duration,
     ) -> Option<Arc<FlowInfo>> {
-        let (key, cut) = ((flow.name.clone(), place.stream), may_go_on.then(|| flow.clone()));
-        if may_go_on {
+        let is_cut = may_go_on && !self.cut.contains_key(&flow.name);
+        let (key, cut) = ((flow.name.clone(), place.stream), is_cut.then(|| flow.clone()));
+        if is_cut {
             self.cut.insert(flow.name.clone(), place.stream);
             self.cut_by_age.insert((now, flow.name.clone()));
         }
