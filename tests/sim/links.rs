@@ -280,7 +280,7 @@ fn bulk_follows_a_rate_that_swings() {
 }
 
 /// They start one after another, over `stagger`.
-fn assert_uploaders_share(count: usize, stagger: Duration, warm_up: Duration) {
+fn assert_uploaders_share(count: usize, stagger: Duration, warm_up: Duration, least_goodput: f64) {
     let mut trial = Trial::new(Faults { queue: ms(2000), ..link(10.0, 20, 0.0) }, count + 1, true);
     let commands = trial.add(count, Qos::command(), COMMANDS);
     let shape = (5000.0 / count as f64, 2048);
@@ -295,26 +295,33 @@ fn assert_uploaders_share(count: usize, stagger: Duration, warm_up: Duration) {
     let start = trial.run(warm_up).end;
     let arrived = trial.arrivals(commands, ms(15_000));
     let (goodput, least) = trial.shares(&uploads, &(start..trial.world.now));
-    let is_met = arrived >= 0.99 && goodput >= 0.8 && least >= 0.5;
+    let is_met = arrived >= 0.99 && goodput >= least_goodput && least >= 0.5;
     assert!(is_met, "{arrived}, {goodput}, {least}");
 }
 
 #[test]
 #[ignore = "slow"]
 fn five_uploaders_share_a_link_though_they_come_one_by_one() {
-    assert_uploaders_share(5, ms(10_000), ms(3000));
+    assert_uploaders_share(5, ms(10_000), ms(3000), 0.8);
 }
 
 #[test]
 #[ignore = "slow"]
 fn fifty_uploaders_share_a_link_and_leave_room_for_commands() {
-    assert_uploaders_share(50, ms(0), ms(5000));
+    assert_uploaders_share(50, ms(0), ms(5000), 0.8);
 }
 
 #[test]
 #[ignore = "slow"]
 fn two_hundred_uploaders_share_a_link_and_leave_room_for_commands() {
-    assert_uploaders_share(200, ms(0), ms(15_000));
+    assert_uploaders_share(200, ms(0), ms(15_000), 0.8);
+}
+
+/// They first flood the link until all fall silent. Their heartbeats then take a tenth of it.
+#[test]
+#[ignore = "slow"]
+fn five_hundred_uploaders_share_a_link_and_leave_room_for_commands() {
+    assert_uploaders_share(500, ms(0), ms(15_000), 0.75);
 }
 
 /// Whichever of the two comes first, the shares are measured from 10 s after the second has.

@@ -200,10 +200,13 @@ impl Congestion {
         self.window = (limits.window as u32).min(self.proven_window).min(with_socket).max(least);
     }
 
-    /// Nothing learnt on the old path holds for a new one.
+    /// Next to nothing that was learnt on the old path holds for a new one.
     pub fn handle_new_path(&mut self, now: Time, round_trip: Duration) {
         let Congestion { in_flight, receiver_room, .. } = *self;
+        let Model { ref delay, earlier_least, .. } = self.model;
+        let earlier_least = if delay.is_measured() { delay.least() } else { earlier_least };
         *self = Congestion { in_flight, receiver_room, ..Congestion::new(now, round_trip) };
+        self.model.earlier_least = earlier_least;
     }
 
     /// In bytes a second.

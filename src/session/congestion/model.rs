@@ -57,6 +57,8 @@ pub struct Model {
     rival: Rival,
     /// When the last sample was sent.
     last_sampled: Time,
+    /// The least round trip of the path before this one.
+    pub earlier_least: f64,
 }
 
 impl Model {
@@ -68,6 +70,7 @@ impl Model {
             lull: Lull::new(),
             rival: Rival::None,
             last_sampled: Time::LONG_AGO,
+            earlier_least: f64::INFINITY,
         }
     }
 
@@ -115,6 +118,11 @@ impl Model {
         let round_trip = sample.round_trip.as_secs_f64().max(1e-6);
         if !self.delay.is_measured() {
             (self.rate, self.delay) = (Rate::new(round_trip), Delay::new(round_trip));
+            // A link that is flooded falls silent, and must not then pass for a new and longer one.
+            if round_trip > self.earlier_least + FLOOD_RISE {
+                self.delay.undercut(self.earlier_least, self.earlier_least);
+                self.rate = Rate::least(round_trip);
+            }
             // What is in flight was sent at a rate that was only a guess.
             self.rate.ignore_until(now);
         }

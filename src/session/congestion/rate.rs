@@ -19,8 +19,10 @@ const TARGET_SCALE: f64 = 4.7;
 const SLOWEST_ROOT: f64 = 30.0;
 /// A datagram a second.
 const LEAST_RATE: f64 = MOST_DATAGRAM;
-/// A new path gets this much in each round trip, but no more often than the time.
-const FIRST_FLIGHT: (f64, f64) = (4.0 * DATAGRAM, 0.01);
+/// A new path gets the first in each round trip, and a long one up to the second, as TCP does.
+const FIRST_FLIGHTS: (f64, f64) = (4.0 * DATAGRAM, 10.0 * DATAGRAM);
+/// A round trip counts as long beyond the first, and as the second longer than it is.
+const FIRST_ROUND_TRIPS: (f64, f64) = (0.1, 0.01);
 /// How much of the way to its goal the rate goes in a round trip. A large window holds the queue
 /// where it is meanwhile, and a small one would let it swing.
 const GAINS: (f64, f64) = (0.7, 2.0);
@@ -61,8 +63,15 @@ pub struct Feedback {
 
 impl Rate {
     pub fn new(round_trip: f64) -> Rate {
+        let ((least, most), (long, extra)) = (FIRST_FLIGHTS, FIRST_ROUND_TRIPS);
+        let flight = (least * round_trip / long).clamp(least, most);
+        Rate { rate: flight / (round_trip + extra), ..Rate::least(round_trip) }
+    }
+
+    /// For a link that is known to be overloaded.
+    pub fn least(round_trip: f64) -> Rate {
         Rate {
-            rate: FIRST_FLIGHT.0 / (round_trip + FIRST_FLIGHT.1),
+            rate: LEAST_RATE,
             jumped_at: Time::LONG_AGO,
             usual: 0.0,
             headroom: Headroom::new(round_trip),
