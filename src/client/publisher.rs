@@ -10,6 +10,7 @@ use super::driver::Attempt;
 use super::error::Error;
 use super::owner::Owner;
 use crate::flow::cost;
+use crate::ledger::DropReason;
 use crate::time::Time;
 
 /// How much of a long list is published at a time. Commands need the client's lock too.
@@ -113,6 +114,14 @@ impl Publisher {
             *published += self.client.wait(self.handle, Time::NEVER, publish).await?;
         }
         Ok(())
+    }
+
+    /// For a bridge with a queue of its own: counts what that has shed as this flow's drops.
+    #[doc(hidden)]
+    pub fn count_dropped(&self, reason: DropReason, count: u64) {
+        if count > 0 {
+            self.client.with(|core, now| core.count_dropped(now, self.handle, reason, count));
+        }
     }
 
     /// Waits until all that was published has been sent and, if reliable, the hub has it.

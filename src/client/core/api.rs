@@ -16,6 +16,7 @@ use crate::client::types::{
 };
 use crate::flow::name::Pattern;
 use crate::flow::{Payload, Run};
+use crate::ledger::DropReason;
 use crate::ledger::Ledger;
 use crate::session::{LinkReport, MtuReading};
 use crate::time::Time;
@@ -157,6 +158,12 @@ impl Core {
     ) -> Result<usize> {
         let publication = self.publications.get_mut(handle)?;
         publication.publish_many(now, origin, messages.into_iter(), &mut self.connection)
+    }
+
+    pub fn count_dropped(&mut self, now: Time, handle: Handle, reason: DropReason, count: u64) {
+        if let Ok(publication) = self.publications.get_mut(handle) {
+            publication.count_dropped(now, reason, count, &mut self.connection);
+        }
     }
 
     /// An error if one of these is too large for the flow.

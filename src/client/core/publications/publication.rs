@@ -228,6 +228,28 @@ impl Publication {
         Ok(())
     }
 
+    /// Accounts for messages that the application dropped in place of publishing them.
+    pub fn count_dropped(
+        &mut self,
+        now: Time,
+        reason: DropReason,
+        count: u64,
+        to: &mut Connection,
+    ) {
+        let add = |cursor: &mut Cursor, _: &Logs, ledger: &mut Ledger| {
+            ledger.published += count;
+            cursor.drops_mut().count(ledger, reason, count);
+        };
+        let Connection { session, endpoint, .. } = to;
+        match (&mut self.phase, session) {
+            (Phase::Open(flow), Some(session)) => session.change_cursor(now, *flow, endpoint, add),
+            (Phase::Parked { held, .. }, _) => {
+                add(&mut held.cursor, &endpoint.logs, &mut endpoint.ledger)
+            }
+            _ => {}
+        }
+    }
+
     /// After [`Error::Full`]: when to try again if the handle has not changed by then.
     pub fn retry_at(&self, now: Time) -> Time {
         let next_expiry = self.terms.ttl.map_or(Time::NEVER, |ttl| now + ttl / 2);

@@ -1,0 +1,143 @@
+//! From flows to a DDS topic.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use flowhub::{FlowInfo, Message, Received, SubscribeOptions, Subscriber};
+use tokio::time::Instant;
+
+use super::{LINGER, sleep_until};
+use crate::bridge::{Bridge, Side};
+use crate::dds::{Graph, Profile, Writer, cdr};
+use crate::log::{Trouble, count_drops, note};
+use crate::names::{self, Channel};
+use crate::settings::Rule;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Import {
+    pub pattern: String,
+    pub channel: Channel,
+    pub profile: Profile,
+    pub keep: usize,
+    pub rule: Rule,
+    pub side: Side,
+}
+
+impl Import {
+    /// Ends, to be run again, when it falls out of use. A new writer has no stale history.
+    pub async fn run(&self, bridge: &Bridge) -> anyhow::Result<()> {
+        match self.side {
+            Side::Console => self.show(bridge).await,
+            Side::Robot => self.await_consoles(bridge).await,
+        }
+    }
+
+    /// The topic is always there to be listed, and is carried only while a node subscribes.
+    async fn show(&self, bridge: &Bridge) -> anyhow::Result<()> {
+        let is_wanted = |graph: &Graph| !graph.readers(&self.channel.topic).is_empty();
+        let writer = Writer::open(&bridge.domain, &self.channel, self.profile, self.keep);
+        loop {
+            bridge.domain.until(is_wanted).await;
+            let subscriber = self.subscribe(bridge).await?;
+            writer.introduced().await;
+            tokio::select! {
+                outcome = self.pump(bridge, &subscriber, &writer, BTreeSet::new()) => outcome?,
+                () = bridge.domain.until(|graph| !is_wanted(graph)) => {}
+            }
+            if self.profile.latched {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The robot's nodes see a publisher only while there is one.
+    async fn await_consoles(&self, bridge: &Bridge) -> anyhow::Result<()> {
+        let (subscriber, mut trouble) = (self.subscribe(bridge).await?, Trouble::default());
+        loop {
+            let flow = match subscriber.next_async().await? {
+                Received::Opened(flow) if !self.is_own(bridge, &flow) => flow,
+                Received::Refused(refusal) => {
+                    trouble.report(&self.pattern, refusal);
+                    continue;
+                }
+                _ => continue,
+            };
+            let writer = Writer::open(&bridge.domain, &self.channel, self.profile, self.keep);
+            writer.introduced().await;
+            self.pump(bridge, &subscriber, &writer, [flow.name.clone()].into()).await?;
+        }
+    }
+
+    async fn subscribe(&self, bridge: &Bridge) -> Result<Subscriber, flowhub::Error> {
+        let mut options = SubscribeOptions::new();
+        if let Some(hertz) = self.rule.max_rate_hz.filter(|_| !self.profile.latched) {
+            options = options.best_effort().max_rate(hertz);
+        }
+        if self.rule.class == Some(flowhub::Class::Telemetry) {
+            options = options.best_effort();
+        }
+        options.want.ttl = self.rule.ttl;
+        bridge.client.subscribe_with_async(&self.pattern, options).await
+    }
+
+    /// On a robot, until the `open` flows and all later ones have been closed for a while.
+    async fn pump(
+        &self,
+        bridge: &Bridge,
+        subscriber: &Subscriber,
+        writer: &Writer,
+        mut open: BTreeSet<Arc<str>>,
+    ) -> anyhow::Result<()> {
+        let action = names::topic_of(&self.channel.topic).and_then(names::action_part);
+        let (mut ends, mut trouble) = (None, Trouble::default());
+        loop {
+            tokio::select! {
+                           received = subscriber.next_async() => match received? {
+                               Received::Message(message) if self.is_own(bridge, &message.flow) => {}
+                               Received::Message(message) => {
+                                   if let Some((action, _)) = action {
+                                       bridge.goals.answered(action).await;
+                                   }
+                                   if let Err(cause) = write(writer, &self.channel, &message) {
+                                       count_drops(&message.flow.name, cause, 1);
+                                   }
+                                   // A busy flow must not keep the other routes from this thread.
+                                   tokio::task::consume_budget().await;
+                               }
+                               Received::Opened(flow) => {
+                                   open.insert(flow.name.clone());
+                                   ends = None;
+                               }
+                               Received::Closed(flow, _) => {
+                                   open.remove(&flow.name);
+                                   // A latched flow that resumes does not repeat its last message.
+            let is_over = open.is_empty() && self.side == Side::Robot && !self.profile.latched;
+                                   ends = is_over.then(|| Instant::now() + LINGER);
+                               }
+                               Received::Gap(gap) => match gap.count {
+                                   Some(count) => count_drops(&gap.flow.name, "missed in the flow", count),
+                                   None => note!("{gap}"),
+                               },
+                               Received::Refused(refusal) => trouble.report(&self.pattern, refusal),
+                               _ => {}
+                           },
+                           () = sleep_until(ends) => return Ok(()),
+                       }
+        }
+    }
+
+    /// Whether this robot's bridge publishes it, so that taking it in would make a loop.
+    fn is_own(&self, bridge: &Bridge, flow: &FlowInfo) -> bool {
+        self.side == Side::Robot
+            && *flow.name == self.pattern
+            && *flow.publisher == bridge.client.name()
+    }
+}
+
+/// The error is why the message was dropped.
+pub fn write(writer: &Writer, channel: &Channel, message: &Message) -> Result<(), &'static str> {
+    if message.flow.schema.as_ref().is_some_and(|schema| schema.name != channel.type_name) {
+        return Err("of another type than the topic");
+    }
+    cdr::is_cdr(&message.payload).then(|| writer.write(message.payload.clone())).ok_or(cdr::NOT_CDR)
+}
