@@ -32,8 +32,7 @@ pub fn is_message(schema: Option<&Schema>) -> bool {
 pub fn legal_topic(name: &str) -> String {
     let mut topic = String::new();
     for segment in crate::flow::name::segments(name) {
-        // A leading `_` would hide the topic.
-        topic += if segment.starts_with(|it: char| it.is_ascii_digit()) { "/n" } else { "/" };
+        topic += if segment.starts_with(|it: char| it.is_ascii_digit()) { "/_" } else { "/" };
         topic.extend(segment.chars().map(|it| if it.is_ascii_alphanumeric() { it } else { '_' }));
     }
     topic.truncate(LONGEST_TOPIC_BYTES);
@@ -143,7 +142,7 @@ mod tests {
             ("/7/größe", "A"),
         ];
         let expected =
-            ["/amr_7/scan", "/amr_7/scan_2", "/amr_7/scan_3", "/amr_7/scan", "/n7/gr__e"];
+            ["/amr_7/scan", "/amr_7/scan_2", "/amr_7/scan_3", "/amr_7/scan", "/_7/gr__e"];
         assert_eq!(flows.map(|(flow, name)| topics.of(&flow.into(), name).to_string()), expected);
     }
 }
