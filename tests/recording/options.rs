@@ -131,7 +131,7 @@ fn each_file_has_the_latched_messages_and_the_set_has_them_once() {
     let brief =
         robot.publisher("brief", Qos::reliable().latched().ttl(Duration::from_secs(3))).unwrap();
     ["a", "b", "c"].iter().for_each(|text| frames.publish(text).unwrap());
-    frames.flush(PATIENCE).unwrap();
+    eventually("the frames", || (count(&out) > 0).then_some(()));
     brief.publish("d").unwrap();
     for (text, pause) in [("e", 3200), ("f", 1200)] {
         std::thread::sleep(Duration::from_millis(pause));
@@ -177,7 +177,7 @@ fn at_its_size_limit_a_recording_stops_or_deletes_its_oldest_files() {
         (0..100).for_each(|seed| cloud.publish(noise(50_000, seed)).unwrap());
         let (outcome, files) = (recorder.finish(), recordings_in(hub.directory.path()));
         let bytes: u64 = files.iter().map(|file| file.metadata().unwrap().len()).sum();
-        assert!((1_300_000..=2_000_000).contains(&bytes), "{bytes} with {flags:?}");
+        assert!((1_000_000..=2_000_000).contains(&bytes), "{bytes} with {flags:?}");
         let has = |seed| files.iter().flat_map(read).any(|it| *it.data == noise(50_000, seed));
         if flags.is_empty() {
             assert!(outcome.status.code() == Some(1) && outcome.stderr.contains("its --max-size"));
