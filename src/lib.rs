@@ -64,6 +64,9 @@ pub mod server;
 pub mod session;
 #[cfg(feature = "hub")]
 mod spreadsheet;
+#[cfg(feature = "hub")]
+#[doc(hidden)]
+pub mod store;
 #[doc(hidden)]
 pub mod time;
 mod udp;
@@ -77,8 +80,8 @@ pub mod wire;
 pub use client::{
     Batch, Body, Call, CallUpdate, CallerWatch, Client, CommandReceiver, Diagnosis, Drive, Error,
     Event, FlowInfo, Gap, Message, MessageView, PathMeasurement, PublicationStatus, PublishOptions,
-    Publisher, Received, Request, SendFailures, Service, StopReason, SubscribeOptions, Subscriber,
-    diagnose,
+    Publisher, Received, Request, SendFailures, Service, Since, StopReason, SubscribeOptions,
+    Subscriber, diagnose,
 };
 pub use flow::FlowState;
 pub use identity::{Credential, CredentialError, Role};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the lowest to the highest. `docs/architecture.md` says what each is for.
-const LAYERS: [&str; 24] = [
+const LAYERS: [&str; 25] = [
     "cache",
     "time",
     "units",
@@ -19,6 +19,7 @@ const LAYERS: [&str; 24] = [
     "client",
     "r2r",
     "hub",
+    "store",
     "registry",
     "recording",
     "engine",

@@ -64,6 +64,19 @@ groups:
         annotations:
           summary: "A hub cannot save revocations or holds; see flowhub stats"
 
+      - alert: FlowhubStoreStalled
+        expr: flowhub_store_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A hub cannot write or pass on stored messages; see flowhub stats"
+
+      - alert: FlowhubSubscriptionBehind
+        expr: flowhub_store_subscriptions_behind > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Stored messages will soon be deleted unread; see flowhub stored subscriptions"
+
       - alert: FlowhubBackboneDown
         expr: flowhub_backbone_sharing == 0
         for: 1m

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowhub::Qos;
+use flowhub::{Class, Qos};
 use serde::{Deserialize, Serialize};
 
 use crate::scenario::FlowGoal;
@@ -114,8 +114,23 @@ impl Plan {
         self.publications().any(|publication| publication.timing.rate_hz().is_none())
     }
 
+    pub fn stores(&self) -> bool {
+        self.kinds.iter().any(Kind::is_stored)
+    }
+
+    /// Its subscribers then read from the store, and not live.
+    pub fn only_stores(&self) -> bool {
+        self.kinds.iter().all(Kind::is_stored)
+    }
+
     pub fn seconds(&self) -> f64 {
         (self.measured.end - self.measured.start) as f64 / 1e9
+    }
+}
+
+impl Kind {
+    fn is_stored(&self) -> bool {
+        self.qos.class == Class::Stored
     }
 }
 

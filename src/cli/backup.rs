@@ -10,6 +10,10 @@ pub struct BackupArgs {
     /// The file to write, which must not exist yet
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+
+    /// Leave out stored messages, named subscriptions and latched values
+    #[arg(long)]
+    without_stored: bool,
 }
 
 #[derive(clap::Args)]
@@ -29,7 +33,10 @@ pub struct RestoreArgs {
 
 pub fn back_up(globals: &Globals, args: BackupArgs) -> anyhow::Result<()> {
     let directory = globals.state_dir();
-    registry::back_up(&directory, &args.out)?;
+    match args.without_stored {
+        true => registry::back_up_without_stored(&directory, &args.out)?,
+        false => registry::back_up(&directory, &args.out)?,
+    }
     terminal::print(format_args!("backed up {} to {}", directory.display(), args.out.display()))?;
     terminal::note("the file holds the hub's secret keys; guard it as you do the hub");
     Ok(())

@@ -60,6 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             flow: &channel.topic,
             publisher: channel.publisher.as_deref(),
             sequence: entry.sequence.into(),
+            position: None,
             received,
             age: Duration::from_nanos(age.unwrap_or(0)),
             payload: &entry.payload,

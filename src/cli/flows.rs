@@ -57,7 +57,7 @@ fn cells(row: &Row) -> [String; 9] {
         state(row.state),
         row.publisher.to_string(),
         or_dash(subscribers),
-        grant(&row.grant),
+        grant(&row.full_grant()),
         or_dash(row.rate_hz.map(|rate| format!("{} Hz", table::figure(rate)))),
         row.received.to_string(),
         or_dash(row.idle_seconds.map(table::time)),
@@ -107,6 +107,7 @@ fn state(state: FlowState) -> String {
 
 pub fn grant(grant: &Qos) -> String {
     let class = match grant.class {
+        Class::Stored => "stored",
         Class::Command => "command",
         _ if grant.is_reliable() => "reliable",
         _ => "best-effort",

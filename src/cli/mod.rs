@@ -41,6 +41,7 @@ mod serve;
 mod spelling;
 mod stats;
 mod stopped;
+mod stored;
 mod subscribe;
 mod supervisor;
 mod table;
@@ -100,6 +101,11 @@ enum Command {
     Pub(publish::Args),
     /// Print the messages of the flows that match a pattern
     Sub(subscribe::Args),
+    /// List and delete stored flows and named subscriptions
+    #[command(subcommand)]
+    Stored(stored::Command),
+    /// Remove the latched values that departed publishers have left
+    Unlatch(stored::PatternArgs),
     /// Write the flows that match some patterns to an MCAP file
     Record(record::Args),
     /// Publish the messages of a recording or a ROS 2 bag, with their original timing
@@ -152,6 +158,8 @@ pub fn main() -> ExitCode {
         Command::Ping(args) => ping::run(&globals, args),
         Command::Pub(args) => publish::run(&globals, args),
         Command::Sub(args) => subscribe::run(&globals, args),
+        Command::Stored(command) => stored::run(&globals, command),
+        Command::Unlatch(args) => stored::unlatch(&globals, args),
         Command::Record(args) => record::run(&globals, args),
         Command::Replay(args) => replay::run(&globals, args),
         Command::Info(args) => info::run(args),

@@ -19,6 +19,8 @@ pub struct Printed<'a> {
     pub flow: &'a str,
     pub publisher: Option<&'a str>,
     pub sequence: u64,
+    /// For a message from the store.
+    pub position: Option<u64>,
     pub received: SystemTime,
     pub age: Duration,
     pub payload: &'a [u8],
@@ -29,6 +31,8 @@ struct Record<'a> {
     flow: &'a str,
     publisher: Option<&'a str>,
     sequence: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    position: Option<u64>,
     time: String,
     age_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,7 +48,7 @@ impl Printer {
 
     /// A pipe gets each payload unchanged on a line. A terminal gets text that cannot control it.
     pub fn write(&self, out: &mut impl Write, message: Printed) -> std::io::Result<()> {
-        let Printed { flow, publisher, sequence, received, age, payload } = message;
+        let Printed { flow, publisher, sequence, position, received, age, payload } = message;
         let text = || std::str::from_utf8(payload).ok();
         if self.is_json {
             let text = text();
@@ -52,6 +56,7 @@ impl Printer {
                 flow,
                 publisher,
                 sequence,
+                position,
                 time: moment::format(received - age),
                 age_ms: age.as_micros() as f64 / 1000.0,
                 payload: text,

@@ -12,7 +12,7 @@ use super::connect::{HubWait, close_on_signal, connect, full_name, report_events
 use super::{Globals, parse_rate, payloads, terminal};
 use crate::wire::frame::MAX_MESSAGE_BYTES;
 use crate::wire::qos::MAX_KEEP_LAST;
-use crate::{Client, Codec, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
+use crate::{Class, Client, Codec, Error, FlowState, Ledger, PublishOptions, Publisher, Qos};
 
 /// The rate of `--repeat` when none is given, which keeps a command's deadline.
 const REPEAT_HZ: f64 = 10.0;
@@ -46,6 +46,14 @@ pub struct Args {
     /// Never wait, and drop what comes late; the TTL is then 1s unless given
     #[arg(long)]
     best_effort: bool,
+
+    /// Have the hub keep the messages on its disk, and succeed only once it has them there
+    #[arg(long, conflicts_with_all = ["best_effort", "ttl"])]
+    stored: bool,
+
+    /// Keep what the hub has not confirmed in this directory, and first send what is left there
+    #[arg(long, value_name = "DIR", requires = "stored")]
+    outbox: Option<PathBuf>,
 
     /// Deliver no message later than this
     #[arg(long, value_name = "D", value_parser = crate::units::parse_duration)]
@@ -88,14 +96,18 @@ pub struct Args {
 pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let read = |path| super::files::read(path, MAX_MESSAGE_BYTES, "send it in parts");
     let file = args.file.as_deref().map(read).transpose()?;
-    let options = options(&args)?;
+    let options = PublishOptions { outbox: args.outbox.clone(), ..options(&args)? };
     let content = file.or(args.message.clone().map(OsString::into_vec));
     let content = content.as_deref().map(|content| match options.codec {
         Codec::Json => payloads::without_byte_order_mark(content),
         Codec::Binary => content,
     });
     content.iter().try_for_each(|content| payloads::check(options.codec, content))?;
-    let client = connect(globals, &args.hub_wait)?;
+    // An outbox takes the messages whether or not there is a hub.
+    let client = match args.outbox {
+        Some(_) => Client::start(&globals.credential()?)?,
+        None => connect(globals, &args.hub_wait)?,
+    };
     close_on_signal(&client)?;
     report_events(&client);
     let sent = publish(&client, &args, options, content);
@@ -119,7 +131,8 @@ fn publish(
         _ = publisher.wait_subscribed(SUBSCRIBER_WAIT);
         status = publisher.status();
     }
-    if !status.subscribed && status.away == 0 && !args.delivered {
+    let is_stored = args.stored || status.grant.is_some_and(|it| it.class == Class::Stored);
+    if !status.subscribed && status.away == 0 && !args.delivered && !is_stored {
         let fate = match status.grant.filter(|grant| grant.latched).map(|grant| grant.keep_last) {
             Some(1) => "the hub keeps the last message".into(),
             Some(count) => format!("the hub keeps the last {count} messages"),
@@ -145,7 +158,13 @@ fn publish(
     };
     let sent = sender.send_all(content);
     // What came before a bad line is still owed to the hub.
-    sender.retry(|publisher| publisher.flush(TURN)).and(sent)?;
+    let flushed = sender.retry(|publisher| publisher.flush(TURN));
+    match (flushed, &args.outbox) {
+        (Err(_), Some(directory)) if sender.outage.is_some() => sent.and(Err(anyhow::anyhow!(
+            "the hub is away, so the messages wait in {directory:?} for the next `pub` of this flow"
+        ))),
+        (flushed, _) => flushed.and(sent),
+    }?;
     if args.delivered {
         sender.retry(|publisher| publisher.wait_delivered(TURN)).context("not delivered")?;
     } else {
@@ -167,7 +186,11 @@ fn report_drops(client: &Client, args: &Args) -> anyhow::Result<()> {
 }
 
 fn options(args: &Args) -> anyhow::Result<PublishOptions> {
-    let mut qos = if args.best_effort { Qos::telemetry() } else { Qos::reliable() };
+    let mut qos = match args {
+        Args { stored: true, .. } => Qos::stored(),
+        Args { best_effort: true, .. } => Qos::telemetry(),
+        _ => Qos::reliable(),
+    };
     (qos.ttl, qos.latched) = (args.ttl.or(qos.ttl), args.latched);
     qos = args.keep_last.into_iter().fold(qos, Qos::keep_last);
     let (codec, schema) = args.payloads.read()?;

@@ -113,6 +113,15 @@ fn lines(stats: &Stats, window_seconds: Option<f64>) -> Vec<String> {
     lines.extend(
         stats.storage_problem.iter().map(|it| format!("warning: changes cannot be saved: {it}")),
     );
+    let store = &stats.store;
+    lines.extend((store.flows + store.subscriptions > 0).then(|| {
+        let [size, most] = [store.bytes, store.max_bytes].map(|bytes| table::bytes(bytes as f64));
+        format!(
+            "stored: messages {}, {size} of {most}, named subscriptions {}, of them behind {}",
+            store.messages, store.subscriptions, store.subscriptions_behind
+        )
+    }));
+    lines.extend(store.problem.iter().map(|it| format!("warning: stored messages wait: {it}")));
     lines.extend(window_seconds.map(|seconds| format!("counts are for {}", table::time(seconds))));
     let mut section = |title: &str, rows: Vec<(&str, u64, &str)>| {
         lines.extend([String::new(), title.into()]);

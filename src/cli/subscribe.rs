@@ -3,14 +3,17 @@
 use std::io::{BufWriter, Write};
 use std::time::SystemTime;
 
+use anyhow::Context;
+
 use super::connect::{HubWait, close_on_signal, connect, full_name, report_events};
 use super::gaps::Gaps;
 use super::printer::{Printed, Printer};
 use super::{Globals, measure, parse_rate, terminal};
-use crate::{Batch, Error, Minimum, Received, SubscribeOptions, Subscriber};
+use crate::{Batch, Error, Minimum, Received, Since, SubscribeOptions, Subscriber};
 
 /// A pattern over a whole fleet would bury the messages under this many more notes.
 const MOST_FLOW_NOTES: usize = 40;
+const LONGEST_SAVE: std::time::Duration = std::time::Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +23,15 @@ pub struct Args {
     /// Stop after this many messages
     #[arg(long, value_name = "N")]
     count: Option<u64>,
+
+    /// Read stored flows as the subscription of this name, which goes on where it stopped
+    #[arg(long, value_name = "NAME", conflicts_with = "rate")]
+    durable: Option<String>,
+
+    /// Read stored flows from start, now, a time or a duration ago. With --durable, it applies only
+    /// if the name is new [default there: start]
+    #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "rate")]
+    from: Option<Since>,
 
     /// At most this many messages a second of each flow; the hub drops the rest
     #[arg(long, value_name = "HZ", value_parser = parse_rate)]
@@ -55,7 +67,10 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     report_events(&client);
     let closer = client.clone();
     terminal::on_closed_stdout(move || _ = closer.close());
-    let options = SubscribeOptions::new().minimum((&args.minimum).into());
+    let mut options = SubscribeOptions::new().minimum((&args.minimum).into());
+    (options.durable, options.since) = (args.durable.clone(), args.from);
+    // What is still in this program's buffer has not been taken.
+    options.acknowledges_manually = !args.stats;
     let mut gaps = Gaps::default();
     let options =
         args.rate.into_iter().fold(options, |options, rate| options.best_effort().max_rate(rate));
@@ -70,7 +85,8 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
                 gaps.note(&gap.flow);
                 terminal::note(format_args!("gap: {gap}"));
             }
-            printed
+            printed?;
+            args.durable.iter().try_for_each(|name| save_position(&subscriber, name))
         });
     _ = client.close();
     gaps.check_after(printed.or_else(|error| match error.downcast_ref() {
@@ -79,12 +95,33 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     }))
 }
 
+fn parse_since(text: &str) -> Result<Since, String> {
+    match text {
+        "start" => Ok(Since::Start),
+        "now" => Ok(Since::Now),
+        _ => super::moment::parse(text, |now, span| now.checked_sub(span))
+            .map(Since::Time)
+            .map_err(|forms| format!("{forms}, or start or now")),
+    }
+}
+
+fn save_position(subscriber: &Subscriber, name: &str) -> anyhow::Result<()> {
+    let saved = subscriber.acknowledge().and_then(|()| subscriber.flush(LONGEST_SAVE));
+    saved.with_context(|| {
+        format!("the hub has not saved how far {name} has got, so it may repeat messages")
+    })
+}
+
 fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::Result<()> {
     let printer = Printer::new(args.json, args.raw, args.pattern.contains('*'));
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let (mut count, mut flow_notes) = (0, 0);
     let mut batch = Batch::new(usize::MAX);
     while args.count != Some(count) {
+        if args.durable.is_some() {
+            out.flush()?;
+            subscriber.acknowledge()?;
+        }
         batch.set_limit(
             args.count.and_then(|all| (all - count).try_into().ok()).unwrap_or(usize::MAX),
         );
@@ -100,7 +137,15 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
                     let (sequence, age, payload) = (it.sequence, it.age, &*it.payload);
                     printer.write(
                         &mut out,
-                        Printed { flow, publisher, sequence, received: now, age, payload },
+                        Printed {
+                            flow,
+                            publisher,
+                            sequence,
+                            position: it.position(),
+                            received: now,
+                            age,
+                            payload,
+                        },
                     )
                 })?;
                 count += batch.len() as u64;

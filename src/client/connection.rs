@@ -13,6 +13,7 @@ use super::core::{CONNECTION, Core, Handle};
 use super::driver::{Attempt, Driver};
 use super::error::Error;
 use super::operations::Service;
+use super::outbox::Outbox;
 use super::owner::Owner;
 use super::publisher::{Publisher, status};
 use super::socket::SendFailures;
@@ -150,8 +151,15 @@ impl Client {
         name: &str,
         options: impl Into<PublishOptions>,
     ) -> Result<Publisher, Error> {
-        let handle = self.0.with(|core, now| core.advertise(now, name, options.into()))?;
-        let publisher = Publisher { client: self.0.clone(), handle };
+        let mut options = options.into();
+        let (handle, outbox) = match options.outbox.take() {
+            None => (self.0.with(|core, now| core.advertise(now, name, options))?, None),
+            Some(directory) => {
+                let outbox = Outbox::open(&self.0.0, &directory, name, options)?;
+                (outbox.handle, Some(outbox))
+            }
+        };
+        let publisher = Publisher { client: self.0.clone(), handle, outbox };
         self.0
             .answered(handle, |core| Ok(status(core, handle)?.state != FlowState::Negotiating))
             .await?;

@@ -14,6 +14,7 @@ mod error;
 mod lookup;
 mod new_key;
 mod operations;
+mod outbox;
 mod owner;
 mod publisher;
 pub mod socket;
@@ -34,10 +35,11 @@ pub use publisher::Publisher;
 pub use socket::SendFailures;
 pub use subscriber::{CommandReceiver, Subscriber};
 pub use types::{
-    Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, Selector,
+    Drive, Event, FlowInfo, Gap, Message, MessageView, PublishOptions, Received, Selector, Since,
     StopReason, SubscribeOptions,
 };
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/clients.md")]
+#[doc = include_str!("../../docs/stored.md")]
 struct Guide;

@@ -8,6 +8,7 @@ use futures_lite::future::block_on;
 use super::core::{Core, Handle, PublicationStatus};
 use super::driver::Attempt;
 use super::error::Error;
+use super::outbox::Outbox;
 use super::owner::Owner;
 use crate::flow::cost;
 use crate::ledger::DropReason;
@@ -20,6 +21,7 @@ const TURN_BYTES: u64 = 256 << 10;
 pub struct Publisher {
     pub(super) client: Arc<Owner>,
     pub(super) handle: Handle,
+    pub(super) outbox: Option<Arc<Outbox>>,
 }
 
 pub(super) fn status(core: &Core, handle: Handle) -> Result<PublicationStatus, Error> {
@@ -49,6 +51,9 @@ impl Publisher {
     }
 
     async fn publish_by(&self, payload: impl AsRef<[u8]>, give_up: Time) -> Result<(), Error> {
+        if let Some(outbox) = &self.outbox {
+            return Box::pin(outbox.append_all(&[payload.as_ref()], &mut 0, give_up)).await;
+        }
         let mut called = None;
         let publish = move |core: &mut Core, now| {
             let origin = *called.get_or_insert(now);
@@ -62,6 +67,9 @@ impl Publisher {
 
     /// Never waits: where [`publish`](Publisher::publish) would, this gives [`Error::Full`].
     pub fn try_publish(&self, payload: impl AsRef<[u8]>) -> Result<(), Error> {
+        if let Some(outbox) = &self.outbox {
+            return (outbox.append(&[payload.as_ref()])? == 1).then_some(()).ok_or(Error::Full);
+        }
         self.client.with(|core, now| core.publish(now, self.handle, payload.as_ref()))
     }
 
@@ -79,6 +87,9 @@ impl Publisher {
     /// Never waits. It publishes as many from the front as the flow takes, and says how many.
     pub fn try_publish_many(&self, payloads: &[impl AsRef<[u8]>]) -> Result<usize, Error> {
         let payloads = payloads.iter().map(AsRef::as_ref);
+        if let Some(outbox) = &self.outbox {
+            return outbox.append(&Vec::from_iter(payloads));
+        }
         self.client.with(|core, now| {
             core.check_lengths(self.handle, payloads.clone())?;
             match core.publish_many(now, self.handle, now, payloads) {
@@ -97,6 +108,10 @@ impl Publisher {
     ) -> Result<(), Error> {
         let (called, from) = (Time::now(), |first| payloads.iter().skip(first).map(AsRef::as_ref));
         *published = 0;
+        if let Some(outbox) = &self.outbox {
+            let payloads = Vec::from_iter(from(0));
+            return outbox.append_all(&payloads, published, Time::NEVER).await;
+        }
         self.client.with(|core, _| core.check_lengths(self.handle, from(0)))?;
         while *published < payloads.len() {
             let publish = |core: &mut Core, now| {
@@ -124,14 +139,19 @@ impl Publisher {
         }
     }
 
-    /// Waits until all that was published has been sent and, if reliable, the hub has it.
+    /// Waits until all that was published has been sent and, if reliable, the hub has it. The hub has
+    /// a stored message once that is on its disk.
     pub fn flush(&self, timeout: Duration) -> Result<(), Error> {
         block_on(self.flush_async(timeout))
     }
 
     pub async fn flush_async(&self, timeout: Duration) -> Result<(), Error> {
+        let give_up = Time::now() + timeout;
+        if let Some(outbox) = &self.outbox {
+            outbox.flush(give_up).await?;
+        }
         let flushed = |core: &mut Core, _| Ok(core.is_flushed(self.handle)?.then_some(()));
-        self.client.wait_for(self.handle, Time::now() + timeout, flushed).await
+        self.client.wait_for(self.handle, give_up, flushed).await
     }
 
     /// Waits until every subscriber's application has taken all that was published so far, which
@@ -142,10 +162,14 @@ impl Publisher {
     }
 
     pub async fn wait_delivered_async(&self, timeout: Duration) -> Result<(), Error> {
+        let give_up = Time::now() + timeout;
+        if let Some(outbox) = &self.outbox {
+            outbox.flush(give_up).await?;
+        }
         let position = self.client.with(|core, _| core.position(self.handle))?;
         let delivered =
             |core: &mut Core, now| Ok(core.is_delivered(now, self.handle, position)?.then_some(()));
-        self.client.wait_for(self.handle, Time::now() + timeout, delivered).await
+        self.client.wait_for(self.handle, give_up, delivered).await
     }
 
     /// Waits until the flow has a subscriber.
@@ -167,12 +191,14 @@ impl Publisher {
 
     /// Closes the flow, after what was published has gone. It does not wait for that.
     pub fn close(&self) {
+        self.outbox.iter().for_each(|outbox| outbox.close());
         self.client.close_handle(self.handle, Core::close_publication);
     }
 }
 
 impl Drop for Publisher {
     fn drop(&mut self) {
+        self.outbox.iter().for_each(|outbox| outbox.close());
         self.client.close_handle(self.handle, Core::release_publication);
     }
 }

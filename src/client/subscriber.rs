@@ -107,6 +107,28 @@ impl Subscriber {
         self.client.with(|core, _| core.take_open_gaps(self.handle))
     }
 
+    /// For a named subscription: the program has finished with all that it has received. Closing
+    /// does not say so, since a program may close because it has failed.
+    pub fn acknowledge(&self) -> Result<(), Error> {
+        self.acknowledge_through(u64::MAX)
+    }
+
+    /// The same up to a message's [position](Message::position), and with it.
+    pub fn acknowledge_through(&self, position: u64) -> Result<(), Error> {
+        let has_shown_gaps = self.gaps.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
+        self.client.with(|core, _| core.acknowledge(self.handle, position, has_shown_gaps))
+    }
+
+    /// For a named subscription: waits until the hub's disk has what has been acknowledged.
+    pub fn flush(&self, timeout: Duration) -> Result<(), Error> {
+        block_on(self.flush_async(timeout))
+    }
+
+    pub async fn flush_async(&self, timeout: Duration) -> Result<(), Error> {
+        let synced = |core: &mut Core, _| Ok(core.is_acknowledged(self.handle)?.then_some(()));
+        self.client.wait_for(self.handle, Time::now() + timeout, synced).await
+    }
+
     /// Unsubscribes, as dropping it does. Calls that are waiting fail with [`Error::Closed`].
     pub fn close(&self) {
         self.client.close_handle(self.handle, Core::unsubscribe);

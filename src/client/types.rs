@@ -1,8 +1,9 @@
 //! What an application passes to a client, and what it gets back.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 
@@ -12,6 +13,7 @@ use crate::wire::hello::Farewell;
 use crate::wire::originals::Original;
 use crate::wire::qos::{Class, Minimum, Qos, Reliability, Schema, Want};
 use crate::wire::signal::GapReason;
+use crate::wire::stored::ReadFrom;
 
 /// How to publish a flow. A [`Qos`] alone converts into one.
 #[derive(Clone, Debug)]
@@ -24,6 +26,7 @@ pub struct PublishOptions {
     pub minimum: Minimum,
     /// For a replay: the names that its messages had before. Only their readers get it.
     pub originals: Vec<Original>,
+    pub outbox: Option<PathBuf>,
 }
 
 impl From<Qos> for PublishOptions {
@@ -35,6 +38,7 @@ impl From<Qos> for PublishOptions {
             take: false,
             minimum: Minimum::default(),
             originals: Vec::new(),
+            outbox: None,
         }
     }
 }
@@ -58,6 +62,12 @@ impl PublishOptions {
         PublishOptions { minimum, ..self }
     }
 
+    /// For a stored flow: keeps what the hub has not confirmed in this directory, and first sends what
+    /// an earlier run has left there. Each publish call then waits for this machine's disk.
+    pub fn outbox(self, directory: impl Into<PathBuf>) -> Self {
+        PublishOptions { outbox: Some(directory.into()), ..self }
+    }
+
     /// Displaces whoever holds the name, even in the middle of driving. The hub logs it.
     pub fn take(self) -> Self {
         PublishOptions { take: true, ..self }
@@ -71,6 +81,9 @@ pub struct SubscribeOptions {
     pub want: Want,
     pub must_exist: bool,
     pub minimum: Minimum,
+    pub durable: Option<String>,
+    pub since: Option<Since>,
+    pub acknowledges_manually: bool,
     #[doc(hidden)]
     pub selector: Option<Selector>,
 }
@@ -84,6 +97,29 @@ pub struct Selector(pub Arc<dyn Fn(&FlowOffer) -> bool + Send + Sync>);
 impl std::fmt::Debug for Selector {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         formatter.write_str("Selector")
+    }
+}
+
+/// Where the reading of stored messages starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Since {
+    /// The oldest message that the hub still has.
+    Start,
+    Now,
+    /// The first that was stored at this time or later, by the hub's clock.
+    Time(SystemTime),
+}
+
+impl From<Since> for ReadFrom {
+    fn from(since: Since) -> ReadFrom {
+        match since {
+            Since::Start => ReadFrom::Start,
+            Since::Now => ReadFrom::Now,
+            Since::Time(time) => {
+                let micros = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
+                ReadFrom::UnixMicros(micros.try_into().unwrap_or(i64::MAX))
+            }
+        }
     }
 }
 
@@ -133,6 +169,23 @@ impl SubscribeOptions {
         SubscribeOptions { minimum, ..self }
     }
 
+    /// Reads stored flows as a named subscription, which goes on where it stopped. A message counts as
+    /// finished once the program asks for the next, or acknowledges it.
+    pub fn durable(self, name: impl Into<String>) -> Self {
+        SubscribeOptions { durable: Some(name.into()), ..self }
+    }
+
+    /// Reads stored flows from this point. A named subscription does so only if its name is new, and
+    /// by default starts with the oldest message.
+    pub fn since(self, since: Since) -> Self {
+        SubscribeOptions { since: Some(since), ..self }
+    }
+
+    /// For a named subscription: no message counts as finished until it is acknowledged.
+    pub fn acknowledge_manually(self) -> Self {
+        SubscribeOptions { acknowledges_manually: true, ..self }
+    }
+
     /// Fails if no such flow exists now, in place of waiting for one.
     pub fn must_exist(self) -> Self {
         SubscribeOptions { must_exist: true, ..self }
@@ -168,7 +221,8 @@ impl From<FlowOffer> for FlowInfo {
 #[non_exhaustive]
 pub struct Message {
     pub flow: Arc<FlowInfo>,
-    /// Counts from 1 on the hop from the hub, and starts again when the flow does.
+    /// Counts from 1 on the hop from the hub, and starts again when the flow does. For a message from
+    /// the store, it is its [position](Message::position).
     pub sequence: u64,
     /// The most time that can have passed between the publish call and the receive call.
     pub age: Duration,
@@ -187,7 +241,20 @@ pub struct MessageView<'a> {
     pub payload: crate::flow::Payload<'a>,
 }
 
+impl Message {
+    /// For a message from the store: a number that is the same each time that it is read, and higher
+    /// than that of any message stored before it.
+    pub fn position(&self) -> Option<u64> {
+        (self.flow.qos.class == Class::Stored).then_some(self.sequence)
+    }
+}
+
 impl MessageView<'_> {
+    /// As [`Message::position`].
+    pub fn position(&self) -> Option<u64> {
+        (self.flow.qos.class == Class::Stored).then_some(self.sequence)
+    }
+
     pub fn to_message(&self) -> Message {
         let MessageView { flow, sequence, age, ref payload } = *self;
         Message { flow: flow.clone(), sequence, age, payload: payload.to_bytes(), gaps: Vec::new() }

@@ -46,6 +46,7 @@ pub struct ConfigFile {
     pub busy_poll: bool,
     pub timers: timers::Timers,
     pub limits: Limits,
+    pub store: crate::store::Settings,
     pub nats: server::federation::Settings,
     pub websocket: engine::websocket::Settings,
     pub tls: engine::tls::Settings,
@@ -75,6 +76,7 @@ impl Default for ConfigFile {
             busy_poll: io.busy_poll,
             timers: timers::Timers::default(),
             limits: Limits::default(),
+            store: Default::default(),
             nats: Default::default(),
             websocket: Default::default(),
             tls: Default::default(),
@@ -165,6 +167,7 @@ impl ConfigFile {
         }
         self.timers.check()?;
         self.limits.check()?;
+        self.store.check()?;
         self.nats.check()?;
         self.websocket.check()?;
         self.tls.check()?;
@@ -186,6 +189,7 @@ impl ConfigFile {
         config.hub.shards = shards.unwrap_or(config.hub.shards);
         config.hub.timers = self.timers.for_wire();
         config.hub.limits = self.limits;
+        config.store = self.store;
         config.nats = self.nats.clone();
         (config.websocket, config.tls) = (self.websocket.clone(), self.tls.clone());
         (config.node_id, config.r2r) = (self.r2r.node_id, self.r2r.clone());

@@ -9,6 +9,7 @@ use super::mailboxes::{Mailboxes, NodeInput, ShardInput, Task};
 use crate::hub::control::{Budget, ControlLoop};
 use crate::hub::{Directory, Output, PendingHello, Ticket};
 use crate::ledger::DropReason;
+use crate::store;
 use crate::time::Time;
 
 const TIME_PER_TURN: Duration = Duration::from_millis(2);
@@ -53,11 +54,13 @@ pub fn run(
 fn dispatch(directory: &mut Directory, mailboxes: &Mailboxes, foreign: &Ticket) {
     mailboxes.state_writer.save(directory);
     let (mut commands, mut packets, mut events) = (Vec::new(), Vec::new(), Vec::new());
+    let mut requests = Vec::new();
     for output in directory.take_outputs() {
         match output {
             Output::Command(shard, command) => commands.push((shard, ShardInput::Command(command))),
             Output::Call(call) => _ = mailboxes.tasks.send(Task::Call(call)),
             Output::Record(event) => events.push(*event),
+            Output::Store(request) => requests.push(request),
             Output::Packet(packet) => packets.push(packet),
             Output::R2r(from, message) if mailboxes.r2r.is_none() => {
                 directory.count_drop(DropReason::UnknownChannel);
@@ -74,6 +77,8 @@ fn dispatch(directory: &mut Directory, mailboxes: &Mailboxes, foreign: &Ticket) 
         }
     }
     mailboxes.tell_shards(commands);
+    // After those, so that a shard has a feed before the store can send on it.
+    requests.into_iter().for_each(|request| mailboxes.store.tell(store::Input::Request(request)));
     mailboxes.history.record(events);
     // Last, so that a shard has a new link before the other hub can answer on it.
     match &mailboxes.backbone {

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::io::Waker;
 use super::readings::{FlowReadings, FlowsToRead, R2rStats, ShardReading};
 use super::websocket::Accepted;
-use super::{history_thread, state_writer};
+use super::{history_thread, state_writer, store_thread};
 use crate::hub::control::Inbox;
 use crate::hub::{
     Command, ConnectionKey, ConnectionReading, HubCall, Input, NodeId, Packet, Reply, Ticket,
@@ -40,6 +40,7 @@ pub struct Mailboxes {
     pub registry_turn: Notify,
     pub state_writer: Arc<state_writer::Mailbox>,
     pub history: history_thread::Mailbox,
+    pub store: store_thread::Mailbox,
     /// `None` while R2R is off. Credit bounds what the shards put in it.
     pub r2r: Option<mpsc::UnboundedSender<NodeInput>>,
     /// `None` for a hub on its own.
@@ -130,6 +131,7 @@ impl Mailboxes {
             registry_turn: Notify::new(),
             state_writer: Arc::default(),
             history: Default::default(),
+            store: Default::default(),
             r2r,
             backbone: backbone.map(|packets| Outlet { packets, dropped_packets: 0.into() }),
         };

@@ -14,6 +14,7 @@ pub mod readings;
 pub mod registry_thread;
 pub mod shard_thread;
 pub mod state_writer;
+pub mod store_thread;
 pub mod thread;
 pub mod tls;
 pub mod websocket;

@@ -13,6 +13,7 @@ use super::thread::Thread;
 use super::websocket::Streams;
 use crate::hub::rings::Rings;
 use crate::hub::{self, Event, Shard, ShardBatch, duty_cycle};
+use crate::store;
 use crate::time::Time;
 
 pub struct Builder {
@@ -193,9 +194,21 @@ impl duty_cycle::Driver for Driver {
         if events.len() == 0 {
             return 0;
         }
-        let taken = events.map(|event| self.mailboxes.control.push_event(self.index, event));
+        let mut wakes_control = false;
+        let taken = events.map(|event| match event {
+            Event::Appended(batch) => {
+                self.mailboxes.store.tell(store::Input::Appended(self.index, batch));
+                true
+            }
+            event => {
+                wakes_control = true;
+                self.mailboxes.control.push_event(self.index, event)
+            }
+        });
         let turned_away = taken.filter(|is_taken| !is_taken).count();
-        self.mailboxes.control_bell.notify_one();
+        if wakes_control {
+            self.mailboxes.control_bell.notify_one();
+        }
         turned_away
     }
 }

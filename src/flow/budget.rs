@@ -6,6 +6,8 @@
 /// A flow whose subscribers have more than this to come is one that can wait.
 const SLIGHT_BACKLOG_BYTES: u64 = 64 << 10;
 const SMALL_MESSAGE_BYTES: u32 = 256 << 10;
+/// More would only wait longer for the disk.
+const UNSYNCED_BYTES: u64 = 128 << 20;
 
 /// Each has a limit of its own, so that none crowds out another.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +22,8 @@ pub enum Pool {
     Commands,
     /// Messages that wait for their subscribers. The owner says how much that is in all.
     Queued,
+    /// Stored flows' messages that the disk has yet to take.
+    Unsynced,
     /// The values of latched flows that are open.
     Latched,
 }
@@ -48,15 +52,18 @@ pub struct Budget {
     limits: [u64; POOLS],
     /// What the owner last said is queued in all.
     queued_bytes: u64,
+    /// The same for what the disk has yet to take, which outlasts its flows.
+    unsynced_bytes: u64,
 }
 
 impl Budget {
     pub fn new(reassembly_bytes: u64, queued_bytes: u64, latched_bytes: u64) -> Budget {
-        let each = reassembly_bytes;
+        let (each, unsynced_bytes) = (reassembly_bytes, latched_bytes.min(UNSYNCED_BYTES));
         Budget {
             used: [0; POOLS],
-            limits: [each, each, each, each, queued_bytes, latched_bytes],
+            limits: [each, each, each, each, queued_bytes, unsynced_bytes, latched_bytes],
             queued_bytes: 0,
+            unsynced_bytes: 0,
         }
     }
 
@@ -71,6 +78,10 @@ impl Budget {
 
     pub fn set_queued(&mut self, bytes: u64) {
         self.queued_bytes = bytes;
+    }
+
+    pub fn set_unsynced(&mut self, bytes: u64) {
+        self.unsynced_bytes = bytes;
     }
 
     pub fn queued_bytes(&self) -> u64 {
@@ -118,6 +129,12 @@ impl Memory<'_> {
             true => used <= limit / 4 || share + bytes <= (limit / 2).saturating_sub(used),
             false => used <= limit / 2 || bytes + coming <= limit.saturating_sub(used) / 2,
         }
+    }
+
+    /// Whether a stored flow may add to what the disk has yet to take.
+    pub(super) fn can_store(&self, bytes: u64) -> bool {
+        let limit = self.budget.limits[Pool::Unsynced as usize];
+        self.budget.unsynced_bytes <= limit && self.has_room(Pool::Unsynced, bytes)
     }
 
     /// Whether a latched value may take the place of one of `old_bytes`. One connection may have most

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::link::{LinkCommand, LinkEvent};
+use super::stored::{Appends, NewTap};
 use crate::flow::Fault;
 use crate::flow::Latched;
 use crate::ledger::Drops;
@@ -60,6 +61,14 @@ pub enum Command {
     MarkHeld(FlowId, bool),
     Allow(ConnectionKey, Box<Allowance>),
     Link(ConnectionKey, LinkCommand),
+    /// Copy a source that has just opened to the store.
+    Tap(FlowId, Box<NewTap>),
+    /// From the store: this is on the disk.
+    Synced(Box<Appends>),
+    /// Open a reader's feed, and send it this control message.
+    OpenFeed(FlowId, ConnectionKey, Vec<u8>),
+    /// From the store: a feed's next message.
+    Feed(FlowId, Bytes),
     /// Take nothing more in, deliver what is held, and say farewell by this time.
     Drain(Time),
 }
@@ -162,6 +171,10 @@ pub enum Event {
     ConnectionClosed(ConnectionKey, Farewell),
     /// With the value to keep for later subscribers, if there is one.
     SourceClosed(FlowId, Option<Latched>, Option<Box<LastCounts>>),
+    /// A reliable latched flow has a new value to save.
+    Latched(FlowId, Latched),
+    /// For the store, and not for the directory.
+    Appended(Box<Appends>),
     /// An eviction did not happen, because the flow last had data at this time.
     SourceBusy(FlowId, Time),
     /// A source's publisher has broken a rule.

@@ -7,7 +7,7 @@ mod directory;
 pub mod duty_cycle;
 pub mod history;
 pub mod lanes;
-mod lateness;
+pub(crate) mod lateness;
 mod limits;
 mod link;
 mod message;
@@ -17,6 +17,7 @@ pub mod rings;
 pub mod rules;
 mod selector;
 mod shard;
+pub mod stored;
 mod viewer;
 mod wheel;
 

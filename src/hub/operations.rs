@@ -37,9 +37,15 @@ operations! {
     "/hub/release"         Operators  Release,
     "/hub/rekey"           Clients    Rekey,
     "/hub/retire"          Operators  Retire,
+    "/hub/stored/flows"         Readers    StoredFlows,
+    "/hub/stored/subscriptions" Readers    StoredSubscriptions,
+    "/hub/stored/delete"        Operators  DeleteStored,
+    "/hub/stored/unsubscribe"   Operators  Unsubscribe,
+    "/hub/unlatch"         Operators  Unlatch,
     "/r2r/"                Operators  R2r,
     "/hub/catalog/share"   Hubs       ShareCatalog,
     "/hub/holds/share"     Hubs       ShareHolds,
+    "/hub/unlatch/share"   Hubs       ShareUnlatch,
     "/hub/retire/share"    Hubs       ShareRetirement,
     "/hub/records/compare" Hubs       CompareRecords,
     "/hub/records/fetch"   Hubs       FetchRecords,
@@ -59,7 +65,11 @@ impl Operation {
     /// scope may call no other.
     pub fn keeps_to_scope(self) -> bool {
         use Operation::*;
-        matches!(self, Clients | Flows | Catalog | Events | Holds | Hold | Release | Rekey | R2r)
+        matches!(self, StoredFlows | StoredSubscriptions | DeleteStored | Unsubscribe | Unlatch)
+            || matches!(
+                self,
+                Clients | Flows | Catalog | Events | Holds | Hold | Release | Rekey | R2r
+            )
     }
 
     /// Whether it only reads, so that a call of it is no event.

@@ -243,6 +243,15 @@ impl Policy {
         }
         let action = if grant.class == Class::Command { Action::Command } else { Action::Publish };
         self.authorize(actor, action, name)?;
+        // To be told that it is confirmed, a publisher would take its message to be on the disk.
+        if asked.class == Class::Stored && grant.class != Class::Stored {
+            let why = match rule.filter(|_| grant.class != Class::Command) {
+                Some((_, number)) => format!("QoS rule {number} gives it another class"),
+                None => "it carries commands".into(),
+            };
+            let message = format!("{name} cannot be stored, since {why}");
+            return Err(Refusal::new(RefusalCode::QosNotAcceptable, message));
+        }
         Ok((grant, changes))
     }
 }
@@ -259,11 +268,14 @@ fn apply(rule: &QosRule, grant: &mut Qos) -> Vec<String> {
             Some(Class::Reliable) => {
                 (grant.class, grant.reliability) = (Class::Reliable, Reliability::Reliable);
             }
+            Some(Class::Stored) => {
+                (grant.class, grant.reliability) = (Class::Stored, Reliability::Reliable);
+            }
             _ => {}
         }
         grant.priority = grant.priority.max(rule.max_priority.unwrap_or(grant.priority));
     }
-    grant.ttl = lesser(grant.ttl, rule.max_ttl);
+    grant.ttl = lesser(grant.ttl, rule.max_ttl).filter(|_| grant.class != Class::Stored);
     grant.deadline = lesser(grant.deadline, rule.max_deadline);
     grant.max_rate_hz = lesser(grant.max_rate_hz, rule.max_rate_hz);
     grant.burst = grant.burst.min(rule.max_burst.unwrap_or(u32::MAX));
@@ -272,8 +284,12 @@ fn apply(rule: &QosRule, grant: &mut Qos) -> Vec<String> {
 
     let describe = |qos: &Qos| {
         [
-            format!("{} delivery", if qos.is_reliable() { "reliable" } else { "best-effort" }),
-            format!("a TTL of {:?}", qos.ttl.unwrap_or_default()),
+            match qos.class {
+                Class::Stored => "the stored class".into(),
+                _ if qos.is_reliable() => "reliable delivery".into(),
+                _ => "best-effort delivery".into(),
+            },
+            qos.ttl.map_or("no TTL".into(), |ttl| format!("a TTL of {ttl:?}")),
             format!("a deadline of {:?}", qos.deadline.unwrap_or_default()),
             format!("at most {} Hz", qos.max_rate_hz.unwrap_or_default()),
             format!("bursts of {}", qos.burst),
@@ -287,10 +303,11 @@ fn apply(rule: &QosRule, grant: &mut Qos) -> Vec<String> {
 
 /// A subscriber's grant: the publisher's, less what the subscriber gives up.
 pub fn grant_subscriber(published: &Qos, want: &Want) -> Result<Qos, &'static str> {
-    if want.class.is_some_and(|class| class != published.class) {
+    if want.class.is_some_and(|class| class != published.class && class != published.live().class) {
         return Err("its class is not the one that was asked for");
     }
-    let mut grant = Qos { ttl: lesser(published.ttl, want.ttl), lifetime: None, ..*published };
+    let mut grant =
+        Qos { ttl: lesser(published.ttl, want.ttl), lifetime: None, ..published.live() };
     match (want.reliability, published.reliability) {
         (Some(Reliability::Reliable), Reliability::BestEffort) => {
             return Err("it is published best-effort, so it cannot be delivered reliably");

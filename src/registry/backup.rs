@@ -1,5 +1,5 @@
 //! A backup is one SQLite file: a snapshot of the registry, with the directory's other files in
-//! a table of their own, and a checksum at its end.
+//! a table of their own, a copy of the store's tables, and a checksum at its end.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -13,13 +13,12 @@ use super::error::{RegistryError, Result};
 use super::state_dir::{
     KEY_FILE, REGISTRY_FILE, create_file, give_to_owner, lock_for_setup, make_directory,
 };
-use super::{Registry, StateDir, checksum};
+use super::{Registry, StateDir, checksum, stored_backup};
 use crate::identity::{LOCAL_CREDENTIAL_FILE, SecretKey, private_file};
+use crate::store::file::FILE as STORE_FILE;
 
 /// Besides the registry. Only the first is required.
 pub(super) const FILES: [&str; 3] = [KEY_FILE, LOCAL_CREDENTIAL_FILE, "http.token"];
-/// Far more than a registry with every table at its limit.
-const MAX_BYTES: u64 = 4 << 30;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -35,6 +34,8 @@ pub enum BackupError {
     Newer(PathBuf),
     #[error("{0:?} is not empty; give --replace, or restore to another --state-dir")]
     NotEmpty(PathBuf),
+    #[error("cannot copy the stored messages: {0}; make room, or give --without-stored")]
+    Stored(rusqlite::Error),
     #[error(transparent)]
     Registry(#[from] RegistryError),
 }
@@ -42,6 +43,14 @@ pub enum BackupError {
 /// Writes a new private file, whole or not at all. It changes nothing in the directory, not even
 /// its schema, so a newer flowhub can back up an older hub before an upgrade.
 pub fn back_up(directory: &Path, out: &Path) -> Result<(), BackupError> {
+    write_backup(directory, out, true)
+}
+
+pub fn back_up_without_stored(directory: &Path, out: &Path) -> Result<(), BackupError> {
+    write_backup(directory, out, false)
+}
+
+fn write_backup(directory: &Path, out: &Path, with_stored: bool) -> Result<(), BackupError> {
     let directory = std::path::absolute(directory).map_err(RegistryError::io(directory))?;
     let registry_path = directory.join(REGISTRY_FILE);
     if !registry_path.try_exists().map_err(RegistryError::io(&directory))? {
@@ -69,6 +78,10 @@ pub fn back_up(directory: &Path, out: &Path) -> Result<(), BackupError> {
     drop(setup);
     if unpack(staged.path(), false).is_err() {
         return Err(RegistryError::LostKey { path: directory.join(KEY_FILE) }.into());
+    }
+    if with_stored {
+        stored_backup::add(staged.path(), &directory.join(STORE_FILE))
+            .map_err(BackupError::Stored)?;
     }
 
     checksum::append(staged.as_file()).map_err(|cause| failed(&cause))?;
@@ -111,6 +124,15 @@ pub fn restore(backup: &Path, directory: &Path) -> Result<StateDir, BackupError>
         RegistryError::NewerSchema { .. } => BackupError::Newer(backup.into()),
         _ => BackupError::Damaged(backup.into()),
     })?;
+    let (store, store_path) =
+        (NamedTempFile::new_in(&directory).map_err(&failed)?, directory.join(STORE_FILE));
+    if stored_backup::take_out(staged.path(), store.path())
+        .map_err(RegistryError::database(&store_path))?
+    {
+        store.as_file().sync_all().map_err(&failed)?;
+        store.persist_noclobber(&store_path).map_err(|failure| failed(failure.error))?;
+        give_to_owner(&directory, &store_path)?;
+    }
     staged.as_file().sync_all().map_err(&failed)?;
 
     // With the key first, an interruption would look like a new hub with no one enrolled.
@@ -132,7 +154,7 @@ fn declared_bytes(header: &[u8]) -> Option<u64> {
         bytes => u64::from(bytes),
     };
     let pages = u64::from(u32::from_be_bytes(*fields.last_chunk()?));
-    Some(page_bytes * pages + checksum::TRAILER_BYTES as u64).filter(|bytes| *bytes <= MAX_BYTES)
+    Some(page_bytes * pages + checksum::TRAILER_BYTES as u64)
 }
 
 type Files = Vec<(&'static str, String)>;

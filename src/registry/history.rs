@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::database::converted;
 use super::error::{RegistryError, Result};
 use super::history_shares::{Pool, divide};
-use super::state_dir::{StateDir, create_file};
+use super::state_dir::StateDir;
 use crate::hub::history::{HUB, Kind, Record, Timestamp};
 use crate::hub::{IdentityPattern, Viewer};
 use crate::identity::Role;
@@ -101,10 +101,7 @@ impl HistoryFile {
 
     fn connect(state: &StateDir) -> Result<HistoryFile> {
         let path = state.path().join(FILE);
-        if !path.exists() {
-            // SQLite would make it readable by all.
-            create_file(state.path(), FILE, "")?;
-        }
+        state.ensure_file(FILE)?;
         let open = || {
             let connection = Connection::open(&path)?;
             connection.execute_batch(SCHEMA)?;

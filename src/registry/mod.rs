@@ -21,9 +21,10 @@ mod replaced;
 mod schema;
 mod snapshot;
 mod state_dir;
+mod stored_backup;
 mod successors;
 
-pub use backup::{BackupError, back_up, restore};
+pub use backup::{BackupError, back_up, back_up_without_stored, restore};
 pub use commanders::CommanderTable;
 pub use error::RegistryError;
 pub use holds::{HoldRow, HoldTable, Placing};

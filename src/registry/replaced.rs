@@ -9,6 +9,7 @@ use super::database::Database;
 use super::error::{RegistryError, Result};
 use super::identities::Registry;
 use super::state_dir::{LOCK_FILE, REGISTRY_FILE, StateDir, give_to_owner, lock_for_setup};
+use crate::store::file::FILE as STORE_FILE;
 
 #[derive(Default)]
 pub struct Kept {
@@ -108,7 +109,11 @@ pub fn restore_in_place(backup: &Path, directory: &Path) -> Result<(Kept, PathBu
     let kept = keep_from(directory, &restore(backup, staged.path())?)?;
 
     let aside = inner("replaced-")?.keep();
-    let names = || [REGISTRY_FILE, "registry.db-wal", "registry.db-shm"].into_iter().chain(FILES);
+    // A backup with no store leaves the present one.
+    let store = [STORE_FILE, "stored.db-wal", "stored.db-shm"];
+    let store = if staged.path().join(STORE_FILE).exists() { &store[..] } else { &[] };
+    let registry = [REGISTRY_FILE, "registry.db-wal", "registry.db-shm"];
+    let names = || registry.into_iter().chain(FILES).chain(store.iter().copied());
     for (from, to) in [(directory, &*aside), (staged.path(), directory)] {
         for name in names().filter(|name| from.join(name).exists()) {
             fs::rename(from.join(name), to.join(name)).map_err(&failed)?;

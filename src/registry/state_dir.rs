@@ -73,6 +73,11 @@ impl StateDir {
         &self.path
     }
 
+    /// Makes an empty file unless there is one, since SQLite would make it readable by all.
+    pub fn ensure_file(&self, name: &str) -> Result<()> {
+        if exists(&self.path.join(name))? { Ok(()) } else { create_file(&self.path, name, "") }
+    }
+
     pub fn hub_secret(&self) -> &SecretKey {
         &self.hub_secret
     }

@@ -23,6 +23,7 @@ pub struct Config {
     pub nats: federation::Settings,
     pub websocket: websocket::Settings,
     pub tls: tls::Settings,
+    pub store: crate::store::Settings,
 }
 
 impl Config {
@@ -40,6 +41,7 @@ impl Config {
             nats: Default::default(),
             websocket: Default::default(),
             tls: Default::default(),
+            store: Default::default(),
         }
     }
 }

@@ -14,6 +14,7 @@ mod r2r;
 mod r2r_node;
 mod running;
 pub mod stats;
+pub mod stored;
 mod websocket;
 
 pub use config::{Config, StartError};

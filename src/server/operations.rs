@@ -9,7 +9,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::federation::{Federation, retire};
 use super::hold_store::HoldStore;
 use super::observer::Observer;
-use super::{holds, r2r};
+use super::{holds, r2r, stored};
 use crate::engine::mailboxes::{Mailboxes, Task};
 use crate::hub::operations::{Operation, Permission};
 use crate::hub::{HubCall, Input, Outcome};
@@ -72,6 +72,8 @@ impl Operations {
             Operation::Clients
             | Operation::Flows
             | Operation::Events
+            | Operation::StoredFlows
+            | Operation::StoredSubscriptions
             | Operation::Catalog
             | Operation::ShareCatalog => observer.list(operation, call.clone()).await,
             Operation::Holds | Operation::Hold | Operation::Release => {
@@ -84,6 +86,12 @@ impl Operations {
                 })?;
                 holds.disk().run(move |it| it.announce_successor(&old, &public_key)).await?;
                 Ok(json!({}))
+            }
+            Operation::DeleteStored => stored::delete(mailboxes, call, read(call)?).await,
+            Operation::Unsubscribe => stored::unsubscribe(mailboxes, call, read(call)?).await,
+            Operation::Unlatch => stored::unlatch(mailboxes, call, read(call)?).await,
+            Operation::ShareUnlatch => {
+                Ok(json!(stored::unlatch_here(mailboxes, read(call)?).await?))
             }
             Operation::Retire => retire::operate(mailboxes, &joined()?.status, call).await,
             Operation::R2r => {

@@ -8,6 +8,8 @@ use futures_lite::FutureExt;
 
 use super::config::{Config, StartError};
 use super::federation::Federation;
+#[cfg(feature = "nats")]
+use super::federation::Journal;
 use super::hold_store::{self, HoldStore};
 use super::observer::Observer;
 use super::operations::Operations;
@@ -18,6 +20,7 @@ use crate::engine::io::{self, Backend, Bypass, Mark};
 use crate::engine::mailboxes::{Mailboxes, NodeInput, ShardInput};
 use crate::engine::shard_thread::Builder;
 use crate::engine::state_writer::StateWriter;
+use crate::engine::store_thread::StoreThread;
 use crate::engine::thread::{TaskThread, Thread, wait_for};
 use crate::engine::tls::Certificate;
 use crate::engine::websocket::Listener;
@@ -47,6 +50,8 @@ pub struct Hub {
     control: Option<Thread>,
     workers: Vec<Thread>,
     history: Option<Thread>,
+    store: Option<Thread>,
+    journal: Option<TaskThread>,
     backbone: Option<TaskThread>,
     _observer_thread: TaskThread,
     _lock: Lock,
@@ -93,6 +98,8 @@ impl Hub {
             control: None,
             workers: Vec::new(),
             history: None,
+            store: None,
+            journal: None,
             backbone: None,
             _observer_thread: observer_thread,
             _lock: lock,
@@ -133,6 +140,13 @@ impl Hub {
             directory.join_federation(Time::now(), config.node_id, fastrand::u64(..));
             directory.learn_of_hubs(registry.known_hubs().list()?);
         }
+        let (to_journal, _journal) = tokio::sync::mpsc::unbounded_channel();
+        let store = StoreThread::new(
+            state,
+            config.store,
+            is_joined.then_some((config.node_id, to_journal)),
+        );
+        directory.restore_values(Time::now(), store.saved_values());
         let mut writer = StateWriter::new(state, mailboxes.state_writer.clone())?;
         let operations = Operations { mailboxes, observer, holds, federation: federation.clone() };
         let (mailboxes, tasks) = (hub.mailboxes.clone(), operations.serve(receivers.tasks));
@@ -145,9 +159,14 @@ impl Hub {
         #[cfg(feature = "nats")]
         if let Some((federation, packets)) = federation.zip(receivers.packets) {
             let (secret, nats) = (state.hub_secret().clone(), config.nats.clone());
+            let journal = Journal::new(&federation, &secret, &config, _journal);
             let joined = super::federation::join(federation, secret, nats, packets, _is_starting);
-            hub.backbone = Some(joined.map_err(StartError::Federation)?);
+            let (backbone, client, prefix) = joined.map_err(StartError::Federation)?;
+            hub.backbone = Some(backbone);
+            hub.journal = Some(journal.start(client, prefix)?);
         }
+        let mailboxes = hub.mailboxes.clone();
+        hub.store = Some(Thread::spawn("store", move || store.run(&mailboxes))?);
         r2r_node::settle_restored_units(&registry, &config)?;
         let mut storage = None;
         if let Some((r2r, inputs)) = r2r.zip(receivers.r2r) {
@@ -261,6 +280,9 @@ impl Drop for Hub {
             .tell_shards((0..self.mailboxes.shards.len()).map(|it| (it, ShardInput::Stop)));
         self.mailboxes.state_writer.stop();
         self.workers.clear();
+        self.journal = None;
+        self.mailboxes.store.stop();
+        self.store = None;
         self.mailboxes.history.stop();
         self.history = None;
     }

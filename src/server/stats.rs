@@ -50,6 +50,8 @@ pub struct Stats {
     /// Why the state directory cannot be written, while it cannot.
     #[serde(default)]
     pub storage_problem: Option<String>,
+    #[serde(default)]
+    pub store: crate::store::listing::Status,
 }
 
 impl Stats {
@@ -101,6 +103,7 @@ pub(super) async fn gather(mailboxes: &Mailboxes, io: Backend, started: Time) ->
         fleet: None,
         status_page: None,
         storage_problem: mailboxes.state_writer.problem(),
+        store: mailboxes.store.status(),
     }
 }
 

@@ -392,6 +392,13 @@ impl Session {
         self.scheduler.activate_at(position, flow);
     }
 
+    /// Lets go of what a flow keeps until it is confirmed, up to this position.
+    pub fn confirm(&mut self, now: Time, flow: FlowId, position: u64, endpoint: &mut Endpoint) {
+        self.needs_flush = true;
+        self.scheduler.change(now, flow, endpoint, |flow, _, _| flow.cursor.confirm(position));
+        self.scheduler.note_progress(now, flow, endpoint);
+    }
+
     /// Closes a flow after all that it holds has gone. [`Notice::Finished`] follows.
     pub fn finish(&mut self, now: Time, flow: FlowId, close: FlowClose, endpoint: &mut Endpoint) {
         self.needs_flush = true;

@@ -397,7 +397,7 @@ impl Scheduler {
     }
 
     /// Tells the owner, and sends the FLOW_CLOSE of a finishing flow that has nothing left.
-    fn note_progress(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
+    pub fn note_progress(&mut self, now: Time, id: FlowId, endpoint: &mut Endpoint) {
         let flows = &mut endpoint.outbound;
         let Some(flow) = find(self.connection, &mut self.streams, flows, id) else { return };
         // Even with no message, a hop that lingers tells its receiver where a stream has ended.

@@ -18,6 +18,7 @@ use super::frame::{ChannelId, Codec, FlowId};
 use super::originals::Original;
 use super::position::{Receipt, ReceiptRequest, Start, Taken};
 use super::qos::{Minimum, Qos, Schema, Want, micros};
+use super::stored::{ReadProgress, ReadRequest, ReadResponse, Synced};
 
 /// The largest control message that the hub takes from a client, apart from an attached body.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
@@ -108,6 +109,10 @@ control_messages! {
     CallStatus(CallStatus) = 0x2C,
     CallProgress(CallProgress) = 0x2D,
     CallsSettled(CallsSettled) = 0x2E,
+    Synced(Synced) = 0x30,
+    ReadRequest(ReadRequest) = 0x31,
+    ReadResponse(ReadResponse) = 0x32,
+    ReadProgress(ReadProgress) = 0x33,
     ReceiptRequest(ReceiptRequest) = 0x40,
     Taken(Taken) = 0x41,
     Receipt(Receipt) = 0x42,
@@ -376,6 +381,10 @@ pub enum WarningCode {
     FutureOrigin,
     /// The publisher's sequence numbers have jumped or gone back.
     BadSequence,
+    /// A stored flow's messages wait, since the hub cannot write them.
+    NotStored,
+    /// Retention is about to overtake a named subscription.
+    Behind,
     #[serde(other)]
     Unknown,
 }

@@ -27,6 +27,8 @@ pub enum Feature {
     StopReports,
     /// What a client has asked for outlives its connection, and reliable messages have positions.
     Sessions,
+    /// The stored class, and readers of what is stored.
+    Stored,
     /// One that only the peer knows.
     #[serde(other)]
     Unknown,
@@ -72,6 +74,7 @@ impl From<Features> for Vec<Feature> {
             LongCalls,
             StopReports,
             Sessions,
+            Stored,
         ];
         known.into_iter().filter(|&feature| set.has(feature)).collect()
     }

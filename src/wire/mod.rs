@@ -13,6 +13,7 @@ pub mod packer;
 pub mod position;
 pub mod qos;
 pub mod signal;
+pub mod stored;
 
 /// Restores a counter of which only the low `bits` travelled: the value nearest to `expected`.
 #[inline]

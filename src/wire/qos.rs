@@ -18,6 +18,8 @@ pub enum Class {
     Command,
     Telemetry,
     Reliable,
+    /// Reliable, and confirmed only once it is on the hub's disk, where it is kept.
+    Stored,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +117,11 @@ impl Qos {
         }
     }
 
+    /// Reliable, and kept on the hub's disk with or without subscribers.
+    pub const fn stored() -> Qos {
+        Qos { class: Class::Stored, ..Qos::reliable() }
+    }
+
     pub const fn ttl(self, ttl: Duration) -> Qos {
         Qos { ttl: Some(ttl), ..self }
     }
@@ -157,6 +164,12 @@ impl Qos {
         self.reliability == Reliability::Reliable
     }
 
+    /// What a stored flow is to its live subscribers, and to peers that do not know the class.
+    #[cfg(feature = "hub")]
+    pub(crate) fn live(self) -> Qos {
+        if self.class == Class::Stored { Qos { class: Class::Reliable, ..self } } else { self }
+    }
+
     /// Whether a publisher may leave out what no subscriber wants. The hub must have a latched
     /// flow's last message, and tells by a commander's messages whether it still drives.
     pub fn follows_demand(&self) -> bool {
@@ -168,6 +181,8 @@ impl Qos {
         check_rate_and_ttl(self.max_rate_hz, self.ttl)?;
         if self.burst == 0 {
             Err("the burst must be at least 1")
+        } else if self.class == Class::Stored && (self.ttl.is_some() || !self.is_reliable()) {
+            Err("a stored flow is reliable, and has no TTL")
         } else if !(1..=MAX_KEEP_LAST).contains(&self.keep_last) {
             Err("a latched flow keeps from 1 to 1,024 messages")
         } else if self.keep_last > 1 && !self.latched {

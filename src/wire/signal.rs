@@ -77,6 +77,8 @@ pub enum GapReason {
     Interrupted = 3,
     /// Best-effort messages that their publisher or a hub dropped. Only a recorder asks for these.
     Dropped = 4,
+    /// Stored messages that retention or an operator deleted.
+    Deleted = 5,
 }
 
 impl std::fmt::Display for GapReason {
@@ -86,6 +88,7 @@ impl std::fmt::Display for GapReason {
             GapReason::TooSlow => "this subscriber fell behind the others",
             GapReason::Interrupted => "a connection was interrupted",
             GapReason::Dropped => "dropped by the publisher, by a hub or between them",
+            GapReason::Deleted => "they were deleted from the store before they were read",
         })
     }
 }
@@ -108,6 +111,7 @@ impl GapReason {
         match reason {
             1 => GapReason::Expired,
             2 => GapReason::TooSlow,
+            5 => GapReason::Deleted,
             _ => GapReason::Interrupted,
         }
     }

@@ -38,6 +38,10 @@ tests:
       - { series: 'flowhub_robot_lost_datagrams_total{instance="good",robot="a",direction="up"}', values: 0+1x30 }
       - { series: 'flowhub_robot_expired_commands_total{instance="bad",robot="a"}', values: 0+5x30 }
       - { series: 'flowhub_robot_expired_commands_total{instance="good",robot="a"}', values: 0+1x30 }
+      - { series: 'flowhub_store_up{instance="bad"}', values: 0x30 }
+      - { series: 'flowhub_store_up{instance="good"}', values: 1x30 }
+      - { series: 'flowhub_store_subscriptions_behind{instance="bad"}', values: 1x30 }
+      - { series: 'flowhub_store_subscriptions_behind{instance="good"}', values: 0x30 }
       - { series: 'flowhub_backbone_sharing{instance="bad"}', values: 0x30 }
       - { series: 'flowhub_backbone_sharing{instance="good"}', values: 1x30 }
       - { series: 'flowhub_peer_linked{instance="bad",node="2"}', values: 0x30 }
@@ -45,4 +49,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
-        exp_samples: [{ labels: '{instance="bad"}', value: 13 }]
+        exp_samples: [{ labels: '{instance="bad"}', value: 15 }]

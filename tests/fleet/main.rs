@@ -15,6 +15,7 @@ mod restarts;
 mod retiring;
 mod scopes;
 mod sharing;
+mod stored;
 
 use std::path::Path;
 

@@ -16,6 +16,7 @@ mod reload;
 mod rules;
 mod scopes;
 mod spelling;
+mod stored;
 mod watchdog;
 
 use std::path::{Path, PathBuf};

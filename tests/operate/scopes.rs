@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use flowhub::flow::name::Pattern;
 use flowhub::{
     Client, Credential, Original, PublishOptions, Publisher, Qos, Received, RefusalCode, Role,
-    SubscribeOptions, Subscriber,
+    Since, SubscribeOptions, Subscriber,
 };
 use flowhub_test_support::process::{HubProcess, Outcome, PATIENCE, connect, eventually};
 use serde_json::{Value, json};
@@ -61,6 +62,51 @@ fn latch(client: &Client, name: &str, originals: Vec<Original>) -> Publisher {
     publisher
 }
 
+/// Stores a message that is the flow's name.
+fn store(client: &Client, name: &str, originals: Vec<Original>) {
+    let mut options = PublishOptions::new(Qos::stored());
+    options.originals = originals;
+    let publisher = client.publisher(name, options).unwrap();
+    publisher.publish(name).and_then(|()| publisher.flush(PATIENCE)).unwrap();
+}
+
+/// One request about what is stored, and all that its answer tells.
+fn probe_stored(acme: &Client, seed: u64) -> String {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut pick = |choices: &[&'static str]| choices[random.usize(..choices.len())];
+    let who = pick(&["a-1", "b-1", "b-1", "fleet", "*", "**"]);
+    let name =
+        format!("{}/{who}{}", pick(&["", "", "/replay"]), pick(&["/faults", "/left", "/**"]));
+    let call = |operation: &str, params: Value| {
+        format!(
+            "{operation} {params} {:?}",
+            acme.call(operation, params.clone(), PATIENCE).map(steady)
+        )
+    };
+    match pick(&["read", "read", "flows", "subscriptions", "unsubscribe", "unlatch", "delete"]) {
+        "read" => {
+            let reader = acme.subscribe_with(&name, SubscribeOptions::new().since(Since::Start));
+            // What lies outside the scope was stored first, so it would come first.
+            let matches = Pattern::parse(&name).unwrap().covers("/a-1/faults");
+            let first =
+                |it: Subscriber| matches.then(|| it.recv_timeout(PATIENCE).unwrap().payload);
+            format!("read {name} {:?}", reader.map(first))
+        }
+        "flows" => call("/hub/stored/flows", json!({ "pattern": name })),
+        "subscriptions" => call("/hub/stored/subscriptions", Value::Null),
+        "unsubscribe" => {
+            let client = Some(who).filter(|it| !it.starts_with('*'));
+            call("/hub/stored/unsubscribe", json!({ "client": client, "name": "log" }))
+        }
+        "unlatch" => call("/hub/unlatch", json!({ "pattern": name })),
+        _ => {
+            let answer = call("/hub/stored/delete", json!({ "pattern": name }));
+            store(acme, "/a-1/faults", Vec::new());
+            answer
+        }
+    }
+}
+
 fn next_opened(subscriber: &Subscriber) -> String {
     eventually("a flow", || match subscriber.try_next().unwrap()? {
         Received::Opened(flow) => Some(flow.name.to_string()),
@@ -70,7 +116,11 @@ fn next_opened(subscriber: &Subscriber) -> String {
 
 /// Without what differs from one run to the next.
 fn steady(value: Value) -> Value {
-    const KEPT: [&str; 17] = [
+    const KEPT: [&str; 21] = [
+        "flows",
+        "messages",
+        "removed",
+        "open",
         "rows",
         "total",
         "name",
@@ -179,8 +229,18 @@ fn what_a_scoped_operator_is_told_does_not_depend_on_other_robots() {
     let _others = [
         latch(&desk, "/fleet/odometry", Vec::new()),
         latch(&desk, "/replay/b-1/odometry", Vec::new()),
-        latch(&desk, "/replay/a-1/odometry", replayed),
+        latch(&desk, "/replay/a-1/odometry", replayed.clone()),
     ];
+    for name in ["/b-1/faults", "/fleet/faults", "/replay/b-1/faults"] {
+        store(&desk, name, Vec::new());
+    }
+    store(&desk, "/replay/a-1/faults", replayed);
+    busy.run("pub /b-1/left value --latched").success();
+    let durable = || SubscribeOptions::new().durable("log").since(Since::Now);
+    let _named =
+        [other.subscribe_with("/b-1/**", durable()), desk.subscribe_with("/a-1/**", durable())]
+            .map(Result::unwrap);
+    sites.iter().for_each(|site| store(&site.acme, "/a-1/faults", Vec::new()));
 
     // The flow of events opens with its first message, which must not fall among the probes.
     let _events = sites.each_ref().map(|site| {
@@ -194,6 +254,16 @@ fn what_a_scoped_operator_is_told_does_not_depend_on_other_robots() {
         let [quiet, busy] = sites.each_ref().map(|site| probe(&site.acme, seed));
         assert_eq!(quiet, busy, "seed {seed}");
     }
+
+    for seed in 0..120 {
+        let [quiet, busy] = sites.each_ref().map(|site| probe_stored(&site.acme, seed));
+        assert_eq!(quiet, busy, "seed {seed}");
+    }
+    let left = busy.run("stored flows").success() + &busy.run("stored subscriptions").success();
+    for kept in ["/b-1/faults", "/fleet/faults", "/replay/a-1/faults", "b-1/log", "operator/log"] {
+        assert!(left.contains(kept), "{left}");
+    }
+    assert_eq!(busy.run("sub /b-1/left --count 1").success(), "value\n");
 
     for robot in [None, Some("a-1"), Some("b-1"), Some("operator")] {
         let [quiet, busy] = sites.each_ref().map(|site| {

@@ -17,7 +17,7 @@ use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
 use flowhub::time::Time;
 use flowhub::wire::datagram::SHARD_OFFSET;
-use flowhub::{Refusal, RefusalCode};
+use flowhub::{Refusal, RefusalCode, store};
 
 use crate::link::Clock;
 
@@ -41,6 +41,8 @@ pub struct Hub {
     pub loses_requests: bool,
     /// For the backbone.
     pub packets: Vec<Packet>,
+    /// `None` unless the test gives it a store.
+    pub for_store: Option<Vec<store::Input>>,
     cores: Vec<ShardCore>,
     control: ControlLoop,
     inbox: Inbox,
@@ -134,6 +136,7 @@ impl Hub {
             frozen_since: None,
             loses_requests: false,
             packets: Vec::new(),
+            for_store: None,
             cores: rings.into_iter().enumerate().map(core).collect(),
             control: ControlLoop::default(),
             inbox: Inbox::default(),
@@ -219,6 +222,11 @@ impl Hub {
                     self.inbox.inputs.push(Input::Answer(call.id, Err(refusal)));
                 }
                 Output::Packet(packet) => self.packets.push(packet),
+                Output::Store(request) => {
+                    if let Some(inputs) = &mut self.for_store {
+                        inputs.push(store::Input::Request(request));
+                    }
+                }
                 Output::R2r(..) | Output::Record(_) => {}
             }
         }
@@ -278,6 +286,11 @@ impl Hub {
         let ShardCore { shard, rings, datagrams, inputs, turn } = &mut self.cores[index];
         let (packets, mut has_reported) = (&mut self.packets, false);
         let report = &mut |event| {
+            if let Event::Appended(batch) = event {
+                let inputs = self.for_store.as_mut().expect("a stored flow needs a store");
+                inputs.push(store::Input::Appended(index, batch));
+                return true;
+            }
             has_reported = true;
             (self.loses_requests && matches!(event, Event::Control(..)))
                 || self.inbox.push_event(index, event)

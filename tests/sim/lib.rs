@@ -10,6 +10,7 @@ pub mod link;
 pub mod oracle;
 pub mod raw;
 pub mod sockets;
+pub mod storage;
 pub mod world;
 
 use std::time::Duration;

@@ -32,5 +32,6 @@ mod rules;
 mod runs;
 mod scale;
 mod sessions;
+mod stored;
 
 use flowhub_sim::*;

@@ -6,7 +6,8 @@ cd "$(dirname "$0")/../.."
 work=$PWD/target/mutations
 mkdir -p "$work/tree"
 
-# Takes the check's name, the complaint, a file, and pairs of old and new text.
+# Takes the check's name, the complaint, a file, and pairs of old and new text. TEST and SEEDS choose
+# another run than the usual.
 mutate() {
     local name=$1 complaint=$2 file=$work/tree/$3 source
     shift 3
@@ -18,8 +19,8 @@ mutate() {
         shift 2
     done
     printf '%s\n' "$source" >"$file"
-    (cd "$work/tree" && FLOWHUB_SEEDS=0..300 cargo test --locked --target-dir "$work" \
-        -p flowhub --test sim -- --exact chaos::chaos) >"$work/log" 2>&1 || true
+    (cd "$work/tree" && FLOWHUB_SEEDS=${SEEDS:-0..300} cargo test --locked --target-dir "$work" \
+        -p flowhub --test sim -- --exact "${TEST:-chaos::chaos}") >"$work/log" 2>&1 || true
     grep -m1 -E "$complaint" "$work/log" || { cat "$work/log"; echo "$name: not caught" >&2; exit 1; }
 }
 
@@ -33,3 +34,6 @@ mutate clock 'stale message was delivered|an age of .* was given as' src/time.rs
 mutate epoch 'delivered on the wrong flow|damaged message was delivered|more was received than sent' \
     src/session/receive.rs \
     'flow.id == id && flow.connection == connection' 'flow.connection == connection'
+TEST=stored::kills SEEDS=0..40 mutate sync 'a confirmed (message|acknowledgement) was lost' \
+    src/store/mod.rs \
+    'archive.save(sql, time)' 'archive.save(sql, time)?; self.confirm_written(disk, now)'

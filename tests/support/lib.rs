@@ -7,3 +7,4 @@ pub mod no_uring;
 pub mod process;
 pub mod r2r;
 pub mod relay;
+pub mod stored;

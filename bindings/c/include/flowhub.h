@@ -17,6 +17,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// For `since_unix_us`: only what is stored from now on.
+#define FLOWHUB_SINCE_NOW -1
+
 // As a timeout: wait without limit. So does any negative number.
 #define FLOWHUB_FOREVER -1
 
@@ -68,6 +71,8 @@ typedef enum {
   FLOWHUB_GAP_TOO_SLOW = 2,
   // A connection or a hub went away while they were in transit.
   FLOWHUB_GAP_INTERRUPTED = 3,
+  // Retention or an operator deleted them from the store.
+  FLOWHUB_GAP_DELETED = 5,
 } flowhub_gap_reason;
 
 // The state of a connection. Flows run only while it is connected.
@@ -137,6 +142,7 @@ typedef enum {
   FLOWHUB_CLASS_COMMAND = 1,
   FLOWHUB_CLASS_TELEMETRY = 2,
   FLOWHUB_CLASS_RELIABLE = 3,
+  FLOWHUB_CLASS_STORED = 4,
 } flowhub_class;
 
 typedef enum {
@@ -295,7 +301,8 @@ typedef struct {
   // Not NUL-terminated, and not aligned.
   const void *payload;
   size_t size;
-  // Counts from 1 on the hop from the hub, and starts again when the flow does.
+  // Counts from 1 on the hop from the hub, and starts again when the flow does. For a message from
+  // the store it is the position, which is the same each time and higher than any stored before.
   uint64_t sequence;
   // The most time that can have passed between the publish call and the receive call.
   uint64_t age_us;
@@ -369,6 +376,17 @@ typedef struct {
   // How many subscribers of a reliable flow are out of reach. The hub keeps its messages for them.
   uint32_t away;
 } flowhub_publication;
+
+// How to read stored flows. All zero reads from the oldest message, under no name.
+typedef struct {
+  // Names the subscription, which then goes on where it stopped. A message counts as finished once
+  // the program asks for the next, or acknowledges it.
+  const char *durable;
+  // Where to start, unless the name is known: a time by the hub's clock, or FLOWHUB_SINCE_NOW.
+  int64_t since_unix_us;
+  // No message counts as finished until it is acknowledged.
+  bool acknowledge_manually;
+} flowhub_stored_options;
 
 // How to receive flows. Whatever is zero is inherited from each publisher.
 typedef struct {
@@ -626,6 +644,15 @@ flowhub_status flowhub_advertise_at_least(const flowhub_client *client,
                                           flowhub_minimum minimum,
                                           flowhub_publisher **publisher);
 
+// As `flowhub_advertise` for a stored flow. It keeps what the hub has not confirmed in `directory`,
+// and first sends what an earlier run has left there. Each publish call waits for the disk.
+flowhub_status flowhub_advertise_with_outbox(const flowhub_client *client,
+                                             const char *name,
+                                             flowhub_qos qos,
+                                             const flowhub_publish_options *options,
+                                             const char *directory,
+                                             flowhub_publisher **publisher);
+
 // Publishes one message. Only a reliable flow waits, while its queue is full or its rate is used
 // up. After FLOWHUB_TIMEOUT the message has not been published.
 flowhub_status flowhub_publish(const flowhub_publisher *publisher,
@@ -676,12 +703,30 @@ flowhub_qos flowhub_qos_telemetry(void);
 // In order and exactly once, or with an explicit gap. No TTL.
 flowhub_qos flowhub_qos_reliable(void);
 
+// Reliable, and kept on the hub's disk with or without subscribers.
+flowhub_qos flowhub_qos_stored(void);
+
 // A few words for a `flowhub_status`. The string is static.
 const char *flowhub_status_text(int32_t status);
 
 // A sentence on this thread's last status other than FLOWHUB_OK, with its cause and remedy.
 // It is never NULL, and lasts until another call on this thread gives such a status.
 const char *flowhub_last_error(void);
+
+// Reads the stored flows that match a pattern. Each message's `sequence` is its position. `options`
+// may be NULL.
+flowhub_status flowhub_subscribe_stored(const flowhub_client *client,
+                                        const char *pattern,
+                                        const flowhub_stored_options *options,
+                                        flowhub_subscriber **subscriber);
+
+// For a named subscription: the program has finished with what it has received, up to this position
+// and with it. UINT64_MAX stands for all. Closing acknowledges nothing.
+flowhub_status flowhub_subscriber_acknowledge(const flowhub_subscriber *subscriber,
+                                              uint64_t position);
+
+// For a named subscription: waits until the hub's disk has what has been acknowledged.
+flowhub_status flowhub_subscriber_flush(const flowhub_subscriber *subscriber, int32_t timeout_ms);
 
 // Subscribes to a name, or to a pattern in which `*` is one segment and `**` any number.
 // `options` may be NULL.

@@ -18,5 +18,6 @@ mod operations;
 mod publisher;
 mod qos;
 mod status;
+mod stored;
 mod subscriber;
 mod waiting;

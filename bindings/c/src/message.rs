@@ -28,6 +28,8 @@ pub enum flowhub_gap_reason {
     FLOWHUB_GAP_TOO_SLOW = 2,
     /// A connection or a hub went away while they were in transit.
     FLOWHUB_GAP_INTERRUPTED = 3,
+    /// Retention or an operator deleted them from the store.
+    FLOWHUB_GAP_DELETED = 5,
 }
 
 /// Messages of a reliable flow that this subscriber will not get.
@@ -45,7 +47,8 @@ pub struct flowhub_message {
     /// Not NUL-terminated, and not aligned.
     pub payload: *const c_void,
     pub size: usize,
-    /// Counts from 1 on the hop from the hub, and starts again when the flow does.
+    /// Counts from 1 on the hop from the hub, and starts again when the flow does. For a message from
+    /// the store it is the position, which is the same each time and higher than any stored before.
     pub sequence: u64,
     /// The most time that can have passed between the publish call and the receive call.
     pub age_us: u64,
@@ -78,6 +81,7 @@ impl flowhub_gap {
             reason: match gap.reason {
                 GapReason::Expired => flowhub_gap_reason::FLOWHUB_GAP_EXPIRED,
                 GapReason::TooSlow => flowhub_gap_reason::FLOWHUB_GAP_TOO_SLOW,
+                GapReason::Deleted => flowhub_gap_reason::FLOWHUB_GAP_DELETED,
                 _ => flowhub_gap_reason::FLOWHUB_GAP_INTERRUPTED,
             },
         }

@@ -85,19 +85,51 @@ pub unsafe extern "C" fn flowhub_advertise_at_least(
     publisher: Option<&mut MaybeUninit<*mut flowhub_publisher>>,
 ) -> flowhub_status {
     produce(publisher, || {
-        let mut asked = PublishOptions::new(qos.read()?).minimum(minimum.into());
-        if let Some(options) = options {
-            // SAFETY: it is null or a schema whose own pointers are null or valid.
-            asked.schema =
-                unsafe { options.schema.as_ref().map(|schema| schema.read()) }.transpose()?;
-            asked.codec = if options.json { Codec::Json } else { Codec::Binary };
-            asked.take = options.take;
-        }
-        // SAFETY: it is null or a C string.
-        let name = unsafe { text(name, "the name") }?;
-        let publisher = finish(client_of(client)?.publisher_async(name, asked))?;
-        Ok(boxed(flowhub_publisher { inner: Pollable::new(publisher) }))
+        let asked = PublishOptions::new(qos.read()?).minimum(minimum.into());
+        // SAFETY: the caller makes the same promises for both.
+        unsafe { advertise(client, name, asked, options) }
     })
+}
+
+/// As `flowhub_advertise` for a stored flow. It keeps what the hub has not confirmed in `directory`,
+/// and first sends what an earlier run has left there. Each publish call waits for the disk.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_advertise_with_outbox(
+    client: Option<&flowhub_client>,
+    name: *const c_char,
+    qos: flowhub_qos,
+    options: Option<&flowhub_publish_options>,
+    directory: *const c_char,
+    publisher: Option<&mut MaybeUninit<*mut flowhub_publisher>>,
+) -> flowhub_status {
+    produce(publisher, || {
+        // SAFETY: it is null or a C string.
+        let directory = unsafe { text(directory, "the directory") }?;
+        let asked = PublishOptions::new(qos.read()?).outbox(directory);
+        // SAFETY: the caller makes the same promises for both.
+        unsafe { advertise(client, name, asked, options) }
+    })
+}
+
+/// # Safety
+/// Each pointer is null or valid.
+unsafe fn advertise(
+    client: Option<&flowhub_client>,
+    name: *const c_char,
+    mut asked: PublishOptions,
+    options: Option<&flowhub_publish_options>,
+) -> Outcome<*mut flowhub_publisher> {
+    if let Some(options) = options {
+        // SAFETY: it is null or a schema whose own pointers are null or valid.
+        asked.schema =
+            unsafe { options.schema.as_ref().map(|schema| schema.read()) }.transpose()?;
+        asked.codec = if options.json { Codec::Json } else { Codec::Binary };
+        asked.take = options.take;
+    }
+    // SAFETY: it is null or a C string.
+    let name = unsafe { text(name, "the name") }?;
+    let publisher = finish(client_of(client)?.publisher_async(name, asked))?;
+    Ok(boxed(flowhub_publisher { inner: Pollable::new(publisher) }))
 }
 
 /// Publishes one message. Only a reliable flow waits, while its queue is full or its rate is used

@@ -13,6 +13,7 @@ pub enum flowhub_class {
     FLOWHUB_CLASS_COMMAND = 1,
     FLOWHUB_CLASS_TELEMETRY = 2,
     FLOWHUB_CLASS_RELIABLE = 3,
+    FLOWHUB_CLASS_STORED = 4,
 }
 
 #[repr(C)]
@@ -39,6 +40,7 @@ pub static CLASSES: Numbering<Class> = Numbering(
         (flowhub_class::FLOWHUB_CLASS_COMMAND as u32, Class::Command),
         (flowhub_class::FLOWHUB_CLASS_TELEMETRY as u32, Class::Telemetry),
         (flowhub_class::FLOWHUB_CLASS_RELIABLE as u32, Class::Reliable),
+        (flowhub_class::FLOWHUB_CLASS_STORED as u32, Class::Stored),
     ],
 );
 pub static RELIABILITIES: Numbering<Reliability> = Numbering(
@@ -176,6 +178,12 @@ pub extern "C" fn flowhub_qos_telemetry() -> flowhub_qos {
 #[unsafe(no_mangle)]
 pub extern "C" fn flowhub_qos_reliable() -> flowhub_qos {
     Qos::reliable().into()
+}
+
+/// Reliable, and kept on the hub's disk with or without subscribers.
+#[unsafe(no_mangle)]
+pub extern "C" fn flowhub_qos_stored() -> flowhub_qos {
+    Qos::stored().into()
 }
 
 /// Describes a flow's payloads. The hub never interprets it. A publisher may leave fields NULL.

@@ -17,7 +17,7 @@ use crate::waiting::{Pollable, finish};
 
 /// Gets the messages of every flow that matches its pattern, now or later.
 pub struct flowhub_subscriber {
-    inner: Pollable<Subscriber>,
+    pub(crate) inner: Pollable<Subscriber>,
 }
 
 /// How to receive flows. Whatever is zero is inherited from each publisher.

@@ -476,6 +476,35 @@ static void many_messages_go_in_one_call(flowhub_client *client) {
     flowhub_publisher_free(publisher);
 }
 
+static void a_named_subscription_goes_on_where_it_stopped(flowhub_client *client) {
+    flowhub_publisher *publisher;
+    FAILS(flowhub_advertise_with_outbox(client, "kept", flowhub_qos_reliable(), NULL, "outbox",
+                                        &publisher),
+          FLOWHUB_INVALID, "stored");
+    OK(flowhub_advertise_with_outbox(client, "kept", flowhub_qos_stored(), NULL, "outbox",
+                                     &publisher));
+    OK(flowhub_publish(publisher, "a", 1, PATIENCE_MS));
+    OK(flowhub_publish(publisher, "b", 1, PATIENCE_MS));
+    OK(flowhub_publisher_flush(publisher, PATIENCE_MS));
+    flowhub_publisher_free(publisher);
+
+    flowhub_stored_options options = {.durable = "log"};
+    uint64_t last = 0;
+    for (const char *expected = "ab"; *expected; expected++) {
+        flowhub_subscriber *subscriber;
+        flowhub_message *message;
+        OK(flowhub_subscribe_stored(client, "kept", &options, &subscriber));
+        OK(flowhub_subscriber_recv(subscriber, PATIENCE_MS, &message));
+        CHECK(*(const char *)message->payload == *expected && message->sequence > last);
+        CHECK(message->flow.qos.flow_class == FLOWHUB_CLASS_STORED);
+        last = message->sequence;
+        OK(flowhub_subscriber_acknowledge(subscriber, last));
+        OK(flowhub_subscriber_flush(subscriber, PATIENCE_MS));
+        flowhub_message_free(message);
+        flowhub_subscriber_free(subscriber);
+    }
+}
+
 static void count_accepted(const flowhub_diagnosis *diagnosis, void *context) {
     CHECK(!diagnosis->problem && strstr(diagnosis->text, diagnosis->hub));
     CHECK(diagnosis->mtu >= 1500 && diagnosis->round_trip_us > 0);
@@ -502,6 +531,7 @@ int main(void) {
     calls_carry_bytes(client);
     long_calls_have_progress_and_can_be_cancelled(client);
     many_messages_go_in_one_call(client);
+    a_named_subscription_goes_on_where_it_stopped(client);
     bad_arguments_are_errors(client);
     a_grant_below_the_minimum_is_refused(client);
     a_forked_child_cannot_use_or_close_the_client(client);

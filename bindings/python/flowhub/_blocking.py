@@ -88,9 +88,10 @@ class Client(_common.ClientBase):
         schema: Schema | None = None,
         take: bool = False,
         minimum: Minimum | None = None,
+        outbox: Path | None = None,
     ) -> Publisher:
         """Opens a flow. `take` displaces whoever holds the name, and the hub logs it."""
-        pending = self._native.publisher(name, qos, codec, schema, take, minimum)
+        pending = self._native.publisher(name, qos, codec, schema, take, minimum, outbox)
         return Publisher(self, finish(pending))
 
     def subscribe(self, pattern: str, **options: Unpack[SubscribeOptions]) -> Subscriber:
@@ -184,6 +185,10 @@ class Subscriber(_common.SubscriberBase):
         A command comes by itself, so that none grows old while the program works through others.
         """
         return wait(self._poll_many(most), timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """For a named subscription: waits until the hub's disk has what has been acknowledged."""
+        finish(self._native.flush(seconds(timeout)))
 
     def next_event(self, timeout: float | None = None) -> FlowEvent:
         """The next message or event: a gap, a flow that opens or closes, a missed deadline."""

@@ -9,7 +9,8 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
 from . import _native, _waiting
 from ._errors import ClosedError, Error, InvalidError, OperationError, RefusedError, TimedOutError
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 Payload: TypeAlias = "Buffer | str"
 Path: TypeAlias = str | os.PathLike[str]
+Since: TypeAlias = Literal["start", "now"] | datetime | timedelta
 T = TypeVar("T")
 Native = TypeVar(
     "Native",
@@ -150,6 +152,13 @@ class SubscriberBase(Part[_native.Subscriber]):
     def try_recv(self) -> Message | None:
         """The next message, if one is there now."""
         return _take_now(self._native.poll_message)
+
+    def acknowledge(self, position: int | None = None) -> None:
+        """Tells a named subscription that the program has finished with all that it has received.
+
+        With a message's `position`, that is only up to that message.
+        """
+        self._native.acknowledge(position)
 
     def _poll_many(self, most: int) -> _waiting.Poll[list[Message]]:
         if most < 1:
@@ -317,3 +326,6 @@ class SubscribeOptions(TypedDict, total=False):
     schema: str | None
     must_exist: bool
     minimum: Minimum | None
+    durable: str | None
+    since: Since | None
+    acknowledge_manually: bool

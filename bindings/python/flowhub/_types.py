@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 CallerState: TypeAlias = Literal["waiting", "away", "cancelled", "gone", "timed_out"]
 Codec: TypeAlias = Literal["binary", "json"]
-FlowClass: TypeAlias = Literal["command", "telemetry", "reliable"]
+FlowClass: TypeAlias = Literal["command", "telemetry", "reliable", "stored"]
 Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
 Reliability: TypeAlias = Literal["best_effort", "reliable"]
 ServeMode: TypeAlias = Literal["sole", "shared", "standby"]
@@ -63,6 +63,11 @@ class Qos:
         """In order and exactly once, or with an explicit gap. No TTL."""
         return replace(_native.class_defaults("reliable"), **changes)
 
+    @staticmethod
+    def stored(**changes: Unpack[QosChanges]) -> Qos:
+        """Reliable, and kept on the hub's disk with or without subscribers."""
+        return replace(_native.class_defaults("stored"), **changes)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Minimum:
@@ -97,7 +102,7 @@ class Gap:
 
     flow: Flow
     count: int | None
-    reason: Literal["expired", "too_slow", "interrupted"]
+    reason: Literal["expired", "too_slow", "interrupted", "deleted"]
 
 
 @dataclass(frozen=True, slots=True)

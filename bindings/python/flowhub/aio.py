@@ -125,8 +125,9 @@ class Client(_common.ClientBase):
         schema: Schema | None = None,
         take: bool = False,
         minimum: Minimum | None = None,
+        outbox: Path | None = None,
     ) -> Publisher:
-        pending = self._native.publisher(name, qos, codec, schema, take, minimum)
+        pending = self._native.publisher(name, qos, codec, schema, take, minimum, outbox)
         return Publisher(self, await self._finish(pending))
 
     async def subscribe(self, pattern: str, **options: Unpack[SubscribeOptions]) -> Subscriber:
@@ -221,6 +222,9 @@ class Subscriber(_Part["_native.Subscriber"], _common.SubscriberBase):
         """Nothing is lost if it is cancelled."""
         await asyncio.sleep(0)
         return await self._gate.wait(self._poll_many(most), timeout)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        await self._gate.finish(self._native.flush(seconds(timeout)))
 
     async def next_event(self, timeout: float | None = None) -> FlowEvent:
         return await self._gate.wait(self._native.poll_event, timeout)

@@ -10,7 +10,7 @@ use pyo3::types::IntoPyDict;
 use crate::errors::{Failure, Outcome, word};
 use crate::flows::{CommandReceiver, Publisher, Subscriber};
 use crate::operations::{Call, GivenBody, Service, read_body};
-use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record};
+use crate::values::{SchemaFields, Seconds, Word, minimum_from, qos_from, record, since_from};
 use crate::waiting::{Pending, Waker};
 
 /// It blocks, with the GIL released.
@@ -65,6 +65,7 @@ impl Client {
         Ok(Pending::done(async move { client.wait_connected_async(timeout.0).await }))
     }
 
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn publisher(
         &self,
         name: String,
@@ -73,9 +74,11 @@ impl Client {
         schema: Option<SchemaFields>,
         take: bool,
         minimum: Option<&Bound<PyAny>>,
+        outbox: Option<std::path::PathBuf>,
     ) -> Outcome<Pending> {
         let mut options = PublishOptions::new(qos_from(qos)?).minimum(minimum_from(minimum)?);
         (options.codec, options.schema, options.take) = (codec.0, schema.map(Into::into), take);
+        options.outbox = outbox;
         let client = self.0.get()?.clone();
         Ok(Pending::new(async move {
             Ok(Publisher(ProcessBound::new(client.publisher_async(&name, options).await?.into())))
@@ -83,7 +86,8 @@ impl Client {
     }
 
     #[pyo3(signature = (pattern, *, max_rate=None, ttl=None, reliability=None, flow_class=None,
-        schema=None, must_exist=false, minimum=None))]
+        schema=None, must_exist=false, minimum=None, durable=None, since=None,
+        acknowledge_manually=false))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn subscribe(
         &self,
@@ -95,9 +99,14 @@ impl Client {
         schema: Option<String>,
         must_exist: bool,
         minimum: Option<&Bound<PyAny>>,
+        durable: Option<String>,
+        since: Option<&Bound<PyAny>>,
+        acknowledge_manually: bool,
     ) -> Outcome<Pending> {
         let mut options = SubscribeOptions::new().minimum(minimum_from(minimum)?);
         options.must_exist = must_exist;
+        (options.durable, options.since) = (durable, since.map(since_from).transpose()?);
+        options.acknowledges_manually = acknowledge_manually;
         options.want.max_rate_hz = max_rate;
         options.want.ttl = ttl.map(|ttl| ttl.0);
         options.want.reliability = reliability.map(|word| word.0);
@@ -105,7 +114,9 @@ impl Client {
         options.want.schema = schema;
         let client = self.0.get()?.clone();
         Ok(Pending::new(async move {
-            Ok(Subscriber(ProcessBound::new(client.subscribe_with_async(&pattern, options).await?)))
+            Ok(Subscriber(ProcessBound::new(
+                client.subscribe_with_async(&pattern, options).await?.into(),
+            )))
         }))
     }
 

@@ -97,7 +97,7 @@ impl Publisher {
 }
 
 #[pyclass(frozen, module = "flowhub._native")]
-pub struct Subscriber(pub ProcessBound<flowhub::Subscriber>);
+pub struct Subscriber(pub ProcessBound<Arc<flowhub::Subscriber>>);
 
 #[pymethods]
 impl Subscriber {
@@ -129,8 +129,17 @@ impl Subscriber {
         }?))
     }
 
+    fn acknowledge(&self, position: Option<u64>) -> Outcome<()> {
+        Ok(self.0.get()?.acknowledge_through(position.unwrap_or(u64::MAX))?)
+    }
+
+    fn flush(&self, timeout: Seconds) -> Outcome<Pending> {
+        let subscriber = self.0.get()?.clone();
+        Ok(Pending::done(async move { subscriber.flush_async(timeout.0).await }))
+    }
+
     fn close(&self) {
-        _ = self.0.get().map(flowhub::Subscriber::close);
+        _ = self.0.get().map(|subscriber| subscriber.close());
     }
 }
 

@@ -1,9 +1,9 @@
 //! Values on their way to and from Python. Most are the dataclasses of `flowhub._types`.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use flowhub::{Class, FlowInfo, Gap, GapReason, Minimum, Qos, Schema};
+use flowhub::{Class, FlowInfo, Gap, GapReason, Minimum, Qos, Schema, Since};
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -50,6 +50,26 @@ impl FromPyObject<'_, '_> for Seconds {
                 Ok(Seconds(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
             }
             other => Err(Failure::invalid(format!("{other} is not a time in seconds")).into()),
+        }
+    }
+}
+
+/// "start", "now", a `datetime`, or a `timedelta` before now.
+pub fn since_from(given: &Bound<PyAny>) -> PyResult<Since> {
+    let seconds = |method| Ok::<_, PyErr>(given.call_method0(method)?.extract::<Seconds>()?.0);
+    match given.extract::<&str>() {
+        Ok("start") => Ok(Since::Start),
+        Ok("now") => Ok(Since::Now),
+        Err(_) if given.hasattr("timestamp")? => {
+            Ok(Since::Time(UNIX_EPOCH + seconds("timestamp")?))
+        }
+        Err(_) if given.hasattr("total_seconds")? => {
+            let time = SystemTime::now().checked_sub(seconds("total_seconds")?);
+            Ok(time.map_or(Since::Start, Since::Time))
+        }
+        _ => {
+            Err(Failure::invalid(r#"since must be "start", "now", a datetime or a timedelta"#)
+                .into())
         }
     }
 }
@@ -114,6 +134,7 @@ pub fn class_defaults(py: Python, flow_class: Word<Class>) -> PyResult<Py<PyAny>
         Class::Command => Qos::command(),
         Class::Telemetry => Qos::telemetry(),
         Class::Reliable => Qos::reliable(),
+        Class::Stored => Qos::stored(),
     };
     qos_record(py, &qos)
 }
@@ -137,6 +158,7 @@ pub fn gap_record(py: Python, gap: &Gap) -> PyResult<Py<PyAny>> {
     let reason = match gap.reason {
         GapReason::Expired => "expired",
         GapReason::TooSlow => "too_slow",
+        GapReason::Deleted => "deleted",
         _ => "interrupted",
     };
     record(py, "Gap", (Flow(gap.flow.clone()), gap.count, reason))
@@ -232,6 +254,13 @@ impl Message {
     #[getter]
     fn flow(&self) -> Flow {
         Flow(self.flow.clone())
+    }
+
+    /// For a message from the store: a number that is the same each time that it is read, and higher
+    /// than that of any message stored before it.
+    #[getter]
+    fn position(&self) -> Option<u64> {
+        (self.flow.qos.class == Class::Stored).then_some(self.sequence)
     }
 
     /// What reliable flows missed since the message before.

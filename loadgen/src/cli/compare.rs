@@ -78,8 +78,12 @@ pub fn run(globals: &Globals, args: &Args) -> anyhow::Result<ExitCode> {
     args.output.prepare()?;
 
     let mut comparison = Comparison::default();
+    let stores = scenarios.iter().any(|it| it.plan("", 0).is_ok_and(|plan| plan.stores()));
     let is_wanted = |server: &Server| {
-        let is_usual = *server == Server::Floor || server.is_plain_peer();
+        let is_usual = match server {
+            Server::Jetstream => stores,
+            _ => *server == Server::Floor || server.is_plain_peer(),
+        };
         *server == Server::Flowhub
             || args.against.contains(server)
             || args.against.is_empty() && is_usual

@@ -18,6 +18,8 @@ pub enum Server {
     Floor,
     SealedFloor,
     Nats,
+    /// For stored flows alone
+    Jetstream,
     Mosquitto,
     MosquittoNodelay,
     /// Valkey if it is installed, or else Redis
@@ -38,6 +40,7 @@ impl Server {
             Server::Floor => "floor",
             Server::SealedFloor => "sealed-floor",
             Server::Nats => "nats",
+            Server::Jetstream => "jetstream",
             Server::Mosquitto => "mosquitto",
             Server::MosquittoNodelay => "mosquitto-nodelay",
             Server::Redis => "redis",
@@ -65,7 +68,7 @@ impl Server {
     pub fn find(self) -> anyhow::Result<()> {
         match self {
             Server::Flowhub | Server::Floor | Server::SealedFloor => {}
-            Server::Nats | Server::NatsTls => _ = peer::NATS_SERVER.find()?,
+            Server::Nats | Server::NatsTls | Server::Jetstream => _ = peer::NATS_SERVER.find()?,
             Server::Mosquitto | Server::MosquittoNodelay | Server::MosquittoTls => {
                 peer::MOSQUITTO.find()?;
             }
@@ -84,6 +87,8 @@ impl Server {
     pub fn can_carry(self, plan: &Plan) -> anyhow::Result<()> {
         match self {
             Server::Flowhub => Ok(()),
+            Server::Jetstream => peer::jetstream::can_carry(plan),
+            _ if plan.stores() => anyhow::bail!("it stores nothing"),
             Server::Floor | Server::SealedFloor => FloorTarget::can_carry(plan),
             #[cfg(feature = "zenoh")]
             Server::ZenohLowlatency => peer::zenoh::can_carry_at_low_latency(plan),
@@ -101,6 +106,7 @@ impl Server {
                 let sealed = self == Server::SealedFloor;
                 Box::new(FloorTarget::start(&bench.hub, &bench.placement, sealed)?)
             }
+            Server::Jetstream => Box::new(peer::jetstream::start(name, cpus)?),
             Server::Nats | Server::NatsTls => Box::new(peer::start_nats(name, tls, cpus)?),
             Server::Mosquitto | Server::MosquittoNodelay | Server::MosquittoTls => {
                 Box::new(peer::start_mosquitto(name, self == Server::MosquittoNodelay, tls, cpus)?)

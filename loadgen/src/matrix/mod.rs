@@ -47,7 +47,7 @@ impl Matrix<'_> {
         };
         let servers = Vec::from_iter(self.servers.iter().copied().filter(runs_it));
         let (bench, times, rounds) = match row.kind {
-            Kind::Paced | Kind::Stream => (self.bench, 1, self.rounds),
+            Kind::Paced | Kind::Stream | Kind::Stored => (self.bench, 1, self.rounds),
             Kind::Lossy(spec) => {
                 (&self.bench.behind(self.bench.placement.wire, Some(spec))?, LOSSY_TIMES, 1)
             }

@@ -67,6 +67,8 @@ pub struct Row {
 pub enum Kind {
     Paced,
     Stream,
+    /// Only JetStream runs it too.
+    Stored,
     Lossy(Spec),
     /// A search for capacity, behind a wire.
     Search,
@@ -107,6 +109,8 @@ impl Row {
     /// Whether the server runs it when none is named.
     pub fn usually_has(&self, server: Server) -> bool {
         match server {
+            _ if self.kind == Kind::Stored => server == Server::Jetstream,
+            Server::Jetstream => false,
             Server::Floor => self.targets.iter().any(|target| target.rival == Rival::Floor),
             Server::Mosquitto if self.kind == Kind::Search => false,
             Server::MosquittoNodelay | Server::ZenohLowlatency => self.kind != Kind::Stream,
@@ -176,6 +180,10 @@ fn fixed() -> Vec<Row> {
         }
         rows.push(row);
     }
+
+    let (description, stored) = ("1,000 robots, stored, 200 B", profile("stored"));
+    let stored = Row::new("stored", description, stored, Kind::Stored, DeliveredPerSecond);
+    rows.push(stored.with(DeliveredPerSecond, Rival::BestPeer, 2.0));
 
     let lossy = |name, description, link: &str, flow: &str, measure| {
         let scenario = parse(&format!("{DRIVEN}flow = [{{ name = 'data', {flow} }}]"));

@@ -180,6 +180,7 @@ impl Run {
             (Class::Command, "command"),
             (Class::Telemetry, "telemetry"),
             (Class::Reliable, "reliable"),
+            (Class::Stored, "stored"),
         ];
         let classes = classes.into_iter().filter_map(|(qos, name)| {
             let mut tallies = kinds().filter(|kind| kind.0.qos.class == qos).peekable();

@@ -10,11 +10,12 @@ use super::Scenario;
 
 const MAX_FILE_BYTES: usize = 4 << 20;
 
-pub const PROFILES: [(&str, &str); 7] = [
+pub const PROFILES: [(&str, &str); 8] = [
     ("fleet", include_str!("../../profiles/fleet.toml")),
     ("fanout", include_str!("../../profiles/fanout.toml")),
     ("command", include_str!("../../profiles/command.toml")),
     ("stream", include_str!("../../profiles/stream.toml")),
+    ("stored", include_str!("../../profiles/stored.toml")),
     ("quadruped", include_str!("../../profiles/quadruped.toml")),
     ("warehouse", include_str!("../../profiles/warehouse.toml")),
     ("r2r", include_str!("../../profiles/r2r.toml")),

@@ -175,6 +175,7 @@ impl Flow {
             Class::Command => Qos::command(),
             Class::Telemetry => Qos::telemetry(),
             Class::Reliable => Qos::reliable(),
+            Class::Stored => Qos::stored(),
         };
         qos.ttl = self.ttl.map(|ttl| ttl.0).or(qos.ttl);
         qos.priority = self.priority.unwrap_or(qos.priority);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -65,6 +66,8 @@ pub(super) struct Remote {
     pub description: String,
     /// For the hub's counters.
     pub observer: Client,
+    /// Bytes that subscribers are still to get, when stored flows saturate.
+    pub in_flight: AtomicI64,
 }
 
 impl HubOptions {
@@ -131,6 +134,10 @@ impl Remote {
         Ok(own.by_websocket(url.clone(), Connector::direct(url, || vec![certificate])?))
     }
 
+    pub fn is_own(&self) -> bool {
+        self.robots.is_some()
+    }
+
     fn by_websocket(self, url: Url, connector: Connector) -> Remote {
         let tls = if url.is_tls { " with TLS" } else { "" };
         let description = format!("{}, by WebSocket{tls}", self.description);
@@ -152,8 +159,16 @@ impl Remote {
         let Stats { version, io, shards, .. } = stats(&observer)?;
         let description = format!("flowhub {version}, {io}, shards: {}", shards.len());
         let (robots, websocket) = (None, None);
-        let remote =
-            Remote { credential, robots, address, websocket, prefix, description, observer };
+        let remote = Remote {
+            credential,
+            robots,
+            address,
+            websocket,
+            prefix,
+            description,
+            observer,
+            in_flight: 0.into(),
+        };
         let Some(url) = url else { return Ok(remote) };
         Ok(remote.by_websocket(url.clone(), Connector::from_environment(url)?))
     }

@@ -4,18 +4,19 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use flowhub::client::core::{Core, Handle};
 use flowhub::engine::cpu::prefetch;
 use flowhub::time::Time;
-use flowhub::{Class, Drops, Error, FlowState, Received, SubscribeOptions};
+use flowhub::{Class, Drops, Error, FlowState, Received, Since, SubscribeOptions};
 
 use super::hub::Remote;
 use super::route::Route;
 use super::streams::Streams;
 use super::udp::Sockets;
-use super::{ClientCounters, Transport};
+use super::{ClientCounters, Transport, Window};
 use crate::emulator::Injector;
 use crate::load::{Message, Recorder};
 use crate::plan::Plan;
@@ -36,6 +37,8 @@ pub(super) struct HubClients<'a> {
     /// The client whose outbox has the buffers. They are passed on, and so stay in the cache.
     buffers_with: usize,
     departed_drops: Drops,
+    /// For saturating flows that are read from the store.
+    window: Option<Window<'a>>,
 }
 
 struct Client {
@@ -70,6 +73,8 @@ impl<'a> HubClients<'a> {
             unflushed: None,
             buffers_with: 0,
             departed_drops: Drops::default(),
+            window: (plan.saturates() && plan.only_stores())
+                .then(|| Window::new(&hubs[0].in_flight)),
         })
     }
 
@@ -109,6 +114,10 @@ impl<'a> HubClients<'a> {
                     view.run
                         .messages()
                         .for_each(|payload| recorder.deliver(now, payload, is_thinned));
+                    if let Some(window) = &self.window {
+                        let bytes: usize = view.run.messages().map(<[u8]>::len).sum();
+                        window.in_flight.fetch_sub(bytes as i64, Relaxed);
+                    }
                 })?
             {
                 match received {
@@ -155,8 +164,14 @@ impl Transport for HubClients<'_> {
         }
         assert!(handles.windows(2).all(|pair| pair[1] == pair[0] + 1));
         let mut subscriptions = Vec::new();
-        for subscription in &planned.subscriptions {
-            let (options, rate) = (SubscribeOptions::new(), subscription.max_rate_hz);
+        let from_store = self.plan.only_stores();
+        for (subscription, number) in planned.subscriptions.iter().zip(1..) {
+            let (mut options, rate) = (SubscribeOptions::new(), subscription.max_rate_hz);
+            if from_store && rate.is_none() {
+                // A name would outlast the run on another's hub.
+                options.durable = remote.is_own().then(|| format!("load-{number}"));
+                options.since = Some(Since::Now);
+            }
             let options =
                 rate.into_iter().fold(options, |it, rate| it.best_effort().max_rate(rate));
             subscriptions
@@ -177,7 +192,12 @@ impl Transport for HubClients<'_> {
             first_publication: handles.first().copied().unwrap_or_default(),
             subscriptions,
             hub,
-            unopened_flows: planned.subscriptions.iter().map(|planned| planned.flows).sum(),
+            unopened_flows: planned
+                .subscriptions
+                .iter()
+                .filter(|_| !from_store)
+                .map(|it| it.flows)
+                .sum(),
         });
         self.flush(now, index);
         Ok(())
@@ -257,6 +277,14 @@ impl Transport for HubClients<'_> {
         payload: &[u8],
         most: u64,
     ) -> anyhow::Result<u64> {
+        let mut audience = 0;
+        if let Some(window) = &mut self.window {
+            let planned = &self.plan.clients[self.indexes[index]].publications[publication];
+            if planned.timing.rate_hz().is_none() && !window.has_room(now, payload.len(), 0) {
+                return Ok(0);
+            }
+            audience = planned.audience as usize;
+        }
         if let Some((other, _)) = self.unflushed.replace((index, now)).filter(|it| it.0 != index) {
             self.flush(now, other);
         }
@@ -270,7 +298,12 @@ impl Transport for HubClients<'_> {
             _ => core.publish_many(now, handle, now, std::iter::repeat_n(payload, most as usize)),
         };
         match taken {
-            Ok(taken) => Ok(taken as u64),
+            Ok(taken) => {
+                if let Some(window) = &self.window {
+                    window.in_flight.fetch_add((taken * payload.len() * audience) as i64, Relaxed);
+                }
+                Ok(taken as u64)
+            }
             Err(Error::Full) => Ok(0),
             Err(error) => Err(error.into()),
         }

@@ -23,6 +23,13 @@ use crate::emulator::Injector;
 use crate::load::{Message, Recorder};
 use crate::plan::Plan;
 
+/// Neither core NATS, MQTT's QoS 0 nor a store holds a publisher to its subscribers' pace, so
+/// saturating flows keep no more than this in flight, or this many messages if those are more.
+const WINDOW_BYTES: usize = 4 << 20;
+const WINDOW_MESSAGES: usize = 3;
+/// A window that stays full for this long was meant for a subscriber that has left.
+const WINDOW_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// Dropping it stops the server, if the generator started it.
 pub trait Target: Sync {
     /// Such as `flowhub`.
@@ -166,7 +173,17 @@ struct Window<'a> {
     last_room: Time,
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    fn new(in_flight: &'a AtomicI64) -> Window<'a> {
+        Window { in_flight, timeout: WINDOW_TIMEOUT, last_room: Time::now() }
+    }
+
+    /// `unreported` is what this thread has yet to add to the bytes in flight.
+    #[inline]
+    fn has_room(&mut self, now: Time, message_bytes: usize, unreported: i64) -> bool {
+        self.is_under(now, WINDOW_BYTES.max(WINDOW_MESSAGES * message_bytes) as i64 - unreported)
+    }
+
     #[inline]
     fn is_under(&mut self, now: Time, bytes: i64) -> bool {
         if self.in_flight.load(Ordering::Relaxed) >= bytes {

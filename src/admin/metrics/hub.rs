@@ -33,6 +33,17 @@ fn process(stats: &Stats, out: &mut Exposition) {
     out.gauge("process_resident_memory_bytes", "Resident memory.").set(stats.resident_bytes as f64);
     out.gauge("flowhub_state_writable", "1 while the state directory can be written.")
         .set(f64::from(stats.storage_problem.is_none()));
+    let store = &stats.store;
+    let mut size = |name, help, value: u64| out.gauge(name, help).set(value as f64);
+    size("flowhub_store_messages", "Stored messages.", store.messages);
+    size("flowhub_store_bytes", "What they count for against the limit.", store.bytes);
+    size("flowhub_store_max_bytes", "The size at which the oldest are deleted.", store.max_bytes);
+    size("flowhub_store_spooled_bytes", "What JetStream has yet to take.", store.spooled_bytes);
+    size("flowhub_store_subscriptions", "Named subscriptions.", store.subscriptions as u64);
+    let help = "Named subscriptions that retention is about to overtake.";
+    size("flowhub_store_subscriptions_behind", help, store.subscriptions_behind as u64);
+    let help = "1 while stored messages are written and passed on.";
+    size("flowhub_store_up", help, store.problem.is_none().into());
 }
 
 fn traffic(stats: &Stats, out: &mut Exposition) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::calls::Call;
 use super::publications::Publication;
+use super::readers::Reader;
 use super::subscriptions::Subscription;
 use super::{Core, Handle, PublicationStatus, Request, Ticket};
 use crate::client::batch::RunView;
@@ -95,7 +96,9 @@ impl Core {
     pub fn is_put_off(&self, handle: Handle) -> Result<bool> {
         let unanswered = &self.connection.unanswered;
         unanswered.check(handle)?;
-        Ok(!self.is_connected() || unanswered.standby(handle).is_some())
+        Ok(!self.is_connected()
+            || unanswered.standby(handle).is_some()
+            || self.readers.is_on_standby(handle))
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -105,10 +108,13 @@ impl Core {
     /// Counts the queued messages one by one, as a check on the ledger.
     pub fn audit_queued(&self) -> u64 {
         let unsent = self.publications.unsent(&self.connection.endpoint);
-        unsent + self.connection.held_back.kept() + self.subscriptions.unread()
+        unsent
+            + self.connection.held_back.kept()
+            + self.subscriptions.unread()
+            + self.readers.unread()
     }
 
-    fn full_name(&self, name: &str) -> Result<Arc<str>> {
+    pub fn full_name(&self, name: &str) -> Result<Arc<str>> {
         Pattern::resolve(name, self.name()).and_then(Pattern::into_name).map_err(Error::invalid)
     }
 }
@@ -116,8 +122,20 @@ impl Core {
 /// Publishing.
 impl Core {
     pub fn advertise(&mut self, now: Time, name: &str, options: PublishOptions) -> Result<Handle> {
+        self.advertise_from(now, name, options, None)
+    }
+
+    /// With the stream of an earlier run, and the position in it of the first message.
+    pub fn advertise_from(
+        &mut self,
+        now: Time,
+        name: &str,
+        options: PublishOptions,
+        start: Option<(u64, u64)>,
+    ) -> Result<Handle> {
         let (name, handle) = (self.full_name(name)?, self.connection.new_handle()?);
-        let publication = Publication::new(name, self.dialer.stream_id(handle), options)?;
+        let start = start.unwrap_or_else(|| (self.dialer.stream_id(handle), 1));
+        let publication = Publication::new(name, start, options)?;
         self.publications.insert(handle, publication);
         self.publications.ask(now, handle, &mut self.connection);
         Ok(handle)
@@ -176,6 +194,20 @@ impl Core {
         messages.into_iter().try_for_each(|bytes| publication.check_length(bytes))
     }
 
+    /// An error if the publication would never take these.
+    pub fn check_open<'a>(
+        &mut self,
+        handle: Handle,
+        messages: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Result<()> {
+        self.publications.get_mut(handle)?.check_open()?;
+        self.check_lengths(handle, messages)
+    }
+
+    pub fn unconfirmed_from(&mut self, handle: Handle) -> Result<u64> {
+        self.publications.get_mut(handle)?.unconfirmed_from(&self.connection.endpoint)
+    }
+
     pub fn retry_at(&self, now: Time, handle: Handle) -> Time {
         self.publications.get(handle).map_or(now, |publication| publication.retry_at(now))
     }
@@ -218,7 +250,7 @@ impl Core {
         self.publications.have_all_ended()
             && session.is_none_or(|session| {
                 connection.reports.send_last(now, session, &connection.endpoint);
-                session.is_control_confirmed()
+                session.is_control_confirmed() && self.readers.are_all_synced()
             })
     }
 
@@ -240,6 +272,9 @@ impl Core {
         options: SubscribeOptions,
     ) -> Result<Handle> {
         let pattern = Pattern::resolve(pattern, self.name()).map_err(Error::invalid)?.to_string();
+        if options.durable.is_some() || options.since.is_some() {
+            return self.readers.add(now, Reader::new(pattern, options)?, &mut self.connection);
+        }
         self.subscriptions.add(now, Subscription::new(pattern, options)?, &mut self.connection)
     }
 
@@ -252,6 +287,9 @@ impl Core {
     /// Whether the hub has accepted the subscription.
     pub fn is_subscribed(&self, handle: Handle) -> Result<bool> {
         self.check()?;
+        if let Some(is_accepted) = self.readers.is_accepted(handle) {
+            return is_accepted;
+        }
         Ok(self.subscriptions.get(handle)?.outcome.clone().transpose()?.is_some())
     }
 
@@ -283,9 +321,13 @@ impl Core {
         now: Time,
         handle: Handle,
         most: NonZeroU32,
-        read: impl FnMut(RunView) -> M,
+        mut read: impl FnMut(RunView) -> M,
     ) -> Result<Option<Received<M>>> {
-        match self.subscriptions.take(now, handle, most.get(), read, &mut self.connection) {
+        match self.subscriptions.take(now, handle, most.get(), &mut read, &mut self.connection) {
+            None if self.readers.is_accepted(handle).is_some() => {
+                self.is_subscribed(handle)?;
+                Ok(self.readers.take(now, handle, most.get(), read, &mut self.connection))
+            }
             None if self.connection.is_paused()
                 && !self.subscriptions.get(handle)?.inbox.is_empty() =>
             {
@@ -313,6 +355,19 @@ impl Core {
 
     pub fn unsubscribe(&mut self, now: Time, handle: Handle) {
         self.subscriptions.remove(now, handle, &mut self.connection);
+        self.readers.close(now, handle, &mut self.connection);
+    }
+
+    /// The program has finished with what a named subscription has given it, up to `position`.
+    /// Without `with_gaps`, it has not seen those that follow the last message.
+    pub fn acknowledge(&mut self, handle: Handle, position: u64, with_gaps: bool) -> Result<()> {
+        self.readers.acknowledge(handle, position, with_gaps)
+    }
+
+    /// Whether the hub's disk has all that has been acknowledged.
+    pub fn is_acknowledged(&mut self, handle: Handle) -> Result<bool> {
+        let is_synced = self.readers.is_synced(handle)?;
+        if is_synced { Ok(true) } else { self.check().map(|()| false) }
     }
 }
 

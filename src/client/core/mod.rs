@@ -14,6 +14,7 @@ mod held_back;
 mod paths;
 mod prefetch;
 mod publications;
+mod readers;
 mod reports;
 mod services;
 mod subscriptions;
@@ -45,6 +46,7 @@ use connection::Connection;
 use dialer::{Dialer, Reply};
 use paths::{Move, Search};
 use publications::Publications;
+use readers::Readers;
 use services::Services;
 use subscriptions::{OfferedIn, Subscriptions};
 
@@ -56,6 +58,7 @@ pub struct Core {
     dialer: Box<Dialer>,
     publications: Publications,
     subscriptions: Subscriptions,
+    readers: Readers,
     calls: Calls,
     services: Services,
     last_state: Option<ConnectionState>,
@@ -80,6 +83,7 @@ impl Core {
             dialer: Box::new(Dialer::new(now, credential, hubs, seed)),
             publications: Publications::default(),
             subscriptions: Subscriptions::default(),
+            readers: Readers::default(),
             calls: Calls::default(),
             services: Services::default(),
             last_state: None,
@@ -112,6 +116,9 @@ impl Core {
             && let Some(arrival) = session.next_arrival(&mut opened, endpoint)
         {
             match arrival {
+                Arrival::Data(flow, Item::Run(_, run)) if self.readers.has_feed(flow) => {
+                    self.readers.handle_run(now, flow, run, &mut self.connection);
+                }
                 Arrival::Data(flow, Item::Run(sequence, run)) => {
                     self.subscriptions.handle_run(now, flow, sequence, &run, &mut self.connection);
                 }
@@ -135,6 +142,7 @@ impl Core {
     pub fn flush(&mut self, now: Time) {
         let connection = &mut self.connection;
         self.subscriptions.update_feeds(now, connection);
+        self.readers.send_reports(now, connection);
         self.calls.expire(now, || self.dialer.obstacle().0, connection);
         self.services.served.handle_timeout(now, connection);
         let session = connection.session.as_ref();
@@ -180,7 +188,7 @@ impl Core {
 
     pub fn deadline(&self) -> Time {
         let calls = self.calls.deadline().min(self.services.served.deadline());
-        let waiting = self.subscriptions.deadline().min(calls);
+        let waiting = self.subscriptions.deadline().min(self.readers.deadline()).min(calls);
         self.connection.deadline().min(self.dialer.paths.deadline()).min(waiting)
     }
 
@@ -254,7 +262,7 @@ impl Core {
     fn handle_control(&mut self, now: Time, message: &Payload) {
         // What the message does to a flow depends on whether the flow has just finished.
         self.handle_notices(now);
-        let Core { connection, publications, subscriptions, calls, services, .. } = self;
+        let Core { connection, publications, subscriptions, readers, calls, services, .. } = self;
         let Ok((flow, mut control)) = Control::read(message.to_bytes()) else {
             return connection.endpoint.ledger.count(DropReason::MalformedFrame);
         };
@@ -270,6 +278,14 @@ impl Core {
             Control::ReceiptRequest(it) => subscriptions.handle_receipt_request(flow, it),
             Control::FlowClose(it) if !flow.channel.is_to_client() => {
                 publications.handle_eviction(now, flow, it, connection)
+            }
+            Control::Synced(it) if !flow.channel.is_to_client() => {
+                publications.handle_synced(now, flow, it.position, connection)
+            }
+            Control::Synced(it) => readers.handle_synced(now, flow, it.position, connection),
+            Control::ReadResponse(it) => readers.handle_response(now, flow, it, connection),
+            Control::FlowClose(_) if readers.has_feed(flow) => {
+                readers.handle_close(now, flow, connection)
             }
             Control::SubscribeResponse(it) => {
                 subscriptions.handle_response(now, flow, it, connection)
@@ -297,10 +313,12 @@ impl Core {
             Control::CallProgress(it) => calls.handle_progress(it, connection),
             Control::Standby(it) => {
                 publications.end_if_on_standby(now, it.request, connection);
+                readers.handle_standby(it.request);
                 self.emit(Event::Standby(it.refusal));
             }
             Control::FlowWarning(warning) => {
-                if let Some(flow) = publications.name_of(flow).or(subscriptions.name_of(flow)) {
+                let name = publications.name_of(flow).or(subscriptions.name_of(flow));
+                if let Some(flow) = name.or(readers.name_of(flow)) {
                     self.emit(Event::Warning { flow, warning });
                 }
             }
@@ -361,6 +379,7 @@ impl Core {
                 connection.handle_welcome(&welcome);
                 connection.session = Some(session);
                 self.subscriptions.restore(now, connection);
+                self.readers.restore(now, connection);
                 self.publications.restore(now, connection);
                 self.services.restore(now, connection);
                 connection.send_stops(now);
@@ -388,6 +407,7 @@ impl Core {
         let connection = &mut self.connection;
         self.publications.handle_disconnect(now, connection);
         self.subscriptions.handle_disconnect(now, farewell, connection);
+        self.readers.handle_disconnect(now, connection);
         let calls_last = connection.has(Feature::LongCalls)
             && !matches!(farewell, Farewell::Done | Farewell::Revoked);
         let session_end = calls_last.then(|| now + connection.session_lifetime);

@@ -39,6 +39,7 @@ impl Unanswered {
             Control::PublishRequest(request) => Awaited::Response(request.request),
             Control::SubscribeRequest(request) => Awaited::Response(request.request),
             Control::ServeRequest(request) => Awaited::Response(request.request),
+            Control::ReadRequest(request) => Awaited::Response(request.request),
             Control::PublishResponse(_) => Awaited::PublishAck(flow),
             Control::Withdraw(it) => return self.settle(now, Awaited::Response(it.request)),
             Control::FlowClose(_) => return self.settle(now, Awaited::PublishAck(flow)),
@@ -56,6 +57,7 @@ impl Unanswered {
             Control::PublishResponse(response) => Awaited::Response(response.request),
             Control::SubscribeResponse(response) => Awaited::Response(response.request),
             Control::ServeResponse(response) => Awaited::Response(response.request),
+            Control::ReadResponse(response) => Awaited::Response(response.request),
             Control::Standby(notice) => {
                 if self.awaited.contains(&Awaited::Response(notice.request)) {
                     self.settle(now, Awaited::Response(notice.request));

@@ -21,6 +21,8 @@ pub struct Credit {
     pub wanted_bytes: Option<u32>,
     /// Whether that message was coming in fragments.
     pub wants_reassembly: bool,
+    /// Its backlog waits for the disk, and so must take no memory from other flows.
+    pub is_stored: bool,
     /// Two messages must fit, or each would wait for the one before to be consumed.
     last_large: u32,
     for_rate: u32,
@@ -29,13 +31,14 @@ pub struct Credit {
 }
 
 impl Credit {
-    pub fn new() -> Credit {
+    pub fn new(is_stored: bool) -> Credit {
         Credit {
             received: 0,
             limit: WINDOW_BYTES,
             backlog: 0,
             wanted_bytes: None,
             wants_reassembly: false,
+            is_stored,
             last_large: 0,
             for_rate: 0,
             measured: (Time::LONG_AGO, 0),

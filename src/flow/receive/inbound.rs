@@ -75,7 +75,7 @@ impl Inbound {
             dedup: DedupWindow::default(),
             strays: Strays::default(),
             checks: Checks::new(grant),
-            store: Store::new(grant.is_reliable(), grant.latched && !id.channel.is_to_client()),
+            store: Store::new(grant, grant.latched && !id.channel.is_to_client()),
             drops: FlowDrops::default(),
         }
     }

@@ -8,6 +8,7 @@ use super::partial::Partial;
 use super::pending::{Pending, Slot};
 use crate::flow::FlowKind;
 use crate::flow::budget::Pool;
+use crate::wire::qos::{Class, Qos};
 
 pub struct Store {
     pub pending: Option<Box<Pending>>,
@@ -29,8 +30,8 @@ pub struct Applicant {
 }
 
 impl Store {
-    pub fn new(is_reliable: bool, is_latched: bool) -> Store {
-        let credit = is_reliable.then(|| Box::new(Credit::new()));
+    pub fn new(grant: &Qos, is_latched: bool) -> Store {
+        let credit = grant.is_reliable().then(|| Credit::new(grant.class == Class::Stored).into());
         Store { pending: None, credit, latched_bytes: is_latched.then_some(0), earlier_bytes: 0 }
     }
 
@@ -64,7 +65,8 @@ impl Store {
         credit.measure(intake.now, held, round_trip);
         let old = std::mem::replace(&mut credit.backlog, backlog);
         if kind != FlowKind::Control {
-            intake.memory.change(Pool::Queued, old, backlog);
+            let pool = if credit.is_stored { Pool::Unsynced } else { Pool::Queued };
+            intake.memory.change(pool, old, backlog);
         }
     }
 
@@ -97,8 +99,11 @@ impl Store {
         // What is held ahead is queued unasked once its turn comes.
         let held = if is_next { 0 } else { self.held_cost() };
         let Some(credit) = &mut self.credit else { return true };
-        let has_room = kind == FlowKind::Control
-            || intake.memory.can_queue(credit.backlog + held, u64::from(bytes) + held);
+        let has_room = match kind {
+            FlowKind::Control => true,
+            _ if credit.is_stored => intake.memory.can_store(u64::from(bytes) + held),
+            _ => intake.memory.can_queue(credit.backlog + held, u64::from(bytes) + held),
+        };
         if is_next {
             (credit.wanted_bytes, credit.wants_reassembly) = ((!has_room).then_some(bytes), false);
         }

@@ -17,6 +17,7 @@ use crate::hub::link::NodeId;
 use crate::hub::message::{ConnectionKey, Event};
 use crate::hub::rules::Rules;
 use crate::hub::selector::IdentityPattern;
+use crate::hub::stored::LatchedFlow;
 use crate::identity::{Enrollment, PublicKey, Scope};
 use crate::ledger::Drops;
 use crate::wire::control::Refusal;
@@ -40,6 +41,8 @@ pub enum Input {
     Reattribute(Vec<Hold>),
     /// Gives back the messages that have no way to their node, each with whether that exists.
     R2r(R2rBatch, Reply<Vec<(Vec<u8>, bool)>>),
+    /// Gives each latched flow that matches. Of those that are not open, it removes the named ones.
+    Unlatch(Pattern, HashSet<Arc<str>>, Reply<Vec<LatchedFlow>>),
     Drain,
     /// What the history has just taken in, for its flows.
     Recorded(Arc<[Record]>),

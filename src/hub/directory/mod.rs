@@ -10,6 +10,7 @@ mod audiences;
 mod calls;
 mod events;
 mod federation;
+mod feeds;
 mod flows;
 mod held_back;
 mod holds;
@@ -68,6 +69,7 @@ use admission::Admission;
 use audiences::Audiences;
 use calls::Calls;
 use federation::Federation;
+use feeds::Feeds;
 use flows::{Flows, NewFlow};
 use held_back::HeldBackFlows;
 use holds::Holds;
@@ -97,6 +99,7 @@ pub struct Directory {
     commanders: Commanders,
     revocations: Revocations,
     subscriptions: Subscriptions,
+    feeds: Feeds,
     sessions: Sessions,
     audiences: Audiences,
     held_back: HeldBackFlows,
@@ -126,6 +129,7 @@ impl Directory {
             commanders: Commanders::default(),
             revocations: Revocations::default(),
             subscriptions: Subscriptions::new(shards, limits),
+            feeds: Feeds::default(),
             sessions: Sessions::new(timers.session(), limits),
             audiences: Audiences::default(),
             held_back: HeldBackFlows::default(),
@@ -208,6 +212,8 @@ impl Directory {
             Event::SourceClosed(id, latched, last) => {
                 self.handle_source_closed(now, id, latched, last)
             }
+            Event::Latched(id, value) => self.flows.save_value(now, id, &value),
+            Event::Appended(_) => debug_assert!(false, "a shard's driver gives those to the store"),
             Event::SourceBusy(id, last_data) => {
                 let flow = self.flows.on_channel(id);
                 if let Some(loser) = flow.and_then(|it| self.takeovers.handle_busy(it, last_data)) {
@@ -277,6 +283,7 @@ impl Directory {
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
         self.outbox.outputs.extend(self.federation.take_outputs());
+        self.outbox.outputs.extend(self.flows.saved.requests.drain(..).map(Output::Store));
         std::mem::take(&mut self.outbox.outputs)
     }
 
@@ -297,9 +304,15 @@ impl Directory {
         &mut self.commanders
     }
 
+    /// For a hub that is starting: serves the latched values that the store has.
+    pub fn restore_values(&mut self, now: Time, values: Vec<super::stored::SavedValue>) {
+        values.into_iter().for_each(|value| self.flows.restore_value(now, value));
+    }
+
     /// Starts a graceful shutdown, which is over once [`is_drained`](Directory::is_drained).
     pub fn drain(&mut self, now: Time) {
         if self.admission.start_draining() {
+            self.flows.saved.is_frozen = true;
             self.end_sessions(Time::NEVER);
             for shard in 0..self.peers.shards() {
                 self.outbox.command(shard, Command::Drain(now + DRAIN_TIME));
@@ -344,6 +357,7 @@ impl Directory {
                 + self.subscriptions.entries()
                 + self.sessions.entries()
                 + self.audiences.entries()
+                + self.feeds.len()
                 + self.held_back.len()
                 + self.calls.entries()
                 + self.presence.entries()
@@ -510,6 +524,9 @@ impl Directory {
         let Some(delivery) = self.subscriptions.handle_closed(id) else {
             return debug_assert!(false, "a delivery closes once");
         };
+        if delivery.occasion == Occasion::Feed {
+            return self.feeds.handle_closed(delivery.interest.connection, id, &mut self.outbox);
+        }
         let Delivery { interest, generation, occasion, is_cut, holder, is_parked, .. } = delivery;
         match is_parked {
             true => self.sessions.uncount_parked(interest.connection),

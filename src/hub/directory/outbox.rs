@@ -8,6 +8,7 @@ use super::tables::RequestKey;
 use crate::hub::history::Record;
 use crate::hub::link::{NodeId, Packet};
 use crate::hub::message::{Command, ConnectionKey};
+use crate::hub::stored::StoreRequest;
 use crate::hub::viewer::Viewer;
 use crate::identity::PublicKey;
 use crate::ledger::Drops;
@@ -32,6 +33,7 @@ pub enum Output {
     R2r(NodeId, bytes::Bytes),
     /// For the history.
     Record(Box<Record>),
+    Store(StoreRequest),
 }
 
 /// A call of one of the hub's own Operations, which the caller's role allows.

@@ -15,7 +15,7 @@ use super::refusals::{Checked, invalid, invalid_control, request_number};
 use super::subscriptions::{Interest, Match, Occasion, SCAN_FLOWS, Selection};
 use super::tables::RequestKey;
 use super::takeovers::{Bid, Claimant, Refused};
-use super::{Directory, events};
+use super::{Directory, events, feeds};
 use crate::hub::message::{ConnectionKey, Lender};
 use crate::ledger::DropReason;
 use crate::time::Time;
@@ -25,6 +25,8 @@ use crate::wire::control::{
 };
 use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
+use crate::wire::qos::Class;
+use crate::wire::stored::ReadRequest;
 
 impl Directory {
     pub(super) fn handle_control(
@@ -64,6 +66,8 @@ impl Directory {
             Control::StopReport(it) => {
                 out.record(events::stop(now, made, &self.peers[from], it, &self.policy))
             }
+            Control::ReadRequest(it) => self.request_feed(key(it.request), it),
+            Control::ReadProgress(it) => self.feeds.handle_progress(from, flow, it, out),
             Control::Hold(echo) => self.holds.handle_echo(from, echo),
             other => {
                 if let Some(other) = self.handle_call_message(now, from, other) {
@@ -85,6 +89,7 @@ impl Directory {
         match (kind, request_number(json).map(|number| RequestKey::new(from, number))) {
             (Kind::SubscribeRequest, Some(key)) => self.refuse_interest(key, why, None),
             (Kind::PublishRequest, Some(key)) => out.refuse_publisher(key, why),
+            (Kind::ReadRequest, Some(key)) => feeds::refuse(key, why, out),
             (Kind::ServeRequest, Some(key)) => out.answer_server(key, Some(why)),
             (Kind::OperationRequest | Kind::ResumeCall, Some(key)) => {
                 out.refuse_caller(key, "", why)
@@ -187,6 +192,7 @@ impl Directory {
             return self.contest(now, held.generation, Claimant { key, bid, request });
         }
         let Grant { name, qos, mut changes, request, .. } = grant;
+        let start = request.flow.start.filter(|start| start.is_valid());
         let new = NewFlow::of_client(now, client, FlowOffer { name, qos, ..request.flow });
         self.publications.release(key, &mut self.quotas);
         let generation = match self.open_flow(now, new) {
@@ -207,6 +213,11 @@ impl Directory {
         let Audience { subscribed, max_rate_hz, .. } = self.audiences.of(flow);
         let away = self.count_away(generation);
         let has_demand = self.peers[key.connection].features.has(Feature::Demand);
+        let client = &self.peers[key.connection];
+        if qos.class == Class::Stored {
+            feeds::tap(now, flow, client, start, &mut self.outbox);
+        }
+        let qos = if client.features.has(Feature::Stored) { qos } else { qos.live() };
         let (request, grant, max_rate_hz) =
             (key.number, Some(qos), max_rate_hz.filter(|_| has_demand));
         let response = PublishResponse {
@@ -249,6 +260,16 @@ impl Directory {
         self.outbox.record(events::refusal(peer, &refusal));
         self.publications.release(key, &mut self.quotas);
         self.outbox.refuse_publisher(key, refusal);
+    }
+
+    fn request_feed(&mut self, key: RequestKey, request: ReadRequest) {
+        let Directory { admission, feeds, peers, policy, subscriptions, outbox, .. } = self;
+        let client = &peers[key.connection];
+        let open = |()| feeds.open(client, request, policy, subscriptions, outbox);
+        if let Err(refusal) = admission.check_open().and_then(open) {
+            outbox.record(events::refusal(client, &refusal));
+            feeds::refuse(key, refusal, outbox);
+        }
     }
 
     fn request_interest(&mut self, now: Time, key: RequestKey, request: SubscribeRequest) {

@@ -52,6 +52,9 @@ impl Directory {
                 _ = reply.send(messages.into_iter().map(judge).collect());
             }
             Input::Recorded(events) => self.publish_events(now, &events),
+            Input::Unlatch(pattern, names, reply) => {
+                _ = reply.send(self.flows.unlatch(&pattern, &names))
+            }
             Input::Drain => self.drain(now),
             Input::Packet(packet, _) => self.handle_packet(now, &packet),
             Input::CallHub(call, reply) => self.federation.call_hub(now, *call, reply),
@@ -125,6 +128,7 @@ impl Directory {
 
     /// Ends what is no longer allowed, and offers again what was `withheld` before the change.
     fn review_access(&mut self, now: Time, withheld: Vec<Match>) -> Closed {
+        self.feeds.restart_all(&mut self.outbox);
         let closed = Closed {
             deliveries: self.cut_deliveries(),
             subscriptions: self.review_interests(),

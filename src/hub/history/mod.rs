@@ -51,6 +51,8 @@ pub enum Kind {
     Call,
     Refused,
     FlowClosed,
+    /// Retention is about to overtake a named subscription.
+    Behind,
     Enrolled,
     Limited,
     Revoked,

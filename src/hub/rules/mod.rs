@@ -297,6 +297,9 @@ impl QosRule {
                 ));
             }
         }
+        if self.class == Some(Class::Stored) && self.max_ttl.is_some() {
+            return Err(".max_ttl is set, but a stored flow has no TTL; see [store] instead".into());
+        }
         if let Some(rate) = self.max_rate_hz.filter(|rate| !(1e-6..=1e9).contains(rate)) {
             return Err(format!(".max_rate_hz is {rate}; make it 0.000001 to 1000000000"));
         }

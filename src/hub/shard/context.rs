@@ -5,6 +5,7 @@ use super::batch::{ShardBatch, ShardMessage};
 use super::connections::{Connection, Connections};
 use super::meters::Meters;
 use super::negotiations::{self, Negotiations};
+use super::taps::Taps;
 use crate::flow::Payload;
 use crate::hub::message::{ConnectionKey, Event};
 use crate::hub::wheel::Wheel;
@@ -20,6 +21,7 @@ pub struct Context {
     pub connections: Connections,
     pub negotiations: Negotiations,
     pub meters: Meters,
+    pub taps: Taps,
     pub wheel: Wheel<Timer>,
     pub events: Vec<Event>,
     /// What waits for each shard. This one's own is what relays have for its sources.
@@ -30,6 +32,7 @@ pub enum Timer {
     Connection(ConnectionId),
     Lifetime(FlowId, Time),
     Pacing(FlowId),
+    Latched(FlowId),
     Report(ConnectionId, FlowId),
     Link(ConnectionKey),
     Negotiations(ConnectionKey),

@@ -8,6 +8,7 @@ mod batch;
 mod connections;
 mod context;
 mod entries;
+mod feeds;
 mod flows;
 mod hops;
 mod links;
@@ -23,6 +24,7 @@ mod receipts;
 mod relay;
 mod relays;
 mod sources;
+mod taps;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -89,6 +91,7 @@ impl Shard {
                 connections: Default::default(),
                 negotiations: Default::default(),
                 meters: Default::default(),
+                taps: Default::default(),
                 wheel: Wheel::new(now),
                 events: Vec::new(),
                 outgoing: (0..shards).map(|_| ShardBatch::default()).collect(),
@@ -229,6 +232,14 @@ impl Shard {
             Command::Link(key, command) => {
                 self.links.handle_command(now, key, command, &mut self.flows, context)
             }
+            Command::Tap(flow, tap) => self.flows.sources.tap(flow, *tap, context),
+            Command::Synced(batch) => {
+                context.taps.handle_synced(batch, |flow| self.flows.sources.review(flow, false))
+            }
+            Command::OpenFeed(feed, key, response) => {
+                feeds::open(now, feed, key, response, context)
+            }
+            Command::Feed(feed, page) => feeds::send(now, feed, page, context),
             Command::Drain(deadline) => {
                 self.drain_by = Some(deadline);
                 let close = FlowClose::new(CloseReason::SessionDegraded)
@@ -275,6 +286,8 @@ impl Shard {
         }
         loop {
             self.update_flows(now);
+            let Context { taps, connections, events, endpoint, .. } = &mut self.context;
+            endpoint.budget.set_unsynced(taps.flush(now, connections, events));
             let mut has_flushed = false;
             for _ in 0..self.context.connections.waiting() {
                 let has_time = self.context.endpoint.packed_bytes < CYCLE_BYTES;
@@ -484,6 +497,7 @@ impl Shard {
                     let (sources, to) = &mut flows.split(context);
                     sources.check_lifetime(now, flow, expiry, to)
                 }
+                Timer::Latched(flow) => flows.sources.save_value(flow, context),
                 Timer::Pacing(flow) => flows.sources.review(flow, true),
                 Timer::Report(id, flow) => flows.send_drop_report(now, id, flow, context),
                 Timer::Link(key) => links.watch(now, key, context),

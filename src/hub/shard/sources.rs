@@ -18,6 +18,7 @@ use crate::flow::{
 };
 use crate::hub::lateness::REMINDER;
 use crate::hub::message::{Attachment, Beginning, Event, LastCounts, NewSource};
+use crate::hub::stored::NewTap;
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseCause, CloseReason, Control, FlowClose, FlowReport};
@@ -29,6 +30,8 @@ use crate::wire::signal::GapReason;
 
 /// How often relays are reminded that a subscriber is waiting for a slower one.
 const PACING_TICK: Duration = Duration::from_millis(100);
+/// How soon an open flow's new latched value goes to the disk, and so how often at most.
+const SAVE_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Sources {
     all: Table<Source>,
@@ -52,6 +55,16 @@ pub struct Source {
     pub kind: FlowKind,
     /// Whether a hold is why this command flow has no subscribers.
     pub is_held: bool,
+    is_stored: bool,
+    saving: Saving,
+}
+
+/// Whether a latched value is kept on the disk, as a client's reliable one is.
+#[derive(Clone, Copy, PartialEq)]
+enum Saving {
+    Never,
+    Done,
+    Due,
 }
 
 /// A shard that has subscribers.
@@ -123,12 +136,14 @@ impl Source {
         }
     }
 
-    /// A latched value must be kept whole, and a subscriber that comes later should get all of a
+    /// A latched or stored message must be kept whole, and a subscriber that comes later should get all of a
     /// message that no one was there for.
     fn ask_for_parts(&self, context: &mut Context) {
         if let Some(inbound) = context.endpoint.inbound.get_mut(self.id.channel.slot()) {
-            inbound.wants_parts =
-                self.latched.is_none() && !self.routes.is_empty() && self.kind != FlowKind::Command;
+            inbound.wants_parts = self.latched.is_none()
+                && !self.is_stored
+                && !self.routes.is_empty()
+                && self.kind != FlowKind::Command;
         }
     }
 }
@@ -183,11 +198,19 @@ impl Sources {
                 let publisher = source.publisher.and_then(|id| connections.get_mut(id));
                 publisher.is_some_and(|it| it.session.reserve_latched(now, id, bytes, endpoint))
             });
+            if source.saving == Saving::Done {
+                source.saving = Saving::Due;
+                to.context.wheel.insert(now + SAVE_DELAY, Timer::Latched(id));
+            }
         }
         let (kind, count) = (source.kind, u64::from(run.head.count));
         let position = source.advance((run.head.cost.into(), count), &mut self.changed);
         let endpoint = &mut to.context.endpoint;
-        match source.routes.len() as u64 {
+        if source.is_stored {
+            to.context.taps.push_run(id, run);
+            endpoint.ledger.delivered += count;
+        }
+        match source.routes.len() as u64 + u64::from(source.is_stored) {
             0 if source.is_held => return endpoint.count_inbound(id, DropReason::Held, count),
             0 => return endpoint.count_inbound(id, DropReason::NoSubscriber, count),
             routes => endpoint.ledger.copied += (routes - 1) * count,
@@ -249,6 +272,9 @@ impl Sources {
         let Some(source) = find(&mut self.all, id) else { return };
         let position =
             source.advance((if count > 0 { cost(0) } else { 0 }, count.into()), &mut self.changed);
+        if source.is_stored {
+            to.context.taps.push_gap(id, count);
+        }
         source.routes.iter_mut().for_each(|route| route.has_start = false);
         source.tell_relays(now, to, || Downstream::Gap { position, count, reason });
     }
@@ -318,6 +344,9 @@ impl Sources {
                 .insert(id.channel.slot(), Inbound::new(id, key.id, codec, grant));
             context.start_negotiation(now, key, id);
         }
+        let client = publisher.and_then(|key| context.connections.get(key.id));
+        let is_saved =
+            grant.latched && grant.is_reliable() && client.is_some_and(|it| !it.is_link());
         let source = Source {
             id,
             last_data: now,
@@ -328,9 +357,27 @@ impl Sources {
             publisher: publisher.map(|key| key.id),
             kind: FlowKind::of(grant),
             is_held: false,
+            is_stored: false,
+            saving: if is_saved { Saving::Done } else { Saving::Never },
         };
         self.all.insert(id.channel.slot(), source);
         grant.lifetime.into_iter().for_each(|it| arm_lifetime(now, id, now + it, context));
+    }
+
+    pub fn tap(&mut self, id: FlowId, tap: NewTap, context: &mut Context) {
+        if let Some(source) = self.get_mut(id) {
+            source.is_stored = true;
+            source.ask_for_parts(context);
+            context.taps.open(id, tap);
+        }
+    }
+
+    /// Passes a latched value on for the disk, if it has changed.
+    pub fn save_value(&mut self, id: FlowId, context: &mut Context) {
+        if let Some(source) = self.get_mut(id).filter(|it| it.saving == Saving::Due) {
+            source.saving = Saving::Done;
+            context.events.extend(source.last_value().map(|value| Event::Latched(id, value)));
+        }
     }
 
     pub fn attach(&mut self, now: Time, id: FlowId, attachment: Box<Attachment>, to: &mut Targets) {
@@ -437,7 +484,7 @@ impl Sources {
         while let Some(id) = self.changed.pop() {
             let Some(source) = find(&mut self.all, id) else { continue };
             let Some(pacing) = &mut source.pacing else { continue };
-            let Context { endpoint, connections, meters, wheel, .. } = to.context;
+            let Context { endpoint, connections, meters, wheel, taps, .. } = to.context;
             pacing.changed = false;
             let most_backlog = match endpoint.inbound.get_mut(id.channel.slot()) {
                 Some(inbound) if inbound.is_waiting() => 1,
@@ -451,7 +498,9 @@ impl Sources {
             if let Some(connection) = source.publisher.and_then(|id| connections.get_mut(id)) {
                 let (allowed, is_passing) =
                     connection.meter.map_or((u64::MAX, false), |it| meters.allowance(now, it));
-                connection.session.set_backlog(now, id, pacing.backlog(), allowed, endpoint);
+                let unsynced = if source.is_stored { taps.unsynced_bytes(id) } else { 0 };
+                let backlog = pacing.backlog().max(unsynced);
+                connection.session.set_backlog(now, id, backlog, allowed, endpoint);
                 let shards = source.routes.iter().map(|route| route.shard.into());
                 // Its publisher knows of the flow only from then on.
                 let is_active = || {
@@ -554,6 +603,8 @@ impl Sources {
             close = FlowClose::new(CloseReason::InternalError)
                 .saying("the publisher closed the flow with messages missing");
         }
+        self.save_value(id, to.context);
+        to.context.taps.close(id);
         let source = self.all.remove(id.channel.slot())?;
         source.tell_relays(now, to, || Downstream::End(Box::new(close.clone())));
         self.warned.remove(&id);

@@ -42,21 +42,21 @@ struct NatsClient {
 
 /// A NATS that cannot be reached is no error, since local clients must be served whatever becomes
 /// of it; one that turns the hub away is. `is_starting` is dropped once the hub has first compared
-/// its records with the other hubs.
+/// its records with the other hubs. With the thread come its connection, and how its subjects start.
 pub fn join(
     federation: Arc<Federation>,
     secret: SecretKey,
     settings: Settings,
     mut packets: mpsc::Receiver<Packet>,
     is_starting: std::sync::mpsc::Sender<()>,
-) -> Result<TaskThread, String> {
+) -> Result<(TaskThread, Client, String), String> {
     let (report, outcome) = tokio::sync::oneshot::channel();
     let thread = TaskThread::spawn("backbone", async move |stopped| {
         let (nats, bucket) = match NatsClient::join(federation, &secret, settings).await {
             Ok(joined) => joined,
             Err(problem) => return drop(report.send(Err(problem))),
         };
-        _ = report.send(Ok(()));
+        _ = report.send(Ok((nats.client.clone(), nats.prefix.clone())));
         tokio::select! {
             _ = nats.take_in() => {}
             _ = nats.send_out(&mut packets) => {}
@@ -75,7 +75,7 @@ pub fn join(
         _ = timeout(FLUSH_TIME, send_the_rest).await;
     });
     let thread = thread.map_err(|error| format!("cannot start the thread for NATS: {error}"))?;
-    wait_for(outcome).expect("the thread reports before it ends").map(|()| thread)
+    wait_for(outcome).expect("the thread reports before it ends").map(|it| (thread, it.0, it.1))
 }
 
 impl NatsClient {

@@ -13,21 +13,21 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use async_nats::Client;
 use async_nats::connection::State as Connection;
-use async_nats::jetstream::context::CreateStreamErrorKind;
-use async_nats::jetstream::{self, ErrorCode, kv};
+use async_nats::jetstream::stream::{Config, DiscardPolicy};
+use async_nats::jetstream::{ErrorCode, kv};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use ring::{hkdf, hmac};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
+use super::jetstream::{self, TIMEOUT};
 use super::records::{Federation, Record, enrolled_key};
 use super::settings::Settings;
 use crate::identity::{PublicKey, SecretKey};
 
 /// Asking costs less than a watch that may have died with its server unnoticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const TIMEOUT: Duration = Duration::from_secs(2);
 const PUTS_AT_ONCE: usize = 64;
 const HUB_KEY: &str = "hub";
 /// For an account that demands a limit. A record takes about 330 bytes.
@@ -108,10 +108,7 @@ impl Bucket {
     }
 
     fn report(&self, error: Option<anyhow::Error>) {
-        // The client's errors repeat their causes.
-        let causes =
-            |error: anyhow::Error| Vec::from_iter(error.chain().take(2).map(ToString::to_string));
-        let problem = error.map(|error| causes(error).join(": ").replace(char::is_control, " "));
+        let problem = error.as_ref().map(jetstream::describe);
         let before =
             std::mem::replace(&mut self.hub.status.state().bucket_problem, problem.clone());
         match (before, problem) {
@@ -129,12 +126,8 @@ impl Bucket {
         if let Some(store) = &self.store {
             return Ok(store.clone());
         }
-        let mut context = match &self.settings.domain {
-            Some(domain) => jetstream::with_domain(self.client.clone(), domain),
-            None => jetstream::new(self.client.clone()),
-        };
-        context.set_timeout(TIMEOUT);
-        self.create(&context).await?;
+        self.create().await?;
+        let context = jetstream::context(&self.client, &self.settings);
         let store = context.get_key_value(self.settings.name()).await?;
         let own = self.hub_key.to_string();
         match store.get(HUB_KEY).await? {
@@ -146,42 +139,22 @@ impl Bucket {
     }
 
     /// Makes the bucket if there is none. What the settings leave open is fitted to the server.
-    async fn create(&self, context: &jetstream::Context) -> anyhow::Result<()> {
-        let Settings { replicas, max_bytes, domain, .. } = &self.settings;
-        // A lone server that is a leaf node has a cluster's name too.
-        let may_be_cluster = self.client.server_info().cluster.is_some() || domain.is_some();
+    async fn create(&self) -> anyhow::Result<()> {
         // A bucket's layout, since `create_key_value` cannot read the replies of servers before 2.10.
-        let mut config = jetstream::stream::Config {
+        let config = Config {
             name: format!("KV_{}", self.settings.name()),
             subjects: vec![format!("$KV.{}.>", self.settings.name())],
-            num_replicas: replicas.unwrap_or(if may_be_cluster { 3 } else { 1 }),
-            max_bytes: max_bytes.map_or(-1, |bytes| bytes as i64),
+            max_bytes: self.settings.max_bytes.map_or(-1, |bytes| bytes as i64),
             max_messages_per_subject: 1,
-            discard: jetstream::stream::DiscardPolicy::New,
+            discard: DiscardPolicy::New,
             allow_rollup: true,
             deny_delete: true,
             ..Default::default()
         };
-        while let Err(error) = context.get_or_create_stream(config.clone()).await {
-            let is = |code| match error.kind() {
-                CreateStreamErrorKind::JetStream(error) => error.error_code() == code,
-                _ => false,
-            };
-            let copies = config.num_replicas;
-            if is(ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED) && replicas.is_none() && copies > 1 {
-                config.num_replicas = 1;
-            } else if is(ErrorCode::STREAM_MAX_BYTES_REQUIRED) && config.max_bytes < 0 {
-                config.max_bytes = USUAL_MAX_BYTES;
-            } else {
-                let domain = domain.as_ref().map(|it| format!(" and domain = {it}"));
-                let bytes = config.max_bytes;
-                let bytes = (bytes > 0).then(|| format!(" and max_bytes = {bytes}"));
-                let rest: String = bytes.into_iter().chain(domain).collect();
-                let needs = format!("the bucket needs JetStream, with replicas = {copies}{rest}");
-                return Err(error).context(needs);
-            }
-        }
-        Ok(())
+        let limit = |code, bytes| {
+            (code == ErrorCode::STREAM_MAX_BYTES_REQUIRED && bytes < 0).then_some(USUAL_MAX_BYTES)
+        };
+        jetstream::open((&self.client, &self.settings), config, "the bucket", limit).await.map(drop)
     }
 
     /// Takes in all that is new at once, so that a replaced key never looks like a clash.

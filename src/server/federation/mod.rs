@@ -12,14 +12,22 @@ mod compare;
 mod connect;
 #[cfg_attr(not(feature = "nats"), allow(dead_code))]
 mod errors;
+#[cfg(feature = "nats")]
+mod jetstream;
+#[cfg(feature = "nats")]
+mod journal;
 #[cfg_attr(not(feature = "nats"), allow(dead_code))]
 mod records;
 pub mod retire;
+#[cfg(feature = "nats")]
+mod sealing;
 mod settings;
 mod status;
 
 #[cfg(feature = "nats")]
 pub(super) use backbone::join;
+#[cfg(feature = "nats")]
+pub(super) use journal::Journal;
 pub(super) use records::Federation;
 pub use settings::Settings;
 pub use status::{Backbone, State, Stats};

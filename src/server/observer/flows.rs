@@ -40,6 +40,9 @@ pub struct Row {
     /// `Closed` for a latched value that outlives its publisher.
     pub state: FlowState,
     pub grant: Qos,
+    /// Its class then shows as reliable, which earlier releases can read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stored: bool,
     pub schema: Option<Box<str>>,
     /// From the publisher, with those lost on the way.
     pub received: u64,
@@ -96,7 +99,7 @@ pub struct Query {
     #[arg(long, value_name = "NAME")]
     pub client: Option<String>,
 
-    /// Only those of this class: command, telemetry or reliable
+    /// Only those of this class: command, telemetry, reliable or stored
     #[arg(long, value_parser = by_name::<Class>)]
     pub class: Option<Class>,
 
@@ -135,12 +138,18 @@ fn by_name<T: serde::de::DeserializeOwned>(name: &str) -> serde_json::Result<T> 
     serde_json::from_value(name.into())
 }
 
+impl Row {
+    pub fn full_grant(&self) -> Qos {
+        if self.stored { Qos { class: Class::Stored, ..self.grant } } else { self.grant }
+    }
+}
+
 impl Query {
     pub fn admits(&self, row: &Row) -> bool {
         let is_party = |client: &str| {
             *row.publisher == *client || row.subscribers.iter().any(|found| *found.name == *client)
         };
-        self.admits_offer(&row.name, &row.publisher, row.grant.class)
+        self.admits_offer(&row.name, &row.publisher, row.full_grant().class)
             && self.client.as_deref().is_none_or(is_party)
             && (!self.dropping || !row.drops.is_empty())
             && self.reason.is_none_or(|reason| row.drops.contains_key(reason.name()))
@@ -298,7 +307,8 @@ impl Describer<'_> {
             withheld: entry.withheld,
             name: entry.name,
             publisher: entry.publisher,
-            grant: entry.grant,
+            grant: entry.grant.live(),
+            stored: entry.grant.class == Class::Stored,
             schema: entry.schema.map(|schema| schema.name.as_str().into()),
         })
     }

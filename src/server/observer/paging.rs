@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use super::{Observer, clients, flows};
 use crate::hub::operations::Operation;
 use crate::hub::{HubCall, Outcome};
-use crate::server::events;
+use crate::server::{events, stored};
 use crate::wire::control::{Refusal, RefusalCode};
 
 const PAGE_ROWS: usize = 1000;
@@ -122,6 +122,12 @@ async fn start(observer: &Observer, kind: Operation, call: &HubCall) -> Result<L
         rows.retain(|row| query.admits(row) && call.viewer.sees_client(&row.name));
         rows.sort_unstable_by(|first, second| query.sort.compare(first, second));
         Ok(Listing::new(rows, query.limit))
+    } else if kind == Operation::StoredFlows {
+        let stored::Query { pattern } = read(&call.params)?;
+        let pattern = stored::pattern(pattern.as_deref().unwrap_or("/**"))?;
+        Ok(Listing::new(stored::flows(&observer.0.mailboxes, call, &pattern).await?, None))
+    } else if kind == Operation::StoredSubscriptions {
+        Ok(Listing::new(stored::subscriptions(&observer.0.mailboxes, call).await?, None))
     } else {
         let query: flows::Query = read(&call.params)?;
         let mut rows = observer.flows(&query, &call.viewer).await?;

@@ -29,9 +29,10 @@ pub struct Program {
 pub struct Broker<P> {
     name: &'static str,
     description: String,
+    /// It ends before the protocol, which may hold its files.
+    server: Listening,
     protocol: P,
     tls: Option<Tls>,
-    server: Listening,
     /// Payload bytes that subscribers are still to get, when a plan saturates.
     in_flight: AtomicI64,
 }
@@ -97,6 +98,10 @@ impl<P> Broker<P> {
             Process::start(program.name(), command.args(program.file_flag).arg(file.path()), cpus)
         })?;
         Ok(Broker { name, description, protocol, tls, server, in_flight: AtomicI64::new(0) })
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.server.address
     }
 }
 

@@ -1,6 +1,7 @@
 //! The servers that flowhub is compared with. `docs/compare.md` gives each setting's reason.
 
 mod broker;
+pub mod jetstream;
 mod mqtt;
 mod nats;
 mod redis;

@@ -13,8 +13,8 @@ use crate::target::process::Process;
 pub const NATS_SERVER: Program =
     Program { names: &["nats-server"], file_flag: Some("-c"), version_flag: "--version" };
 
-const SYNTAX: Syntax = Syntax { separator: ".", one_segment: "*", any_segments: ">" };
-const SETTINGS: &str = r#"
+pub(super) const SYNTAX: Syntax = Syntax { separator: ".", one_segment: "*", any_segments: ">" };
+pub(super) const SETTINGS: &str = r#"
 max_connections: 1000000
 max_payload: 64MB
 max_pending: 1GB

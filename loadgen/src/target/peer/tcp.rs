@@ -21,12 +21,6 @@ const SUBSCRIBER_READ_BYTES: usize = 256 << 10;
 const PUBLISHER_READ_BYTES: usize = 1 << 10;
 /// A client with this much that its socket has not taken pushes back.
 const UNSENT_BYTES: usize = 8 << 20;
-/// Neither core NATS nor MQTT's QoS 0 holds a publisher to its subscribers' pace, so saturating
-/// flows keep no more than this in flight, or this many messages if those are more.
-const WINDOW_BYTES: usize = 4 << 20;
-const WINDOW_MESSAGES: usize = 3;
-/// A window that stays full for this long was meant for a subscriber that has left.
-const WINDOW_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub trait Protocol {
     /// Connects and subscribes, in such a way that the server's last answer is [`Frame::Ready`].
@@ -100,7 +94,6 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
         indexes: &'a [usize],
         in_flight: &'a AtomicI64,
     ) -> anyhow::Result<Self> {
-        let window = Window { in_flight, timeout: WINDOW_TIMEOUT, last_room: Time::now() };
         Ok(TcpClients {
             protocol,
             tls,
@@ -112,7 +105,7 @@ impl<'a, P: Protocol> TcpClients<'a, P> {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: Vec::with_capacity(EVENTS_PER_TURN),
             unflushed: None,
-            window: plan.saturates().then_some(window),
+            window: plan.saturates().then(|| Window::new(in_flight)),
             change: 0,
             counters: ClientCounters::default(),
         })
@@ -209,8 +202,7 @@ impl<P: Protocol> Transport for TcpClients<'_, P> {
         if stream.unsent_bytes() >= UNSENT_BYTES {
             return Ok(false);
         } else if let Some(window) = &mut self.window {
-            let window_bytes = WINDOW_BYTES.max(WINDOW_MESSAGES * payload.len()) as i64;
-            if flow.saturates && !window.is_under(now, window_bytes - self.change) {
+            if flow.saturates && !window.has_room(now, payload.len(), self.change) {
                 return Ok(false);
             }
             self.change += payload.len() as i64 * flow.audience;

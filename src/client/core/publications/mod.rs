@@ -19,8 +19,11 @@ use crate::time::Time;
 use crate::wire::control::{
     Audience, CloseCause, CloseReason, Control, FlowClose, PublishResponse, RefusalCode,
 };
+use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
 use crate::wire::position::Receipt;
+use crate::wire::qos::Class;
+use crate::wire::stored::hub_is_too_old;
 use publication::Phase;
 
 #[derive(Default)]
@@ -206,6 +209,21 @@ impl Publications {
         }
     }
 
+    /// The hub's disk has a stored flow's messages up to this position.
+    pub fn handle_synced(
+        &mut self,
+        now: Time,
+        flow: FlowId,
+        position: u64,
+        connection: &mut Connection,
+    ) {
+        let Connection { session, endpoint, changes, .. } = connection;
+        if let Some((&handle, session)) = self.open.get(&flow).zip(session.as_mut()) {
+            session.confirm(now, flow, position, endpoint);
+            changes.insert(handle);
+        }
+    }
+
     pub fn handle_progress(&self, flow: FlowId, connection: &mut Connection) {
         connection.changes.extend(self.open.get(&flow));
     }
@@ -294,6 +312,11 @@ impl Publications {
         if self.leaving.range((name.clone(), Handle::MIN)..(name.clone(), handle)).next().is_some()
         {
             self.successors.insert(handle);
+        } else if connection.session.is_some()
+            && publication.details.offer.qos.class == Class::Stored
+            && !connection.has(Feature::Stored)
+        {
+            self.end(handle, Some(hub_is_too_old().into()), connection);
         } else if connection.session.is_some()
             && let Some(request) = publication.take_request(now, handle)
         {

@@ -24,7 +24,7 @@ use crate::wire::datagram::ConnectionId;
 use crate::wire::features::Feature;
 use crate::wire::frame::{Codec, FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::packed::{self, LENGTH_BYTES};
-use crate::wire::qos::{Minimum, Qos};
+use crate::wire::qos::{Class, Minimum, Qos};
 
 /// A reliable publication pushes back once it holds this much that the hub has not confirmed,
 /// unless most of that is on its way.
@@ -97,8 +97,13 @@ pub struct PublicationStatus {
 }
 
 impl Publication {
-    pub fn new(name: Arc<str>, stream: u64, options: PublishOptions) -> Result<Publication, Error> {
-        let PublishOptions { qos, codec, schema, take, originals, minimum } = options;
+    /// `first` is the position of its first message.
+    pub fn new(
+        name: Arc<str>,
+        (stream, first): (u64, u64),
+        options: PublishOptions,
+    ) -> Result<Publication, Error> {
+        let PublishOptions { qos, codec, schema, take, originals, minimum, .. } = options;
         let schema_check = schema.iter().try_for_each(|schema| schema.check());
         qos.check().and(minimum.check()).and(schema_check).map_err(Error::invalid)?;
         let schema = schema.map(Arc::new);
@@ -113,13 +118,15 @@ impl Publication {
             receipts: Receipts::default(),
             released: false,
         };
+        let mut held = parked(&qos);
+        held.cursor.start_at(first);
         Ok(Publication {
-            phase: Phase::Parked { held: parked(&qos), asked: false },
+            phase: Phase::Parked { held, asked: false },
             limiter: RateWindow::new(qos.max_rate_hz, qos.burst),
             terms: qos.max_message_bytes(qos.max_message_bytes.min(MAX_MESSAGE_BYTES as u32)),
             wants_close: false,
             sending: Sending::Everything,
-            position: 0,
+            position: first - 1,
             latched: Latch::new(&qos),
             details: Box::new(details),
         })
@@ -175,9 +182,7 @@ impl Publication {
         run: &Run,
         Connection { session, endpoint, held_back, .. }: &mut Connection,
     ) -> Result<(), Error> {
-        if self.wants_close || self.has_ended() {
-            return Err(self.error().unwrap_or(Error::Closed));
-        }
+        self.check_open()?;
         let is_reliable = self.terms.is_reliable();
         if is_reliable && self.is_full(endpoint) {
             if let Phase::Parked { held, .. } = &mut self.phase {
@@ -271,6 +276,21 @@ impl Publication {
 
     pub fn position(&self) -> u64 {
         self.position
+    }
+
+    /// The first position that the hub has not confirmed.
+    pub fn unconfirmed_from(&self, endpoint: &Endpoint) -> Result<u64, Error> {
+        self.error().map_or(Ok(()), Err)?;
+        Ok(self.queue(endpoint).map_or(self.position + 1, |flow| flow.cursor.unconfirmed_from()))
+    }
+
+    /// An error if it takes no more messages.
+    #[inline]
+    pub fn check_open(&self) -> Result<(), Error> {
+        match self.wants_close || self.has_ended() {
+            true => Err(self.error().unwrap_or(Error::Closed)),
+            false => Ok(()),
+        }
     }
 
     /// Whether every subscriber has taken all through `position`. It asks the hub if it has not yet.
@@ -392,6 +412,9 @@ impl Publication {
         };
         let mut flow = Outbound::new(id, session.id(), self.details.offer.codec, &grant);
         flow.reports_drops = reports.is_wanted;
+        if grant.class == Class::Stored {
+            flow.cursor.keep_until_confirmed();
+        }
         let ledger = &mut endpoint.ledger;
         let held = std::mem::replace(&mut held.cursor, Cursor::new(&grant));
         let (new, has_positions) = ((&mut flow.cursor, &grant), session.has(Feature::Sessions));

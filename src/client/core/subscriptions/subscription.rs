@@ -45,7 +45,7 @@ pub struct Subscription {
 impl Subscription {
     /// Its request gets a number when it is added.
     pub fn new(name: String, options: SubscribeOptions) -> Result<Subscription, Error> {
-        let SubscribeOptions { want: qos, must_exist, minimum, selector } = options;
+        let SubscribeOptions { want: qos, must_exist, minimum, selector, .. } = options;
         qos.check().and(minimum.check()).map_err(Error::invalid)?;
         let request = SubscribeRequest { name, qos, must_exist, ..Default::default() };
         Ok(Subscription { request, minimum, selector, ..Default::default() })

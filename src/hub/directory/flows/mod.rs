@@ -1,9 +1,10 @@
 //! The flows that exist, by name, by channel and by segment.
 
 mod generations;
+mod saved;
 mod terms;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
 use std::ops::{Index, Range};
@@ -20,6 +21,7 @@ use crate::flow::Latched;
 use crate::flow::name::{Pattern, is_replay_name};
 use crate::hub::limits::Limits;
 use crate::hub::message::{Command, ConnectionKey, NewSource};
+use crate::hub::stored::{LatchedFlow, SavedValue};
 use crate::identity::PublicKey;
 use crate::time::Time;
 use crate::wire::control::FlowOffer;
@@ -28,6 +30,7 @@ use crate::wire::originals::Original;
 use crate::wire::position::Start;
 use crate::wire::qos::{Class, Qos};
 use generations::Generations;
+use saved::Saved;
 use terms::{SharedTerms, Terms};
 
 /// What a retained value is charged beyond its bytes and its schema's.
@@ -126,7 +129,7 @@ impl Flow {
             generation: self.generation,
             originals: self.originals().to_vec(),
             reports_drops: self.terms.reports_drops,
-            ..FlowOffer::new(self.name.clone(), self.terms.qos, self.terms.codec)
+            ..FlowOffer::new(self.name.clone(), self.terms.qos.live(), self.terms.codec)
         }
     }
 
@@ -178,6 +181,7 @@ pub struct Flows {
     terms: SharedTerms,
     retained: BTreeSet<u64>,
     retained_bytes: usize,
+    pub saved: Saved,
 }
 
 fn retained_bytes(flow: &Flow) -> usize {
@@ -200,6 +204,7 @@ impl Flows {
             terms: SharedTerms::default(),
             retained: BTreeSet::new(),
             retained_bytes: 0,
+            saved: Saved::default(),
         }
     }
 
@@ -342,6 +347,7 @@ impl Flows {
             let hash = self.hasher.hash_one(&*flow.name);
             _ = self.by_name.find_entry(hash, |&found| found == generation).map(|it| it.remove());
             self.index.remove(&flow.name, generation);
+            self.saved.forget(flow);
         }
         if self.retained.remove(&generation) {
             self.retained_bytes -= retained_bytes(flow);
@@ -373,6 +379,33 @@ impl Flows {
         {
             self.unlist(oldest);
         }
+    }
+
+    /// An open flow has a new value.
+    pub fn save_value(&mut self, now: Time, id: FlowId, value: &Latched) {
+        let flow = self.by_channel.get(id).and_then(|it| self.by_generation.get(it.get()));
+        flow.into_iter().for_each(|flow| self.saved.save(now, flow, value));
+    }
+
+    pub fn restore_value(&mut self, now: Time, saved: SavedValue) {
+        let Some((new, value)) = saved::restore(now, saved) else { return };
+        // It ends at once, so no shard need hear of it.
+        if let Ok(generation) = self.open(new, &mut Outbox::default()).map(|it| it.generation) {
+            self.end(generation, Some(value), None);
+        }
+    }
+
+    /// As [`Input::Unlatch`](super::Input::Unlatch) says.
+    pub fn unlatch(&mut self, pattern: &Pattern, names: &HashSet<Arc<str>>) -> Vec<LatchedFlow> {
+        let describe = |flow: &Flow| {
+            let (name, originals) = (flow.name.clone(), flow.originals().to_vec());
+            (flow.generation, LatchedFlow { name, originals, is_open: flow.retained().is_none() })
+        };
+        let found =
+            Vec::from_iter(self.matching(pattern).filter(|it| it.terms.qos.latched).map(describe));
+        let named = found.iter().filter(|(_, flow)| !flow.is_open && names.contains(&flow.name));
+        named.for_each(|&(generation, _)| self.unlist(generation));
+        found.into_iter().map(|(_, flow)| flow).collect()
     }
 
     fn remove(&mut self, generation: u64) {

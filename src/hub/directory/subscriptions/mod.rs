@@ -97,13 +97,13 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    fn new(interest: RequestKey, flow: &Flow, occasion: Occasion) -> Delivery {
+    fn new(interest: RequestKey, (generation, via): (u64, usize), occasion: Occasion) -> Delivery {
         Delivery {
             interest,
-            generation: flow.generation,
+            generation,
             occasion,
             is_answered: true,
-            via: flow.id.channel.shard() as u8,
+            via: via as u8,
             is_command: false,
             is_cut: false,
             holder: None,
@@ -120,6 +120,8 @@ pub enum Occasion {
     OldFlow,
     /// Its publisher is about to be told whether anyone is subscribed.
     NewFlow,
+    /// It is no flow's delivery, but the feed of a reader of stored flows.
+    Feed,
 }
 
 /// Whether a flow goes to an interest that matches it.
@@ -326,10 +328,9 @@ impl Subscriptions {
         let is_answered = occasion == Occasion::Named;
         let delivery = Delivery {
             is_answered,
-            via: via as u8,
             is_command: grant.class == Class::Command,
             holder: (is_kept && retained.is_none()).then(|| holder(peer, interest)),
-            ..Delivery::new(interest, flow, occasion)
+            ..Delivery::new(interest, (flow.generation, via), occasion)
         };
         let id =
             self.deliveries.insert(shard, delivery).ok_or_else(|| invalid("no channel is free"))?;
@@ -381,7 +382,7 @@ impl Subscriptions {
     /// The same for whoever may come.
     pub fn park_spare(&mut self, flow: &Flow, out: &mut Outbox) -> Option<FlowId> {
         let no_one = RequestKey::new(ConnectionKey::NONE, 0);
-        self.add_parked(flow, (no_one, Beginning::Spare), flow.terms.qos, out)
+        self.add_parked(flow, (no_one, Beginning::Spare), flow.terms.qos.live(), out)
     }
 
     /// It goes on the source's shard, where it costs no copy between shards.
@@ -392,8 +393,8 @@ impl Subscriptions {
         grant: Qos,
         out: &mut Outbox,
     ) -> Option<FlowId> {
-        let (shard, new) =
-            (flow.id.channel.shard(), Delivery::new(holder, flow, Occasion::NewFlow));
+        let shard = flow.id.channel.shard();
+        let new = Delivery::new(holder, (flow.generation, shard), Occasion::NewFlow);
         let id = self
             .deliveries
             .insert(shard, Delivery { holder: Some(holder), is_parked: true, ..new })?;
@@ -448,6 +449,14 @@ impl Subscriptions {
         if let Some(delivery) = self.deliveries.get(id) {
             out.command(delivery.via.into(), Command::Cut(id, Box::new(close)));
         }
+    }
+
+    /// Takes a channel for a feed.
+    pub fn open_feed(&mut self, reader: RequestKey) -> Checked<FlowId> {
+        check_limit(self.deliveries.len(), self.limits.deliveries, "deliveries")?;
+        let shard = reader.connection.id.shard();
+        let feed = Delivery::new(reader, (0, shard), Occasion::Feed);
+        self.deliveries.insert(shard, feed).ok_or_else(|| invalid("no channel is free"))
     }
 
     pub fn delivery(&self, id: FlowId) -> Option<&Delivery> {
@@ -530,9 +539,9 @@ impl Subscriptions {
         out: &mut Outbox,
     ) -> Vec<ConnectionKey> {
         let objection = |delivery: &Delivery| {
-            let peer = peers
-                .get(delivery.interest.connection)
-                .filter(|_| !delivery.is_cut && !delivery.is_parked)?;
+            let peer = peers.get(delivery.interest.connection).filter(|_| {
+                !delivery.is_cut && !delivery.is_parked && delivery.occasion != Occasion::Feed
+            })?;
             let pattern = self.interests.get(delivery.interest).map(|it| it.pattern.as_str());
             let verdict = pattern.map(|it| peer.authorize(access.policy, Action::Subscribe, it));
             match (verdict, flows.get(delivery.generation)) {
