@@ -58,7 +58,6 @@ impl View<'_> {
                     pattern,
                     channel: topic.channel(&local),
                     profile: topic.profile,
-                    keep: topic.keep,
                     rule: settings.rule(&local),
                     side: Side::Console,
                 }));
@@ -87,10 +86,10 @@ impl View<'_> {
             };
             let profile = Profile { lifespan: offered.and_then(|it| it.lifespan), ..profile };
             routes.push(Route::Export(Export {
+                writers: Writers::new(&channel, profile, writers),
                 channel,
                 profile,
                 flow: format!("{flow}{}{}", names::FROM, self.console),
-                writers: Writers::new(&name, profile, writers),
                 destination: Destination::Robot { robot, topic: name },
                 rule,
             }));

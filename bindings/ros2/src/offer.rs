@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::dds::{Profile, cdr};
 use crate::names::Channel;
-use crate::settings::MAX_DEPTH;
 use crate::{definitions, names};
 
 /// The most topics, and the most services, that a console takes from one robot.
@@ -35,8 +34,6 @@ pub struct Topic {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub type_hash: Option<String>,
     pub profile: Profile,
-    /// How many messages of an outbound topic to keep.
-    pub keep: usize,
     pub is_command: bool,
 }
 
@@ -67,8 +64,7 @@ impl Offer {
         {
             ensure!(names::is_name(name) && names::is_type(type_name), "{name:.80} is not of ROS");
         }
-        for (name, Topic { keep, type_hash, .. }) in topics() {
-            ensure!(*keep <= MAX_DEPTH, "{name} keeps too many messages");
+        for (name, Topic { type_hash, .. }) in topics() {
             ensure!(type_hash.as_deref().is_none_or(names::is_type_hash), "{name} has a bad hash");
         }
         Ok(offer)

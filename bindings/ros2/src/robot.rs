@@ -19,8 +19,6 @@ use crate::settings::Settings;
 /// The least time between two offers, since each has the whole graph.
 const OFFER_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// How many messages from consoles a late joiner gets.
-const INBOUND_KEEP: usize = 10;
 
 /// What a graph calls for.
 #[derive(Default)]
@@ -102,9 +100,9 @@ impl Plan {
             flow: flow.into(),
             destination: Destination::Audience,
             rule: settings.rule(name),
-            writers: Writers::new(name, profile, writers),
+            writers: Writers::new(&topic.channel(name), profile, writers),
         };
-        self.offer.outbound.insert(name.into(), Topic { keep: route.keep(), ..topic });
+        self.offer.outbound.insert(name.into(), topic);
         self.routes.push(Route::Export(route));
     }
 
@@ -125,8 +123,7 @@ impl Plan {
             patterns.extend((!self.offer.outbound.contains_key(name)).then(|| flow.into()));
             self.routes.extend(patterns.into_iter().map(|pattern| {
                 let (channel, rule) = (channel.clone(), settings.rule(name));
-                let keep = rule.depth.unwrap_or(INBOUND_KEEP);
-                Route::Import(Import { pattern, channel, profile, keep, rule, side: Side::Robot })
+                Route::Import(Import { pattern, channel, profile, rule, side: Side::Robot })
             }));
         }
         self.offer.inbound.insert(name.into(), Topic { is_command, ..topic });

@@ -120,6 +120,30 @@ def test_late_joiners_get_every_publishers_latched_messages(fleet: Fleet, robot:
     join(CONSOLE)
 
 
+def test_a_late_joiner_gets_no_value_that_its_publisher_has_replaced(
+    fleet: Fleet, robot: RosNode, console: RosNode
+) -> None:
+    def check(expected: list[str], domain: int) -> None:
+        late = fleet.node(domain, "late").listen(String, "/amr_7/mode", latched(10))
+        until(lambda: expected[-1] in texts(late))
+        assert texts(late) == expected
+
+    fleet.console(domain=3)
+    publisher = robot.create_publisher(String, "/mode", latched())
+    heard = console.listen(String, "/amr_7/mode", latched(10))
+    for text in "abc":
+        publisher.publish(String(data=text))
+        until(lambda text=text: text in texts(heard))  # type: ignore[misc]
+    assert texts(heard) == ["a", "b", "c"]
+    check(["c"], CONSOLE)
+    check(["c"], 3)
+
+    robot.create_publisher(String, "/mode", latched()).publish(String(data="other"))
+    until(lambda: "other" in texts(heard))
+    fleet.console(domain=4)
+    check(["c", "other"], 4)
+
+
 def test_a_busy_publisher_pushes_out_no_latched_message(
     fleet: Fleet, robot: RosNode, console: RosNode
 ) -> None:

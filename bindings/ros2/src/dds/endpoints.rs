@@ -9,11 +9,11 @@ use bytes::Bytes;
 use super::Domain;
 use crate::log::count_drops;
 use crate::names::{self, Channel};
-use crate::rtps::{Endpoint, Guid, History, Prefix, Profile, Sample, SampleId};
+use crate::rtps::{Endpoint, Guid, History, Participant, Prefix, Profile, Sample, SampleId};
 
-/// How long a node that does not answer can hold up the first message.
-const INTRODUCTION_TIME: Duration = Duration::from_secs(1);
-const INTRODUCTION_CHECK: Duration = Duration::from_millis(2);
+/// How long a node that does not answer can hold up a message.
+const ANSWER_TIME: Duration = Duration::from_secs(1);
+const ANSWER_CHECK: Duration = Duration::from_millis(2);
 /// How many messages a reliable subscriber can fall behind by.
 const BACKLOG: usize = 4096;
 
@@ -47,6 +47,14 @@ impl Reader {
         .await
     }
 
+    /// Whether a latched topic's writer has dropped all but its last message. A writer tells a new
+    /// reader what it holds, even where it does not announce its depth.
+    pub async fn holds_only_last(domain: &Arc<Domain>, channel: &Channel, writer: Guid) -> bool {
+        let probe = Handle::open(domain, channel, Profile::LATCHED, None);
+        let held = probe.poll(|participant| participant.held(probe.guid.entity, writer)).await;
+        held.is_some_and(|held| held.start > 1 && held.end == held.start + 1)
+    }
+
     pub fn try_next(&mut self) -> Option<Sample> {
         self.take(None)
     }
@@ -70,9 +78,8 @@ impl Reader {
 }
 
 impl Writer {
-    /// If it is latched, late joiners get the last `keep` messages.
-    pub fn open(domain: &Arc<Domain>, channel: &Channel, profile: Profile, keep: usize) -> Writer {
-        let for_late_joiners = if profile.latched { keep.max(1) } else { 0 };
+    pub fn open(domain: &Arc<Domain>, channel: &Channel, profile: Profile) -> Writer {
+        let for_late_joiners = usize::from(profile.latched);
         let history = History { for_repairs: BACKLOG, for_late_joiners };
         Writer(Handle::open(domain, channel, profile, Some(history)))
     }
@@ -91,6 +98,10 @@ impl Writer {
     /// reliable ones are sure to get what it writes.
     pub async fn introduced(&self) {
         self.0.introduced().await
+    }
+
+    pub fn keep_for_late_joiners(&self, messages: usize) {
+        self.0.domain.with(|participant, _| participant.keep(self.0.guid.entity, messages));
     }
 
     pub fn write(&self, payload: Bytes) {
@@ -128,11 +139,18 @@ impl Handle {
     }
 
     async fn introduced(&self) {
+        self.poll(|participant| participant.is_known(self.guid).then_some(())).await;
+    }
+
+    /// `None` if there is no answer in time.
+    async fn poll<T>(&self, ask: impl Fn(&Participant) -> Option<T>) -> Option<T> {
         let started = Instant::now();
-        while !self.domain.state.lock().unwrap().participant.is_known(self.guid)
-            && started.elapsed() < INTRODUCTION_TIME
-        {
-            tokio::time::sleep(INTRODUCTION_CHECK).await;
+        loop {
+            let answer = ask(&self.domain.state.lock().unwrap().participant);
+            if answer.is_some() || started.elapsed() > ANSWER_TIME {
+                return answer;
+            }
+            tokio::time::sleep(ANSWER_CHECK).await;
         }
     }
 }

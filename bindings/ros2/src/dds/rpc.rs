@@ -45,7 +45,7 @@ impl Caller {
             (Channel::requests(name, type_name), Channel::replies(name, type_name));
         Caller {
             replies: Reader::open(domain, &replies, Profile::RELIABLE),
-            requests: Writer::open(domain, &requests, Profile::RELIABLE, 0),
+            requests: Writer::open(domain, &requests, Profile::RELIABLE),
             request_topic: requests.topic,
             calls: 0,
             domain: domain.clone(),
@@ -118,7 +118,7 @@ impl Requester {
 impl Replier {
     pub fn open(domain: &Arc<Domain>, name: &str, type_name: &str) -> Replier {
         let channel = Channel::replies(name, type_name);
-        let replies = Writer::open(domain, &channel, Profile::RELIABLE, 0);
+        let replies = Writer::open(domain, &channel, Profile::RELIABLE);
         Replier { replies, reply_topic: channel.topic, domain: domain.clone() }
     }
 

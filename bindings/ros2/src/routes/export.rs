@@ -59,10 +59,10 @@ pub struct Export {
 /// What a route needs to know of its topic's writers. The flow is opened anew when it changes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Writers {
-    /// The greatest, if all announce theirs.
+    /// How many messages each keeps, if that is known.
     depth: Option<usize>,
-    /// Only for a latched topic.
-    are_many: bool,
+    /// How many a late joiner should get from them all, if that is known.
+    latched: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,22 +73,33 @@ pub enum Destination {
     Robot { robot: String, topic: String },
 }
 
+/// Most latched topics have one writer that keeps one message, and DDS may not announce that.
+#[derive(Clone, Copy, PartialEq)]
+enum Probe {
+    /// It can show once the writer has written a second message.
+    Due,
+    /// The flow keeps only this writer's last message.
+    OnlyLastOf(Guid),
+    Done,
+}
+
 struct Outlet<'a> {
     route: &'a Export,
+    flow: String,
+    options: PublishOptions,
     publisher: Publisher,
+    probe: Probe,
     queue: VecDeque<(Guid, Bytes, Instant)>,
     latched: Option<Latched<Guid>>,
 }
 
 impl Writers {
-    pub fn new(name: &str, profile: Profile, writers: &[User]) -> Writers {
-        let usually_many = matches!(names::last_segment(name), "tf_static" | "rosout");
+    pub fn new(channel: &Channel, profile: Profile, writers: &[User]) -> Writers {
         let depths = writers.iter().map(|writer| writer.depth);
-        let depth = depths.reduce(|first, second| Some(first?.max(second?))).flatten();
-        Writers {
-            depth: depth.map(|depth| depth.min(MAX_DEPTH)),
-            are_many: profile.latched && (usually_many || writers.len() > 1),
-        }
+        let announced = depths.reduce(|first, second| Some(first?.max(second?))).flatten();
+        let is_state = profile.latched && STATE_TYPES.contains(&&*channel.type_name);
+        let depth = announced.map(|depth| depth.min(MAX_DEPTH)).or(is_state.then_some(1));
+        Writers { depth, latched: depth.filter(|_| profile.latched && writers.len() <= 1) }
     }
 }
 
@@ -97,20 +108,16 @@ impl Export {
     fn depth(&self) -> usize {
         let usual = match self.profile.latched {
             true if self.rule.max_rate_hz.is_some() => 1,
-            true => self.writers.depth.unwrap_or(self.keep()),
+            true => self.writers.depth.unwrap_or(DEFAULT_KEEP),
             false => self.writers.depth.unwrap_or(DEFAULT_DEPTH),
         };
         self.rule.depth.unwrap_or(usual)
     }
 
     /// How many messages a late joiner gets. Too many does less harm than too few.
-    pub fn keep(&self) -> usize {
-        let is_state = STATE_TYPES.contains(&&*self.channel.type_name);
-        let depth = self.rule.depth.or(self.writers.depth).or(is_state.then_some(1));
-        match (depth, self.writers.are_many) {
-            (Some(depth), false) => depth,
-            (depth, _) => depth.unwrap_or(0).max(DEFAULT_KEEP),
-        }
+    fn keep(&self) -> usize {
+        let unknown = self.writers.depth.unwrap_or(0).max(DEFAULT_KEEP);
+        self.rule.depth.or(self.writers.latched).unwrap_or(unknown)
     }
 
     fn qos(&self) -> Qos {
@@ -190,12 +197,22 @@ impl Export {
 
     async fn open(&self, bridge: &Bridge, flow: &str, schema: Schema) -> Result<Outlet<'_>, Error> {
         let options = PublishOptions::new(self.qos()).schema(schema);
-        let publisher = bridge.client.publisher_async(flow, options).await?;
+        let publisher = bridge.client.publisher_async(flow, options.clone()).await?;
         publisher.status().changes.iter().for_each(|change| note!("{flow}: {change}"));
         // Messages with a lifespan, such as logs, are events and must not be repeated.
         let holds_state = self.profile.latched && self.profile.lifespan.is_none();
         let latched = holds_state.then(|| Latched::new(self.keep()));
-        Ok(Outlet { route: self, publisher, queue: VecDeque::new(), latched })
+        let is_known = self.rule.depth.or(self.writers.depth).is_some();
+        let probe = if holds_state && !is_known { Probe::Due } else { Probe::Done };
+        Ok(Outlet {
+            route: self,
+            flow: flow.into(),
+            options,
+            publisher,
+            probe,
+            queue: VecDeque::new(),
+            latched,
+        })
     }
 }
 
@@ -227,16 +244,52 @@ impl Outlet<'_> {
 
             let front = self.queue.front().map(|(_, payload, _)| payload.clone());
             let check = if front.is_some() && is_active { BACKLOG_CHECK } else { IDLE_CHECK };
-            let heard = self.publisher.wait_subscribed_async(IDLE_CHECK);
-            tokio::select! {
+            let sample = tokio::select! {
                 biased;
                 sent = self.publisher.publish_async(front.clone().unwrap_or_default()),
-                    if is_open && front.is_some() => self.handle_sent(bridge, sent)?,
-                sample = reader.next() => self.push(sample),
-                _ = heard, if !status.subscribed => {}
-                () = sleep(check) => {}
+                    if is_open && front.is_some() => self.handle_sent(bridge, sent).map(|()| None)?,
+                sample = reader.next() => Some(sample),
+                _ = self.publisher.wait_subscribed_async(IDLE_CHECK), if !status.subscribed => None,
+                () = sleep(check) => None,
+            };
+            if let Some(sample) = sample {
+                self.fit_flow(bridge, &sample).await?;
+                self.push(sample);
             }
         }
+    }
+
+    /// Has the flow keep as many messages as the writers do, from this sample on.
+    async fn fit_flow(&mut self, bridge: &Bridge, sample: &Sample) -> Result<(), Error> {
+        let (channel, writer) = (&self.route.channel, sample.id.writer);
+        let keep = match self.probe {
+            Probe::Due if sample.id.number > 1 => {
+                self.probe = Probe::Done;
+                let is_only_last = Reader::holds_only_last(&bridge.domain, channel, writer).await;
+                if !is_only_last || bridge.domain.graph().writers(&channel.topic).len() != 1 {
+                    return Ok(());
+                }
+                self.probe = Probe::OnlyLastOf(writer);
+                1
+            }
+            Probe::OnlyLastOf(only) if only != writer => {
+                self.probe = Probe::Due;
+                self.route.keep()
+            }
+            _ => return Ok(()),
+        };
+        _ = self.publisher.flush_async(ANSWER_TIME).await;
+        self.publisher.close();
+        self.options.qos = self.options.qos.keep_last(keep as u32);
+        self.publisher = bridge.client.publisher_async(&self.flow, self.options.clone()).await?;
+        // The new flow starts empty, so other writers' values go again.
+        let (graph, before) = (bridge.domain.graph(), self.latched.replace(Latched::new(keep)));
+        for (other, payload) in before.into_iter().flat_map(Latched::into_values) {
+            if other != writer && graph.has_writer(&channel.topic, other) {
+                self.queue.push_front((other, payload, Instant::now()));
+            }
+        }
+        Ok(())
     }
 
     fn push(&mut self, sample: Sample) {

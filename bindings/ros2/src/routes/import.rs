@@ -1,7 +1,6 @@
 //! From flows to a DDS topic.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use flowhub::{FlowInfo, Message, Received, SubscribeOptions, Subscriber};
 use tokio::time::Instant;
@@ -18,7 +17,6 @@ pub struct Import {
     pub pattern: String,
     pub channel: Channel,
     pub profile: Profile,
-    pub keep: usize,
     pub rule: Rule,
     pub side: Side,
 }
@@ -35,13 +33,13 @@ impl Import {
     /// The topic is always there to be listed, and is carried only while a node subscribes.
     async fn show(&self, bridge: &Bridge) -> anyhow::Result<()> {
         let is_wanted = |graph: &Graph| !graph.readers(&self.channel.topic).is_empty();
-        let writer = Writer::open(&bridge.domain, &self.channel, self.profile, self.keep);
+        let writer = Writer::open(&bridge.domain, &self.channel, self.profile);
         loop {
             bridge.domain.until(is_wanted).await;
             let subscriber = self.subscribe(bridge).await?;
             writer.introduced().await;
             tokio::select! {
-                outcome = self.pump(bridge, &subscriber, &writer, BTreeSet::new()) => outcome?,
+                outcome = self.pump(bridge, &subscriber, &writer, None) => outcome?,
                 () = bridge.domain.until(|graph| !is_wanted(graph)) => {}
             }
             if self.profile.latched {
@@ -62,9 +60,9 @@ impl Import {
                 }
                 _ => continue,
             };
-            let writer = Writer::open(&bridge.domain, &self.channel, self.profile, self.keep);
+            let writer = Writer::open(&bridge.domain, &self.channel, self.profile);
             writer.introduced().await;
-            self.pump(bridge, &subscriber, &writer, [flow.name.clone()].into()).await?;
+            self.pump(bridge, &subscriber, &writer, Some(Received::Opened(flow))).await?;
         }
     }
 
@@ -80,49 +78,52 @@ impl Import {
         bridge.client.subscribe_with_async(&self.pattern, options).await
     }
 
-    /// On a robot, until the `open` flows and all later ones have been closed for a while.
+    /// On a robot, until the flows have all been closed for a while.
     async fn pump(
         &self,
         bridge: &Bridge,
         subscriber: &Subscriber,
         writer: &Writer,
-        mut open: BTreeSet<Arc<str>>,
+        mut next: Option<Received>,
     ) -> anyhow::Result<()> {
         let action = names::topic_of(&self.channel.topic).and_then(names::action_part);
-        let (mut ends, mut trouble) = (None, Trouble::default());
+        // A latched flow that resumes does not repeat its last message, so its writer stays.
+        let may_end = self.side == Side::Robot && !self.profile.latched;
+        let (mut kept_by_flow, mut ends, mut trouble) = (BTreeMap::new(), None, Trouble::default());
         loop {
-            tokio::select! {
-                           received = subscriber.next_async() => match received? {
-                               Received::Message(message) if self.is_own(bridge, &message.flow) => {}
-                               Received::Message(message) => {
-                                   if let Some((action, _)) = action {
-                                       bridge.goals.answered(action).await;
-                                   }
-                                   if let Err(cause) = write(writer, &self.channel, &message) {
-                                       count_drops(&message.flow.name, cause, 1);
-                                   }
-                                   // A busy flow must not keep the other routes from this thread.
-                                   tokio::task::consume_budget().await;
-                               }
-                               Received::Opened(flow) => {
-                                   open.insert(flow.name.clone());
-                                   ends = None;
-                               }
-                               Received::Closed(flow, _) => {
-                                   open.remove(&flow.name);
-                                   // A latched flow that resumes does not repeat its last message.
-            let is_over = open.is_empty() && self.side == Side::Robot && !self.profile.latched;
-                                   ends = is_over.then(|| Instant::now() + LINGER);
-                               }
-                               Received::Gap(gap) => match gap.count {
-                                   Some(count) => count_drops(&gap.flow.name, "missed in the flow", count),
-                                   None => note!("{gap}"),
-                               },
-                               Received::Refused(refusal) => trouble.report(&self.pattern, refusal),
-                               _ => {}
-                           },
-                           () = sleep_until(ends) => return Ok(()),
-                       }
+            match next {
+                Some(Received::Message(message)) if !self.is_own(bridge, &message.flow) => {
+                    if let Some((action, _)) = action {
+                        bridge.goals.answered(action).await;
+                    }
+                    if let Err(cause) = write(writer, &self.channel, &message) {
+                        count_drops(&message.flow.name, cause, 1);
+                    }
+                }
+                Some(Received::Opened(flow)) => {
+                    kept_by_flow.insert(flow.name.clone(), flow.qos.keep_last as usize);
+                    if self.profile.latched {
+                        writer.keep_for_late_joiners(kept_by_flow.values().sum());
+                    }
+                    ends = None;
+                }
+                Some(Received::Closed(flow, _)) => {
+                    kept_by_flow.remove(&flow.name);
+                    ends = (may_end && kept_by_flow.is_empty()).then(|| Instant::now() + LINGER);
+                }
+                Some(Received::Gap(gap)) => match gap.count {
+                    Some(count) => count_drops(&gap.flow.name, "missed in the flow", count),
+                    None => note!("{gap}"),
+                },
+                Some(Received::Refused(refusal)) => trouble.report(&self.pattern, refusal),
+                _ => {}
+            }
+            // A busy flow must not keep the other routes from this thread.
+            tokio::task::consume_budget().await;
+            next = tokio::select! {
+                received = subscriber.next_async() => Some(received?),
+                () = sleep_until(ends) => return Ok(()),
+            };
         }
     }
 

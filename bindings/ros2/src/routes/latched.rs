@@ -22,6 +22,10 @@ impl<W: Copy + Ord> Latched<W> {
         self.newest.insert(writer, (self.published, payload));
     }
 
+    pub fn into_values(self) -> impl Iterator<Item = (W, Bytes)> {
+        self.newest.into_iter().map(|(writer, (_, payload))| (writer, payload))
+    }
+
     /// A value that has been pushed out and whose writer is still there, to publish again.
     pub fn take_lost(&mut self, is_present: impl Fn(W) -> bool) -> Option<(W, Bytes)> {
         let oldest_kept = (self.published + 1).saturating_sub(self.keep);

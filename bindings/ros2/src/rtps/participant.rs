@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -162,6 +163,16 @@ impl Participant {
         self.busy.insert(writer);
         let writer = self.writers.get_mut(&writer).expect("it is used only until it is removed");
         writer.write(now, sample, only, &mut self.outbox)
+    }
+
+    /// Sets how many samples a writer keeps for late joiners.
+    pub fn keep(&mut self, writer: EntityId, samples: usize) {
+        self.writers.entry(writer).and_modify(|writer| writer.limits.for_late_joiners = samples);
+    }
+
+    /// The numbers of the samples that a writer held when it first told this reader.
+    pub fn held(&self, reader: EntityId, writer: Guid) -> Option<Range<i64>> {
+        self.readers.get(&reader)?.held(writer)
     }
 
     pub fn take(&mut self, reader: EntityId, waker: Option<&Waker>) -> Option<Sample> {

@@ -45,7 +45,8 @@ struct Proxy {
     ahead_bytes: usize,
     /// `None` before the first sample.
     last_delivered: Option<i64>,
-    has_heartbeat: bool,
+    /// What its first heartbeat named.
+    held: Option<Range<i64>>,
     /// Whether it would repeat samples from before the match, which this reader did not ask for.
     has_stale_history: bool,
     /// Whether a fragment of the newest sample has come since the last request.
@@ -77,7 +78,7 @@ impl Reader {
             ahead: BTreeMap::new(),
             ahead_bytes: 0,
             last_delivered: None,
-            has_heartbeat: false,
+            held: None,
             has_stale_history,
             is_arriving: false,
             due: self.profile.reliable.then_some(now),
@@ -95,6 +96,10 @@ impl Reader {
 
     pub fn writers(&self) -> impl Iterator<Item = Guid> {
         self.writers.keys().copied()
+    }
+
+    pub fn held(&self, writer: Guid) -> Option<Range<i64>> {
+        self.writers.get(&writer)?.held.clone()
     }
 
     /// If there is none, `waker` hears of the next.
@@ -121,9 +126,10 @@ impl Reader {
             }
             Body::Heartbeat { first, last, is_final } if self.profile.reliable => {
                 next = first;
-                if !std::mem::replace(&mut proxy.has_heartbeat, true) && proxy.has_stale_history {
+                if proxy.held.is_none() && proxy.has_stale_history {
                     next = proxy.ahead.keys().next().map_or(last + 1, |&it| it.min(last + 1));
                 }
+                proxy.held.get_or_insert(first..last + 1);
                 proxy.last = proxy.last.max(last);
                 answer_by = (!is_final || proxy.next.max(next) <= last).then_some(now);
             }
@@ -152,10 +158,10 @@ impl Reader {
                 self.acknacks = self.acknacks.wrapping_add(1);
                 self.acknacks
             };
-            let is_waiting = !proxy.has_heartbeat || proxy.next <= proxy.last;
+            let is_waiting = proxy.held.is_none() || proxy.next <= proxy.last;
             proxy.due = is_waiting.then(|| now + proxy.retry);
             proxy.retry = (proxy.retry * 2).min(LAST_RETRY);
-            if !proxy.has_heartbeat && proxy.next == 1 {
+            if proxy.held.is_none() && proxy.next == 1 {
                 // This asks for a heartbeat. Fast DDS answers only a zero, which Cyclone refuses.
                 let next = i64::from(remote.guid.vendor() != FAST_DDS);
                 out.put(remote, |out| wire::put_acknack(out, pair, (next, &[]), count(), false));

@@ -22,7 +22,7 @@ pub struct History {
 
 pub struct Writer {
     guid: Guid,
-    limits: History,
+    pub limits: History,
     next: i64,
     /// Each sample is in one of these or both.
     unconfirmed: Kept,
