@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rtt", type=float, default=60, help="the round trip, in ms")
     parser.add_argument("--loss", type=float, default=2, help="each way, in percent")
-    parser.add_argument("--seconds", type=float, default=12, help="for each setup")
+    parser.add_argument("--seconds", type=float, default=10, help="for each setup")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory, Fleet(Path(directory)) as fleet:
         fleet.add_far_host(options.rtt, options.loss)

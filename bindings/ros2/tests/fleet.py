@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,7 @@ class RosNode(Node):
         describes = Parameter("start_type_description_service", value=describes_types)
         super().__init__(name, context=context, parameter_overrides=[describes])
         self.is_closed = False
+        self.turn, self.spinning = threading.Lock(), threading.Lock()
         self.spinner = SingleThreadedExecutor(context=context)
         self.spinner.add_node(self)
         self.thread = threading.Thread(target=self.spin, daemon=True)
@@ -94,7 +95,17 @@ class RosNode(Node):
 
     def spin(self) -> None:
         while not self.is_closed:
-            self.spinner.spin_once(0.1)
+            with self.spinning:
+                self.spinner.spin_once(0.1)
+            # Lets a waiting thread have the lock.
+            with self.turn:
+                pass
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """rclpy's actions join the executor before they are whole, which can end its thread."""
+        with self.turn, self.spinning:
+            yield
 
     def listen(self, kind: type, topic: str, qos: QoSProfile | int = 10) -> list[Any]:
         """A list that fills with the topic's messages."""

@@ -25,14 +25,15 @@ class Counter:
         self.tick = Future()
         self.is_paused = False
         node.create_timer(0.05, self.advance)
-        self.server = ActionServer(
-            node,
-            Fibonacci,
-            "/count",
-            self.execute,
-            cancel_callback=lambda _: CancelResponse.ACCEPT,
-            callback_group=ReentrantCallbackGroup(),
-        )
+        with node.paused():
+            self.server = ActionServer(
+                node,
+                Fibonacci,
+                "/count",
+                self.execute,
+                cancel_callback=lambda _: CancelResponse.ACCEPT,
+                callback_group=ReentrantCallbackGroup(),
+            )
 
     def advance(self) -> None:
         if not self.is_paused:
@@ -53,7 +54,8 @@ class Counter:
 
 
 def send_goal(console: RosNode, order: int) -> tuple[Any, list[int]]:
-    client, feedback = ActionClient(console, Fibonacci, "/amr_7/count"), []
+    with console.paused():
+        client, feedback = ActionClient(console, Fibonacci, "/amr_7/count"), []
     until(client.server_is_ready)
     sent = client.send_goal_async(
         Fibonacci.Goal(order=order), lambda it: feedback.append(len(it.feedback.sequence))
