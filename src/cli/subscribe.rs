@@ -33,6 +33,10 @@ pub struct Args {
     #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "rate")]
     from: Option<Since>,
 
+    /// Share the matching flows with the other members of this group, each flow going to one
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["durable", "from"])]
+    group: Option<String>,
+
     /// At most this many messages a second of each flow; the hub drops the rest
     #[arg(long, value_name = "HZ", value_parser = parse_rate)]
     rate: Option<f64>,
@@ -71,6 +75,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     (options.durable, options.since) = (args.durable.clone(), args.from);
     // What is still in this program's buffer has not been taken.
     options.acknowledges_manually = !args.stats;
+    options.group = args.group.clone();
     let mut gaps = Gaps::default();
     let options =
         args.rate.into_iter().fold(options, |options, rate| options.best_effort().max_rate(rate));
@@ -85,7 +90,8 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
                 gaps.note(&gap.flow);
                 terminal::note(format_args!("gap: {gap}"));
             }
-            printed?;
+            // What could not be printed then goes to another member of the group.
+            printed.inspect_err(|_| _ = client.close())?;
             args.durable.iter().try_for_each(|name| save_position(&subscriber, name))
         });
     _ = client.close();
@@ -149,6 +155,10 @@ fn print_all(subscriber: &Subscriber, args: &Args, gaps: &mut Gaps) -> anyhow::R
                     )
                 })?;
                 count += batch.len() as u64;
+                // Asking for more tells the group that these are finished.
+                if args.group.is_some() {
+                    out.flush()?;
+                }
                 continue;
             }
             Received::Gap(gap) => {

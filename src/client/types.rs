@@ -80,6 +80,7 @@ impl PublishOptions {
 pub struct SubscribeOptions {
     pub want: Want,
     pub must_exist: bool,
+    pub group: Option<String>,
     pub minimum: Minimum,
     pub durable: Option<String>,
     pub since: Option<Since>,
@@ -184,6 +185,12 @@ impl SubscribeOptions {
     /// For a named subscription: no message counts as finished until it is acknowledged.
     pub fn acknowledge_manually(self) -> Self {
         SubscribeOptions { acknowledges_manually: true, ..self }
+    }
+
+    /// Shares the matching flows with the other members of a group, each flow going to one. A message
+    /// counts as finished once the program asks for the next, or closes the subscriber.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        SubscribeOptions { group: Some(name.into()), ..self }
     }
 
     /// Fails if no such flow exists now, in place of waiting for one.

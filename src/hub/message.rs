@@ -118,6 +118,17 @@ pub struct Attachment {
     /// Whether that has a blank [`Start`], which the shard fills in.
     pub has_positions: bool,
     pub beginning: Beginning,
+    pub sharing: Sharing,
+}
+
+/// A group's hop keeps each message until its subscriber has finished with it. It is given back
+/// when its subscriber goes, and ends only when the directory says that it has expired.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    None,
+    Group,
+    /// The same for another hub's flow, whose hub is told how far the subscriber has got.
+    Relayed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -182,6 +193,8 @@ pub enum Event {
     /// Commands keep expiring on the way to this subscriber's hop, or beyond it.
     SlowPath(FlowId, Box<FlowWarning>),
     DeliveryClosed(FlowId),
+    /// A group's hop has lost its subscriber, and whether that would not have it.
+    GivenBack(FlowId, bool),
     /// An attachment came too late: its source had closed.
     DeliveryMissed(FlowId),
 }

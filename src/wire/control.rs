@@ -113,6 +113,8 @@ control_messages! {
     ReadRequest(ReadRequest) = 0x31,
     ReadResponse(ReadResponse) = 0x32,
     ReadProgress(ReadProgress) = 0x33,
+    Recall(Empty) = 0x38,
+    Reconnect(Empty) = 0x39,
     ReceiptRequest(ReceiptRequest) = 0x40,
     Taken(Taken) = 0x41,
     Receipt(Receipt) = 0x42,
@@ -201,9 +203,20 @@ pub struct SubscribeRequest {
     /// Refuse, and keep no standing interest, if no such flow exists now.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub must_exist: bool,
+    /// Each flow goes to only one of the subscriptions that give this name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
     /// A hub has accepted this subscription before, so it wants what came in between.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resume: bool,
+}
+
+pub fn check_group_name(name: &str) -> Result<(), String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    match (1..=64).contains(&name.len()) && name.chars().all(is_plain) && !name.starts_with('.') {
+        true => Ok(()),
+        false => Err("a group's name is 1 to 64 letters, digits, dashes, underscores and dots, with no dot first".into()),
+    }
 }
 
 /// With neither `flow` nor `refusal`: the interest stands, and flows will be offered.
@@ -238,6 +251,9 @@ pub struct FlowOffer {
     /// may start with messages that were published long before.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_lag: bool,
+    /// From the hub only: the subscriber's group has finished with all before this flow's start.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub handed_over: bool,
     /// For a replay: the names that its messages had before.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub originals: Vec<Original>,
@@ -260,6 +276,7 @@ impl FlowOffer {
             publisher: None,
             generation: 0,
             may_lag: false,
+            handed_over: false,
             originals: Vec::new(),
             reports_drops: true,
             start: None,
@@ -425,6 +442,8 @@ pub enum CloseCause {
     PolicyChanged,
     /// An operator holds the robot. The hub offers the flow again on its release.
     Held,
+    /// The flow goes on to another member of the subscriber's group.
+    HandedOver,
     #[serde(other)]
     Unknown,
 }
@@ -444,6 +463,11 @@ pub struct FlowClose {
 impl FlowClose {
     pub fn new(reason: CloseReason) -> FlowClose {
         FlowClose { reason, message: None, final_sequence: None, cause: None }
+    }
+
+    pub fn handed_over() -> FlowClose {
+        let close = FlowClose::new(CloseReason::Unsubscribe).because(CloseCause::HandedOver);
+        close.saying("it goes on to another member of the group")
     }
 
     pub fn because(self, cause: CloseCause) -> FlowClose {

@@ -23,6 +23,8 @@ pub enum Feature {
     Runs,
     /// Calls outlive connections and have progress, and an Operation may have several servers.
     LongCalls,
+    /// Subscribers may share flows in a group.
+    Groups,
     /// A client says when its application is told to stop.
     StopReports,
     /// What a client has asked for outlives its connection, and reliable messages have positions.
@@ -72,6 +74,7 @@ impl From<Features> for Vec<Feature> {
             Demand,
             Runs,
             LongCalls,
+            Groups,
             StopReports,
             Sessions,
             Stored,

@@ -39,6 +39,9 @@ pub struct Hello {
     /// The same for all clients with this credential on one machine, until it reboots.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine: Option<u64>,
+    /// A group that the client is to join, so that it is put on another shard than the other members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
     /// The client takes FLOW_WARNING, and would send FLOW_REPORT.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reports: bool,

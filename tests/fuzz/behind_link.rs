@@ -83,6 +83,7 @@ fn dial(world: &mut World) -> Sealer {
         instance: RUN,
         previous: None,
         probe: false,
+        group: None,
         software: String::new(),
     };
     let mut initiator = Initiator::new(&secret, &secret.public(), 0, &hello).unwrap();

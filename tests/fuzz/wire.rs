@@ -79,6 +79,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         instance: 1,
         previous: None,
         probe: false,
+        group: None,
         software: "test".into(),
     };
     let secret = SecretKey::from_bytes([1; 32]);

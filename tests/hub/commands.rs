@@ -47,6 +47,33 @@ fn call_shows_progress_and_cancels_on_ctrl_c() {
 }
 
 #[test]
+fn a_group_loses_nothing_when_a_member_is_killed() {
+    let hub = HubProcess::start(&["--shards", "2"]);
+    let [mut victim, survivor] = [(); 2].map(|()| hub.subscribe(&["/*/log", "--group", "logs"]));
+    let client = connect(&hub.operator());
+    let logs = ["/a/log", "/b/log"].map(|it| client.publisher(it, Qos::reliable()).unwrap());
+    let publish = |numbers: std::ops::Range<u32>| {
+        for number in numbers {
+            logs.iter().for_each(|log| log.publish(format!("n{number}.")).unwrap());
+        }
+    };
+    publish(0..1);
+    [&victim, &survivor].into_iter().for_each(|member| member.wait_for_stdout("n0."));
+    victim.signal(Signal::STOP);
+    publish(1..100);
+    victim.signal(Signal::KILL);
+    eventually("both flows", || (survivor.stdout().matches("n99.").count() == 2).then_some(()));
+    for flow in ["/a/log ", "/b/log "] {
+        let printed = survivor.stdout();
+        let lines = printed.lines().filter_map(|line| line.strip_prefix(flow));
+        assert!(
+            lines.filter(|it| *it != "n0.").eq((1..100).map(|it| format!("n{it}."))),
+            "{printed}"
+        );
+    }
+}
+
+#[test]
 fn pub_takes_lines_as_editors_save_them() {
     let hub = HubProcess::start(&[]);
     let mut subscriber = hub.subscribe(&["log", "--count", "4"]);

@@ -68,6 +68,8 @@ pub struct Reader {
     pub stops: Vec<(Time, StopReason)>,
     pub error: Option<Error>,
     takes_commands: bool,
+    /// Its flows skip what other members have had.
+    is_member: bool,
     oracle: Oracle,
 }
 
@@ -188,8 +190,11 @@ impl World {
     }
 
     pub fn read_with(&mut self, node: usize, pattern: &str, options: SubscribeOptions) -> usize {
+        let is_member = options.group.is_some();
         let handle = self.act(node, |core, now| core.subscribe(now, pattern, options)).unwrap();
-        self.add_reader(node, handle, false)
+        let reader = self.add_reader(node, handle, false);
+        self.reader(reader).is_member = is_member;
+        reader
     }
 
     pub fn read_commands(&mut self, node: usize, name: &str) -> usize {
@@ -262,6 +267,7 @@ impl World {
             stops: Vec::new(),
             error: None,
             takes_commands,
+            is_member: false,
             oracle: Oracle::default(),
         });
         self.apps.readers.len() - 1
@@ -418,6 +424,7 @@ impl Reader {
                 }
                 Ok(Some(other)) => {
                     match &other {
+                        Received::Opened(flow) if self.is_member => self.oracle.excuse(flow),
                         Received::Gap(gap) => self.oracle.handle_gap(gap),
                         Received::Closed(flow, close) => self.oracle.handle_close(flow, close),
                         _ => {}

@@ -15,6 +15,7 @@ mod fleet;
 mod fleet_chaos;
 mod fleet_gaps;
 mod frames;
+mod groups;
 mod handshakes;
 mod links;
 mod load;

@@ -57,13 +57,18 @@ impl Oracle {
         *most = most.saturating_add(gap.count.unwrap_or(u64::MAX));
     }
 
+    /// Any number of the flow's messages may be missing before its next.
+    pub fn excuse(&mut self, flow: &FlowInfo) {
+        self.excused.entry(flow.name.clone()).or_default().1 = u64::MAX;
+    }
+
     /// A hub that is cut off from a latched flow's publisher serves the last value that it has, as a
     /// flow of one message. The live flow that follows starts at its own last value.
     pub fn handle_close(&mut self, flow: &FlowInfo, close: &FlowClose) {
         if flow.qos.latched
             && (close.reason, close.final_sequence) == (CloseReason::PublisherStopped, Some(1))
         {
-            self.excused.entry(flow.name.clone()).or_default().1 = u64::MAX;
+            self.excuse(flow);
         }
     }
 

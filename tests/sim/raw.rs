@@ -53,6 +53,7 @@ impl Raw {
             instance: 1,
             previous: None,
             probe: false,
+            group: None,
             software: String::new(),
         };
         let mut initiator =
@@ -129,6 +130,7 @@ impl Raw {
             publisher: None,
             generation: 0,
             may_lag: false,
+            handed_over: false,
             reports_drops: false,
             originals: Vec::new(),
         };

@@ -742,6 +742,15 @@ flowhub_status flowhub_subscribe_at_least(const flowhub_client *client,
                                           flowhub_minimum minimum,
                                           flowhub_subscriber **subscriber);
 
+// As `flowhub_subscribe_at_least`, but shares the flows with the other members of `group`, each flow
+// going to one. A message counts as finished once you ask for the next, or close the subscriber.
+flowhub_status flowhub_subscribe_in_group(const flowhub_client *client,
+                                          const char *pattern,
+                                          const flowhub_subscribe_options *options,
+                                          flowhub_minimum minimum,
+                                          const char *group,
+                                          flowhub_subscriber **subscriber);
+
 // Takes the next message. A flow that the options refuse gives an error once, and the
 // subscription goes on.
 flowhub_status flowhub_subscriber_recv(const flowhub_subscriber *subscriber,

@@ -123,6 +123,23 @@ pub unsafe extern "C" fn flowhub_subscribe_at_least(
     minimum: flowhub_minimum,
     subscriber: Option<&mut MaybeUninit<*mut flowhub_subscriber>>,
 ) -> flowhub_status {
+    // SAFETY: the caller makes the same promises for both.
+    unsafe {
+        flowhub_subscribe_in_group(client, pattern, options, minimum, std::ptr::null(), subscriber)
+    }
+}
+
+/// As `flowhub_subscribe_at_least`, but shares the flows with the other members of `group`, each flow
+/// going to one. A message counts as finished once you ask for the next, or close the subscriber.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn flowhub_subscribe_in_group(
+    client: Option<&flowhub_client>,
+    pattern: *const c_char,
+    options: Option<&flowhub_subscribe_options>,
+    minimum: flowhub_minimum,
+    group: *const c_char,
+    subscriber: Option<&mut MaybeUninit<*mut flowhub_subscriber>>,
+) -> flowhub_status {
     produce(subscriber, || {
         let options = options.copied().unwrap_or_default();
         // SAFETY: each is null or a C string.
@@ -132,6 +149,8 @@ pub unsafe extern "C" fn flowhub_subscribe_at_least(
         let given = |number: u32| Some(number).filter(|&number| number != 0);
         let mut asked = SubscribeOptions::new().minimum(minimum.into());
         asked.must_exist = options.must_exist;
+        // SAFETY: it is null or a C string.
+        asked.group = unsafe { optional_text(group, "the group") }?.map(Into::into);
         asked.want.max_rate_hz = optional_rate(options.max_rate_hz);
         asked.want.ttl = optional_time(options.ttl_us);
         asked.want.reliability =

@@ -334,6 +334,28 @@ static void long_calls_have_progress_and_can_be_cancelled(flowhub_client *client
     flowhub_service_free(service);
 }
 
+static void a_group_goes_on_where_a_member_has_stopped(flowhub_client *client) {
+    flowhub_subscriber *members[2];
+    flowhub_publisher *publisher;
+    flowhub_message *message;
+    flowhub_minimum any = {0};
+    flowhub_qos qos = flowhub_qos_reliable();
+    FAILS(flowhub_subscribe_in_group(client, "jobs", NULL, any, "a b", &members[0]),
+          FLOWHUB_INVALID, "a group's name");
+    OK(flowhub_subscribe_in_group(client, "jobs", NULL, any, "workers", &members[0]));
+    OK(flowhub_advertise(client, "jobs", qos, NULL, &publisher));
+    OK(flowhub_subscribe_in_group(client, "jobs", NULL, any, "workers", &members[1]));
+    OK(flowhub_publish(publisher, "a", 1, PATIENCE_MS));
+    OK(flowhub_publish(publisher, "b", 1, PATIENCE_MS));
+    for (int turn = 0; turn < 2; turn++) {
+        OK(flowhub_subscriber_recv(members[turn], PATIENCE_MS, &message));
+        CHECK(memcmp(message->payload, turn ? "b" : "a", 1) == 0);
+        flowhub_message_free(message);
+        flowhub_subscriber_free(members[turn]);
+    }
+    flowhub_publisher_free(publisher);
+}
+
 static void *receive_until_closed(void *subscriber) {
     flowhub_message *message;
     CHECK(flowhub_subscriber_recv(subscriber, FLOWHUB_FOREVER, &message) == FLOWHUB_CLOSED);
@@ -529,6 +551,7 @@ int main(void) {
     a_stop_makes_the_descriptor_readable(client);
     operations_are_called_and_served(client);
     calls_carry_bytes(client);
+    a_group_goes_on_where_a_member_has_stopped(client);
     long_calls_have_progress_and_can_be_cancelled(client);
     many_messages_go_in_one_call(client);
     a_named_subscription_goes_on_where_it_stopped(client);

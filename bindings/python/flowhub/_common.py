@@ -329,3 +329,4 @@ class SubscribeOptions(TypedDict, total=False):
     durable: str | None
     since: Since | None
     acknowledge_manually: bool
+    group: str | None

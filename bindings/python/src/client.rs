@@ -87,7 +87,7 @@ impl Client {
 
     #[pyo3(signature = (pattern, *, max_rate=None, ttl=None, reliability=None, flow_class=None,
         schema=None, must_exist=false, minimum=None, durable=None, since=None,
-        acknowledge_manually=false))]
+        acknowledge_manually=false, group=None))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn subscribe(
         &self,
@@ -102,11 +102,13 @@ impl Client {
         durable: Option<String>,
         since: Option<&Bound<PyAny>>,
         acknowledge_manually: bool,
+        group: Option<String>,
     ) -> Outcome<Pending> {
         let mut options = SubscribeOptions::new().minimum(minimum_from(minimum)?);
         options.must_exist = must_exist;
         (options.durable, options.since) = (durable, since.map(since_from).transpose()?);
         options.acknowledges_manually = acknowledge_manually;
+        options.group = group;
         options.want.max_rate_hz = max_rate;
         options.want.ttl = ttl.map(|ttl| ttl.0);
         options.want.reliability = reliability.map(|word| word.0);

@@ -96,9 +96,8 @@ impl Core {
     pub fn is_put_off(&self, handle: Handle) -> Result<bool> {
         let unanswered = &self.connection.unanswered;
         unanswered.check(handle)?;
-        Ok(!self.is_connected()
-            || unanswered.standby(handle).is_some()
-            || self.readers.is_on_standby(handle))
+        let has_no_hub = !self.is_connected() && self.moving_until.is_none();
+        Ok(has_no_hub || unanswered.standby(handle).is_some() || self.readers.is_on_standby(handle))
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -273,9 +272,16 @@ impl Core {
     ) -> Result<Handle> {
         let pattern = Pattern::resolve(pattern, self.name()).map_err(Error::invalid)?.to_string();
         if options.durable.is_some() || options.since.is_some() {
+            if options.group.is_some() {
+                return Err(Error::invalid(
+                    "a group reads live flows, so it cannot be durable or have a start",
+                ));
+            }
             return self.readers.add(now, Reader::new(pattern, options)?, &mut self.connection);
         }
-        self.subscriptions.add(now, Subscription::new(pattern, options)?, &mut self.connection)
+        let subscription = Subscription::new(pattern, options)?;
+        subscription.request.group.iter().for_each(|group| self.dialer.set_group(group));
+        self.subscriptions.add(now, subscription, &mut self.connection)
     }
 
     /// Subscribes to one flow by name, and accepts it only with the command class.

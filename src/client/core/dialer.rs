@@ -61,6 +61,7 @@ impl Dialer {
             previous: None,
             probe: false,
             machine: None,
+            group: None,
             reports: true,
             features: Features::ALL,
             software: concat!("flowhub ", env!("CARGO_PKG_VERSION")).into(),
@@ -87,6 +88,11 @@ impl Dialer {
 
     pub fn name(&self) -> &str {
         &self.hello.name
+    }
+
+    /// Has later connections placed for the first group that the client joins.
+    pub fn set_group(&mut self, group: &str) {
+        self.hello.group.get_or_insert_with(|| group.into());
     }
 
     /// False if that is the key in use.

@@ -23,6 +23,7 @@ mod unanswered;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use connection::{CONNECTION, Handle};
 pub use paths::Target;
@@ -52,6 +53,7 @@ use subscriptions::{OfferedIn, Subscriptions};
 
 /// An application that reads no events keeps only this many of the latest.
 const MAX_EVENTS: usize = 256;
+const LONGEST_MOVE: Duration = Duration::from_secs(2);
 
 pub struct Core {
     connection: Connection,
@@ -62,6 +64,8 @@ pub struct Core {
     calls: Calls,
     services: Services,
     last_state: Option<ConnectionState>,
+    /// While it connects again at the hub's wish, requests wait for their answers as if connected.
+    moving_until: Option<Time>,
     events: VecDeque<Event>,
     pub(super) keys: Keys,
 }
@@ -87,6 +91,7 @@ impl Core {
             calls: Calls::default(),
             services: Services::default(),
             last_state: None,
+            moving_until: None,
             events: VecDeque::new(),
             keys: Keys::default(),
         }
@@ -145,6 +150,9 @@ impl Core {
         self.readers.send_reports(now, connection);
         self.calls.expire(now, || self.dialer.obstacle().0, connection);
         self.services.served.handle_timeout(now, connection);
+        if self.moving_until.take_if(|until| *until <= now).is_some() {
+            connection.changes.insert(CONNECTION);
+        }
         let session = connection.session.as_ref();
         if session.is_some_and(|it| connection.unanswered.has_timed_out(now, it)) {
             // Only a new connection can ask again without the risk of two answers.
@@ -189,6 +197,7 @@ impl Core {
     pub fn deadline(&self) -> Time {
         let calls = self.calls.deadline().min(self.services.served.deadline());
         let waiting = self.subscriptions.deadline().min(self.readers.deadline()).min(calls);
+        let waiting = waiting.min(self.moving_until.unwrap_or(Time::NEVER));
         self.connection.deadline().min(self.dialer.paths.deadline()).min(waiting)
     }
 
@@ -297,6 +306,12 @@ impl Core {
             Control::PublishAck(_) => subscriptions.start_feed(now, flow, connection),
             Control::FlowClose(it) => subscriptions.end_feed(now, flow, it, connection),
             Control::FlowReport(it) => subscriptions.handle_drop_report(flow, &it, connection),
+            Control::Recall(_) => subscriptions.handle_recall(now, flow, connection),
+            Control::Reconnect(_) => {
+                self.moving_until = Some(now + LONGEST_MOVE);
+                self.lose_session(now, Farewell::Replaced);
+                self.events.pop_back();
+            }
             Control::Hold(it) => subscriptions.handle_hold(now, it, connection),
             Control::ServeResponse(it) => services.handle_response(it, connection),
             Control::OperationRequest(it) => services.handle_request(now, it, connection),

@@ -26,6 +26,7 @@ use crate::wire::features::{Feature, Features};
 use crate::wire::frame::FlowId;
 use crate::wire::hello::Farewell;
 use crate::wire::position::Start;
+use crate::wire::qos::Reliability;
 
 /// How many entries of a list go in one message.
 const LIST_ENTRIES: usize = 256;
@@ -40,6 +41,11 @@ pub enum LinkMessage {
     WantAgain(Vec<String>),
     Unwant(String),
     Offer(Offer),
+    /// One of the sender's clients has joined a group, or its reach has changed.
+    Member(Membership),
+    MemberLeft(u64),
+    /// The member is to give back the flow that it was offered under this id.
+    Recall(FlowId),
     Accept {
         offered: FlowId,
         mirror: FlowId,
@@ -96,6 +102,20 @@ pub struct Offer {
     /// The key of a latched flow's publisher.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub author: Option<PublicKey>,
+    /// It is for this member of a group alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub member: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Membership {
+    pub id: u64,
+    pub group: Arc<str>,
+    pub pattern: String,
+    pub reliability: Option<Reliability>,
+    pub reach: Reach,
+    /// It may have been a member before, so what was kept for returning subscribers is its due.
+    pub resume: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -194,6 +214,21 @@ impl LinkMessage {
             age: now.since(granted),
             retained: flow.retained().map(|value| now.since(value.origin())),
             author: flow.author(),
+            member: None,
+        })
+    }
+
+    pub fn offer_to_member(id: FlowId, mut flow: FlowOffer, member: u64) -> LinkMessage {
+        flow.qos.lifetime = None;
+        let (age, member) = (Duration::ZERO, Some(member));
+        LinkMessage::Offer(Offer {
+            id,
+            flow,
+            instance: 0,
+            age,
+            retained: None,
+            author: None,
+            member,
         })
     }
 

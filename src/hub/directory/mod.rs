@@ -12,6 +12,7 @@ mod events;
 mod federation;
 mod feeds;
 mod flows;
+mod groups;
 mod held_back;
 mod holds;
 mod index;
@@ -32,6 +33,7 @@ mod reviews;
 mod revocations;
 mod services;
 mod sessions;
+mod sharing;
 mod subscriptions;
 mod tables;
 mod takeovers;
@@ -71,6 +73,7 @@ use calls::Calls;
 use federation::Federation;
 use feeds::Feeds;
 use flows::{Flows, NewFlow};
+use groups::Groups;
 use held_back::HeldBackFlows;
 use holds::Holds;
 use machines::Machines;
@@ -101,6 +104,7 @@ pub struct Directory {
     subscriptions: Subscriptions,
     feeds: Feeds,
     sessions: Sessions,
+    groups: Groups,
     audiences: Audiences,
     held_back: HeldBackFlows,
     services: Services,
@@ -131,6 +135,7 @@ impl Directory {
             subscriptions: Subscriptions::new(shards, limits),
             feeds: Feeds::default(),
             sessions: Sessions::new(timers.session(), limits),
+            groups: Groups::default(),
             audiences: Audiences::default(),
             held_back: HeldBackFlows::default(),
             services: Services::new(limits.services_per_connection),
@@ -159,12 +164,14 @@ impl Directory {
 
     /// Answers a hello, given what the registry knows of its key.
     pub fn admit(&mut self, now: Time, hello: PendingHello, enrollment: Option<Enrollment>) {
-        let Directory { admission, peers, quotas, federation, outbox, .. } = self;
+        let Directory { admission, peers, quotas, groups, federation, outbox, .. } = self;
         if enrollment.is_none() && federation.may_be_enrolling(now, hello.client_key()) {
             return admission.count_failure(now, &hello, outbox);
         }
 
-        if let Some(key) = admission.admit(now, hello, enrollment, peers, quotas, outbox) {
+        if let Some(key) = admission.admit(now, hello, enrollment, peers, (quotas, groups), outbox)
+        {
+            peers[key].group.iter().for_each(|name| groups.place(name, key.id.shard()));
             quotas.add(&peers[key]);
             self.machines.add(&peers[key]);
         }
@@ -243,6 +250,7 @@ impl Directory {
                 }
             }
             Event::DeliveryClosed(id) => self.handle_delivery_closed(now, id, false),
+            Event::GivenBack(id, is_refusal) => self.handle_given_back(now, id, is_refusal),
             Event::DeliveryMissed(id) => self.handle_delivery_closed(now, id, true),
         }
         self.run_federation(now);
@@ -264,6 +272,7 @@ impl Directory {
         self.calls.handle_timeout(now, &mut self.outbox);
         self.end_sessions(now);
         self.expire_services(now);
+        self.settle_groups(now);
         self.takeovers.handle_timeout(now, &self.flows, &self.peers, &mut self.outbox);
         while let Some(key) = self.subscriptions.next_catch_up(now) {
             self.catch_up(now, key);
@@ -278,7 +287,7 @@ impl Directory {
         let flows = self.takeovers.deadline().min(self.subscriptions.deadline());
         let peers = self.machines.deadline().min(self.federation.deadline());
         let calls = self.calls.deadline().min(self.services.deadline());
-        flows.min(peers).min(self.sessions.deadline()).min(calls)
+        flows.min(peers).min(self.sessions.deadline()).min(self.groups.deadline()).min(calls)
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
@@ -356,6 +365,7 @@ impl Directory {
                 + self.takeovers.entries()
                 + self.subscriptions.entries()
                 + self.sessions.entries()
+                + self.groups.entries()
                 + self.audiences.entries()
                 + self.feeds.len()
                 + self.held_back.len()
@@ -422,6 +432,7 @@ impl Directory {
         client.is_silent = is_silent;
         let (name, is_robot) = (client.name.clone(), client.role == Role::Robot);
         self.review_reach(now, key);
+        self.review_members(now, key);
         if is_robot {
             self.announce_online(now, &name);
         }
@@ -439,6 +450,7 @@ impl Directory {
         peer.is_closing = true;
         self.machines.review_soon(&peer.name);
         self.leave(now, key, farewell);
+        self.review_members(now, key);
         self.suspend_operations(now, key, farewell);
         true
     }
@@ -453,6 +465,7 @@ impl Directory {
         self.publications.forget(key, &mut self.quotas);
         self.subscriptions.forget(key);
         self.calls.forget(key);
+        peer.group.iter().for_each(|name| self.groups.unplace(name, key.id.shard()));
         self.event_readers.forget(key).inspect(|flow| self.close_own_flow(flow));
         self.holds.forget(key);
         self.machines.remove(&peer, &self.peers);
@@ -509,7 +522,9 @@ impl Directory {
             self.outbox.record(event.because(bid.claim).saying(format!("taken from {holder}")));
         }
         let latched = latched.filter(|_| !self.revocations.covers(flow.author()));
-        self.flows.end(flow.generation, latched, next);
+        let (name, generation) = (flow.name.clone(), flow.generation);
+        self.flows.end(generation, latched, next);
+        self.handle_shared_flow_ended(now, &name, generation);
         match claimant.filter(|it| self.peers.get(it.key.connection).is_some()) {
             Some(Claimant { key, request: Some(it), .. }) => self.request_flow(now, key, it),
             Some(Claimant { key, bid, .. }) => {
@@ -540,6 +555,7 @@ impl Directory {
             self.sessions.unmark_resumed(sessions::holder(peer, interest), generation);
         }
         self.advance_after(now, id);
+        self.handle_share_closed(now, id, missed);
         let Some(peer) = self.peers.get(interest.connection).filter(|_| !is_parked) else { return };
         if missed && occasion == Occasion::Named {
             self.outbox.answer_subscriber(interest, None, None);

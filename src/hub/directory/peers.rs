@@ -62,6 +62,8 @@ pub struct Peer {
     /// Set until the handshake takes effect.
     pub ephemeral: Option<[u8; 32]>,
     pub is_closing: bool,
+    /// The first group that it has joined, or has said that it will.
+    pub group: Option<Arc<str>>,
     /// Whether a client's connection is DEGRADED.
     pub is_silent: bool,
     /// The cost of its control messages that has not been returned as credit.
@@ -89,6 +91,7 @@ impl Peer {
             last_asked: now,
             ephemeral: None,
             is_closing: false,
+            group: None,
             is_silent: false,
             credit_owed: 0,
         }
@@ -181,11 +184,13 @@ impl Peers {
     }
 
     /// The shard with the fewest of this name's connections, so that several get several cores.
-    /// Among those, the one with the fewest in all.
-    pub fn least_used_shard(&self, name: &str) -> usize {
+    /// Among those, the one with the fewest in all. The `members` of its group count first.
+    pub fn least_used_shard(&self, name: &str, members: impl Fn(usize) -> usize) -> usize {
         let mut own = vec![0; self.shards()];
         self.named(name).for_each(|peer| own[peer.key.id.shard()] += 1);
-        (0..self.shards()).min_by_key(|&it| (own[it], self.slots[it].in_use())).unwrap_or(0)
+        (0..self.shards())
+            .min_by_key(|&it| (members(it), own[it], self.slots[it].in_use()))
+            .unwrap_or(0)
     }
 
     pub fn take_key(&mut self, shard: usize) -> Option<ConnectionKey> {

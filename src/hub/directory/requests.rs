@@ -292,10 +292,18 @@ impl Directory {
         self.check_number(key)?;
         let client = &self.peers[key.connection];
         let pattern = self.subscriptions.check(client, request, &self.flows, &self.policy)?;
-        self.federation.want(now, &pattern, request.resume, &self.peers);
-        self.event_readers.handle_interest(client, &pattern);
-        let interest = Interest { pattern, want: request.qos.clone(), since: now };
+        let name = request.group.as_ref().filter(|_| client.features.has(Feature::Groups));
+        let group = name.map(|name| self.check_group(key.connection, name)).transpose()?;
+        match name {
+            Some(name) if self.move_for_group(key.connection, name) => return Ok(()),
+            Some(_) => {}
+            None => self.federation.want(now, &pattern, request.resume, &self.peers),
+        }
+        self.event_readers.handle_interest(&self.peers[key.connection], &pattern);
+        let member = name.map(|_| key.number);
+        let interest = Interest { pattern, want: request.qos.clone(), since: now, member };
         let named = self.subscriptions.insert(key, interest, &self.flows);
+        group.into_iter().for_each(|group| self.join_group(now, key, group, request.resume));
         self.resume_interest(now, key, request.resume);
         if !named.is_some_and(|named| self.offer(now, named, Occasion::Named)) {
             self.outbox.answer_subscriber(key, None, None);
@@ -306,7 +314,9 @@ impl Directory {
 
     pub(super) fn unsubscribe(&mut self, key: RequestKey) {
         let interest = self.subscriptions.remove(key);
-        if let Some(interest) = interest.filter(|_| self.peers[key.connection].is_client()) {
+        if interest.as_ref().is_some_and(|interest| interest.member.is_some()) {
+            self.leave_group(key);
+        } else if let Some(interest) = interest.filter(|_| self.peers[key.connection].is_client()) {
             self.release_hops_of(key);
             self.federation.unwant(&interest.pattern);
         }
@@ -333,6 +343,10 @@ impl Directory {
     pub(super) fn offer(&mut self, now: Time, pair: Match, occasion: Occasion) -> bool {
         let is_there = self.flows.get(pair.generation).is_some_and(|flow| flow.is_listed)
             && self.subscriptions.interests().get(pair.interest).is_some();
+        if is_there && self.groups.member(pair.interest).is_some() {
+            self.offer_to_group(now, pair);
+            return false;
+        }
         is_there && !self.keep_for_later(pair) && self.deliver(now, pair, occasion, None).is_some()
     }
 
@@ -401,6 +415,7 @@ impl Directory {
     pub(super) fn accept(&mut self, now: Time, from: ConnectionKey, id: FlowId) {
         self.subscriptions.accept(from, id, &mut self.outbox);
         self.advance_after(now, id);
+        self.handle_share_accepted(now, id);
         self.catch_up(now, from);
     }
 

@@ -82,7 +82,7 @@ impl Directory {
     pub(super) fn resume_interest(&mut self, now: Time, key: RequestKey, resume: bool) {
         let (peer, interests) = (&self.peers[key.connection], self.subscriptions.interests());
         let interest = interests.get(key).filter(|interest| interest.may_be_reliable());
-        let Some(Interest { pattern, .. }) =
+        let Some(Interest { pattern, member, .. }) =
             interest.filter(|_| peer.features.has(Feature::Sessions))
         else {
             return;
@@ -93,7 +93,10 @@ impl Directory {
         let old = earlier.find_map(|old| match is_client {
             true => Some(RequestKey::new(old, key.number))
                 .filter(|&old| interests.get(old).is_some_and(|it| it.pattern == *pattern)),
-            false => interests.of(old).find(|it| it.1.pattern == *pattern).map(|it| it.0),
+            false => interests
+                .of(old)
+                .find(|it| it.1.pattern == *pattern && it.1.member.is_none())
+                .map(|it| it.0),
         });
         let mut lenders = Vec::new();
         if let Some(old) = old.filter(|_| is_client) {
@@ -104,6 +107,8 @@ impl Directory {
             let shared = turns.filter_map(|turn| Some((turn.generation, turn.lender?)));
             lenders.extend(shared.filter(|turn| !turn.1.is_last));
             lenders.sort_by_key(|lender| lender.0);
+        } else if member.is_some() {
+            // Its group has what was kept.
         } else if resume || !is_client {
             let time = if resume { now } else { Time::NEVER };
             for (generation, shared) in self.sessions.lenders.matching(time, pattern, &peer.name) {

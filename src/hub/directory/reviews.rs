@@ -135,6 +135,7 @@ impl Directory {
             services: self.review_services(now),
             publications: self.review_publications(),
         };
+        self.review_teams(now);
         withheld.into_iter().for_each(|pair| _ = self.offer(now, pair, Occasion::OldFlow));
         closed
     }
@@ -392,7 +393,7 @@ impl Directory {
             Decision::Subscribe { link, since, patterns, resume } => {
                 for (number, pattern) in patterns {
                     let key = RequestKey::new(link, number);
-                    let interest = Interest { pattern, want: Want::default(), since };
+                    let interest = Interest { pattern, want: Want::default(), since, member: None };
                     let named = self.subscriptions.insert(key, interest, &self.flows);
                     self.resume_interest(now, key, resume);
                     if let Some(named) = named {
@@ -402,6 +403,11 @@ impl Directory {
                 self.catch_up(now, link);
             }
             Decision::Unsubscribe(interest) => self.unsubscribe(interest),
+            Decision::Greeted(link) => self.announce_members(link),
+            Decision::Member(key, pattern, news) => self.handle_membership(now, key, pattern, news),
+            Decision::ImportShare(link, offer) => self.import_share(now, link, offer),
+            Decision::RecallShare(link, offered) => self.recall_import(link, offered),
+            Decision::Heard(link) => self.review_members(now, link),
             Decision::Accept(link, id) => self.accept(now, link, id),
             Decision::ForgetExport(id) => self.subscriptions.forget_export(id),
             Decision::Demand { generation, delivery, max_rate_hz, since } => {
@@ -426,6 +432,7 @@ impl Directory {
             Decision::Moved(name, instance) => self.handle_move(now, &name, instance),
             Decision::Silent(link) => {
                 self.share_hops(now, link);
+                self.review_members(now, link);
                 self.expect_returns(now);
             }
             Decision::RobotOnline(name) => {

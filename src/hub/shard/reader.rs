@@ -3,7 +3,7 @@
 use super::pacing::Lag;
 use crate::flow::budget::Budget;
 use crate::flow::{Cursor, MOST_WINDOW_BYTES, WINDOW_BYTES};
-use crate::hub::message::Attachment;
+use crate::hub::message::{Attachment, Sharing};
 use crate::wire::position::{Receipt, ReceiptRequest, Taken};
 
 /// The hub's memory for queues is pressed at half, and sessions must not bring that about. In
@@ -29,6 +29,7 @@ pub struct Reader {
     /// The last request that it was sent, and the last that it has said.
     pub asked: ReceiptRequest,
     pub answer: Answer,
+    pub sharing: Sharing,
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +37,10 @@ pub struct Stream {
     pub id: u64,
     /// As in [`Start`](crate::wire::position::Start).
     pub fresh_from: u64,
+    /// For a group, through all its members: the first position that it was given, and the last
+    /// that it has missed.
+    pub first: u64,
+    pub missed: u64,
 }
 
 pub enum Presence {
@@ -65,6 +70,7 @@ impl Reader {
             is_returning: false,
             asked: ReceiptRequest::default(),
             answer: Answer::None,
+            sharing: attachment.sharing,
         }
     }
 

@@ -11,15 +11,15 @@ use super::loans::{Borrow, Loan, Loans, Outcome};
 use super::queued::Queued;
 use super::reader::{Answer, Presence, Stream};
 use super::relay::{Relay, SlowPaths, Subscriber};
-use crate::flow::{FlowKind, Latched, Log, Outbound, Payload, Run, Table};
+use crate::flow::{FlowKind, FlowState, Latched, Log, Outbound, Payload, Run, Table};
 use crate::hub::lateness::Lateness;
-use crate::hub::message::{Attachment, Beginning, Event};
+use crate::hub::message::{Attachment, Beginning, ConnectionKey, Event, Sharing};
 use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::{CloseReason, Control, FlowClose, FlowReport};
 use crate::wire::datagram::ConnectionId;
 use crate::wire::frame::FlowId;
-use crate::wire::position::Start;
+use crate::wire::position::{Start, Taken};
 use crate::wire::signal::GapReason;
 
 /// What a visit to one subscriber counts for in a cycle's work, beside the bytes that it packs.
@@ -196,7 +196,18 @@ impl Relays {
     pub fn cut(&mut self, now: Time, flow: FlowId, close: FlowClose, context: &mut Context) {
         let Some(id) = context.endpoint.connection_of(flow) else { return };
         if let Some(connection) = context.connections.touch(id) {
+            let is_refusal = close.reason == CloseReason::QosNotAcceptable;
             connection.session.send_control(now, flow, &Control::FlowClose(close));
+            if self.is_shared(flow) {
+                return self.give_back(now, id, flow, is_refusal, context);
+            }
+        } else if close.reason != CloseReason::FlowExpired && self.is_shared(flow) {
+            // It has been given back already, or will be once it has its loan.
+            let reader = self.relay(flow).and_then(|relay| relay.reader(flow));
+            if let Some(Presence::Borrowing(attachment)) = reader.map(|it| &mut it.presence) {
+                attachment.subscriber = ConnectionKey::NONE;
+            }
+            return;
         } else if close.reason == CloseReason::FlowExpired
             && self.relay(flow).is_some_and(|relay| relay.awaits(flow))
         {
@@ -207,6 +218,9 @@ impl Relays {
 
     /// Ends a subscriber's hop at once, for a subscriber that has left.
     pub fn drop_hop(&mut self, now: Time, id: ConnectionId, flow: FlowId, context: &mut Context) {
+        if id != ConnectionId::NONE && self.is_shared(flow) {
+            return self.give_back(now, id, flow, true, context);
+        }
         let presence = self.relay(flow).and_then(|it| it.reader(flow)).map(|it| &it.presence);
         let is_spare = matches!(presence, Some(Presence::Spare));
         // If it is gone already, a notice that it has finished is on its way.
@@ -224,11 +238,38 @@ impl Relays {
     /// The subscriber's connection has ended. A hop that its session can go on from stays, until the
     /// directory ends it.
     pub fn part_with(&mut self, now: Time, id: ConnectionId, flow: FlowId, context: &mut Context) {
-        if !context.endpoint.outbound.get(flow.channel.slot()).is_some_and(|hop| hop.lingers) {
+        if self.is_shared(flow) {
+            return self.give_back(now, id, flow, false, context);
+        } else if !context.endpoint.outbound.get(flow.channel.slot()).is_some_and(|hop| hop.lingers)
+        {
             return self.drop_hop(now, id, flow, context);
         }
         take_hop(now, id, flow, context).into_iter().for_each(|hop| hops::park(hop, context));
         self.set_presence(flow, Presence::Absent, ConnectionId::NONE);
+    }
+
+    fn sharing(&mut self, flow: FlowId) -> Sharing {
+        self.relay(flow).and_then(|it| it.reader(flow)).map_or(Sharing::None, |it| it.sharing)
+    }
+
+    fn is_shared(&mut self, flow: FlowId) -> bool {
+        self.sharing(flow) != Sharing::None
+    }
+
+    /// Keeps a group's hop, with all that its subscriber has not finished with, for another.
+    fn give_back(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        flow: FlowId,
+        is_refusal: bool,
+        context: &mut Context,
+    ) {
+        let Some(hop) = take_hop(now, id, flow, context) else { return };
+        context.connections.get_mut(id).into_iter().for_each(|it| _ = it.flows.remove(&flow));
+        hops::park(Outbound { state: FlowState::Paused, ..hop }, context);
+        self.set_presence(flow, Presence::Absent, ConnectionId::NONE);
+        context.events.push(Event::GivenBack(flow, is_refusal));
     }
 
     pub fn set_presence(&mut self, flow: FlowId, presence: Presence, connection: ConnectionId) {
@@ -246,22 +287,31 @@ impl Relays {
         answer: Answer,
         context: &mut Context,
     ) {
+        let sharing = self.sharing(flow);
+        if let (Sharing::Relayed, &Answer::Client(taken)) = (sharing, &answer) {
+            self.tell_source(flow, Upstream::Taken(taken), context);
+        }
         let Some((connection, endpoint)) = context.touch_hop(flow) else { return };
         match answer {
             // It is one of that hub's subscribers that leaves.
-            Answer::Client(taken) if connection.is_link() => {
+            Answer::Client(taken) if connection.is_link() && sharing == Sharing::None => {
                 return self.tell_source(flow, Upstream::Taken(taken), context);
             }
-            Answer::Hub(_) if !connection.is_link() => return,
-            Answer::Client(taken) => {
-                connection
-                    .session
-                    .change_cursor(now, flow, endpoint, |it, _, _| it.confirm(taken.through))
+            Answer::Hub(_) if !connection.is_link() || sharing != Sharing::None => return,
+            Answer::Client(taken) if sharing != Sharing::None => {
+                connection.session.confirm(now, flow, taken.through, endpoint)
             }
             _ => {}
         }
         if let Some(reader) = self.relay(flow).and_then(|relay| relay.reader(flow)) {
-            reader.answer = answer;
+            reader.answer =
+                match (answer, reader.stream.as_mut().filter(|_| sharing != Sharing::None)) {
+                    (Answer::Client(taken), Some(group)) => {
+                        group.missed = group.missed.max(taken.missed);
+                        Answer::Client(Taken { from: group.first, missed: group.missed, ..taken })
+                    }
+                    (answer, _) => answer,
+                };
         }
         self.note_progress(flow);
     }
@@ -291,8 +341,9 @@ impl Relays {
             let Loan { tail, stream, close } = *loan;
             reader.stream =
                 Some(Stream { fresh_from: stream.fresh_from.max(tail.fresh_from), ..stream });
-            // The others need not wait while it catches up.
-            reader.lag.is_lagging = true;
+            // The others need not wait while it catches up. A group's hop never empties, and so
+            // would never count as having caught up.
+            reader.lag.is_lagging = reader.sharing == Sharing::None;
             hop.cursor.resume(tail);
             hop.finish = hop.finish.or(close.filter(|_| matches!(key, Some(Key::Ended(_)))));
         }
@@ -530,6 +581,9 @@ impl Relays {
         let relay = find(&mut self.by_source, &mut self.ended, key).expect("it was just made");
         let mut hop = Outbound { lingers: new.has_positions, ..outbound_for(&new) };
         hop.cursor.share(relay.log, relay.end(), new.downsample_hz);
+        if new.sharing != Sharing::None {
+            hop.cursor.keep_until_confirmed();
+        }
         if let Some(next) = next {
             let latched = latched.as_ref().map_or(0, Latched::count);
             hop.cursor.start_at(next.position.saturating_sub(latched).max(1));
@@ -539,7 +593,12 @@ impl Relays {
         }
         latched.iter().for_each(|value| hop.cursor.prepend(now, value));
         if let Some((reader, next)) = subscriber.reader().zip(next).filter(|_| new.has_positions) {
-            reader.stream = Some(Stream { id: next.stream, fresh_from: next.fresh_from });
+            reader.stream = Some(Stream {
+                id: next.stream,
+                fresh_from: next.fresh_from,
+                first: hop.cursor.position_of(1),
+                missed: 0,
+            });
         }
         relay.subscribers.push(subscriber);
         self.relay_of.insert(flow.channel.slot(), key);
@@ -564,12 +623,15 @@ impl Relays {
         let is_returning = reader.as_ref().is_some_and(|reader| reader.is_returning);
         let start = reader.and_then(|reader| reader.stream);
         let start =
-            start.map(|Stream { id, fresh_from }| Start { stream: id, position, fresh_from });
+            start.map(|Stream { id, fresh_from, .. }| Start { stream: id, position, fresh_from });
         match hops::offer(now, attachment, (hop, start), context) {
             Some(connection) if is_returning => {
                 self.set_presence(flow, Presence::Connected, connection)
             }
             Some(_) => {}
+            None if self.is_shared(flow) => {
+                self.give_back(now, ConnectionId::NONE, flow, false, context)
+            }
             None if lingers => self.set_presence(flow, Presence::Absent, ConnectionId::NONE),
             None => self.drop_hop(now, ConnectionId::NONE, flow, context),
         }

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::positions::Place;
+use super::share::{Share, Shares};
 use crate::client::core::connection::Handle;
 use crate::client::types::FlowInfo;
 use crate::flow::{FlowKind, Ttl};
@@ -39,6 +40,10 @@ pub struct Feed {
     pub place: Option<Box<Place>>,
     /// The last sequence that the application has taken. `None` until it has seen the flow open.
     pub taken: Option<u64>,
+    /// For a reliable flow that a member of a group has.
+    pub share: Option<Box<Share>>,
+    /// Whether its group has finished with all before its start.
+    pub was_handed_over: bool,
     /// Whether its credit needs another look.
     changed: bool,
     /// Its entry among the deadlines, if it has one.
@@ -84,6 +89,8 @@ impl Feed {
             start,
             place: None,
             taken: None,
+            share: None,
+            was_handed_over: false,
             changed: false,
             watched_until: None,
         }
@@ -101,6 +108,7 @@ impl Feed {
 #[derive(Default)]
 pub struct Feeds {
     pub all: Slab<Feed>,
+    pub shares: Shares,
     /// The open feed on each inbound slot.
     by_slot: FxHashMap<u32, usize>,
     /// The open feed that was found last. Messages come in runs.
@@ -144,6 +152,11 @@ impl Feeds {
         self.consume(index, cost);
         let feed = &mut self.all[index];
         feed.taken = Some(sequence);
+        if let Some(share) = feed.share.as_mut().filter(|_| feed.stage != Stage::Ended)
+            && !std::mem::replace(&mut share.is_in_hand, true)
+        {
+            self.shares.in_hand.push(feed.flow);
+        }
         feed
     }
 
@@ -184,12 +197,13 @@ impl Feeds {
     }
 
     pub fn deadline(&self) -> Time {
-        self.deadlines.first().map_or(Time::NEVER, |first| first.0)
+        let first = self.deadlines.first().map_or(Time::NEVER, |first| first.0);
+        first.min(self.shares.report_at.unwrap_or(Time::NEVER))
     }
 
     /// The next feed that has been silent for longer than its deadline.
     pub fn poll_overdue(&mut self, now: Time) -> Option<usize> {
-        while self.deadline() <= now {
+        while self.deadlines.first().is_some_and(|first| first.0 <= now) {
             let (_, index) = self.deadlines.pop_first()?;
             let feed = &mut self.all[index];
             feed.watched_until = None;

@@ -230,15 +230,23 @@ impl Subscriptions {
                 open(subscription, (index, feed));
             }
             let (reason, handle) = (GapReason::Interrupted, feed.subscription);
-            let is_waiting = feed.place.is_some() && may_go_on(&close);
+            let is_given_back = close.cause == Some(CloseCause::HandedOver);
+            if let Some(share) = feed.share.as_mut().filter(|_| is_given_back) {
+                (share.is_given_back, feed.ttl) = (true, Ttl::OVER);
+                let last_taken = (feed.unread > 0).then(|| feed.taken.unwrap_or(0));
+                feed.place.iter_mut().for_each(|place| place.give_back(last_taken));
+            }
+            // Another member may go on with it, so this one neither waits nor misses anything.
+            let is_shared = feed.share.as_ref().is_some_and(|it| it.is_given_back || it.is_cut_off);
+            let is_waiting = feed.place.is_some() && may_go_on(&close) && !is_shared;
             if let Some(mut place) = feed.place.take() {
-                let lost = if is_waiting { 0 } else { place.take_lost() };
+                let lost = if is_waiting || is_shared { 0 } else { place.take_lost() };
                 push_gap(subscription, (index, feed), lost, reason);
                 let ended =
                     subscription.positions.close(now, &feed.info, &place, is_waiting, lifetime);
                 ended.into_iter().for_each(|it| subscription.inbox.push_event(Entry::Cut(it)));
             }
-            if feed.kind == FlowKind::Reliable && !close.is_orderly() && !is_waiting {
+            if feed.kind == FlowKind::Reliable && !close.is_orderly() && !is_waiting && !is_shared {
                 subscription.inbox.push_event(Entry::Gap { feed: index, count: None, reason });
             }
             subscription.inbox.push_event(Entry::Closed(index, Box::new(close)));
@@ -286,6 +294,9 @@ impl Subscriptions {
         };
         let mut open: Vec<_> = open.map(|(_, feed)| (order(feed), feed.flow)).collect();
         open.sort_unstable();
+        let shares = self.feeds.all.iter_mut().flat_map(|(_, feed)| &mut feed.share);
+        shares.for_each(|share| share.is_cut_off = true);
+        self.feeds.shares = Default::default();
         open.into_iter().for_each(|(_, flow)| self.end_feed(now, flow, close.clone(), connection));
         self.all.values_mut().for_each(|subscription| subscription.put_off.clear());
         self.pause_commands(connection);
@@ -296,7 +307,13 @@ impl Subscriptions {
     /// Returns credit for what has been read, and reports flows that have missed their deadlines.
     pub fn update_feeds(&mut self, now: Time, connection: &mut Connection) {
         while let Some(index) = self.feeds.poll_changed() {
-            if self.feeds.all[index].place.as_ref().is_some_and(|place| place.asked.is_some()) {
+            if self.feeds.all[index].share.is_some() {
+                self.update_share(now, index, connection);
+            } else if self.feeds.all[index]
+                .place
+                .as_ref()
+                .is_some_and(|place| place.asked.is_some())
+            {
                 self.report_taken(now, index, connection);
             }
             let feed = &self.feeds.all[index];
@@ -310,6 +327,7 @@ impl Subscriptions {
                 );
             }
         }
+        self.report_due_shares(now, connection);
         while let Some((handle, cut_by)) = self.resuming.poll_overdue(now) {
             let Some(Subscription { positions, inbox, .. }) = self.all.get_mut(&handle) else {
                 continue;
@@ -404,7 +422,11 @@ impl Subscriptions {
         if is_command && line.iter().any(|&other| self.feeds.all[other].generation > generation) {
             return connection.send(now, flow, &decline(CloseReason::Normal));
         }
+        let was_handed_over = offer.handed_over;
         let mut feed = Feed::new(handle, flow, offer, offered_in);
+        feed.was_handed_over = was_handed_over;
+        feed.share =
+            (subscription.request.group.is_some() && feed.start.is_some()).then(Box::default);
         if may_lag
             && !feed.start.is_some_and(|it| subscription.positions.knows(&feed.info.name, it))
         {
@@ -450,7 +472,8 @@ impl Subscriptions {
 
 /// Tells the application of a flow, and of what has been lost since the last one of its name.
 fn open(subscription: &mut Subscription, (index, feed): (usize, &mut Feed)) {
-    let (place, ended) = subscription.positions.open(&feed.info.name, feed.start);
+    let (place, ended) =
+        subscription.positions.open(&feed.info.name, feed.start, feed.was_handed_over);
     ended.into_iter().for_each(|flow| subscription.inbox.push_event(Entry::Cut(flow)));
     subscription.inbox.push_event(Entry::Opened(index));
     feed.place = place;

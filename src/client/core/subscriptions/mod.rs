@@ -8,6 +8,7 @@ mod inbox;
 mod incoming;
 mod positions;
 mod resuming;
+mod share;
 mod subscription;
 
 use std::collections::BTreeMap;
@@ -71,6 +72,9 @@ impl Subscriptions {
         mut read: impl FnMut(RunView) -> M,
         connection: &mut Connection,
     ) -> Option<Received<M>> {
+        if !self.feeds.shares.in_hand.is_empty() {
+            self.finish_given(now, handle, connection);
+        }
         let (inbox, mut result, mut bytes_taken) = (&mut self.all.get_mut(&handle)?.inbox, None, 0);
         while let Some((&Entry::Run { feed: index, sequence, head }, bytes)) = inbox.front() {
             // What has come stays here until the connection has recovered, or ended.
@@ -86,6 +90,10 @@ impl Subscriptions {
                 inbox.pop();
                 let (count, last) = (head.count.into(), sequence + u64::from(head.count) - 1);
                 let feed = self.feeds.consume_through(index, head.cost.into(), last);
+                if feed.share.as_ref().is_some_and(|share| share.is_given_back) {
+                    feed.count_drop(DropReason::Spare, count, &mut connection.endpoint);
+                    continue;
+                }
                 feed.place.iter_mut().for_each(|place| place.handle_expiry(last));
                 feed.count_drop(DropReason::Expired, count, &mut connection.endpoint);
                 if feed.kind == FlowKind::Reliable {
@@ -172,6 +180,7 @@ impl Subscriptions {
     }
 
     pub fn remove(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+        self.finish_given(now, handle, connection);
         let Some(subscription) = self.all.get_mut(&handle) else { return };
         let mut open: Vec<usize> =
             std::mem::take(&mut subscription.by_name).into_values().flatten().collect();
@@ -193,7 +202,7 @@ impl Subscriptions {
 
     pub fn restore(&mut self, now: Time, connection: &mut Connection) {
         self.resuming.handle_connected(now, connection);
-        self.all.values().for_each(|subscription| subscription.announce(now, connection));
+        self.all.values_mut().for_each(|subscription| subscription.announce(now, connection));
     }
 
     pub fn deadline(&self) -> Time {
@@ -225,6 +234,9 @@ impl Subscriptions {
 
     /// Tells the hub how far the application has read, if it has asked or that is news.
     fn report_taken(&mut self, now: Time, index: usize, connection: &mut Connection) {
+        if self.feeds.all[index].share.is_some() {
+            return self.report_finished(now, index, connection);
+        }
         let feed = &mut self.feeds.all[index];
         let Some(place) = feed.place.as_mut().filter(|_| feed.stage == Stage::Accepted) else {
             return;

@@ -25,6 +25,8 @@ pub struct Place {
     pub asked: Option<u64>,
     /// What the hub was last told is taken.
     pub reported: u64,
+    /// What `reached.next` was when the flow opened.
+    opened_at: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -33,6 +35,8 @@ struct Reached {
     /// All before it has been given to the application, as messages or as gaps.
     next: u64,
     last_missed: u64,
+    /// The stream has gone to another member of a group, so what this one skips is not lost.
+    is_shared: bool,
 }
 
 impl Place {
@@ -80,9 +84,20 @@ impl Place {
         self.reached.last_missed = self.reached.last_missed.max(self.offset + sequence);
     }
 
+    /// How far this flow has been read, repeats and all. `sequence` is as for [`taken`](Place::taken).
+    pub fn passed(&self, sequence: Option<u64>) -> u64 {
+        sequence.map_or(self.arriving - 1, |it| self.offset + it)
+    }
+
+    /// The application will not be given what comes after `sequence`.
+    pub fn give_back(&mut self, sequence: Option<u64>) {
+        let next = (self.passed(sequence) + 1).max(self.opened_at);
+        (self.reached.next, self.reached.is_shared) = (self.reached.next.min(next), true);
+    }
+
     /// `sequence` is the last that the application has taken, or `None` if it has taken all.
     pub fn taken(&self, sequence: Option<u64>) -> Taken {
-        let Reached { first, next, last_missed } = self.reached;
+        let Reached { first, next, last_missed, .. } = self.reached;
         let through = sequence.map_or(next - 1, |it| if it > 0 { self.offset + it } else { 0 });
         Taken { from: first, through, missed: last_missed }
     }
@@ -128,6 +143,7 @@ impl Positions {
         &mut self,
         name: &Arc<str>,
         start: Option<Start>,
+        was_handed_over: bool,
     ) -> (Option<Box<Place>>, Option<Arc<FlowInfo>>) {
         let goes_on = self.cut.get(name).copied() == start.map(|it| it.stream);
         // A hub that did not hear that an earlier flow's end had arrived offers that flow again.
@@ -135,10 +151,20 @@ impl Positions {
         let ended = (!is_earlier).then(|| self.settle(name)).flatten().filter(|_| !goes_on);
         let place = start.map(|Start { stream, position, .. }| {
             let known = self.remove(&(name.clone(), stream));
+            let new = Reached { first: position, next: position, last_missed: 0, is_shared: false };
+            let is_skipped = |it: &Reached| (it.is_shared || was_handed_over) && it.next < position;
             let reached =
-                known.unwrap_or(Reached { first: position, next: position, last_missed: 0 });
-            let (offset, arriving) = (position - 1, position);
-            Box::new(Place { stream, offset, arriving, reached, asked: None, reported: 0 })
+                Reached { is_shared: false, ..known.filter(|it| !is_skipped(it)).unwrap_or(new) };
+            let (offset, arriving, opened_at) = (position - 1, position, reached.next);
+            Box::new(Place {
+                stream,
+                offset,
+                arriving,
+                reached,
+                asked: None,
+                reported: 0,
+                opened_at,
+            })
         });
         (place, ended)
     }

@@ -13,7 +13,8 @@ use crate::client::core::connection::Connection;
 use crate::client::error::Error;
 use crate::client::types::{Selector, SubscribeOptions};
 use crate::time::Time;
-use crate::wire::control::{Control, Refusal, SubscribeRequest};
+use crate::wire::control::{Control, Refusal, RefusalCode, SubscribeRequest, check_group_name};
+use crate::wire::features::Feature;
 use crate::wire::frame::FlowId;
 use crate::wire::qos::{Class, Minimum};
 
@@ -45,9 +46,10 @@ pub struct Subscription {
 impl Subscription {
     /// Its request gets a number when it is added.
     pub fn new(name: String, options: SubscribeOptions) -> Result<Subscription, Error> {
-        let SubscribeOptions { want: qos, must_exist, minimum, selector, .. } = options;
+        let SubscribeOptions { want: qos, must_exist, group, minimum, selector, .. } = options;
         qos.check().and(minimum.check()).map_err(Error::invalid)?;
-        let request = SubscribeRequest { name, qos, must_exist, ..Default::default() };
+        group.as_deref().map_or(Ok(()), check_group_name).map_err(Error::invalid)?;
+        let request = SubscribeRequest { name, qos, must_exist, group, ..Default::default() };
         Ok(Subscription { request, minimum, selector, ..Default::default() })
     }
 
@@ -56,7 +58,13 @@ impl Subscription {
         Ok(Subscription { slot: Some(CommandSlot::new(now).into()), ..subscription })
     }
 
-    pub fn announce(&self, now: Time, connection: &mut Connection) {
+    pub fn announce(&mut self, now: Time, connection: &mut Connection) {
+        // Such a hub would ignore the group, and give every flow to each member.
+        if self.request.group.is_some() && connection.lacks(Feature::Groups) {
+            let message = "this hub has no groups; upgrade it";
+            self.outcome = Some(Err(Refusal::new(RefusalCode::Incompatible, message)));
+            connection.changes.insert(self.request.request);
+        }
         if !matches!(self.outcome, Some(Err(_))) {
             connection.send(now, FlowId::CONTROL, &Control::SubscribeRequest(self.request.clone()));
         }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ring::hmac;
 use zerocopy::IntoBytes;
 
+use super::groups::Groups;
 use super::outbox::Outbox;
 use super::peers::{Peer, Peers};
 use super::quotas::Quotas;
@@ -20,7 +21,7 @@ use crate::ledger::DropReason;
 use crate::net::Path;
 use crate::session::handshake::{Cookie, Envelope, Responder, choose_cipher};
 use crate::time::Time;
-use crate::wire::control::{Refusal, RefusalCode};
+use crate::wire::control::{Refusal, RefusalCode, check_group_name};
 use crate::wire::datagram::{Header, Kind, VERSION};
 use crate::wire::hello::{Answer, Cipher, Hello, Timers, Welcome};
 use failures::FailureLimiter;
@@ -135,7 +136,7 @@ impl Admission {
         mut pending: PendingHello,
         enrollment: Option<Enrollment>,
         peers: &mut Peers,
-        quotas: &Quotas,
+        (quotas, groups): (&Quotas, &Groups),
         out: &mut Outbox,
     ) -> Option<ConnectionKey> {
         let is_replayed = self.pending.contains(&pending.ephemeral);
@@ -160,9 +161,12 @@ impl Admission {
                 Answer::StillConnected {}
             }
             Ok((enrollment, cipher)) => {
+                let members =
+                    |shard| hello.group.as_ref().map_or(0, |it| groups.placed_on(it, shard));
                 let home = quotas.home_shard((&hello.name, enrollment.role));
-                let key =
-                    peers.take_key(home.unwrap_or_else(|| peers.least_used_shard(&hello.name)))?;
+                let key = peers.take_key(
+                    home.unwrap_or_else(|| peers.least_used_shard(&hello.name, members)),
+                )?;
                 let Some(peer) = self.welcome(now, key, pending, enrollment, cipher, out) else {
                     peers.release_key(key);
                     return None;
@@ -313,6 +317,7 @@ impl Admission {
             machine: hello.machine.filter(|_| enrollment.role == Role::Robot),
             software: hello.software.chars().take(64).collect::<String>().into(),
             ephemeral: Some(ephemeral),
+            group: hello.group.as_deref().filter(|it| check_group_name(it).is_ok()).map(Arc::from),
             ..Peer::new(now, key, hello.name.as_str().into(), enrollment.role)
         })
     }

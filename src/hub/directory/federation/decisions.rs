@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::flow::name::Pattern;
 use crate::hub::directory::calls::{Calls, Trace};
 use crate::hub::directory::flows::{Flow, Flows, NewFlow};
-use crate::hub::directory::link_message::{LinkMessage, Serving};
+use crate::hub::directory::link_message::{LinkMessage, Membership, Offer, Serving};
 use crate::hub::directory::machines::{Reports, Waiting};
 use crate::hub::directory::peers::Peers;
 use crate::hub::directory::revocations::Revocations;
@@ -98,6 +98,14 @@ pub enum Decision {
         resume: bool,
     },
     Unsubscribe(RequestKey),
+    /// A link has been heard for the first time.
+    Greeted(ConnectionKey),
+    Member(RequestKey, Pattern, Membership),
+    /// That hub gives a flow to a member here, or wants it back.
+    ImportShare(ConnectionKey, Offer),
+    RecallShare(ConnectionKey, FlowId),
+    /// A link is heard again.
+    Heard(ConnectionKey),
     Accept(ConnectionKey, FlowId),
     ForgetExport(FlowId),
     /// How much another hub wants of the flow of this generation, by this delivery.

@@ -32,6 +32,8 @@ pub struct Link {
     /// It has left a question unanswered for too long, and gets no more until it answers.
     pub is_late: bool,
     pub interests: HashMap<Pattern, RequestId>,
+    /// The number of the interest that stands for each of its groups' members.
+    pub members: HashMap<u64, RequestId>,
     pub last_request: RequestId,
     pub robots: BTreeSet<Arc<str>>,
     /// Those of its robots that it does not hear.
@@ -108,7 +110,7 @@ impl Links {
         Some((key, link))
     }
 
-    pub(super) fn is_silent(&self, link: ConnectionKey) -> bool {
+    pub fn is_silent(&self, link: ConnectionKey) -> bool {
         self.0.get(&link).is_some_and(|link| link.is_silent)
     }
 

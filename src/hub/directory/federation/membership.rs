@@ -135,6 +135,7 @@ impl Membership {
         if dialling.as_ref().is_none_or(|dialling| dialling.invitation != invitation) {
             let hello = Hello {
                 machine: None,
+                group: None,
                 reports: true,
                 features: Features::ALL,
                 versions: vec![VERSION.into()],

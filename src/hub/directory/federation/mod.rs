@@ -34,6 +34,7 @@ use super::subscriptions::Subscriptions;
 use super::tables::{RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::link::{LinkCommand, NodeId, StampedKind};
+use crate::hub::message::ConnectionKey;
 use crate::identity::{PublicKey, SecretKey};
 use crate::time::Time;
 use crate::wire::control::{Audience, OperationRequest};
@@ -163,6 +164,15 @@ impl Federation {
         let links =
             self.links.greeted().filter(|&link| peers.get(link).is_some_and(Peer::resumes_calls));
         links.for_each(|link| self.decisions.send(link, &news));
+    }
+
+    /// Sends to one link, or to all whose hubs know of groups.
+    pub fn tell_of_groups(&mut self, to: Option<ConnectionKey>, news: &LinkMessage, peers: &Peers) {
+        let knows = |&link: &ConnectionKey| {
+            peers.get(link).is_some_and(|hub| hub.features.has(Feature::Groups))
+        };
+        let links = self.links.greeted().filter(|&link| to.is_none_or(|to| to == link));
+        links.filter(knows).for_each(|link| self.decisions.send(link, news));
     }
 
     pub fn handle_departure(&mut self, robot: Arc<str>, farewell: Farewell) {

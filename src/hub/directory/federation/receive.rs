@@ -78,12 +78,14 @@ impl Federation {
             LinkEvent::Heard if link.is_greeted => {
                 link.is_silent = false;
                 tracing::info!("hub {node} is heard again");
+                self.decisions.push(Decision::Heard(key));
                 self.review_reach(key);
             }
             LinkEvent::Heard => {
                 (link.is_greeted, link.is_silent) = (true, false);
                 tracing::info!("linked to hub {node}");
                 self.greet(key, hub);
+                self.decisions.push(Decision::Greeted(key));
             }
             LinkEvent::Silent => {
                 link.is_silent = true;
@@ -179,8 +181,23 @@ impl Federation {
                 offer.flow.name =
                     Pattern::parse(&offer.flow.name).and_then(Pattern::into_name).ok()?;
                 offer.flow.qos.check().ok()?;
-                self.mirrors.handle_offer(key, stamp, offer);
+                match offer.member {
+                    Some(_) => out.push(Decision::ImportShare(key, offer)),
+                    None => self.mirrors.handle_offer(key, stamp, offer),
+                }
             }
+            LinkMessage::Member(news) => {
+                let pattern = Pattern::parse(&news.pattern).ok()?;
+                link.last_request += 1;
+                let number = *link.members.entry(news.id).or_insert(link.last_request);
+                out.push(Decision::Member(RequestKey::new(key, number), pattern, news));
+            }
+            LinkMessage::MemberLeft(id) => {
+                let left = link.members.remove(&id);
+                out.0
+                    .extend(left.map(|number| Decision::Unsubscribe(RequestKey::new(key, number))));
+            }
+            LinkMessage::Recall(offered) => out.push(Decision::RecallShare(key, offered)),
             LinkMessage::Accept { offered, mirror } if is_open(offered) => {
                 out.command(key, LinkCommand::Alias(mirror, offered));
                 out.push(Decision::Accept(key, offered));

@@ -281,6 +281,16 @@ impl Flows {
 
     /// Takes the name from whatever had it, and opens a source on the publisher's shard.
     pub fn open(&mut self, new: NewFlow, out: &mut Outbox) -> Checked<&Flow> {
+        self.add(new, true, out)
+    }
+
+    /// For a flow that is offered to one subscriber alone, and so does not take its name.
+    pub fn open_unlisted(&mut self, new: NewFlow, out: &mut Outbox) -> Checked<&Flow> {
+        self.check_room(0)?;
+        self.add(new, false, out)
+    }
+
+    fn add(&mut self, new: NewFlow, is_listed: bool, out: &mut Outbox) -> Checked<&Flow> {
         let NewFlow { offer, kind, publisher, granted, author } = new;
         let (generation, connection) =
             (self.by_generation.next(), publisher.map(|it| it.connection));
@@ -296,11 +306,13 @@ impl Flows {
             start,
         };
         out.command(shard, Command::OpenSource(Box::new(source)));
-        if let Some(earlier) = self.named(&offer.name) {
+        if let Some(earlier) = self.named(&offer.name).filter(|_| is_listed) {
             self.unlist(earlier.generation);
         }
         let generation = generation.get();
-        self.list(&offer.name, generation);
+        if is_listed {
+            self.list(&offer.name, generation);
+        }
         let link = connection.filter(|_| kind == PeerKind::Hub);
         let origin = link.map(|link| Origin { link, generation: offer.generation });
         let terms = self.terms.share(&offer);
@@ -316,7 +328,7 @@ impl Flows {
             kind,
             publisher,
             subscribers: 0,
-            is_listed: true,
+            is_listed,
             has_positions: start.is_some(),
             kept_hops: 0,
             granted,

@@ -22,7 +22,7 @@ use super::sessions::holder;
 use super::tables::{ByRequest, Channels, Deadlines, RequestKey, count_down};
 use crate::flow::name::Pattern;
 use crate::hub::limits::Limits;
-use crate::hub::message::{Attachment, Beginning, Command, ConnectionKey, Lender};
+use crate::hub::message::{Attachment, Beginning, Command, ConnectionKey, Lender, Sharing};
 use crate::hub::policy::Policy;
 use crate::hub::rules::Action;
 use crate::identity::Role;
@@ -43,6 +43,9 @@ const OFFER_WINDOW: usize = 256;
 /// How many flows one turn may look at, so that a wide pattern holds up no other client.
 pub const SCAN_FLOWS: usize = 4096;
 
+/// The holder of every hop that is kept for a group.
+pub const GROUPS: RequestKey = RequestKey { connection: ConnectionKey::NONE, number: 1 };
+
 pub struct Subscriptions {
     limits: Limits,
     interests: ByRequest<Interest>,
@@ -61,6 +64,8 @@ pub struct Interest {
     pub pattern: Pattern,
     pub want: Want,
     pub since: Time,
+    /// For a member of a group: the number by which its peer knows it.
+    pub member: Option<u64>,
 }
 
 impl Interest {
@@ -122,6 +127,8 @@ pub enum Occasion {
     NewFlow,
     /// It is no flow's delivery, but the feed of a reader of stored flows.
     Feed,
+    /// It goes on from where another member of a group has stopped.
+    HandedOver,
 }
 
 /// Whether a flow goes to an interest that matches it.
@@ -141,6 +148,7 @@ pub struct Recipient<'a> {
     grant: Qos,
     may_lag: bool,
     reports_drops: bool,
+    member: Option<u64>,
 }
 
 impl Recipient<'_> {
@@ -218,6 +226,12 @@ impl Subscriptions {
         self.interests.remove(key).inspect(|interest| self.index.remove(&interest.pattern, key))
     }
 
+    /// It is to be offered all the flows that there are.
+    pub fn begin_backlog(&mut self, now: Time, key: RequestKey, flows: &Flows) {
+        self.backlogs.insert(key, 0..flows.next_generation());
+        self.catch_ups.insert(now, key.connection);
+    }
+
     /// It is to be offered no more of the flows that are older than itself.
     pub fn end_backlog(&mut self, key: RequestKey) {
         self.backlogs.remove(key);
@@ -283,11 +297,12 @@ impl Subscriptions {
         flow: &'a Flow,
         access: Access,
     ) -> Selection<'a> {
-        let Some(&Interest { ref want, since, .. }) = self.interests.get(key) else {
+        let Some(&Interest { ref want, since, member, .. }) = self.interests.get(key) else {
             return Selection::PassedOver;
         };
         // A flow goes to a hub once, however many of its patterns match.
         if peer.kind == PeerKind::Hub
+            && member.is_none()
             && (!flow.may_export() || self.export(peer.key, flow).is_some())
         {
             return Selection::PassedOver;
@@ -300,7 +315,8 @@ impl Subscriptions {
             peer,
             interest: key,
             grant,
-            may_lag: flow.kind == PeerKind::Hub && flow.granted < since,
+            member,
+            may_lag: flow.kind == PeerKind::Hub && flow.granted < since && member.is_none(),
             // A reliable hop has gaps instead, but beyond a link the flow may go on as best-effort.
             reports_drops: peer.takes_reports || (want.report_drops && !grant.is_reliable()),
         };
@@ -316,7 +332,7 @@ impl Subscriptions {
         out: &mut Outbox,
     ) -> Checked<FlowId> {
         let (downsample_hz, is_kept) = (recipient.downsample_hz(), recipient.is_kept());
-        let Recipient { flow, peer, interest, grant, may_lag, reports_drops } = recipient;
+        let Recipient { flow, peer, interest, grant, may_lag, reports_drops, member } = recipient;
         // A hub has each flow at most once, so the limit on flows bounds it.
         if peer.is_client() {
             check_limit(self.deliveries.len(), self.limits.deliveries, "deliveries")?;
@@ -326,10 +342,16 @@ impl Subscriptions {
         let retained = flow.retained().filter(|_| lender.is_none());
         let via = if retained.is_some() { shard } else { flow.id.channel.shard() };
         let is_answered = occasion == Occasion::Named;
+        let is_held = is_kept && retained.is_none();
+        let sharing = match member.filter(|_| is_held) {
+            None => Sharing::None,
+            Some(_) if flow.kind == PeerKind::Hub => Sharing::Relayed,
+            Some(_) => Sharing::Group,
+        };
         let delivery = Delivery {
             is_answered,
             is_command: grant.class == Class::Command,
-            holder: (is_kept && retained.is_none()).then(|| holder(peer, interest)),
+            holder: is_held.then(|| if member.is_some() { GROUPS } else { holder(peer, interest) }),
             ..Delivery::new(interest, (flow.generation, via), occasion)
         };
         let id =
@@ -340,8 +362,11 @@ impl Subscriptions {
 
         let has_positions = is_kept && (retained.is_none() || flow.retained_start().is_some());
         let (request, start) = (interest.number, has_positions.then(Start::default));
-        let offer = FlowOffer { qos: grant, may_lag, start, ..flow.offer() };
-        let offer = if peer.kind == PeerKind::Hub {
+        let handed_over = occasion == Occasion::HandedOver;
+        let offer = FlowOffer { qos: grant, may_lag, handed_over, start, ..flow.offer() };
+        let offer = if let Some(member) = member.filter(|_| peer.kind == PeerKind::Hub) {
+            LinkMessage::offer_to_member(id, offer, member).encode(now)
+        } else if peer.kind == PeerKind::Hub {
             self.exports.entry(peer.key).or_default().insert(flow.generation, id);
             LinkMessage::offer(now, id, flow, start).encode(now)
         } else if is_answered {
@@ -364,6 +389,7 @@ impl Subscriptions {
             offer,
             has_positions,
             beginning: lender.map_or(Beginning::Offered, Beginning::Borrowing),
+            sharing,
         });
         let command = match retained {
             Some(value) => Command::Replay(attachment, value.clone(), flow.retained_start()),
@@ -383,6 +409,11 @@ impl Subscriptions {
     pub fn park_spare(&mut self, flow: &Flow, out: &mut Outbox) -> Option<FlowId> {
         let no_one = RequestKey::new(ConnectionKey::NONE, 0);
         self.add_parked(flow, (no_one, Beginning::Spare), flow.terms.qos.live(), out)
+    }
+
+    /// The same for a group that has no member to give it to.
+    pub fn park_for_group(&mut self, flow: &Flow, out: &mut Outbox) -> Option<FlowId> {
+        self.add_parked(flow, (GROUPS, Beginning::Parked), flow.terms.qos.live(), out)
     }
 
     /// It goes on the source's shard, where it costs no copy between shards.
@@ -409,6 +440,7 @@ impl Subscriptions {
             offer: Vec::new(),
             has_positions: true,
             beginning,
+            sharing: Sharing::None,
         };
         out.command(shard, Command::Attach(flow.id, attachment.into()));
         Some(id)
@@ -614,7 +646,7 @@ mod tests {
                 let (pattern, want) = (Pattern::parse(text).unwrap(), Want::default());
                 all.insert(
                     RequestKey::new(key, number),
-                    Interest { pattern, want, since: now },
+                    Interest { pattern, want, since: now, member: None },
                     &flows,
                 );
             }
@@ -635,7 +667,7 @@ mod tests {
         let (mut flows, mut all) = (Flows::new(1, limits), Subscriptions::new(1, limits));
         let key = RequestKey::new(Peers::new(1).take_key(0).unwrap(), 1);
         let (pattern, want) = (Pattern::parse("/**").unwrap(), Want::default());
-        all.insert(key, Interest { pattern, want, since: now }, &flows);
+        all.insert(key, Interest { pattern, want, since: now, member: None }, &flows);
         let flow = flows.open(NewFlow::local("/r2r/status", Qos::telemetry()), out).unwrap();
         for takes_reports in [false, true] {
             let hub = Peer::new(now, key.connection, "hub:2".into(), Role::Operator);
