@@ -1,10 +1,13 @@
 //! The console's side: each robot's offer, as topics and services under `/NAME`.
 
+use std::collections::BTreeSet;
+
 use crate::bridge::{Bridge, Side};
 use crate::dds::{Graph, Profile};
 use crate::fleet::Fleet;
+use crate::log::Warnings;
 use crate::names;
-use crate::offer::Offer;
+use crate::offer::{Offer, Topic};
 use crate::routes::{
     Call, Destination, Drive, Export, Import, Route, Routes, Writers, sleep_until,
 };
@@ -14,6 +17,7 @@ pub async fn run(bridge: Bridge) -> anyhow::Result<()> {
     let offers = bridge.client.subscribe_async(&format!("/*{}", names::OFFER)).await?;
     let (mut routes, mut graphs) = (Routes::new(bridge.clone()), bridge.domain.watch());
     let (mut fleet, console) = (Fleet::default(), names::token(&bridge.client.name()));
+    let mut warnings = Warnings::default();
     loop {
         tokio::select! {
             received = offers.next_async() => fleet.handle(received?),
@@ -25,6 +29,7 @@ pub async fn run(bridge: Bridge) -> anyhow::Result<()> {
             fleet.handle(received);
         }
         let (mut wanted, graph) = (Vec::new(), graphs.borrow_and_update().clone());
+        let mut mismatches = BTreeSet::new();
         for (namespace, (robot, offer)) in fleet.present() {
             let view = View {
                 robot,
@@ -34,8 +39,10 @@ pub async fn run(bridge: Bridge) -> anyhow::Result<()> {
                 settings: &bridge.settings,
             };
             view.add_routes(offer, &mut wanted);
+            mismatches.extend(view.mismatches(offer));
         }
         routes.set(wanted);
+        warnings.set(mismatches);
     }
 }
 
@@ -104,6 +111,29 @@ impl View<'_> {
                 routes.push(Route::Call(Call { service, type_name, operation, timeout }));
             }
         }
+    }
+
+    /// DDS connects nothing to a node that has another type for a topic, and does not say so.
+    fn mismatches(&self, offer: &Offer) -> Vec<String> {
+        let mut mismatches = Vec::new();
+        for (topics, is_inbound) in [(&offer.inbound, true), (&offer.outbound, false)] {
+            for (name, Topic { type_name, .. }) in topics {
+                let (local, _) = self.names(name);
+                let topic = names::dds_topic(&local);
+                let users = if is_inbound {
+                    self.graph.writers(&topic)
+                } else {
+                    self.graph.readers(&topic)
+                };
+                mismatches.extend(users.iter().filter(|it| it.type_name != *type_name).map(|it| {
+                    format!(
+                        "{local} is {type_name} on the robot, and {} in a node here",
+                        it.type_name
+                    )
+                }));
+            }
+        }
+        mismatches
     }
 
     /// What a name of the robot's is here, and at the hub.

@@ -1,6 +1,6 @@
 //! Notes on stderr, and the counts of what the bridge has dropped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -29,6 +29,17 @@ pub fn report_drops() {
     let drops = std::mem::take(&mut *DROPS.lock().unwrap());
     for ((name, cause), count) in drops {
         note!("{name}: dropped {count}: {cause}");
+    }
+}
+
+/// Tells of each warning when it begins to hold.
+#[derive(Default)]
+pub struct Warnings(BTreeSet<String>);
+
+impl Warnings {
+    pub fn set(&mut self, holding: BTreeSet<String>) {
+        holding.difference(&self.0).for_each(|warning| write_line(warning));
+        self.0 = holding;
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use crate::bridge::{Bridge, Side};
 use crate::dds::{Graph, Profile, User};
-use crate::log::{Trouble, note};
+use crate::log::{Trouble, Warnings};
 use crate::names;
 use crate::offer::{Offer, Topic};
 use crate::routes::{Destination, Export, Import, Obey, Route, Routes, Serve, Writers};
@@ -33,12 +33,11 @@ pub async fn run(bridge: Bridge) -> anyhow::Result<()> {
     tokio::spawn(serve_definitions(bridge.clone(), offered.clone()));
     let mut publishing = tokio::spawn(publish_offers(bridge.clone(), offered));
     let (mut routes, mut graph) = (Routes::new(bridge.clone()), bridge.domain.watch());
-    let (name, mut warned) = (bridge.client.name(), BTreeSet::new());
+    let (name, mut warnings) = (bridge.client.name(), Warnings::default());
     loop {
         let latest = graph.borrow_and_update().clone();
         let plan = Plan::new(&name, &latest, &bridge.settings);
-        plan.warnings.difference(&warned).for_each(|warning| note!("{warning}"));
-        warned = plan.warnings;
+        warnings.set(plan.warnings);
         routes.set(plan.routes);
         if plan.offer != **offer.borrow() {
             prefetch_definitions(&bridge, &plan.offer, &offer.borrow());

@@ -69,6 +69,15 @@ def test_a_stamped_zero_keeps_the_frame_and_the_clock(
     assert 100 < header.stamp.sec + header.stamp.nanosec / 1e9 < 130
 
 
+def test_the_wrong_kind_of_twist_is_named(
+    bridges: Bridges, robot: RosNode, console: RosNode
+) -> None:
+    robot.listen(TwistStamped, "/cmd_vel")
+    console.create_publisher(Twist, "/amr_7/cmd_vel", 10)
+    warning = "/amr_7/cmd_vel is geometry_msgs/msg/TwistStamped on the robot"
+    until(lambda: warning in bridges[1].output())
+
+
 def test_commands_that_waited_for_a_frozen_bridge_are_dropped(
     bridges: Bridges, robot: RosNode, console: RosNode
 ) -> None:
