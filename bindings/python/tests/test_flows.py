@@ -305,9 +305,9 @@ def test_a_refused_flow_is_logged_once_and_does_not_end_a_control_loop(client, n
 
 def test_a_group_goes_on_where_a_member_has_stopped(client, name):
     first = client.subscribe(name, group="workers")
-    with client.publisher(name, flowhub.Qos.reliable()) as publisher:
-        with client.subscribe(name, group="workers") as second:
-            publisher.publish_many([b"a", b"b"])
-            assert first.recv(PATIENCE).payload == b"a"
-            first.close()
-            assert second.recv(PATIENCE).payload == b"b"
+    publisher = client.publisher(name, flowhub.Qos.reliable())
+    second = client.subscribe(name, group="workers")
+    publisher.publish_many([b"a", b"b"])
+    assert first.recv(PATIENCE).payload == b"a"
+    first.close()
+    assert second.recv(PATIENCE).payload == b"b"
