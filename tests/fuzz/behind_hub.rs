@@ -83,6 +83,7 @@ pub fn finish(world: &mut World, real: usize) {
     assert!(world.core(real).is_connected());
     world.kill(real);
     world.run(ms(12_000));
+    world.outlast_sessions();
     world.audit();
     let sizes = world.hub().directory.sizes();
     let counts = [sizes.connections, sizes.flows, sizes.subscriptions, sizes.deliveries];
