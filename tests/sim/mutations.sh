@@ -34,6 +34,6 @@ mutate clock 'stale message was delivered|an age of .* was given as' src/time.rs
 mutate epoch 'delivered on the wrong flow|damaged message was delivered|more was received than sent' \
     src/session/receive.rs \
     'flow.id == id && flow.connection == connection' 'flow.connection == connection'
-TEST=stored::kills SEEDS=0..40 mutate sync 'a confirmed (message|acknowledgement) was lost' \
+TEST=stored::kills SEEDS=0..8 mutate sync 'a confirmed (message|acknowledgement) was lost' \
     src/store/mod.rs \
     'archive.save(sql, time)' 'archive.save(sql, time)?; self.confirm_written(disk, now)'

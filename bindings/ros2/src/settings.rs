@@ -104,6 +104,10 @@ impl Rule {
             "the timeout must be above zero and at most 24h"
         );
         ensure!(
+            self.class != Some(Class::Stored),
+            r#"write class = "reliable" here, and class = "stored" in a QoS rule of the hub"#
+        );
+        ensure!(
             self.priority != Some(Priority::Urgent),
             r#"only commands are urgent; write priority = "high" or class = "command""#
         );

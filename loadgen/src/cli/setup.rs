@@ -22,7 +22,7 @@ const NEEDS_TWO_CPUS: &str = "the wire needs a CPU for the server and another fo
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Workload {
-    /// fleet, fanout, command, stream, quadruped, warehouse, r2r, or a scenario file
+    /// fleet, fanout, command, stream, stored, quadruped, warehouse, r2r, or a scenario file
     #[arg(default_value = "fleet")]
     pub profile: String,
 

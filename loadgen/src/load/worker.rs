@@ -24,6 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Between looks at the sockets, so that receiving keeps up with a generator that is behind.
 const MESSAGES_PER_TURN: usize = 64;
 const SATURATING_BYTES_PER_TURN: usize = 192 << 10;
+/// With less for each flow, a run would measure the generator's system calls.
+const SATURATING_BYTES_PER_FLOW: usize = 2 << 10;
 /// A timer can be this late, so the last stretch before a message is spent awake.
 const SPIN: Duration = Duration::from_micros(150);
 const CHECK_INTERVAL: Duration = Duration::from_millis(5);
@@ -235,8 +237,8 @@ impl<'a> Worker<'a> {
         for index in 0..flows {
             let message = self.schedule.saturating[index];
             if self.is_sending(elapsed, &message) {
-                let most =
-                    (SATURATING_BYTES_PER_TURN / flows).div_ceil(message.bytes as usize).max(1);
+                let bytes = (SATURATING_BYTES_PER_TURN / flows).max(SATURATING_BYTES_PER_FLOW);
+                let most = bytes.div_ceil(message.bytes as usize);
                 let taken = self.publish(now, elapsed, &message, most as u64)?;
                 if taken > 0 {
                     self.results.recorder.count_sent(elapsed, now, &message, taken);
