@@ -10,6 +10,12 @@ for name in [name for name in os.environ if name.startswith(("ROS_", "AMENT_", "
     del os.environ[name]
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """With FLOWHUB_TEST_PART=2/4, runs every fourth test from the second on."""
+    part, parts = map(int, os.environ.get("FLOWHUB_TEST_PART", "1/1").split("/"))
+    items[:] = items[part - 1 :: parts]
+
+
 @pytest.fixture
 def fleet(tmp_path: Path) -> Iterator[Fleet]:
     with Fleet(tmp_path) as fleet:
