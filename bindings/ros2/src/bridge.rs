@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use flowhub::Client;
 
-use crate::dds::Domain;
+use crate::dds::{Domain, Repliers};
 use crate::definitions::Definitions;
 use crate::routes::OpenGoals;
 use crate::settings::Settings;
@@ -24,6 +24,7 @@ pub struct Bridge {
     pub definitions: Arc<Definitions>,
     pub settings: Arc<Settings>,
     pub goals: OpenGoals,
+    pub repliers: Repliers,
 }
 
 impl Bridge {
@@ -35,6 +36,7 @@ impl Bridge {
             definitions,
             settings: Arc::new(settings),
             goals: OpenGoals::default(),
+            repliers: Repliers::default(),
         }
     }
 }

@@ -6,10 +6,10 @@ use crate::bridge::{Bridge, Side};
 use crate::dds::{Graph, Profile};
 use crate::fleet::Fleet;
 use crate::log::Warnings;
-use crate::names;
+use crate::names::{self, Channel};
 use crate::offer::{Offer, Topic};
 use crate::routes::{
-    Call, Destination, Drive, Export, Import, Route, Routes, Writers, sleep_until,
+    Call, Destination, Drive, Export, Import, Route, Routes, Serve, Writers, sleep_until,
 };
 use crate::settings::Settings;
 
@@ -108,7 +108,23 @@ impl View<'_> {
                 && graph.writers(&names::dds_requests(&service)).is_empty();
             if !is_unused && settings.allows_inbound(&service) {
                 let (type_name, timeout) = (type_name.clone(), settings.rule(&service).timeout);
-                routes.push(Route::Call(Call { service, type_name, operation, timeout }));
+                routes.push(Route::Call(Call {
+                    service,
+                    type_name,
+                    operation,
+                    timeout,
+                    side: Side::Console,
+                }));
+            }
+        }
+        for (name, type_name) in &offer.needs {
+            let (service, operation) = self.names(name);
+            let requests = Channel::requests(&service, type_name);
+            let is_served =
+                graph.readers(&requests.topic).iter().any(|it| it.type_name == requests.type_name);
+            if is_served && settings.allows_inbound(&service) {
+                let (type_name, side) = (type_name.clone(), Side::Console);
+                routes.push(Route::Serve(Serve { operation, service, type_name, side }));
             }
         }
     }

@@ -11,6 +11,9 @@ mod definitions;
 mod fleet;
 #[path = "../../../src/cli/globals.rs"]
 mod globals;
+#[expect(dead_code, reason = "the bridge needs only on_stop_signal")]
+#[path = "../../../src/cli/interrupt.rs"]
+mod interrupt;
 mod log;
 mod names;
 mod offer;
@@ -25,7 +28,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use flowhub::{Client, identity};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 
 use crate::bridge::{Bridge, Side};
 use crate::dds::{Domain, Network};
@@ -90,9 +93,8 @@ fn run(Arguments { side, config, globals }: Arguments) -> anyhow::Result<()> {
 
 /// Until a signal comes, or the credential is of no more use.
 async fn serve(side: Side, bridge: Bridge) -> anyhow::Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
+    let (stop, mut stops) = mpsc::channel(1);
+    interrupt::on_stop_signal(move |_| _ = stop.try_send(()))?;
     let mut reports = tokio::time::interval(log::REPORT_INTERVAL);
     let mut routing = match side {
         Side::Robot => tokio::spawn(robot::run(bridge.clone())),
@@ -103,9 +105,7 @@ async fn serve(side: Side, bridge: Bridge) -> anyhow::Result<()> {
             outcome = &mut routing => return outcome?,
             event = bridge.client.next_event_async() => note!("{}", event?),
             _ = reports.tick() => log::report_drops(),
-            _ = interrupt.recv() => return Ok(()),
-            _ = terminate.recv() => return Ok(()),
-            _ = hangup.recv() => return Ok(()),
+            _ = stops.recv() => return Ok(()),
         }
     }
 }

@@ -10,6 +10,9 @@ pub const DEFINITION: &str = "/_flowhub/definition";
 /// publisher, and the robot and several consoles may all publish the same topic.
 pub const FROM: &str = "/_from/";
 
+/// A console that serves a robot's service keeps the empty flow `/ROBOT/SERVICE/_served/CONSOLE` open.
+pub const SERVED: &str = "/_served/";
+
 /// The last segments of the services that every node has.
 const NODE_SERVICES: [&str; 9] = [
     "describe_parameters",

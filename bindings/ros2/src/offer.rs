@@ -24,6 +24,8 @@ pub struct Offer {
     pub inbound: BTreeMap<String, Topic>,
     /// With their types.
     pub services: BTreeMap<String, String>,
+    /// The services that they have clients for, and do not serve themselves.
+    pub needs: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,12 +57,13 @@ impl Offer {
     pub fn decode(payload: &[u8]) -> anyhow::Result<Offer> {
         let offer: Offer = serde_json::from_str(&cdr::decode::<String>(payload)?)?;
         let topics = || offer.outbound.iter().chain(&offer.inbound);
+        let services = || offer.services.iter().chain(&offer.needs);
         ensure!(
-            topics().count().max(offer.services.len()) <= MAX_NAMES,
+            topics().count().max(services().count()) <= MAX_NAMES,
             "it has more than {MAX_NAMES} topics or services"
         );
         for (name, type_name) in
-            topics().map(|(name, topic)| (name, &topic.type_name)).chain(&offer.services)
+            topics().map(|(name, topic)| (name, &topic.type_name)).chain(services())
         {
             ensure!(names::is_name(name) && names::is_type(type_name), "{name:.80} is not of ROS");
         }

@@ -13,7 +13,7 @@ use crate::dds::{Graph, Profile, User};
 use crate::log::{Trouble, Warnings};
 use crate::names;
 use crate::offer::{Offer, Topic};
-use crate::routes::{Destination, Export, Import, Obey, Route, Routes, Serve, Writers};
+use crate::routes::{Call, Destination, Export, Import, Obey, Route, Routes, Serve, Writers};
 use crate::settings::Settings;
 
 /// The least time between two offers, since each has the whole graph.
@@ -62,15 +62,29 @@ impl Plan {
                 if !settings.is_command(name) {
                     plan.add_outbound(name, &flow, &endpoints.writers, settings);
                 }
-                if settings.allows_inbound(name) && names::action_part(name).is_none() {
+                // An action's topics come in only if its server is elsewhere.
+                let is_served_here =
+                    names::action_part(name).is_some() && !endpoints.writers.is_empty();
+                if settings.allows_inbound(name) && !is_served_here {
                     plan.add_inbound(name, &flow, &endpoints.readers, settings);
                 }
             } else if let Some(name) = names::service_of(topic)
                 && settings.allows_inbound(name)
-                && let Some(server) = endpoints.readers.first()
-                && let Some(type_name) = server.type_name.strip_suffix("_Request")
+                && let Some(user) = endpoints.readers.first().or(endpoints.writers.first())
+                && let Some(type_name) = user.type_name.strip_suffix("_Request")
             {
-                services.push((name, type_name));
+                if !endpoints.readers.is_empty() {
+                    services.push((name, type_name));
+                } else if !names::is_node_service(name) {
+                    plan.offer.needs.insert(name.into(), type_name.into());
+                    plan.routes.push(Route::Call(Call {
+                        service: name.into(),
+                        type_name: type_name.into(),
+                        operation: format!("/{robot}{name}"),
+                        timeout: settings.rule(name).timeout,
+                        side: Side::Robot,
+                    }));
+                }
             }
         }
         // If the hub's limit on Operations is reached, the nodes' own services matter most.
@@ -82,6 +96,7 @@ impl Plan {
                 operation,
                 service,
                 type_name: type_name.into(),
+                side: Side::Robot,
             }));
         }
         plan

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import rclpy
+from rclpy.action import ActionClient, ActionServer
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.parameter import Parameter
@@ -24,8 +25,7 @@ BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 FLOWHUB = os.environ.get("FLOWHUB_BINARY", str(BUILT / "flowhub"))
 BRIDGE = os.environ.get("FLOWHUB_ROS2_BINARY", str(BUILT / "flowhub-ros2"))
 ROBOT, CONSOLE = 1, 2
-# Fast DDS takes the ports from 7000 up, if they are free.
-HUB_PORT = 6900
+HUB_PORT = 6470
 NEAR, FAR = "10.0.0.1", "10.0.0.2"
 ON_FAR_HOST = ("ip", "netns", "exec", "far")
 PATIENCE = 30.0
@@ -131,6 +131,10 @@ class RosNode(Node):
             self.is_closed = True
             self.spinner.wake()
             self.thread.join()
+            # The node would leave these on the network, where later tests would call them.
+            for action in list(self.waitables):
+                if isinstance(action, ActionClient | ActionServer):
+                    action.destroy()
             self.destroy_node()
             self.context.destroy()
 

@@ -79,6 +79,42 @@ def test_routes_survive_restarts(fleet: Fleet, console: RosNode) -> None:
     check("second")
 
 
+def test_latched_topics_outlast_a_blackout(fleet: Fleet, robot: RosNode, console: RosNode) -> None:
+    bridge, shower = fleet.robot(), fleet.console()
+    publishers = [robot.create_publisher(String, "/tf_static", latched()) for _ in range(3)]
+    for publisher, text in zip(publishers, "abc", strict=True):
+        publisher.publish(String(data=text))
+    mode = console.create_publisher(String, "/amr_7/mode", latched())
+    mode.publish(String(data="before"))
+    modes = robot.listen(String, "/mode", latched())
+    heard = console.listen(String, "/amr_7/tf_static", latched(100))
+    until(lambda: len(heard) == 3 and modes)
+
+    bridge.send(signal.SIGSTOP)
+    until(lambda: "amr-7 has gone" in shower.output())
+    publishers[0].publish(String(data="d"))
+    mode.publish(String(data="after"))
+    bridge.send(signal.SIGCONT)
+    until(lambda: modes[-1].data == "after")
+    late = fleet.node(CONSOLE, "late").listen(String, "/amr_7/tf_static", latched(100))
+    until(lambda: set("bcd") <= {message.data for message in late})
+
+
+def test_a_scoped_console_has_its_own_robots_in_any_domain(fleet: Fleet) -> None:
+    path = str(fleet.directory / "acme.credential")
+    fleet.run("enroll", "acme", "--role", "operator", "--robots", "a-*", "--out", path)
+    bridge = fleet.bridge("console", 232, "", "--credential", path)
+    console = fleet.node(232)
+    for name, domain in [("b-1", 0), ("a-1", 42), ("a-2", 101)]:
+        fleet.bridge("robot", domain, "", "--credential", fleet.credential(name))
+        reply = Trigger.Response(message=name)
+        fleet.node(domain).create_service(Trigger, "/ask", lambda *_, reply=reply: reply)
+        until(lambda name=name: fleet.flow(f"/{name}/_flowhub/offer"))  # type: ignore[misc]
+    replies = [console.call(Trigger, f"/{it}/ask", Trigger.Request()) for it in ("a_1", "a_2")]
+    assert [reply.message for reply in replies] == ["a-1", "a-2"]
+    assert "b-1" not in bridge.output()
+
+
 def test_a_robot_that_has_gone_is_not_shown(fleet: Fleet, console: RosNode) -> None:
     start_talker(fleet, "here")
     bridge, first = fleet.robot(), fleet.console()
@@ -164,6 +200,15 @@ def test_a_bad_start_names_its_cause(flags: list[str], cause: str) -> None:
         [BRIDGE, "robot", *flags], check=False, capture_output=True, text=True, timeout=30
     )
     assert (ended.returncode, cause in ended.stderr) == (1, True)
+
+
+def test_under_nohup_it_outlives_its_terminal(fleet: Fleet) -> None:
+    bridge = fleet.start("nohup", BRIDGE, "console")
+    until(lambda: "connected" in bridge.output())
+    bridge.send(signal.SIGHUP)
+    fleet.robot()
+    until(lambda: "showing amr-7" in bridge.output())
+    assert bridge.stop() == 0
 
 
 def test_a_revoked_bridge_ends(fleet: Fleet) -> None:

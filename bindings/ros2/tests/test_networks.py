@@ -1,11 +1,12 @@
-"""Nodes on another host of the robot's network."""
+"""Nodes on the robot's own host, and on another of its network."""
 
 import sys
 
 import pytest
+from geometry_msgs.msg import Twist, Vector3
 from std_msgs.msg import String
 
-from fleet import FAR, ON_FAR_HOST, Fleet, RosNode, until
+from fleet import FAR, ON_FAR_HOST, Fleet, RosNode, ip, until
 from test_cyclone import LOCALHOST
 
 # Each sends back what it hears on /in.
@@ -29,6 +30,11 @@ writer = DataWriter(participant, Topic(participant, "rt/out", Text), RELIABLE)
 for sample in DataReader(participant, Topic(participant, "rt/in", Text), RELIABLE).take_iter():
     writer.write(sample)
 """
+WHEELS = """
+from geometry_msgs.msg import Twist
+node.create_subscription(Twist, "/cmd_vel", lambda it: print(it.linear.x, flush=True), 10)
+rclpy.spin(node)
+"""
 ONLY_LOCALHOST = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "CYCLONEDDS_URI": LOCALHOST}
 
 
@@ -49,6 +55,29 @@ def test_nodes_in_range_are_found(fleet: Fleet, console: RosNode, where: str, sc
     variables = ONLY_LOCALHOST if where == "LOCALHOST" else {}
     fleet.start(*place, sys.executable, "-c", script, PYTHONPATH="tests", **variables)
     fleet.robot(**variables), fleet.console()
+    check_echo(console)
+
+
+@pytest.mark.parametrize("first", ["node", "bridge"])
+def test_a_robot_that_loses_its_address_still_brakes_and_works(
+    fleet: Fleet, console: RosNode, first: str
+) -> None:
+    fleet.add_far_host()
+    if first == "bridge":
+        bridge = fleet.robot()
+        until(lambda: "connected" in bridge.output())
+    script = FAST_DDS.replace("rclpy.spin(node)", 'print("ready", flush=True)' + WHEELS)
+    wheels = fleet.start(sys.executable, "-c", script)
+    until(wheels.output)
+    if first == "node":
+        fleet.robot()
+    fleet.console()
+    driver = console.create_publisher(Twist, "/amr_7/cmd_vel", 10)
+    timer = console.create_timer(0.02, lambda: driver.publish(Twist(linear=Vector3(x=0.5))))
+    until(lambda: wheels.output().endswith("0.5\n"))
+    ip("address flush dev near")
+    timer.cancel()
+    until(lambda: wheels.output().endswith("0.0\n" * 3))
     check_echo(console)
 
 

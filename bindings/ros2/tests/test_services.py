@@ -13,7 +13,7 @@ from std_srvs.srv import SetBool, Trigger
 from test_msgs.action import Fibonacci
 from test_msgs.srv import BasicTypes
 
-from fleet import CONSOLE, Fleet, RosNode, result, until
+from fleet import CONSOLE, Fleet, Program, RosNode, result, until
 
 pytestmark = pytest.mark.usefixtures("bridges")
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("bridges")
 class Counter:
     """An action that counts to its goal, one feedback each 50 ms."""
 
-    def __init__(self, node: RosNode) -> None:
+    def __init__(self, node: RosNode, name: str = "/count") -> None:
         self.tick = Future()
         self.is_paused = False
         node.create_timer(0.05, self.advance)
@@ -29,7 +29,7 @@ class Counter:
             self.server = ActionServer(
                 node,
                 Fibonacci,
-                "/count",
+                name,
                 self.execute,
                 cancel_callback=lambda _: CancelResponse.ACCEPT,
                 callback_group=ReentrantCallbackGroup(),
@@ -53,9 +53,9 @@ class Counter:
         return Fibonacci.Result(sequence=sequence)
 
 
-def send_goal(console: RosNode, order: int) -> tuple[Any, list[int]]:
-    with console.paused():
-        client, feedback = ActionClient(console, Fibonacci, "/amr_7/count"), []
+def send_goal(node: RosNode, order: int, name: str = "/amr_7/count") -> tuple[Any, list[int]]:
+    with node.paused():
+        client, feedback = ActionClient(node, Fibonacci, name), []
     until(client.server_is_ready)
     sent = client.send_goal_async(
         Fibonacci.Goal(order=order), lambda it: feedback.append(len(it.feedback.sequence))
@@ -110,6 +110,33 @@ def test_a_service_is_available_only_while_it_is_served(robot: RosNode, console:
     assert stay.service_is_ready()
 
 
+def test_a_robot_calls_a_console_while_one_serves(fleet: Fleet, robot: RosNode) -> None:
+    client = robot.create_client(Trigger, "/dispatch")
+    until(lambda: fleet.flow("/amr-7/_flowhub/offer"))
+    for text in ("first", "second"):
+        assert not client.service_is_ready()
+        server = fleet.node(CONSOLE, text)
+        reply = Trigger.Response(message=text)
+        server.create_service(Trigger, "/amr_7/dispatch", lambda *_, reply=reply: reply)
+        until(client.service_is_ready)
+        assert result(client.call_async(Trigger.Request())) == reply
+        server.close()
+        until(lambda: not client.service_is_ready())
+
+    robot.create_service(Trigger, "/dispatch", lambda *_: Trigger.Response(message="own"))
+    assert fleet.node(CONSOLE).call(Trigger, "/amr_7/dispatch", Trigger.Request()).message == "own"
+
+
+def test_a_robot_runs_a_consoles_action(robot: RosNode, console: RosNode) -> None:
+    Counter(console, "/amr_7/count")
+    goal, feedback = send_goal(robot, 10_000, "/count")
+    outcome = goal.get_result_async()
+    until(lambda: feedback and goal.status == GoalStatus.STATUS_EXECUTING)
+    result(goal.cancel_goal_async())
+    assert result(outcome).status == GoalStatus.STATUS_CANCELED
+    assert feedback == list(range(1, len(feedback) + 1))
+
+
 def test_an_action_gives_all_its_feedback_and_its_result(robot: RosNode, console: RosNode) -> None:
     Counter(robot)
     goal, feedback = send_goal(console, 8)
@@ -128,7 +155,7 @@ def test_an_action_can_be_cancelled(robot: RosNode, console: RosNode) -> None:
     assert result(outcome).status == GoalStatus.STATUS_CANCELED
 
 
-def test_an_action_outlasts_a_restart_of_the_hub(
+def test_a_result_that_comes_during_a_restart_of_the_hub_arrives(
     fleet: Fleet, robot: RosNode, console: RosNode
 ) -> None:
     counter = Counter(robot)
@@ -139,4 +166,22 @@ def test_an_action_outlasts_a_restart_of_the_hub(
     fleet.hub.stop()
     counter.is_paused = False
     fleet.start_hub()
+    assert list(result(outcome).result.sequence) == [0, 1, 2]
+
+
+def test_an_action_outlasts_a_restart_of_the_hub(
+    fleet: Fleet, bridges: tuple[Program, Program], robot: RosNode, console: RosNode
+) -> None:
+    counter = Counter(robot)
+    counter.is_paused = True
+    goal, _ = send_goal(console, 3)
+    outcome = goal.get_result_async()
+    time.sleep(0.5)
+    fleet.hub.stop()
+    until(lambda: "has gone" in bridges[1].output())
+    fleet.start_hub()
+    # The service takes new goals while the first is still open.
+    second, _ = send_goal(console, 1)
+    assert second.accepted
+    counter.is_paused = False
     assert list(result(outcome).result.sequence) == [0, 1, 2]

@@ -77,6 +77,7 @@ def test_consoles_send_on_a_topic_that_the_robot_publishes_too(
     senders = [it.matched_publisher(String, "/amr_7/say") for it in (console, fleet.node(3))]
     until(lambda: robot.count_publishers("/say") == 2 and fleet.flow("/amr-7/say/_from/operator_2"))
     echoed = console.listen(String, "/amr_7/say")
+    until(lambda: "operator" in str(fleet.flow("/amr-7/say").get("subscribers")))
     until(lambda: own.get_subscription_count() == 2)
     for number, publisher in enumerate([*senders, own]):
         publisher.publish(String(data=str(number)))
@@ -165,6 +166,31 @@ def test_a_latched_message_goes_to_the_robot(fleet: Fleet, console: RosNode) -> 
     for name in ("first", "second"):
         heard = fleet.node(ROBOT, name).listen(Image, "/map", latched())
         assert until(heard.copy) == [image(1)]
+
+
+def test_a_consoles_latched_message_goes_with_its_publisher(
+    fleet: Fleet, bridges: tuple[Program, Program], robot: RosNode, console: RosNode
+) -> None:
+    def late_joiner_gets() -> list[str]:
+        heard = fleet.node(ROBOT, "late").listen(String, "/mode", latched(10))
+        until(lambda: "staying" in texts(heard))
+        time.sleep(0.5)
+        return texts(heard)
+
+    heard = robot.listen(String, "/mode", latched(10))
+    fleet.bridge("console", 3, "", "--credential", fleet.credential("bob", "operator"))
+    for node, text in [(console, "leaving"), (fleet.node(3), "staying")]:
+        node.create_publisher(String, "/amr_7/mode", latched()).publish(String(data=text))
+    until(lambda: set(texts(heard)) == {"leaving", "staying"})
+    console.close()
+    until(lambda: robot.count_publishers("/mode") == 1)
+    assert late_joiner_gets() == ["staying"]
+
+    # The hub still has both values.
+    bridges[0].stop()
+    until(lambda: robot.count_publishers("/mode") == 0)
+    fleet.robot()
+    assert late_joiner_gets() == ["staying"]
 
 
 @pytest.mark.parametrize("qos", [QoSProfile(depth=10), qos_profile_sensor_data], ids=["r", "b"])

@@ -20,12 +20,12 @@ use tokio::time::sleep;
 pub use self::endpoints::{Reader, Writer};
 pub use self::graph::{Graph, User};
 pub use self::network::Network;
-pub use self::rpc::{Caller, Replier, Requester};
+pub use self::rpc::{Caller, Replier, Repliers, Requester};
 use self::sockets::Sockets;
 use crate::bridge::Side;
 use crate::routes::sleep_until;
 pub use crate::rtps::{Guid, Profile, Sample};
-use crate::rtps::{Participant, Prefix};
+use crate::rtps::{Participant, Prefix, Site};
 
 const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(2);
 /// Endpoints come many at a time, so the graph waits for the rest.
@@ -50,8 +50,8 @@ impl Domain {
         let (sockets, receivers) =
             Sockets::open(network.clone()).with_context(|| format!("cannot join {network}"))?;
         // Bridges exchange no data with each other, which is what prevents loops.
-        let participant =
-            Participant::new(new_prefix(side), network.domain.into(), |it| side_of(it).is_none());
+        let site = Site { is_partner: |it| side_of(it).is_none(), reach: sockets::reach };
+        let participant = Participant::new(new_prefix(side), network.domain.into(), site);
         let domain = Arc::new(Domain {
             state: Mutex::new(State { participant, deadline: None }),
             sockets,

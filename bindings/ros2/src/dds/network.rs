@@ -47,6 +47,10 @@ impl Network {
             get("ROS_SECURITY_ENABLE") != "true",
             "ROS_SECURITY_ENABLE is true, and the bridge cannot use DDS Security"
         );
+        ensure!(
+            !get("RMW_IMPLEMENTATION").starts_with("rmw_zenoh"),
+            "RMW_IMPLEMENTATION is Zenoh's, and the bridge needs nodes that use DDS"
+        );
         let peers = get("ROS_STATIC_PEERS");
         let peers = peers.split(';').map(str::trim).filter(|peer| !peer.is_empty());
         Ok(Network { domain, is_localhost_only, peers: peers.map(String::from).collect() })
@@ -97,6 +101,7 @@ mod tests {
             ("ROS_AUTOMATIC_DISCOVERY_RANGE", "localhost"),
             ("ROS_DISCOVERY_SERVER", "127.0.0.1:11811"),
             ("ROS_SECURITY_ENABLE", "true"),
+            ("RMW_IMPLEMENTATION", "rmw_zenoh_cpp"),
         ] {
             assert!(with(name, value).unwrap_err().to_string().contains(name));
         }

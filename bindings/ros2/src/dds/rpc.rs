@@ -1,7 +1,8 @@
 //! Services: a topic of requests and a topic of replies. Cyclone DDS ties a reply to its request
 //! by sixteen bytes ahead of each body, and the others by an identity beside it.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
@@ -27,6 +28,13 @@ pub struct Replier {
     reply_topic: String,
     domain: Arc<Domain>,
 }
+
+/// One for each service, even if calls outlive their route and it starts again. To Fast DDS, a
+/// service with more writers of replies than readers of requests is not available.
+#[derive(Clone, Default)]
+pub struct Repliers(Arc<Mutex<HashMap<NameAndType, Weak<Replier>>>>);
+
+type NameAndType = (String, String);
 
 /// Who made a request, and how its reply must be marked.
 pub struct Requester {
@@ -115,8 +123,22 @@ impl Requester {
     }
 }
 
+impl Repliers {
+    pub fn open(&self, domain: &Arc<Domain>, name: &str, type_name: &str) -> Arc<Replier> {
+        let mut all = self.0.lock().unwrap();
+        if all.len() == all.capacity() {
+            all.retain(|_, replier| replier.strong_count() > 0);
+        }
+        let known = all.entry((name.into(), type_name.into())).or_default();
+        let replier =
+            known.upgrade().unwrap_or_else(|| Replier::open(domain, name, type_name).into());
+        *known = Arc::downgrade(&replier);
+        replier
+    }
+}
+
 impl Replier {
-    pub fn open(domain: &Arc<Domain>, name: &str, type_name: &str) -> Replier {
+    fn open(domain: &Arc<Domain>, name: &str, type_name: &str) -> Replier {
         let channel = Channel::replies(name, type_name);
         let replies = Writer::open(domain, &channel, Profile::RELIABLE);
         Replier { replies, reply_topic: channel.topic, domain: domain.clone() }

@@ -1,6 +1,7 @@
 //! The participant's sockets, and where it announces itself.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::sync::{Arc, Mutex};
 
@@ -140,6 +141,21 @@ impl Sockets {
         let IpAddr::V4(ip) = probe.local_addr().ok()?.ip() else { return None };
         Some(SocketAddrV4::new(ip, self.address.port()))
     }
+}
+
+/// A node on this host announces the address of an interface such as the radio's. That goes when
+/// the link does, just when the robot must brake, so the bridge uses loopback if the node hears it.
+pub fn reach(announced: SocketAddrV4, heard_from: Ipv4Addr) -> SocketAddrV4 {
+    // Only a socket that listens on every address keeps others from this one.
+    let listens_everywhere = || {
+        UdpSocket::bind((Ipv4Addr::new(127, 0, 0, 2), announced.port()))
+            .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+    };
+    let is_here = || heard_from.is_loopback() || interfaces().any(|ip| ip == heard_from);
+    if !announced.ip().is_loopback() && is_here() && listens_everywhere() {
+        return SocketAddrV4::new(Ipv4Addr::LOCALHOST, announced.port());
+    }
+    announced
 }
 
 pub(super) fn interfaces() -> impl Iterator<Item = Ipv4Addr> {

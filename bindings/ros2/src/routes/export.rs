@@ -10,11 +10,12 @@ use flowhub::{
     Class, DropReason, Error, FlowState, PublishOptions, Publisher, Qos, RefusalCode, Schema,
 };
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::LINGER;
 use super::latched::Latched;
 use crate::bridge::Bridge;
-use crate::dds::{Guid, Profile, Reader, Sample, User};
+use crate::dds::{Graph, Guid, Profile, Reader, Sample, User};
 use crate::definitions::schema;
 use crate::log::{count_drops, note};
 use crate::names::{self, Channel};
@@ -141,7 +142,22 @@ impl Export {
     pub async fn run(&self, bridge: &Bridge) -> anyhow::Result<()> {
         match &self.destination {
             Destination::Audience => self.serve_audience(bridge).await,
-            Destination::Robot { robot, topic } => self.feed_robot(bridge, robot, topic).await,
+            Destination::Robot { robot, topic } => tokio::select! {
+                outcome = self.feed_robot(bridge, robot, topic) => outcome,
+                () = self.deserted(bridge), if self.profile.latched => Ok(()),
+            },
+        }
+    }
+
+    /// Waits until the topic's publishers have come and gone, and their latched values with them.
+    async fn deserted(&self, bridge: &Bridge) {
+        let is_published = |graph: &Graph| !graph.writers(&self.channel.topic).is_empty();
+        bridge.domain.until(is_published).await;
+        loop {
+            bridge.domain.until(|graph| !is_published(graph)).await;
+            if timeout(LINGER, bridge.domain.until(is_published)).await.is_err() {
+                return;
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use flowhub::{FlowInfo, Message, Received, SubscribeOptions, Subscriber};
 use tokio::time::Instant;
 
-use super::{LINGER, sleep_until};
+use super::{LINGER, consoles, sleep_until};
 use crate::bridge::{Bridge, Side};
 use crate::dds::{Graph, Profile, Writer, cdr};
 use crate::log::{Trouble, count_drops, note};
@@ -26,6 +26,9 @@ impl Import {
     pub async fn run(&self, bridge: &Bridge) -> anyhow::Result<()> {
         match self.side {
             Side::Console => self.show(bridge).await,
+            Side::Robot if self.profile.latched && self.pattern.contains(names::FROM) => {
+                consoles::latch(self, bridge, &self.subscribe(bridge).await?).await
+            }
             Side::Robot => self.await_consoles(bridge).await,
         }
     }
@@ -86,19 +89,14 @@ impl Import {
         writer: &Writer,
         mut next: Option<Received>,
     ) -> anyhow::Result<()> {
-        let action = names::topic_of(&self.channel.topic).and_then(names::action_part);
         // A latched flow that resumes does not repeat its last message, so its writer stays.
         let may_end = self.side == Side::Robot && !self.profile.latched;
         let (mut kept_by_flow, mut ends, mut trouble) = (BTreeMap::new(), None, Trouble::default());
         loop {
+            next.iter().for_each(|received| self.report(received, &mut trouble));
             match next {
                 Some(Received::Message(message)) if !self.is_own(bridge, &message.flow) => {
-                    if let Some((action, _)) = action {
-                        bridge.goals.answered(action).await;
-                    }
-                    if let Err(cause) = write(writer, &self.channel, &message) {
-                        count_drops(&message.flow.name, cause, 1);
-                    }
+                    self.deliver(bridge, writer, &message).await
                 }
                 Some(Received::Opened(flow)) => {
                     kept_by_flow.insert(flow.name.clone(), flow.qos.keep_last as usize);
@@ -111,11 +109,6 @@ impl Import {
                     kept_by_flow.remove(&flow.name);
                     ends = (may_end && kept_by_flow.is_empty()).then(|| Instant::now() + LINGER);
                 }
-                Some(Received::Gap(gap)) => match gap.count {
-                    Some(count) => count_drops(&gap.flow.name, "missed in the flow", count),
-                    None => note!("{gap}"),
-                },
-                Some(Received::Refused(refusal)) => trouble.report(&self.pattern, refusal),
                 _ => {}
             }
             // A busy flow must not keep the other routes from this thread.
@@ -124,6 +117,29 @@ impl Import {
                 received = subscriber.next_async() => Some(received?),
                 () = sleep_until(ends) => return Ok(()),
             };
+        }
+    }
+
+    pub(super) async fn deliver(&self, bridge: &Bridge, writer: &Writer, message: &Message) {
+        if let Some((action, _)) =
+            self.channel.topic.strip_prefix("rt").and_then(names::action_part)
+        {
+            bridge.goals.answered(action).await;
+        }
+        if let Err(cause) = write(writer, &self.channel, message) {
+            count_drops(&message.flow.name, cause, 1);
+        }
+    }
+
+    /// Tells of a gap or a refusal.
+    pub(super) fn report(&self, received: &Received, trouble: &mut Trouble) {
+        match received {
+            Received::Gap(gap) => match gap.count {
+                Some(count) => count_drops(&gap.flow.name, "missed in the flow", count),
+                None => note!("{gap}"),
+            },
+            Received::Refused(refusal) => trouble.report(&self.pattern, refusal),
+            _ => {}
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod age;
 mod command;
+mod consoles;
 mod export;
 mod goals;
 mod import;
@@ -38,9 +39,9 @@ pub enum Route {
     Drive(Drive),
     /// From a command flow to a robot's DDS topic.
     Obey(Obey),
-    /// From a console's service clients to an Operation.
+    /// From a service's clients to an Operation.
     Call(Call),
-    /// From an Operation to a robot's service.
+    /// From an Operation to a node's service.
     Serve(Serve),
 }
 
@@ -73,7 +74,9 @@ impl Routes {
             self.running.insert(key, Running { route, task, ends: None });
         }
         for (key, mut unwanted) in before {
-            if *unwanted.ends.get_or_insert(now + unwanted.route.linger()) <= now {
+            // A bridge that subscribed to its own flow would count as its audience.
+            let is_own = self.running.contains_key(&("publish", key.1.clone()));
+            if is_own || *unwanted.ends.get_or_insert(now + unwanted.route.linger()) <= now {
                 unwanted.task.abort();
             } else {
                 self.running.insert(key, unwanted);

@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flowhub::{Body, RefusalCode, Request};
+use flowhub::{Body, PublishOptions, Publisher, Qos, Received, RefusalCode, Request, ServeMode};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::bridge::Bridge;
+use super::LINGER;
+use crate::bridge::{Bridge, Side};
 use crate::dds::{Caller, Graph, Profile, Reader, Replier, Requester};
 use crate::log::{count_drops, note};
-use crate::names::{Channel, action_part, dds_requests};
+use crate::names::{self, Channel, action_part, dds_requests};
+use crate::offer::Offer;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A result is asked for as soon as its goal begins.
@@ -35,6 +37,7 @@ pub struct Call {
     pub type_name: String,
     pub operation: String,
     pub timeout: Option<Duration>,
+    pub side: Side,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,11 +45,37 @@ pub struct Serve {
     pub operation: String,
     pub service: String,
     pub type_name: String,
+    pub side: Side,
 }
 
 impl Call {
+    /// On a robot, the service looks available only while a console serves it.
     pub async fn run(&self, bridge: &Bridge) -> anyhow::Result<()> {
-        let replier = Arc::new(Replier::open(&bridge.domain, &self.service, &self.type_name));
+        if self.side == Side::Console {
+            return self.answer(bridge).await;
+        }
+        let pattern = format!("{}{}*", self.operation, names::SERVED);
+        let signs = bridge.client.subscribe_async(&pattern).await?;
+        let mut servers = BTreeSet::new();
+        let mut until_served = async |is_served: bool| {
+            while servers.is_empty() == is_served {
+                match signs.next_async().await? {
+                    Received::Opened(flow) => _ = servers.insert(flow.name.clone()),
+                    Received::Closed(flow, _) => _ = servers.remove(&flow.name),
+                    _ => {}
+                }
+            }
+            anyhow::Ok(())
+        };
+        until_served(true).await?;
+        tokio::select! {
+            outcome = self.answer(bridge) => outcome,
+            outcome = until_served(false) => outcome,
+        }
+    }
+
+    async fn answer(&self, bridge: &Bridge) -> anyhow::Result<()> {
+        let replier = bridge.repliers.open(&bridge.domain, &self.service, &self.type_name);
         let channel = Channel::requests(&self.service, &self.type_name);
         let mut requests = Reader::open(&bridge.domain, &channel, Profile::RELIABLE);
         let (room, mut clients) = (Arc::new(Semaphore::new(MAX_OPEN_CALLS)), BTreeSet::new());
@@ -72,6 +101,8 @@ impl Call {
                     note!("{}: the call gets no reply: {error:#}", route.service);
                 }
                 drop(place);
+                // If the route has ended, the writer goes with this, and its unread replies too.
+                sleep(LINGER).await;
             });
             // It begins here, to keep the calls in order, and outlives the route if it must.
             if futures_lite::future::poll_once(&mut call).await.is_none() {
@@ -137,7 +168,11 @@ impl Call {
 
 impl Serve {
     pub async fn run(&self, bridge: &Bridge) -> anyhow::Result<()> {
-        let service = bridge.client.serve_async(&self.operation).await?;
+        // The first console gets the calls, and gives way if the robot begins to serve them.
+        let is_console = self.side == Side::Console;
+        let mode = if is_console { ServeMode::Standby } else { ServeMode::Sole };
+        let service = bridge.client.serve_as_async(&self.operation, mode).await?;
+        let _sign = if is_console { Some(self.put_up_sign(bridge).await?) } else { None };
         // Most services are never called from afar, and so cost the nodes nothing.
         let mut next = Some(service.recv_async().await?);
         let mut caller = Caller::open(&bridge.domain, &self.service, &self.type_name);
@@ -166,5 +201,16 @@ impl Serve {
                 }
             }
         }
+    }
+
+    /// It has a ROS type, so that a recording of the robot's flows is still a ROS 2 bag.
+    async fn put_up_sign(&self, bridge: &Bridge) -> Result<Publisher, flowhub::Error> {
+        // Consoles may share an identity.
+        let console = format!("{}_{:08x}", names::token(&bridge.client.name()), fastrand::u32(..));
+        let flow = format!("{}{}{console}", self.operation, names::SERVED);
+        bridge
+            .client
+            .publisher_async(&flow, PublishOptions::new(Qos::telemetry()).schema(Offer::schema()))
+            .await
     }
 }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 
 pub use self::discovery::Endpoint;
-pub use self::participant::Participant;
+pub use self::participant::{Participant, Site};
 pub use self::profile::Profile;
 pub use self::writer::History;
 

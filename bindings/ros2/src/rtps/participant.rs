@@ -26,11 +26,19 @@ const BUILT_IN: [(EntityId, EntityId); 2] =
 const WRITER_KIND: u8 = 3;
 const READER_KIND: u8 = 4;
 
+/// What a participant must ask of its surroundings.
+#[derive(Clone, Copy)]
+pub struct Site {
+    /// Whether to exchange data with a peer.
+    pub is_partner: fn(Prefix) -> bool,
+    /// Where to send, given the address that a peer announces and the one that it was heard from.
+    pub reach: fn(SocketAddrV4, Ipv4Addr) -> SocketAddrV4,
+}
+
 pub struct Participant {
     prefix: Prefix,
     domain: u32,
-    /// Whether to exchange data with a peer.
-    is_partner: fn(Prefix) -> bool,
+    site: Site,
     peers: BTreeMap<Prefix, Peer>,
     remotes: BTreeMap<Guid, Discovered>,
     /// Each with the number of its announcement.
@@ -60,14 +68,14 @@ struct Discovered {
 }
 
 impl Participant {
-    pub fn new(prefix: Prefix, domain: u32, is_partner: fn(Prefix) -> bool) -> Participant {
+    pub fn new(prefix: Prefix, domain: u32, site: Site) -> Participant {
         let all = History { for_repairs: MAX_ENDPOINTS, for_late_joiners: MAX_ENDPOINTS };
         let writer = |(entity, _)| (entity, Writer::new(Guid { prefix, entity }, all));
         let reader = |(_, entity)| (entity, Reader::new(entity, Profile::LATCHED));
         Participant {
             prefix,
             domain,
-            is_partner,
+            site,
             peers: BTreeMap::new(),
             remotes: BTreeMap::new(),
             locals: BTreeMap::new(),
@@ -270,8 +278,9 @@ impl Participant {
         let is_valid =
             |it: &Announcement| it.prefix == prefix && it.domain.is_none_or(|it| it == self.domain);
         let Some(peer) = Announcement::parse(&sample.payload).filter(is_valid) else { return };
-        let addresses =
-            choose(&peer.discovery_addresses, from).zip(choose(&peer.data_addresses, from));
+        let addresses = self
+            .choose(&peer.discovery_addresses, from)
+            .zip(self.choose(&peer.data_addresses, from));
         let Some((address, data_address)) = addresses else { return };
         let (lease, unheard_for) = (peer.lease, Duration::ZERO);
         self.peers
@@ -287,6 +296,10 @@ impl Participant {
                 .and_modify(|it| it.add_writer(now, remote(writer), Profile::LATCHED));
             self.busy.extend([writer, reader]);
         }
+    }
+
+    fn choose(&self, addresses: &[SocketAddrV4], heard_from: Ipv4Addr) -> Option<SocketAddrV4> {
+        choose(addresses, heard_from).map(|address| (self.site.reach)(address, heard_from))
     }
 
     fn remove_peer(&mut self, prefix: Prefix) {
@@ -316,7 +329,7 @@ impl Participant {
         if self.remotes.len() == MAX_ENDPOINTS {
             return;
         }
-        let address = choose(&endpoint.addresses, *default.ip()).unwrap_or(default);
+        let address = self.choose(&endpoint.addresses, *default.ip()).unwrap_or(default);
         let matching = self.locals.iter().filter(|(_, (local, _))| local.matches(&endpoint));
         let matching: Vec<_> = matching.map(|(&entity, _)| entity).collect();
         self.remotes
@@ -326,7 +339,8 @@ impl Participant {
     }
 
     fn link(&mut self, now: Instant, local: EntityId, guid: Guid) {
-        let Some(found) = self.remotes.get_mut(&guid).filter(|_| (self.is_partner)(guid.prefix))
+        let Some(found) =
+            self.remotes.get_mut(&guid).filter(|_| (self.site.is_partner)(guid.prefix))
         else {
             return;
         };

@@ -19,7 +19,8 @@ struct Link {
 
 impl Link {
     fn new(seed: u64, loss: f64) -> Link {
-        let ends = [1, 2].map(|number| Participant::new([number; 12], 0, |_| true));
+        let site = Site { is_partner: |_| true, reach: |address, _| address };
+        let ends = [1, 2].map(|number| Participant::new([number; 12], 0, site));
         Link {
             ends,
             now: Instant::now(),
