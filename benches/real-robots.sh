@@ -7,25 +7,13 @@
 #
 # There are as many robots with telemetry as with a camera. It needs a release build, two idle CPUs,
 # Linux 6.3 with user namespaces, ip, ethtool and jq, but no root.
-set -euo pipefail
 PATH=$PATH:/usr/sbin
 [[ -n ${IN_NAMESPACE:-} ]] || IN_NAMESPACE=1 exec unshare --user --map-root-user --net "$BASH" "$0" "$@"
-cd "$(dirname "$0")/.."
+# shellcheck source=benches/common.sh
+source "$(dirname "$0")/common.sh"
 
 cameras=${1:-20} rounds=${2:-3} seconds=${3:-4}
-bin=${CARGO_TARGET_DIR:-target}/release
-hub_cpu=0 load_cpu=1
 camera_hz=30 camera_bytes=100000 telemetry_hz=50 telemetry_bytes=128
-work=$(mktemp -d)
-export FLOWHUB_STATE_DIR=$work/state
-
-stop_jobs() {
-    local running
-    mapfile -t running < <(jobs -pr)
-    ((${#running[@]} == 0)) || kill "${running[@]}"
-    wait
-}
-trap 'stop_jobs; rm -rf "$work"' EXIT
 taskset -cp "$load_cpu" $$ >/dev/null
 
 # The kernel does the receive work of the devices that are made from now on on this CPU.

@@ -5,22 +5,10 @@
 #   benches/scraped.sh [ROUNDS [DURATION [SCRAPES_A_SECOND]]]
 #
 # PAGE=1 also asks for all that an open status page does. FLOWHUB_ROBOT_METRICS reaches the hub.
-set -euo pipefail
-cd "$(dirname "$0")/.."
+# shellcheck source=benches/common.sh
+source "$(dirname "$0")/common.sh"
 
 rounds=${1:-5} duration=${2:-5s} scrapes=${3:-1}
-bin=${CARGO_TARGET_DIR:-target}/release
-hub_cpu=${HUB_CPU:-0} load_cpu=${LOAD_CPU:-1}
-work=$(mktemp -d)
-export FLOWHUB_STATE_DIR=$work/state
-
-stop_jobs() {
-    local running
-    mapfile -t running < <(jobs -pr)
-    ((${#running[@]} == 0)) || kill "${running[@]}"
-    wait
-}
-trap 'stop_jobs; rm -rf "$work"' EXIT
 
 # Asks for a URL so many times a second, and notes each status.
 keep_asking() {
