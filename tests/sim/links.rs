@@ -320,7 +320,7 @@ fn two_hundred_uploaders_share_a_link_and_leave_room_for_commands() {
 /// They first flood the link until all fall silent. Their heartbeats then take a tenth of it.
 #[test]
 #[ignore = "slow"]
-fn five_hundred_uploaders_share_a_link_and_leave_room_for_commands() {
+fn tenfold_uploaders_share_a_link_and_leave_room_for_commands() {
     assert_uploaders_share(500, ms(0), ms(15_000), 0.75);
 }
 
@@ -392,14 +392,39 @@ fn too_many_frames_fill_the_link_with_whole_fresh_ones() {
     }
 }
 
+#[test]
+#[ignore = "slow"]
+fn tenfold_cameras_fill_the_link_with_whole_frames() {
+    for (count, hertz) in [(300, 10.0), (1000, 1.0)] {
+        let mut trial = Trial::new(link(20.0, 40, 0.0), 1, false);
+        let add = |_| trial.add(0, Qos::telemetry(), (hertz, 100_000));
+        let cameras = Vec::from_iter((0..count).map(add));
+        trial.start();
+        trial.run(ms(2000));
+        let span = trial.run(ms(5000));
+        let (whole, _) = trial.shares(&cameras, &span);
+        assert!(whole >= 0.85, "{whole} with {count} cameras");
+    }
+}
+
 /// A link's queue stands for the receiver's socket, which holds half of Linux's default 212,992 bytes.
 #[test]
 #[ignore = "slow"]
 fn large_frames_fit_through_a_default_socket_buffer() {
+    assert_frames_fit((30.0, 1_000_000));
+}
+
+#[test]
+#[ignore = "slow"]
+fn tenfold_frames_fit_through_a_default_socket_buffer() {
+    assert_frames_fit((3.0, 10_000_000));
+}
+
+fn assert_frames_fit(shape: (f64, usize)) {
     let queue = Duration::from_secs_f64(106_496.0 / (1000.0 * MBIT));
     let mut trial = Trial::new(Faults { queue, ..link(1000.0, 1, 0.0) }, 1, false);
     trial.world.act(trial.receiver, |core, _| core.set_socket_bytes(212_992));
-    let camera = trial.add(0, Qos::telemetry(), (30.0, 1_000_000));
+    let camera = trial.add(0, Qos::telemetry(), shape);
     trial.start();
     trial.run(ms(500));
     let arrived = trial.arrivals(camera, ms(2000));

@@ -41,7 +41,7 @@ fn lasting_telemetry() -> Qos {
 
 fn join_robots(world: &mut World, count: usize) -> Vec<usize> {
     let robots = Vec::from_iter((0..count).map(|it| world.join(&format!("r{it}"), Role::Robot)));
-    world.run_until(ms(10_000), "all are connected", |world| {
+    world.run_until(ms(10_000 + count as u64), "all are connected", |world| {
         robots.iter().all(|&robot| world.core(robot).is_connected())
     });
     robots
@@ -116,9 +116,10 @@ fn two_hundred_latched_maps_come_at_the_links_rate() {
 }
 
 #[test]
-#[ignore = "takes 2 GB"]
-fn two_thousand_latched_maps_come_at_the_links_rate() {
+#[ignore = "takes 7 GB"]
+fn tenfold_latched_maps_come_at_the_links_rate() {
     fetch_maps(2000, 16 << 30);
+    fetch_maps(6000, 64 << 30);
 }
 
 fn fan_out(robots: usize, messages: usize) {
@@ -153,6 +154,35 @@ fn a_reliable_flow_to_2000_robots_is_held_once_on_each_shard() {
     fan_out(2000, 100);
 }
 
+#[test]
+#[ignore = "takes minutes"]
+fn tenfold_a_reliable_flow_to_many_robots_is_held_once_on_each_shard() {
+    fan_out(2000, 1000);
+    fan_out(20_000, 100);
+}
+
+/// The robots send more than the recorder's link carries, for longer than a flow's window lasts.
+fn record_slowly(count: usize, memory_bytes: usize) {
+    let mut world = with_memory(2, memory_bytes);
+    let recorder = world.join("recorder", Role::Operator);
+    let reader = world.read(recorder, "/*/log");
+    let robots = join_robots(&mut world, count);
+    world.set_faults(recorder, |faults| *faults = limited(count as f64 / 50.0));
+    for robot in robots {
+        send(&mut world, (robot, "log"), Qos::reliable(), (2.0, 16_000), 20);
+    }
+    await_messages(&mut world, reader, count * 20, ms(170_000));
+    assert!(world.reader(reader).gaps().is_empty());
+    assert_unbroken(&world);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn tenfold_a_lone_recorder_on_a_slow_link_is_not_cut_off() {
+    record_slowly(1000, 1 << 30);
+    record_slowly(10_000, 8 << 30);
+}
+
 /// A camera and a log whose messages go in fragments, each with its reader.
 fn start_bystanders(world: &mut World, robot: usize, desk: usize) -> [(usize, usize); 2] {
     let flows = [("camera", Qos::telemetry(), 100_000), ("log", Qos::reliable(), 4000)];
@@ -165,21 +195,33 @@ fn start_bystanders(world: &mut World, robot: usize, desk: usize) -> [(usize, us
 
 #[test]
 fn slow_uploads_leave_reassembly_memory_for_others() {
-    let mut world = with_memory(1, 256 * MIB);
+    upload_slowly(40, MIB, 256 * MIB, 20.0);
+}
+
+#[test]
+#[ignore = "takes 9 GB"]
+fn tenfold_slow_uploads_leave_reassembly_memory_for_others() {
+    upload_slowly(100, 4_000_000, 8 << 30, 100.0);
+    upload_slowly(1000, 4_000_000, 8 << 30, 1000.0);
+}
+
+fn upload_slowly(count: usize, bytes: usize, memory_bytes: usize, mbit: f64) {
+    let mut world = with_memory(1, memory_bytes);
     let (amr, desk) = (world.join("amr", Role::Robot), world.join("desk", Role::Operator));
     let archive = world.join("archive", Role::Operator);
     let uploads = world.read(archive, "/*/bag");
-    let robots = join_robots(&mut world, 40);
-    world.share_link(&robots, limited(20.0));
+    let robots = join_robots(&mut world, count);
+    world.share_link(&robots, limited(mbit));
     for robot in robots {
-        send(&mut world, (robot, "bag"), Qos::reliable().priority(Priority::Low), (1.0, MIB), 1);
+        send(&mut world, (robot, "bag"), Qos::reliable().priority(Priority::Low), (1.0, bytes), 1);
     }
     world.run(ms(1000));
     assert!(world.hub().ledger().drops.get(DropReason::Deferred) > 0, "memory was not short");
     let bystanders = start_bystanders(&mut world, amr, desk);
     world.run(ms(2000));
     bystanders.into_iter().for_each(|flow| assert_prompt(&mut world, flow, ms(100)));
-    await_messages(&mut world, uploads, 40, ms(20_000));
+    let least = Duration::from_secs_f64((count * bytes) as f64 / (mbit * MBIT));
+    await_messages(&mut world, uploads, count, least.mul_f64(1.2));
 }
 
 #[test]
@@ -231,6 +273,16 @@ fn flows_that_wait_for_reassembly_memory_take_it_in_turn_without_a_pause() {
 
 #[test]
 fn a_stop_and_a_negotiation_pass_a_large_reply() {
+    pass_a_reply(1);
+}
+
+#[test]
+#[ignore = "slow"]
+fn tenfold_a_stop_and_a_negotiation_pass_a_large_reply() {
+    pass_a_reply(10);
+}
+
+fn pass_a_reply(mebibytes: u32) {
     let (mut world, robot, desk) = World::with_robot_and_console(3);
     let planner = world.join("planner", Role::Operator);
     world.share_link(&[robot], Faults { delay: ms(10), ..limited(2.0) });
@@ -238,8 +290,9 @@ fn a_stop_and_a_negotiation_pass_a_large_reply() {
     let service = world.act(robot, |core, now| core.serve(now, "map")).unwrap();
     let reader = world.read(desk, "/amr/alarm");
     world.run(ms(200));
-    let body = RawBody::new(Codec::Binary, vec![7; MIB]);
-    let fetch = world.act(planner, |it, now| it.call(now, "/amr/map", body.clone(), ms(20_000)));
+    let body = RawBody::new(Codec::Binary, vec![7; mebibytes as usize * MIB]);
+    let fetch = world
+        .act(planner, |it, now| it.call(now, "/amr/map", body.clone(), ms(20_000) * mebibytes));
     let fetch = fetch.unwrap();
     let stop = |world: &mut World| {
         world.run(ms(1000));
@@ -248,7 +301,7 @@ fn a_stop_and_a_negotiation_pass_a_large_reply() {
     };
     stop(&mut world);
     let mut request = None;
-    world.run_until(ms(5000), "the request", |world| {
+    world.run_until(ms(5500) * mebibytes, "the request", |world| {
         request = world.act(robot, |core, now| core.take_request(now, service)).unwrap();
         request.is_some()
     });
@@ -259,7 +312,7 @@ fn a_stop_and_a_negotiation_pass_a_large_reply() {
     await_messages(&mut world, reader, 1, ms(400));
     let mut outcome = world.act(planner, |core, _| core.take_outcome(fetch));
     assert!(outcome.is_none(), "the reply was over before the test");
-    world.run_until(ms(5000), "the reply", |world| {
+    world.run_until(ms(5500) * mebibytes, "the reply", |world| {
         outcome = world.act(planner, |core, _| core.take_outcome(fetch));
         outcome.is_some()
     });
