@@ -137,8 +137,8 @@ pub enum Beginning {
     Offered,
     /// It is never offered, and only keeps the flow for a session.
     Parked,
-    /// The same for any subscriber that is on its way.
-    Spare,
+    /// The same for any subscriber that is on its way. Those in reach are back by this time.
+    Spare(Time),
     /// It starts with what another hop has not had confirmed.
     Borrowing(Lender),
 }

@@ -33,6 +33,9 @@ impl Start {
 pub struct ReceiptRequest {
     pub from: u64,
     pub through: u64,
+    /// To a hub: how many subscribers an earlier flow was waiting for. Any that it lacks have missed.
+    #[serde(default)]
+    pub at_least: u32,
 }
 
 /// How far one subscriber's application has read a stream.
@@ -59,6 +62,11 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// How many subscribers it speaks for.
+    pub fn subscribers(&self) -> u32 {
+        self.taken.saturating_add(self.waiting).saturating_add(self.missed).max(self.away)
+    }
+
     pub fn add(&mut self, other: Receipt) {
         self.taken = self.taken.saturating_add(other.taken);
         self.waiting = self.waiting.saturating_add(other.waiting);

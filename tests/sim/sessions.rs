@@ -311,6 +311,130 @@ fn delivery_fails_with_no_subscriber_a_late_one_a_gap_or_a_session_that_runs_out
     assert_eq!(missed(world.await_delivery(writer, SESSION + ms(15_000))), 1);
 }
 
+#[test]
+fn delivery_fails_if_a_restart_has_lost_what_an_absent_subscriber_was_to_get() {
+    for (hub, restarted) in [(0, 0), (1, 0), (1, 1)] {
+        let mut world = World::federation(12);
+        let desk = world.desk_on(0, "desk");
+        let robots = ["a", "b"].map(|name| world.robot_on(hub, name));
+        let readers = robots.map(|robot| world.read(robot, "/fleet/goal"));
+        world.run(ms(500));
+        world.black_out(robots[1], ms(40_000));
+        let writer = world.write(desk, "/fleet/goal", Qos::reliable(), (0.001, 100));
+        world.run(ms(12_000));
+        assert!(!world.is_delivered(writer).unwrap());
+        world.run(ms(500));
+        world.drain_hub(restarted);
+        world.run(ms(4000));
+        world.start_hub(restarted);
+        let outcome = world.await_delivery(writer, ms(60_000));
+        let has_it = world.reader(readers[1]).numbers() == [1];
+        assert_eq!(outcome.is_ok(), has_it, "{outcome:?} for hubs {hub} and {restarted}");
+    }
+}
+
+#[test]
+fn just_after_a_restart_delivery_waits_for_more_than_the_first_subscriber_back() {
+    let (mut world, robot, console) = World::with_robot_and_console(13);
+    let other = world.join("other", Role::Robot);
+    let readers = [robot, other].map(|node| world.read(node, "/fleet/goal"));
+    world.run(ms(500));
+    world.drain_hub(0);
+    world.run(ms(500));
+    world.black_out(other, ms(1500));
+    world.start_hub(0);
+    let writer = world.write(console, "/fleet/goal", Qos::reliable(), (0.001, 100));
+    world.run(ms(1));
+    world.await_delivery(writer, ms(6000)).unwrap();
+    assert_eq!(readers.map(|it| world.reader(it).messages.len()), [1, 1]);
+}
+
+#[test]
+fn delivery_fails_if_a_subscriber_has_had_a_gap_and_left() {
+    let (mut world, robot, console) = World::with_robot_and_console(14);
+    let [slow, _] = [robot, console].map(|node| world.read(node, "/amr/goal"));
+    world.run(ms(100));
+    world.reader(slow).asleep_until = world.now + ms(1000);
+    let writer = world.write(console, "/amr/goal", Qos::reliable().ttl(ms(500)), (0.001, 100));
+    world.run(ms(1500));
+    world.close_reader(slow);
+    world.run(ms(100));
+    assert!(matches!(world.await_delivery(writer, ms(100)), Err(Error::Undelivered { missed: 1 })));
+}
+
+#[test]
+fn delivery_waits_for_no_robot_that_has_rebooted_and_no_observer_that_has_crashed() {
+    for downtime in [ms(3000), ms(20_000)] {
+        let (mut world, robot, console) = World::with_robot_and_console(15);
+        let observer = world.join("wall", Role::Observer);
+        world.read(observer, "/**");
+        world.read(robot, "/amr/goal");
+        world.run(ms(100));
+        [robot, observer].into_iter().for_each(|node| world.kill(node));
+        world.run(downtime);
+        world.boot(robot);
+        world.read(robot, "/amr/goal");
+        world.run(ms(10_000));
+        let writer = world.write(console, "/amr/goal", Qos::reliable(), (0.001, 100));
+        world.run(ms(1));
+        world.await_delivery(writer, ms(100)).unwrap();
+    }
+}
+
+#[test]
+fn the_first_second_of_a_blackout_costs_a_fast_flow_nothing() {
+    let (mut world, robot, console) = World::with_robot_and_console(16);
+    let other = world.join("other", Role::Operator);
+    let readers = [console, other].map(|node| world.read(node, "/amr/scan"));
+    world.run(ms(100));
+    let writer = world.write(robot, "/amr/scan", Qos::reliable(), (300.0, 10_000));
+    world.run(ms(300));
+    world.black_out(console, ms(2000));
+    world.run(ms(2500));
+    readers.into_iter().for_each(|reader| world.expect_all(reader, &[writer], ms(2000)));
+}
+
+#[test]
+fn a_subscriber_whose_hub_stops_cleanly_loses_nothing() {
+    for (seed, next) in [(0, 1), (1, 2), (2, 1), (3, 2)] {
+        let mut world = World::federation(seed);
+        let (robot, desk) =
+            (world.robot_on(1, "amr"), world.join_on(&[0, next], "desk", Role::Operator));
+        let reader = world.read(desk, "/amr/*");
+        world.run(ms(500));
+        let writer = world.write(robot, "/amr/log", Qos::reliable(), (500.0, 100));
+        world.run(ms(500));
+        world.drain_hub(0);
+        world.run(ms(4000));
+        world.expect_all(reader, &[writer], ms(1000));
+    }
+}
+
+#[test]
+fn one_identity_cannot_use_up_the_sessions_and_a_revoked_one_has_none() {
+    let mut settings = Settings::new(2);
+    settings.limits.connections = 8;
+    let mut world = World::with(17, settings, 1);
+    let [crasher, console] = ["crasher", "desk"].map(|name| world.join(name, Role::Operator));
+    for _ in 0..8 {
+        world.read(crasher, "/**");
+        world.run(ms(3000));
+        world.boot(crasher);
+    }
+    let reader = world.read(console, "/amr/goal");
+    world.run(ms(10_000));
+    world.black_out(console, ms(14_000));
+    world.run(ms(12_000));
+    assert_eq!(world.hub().directory.sizes().sessions, 4 + 1);
+    let goal = world.send_one(crasher, "/amr/goal", Qos::reliable());
+    world.expect_all(reader, &[goal], ms(5000));
+
+    let (now, active) = (world.now, [world.nodes[console].credential.secret.public()]);
+    let now = world.hub().clock.read(now);
+    world.hub().directory.retain_keys(now, &active.into());
+    assert_eq!(world.hub().directory.sizes().sessions, 0);
+}
+
 /// With no hub killed and no bound reached, nothing at all may be lost.
 #[test]
 fn random_blackouts_lose_nothing() {

@@ -335,6 +335,12 @@ impl Cursor {
         self.backlog.own_small_cost()
     }
 
+    /// Whether it has sent anything that is not acknowledged.
+    pub fn has_in_flight(&self) -> bool {
+        let records = self.sequencer.unconfirmed.as_ref().map(|it| it.records());
+        records.is_some_and(|records| records.iter().rev().any(|record| record.spans > 0))
+    }
+
     /// The cost of what is unsent or unconfirmed.
     pub fn kept(&self, logs: &Logs) -> u64 {
         self.backlog.cost_from(logs, self.needs())

@@ -69,6 +69,8 @@ pub enum LinkMessage {
     /// The receiver's flow of this generation has lost its name.
     Yield(u64),
 
+    /// The sender is stopping, so its clients are about to move.
+    Draining,
     /// A client has just connected.
     Arrived {
         name: Arc<str>,

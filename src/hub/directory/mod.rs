@@ -206,7 +206,7 @@ impl Directory {
                         events::of_connection(kind, peer).ago(now.since(since.unwrap_or(now)));
                     if peer.is_client() && peer.ephemeral.is_none() {
                         self.outbox.record(event);
-                        self.handle_silence(now, key, since.is_some());
+                        self.handle_silence(now, key, since);
                     }
                 }
             }
@@ -322,6 +322,8 @@ impl Directory {
     pub fn drain(&mut self, now: Time) {
         if self.admission.start_draining() {
             self.flows.saved.is_frozen = true;
+            self.federation.handle_drain(&self.peers);
+            self.run_federation(now);
             self.end_sessions(Time::NEVER);
             for shard in 0..self.peers.shards() {
                 self.outbox.command(shard, Command::Drain(now + DRAIN_TIME));
@@ -427,9 +429,9 @@ impl Directory {
         }
     }
 
-    fn handle_silence(&mut self, now: Time, key: ConnectionKey, is_silent: bool) {
+    fn handle_silence(&mut self, now: Time, key: ConnectionKey, since: Option<Time>) {
         let Some(client) = self.peers.get_open(key) else { return };
-        client.is_silent = is_silent;
+        client.silent_since = since;
         let (name, is_robot) = (client.name.clone(), client.role == Role::Robot);
         self.review_reach(now, key);
         self.review_members(now, key);
@@ -544,7 +546,7 @@ impl Directory {
         }
         let Delivery { interest, generation, occasion, is_cut, holder, is_parked, .. } = delivery;
         match is_parked {
-            true => self.sessions.uncount_parked(interest.connection),
+            true => self.sessions.parked.remove(id),
             false => self.uncount_delivery(now, id, &delivery),
         }
         if let Some(holder) = holder {
@@ -579,7 +581,7 @@ impl Directory {
     /// A hop's connection has ended, and its shard keeps it.
     fn part_with(&mut self, now: Time, id: FlowId) {
         if let Some(delivery) = self.subscriptions.mark_parked(id) {
-            self.sessions.count_parked(delivery.interest.connection);
+            self.sessions.parked.add(id, &self.peers[delivery.interest.connection].name);
             self.uncount_delivery(now, id, &delivery);
         }
     }

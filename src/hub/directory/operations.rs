@@ -66,7 +66,7 @@ impl Directory {
             session: Some(client.session),
             mode,
             rank: self.next_rank(&name),
-            reach: if client.is_silent { Reach::Silent } else { Reach::Heard },
+            reach: if client.is_silent() { Reach::Silent } else { Reach::Heard },
             others: Vec::new(),
         };
         let replaced = self.services.of(&name).iter().filter(|it| {
@@ -127,7 +127,7 @@ impl Directory {
     /// A client has fallen silent, or is heard again.
     pub(super) fn review_reach(&mut self, now: Time, key: ConnectionKey) {
         let peer = &self.peers[key];
-        let reach = if peer.is_silent { Reach::Silent } else { Reach::Heard };
+        let reach = if peer.is_silent() { Reach::Silent } else { Reach::Heard };
         self.calls.handle_silence(peer);
         if reach == Reach::Heard {
             self.calls.handle_server_seen(now, peer.session, peer, &mut self.outbox);
@@ -453,7 +453,7 @@ impl Directory {
         let remote = self.federation.links.candidates(operation);
         let remote = remote.filter(|it| anywhere && it.terms.session == Some(server));
         match (here, remote.min_by_key(|it| (it.reach, std::cmp::Reverse(it.since)))) {
-            (Some(peer), Some(there)) if peer.is_silent && there.reach == Reach::Heard => {
+            (Some(peer), Some(there)) if peer.is_silent() && there.reach == Reach::Heard => {
                 Some(there.via)
             }
             (Some(peer), _) => Some(peer.key),

@@ -65,7 +65,7 @@ pub struct Peer {
     /// The first group that it has joined, or has said that it will.
     pub group: Option<Arc<str>>,
     /// Whether a client's connection is DEGRADED.
-    pub is_silent: bool,
+    pub silent_since: Option<Time>,
     /// The cost of its control messages that has not been returned as credit.
     pub credit_owed: u64,
 }
@@ -92,7 +92,7 @@ impl Peer {
             ephemeral: None,
             is_closing: false,
             group: None,
-            is_silent: false,
+            silent_since: None,
             credit_owed: 0,
         }
     }
@@ -113,6 +113,10 @@ impl Peer {
         let text = format!("{} {} {link:?}", self.name, self.instance);
         let hash = digest(&SHA256, &[&key, text.as_bytes()].concat());
         SessionId(u64::from_be_bytes(*hash.as_ref().first_chunk().expect("SHA-256 gives 32 bytes")))
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.silent_since.is_some()
     }
 
     pub fn subject(&self) -> Subject<'_> {

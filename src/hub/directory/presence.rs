@@ -28,7 +28,7 @@ impl Presence {
 impl Directory {
     /// For whenever a robot that is online may have changed. It is degraded while no hub hears it.
     pub(super) fn announce_online(&mut self, now: Time, name: &Arc<str>) {
-        let is_heard_here = self.peers.robots_named(name).any(|robot| !robot.is_silent);
+        let is_heard_here = self.peers.robots_named(name).any(|robot| !robot.is_silent());
         let is_silent_here = !is_heard_here && self.peers.robots_named(name).next().is_some();
         if set(&mut self.presence.to_hubs, name, is_silent_here) {
             self.federation.handle_degraded(name, is_silent_here, &self.peers);

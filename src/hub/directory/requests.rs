@@ -301,9 +301,16 @@ impl Directory {
         }
         self.event_readers.handle_interest(&self.peers[key.connection], &pattern);
         let member = name.map(|_| key.number);
-        let interest = Interest { pattern, want: request.qos.clone(), since: now, member };
+        let interest = Interest {
+            pattern,
+            want: request.qos.clone(),
+            since: now,
+            is_new: !request.resume,
+            member,
+        };
         let named = self.subscriptions.insert(key, interest, &self.flows);
         group.into_iter().for_each(|group| self.join_group(now, key, group, request.resume));
+        self.replace_absent(key);
         self.resume_interest(now, key, request.resume);
         if !named.is_some_and(|named| self.offer(now, named, Occasion::Named)) {
             self.outbox.answer_subscriber(key, None, None);

@@ -9,6 +9,7 @@ use super::sessions::{RETURN_TIME, Shared, Turn, holder};
 use super::subscriptions::{Interest, Match, Occasion, Selection};
 use super::tables::{RequestKey, sorted_set};
 use crate::hub::message::{ConnectionKey, Lender};
+use crate::identity::Role;
 use crate::time::Time;
 use crate::wire::control::{CloseReason, FlowClose};
 use crate::wire::features::Feature;
@@ -31,8 +32,18 @@ impl Directory {
     /// A connection is ending. Its reliable interests stay if it may come back.
     pub(super) fn leave(&mut self, now: Time, key: ConnectionKey, farewell: Farewell) {
         let (peer, interests) = (&self.peers[key], self.subscriptions.interests());
+        // A robot that reboots can be back before its old connection has been silent for long enough.
+        let is_restarted = |old: &Interest| {
+            let others =
+                self.peers.robots_named(&peer.name).filter(|it| it.instance != peer.instance);
+            let mut others = others.flat_map(|other| interests.of(other.key));
+            peer.silent_since.is_some_and(|silent| {
+                others.any(|(_, it)| it.is_new && it.since > silent && it.pattern == old.pattern)
+            })
+        };
+        let is_worth_keeping = |it: &Interest| it.may_be_reliable() && !is_restarted(it);
         let (kept, others): (Vec<_>, Vec<_>) =
-            interests.of(key).map(|(key, it)| (key, it.may_be_reliable())).partition(|it| it.1);
+            interests.of(key).map(|(key, it)| (key, is_worth_keeping(it))).partition(|it| it.1);
         let is_kept = may_return(peer, farewell)
             && !kept.is_empty()
             && !self.is_draining()
@@ -48,7 +59,7 @@ impl Directory {
                 let interest = self.subscriptions.interests().get(delivery.interest);
                 interest.is_some() || !self.peers[key].is_client()
             });
-            if !is_kept || !is_wanted || !self.sessions.has_room(key) {
+            if !is_kept || !is_wanted || !self.sessions.parked.has_room(&self.peers[key].name) {
                 self.release_hop(generation, hop, CloseReason::Unsubscribe);
             }
         }
@@ -142,6 +153,24 @@ impl Directory {
         lines.into_iter().for_each(|line| self.advance(now, line));
     }
 
+    /// A robot's program that subscribes afresh has taken the place of any that is absent.
+    pub(super) fn replace_absent(&mut self, key: RequestKey) {
+        let (peer, interests) = (&self.peers[key.connection], self.subscriptions.interests());
+        let Some(new) = interests.get(key).filter(|it| it.is_new && peer.role == Role::Robot)
+        else {
+            return;
+        };
+        let absent = self.sessions.all_absent(Some(&peer.name)).into_iter();
+        let others = absent.filter(|&it| self.peers[it].instance != peer.instance);
+        let same = others.flat_map(|it| interests.of(it)).filter(|it| it.1.pattern == new.pattern);
+        for old in Vec::from_iter(same.map(|it| it.0)) {
+            for (generation, hop) in self.sessions.hops_of(old.connection, Some(old.number)) {
+                self.release_hop(generation, hop, CloseReason::FlowExpired);
+            }
+            self.end_absent_interest(old);
+        }
+    }
+
     /// A client has withdrawn a request, perhaps one that it made on an earlier connection.
     pub(super) fn withdraw_absent(&mut self, key: RequestKey) {
         let peer = &self.peers[key.connection];
@@ -170,12 +199,12 @@ impl Directory {
         if self.sessions.has_hop(own, generation) {
             return true;
         }
-        let has_room = flow.publisher.is_some() && self.sessions.has_room(peer.key);
+        let has_room = flow.publisher.is_some() && self.sessions.parked.has_room(&peer.name);
         let hop = has_room.then(|| self.subscriptions.park(recipient, &mut self.outbox)).flatten();
         let name = flow.name.clone();
         if let Some(hop) = hop {
             self.sessions.add_hop(own, generation, hop);
-            self.sessions.count_parked(own.connection);
+            self.sessions.parked.add(hop, &self.peers[own.connection].name);
             self.flows.count_kept_hops(generation, 1);
             if is_absent && self.peers[own.connection].kind == PeerKind::Hub {
                 let owner = Some(self.peers[own.connection].name.clone());
@@ -205,12 +234,13 @@ impl Directory {
 
     /// Keeps a new flow for the subscribers that are on their way, if any are expected.
     pub(super) fn keep_spare(&mut self, now: Time, generation: u64) {
-        let (flow, none) = (&self.flows[generation], ConnectionKey::NONE);
+        let (flow, none) = (&self.flows[generation], &Arc::default());
         let until = self.sessions.expects_until();
         if now < until
             && flow.has_positions
-            && self.sessions.has_room(none)
-            && let Some(hop) = self.subscriptions.park_spare(flow, &mut self.outbox)
+            && self.sessions.parked.has_room(none)
+            && let Some(hop) =
+                self.subscriptions.park_spare(flow, self.sessions.most_back_by, &mut self.outbox)
         {
             self.sessions.lenders.insert(
                 &flow.name,
@@ -218,7 +248,7 @@ impl Directory {
                 Shared { hop, until, owner: None },
             );
             self.sessions.add_spare(until, hop);
-            self.sessions.count_parked(none);
+            self.sessions.parked.add(hop, none);
             self.flows.count_kept_hops(generation, 1);
         }
     }
@@ -256,7 +286,7 @@ impl Directory {
         }
     }
 
-    fn end_session(&mut self, key: ConnectionKey) {
+    pub(super) fn end_session(&mut self, key: ConnectionKey) {
         for (generation, hop) in self.sessions.hops_of(key, None) {
             self.release_hop(generation, hop, CloseReason::FlowExpired);
         }
@@ -273,7 +303,13 @@ impl Directory {
             return;
         }
         while let Some(Turn { interest, generation, lender }) = self.sessions.next_turn(&line) {
-            let lender = lender.filter(|it| self.subscriptions.may_lend(it.hop));
+            let author = self.flows.get(generation).and_then(|flow| flow.author());
+            if let Some(own) = lender.filter(|it| it.is_last && self.revocations.covers(author)) {
+                self.release_hop(generation, own.hop, CloseReason::Unsubscribe);
+            }
+            let may_lend =
+                |hop| self.subscriptions.may_lend(hop) && !self.revocations.covers(author);
+            let lender = lender.filter(|it| may_lend(it.hop));
             let is_there = self.flows.get(generation).is_some_and(|it| it.is_listed);
             let (pair, occasion) = (Match { interest, generation }, Occasion::OldFlow);
             let hop = (is_there || lender.is_some())
@@ -296,9 +332,7 @@ impl Directory {
         let own = holder(&self.peers[interest.connection], interest);
         let Some((old, generation)) = self.subscriptions.adopt(hop, own) else { return };
         self.sessions.remove_hop(old, generation, hop);
-        self.sessions.uncount_parked(old.connection);
         self.sessions.add_hop(own, generation, hop);
-        self.sessions.count_parked(own.connection);
     }
 
     fn release_hop(&mut self, generation: u64, hop: FlowId, reason: CloseReason) {

@@ -228,6 +228,9 @@ impl Directory {
     fn disconnect_all(&mut self, now: Time, farewell: Farewell, test: impl Fn(&Peer) -> bool) {
         let keys: Vec<_> = self.peers.range(..).filter(|it| test(it)).map(|it| it.key).collect();
         keys.into_iter().for_each(|key| self.disconnect(now, key, farewell));
+        let mut absent = self.sessions.all_absent(None);
+        absent.retain(|&key| test(&self.peers[key]));
+        absent.into_iter().for_each(|key| self.end_session(key));
     }
 
     fn cut_deliveries(&mut self) -> usize {
@@ -393,7 +396,13 @@ impl Directory {
             Decision::Subscribe { link, since, patterns, resume } => {
                 for (number, pattern) in patterns {
                     let key = RequestKey::new(link, number);
-                    let interest = Interest { pattern, want: Want::default(), since, member: None };
+                    let interest = Interest {
+                        pattern,
+                        want: Want::default(),
+                        since,
+                        is_new: false,
+                        member: None,
+                    };
                     let named = self.subscriptions.insert(key, interest, &self.flows);
                     self.resume_interest(now, key, resume);
                     if let Some(named) = named {

@@ -29,6 +29,9 @@ const REVIEWS_PER_TURN: usize = 256;
 const NEXT_TURN: Duration = Duration::from_millis(1);
 
 /// Members.
+/// What is kept for groups counts against this name, which no identity can have.
+const ALL_GROUPS: &str = "hub:groups";
+
 impl Directory {
     pub(super) fn check_group(&self, client: ConnectionKey, name: &str) -> Checked<GroupKey> {
         let group = key_of(&self.peers[client], name, &self.policy)?;
@@ -150,7 +153,7 @@ impl Directory {
         self.groups.review(now, group);
         if is_new {
             let want = Want { reliability, ..Want::default() };
-            let interest = Interest { pattern, want, since: now, member: Some(id) };
+            let interest = Interest { pattern, want, since: now, is_new: false, member: Some(id) };
             let named = self.subscriptions.insert(key, interest, &self.flows);
             self.take_spares(now, key, resume);
             named.inspect(|&named| _ = self.offer(now, named, Occasion::OldFlow));
@@ -177,7 +180,7 @@ impl Directory {
         let said = self.groups.member(key).map_or(Reach::Heard, |member| member.reach);
         match self.peers.get(key.connection).filter(|peer| !peer.is_closing) {
             None => Reach::Away,
-            Some(peer) if peer.is_silent || self.federation.links.is_silent(peer.key) => {
+            Some(peer) if peer.is_silent() || self.federation.links.is_silent(peer.key) => {
                 said.max(Reach::Silent)
             }
             Some(_) => said,
@@ -225,7 +228,7 @@ impl Directory {
     pub(super) fn handle_given_back(&mut self, now: Time, hop: FlowId, is_refusal: bool) {
         if let Some(delivery) = self.subscriptions.mark_parked(hop) {
             self.subscriptions.adopt(hop, GROUPS);
-            self.sessions.count_parked(GROUPS.connection);
+            self.sessions.parked.add(hop, &ALL_GROUPS.into());
             self.uncount_delivery(now, hop, &delivery);
             self.catch_up(now, delivery.interest.connection);
         }
@@ -425,10 +428,10 @@ impl Directory {
     fn keep(&mut self, line: &Line, generation: u64) {
         let flow =
             self.flows.get(generation).filter(|it| it.has_positions && it.publisher.is_some());
-        if let Some(flow) = flow.filter(|_| self.sessions.has_room(GROUPS.connection))
+        if let Some(flow) = flow.filter(|_| self.sessions.parked.has_room(ALL_GROUPS))
             && let Some(hop) = self.subscriptions.park_for_group(flow, &mut self.outbox)
         {
-            self.sessions.count_parked(GROUPS.connection);
+            self.sessions.parked.add(hop, &ALL_GROUPS.into());
             self.flows.count_kept_hops(generation, 1);
             self.groups.set_stage(line, generation, Stage::Kept(hop));
         }

@@ -131,6 +131,12 @@ impl Flows {
                 connection.session.activate(now, flow, &mut context.endpoint)
             }
             _ => match Control::parse(message).map(|(_, control)| control) {
+                // Its subscribers are about to move, and will want what comes meanwhile.
+                Some(Control::FlowClose(close))
+                    if is_to_client && is_link && close.cause == Some(CloseCause::HubShutdown) =>
+                {
+                    self.relays.part_with(now, id, flow, context)
+                }
                 Some(Control::FlowClose(_)) if is_to_client => {
                     self.relays.drop_hop(now, id, flow, context)
                 }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::context::{Context, Timer};
-use super::reader::{Stream, has_room_for_loans};
+use super::reader::{Answer, Stream, has_room_for_loans};
 use super::relay::Relay;
 use crate::flow::{Tail, WINDOW_BYTES};
 use crate::hub::message::Lender;
@@ -35,6 +35,8 @@ pub struct Borrow {
 pub struct Loan {
     pub tail: Tail,
     pub stream: Stream,
+    /// As in [`Reader`](super::reader::Reader).
+    pub at_least: u32,
     /// How the flow ended, if it has.
     pub close: Option<Box<FlowClose>>,
 }
@@ -147,6 +149,11 @@ impl Loans {
             tail.fresh_from = tail.end();
         }
         self.copied_bytes += bytes;
-        Outcome::Made(Box::new(Loan { tail, stream, close: hop.finish.clone() }))
+        let at_least = if lender.is_last { reader.awaited() } else { 0 };
+        // Its subscriber has not left, and will answer on its new hop.
+        if lender.is_last {
+            reader.answer = Answer::None;
+        }
+        Outcome::Made(Box::new(Loan { tail, stream, at_least, close: hop.finish.clone() }))
     }
 }

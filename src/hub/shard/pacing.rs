@@ -10,7 +10,7 @@ use crate::time::Time;
 use crate::wire::position::Start;
 
 /// A subscriber that keeps others waiting starts to lag if it takes nothing for this long,
-const STALL: Duration = Duration::from_secs(1);
+pub const STALL: Duration = Duration::from_secs(1);
 /// or if for this long it takes under a tenth of the granted rate,
 const CRAWL: Duration = Duration::from_secs(3);
 /// or, where the grant has no rate, under this many bytes a second.
@@ -48,7 +48,8 @@ pub struct Pacing {
     pub reminder_armed: bool,
     /// The position of its next message, if its messages have any.
     pub next: Option<Start>,
-    pub has_spare: bool,
+    /// While it has a spare hop: when the subscribers in reach will have had the time to return.
+    pub spare: Option<Time>,
     pub receipts: Option<Box<Receipts>>,
 }
 
@@ -76,7 +77,7 @@ impl Pacing {
 pub struct Lag {
     /// It no longer paces the publisher, and misses what does not fit its backlog.
     pub is_lagging: bool,
-    is_observer: bool,
+    pub is_observer: bool,
     granted_hz: Option<f64>,
     holding_up_since: Time,
     /// How far it had got by then.

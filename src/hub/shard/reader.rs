@@ -29,6 +29,8 @@ pub struct Reader {
     /// The last request that it was sent, and the last that it has said.
     pub asked: ReceiptRequest,
     pub answer: Answer,
+    /// For another hub: how many of its subscribers were being waited for on its last link.
+    pub at_least: u32,
     pub sharing: Sharing,
 }
 
@@ -70,6 +72,7 @@ impl Reader {
             is_returning: false,
             asked: ReceiptRequest::default(),
             answer: Answer::None,
+            at_least: 0,
             sharing: attachment.sharing,
         }
     }
@@ -96,6 +99,15 @@ impl Reader {
         }
     }
 
+    /// How many subscribers behind it were still to be accounted for.
+    pub fn awaited(&self) -> u32 {
+        match self.answer {
+            Answer::Hub(receipt) if receipt.waiting > 0 => receipt.subscribers(),
+            Answer::Hub(receipt) => receipt.away,
+            _ => self.at_least,
+        }
+    }
+
     pub fn has_taken(&self, request: ReceiptRequest) -> bool {
         matches!(self.answer, Answer::Client(taken) if taken.through >= request.through)
     }
@@ -105,6 +117,8 @@ impl Reader {
         let none = Receipt::default();
         let answer = match &self.answer {
             _ if matches!(self.presence, Presence::Spare) => return none,
+            // A recorder or a dashboard that has crashed must not hold up every mission.
+            _ if matches!(self.presence, Presence::Absent) && self.lag.is_observer => return none,
             Answer::Hub(receipt) => Some(*receipt).filter(|it| it.through == request.through),
             _ if request.through == 0 => Some(none),
             Answer::Client(taken) => taken.answer(request),

@@ -1,8 +1,12 @@
 //! Adds up how far a reliable flow's subscribers have read, for its publisher.
 
+use std::collections::VecDeque;
+
 use smallvec::SmallVec;
 
 use crate::wire::position::{Receipt, ReceiptRequest, Taken};
+
+const MOST_DEPARTED: usize = 64;
 
 /// A source has this once its publisher has asked, or a subscriber has been away.
 #[derive(Default)]
@@ -10,11 +14,20 @@ pub struct Receipts {
     pub request: ReceiptRequest,
     /// What each shard has said.
     relays: SmallVec<[(usize, Receipt); 2]>,
-    /// The subscriber that had read furthest when it left.
-    departed: Option<Taken>,
+    /// How far the last subscribers to leave had read.
+    departed: VecDeque<Taken>,
     /// How many sessions have run out while the request waited for them.
     given_up: u32,
     told: Option<Receipt>,
+}
+
+/// Whether subscribers are on their way to this hub.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Returns {
+    /// Not even those in reach have had the time to come.
+    Likely,
+    Possible,
+    None,
 }
 
 impl Receipts {
@@ -33,18 +46,21 @@ impl Receipts {
     }
 
     pub fn handle_departure(&mut self, taken: Taken) {
-        self.departed = self.departed.filter(|it| it.through > taken.through).or(Some(taken));
+        if self.departed.len() == MOST_DEPARTED {
+            self.departed.pop_front();
+        }
+        self.departed.push_back(taken);
     }
 
     pub fn give_up_on_one(&mut self) {
         self.given_up += u32::from(self.request.through > 0);
     }
 
-    /// What to tell the publisher, if it is news. With `has_spare`, a subscriber may yet come.
+    /// What to tell the publisher, if it is news. With `returns`, more subscribers may yet come.
     pub fn poll(
         &mut self,
         shards: impl Iterator<Item = usize>,
-        has_spare: bool,
+        returns: Returns,
     ) -> Option<Receipt> {
         let through = self.request.through;
         let mut sum = Receipt { through, missed: self.given_up, ..Receipt::default() };
@@ -56,13 +72,29 @@ impl Receipts {
                 None => {}
             }
         }
+        let mut is_early = false;
         if through > 0 {
-            let departed = self.departed.and_then(|taken| taken.answer(self.request));
-            sum.taken = sum.taken.saturating_add(departed.map_or(0, |it| it.taken));
-            sum.waiting = sum.waiting.max((has_spare && sum.taken == 0).into());
+            for taken in &self.departed {
+                let missed = (taken.missed >= self.request.from.max(1)).into();
+                sum.add(
+                    taken.answer(self.request).unwrap_or(Receipt { missed, ..Receipt::default() }),
+                );
+            }
+            let lacking = self.request.at_least.saturating_sub(sum.subscribers());
+            match returns {
+                Returns::None => sum.missed = sum.missed.saturating_add(lacking),
+                _ => sum.waiting = sum.waiting.saturating_add(lacking),
+            }
+            is_early =
+                returns == Returns::Likely || (returns == Returns::Possible && sum.taken == 0);
+        }
+        // Nothing is final yet, and no subscriber is known to be the reason.
+        if is_early && sum.waiting == 0 {
+            return None;
         }
         // A publisher that waits for thousands need not hear of each.
-        let outline = |it: Receipt| (it.through, it.away, (it.waiting == 0).then_some(it));
+        let outline =
+            |it: Receipt| (it.through, it.away, it.subscribers(), (it.waiting == 0).then_some(it));
         self.told.replace(sum).is_none_or(|told| outline(told) != outline(sum)).then_some(sum)
     }
 }

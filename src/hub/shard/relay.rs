@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::context::Context;
 use super::hops::shed_spare;
-use super::pacing::{Pace, Report};
+use super::pacing::{Pace, Report, STALL};
 use super::reader::{Presence, Reader};
 use crate::flow::{FlowKind, FlowState, Log, Logs, MOST_WINDOW_BYTES, Run};
 use crate::hub::lateness::Lateness;
@@ -199,7 +199,9 @@ impl Relay {
                 && let Some(connection) = context.connections.touch(connection)
             {
                 reader.asked = *request;
-                connection.session.send_control(now, id, &Control::ReceiptRequest(*request));
+                let own =
+                    ReceiptRequest { at_least: std::mem::take(&mut reader.at_least), ..*request };
+                connection.session.send_control(now, id, &Control::ReceiptRequest(own));
             }
         }
         (told.replace(sum) != Some(sum)).then_some(sum)
@@ -240,12 +242,15 @@ impl Relay {
         for subscriber in &mut self.subscribers {
             let flow = context.endpoint.outbound.get(subscriber.flow.channel.slot());
             let connection = context.connections.get(subscriber.connection);
-            if let (Some(Reader { lag, .. }), Some(flow), Some(connection)) =
+            if let (Some(Reader { lag, is_returning, .. }), Some(flow), Some(connection)) =
                 (subscriber.reader(), flow, connection)
                 && let Some(progress) = flow.cursor.progress()
             {
                 let unsent = flow.cursor.unsent(&context.endpoint.logs);
                 lag.handle_pace(now, pace, unsent, progress, connection.is_struggling());
+                // A blackout shows here before its connection counts as silent.
+                let is_unheard = now.since(progress.at) >= STALL && flow.cursor.has_in_flight();
+                *is_returning |= is_unheard || connection.is_silent_link;
             }
         }
     }

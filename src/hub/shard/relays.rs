@@ -245,6 +245,7 @@ impl Relays {
             return self.drop_hop(now, id, flow, context);
         }
         take_hop(now, id, flow, context).into_iter().for_each(|hop| hops::park(hop, context));
+        context.connections.get_mut(id).into_iter().for_each(|it| _ = it.flows.remove(&flow));
         self.set_presence(flow, Presence::Absent, ConnectionId::NONE);
     }
 
@@ -338,7 +339,8 @@ impl Relays {
             unreachable!("it was just found to be borrowing")
         };
         if let Some(loan) = loan {
-            let Loan { tail, stream, close } = *loan;
+            let Loan { tail, stream, at_least, close } = *loan;
+            reader.at_least = at_least;
             reader.stream =
                 Some(Stream { fresh_from: stream.fresh_from.max(tail.fresh_from), ..stream });
             // The others need not wait while it catches up. A group's hop never empties, and so
@@ -606,7 +608,7 @@ impl Relays {
         let presence = match new.beginning {
             Beginning::Offered => return self.offer(now, new, hop, context),
             Beginning::Parked => Presence::Absent,
-            Beginning::Spare => Presence::Spare,
+            Beginning::Spare(_) => Presence::Spare,
             Beginning::Borrowing(lender) => {
                 let borrow = Borrow { borrower: flow, lender, until: next.map(|it| it.position) };
                 context.post(source.channel.shard(), ShardMessage::AskForLoan(borrow.into()));

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::batch::{Downstream, Joining, ShardMessage, Upstream};
 use super::context::{Context, Timer};
 use super::pacing::{Pacing, Report};
-use super::receipts::Receipts;
+use super::receipts::{Receipts, Returns};
 use super::relays::Relays;
 use crate::flow::{
     Ending, Fault, FlowKind, FlowState, Inbound, Latch, Latched, Payload, Run, Table, WINDOW_BYTES,
@@ -411,7 +411,9 @@ impl Sources {
         to.context.endpoint.ledger.copied += latched.as_ref().map_or(0, Latched::count);
         let mut request = None;
         if let Some(pacing) = &mut source.pacing {
-            pacing.has_spare |= attachment.beginning == Beginning::Spare;
+            if let Beginning::Spare(back_by) = attachment.beginning {
+                pacing.spare = Some(back_by);
+            }
             pacing.receipts.iter_mut().for_each(|receipts| receipts.forget(shard));
             request = pacing.receipts.as_ref().map(|receipts| Downstream::Ask(receipts.request));
         }
@@ -450,7 +452,7 @@ impl Sources {
                 source.receipts().into_iter().for_each(|it| it.handle_receipt(shard, receipt))
             }
             Upstream::GivenUp => source.receipts().into_iter().for_each(Receipts::give_up_on_one),
-            Upstream::SpareEnded => source.pacing.iter_mut().for_each(|it| it.has_spare = false),
+            Upstream::SpareEnded => source.pacing.iter_mut().for_each(|it| it.spare = None),
             Upstream::Taken(taken) => {
                 source.receipts().into_iter().for_each(|it| it.handle_departure(taken));
                 // This hub may stop wanting the flow before the publisher asks.
@@ -502,6 +504,12 @@ impl Sources {
                 let backlog = pacing.backlog().max(unsynced);
                 connection.session.set_backlog(now, id, backlog, allowed, endpoint);
                 let shards = source.routes.iter().map(|route| route.shard.into());
+                let returns = match pacing.spare {
+                    Some(back_by) if now < back_by => Returns::Likely,
+                    Some(_) => Returns::Possible,
+                    None => Returns::None,
+                };
+                needs_reminder |= returns == Returns::Likely && pacing.receipts.is_some();
                 // Its publisher knows of the flow only from then on.
                 let is_active = || {
                     endpoint
@@ -513,7 +521,7 @@ impl Sources {
                     .receipts
                     .as_mut()
                     .filter(|_| is_active())
-                    .and_then(|it| it.poll(shards, pacing.has_spare));
+                    .and_then(|it| it.poll(shards, returns));
                 if let Some(receipt) = receipt.filter(|_| connection.session.has(Feature::Sessions))
                 {
                     connection.session.send_control(now, id, &Control::Receipt(receipt));

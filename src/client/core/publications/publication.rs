@@ -503,7 +503,7 @@ impl Publication {
                     let flow = (cursor, received_through);
                     self.details.handover.park(now, flow, &mut held.cursor, ledger);
                 }
-                self.details.receipts.handle_flow_end();
+                self.details.receipts.handle_flow_end(self.position);
                 held.backlog = held.cursor.settle(&connection.endpoint.logs);
                 (self.phase, self.details.subscribed) =
                     (Phase::Parked { held, asked: false }, false);

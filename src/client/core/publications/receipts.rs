@@ -10,6 +10,8 @@ pub struct Receipts {
     /// What the present flow has been asked.
     asked: Option<ReceiptRequest>,
     latest: Receipt,
+    /// How many subscribers were still to be accounted for when a flow was cut off.
+    at_least: u32,
 }
 
 impl Receipts {
@@ -21,13 +23,20 @@ impl Receipts {
         self.latest = receipt;
     }
 
-    pub fn handle_flow_end(&mut self) {
+    /// `position` is that of the last message that was published.
+    pub fn handle_flow_end(&mut self, position: u64) {
+        let Receipt { through, away, .. } = self.latest;
+        if position > self.settled {
+            let known = if through > self.settled { self.latest.subscribers() } else { away };
+            self.at_least = self.at_least.max(known);
+        }
         (self.asked, self.latest) = Default::default();
     }
 
     /// The request to send, unless the answer to an earlier one will cover `position`.
     pub fn ask(&mut self, position: u64) -> Option<ReceiptRequest> {
-        let request = ReceiptRequest { from: self.settled + 1, through: position };
+        let request =
+            ReceiptRequest { from: self.settled + 1, through: position, at_least: self.at_least };
         let is_new = position > self.asked.map_or(self.settled, |asked| asked.through);
         is_new.then(|| *self.asked.insert(request))
     }
@@ -42,7 +51,7 @@ impl Receipts {
         {
             return Ok(false);
         }
-        self.settled = through;
+        (self.settled, self.at_least) = (through, 0);
         if taken == 0 || missed > 0 { Err(Error::Undelivered { missed }) } else { Ok(true) }
     }
 }

@@ -372,7 +372,7 @@ impl Calls {
 
     pub fn handle_silence(&mut self, peer: &Peer) {
         if let Some(session) = self.sessions.get_mut(peer.session) {
-            session.is_silent = peer.is_silent;
+            session.is_silent = peer.is_silent();
         }
     }
 

@@ -204,6 +204,13 @@ impl Federation {
         }
     }
 
+    /// Its patterns stand until its links end, so that the others keep the flows for its clients.
+    pub fn handle_drain(&mut self, peers: &Peers) {
+        self.wanted.clear();
+        let links = self.links.greeted().filter(|&it| peers[it].features.has(Feature::Sessions));
+        links.for_each(|link| self.decisions.send(link, &LinkMessage::Draining));
+    }
+
     pub fn unwant(&mut self, pattern: &Pattern) {
         if count_down(&mut self.wanted, pattern) {
             self.mirrors.handle_unwanted();

@@ -64,7 +64,7 @@ impl Federation {
     pub(super) fn greet(&mut self, link: ConnectionKey, hub: ThisHub) {
         let robots = hub.peers.established_clients().filter(|peer| peer.role == Role::Robot);
         let robots = sorted_set(robots.map(|robot| robot.name.clone()).collect());
-        let is_degraded = |name: &&Arc<str>| hub.peers.robots_named(name).all(|it| it.is_silent);
+        let is_degraded = |name: &&Arc<str>| hub.peers.robots_named(name).all(|it| it.is_silent());
         let degraded =
             robots.iter().filter(is_degraded).filter(|_| hub.peers[link].resumes_calls());
         let wanted = sorted_set(self.wanted.keys().map(ToString::to_string).collect());

@@ -244,6 +244,7 @@ impl Federation {
                 out.push(Decision::Moved(name, instance));
                 out.0.extend(session.map(|session| Decision::Arrived(session, key)));
             }
+            LinkMessage::Draining => out.push(Decision::Silent(key)),
             LinkMessage::Online(names) => {
                 link.robots.extend(names.iter().cloned());
                 names.into_iter().for_each(|name| out.push(Decision::RobotOnline(name)));

@@ -3,16 +3,18 @@
 //! This is the bookkeeping. `returns.rs` takes a session through the other parts of the directory.
 
 mod lenders;
+mod shares;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use lenders::{Lenders, Shared};
+use shares::Shares;
 use smallvec::SmallVec;
 
 use super::peers::Peer;
-use super::tables::{Deadlines, RequestKey, count_down};
+use super::tables::{Deadlines, RequestKey};
 use crate::hub::limits::Limits;
 use crate::hub::message::{ConnectionKey, Lender};
 use crate::time::Time;
@@ -21,6 +23,8 @@ use crate::wire::frame::FlowId;
 
 /// How long subscribers may be on their way, after this hub has started or another has gone.
 pub const RETURN_TIME: Duration = Duration::from_secs(30);
+/// Those that are in reach find a hub sooner.
+const REDIAL_TIME: Duration = Duration::from_secs(4);
 /// About what a hop takes while it has no connection, with its flow and its relay.
 const HOP_BYTES: u64 = 4096;
 
@@ -29,17 +33,15 @@ type Run = (Arc<str>, u64);
 
 pub struct Sessions {
     lifetime: Duration,
-    most_sessions: usize,
-    most_hops: usize,
     /// The ended connections of each run whose interests still stand.
-    absent: HashMap<Run, SmallVec<[ConnectionKey; 1]>>,
+    absent: BTreeMap<Run, SmallVec<[ConnectionKey; 1]>>,
     expiries: Deadlines<ConnectionKey>,
     ends: HashMap<ConnectionKey, Time>,
     /// The hops that can outlive a connection, by their [`holder`] and their flow's generation.
     hops: BTreeSet<(RequestKey, u64, FlowId)>,
-    /// How many of those have no connection: by holder, and in all.
-    parked: HashMap<ConnectionKey, usize>,
-    all_parked: usize,
+    /// Who has how many of those with no connection.
+    pub parked: Shares<FlowId>,
+    absences: Shares<ConnectionKey>,
     /// The flows of one name go to a returning subscriber one by one, or a later could pass an earlier.
     lines: BTreeMap<(RequestKey, Arc<str>), VecDeque<Turn>>,
     /// The hop that each line waits for.
@@ -49,6 +51,7 @@ pub struct Sessions {
     pub lenders: Lenders,
     spares: Deadlines<FlowId>,
     expects_until: Time,
+    pub most_back_by: Time,
 }
 
 #[derive(Clone, Copy)]
@@ -67,27 +70,29 @@ impl Sessions {
     pub fn new(lifetime: Duration, limits: Limits) -> Sessions {
         Sessions {
             lifetime,
-            most_sessions: limits.connections,
-            most_hops: ((limits.store_bytes() / HOP_BYTES) as usize).min(limits.deliveries / 2),
-            absent: HashMap::new(),
+            absent: BTreeMap::new(),
             expiries: Deadlines::default(),
             ends: HashMap::new(),
             hops: BTreeSet::new(),
-            parked: HashMap::new(),
-            all_parked: 0,
+            parked: Shares::new(
+                ((limits.store_bytes() / HOP_BYTES) as usize).min(limits.deliveries / 2),
+            ),
+            absences: Shares::new(limits.connections),
             lines: BTreeMap::new(),
             offered: HashMap::new(),
             resumed: BTreeSet::new(),
             lenders: Lenders::default(),
             spares: Deadlines::default(),
             expects_until: Time::LONG_AGO,
+            most_back_by: Time::LONG_AGO,
         }
     }
 
     /// Keeps a session whose connection has ended. False if there is no room, or no time.
     pub fn begin_absence(&mut self, now: Time, peer: &Peer) -> bool {
-        let is_kept = !self.lifetime.is_zero() && self.ends.len() < self.most_sessions;
+        let is_kept = !self.lifetime.is_zero() && self.absences.has_room(&peer.name);
         if is_kept {
+            self.absences.add(peer.key, &peer.name);
             self.absent.entry((peer.name.clone(), peer.instance)).or_default().push(peer.key);
             self.expiries.insert(now + self.lifetime, peer.key);
             self.ends.insert(peer.key, now + self.lifetime);
@@ -101,6 +106,7 @@ impl Sessions {
             return;
         };
         self.expiries.remove(end, peer.key);
+        self.absences.remove(peer.key);
         let connections = self.absent.entry(run.clone()).or_default();
         connections.retain(|key| *key != peer.key);
         if connections.is_empty() {
@@ -116,12 +122,20 @@ impl Sessions {
         self.absent.get(&(name.clone(), instance)).cloned().unwrap_or_default()
     }
 
+    /// Of all runs with this name, or with any.
+    pub fn all_absent(&self, name: Option<&Arc<str>>) -> Vec<ConnectionKey> {
+        let runs = self.absent.range((name.cloned().unwrap_or_default(), 0)..);
+        let runs = runs.take_while(|run| name.is_none_or(|name| run.0.0 == *name));
+        runs.flat_map(|run| run.1).copied().collect()
+    }
+
     pub fn poll_expired(&mut self, now: Time) -> Option<ConnectionKey> {
         self.expiries.pop_due(now)
     }
 
     pub fn expect_returns(&mut self, now: Time) {
         self.expects_until = now + RETURN_TIME.min(self.lifetime);
+        self.most_back_by = now + REDIAL_TIME;
     }
 
     /// Until when a flow that opens now is to be kept for subscribers that are on their way.
@@ -135,22 +149,6 @@ impl Sessions {
 
     pub fn poll_expired_spare(&mut self, now: Time) -> Option<FlowId> {
         self.spares.pop_due(now)
-    }
-
-    /// A session may take no more than half of the room that is left, so one cannot crowd out the rest.
-    pub fn has_room(&self, holder: ConnectionKey) -> bool {
-        let own = self.parked.get(&holder).copied().unwrap_or(0);
-        own < self.most_hops.saturating_sub(self.all_parked)
-    }
-
-    pub fn count_parked(&mut self, holder: ConnectionKey) {
-        *self.parked.entry(holder).or_default() += 1;
-        self.all_parked += 1;
-    }
-
-    pub fn uncount_parked(&mut self, holder: ConnectionKey) {
-        count_down(&mut self.parked, &holder);
-        self.all_parked -= 1;
     }
 
     pub fn add_hop(&mut self, holder: RequestKey, generation: u64, hop: FlowId) {

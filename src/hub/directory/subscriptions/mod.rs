@@ -64,6 +64,8 @@ pub struct Interest {
     pub pattern: Pattern,
     pub want: Want,
     pub since: Time,
+    /// Whether it is a client's, and has not been made on an earlier connection.
+    pub is_new: bool,
     /// For a member of a group: the number by which its peer knows it.
     pub member: Option<u64>,
 }
@@ -402,18 +404,28 @@ impl Subscriptions {
     /// Keeps a flow for a recipient that cannot be offered it now.
     pub fn park(&mut self, recipient: Recipient, out: &mut Outbox) -> Option<FlowId> {
         let Recipient { flow, peer, interest, grant, .. } = recipient;
-        self.add_parked(flow, (holder(peer, interest), Beginning::Parked), grant, out)
+        self.add_parked(
+            flow,
+            (holder(peer, interest), Beginning::Parked),
+            (grant, peer.role == Role::Observer),
+            out,
+        )
     }
 
     /// The same for whoever may come.
-    pub fn park_spare(&mut self, flow: &Flow, out: &mut Outbox) -> Option<FlowId> {
+    pub fn park_spare(&mut self, flow: &Flow, back_by: Time, out: &mut Outbox) -> Option<FlowId> {
         let no_one = RequestKey::new(ConnectionKey::NONE, 0);
-        self.add_parked(flow, (no_one, Beginning::Spare), flow.terms.qos.live(), out)
+        self.add_parked(
+            flow,
+            (no_one, Beginning::Spare(back_by)),
+            (flow.terms.qos.live(), false),
+            out,
+        )
     }
 
     /// The same for a group that has no member to give it to.
     pub fn park_for_group(&mut self, flow: &Flow, out: &mut Outbox) -> Option<FlowId> {
-        self.add_parked(flow, (GROUPS, Beginning::Parked), flow.terms.qos.live(), out)
+        self.add_parked(flow, (GROUPS, Beginning::Parked), (flow.terms.qos.live(), false), out)
     }
 
     /// It goes on the source's shard, where it costs no copy between shards.
@@ -421,7 +433,7 @@ impl Subscriptions {
         &mut self,
         flow: &Flow,
         (holder, beginning): (RequestKey, Beginning),
-        grant: Qos,
+        (grant, is_observer): (Qos, bool),
         out: &mut Outbox,
     ) -> Option<FlowId> {
         let shard = flow.id.channel.shard();
@@ -435,7 +447,7 @@ impl Subscriptions {
             codec: flow.terms.codec,
             grant,
             downsample_hz: None,
-            is_observer: false,
+            is_observer,
             reports_drops: false,
             offer: Vec::new(),
             has_positions: true,
@@ -646,7 +658,7 @@ mod tests {
                 let (pattern, want) = (Pattern::parse(text).unwrap(), Want::default());
                 all.insert(
                     RequestKey::new(key, number),
-                    Interest { pattern, want, since: now, member: None },
+                    Interest { pattern, want, since: now, is_new: false, member: None },
                     &flows,
                 );
             }
@@ -667,7 +679,11 @@ mod tests {
         let (mut flows, mut all) = (Flows::new(1, limits), Subscriptions::new(1, limits));
         let key = RequestKey::new(Peers::new(1).take_key(0).unwrap(), 1);
         let (pattern, want) = (Pattern::parse("/**").unwrap(), Want::default());
-        all.insert(key, Interest { pattern, want, since: now, member: None }, &flows);
+        all.insert(
+            key,
+            Interest { pattern, want, since: now, is_new: false, member: None },
+            &flows,
+        );
         let flow = flows.open(NewFlow::local("/r2r/status", Qos::telemetry()), out).unwrap();
         for takes_reports in [false, true] {
             let hub = Peer::new(now, key.connection, "hub:2".into(), Role::Operator);
