@@ -135,10 +135,10 @@ impl Flows {
                 Some(Control::FlowClose(close))
                     if is_to_client && is_link && close.cause == Some(CloseCause::HubShutdown) =>
                 {
-                    self.relays.part_with(now, id, flow, context)
+                    self.relays.hops().part_with(now, id, flow, context)
                 }
                 Some(Control::FlowClose(_)) if is_to_client => {
-                    self.relays.drop_hop(now, id, flow, context)
+                    self.relays.hops().drop_hop(now, id, flow, context)
                 }
                 Some(Control::FlowClose(mut close)) => {
                     // A publisher may give its reason, but only a hub knows of a cause.
@@ -157,10 +157,10 @@ impl Flows {
                     sources.ask(now, flow, request, to);
                 }
                 Some(Control::Taken(taken)) if is_to_client => {
-                    self.relays.handle_answer(now, flow, Answer::Client(taken), context)
+                    self.relays.hops().handle_answer(now, flow, Answer::Client(taken), context)
                 }
                 Some(Control::Receipt(receipt)) if is_to_client => {
-                    self.relays.handle_answer(now, flow, Answer::Hub(receipt), context)
+                    self.relays.hops().handle_answer(now, flow, Answer::Hub(receipt), context)
                 }
                 // A warning from another hub goes on in the direction in which it was going.
                 Some(Control::FlowWarning(warning)) if is_to_client => {
@@ -181,7 +181,7 @@ impl Flows {
     /// Ends either kind of hop at once, and tells its other end why.
     pub fn end(&mut self, now: Time, flow: FlowId, close: FlowClose, context: &mut Context) {
         if flow.channel.is_to_client() {
-            return self.relays.cut(now, flow, close, context);
+            return self.relays.hops().cut(now, flow, close, context);
         }
         let (sources, to) = &mut self.split(context);
         sources.evict(now, flow, close, to);
@@ -211,7 +211,7 @@ impl Flows {
             .saying(format!("{who} is gone: {farewell}"));
         for flow in std::mem::take(&mut connection.flows) {
             if flow.channel.is_to_client() {
-                self.relays.part_with(now, id, flow, context);
+                self.relays.hops().part_with(now, id, flow, context);
             } else {
                 let (sources, to) = &mut self.split(context);
                 sources.close(now, flow, close.clone(), to);
@@ -226,7 +226,7 @@ impl Flows {
         let hops = hops.flat_map(|flow| context.endpoint.outbound.get(flow.channel.slot()));
         for hop in hops.filter(|hop| hop.kind == FlowKind::Reliable) {
             let presence = if is_silent { Presence::Silent } else { Presence::Connected };
-            self.relays.set_presence(hop.id, presence, id);
+            self.relays.hops().set_presence(hop.id, presence, id);
         }
     }
 

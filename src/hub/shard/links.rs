@@ -139,7 +139,9 @@ impl Links {
                 }
                 link.aliases.insert(theirs, ours);
             }
-            (LinkCommand::Abandon(flow), ..) => flows.relays.drop_hop(now, key.id, flow, context),
+            (LinkCommand::Abandon(flow), ..) => {
+                flows.relays.hops().drop_hop(now, key.id, flow, context)
+            }
             (LinkCommand::Close(message), ..) => _ = self.steer(now, key, &message, flows, context),
         }
     }

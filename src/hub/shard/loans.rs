@@ -6,11 +6,15 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::batch::ShardMessage;
 use super::context::{Context, Timer};
+use super::hops::Hops;
 use super::reader::{Answer, Stream, has_room_for_loans};
 use super::relay::Relay;
+use super::relay_table::RelayTable;
 use crate::flow::{Tail, WINDOW_BYTES};
 use crate::hub::message::Lender;
+use crate::ledger::DropReason;
 use crate::time::Time;
 use crate::wire::control::FlowClose;
 use crate::wire::frame::FlowId;
@@ -41,14 +45,14 @@ pub struct Loan {
     pub close: Option<Box<FlowClose>>,
 }
 
-pub struct Request {
-    pub borrow: Borrow,
+struct Request {
+    borrow: Borrow,
     since: Time,
     /// The index of the lender's newest message when the request came, once that is known.
     newest: Option<u64>,
 }
 
-pub enum Outcome {
+enum Outcome {
     Made(Box<Loan>),
     Later,
     Never,
@@ -75,8 +79,28 @@ impl Loans {
         self.ready.push_back(Request { borrow, since: now, newest: None });
     }
 
-    pub fn put_off(&mut self, now: Time, request: Request) {
-        self.put_off.push_back((now + NEXT_TRY, request));
+    /// Answers as many requests as the cycle has time for.
+    #[cold]
+    pub fn serve(&mut self, now: Time, table: &mut RelayTable, context: &mut Context) {
+        while let Some(mut request) = self.poll(now, context) {
+            let Borrow { borrower, lender, .. } = request.borrow;
+            let relay = table.of_hop(lender.hop);
+            let loan = match relay.map(|relay| self.lend(now, &mut request, relay, context)) {
+                Some(Outcome::Later) => {
+                    self.put_off.push_back((now + NEXT_TRY, request));
+                    continue;
+                }
+                Some(Outcome::Made(loan)) => Some(loan),
+                Some(Outcome::Never) | None => None,
+            };
+            let lent = loan.as_ref().map_or(0, |loan| loan.tail.messages);
+            let unsent =
+                if lender.is_last { Hops { table }.spend(now, lender.hop, context) } else { 0 };
+            // What the lender had not sent has only moved.
+            context.endpoint.ledger.copied += lent.saturating_sub(unsent);
+            context.endpoint.ledger.drops.add(DropReason::Spare, unsent.saturating_sub(lent));
+            context.post(borrower.channel.shard(), ShardMessage::Loan(borrower, loan));
+        }
     }
 
     #[inline]
@@ -95,7 +119,7 @@ impl Loans {
     }
 
     /// The next request to look at, while the cycle has time for one.
-    pub fn poll(&mut self, now: Time, context: &mut Context) -> Option<Request> {
+    fn poll(&mut self, now: Time, context: &mut Context) -> Option<Request> {
         while self.put_off.front().is_some_and(|first| first.0 <= now) {
             self.ready.extend(self.put_off.pop_front().map(|first| first.1));
         }
@@ -112,7 +136,7 @@ impl Loans {
     }
 
     /// Copies what the lender has, which is one of `relay`'s hops.
-    pub fn lend(
+    fn lend(
         &mut self,
         now: Time,
         request: &mut Request,

@@ -15,6 +15,7 @@ mod links;
 mod loans;
 mod meters;
 mod negotiations;
+mod outbounds;
 mod pacing;
 mod prefetch;
 mod queued;
@@ -22,6 +23,7 @@ mod reader;
 mod readings;
 mod receipts;
 mod relay;
+mod relay_table;
 mod relays;
 mod sources;
 mod taps;
@@ -159,13 +161,15 @@ impl Shard {
                 ShardMessage::Up(source, message) => {
                     sources.handle_upstream(now, source, from, message, context)
                 }
-                ShardMessage::Cut(flow, close) => relays.cut(now, flow, *close, context),
+                ShardMessage::Cut(flow, close) => relays.hops().cut(now, flow, *close, context),
                 ShardMessage::AskForLoan(borrow) => {
                     context.post(borrow.lender.hop.channel.shard(), ShardMessage::Borrow(borrow))
                 }
                 ShardMessage::Borrow(borrow) => relays.loans.request(now, *borrow),
-                ShardMessage::Loan(flow, loan) => relays.handle_loan(now, flow, loan, context),
-                ShardMessage::Queued(bytes) => relays.queued.handle_news(from, bytes),
+                ShardMessage::Loan(flow, loan) => {
+                    relays.hops().handle_loan(now, flow, loan, context)
+                }
+                ShardMessage::Queued(bytes) => relays.table.queued.handle_news(from, bytes),
                 ShardMessage::Datagram(path) => {
                     self.handle_datagram(now, *path, &mut payload.to_vec())
                 }
@@ -206,14 +210,14 @@ impl Shard {
                 sources.attach(now, source, attachment, to)
             }
             Command::Replay(attachment, latched, start) => {
-                self.flows.relays.replay(now, *attachment, (latched, start), context)
+                self.flows.relays.hops().replay(now, *attachment, (latched, start), context)
             }
             Command::Activate(flow) => context
                 .touch_hop(flow)
                 .into_iter()
                 .for_each(|it| it.0.session.acknowledge_publish(now, flow)),
             Command::Cut(flow, close) if flow.channel.shard() == context.index => {
-                self.flows.relays.cut(now, flow, *close, context)
+                self.flows.relays.hops().cut(now, flow, *close, context)
             }
             Command::Cut(flow, close) => {
                 context.post(flow.channel.shard(), ShardMessage::Cut(flow, close))
@@ -475,8 +479,8 @@ impl Shard {
     fn handle_notice(&mut self, now: Time, connection: ConnectionId, flow: FlowId, notice: Notice) {
         let (sources, to) = &mut self.flows.split(&mut self.context);
         match notice {
-            Notice::Progressed => to.relays.note_progress(flow),
-            Notice::Finished => to.relays.forget_hop(connection, flow, to.context),
+            Notice::Progressed => to.relays.table.note_progress(flow),
+            Notice::Finished => to.relays.hops().forget_hop(connection, flow, to.context),
             Notice::Waiting => sources.review(flow, false),
             Notice::Abandoned => sources.forward_gap(now, flow, 0, GapReason::Interrupted, to),
             Notice::Faulted(_) if flow.is_stream() => {

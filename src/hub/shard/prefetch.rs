@@ -24,11 +24,11 @@ pub fn prefetch_for<'a>(
         prefetch_value(connection.session.replay_word(counter), prefetch);
         prefetch_value(context.endpoint.inbound.place(flow.channel.slot()), prefetch);
         prefetch_value(flows.sources.place(flow), prefetch);
-        prefetch_value(flows.relays.place(flow), prefetch);
+        prefetch_value(flows.relays.table.place(flow), prefetch);
         prefetch_value(connection.meter.and_then(|meter| context.meters.meter(meter)), prefetch);
     }
     for subscriber in
-        connections.filter_map(|(_, it)| flows.relays.subscribers(it.last_flow).first())
+        connections.filter_map(|(_, it)| flows.relays.table.subscribers(it.last_flow).first())
     {
         prefetch_value(context.endpoint.outbound.place(subscriber.flow.channel.slot()), prefetch);
     }

@@ -72,10 +72,10 @@ impl Readings<'_> {
         ShardSizes {
             connections: self.context.connections.count(),
             sources: self.flows.sources.count(),
-            relays: self.flows.relays.count(),
+            relays: self.flows.relays.table.count(),
             contexts: endpoint.inbound.count() + endpoint.outbound.count(),
             reassembly_bytes: endpoint.budget.reassembly_bytes() as usize,
-            queued_bytes: self.flows.relays.queued.own_bytes(),
+            queued_bytes: self.flows.relays.table.queued.own_bytes(),
         }
     }
 
@@ -131,7 +131,7 @@ impl Readings<'_> {
 
     /// The subscribers on this shard of a flow from any shard.
     pub fn hops(self, source: FlowId) -> impl Iterator<Item = HopReading> {
-        self.flows.relays.subscribers(source).iter().filter_map(move |subscriber| {
+        self.flows.relays.table.subscribers(source).iter().filter_map(move |subscriber| {
             let (id, ttl_needed) = (subscriber.flow, subscriber.ttl_needed());
             let flow = self.context.endpoint.outbound.get(id.channel.slot())?;
             let connection = self.context.connections.get(flow.connection)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::context::Context;
-use super::hops::shed_spare;
+use super::outbounds::shed_spare;
 use super::pacing::{Pace, Report, STALL};
 use super::reader::{Presence, Reader};
 use crate::flow::{FlowKind, FlowState, Log, Logs, MOST_WINDOW_BYTES, Run};
