@@ -11,7 +11,7 @@ mkdir -p "$work/tree"
 mutate() {
     local name=$1 complaint=$2 file=$work/tree/$3 source
     shift 3
-    tar -c --exclude=target --exclude=node_modules --exclude=.git . | tar -x -m -C "$work/tree"
+    git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -x -m -C "$work/tree"
     source=$(<"$file")
     while (($#)); do
         [[ $source == *"$1"* ]] || { echo "$name: the source no longer has: $1" >&2; exit 1; }
