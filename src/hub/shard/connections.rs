@@ -91,7 +91,11 @@ impl Connection {
         if let Some(bytes) = self.queued_band.update(self.unread_bytes(now)) {
             events.push(Event::Queued(self.key(), bytes));
         }
-        let is_silent = self.session.state() == ConnectionState::Degraded;
+        let is_silent = match self.session.state() {
+            // One that has been silent for too long has not recovered.
+            ConnectionState::Closing => self.is_silent,
+            state => state == ConnectionState::Degraded,
+        };
         if std::mem::replace(&mut self.is_silent, is_silent) != is_silent {
             events.push(Event::Silent(self.key(), is_silent.then(|| self.session.last_heard())));
         }
