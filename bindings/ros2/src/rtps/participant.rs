@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::discovery::{Announcement, PARTICIPANT, choose};
 use super::outbox::Outbox;
-use super::reader::Reader;
+use super::reader::{Reader, Room};
 use super::wire::{self, ANY_READER, Body, Submessage};
 use super::writer::Writer;
 use super::{Endpoint, EntityId, Guid, History, Prefix, Profile, Remote, Sample, SampleId};
@@ -71,7 +71,7 @@ impl Participant {
     pub fn new(prefix: Prefix, domain: u32, site: Site) -> Participant {
         let all = History { for_repairs: MAX_ENDPOINTS, for_late_joiners: MAX_ENDPOINTS };
         let writer = |(entity, _)| (entity, Writer::new(Guid { prefix, entity }, all));
-        let reader = |(_, entity)| (entity, Reader::new(entity, Profile::LATCHED));
+        let reader = |(_, entity)| (entity, Reader::new(entity, Profile::LATCHED, Room::DISCOVERY));
         Participant {
             prefix,
             domain,
@@ -128,7 +128,9 @@ impl Participant {
         endpoint.guid = guid;
         match history {
             Some(history) => _ = self.writers.insert(entity, Writer::new(guid, history)),
-            None => _ = self.readers.insert(entity, Reader::new(entity, endpoint.profile)),
+            None => {
+                _ = self.readers.insert(entity, Reader::new(entity, endpoint.profile, Room::TOPIC))
+            }
         }
         let sample = Sample { payload: endpoint.encode(), ..Sample::default() };
         let number = self.write(now, announcers(guid).0, sample, None);
@@ -358,6 +360,11 @@ impl Participant {
             self.writers.entry(local).and_modify(|writer| writer.remove_reader(guid));
             self.readers.entry(local).and_modify(|reader| reader.remove_writer(guid));
         }
+    }
+
+    #[cfg(test)]
+    pub(super) fn reserved_bytes(&self) -> usize {
+        self.readers.values().map(Reader::reserved_bytes).sum()
     }
 
     fn matched(&self, local: EntityId) -> Vec<Guid> {

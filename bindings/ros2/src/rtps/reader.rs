@@ -19,7 +19,21 @@ const MAX_BYTES: usize = 64 << 20;
 /// How many samples of a best-effort writer may be incomplete at once.
 const MAX_INCOMPLETE: usize = 2;
 
+/// How much a writer can make a reader hold. A small fragment reserves room for its whole sample.
+#[derive(Clone, Copy)]
+pub struct Room {
+    sample_bytes: usize,
+    ahead_bytes: usize,
+}
+
+impl Room {
+    pub const TOPIC: Room = Room { sample_bytes: MAX_MESSAGE_BYTES, ahead_bytes: MAX_BYTES };
+    /// Every participant has such writers, whether or not the bridge wants anything of it.
+    pub const DISCOVERY: Room = Room { sample_bytes: 64 << 10, ahead_bytes: 256 << 10 };
+}
+
 pub struct Reader {
+    room: Room,
     entity: EntityId,
     profile: Profile,
     writers: BTreeMap<Guid, Proxy>,
@@ -36,6 +50,7 @@ struct Inbox {
 }
 
 struct Proxy {
+    room: Room,
     remote: Remote,
     /// All before it has been delivered or given up.
     next: i64,
@@ -63,8 +78,15 @@ enum Slot {
 }
 
 impl Reader {
-    pub fn new(entity: EntityId, profile: Profile) -> Reader {
-        Reader { entity, profile, writers: BTreeMap::new(), inbox: Inbox::default(), acknacks: 0 }
+    pub fn new(entity: EntityId, profile: Profile, room: Room) -> Reader {
+        Reader {
+            room,
+            entity,
+            profile,
+            writers: BTreeMap::new(),
+            inbox: Inbox::default(),
+            acknacks: 0,
+        }
     }
 
     pub fn add_writer(&mut self, now: Instant, remote: Remote, profile: Profile) {
@@ -72,6 +94,7 @@ impl Reader {
         let has_stale_history =
             profile.latched && !self.profile.latched && remote.guid.vendor() == CYCLONE;
         let proxy = Proxy {
+            room: self.room,
             remote,
             next: 1,
             last: 0,
@@ -100,6 +123,11 @@ impl Reader {
 
     pub fn held(&self, writer: Guid) -> Option<Range<i64>> {
         self.writers.get(&writer)?.held.clone()
+    }
+
+    #[cfg(test)]
+    pub fn reserved_bytes(&self) -> usize {
+        self.writers.values().map(|proxy| proxy.ahead_bytes).sum()
     }
 
     /// If there is none, `waker` hears of the next.
@@ -192,7 +220,7 @@ impl Proxy {
         number == self.next
             || (number > self.next
                 && self.ahead.len() < MAX_SAMPLES
-                && self.ahead_bytes + bytes <= MAX_BYTES)
+                && self.ahead_bytes + bytes <= self.room.ahead_bytes)
     }
 
     fn insert(&mut self, number: i64, slot: Slot) {
@@ -214,7 +242,7 @@ impl Proxy {
 
     fn add_fragments(&mut self, sample: &Sample, fragments: &Fragments) {
         let (number, bytes) = (sample.id.number, fragments.sample_bytes as usize);
-        if bytes > MAX_MESSAGE_BYTES {
+        if bytes > self.room.sample_bytes {
             return self
                 .insert(number, Slot::Whole(Sample { is_too_large: true, ..sample.clone() }));
         }

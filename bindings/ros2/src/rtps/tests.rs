@@ -121,6 +121,27 @@ fn damaged_datagrams_cause_no_panic() {
 }
 
 #[test]
+fn fragments_of_discovery_reserve_little_memory() {
+    let mut link = Link::new(0, 0.0);
+    link.run(5);
+    let writer = Guid { prefix: [1; 12], entity: [0, 0, 3, 0xc2] };
+    for (number, sample_bytes) in (1..200).zip([16 << 20, 64 << 10].into_iter().cycle()) {
+        let sample = Sample { id: SampleId { writer, number }, ..Sample::default() };
+        let fragment = wire::Fragments {
+            first: 1,
+            count: 1,
+            fragment_bytes: 64,
+            sample_bytes,
+            bytes: &[0; 64],
+        };
+        let mut datagram = wire::header(writer.prefix, None);
+        wire::put_data(&mut datagram, wire::ANY_READER, &sample, Some(fragment));
+        link.deliver(1, &datagram);
+    }
+    assert_eq!(link.ends[1].reserved_bytes(), 256 << 10);
+}
+
+#[test]
 fn a_late_joiner_gets_the_history_only_if_it_asks() {
     let mut link = Link::new(0, 0.0);
     let writer = link.add(0, Profile::LATCHED, Some(History { for_late_joiners: 2, ..HISTORY }));
