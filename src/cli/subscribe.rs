@@ -74,7 +74,7 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
     let mut options = SubscribeOptions::new().minimum((&args.minimum).into());
     (options.durable, options.since) = (args.durable.clone(), args.from);
     // What is still in this program's buffer has not been taken.
-    options.acknowledges_manually = !args.stats;
+    options.acknowledges_manually = args.durable.is_some() && !args.stats;
     options.group = args.group.clone();
     let mut gaps = Gaps::default();
     let options =
@@ -90,8 +90,8 @@ pub fn run(globals: &Globals, args: Args) -> anyhow::Result<()> {
                 gaps.note(&gap.flow);
                 terminal::note(format_args!("gap: {gap}"));
             }
-            // What could not be printed then goes to another member of the group.
-            printed.inspect_err(|_| _ = client.close())?;
+            printed?;
+            args.group.iter().try_for_each(|_| subscriber.acknowledge())?;
             args.durable.iter().try_for_each(|name| save_position(&subscriber, name))
         });
     _ = client.close();

@@ -107,16 +107,16 @@ impl Subscriber {
         self.client.with(|core, _| core.take_open_gaps(self.handle))
     }
 
-    /// For a named subscription: the program has finished with all that it has received. Closing
-    /// does not say so, since a program may close because it has failed.
+    /// For a named subscription or a group: the program has finished with all that it has received.
+    /// Closing does not say so, since a program may close because it has failed.
     pub fn acknowledge(&self) -> Result<(), Error> {
         self.acknowledge_through(u64::MAX)
     }
 
-    /// The same up to a message's [position](Message::position), and with it.
+    /// For a named subscription: the same up to a message's [position](Message::position), and with it.
     pub fn acknowledge_through(&self, position: u64) -> Result<(), Error> {
         let has_shown_gaps = self.gaps.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
-        self.client.with(|core, _| core.acknowledge(self.handle, position, has_shown_gaps))
+        self.client.with(|core, now| core.acknowledge(now, self.handle, position, has_shown_gaps))
     }
 
     /// For a named subscription: waits until the hub's disk has what has been acknowledged.

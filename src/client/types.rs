@@ -188,7 +188,7 @@ impl SubscribeOptions {
     }
 
     /// Shares the matching flows with the other members of a group, each flow going to one. A message
-    /// counts as finished once the program asks for the next, or closes the subscriber.
+    /// counts as finished once the program asks for the next, or acknowledges it.
     pub fn group(self, name: impl Into<String>) -> Self {
         SubscribeOptions { group: Some(name.into()), ..self }
     }

@@ -97,7 +97,10 @@ pub(super) fn subscriptions(
         {
             continue;
         }
-        let oldest = subscription.oldest_waiting(sql, &archive.log)?;
+        let oldest = subscription.oldest_waiting(sql, &archive.log)?.filter(|head| {
+            let flow = archive.log.flows.get(&head.flow).map(|it| &it.description);
+            !viewer.is_restricted() || flow.is_some_and(|it| viewer.sees_flow(&it.name, &it.originals))
+        });
         let row = SubscriptionRow {
             client: key.0.clone(),
             name: key.1.clone(),
@@ -107,7 +110,7 @@ pub(super) fn subscriptions(
             last_active: Timestamp(subscription.time),
             waiting_since: oldest.map(|head| Timestamp(head.time)),
             retention_used: 0.0,
-            missed: subscription.missed_count(sql)?,
+            missed: subscription.missed_count(sql, |flow| viewer.sees_flow(flow, &[]))?,
         };
         found.push((row, oldest));
     }

@@ -35,6 +35,8 @@ pub struct Reader {
     submitted: u64,
     /// Where its subscription stood when it started.
     started: u64,
+    /// It has been told of the log's holes up to here.
+    hole: u64,
     described: BTreeSet<u64>,
     /// The flows that have lost messages ahead of it, where no one has counted those.
     overtaken: BTreeSet<Arc<str>>,
@@ -51,6 +53,7 @@ impl Reader {
             progress: ReadProgress::default(),
             submitted: 0,
             started: 0,
+            hole: 0,
             described: BTreeSet::new(),
             overtaken: BTreeSet::new(),
         }
@@ -108,9 +111,8 @@ impl Reader {
             Some(position) => position,
             None => archive.position_of(sql, self.terms.request.from)?,
         };
-        if (1..archive.log.marks.hole).contains(&position) {
-            self.overtaken.insert(self.terms.pattern.as_str().into());
-        }
+        // A look at the history from its start has missed nothing.
+        self.hole = if named.is_none() && position == 0 { archive.log.marks.hole } else { position };
         (self.cursor, self.last_sent) = (Some(position), position);
         self.started = named.map_or(0, |it| it.position);
         let (request, position) = (self.terms.request.request, Some(position));
@@ -171,6 +173,10 @@ impl Reader {
     pub fn read(&mut self, sql: &Connection, archive: &Archive, now: i64) -> Result<Vec<Bytes>> {
         let (Some(cursor), log) = (self.cursor, &archive.log) else { return Ok(Vec::new()) };
         self.refresh(log);
+        if self.hole < log.marks.hole {
+            self.hole = log.marks.hole;
+            self.overtaken.insert(self.terms.pattern.as_str().into());
+        }
         let named = self.key().and_then(|key| archive.subscriptions.all.get(&key));
         let missed = named.map_or(Ok(Vec::new()), |it| it.missed_after(sql, cursor))?;
         let end = missed.first().map_or(log.marks.position, |gap| gap.position - 1);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rusqlite::{Connection, Result};
 
 use super::entry::Key;
-use super::file::{all, damaged, first, run};
+use super::file::{all, damaged, run};
 use super::log::{Log, RunHead, Selection};
 use crate::flow::name::Pattern;
 
@@ -144,9 +144,10 @@ impl Subscription {
         })
     }
 
-    pub fn missed_count(&self, sql: &Connection) -> Result<u64> {
-        let query = "SELECT coalesce(sum(count), 0) FROM missed WHERE subscription = ?";
-        Ok(first(sql, query, [self.id], |row| row.get(0))?.unwrap_or(0))
+    pub fn missed_count(&self, sql: &Connection, counts: impl Fn(&str) -> bool) -> Result<u64> {
+        let query = "SELECT flow, sum(count) FROM missed WHERE subscription = ? GROUP BY flow";
+        let flows: Vec<(String, u64)> = all(sql, query, [self.id], |row| row.try_into())?;
+        Ok(flows.iter().filter(|(flow, _)| counts(flow)).map(|(_, count)| count).sum())
     }
 
     /// The oldest run that it has yet to finish or, if that is far to look for, an earlier one.

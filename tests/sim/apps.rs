@@ -205,6 +205,8 @@ impl World {
     pub fn close_reader(&mut self, reader: usize) {
         let Reader { node, handle, .. } = *self.reader(reader);
         self.apps.by_node.entry(node).or_default().readers.retain(|&other| other != reader);
+        // Only a member of a group has anything to acknowledge.
+        _ = self.act(node, |core, now| core.acknowledge(now, handle, u64::MAX, true));
         self.act(node, |core, now| core.unsubscribe(now, handle));
     }
 

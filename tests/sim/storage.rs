@@ -21,6 +21,8 @@ pub struct Storage {
     settings: Settings,
     /// Each entry with its time.
     journal: Vec<(i64, Bytes)>,
+    /// How many of those it no longer gives.
+    trimmed: usize,
 }
 
 pub struct Disk {
@@ -52,7 +54,7 @@ pub fn wall_clock(world: &World) -> SystemTime {
 impl Storage {
     pub fn new(world: &mut World, settings: Settings) -> Storage {
         let mut storage =
-            Storage { disks: vec![], longest_sync: ms(30), settings, journal: vec![] };
+            Storage { disks: vec![], longest_sync: ms(30), settings, journal: vec![], trimmed: 0 };
         for hub in 0..world.hubs.len() {
             let disk = storage.boot(world, hub, Connection::open_in_memory().unwrap());
             storage.disks.push(disk);
@@ -61,6 +63,10 @@ impl Storage {
     }
 
     /// Starts a hub again, with what its disk had synced.
+    pub fn trim_journal(&mut self) {
+        self.trimmed = self.journal.len();
+    }
+
     pub fn start_hub(&mut self, world: &mut World, hub: usize) {
         world.start_hub(hub);
         let crashed =
@@ -103,11 +109,12 @@ impl Storage {
                 }
                 Link::Opening => {}
                 Link::Up(read) => {
-                    let entries = self.journal.iter().zip(1..).skip(read);
+                    let entries = self.journal.iter().zip(1..).skip(read.max(self.trimmed));
                     inputs.extend(entries.map(|(&(time, ref bytes), sequence)| {
                         let (place, bytes) = (Place { created: 1, sequence, time }, bytes.clone());
                         let ticket = Default::default();
-                        Input::Journaled(Journaled { place, bytes, follows_hole: false, ticket })
+                        let follows_hole = read < self.trimmed && sequence as usize == self.trimmed + 1;
+                        Input::Journaled(Journaled { place, bytes, follows_hole, ticket })
                     }));
                     disk.journal = Link::Up(self.journal.len());
                 }

@@ -303,7 +303,7 @@ fn what_retention_takes_is_a_gap_with_its_count() {
                 let console = scene.console;
                 scene
                     .world
-                    .act(console, |core, _| core.acknowledge(reader, u64::MAX, true))
+                    .act(console, |core, now| core.acknowledge(now, reader, u64::MAX, true))
                     .unwrap();
                 scene.run(200);
                 scene.world.boot(console);
@@ -316,6 +316,37 @@ fn what_retention_takes_is_a_gap_with_its_count() {
         }
         assert!(next == scene.published && missed > 0, "{next} of {}", scene.published);
     });
+}
+
+#[test]
+fn a_reader_on_a_hub_that_has_missed_part_of_the_journal_gets_a_gap() {
+    for earlier in [0, 1] {
+        let mut world = World::federation(3);
+        let (robot, console) = (world.robot_on(0, "amr"), world.join_on(&[1], "desk", Role::Operator));
+        let (storage, flow) = (Storage::new(&mut world, Settings::default()), advertise(&mut world, robot));
+        let reader = durable(&mut world, console, "/**");
+        let mut scene = Scene { world, storage, robot, console, flow, published: 0 };
+        scene.run(1000);
+        scene.publish(earlier, 10);
+        scene.run(500);
+        scene.take(reader, 10, &mut 0);
+
+        scene.storage.disks[1].cut_off_until = scene.world.now + ms(1000);
+        scene.publish(2, 10);
+        scene.run(500);
+        scene.storage.trim_journal();
+        scene.publish(1, 10);
+        scene.run(2000);
+        let taken = std::iter::from_fn(|| {
+            scene.world.act(console, |core, now| core.take(now, reader)).unwrap()
+        });
+        let is_gap = |received| match received {
+            Received::Gap(gap) => Some(gap.count.is_none()),
+            Received::Message(_) => Some(false),
+            _ => None,
+        };
+        assert_eq!(Vec::from_iter(taken.filter_map(is_gap)), [true, false], "{earlier}");
+    }
 }
 
 #[test]

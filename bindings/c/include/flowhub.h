@@ -721,7 +721,7 @@ flowhub_status flowhub_subscribe_stored(const flowhub_client *client,
                                         flowhub_subscriber **subscriber);
 
 // For a named subscription: the program has finished with what it has received, up to this position
-// and with it. UINT64_MAX stands for all. Closing acknowledges nothing.
+// and with it. UINT64_MAX stands for all, and suits a group too. Closing acknowledges nothing.
 flowhub_status flowhub_subscriber_acknowledge(const flowhub_subscriber *subscriber,
                                               uint64_t position);
 

@@ -59,7 +59,7 @@ pub unsafe extern "C" fn flowhub_subscribe_stored(
 }
 
 /// For a named subscription: the program has finished with what it has received, up to this position
-/// and with it. UINT64_MAX stands for all. Closing acknowledges nothing.
+/// and with it. UINT64_MAX stands for all, and suits a group too. Closing acknowledges nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn flowhub_subscriber_acknowledge(
     subscriber: Option<&flowhub_subscriber>,

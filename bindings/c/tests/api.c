@@ -351,6 +351,7 @@ static void a_group_goes_on_where_a_member_has_stopped(flowhub_client *client) {
         OK(flowhub_subscriber_recv(members[turn], PATIENCE_MS, &message));
         CHECK(memcmp(message->payload, turn ? "b" : "a", 1) == 0);
         flowhub_message_free(message);
+        OK(flowhub_subscriber_acknowledge(members[turn], UINT64_MAX));
         flowhub_subscriber_free(members[turn]);
     }
     flowhub_publisher_free(publisher);

@@ -154,9 +154,9 @@ class SubscriberBase(Part[_native.Subscriber]):
         return _take_now(self._native.poll_message)
 
     def acknowledge(self, position: int | None = None) -> None:
-        """Tells a named subscription that the program has finished with all that it has received.
+        """Tells a named subscription or a group that the program has finished with all it has had.
 
-        With a message's `position`, that is only up to that message.
+        With a message's `position`, a named subscription is told so only up to that message.
         """
         self._native.acknowledge(position)
 

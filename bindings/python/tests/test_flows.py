@@ -309,5 +309,11 @@ def test_a_group_goes_on_where_a_member_has_stopped(client, name):
     second = client.subscribe(name, group="workers")
     publisher.publish_many([b"a", b"b"])
     assert first.recv(PATIENCE).payload == b"a"
+    first.acknowledge()
     first.close()
     assert second.recv(PATIENCE).payload == b"b"
+
+    # A member that fails has not finished with its message.
+    third = client.subscribe(name, group="workers")
+    second.close()
+    assert third.recv(PATIENCE).payload == b"b"

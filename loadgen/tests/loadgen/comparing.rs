@@ -30,10 +30,26 @@ subscribe = [{ flows = "arm/**" }, { flows = "map", robots = 2 }]
 send = [{ name = "goal", rate = 20, size = 48, qos = "reliable" }]
 "#;
 
-/// The names of all that this build can run.
+const STORED: &str = r#"
+duration = "300ms"
+warm_up = "100ms"
+goal = { p99 = "60s" }
+
+[[robot]]
+name = "amr"
+count = 3
+flow = [{ name = "faults", rate = 50, size = 200, qos = "stored" }]
+
+[[console]]
+name = "desk"
+subscribe = [{ flows = "faults" }]
+"#;
+
+/// The names of all that this build can run on flows that are not stored.
 pub fn peers() -> String {
     let is_built_in = |it: &&Server| cfg!(feature = "zenoh") || !it.name().starts_with("zenoh");
     let peers = Server::value_variants().iter().filter(|it| it.is_peer()).filter(is_built_in);
+    let peers = peers.filter(|it| **it != Server::Jetstream);
     Vec::from_iter(peers.map(|&it| installed(it))).join(",")
 }
 
@@ -60,6 +76,14 @@ fn every_peer_delivers_exactly_what_is_due() {
     let report = sandbox.json(&format!("compare s.toml --repeats 1 --threads 2 --against {peers}"));
     assert_lossless(&report, &peers);
     assert_eq!(std::fs::read_dir(sandbox.path()).unwrap().count(), 1, "files were left behind");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn stored_flows_are_lossless_through_jetstream() {
+    let sandbox = Sandbox::with(STORED);
+    let report = sandbox.json("compare s.toml --repeats 1 --against jetstream");
+    assert_lossless(&report, "flowhub,jetstream");
 }
 
 #[test]

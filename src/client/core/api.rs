@@ -279,6 +279,9 @@ impl Core {
             }
             return self.readers.add(now, Reader::new(pattern, options)?, &mut self.connection);
         }
+        if options.acknowledges_manually {
+            return Err(Error::invalid("only a named subscription is acknowledged manually"));
+        }
         let subscription = Subscription::new(pattern, options)?;
         subscription.request.group.iter().for_each(|group| self.dialer.set_group(group));
         self.subscriptions.add(now, subscription, &mut self.connection)
@@ -364,10 +367,22 @@ impl Core {
         self.readers.close(now, handle, &mut self.connection);
     }
 
-    /// The program has finished with what a named subscription has given it, up to `position`.
+    /// The program has finished with what a named subscription or a group has given it, up to `position`.
     /// Without `with_gaps`, it has not seen those that follow the last message.
-    pub fn acknowledge(&mut self, handle: Handle, position: u64, with_gaps: bool) -> Result<()> {
-        self.readers.acknowledge(handle, position, with_gaps)
+    pub fn acknowledge(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        position: u64,
+        with_gaps: bool,
+    ) -> Result<()> {
+        if !self.subscriptions.is_in_group(handle) {
+            return self.readers.acknowledge(handle, position, with_gaps);
+        } else if position != u64::MAX {
+            return Err(Error::invalid("a member of a group acknowledges all that it has had"));
+        }
+        self.subscriptions.finish_given(now, handle, &mut self.connection);
+        Ok(())
     }
 
     /// Whether the hub's disk has all that has been acknowledged.

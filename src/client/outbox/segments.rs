@@ -1,5 +1,5 @@
-//! An outbox's files. Each is named by its stream and first position, and holds messages back to back,
-//! each after its length and a checksum.
+//! An outbox's files. Each is named by its stream and first position. It starts with how many of its
+//! bytes are known to be synced, and then has messages back to back, each after its length and a checksum.
 
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File, OpenOptions};
@@ -12,6 +12,7 @@ use crate::wire::frame::MAX_MESSAGE_BYTES;
 /// A file takes no further messages once it has this much.
 const SEGMENT_BYTES: u64 = 4 << 20;
 pub const HEAD_BYTES: u64 = 8;
+const FIRST_OFFSET: u64 = size_of::<u64>() as u64;
 
 pub struct Segments {
     path: PathBuf,
@@ -112,7 +113,7 @@ impl Segments {
                 .mode(0o600)
                 .open(self.file(self.end))?;
             self.directory.sync_all()?;
-            self.all.push_back(Segment { first: self.end, bytes: 0 });
+            self.all.push_back(Segment { first: self.end, bytes: FIRST_OFFSET });
             self.open = Some(file);
         }
         let (file, last) = self.open.as_ref().zip(self.all.back_mut()).expect("it has one now");
@@ -124,6 +125,8 @@ impl Segments {
         let written = file.write_all_at(&bytes, last.bytes).and_then(|()| file.sync_data());
         written.inspect_err(|_| _ = file.set_len(last.bytes))?;
         last.bytes += bytes.len() as u64;
+        // Only now is it true. It does no harm if it is lost, or reaches the disk late.
+        _ = file.write_all_at(&last.bytes.to_be_bytes(), 0);
         self.end += messages.len() as u64;
         self.open.take_if(|_| last.bytes >= SEGMENT_BYTES);
         Ok(())
@@ -133,7 +136,7 @@ impl Segments {
     pub fn read(&self, mut place: Place, most_bytes: u64) -> io::Result<Vec<(Vec<u8>, Place)>> {
         let index = self.all.partition_point(|segment| segment.first <= place.position) - 1;
         let Segment { first, bytes } = self.all[index];
-        place.offset = if place.position == first { 0 } else { place.offset };
+        place.offset = if place.position == first { FIRST_OFFSET } else { place.offset };
         let mut file = BufReader::new(File::open(self.file(first))?);
         let (end, mut messages) =
             (bytes.min(file.seek(SeekFrom::Start(place.offset))? + most_bytes), Vec::new());
@@ -165,13 +168,19 @@ impl Segments {
     }
 
     /// A write that the power cut short leaves part of a message, whose publish call never returned.
+    /// A synced message may have been sent, so its position must never be given to another.
     fn find_end(&mut self) -> io::Result<()> {
         let Some(Segment { first, .. }) = self.all.pop_back() else { return Ok(()) };
         let file = OpenOptions::new().read(true).write(true).open(self.file(first))?;
-        let (mut reader, mut bytes) = (BufReader::new(&file), 0);
+        let (mut reader, mut bytes) = (BufReader::new(&file), FIRST_OFFSET);
+        let mut synced = Vec::new();
+        reader.by_ref().take(FIRST_OFFSET).read_to_end(&mut synced)?;
         self.end = first;
         while let Some(message) = read_message(&mut reader)? {
             (self.end, bytes) = (self.end + 1, bytes + HEAD_BYTES + message.len() as u64);
+        }
+        if bytes < synced.try_into().map_or(0, u64::from_be_bytes) {
+            return Err(damaged(&self.path));
         }
         file.set_len(bytes).and_then(|()| file.sync_all())?;
         self.all.push_back(Segment { first, bytes });
@@ -198,21 +207,40 @@ mod tests {
     #[test]
     fn a_write_that_was_cut_short_anywhere_leaves_the_whole_messages() {
         let messages: [&[u8]; 3] = [b"first", b"", b"third"];
-        for length in 0..=34 {
+        for length in 0..=42 {
             let directory = tempfile::tempdir().unwrap();
             let open = || Segments::open(directory.path().join("a/b")).unwrap();
             let mut segments = open();
             segments.append(&messages).unwrap();
             let file = OpenOptions::new().write(true).open(segments.file(1)).unwrap();
+            file.write_all_at(&[0; 8], 0).unwrap();
             file.set_len(length).and_then(|()| file.set_len(length + 20 * (length % 2))).unwrap();
             let stream = segments.stream;
             drop(segments);
 
             let mut segments = open();
             segments.append(&[b"next"]).unwrap();
-            let whole = [13, 21, 34].into_iter().filter(|&end| end <= length).count();
+            let whole = [21, 29, 42].into_iter().filter(|&end| end <= length).count();
             assert_eq!(contents(&segments), [&messages[..whole], &[b"next"]].concat(), "{length}");
             assert_eq!(segments.stream, stream);
+        }
+    }
+
+    #[test]
+    fn damage_to_a_synced_message_is_refused_and_left_as_it_is() {
+        for offset in FIRST_OFFSET as usize..34 {
+            let directory = tempfile::tempdir().unwrap();
+            let mut segments = Segments::open(directory.path().into()).unwrap();
+            segments.append(&[b"first", b"other"]).unwrap();
+            let path = segments.file(1);
+            drop(segments);
+            let mut bytes = fs::read(&path).unwrap();
+            bytes[offset] ^= 1;
+            fs::write(&path, &bytes).unwrap();
+
+            let error = Segments::open(directory.path().into()).err().map(|it| it.kind());
+            assert_eq!(error, Some(ErrorKind::InvalidData), "{offset}");
+            assert_eq!(fs::read(&path).unwrap(), bytes);
         }
     }
 

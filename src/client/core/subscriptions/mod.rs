@@ -180,7 +180,6 @@ impl Subscriptions {
     }
 
     pub fn remove(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
-        self.finish_given(now, handle, connection);
         let Some(subscription) = self.all.get_mut(&handle) else { return };
         let mut open: Vec<usize> =
             std::mem::take(&mut subscription.by_name).into_values().flatten().collect();

@@ -38,7 +38,7 @@ pub struct Shares {
 impl Subscriptions {
     /// The application asks for more, and so has finished with what it was given.
     #[cold]
-    pub(super) fn finish_given(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
+    pub fn finish_given(&mut self, now: Time, handle: Handle, connection: &mut Connection) {
         let mut in_hand = std::mem::take(&mut self.feeds.shares.in_hand);
         in_hand.retain(|&flow| {
             let Some(index) = self.feeds.find(flow) else { return false };
@@ -51,6 +51,10 @@ impl Subscriptions {
             !is_its
         });
         self.feeds.shares.in_hand = in_hand;
+    }
+
+    pub fn is_in_group(&self, handle: Handle) -> bool {
+        self.all.get(&handle).is_some_and(|it| it.request.group.is_some())
     }
 
     /// The hub wants a flow for another member.
