@@ -99,7 +99,8 @@ pub(super) fn subscriptions(
         }
         let oldest = subscription.oldest_waiting(sql, &archive.log)?.filter(|head| {
             let flow = archive.log.flows.get(&head.flow).map(|it| &it.description);
-            !viewer.is_restricted() || flow.is_some_and(|it| viewer.sees_flow(&it.name, &it.originals))
+            !viewer.is_restricted()
+                || flow.is_some_and(|it| viewer.sees_flow(&it.name, &it.originals))
         });
         let row = SubscriptionRow {
             client: key.0.clone(),

@@ -112,7 +112,8 @@ impl Reader {
             None => archive.position_of(sql, self.terms.request.from)?,
         };
         // A look at the history from its start has missed nothing.
-        self.hole = if named.is_none() && position == 0 { archive.log.marks.hole } else { position };
+        self.hole =
+            if named.is_none() && position == 0 { archive.log.marks.hole } else { position };
         (self.cursor, self.last_sent) = (Some(position), position);
         self.started = named.map_or(0, |it| it.position);
         let (request, position) = (self.terms.request.request, Some(position));

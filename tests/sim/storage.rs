@@ -113,7 +113,8 @@ impl Storage {
                     inputs.extend(entries.map(|(&(time, ref bytes), sequence)| {
                         let (place, bytes) = (Place { created: 1, sequence, time }, bytes.clone());
                         let ticket = Default::default();
-                        let follows_hole = read < self.trimmed && sequence as usize == self.trimmed + 1;
+                        let follows_hole =
+                            read < self.trimmed && sequence as usize == self.trimmed + 1;
                         Input::Journaled(Journaled { place, bytes, follows_hole, ticket })
                     }));
                     disk.journal = Link::Up(self.journal.len());

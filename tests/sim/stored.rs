@@ -322,8 +322,10 @@ fn what_retention_takes_is_a_gap_with_its_count() {
 fn a_reader_on_a_hub_that_has_missed_part_of_the_journal_gets_a_gap() {
     for earlier in [0, 1] {
         let mut world = World::federation(3);
-        let (robot, console) = (world.robot_on(0, "amr"), world.join_on(&[1], "desk", Role::Operator));
-        let (storage, flow) = (Storage::new(&mut world, Settings::default()), advertise(&mut world, robot));
+        let (robot, console) =
+            (world.robot_on(0, "amr"), world.join_on(&[1], "desk", Role::Operator));
+        let (storage, flow) =
+            (Storage::new(&mut world, Settings::default()), advertise(&mut world, robot));
         let reader = durable(&mut world, console, "/**");
         let mut scene = Scene { world, storage, robot, console, flow, published: 0 };
         scene.run(1000);

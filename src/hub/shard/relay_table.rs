@@ -98,7 +98,7 @@ impl RelayTable {
         relay.is_listed = false;
         let hops = Vec::from_iter(relay.subscribers.iter().map(|subscriber| subscriber.flow));
         let key = Key::Ended(self.ended.insert(relay) as u32);
-        hops.iter().for_each(|hop| _ = self.by_hop.insert(hop.channel.slot(), key));
+        hops.iter().for_each(|hop| self.by_hop.insert(hop.channel.slot(), key));
         self.list(key);
         hops
     }
