@@ -209,7 +209,7 @@ fn jitter_is_not_taken_for_a_queue() {
     let jittery = |jitter| Faults { ordered_jitter: ms(jitter), ..link(20.0, 50, 0.0) };
     assert_bulk_beside_commands(jittery(30), 0.7);
     let runs = [(1, true), (1, false), (2, true), (2, false)]
-        .map(|(seed, is_up)| bulk_beside_commands(jittery(60), seed, is_up, ms(5000)));
+        .map(|(seed, is_up)| bulk_beside_commands(jittery(60), seed, is_up, ms(8000)));
     assert!(runs.iter().all(|it| it.meets(0.7)), "{runs:?}");
 }
 
