@@ -189,6 +189,13 @@ impl Segments {
     }
 }
 
+impl Drop for Segments {
+    /// A child process that is starting shares the descriptor, so closing it may not be enough.
+    fn drop(&mut self) {
+        _ = self.directory.unlock();
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
