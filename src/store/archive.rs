@@ -50,14 +50,16 @@ impl Archive {
 
     pub fn change(&mut self, sql: &Connection, time: i64, change: &Change) -> Result<()> {
         match change {
-            Change::Subscribe { key, pattern, from, after, token } => {
-                match self.subscriptions.all.get_mut(key) {
-                    Some(old) if after.is_some() || old.selection.pattern.as_str() != pattern => {}
-                    Some(old) => old.give_to(sql, *token, time)?,
-                    None => {
-                        let position = after.map_or_else(|| self.position_of(sql, *from), Ok)?;
-                        self.subscribe(sql, key, pattern, (position, *token, time))?
-                    }
+            Change::Subscribe { key, pattern, from, after, token, made } => {
+                if !self.subscriptions.all.contains_key(key) {
+                    let position = after.map_or_else(|| self.position_of(sql, *from), Ok)?;
+                    self.subscribe(sql, key, pattern, (position, *token, time))?;
+                }
+                if let Some(found) = self.subscriptions.all.get_mut(key)
+                    && after.is_none()
+                    && found.selection.pattern.as_str() == pattern
+                {
+                    found.give_to(sql, *token, *made, time)?;
                 }
             }
             Change::Restate { key, pattern, position, token }

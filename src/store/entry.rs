@@ -46,6 +46,9 @@ pub enum Change {
         from: ReadFrom,
         after: Option<u64>,
         token: u64,
+        /// Its entry's number, in a federation. A hub that was away can bring a claim late.
+        #[serde(skip)]
+        made: Option<i64>,
     },
     Acknowledge {
         key: Key,
@@ -68,6 +71,14 @@ pub enum Change {
         position: u64,
         token: u64,
     },
+}
+
+impl Change {
+    pub fn date(&mut self, number: i64) {
+        if let Change::Subscribe { made, .. } = self {
+            *made = Some(number);
+        }
+    }
 }
 
 /// Which hub made an entry, and its number there.

@@ -32,7 +32,7 @@ const TABLES: &str = "
     CREATE TABLE streams (name TEXT, id INTEGER, time INTEGER, ranges TEXT,
         PRIMARY KEY (name, id)) STRICT, WITHOUT ROWID;
     CREATE TABLE subscriptions (id INTEGER PRIMARY KEY, owner TEXT, name TEXT, pattern TEXT,
-        position INTEGER, token INTEGER, time INTEGER) STRICT;
+        position INTEGER, token INTEGER, time INTEGER, claimed INTEGER) STRICT;
     CREATE TABLE missed (subscription INTEGER, position INTEGER, first INTEGER, count INTEGER,
         flow TEXT, PRIMARY KEY (subscription, position)) STRICT, WITHOUT ROWID;
     CREATE INDEX missed_by_flow ON missed (subscription, flow, position);

@@ -413,7 +413,8 @@ impl Store {
         let why = self.why_cut_off();
         for (number, waiter) in std::mem::take(&mut self.spooled) {
             match waiter {
-                Waiter::Reader(reader, Some(claim)) if disk.archive.knows(&claim) => {
+                Waiter::Reader(reader, Some(mut claim)) if disk.archive.knows(&claim) => {
+                    claim.date(number);
                     self.queue.push_local(claim, Waiter::Reader(reader, None));
                     self.is_busy = true;
                 }

@@ -68,7 +68,7 @@ impl Reader {
         let NewReader { pattern, token, request, .. } = &self.terms;
         let (pattern, token) = (pattern.to_string(), *token);
         let (key, from, after) = (self.key()?, request.from, request.after);
-        Some(Change::Subscribe { key, pattern, from, after, token })
+        Some(Change::Subscribe { key, pattern, from, after, token, made: None })
     }
 
     /// Why it may not have its subscription, or no longer.

@@ -98,6 +98,7 @@ impl Spool {
             if author.node != own && entry.changes.iter().any(|it| matches!(it, Change::Ask)) {
                 answers.extend(archive.restate_subscriptions());
             }
+            entry.changes.iter_mut().for_each(|change| change.date(author.number));
             archive.apply(sql, place.time, &entry)?;
         }
         self.marks.applied = place;
@@ -148,7 +149,8 @@ impl Spool {
         Ok(Entry::decode(&bytes.into()).map(|(_, entry)| entry))
     }
 
-    /// Numbers come from the clock, so that they still rise after a restore from a backup.
+    /// Numbers come from the clock, so that they still rise after a restore from a backup. Each is
+    /// above all that this hub has seen, so a slow clock cannot make a new claim look late.
     fn insert(
         &mut self,
         sql: &Connection,
@@ -157,7 +159,8 @@ impl Spool {
         changes: &[Change],
         runs: &[StreamRun],
     ) -> Result<()> {
-        let number = time.max(self.marks.last_number.max(self.newest_of(node)) + 1);
+        let seen = self.marks.newest.values().fold(self.marks.last_number, |all, &it| all.max(it));
+        let number = time.max(seen.saturating_add(1));
         let entry = Entry::encode(Author { node, number }, changes, runs);
         self.marks.last_number = number;
         self.bytes += entry.len() as u64;

@@ -25,6 +25,8 @@ pub struct Subscription {
     pub position: u64,
     /// That of the reader that has it, or last had.
     pub token: u64,
+    /// The number of the entry that gave it to that reader.
+    claimed: i64,
     /// When it last moved or was read.
     pub time: i64,
     /// The position of the newest message that it has missed, or a later one.
@@ -41,14 +43,16 @@ pub struct Missed {
 impl Subscriptions {
     pub fn load(sql: &Connection) -> Result<Subscriptions> {
         let query = "SELECT id, owner, name, position, token, time, pattern,
-                     (SELECT coalesce(max(position), 0) FROM missed WHERE subscription = id)
+                     (SELECT coalesce(max(position), 0) FROM missed WHERE subscription = id), claimed
                      FROM subscriptions";
         let all = BTreeMap::from_iter(all(sql, query, [], |row| {
             let (id, owner, name, position, token, time): (_, _, _, _, i64, _) = row.try_into()?;
             let pattern = Pattern::parse(row.get_ref(6)?.as_str()?).map_err(|it| damaged(6, it))?;
             let (selection, token, missed_through) =
                 (Selection::new(pattern), token as u64, row.get(7)?);
-            let found = Subscription { id, selection, position, token, time, missed_through };
+            let claimed = row.get(8)?;
+            let found =
+                Subscription { id, selection, position, token, claimed, time, missed_through };
             Ok(((owner, name), found))
         })?);
         Ok(Subscriptions { last_id: all.values().map(|it| it.id).max().unwrap_or(0), all })
@@ -69,10 +73,18 @@ impl Subscriptions {
     ) -> Result<()> {
         if self.has_room_for(&key.0) {
             self.last_id += 1;
-            let (id, insert) = (self.last_id, "INSERT INTO subscriptions VALUES (?,?,?,?,?,?,?)");
+            let (id, insert) = (self.last_id, "INSERT INTO subscriptions VALUES (?,?,?,?,?,?,?,0)");
             run(sql, insert, (id, &key.0, &key.1, pattern.as_str(), position, token as i64, time))?;
             let selection = Selection::new(pattern);
-            let new = Subscription { id, selection, position, token, time, missed_through: 0 };
+            let new = Subscription {
+                id,
+                selection,
+                position,
+                token,
+                claimed: 0,
+                time,
+                missed_through: 0,
+            };
             self.all.insert(key.clone(), new);
         }
         Ok(())
@@ -110,10 +122,21 @@ impl Subscriptions {
 }
 
 impl Subscription {
-    pub fn give_to(&mut self, sql: &Connection, token: u64, time: i64) -> Result<()> {
-        (self.token, self.time) = (token, time);
-        let update = "UPDATE subscriptions SET token = ?, time = ? WHERE id = ?";
-        run(sql, update, (token as i64, time, self.id)).map(drop)
+    /// Does nothing if a later claim has been applied already.
+    pub fn give_to(
+        &mut self,
+        sql: &Connection,
+        token: u64,
+        made: Option<i64>,
+        time: i64,
+    ) -> Result<()> {
+        let made = made.unwrap_or(self.claimed);
+        if made < self.claimed {
+            return Ok(());
+        }
+        (self.token, self.claimed, self.time) = (token, made, time);
+        let update = "UPDATE subscriptions SET token = ?, claimed = ?, time = ? WHERE id = ?";
+        run(sql, update, (token as i64, made, time, self.id)).map(drop)
     }
 
     pub fn acknowledge(&mut self, sql: &Connection, position: u64, time: i64) -> Result<()> {
