@@ -6,7 +6,8 @@ use flowhub::client::core::Handle;
 use flowhub::store::Settings;
 use flowhub::time::Time;
 use flowhub::{
-    Error, Event, GapReason, Message, Qos, Received, Role, Since, SubscribeOptions, WarningCode,
+    Error, Event, GapReason, Message, Qos, Received, RefusalCode, Role, Since, SubscribeOptions,
+    WarningCode,
 };
 
 use crate::chaos::try_seeds;
@@ -159,12 +160,7 @@ impl Trial {
                 let (handle, run) = (advertise(world, robot.node), robot.run + 1);
                 *robot = Robot { handle, run, published: 0, confirmed: 0, ..*robot };
             }
-            3 => {
-                let collector = &mut collectors[world.random.usize(..2)];
-                world.boot(collector.node);
-                collector.handle = durable(world, collector.node, collector.pattern);
-                (collector.working_on, collector.last) = (None, 0);
-            }
+            3 => collectors[world.random.usize(..2)].restart(world),
             4 if has_cuts => storage.disks[hub].cut_off_until = world.now + ms(4000),
             _ => {
                 let (node, outage) = (world.random.usize(..5), ms(world.random.u64(0..2500)));
@@ -197,6 +193,12 @@ impl Trial {
 }
 
 impl Collector {
+    fn restart(&mut self, world: &mut World) {
+        world.boot(self.node);
+        self.handle = durable(world, self.node, self.pattern);
+        (self.working_on, self.last) = (None, 0);
+    }
+
     fn work(&mut self, world: &mut World) {
         while self.working_on.as_ref().is_none_or(|(_, end)| *end <= world.now) {
             if let Some((message, _)) = self.working_on.take() {
@@ -204,10 +206,13 @@ impl Collector {
                 let earlier = self.finished.insert(message.position().unwrap(), id);
                 assert!(earlier.is_none_or(|it| it == id), "two messages have one position");
             }
-            let message = match world
-                .act(self.node, |core, now| core.take(now, self.handle))
-                .unwrap()
-            {
+            let taken = world.act(self.node, |core, now| core.take(now, self.handle));
+            // It has moved, and only a hub that is cut off knows that it took the name.
+            let is_held = |error: &Error| error.code() == Some(RefusalCode::NameHeld);
+            if self.has_cuts && taken.as_ref().is_err_and(is_held) {
+                return self.restart(world);
+            }
+            let message = match taken.unwrap() {
                 Some(Received::Message(message)) => message,
                 Some(other) => panic!("{other:?}"),
                 None => {
