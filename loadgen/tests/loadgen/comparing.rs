@@ -30,21 +30,6 @@ subscribe = [{ flows = "arm/**" }, { flows = "map", robots = 2 }]
 send = [{ name = "goal", rate = 20, size = 48, qos = "reliable" }]
 "#;
 
-const STORED: &str = r#"
-duration = "300ms"
-warm_up = "100ms"
-goal = { p99 = "60s" }
-
-[[robot]]
-name = "amr"
-count = 3
-flow = [{ name = "faults", rate = 50, size = 200, qos = "stored" }]
-
-[[console]]
-name = "desk"
-subscribe = [{ flows = "faults" }]
-"#;
-
 /// The names of all that this build can run on flows that are not stored.
 pub fn peers() -> String {
     let is_built_in = |it: &&Server| cfg!(feature = "zenoh") || !it.name().starts_with("zenoh");
@@ -81,7 +66,7 @@ fn every_peer_delivers_exactly_what_is_due() {
 #[test]
 #[ignore = "needs nats-server"]
 fn stored_flows_are_lossless_through_jetstream() {
-    let sandbox = Sandbox::with(STORED);
+    let sandbox = Sandbox::with(PATIENT.replace(r#"ttl = "60s""#, r#"qos = "stored""#));
     let report = sandbox.json("compare s.toml --repeats 1 --against jetstream");
     assert_lossless(&report, "flowhub,jetstream");
 }
