@@ -1,19 +1,26 @@
-//! Reuses the buffers of large messages. The allocator would give each back to the kernel, and the
-//! page faults of the next would cost more than encrypting it.
+//! Reuses the buffers of large messages and of their parts. The allocator would give each back to
+//! the kernel, and the page faults of the next would cost more than encrypting it.
 
+use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use bytes::Bytes;
 
 /// The allocator reuses smaller ones by itself.
-const LEAST_BYTES: usize = 128 << 10;
-/// Enough for the messages that one flow has under way at both its ends.
-const MOST_SPARES: usize = 8;
+const LEAST_BYTES: usize = 32 << 10;
+/// Enough for the parts, or the messages, that one flow has under way at both its ends.
+const MOST_SPARES: usize = 128;
 const MOST_SPARE_BYTES: usize = 48 << 20;
 
 /// Any thread may drop a message. No one waits for this lock: a thread that finds it taken uses the
 /// allocator.
-static SPARES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+static SPARES: Mutex<Spares> = Mutex::new(Spares::NONE);
+
+struct Spares {
+    /// The newest is last, and the likeliest to be cached still.
+    buffers: VecDeque<Vec<u8>>,
+    bytes: usize,
+}
 
 struct Reusable(Vec<u8>);
 
@@ -22,8 +29,8 @@ pub fn take(bytes: usize) -> Vec<u8> {
     let spare = || {
         let mut spares = SPARES.try_lock().ok()?;
         let fits = |spare: &Vec<u8>| (bytes..=bytes + bytes / 4).contains(&spare.capacity());
-        let index = spares.iter().rposition(fits)?;
-        Some(spares.remove(index))
+        let index = spares.buffers.iter().rposition(fits)?;
+        spares.remove(index)
     };
     (bytes >= LEAST_BYTES).then(spare).flatten().unwrap_or_else(|| Vec::with_capacity(bytes))
 }
@@ -41,7 +48,15 @@ pub fn copy_of(bytes: &[u8]) -> Bytes {
 
 /// Frees the spare buffers.
 pub fn trim() {
-    SPARES.try_lock().into_iter().for_each(|mut spares| spares.clear());
+    SPARES.try_lock().into_iter().for_each(|mut spares| *spares = Spares::NONE);
+}
+
+impl Spares {
+    const NONE: Spares = Spares { buffers: VecDeque::new(), bytes: 0 };
+
+    fn remove(&mut self, index: usize) -> Option<Vec<u8>> {
+        self.buffers.remove(index).inspect(|buffer| self.bytes -= buffer.capacity())
+    }
 }
 
 impl AsRef<[u8]> for Reusable {
@@ -54,10 +69,9 @@ impl Drop for Reusable {
     fn drop(&mut self) {
         let Ok(mut spares) = SPARES.try_lock() else { return };
         self.0.clear();
-        spares.push(std::mem::take(&mut self.0));
-        while spares.len() > MOST_SPARES
-            || spares.iter().map(Vec::capacity).sum::<usize>() > MOST_SPARE_BYTES
-        {
+        spares.bytes += self.0.capacity();
+        spares.buffers.push_back(std::mem::take(&mut self.0));
+        while spares.buffers.len() > MOST_SPARES || spares.bytes > MOST_SPARE_BYTES {
             spares.remove(0);
         }
     }

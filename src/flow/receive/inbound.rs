@@ -577,7 +577,7 @@ impl Inbound {
                 self.store.credit.iter_mut().for_each(|credit| credit.handle_large(bytes));
                 if self.has_begun && sequence == self.next_sequence() {
                     self.advance(sequence, cost(bytes as usize), intake);
-                    return Verdict::Ready(Item::Part(partial.take(intake.now).into()));
+                    return Verdict::Ready(Item::Part(buffers::share(partial.take(intake.now))));
                 }
                 self.store.set_latched(bytes, intake);
                 // A hub passes most large messages on in parts, and has a budget for the rest.
@@ -605,7 +605,7 @@ impl Inbound {
             return Verdict::Absorbed;
         };
         if self.has_begun {
-            return Verdict::Ready(Item::Part(partial.take(intake.now).into()));
+            return Verdict::Ready(Item::Part(buffers::share(partial.take(intake.now))));
         }
         self.has_begun = is_active && self.checks.admit(self.kind, origin, intake.now).is_ok();
         if !self.has_begun {
@@ -613,7 +613,7 @@ impl Inbound {
             return Verdict::Absorbed;
         }
         intake.ledger.received += 1;
-        let start = Payload::Shared(partial.take(intake.now).into());
+        let start = Payload::Shared(buffers::share(partial.take(intake.now)));
         Verdict::Ready(Item::Run(
             sequence,
             Run::start_of(origin, partial.message_bytes as usize, start),
