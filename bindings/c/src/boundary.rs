@@ -1,12 +1,15 @@
 //! What every exported function does: check its arguments, stop panics, and hand over results.
 
 use std::any::Any;
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::status::flowhub_status::{self, FLOWHUB_INTERNAL, FLOWHUB_OK};
-use crate::status::{Failure, Outcome, c_string};
+use crate::status::{Failure, Outcome, without_nul};
+
+/// Enough for the names in most messages, which then cost one allocation.
+const STRINGS_BYTES: usize = 256;
 
 pub fn guard(body: impl FnOnce() -> Outcome) -> flowhub_status {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
@@ -94,14 +97,23 @@ pub unsafe fn slice<'a, T>(pointer: *const T, count: usize, what: &str) -> Outco
 /// Keeps alive what a struct for C points to. Only heap memory is pointed to, so it may move.
 #[derive(Default)]
 pub struct Backing {
-    strings: Vec<CString>,
+    /// Strings back to back. It never grows, so that they stay where they are.
+    strings: Vec<u8>,
     others: Vec<Box<dyn Any>>,
 }
 
 impl Backing {
     pub fn text(&mut self, text: &str) -> *const c_char {
-        self.strings.push(c_string(text));
-        self.strings[self.strings.len() - 1].as_ptr()
+        let text = without_nul(text);
+        if self.strings.spare_capacity_mut().len() <= text.len() {
+            let room = Vec::with_capacity(STRINGS_BYTES.max(text.len() + 1));
+            let full = std::mem::replace(&mut self.strings, room);
+            self.array(full);
+        }
+        let start = self.strings.len();
+        self.strings.extend_from_slice(text.as_bytes());
+        self.strings.push(0);
+        self.strings.as_ptr().wrapping_add(start).cast()
     }
 
     /// Null if there are none.
@@ -139,6 +151,18 @@ impl<View, Hidden> Backed<View, Hidden> {
 mod tests {
     use super::*;
     use crate::status::flowhub_last_error;
+
+    #[test]
+    fn strings_stay_whole_however_many_follow_them() {
+        let mut backing = Backing::default();
+        let texts = Vec::from_iter((0..300).map(|length| "x".repeat(length) + "\0y"));
+        let pointers = Vec::from_iter(texts.iter().map(|it| backing.text(it)));
+        for (expected, pointer) in texts.iter().zip(pointers) {
+            // SAFETY: the backing is still there.
+            let shown = unsafe { CStr::from_ptr(pointer) }.to_str().unwrap();
+            assert_eq!(shown, expected.replace('\0', "\u{fffd}"));
+        }
+    }
 
     #[test]
     fn a_panic_becomes_a_status_and_a_null_result() {

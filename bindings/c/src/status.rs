@@ -1,5 +1,6 @@
 //! Status codes, and the text of the last failure.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 
@@ -157,6 +158,10 @@ impl From<CredentialError> for Failure {
 }
 
 /// A NUL from a peer would cut the string short, so it is replaced.
+pub fn without_nul(text: &str) -> Cow<'_, str> {
+    if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() }
+}
+
 pub fn c_string(text: &str) -> CString {
-    CString::new(text).or_else(|_| CString::new(text.replace('\0', "\u{fffd}"))).unwrap_or_default()
+    CString::new(&*without_nul(text)).expect("it has no NUL")
 }
