@@ -192,11 +192,27 @@ impl Outbox {
         self.filled.push(buffer);
     }
 
-    /// Queues a copy of one datagram.
+    /// Queues one datagram, as part of the last run if GSO can send it with those.
+    #[inline]
+    pub fn push_one(&mut self, path: Path, urgent: bool, mut datagram: Vec<u8>) {
+        let length = datagram.len();
+        if let Some(run) = self.udp.last_mut()
+            && (run.path, run.urgent) == (path, urgent)
+            && run.range.end == self.filled[run.buffer].len()
+            && run.can_take(length)
+        {
+            run.range.end += length;
+            self.filled[run.buffer].append(&mut datagram);
+            return self.spare.push(datagram);
+        }
+        self.push(path, urgent, datagram, [length]);
+    }
+
+    /// The same for a copy.
     pub fn push_copy(&mut self, path: Path, urgent: bool, datagram: &[u8]) {
         let mut buffer = self.buffer();
         buffer.extend_from_slice(datagram);
-        self.push(path, urgent, buffer, [datagram.len()]);
+        self.push_one(path, urgent, buffer);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -282,5 +298,23 @@ mod tests {
         outbox.push(path, false, vec![0; lengths.iter().sum()], lengths);
         let runs: Vec<_> = outbox.transmits().map(|t| (t.segment_bytes, t.bytes.len())).collect();
         assert_eq!(runs, [(10, 24), (10, 10), (20, 20 * MAX_RUN_DATAGRAMS), (20, 20)]);
+    }
+
+    #[test]
+    fn single_datagrams_share_a_run_only_with_their_like() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut outbox, mut pushed) = (Outbox::default(), Vec::new());
+        for number in 0..1000 {
+            let [port, urgent, is_short] = [(); 3].map(|()| random.u8(..10) == 0);
+            let path = Path::from(SocketAddr::from(([127, 0, 0, 1], port.into())));
+            let datagram = vec![number as u8; if is_short { 3 } else { 7 }];
+            outbox.push_copy(path, urgent, &datagram);
+            pushed.push((path, urgent, datagram));
+        }
+        let unpack = |run: Transmit| {
+            Vec::from_iter(run.datagrams().map(|it| (run.path, run.urgent, it.to_vec())))
+        };
+        assert_eq!(Vec::from_iter(outbox.transmits().flat_map(unpack)), pushed);
+        assert!(outbox.transmits().len() < 500);
     }
 }

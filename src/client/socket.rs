@@ -20,7 +20,6 @@ const KERNEL_BUFFER_BYTES: usize = 8 << 20;
 const READ_BYTES: usize = 64 << 10;
 const READS: usize = 8;
 
-/// It is bound to no one address, so that it carries on when the machine's address changes.
 pub struct Socket {
     socket: UdpSocket,
     state: UdpSocketState,
@@ -68,13 +67,20 @@ impl Default for ReceiveBuffer {
 }
 
 impl Socket {
-    /// An IPv6 socket reaches IPv4 hubs too.
+    /// It is bound to no one address, so that it carries on when the machine's address changes. An
+    /// IPv6 socket reaches IPv4 hubs too.
     pub fn new(is_ipv6: bool) -> io::Result<Socket> {
-        let any: IpAddr =
-            if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-        let address = SocketAddr::new(any, 0);
+        Socket::bind(if is_ipv6 {
+            Ipv6Addr::UNSPECIFIED.into()
+        } else {
+            Ipv4Addr::UNSPECIFIED.into()
+        })
+    }
+
+    pub(crate) fn bind(local: IpAddr) -> io::Result<Socket> {
+        let address = SocketAddr::new(local, 0);
         let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-        if is_ipv6 {
+        if local.is_ipv6() {
             socket.set_only_v6(false)?;
         }
         socket.set_recv_buffer_size(KERNEL_BUFFER_BYTES)?;

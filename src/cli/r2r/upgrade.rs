@@ -1,7 +1,7 @@
 //! `flowhub r2r upgrade`
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use base64::Engine;
@@ -19,7 +19,9 @@ use crate::r2r::profile::MAX_PACKAGE_BYTES;
 
 /// In base64, this fits one Operation.
 const PIECE_BYTES: usize = 512 << 10;
-const POLL_EVERY: Duration = Duration::from_millis(200);
+/// Polls are a tenth of the time so far apart, within these.
+const LEAST_POLL_GAP: Duration = Duration::from_millis(5);
+const MOST_POLL_GAP: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -117,8 +119,9 @@ fn follow(
 ) -> anyhow::Result<Vec<String>> {
     let total_bytes = under_way.iter().map(|status| status.total_bytes).sum();
     let (bar, mut failures) = (progress_bar("to units", total_bytes), Vec::new());
+    let started = Instant::now();
     while !under_way.is_empty() {
-        std::thread::sleep(POLL_EVERY);
+        std::thread::sleep((started.elapsed() / 10).clamp(LEAST_POLL_GAP, MOST_POLL_GAP));
         for Status { id, .. } in std::mem::take(&mut under_way) {
             let status = ask(client, "/r2r/upgrade_status", json!({ "unit": id }))
                 .context("lost track of the upgrade, which may still be under way")?;

@@ -1,12 +1,14 @@
 //! A unit's socket: UDP, or a TCP connection that is made again whenever it breaks.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::client::socket::{ReceiveBuffer, Socket as UdpSocket};
+use crate::net::Outbox;
 use crate::r2r::stream::Deframer;
 use crate::r2r::unit::Unit;
 use crate::time::Time;
@@ -19,23 +21,31 @@ const LOGIN_WAIT: Duration = Duration::from_secs(10);
 const PORT_WAIT: Duration = Duration::from_secs(3);
 /// Past this, messages are dropped as a network would, and resent.
 const MAX_UNWRITTEN_BYTES: usize = 2 << 20;
-const READS_PER_TURN: usize = 64;
-const RECEIVE_BUFFER_BYTES: usize = 2 << 20;
+const TCP_READ_BYTES: usize = 64 << 10;
 
 pub struct Transport {
     node: SocketAddr,
     socket: Socket,
-    buffer: Vec<u8>,
 }
 
 enum Socket {
-    Udp { socket: UdpSocket, heard_at: Time },
+    Udp(Box<Port>),
     Tcp(Connection),
     Unconnected { retry_at: Time },
 }
 
+struct Port {
+    socket: UdpSocket,
+    buffer: ReceiveBuffer,
+    outbox: Outbox,
+    heard_at: Time,
+    /// When to try what found the send buffer full.
+    retry_at: Time,
+}
+
 struct Connection {
     stream: TcpStream,
+    buffer: Vec<u8>,
     deframer: Deframer,
     unwritten: Vec<u8>,
     useful_at: Time,
@@ -45,9 +55,9 @@ impl Transport {
     pub fn new(node: SocketAddr, over_tcp: bool) -> io::Result<Transport> {
         let socket = match over_tcp {
             true => Socket::Unconnected { retry_at: Time::LONG_AGO },
-            false => Socket::Udp { socket: bind(node)?, heard_at: Time::now() },
+            false => Socket::Udp(Port::open(Time::now(), node)?),
         };
-        Ok(Transport { node, socket, buffer: vec![0; 64 << 10] })
+        Ok(Transport { node, socket })
     }
 
     /// Gives the unit what has arrived, and sends what it has to say.
@@ -62,30 +72,18 @@ impl Transport {
             };
         }
         match &mut self.socket {
-            Socket::Udp { socket, heard_at } => {
-                // An error is a datagram that was lost, or a node that is not there yet.
-                for _ in 0..READS_PER_TURN {
-                    match socket.recv_from(&mut self.buffer) {
-                        Ok((length, from)) if is_node(self.node, from) => {
-                            *heard_at = now;
-                            unit.handle_message(now, &mut self.buffer[..length]);
-                        }
-                        Ok(_) => {}
-                        Err(_) => break,
-                    }
-                }
+            Socket::Udp(port) => {
+                port.receive(now, self.node, unit);
                 if !unit.is_logged_in()
-                    && now >= *heard_at + PORT_WAIT
-                    && let Ok(fresh) = bind(self.node)
+                    && now >= port.heard_at + PORT_WAIT
+                    && let Ok(fresh) = Port::open(now, self.node)
                 {
-                    (*socket, *heard_at) = (fresh, now);
+                    *port = fresh;
                 }
-                while let Some(message) = unit.poll_transmit(now) {
-                    let _ = socket.send_to(&message, self.node);
-                }
+                port.send(now, self.node, unit);
             }
             Socket::Tcp(connection) => {
-                if connection.exchange(now, unit, &mut self.buffer).is_err() {
+                if connection.exchange(now, unit).is_err() {
                     self.socket = Socket::Unconnected { retry_at: now + RECONNECT_AFTER };
                     unit.handle_disconnect(now);
                 }
@@ -97,7 +95,7 @@ impl Transport {
     /// Sleeps until the socket or `wake` is ready, or until the deadline.
     pub fn wait(&self, wake: &OwnedFd, deadline: Time) {
         let (socket, flags, deadline) = match &self.socket {
-            Socket::Udp { socket, .. } => (socket.as_fd(), PollFlags::IN, deadline),
+            Socket::Udp(port) => (port.socket.as_fd(), PollFlags::IN, deadline.min(port.retry_at)),
             Socket::Tcp(Connection { stream, unwritten, .. }) if unwritten.is_empty() => {
                 (stream.as_fd(), PollFlags::IN, deadline)
             }
@@ -116,19 +114,49 @@ impl Transport {
     }
 }
 
+impl Port {
+    /// The socket is not connected, since that would pin it to a source address that may go away.
+    fn open(now: Time, node: SocketAddr) -> io::Result<Box<Port>> {
+        let socket = match node.ip() {
+            ip if ip.is_loopback() => UdpSocket::bind(ip)?,
+            ip => UdpSocket::new(ip.is_ipv6())?,
+        };
+        let (buffer, outbox) = Default::default();
+        Ok(Box::new(Port { socket, buffer, outbox, heard_at: now, retry_at: Time::NEVER }))
+    }
+
+    fn receive(&mut self, now: Time, node: SocketAddr, unit: &mut Unit) {
+        self.socket.receive(&mut self.buffer, |_, from, message| {
+            if is_node(node, from) {
+                self.heard_at = now;
+                unit.handle_message(now, message);
+            }
+        });
+    }
+
+    fn send(&mut self, now: Time, node: SocketAddr, unit: &mut Unit) {
+        while let Some(message) = unit.poll_transmit(now) {
+            self.outbox.push_copy(node.into(), false, &message);
+        }
+        // What fails is a datagram that was lost, or a node that is not there yet.
+        self.retry_at = self.socket.send(&mut self.outbox);
+    }
+}
+
 impl Connection {
     fn open(node: SocketAddr) -> io::Result<Connection> {
         let stream = TcpStream::connect_timeout(&node, CONNECT_TIMEOUT)?;
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
         let (deframer, unwritten) = Default::default();
-        Ok(Connection { stream, deframer, unwritten, useful_at: Time::now() })
+        let buffer = vec![0; TCP_READ_BYTES];
+        Ok(Connection { stream, buffer, deframer, unwritten, useful_at: Time::now() })
     }
 
-    fn exchange(&mut self, now: Time, unit: &mut Unit, buffer: &mut [u8]) -> io::Result<()> {
-        let mut received = match unless_blocked(self.stream.read(buffer))? {
+    fn exchange(&mut self, now: Time, unit: &mut Unit) -> io::Result<()> {
+        let mut received = match unless_blocked(self.stream.read(&mut self.buffer))? {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            length => &buffer[..length.unwrap_or(0)],
+            length => &self.buffer[..length.unwrap_or(0)],
         };
         while let Some(mut message) =
             self.deframer.next(&mut received).or(Err(ErrorKind::InvalidData))?
@@ -153,23 +181,11 @@ impl Connection {
     }
 }
 
-/// The socket is not connected, since that would pin it to a source address that may go away.
-fn bind(node: SocketAddr) -> io::Result<UdpSocket> {
-    let local: SocketAddr = match node {
-        _ if node.ip().is_loopback() => (node.ip(), 0).into(),
-        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
-    };
-    let socket = UdpSocket::bind(local)?;
-    socket2::SockRef::from(&socket).set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
-}
-
 /// The kernel takes an unspecified address to mean this machine.
 fn is_node(node: SocketAddr, from: SocketAddr) -> bool {
     from.port() == node.port()
-        && (from.ip() == node.ip() || (node.ip().is_unspecified() && from.ip().is_loopback()))
+        && (from.ip() == node.ip().to_canonical()
+            || (node.ip().is_unspecified() && from.ip().is_loopback()))
 }
 
 fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {

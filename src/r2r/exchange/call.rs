@@ -16,8 +16,9 @@ use crate::time::Time;
 const MIN_RESEND_AFTER: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(2);
-/// How often to ask a receiver that is still at work.
-const POLL_EVERY: Duration = Duration::from_millis(250);
+/// A receiver that is still at work is asked again after as long as it has taken, within these.
+const LEAST_POLL_GAP: Duration = Duration::from_millis(25);
+const MOST_POLL_GAP: Duration = Duration::from_millis(250);
 
 pub type Outcome = Result<Vec<Field>, RequestError>;
 
@@ -234,18 +235,22 @@ impl Call {
     }
 
     fn handle_receipt(&mut self, now: Time, header: &Header) {
-        match self.phase {
+        let since = match self.phase {
             Phase::Sending => {
                 self.note_answered(now, header);
                 if !self.unanswered.is_empty() || self.next_index < self.request.count() {
                     return;
                 }
                 self.phase = Phase::Waiting { since: now };
+                now
             }
-            Phase::Waiting { .. } => self.note_progress(now),
+            Phase::Waiting { since } => {
+                self.note_progress(now);
+                since
+            }
             Phase::Fetching(_) => return,
-        }
-        let due_at = now + POLL_EVERY;
+        };
+        let due_at = now + now.since(since).clamp(LEAST_POLL_GAP, MOST_POLL_GAP);
         self.unanswered = vec![Unanswered { index: 0, sends: 0, first_sent_at: due_at, due_at }];
     }
 

@@ -486,7 +486,9 @@ impl World {
         entries.into_iter().for_each(|entry| self.after(THREAD_HOP, entry));
         for transmit in outbox.transmits() {
             let (peer, urgent) = (transmit.path.remote, transmit.urgent);
-            self.send(Sent { to_node: false, peer, urgent, bytes: transmit.bytes.to_vec() });
+            for datagram in transmit.datagrams() {
+                self.send(Sent { to_node: false, peer, urgent, bytes: datagram.to_vec() });
+            }
         }
     }
 

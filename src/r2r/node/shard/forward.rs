@@ -274,8 +274,7 @@ impl NodeShard {
     ) -> Result<(), DropReason> {
         match route {
             UnitRoute::Datagram(path) => {
-                let length = bytes.len();
-                ports.outbox.push(path, header.is_urgent(), bytes, [length]);
+                ports.outbox.push_one(path, header.is_urgent(), bytes);
                 Ok(())
             }
             UnitRoute::Stream(stream) => {
