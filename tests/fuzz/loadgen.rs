@@ -191,7 +191,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut frames = vec![4];
     for payload in [&[7; STAMP_BYTES][..], &[0xff; 200], &[]] {
         seeds.push([greeting, &Mqtt.header("/a/b", payload.len())[..], payload].concat());
-        floor::Frame { parts: 0, payload }.write(&mut frames);
+        floor::Frame { parts: 0, audience: 0, payload }.write(&mut frames);
     }
     seeds.push(frames);
     for topics in [["/amr/pose", "/amr/cmd_vel"], ["/a b/é", "/a b/*"], ["scan", "/scan"]] {

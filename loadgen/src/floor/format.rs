@@ -1,14 +1,23 @@
 //! The floor's datagrams. Each holds frames back to back, and may be sealed as the hub's are.
 //!
-//! A frame is its payload's length and its [`Frame::parts`], both 16 bits and little-endian, and
-//! then the payload.
+//! A frame is its payload's length, its [`Frame::parts`] and its audience, each of 16 bits and
+//! little-endian, and then the payload.
 
 use flowhub::net::{Outbox, Path, Route};
 use flowhub::session::handshake::preferred_ciphers;
 use flowhub::session::keys::{Opener, Sealer, Secrets};
 use flowhub::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, Header, TAG_BYTES};
 
-pub const FRAME_HEADER_BYTES: usize = 4;
+pub const FRAME_HEADER_BYTES: usize = 6;
+
+/// Names a set of subscribers.
+pub type Audience = u16;
+
+/// Starts a datagram that lists its sender's audiences. The relay echoes it, and a repeat changes
+/// nothing. No frame is so long, and no sealed datagram has this version.
+pub const SUBSCRIBE: &[u8] = &[0xff; 2];
+/// What such a datagram holds on any path.
+pub const MOST_AUDIENCES: usize = 600;
 
 /// What the relay and its clients must agree on.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -23,6 +32,7 @@ pub struct Format {
 pub struct Frame<'a> {
     /// How many parts of its message came before, or [`Frame::PART`] if more of it follows.
     pub parts: u16,
+    pub audience: Audience,
     pub payload: &'a [u8],
 }
 
@@ -57,21 +67,32 @@ impl Frame<'_> {
 
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>) {
-        let header = self.payload.len() as u32 | u32::from(self.parts) << 16;
-        out.extend_from_slice(&header.to_le_bytes());
+        let header = [self.payload.len() as u16, self.parts, self.audience];
+        out.extend_from_slice(header.map(u16::to_le_bytes).as_flattened());
         out.extend_from_slice(self.payload);
     }
+}
+
+pub fn subscription(audiences: &[Audience]) -> Vec<u8> {
+    SUBSCRIBE.iter().copied().chain(audiences.iter().flat_map(|it| it.to_le_bytes())).collect()
+}
+
+/// `None` unless the datagram is a subscription.
+#[inline]
+pub fn audiences(datagram: &[u8]) -> Option<impl Iterator<Item = Audience> + use<'_>> {
+    Some(datagram.strip_prefix(SUBSCRIBE)?.as_chunks().0.iter().map(|&it| u16::from_le_bytes(it)))
 }
 
 /// Stops at a frame that is cut short.
 #[inline]
 pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = Frame<'_>> {
     std::iter::from_fn(move || {
-        let (header, rest) = bytes.split_first_chunk()?;
-        let header = u32::from_le_bytes(*header);
-        let (payload, rest) = rest.split_at_checked(usize::from(header as u16))?;
+        let (header, rest) = bytes.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+        let [length, parts, audience] =
+            [0, 2, 4].map(|at| u16::from_le_bytes([header[at], header[at + 1]]));
+        let (payload, rest) = rest.split_at_checked(length.into())?;
         bytes = rest;
-        Some(Frame { parts: (header >> 16) as u16, payload })
+        Some(Frame { parts, audience, payload })
     })
 }
 
@@ -113,29 +134,27 @@ impl Packer {
         frame.write(&mut self.packed);
     }
 
-    /// Queues what has been pushed for each of `paths`, and starts afresh.
     #[inline]
-    pub fn finish(&mut self, paths: &[Path], outbox: &mut Outbox) {
+    pub fn is_empty(&self) -> bool {
+        self.packed.is_empty()
+    }
+
+    /// Queues what has been pushed, and starts afresh.
+    #[inline]
+    pub fn finish(&mut self, path: Path, outbox: &mut Outbox) {
         if self.packed.is_empty() {
             return;
         }
         self.close();
-        for (index, &path) in paths.iter().enumerate() {
-            let mut buffer = outbox.buffer();
-            match index + 1 == paths.len() {
-                true => std::mem::swap(&mut buffer, &mut self.packed),
-                false => buffer.extend_from_slice(&self.packed),
+        let buffer = std::mem::replace(&mut self.packed, outbox.buffer());
+        let mut lengths = self.lengths.iter();
+        outbox.push_sealing(&Route::Udp(path), false, buffer, |rest| {
+            let length = *lengths.next().expect("each datagram was closed");
+            if let Some(sealer) = &mut self.sealer {
+                sealer.seal(ConnectionId(0), Ask::Nothing, &mut rest[..length]);
             }
-            let mut lengths = self.lengths.iter();
-            outbox.push_sealing(&Route::Udp(path), false, buffer, |rest| {
-                let length = *lengths.next().expect("each datagram was closed");
-                if let Some(sealer) = &mut self.sealer {
-                    sealer.seal(ConnectionId(0), Ask::Nothing, &mut rest[..length]);
-                }
-                length
-            });
-        }
-        self.packed.clear();
+            length
+        });
         self.lengths.clear();
         self.left_bytes = 0;
     }

@@ -3,31 +3,46 @@
 //! datagram, with the hub's cipher.
 
 pub mod format;
+pub mod routes;
 
 use flowhub::engine::io::Io;
-use flowhub::net::Outbox;
+use flowhub::net::{Outbox, Path};
 
 use format::{Format, Packer, Unpacker};
 
-/// Asks for every frame. The relay echoes it, and a repeat changes nothing. It is too short to be
-/// a frame.
-pub const SUBSCRIBE: &[u8] = b"S";
-
 /// Relays on this thread for as long as the process runs.
 pub fn run(mut io: Io, format: Format) -> anyhow::Result<()> {
-    let (mut packer, mut unpacker) = (Packer::new(format), Unpacker::new(format));
-    let (mut subscribers, mut outbox) = (Vec::new(), Outbox::default());
+    let (mut unpacker, mut outbox) = (Unpacker::new(format), Outbox::default());
+    let mut subscribers: Vec<(Path, Packer)> = Vec::new();
+    // Both hold indexes of subscribers.
+    let (mut audiences, mut to_flush) = (Vec::<Vec<usize>>::new(), Vec::new());
     loop {
         io.wait(None, || false)?;
         io.receive(|_, path, datagram| {
-            if datagram != SUBSCRIBE {
-                return unpacker.frames(datagram).for_each(|frame| packer.push(frame));
-            } else if !subscribers.contains(&path) {
-                subscribers.push(path);
+            if let Some(wanted) = format::audiences(datagram) {
+                if subscribers.iter().all(|it| it.0 != path) {
+                    for audience in wanted.map(usize::from) {
+                        audiences.resize(audiences.len().max(audience + 1), Vec::new());
+                        audiences[audience].push(subscribers.len());
+                    }
+                    subscribers.push((path, Packer::new(format)));
+                }
+                return outbox.push_copy(path, false, datagram);
             }
-            outbox.push_copy(path, false, SUBSCRIBE);
+            for frame in unpacker.frames(datagram) {
+                for &index in audiences.get(usize::from(frame.audience)).into_iter().flatten() {
+                    let packer = &mut subscribers[index].1;
+                    if packer.is_empty() {
+                        to_flush.push(index);
+                    }
+                    packer.push(frame);
+                }
+            }
         })?;
-        packer.finish(&subscribers, &mut outbox);
+        for index in to_flush.drain(..) {
+            let (path, packer) = &mut subscribers[index];
+            packer.finish(*path, &mut outbox);
+        }
         io.send(0, &outbox);
         outbox.clear();
     }
@@ -44,7 +59,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_subscriber_gets_every_frame_once_in_packed_datagrams() {
+    fn each_subscriber_gets_its_audiences_frames_once_in_packed_datagrams() {
         for (backend, sealed) in [(Backend::Auto, true), (Backend::Portable, false)] {
             let format = Format { sealed, datagram_bytes: 1232 };
             let bound = flowhub::engine::io::bind(([127, 0, 0, 1], 0).into(), 1, None).unwrap();
@@ -55,15 +70,16 @@ mod tests {
                 socket
             });
             // All is queued before the relay starts, so that it has something to pack.
-            for subscriber in subscribers.iter().chain(&subscribers) {
-                subscriber.send(SUBSCRIBE).unwrap();
+            let wanted: [&[u16]; 2] = [&[0, 1], &[1]];
+            for (subscriber, wanted) in subscribers.iter().zip(wanted).cycle().take(4) {
+                subscriber.send(&format::subscription(wanted)).unwrap();
             }
             publisher.send(&[200, 0, 0, 0, 1]).unwrap();
             let sent: Vec<_> = (0..50).map(|index| vec![index; 128]).collect();
             let (mut packer, mut outbox) = (Packer::new(format), Outbox::default());
             for payload in &sent {
-                packer.push(Frame { parts: 0, payload });
-                packer.finish(&[bound.address.into()], &mut outbox);
+                packer.push(Frame { parts: 0, audience: u16::from(payload[0] % 2), payload });
+                packer.finish(bound.address.into(), &mut outbox);
             }
             let queued = outbox.transmits().flat_map(|transmit| transmit.datagrams());
             for (datagram, payload) in queued.zip(&sent) {
@@ -73,7 +89,9 @@ mod tests {
             let (waker, mut datagrams) = (Waker::new().unwrap(), 0);
             let io = move || Io::new(backend, bound.sockets, None, waker, Settings::default());
             std::thread::spawn(move || run(io().unwrap(), format));
-            for subscriber in &subscribers {
+            for (subscriber, wanted) in subscribers.iter().zip(wanted) {
+                let sent = sent.iter().filter(|it| wanted.contains(&u16::from(it[0] % 2)));
+                let sent = Vec::from_iter(sent.cloned());
                 let (mut received, mut datagram) = (Vec::new(), [0; 1232]);
                 let mut unpacker = Unpacker::new(format);
                 while received.len() < sent.len() {

@@ -1,11 +1,11 @@
-//! The floor as the target. It sends every frame to every subscriber and repairs nothing, so it
-//! can carry only plans that ask for no more.
+//! The floor as the target. It repairs nothing and thins nothing, so it can carry
+//! only plans that ask for no more.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, ensure};
 use flowhub::net::Outbox;
 use flowhub::time::Time;
 
@@ -14,8 +14,8 @@ use super::process::Process;
 use super::udp::{self, Sockets};
 use super::{ServerSample, Target, Transport, Window};
 use crate::emulator::Injector;
-use crate::floor::SUBSCRIBE;
-use crate::floor::format::{Format, Frame, Packer, Unpacker};
+use crate::floor::format::{self, Audience, Format, Frame, Packer, SUBSCRIBE, Unpacker};
+use crate::floor::routes::Routes;
 use crate::load::{Placement, Recorder, STAMP_BYTES};
 use crate::plan::Plan;
 
@@ -50,15 +50,19 @@ impl FloorTarget {
     }
 
     pub fn can_carry(plan: &Plan) -> anyhow::Result<()> {
-        let subscribers = plan.clients.iter().filter(|it| !it.subscriptions.is_empty()).count();
-        let lack = if plan.publications().any(|flow| flow.audience as usize != subscribers) {
-            "sends every message to every subscriber"
+        FloorTarget::routes(plan).map(drop)
+    }
+
+    fn routes(plan: &Plan) -> anyhow::Result<Routes> {
+        let audiences = || plan.publications().map(|flow| flow.audience);
+        let routes = if plan.saturates() && audiences().min() != audiences().max() {
+            Err(anyhow!("can saturate only flows that all have as many subscribers"))
         } else if plan.clients.iter().any(|client| !client.link.is_perfect()) {
-            "has no lossy links"
+            Err(anyhow!("has no lossy links"))
         } else {
-            return Ok(());
+            Routes::new(plan)
         };
-        bail!("the floor {lack}, so it cannot run this scenario")
+        routes.map_err(|lack| anyhow!("the floor {lack}, so it cannot run this scenario"))
     }
 }
 
@@ -79,13 +83,13 @@ impl Target for FloorTarget {
         plan: &'a Plan,
         clients: &'a [usize],
     ) -> anyhow::Result<Box<dyn Transport + 'a>> {
-        FloorTarget::can_carry(plan)?;
         let audience = plan.publications().map(|flow| flow.audience).max().unwrap_or(0);
         let window =
             Window { in_flight: &self.in_flight, timeout: TIMEOUT, last_room: Time::now() };
         Ok(Box::new(FloorClients {
             address: self.address,
             plan,
+            routes: FloorTarget::routes(plan)?,
             indexes: clients,
             sockets: Sockets::new(clients.len(), plan.seed)?,
             asked: vec![None; clients.len()],
@@ -115,6 +119,7 @@ impl Target for FloorTarget {
 struct FloorClients<'a> {
     address: SocketAddr,
     plan: &'a Plan,
+    routes: Routes,
     indexes: &'a [usize],
     sockets: Sockets,
     /// When each subscription that is not confirmed yet was last sent.
@@ -139,6 +144,7 @@ struct FloorClients<'a> {
 /// What is left to send of a message that no datagram holds. Its stamp goes in its last frame.
 struct Large {
     stamp: [u8; STAMP_BYTES],
+    audience: Audience,
     left_bytes: usize,
     parts: u16,
 }
@@ -152,7 +158,7 @@ impl FloorClients<'_> {
         } else if self.copies > 0 {
             self.window.in_flight.fetch_add(bytes * self.copies, Ordering::Relaxed);
         }
-        self.packer.finish(&[self.address.into()], &mut self.outbox);
+        self.packer.finish(self.address.into(), &mut self.outbox);
         self.sockets.send(now, self.packing_for, &mut self.outbox);
     }
 
@@ -174,7 +180,11 @@ impl FloorClients<'_> {
                 false => (Frame::PART, room.min(large.left_bytes - STAMP_BYTES)),
             };
             self.filler[..STAMP_BYTES].copy_from_slice(&large.stamp);
-            self.packer.push(Frame { parts, payload: &self.filler[..bytes] });
+            self.packer.push(Frame {
+                parts,
+                audience: large.audience,
+                payload: &self.filler[..bytes],
+            });
             self.packed_bytes += bytes;
             (large.parts, large.left_bytes) = (large.parts + 1, large.left_bytes - bytes);
             self.large.take_if(|large| large.left_bytes == 0);
@@ -197,7 +207,8 @@ impl Transport for FloorClients<'_> {
         let (Some(asked), now) = (&mut self.asked[client], Time::now()) else { return Ok(true) };
         if now >= *asked + TIMEOUT {
             *asked = now;
-            self.outbox.push_copy(self.address.into(), false, SUBSCRIBE);
+            let wanted = format::subscription(&self.routes.subscribed[self.indexes[client]]);
+            self.outbox.push_copy(self.address.into(), false, &wanted);
             self.sockets.send(now, client, &mut self.outbox);
         }
         Ok(false)
@@ -212,7 +223,7 @@ impl Transport for FloorClients<'_> {
         &mut self,
         now: Time,
         client: usize,
-        _: usize,
+        publication: usize,
         payload: &[u8],
     ) -> anyhow::Result<bool> {
         if self.large.is_some() || !self.has_room(now) {
@@ -221,12 +232,13 @@ impl Transport for FloorClients<'_> {
             self.flush(now);
             self.packing_for = client;
         }
+        let audience = self.routes.published[self.indexes[client]][publication];
         if payload.len() <= self.packer.largest_payload_bytes() {
-            self.packer.push(Frame { parts: 0, payload });
+            self.packer.push(Frame { parts: 0, audience, payload });
             self.packed_bytes += payload.len();
         } else {
             let stamp = *payload.first_chunk().expect("it is larger than a datagram");
-            self.large = Some(Large { stamp, left_bytes: payload.len(), parts: 0 });
+            self.large = Some(Large { stamp, audience, left_bytes: payload.len(), parts: 0 });
             self.pack_large(now);
         }
         Ok(true)
@@ -245,7 +257,7 @@ impl Transport for FloorClients<'_> {
         while let Some(client) = self.sockets.next_ready() {
             let parts = &mut self.parts[client];
             self.sockets.receive(client, |now, datagram| {
-                if datagram == SUBSCRIBE {
+                if datagram.starts_with(SUBSCRIBE) {
                     self.asked[client] = None;
                 }
                 for frame in self.unpacker.frames(datagram) {

@@ -68,7 +68,7 @@ fn a_mistake_gets_its_line_and_a_remedy() {
     }
     Sandbox::new().fails("run flete", 1, "did you mean `fleet`?");
     Sandbox::new().fails("run absent.toml", 1, "cannot read \"absent.toml\"");
-    Sandbox::new().fails("run quadruped --floor", 1, "the floor sends every message");
+    Sandbox::new().fails("run warehouse --floor", 1, "so it cannot run this scenario");
 }
 
 #[test]
