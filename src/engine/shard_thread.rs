@@ -12,7 +12,7 @@ use super::readings::{FlowReadings, ShardReading, ShardStats};
 use super::thread::Thread;
 use super::websocket::Streams;
 use crate::hub::rings::Rings;
-use crate::hub::{self, Event, Shard, ShardBatch, duty_cycle};
+use crate::hub::{self, Event, Lookahead, Shard, ShardBatch, duty_cycle};
 use crate::store;
 use crate::time::Time;
 
@@ -35,6 +35,7 @@ struct Driver {
     io: Io,
     streams: Option<Streams>,
     r2r: ShardHalf,
+    lookahead: Lookahead,
     meter: Meter,
     mailboxes: Arc<Mailboxes>,
     /// When this cycle began, and what it has received.
@@ -70,6 +71,7 @@ impl Builder {
             io: Io::new(backend, sockets, Some(bypass), mailbox.waker.clone(), io)?,
             streams: streams.transpose().map_err(no_streams)?,
             r2r: ShardHalf::new(index, &r2r, &settings),
+            lookahead: Lookahead::default(),
             meter: Meter::new(io.busy_poll),
             mailboxes: mailboxes.clone(),
             woke: Time::LONG_AGO,
@@ -87,8 +89,7 @@ impl Builder {
                 shard.handle_stall(stall);
             }
             shard.set_socket_bytes(driver.io.receive_buffer_bytes(0));
-            driver.read_streams(&shard);
-            shard.prefetch(driver.io.waiting(0), cpu::prefetch);
+            driver.read_streams();
             timeout = duty_cycle::run(&mut shard, &mut rings, &mut driver);
         }
         Ok(())
@@ -100,22 +101,41 @@ impl duty_cycle::Driver for Driver {
         Time::now()
     }
 
+    #[inline]
+    fn prefetch(&self, address: *const u8) {
+        cpu::prefetch(address);
+    }
+
     fn receive(&mut self, now: Time, shard: &mut Shard) {
-        let mut received_bytes = 0;
+        let (mut received_bytes, ahead) = (0, &mut self.lookahead);
+        ahead.start(self.io.waiting(0), shard, cpu::prefetch);
         let received = self.io.receive_until(|socket, path, datagram| {
             if socket == r2r::SOCKET {
                 self.r2r.handle_datagram(now, path, datagram, shard.outgoing());
             } else {
                 received_bytes += datagram.len();
+                ahead.advance(shard, cpu::prefetch);
                 shard.handle_datagram(now, path, datagram);
             }
             shard.has_done_enough()
         });
         received.expect("a shard cannot go on without its socket");
         if let Some(streams) = &mut self.streams {
+            ahead.start(streams.waiting(), shard, cpu::prefetch);
             streams.receive_until(|path, datagram| {
                 received_bytes += datagram.len();
+                ahead.advance(shard, cpu::prefetch);
                 shard.handle_datagram(now, path, datagram);
+                shard.has_done_enough()
+            });
+        }
+        if self.io.is_lazy_due(now) {
+            let waiting = self.io.read_lazy(now).expect("a shard cannot go on without its socket");
+            ahead.start(waiting, shard, cpu::prefetch);
+            self.io.receive_lazy(now, |path, waited, datagram| {
+                received_bytes += datagram.len();
+                ahead.advance(shard, cpu::prefetch);
+                shard.handle_lazy_datagram(now, path, waited, datagram);
                 shard.has_done_enough()
             });
         }
@@ -187,6 +207,8 @@ impl duty_cycle::Driver for Driver {
         let needs_flush = self.io.report_too_large(0, outbox);
         self.meter.end_cycle(self.woke, self.received_bytes, shard);
         let deadline = deadline.min(self.r2r.flush(now, &mut self.io, &self.mailboxes));
+        let deadline =
+            if shard.has_connections() { deadline.min(self.io.lazy_deadline()) } else { deadline };
         if needs_flush { now } else { deadline }
     }
 
@@ -215,11 +237,10 @@ impl duty_cycle::Driver for Driver {
 
 impl Driver {
     #[inline]
-    fn read_streams(&mut self, shard: &Shard) {
+    fn read_streams(&mut self) {
         let Some(streams) = &mut self.streams else { return };
         let pass_on = |to, stream| self.mailboxes.tell_shards([(to, ShardInput::Stream(stream))]);
         self.io.count_beside(streams.fill(pass_on));
-        shard.prefetch(streams.waiting(), cpu::prefetch);
     }
 
     fn read(&self, shard: &Shard, rings: &Rings) -> ShardReading {

@@ -16,6 +16,8 @@ const FULL_RING_PAUSE: Duration = Duration::from_micros(200);
 /// The clock, the sockets and the other threads.
 pub trait Driver {
     fn now(&self) -> Time;
+    /// Asks for a cache line, without reading it.
+    fn prefetch(&self, _address: *const u8) {}
     /// Hands the shard a bounded batch of datagrams, commands first.
     fn receive(&mut self, now: Time, shard: &mut Shard);
     /// Takes what the shard has left in a batch, which is R2R's.
@@ -52,7 +54,7 @@ pub fn run(shard: &mut Shard, rings: &mut Rings, driver: &mut impl Driver) -> Op
 
     // Clock sync needs a time that is no earlier than the heartbeats that it answers.
     let now = driver.now();
-    shard.flush(now);
+    shard.flush_prefetching(now, |address| driver.prefetch(address));
     let all_sent = rings.send(woke, shard, |to, has_commands| match has_commands {
         true => driver.wake_shard_for_commands(to),
         false => driver.wake_shard(to),

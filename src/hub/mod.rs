@@ -34,7 +34,8 @@ pub use link::{MAX_PACKET_BYTES, NodeId, Packet};
 pub use message::{Command, ConnectionKey, Event};
 pub use selector::IdentityPattern;
 pub use shard::{
-    ConnectionReading, HopReading, Readings, Shard, ShardBatch, ShardSizes, SourceReading,
+    ConnectionReading, HopReading, Lookahead, Readings, Shard, ShardBatch, ShardSizes,
+    SourceReading,
 };
 pub use viewer::Viewer;
 

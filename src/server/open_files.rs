@@ -6,7 +6,7 @@ use super::config::Config;
 
 /// The runtimes, the registry's connections and HTTP, with room to save a hold.
 const FOR_THE_HUB: u64 = 39;
-const FOR_A_SHARD: u64 = 4;
+const FOR_A_SHARD: u64 = 7;
 const FOR_R2R: u64 = 7;
 const FOR_A_FEDERATION: u64 = 9;
 /// Its listener and runtime, and a few connections.

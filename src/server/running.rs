@@ -74,6 +74,7 @@ impl Hub {
             offset: FLAGS_OFFSET,
             always: Ask::Command as u8,
             under_overload: Ask::Bypass as u8,
+            lazy: Ask::Lazy as u8,
         };
         let bypasses = Bypass::bind(&bound, SHARD_OFFSET, mark)?;
         let mut r2r = r2r_node::Builder::bind(&config)?;

@@ -1,6 +1,7 @@
 //! What all the connections of one shard, or of one client, share.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::room::SocketRoom;
 use crate::flow::budget::Budget;
@@ -35,6 +36,8 @@ pub struct Endpoint {
     pub(super) spans: Vec<SentSpan>,
     /// The last time that the owner was held up, and ACKs may have lain unread.
     pub stall: Range<Time>,
+    /// How long the datagram that is being handled had lain unread, as far as is known.
+    pub waited: Duration,
     /// For the owner to drain after each call into a session.
     pub notices: Vec<(ConnectionId, FlowId, Notice)>,
 }
@@ -73,6 +76,7 @@ impl Default for Endpoint {
             broken_runs: 0,
             spans: Vec::new(),
             stall: Time::LONG_AGO..Time::LONG_AGO,
+            waited: Duration::ZERO,
             notices: Vec::new(),
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::liveness::{ConnectionState, Liveness, PROBE_INTERVAL, millis};
 use super::roaming::Challenged;
 use crate::time::Time;
+use crate::wire::datagram::LONGEST_LAZY_WAIT;
 use crate::wire::hello::Timers;
 
 /// After a loss, a link gets every heartbeat for this long.
@@ -12,6 +13,9 @@ const LOSS_MEMORY: Duration = Duration::from_secs(600);
 /// So much longer a quiet client waits, so that a message that is sent at the same period can take
 /// the heartbeat along.
 const WAIT_FOR_DATA_PARTS: u32 = 20;
+
+/// A heartbeat is lazy only if its interval is so many times the wait, which then hides no silence.
+const LAZY_WAITS: u32 = 16;
 
 /// What a connection has done so far.
 #[derive(Clone, Copy)]
@@ -107,8 +111,8 @@ impl HeartbeatTimer {
     }
 
     /// Heartbeats are most of what a quiet fleet costs its hub, so a quiet client on a clean link
-    /// leaves out every second one.
-    pub fn handle_sent(&mut self, now: Time, activity: Activity) {
+    /// leaves out every second one. True if the reply to this one may be late, too.
+    pub fn handle_sent(&mut self, now: Time, activity: Activity) -> bool {
         let Activity { datagrams_sent, datagrams_received, last_loss, has_company } = activity;
         let (sent, received) =
             std::mem::replace(&mut self.datagrams, (datagrams_sent, datagrams_received));
@@ -122,8 +126,12 @@ impl HeartbeatTimer {
         if self.may_skip && !self.has_spare_path && is_quiet && is_clean {
             self.due = now + self.interval * 2 + self.interval * 2 / WAIT_FOR_DATA_PARTS;
             // Riding on the very next message brings the two into step.
-            self.may_ride =
-                if has_company { now + self.interval } else { now + self.round_trip * 2 };
+            self.may_ride = now
+                + if has_company {
+                    self.interval
+                } else {
+                    self.round_trip * 2 + LONGEST_LAZY_WAIT * 2
+                };
         } else {
             // Going early does not raise the rate, since each reply costs the hub a send.
             let is_early = (self.due - self.interval / 5..self.due).contains(&now);
@@ -132,6 +140,7 @@ impl HeartbeatTimer {
         }
         self.last_sent = now;
         self.unanswered_since.get_or_insert(now);
+        is_quiet && is_clean && self.interval >= LONGEST_LAZY_WAIT * LAZY_WAITS
     }
 
     pub fn handle_reply(&mut self, round_trip: Duration) {

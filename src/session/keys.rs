@@ -1,9 +1,9 @@
 //! Sealing and opening in place. Each direction moves to its next key by its own counter.
 
-use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::hkdf;
 
-use crate::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, Header, TAG_BYTES};
+use super::cipher::Aead;
+use crate::wire::datagram::{Ask, ConnectionId, HEADER_BYTES, Header};
 use crate::wire::hello::Cipher;
 
 /// How many keys a receiver will skip, and so the most work that a forgery can cause.
@@ -21,15 +21,8 @@ pub struct Secrets {
 #[repr(C)]
 struct Key {
     generation: u64,
-    aead: LessSafeKey,
+    aead: Aead,
     secret: [u8; 32],
-}
-
-fn algorithm(cipher: Cipher) -> &'static aead::Algorithm {
-    match cipher {
-        Cipher::ChaCha20Poly1305 => &aead::CHACHA20_POLY1305,
-        Cipher::Aes256Gcm | Cipher::Unknown => &aead::AES_256_GCM,
-    }
 }
 
 fn key_of(secret: &[u8; 32]) -> [u8; 32] {
@@ -40,26 +33,29 @@ fn later_secret(secret: [u8; 32], generations: std::ops::Range<u64>) -> [u8; 32]
     generations.fold(secret, |secret, _| derive(&secret, b"flowhub next"))
 }
 
-fn expand_key(algorithm: &'static aead::Algorithm, key: &[u8; 32]) -> LessSafeKey {
-    LessSafeKey::new(UnboundKey::new(algorithm, key).expect("both ciphers take 32 bytes"))
-}
-
 impl Key {
-    fn new(algorithm: &'static aead::Algorithm, generation: u64, secret: [u8; 32]) -> Key {
-        Key { generation, aead: expand_key(algorithm, &key_of(&secret)), secret }
+    fn new(cipher: Cipher, generation: u64, secret: [u8; 32]) -> Key {
+        Key { generation, aead: Aead::new(cipher, &key_of(&secret)), secret }
     }
 
     #[cold]
-    fn advanced_to(&self, generation: u64) -> Key {
-        let secret = later_secret(self.secret, self.generation..generation);
-        Key::new(self.aead.algorithm(), generation, secret)
+    fn advanced_to(&self, cipher: Cipher, generation: u64) -> Key {
+        Key::new(cipher, generation, later_secret(self.secret, self.generation..generation))
     }
 
     #[inline]
-    fn open<'a>(&self, counter: u64, datagram: &'a mut [u8]) -> Option<&'a [u8]> {
-        let (header, sealed) = datagram.split_at_mut(HEADER_BYTES);
-        let opened = self.aead.open_in_place(nonce(counter), Aad::from(&*header), sealed);
-        opened.ok().map(|frames| &*frames)
+    fn open<'a>(
+        &mut self,
+        cipher: Cipher,
+        counter: u64,
+        datagram: &'a mut [u8],
+    ) -> Option<&'a [u8]> {
+        let bytes = datagram.len();
+        let frames = self.aead.open(counter, datagram)?;
+        if self.aead.lacks_bulk_for(bytes) {
+            self.aead.add_bulk(cipher, &key_of(&self.secret));
+        }
+        Some(frames)
     }
 }
 
@@ -72,20 +68,13 @@ fn derive(secret: &[u8; 32], label: &[u8]) -> [u8; 32] {
     derived
 }
 
-#[inline]
-fn nonce(counter: u64) -> Nonce {
-    let mut nonce = [0; 12];
-    nonce[4..].copy_from_slice(&counter.to_be_bytes());
-    Nonce::assume_unique_for_key(nonce)
-}
-
 pub struct Sealer {
     next_counter: u64,
     generation: u64,
     rekey_bits: u8,
     cipher: Cipher,
     /// The expanded key takes over 500 bytes, and most robots are sent only heartbeat replies.
-    ready: Option<Box<LessSafeKey>>,
+    ready: Option<Box<Aead>>,
     key: [u8; 32],
     secret: [u8; 32],
 }
@@ -104,11 +93,11 @@ impl Sealer {
     /// Keeps the key expanded, until [`rest`](Sealer::rest).
     #[inline]
     pub fn get_ready(&mut self) {
-        self.ready.get_or_insert_with(|| Box::new(expand_key(algorithm(self.cipher), &self.key)));
+        self.ready.get_or_insert_with(|| Box::new(Aead::new(self.cipher, &self.key)));
     }
 
     #[inline]
-    pub fn expanded_key(&self) -> Option<&LessSafeKey> {
+    pub(super) fn expanded_key(&self) -> Option<&Aead> {
         self.ready.as_deref()
     }
 
@@ -119,7 +108,8 @@ impl Sealer {
     #[cold]
     fn advance_to(&mut self, generation: u64) {
         self.secret = later_secret(self.secret, self.generation..generation);
-        (self.generation, self.key, self.ready) = (generation, key_of(&self.secret), None);
+        (self.generation, self.key) = (generation, key_of(&self.secret));
+        self.ready.iter_mut().for_each(|aead| **aead = Aead::new(self.cipher, &self.key));
     }
 
     /// Fills in the header and the tag around the frames, and returns the counter used.
@@ -132,25 +122,28 @@ impl Sealer {
             self.advance_to(generation);
         }
         let expanded;
-        let key = match &self.ready {
-            Some(key) => &**key,
+        let aead = match &mut self.ready {
+            Some(aead) => {
+                if aead.lacks_bulk_for(datagram.len()) {
+                    aead.add_bulk(self.cipher, &self.key);
+                }
+                &**aead
+            }
             None => {
-                expanded = expand_key(algorithm(self.cipher), &self.key);
+                expanded = Aead::new(self.cipher, &self.key);
                 &expanded
             }
         };
         let header = Header::sealed(connection, counter, generation & 1 == 1, ask);
-        let (head, rest) = datagram.split_at_mut(HEADER_BYTES);
-        head.copy_from_slice(zerocopy::IntoBytes::as_bytes(&header));
-        let (frames, tag_room) = rest.split_at_mut(rest.len() - TAG_BYTES);
-        let tag = key.seal_in_place_separate_tag(nonce(counter), Aad::from(&*head), frames);
-        tag_room.copy_from_slice(tag.expect("a datagram is within the cipher's limit").as_ref());
+        datagram[..HEADER_BYTES].copy_from_slice(zerocopy::IntoBytes::as_bytes(&header));
+        aead.seal(counter, datagram);
         counter
     }
 }
 
 #[repr(C)]
 pub struct Opener {
+    cipher: Cipher,
     rekey_bits: u8,
     /// For datagrams that a key change overtook.
     previous: Option<Box<Key>>,
@@ -159,8 +152,8 @@ pub struct Opener {
 
 impl Opener {
     pub fn new(secrets: &Secrets) -> Opener {
-        let key = Key::new(algorithm(secrets.cipher), 0, secrets.receiving);
-        Opener { rekey_bits: secrets.rekey_bits, previous: None, key }
+        let Secrets { cipher, rekey_bits, receiving, .. } = *secrets;
+        Opener { cipher, rekey_bits, previous: None, key: Key::new(cipher, 0, receiving) }
     }
 
     /// Decrypts in place, and returns the frames.
@@ -168,17 +161,17 @@ impl Opener {
     pub fn open<'a>(&mut self, counter: u64, datagram: &'a mut [u8]) -> Option<&'a [u8]> {
         let generation = counter >> self.rekey_bits;
         if generation == self.key.generation {
-            return self.key.open(counter, datagram);
+            return self.key.open(self.cipher, counter, datagram);
         }
         if generation < self.key.generation {
-            let previous = self.previous.as_ref().filter(|key| key.generation == generation)?;
-            return previous.open(counter, datagram);
+            let previous = self.previous.as_mut().filter(|key| key.generation == generation)?;
+            return previous.open(self.cipher, counter, datagram);
         }
         if generation - self.key.generation > MAX_GENERATIONS_AHEAD {
             return None;
         }
-        let next = self.key.advanced_to(generation);
-        let frames = next.open(counter, datagram)?;
+        let mut next = self.key.advanced_to(self.cipher, generation);
+        let frames = next.open(self.cipher, counter, datagram)?;
         self.previous = Some(Box::new(std::mem::replace(&mut self.key, next)));
         Some(frames)
     }
@@ -188,8 +181,20 @@ impl Opener {
 mod tests {
     use super::*;
     use crate::session::replay::ReplayWindow;
-    use crate::wire::datagram::ConnectionId;
+    use crate::wire::datagram::TAG_BYTES;
     use crate::wire::expand;
+
+    #[test]
+    fn only_an_authentic_large_datagram_costs_a_second_key() {
+        let (cipher, secret) = (Cipher::Aes256Gcm, [1; 32]);
+        let secrets = Secrets { cipher, rekey_bits: 22, sending: secret, receiving: secret };
+        let (mut opener, mut datagram) = (Opener::new(&secrets), [0; 2000]);
+        let counter = Sealer::new(&secrets).seal(ConnectionId(1), Ask::Nothing, &mut datagram);
+        assert_eq!(opener.open(counter, &mut [0; 2000]), None);
+        assert!(opener.key.aead.lacks_bulk_for(2000));
+        assert!(opener.open(counter, &mut datagram).is_some());
+        assert!(!opener.key.aead.lacks_bulk_for(2000));
+    }
 
     #[test]
     fn f22_counters_and_keys_carry_on_past_two_to_the_32() {
@@ -198,7 +203,7 @@ mod tests {
             let (mut sealer, mut opener) = (Sealer::new(&secrets), Opener::new(&secrets));
             let mut window = ReplayWindow::default();
             sealer.next_counter = (1 << 32) - 3;
-            opener.key = opener.key.advanced_to(sealer.next_counter >> 22);
+            opener.key = opener.key.advanced_to(cipher, sealer.next_counter >> 22);
             window.commit(sealer.next_counter - 1);
 
             let mut datagrams = [[0; HEADER_BYTES + 1 + TAG_BYTES]; 6];

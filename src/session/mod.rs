@@ -1,6 +1,7 @@
 //! One connection: sealing, liveness, clock sync, acknowledgement, and packing by priority.
 //! The hub and the client run the same code, and differ only in who sends heartbeats.
 
+mod cipher;
 mod congestion;
 mod credit;
 mod endpoint;
@@ -64,6 +65,8 @@ pub struct Session {
     /// Whether something has happened that [`flush`](Session::flush) should see to.
     needs_flush: bool,
     ack_due: bool,
+    /// How many of the other end's datagrams were last found missing in a row, if it sends runs.
+    last_gap: u16,
     features: Features,
     route: Route,
     liveness: Liveness,
@@ -72,11 +75,11 @@ pub struct Session {
     usage: Usage,
     opener: Opener,
     replay: ReplayWindow,
+    /// When one of the other end's datagrams was last found missing, or left unacknowledged.
+    last_loss: Time,
 
     last_ack_request: AckRequest,
     acknowledged_end: u64,
-    /// When one of the other end's datagrams was last found missing, or left unacknowledged.
-    last_loss: Time,
     heartbeat_to_answer: Option<i64>,
     challenge_to_answer: Option<PathToken>,
     challenge: Option<Box<Challenge>>,
@@ -85,8 +88,6 @@ pub struct Session {
     paced: Packer,
     /// Whether flows were left waiting for the congestion window.
     held_back: bool,
-    /// How many of the other end's datagrams were last found missing in a row, if it sends runs.
-    last_gap: u16,
     scheduler: Scheduler,
     flight: Flight,
     sealer: Sealer,
@@ -297,7 +298,10 @@ impl Session {
             path,
             last_heard: self.last_heard(),
             round_trip: self.round_trip(),
-            mtu: mtu::packet_bytes(self.flight.mtu.bytes(self.flight.congestion.rate()), &path),
+            mtu: mtu::packet_bytes(
+                self.flight.mtu.bytes(self.flight.congestion.link_rate()),
+                &path,
+            ),
             clock_offset_micros,
             sent_datagrams: self.flight.sent_datagrams,
             lost_datagrams: self.flight.lost_datagrams + self.flight.overdue_datagrams(),

@@ -8,10 +8,12 @@ use super::flight::{AckTimes, Outcome, Report, SentFrame};
 use super::streams::ReceiveStreams;
 use super::{AckRequest, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side};
 use crate::flow::budget::Memory;
-use crate::flow::{Clocks, Inbound, Intake, Item, Payload, Piece, Table, Verdict, buffers};
+use crate::flow::{
+    Clocks, DRIFT_SHIFT, Inbound, Intake, Item, Payload, Piece, Table, Verdict, buffers,
+};
 use crate::ledger::DropReason;
 use crate::net::{MAX_DATAGRAM_BYTES, Route};
-use crate::time::Time;
+use crate::time::{Time, nanos};
 use crate::wire::datagram::{Ask, ConnectionId, Header};
 use crate::wire::expand;
 use crate::wire::features::Feature;
@@ -113,7 +115,7 @@ impl Session {
     /// Gives `prefetch` each cache line that opening a datagram will read of the session at `start`.
     #[inline]
     pub fn prefetch(start: *const u8, prefetch: impl Fn(*const u8)) {
-        let end = std::mem::offset_of!(Session, replay) + size_of::<super::replay::ReplayWindow>();
+        let end = std::mem::offset_of!(Session, last_ack_request);
         (0..end).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 
@@ -346,7 +348,11 @@ impl Session {
             }
             (Kind::Heartbeat, Side::Hub) => {
                 let heartbeat = Heartbeat::ref_from_bytes(frame.body).ok()?;
-                self.heartbeat_to_answer = Some(heartbeat.client_nanos.get());
+                // The reply is to one that was sent that much later, and did not wait.
+                let waited_nanos = nanos(endpoint.waited);
+                let later_nanos = waited_nanos - (waited_nanos >> DRIFT_SHIFT);
+                self.heartbeat_to_answer =
+                    Some(heartbeat.client_nanos.get().saturating_add(later_nanos));
                 self.reported = PeerReport {
                     round_trip: Duration::from_micros(heartbeat.round_trip_micros.get().into()),
                     clock_offset_micros: heartbeat.clock_offset_micros.get(),

@@ -144,8 +144,8 @@ impl Session {
             self.sealer.get_ready();
         }
         let has_commands = !self.urgent.is_empty();
-        self.pack_signals(now, endpoint);
-        let (outbox, rate) = (&mut endpoint.outbox, self.flight.congestion.rate());
+        let is_lazy = self.pack_signals(now, endpoint);
+        let (outbox, rate) = (&mut endpoint.outbox, self.flight.congestion.link_rate());
         if (has_filled_one || self.urgent.packed_bytes() > MIN_DATAGRAM_BYTES)
             && self.is_connected()
             && let Some(bytes) = match has_filled_one {
@@ -162,10 +162,12 @@ impl Session {
             faces_hub(&self.side, &self.route) && self.state() != ConnectionState::Closing;
         let ask = match may_overtake {
             true if has_commands && self.has(Feature::CommandMark) => Ask::Command,
+            true if is_lazy && self.has(Feature::LazyHeartbeats) => Ask::Lazy,
             true => Ask::Bypass,
             false => Ask::Nothing,
         };
-        self.urgent.finish(outbox, &self.route, true, |_, datagram, _| {
+        // GRO keeps differently marked datagrams apart, so no command follows one to the lazy socket.
+        self.urgent.finish(outbox, &self.route, ask != Ask::Lazy, |_, datagram, _| {
             self.sealer.seal(self.id, ask, datagram);
         });
         self.seal_paced(now, tail, outbox);
@@ -313,8 +315,9 @@ impl Session {
         limit_bytes < endpoint.flush_bytes
     }
 
-    /// Heartbeats, ACKs and the like. They share a datagram with data only on a clear link.
-    fn pack_signals(&mut self, now: Time, endpoint: &mut Endpoint) {
+    /// Heartbeats, ACKs and the like. They share a datagram with data only on a clear link. True if
+    /// all that leaves is a heartbeat whose reply may be late.
+    fn pack_signals(&mut self, now: Time, endpoint: &mut Endpoint) -> bool {
         if self.state() == ConnectionState::Closing {
             if let Some(reason) = self.liveness.poll_farewell(now) {
                 let json =
@@ -328,7 +331,7 @@ impl Session {
                     &json,
                 );
             }
-            return;
+            return false;
         }
         // The last heartbeat may have been dropped along with the data that it shared with.
         let is_probe = |timer: &HeartbeatTimer| timer.is_probe_due(now, &self.liveness);
@@ -338,11 +341,17 @@ impl Session {
             && self.flight.congestion.is_clear()
             && !self.side.heartbeat().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
+        let is_idle = self.urgent.is_empty()
+            && self.paced.is_empty()
+            && !self.ack_due
+            && self.challenge_to_answer.is_none()
+            && self.is_connected()
+            && matches!(self.route, Route::Udp(_));
         let lane = if shares { &mut self.paced } else { &mut self.urgent };
         let mut push =
             |kind, body: &[u8]| lane.signal(&mut endpoint.outbox, kind, FlowId::CONTROL, body);
 
-        let mut has_heartbeat = false;
+        let (mut has_heartbeat, mut is_lazy) = (false, false);
         if let Side::Client(timer) = &mut self.side
             && (now >= timer.deadline(&self.liveness)
                 || ((has_company || self.ack_due) && timer.is_nearly_due(now)))
@@ -353,7 +362,7 @@ impl Session {
                 last_loss: self.last_loss,
                 has_company,
             };
-            timer.handle_sent(now, activity);
+            is_lazy = timer.handle_sent(now, activity) && is_idle;
             let heartbeat = Heartbeat {
                 client_nanos: now.nanos().into(),
                 round_trip_micros: (timer.round_trip.as_micros() as u32).into(),
@@ -377,6 +386,7 @@ impl Session {
             self.acknowledged_end = self.replay.end();
             self.pack_ack(now, shares, endpoint);
         }
+        is_lazy
     }
 
     fn pack_ack(&mut self, now: Time, is_with_data: bool, endpoint: &mut Endpoint) {

@@ -1,5 +1,7 @@
 //! The clear header that starts every datagram.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -16,6 +18,9 @@ pub const SHARD_OFFSET: usize = std::mem::offset_of!(Header, connection);
 /// Where the byte that holds the [`Ask`] lies.
 pub const FLAGS_OFFSET: usize = std::mem::offset_of!(Header, flags);
 
+/// How long a hub may leave a datagram with [`Ask::Lazy`] unread.
+pub const LONGEST_LAZY_WAIT: Duration = Duration::from_millis(20);
+
 const KIND_MASK: u8 = 0x0f;
 const KEY_PHASE: u8 = 0x80;
 
@@ -23,6 +28,8 @@ const KEY_PHASE: u8 = 0x80;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ask {
     Nothing = 0,
+    /// To be read when it suits the hub, which then allows for the wait in its reply.
+    Lazy = 0x10,
     /// To be read ahead of what waits at an overloaded hub, its sender's own datagrams included.
     Bypass = 0x20,
     /// As `Bypass`, at all times, and to be read at once.
@@ -133,6 +140,7 @@ impl Header {
     }
 
     pub fn asks_for(&self, ask: Ask) -> bool {
-        self.flags & ask as u8 == ask as u8
+        let mask = if ask == Ask::Lazy { Ask::Command } else { ask };
+        self.flags & mask as u8 == ask as u8
     }
 }

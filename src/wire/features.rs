@@ -31,6 +31,8 @@ pub enum Feature {
     Sessions,
     /// The stored class, and readers of what is stored.
     Stored,
+    /// An idle client's heartbeats may be marked as lazy.
+    LazyHeartbeats,
     /// One that only the peer knows.
     #[serde(other)]
     Unknown,
@@ -78,6 +80,7 @@ impl From<Features> for Vec<Feature> {
             StopReports,
             Sessions,
             Stored,
+            LazyHeartbeats,
         ];
         known.into_iter().filter(|&feature| set.has(feature)).collect()
     }

@@ -16,7 +16,7 @@ use flowhub::hub::{
 use flowhub::identity::{Enrollment, PublicKey, SecretKey};
 use flowhub::net::Path;
 use flowhub::time::Time;
-use flowhub::wire::datagram::SHARD_OFFSET;
+use flowhub::wire::datagram::{Ask, Header, LONGEST_LAZY_WAIT, SHARD_OFFSET};
 use flowhub::{Refusal, RefusalCode, store};
 
 use crate::link::Clock;
@@ -55,6 +55,9 @@ struct ShardCore {
     shard: Shard,
     rings: RefCell<Rings>,
     datagrams: Vec<(Path, Vec<u8>)>,
+    /// Lazy datagrams, each with the hub's time when it came, and when they will be read.
+    lazy: Vec<(Time, Path, Vec<u8>)>,
+    lazy_turn: Time,
     inputs: VecDeque<ShardInput>,
     turn: Time,
 }
@@ -68,6 +71,7 @@ enum ShardInput {
 struct Driver<'a> {
     local: Time,
     datagrams: &'a mut Vec<(Path, Vec<u8>)>,
+    lazy: Vec<(Time, Path, Vec<u8>)>,
     inputs: &'a mut VecDeque<ShardInput>,
     sent: &'a mut Vec<(SocketAddr, Vec<u8>)>,
     packets: &'a mut Vec<Packet>,
@@ -83,6 +87,9 @@ impl duty_cycle::Driver for Driver<'_> {
     fn receive(&mut self, now: Time, shard: &mut Shard) {
         for (path, mut datagram) in self.datagrams.drain(..) {
             shard.handle_datagram(now, path, &mut datagram);
+        }
+        for (came, path, mut datagram) in self.lazy.drain(..) {
+            shard.handle_lazy_datagram(now, path, now.since(came), &mut datagram);
         }
     }
 
@@ -124,6 +131,8 @@ impl Hub {
             shard: Shard::new(clock.read(now), index, settings),
             rings: RefCell::new(rings),
             datagrams: Vec::new(),
+            lazy: Vec::new(),
+            lazy_turn: Time::NEVER,
             inputs: VecDeque::new(),
             turn: Time::NEVER,
         };
@@ -154,7 +163,14 @@ impl Hub {
             *datagram.get(SHARD_OFFSET).unwrap_or(&0)
         };
         let index = usize::from(steered) % self.cores.len();
-        self.cores[index].datagrams.push((from.into(), datagram));
+        let core = &mut self.cores[index];
+        if Header::parse(&datagram).is_some_and(|(_, header)| header.asks_for(Ask::Lazy)) {
+            core.lazy.push((self.clock.read(now), from.into(), datagram));
+            core.lazy_turn = core.lazy_turn.min(now + LONGEST_LAZY_WAIT.mul_f64(random.f64()));
+            core.turn = core.turn.min(core.lazy_turn);
+            return;
+        }
+        core.datagrams.push((from.into(), datagram));
         self.wake(index, now, random);
     }
 
@@ -283,7 +299,14 @@ impl Hub {
         sent: &mut Vec<(SocketAddr, Vec<u8>)>,
     ) {
         let local = self.clock.read(now);
-        let ShardCore { shard, rings, datagrams, inputs, turn } = &mut self.cores[index];
+        let ShardCore { shard, rings, datagrams, lazy, lazy_turn, inputs, turn } =
+            &mut self.cores[index];
+        let lazy = if *lazy_turn <= now {
+            *lazy_turn = Time::NEVER;
+            std::mem::take(lazy)
+        } else {
+            Vec::new()
+        };
         let (packets, mut has_reported) = (&mut self.packets, false);
         let report = &mut |event| {
             if let Event::Appended(batch) = event {
@@ -296,9 +319,11 @@ impl Hub {
                 || self.inbox.push_event(index, event)
         };
         let mut driver =
-            Driver { local, datagrams, inputs, sent, packets, report, woken: Vec::new() };
+            Driver { local, datagrams, lazy, inputs, sent, packets, report, woken: Vec::new() };
         let timeout = duty_cycle::run(shard, rings.get_mut(), &mut driver);
-        *turn = timeout.map_or(Time::NEVER, |timeout| self.clock.when(local + timeout, now));
+        *turn = timeout
+            .map_or(Time::NEVER, |timeout| self.clock.when(local + timeout, now))
+            .min(*lazy_turn);
         let has_more = !driver.inputs.is_empty();
         for to in driver.woken.into_iter().chain(has_more.then_some(index)) {
             self.wake(to, now, random);

@@ -607,8 +607,10 @@ fn a_receiver_with_little_room_ahead_costs_a_lossy_flow_little_time() {
 
 #[test]
 fn on_a_lan_a_frame_leaves_at_once_and_draws_few_acks() {
-    for (shape, most_acks) in [((30.0, 100_000), 2.5), ((10.0, 400_000), 5.0)] {
+    for (shape, most_acks) in [((50.0, 4000), 0.2), ((30.0, 100_000), 2.5), ((10.0, 400_000), 5.0)]
+    {
         let (mut world, robot, console) = World::with_robot_and_console(1);
+        world.hub().steers_truly = true;
         for node in [robot, console] {
             world.set_faults(node, |faults| faults.delay = Duration::from_micros(30));
         }

@@ -1,6 +1,7 @@
 //! Addresses change, links go dark and everything restarts, with no application code.
 
 use flowhub::hub::Settings;
+use flowhub::wire::datagram::{Ask, Header};
 use flowhub::{CloseCause, DropReason, Error, Event, Farewell, Qos, Role};
 
 use crate::ms;
@@ -331,4 +332,27 @@ fn a_quiet_client_sends_half_the_heartbeats_until_its_link_loses_one() {
     }
     assert!((39..=41).contains(&sent_in_20_s(&mut world)));
     assert!(!world.events(robot).contains(&Event::Degraded));
+}
+
+#[test]
+fn only_an_idle_clients_heartbeats_are_lazy_and_their_wait_is_not_taken_for_delay() {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    world.set_faults(robot, |faults| faults.delay = ms(2));
+    let lazy_share = |world: &mut World| {
+        world.run(ms(4000));
+        world.nodes[robot].tapped = Some(Vec::new());
+        for _ in 0..20 {
+            world.run(ms(1000));
+            let round_trip = world.core(robot).link().unwrap().round_trip;
+            assert!(round_trip.abs_diff(ms(4)) < ms(1), "{round_trip:?}");
+        }
+        let sent = world.nodes[robot].tapped.take().unwrap();
+        let lazy = sent.iter().filter(|it| Header::parse(it).unwrap().1.asks_for(Ask::Lazy));
+        lazy.count() as f64 / sent.len() as f64
+    };
+    assert_eq!(lazy_share(&mut world), 1.0);
+    world.read(console, "/*/odometry");
+    let name = format!("/{}/odometry", world.core(robot).name());
+    world.write(robot, &name, Qos::telemetry(), (7.0, 30));
+    assert_eq!(lazy_share(&mut world), 0.0);
 }

@@ -22,6 +22,8 @@ const MAX_TURNS_AHEAD: usize = 32;
 pub struct Bypass {
     socket: UdpSocket,
     switch: Switch,
+    /// The same program steers to it.
+    pub(super) lazy: Option<UdpSocket>,
 }
 
 /// A bypass in use by a shard.
@@ -41,14 +43,19 @@ impl Bypass {
         let (first, shards) = (&bound.sockets[0], bound.sockets.len());
         let failed = |cause| IoError::Setup { action: "steer datagrams between sockets", cause };
         let sockets = socket::bind_beside(first, shards).map_err(failed)?;
-        let switches = Switch::install(first, shards, shard_offset, mark).map_err(failed)?;
-        let bypass = |(socket, switch)| Bypass { socket, switch };
+        let (switches, steers) =
+            Switch::install(first, shards, shard_offset, mark).map_err(failed)?;
+        // Without steering any datagram could land there, and wait.
+        let mut lazy = socket::bind_beside(first, if steers { shards } else { 0 })
+            .map_err(failed)?
+            .into_iter();
+        let bypass = |(socket, switch)| Bypass { socket, switch, lazy: lazy.next() };
         Ok(sockets.into_iter().zip(switches).map(bypass).collect())
     }
 }
 
 impl Reader {
-    pub fn new(Bypass { socket, switch }: Bypass) -> io::Result<Reader> {
+    pub fn new(Bypass { socket, switch, .. }: Bypass) -> io::Result<Reader> {
         Ok(Reader {
             socket: Socket::new(socket)?,
             switch,

@@ -12,9 +12,10 @@ use crate::time::Time;
 /// Rates are judged over a period of this many windows.
 const PERIOD_WINDOWS: u32 = 32;
 
-/// Crowd arrivals a window at which gathering starts, and below which it stops.
-const START_RATE: f64 = 1.5;
-const STOP_RATE: f64 = 1.1;
+/// The wake-ups and sends that a window must save for gathering to start, and to go on. Less is not
+/// worth the delay.
+const START_SAVING: f64 = 2.0;
+const STOP_SAVING: f64 = 1.0;
 
 /// A trial that leaves less than this share of the rate shows that senders wait for replies.
 const KEPT_RATE_SHARE: f64 = 0.6;
@@ -50,9 +51,11 @@ pub struct Gather {
     rest_periods: u32,
     period_start: Time,
     period: Batch,
-    /// Whether the last batch opened a window, and when it ends once it has begun.
+    /// The batches of this period that brought something, and the sends.
+    cycles: usize,
+    sends: usize,
+    /// Whether the last batch opened a window.
     is_open: bool,
-    pause_end: Option<Time>,
 }
 
 #[derive(Clone, Copy)]
@@ -71,8 +74,9 @@ impl Gather {
             rest_periods: 0,
             period_start: now,
             period: Batch::default(),
+            cycles: 0,
+            sends: 0,
             is_open: false,
-            pause_end: None,
         }
     }
 
@@ -82,23 +86,22 @@ impl Gather {
         self.is_open.then_some(self.window)
     }
 
-    /// What is left of the pause, which begins with the first call. A command interrupts it, and
-    /// it then goes on to the same end.
-    pub fn pause_left(&mut self, now: Time) -> Duration {
-        self.pause_end.get_or_insert(now + self.window).since(now)
+    #[inline]
+    pub fn count_sends(&mut self, sends: usize) {
+        self.sends = self.sends.saturating_add(sends);
     }
 
     pub fn record(&mut self, now: Time, batch: Batch) {
         if self.window.is_zero() {
             return;
         }
-        self.pause_end = None;
         self.period += batch;
+        self.cycles += usize::from(batch.arrivals > 0);
         let elapsed = now.since(self.period_start);
         if elapsed >= self.window.saturating_mul(PERIOD_WINDOWS) {
             self.mode = self.next_mode(elapsed.div_duration_f64(self.window));
             self.period_start = now;
-            self.period = Batch::default();
+            (self.period, self.cycles, self.sends) = (Batch::default(), 0, 0);
         }
         self.is_open = !matches!(self.mode, Mode::Prompt { .. })
             && batch.arrivals > 0
@@ -108,10 +111,13 @@ impl Gather {
 
     fn next_mode(&mut self, windows: f64) -> Mode {
         let rate = self.period.crowd_arrivals as f64 / windows;
+        // Each arrival after a window's first would have had a cycle of its own.
+        let saving =
+            (rate - 1.0) * (1.0 + (self.sends as f64 / self.cycles.max(1) as f64).max(1.0));
         let is_bulk = self.period.bytes as f64 / windows > BULK_BYTES
             || self.period.buffer_bytes() as f64 / windows > self.budget_bytes as f64;
         match self.mode {
-            Mode::Prompt { periods_to_rest: 0 } if rate >= START_RATE && !is_bulk => {
+            Mode::Prompt { periods_to_rest: 0 } if saving >= START_SAVING && !is_bulk => {
                 Mode::Trial { prompt_rate: rate }
             }
             Mode::Prompt { periods_to_rest } => Mode::Prompt {
@@ -121,7 +127,7 @@ impl Gather {
                 self.rest_periods = (self.rest_periods * 2).clamp(1, MAX_REST_PERIODS);
                 Mode::Prompt { periods_to_rest: self.rest_periods }
             }
-            _ if rate < STOP_RATE || is_bulk => Mode::Prompt { periods_to_rest: 0 },
+            _ if saving < STOP_SAVING || is_bulk => Mode::Prompt { periods_to_rest: 0 },
             Mode::Trial { .. } => {
                 self.rest_periods = 0;
                 Mode::Gathering { periods_left: RECHECK_PERIODS }
@@ -160,10 +166,11 @@ mod tests {
         in_flight: usize,
         bytes: usize,
         is_crowd: bool,
+        subscribers: usize,
     }
 
     const FLEET: Traffic =
-        Traffic { gap_us: 10, in_flight: usize::MAX, bytes: 174, is_crowd: true };
+        Traffic { gap_us: 10, in_flight: usize::MAX, bytes: 174, is_crowd: true, subscribers: 1 };
 
     struct Shard {
         gather: Gather,
@@ -193,6 +200,7 @@ mod tests {
                 let bytes = arrivals * traffic.bytes;
                 let batch = Batch { arrivals, crowd_arrivals, bytes, has_backlog: false };
                 self.gather.record(self.now, batch);
+                self.gather.count_sends(traffic.subscribers);
             }
             paused.div_duration_f64(length)
         }
@@ -205,7 +213,7 @@ mod tests {
     #[test]
     fn a_crowd_is_gathered() {
         assert!(shard().run(FLEET, 10) > 0.99);
-        assert!(shard().run(Traffic { gap_us: 125, ..FLEET }, 10) > 0.99);
+        assert!(shard().run(Traffic { gap_us: 120, ..FLEET }, 10) > 0.99);
         assert!(shard().run(Traffic { gap_us: 50, bytes: 6000, ..FLEET }, 10) > 0.99);
     }
 
@@ -214,6 +222,13 @@ mod tests {
         assert_eq!(shard().run(Traffic { gap_us: 1000, ..FLEET }, 1), 0.0);
         assert_eq!(shard().run(Traffic { is_crowd: false, ..FLEET }, 1), 0.0);
         assert_eq!(shard().run(Traffic { bytes: 60_000, gap_us: 50, ..FLEET }, 1), 0.0);
+    }
+
+    #[test]
+    fn a_thin_crowd_is_gathered_only_if_each_message_goes_to_many() {
+        let thin = Traffic { gap_us: 160, ..FLEET };
+        assert_eq!(shard().run(thin, 1), 0.0);
+        assert!(shard().run(Traffic { subscribers: 20, ..thin }, 1) > 0.5);
     }
 
     #[test]

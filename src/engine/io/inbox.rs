@@ -12,17 +12,21 @@ use libc::c_int;
 use super::gather::Batch;
 use super::sys::Pages;
 use crate::net::Path;
+use crate::time::Time;
 use crate::udp::{CONTROL_HEADER_BYTES, WORD_BYTES};
 
 pub const SLOTS: usize = 128;
 
 // A slot has the layout that multishot `recvmsg` writes, with the payload on a cache line.
-pub const NAME: Range<usize> = 16..64;
-pub const CONTROL: Range<usize> = 64..128;
-pub const PAYLOAD: Range<usize> = 128..128 + (64 << 10);
+pub const NAME: Range<usize> = 16..48;
+pub const CONTROL: Range<usize> = 48..192;
+pub const PAYLOAD: Range<usize> = 192..192 + (64 << 10);
+
+/// The form with 64-bit seconds on every machine, which `libc` has only for some.
+pub const SO_TIMESTAMPNS_NEW: c_int = 64;
 
 /// An odd number of cache lines, so that the starts of the slots fall in different cache sets.
-const STRIDE_BYTES: usize = PAYLOAD.end + 3 * 64;
+const STRIDE_BYTES: usize = PAYLOAD.end + 2 * 64;
 
 /// About what a fill should hold at most, so that it is still cached when it is handled.
 const FILL_BYTES: usize = 256 << 10;
@@ -48,6 +52,8 @@ struct Arrival {
     /// The part of the payload that has not been handed out.
     rest: Range<usize>,
     segment_bytes: usize,
+    /// When it came by the wall clock, or never if the socket does not say.
+    stamp: Time,
 }
 
 /// What the kernel reported about a slot that it filled.
@@ -125,8 +131,8 @@ impl Inbox {
             return;
         };
         let bytes = filled.payload_bytes.min(PAYLOAD.len());
-        let mut arrival =
-            Arrival { socket, slot, path: remote.into(), rest: 0..bytes, segment_bytes: bytes };
+        let (path, rest, stamp) = (remote.into(), 0..bytes, Time::NEVER);
+        let mut arrival = Arrival { socket, slot, path, rest, segment_bytes: bytes, stamp };
         arrival.read_control(&memory[CONTROL][..filled.control_bytes]);
         self.arrivals.push(arrival);
 
@@ -152,11 +158,17 @@ impl Inbox {
         })
     }
 
+    /// That of the next datagram to be handed out. A run has only its first one's.
+    pub fn next_stamp(&self) -> Option<Time> {
+        let Arrival { rest, stamp, .. } = self.arrivals.get(self.handed_out)?;
+        Some(if rest.start == 0 { *stamp } else { Time::NEVER })
+    }
+
     /// Hands out datagrams until `handle` breaks, even within a run.
     #[inline]
     pub fn hand_out(&mut self, mut handle: impl FnMut(usize, Path, &mut [u8]) -> ControlFlow<()>) {
         while let Some(arrival) = self.arrivals.get_mut(self.handed_out) {
-            let Arrival { socket, slot, path, rest: Range { start, end }, segment_bytes } =
+            let Arrival { socket, slot, path, rest: Range { start, end }, segment_bytes, .. } =
                 *arrival;
             let datagram = start..end.min(start + segment_bytes);
             arrival.rest.start = datagram.end;
@@ -169,7 +181,7 @@ impl Inbox {
 }
 
 impl Arrival {
-    /// Takes the GRO segment size and the called address from the control messages.
+    /// Takes the GRO segment size, the called address and the time from the control messages.
     #[inline]
     fn read_control(&mut self, mut control: &[u8]) {
         while control.len() >= CONTROL_HEADER_BYTES {
@@ -186,6 +198,10 @@ impl Arrival {
                 }
                 (libc::SOL_IPV6, libc::IPV6_PKTINFO) => {
                     self.path.local = Some(Ipv6Addr::from(field::<16>(data, 0)).to_canonical());
+                }
+                (libc::SOL_SOCKET, SO_TIMESTAMPNS_NEW) => {
+                    let [seconds, nanos] = [0, 8].map(|at| i64::from_ne_bytes(field(data, at)));
+                    self.stamp = Time::from_nanos(seconds * 1_000_000_000 + nanos);
                 }
                 _ => {}
             }

@@ -2,16 +2,21 @@
 //!
 //! A back end (`uring` or `portable`) fills the `inbox`, `gather` decides when to let datagrams
 //! pile up first, `overload` how many may, and `send` is common to both. Commands pass them all by
-//! the `bypass`, to which `steering` sends them. Nothing here looks inside a datagram.
+//! the `bypass`, and idle clients' heartbeats wait in a `lazy` socket. `steering` sends them there.
+//! Nothing here looks inside a datagram.
 
 #![allow(unsafe_code)]
 
+#[cfg(target_pointer_width = "64")]
+mod alarm;
 mod backend;
 mod bypass;
 mod counters;
 mod gather;
 mod inbox;
+mod lazy;
 mod overload;
+mod pause;
 mod portable;
 mod read;
 mod send;
@@ -42,13 +47,18 @@ use crate::time::Time;
 use crate::udp::RETRY_PAUSE;
 use gather::Gather;
 use inbox::Inbox;
+use lazy::Lazy;
 use overload::{BYPASS_LIMIT_FACTOR, Overload};
+use pause::Pause;
 use portable::Portable;
 use socket::Socket;
 use uring::Uring;
 
 /// Longer than a duty cycle takes, and a fair part of the queue that congestion control allows.
 const LEAST_STALL: Duration = Duration::from_millis(5);
+
+/// Half a tick of the timers. Cutting a pause short by less would cost a wake-up and gain nothing.
+const MOST_OVERSLEEP: Duration = Duration::from_micros(500);
 
 /// The most ordinary datagrams in a batch, so that timers and sends get their turn.
 const BATCH_DATAGRAMS: usize = 256;
@@ -66,7 +76,7 @@ pub enum IoError {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
-    /// The longest that heavy traffic is left to pile up between wake-ups. Zero turns it off.
+    /// About how long heavy traffic is left to pile up between wake-ups. Zero turns it off.
     pub gather_window: Duration,
     /// Never sleep: [`Io::wait`] looks once and returns.
     pub busy_poll: bool,
@@ -86,10 +96,15 @@ pub struct Io {
     sockets: Vec<Socket>,
     waker: Waker,
     gather: Gather,
+    pause: Pause,
     /// What the owner has read by itself since the last fill.
     beside: Batch,
     overload: Overload,
     bypass: Option<bypass::Reader>,
+    lazy: Option<Lazy>,
+    /// Whether this duty cycle has any, and whether the last lazy read gave way to some.
+    had_commands: bool,
+    has_put_off_lazy: bool,
     busy_poll: bool,
     /// Whether `wait` has just asked the kernel, so that `receive` need not.
     just_filled: bool,
@@ -109,12 +124,14 @@ impl Io {
     pub fn new(
         backend: Backend,
         sockets: Vec<UdpSocket>,
-        bypass: Option<Bypass>,
+        mut bypass: Option<Bypass>,
         waker: Waker,
         settings: Settings,
     ) -> Result<Io, IoError> {
         let setup = |action| move |cause| IoError::Setup { action, cause };
         let inbox = Inbox::new(inbox::SLOTS).map_err(setup("reserve receive buffers"))?;
+        let lazy = bypass.as_mut().and_then(|bypass| bypass.lazy.take()).map(Lazy::new);
+        let lazy = lazy.transpose().map_err(setup("open a socket for heartbeats"))?;
         let bypass = bypass.map(bypass::Reader::new).transpose().map_err(setup("open a bypass"))?;
         let watched = bypass.as_ref().map(bypass::Reader::descriptor);
         let sockets: io::Result<Vec<_>> = sockets.into_iter().map(Socket::new).collect();
@@ -131,7 +148,7 @@ impl Io {
         } else {
             Receiver::Portable(Portable::new(&descriptors, watched, waker.clone()))
         };
-        // The default slack would add 50 µs to every window. A refusal costs only that.
+        // The default slack would add 50 µs to every timeout. A refusal costs only that.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
         let queue_bytes = sockets.iter().map(|socket| socket.receive_buffer_bytes).min();
         Ok(Io {
@@ -140,9 +157,13 @@ impl Io {
             sockets,
             waker,
             gather: Gather::new(settings.gather_window, queue_bytes.unwrap_or(0), Time::now()),
+            pause: Pause::new().map_err(setup("make a timer"))?,
             beside: Batch::default(),
             overload: Overload::new(Time::now()),
             bypass,
+            lazy,
+            had_commands: false,
+            has_put_off_lazy: false,
             busy_poll: settings.busy_poll,
             just_filled: false,
             last_fill: Time::now(),
@@ -172,21 +193,25 @@ impl Io {
         timeout: Option<Duration>,
         has_work: impl FnOnce() -> bool,
     ) -> io::Result<()> {
-        let mut timeout = self.send_backlogs(timeout);
+        let timeout = self.send_backlogs(timeout);
         self.just_filled = true;
         let has_more =
             !self.inbox.is_empty() || self.bypass.as_ref().is_some_and(bypass::Reader::has_backlog);
         if has_more || self.busy_poll || timeout == Some(Duration::ZERO) {
             return self.fill(Some(Duration::ZERO));
         }
-        let is_gathering = self.gather.pause().is_some();
-        if is_gathering && self.let_gather(&mut timeout)?.is_break() {
+        let pause = self.gather.pause();
+        let is_gathering = pause.is_some();
+        if let Some(length) = pause
+            && self.let_gather(length, timeout)?.is_break()
+        {
             self.waker.announce_awake();
             self.counters.wake_ups += 1;
             return self.read_bypass();
         }
         self.counters.gathers += u64::from(is_gathering);
-        let may_sleep = self.waker.announce_sleep() && !has_work();
+        // After a pause there is nearly always something, and no timeout need be set.
+        let may_sleep = !is_gathering && self.waker.announce_sleep() && !has_work();
         self.counters.wake_ups += u64::from(is_gathering || may_sleep);
         let result = if may_sleep { self.fill(timeout) } else { self.fill(Some(Duration::ZERO)) };
         self.waker.announce_awake();
@@ -229,6 +254,8 @@ impl Io {
             self.fill(Some(Duration::ZERO))?;
         }
         let has_commands = self.waker.take_command();
+        self.had_commands =
+            has_commands || self.bypass.as_ref().is_some_and(|bypass| !bypass.inbox.is_empty());
         let is_alone =
             self.bypass.as_mut().is_some_and(|bypass| bypass.goes_alone(&self.inbox, has_commands));
         let bypassed = self.bypass.as_mut().map(|bypass| (&mut bypass.inbox, false));
@@ -250,9 +277,43 @@ impl Io {
         Ok(count)
     }
 
+    /// When to call [`read_lazy`](Io::read_lazy) next, while there are peers that may send that way.
+    #[inline]
+    pub fn lazy_deadline(&self) -> Time {
+        self.lazy.as_ref().map_or(Time::NEVER, Lazy::deadline)
+    }
+
+    /// Whether to call it in this duty cycle. Commands go first, as they do for other datagrams,
+    /// but they shut no heartbeat out.
+    #[inline]
+    pub fn is_lazy_due(&mut self, now: Time) -> bool {
+        let is_due = now >= self.lazy_deadline();
+        self.has_put_off_lazy = is_due && self.had_commands && !self.has_put_off_lazy;
+        is_due && !self.has_put_off_lazy
+    }
+
+    /// Reads the datagrams that were marked as lazy, and shows them.
+    pub fn read_lazy(&mut self, now: Time) -> io::Result<impl Iterator<Item = &[u8]>> {
+        self.lazy.iter_mut().try_for_each(|lazy| lazy.read(now))?;
+        Ok(self.lazy.iter().flat_map(|lazy| lazy.inbox.waiting(0)))
+    }
+
+    /// Hands those to `handle` until it returns true, each with the least time that it has waited
+    /// by `now`.
+    pub fn receive_lazy(
+        &mut self,
+        now: Time,
+        handle: impl FnMut(Path, Duration, &mut [u8]) -> bool,
+    ) {
+        if let Some(lazy) = &mut self.lazy {
+            self.counters.datagrams_received += lazy.hand_out(now, handle);
+        }
+    }
+
     /// Sends `outbox` without blocking. What finds the send buffer full goes during a later
     /// [`wait`](Io::wait), and what the kernel refuses is counted.
     pub fn send(&mut self, socket: usize, outbox: &Outbox) {
+        self.gather.count_sends(outbox.transmits().len());
         self.sockets[socket].send(outbox);
     }
 
@@ -278,9 +339,10 @@ impl Io {
             counters.gso_fallbacks += tally.gso_fallbacks;
             counters.kernel_drops += socket.kernel_drops();
         }
-        if let Some(bypass) = &self.bypass {
-            counters.receive_failures += bypass.inbox.failures;
-            counters.kernel_drops += bypass.socket.kernel_drops();
+        let bypass = self.bypass.iter().map(|bypass| (&bypass.inbox, &bypass.socket));
+        for (inbox, socket) in bypass.chain(self.lazy.iter().map(|it| (&it.inbox, &it.socket))) {
+            counters.receive_failures += inbox.failures;
+            counters.kernel_drops += socket.kernel_drops();
         }
         counters
     }
@@ -294,13 +356,15 @@ impl Io {
         timeout
     }
 
-    /// Pauses, and takes that time off `timeout`. It breaks for a command. No one waits on the other
+    /// Pauses for little longer than `timeout`, and breaks for a command. No one waits on the other
     /// sockets meanwhile, so neither ordinary datagrams nor ordinary batches cost a wake-up.
-    fn let_gather(&mut self, timeout: &mut Option<Duration>) -> io::Result<ControlFlow<()>> {
-        let left = self.gather.pause_left(Time::now());
-        let pause = timeout.map_or(left, |timeout| timeout.min(left));
-        *timeout = timeout.map(|timeout| timeout - pause);
-        if pause.is_zero() {
+    fn let_gather(
+        &mut self,
+        length: Duration,
+        timeout: Option<Duration>,
+    ) -> io::Result<ControlFlow<()>> {
+        let left = self.pause.left(Time::now(), length)?;
+        if left.is_zero() {
             return Ok(ControlFlow::Continue(()));
         }
         if !self.waker.announce_pause() {
@@ -308,13 +372,18 @@ impl Io {
         }
         // `poll` skips a negative descriptor.
         let bypass = self.bypass.as_ref().map_or(-1, bypass::Reader::descriptor);
-        let mut watched = [self.waker.descriptor(), bypass].map(sys::watch);
-        sys::poll(&mut watched, Some(pause))?;
-        if watched[0].revents != 0 {
+        let mut watched =
+            [self.waker.descriptor(), bypass, self.pause.descriptor()].map(sys::watch);
+        sys::poll(&mut watched, timeout.filter(|&timeout| timeout + MOST_OVERSLEEP < left))?;
+        let [is_woken, has_bypassed, _] = watched.map(|it| it.revents != 0);
+        if is_woken {
             self.waker.clear();
         }
-        let is_quiet = watched.iter().all(|watched| watched.revents == 0);
-        Ok(if is_quiet { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        Ok(if is_woken || has_bypassed {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        })
     }
 
     fn read_bypass(&mut self) -> io::Result<()> {
@@ -348,6 +417,7 @@ impl Io {
         let (now, batch) = (Time::now(), self.inbox.batch());
         self.counters.buffer_exhaustions += u64::from(batch.arrivals == inbox::SLOTS);
         self.beside += batch;
+        self.pause.finish();
         self.gather.record(now, std::mem::take(&mut self.beside));
         let load = self.bypass.as_mut().map_or(batch, |bypass| bypass.add_load(batch));
         if self.overload.record(now, load) {

@@ -120,7 +120,8 @@ fn set_receive_buffer(socket: &socket2::Socket, bytes: usize) -> io::Result<()> 
 }
 
 /// The program sees the UDP payload and returns an index, in the order that sockets were bound.
-pub(super) fn steer(socket: &UdpSocket, program: &mut [libc::sock_filter]) -> io::Result<()> {
+/// False if this kernel cannot run it.
+pub(super) fn steer(socket: &UdpSocket, program: &mut [libc::sock_filter]) -> io::Result<bool> {
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     match sys::set_option(socket, SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program) {
         // As under qemu-user. Every socket is read, and shards pass on what is not theirs.
@@ -128,9 +129,9 @@ pub(super) fn steer(socket: &UdpSocket, program: &mut [libc::sock_filter]) -> io
             static WARNING: Once = Once::new();
             let cost = "so the hub is slower, and commands have no bypass";
             WARNING.call_once(|| tracing::warn!("this kernel cannot steer datagrams, {cost}"));
-            Ok(())
+            Ok(false)
         }
-        outcome => outcome,
+        outcome => outcome.map(|()| true),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The BPF program that chooses between each shard's own socket and its bypass.
+//! The BPF program that chooses between each shard's own socket, its bypass and its lazy socket.
 //!
 //! Commands always take the bypass. A full socket also drops ACKs and heartbeats, but two sockets
 //! reorder a peer's datagrams, so those take it only while their shard is behind.
@@ -19,6 +19,8 @@ pub struct Mark {
     pub offset: usize,
     pub always: u8,
     pub under_overload: u8,
+    /// With these alone of the bits of `always`, it goes to the lazy socket.
+    pub lazy: u8,
 }
 
 /// Opens one shard's bypass to the datagrams that may take it under overload.
@@ -38,18 +40,19 @@ struct Steering {
 }
 
 impl Switch {
-    /// One for each shard, all closed. Here and below, `socket` is any of the port's.
+    /// One for each shard, all closed, and whether the kernel steers at all. Here and below,
+    /// `socket` is any of the port's.
     pub fn install(
         socket: &UdpSocket,
         shards: usize,
         shard_offset: usize,
         mark: Mark,
-    ) -> io::Result<Vec<Switch>> {
+    ) -> io::Result<(Vec<Switch>, bool)> {
         let steering = Steering { shards, shard_offset, mark, open: Vec::new() };
-        steering.attach(socket)?;
+        let steers = steering.attach(socket)?;
         let steering = Arc::new(Mutex::new(steering));
         let switch = |shard| Switch { shard, is_open: false, steering: steering.clone() };
-        Ok((0..shards).map(switch).collect())
+        Ok(((0..shards).map(switch).collect(), steers))
     }
 
     #[inline]
@@ -66,8 +69,8 @@ impl Switch {
 }
 
 impl Steering {
-    /// The bypasses were bound after the shards' own sockets, and are numbered after them.
-    fn attach(&self, socket: &UdpSocket) -> io::Result<()> {
+    /// Sockets are numbered as they are bound: the shards' own, the bypasses, and the lazy ones.
+    fn attach(&self, socket: &UdpSocket) -> io::Result<bool> {
         let choose_shard = socket::choose_shard(self.shard_offset, self.shards);
         let give = instruction(BPF_RET | BPF_A, 0);
         let test = |bits: u8| {
@@ -77,15 +80,15 @@ impl Steering {
             ]
         };
         let if_equal = |value| instruction(BPF_JMP | BPF_JEQ | BPF_K, value);
-        let Mark { always, under_overload, .. } = self.mark;
+        let Mark { always, under_overload, lazy, .. } = self.mark;
 
         let mut program = Vec::from(test(always));
-        program.push(libc::sock_filter {
-            jf: choose_shard.len() as u8 + 2,
-            ..if_equal(always.into())
-        });
-        program.extend(choose_shard);
-        program.extend([instruction(BPF_ALU | BPF_ADD | BPF_K, self.shards), give]);
+        for (bits, first_socket) in [(always, self.shards), (lazy, 2 * self.shards)] {
+            let jf = choose_shard.len() as u8 + 2;
+            program.push(libc::sock_filter { jf, ..if_equal(bits.into()) });
+            program.extend(choose_shard);
+            program.extend([instruction(BPF_ALU | BPF_ADD | BPF_K, first_socket), give]);
+        }
         if !self.open.is_empty() {
             program.extend(test(under_overload));
             let jt = choose_shard.len() as u8 + 1;

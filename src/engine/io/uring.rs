@@ -9,10 +9,11 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
-use io_uring::types::{BufRingEntry, CancelBuilder, Fd, SubmitArgs, Timespec};
+use io_uring::types::{BufRingEntry, CancelBuilder, Fd, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 
 use super::Waker;
+use super::alarm::Alarm;
 use super::inbox::{CONTROL, Filled, Inbox, NAME, PAYLOAD, SLOTS};
 use super::sys::{self, Pages};
 
@@ -36,6 +37,7 @@ pub struct Uring {
     is_bypass_readable: bool,
     /// Requests to start: a socket's index, or a later one for what is watched.
     unarmed: VecDeque<usize>,
+    alarm: Alarm,
 }
 
 /// Fails unless this kernel, under this process's limits, does all that [`Uring`] needs.
@@ -64,8 +66,8 @@ impl Uring {
             .setup_taskrun_flag()
             .setup_submit_all()
             // Room for every buffer and every request's end, so completions never overflow.
-            .setup_cqsize(2 * (SLOTS + requests + 1) as u32)
-            .build(requests as u32 + 1)?;
+            .setup_cqsize(2 * (SLOTS + requests + 2) as u32)
+            .build(requests as u32 + 2)?;
         let (submitter, address) = (ring.submitter(), buffer_ring.start() as u64);
         // SAFETY: the pages hold `SLOTS` entries, and are unregistered before they are unmapped.
         unsafe { submitter.register_buf_ring_with_flags(address, SLOTS as u16, BUFFER_GROUP, 0)? };
@@ -84,6 +86,7 @@ impl Uring {
             watched,
             is_bypass_readable: false,
             unarmed,
+            alarm: Alarm::new(),
         })
     }
 
@@ -94,13 +97,19 @@ impl Uring {
     }
 
     /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake. One at the
-    /// bypass ends the wait too. False if none has come there that is older than these.
-    pub fn fill(&mut self, inbox: &mut Inbox, mut timeout: Option<Duration>) -> io::Result<bool> {
+    /// bypass ends the wait too, as may an earlier call's timeout. False if none has come there
+    /// that is older than these.
+    pub fn fill(&mut self, inbox: &mut Inbox, timeout: Option<Duration>) -> io::Result<bool> {
         self.provide_buffers(inbox);
         self.arm();
+        let mut waits = timeout != Some(Duration::ZERO);
+        if let Some(entry) = timeout.filter(|_| waits).and_then(|length| self.alarm.set(length)) {
+            // SAFETY: the alarm outlives the submission, which follows at once.
+            unsafe { self.ring.submission().push(&entry) }.expect("the queue has an entry for it");
+        }
         for _ in 0..MAX_ENTERS {
             let taken_before = self.buffers_taken;
-            self.enter(timeout)?;
+            self.enter(std::mem::take(&mut waits))?;
             self.reap(inbox)?;
             if !self.unarmed.is_empty() {
                 break;
@@ -109,7 +118,6 @@ impl Uring {
             if self.buffers_taken == taken_before || !self.ring.submission().taskrun() {
                 return Ok(std::mem::take(&mut self.is_bypass_readable));
             }
-            timeout = Some(Duration::ZERO);
         }
         inbox.mark_backlog();
         Ok(true)
@@ -150,24 +158,17 @@ impl Uring {
         }
     }
 
-    fn enter(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+    fn enter(&mut self, waits: bool) -> io::Result<()> {
         let queued = self.ring.submission().len() as u32;
-        let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
+        let mut flags = EnterFlags::GETEVENTS;
         // Otherwise an idle shard shows as a core that waits for the disk.
         flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
-        let wanted = u32::from(timeout != Some(Duration::ZERO));
-        let longest = Duration::from_secs(i32::MAX as u64);
-        let timeout = timeout.map(|timeout| Timespec::from(timeout.min(longest)));
-        let arguments = match &timeout {
-            Some(timeout) => SubmitArgs::new().timespec(timeout),
-            None => SubmitArgs::new(),
-        };
-        // SAFETY: `EXT_ARG` takes a `SubmitArgs`, and the timeout in it outlives the call.
-        match unsafe { self.ring.submitter().enter(queued, wanted, flags.bits(), Some(&arguments)) }
+        // SAFETY: no argument is passed.
+        match unsafe { self.ring.submitter().enter::<()>(queued, waits.into(), flags.bits(), None) }
         {
             Ok(_) => Ok(()),
             Err(error) => match error.raw_os_error() {
-                Some(libc::ETIME | libc::EINTR | libc::EAGAIN | libc::EBUSY) => Ok(()),
+                Some(libc::EINTR | libc::EAGAIN | libc::EBUSY) => Ok(()),
                 _ => Err(error),
             },
         }
@@ -175,6 +176,9 @@ impl Uring {
 
     fn reap(&mut self, inbox: &mut Inbox) -> io::Result<()> {
         for completion in self.ring.completion() {
+            if self.alarm.handle_completion(completion.user_data()) {
+                continue;
+            }
             let (request, result) = (completion.user_data() as usize, completion.result());
             if !cqueue::more(completion.flags()) {
                 self.unarmed.push_back(request);
@@ -213,6 +217,6 @@ impl Drop for Uring {
         let _ = submitter.unregister_buf_ring(BUFFER_GROUP);
         let patience = Timespec::from(Duration::from_secs(1));
         let _ = submitter.register_sync_cancel(Some(patience), CancelBuilder::any());
-        let _ = self.enter(Some(Duration::ZERO));
+        let _ = self.enter(false);
     }
 }

@@ -127,11 +127,17 @@ pub struct Connections {
     to_flush: VecDeque<ConnectionId>,
     /// Those with commands to send.
     to_flush_first: Vec<ConnectionId>,
+    pub last_removal: Time,
 }
 
 impl Default for Connections {
     fn default() -> Connections {
-        Connections { table: Table::dense(), to_flush: VecDeque::new(), to_flush_first: Vec::new() }
+        Connections {
+            table: Table::dense(),
+            to_flush: VecDeque::new(),
+            to_flush_first: Vec::new(),
+            last_removal: Time::LONG_AGO,
+        }
     }
 }
 
@@ -165,7 +171,8 @@ impl Connections {
         self.touch(key.id).expect("it was just added")
     }
 
-    pub fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+    pub fn remove(&mut self, now: Time, id: ConnectionId) -> Option<Connection> {
+        self.last_removal = now;
         self.table.remove(id.slot())
     }
 
@@ -238,6 +245,13 @@ impl Connections {
         let id = has_time.then(|| self.to_flush.pop_front())??;
         self.get_mut(id).into_iter().for_each(|it| it.listed = false);
         Some(id)
+    }
+
+    #[inline]
+    pub fn prefetch_next_to_flush(&self, prefetch: impl Fn(*const u8) + Copy) {
+        if let Some(connection) = self.to_flush.front().and_then(|&id| self.get(id)) {
+            connection.session.prefetch_sending(prefetch);
+        }
     }
 
     pub fn handle_timer(&mut self, id: ConnectionId, deadline: Time) {

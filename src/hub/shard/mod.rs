@@ -32,6 +32,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 pub use batch::ShardBatch;
+pub use prefetch::Lookahead;
 pub use readings::{ConnectionReading, HopReading, Readings, ShardSizes, SourceReading};
 
 use super::Settings;
@@ -125,6 +126,11 @@ impl Shard {
             return self.pass_on(&header, path, datagram);
         }
         let Some(connection) = self.context.connections.get_mut(id) else {
+            // A lazy heartbeat that its connection's farewell has overtaken is no fault.
+            let Context { endpoint: Endpoint { waited, .. }, connections, .. } = &self.context;
+            if now.since(connections.last_removal) < *waited {
+                return;
+            }
             return self.count(DropReason::UnknownConnection);
         };
         let opened = match connection.session.open(now, Route::Udp(path), &header, datagram) {
@@ -135,6 +141,19 @@ impl Shard {
             self.context.events.push(Event::Established(connection.key()));
         }
         self.take_frames(now, id, opened);
+    }
+
+    /// The same for one that had lain unread for at least so long.
+    pub fn handle_lazy_datagram(
+        &mut self,
+        now: Time,
+        path: Path,
+        waited: Duration,
+        datagram: &mut [u8],
+    ) {
+        self.context.endpoint.waited = waited;
+        self.handle_datagram(now, path, datagram);
+        self.context.endpoint.waited = Duration::ZERO;
     }
 
     /// Takes a batch from the backbone. `now` must have been read after it arrived.
@@ -279,6 +298,11 @@ impl Shard {
     /// Runs the timers, and seals what may be sent into the outbox: every command, and a bounded
     /// amount of the rest.
     pub fn flush(&mut self, now: Time) {
+        self.flush_prefetching(now, |_| {});
+    }
+
+    /// The same, asking for each connection's memory ahead. `prefetch` must not read its addresses.
+    pub fn flush_prefetching(&mut self, now: Time, prefetch: impl Fn(*const u8) + Copy) {
         (self.flows.relays.work, self.context.endpoint.packed_bytes) = (0, 0);
         self.context.endpoint.broken_runs = 0;
         self.flows.relays.loans.start_cycle();
@@ -293,9 +317,11 @@ impl Shard {
             let Context { taps, connections, events, endpoint, .. } = &mut self.context;
             endpoint.budget.set_unsynced(taps.flush(now, connections, events));
             let mut has_flushed = false;
+            self.context.connections.prefetch_next_to_flush(prefetch);
             for _ in 0..self.context.connections.waiting() {
                 let has_time = self.context.endpoint.packed_bytes < CYCLE_BYTES;
                 let Some(id) = self.context.connections.next_to_flush(has_time) else { break };
+                self.context.connections.prefetch_next_to_flush(prefetch);
                 self.flush_connection(now, id);
                 has_flushed = true;
             }
@@ -346,14 +372,9 @@ impl Shard {
         Readings { context: &self.context, flows: &self.flows }
     }
 
-    /// Asks for the memory that these datagrams will touch. `prefetch` must not read its addresses.
     #[inline]
-    pub fn prefetch<'a>(
-        &self,
-        datagrams: impl Iterator<Item = &'a [u8]> + Clone,
-        prefetch: impl Fn(*const u8) + Copy,
-    ) {
-        prefetch::prefetch_for(datagrams, &self.context, &self.flows, prefetch);
+    pub fn has_connections(&self) -> bool {
+        self.context.connections.count() > 0
     }
 
     /// What is handled from here on reached the hub at `arrived`. A driver that calls this must
@@ -469,7 +490,7 @@ impl Shard {
     fn remove_connection(&mut self, now: Time, id: ConnectionId, farewell: Farewell) {
         let context = &mut self.context;
         self.flows.close_connection(now, id, farewell, context);
-        if let Some(connection) = context.connections.remove(id) {
+        if let Some(connection) = context.connections.remove(now, id) {
             context.events.push(Event::ConnectionClosed(connection.key(), farewell));
             context.meters.leave(connection.meter);
             connection.session.release(now, &mut context.endpoint);

@@ -12,6 +12,7 @@ mod pacer;
 mod rate;
 mod rival;
 mod round_trip;
+mod trickle;
 
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ use crate::time::Time;
 use model::{BURST_SPREADS, Model};
 use pacer::Pacer;
 use round_trip::RoundTrip;
+use trickle::Trickle;
 
 const DATAGRAM: f64 = BASE_DATAGRAM_BYTES as f64;
 /// The largest on all but fast links.
@@ -55,6 +57,7 @@ pub struct Congestion {
     /// When an ACK last came that no stall of this end's had held up.
     last_true_sample: Time,
     round_trip: RoundTrip,
+    trickle: Trickle,
     model: Model,
 }
 
@@ -75,6 +78,7 @@ impl Congestion {
             last_held: Time::LONG_AGO,
             last_true_sample: now,
             round_trip: RoundTrip::new(round_trip),
+            trickle: Trickle::default(),
             model: Model::new(round_trip.as_secs_f64()),
         };
         congestion.update(now);
@@ -84,19 +88,20 @@ impl Congestion {
     /// The bytes that may be sent now, by a sender that may overdraw by `overdraft`.
     #[inline]
     pub fn allowance(&self, now: Time, overdraft: u32) -> usize {
-        let room = (self.window + overdraft).saturating_sub(self.in_flight);
+        let room = (self.whole_window() + overdraft).saturating_sub(self.in_flight);
         ((self.pacer.allowance(now) + f64::from(overdraft)) as usize).min(room as usize)
     }
 
     /// When to go on after being held back, if it is not the window that is in the way.
     pub fn next_release(&self) -> Option<Time> {
-        (self.in_flight < self.window).then(|| self.pacer.next_release().min(self.pace_until))
+        (self.in_flight < self.whole_window())
+            .then(|| self.pacer.next_release().min(self.pace_until))
     }
 
     /// How many bytes may go before one datagram must ask for an ACK.
     #[inline]
     pub fn ack_spacing(&self) -> u32 {
-        self.window / 2
+        self.whole_window() / 2
     }
 
     #[inline]
@@ -131,6 +136,7 @@ impl Congestion {
     pub fn handle_held_back(&mut self, now: Time) {
         self.is_window_tested |= self.in_flight >= self.proven_window / 2;
         self.last_held = now;
+        self.trickle.extra_bytes = 0;
         self.pacer.handle_held_back(now);
     }
 
@@ -170,6 +176,7 @@ impl Congestion {
             sample.round_trip = guess.clamp(least, sample.round_trip);
         }
         self.round_trip.add(sample.round_trip);
+        self.trickle.handle_sample(sample.departure.burst_bytes(), sample.round_trip);
         let is_held = self.last_held >= sample.sent;
         // One that runs only now and then needs a rate well over its window's, to fill that in time.
         let most_window = if stalled.is_zero() { self.proven_window } else { MOST_WINDOW };
@@ -198,6 +205,9 @@ impl Congestion {
         let is_busy = now < self.last_held + self.round_trip.latest() * 2 + SHORT_QUEUE;
         let least = if is_busy { LEAST_WINDOW / 4 } else { LEAST_WINDOW };
         self.window = (limits.window as u32).min(self.proven_window).min(with_socket).max(least);
+        // The pacer must keep each burst within the window, and so within the receiver's socket.
+        let is_paced = limits.rate * limits.burst.as_secs_f64() <= self.window.into();
+        self.trickle.update(!is_busy && is_paced, self.window);
     }
 
     /// Next to nothing that was learnt on the old path holds for a new one.
@@ -209,10 +219,10 @@ impl Congestion {
         self.model.earlier_least = earlier_least;
     }
 
-    /// In bytes a second.
+    /// The bytes a second that the link is known to carry.
     #[inline]
-    pub fn rate(&self) -> f64 {
-        self.rate
+    pub fn link_rate(&self) -> f64 {
+        self.rate.max(self.trickle.link_rate())
     }
 
     /// The link's bytes a second and its delay one way, if they are known.
@@ -236,6 +246,11 @@ impl Congestion {
 
     pub fn probe_delay(&self) -> Duration {
         self.round_trip.probe_delay()
+    }
+
+    #[inline]
+    fn whole_window(&self) -> u32 {
+        self.window + self.trickle.extra_bytes
     }
 
     fn base(&self) -> Duration {

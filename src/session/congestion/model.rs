@@ -30,6 +30,12 @@ pub struct Departure {
     burst: u16,
 }
 
+impl Departure {
+    pub fn burst_bytes(self) -> f64 {
+        f64::from(u32::from(self.burst) * BURST_UNIT_BYTES)
+    }
+}
+
 /// One acknowledged datagram.
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -130,7 +136,7 @@ impl Model {
         {
             self.handle_fall(now, &fall);
         }
-        let burst_bytes = f64::from(u32::from(departure.burst) * BURST_UNIT_BYTES);
+        let burst_bytes = departure.burst_bytes();
         // On a slow link a probe is quicker than the full datagrams that the rate is for.
         if is_held && burst_bytes < DATAGRAM / 4.0 && self.delay.is_measured() {
             return;
