@@ -48,6 +48,8 @@ pub struct Rate {
     overflow: Option<(Time, f64)>,
     /// The share of the target that the link has room for.
     depth: f64,
+    /// For about how many round trips a full link's queue has been under the target.
+    rounds_under: f64,
 }
 
 /// What the rate learns from one ACK.
@@ -78,6 +80,7 @@ impl Rate {
             last_full: Time::LONG_AGO,
             overflow: None,
             depth: 1.0,
+            rounds_under: 0.0,
         }
     }
 
@@ -89,7 +92,7 @@ impl Rate {
     /// The rate at the present round trip, which acts as a window would if it could be smaller
     /// than a datagram.
     pub fn present(&self, delay: &Delay) -> f64 {
-        self.rate * self.correction(self.target(delay), delay)
+        self.rate * correction(self.target(delay), self.spacing(), delay)
     }
 
     pub fn target(&self, delay: &Delay) -> f64 {
@@ -149,7 +152,13 @@ impl Rate {
             self.last_full = sent;
         }
 
-        let correction = self.correction(target, delay);
+        // A crowd of equals would soon bring the queue to their target. If it stays under this
+        // sender's, faster ones are making room, and it need not be so careful.
+        let is_under = is_held && !self.is_link_idle() && delay.queue() < target;
+        self.rounds_under =
+            if is_under { self.rounds_under + rounds } else { self.rounds_under / 2.0 };
+        let boldness = if is_under { 1.0 + self.rounds_under } else { 1.0 };
+        let correction = correction(target, self.spacing() / boldness, delay);
         // A trickle has few samples, and one hiccup must not cost it much.
         let goal = rate_when_sent * correction.clamp(if is_held { 0.0 } else { 0.7 }, 2.0);
         // A queue that is far too long cannot swing.
@@ -203,12 +212,38 @@ impl Rate {
         self.rate = rate.max(LEAST_RATE);
     }
 
-    fn correction(&self, target: f64, delay: &Delay) -> f64 {
-        (delay.base() + target + self.spacing()) / (delay.level() + self.spacing())
-    }
-
     /// A slow sender acts on what it learns only with its next datagrams, as if on a longer path.
     fn spacing(&self) -> f64 {
         2.0 * DATAGRAM / self.rate
+    }
+}
+
+/// The round trip that is wanted over the one that there is, on a path that is `spacing` longer.
+fn correction(target: f64, spacing: f64, delay: &Delay) -> f64 {
+    (delay.base() + target + spacing) / (delay.level() + spacing)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_that_a_flood_left_slow_soon_comes_near_its_share_and_goes_no_further() {
+        let (base, share) = (0.02, 22_000.0);
+        let mut delay = Delay::new(base);
+        (0..300).for_each(|_| _ = delay.add(base, 0.01, false, true));
+        // The rest of the crowd holds the queue at its own target.
+        let queue = Rate { rate: share, ..Rate::least(base) }.target(&delay);
+        let (mut rate, mut seconds) = (Rate { rate: share / 5.0, ..Rate::least(base) }, 0.0);
+        rate.headroom.handle_overflow();
+        while seconds < 60.0 {
+            let (rate_when_sent, gap) = (rate.present(&delay), MOST_DATAGRAM / rate.at_target());
+            seconds += gap;
+            let span = delay.add(base + queue, gap, true, rate.is_link_idle());
+            let sent = Time::default() + Duration::from_secs_f64(seconds);
+            rate.handle_feedback(Feedback { sent, span, rate_when_sent, is_held: true }, &delay);
+            let least = if seconds > 5.0 { share / 2.0 } else { 0.0 };
+            assert!((least..share * 1.05).contains(&rate.rate), "{} at {seconds}", rate.rate);
+        }
     }
 }
