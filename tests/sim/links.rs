@@ -239,18 +239,21 @@ fn bulk_fills_links_that_are_drawn_at_random() {
 #[test]
 #[ignore = "slow"]
 fn a_route_that_grows_longer_is_neither_yielded_to_nor_fought() {
-    for ordered_jitter in [ms(0), ms(20)] {
-        let mut trial = Trial::new(Faults { ordered_jitter, ..link(20.0, 50, 0.0) }, 1, true);
+    try_seeds(0..4, |seed| {
+        let ordered_jitter = ms(seed % 2 * 20);
+        let faults = Faults { ordered_jitter, ..link(20.0, 50, 0.0) };
+        let mut trial = Trial::seeded(faults, 1, true, seed);
         let bulk = trial.add(0, Qos::reliable(), BULK);
         let commands = trial.add(0, patient(), COMMANDS);
         trial.start();
         trial.run(ms(5000));
         trial.world.set_faults(trial.senders[0], |faults| faults.delay = ms(75));
-        let span = trial.run(ms(20_000));
-        let (goodput, age) = (trial.goodput(bulk, &span), trial.p99_age(commands, span.start));
+        let spans = [(); 2].map(|()| trial.run(ms(10_000)));
+        let [early, late] = spans.each_ref().map(|span| trial.goodput(bulk, span));
+        let age = trial.p99_age(commands, spans[0].start);
         let most_age = ms(75) + ordered_jitter + ADDED_DELAY;
-        assert!(goodput >= 0.7 && age <= most_age, "{goodput}, {age:?}");
-    }
+        assert!(early >= 0.35 && late >= 0.8 && age <= most_age, "{early}, {late}, {age:?}");
+    });
 }
 
 #[test]

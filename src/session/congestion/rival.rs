@@ -15,6 +15,8 @@ const AIM: f64 = 1.4;
 const LEAST_QUEUE: f64 = 0.015;
 /// A rival's queue grows by this much from lull to lull, and a longer route does not.
 const LEAST_CHANGE: f64 = 0.004;
+/// A round trip that rises so quickly in a lull has taken a step.
+const STEP_SLOPE: f64 = 0.15;
 /// A delay that is the same after so many lulls is the path's own.
 const STEADY_LULLS: u8 = 4;
 /// How far one lull may raise the window, and how far if the queue was overflowing in it.
@@ -77,6 +79,8 @@ impl Rival {
             return false;
         }
         let (step, most_rise) = match self {
+            // If the route changed in this lull, the rest of that step would pass for a queue's growth.
+            Rival::None if second < -STEP_SLOPE => return false,
             Rival::None => {
                 *self = Rival::Suspected { left, steady_lulls: 1 };
                 return false;
@@ -156,5 +160,26 @@ impl Claim {
     fn cut(&mut self, share: f64) {
         self.window *= share;
         self.goal = self.window;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The lulls are on a path of 75 ms, each with what was left and its second slope.
+    fn finds_rival(lulls: [(f64, f64); 2]) -> bool {
+        let (mut rival, delay) = (Rival::None, Delay::new(0.075));
+        for (left, second) in lulls {
+            let fall = Fall { left, slopes: [0.0, second], doubt: 0.05, depth: 0.5 };
+            rival.handle_lull(&fall, 100_000.0, 0.01, &delay);
+        }
+        rival.is_there()
+    }
+
+    #[test]
+    fn a_queue_that_grows_is_a_rival_and_a_route_that_changes_in_a_lull_is_none() {
+        assert!(finds_rival([(0.11, -0.03), (0.17, -0.03)]));
+        assert!(!finds_rival([(0.11, -0.35), (0.17, -0.03)]));
     }
 }
