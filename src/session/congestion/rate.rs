@@ -31,6 +31,8 @@ const GAIN_WINDOW: f64 = 24.0 * DATAGRAM;
 const USUAL_ROUNDS: f64 = 8.0;
 /// How long what a full link has shown is trusted.
 const MEMORY: Duration = Duration::from_secs(10);
+/// A rate that was cut for an overload may double for each rest of this length.
+const REST_DOUBLING: f64 = 1.0;
 /// The target is cut to this share of a queue that overflows, and recovers over so many seconds.
 const SAFE_DEPTH: f64 = 0.7;
 const DEPTH_RECOVERY: f64 = 30.0;
@@ -44,6 +46,8 @@ pub struct Rate {
     usual: f64,
     headroom: Headroom,
     last_full: Time,
+    /// When the last sample was sent that tested the rate.
+    last_held: Time,
     /// When the link's queue overflowed, and the rate that was safe then.
     overflow: Option<(Time, f64)>,
     /// The share of the target that the link has room for.
@@ -78,6 +82,7 @@ impl Rate {
             usual: 0.0,
             headroom: Headroom::new(round_trip),
             last_full: Time::LONG_AGO,
+            last_held: Time::LONG_AGO,
             overflow: None,
             depth: 1.0,
             rounds_under: 0.0,
@@ -137,6 +142,9 @@ impl Rate {
     pub fn handle_feedback(&mut self, feedback: Feedback, delay: &Delay) {
         let Feedback { sent, span, rate_when_sent, is_held } = feedback;
         if sent <= self.jumped_at {
+            return;
+        }
+        if is_held && self.recover_from_rest(sent, delay) {
             return;
         }
         let target = self.target(delay);
@@ -208,6 +216,20 @@ impl Rate {
         self.overflow = Some((now, self.present(delay)));
     }
 
+    /// A very slow sender has so few samples that it needs many seconds to speed up. So if it finds
+    /// no queue after a rest, the rest counts, up to the one datagram a round trip that it has seen.
+    fn recover_from_rest(&mut self, sent: Time, delay: &Delay) -> bool {
+        let began = std::mem::replace(&mut self.last_held, sent).max(self.jumped_at);
+        let rest = sent.since(began).as_secs_f64() - self.spacing();
+        let (most, is_clear) = (DATAGRAM / delay.level(), delay.queue() < LEAST_TARGET);
+        let recovers = is_clear && rest > REST_DOUBLING && self.rate < most;
+        if recovers {
+            self.set((self.rate * (rest / REST_DOUBLING).exp2()).min(most));
+            self.jumped_at = sent + Duration::from_secs_f64(delay.level());
+        }
+        recovers
+    }
+
     fn set(&mut self, rate: f64) {
         self.rate = rate.max(LEAST_RATE);
     }
@@ -244,6 +266,30 @@ mod tests {
             rate.handle_feedback(Feedback { sent, span, rate_when_sent, is_held: true }, &delay);
             let least = if seconds > 5.0 { share / 2.0 } else { 0.0 };
             assert!((least..share * 1.05).contains(&rate.rate), "{} at {seconds}", rate.rate);
+        }
+    }
+
+    /// The rate of a sender that was cut to the least, after its next full datagram's round trip.
+    fn after_rest(seconds: u64, base: f64, queue: f64) -> f64 {
+        let (mut rate, mut delay) = (Rate::least(base), Delay::new(base));
+        (0..300).for_each(|_| _ = delay.add(base, 0.01, false, true));
+        rate.headroom.handle_overflow();
+        rate.ignore_until(Time::default());
+        let span = delay.add(base + queue, seconds as f64, true, false);
+        let sent = Time::default() + Duration::from_secs(seconds);
+        let feedback = Feedback { sent, span, rate_when_sent: LEAST_RATE, is_held: true };
+        rate.handle_feedback(feedback, &delay);
+        rate.at_target()
+    }
+
+    #[test]
+    fn a_rest_restores_the_rate_only_on_a_link_that_is_clear_and_quick() {
+        assert_eq!(after_rest(8, 0.02, 0.0), DATAGRAM / 0.02);
+        for (seconds, base, queue) in [(1, 0.02, 0.0), (8, 0.02, 0.06), (8, 0.7, 0.0)] {
+            assert!(
+                after_rest(seconds, base, queue) < LEAST_RATE * 1.5,
+                "{seconds} {base} {queue}"
+            );
         }
     }
 }
