@@ -57,6 +57,39 @@ fn a_lagging_hub_does_not_bring_back_the_value_of_a_publisher_that_was_replaced(
     assert_eq!(world.speakers(readers[1]), [old, new]);
 }
 
+#[test]
+fn a_flow_in_line_for_a_hub_still_comes_when_that_hub_subscribes_afresh() {
+    let mut world = World::federation(1);
+    let planner = world.desk_on(0, "planner");
+    let mover = world.join_on(&[1, 2], "mover", Role::Operator);
+    let reader = world.read(mover, "/fleet/**");
+    let old = world.write(planner, "/fleet/plan", Qos::reliable(), (10.0, 64));
+    world.expect_fresh(reader, old, ms(1000));
+    world.backbone[2][0].faults.dark_until = world.now + ms(7000);
+    world.kill_hub(1);
+    world.run(ms(4000));
+    world.close_writer(old);
+    let new = world.write(planner, "/fleet/plan", Qos::reliable(), (10.0, 64));
+    world.close_reader(reader);
+    world.run(ms(1500));
+    let reader = world.read(mover, "/fleet/**");
+    world.expect_fresh(reader, new, ms(5000));
+}
+
+#[test]
+fn a_claim_that_the_backbone_held_up_does_not_end_a_later_flow() {
+    let mut world = World::federation(1);
+    let credential = world.enroll("planner", Role::Operator);
+    let [earlier, later] = [0, 1].map(|hub| world.start_on(&[hub], credential.clone()));
+    world.run(ms(1000));
+    world.backbone[0][1].faults.dark_until = world.now + ms(6000);
+    let old = world.write(earlier, "/fleet/plan", Qos::reliable(), (10.0, 64));
+    world.run(ms(3000));
+    let new = world.write(later, "/fleet/plan", Qos::reliable(), (10.0, 64));
+    world.run(ms(6000));
+    assert_eq!([old, new].map(|writer| world.was_taken_over(writer)), [true, false]);
+}
+
 /// A commander on hub 0 that only hub 2 takes for replaced: a rival came and went on hub 1 while
 /// that could not hear hub 0.
 fn doubted_commander(world: &mut World) -> usize {

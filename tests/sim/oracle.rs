@@ -48,6 +48,8 @@ pub struct Oracle {
     last_numbers: HashMap<usize, u64>,
     /// By flow name: the gaps since its last message, as the fewest and most that they explain.
     excused: HashMap<Arc<str>, (u64, u64)>,
+    /// For a name with several writers: counted gaps that may be those of one that is not heard now.
+    unclaimed: HashMap<Arc<str>, u64>,
 }
 
 impl Oracle {
@@ -112,7 +114,12 @@ impl Oracle {
             message.age
         );
 
-        let (fewest, most) = self.excused.remove(&flow.name).unwrap_or_default();
+        let (mut fewest, mut most) = self.excused.remove(&flow.name).unwrap_or_default();
+        if most > 0 && writers.iter().filter(|it| it.name == writer.name).count() > 1 {
+            let unclaimed = self.unclaimed.entry(flow.name.clone()).or_default();
+            most = most.saturating_add(*unclaimed);
+            *unclaimed += std::mem::take(&mut fewest);
+        }
         if let Some(last) = self.last_numbers.insert(stamp.writer, stamp.number) {
             // A latched value comes again with each new flow.
             let is_kept = stamp.number + u64::from(flow.qos.keep_last) > last;
@@ -124,6 +131,10 @@ impl Oracle {
                 stamp.number
             );
             let missed = stamp.number.saturating_sub(last + 1);
+            if let Some(unclaimed) = self.unclaimed.get_mut(&flow.name) {
+                most = most.max(*unclaimed);
+                *unclaimed -= missed.min(*unclaimed);
+            }
             let is_explained = missed <= most && (missed >= fewest || most == u64::MAX);
             assert!(
                 !flow.qos.is_reliable() || is_explained,

@@ -311,6 +311,7 @@ impl Directory {
                 |hop| self.subscriptions.may_lend(hop) && !self.revocations.covers(author);
             let lender = lender.filter(|it| may_lend(it.hop));
             let is_there = self.flows.get(generation).is_some_and(|it| it.is_listed);
+            let interest = self.stand_in(interest, &line.1).unwrap_or(interest);
             let (pair, occasion) = (Match { interest, generation }, Occasion::OldFlow);
             let hop = (is_there || lender.is_some())
                 .then(|| self.deliver(now, pair, occasion, lender))
@@ -325,6 +326,18 @@ impl Directory {
                 None => self.sessions.unmark_resumed(line.0, generation),
             }
         }
+    }
+
+    /// Another hub has one line for all its interests, so a turn outlives the one that it came by.
+    fn stand_in(&self, ended: RequestKey, name: &str) -> Option<RequestKey> {
+        let interests = self.subscriptions.interests();
+        if interests.get(ended).is_some() || self.peers.get(ended.connection)?.is_client() {
+            return None;
+        }
+        self.subscriptions.matching(name).into_iter().find(|&it| {
+            it.connection == ended.connection
+                && interests.get(it).is_some_and(|it| it.member.is_none())
+        })
     }
 
     /// Makes a parked hop a new connection's, so that it is not lost if that ends too.

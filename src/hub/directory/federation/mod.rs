@@ -135,7 +135,7 @@ impl Federation {
     /// Keeps a request until the other hubs have answered the question that goes with it.
     pub fn ask(&mut self, now: Time, key: RequestKey, request: Request, question: Question) {
         let message = LinkMessage::Ask(self.polls.start(now, key, request, &self.links), question);
-        self.links.prompt().for_each(|link| self.decisions.send(link, &message));
+        self.links.prompt().for_each(|link| self.decisions.send_at(now, link, &message));
     }
 
     pub fn is_pending(&self, request: RequestKey) -> bool {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::decisions::{Decision, Pending, Request, ThisHub};
+use super::polls::OVERDUE;
 use super::{Federation, TICK};
 use crate::flow::name::Pattern;
 use crate::hub::directory::calls::Trace;
@@ -84,12 +85,24 @@ impl Federation {
         lists.iter().flatten().for_each(|message| self.decisions.send_at(hub.now, link, message));
     }
 
-    pub(super) fn handle_question(&mut self, from: RequestKey, question: Question, hub: ThisHub) {
+    pub(super) fn handle_question(
+        &mut self,
+        from: RequestKey,
+        asked: Time,
+        question: Question,
+        hub: ThisHub,
+    ) {
         let exists = |(pattern, reader): (Pattern, Viewer)| {
             let mut flows = hub.flows.matching(&pattern);
             flows.any(|flow| flow.may_export() && reader.sees_flow(&flow.name, flow.originals()))
         };
+        let is_outdated = |bid: &Bid| {
+            let held = hub.flows.held_here(&bid.name);
+            hub.now >= asked + OVERDUE && held.is_some_and(|held| held.granted > asked)
+        };
         match question {
+            // Its hub has gone ahead, so the two flows are a conflict, if that one still runs.
+            Question::Claim(bid) if is_outdated(&bid) => self.answer(from, Answer::Nothing),
             Question::Claim(bid) => self.handle_bid(from, bid, hub),
             Question::Exists(text)
                 if Question::parse_exists(&text, hub.policy).is_some_and(exists) =>

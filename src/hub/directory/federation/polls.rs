@@ -16,6 +16,8 @@ use crate::hub::message::ConnectionKey;
 use crate::time::Time;
 
 const PATIENCE: Duration = Duration::from_secs(1);
+/// No hub still waits for the answer to a question this old.
+pub const OVERDUE: Duration = PATIENCE.saturating_mul(2);
 /// For a hub that has asked for time, as it does to see whether a commander has gone quiet.
 const LONG_PATIENCE: Duration = Duration::from_secs(8);
 /// Past this many open questions, a request goes ahead as if the other hubs were late.

@@ -222,7 +222,7 @@ impl Federation {
             LinkMessage::Accept { .. } | LinkMessage::Decline(_) | LinkMessage::Retract(_) => {}
 
             LinkMessage::Ask(id, question) => {
-                self.handle_question(RequestKey::new(key, id), question, hub)
+                self.handle_question(RequestKey::new(key, id), stamp, question, hub)
             }
             LinkMessage::Wait(id) => self.polls.handle_wait(hub.now, key, id),
             LinkMessage::Answer(id, answer) => {
