@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flowhub::hub::Settings;
 use flowhub::time::Time;
-use flowhub::{Qos, Role};
+use flowhub::{DropReason, Qos, Role};
 
 use crate::chaos::try_seeds;
 use crate::cubic::Cubic;
@@ -324,7 +324,7 @@ fn two_hundred_uploaders_share_a_link_and_leave_room_for_commands() {
 #[test]
 #[ignore = "slow"]
 fn tenfold_uploaders_share_a_link_and_leave_room_for_commands() {
-    assert_uploaders_share(500, ms(0), ms(15_000), 0.75);
+    assert_uploaders_share(500, ms(0), ms(20_000), 0.75);
 }
 
 /// Whichever of the two comes first, the shares are measured from 10 s after the second has.
@@ -432,6 +432,10 @@ fn assert_frames_fit(shape: (f64, usize)) {
     trial.run(ms(500));
     let arrived = trial.arrivals(camera, ms(2000));
     assert!(arrived >= 0.99, "{arrived}");
+    // Each fragment that overflows the queue comes again with spare copies.
+    let spares = trial.world.core(trial.receiver).ledger().drops.get(DropReason::Duplicate);
+    let fragments = trial.world.writer(camera.0).published * shape.1 as u64 / 1400;
+    assert!(spares < fragments / 3, "{spares} spare copies of {fragments} fragments");
 }
 
 /// Over TCP, more than one command in a hundred waits a round trip for a resend, which triples its age.

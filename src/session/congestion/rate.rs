@@ -36,6 +36,10 @@ const REST_DOUBLING: f64 = 1.0;
 /// The target is cut to this share of a queue that overflows, and recovers over so many seconds.
 const SAFE_DEPTH: f64 = 0.7;
 const DEPTH_RECOVERY: f64 = 30.0;
+/// A queue that overflows under this share of the target hardly shows in the round trip. Only loss
+/// then holds the rate back, so it may grow by no more than the gain in a round trip.
+const SHALLOW_DEPTH: f64 = 0.5;
+const BLIND_GAIN: f64 = 0.05;
 
 pub struct Rate {
     /// While the queue is as long as the target.
@@ -184,6 +188,9 @@ impl Rate {
             let spacing = self.spacing() / correction * if has_plenty { 0.5 } else { 2.0 };
             let rounds = (span / delay.level().max(spacing)).min(1.0);
             step = step.max(self.rate * gain * rounds);
+        }
+        if self.overflow.is_some() && self.depth < SHALLOW_DEPTH {
+            step = step.min(self.rate * BLIND_GAIN * rounds);
         }
         self.set(self.rate + step);
     }
