@@ -21,7 +21,7 @@ const BURST_MEMORY: f64 = 0.03;
 const LEAST_DOUBT: f64 = 0.0002;
 /// Gains for each round trip. The first about doubles the rate.
 const QUICK_GAINS: (f64, f64) = (0.8, 1.5);
-const LEAST_CAUTIOUS_GAIN: f64 = 0.05;
+pub const LEAST_CAUTIOUS_GAIN: f64 = 0.05;
 /// A cautious gain adds no more than this to the queue in a round trip, on all but long paths.
 const CAUTIOUS_QUEUE: f64 = 0.008;
 /// On a new path, a window doubles up to this even if jitter hides what the bursts would show.

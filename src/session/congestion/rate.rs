@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::delay::Delay;
-use super::headroom::Headroom;
+use super::headroom::{Headroom, LEAST_CAUTIOUS_GAIN};
 use super::{DATAGRAM, MOST_DATAGRAM};
 use crate::time::Time;
 
@@ -37,9 +37,8 @@ const REST_DOUBLING: f64 = 1.0;
 const SAFE_DEPTH: f64 = 0.7;
 const DEPTH_RECOVERY: f64 = 30.0;
 /// A queue that overflows under this share of the target hardly shows in the round trip. Only loss
-/// then holds the rate back, so it may grow by no more than the gain in a round trip.
+/// then holds the rate back, so it grows with the most care.
 const SHALLOW_DEPTH: f64 = 0.5;
-const BLIND_GAIN: f64 = 0.05;
 
 pub struct Rate {
     /// While the queue is as long as the target.
@@ -190,7 +189,7 @@ impl Rate {
             step = step.max(self.rate * gain * rounds);
         }
         if self.overflow.is_some() && self.depth < SHALLOW_DEPTH {
-            step = step.min(self.rate * BLIND_GAIN * rounds);
+            step = step.min(self.rate * LEAST_CAUTIOUS_GAIN * rounds);
         }
         self.set(self.rate + step);
     }

@@ -109,8 +109,13 @@ struct Waiting {
     reached: Reached,
     since: Time,
     may_go_on: bool,
-    /// The flow that was cut off, until the application has been told that it did not go on.
-    cut: Option<Arc<FlowInfo>>,
+}
+
+/// A flow that was cut off, until it goes on or the application has been told that it did not.
+struct Cut {
+    flow: Arc<FlowInfo>,
+    stream: u64,
+    since: Time,
 }
 
 /// The streams that have no open flow.
@@ -119,8 +124,8 @@ pub struct Positions {
     waiting: BTreeMap<Key, Waiting>,
     /// Those that have ended come first, and then those whose publishers may yet go on.
     by_age: BTreeSet<(bool, Time, Key)>,
-    /// Those with a flow that was cut off. Each is there once, since a later flow settles it.
-    cut: BTreeMap<Arc<str>, u64>,
+    /// A name has at most one, since a later flow settles it.
+    cut: BTreeMap<Arc<str>, Cut>,
     cut_by_age: BTreeSet<(Time, Arc<str>)>,
 }
 
@@ -145,7 +150,7 @@ impl Positions {
         start: Option<Start>,
         was_handed_over: bool,
     ) -> (Option<Box<Place>>, Option<Arc<FlowInfo>>) {
-        let goes_on = self.cut.get(name).copied() == start.map(|it| it.stream);
+        let goes_on = self.cut.get(name).map(|it| it.stream) == start.map(|it| it.stream);
         // A hub that did not hear that an earlier flow's end had arrived offers that flow again.
         let is_earlier = !goes_on && start.is_some_and(|start| self.knows(name, start));
         let ended = (!is_earlier).then(|| self.settle(name)).flatten().filter(|_| !goes_on);
@@ -178,19 +183,23 @@ impl Positions {
         may_go_on: bool,
         lifetime: Duration,
     ) -> Option<Arc<FlowInfo>> {
-        let is_cut = may_go_on && !self.cut.contains_key(&flow.name);
-        let (key, cut) = ((flow.name.clone(), place.stream), is_cut.then(|| flow.clone()));
-        if is_cut {
-            self.cut.insert(flow.name.clone(), place.stream);
+        let key = (flow.name.clone(), place.stream);
+        // Two flows of a stream overlap when a hub offers an earlier one again.
+        self.settle_stream(&key);
+        let further = self.remove(&key).filter(|other| other.next > place.reached.next);
+        if may_go_on && !self.cut.contains_key(&flow.name) {
+            let cut = Cut { flow: flow.clone(), stream: place.stream, since: now };
+            self.cut.insert(flow.name.clone(), cut);
             self.cut_by_age.insert((now, flow.name.clone()));
         }
         self.by_age.insert((may_go_on, now, key.clone()));
-        self.waiting.insert(key, Waiting { reached: place.reached, since: now, may_go_on, cut });
+        let reached = further.unwrap_or(place.reached);
+        self.waiting.insert(key, Waiting { reached, since: now, may_go_on });
         // No hub can offer again what has ended so long ago.
         while let Some((may_go_on, since, key)) = self.by_age.first().cloned()
             && (self.waiting.len() > MOST_STREAMS || (!may_go_on && now >= since + 2 * lifetime))
         {
-            let ended = self.waiting[&key].cut.is_some().then(|| self.settle(&key.0)).flatten();
+            let ended = self.settle_stream(&key);
             self.remove(&key);
             if ended.is_some() {
                 return ended;
@@ -211,15 +220,63 @@ impl Positions {
     }
 
     fn settle(&mut self, name: &Arc<str>) -> Option<Arc<FlowInfo>> {
-        let stream = self.cut.remove(name)?;
-        let waiting = self.waiting.get_mut(&(name.clone(), stream))?;
-        self.cut_by_age.remove(&(waiting.since, name.clone()));
-        waiting.cut.take()
+        let cut = self.cut.remove(name)?;
+        self.cut_by_age.remove(&(cut.since, name.clone()));
+        Some(cut.flow)
+    }
+
+    fn settle_stream(&mut self, (name, stream): &Key) -> Option<Arc<FlowInfo>> {
+        self.cut.get(name).filter(|cut| cut.stream == *stream)?;
+        self.settle(name)
     }
 
     fn remove(&mut self, key: &Key) -> Option<Reached> {
         let waiting = self.waiting.remove(key)?;
         self.by_age.remove(&(waiting.may_go_on, waiting.since, key.clone()));
         Some(waiting.reached)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::qos::Qos;
+
+    const LIFETIME: Duration = Duration::from_secs(10);
+
+    fn at(seconds: u64) -> Time {
+        Time::default() + Duration::from_secs(seconds)
+    }
+
+    #[test]
+    fn overlapping_flows_of_a_stream_leave_one_place_and_at_most_one_cut() {
+        let flow = Arc::new(FlowInfo {
+            name: "map".into(),
+            publisher: "robot".into(),
+            qos: Qos::reliable(),
+            codec: Default::default(),
+            schema: None,
+            originals: Vec::new(),
+            reports_drops: true,
+        });
+        for ends in [[true, true], [true, false], [false, true], [false, false]] {
+            let mut positions = Positions::default();
+            let open = |positions: &mut Positions, stream, position| {
+                let start = Start { stream, position, fresh_from: 0 };
+                positions.open(&flow.name, Some(start), false).0.unwrap()
+            };
+            let (mut later, earlier) = (open(&mut positions, 7, 5), open(&mut positions, 7, 1));
+            later.handle_messages(3);
+            positions.close(at(1), &flow, &later, ends[0], LIFETIME);
+            positions.close(at(2), &flow, &earlier, ends[1], LIFETIME);
+            assert_eq!(positions.poll_ended(at(2)).is_some(), ends[1]);
+            assert_eq!(positions.oldest_cut(), None);
+
+            let mut again = open(&mut positions, 7, 1);
+            assert_eq!(again.handle_messages(10), (0, 7));
+            let other = open(&mut positions, 8, 1);
+            positions.close(at(100), &flow, &other, false, LIFETIME);
+            assert_eq!((positions.waiting.len(), positions.by_age.len()), (1, 1));
+        }
     }
 }
