@@ -53,6 +53,12 @@ impl Time {
     pub const fn plus_nanos(self, nanos: i64) -> Time {
         Time(self.0.saturating_add(nanos))
     }
+
+    /// The last multiple of `step` by then. Timers that are set so share their wake-ups.
+    #[inline]
+    pub fn floor(self, step: Duration) -> Time {
+        self.plus_nanos(-self.0.rem_euclid(nanos(step)))
+    }
 }
 
 /// `CLOCK_MONOTONIC_RAW` plus the time spent suspended. The kernel has no such clock: NTP slews

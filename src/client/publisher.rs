@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_lite::future::block_on;
 
 use super::core::{Core, Handle, PublicationStatus};
@@ -10,7 +11,7 @@ use super::driver::Attempt;
 use super::error::Error;
 use super::outbox::Outbox;
 use super::owner::Owner;
-use crate::flow::cost;
+use crate::flow::{Payload, cost};
 use crate::ledger::DropReason;
 use crate::time::Time;
 
@@ -38,7 +39,7 @@ impl Publisher {
 
     /// If the future is dropped before it is ready, the message has not been published.
     pub async fn publish_async(&self, payload: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.publish_by(payload, Time::NEVER).await
+        self.publish_by(Payload::Borrowed(payload.as_ref()), Time::NEVER).await
     }
 
     /// On [`Error::Timeout`] the message has not been published.
@@ -47,17 +48,28 @@ impl Publisher {
         payload: impl AsRef<[u8]>,
         timeout: Duration,
     ) -> Result<(), Error> {
-        block_on(self.publish_by(payload, Time::now() + timeout))
+        block_on(self.publish_by(Payload::Borrowed(payload.as_ref()), Time::now() + timeout))
     }
 
-    async fn publish_by(&self, payload: impl AsRef<[u8]>, give_up: Time) -> Result<(), Error> {
+    /// As [`publish`](Publisher::publish), but a large message is sent from where it lies. The flow
+    /// keeps a clone of `payload` for as long as it may need it.
+    pub fn publish_shared(&self, payload: impl Into<Bytes>) -> Result<(), Error> {
+        block_on(self.publish_shared_async(payload))
+    }
+
+    /// If the future is dropped before it is ready, the message has not been published.
+    pub async fn publish_shared_async(&self, payload: impl Into<Bytes>) -> Result<(), Error> {
+        self.publish_by(Payload::Shared(payload.into()), Time::NEVER).await
+    }
+
+    async fn publish_by(&self, payload: Payload<'_>, give_up: Time) -> Result<(), Error> {
         if let Some(outbox) = &self.outbox {
             return Box::pin(outbox.append_all(&[payload.as_ref()], &mut 0, give_up)).await;
         }
         let mut called = None;
         let publish = move |core: &mut Core, now| {
             let origin = *called.get_or_insert(now);
-            match core.publish_since(now, self.handle, origin, payload.as_ref()) {
+            match core.publish_since(now, self.handle, origin, payload.clone()) {
                 Err(Error::Full) => Attempt::Again(core.retry_at(now, self.handle)),
                 result => Attempt::Done(result),
             }

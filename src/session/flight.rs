@@ -22,6 +22,8 @@ const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
 /// How long a link counts as lossy after a loss, and for how many datagrams a new one does.
 const LOSS_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_DATAGRAMS: u64 = 64;
+/// Where nothing gets lost, a quicker probe would only make the sender wake for its timer.
+const CLEAN_PROBE: Duration = Duration::from_millis(10);
 const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
@@ -265,8 +267,11 @@ impl Flight {
         if self.awaited_acks == 0 {
             return for_sample;
         }
-        let delay = self.congestion.probe_delay();
-        let delay = if route.is_stream() { delay.max(SLOW_PROBE) } else { delay };
+        let delay = self.congestion.probe_delay().max(match route.is_stream() {
+            true => SLOW_PROBE,
+            false if self.may_be_lossy(self.last_asked) => Duration::ZERO,
+            false => CLEAN_PROBE,
+        });
         let doublings = self.probes.saturating_sub(EAGER_PROBES).min(8);
         for_sample.min(self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay)))
     }

@@ -81,7 +81,11 @@ fn f2_a_message_can_expire_behind_a_rate_limit() {
         Err(Error::Full)
     ));
     world.run(ms(1001));
-    world.act(robot, |core, now| core.publish_since(now, handle, called, b"second")).unwrap();
+    world
+        .act(robot, |core, now| {
+            core.publish_since(now, handle, called, flowhub::flow::Payload::Borrowed(b"second"))
+        })
+        .unwrap();
     world.run(ms(100));
     assert_eq!(
         (missed(&mut world, reader, GapReason::Expired), world.core(console).ledger().delivered),

@@ -9,11 +9,13 @@ use std::time::Duration;
 
 use flowhub::client::core::{Core, Handle};
 use flowhub::engine::cpu::prefetch;
+use flowhub::flow::Payload;
 use flowhub::time::Time;
 use flowhub::{Class, Drops, Error, FlowState, Received, Since, SubscribeOptions};
 
 use super::hub::Remote;
 use super::route::Route;
+use super::shared_payloads::{self, SharedPayloads};
 use super::streams::Streams;
 use super::udp::Sockets;
 use super::{ClientCounters, Transport, Window};
@@ -36,6 +38,7 @@ pub(super) struct HubClients<'a> {
     unflushed: Option<(usize, Time)>,
     /// The client whose outbox has the buffers. They are passed on, and so stay in the cache.
     buffers_with: usize,
+    shared: SharedPayloads,
     departed_drops: Drops,
     /// For saturating flows that are read from the store.
     window: Option<Window<'a>>,
@@ -72,6 +75,7 @@ impl<'a> HubClients<'a> {
             changed: Vec::new(),
             unflushed: None,
             buffers_with: 0,
+            shared: SharedPayloads::default(),
             departed_drops: Drops::default(),
             window: (plan.saturates() && plan.only_stores())
                 .then(|| Window::new(&hubs[0].in_flight)),
@@ -294,6 +298,11 @@ impl Transport for HubClients<'_> {
         };
         let handle = *first_publication + publication as Handle;
         let taken = match most {
+            _ if payload.len() >= shared_payloads::LEAST_BYTES => {
+                let shared = Payload::Shared(self.shared.share(payload));
+                let mut publish = || core.publish_since(now, handle, now, shared.clone());
+                publish().map(|()| 1 + (1..most).take_while(|_| publish().is_ok()).count())
+            }
             1 => core.publish(now, handle, payload).map(|()| 1),
             _ => core.publish_many(now, handle, now, std::iter::repeat_n(payload, most as usize)),
         };

@@ -10,6 +10,7 @@ pub mod peer;
 pub mod process;
 pub mod r2r;
 mod route;
+mod shared_payloads;
 mod streams;
 pub mod udp;
 

@@ -142,7 +142,7 @@ impl Core {
 
     #[inline]
     pub fn publish(&mut self, now: Time, handle: Handle, bytes: &[u8]) -> Result<()> {
-        self.publish_since(now, handle, now, bytes)
+        self.publish_since(now, handle, now, Payload::Borrowed(bytes))
     }
 
     /// For a publish call that began at `origin` and has had to wait: its TTL counts from then.
@@ -152,15 +152,11 @@ impl Core {
         now: Time,
         handle: Handle,
         origin: Time,
-        bytes: &[u8],
+        payload: Payload,
     ) -> Result<()> {
         let publication = self.publications.get_mut(handle)?;
-        publication.check_length(bytes)?;
-        publication.publish(
-            now,
-            &Run::of_one(origin, Payload::Borrowed(bytes)),
-            &mut self.connection,
-        )
+        publication.check_length(&payload)?;
+        publication.publish(now, &Run::of_one(origin, payload), &mut self.connection)
     }
 
     /// Publishes from the front of `messages` until the flow is full, and says how many. It gives

@@ -43,6 +43,8 @@ pub struct Connection {
     occupied: Occupied,
     /// The deadline of the one timer that counts.
     armed: Time,
+    /// When it needs a flush, as of the last one.
+    due: Time,
     pub queued_band: QueuedBand,
     /// The cost of its control messages that the directory has not dealt with yet.
     pub unhandled: u64,
@@ -76,10 +78,11 @@ impl Connection {
     /// deadlines move on before they come, so those are looked at a little early, many in one wake-up.
     #[inline]
     pub fn arm(&mut self, now: Time, deadline: Time) -> Option<Time> {
+        self.due = deadline;
         (deadline < self.armed).then(|| {
             let step = 1 << (nanos(deadline.since(now)) / EARLY_PARTS).max(1).ilog2();
-            let early = if step > TICK_NANOS { deadline.nanos().rem_euclid(step) } else { 0 };
-            self.armed = deadline.plus_nanos(-early);
+            let step = Duration::from_nanos(if step > TICK_NANOS { step as u64 } else { 1 });
+            self.armed = deadline.floor(step);
             self.armed
         })
     }
@@ -161,6 +164,7 @@ impl Connections {
             occupied: Occupied::Yes,
             epoch: key.epoch,
             armed: Time::NEVER,
+            due: Time::NEVER,
             meter: None,
             last_flow: FlowId::CONTROL,
             queued_band: QueuedBand::UNWATCHED,
@@ -254,11 +258,15 @@ impl Connections {
         }
     }
 
-    pub fn handle_timer(&mut self, id: ConnectionId, deadline: Time) {
-        if let Some(connection) = self.get_mut(id).filter(|found| found.armed == deadline) {
-            connection.armed = Time::NEVER;
-            self.touch(id);
+    /// Gives when to set another timer for, if the connection's deadline has moved on.
+    pub fn handle_timer(&mut self, now: Time, id: ConnectionId, deadline: Time) -> Option<Time> {
+        let connection = self.get_mut(id).filter(|found| found.armed == deadline)?;
+        connection.armed = Time::NEVER;
+        if connection.due > now {
+            return connection.arm(now, connection.due);
         }
+        self.touch(id);
+        None
     }
 
     pub fn count(&self) -> usize {

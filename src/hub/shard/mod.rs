@@ -517,7 +517,12 @@ impl Shard {
         while let Some((deadline, timer)) = self.fired.pop() {
             let Shard { context, flows, links, .. } = self;
             match timer {
-                Timer::Connection(id) => context.connections.handle_timer(id, deadline),
+                Timer::Connection(id) => {
+                    let later = context.connections.handle_timer(now, id, deadline);
+                    later
+                        .into_iter()
+                        .for_each(|later| context.wheel.insert(later, Timer::Connection(id)));
+                }
                 Timer::Lifetime(flow, expiry) => {
                     let (sources, to) = &mut flows.split(context);
                     sources.check_lifetime(now, flow, expiry, to)

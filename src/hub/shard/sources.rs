@@ -30,8 +30,10 @@ use crate::wire::signal::GapReason;
 
 /// How often relays are reminded that a subscriber is waiting for a slower one.
 const PACING_TICK: Duration = Duration::from_millis(100);
-/// How soon an open flow's new latched value goes to the disk, and so how often at most.
+/// An open flow's new latched value goes to the disk within this.
 const SAVE_DELAY: Duration = Duration::from_millis(500);
+/// Saves fall on multiples of this, so that many flows' share one sync.
+const SAVE_STEP: Duration = Duration::from_millis(125);
 
 pub struct Sources {
     all: Table<Source>,
@@ -200,7 +202,7 @@ impl Sources {
             });
             if source.saving == Saving::Done {
                 source.saving = Saving::Due;
-                to.context.wheel.insert(now + SAVE_DELAY, Timer::Latched(id));
+                to.context.wheel.insert((now + SAVE_DELAY).floor(SAVE_STEP), Timer::Latched(id));
             }
         }
         let (kind, count) = (source.kind, u64::from(run.head.count));
