@@ -7,7 +7,7 @@ use crate::flow::{Inbound, WINDOW_BYTES};
 use crate::time::Time;
 use crate::wire::frame::FlowId;
 
-/// A gain worth a frame at once.
+/// A gain worth a frame.
 const PROMPT_GAIN: u64 = WINDOW_BYTES / 8;
 /// How long a smaller gain waits while the sender is blocked. A slow reader must still show
 /// progress, or the hub would take it for a stalled one. Flows that wait for memory are tried as often.
@@ -39,7 +39,7 @@ impl Default for Credits {
 
 impl Credits {
     /// Raises a flow's limit, to at most `most_ahead` beyond what has come. True if there is now
-    /// something to send, or a new deadline.
+    /// something to send at once, or a new deadline.
     pub fn update(&mut self, now: Time, flow: &mut Inbound, most_ahead: u64) -> bool {
         let id = flow.id;
         // Credit would end its sender's wait.
@@ -55,8 +55,10 @@ impl Credits {
         } else {
             return false;
         }
+        // A sender that has plenty left can wait for the next ACK to bring it.
+        let is_short = credit.limit.saturating_sub(credit.received) < credit.window() / 2;
         credit.limit += gain;
-        true
+        is_short
     }
 
     /// For a FLOW_CREDIT that was lost, or that ends a wait.

@@ -24,6 +24,8 @@ const LOSS_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_DATAGRAMS: u64 = 64;
 /// Where nothing gets lost, a quicker probe would only make the sender wake for its timer.
 const CLEAN_PROBE: Duration = Duration::from_millis(10);
+/// Later credit makes up for any that is lost, so a stream of it asks for an ACK only this often.
+const CREDIT_ACK_SPACING: Duration = Duration::from_millis(5);
 const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
@@ -81,6 +83,7 @@ pub struct Flight {
     frames_sealed: u32,
     unasked_bytes: u32,
     unasked_datagrams: u32,
+    has_unasked_credit: bool,
     awaited_acks: u32,
     last_asked: Time,
     probes: u32,
@@ -102,6 +105,7 @@ impl Flight {
             frames_sealed: 0,
             unasked_bytes: 0,
             unasked_datagrams: 0,
+            has_unasked_credit: false,
             awaited_acks: 0,
             last_asked: Time::LONG_AGO,
             probes: 0,
@@ -157,11 +161,15 @@ impl Flight {
     ) {
         let first_frame = self.frames_sealed;
         let unsealed = self.frames.range(first_frame.wrapping_sub(self.frames_start) as usize..);
-        let frame_count = unsealed.take_while(|frame| frame.2 == packed).count() as u16;
+        let mut frames = unsealed.take_while(|frame| frame.2 == packed);
+        let frame_count = frames.clone().count() as u16;
+        let has_data = frames.any(|frame| matches!(frame.1, SentFrame::Data(_)));
         self.frames_sealed = first_frame.wrapping_add(frame_count.into());
         let is_ack_due = self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
-            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS;
-        let ack_wanted = tail != Tail::Plain || frame_count > 0 || is_ack_due;
+            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS
+            || (frame_count > 0 && now >= self.last_asked + CREDIT_ACK_SPACING);
+        let ack_wanted = tail != Tail::Plain || has_data || is_ack_due;
+        self.has_unasked_credit = !ack_wanted && (self.has_unasked_credit || frame_count > 0);
         if ack_wanted {
             (self.unasked_bytes, self.unasked_datagrams, self.last_asked) = (0, 0, now);
             self.awaited_acks += 1;
@@ -264,7 +272,7 @@ impl Flight {
     #[inline]
     pub fn probe_deadline(&self, route: &Route) -> Time {
         let for_sample = self.congestion.sample_deadline(self.last_asked);
-        if self.awaited_acks == 0 {
+        if self.awaited_acks == 0 && !self.has_unasked_credit {
             return for_sample;
         }
         let delay = self.congestion.probe_delay().max(match route.is_stream() {

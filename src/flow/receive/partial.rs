@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::flow::buffers;
+use crate::net::MAX_DATAGRAM_BYTES;
 use crate::time::Time;
 
 /// A message that is passed on as it comes goes in parts of about this size.
@@ -116,8 +117,9 @@ impl Partial {
         };
         if self.filled.capacity() - self.filled.len() < new.len() {
             let missing = self.message_bytes as usize - self.end();
-            let wanted = if self.is_in_parts { self.filled.len().max(PART_BYTES) } else { missing };
-            match wanted.next_multiple_of(part.len()).min(missing) {
+            // The fragment that fills a part must fit too, whatever the sizes of those before it.
+            let part_bytes = self.filled.len().max(PART_BYTES) + part.len().max(MAX_DATAGRAM_BYTES);
+            match if self.is_in_parts { part_bytes.min(missing) } else { missing } {
                 bytes if self.filled.is_empty() => self.filled = buffers::take(bytes),
                 bytes => self.filled.reserve_exact(bytes),
             }

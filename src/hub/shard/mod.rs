@@ -65,8 +65,8 @@ const DRAIN_TICK: Duration = Duration::from_millis(10);
 const CYCLE_BYTES: usize = 1 << 20;
 /// A message of a FLOW_RUN that is judged by itself costs as much as a frame, in as few as two bytes.
 const CYCLE_BROKEN_RUNS: usize = 1 << 14;
-/// What one connection may send before the next has its turn.
-const FLUSH_BYTES: usize = 256 << 10;
+/// What one connection may send before the next has its turn. It fits four GSO runs.
+const FLUSH_BYTES: usize = 240 << 10;
 /// What a send counts for, beside its bytes.
 const SEND_BYTES: usize = 2048;
 
