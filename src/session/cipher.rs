@@ -76,10 +76,15 @@ impl Aead {
         }
     }
 
-    /// Decrypts in place, and returns the frames.
+    /// Decrypts in place, and returns the frames. Only a long burst makes up for fetching the bulk key.
     #[inline]
-    pub fn open<'a>(&self, counter: u64, datagram: &'a mut [u8]) -> Option<&'a [u8]> {
-        match self.bulk_for(datagram) {
+    pub fn open<'a>(
+        &self,
+        counter: u64,
+        datagram: &'a mut [u8],
+        is_long_burst: bool,
+    ) -> Option<&'a [u8]> {
+        match self.bulk_for(datagram).filter(|_| is_long_burst) {
             Some(key) => open!(bulk, key, counter, datagram),
             None => open!(inline, self.inline, counter, datagram),
         }
@@ -116,9 +121,10 @@ mod tests {
                 seal!(inline, aead.inline, counter, expected);
                 assert_eq!(sealed, expected);
                 expected[random.usize(..plain.len())] ^= 1;
-                assert_eq!(aead.open(counter, &mut expected), None);
+                assert_eq!(aead.open(counter, &mut expected, true), None);
                 let frames = &plain[HEADER_BYTES..plain.len() - TAG_BYTES];
-                assert_eq!(aead.open(counter, &mut sealed), Some(frames));
+                assert_eq!(aead.open(counter, &mut sealed.clone(), false), Some(frames));
+                assert_eq!(aead.open(counter, &mut sealed, true), Some(frames));
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Sealing and opening in place. Each direction moves to its next key by its own counter.
 
+use std::time::Duration;
+
 use ring::hkdf;
 
 use super::cipher::Aead;
@@ -8,6 +10,10 @@ use crate::wire::hello::Cipher;
 
 /// How many keys a receiver will skip, and so the most work that a forgery can cause.
 const MAX_GENERATIONS_AHEAD: u64 = 4;
+/// After a longer pause the bulk key has left the cache, and opening so much with it saves about
+/// as long as fetching it takes.
+const CACHE_LIFE: Duration = Duration::from_millis(1);
+const LONG_BURST_BYTES: u32 = 16 << 10;
 
 /// What a handshake leaves each side with.
 #[derive(Clone)]
@@ -49,10 +55,11 @@ impl Key {
         cipher: Cipher,
         counter: u64,
         datagram: &'a mut [u8],
+        is_long_burst: bool,
     ) -> Option<&'a [u8]> {
         let bytes = datagram.len();
-        let frames = self.aead.open(counter, datagram)?;
-        if self.aead.lacks_bulk_for(bytes) {
+        let frames = self.aead.open(counter, datagram, is_long_burst)?;
+        if is_long_burst && self.aead.lacks_bulk_for(bytes) {
             self.aead.add_bulk(cipher, &key_of(&self.secret));
         }
         Some(frames)
@@ -145,6 +152,8 @@ impl Sealer {
 pub struct Opener {
     cipher: Cipher,
     rekey_bits: u8,
+    /// What has come since the last pause.
+    burst_bytes: u32,
     /// For datagrams that a key change overtook.
     previous: Option<Box<Key>>,
     key: Key,
@@ -153,25 +162,36 @@ pub struct Opener {
 impl Opener {
     pub fn new(secrets: &Secrets) -> Opener {
         let Secrets { cipher, rekey_bits, receiving, .. } = *secrets;
-        Opener { cipher, rekey_bits, previous: None, key: Key::new(cipher, 0, receiving) }
+        let key = Key::new(cipher, 0, receiving);
+        Opener { cipher, rekey_bits, burst_bytes: 0, previous: None, key }
+    }
+
+    /// Nothing has come for so long.
+    #[inline]
+    pub fn handle_pause(&mut self, length: Duration) {
+        if length > CACHE_LIFE {
+            self.burst_bytes = 0;
+        }
     }
 
     /// Decrypts in place, and returns the frames.
     #[inline]
     pub fn open<'a>(&mut self, counter: u64, datagram: &'a mut [u8]) -> Option<&'a [u8]> {
+        let is_long_burst = self.burst_bytes >= LONG_BURST_BYTES;
+        self.burst_bytes = self.burst_bytes.saturating_add(datagram.len() as u32);
         let generation = counter >> self.rekey_bits;
         if generation == self.key.generation {
-            return self.key.open(self.cipher, counter, datagram);
+            return self.key.open(self.cipher, counter, datagram, is_long_burst);
         }
         if generation < self.key.generation {
             let previous = self.previous.as_mut().filter(|key| key.generation == generation)?;
-            return previous.open(self.cipher, counter, datagram);
+            return previous.open(self.cipher, counter, datagram, is_long_burst);
         }
         if generation - self.key.generation > MAX_GENERATIONS_AHEAD {
             return None;
         }
         let mut next = self.key.advanced_to(self.cipher, generation);
-        let frames = next.open(self.cipher, counter, datagram)?;
+        let frames = next.open(self.cipher, counter, datagram, is_long_burst)?;
         self.previous = Some(Box::new(std::mem::replace(&mut self.key, next)));
         Some(frames)
     }
@@ -185,12 +205,19 @@ mod tests {
     use crate::wire::expand;
 
     #[test]
-    fn only_an_authentic_large_datagram_costs_a_second_key() {
+    fn only_an_authentic_large_datagram_of_a_long_burst_costs_a_second_key() {
         let (cipher, secret) = (Cipher::Aes256Gcm, [1; 32]);
         let secrets = Secrets { cipher, rekey_bits: 22, sending: secret, receiving: secret };
         let (mut opener, mut datagram) = (Opener::new(&secrets), [0; 2000]);
         let counter = Sealer::new(&secrets).seal(ConnectionId(1), Ask::Nothing, &mut datagram);
-        assert_eq!(opener.open(counter, &mut [0; 2000]), None);
+        for _ in 0..20 {
+            opener.handle_pause(CACHE_LIFE * 2);
+            assert!(opener.open(counter, &mut datagram.clone()).is_some());
+        }
+        for _ in 0..20 {
+            opener.handle_pause(CACHE_LIFE / 2);
+            assert_eq!(opener.open(counter, &mut [0; 2000]), None);
+        }
         assert!(opener.key.aead.lacks_bulk_for(2000));
         assert!(opener.open(counter, &mut datagram).is_some());
         assert!(!opener.key.aead.lacks_bulk_for(2000));

@@ -74,6 +74,7 @@ impl Session {
         if !self.replay.is_fresh(counter) {
             return Err(DropReason::Replayed);
         }
+        self.opener.handle_pause(now.since(self.liveness.last_heard()));
         let frames = self.opener.open(counter, datagram).ok_or(DropReason::Unauthentic)?;
         let is_newest = counter >= self.replay.end();
         if counter > self.replay.end() {

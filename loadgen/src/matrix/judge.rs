@@ -166,7 +166,7 @@ pub fn is_contender(row: &Row, contest: &Contest<impl Entry>, server: Server) ->
     let mut rivals = targets.chain([(row.measure, &Rival::BestPeer)]).chain(shown);
     let is_at_stake = || {
         let checks = row.targets.iter().map(|target| Check::new(target, row, contest, &[]));
-        checks.into_iter().any(|check| check.verdict == Verdict::AtFloor)
+        checks.into_iter().any(|check| matches!(check.verdict, Verdict::AtFloor | Verdict::Missed))
     };
     server == Server::Flowhub
         || server == Server::SealedFloor && is_at_stake()
