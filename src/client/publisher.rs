@@ -52,7 +52,7 @@ impl Publisher {
     }
 
     /// As [`publish`](Publisher::publish), but a large message is sent from where it lies. The flow
-    /// keeps a clone of `payload` for as long as it may need it.
+    /// keeps a clone of `payload`, and so all of a buffer that it is a slice of, while it may need it.
     pub fn publish_shared(&self, payload: impl Into<Bytes>) -> Result<(), Error> {
         block_on(self.publish_shared_async(payload))
     }

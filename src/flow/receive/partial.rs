@@ -78,6 +78,10 @@ impl Partial {
     /// All that has come in order since the last call.
     pub fn take(&mut self, now: Time) -> Vec<u8> {
         (self.taken_bytes, self.last_taken) = (self.end(), now);
+        // The budget counts only a part's bytes, and a slow link's parts are small.
+        if self.filled.len() < self.filled.capacity() / 2 {
+            self.filled.shrink_to_fit();
+        }
         std::mem::take(&mut self.filled)
     }
 
@@ -125,5 +129,25 @@ impl Partial {
             }
         }
         self.filled.extend_from_slice(new);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_take_little_more_memory_than_their_bytes_however_they_come() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut partial, mut now) = (Partial::new(16 << 20, true), Time::default());
+        for _ in 0..1000 {
+            let longest = [1, 1400, MAX_DATAGRAM_BYTES][random.usize(..3)];
+            partial.add(now, partial.end(), &vec![0; random.usize(1..=longest)]);
+            now = now + PART_INTERVAL * u32::from(random.usize(..20) == 0);
+            if partial.has_part(now) {
+                let part = partial.take(now);
+                assert!(part.capacity() <= 2 * part.len() + 1);
+            }
+        }
     }
 }

@@ -442,10 +442,15 @@ impl Subscriptions {
     fn try_accept(&mut self, now: Time, index: usize, connection: &mut Connection) {
         let feed = &self.feeds.all[index];
         let Stage::Offered(offered_in) = feed.stage else { return };
-        let mut line =
-            self.all[&feed.subscription].by_name.get(&feed.info.name).into_iter().flatten();
-        if line.any(|&other| self.feeds.all[other].generation < feed.generation) {
+        let line = self.all[&feed.subscription].by_name.get(&feed.info.name).into_iter().flatten();
+        let mut line = line.map(|&other| &self.feeds.all[other]);
+        if line.clone().any(|other| other.generation < feed.generation) {
             return;
+        }
+        // Offers can cross, and only one flow at a time can know how far a stream has come.
+        let stream = |feed: &Feed| feed.start.map(|start| start.stream);
+        if line.any(|other| other.place.is_some() && stream(other) == stream(feed)) {
+            return connection.send(now, feed.flow, &Control::Defer(Empty {}));
         }
         let (feed, subscription) = self.feed(index);
         if subscription.is_crowded() && feed.kind != FlowKind::Command {

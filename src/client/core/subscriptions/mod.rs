@@ -10,6 +10,8 @@ mod positions;
 mod resuming;
 mod share;
 mod subscription;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -184,22 +184,21 @@ impl Positions {
         lifetime: Duration,
     ) -> Option<Arc<FlowInfo>> {
         let key = (flow.name.clone(), place.stream);
-        // Two flows of a stream overlap when a hub offers an earlier one again.
-        self.settle_stream(&key);
-        let further = self.remove(&key).filter(|other| other.next > place.reached.next);
+        // A flow of the same stream may have ended while it waited for this one.
+        self.remove(&key);
         if may_go_on && !self.cut.contains_key(&flow.name) {
             let cut = Cut { flow: flow.clone(), stream: place.stream, since: now };
             self.cut.insert(flow.name.clone(), cut);
             self.cut_by_age.insert((now, flow.name.clone()));
         }
         self.by_age.insert((may_go_on, now, key.clone()));
-        let reached = further.unwrap_or(place.reached);
-        self.waiting.insert(key, Waiting { reached, since: now, may_go_on });
+        self.waiting.insert(key, Waiting { reached: place.reached, since: now, may_go_on });
         // No hub can offer again what has ended so long ago.
         while let Some((may_go_on, since, key)) = self.by_age.first().cloned()
             && (self.waiting.len() > MOST_STREAMS || (!may_go_on && now >= since + 2 * lifetime))
         {
-            let ended = self.settle_stream(&key);
+            let is_cut = self.cut.get(&key.0).is_some_and(|cut| cut.stream == key.1);
+            let ended = is_cut.then(|| self.settle(&key.0)).flatten();
             self.remove(&key);
             if ended.is_some() {
                 return ended;
@@ -225,58 +224,9 @@ impl Positions {
         Some(cut.flow)
     }
 
-    fn settle_stream(&mut self, (name, stream): &Key) -> Option<Arc<FlowInfo>> {
-        self.cut.get(name).filter(|cut| cut.stream == *stream)?;
-        self.settle(name)
-    }
-
     fn remove(&mut self, key: &Key) -> Option<Reached> {
         let waiting = self.waiting.remove(key)?;
         self.by_age.remove(&(waiting.may_go_on, waiting.since, key.clone()));
         Some(waiting.reached)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::wire::qos::Qos;
-
-    const LIFETIME: Duration = Duration::from_secs(10);
-
-    fn at(seconds: u64) -> Time {
-        Time::default() + Duration::from_secs(seconds)
-    }
-
-    #[test]
-    fn overlapping_flows_of_a_stream_leave_one_place_and_at_most_one_cut() {
-        let flow = Arc::new(FlowInfo {
-            name: "map".into(),
-            publisher: "robot".into(),
-            qos: Qos::reliable(),
-            codec: Default::default(),
-            schema: None,
-            originals: Vec::new(),
-            reports_drops: true,
-        });
-        for ends in [[true, true], [true, false], [false, true], [false, false]] {
-            let mut positions = Positions::default();
-            let open = |positions: &mut Positions, stream, position| {
-                let start = Start { stream, position, fresh_from: 0 };
-                positions.open(&flow.name, Some(start), false).0.unwrap()
-            };
-            let (mut later, earlier) = (open(&mut positions, 7, 5), open(&mut positions, 7, 1));
-            later.handle_messages(3);
-            positions.close(at(1), &flow, &later, ends[0], LIFETIME);
-            positions.close(at(2), &flow, &earlier, ends[1], LIFETIME);
-            assert_eq!(positions.poll_ended(at(2)).is_some(), ends[1]);
-            assert_eq!(positions.oldest_cut(), None);
-
-            let mut again = open(&mut positions, 7, 1);
-            assert_eq!(again.handle_messages(10), (0, 7));
-            let other = open(&mut positions, 8, 1);
-            positions.close(at(100), &flow, &other, false, LIFETIME);
-            assert_eq!((positions.waiting.len(), positions.by_age.len()), (1, 1));
-        }
     }
 }
