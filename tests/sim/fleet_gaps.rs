@@ -90,6 +90,21 @@ fn a_claim_that_the_backbone_held_up_does_not_end_a_later_flow() {
     assert_eq!([old, new].map(|writer| world.was_taken_over(writer)), [true, false]);
 }
 
+#[test]
+fn a_claim_that_was_held_up_does_not_end_a_flow_whose_own_claim_was_still_open() {
+    let mut world = World::federation(1);
+    let credential = world.enroll("planner", Role::Operator);
+    let [earlier, later] = [0, 1].map(|hub| world.start_on(&[hub], credential.clone()));
+    world.run(ms(1000));
+    world.backbone[0][1].faults.dark_until = world.now + ms(3000);
+    let old = world.write(earlier, "/fleet/plan", Qos::reliable(), (10.0, 64));
+    world.run(ms(2800));
+    world.backbone[2][1].faults.dark_until = world.now + ms(900);
+    let new = world.write(later, "/fleet/plan", Qos::reliable(), (10.0, 64));
+    world.run(ms(6000));
+    assert_eq!([old, new].map(|writer| world.was_taken_over(writer)), [true, false]);
+}
+
 /// A commander on hub 0 that only hub 2 takes for replaced: a rival came and went on hub 1 while
 /// that could not hear hub 0.
 fn doubted_commander(world: &mut World) -> usize {

@@ -85,7 +85,7 @@ impl Federation {
     pub fn poll(&mut self, hub: ThisHub) -> Option<Decision> {
         while self.decisions.0.is_empty() {
             match self.polls.next_step() {
-                Some(Step::Bid(from, bid)) => self.handle_bid(from, bid, hub),
+                Some(Step::Bid(bid)) => self.handle_bid(bid, hub),
                 Some(Step::Conclusion(poll, answer)) => self.conclude(*poll, answer, hub),
                 None => self.mirrors.judge_next(&self.links, hub, &mut self.decisions)?,
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::decisions::{Decision, Pending, Request, ThisHub};
-use super::polls::OVERDUE;
+use super::polls::{ForeignBid, OVERDUE};
 use super::{Federation, TICK};
 use crate::flow::name::Pattern;
 use crate::hub::directory::calls::Trace;
@@ -16,7 +16,7 @@ use crate::hub::directory::machines::{NameRequest, Waiting};
 use crate::hub::directory::peers::Peer;
 use crate::hub::directory::services::Reach;
 use crate::hub::directory::tables::{RequestKey, sorted_set};
-use crate::hub::directory::takeovers::{Bid, Claimant, Refused};
+use crate::hub::directory::takeovers::{Claimant, Refused};
 use crate::hub::message::ConnectionKey;
 use crate::hub::viewer::Viewer;
 use crate::identity::Role;
@@ -96,14 +96,8 @@ impl Federation {
             let mut flows = hub.flows.matching(&pattern);
             flows.any(|flow| flow.may_export() && reader.sees_flow(&flow.name, flow.originals()))
         };
-        let is_outdated = |bid: &Bid| {
-            let held = hub.flows.held_here(&bid.name);
-            hub.now >= asked + OVERDUE && held.is_some_and(|held| held.granted > asked)
-        };
         match question {
-            // Its hub has gone ahead, so the two flows are a conflict, if that one still runs.
-            Question::Claim(bid) if is_outdated(&bid) => self.answer(from, Answer::Nothing),
-            Question::Claim(bid) => self.handle_bid(from, bid, hub),
+            Question::Claim(bid) => self.handle_bid(ForeignBid { from, asked, bid }, hub),
             Question::Exists(text)
                 if Question::parse_exists(&text, hub.policy).is_some_and(exists) =>
             {
@@ -122,9 +116,17 @@ impl Federation {
         }
     }
 
-    pub(super) fn handle_bid(&mut self, from: RequestKey, bid: Bid, hub: ThisHub) {
-        let Some(link) = self.links.0.get(&from.connection) else { return };
-        let Some(bid) = self.polls.defer_bid(from, bid, link.is_lower) else { return };
+    pub(super) fn handle_bid(&mut self, theirs: ForeignBid, hub: ThisHub) {
+        let Some(link) = self.links.0.get(&theirs.from.connection) else { return };
+        let Some(ForeignBid { from, asked, bid }) = self.polls.defer_bid(theirs, link.is_lower)
+        else {
+            return;
+        };
+        let is_overtaken = hub.flows.held_here(&bid.name).is_some_and(|held| held.granted > asked);
+        // Its hub has gone ahead, so the two flows are a conflict, if that one still runs.
+        if is_overtaken && hub.now >= asked + OVERDUE {
+            return self.answer(from, Answer::Nothing);
+        }
         if let Err(refusal) = hub.commanders.check_claim(&bid.name, bid.claim, bid.instance) {
             return self.refuse_bid(from, refusal);
         }

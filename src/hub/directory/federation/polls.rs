@@ -33,7 +33,7 @@ pub struct Polls {
     standing: HashMap<RequestKey, u64>,
     concluded: VecDeque<(u64, Answer)>,
     /// Other hubs' claims whose turn has come, each with its link and its poll there.
-    due_bids: VecDeque<(RequestKey, Bid)>,
+    due_bids: VecDeque<ForeignBid>,
 }
 
 struct Poll {
@@ -41,11 +41,18 @@ struct Poll {
     /// Until when each hub that has not answered is waited for.
     awaited: HashMap<ConnectionKey, Time>,
     /// Claims to the same name from other hubs, which are answered after this one is settled.
-    rivals: Vec<(RequestKey, Bid)>,
+    rivals: Vec<ForeignBid>,
+}
+
+/// Another hub's claim to a name.
+pub struct ForeignBid {
+    pub from: RequestKey,
+    pub asked: Time,
+    pub bid: Bid,
 }
 
 pub enum Step {
-    Bid(RequestKey, Bid),
+    Bid(ForeignBid),
     Conclusion(Box<Pending>, Answer),
 }
 
@@ -92,11 +99,12 @@ impl Polls {
 
     /// Keeps another hub's claim until this hub's own is settled, or else gives it back. Of two
     /// claims that cross, the lower node's goes first.
-    pub fn defer_bid(&mut self, from: RequestKey, bid: Bid, is_from_lower: bool) -> Option<Bid> {
-        let own = self.claims.get(&bid.name).and_then(|id| self.open.get_mut(id));
-        match own.filter(|own| !is_from_lower || !own.awaited.contains_key(&from.connection)) {
-            Some(own) => own.rivals.push((from, bid)),
-            None => return Some(bid),
+    pub fn defer_bid(&mut self, theirs: ForeignBid, is_from_lower: bool) -> Option<ForeignBid> {
+        let own = self.claims.get(&theirs.bid.name).and_then(|id| self.open.get_mut(id));
+        let link = theirs.from.connection;
+        match own.filter(|own| !is_from_lower || !own.awaited.contains_key(&link)) {
+            Some(own) => own.rivals.push(theirs),
+            None => return Some(theirs),
         }
         None
     }
@@ -117,8 +125,8 @@ impl Polls {
     /// A poll's rivals come right after its conclusion, which a withdrawn request does not have.
     pub fn next_step(&mut self) -> Option<Step> {
         loop {
-            if let Some((from, bid)) = self.due_bids.pop_front() {
-                return Some(Step::Bid(from, bid));
+            if let Some(bid) = self.due_bids.pop_front() {
+                return Some(Step::Bid(bid));
             }
             let (id, answer) = self.concluded.pop_front()?;
             let Some(Poll { pending, rivals, .. }) = self.open.remove(&id) else { continue };
