@@ -7,10 +7,11 @@ use crate::flow::{Inbound, WINDOW_BYTES};
 use crate::time::Time;
 use crate::wire::frame::FlowId;
 
-/// A gain worth a frame.
+/// A gain worth a frame. It goes at once if the sender has less than half its window left.
 const PROMPT_GAIN: u64 = WINDOW_BYTES / 8;
-/// How long a smaller gain waits while the sender is blocked. A slow reader must still show
-/// progress, or the hub would take it for a stalled one. Flows that wait for memory are tried as often.
+/// How long other credit waits for an ACK to take it along. That includes a smaller gain while the
+/// sender is blocked, or the hub would take a slow reader for a stalled one. Flows that wait for
+/// memory are tried as often.
 const DELAY: Duration = Duration::from_millis(50);
 /// One look at the flows that wait for memory ends when so many have found none.
 const MOST_FAILURES: usize = 64;
@@ -39,7 +40,7 @@ impl Default for Credits {
 
 impl Credits {
     /// Raises a flow's limit, to at most `most_ahead` beyond what has come. True if there is now
-    /// something to send at once, or a new deadline.
+    /// something to send, or a new deadline.
     pub fn update(&mut self, now: Time, flow: &mut Inbound, most_ahead: u64) -> bool {
         let id = flow.id;
         // Credit would end its sender's wait.
@@ -47,18 +48,17 @@ impl Credits {
             return false;
         };
         let gain = credit.gain(most_ahead);
-        if gain >= PROMPT_GAIN {
+        let is_short = credit.limit.saturating_sub(credit.received) < credit.window() / 2;
+        if gain >= PROMPT_GAIN && is_short {
             self.due.push(id);
-        } else if gain > 0 && credit.is_spent() {
+        } else if gain >= PROMPT_GAIN || (gain > 0 && credit.is_spent()) {
             self.delayed.push(id);
             self.delayed_until = self.delayed_until.min(now + DELAY);
         } else {
             return false;
         }
-        // A sender that has plenty left can wait for the next ACK to bring it.
-        let is_short = credit.limit.saturating_sub(credit.received) < credit.window() / 2;
         credit.limit += gain;
-        is_short
+        true
     }
 
     /// For a FLOW_CREDIT that was lost, or that ends a wait.
@@ -115,8 +115,8 @@ impl Credits {
 
     /// The flows whose credit should be sent now.
     #[inline]
-    pub fn take_due(&mut self, now: Time) -> impl Iterator<Item = FlowId> + '_ {
-        if now >= self.delayed_until {
+    pub fn take_due(&mut self, now: Time, is_ack_due: bool) -> impl Iterator<Item = FlowId> + '_ {
+        if now >= self.delayed_until || (is_ack_due && !self.delayed.is_empty()) {
             self.due.append(&mut self.delayed);
             self.due.sort_unstable();
             self.due.dedup();

@@ -283,7 +283,7 @@ impl Session {
             }
         }
         self.resume_waiting(now, endpoint);
-        for id in self.credits.take_due(now) {
+        for id in self.credits.take_due(now, self.ack_due) {
             let flow = receive::find(self.id, &mut self.streams, &mut endpoint.inbound, id);
             if let Some(credit) = flow.and_then(|flow| flow.credit()) {
                 let limit = Credit::new(credit.limit);
