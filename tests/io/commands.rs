@@ -108,6 +108,31 @@ fn a_command_interrupts_a_gathering_pause_which_then_goes_on() {
 }
 
 #[test]
+fn an_unused_lazy_socket_needs_no_timer_and_its_next_datagram_is_still_read() {
+    for backend in backends() {
+        let (mut shard, _other) = Shard::new(backend, Duration::ZERO);
+        for number in 0..3 {
+            assert_eq!(shard.io.read_lazy(Time::now()).unwrap().count(), 0);
+            assert_eq!(shard.io.lazy_deadline() == Time::NEVER, backend == Backend::Uring);
+            shard.send(MARK.lazy, number);
+            let give_up = Time::now() + PATIENCE;
+            while !shard.io.is_lazy_due(Time::now()) {
+                let timeout = shard.io.lazy_deadline().min(give_up).since(Time::now());
+                shard.io.wait(Some(timeout), || false).unwrap();
+                assert!(Time::now() < give_up, "{backend}");
+            }
+            let mut numbers = Vec::new();
+            shard.io.read_lazy(Time::now()).unwrap().for_each(drop);
+            shard.io.receive_lazy(Time::now(), |_, _, bytes| {
+                numbers.push(bytes[2]);
+                false
+            });
+            assert_eq!(numbers, [number], "{backend}");
+        }
+    }
+}
+
+#[test]
 fn lazy_datagrams_wake_no_one_and_are_never_said_to_have_waited_longer_than_they_did() {
     const WAIT: Duration = Duration::from_millis(30);
     for backend in backends() {

@@ -1,5 +1,5 @@
-//! A third socket for each shard, for the heartbeats of idle clients. Nothing watches it. It is read
-//! from time to time, so that many heartbeats share one wake-up.
+//! A third socket for each shard, for the heartbeats of idle clients. It is read from time to time,
+//! so that many heartbeats share one wake-up.
 
 use std::io;
 use std::net::UdpSocket;
@@ -50,14 +50,20 @@ impl Lazy {
         })
     }
 
+    /// A socket that `is_watched` needs no read until something comes.
     #[inline]
-    pub fn deadline(&self) -> Time {
-        self.last_read + if self.inbox.is_empty() { self.interval } else { Duration::ZERO }
+    pub fn deadline(&self, is_watched: bool) -> Time {
+        match (self.inbox.is_empty(), is_watched) {
+            (false, _) => self.last_read,
+            (true, false) => self.last_read + self.interval,
+            (true, true) => Time::NEVER,
+        }
     }
 
-    pub fn read(&mut self, now: Time) -> io::Result<()> {
+    /// True if so few come that waking for each would cost less than looking for them.
+    pub fn read(&mut self, now: Time) -> io::Result<bool> {
         if !self.inbox.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         let before = wall_lead_nanos();
         self.inbox.reset();
@@ -75,7 +81,7 @@ impl Lazy {
                 (elapsed * USUAL_BATCH / (batch.arrivals as u32).max(1)).min(LONGEST_LAZY_WAIT)
             }
         };
-        Ok(())
+        Ok(!batch.has_backlog && LONGEST_LAZY_WAIT * batch.arrivals as u32 * 2 < elapsed)
     }
 
     /// Gives each datagram with the least time that it has waited by `now`, until `handle` returns

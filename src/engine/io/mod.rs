@@ -280,7 +280,8 @@ impl Io {
     /// When to call [`read_lazy`](Io::read_lazy) next, while there are peers that may send that way.
     #[inline]
     pub fn lazy_deadline(&self) -> Time {
-        self.lazy.as_ref().map_or(Time::NEVER, Lazy::deadline)
+        let is_watched = matches!(&self.receiver, Receiver::Uring(it) if it.is_watching_once());
+        self.lazy.as_ref().map_or(Time::NEVER, |lazy| lazy.deadline(is_watched))
     }
 
     /// Whether to call it in this duty cycle. Commands go first, as they do for other datagrams,
@@ -294,7 +295,12 @@ impl Io {
 
     /// Reads the datagrams that were marked as lazy, and shows them.
     pub fn read_lazy(&mut self, now: Time) -> io::Result<impl Iterator<Item = &[u8]>> {
-        self.lazy.iter_mut().try_for_each(|lazy| lazy.read(now))?;
+        if let Some(lazy) = &mut self.lazy
+            && lazy.read(now)?
+            && let Receiver::Uring(uring) = &mut self.receiver
+        {
+            uring.watch_once(lazy.socket.udp.as_raw_fd());
+        }
         Ok(self.lazy.iter().flat_map(|lazy| lazy.inbox.waiting(0)))
     }
 

@@ -22,6 +22,14 @@ impl Uring {
         match *self {}
     }
 
+    pub fn watch_once(&mut self, _: RawFd) {
+        match *self {}
+    }
+
+    pub fn is_watching_once(&self) -> bool {
+        match *self {}
+    }
+
     pub fn fill(&mut self, _: &mut Inbox, _: Option<Duration>) -> io::Result<bool> {
         match *self {}
     }

@@ -18,6 +18,8 @@ use super::inbox::{CONTROL, Filled, Inbox, NAME, PAYLOAD, SLOTS};
 use super::sys::{self, Pages};
 
 const BUFFER_GROUP: u16 = 0;
+/// Stands for the descriptor that is watched once, where a request's index would.
+const ONCE: u64 = u32::MAX as u64;
 
 /// The kernel pauses a multishot receive every 32 datagrams, so filling every slot takes several.
 const MAX_ENTERS: usize = SLOTS / 32 + 1;
@@ -38,6 +40,7 @@ pub struct Uring {
     /// Requests to start: a socket's index, or a later one for what is watched.
     unarmed: VecDeque<usize>,
     alarm: Alarm,
+    is_watching_once: bool,
 }
 
 /// Fails unless this kernel, under this process's limits, does all that [`Uring`] needs.
@@ -66,8 +69,8 @@ impl Uring {
             .setup_taskrun_flag()
             .setup_submit_all()
             // Room for every buffer and every request's end, so completions never overflow.
-            .setup_cqsize(2 * (SLOTS + requests + 2) as u32)
-            .build(requests as u32 + 2)?;
+            .setup_cqsize(2 * (SLOTS + requests + 3) as u32)
+            .build(requests as u32 + 3)?;
         let (submitter, address) = (ring.submitter(), buffer_ring.start() as u64);
         // SAFETY: the pages hold `SLOTS` entries, and are unregistered before they are unmapped.
         unsafe { submitter.register_buf_ring_with_flags(address, SLOTS as u16, BUFFER_GROUP, 0)? };
@@ -87,6 +90,7 @@ impl Uring {
             is_bypass_readable: false,
             unarmed,
             alarm: Alarm::new(),
+            is_watching_once: false,
         })
     }
 
@@ -94,6 +98,22 @@ impl Uring {
     pub fn watch(&mut self, descriptor: RawFd) {
         self.unarmed.push_back(self.sockets.len() + self.watched.len());
         self.watched.push(descriptor);
+    }
+
+    /// Makes the next arrival at `descriptor` end a wait. It must outlive the ring.
+    pub fn watch_once(&mut self, descriptor: RawFd) {
+        if !std::mem::replace(&mut self.is_watching_once, true) {
+            let entry = opcode::PollAdd::new(Fd(descriptor), libc::POLLIN as u32).build();
+            // SAFETY: the entry points to nothing.
+            let pushed = unsafe { self.ring.submission().push(&entry.user_data(ONCE)) };
+            pushed.expect("the queue has an entry for it");
+        }
+    }
+
+    /// Whether that arrival has yet to come.
+    #[inline]
+    pub fn is_watching_once(&self) -> bool {
+        self.is_watching_once
     }
 
     /// Fills the empty `inbox`, waiting up to `timeout` for the first datagram or a wake. One at the
@@ -179,6 +199,10 @@ impl Uring {
             if self.alarm.handle_completion(completion.user_data()) {
                 continue;
             }
+            if completion.user_data() == ONCE {
+                self.is_watching_once = false;
+                continue;
+            }
             let (request, result) = (completion.user_data() as usize, completion.result());
             if !cqueue::more(completion.flags()) {
                 self.unarmed.push_back(request);
@@ -213,10 +237,11 @@ impl Uring {
 impl Drop for Uring {
     /// Closing a ring ends its requests only later, and until then they would hold the port.
     fn drop(&mut self) {
-        let submitter = self.ring.submitter();
-        let _ = submitter.unregister_buf_ring(BUFFER_GROUP);
+        let _ = self.ring.submitter().unregister_buf_ring(BUFFER_GROUP);
+        // What is still queued must be started, to be cancelled with the rest.
+        let _ = self.enter(false);
         let patience = Timespec::from(Duration::from_secs(1));
-        let _ = submitter.register_sync_cancel(Some(patience), CancelBuilder::any());
+        let _ = self.ring.submitter().register_sync_cancel(Some(patience), CancelBuilder::any());
         let _ = self.enter(false);
     }
 }
