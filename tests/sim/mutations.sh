@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$PWD/target/mutations
+export CARGO_INCREMENTAL=1
 mkdir -p "$work/tree"
 
 # Takes the check's name, the complaint, a file, and pairs of old and new text. TEST and SEEDS choose
