@@ -353,6 +353,24 @@ fn a_client_takes_many_windows_of_requests_and_results() {
 }
 
 #[test]
+fn a_shared_payload_is_held_until_the_hub_has_it_and_then_let_go() {
+    let hub = HubProcess::start(&[]);
+    let (robot, console) = (hub.client("amr", Role::Robot), hub.client("desk", Role::Observer));
+    let subscriber = console.subscribe("/amr/map").unwrap();
+    let publisher = robot.publisher("map", Qos::reliable()).unwrap();
+    let map = bytes::Bytes::from_iter((0..3_000_000).map(|index| (index % 251) as u8));
+    hub.process.signal(Signal::STOP);
+    publisher.publish_shared(map.clone()).unwrap();
+    assert!(!map.is_unique());
+    hub.process.signal(Signal::CONT);
+    publisher.publish_shared(vec![7]).unwrap();
+    assert!(subscriber.recv_timeout(PATIENCE).unwrap().payload == map);
+    assert_eq!(subscriber.recv_timeout(PATIENCE).unwrap().payload, [7][..]);
+    publisher.flush(PATIENCE).unwrap();
+    assert!(map.is_unique());
+}
+
+#[test]
 fn many_messages_go_in_one_call() {
     on_each_hub(|hub| {
         let (robot, console) = (hub.client("amr", Role::Robot), hub.client("desk", Role::Observer));
