@@ -188,7 +188,8 @@ impl Rate {
             let rounds = (span / delay.level().max(spacing)).min(1.0);
             step = step.max(self.rate * gain * rounds);
         }
-        if self.overflow.is_some() && self.depth < SHALLOW_DEPTH {
+        // One with under two datagrams in a round trip would take many seconds to speed up so.
+        if self.overflow.is_some() && self.depth < SHALLOW_DEPTH && self.spacing() < delay.level() {
             step = step.min(self.rate * LEAST_CAUTIOUS_GAIN * rounds);
         }
         self.set(self.rate + step);
@@ -255,11 +256,31 @@ fn correction(target: f64, spacing: f64, delay: &Delay) -> f64 {
 mod tests {
     use super::*;
 
+    fn settled(base: f64) -> Delay {
+        let mut delay = Delay::new(base);
+        (0..300).for_each(|_| _ = delay.add(base, 0.01, false, true));
+        delay
+    }
+
+    #[test]
+    fn one_that_overflows_left_at_a_crawl_speeds_up_within_seconds_on_a_clear_link() {
+        let base = 0.002;
+        let (mut rate, mut delay, mut seconds) = (Rate::least(base), settled(base), 0.0);
+        (0..3).for_each(|_| rate.handle_overflow(Time::default(), 0.5, &delay));
+        while rate.at_target() < 100_000.0 {
+            let (rate_when_sent, gap) = (rate.at_target(), DATAGRAM / rate.at_target());
+            seconds += gap;
+            assert!(seconds < 7.0, "{rate_when_sent}");
+            let span = delay.add(base, gap, true, rate.is_link_idle());
+            let sent = Time::default() + Duration::from_secs_f64(seconds);
+            rate.handle_feedback(Feedback { sent, span, rate_when_sent, is_held: true }, &delay);
+        }
+    }
+
     #[test]
     fn one_that_a_flood_left_slow_soon_comes_near_its_share_and_goes_no_further() {
         let (base, share) = (0.02, 22_000.0);
-        let mut delay = Delay::new(base);
-        (0..300).for_each(|_| _ = delay.add(base, 0.01, false, true));
+        let mut delay = settled(base);
         // The rest of the crowd holds the queue at its own target.
         let queue = Rate { rate: share, ..Rate::least(base) }.target(&delay);
         let (mut rate, mut seconds) = (Rate { rate: share / 5.0, ..Rate::least(base) }, 0.0);
@@ -277,8 +298,7 @@ mod tests {
 
     /// The rate of a sender that was cut to the least, after its next full datagram's round trip.
     fn after_rest(seconds: u64, base: f64, queue: f64) -> f64 {
-        let (mut rate, mut delay) = (Rate::least(base), Delay::new(base));
-        (0..300).for_each(|_| _ = delay.add(base, 0.01, false, true));
+        let (mut rate, mut delay) = (Rate::least(base), settled(base));
         rate.headroom.handle_overflow();
         rate.ignore_until(Time::default());
         let span = delay.add(base + queue, seconds as f64, true, false);
