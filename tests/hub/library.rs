@@ -354,7 +354,7 @@ fn a_client_takes_many_windows_of_requests_and_results() {
 
 #[test]
 fn a_shared_payload_is_held_until_the_hub_has_it_and_then_let_go() {
-    let hub = HubProcess::start(&[]);
+    let mut hub = HubProcess::start(&[]);
     let (robot, console) = (hub.client("amr", Role::Robot), hub.client("desk", Role::Observer));
     let subscriber = console.subscribe("/amr/map").unwrap();
     let publisher = robot.publisher("map", Qos::reliable()).unwrap();
