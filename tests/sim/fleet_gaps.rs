@@ -76,33 +76,30 @@ fn a_flow_in_line_for_a_hub_still_comes_when_that_hub_subscribes_afresh() {
     world.expect_fresh(reader, new, ms(5000));
 }
 
-#[test]
-fn a_claim_that_the_backbone_held_up_does_not_end_a_later_flow() {
+/// Hub 0's claim is `held` on its way to hub 1, where the same identity claims the name `after` it.
+/// Hub 2's answer to that is `delayed`. All are in ms. Gives whether each flow was taken over.
+fn claim_twice(held: u64, after: u64, delayed: u64) -> [bool; 2] {
     let mut world = World::federation(1);
     let credential = world.enroll("planner", Role::Operator);
     let [earlier, later] = [0, 1].map(|hub| world.start_on(&[hub], credential.clone()));
     world.run(ms(1000));
-    world.backbone[0][1].faults.dark_until = world.now + ms(6000);
+    world.backbone[0][1].faults.dark_until = world.now + ms(held);
     let old = world.write(earlier, "/fleet/plan", Qos::reliable(), (10.0, 64));
-    world.run(ms(3000));
+    world.run(ms(after));
+    world.backbone[2][1].faults.dark_until = world.now + ms(delayed);
     let new = world.write(later, "/fleet/plan", Qos::reliable(), (10.0, 64));
     world.run(ms(6000));
-    assert_eq!([old, new].map(|writer| world.was_taken_over(writer)), [true, false]);
+    [old, new].map(|writer| world.was_taken_over(writer))
+}
+
+#[test]
+fn a_claim_that_the_backbone_held_up_does_not_end_a_later_flow() {
+    assert_eq!(claim_twice(6000, 3000, 0), [true, false]);
 }
 
 #[test]
 fn a_claim_that_was_held_up_does_not_end_a_flow_whose_own_claim_was_still_open() {
-    let mut world = World::federation(1);
-    let credential = world.enroll("planner", Role::Operator);
-    let [earlier, later] = [0, 1].map(|hub| world.start_on(&[hub], credential.clone()));
-    world.run(ms(1000));
-    world.backbone[0][1].faults.dark_until = world.now + ms(3000);
-    let old = world.write(earlier, "/fleet/plan", Qos::reliable(), (10.0, 64));
-    world.run(ms(2800));
-    world.backbone[2][1].faults.dark_until = world.now + ms(900);
-    let new = world.write(later, "/fleet/plan", Qos::reliable(), (10.0, 64));
-    world.run(ms(6000));
-    assert_eq!([old, new].map(|writer| world.was_taken_over(writer)), [true, false]);
+    assert_eq!(claim_twice(3000, 2800, 900), [true, false]);
 }
 
 /// A commander on hub 0 that only hub 2 takes for replaced: a rival came and went on hub 1 while

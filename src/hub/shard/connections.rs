@@ -81,8 +81,10 @@ impl Connection {
         self.due = deadline;
         (deadline < self.armed).then(|| {
             let step = 1 << (nanos(deadline.since(now)) / EARLY_PARTS).max(1).ilog2();
-            let step = Duration::from_nanos(if step > TICK_NANOS { step as u64 } else { 1 });
-            self.armed = deadline.floor(step);
+            self.armed = match step > TICK_NANOS {
+                true => deadline.floor(Duration::from_nanos(step as u64)),
+                false => deadline,
+            };
             self.armed
         })
     }

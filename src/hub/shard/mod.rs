@@ -518,10 +518,9 @@ impl Shard {
             let Shard { context, flows, links, .. } = self;
             match timer {
                 Timer::Connection(id) => {
-                    let later = context.connections.handle_timer(now, id, deadline);
-                    later
-                        .into_iter()
-                        .for_each(|later| context.wheel.insert(later, Timer::Connection(id)));
+                    if let Some(later) = context.connections.handle_timer(now, id, deadline) {
+                        context.wheel.insert(later, Timer::Connection(id));
+                    }
                 }
                 Timer::Lifetime(flow, expiry) => {
                     let (sources, to) = &mut flows.split(context);
