@@ -9,7 +9,6 @@ use bytes::Bytes;
 /// The allocator reuses smaller ones by itself.
 const LEAST_BYTES: usize = 32 << 10;
 /// Enough for the parts, or the messages, that one flow has under way at both its ends.
-const MOST_SPARES: usize = 128;
 const MOST_SPARE_BYTES: usize = 48 << 20;
 
 /// Any thread may drop a message. No one waits for this lock: a thread that finds it taken uses the
@@ -71,7 +70,7 @@ impl Drop for Reusable {
         self.0.clear();
         spares.bytes += self.0.capacity();
         spares.buffers.push_back(std::mem::take(&mut self.0));
-        while spares.buffers.len() > MOST_SPARES || spares.bytes > MOST_SPARE_BYTES {
+        while spares.bytes > MOST_SPARE_BYTES {
             spares.remove(0);
         }
     }

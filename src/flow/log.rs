@@ -284,17 +284,20 @@ impl Log {
 
     #[inline(always)]
     fn push_small(&mut self, origin: Time, arrived: Time, messages: Messages) {
-        let joins_last = self.entries.back().is_some_and(|last| {
-            matches!(last.content, Content::Packed)
-                && packed::may_share_origin(last.origin, origin)
-                && packed::may_share_origin(last.arrived, arrived)
-        });
+        let bytes = messages.single.map_or(messages.packed.0.len(), |it| LENGTH_BYTES + it.len());
+        let is_one_piece = self.packed.reserve(bytes);
+        let joins_last = is_one_piece
+            && self.entries.back().is_some_and(|last| {
+                matches!(last.content, Content::Packed)
+                    && packed::may_share_origin(last.origin, origin)
+                    && packed::may_share_origin(last.arrived, arrived)
+            });
         if !joins_last {
             self.push_entry(origin, arrived, Content::Packed);
         }
         match messages.single {
-            Some(message) => packed::push(self.packed.tail(LENGTH_BYTES + message.len()), message),
-            None => self.packed.push(messages.packed.0),
+            Some(message) => packed::push(self.packed.tail(), message),
+            None => self.packed.tail().extend_from_slice(messages.packed.0),
         }
         messages.for_each(|message| self.push_cost(cost(message.len())));
     }
