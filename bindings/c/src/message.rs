@@ -1,6 +1,7 @@
 //! Messages, flows and gaps as C reads them.
 
 use std::ffi::{c_char, c_void};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use flowhub::{Codec, FlowInfo, Gap, GapReason, Message};
@@ -10,6 +11,7 @@ use crate::qos::{flowhub_qos, flowhub_schema};
 
 /// A flow as a subscriber was granted it.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct flowhub_flow {
     pub name: *const c_char,
     /// The identity that publishes it.
@@ -94,11 +96,41 @@ pub fn age_us(age: Duration) -> u64 {
     (age.as_nanos() as u64).div_ceil(1000)
 }
 
-type Given = Backed<flowhub_message, (Message, Backing)>;
+/// A flow that messages can share, with all that its pointers lead to.
+struct SharedFlow {
+    info: Arc<FlowInfo>,
+    view: flowhub_flow,
+    _backing: Backing,
+}
+
+// SAFETY: it never changes, and points only to what it owns.
+unsafe impl Send for SharedFlow {}
+// SAFETY: as above.
+unsafe impl Sync for SharedFlow {}
+
+/// The flow of a subscriber's last message, which is most often that of its next.
+#[derive(Default)]
+pub struct LastFlow(Mutex<Option<Arc<SharedFlow>>>);
+
+impl LastFlow {
+    fn share(&self, info: &Arc<FlowInfo>) -> Arc<SharedFlow> {
+        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        last.take_if(|last| !Arc::ptr_eq(&last.info, info));
+        let show = || {
+            let mut _backing = Backing::default();
+            let view = flowhub_flow::show(info, &mut _backing);
+            Arc::new(SharedFlow { info: info.clone(), view, _backing })
+        };
+        last.get_or_insert_with(show).clone()
+    }
+}
+
+type Given = Backed<flowhub_message, (Message, Arc<SharedFlow>, Backing)>;
 
 impl flowhub_message {
     /// `message` must outlive the result.
-    pub fn show(message: &Message, backing: &mut Backing) -> flowhub_message {
+    #[inline]
+    pub fn show(message: &Message, flow: flowhub_flow, backing: &mut Backing) -> flowhub_message {
         let gaps = message.gaps.iter().map(|gap| flowhub_gap::show(gap, backing)).collect();
         flowhub_message {
             payload: message.payload.as_ptr().cast(),
@@ -107,13 +139,15 @@ impl flowhub_message {
             age_us: age_us(message.age),
             gaps: backing.array(gaps),
             gap_count: message.gaps.len(),
-            flow: flowhub_flow::show(&message.flow, backing),
+            flow,
         }
     }
 
-    pub fn give(message: Message) -> *mut flowhub_message {
-        let mut backing = Backing::default();
-        Given::give(flowhub_message::show(&message, &mut backing), (message, backing))
+    #[inline]
+    pub fn give(message: Message, last: &LastFlow) -> *mut flowhub_message {
+        let (flow, mut backing) = (last.share(&message.flow), Backing::default());
+        let view = flowhub_message::show(&message, flow.view, &mut backing);
+        Given::give(view, (message, flow, backing))
     }
 }
 

@@ -6,11 +6,11 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use flowhub::{Since, SubscribeOptions};
 
-use crate::boundary::{boxed, guard, optional_text, produce, text};
+use crate::boundary::{guard, optional_text, produce, text};
 use crate::client::{client_of, flowhub_client};
 use crate::status::flowhub_status;
 use crate::subscriber::{flowhub_subscriber, inner};
-use crate::waiting::{Pollable, duration, finish};
+use crate::waiting::{duration, finish};
 
 /// For `since_unix_us`: only what is stored from now on.
 pub const FLOWHUB_SINCE_NOW: i64 = -1;
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn flowhub_subscribe_stored(
         asked.durable = durable.map(Into::into);
         asked.acknowledges_manually = options.acknowledge_manually;
         let subscriber = finish(client_of(client)?.subscribe_with_async(pattern, asked))?;
-        Ok(boxed(flowhub_subscriber { inner: Pollable::new(subscriber) }))
+        Ok(flowhub_subscriber::give(subscriber))
     })
 }
 

@@ -10,7 +10,7 @@ use crate::boundary::{
     Backed, Backing, boxed, guard, guard_or, optional_text, produce, release, required, text,
 };
 use crate::client::{client_of, flowhub_client};
-use crate::message::{flowhub_flow, flowhub_gap, flowhub_message};
+use crate::message::{LastFlow, flowhub_flow, flowhub_gap, flowhub_message};
 use crate::qos::{CLASSES, RELIABILITIES, flowhub_minimum, optional_rate, optional_time};
 use crate::status::{Outcome, flowhub_status};
 use crate::waiting::{Pollable, finish};
@@ -18,6 +18,16 @@ use crate::waiting::{Pollable, finish};
 /// Gets the messages of every flow that matches its pattern, now or later.
 pub struct flowhub_subscriber {
     pub(crate) inner: Pollable<Subscriber>,
+    last_flow: LastFlow,
+}
+
+impl flowhub_subscriber {
+    pub(crate) fn give(subscriber: Subscriber) -> *mut flowhub_subscriber {
+        boxed(flowhub_subscriber {
+            inner: Pollable::new(subscriber),
+            last_flow: LastFlow::default(),
+        })
+    }
 }
 
 /// How to receive flows. Whatever is zero is inherited from each publisher.
@@ -71,7 +81,8 @@ fn give_notice(received: Received) -> Option<*mut flowhub_notice> {
     let (mut messages, mut gaps) = (Vec::new(), Vec::new());
     let (kind, flow, text) = match &received {
         Received::Message(message) => {
-            messages.push(flowhub_message::show(message, &mut backing));
+            let flow = flowhub_flow::show(&message.flow, &mut backing);
+            messages.push(flowhub_message::show(message, flow, &mut backing));
             (FLOWHUB_NOTICE_MESSAGE, Some(&message.flow), None)
         }
         Received::Gap(gap) => {
@@ -159,7 +170,7 @@ pub unsafe extern "C" fn flowhub_subscribe_in_group(
             given(options.flow_class).map(|number| CLASSES.value(number)).transpose()?;
         asked.want.schema = schema.map(Into::into);
         let subscriber = finish(client_of(client)?.subscribe_with_async(pattern, asked))?;
-        Ok(boxed(flowhub_subscriber { inner: Pollable::new(subscriber) }))
+        Ok(flowhub_subscriber::give(subscriber))
     })
 }
 
@@ -172,7 +183,8 @@ pub extern "C" fn flowhub_subscriber_recv(
     message: Option<&mut MaybeUninit<*mut flowhub_message>>,
 ) -> flowhub_status {
     produce(message, || {
-        inner(subscriber)?.wait(timeout_ms, Subscriber::recv_async).map(flowhub_message::give)
+        let flowhub_subscriber { inner, last_flow } = required(subscriber, "the subscriber")?;
+        Ok(flowhub_message::give(inner.wait(timeout_ms, Subscriber::recv_async)?, last_flow))
     })
 }
 
