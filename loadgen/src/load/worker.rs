@@ -24,8 +24,6 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Between looks at the sockets, so that receiving keeps up with a generator that is behind.
 const MESSAGES_PER_TURN: usize = 64;
 const SATURATING_BYTES_PER_TURN: usize = 192 << 10;
-/// With less for each flow, a run would measure the generator's system calls.
-const SATURATING_BYTES_PER_FLOW: usize = 2 << 10;
 /// A timer can be this late, so the last stretch before a message is spent awake.
 const SPIN: Duration = Duration::from_micros(150);
 const CHECK_INTERVAL: Duration = Duration::from_millis(5);
@@ -46,6 +44,9 @@ pub struct Worker<'a> {
     /// The messages of this turn, with their planned times.
     batch: Vec<(i64, Message)>,
     payload: Vec<u8>,
+    next_saturating: usize,
+    /// How many saturating flows in a row have had no room.
+    full_flows: usize,
     /// Clients that have not joined yet, last first.
     waiting: Vec<usize>,
     joining: Vec<(usize, Time)>,
@@ -107,6 +108,8 @@ impl<'a> Worker<'a> {
             schedule: Schedule::new(plan, clients, &mut random),
             batch: Vec::new(),
             payload,
+            next_saturating: 0,
+            full_flows: 0,
             waiting: own().rev().filter(|own| !own.1.joins_late()).map(|own| own.0).collect(),
             joining: Vec::new(),
             joined: 0,
@@ -227,26 +230,27 @@ impl<'a> Worker<'a> {
         Ok(!self.batch.is_empty())
     }
 
-    /// A saturating flow's message is due when there is room for it.
+    /// A saturating flow's message is due when there is room for it. False if no flow has any.
     fn saturate(&mut self, now: Time) -> anyhow::Result<bool> {
         let (elapsed, flows) = (self.results.recorder.elapsed(now), self.schedule.saturating.len());
         if flows == 0 || !(0..self.plan.measured.end).contains(&elapsed) {
             return Ok(false);
         }
-        let mut published = false;
-        for index in 0..flows {
-            let message = self.schedule.saturating[index];
+        let turns = flows.min(MESSAGES_PER_TURN);
+        for _ in 0..turns {
+            self.next_saturating = (self.next_saturating + 1) % flows;
+            self.full_flows += 1;
+            let message = self.schedule.saturating[self.next_saturating];
             if self.is_sending(elapsed, &message) {
-                let bytes = (SATURATING_BYTES_PER_TURN / flows).max(SATURATING_BYTES_PER_FLOW);
-                let most = bytes.div_ceil(message.bytes as usize);
+                let most = (SATURATING_BYTES_PER_TURN / turns).div_ceil(message.bytes as usize);
                 let taken = self.publish(now, elapsed, &message, most as u64)?;
                 if taken > 0 {
                     self.results.recorder.count_sent(elapsed, now, &message, taken);
-                    published = true;
+                    self.full_flows = 0;
                 }
             }
         }
-        Ok(published)
+        Ok(self.full_flows < flows)
     }
 
     /// Returns how many were taken.

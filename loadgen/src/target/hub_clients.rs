@@ -1,7 +1,7 @@
 //! Drives one of the library's client state machines for each simulated client.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,6 +39,9 @@ pub(super) struct HubClients<'a> {
     /// The client whose outbox has the buffers. They are passed on, and so stay in the cache.
     buffers_with: usize,
     shared: SharedPayloads,
+    /// The subscribers of saturating flows. One is read in each turn, or it would wait behind all
+    /// the publishers, and the hub would take that for a slow link.
+    readers: VecDeque<usize>,
     departed_drops: Drops,
     /// For saturating flows that are read from the store.
     window: Option<Window<'a>>,
@@ -65,6 +68,9 @@ impl<'a> HubClients<'a> {
             }
             _ => Route::Udp(Sockets::new(indexes.len(), plan.seed ^ indexes[0] as u64)?),
         };
+        let reads = |&index: &usize| {
+            plan.saturates() && !plan.clients[indexes[index]].subscriptions.is_empty()
+        };
         Ok(HubClients {
             plan,
             indexes,
@@ -76,6 +82,11 @@ impl<'a> HubClients<'a> {
             unflushed: None,
             buffers_with: 0,
             shared: SharedPayloads::default(),
+            readers: if by_udp > 0 {
+                (0..indexes.len()).filter(reads).collect()
+            } else {
+                VecDeque::new()
+            },
             departed_drops: Drops::default(),
             window: (plan.saturates() && plan.only_stores())
                 .then(|| Window::new(&hubs[0].in_flight)),
@@ -326,7 +337,9 @@ impl Transport for HubClients<'_> {
             timeout = timeout.min(first.0.0.since(Time::now()));
         }
         let has_worked = self.route.wait(timeout)?;
-        while let Some(index) = self.route.next_ready() {
+        let mut reader = self.readers.pop_front().inspect(|&it| self.readers.push_back(it));
+        while let Some(index) = self.route.next_ready().or_else(|| reader.take()) {
+            reader.take_if(|it| *it == index);
             if let Some(Client { core, hub, .. }) = &mut self.clients[index] {
                 self.route.receive(index, *hub, core)?;
                 self.serve(index, recorder)?;
