@@ -21,21 +21,15 @@ pub struct MeterId(NonZeroU32);
 
 #[derive(Default)]
 pub struct Meters {
-    owners: Slab<Owner>,
-    /// By their owners' keys. A slab's tag would have to be read, which a prefetch cannot wait for.
-    all: Vec<Meter>,
+    all: Slab<Meter>,
     by_identity: HashMap<Arc<str>, MeterId>,
-}
-
-struct Owner {
-    identity: Arc<str>,
-    connections: usize,
 }
 
 /// One identity's bytes a second, as the times by which what it has sent is paid for.
 /// Best-effort data has first call, or a reliable burst would black out live telemetry.
-#[derive(Clone, Copy)]
 pub struct Meter {
+    identity: Arc<str>,
+    connections: usize,
     bytes_per_second: f64,
     all_paid: Time,
     best_effort_paid: Time,
@@ -54,21 +48,20 @@ impl MeterId {
     }
 }
 
-impl Meter {
-    const NEW: Meter =
-        Meter { bytes_per_second: 0.0, all_paid: Time::LONG_AGO, best_effort_paid: Time::LONG_AGO };
-}
-
 impl Meters {
     fn join(&mut self, identity: &Arc<str>, bytes_per_second: u64) -> MeterId {
         let id = *self.by_identity.entry(identity.clone()).or_insert_with(|| {
-            let index = self.owners.insert(Owner { identity: identity.clone(), connections: 0 });
-            self.all.resize(self.all.len().max(index + 1), Meter::NEW);
-            self.all[index] = Meter::NEW;
+            let index = self.all.insert(Meter {
+                identity: identity.clone(),
+                connections: 0,
+                bytes_per_second: 0.0,
+                all_paid: Time::LONG_AGO,
+                best_effort_paid: Time::LONG_AGO,
+            });
             MeterId(NonZeroU32::MIN.saturating_add(index as u32))
         });
-        self.owners[id.index()].connections += 1;
         let meter = &mut self.all[id.index()];
+        meter.connections += 1;
         if std::mem::replace(&mut meter.bytes_per_second, bytes_per_second as f64)
             < bytes_per_second as f64
         {
@@ -85,9 +78,9 @@ impl Meters {
 
     pub fn leave(&mut self, id: Option<MeterId>) {
         let Some(index) = id.map(MeterId::index) else { return };
-        self.owners[index].connections -= 1;
-        if self.owners[index].connections == 0 {
-            self.by_identity.remove(&self.owners.remove(index).identity);
+        self.all[index].connections -= 1;
+        if self.all[index].connections == 0 {
+            self.by_identity.remove(&self.all.remove(index).identity);
         }
     }
 
