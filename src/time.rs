@@ -59,6 +59,14 @@ impl Time {
     pub fn floor(self, step: Duration) -> Time {
         self.plus_nanos(-self.0.rem_euclid(nanos(step)))
     }
+
+    /// Up to 17 ms later, for a timer that is in no hurry. The step is a power of two, so the hub's
+    /// own rounding of distant timers leaves it as it is.
+    #[inline]
+    pub fn coarse(self) -> Time {
+        const STEP: Duration = Duration::from_nanos(1 << 24);
+        (self + STEP).floor(STEP)
+    }
 }
 
 /// `CLOCK_MONOTONIC_RAW` plus the time spent suspended. The kernel has no such clock: NTP slews

@@ -129,17 +129,21 @@ impl duty_cycle::Driver for Driver {
                 shard.has_done_enough()
             });
         }
-        if self.io.is_lazy_due(now) {
+        (self.woke, self.received_bytes) = (now, received_bytes);
+    }
+
+    fn receive_lazy(&mut self, now: Time, shard: &mut Shard) {
+        if self.io.is_lazy_due(now) || shard.needs_lazy_acks(now) {
             let waiting = self.io.read_lazy(now).expect("a shard cannot go on without its socket");
-            ahead.start(waiting, shard, cpu::prefetch);
+            self.lookahead.start(waiting, shard, cpu::prefetch);
+            // Some may have come since the cycle began.
+            let now = Time::now();
             self.io.receive_lazy(now, |path, waited, datagram| {
-                received_bytes += datagram.len();
-                ahead.advance(shard, cpu::prefetch);
-                shard.handle_lazy_datagram(now, path, waited, datagram);
-                shard.has_done_enough()
+                self.received_bytes += datagram.len();
+                self.lookahead.advance(shard, cpu::prefetch);
+                shard.handle_lazy_datagram(now, path, waited, datagram)
             });
         }
-        (self.woke, self.received_bytes) = (now, received_bytes);
     }
 
     fn finish_batch(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard) {

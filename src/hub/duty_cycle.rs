@@ -20,6 +20,8 @@ pub trait Driver {
     fn prefetch(&self, _address: *const u8) {}
     /// Hands the shard a bounded batch of datagrams, commands first.
     fn receive(&mut self, now: Time, shard: &mut Shard);
+    /// Hands it the lazy datagrams, if their time has come or it [needs them](Shard::needs_lazy_acks).
+    fn receive_lazy(&mut self, now: Time, shard: &mut Shard);
     /// Takes what the shard has left in a batch, which is R2R's.
     fn finish_batch(&mut self, now: Time, batch: &mut ShardBatch, shard: &mut Shard);
     /// Carries out one input from another thread. False if none was waiting.
@@ -51,6 +53,7 @@ pub fn run(shard: &mut Shard, rings: &mut Rings, driver: &mut impl Driver) -> Op
     });
     shard.begin_batch(woke);
     (0..INPUTS_PER_CYCLE).all(|_| driver.handle_input(now, shard, rings));
+    driver.receive_lazy(now, shard);
 
     // Clock sync needs a time that is no earlier than the heartbeats that it answers.
     let now = driver.now();

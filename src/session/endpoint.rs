@@ -26,8 +26,6 @@ pub struct Endpoint {
     pub logs: Logs,
     pub budget: Budget,
     pub socket: SocketRoom,
-    /// The most that one connection packs in one flush.
-    pub flush_bytes: usize,
     /// The bytes that have been packed, for an owner that bounds its work.
     pub packed_bytes: usize,
     /// How often the messages of a FLOW_RUN could not be taken together, for the same owner.
@@ -38,6 +36,8 @@ pub struct Endpoint {
     pub stall: Range<Time>,
     /// How long the datagram that is being handled had lain unread, as far as is known.
     pub waited: Duration,
+    /// Until when an ACK that was asked for may lie unread.
+    pub lazy_acks_until: Time,
     /// For the owner to drain after each call into a session.
     pub notices: Vec<(ConnectionId, FlowId, Notice)>,
 }
@@ -71,21 +71,21 @@ impl Default for Endpoint {
             logs: Logs::new(),
             budget: Budget::new(CLIENT_REASSEMBLY_BYTES, CLIENT_UNREAD_BYTES, 0),
             socket: SocketRoom::default(),
-            flush_bytes: usize::MAX,
             packed_bytes: 0,
             broken_runs: 0,
             spans: Vec::new(),
             stall: Time::LONG_AGO..Time::LONG_AGO,
             waited: Duration::ZERO,
+            lazy_acks_until: Time::LONG_AGO,
             notices: Vec::new(),
         }
     }
 }
 
 impl Endpoint {
-    pub fn for_shard(budget: Budget, flush_bytes: usize) -> Endpoint {
+    pub fn for_shard(budget: Budget) -> Endpoint {
         let (inbound, outbound) = (Table::dense(), Table::dense());
-        Endpoint { inbound, outbound, budget, flush_bytes, ..Self::default() }
+        Endpoint { inbound, outbound, budget, ..Self::default() }
     }
 
     pub fn connection_of(&self, id: FlowId) -> Option<ConnectionId> {

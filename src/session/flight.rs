@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::congestion::{Congestion, Departure, Sample};
 use super::mtu::Mtu;
-use crate::flow::Span;
+use crate::flow::{FlowKind, Span};
 use crate::net::Route;
 use crate::time::Time;
+use crate::wire::datagram::{Ask, LAZY_ACK_SPACING, LONGEST_LAZY_WAIT};
 use crate::wire::frame::FlowId;
 use crate::wire::signal::Ack;
 
@@ -30,7 +31,7 @@ const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub enum SentFrame {
-    Data(Span),
+    Data(FlowKind, Span),
     Credit,
 }
 
@@ -48,7 +49,7 @@ struct Datagram {
     sent: Time,
     /// Zero once its outcome is known.
     bytes: u16,
-    ack_wanted: bool,
+    ask: Ask,
     is_mtu_probe: bool,
     frame_count: u16,
     first_frame: u32,
@@ -67,6 +68,8 @@ pub enum Tail {
 pub struct AckTimes {
     pub now: Time,
     pub hub_now: Time,
+    /// How long it is known to have lain unread.
+    pub waited: Duration,
     /// Round trips of datagrams that were sent before this are ignored.
     pub trusted: Time,
     /// When this end was last held up, and ACKs may have lain unread.
@@ -84,7 +87,10 @@ pub struct Flight {
     unasked_bytes: u32,
     unasked_datagrams: u32,
     has_unasked_credit: bool,
+    /// Whether the peer can be asked for a lazy ACK.
+    takes_lazy_acks: bool,
     awaited_acks: u32,
+    awaited_lazy_acks: u32,
     last_asked: Time,
     probes: u32,
     acknowledged_end: u64,
@@ -94,7 +100,7 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn new(congestion: Congestion, mtu: Mtu) -> Flight {
+    pub fn new(congestion: Congestion, mtu: Mtu, takes_lazy_acks: bool) -> Flight {
         Flight {
             congestion,
             mtu,
@@ -106,7 +112,9 @@ impl Flight {
             unasked_bytes: 0,
             unasked_datagrams: 0,
             has_unasked_credit: false,
+            takes_lazy_acks,
             awaited_acks: 0,
+            awaited_lazy_acks: 0,
             last_asked: Time::LONG_AGO,
             probes: 0,
             acknowledged_end: 0,
@@ -142,14 +150,19 @@ impl Flight {
         self.awaited_acks > 0
     }
 
+    /// Whether a lazy ACK may have to be read before there is room for more.
+    #[inline]
+    pub fn needs_lazy_ack(&self) -> bool {
+        self.awaited_lazy_acks > 0 && self.congestion.is_filling()
+    }
+
     /// Notes what went into the `packed`th of the datagrams that are not sealed yet.
     #[inline]
     pub fn record_frame(&mut self, packed: u32, flow: FlowId, frame: SentFrame) {
         self.frames.push_back((flow, frame, packed));
     }
 
-    /// Records the `packed`th datagram. `seal` is told whether to ask for an ACK, and gives the
-    /// counter. Plain telemetry asks rarely: an ACK costs the hub more than a message does.
+    /// Records the `packed`th datagram. `seal` is told what to ask for, and gives the counter.
     #[inline]
     pub fn record_sent(
         &mut self,
@@ -157,32 +170,32 @@ impl Flight {
         packed: u32,
         bytes: usize,
         tail: Tail,
-        seal: impl FnOnce(bool) -> u64,
+        seal: impl FnOnce(Ask) -> u64,
     ) {
         let first_frame = self.frames_sealed;
         let unsealed = self.frames.range(first_frame.wrapping_sub(self.frames_start) as usize..);
-        let mut frames = unsealed.take_while(|frame| frame.2 == packed);
+        let frames = unsealed.take_while(|frame| frame.2 == packed).map(|frame| frame.1);
         let frame_count = frames.clone().count() as u16;
-        let has_data = frames.any(|frame| matches!(frame.1, SentFrame::Data(_)));
+        let ask = if tail == Tail::Plain { self.ask_for(now, bytes, frames) } else { Ask::Ack };
         self.frames_sealed = first_frame.wrapping_add(frame_count.into());
-        let is_ack_due = self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
-            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS
-            || (frame_count > 0 && now >= self.last_asked + CREDIT_ACK_SPACING);
-        let ack_wanted = tail != Tail::Plain || has_data || is_ack_due;
-        self.has_unasked_credit = !ack_wanted && (self.has_unasked_credit || frame_count > 0);
-        if ack_wanted {
-            (self.unasked_bytes, self.unasked_datagrams, self.last_asked) = (0, 0, now);
+        self.has_unasked_credit =
+            ask == Ask::Nothing && (self.has_unasked_credit || frame_count > 0);
+        self.last_asked = if ask == Ask::Nothing { self.last_asked } else { now };
+        // A lazy ACK may come too late to keep the window open for what follows.
+        if ask == Ask::Ack {
+            (self.unasked_bytes, self.unasked_datagrams) = (0, 0);
             self.awaited_acks += 1;
         } else {
             self.unasked_bytes += bytes as u32;
             self.unasked_datagrams += 1;
+            self.awaited_lazy_acks += u32::from(ask == Ask::LazyAck);
         }
-        let (counter, bytes) = (seal(ack_wanted), bytes as u16);
+        let (counter, bytes) = (seal(ask), bytes as u16);
         self.datagrams.push_back(Datagram {
             counter,
             sent: now,
             bytes,
-            ack_wanted,
+            ask,
             is_mtu_probe: tail == Tail::MtuProbe,
             frame_count,
             first_frame,
@@ -193,12 +206,12 @@ impl Flight {
 
     /// False if the ACK is malformed.
     pub fn handle_ack(&mut self, times: AckTimes, body: &[u8], report: &mut Report) -> bool {
-        let AckTimes { now, hub_now, trusted, stall } = times;
+        let AckTimes { now, hub_now, waited, trusted, stall } = times;
         let Some((ack, ranges)) = Ack::parse(body) else { return false };
         let timed = self.datagrams.get(self.index_of(ack.asked_by.get())).filter(|datagram| {
             datagram.counter == ack.asked_by.get() && datagram.bytes > 0 && datagram.sent >= trusted
         });
-        let delay = Duration::from_micros(ack.delay_micros.get().into());
+        let delay = Duration::from_micros(ack.delay_micros.get().into()) + waited;
         // A long delay is measured on the peer's clock, and its error would pass for a short trip.
         if let Some(&Datagram { sent, departure, .. }) = timed
             && delay <= MAX_ACK_DELAY.min(now.since(sent))
@@ -224,6 +237,8 @@ impl Flight {
             }
         }
         self.detect_losses(now, report);
+        self.unasked_bytes = self.unasked_bytes.min(self.congestion.in_flight());
+        self.unasked_datagrams = self.unasked_datagrams.min(self.datagrams.len() as u32);
         true
     }
 
@@ -272,7 +287,8 @@ impl Flight {
     #[inline]
     pub fn probe_deadline(&self, route: &Route) -> Time {
         let for_sample = self.congestion.sample_deadline(self.last_asked);
-        if self.awaited_acks == 0 && !self.has_unasked_credit {
+        let is_prompt = self.awaits_ack() || self.has_unasked_credit;
+        if !is_prompt && self.awaited_lazy_acks == 0 {
             return for_sample;
         }
         let delay = self.congestion.probe_delay().max(match route.is_stream() {
@@ -280,6 +296,10 @@ impl Flight {
             false if self.may_be_lossy(self.last_asked) => Duration::ZERO,
             false => CLEAN_PROBE,
         });
+        if !is_prompt {
+            let longest = delay + LAZY_ACK_SPACING + LONGEST_LAZY_WAIT;
+            return for_sample.min((self.last_asked + longest).coarse());
+        }
         let doublings = self.probes.saturating_sub(EAGER_PROBES).min(8);
         for_sample.min(self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay)))
     }
@@ -300,6 +320,29 @@ impl Flight {
         self.frames.shrink_to(self.frames.len() * 2);
     }
 
+    /// Plain telemetry asks rarely, since an ACK costs the hub more than a message does. Data that
+    /// can be repaired always asks, but on a clean link the answer can wait.
+    #[inline]
+    fn ask_for(&self, now: Time, bytes: usize, frames: impl Iterator<Item = SentFrame>) -> Ask {
+        let (mut has_data, mut has_credit) = (false, false);
+        for frame in frames {
+            match frame {
+                SentFrame::Data(FlowKind::Control, _) => return Ask::Ack,
+                SentFrame::Data(..) => has_data = true,
+                SentFrame::Credit => has_credit = true,
+            }
+        }
+        if has_data {
+            let can_wait =
+                self.takes_lazy_acks && !self.may_be_lossy(now) && self.congestion.has_slack(now);
+            return if can_wait { Ask::LazyAck } else { Ask::Ack };
+        }
+        let is_due = self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
+            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS
+            || (has_credit && now >= self.last_asked + CREDIT_ACK_SPACING);
+        if is_due { Ask::Ack } else { Ask::Nothing }
+    }
+
     #[inline]
     fn remove_oldest(&mut self) {
         let frame_count = self.datagrams.pop_front().map_or(0, |oldest| oldest.frame_count);
@@ -318,7 +361,8 @@ impl Flight {
         if bytes == 0 {
             return false;
         }
-        self.awaited_acks -= u32::from(datagram.ack_wanted);
+        self.awaited_acks -= u32::from(datagram.ask == Ask::Ack);
+        self.awaited_lazy_acks -= u32::from(datagram.ask == Ask::LazyAck);
         let first = datagram.first_frame.wrapping_sub(self.frames_start) as usize;
         for &(flow, frame, _) in self.frames.range(first..first + usize::from(datagram.frame_count))
         {

@@ -1,6 +1,7 @@
 //! One connection: sealing, liveness, clock sync, acknowledgement, and packing by priority.
 //! The hub and the client run the same code, and differ only in who sends heartbeats.
 
+mod acks;
 mod cipher;
 mod congestion;
 mod credit;
@@ -39,6 +40,7 @@ use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::hello::{Farewell, Timers};
 use crate::wire::packer::Packer;
 use crate::wire::signal::PathToken;
+use acks::Acks;
 use congestion::Congestion;
 use credit::Credits;
 use flight::Flight;
@@ -64,7 +66,6 @@ pub struct Session {
     id: ConnectionId,
     /// Whether something has happened that [`flush`](Session::flush) should see to.
     needs_flush: bool,
-    ack_due: bool,
     /// How many of the other end's datagrams were last found missing in a row, if it sends runs.
     last_gap: u16,
     features: Features,
@@ -78,8 +79,7 @@ pub struct Session {
     /// When one of the other end's datagrams was last found missing, or left unacknowledged.
     last_loss: Time,
 
-    last_ack_request: AckRequest,
-    acknowledged_end: u64,
+    acks: Acks,
     heartbeat_to_answer: Option<i64>,
     challenge_to_answer: Option<PathToken>,
     challenge: Option<Box<Challenge>>,
@@ -124,13 +124,6 @@ pub struct Setup<'a> {
     pub features: Features,
     /// At the end that dialled: the other's clock, whose doubt is the handshake's round trip.
     pub hub_clock: Option<HubClock>,
-}
-
-/// A datagram that asked for an ACK.
-#[derive(Clone, Copy)]
-struct AckRequest {
-    counter: u64,
-    came: Time,
 }
 
 /// What a client's last heartbeat said of itself.
@@ -180,10 +173,10 @@ impl Session {
             false => ReceiveStreams::new(id, max_call_bytes, None),
         };
         let mtu = Mtu::new(!features.has(Feature::AnySize));
+        let takes_lazy_acks = features.has(Feature::Lazy) && !faces_hub(&side, &route);
         Session {
             id,
             needs_flush: hub_clock.is_some(),
-            ack_due: false,
             features,
             route,
             liveness: Liveness::new(now, timers),
@@ -192,8 +185,7 @@ impl Session {
             usage: Usage::default(),
             opener: Opener::new(secrets),
             replay: ReplayWindow::default(),
-            last_ack_request: AckRequest { counter: u64::MAX, came: now },
-            acknowledged_end: 0,
+            acks: Acks::new(now),
             last_loss: Time::LONG_AGO,
             last_gap: 0,
             heartbeat_to_answer: None,
@@ -204,7 +196,7 @@ impl Session {
             paced: Packer::default(),
             held_back: false,
             scheduler: Scheduler::new(id),
-            flight: Flight::new(Congestion::new(now, round_trip), mtu),
+            flight: Flight::new(Congestion::new(now, round_trip), mtu, takes_lazy_acks),
             sealer: Sealer::new(secrets),
             streams,
             credits: Credits::default(),
@@ -475,4 +467,8 @@ impl Session {
 
 fn faces_hub(side: &Side, route: &Route) -> bool {
     matches!((side, route), (Side::Client(_), _) | (_, Route::Hub(_)))
+}
+
+fn next_sweep(now: Time) -> Time {
+    (now + SWEEP_INTERVAL).coarse()
 }

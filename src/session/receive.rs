@@ -6,7 +6,7 @@ use zerocopy::FromBytes;
 
 use super::flight::{AckTimes, Outcome, Report, SentFrame};
 use super::streams::ReceiveStreams;
-use super::{AckRequest, Endpoint, Notice, PeerReport, SWEEP_INTERVAL, Session, Side};
+use super::{Endpoint, Notice, PeerReport, Session, Side, next_sweep};
 use crate::flow::budget::Memory;
 use crate::flow::{
     Clocks, DRIFT_SHIFT, Inbound, Intake, Item, Payload, Piece, Table, Verdict, buffers,
@@ -23,6 +23,8 @@ use crate::wire::packed::LENGTH_BYTES;
 use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
 
 const MOST_MESSAGES: u64 = (MAX_DATAGRAM_BYTES / LENGTH_BYTES) as u64;
+/// For so long after a loss no ACK is lazy, since the sender may have a repair to make.
+const REPAIR_TIME: Duration = Duration::from_millis(500);
 
 /// An authentic datagram, part of the way through its frames.
 pub struct Opened<'a> {
@@ -86,8 +88,9 @@ impl Session {
         self.replay.commit(counter);
         self.liveness.handle_heard(now);
         if header.asks_for(Ask::Ack) {
-            self.last_ack_request = AckRequest { counter, came: now };
-            (self.ack_due, self.needs_flush) = (true, true);
+            let is_lazy = header.asks_for(Ask::LazyAck) && now >= self.last_loss + REPAIR_TIME;
+            self.acks.handle_ask(now, counter, length, is_lazy);
+            self.needs_flush = true;
         }
         if !self.is_connected() || (route != self.route && is_newest) {
             self.validate_path(now, route, length);
@@ -116,7 +119,7 @@ impl Session {
     /// Gives `prefetch` each cache line that opening a datagram will read of the session at `start`.
     #[inline]
     pub fn prefetch(start: *const u8, prefetch: impl Fn(*const u8)) {
-        let end = std::mem::offset_of!(Session, last_ack_request);
+        let end = std::mem::offset_of!(Session, acks);
         (0..end).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 
@@ -225,7 +228,7 @@ impl Session {
 
     fn watch(&mut self, now: Time, id: FlowId) {
         self.reassembling.push(id);
-        self.next_sweep = self.next_sweep.min(now + SWEEP_INTERVAL);
+        self.next_sweep = self.next_sweep.min(next_sweep(now));
         self.needs_flush = true;
     }
 
@@ -325,7 +328,7 @@ impl Session {
                     self.flight.congestion.set_receiver_room(frame.header.room());
                 }
                 let (trusted, stall) = (self.liveness.since(), endpoint.stall.clone());
-                let times = AckTimes { now, hub_now, trusted, stall };
+                let times = AckTimes { now, hub_now, waited: endpoint.waited, trusted, stall };
                 self.settle(now, endpoint, |flight, report| {
                     flight.handle_ack(times, frame.body, report)
                 })
@@ -391,10 +394,10 @@ impl Session {
         decide: impl FnOnce(&mut super::Flight, &mut Report) -> R,
     ) -> R {
         decide(&mut self.flight, &mut |flow, frame, outcome| match (frame, outcome) {
-            (SentFrame::Data(span), Outcome::Acknowledged) => {
+            (SentFrame::Data(_, span), Outcome::Acknowledged) => {
                 self.scheduler.handle_acknowledged(now, flow, span, endpoint);
             }
-            (SentFrame::Data(span), Outcome::Lost) => {
+            (SentFrame::Data(_, span), Outcome::Lost) => {
                 self.scheduler
                     .change(now, flow, endpoint, |flow, _, _| flow.cursor.handle_lost(span));
             }
@@ -424,7 +427,7 @@ impl Session {
             self.flight.trim();
             self.sealer.rest();
         }
-        self.next_sweep = if again { now + SWEEP_INTERVAL } else { Time::NEVER };
+        self.next_sweep = if again { next_sweep(now) } else { Time::NEVER };
     }
 }
 

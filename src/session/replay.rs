@@ -105,6 +105,9 @@ impl ReplayWindow {
     /// How many counters directly below `above` are all acknowledged, or all not.
     fn run_below(&self, above: u64, acknowledged: bool) -> u64 {
         let floor = self.end.saturating_sub(WIDTH);
+        if self.missing() == 0 && self.deferred.is_none() {
+            return if acknowledged { above - floor } else { 0 };
+        }
         let mut edge = above;
         while edge > floor {
             let index = word(edge - 1);

@@ -1,13 +1,13 @@
 //! A message's way out: into a datagram at once or by way of its flow's queue, then sealed.
 
+use std::time::Duration;
+
 use zerocopy::IntoBytes;
 
 use super::flight::{SentFrame, Tail};
 use super::heartbeat::{Activity, HeartbeatTimer};
 use super::scheduler::Lane;
-use super::{
-    ConnectionState, Endpoint, MtuReading, SWEEP_INTERVAL, Session, Side, faces_hub, receive,
-};
+use super::{ConnectionState, Endpoint, MtuReading, Session, Side, faces_hub, next_sweep, receive};
 use crate::cache::prefetch_value;
 use crate::flow::{Cursor, FlowKind, FlowState, Link, Logs, Run, SentSpan, Writer};
 use crate::ledger::Ledger;
@@ -17,7 +17,7 @@ use crate::wire::datagram::Ask;
 use crate::wire::features::Feature;
 use crate::wire::frame::{FlowId, Header, Kind};
 use crate::wire::hello::ConnectionClose;
-use crate::wire::signal::{Ack, AckRun, Credit, Heartbeat, HeartbeatReply};
+use crate::wire::signal::{AckRun, Credit, Heartbeat, HeartbeatReply};
 
 /// On a link that loses nothing, a smaller best-effort message is not worth the ACKs that its
 /// repair would need.
@@ -26,6 +26,13 @@ const LEAST_REPAIRED_BYTES: u32 = 16 << 10;
 const HEAVY_LOSS: f64 = 0.025;
 /// How far the prompt control streams may go beyond what congestion control allows.
 const CONTROL_OVERDRAFT: u32 = 2 * BASE_DATAGRAM_BYTES as u32;
+
+/// What a connection packs at a time, so that it is still cached when it is sent, and the other end
+/// can start on it. It fits four GSO runs.
+const FLUSH_BYTES: usize = 240 << 10;
+/// A client that has sent data within this marks no ACK as lazy. A network card could join its next
+/// data to that ACK, and both would wait.
+const QUIET_TIME: Duration = Duration::from_millis(500);
 
 /// Room for a heartbeat and a short ACK.
 const SIGNALS_BYTES: usize = 96;
@@ -137,7 +144,7 @@ impl Session {
         let mut tail =
             if self.is_connected() { self.pack_queued(now, endpoint) } else { Tail::Plain };
         if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
-            self.next_sweep = now + SWEEP_INTERVAL;
+            self.next_sweep = next_sweep(now);
         }
         let has_filled_one = self.paced.datagram_index() > 0 || self.held_back;
         if has_direct_data || has_filled_one || endpoint.ledger.sent > sent {
@@ -162,7 +169,7 @@ impl Session {
             faces_hub(&self.side, &self.route) && self.state() != ConnectionState::Closing;
         let ask = match may_overtake {
             true if has_commands && self.has(Feature::CommandMark) => Ask::Command,
-            true if is_lazy && self.has(Feature::LazyHeartbeats) => Ask::Lazy,
+            true if is_lazy && self.has(Feature::Lazy) => Ask::Lazy,
             true => Ask::Bypass,
             false => Ask::Nothing,
         };
@@ -172,6 +179,10 @@ impl Session {
         });
         self.seal_paced(now, tail, outbox);
         self.send_challenge(now, outbox);
+        if self.flight.needs_lazy_ack() {
+            let until = self.flight.probe_deadline(&self.route);
+            endpoint.lazy_acks_until = endpoint.lazy_acks_until.max(until);
+        }
         // Nothing shows the loss of an urgent datagram, so none is larger than almost any path carries.
         let size = self.flight.mtu.bytes(rate);
         self.paced.set_size(size);
@@ -200,6 +211,9 @@ impl Session {
         if let Some(timer) = self.side.heartbeat() {
             deadline = deadline.min(timer.deadline(&self.liveness));
         }
+        if self.state() != ConnectionState::Closing {
+            deadline = deadline.min(self.acks.deadline());
+        }
         if !self.is_connected() {
             return deadline;
         }
@@ -221,8 +235,7 @@ impl Session {
     fn seal_paced(&mut self, now: Time, tail: Tail, outbox: &mut Outbox) {
         self.paced.finish(outbox, &self.route, false, |index, datagram, is_last| {
             let tail = if is_last { tail } else { Tail::Plain };
-            self.flight.record_sent(now, index, datagram.len(), tail, |ack_wanted| {
-                let ask = if ack_wanted { Ask::Ack } else { Ask::Nothing };
+            self.flight.record_sent(now, index, datagram.len(), tail, |ask| {
                 self.sealer.seal(self.id, ask, datagram)
             });
         });
@@ -253,8 +266,8 @@ impl Session {
         // The loss of a message's last fragments must show in time for their repair.
         let ends_in_repairable =
             endpoint.spans.last().is_some_and(|it| it.kind == FlowKind::BestEffort);
-        for SentSpan { datagram, flow, span, .. } in endpoint.spans.drain(..) {
-            self.flight.record_frame(datagram, flow, SentFrame::Data(span));
+        for SentSpan { datagram, flow, kind, span } in endpoint.spans.drain(..) {
+            self.flight.record_frame(datagram, flow, SentFrame::Data(kind, span));
         }
         let needs_trailer = ends_in_repairable && !self.held_back && self.may_be_lossy(now);
 
@@ -283,7 +296,7 @@ impl Session {
             }
         }
         self.resume_waiting(now, endpoint);
-        for id in self.credits.take_due(now, self.ack_due) {
+        for id in self.credits.take_due(now, self.acks.is_due(now)) {
             let flow = receive::find(self.id, &mut self.streams, &mut endpoint.inbound, id);
             if let Some(credit) = flow.and_then(|flow| flow.credit()) {
                 let limit = Credit::new(credit.limit);
@@ -293,11 +306,11 @@ impl Session {
         }
     }
 
-    /// True if congestion control set the limit, and not the owner's bound on one flush.
+    /// True if congestion control set the limit, and not the bound on one flush.
     fn pack_lane(&mut self, now: Time, is_urgent: bool, endpoint: &mut Endpoint) -> bool {
         let limit = |overdraft| match is_urgent {
             true => usize::MAX,
-            false => self.flight.allowance(now, overdraft).min(endpoint.flush_bytes),
+            false => self.flight.allowance(now, overdraft).min(FLUSH_BYTES),
         };
         let (limit_bytes, control_limit_bytes) = (limit(0), limit(CONTROL_OVERDRAFT));
         let link = Link {
@@ -312,11 +325,11 @@ impl Session {
         let mut lane =
             Lane { is_urgent, packer, limit_bytes, control_limit_bytes, clock: &self.clock, link };
         self.scheduler.emit(now, &mut lane, endpoint);
-        limit_bytes < endpoint.flush_bytes
+        limit_bytes < FLUSH_BYTES
     }
 
     /// Heartbeats, ACKs and the like. They share a datagram with data only on a clear link. True if
-    /// all that leaves is a heartbeat whose reply may be late.
+    /// the hub may be late to read all that leaves.
     fn pack_signals(&mut self, now: Time, endpoint: &mut Endpoint) -> bool {
         if self.state() == ConnectionState::Closing {
             if let Some(reason) = self.liveness.poll_farewell(now) {
@@ -341,9 +354,11 @@ impl Session {
             && self.flight.congestion.is_clear()
             && !self.side.heartbeat().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
-        let is_idle = self.urgent.is_empty()
+        let has_ack = self.acks.is_due(now);
+        let is_quiet = || now >= self.flight.congestion.last_sent() + QUIET_TIME;
+        let mut is_lazy = self.urgent.is_empty()
             && self.paced.is_empty()
-            && !self.ack_due
+            && (!has_ack || (self.acks.is_lazy() && is_quiet()))
             && self.challenge_to_answer.is_none()
             && self.is_connected()
             && matches!(self.route, Route::Udp(_));
@@ -351,10 +366,10 @@ impl Session {
         let mut push =
             |kind, body: &[u8]| lane.signal(&mut endpoint.outbox, kind, FlowId::CONTROL, body);
 
-        let (mut has_heartbeat, mut is_lazy) = (false, false);
+        let mut has_heartbeat = false;
         if let Side::Client(timer) = &mut self.side
             && (now >= timer.deadline(&self.liveness)
-                || ((has_company || self.ack_due) && timer.is_nearly_due(now)))
+                || ((has_company || has_ack) && timer.is_nearly_due(now)))
         {
             let activity = Activity {
                 datagrams_sent: self.sealer.next_counter(),
@@ -362,7 +377,7 @@ impl Session {
                 last_loss: self.last_loss,
                 has_company,
             };
-            is_lazy = timer.handle_sent(now, activity) && is_idle;
+            is_lazy &= timer.handle_sent(now, activity);
             let heartbeat = Heartbeat {
                 client_nanos: now.nanos().into(),
                 round_trip_micros: (timer.round_trip.as_micros() as u32).into(),
@@ -380,21 +395,14 @@ impl Session {
         if let Some(token) = self.challenge_to_answer.take() {
             push(Kind::PathResponse, &token);
         }
-        if std::mem::take(&mut self.ack_due)
-            || (has_heartbeat && self.replay.end() > self.acknowledged_end)
-        {
-            self.acknowledged_end = self.replay.end();
+        if has_ack || (has_heartbeat && self.acks.has_news(self.replay.end())) {
             self.pack_ack(now, shares, endpoint);
         }
         is_lazy
     }
 
     fn pack_ack(&mut self, now: Time, is_with_data: bool, endpoint: &mut Endpoint) {
-        let Some(newest) = self.replay.end().checked_sub(1) else { return };
-        let request = self.last_ack_request;
-        let delay_micros =
-            u32::try_from(now.since(request.came).as_micros()).unwrap_or(u32::MAX).into();
-        let ack = Ack { newest: newest.into(), asked_by: request.counter.into(), delay_micros };
+        let Some(ack) = self.acks.take(now, self.replay.end()) else { return };
         let runs: smallvec::SmallVec<[AckRun; 64]> = self.replay.ack_runs().collect();
         let room = match self.route {
             _ if !self.has(Feature::SocketRoom) => 0,

@@ -20,6 +20,8 @@ pub const FLAGS_OFFSET: usize = std::mem::offset_of!(Header, flags);
 
 /// How long a hub may leave a datagram with [`Ask::Lazy`] unread.
 pub const LONGEST_LAZY_WAIT: Duration = Duration::from_millis(20);
+/// How long after its last ACK a client may put off the answer to [`Ask::LazyAck`].
+pub const LAZY_ACK_SPACING: Duration = Duration::from_millis(10);
 
 const KIND_MASK: u8 = 0x0f;
 const KEY_PHASE: u8 = 0x80;
@@ -35,6 +37,8 @@ pub enum Ask {
     /// As `Bypass`, at all times, and to be read at once.
     Command = 0x30,
     Ack = 0x40,
+    /// For an ACK that may be a little late, and `Lazy` itself. Only a hub asks so.
+    LazyAck = 0x50,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

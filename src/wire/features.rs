@@ -31,8 +31,8 @@ pub enum Feature {
     Sessions,
     /// The stored class, and readers of what is stored.
     Stored,
-    /// An idle client's heartbeats may be marked as lazy.
-    LazyHeartbeats,
+    /// Heartbeats and ACKs that the hub has no early need of may be marked as lazy.
+    Lazy,
     /// One that only the peer knows.
     #[serde(other)]
     Unknown,
@@ -80,7 +80,7 @@ impl From<Features> for Vec<Feature> {
             StopReports,
             Sessions,
             Stored,
-            LazyHeartbeats,
+            Lazy,
         ];
         known.into_iter().filter(|&feature| set.has(feature)).collect()
     }

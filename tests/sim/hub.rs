@@ -71,7 +71,8 @@ enum ShardInput {
 struct Driver<'a> {
     local: Time,
     datagrams: &'a mut Vec<(Path, Vec<u8>)>,
-    lazy: Vec<(Time, Path, Vec<u8>)>,
+    lazy: &'a mut Vec<(Time, Path, Vec<u8>)>,
+    is_lazy_due: bool,
     inputs: &'a mut VecDeque<ShardInput>,
     sent: &'a mut Vec<(SocketAddr, Vec<u8>)>,
     packets: &'a mut Vec<Packet>,
@@ -87,6 +88,12 @@ impl duty_cycle::Driver for Driver<'_> {
     fn receive(&mut self, now: Time, shard: &mut Shard) {
         for (path, mut datagram) in self.datagrams.drain(..) {
             shard.handle_datagram(now, path, &mut datagram);
+        }
+    }
+
+    fn receive_lazy(&mut self, now: Time, shard: &mut Shard) {
+        if !self.is_lazy_due && !shard.needs_lazy_acks(now) {
+            return;
         }
         for (came, path, mut datagram) in self.lazy.drain(..) {
             shard.handle_lazy_datagram(now, path, now.since(came), &mut datagram);
@@ -301,12 +308,8 @@ impl Hub {
         let local = self.clock.read(now);
         let ShardCore { shard, rings, datagrams, lazy, lazy_turn, inputs, turn } =
             &mut self.cores[index];
-        let lazy = if *lazy_turn <= now {
-            *lazy_turn = Time::NEVER;
-            std::mem::take(lazy)
-        } else {
-            Vec::new()
-        };
+        let is_lazy_due = *lazy_turn <= now;
+        *lazy_turn = if is_lazy_due { Time::NEVER } else { *lazy_turn };
         let (packets, mut has_reported) = (&mut self.packets, false);
         let report = &mut |event| {
             if let Event::Appended(batch) = event {
@@ -318,8 +321,17 @@ impl Hub {
             (self.loses_requests && matches!(event, Event::Control(..)))
                 || self.inbox.push_event(index, event)
         };
-        let mut driver =
-            Driver { local, datagrams, lazy, inputs, sent, packets, report, woken: Vec::new() };
+        let mut driver = Driver {
+            local,
+            datagrams,
+            lazy,
+            is_lazy_due,
+            inputs,
+            sent,
+            packets,
+            report,
+            woken: Vec::new(),
+        };
         let timeout = duty_cycle::run(shard, rings.get_mut(), &mut driver);
         *turn = timeout
             .map_or(Time::NEVER, |timeout| self.clock.when(local + timeout, now))

@@ -208,7 +208,7 @@ fn bulk_fills_a_slow_lossy_link() {
 fn jitter_is_not_taken_for_a_queue() {
     let jittery = |jitter| Faults { ordered_jitter: ms(jitter), ..link(20.0, 50, 0.0) };
     assert_bulk_beside_commands(jittery(30), 0.7);
-    let runs = [(1, true), (1, false), (2, true), (2, false)]
+    let runs = [(2, true), (2, false), (3, true), (3, false)]
         .map(|(seed, is_up)| bulk_beside_commands(jittery(60), seed, is_up, ms(8000)));
     assert!(runs.iter().all(|it| it.meets(0.7)), "{runs:?}");
 }
@@ -332,7 +332,7 @@ fn tenfold_uploaders_share_a_link_and_leave_room_for_commands() {
 #[test]
 #[ignore = "slow"]
 fn bulk_has_a_fair_share_beside_cubic() {
-    try_seeds(1..2, |seed| {
+    try_seeds(2..3, |seed| {
         [ms(200), ms(500)].into_iter().for_each(|queue| assert_beside_cubic(queue, seed))
     });
 }

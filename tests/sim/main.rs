@@ -4,6 +4,7 @@
 
 #![cfg(feature = "hub")]
 
+mod acks;
 mod call_bodies;
 mod chaos;
 mod classes;

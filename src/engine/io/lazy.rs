@@ -1,5 +1,5 @@
-//! A third socket for each shard, for the heartbeats of idle clients. It is read from time to time,
-//! so that many heartbeats share one wake-up.
+//! A third socket for each shard, for heartbeats and ACKs that can wait. It is read from time to time,
+//! so that many share one wake-up.
 
 use std::io;
 use std::net::UdpSocket;
@@ -75,6 +75,10 @@ impl Lazy {
         let batch = self.inbox.batch();
         self.wall_lead_nanos = if batch.has_backlog { self.least_lead_nanos } else { before };
         let elapsed = now.since(std::mem::replace(&mut self.last_read, now));
+        // An early read says little of how many come.
+        if elapsed < self.interval && !batch.has_backlog {
+            return Ok(false);
+        }
         self.interval = match batch.has_backlog {
             true => Duration::ZERO,
             false => {

@@ -2,8 +2,8 @@
 //!
 //! A back end (`uring` or `portable`) fills the `inbox`, `gather` decides when to let datagrams
 //! pile up first, `overload` how many may, and `send` is common to both. Commands pass them all by
-//! the `bypass`, and idle clients' heartbeats wait in a `lazy` socket. `steering` sends them there.
-//! Nothing here looks inside a datagram.
+//! the `bypass`, and heartbeats and ACKs that can wait do so in a `lazy` socket. `steering` sends them
+//! there. Nothing here looks inside a datagram.
 
 #![allow(unsafe_code)]
 
@@ -131,7 +131,7 @@ impl Io {
         let setup = |action| move |cause| IoError::Setup { action, cause };
         let inbox = Inbox::new(inbox::SLOTS).map_err(setup("reserve receive buffers"))?;
         let lazy = bypass.as_mut().and_then(|bypass| bypass.lazy.take()).map(Lazy::new);
-        let lazy = lazy.transpose().map_err(setup("open a socket for heartbeats"))?;
+        let lazy = lazy.transpose().map_err(setup("open the lazy socket"))?;
         let bypass = bypass.map(bypass::Reader::new).transpose().map_err(setup("open a bypass"))?;
         let watched = bypass.as_ref().map(bypass::Reader::descriptor);
         let sockets: io::Result<Vec<_>> = sockets.into_iter().map(Socket::new).collect();
@@ -285,7 +285,7 @@ impl Io {
     }
 
     /// Whether to call it in this duty cycle. Commands go first, as they do for other datagrams,
-    /// but they shut no heartbeat out.
+    /// but they shut none of these out.
     #[inline]
     pub fn is_lazy_due(&mut self, now: Time) -> bool {
         let is_due = now >= self.lazy_deadline();

@@ -36,6 +36,7 @@ pub enum Timer {
     Report(ConnectionId, FlowId),
     Link(ConnectionKey),
     Negotiations(ConnectionKey),
+    Progress,
     Logs,
     /// It only wakes the shard.
     Loans,

@@ -179,7 +179,7 @@ impl Hops<'_> {
                     (answer, _) => answer,
                 };
         }
-        self.table.note_progress(flow);
+        self.table.list_hop(flow);
     }
 
     /// Offers a hop that has waited for this.
@@ -253,7 +253,7 @@ impl Hops<'_> {
         if let Some(relay) = self.table.of_hop(flow) {
             relay.set_presence(flow, presence, connection);
         }
-        self.table.note_progress(flow);
+        self.table.list_hop(flow);
     }
 
     fn sharing(&mut self, flow: FlowId) -> Sharing {

@@ -60,15 +60,14 @@ use sources::Sources;
 
 /// How often a draining shard looks for connections that have nothing left to deliver.
 const DRAIN_TICK: Duration = Duration::from_millis(10);
-/// What a cycle may fan out, and then what it may send, before it looks for commands again. Each
-/// takes about a millisecond.
-const CYCLE_BYTES: usize = 1 << 20;
+/// What a cycle may fan out, and then what it may send, before it looks at its sockets again. So much
+/// stays in the cache.
+const CYCLE_BYTES: usize = 256 << 10;
 /// A message of a FLOW_RUN that is judged by itself costs as much as a frame, in as few as two bytes.
 const CYCLE_BROKEN_RUNS: usize = 1 << 14;
-/// What one connection may send before the next has its turn. It fits four GSO runs.
-const FLUSH_BYTES: usize = 240 << 10;
-/// What a send counts for, beside its bytes.
-const SEND_BYTES: usize = 2048;
+/// What a send counts for, beside its bytes. A cycle then asks for fewer ACKs than the next can read.
+/// If they piled up, they would pass for a queue on every link, and each send would be tiny.
+const SEND_BYTES: usize = 4 << 10;
 
 pub struct Shard {
     context: Context,
@@ -90,7 +89,7 @@ impl Shard {
         Shard {
             context: Context {
                 index,
-                endpoint: Endpoint::for_shard(budget, FLUSH_BYTES),
+                endpoint: Endpoint::for_shard(budget),
                 connections: Default::default(),
                 negotiations: Default::default(),
                 meters: Default::default(),
@@ -126,7 +125,7 @@ impl Shard {
             return self.pass_on(&header, path, datagram);
         }
         let Some(connection) = self.context.connections.get_mut(id) else {
-            // A lazy heartbeat that its connection's farewell has overtaken is no fault.
+            // A lazy datagram that its connection's farewell has overtaken is no fault.
             let Context { endpoint: Endpoint { waited, .. }, connections, .. } = &self.context;
             if now.since(connections.last_removal) < *waited {
                 return;
@@ -143,17 +142,21 @@ impl Shard {
         self.take_frames(now, id, opened);
     }
 
-    /// The same for one that had lain unread for at least so long.
+    /// The same for one that had lain unread for at least so long. True if the next must wait for
+    /// another cycle, which heartbeats and ACKs never cause.
     pub fn handle_lazy_datagram(
         &mut self,
         now: Time,
         path: Path,
         waited: Duration,
         datagram: &mut [u8],
-    ) {
+    ) -> bool {
+        let work = |shard: &Shard| shard.flows.relays.work + shard.context.endpoint.broken_runs;
+        let before = work(self);
         self.context.endpoint.waited = waited;
         self.handle_datagram(now, path, datagram);
         self.context.endpoint.waited = Duration::ZERO;
+        work(self) > before && self.has_done_enough()
     }
 
     /// Takes a batch from the backbone. `now` must have been read after it arrived.
@@ -293,6 +296,12 @@ impl Shard {
     pub fn has_done_enough(&self) -> bool {
         self.flows.relays.work >= CYCLE_BYTES
             || self.context.endpoint.broken_runs >= CYCLE_BROKEN_RUNS
+    }
+
+    /// Whether the next flush has logged data to send, for which lazy ACKs may have made room.
+    #[inline]
+    pub fn needs_lazy_acks(&self, now: Time) -> bool {
+        now < self.context.endpoint.lazy_acks_until && !self.flows.relays.is_up_to_date()
     }
 
     /// Runs the timers, and seals what may be sent into the outbox: every command, and a bounded
@@ -500,7 +509,7 @@ impl Shard {
     fn handle_notice(&mut self, now: Time, connection: ConnectionId, flow: FlowId, notice: Notice) {
         let (sources, to) = &mut self.flows.split(&mut self.context);
         match notice {
-            Notice::Progressed => to.relays.table.note_progress(flow),
+            Notice::Progressed => to.relays.table.note_progress(now, flow, to.context),
             Notice::Finished => to.relays.hops().forget_hop(connection, flow, to.context),
             Notice::Waiting => sources.review(flow, false),
             Notice::Abandoned => sources.forward_gap(now, flow, 0, GapReason::Interrupted, to),
@@ -535,6 +544,7 @@ impl Shard {
                         flows.end(now, flow, negotiations::expiry(), context);
                     }
                 }
+                Timer::Progress => flows.relays.table.list_progressed(),
                 Timer::Logs => flows.relays.trim_logs(now, context),
                 Timer::Loans => {}
                 Timer::Drain => self.close_drained(now),

@@ -27,6 +27,8 @@ pub struct Relay {
     pub epoch: u16,
     /// Whether it is in the list of those to update.
     pub is_listed: bool,
+    /// Whether it is in the list of those to update soon.
+    pub has_progressed: bool,
     /// Whether the log holds anything, and so must be given everything.
     is_logging: bool,
     has_grown: bool,
@@ -92,6 +94,7 @@ impl Relay {
         Relay {
             epoch,
             is_listed: false,
+            has_progressed: false,
             is_logging: false,
             has_grown: false,
             log: context.endpoint.logs.insert(Log::default()) as u32,
@@ -276,7 +279,14 @@ impl Relay {
                 let unsent = endpoint.outbound.get(slot)?.cursor.unsent(&endpoint.logs);
                 Some(reader.most_bytes(unsent, &endpoint.budget))
             });
-            if has_grown && let Some(connection) = connections.touch(connection) {
+            // One that waits for its turn to send will see what has come, and sheds nothing.
+            let is_waiting = reader.is_some()
+                && most_bytes.is_none()
+                && endpoint.outbound.get(slot).is_some_and(|flow| flow.scheduled);
+            if has_grown
+                && !is_waiting
+                && let Some(connection) = connections.touch(connection)
+            {
                 connection.session.handle_growth(now, id, endpoint);
                 if let Some(most_bytes) = most_bytes {
                     connection.session.change_cursor(now, id, endpoint, |cursor, logs, ledger| {

@@ -1,14 +1,22 @@
 //! Where a shard finds its relays: by their sources, and by their subscribers' hops.
 
+use std::time::Duration;
+
 use slab::Slab;
 
 use super::batch::{ShardMessage, Upstream};
-use super::context::Context;
+use super::context::{Context, Timer};
 use super::queued::Queued;
 use super::relay::{Relay, Subscriber};
 use crate::flow::Table;
+use crate::time::Time;
 use crate::wire::frame::FlowId;
 use crate::wire::signal::GapReason;
+
+/// From so many subscribers on, visiting them all costs more than a send does.
+const CROWD: usize = 128;
+/// How long a crowd's progress waits for an update, and so the credit and the memory that it frees.
+const CROWD_DELAY: Duration = Duration::from_millis(2);
 
 pub struct RelayTable {
     /// By the source's shard, then by its slot.
@@ -18,6 +26,8 @@ pub struct RelayTable {
     by_hop: Table<Key>,
     /// Those that need an update.
     listed: Vec<Key>,
+    /// Those of crowds that will need one.
+    progressed: Vec<Key>,
     pub queued: Queued,
 }
 
@@ -35,6 +45,7 @@ impl RelayTable {
             ended: Slab::new(),
             by_hop: Table::dense(),
             listed: Vec::new(),
+            progressed: Vec::new(),
             queued,
         }
     }
@@ -95,7 +106,7 @@ impl RelayTable {
         context.endpoint.logs[log as usize].abandon(GapReason::Interrupted);
         let relays = &mut self.by_source[source.channel.shard()];
         let mut relay = relays.remove(source.channel.slot()).expect("it was just found");
-        relay.is_listed = false;
+        (relay.is_listed, relay.has_progressed) = (false, false);
         let hops = Vec::from_iter(relay.subscribers.iter().map(|subscriber| subscriber.flow));
         let key = Key::Ended(self.ended.insert(relay) as u32);
         hops.iter().for_each(|hop| self.by_hop.insert(hop.channel.slot(), key));
@@ -136,9 +147,30 @@ impl RelayTable {
         }
     }
 
-    /// A subscriber's cursor has moved.
+    /// A subscriber's cursor has moved. An update visits every subscriber, so those of a crowd
+    /// share one.
     #[inline]
-    pub fn note_progress(&mut self, hop: FlowId) {
+    pub fn note_progress(&mut self, now: Time, hop: FlowId, context: &mut Context) {
+        let Some(key) = self.key_of(hop) else { return };
+        let Some(relay) = self.get(key).filter(|it| it.subscribers.len() >= CROWD) else {
+            return self.list(key);
+        };
+        if !std::mem::replace(&mut relay.has_progressed, true) {
+            if self.progressed.is_empty() {
+                context.wheel.insert(now + CROWD_DELAY, Timer::Progress);
+            }
+            self.progressed.push(key);
+        }
+    }
+
+    pub fn list_progressed(&mut self) {
+        while let Some(key) = self.progressed.pop() {
+            self.get(key).into_iter().for_each(|relay| relay.has_progressed = false);
+            self.list(key);
+        }
+    }
+
+    pub fn list_hop(&mut self, hop: FlowId) {
         self.key_of(hop).into_iter().for_each(|key| self.list(key));
     }
 

@@ -30,6 +30,8 @@ const DATAGRAM: f64 = BASE_DATAGRAM_BYTES as f64;
 const MOST_DATAGRAM: f64 = 1472.0;
 /// Telemetry asks for an ACK at each half of this, and an ACK costs the hub more than a message.
 const LEAST_WINDOW: u32 = 14 * BASE_DATAGRAM_BYTES as u32;
+/// What telemetry still has of the least window when it asks.
+const LEAST_SLACK: u32 = LEAST_WINDOW / 2;
 const MOST_WINDOW: u32 = 16 << 20;
 const BLIND_AFTER: Duration = Duration::from_millis(150);
 /// A queue under this delays nothing that matters.
@@ -102,6 +104,28 @@ impl Congestion {
     #[inline]
     pub fn ack_spacing(&self) -> u32 {
         self.whole_window() / 2
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    #[inline]
+    pub fn last_sent(&self) -> Time {
+        self.burst.0
+    }
+
+    /// Whether it is far from its limits, and so has no early need of an ACK.
+    #[inline]
+    pub fn has_slack(&self, now: Time) -> bool {
+        self.in_flight + LEAST_SLACK <= self.whole_window() && !self.is_busy(now)
+    }
+
+    /// Whether a few more bursts like those in flight would fill the window.
+    #[inline]
+    pub fn is_filling(&self) -> bool {
+        self.in_flight > self.whole_window() / 4
     }
 
     #[inline]
@@ -202,7 +226,7 @@ impl Congestion {
         let on_its_way = (rate.at_target() * delay.base()) as u32;
         let with_socket = on_its_way.saturating_add(self.receiver_room);
         // A trickle is read as it comes, and a small window would only make it ask for more ACKs.
-        let is_busy = now < self.last_held + self.round_trip.latest() * 2 + SHORT_QUEUE;
+        let is_busy = self.is_busy(now);
         let least = if is_busy { LEAST_WINDOW / 4 } else { LEAST_WINDOW };
         self.window = (limits.window as u32).min(self.proven_window).min(with_socket).max(least);
         // The pacer must keep each burst within the window, and so within the receiver's socket.
@@ -251,6 +275,11 @@ impl Congestion {
     #[inline]
     fn whole_window(&self) -> u32 {
         self.window + self.trickle.extra_bytes
+    }
+
+    #[inline]
+    fn is_busy(&self, now: Time) -> bool {
+        now < self.last_held + self.round_trip.latest() * 2 + SHORT_QUEUE
     }
 
     fn base(&self) -> Duration {
