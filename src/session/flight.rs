@@ -4,35 +4,40 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
+use super::ack_requests::{AckRequests, Content, SLOW_PROBE};
 use super::congestion::{Congestion, Departure, Sample};
 use super::mtu::Mtu;
 use crate::flow::{FlowKind, Span};
 use crate::net::Route;
 use crate::time::Time;
-use crate::wire::datagram::{Ask, LAZY_ACK_SPACING, LONGEST_LAZY_WAIT};
+use crate::wire::datagram::Ask;
 use crate::wire::frame::FlowId;
 use crate::wire::signal::Ack;
 
 /// Within the peer's replay window, from which its ACKs are made.
 const MAX_DATAGRAMS: usize = 3500;
-/// Tiny datagrams ask for an ACK by count, long before they would by bytes.
-const ACK_SPACING_DATAGRAMS: u32 = 256;
-/// Random loss is likelier than a dead link at first, so probes slow down only after this many.
-const EAGER_PROBES: u32 = 4;
 const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
 /// How long a link counts as lossy after a loss, and for how many datagrams a new one does.
 const LOSS_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_DATAGRAMS: u64 = 64;
 /// Where nothing gets lost, a quicker probe would only make the sender wake for its timer.
 const CLEAN_PROBE: Duration = Duration::from_millis(10);
-/// Later credit makes up for any that is lost, so a stream of it asks for an ACK only this often.
-const CREDIT_ACK_SPACING: Duration = Duration::from_millis(5);
-const SLOW_PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub enum SentFrame {
     Data(FlowKind, Span),
     Credit,
+}
+
+impl SentFrame {
+    #[inline]
+    fn content(self) -> Content {
+        match self {
+            SentFrame::Data(FlowKind::Control, _) => Content::Pressing,
+            SentFrame::Data(..) => Content::Data,
+            SentFrame::Credit => Content::Credit,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,15 +89,7 @@ pub struct Flight {
     frames: VecDeque<(FlowId, SentFrame, u32)>,
     frames_start: u32,
     frames_sealed: u32,
-    unasked_bytes: u32,
-    unasked_datagrams: u32,
-    has_unasked_credit: bool,
-    /// Whether the peer can be asked for a lazy ACK.
-    takes_lazy_acks: bool,
-    awaited_acks: u32,
-    awaited_lazy_acks: u32,
-    last_asked: Time,
-    probes: u32,
+    pub requests: AckRequests,
     acknowledged_end: u64,
     last_loss: Time,
     pub sent_datagrams: u64,
@@ -109,14 +106,7 @@ impl Flight {
             frames: VecDeque::new(),
             frames_start: 0,
             frames_sealed: 0,
-            unasked_bytes: 0,
-            unasked_datagrams: 0,
-            has_unasked_credit: false,
-            takes_lazy_acks,
-            awaited_acks: 0,
-            awaited_lazy_acks: 0,
-            last_asked: Time::LONG_AGO,
-            probes: 0,
+            requests: AckRequests::new(takes_lazy_acks),
             acknowledged_end: 0,
             sent_datagrams: 0,
             lost_datagrams: 0,
@@ -146,14 +136,10 @@ impl Flight {
         self.datagrams.len() >= MAX_DATAGRAMS
     }
 
-    pub fn awaits_ack(&self) -> bool {
-        self.awaited_acks > 0
-    }
-
     /// Whether a lazy ACK may have to be read before there is room for more.
     #[inline]
     pub fn needs_lazy_ack(&self) -> bool {
-        self.awaited_lazy_acks > 0 && self.congestion.is_filling()
+        self.requests.awaits_lazy() && self.congestion.is_filling()
     }
 
     /// Notes what went into the `packed`th of the datagrams that are not sealed yet.
@@ -174,22 +160,13 @@ impl Flight {
     ) {
         let first_frame = self.frames_sealed;
         let unsealed = self.frames.range(first_frame.wrapping_sub(self.frames_start) as usize..);
-        let frames = unsealed.take_while(|frame| frame.2 == packed).map(|frame| frame.1);
+        let frames = unsealed.take_while(|frame| frame.2 == packed).map(|frame| frame.1.content());
         let frame_count = frames.clone().count() as u16;
-        let ask = if tail == Tail::Plain { self.ask_for(now, bytes, frames) } else { Ask::Ack };
         self.frames_sealed = first_frame.wrapping_add(frame_count.into());
-        self.has_unasked_credit =
-            ask == Ask::Nothing && (self.has_unasked_credit || frame_count > 0);
-        self.last_asked = if ask == Ask::Nothing { self.last_asked } else { now };
-        // A lazy ACK may come too late to keep the window open for what follows.
-        if ask == Ask::Ack {
-            (self.unasked_bytes, self.unasked_datagrams) = (0, 0);
-            self.awaited_acks += 1;
-        } else {
-            self.unasked_bytes += bytes as u32;
-            self.unasked_datagrams += 1;
-            self.awaited_lazy_acks += u32::from(ask == Ask::LazyAck);
-        }
+        let least = if tail == Tail::Plain { Content::Plain } else { Content::Pressing };
+        let (datagram, is_clean) =
+            ((frames.fold(least, Ord::max), bytes as u32), !self.may_be_lossy(now));
+        let ask = self.requests.handle_sent(now, datagram, is_clean, &self.congestion);
         let (counter, bytes) = (seal(ask), bytes as u16);
         self.datagrams.push_back(Datagram {
             counter,
@@ -232,13 +209,12 @@ impl Flight {
                 self.acknowledged_end =
                     self.acknowledged_end.max(self.datagrams[index].counter + 1);
                 if self.settle(now, index, Outcome::Acknowledged, report) {
-                    self.probes = 0;
+                    self.requests.forget_probes();
                 }
             }
         }
         self.detect_losses(now, report);
-        self.unasked_bytes = self.unasked_bytes.min(self.congestion.in_flight());
-        self.unasked_datagrams = self.unasked_datagrams.min(self.datagrams.len() as u32);
+        self.requests.handle_ack(self.congestion.in_flight(), self.datagrams.len());
         true
     }
 
@@ -267,7 +243,8 @@ impl Flight {
             self.settle(now, 0, Outcome::Lost, report);
             self.remove_oldest();
         }
-        (self.lost_datagrams, self.probes) = (lost_datagrams, 0);
+        self.lost_datagrams = lost_datagrams;
+        self.requests.forget_probes();
         self.congestion.handle_new_path(now, round_trip);
         self.mtu.handle_new_path();
     }
@@ -286,61 +263,26 @@ impl Flight {
     /// control a round trip. A stream repairs itself, so there only drops before the socket count.
     #[inline]
     pub fn probe_deadline(&self, route: &Route) -> Time {
-        let for_sample = self.congestion.sample_deadline(self.last_asked);
-        let is_prompt = self.awaits_ack() || self.has_unasked_credit;
-        if !is_prompt && self.awaited_lazy_acks == 0 {
-            return for_sample;
-        }
-        let delay = self.congestion.probe_delay().max(match route.is_stream() {
-            true => SLOW_PROBE,
-            false if self.may_be_lossy(self.last_asked) => Duration::ZERO,
-            false => CLEAN_PROBE,
+        let for_tail = self.requests.probe_deadline(|| {
+            self.congestion.probe_delay().max(match route.is_stream() {
+                true => SLOW_PROBE,
+                false if self.may_be_lossy(self.requests.last) => Duration::ZERO,
+                false => CLEAN_PROBE,
+            })
         });
-        if !is_prompt {
-            let longest = delay + LAZY_ACK_SPACING + LONGEST_LAZY_WAIT;
-            return for_sample.min((self.last_asked + longest).coarse());
-        }
-        let doublings = self.probes.saturating_sub(EAGER_PROBES).min(8);
-        for_sample.min(self.last_asked + (delay * (1 << doublings)).min(SLOW_PROBE.max(delay)))
+        for_tail.min(self.congestion.sample_deadline(self.requests.last))
     }
 
     /// Those that a peer has left unacknowledged through several probes. No ACK proves them lost.
     pub fn overdue_datagrams(&self) -> u64 {
         let unsettled = self.datagrams.iter().filter(|datagram| datagram.bytes > 0);
-        if self.probes > 2 * EAGER_PROBES { unsettled.count() as u64 } else { 0 }
-    }
-
-    pub fn count_probe(&mut self) {
-        self.probes = self.probes.saturating_add(1);
+        if self.requests.is_overdue() { unsettled.count() as u64 } else { 0 }
     }
 
     /// Gives back what a burst made the records grow to.
     pub fn trim(&mut self) {
         self.datagrams.shrink_to(self.datagrams.len() * 2);
         self.frames.shrink_to(self.frames.len() * 2);
-    }
-
-    /// Plain telemetry asks rarely, since an ACK costs the hub more than a message does. Data that
-    /// can be repaired always asks, but on a clean link the answer can wait.
-    #[inline]
-    fn ask_for(&self, now: Time, bytes: usize, frames: impl Iterator<Item = SentFrame>) -> Ask {
-        let (mut has_data, mut has_credit) = (false, false);
-        for frame in frames {
-            match frame {
-                SentFrame::Data(FlowKind::Control, _) => return Ask::Ack,
-                SentFrame::Data(..) => has_data = true,
-                SentFrame::Credit => has_credit = true,
-            }
-        }
-        if has_data {
-            let can_wait =
-                self.takes_lazy_acks && !self.may_be_lossy(now) && self.congestion.has_slack(now);
-            return if can_wait { Ask::LazyAck } else { Ask::Ack };
-        }
-        let is_due = self.unasked_bytes + bytes as u32 >= self.congestion.ack_spacing()
-            || self.unasked_datagrams >= ACK_SPACING_DATAGRAMS
-            || (has_credit && now >= self.last_asked + CREDIT_ACK_SPACING);
-        if is_due { Ask::Ack } else { Ask::Nothing }
     }
 
     #[inline]
@@ -361,8 +303,7 @@ impl Flight {
         if bytes == 0 {
             return false;
         }
-        self.awaited_acks -= u32::from(datagram.ask == Ask::Ack);
-        self.awaited_lazy_acks -= u32::from(datagram.ask == Ask::LazyAck);
+        self.requests.handle_outcome(datagram.ask);
         let first = datagram.first_frame.wrapping_sub(self.frames_start) as usize;
         for &(flow, frame, _) in self.frames.range(first..first + usize::from(datagram.frame_count))
         {

@@ -1,6 +1,7 @@
 //! One connection: sealing, liveness, clock sync, acknowledgement, and packing by priority.
 //! The hub and the client run the same code, and differ only in who sends heartbeats.
 
+mod ack_requests;
 mod acks;
 mod cipher;
 mod congestion;

@@ -273,14 +273,14 @@ impl Session {
 
         let timed_out = now >= self.flight.probe_deadline(&self.route);
         if timed_out {
-            self.flight.count_probe();
+            self.flight.requests.count_probe();
             self.settle(now, endpoint, |flight, report| flight.detect_losses(now, report));
         }
         // The pacer lets go by itself, but only an ACK opens the window.
         let is_blocked = self.held_back && self.next_release() == Time::NEVER;
         if needs_trailer
             || timed_out
-            || (is_blocked && self.paced.is_empty() && !self.flight.awaits_ack())
+            || (is_blocked && self.paced.is_empty() && !self.flight.requests.awaits_prompt())
         {
             self.paced.start_padded(&mut endpoint.outbox, 0);
         }
