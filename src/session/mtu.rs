@@ -38,6 +38,8 @@ const REST: Duration = Duration::from_secs(60);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// In bytes a second. On a slower link, a command would wait too long behind a jumbo frame.
 const JUMBO_RATE: f64 = 8e6;
+/// A sender that is slower would lose more time by probes above the base size than it could gain.
+const PROBING_PACE: f64 = 50e3;
 
 /// What probes have shown of a path, in bytes of IP packet. Only common sizes are tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,11 +95,15 @@ impl Mtu {
     }
 
     /// The length of a probe to send now. Ask only while larger datagrams would be of use.
-    pub fn poll_probe(&mut self, now: Time, rate: f64) -> Option<usize> {
+    pub fn poll_probe(&mut self, now: Time, pace: f64, link_rate: f64) -> Option<usize> {
         if now >= self.ceiling_until {
             self.ceiling = NO_CEILING;
         }
-        let ceiling = if rate < JUMBO_RATE { self.ceiling.min(ETHERNET + 1) } else { self.ceiling };
+        let ceiling = self.ceiling.min(match (pace, link_rate) {
+            (..PROBING_PACE, _) => BASE + 1,
+            (_, ..JUMBO_RATE) => ETHERNET + 1,
+            _ => NO_CEILING,
+        });
         if self.is_fixed || self.is_probing || self.size + 1 >= ceiling {
             return None;
         }
@@ -115,7 +121,7 @@ impl Mtu {
         }
         self.next_check = now + CHECK_INTERVAL;
         if self.size == 0 {
-            return self.poll_probe(now, 0.0);
+            return self.poll_probe(now, 0.0, 0.0);
         }
         self.is_probing = true;
         Some(SIZES[usize::from(self.size.min(BASE))].into())
@@ -126,7 +132,7 @@ impl Mtu {
         if !self.is_fixed && !std::mem::replace(&mut self.is_measuring, true) {
             self.size = 0;
         }
-        self.poll_probe(now, JUMBO_RATE)
+        self.poll_probe(now, JUMBO_RATE, JUMBO_RATE)
     }
 
     pub fn reading(&self, path: &Path) -> Option<MtuReading> {

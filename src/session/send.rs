@@ -146,7 +146,9 @@ impl Session {
         if self.scheduler.is_watching() && self.next_sweep == Time::NEVER {
             self.next_sweep = next_sweep(now);
         }
-        let has_filled_one = self.paced.datagram_index() > 0 || self.held_back;
+        // An MTU probe goes only with data. On a slow link, one after another would take all the rate.
+        let has_data = self.paced.packed_bytes() > SIGNALS_BYTES;
+        let has_filled_one = has_data && (self.paced.datagram_index() > 0 || self.held_back);
         if has_direct_data || has_filled_one || endpoint.ledger.sent > sent {
             self.sealer.get_ready();
         }
@@ -156,7 +158,7 @@ impl Session {
         if (has_filled_one || self.urgent.packed_bytes() > MIN_DATAGRAM_BYTES)
             && self.is_connected()
             && let Some(bytes) = match has_filled_one {
-                true => self.flight.mtu.poll_probe(now, rate),
+                true => self.flight.mtu.poll_probe(now, self.flight.congestion.pace(), rate),
                 false => self.flight.mtu.poll_check(now),
             }
         {

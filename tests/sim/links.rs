@@ -452,3 +452,23 @@ fn a_command_never_waits_for_lost_telemetry() {
         assert!(age < ms(35), "{age:?}");
     }
 }
+
+/// Every probe is lost, and none may hold up the data for longer than it takes itself.
+#[test]
+fn the_search_for_a_slow_paths_width_leaves_room_for_data() {
+    for datagram_bytes in [600, 1240] {
+        let (mut world, robot, console) = World::with_robot_and_console(1);
+        world.set_faults(robot, |faults| {
+            *faults = Faults { bytes_per_second: Some(8000.0), datagram_bytes, ..*faults };
+        });
+        let reader = world.read(console, "/amr/log");
+        world.write(robot, "/amr/log", Qos::reliable(), (40.0, 300));
+        world.run(ms(20_000));
+        world.reader(reader).messages.clear();
+        // A size that has failed is tried again after a minute.
+        world.run(ms(130_000));
+        let times = Vec::from_iter(world.reader(reader).messages.iter().map(|it| it.0));
+        let longest = times.windows(2).map(|pair| pair[1].since(pair[0])).max().unwrap();
+        assert!(longest < ms(800), "{longest:?} at {datagram_bytes}");
+    }
+}

@@ -243,6 +243,12 @@ impl Congestion {
         self.model.earlier_least = earlier_least;
     }
 
+    /// The bytes a second that it may send.
+    #[inline]
+    pub fn pace(&self) -> f64 {
+        self.rate
+    }
+
     /// The bytes a second that the link is known to carry.
     #[inline]
     pub fn link_rate(&self) -> f64 {
