@@ -112,6 +112,8 @@ fn an_unused_lazy_socket_needs_no_timer_and_its_next_datagram_is_still_read() {
     for backend in backends() {
         let (mut shard, _other) = Shard::new(backend, Duration::ZERO);
         for number in 0..3 {
+            // Only a read whose time has come shows that the socket is unused.
+            std::thread::sleep(flowhub::wire::datagram::LONGEST_LAZY_WAIT);
             assert_eq!(shard.io.read_lazy(Time::now()).unwrap().count(), 0);
             assert_eq!(shard.io.lazy_deadline() == Time::NEVER, backend == Backend::Uring);
             shard.send(MARK.lazy, number);
