@@ -1,11 +1,12 @@
 //! What another language or event loop needs in order to drive a client.
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -127,6 +128,30 @@ impl Wake for FdWaker {
         }
     }
 }
+
+/// Another language's view of the value that has this field, which is made once and lasts as long.
+#[derive(Debug, Default)]
+pub struct Attached(OnceLock<Box<dyn Any + Send + Sync>>);
+
+impl Attached {
+    /// It panics if an earlier call made a view of another type.
+    #[inline]
+    pub fn get_or_make<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> &T {
+        let view = self.0.get_or_init(|| Box::new(make()));
+        view.downcast_ref().expect("a program has one binding")
+    }
+}
+
+/// A view says nothing that its value does not.
+impl PartialEq for Attached {
+    fn eq(&self, _: &Attached) -> bool {
+        true
+    }
+}
+
+// It never changes once it is made.
+impl std::panic::UnwindSafe for Attached {}
+impl std::panic::RefUnwindSafe for Attached {}
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 

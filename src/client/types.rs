@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 
+use super::embed::Attached;
 use crate::wire::control::{FlowClose, FlowOffer, FlowWarning, Refusal};
 use crate::wire::frame::Codec;
 use crate::wire::hello::Farewell;
@@ -213,6 +214,8 @@ pub struct FlowInfo {
     pub originals: Vec<Original>,
     /// Whether the hub hears of the messages that its publisher drops before sending them.
     pub reports_drops: bool,
+    #[doc(hidden)]
+    pub binding: Attached,
 }
 
 #[doc(hidden)]
@@ -220,7 +223,8 @@ impl From<FlowOffer> for FlowInfo {
     fn from(offer: FlowOffer) -> FlowInfo {
         let FlowOffer { name, qos, codec, schema, publisher, originals, reports_drops, .. } = offer;
         let publisher = publisher.unwrap_or_default();
-        FlowInfo { name, publisher, qos, codec, schema, originals, reports_drops }
+        let binding = Attached::default();
+        FlowInfo { name, publisher, qos, codec, schema, originals, reports_drops, binding }
     }
 }
 

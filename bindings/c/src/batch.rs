@@ -1,11 +1,10 @@
 //! Many messages that were received in one call, as C reads them.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use flowhub::{Batch, FlowInfo};
+use flowhub::Batch;
 
 use crate::boundary::{Backed, Backing, guard, produce, release, required};
 use crate::message::{age_us, flowhub_flow, flowhub_gap};
@@ -55,16 +54,10 @@ impl Contents {
         let Contents { batch, messages, backing } = self;
         *backing = Backing::default();
         messages.clear();
-        let mut flows = HashMap::<*const FlowInfo, *const flowhub_flow>::new();
         let mut last = (std::ptr::null(), std::ptr::null());
         batch.iter().for_each(|message| {
-            let info = Arc::as_ptr(message.flow);
-            if info != last.0 {
-                let show = || {
-                    let flow = flowhub_flow::show(message.flow, backing);
-                    backing.array(vec![flow])
-                };
-                last = (info, *flows.entry(info).or_insert_with(show));
+            if Arc::as_ptr(message.flow) != last.0 {
+                last = (Arc::as_ptr(message.flow), flowhub_flow::of(message.flow));
             }
             messages.push(flowhub_batch_message {
                 payload: message.payload.as_ptr().cast(),

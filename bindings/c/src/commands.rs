@@ -8,14 +8,13 @@ use flowhub::{CommandReceiver, Drive, StopReason};
 use self::flowhub_stop_reason::*;
 use crate::boundary::{boxed, guard, guard_or, produce, release, required, text};
 use crate::client::{client_of, flowhub_client};
-use crate::message::{LastFlow, flowhub_message};
+use crate::message::flowhub_message;
 use crate::status::{Failure, Outcome, flowhub_status};
 use crate::waiting::{Pollable, finish};
 
 /// Gets the commands of one flow, and says when to stop.
 pub struct flowhub_commands {
     inner: Pollable<CommandReceiver>,
-    last_flow: LastFlow,
 }
 
 #[repr(C)]
@@ -47,10 +46,7 @@ pub unsafe extern "C" fn flowhub_subscribe_commands(
         // SAFETY: it is null or a C string.
         let name = unsafe { text(name, "the name") }?;
         let receiver = finish(client_of(client)?.commands_async(name))?;
-        Ok(boxed(flowhub_commands {
-            inner: Pollable::new(receiver),
-            last_flow: LastFlow::default(),
-        }))
+        Ok(boxed(flowhub_commands { inner: Pollable::new(receiver) }))
     })
 }
 
@@ -65,11 +61,11 @@ pub extern "C" fn flowhub_commands_recv(
     command: Option<&mut MaybeUninit<*mut flowhub_message>>,
 ) -> flowhub_status {
     produce(command, || {
-        let flowhub_commands { inner, last_flow } = required(commands, "the command receiver")?;
+        let inner = inner(commands)?;
         let drive = inner.wait(timeout_ms, |from| async { Ok(from.recv_async().await) });
         let (why, text) = match drive? {
             Drive::Command(command) => {
-                return Ok(flowhub_message::give(command, last_flow));
+                return Ok(flowhub_message::give(command));
             }
             Drive::Stop(StopReason::Deadline) => (FLOWHUB_STOP_DEADLINE, "no fresh command"),
             Drive::Stop(StopReason::Paused) => (FLOWHUB_STOP_PAUSED, "the connection is down"),

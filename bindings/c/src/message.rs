@@ -1,7 +1,6 @@
 //! Messages, flows and gaps as C reads them.
 
 use std::ffi::{c_char, c_void};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use flowhub::{Codec, FlowInfo, Gap, GapReason, Message};
@@ -60,18 +59,33 @@ pub struct flowhub_message {
     pub flow: flowhub_flow,
 }
 
+/// With all that its pointers lead to, apart from what its flow owns.
+struct ShownFlow(flowhub_flow, #[expect(dead_code, reason = "it is pointed to")] Backing);
+
+// SAFETY: it never changes, and points only to what it or its flow owns.
+unsafe impl Send for ShownFlow {}
+// SAFETY: as above.
+unsafe impl Sync for ShownFlow {}
+
 impl flowhub_flow {
-    /// `flow` must outlive the result.
-    pub fn show(flow: &FlowInfo, backing: &mut Backing) -> flowhub_flow {
-        let schema =
-            flow.schema.iter().map(|schema| flowhub_schema::show(schema, backing)).collect();
-        flowhub_flow {
+    #[inline]
+    pub fn of(flow: &FlowInfo) -> &flowhub_flow {
+        &flow.binding.get_or_make(|| ShownFlow::new(flow)).0
+    }
+}
+
+impl ShownFlow {
+    fn new(flow: &FlowInfo) -> ShownFlow {
+        let mut backing = Backing::default();
+        let schema = flow.schema.iter().map(|it| flowhub_schema::show(it, &mut backing)).collect();
+        let view = flowhub_flow {
             name: backing.text(&flow.name),
             publisher: backing.text(&flow.publisher),
             schema: backing.array(schema),
             qos: flow.qos.into(),
             json: flow.codec == Codec::Json,
-        }
+        };
+        ShownFlow(view, backing)
     }
 }
 
@@ -96,41 +110,12 @@ pub fn age_us(age: Duration) -> u64 {
     (age.as_nanos() as u64).div_ceil(1000)
 }
 
-/// A flow that messages can share, with all that its pointers lead to.
-struct SharedFlow {
-    info: Arc<FlowInfo>,
-    view: flowhub_flow,
-    _backing: Backing,
-}
-
-// SAFETY: it never changes, and points only to what it owns.
-unsafe impl Send for SharedFlow {}
-// SAFETY: as above.
-unsafe impl Sync for SharedFlow {}
-
-/// The flow of a subscriber's last message, which is most often that of its next.
-#[derive(Default)]
-pub struct LastFlow(Mutex<Option<Arc<SharedFlow>>>);
-
-impl LastFlow {
-    fn share(&self, info: &Arc<FlowInfo>) -> Arc<SharedFlow> {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        last.take_if(|last| !Arc::ptr_eq(&last.info, info));
-        let show = || {
-            let mut _backing = Backing::default();
-            let view = flowhub_flow::show(info, &mut _backing);
-            Arc::new(SharedFlow { info: info.clone(), view, _backing })
-        };
-        last.get_or_insert_with(show).clone()
-    }
-}
-
-type Given = Backed<flowhub_message, (Message, Arc<SharedFlow>, Backing)>;
+type Given = Backed<flowhub_message, (Message, Backing)>;
 
 impl flowhub_message {
     /// `message` must outlive the result.
     #[inline]
-    pub fn show(message: &Message, flow: flowhub_flow, backing: &mut Backing) -> flowhub_message {
+    pub fn show(message: &Message, backing: &mut Backing) -> flowhub_message {
         let gaps = message.gaps.iter().map(|gap| flowhub_gap::show(gap, backing)).collect();
         flowhub_message {
             payload: message.payload.as_ptr().cast(),
@@ -139,15 +124,14 @@ impl flowhub_message {
             age_us: age_us(message.age),
             gaps: backing.array(gaps),
             gap_count: message.gaps.len(),
-            flow,
+            flow: *flowhub_flow::of(&message.flow),
         }
     }
 
     #[inline]
-    pub fn give(message: Message, last: &LastFlow) -> *mut flowhub_message {
-        let (flow, mut backing) = (last.share(&message.flow), Backing::default());
-        let view = flowhub_message::show(&message, flow.view, &mut backing);
-        Given::give(view, (message, flow, backing))
+    pub fn give(message: Message) -> *mut flowhub_message {
+        let mut backing = Backing::default();
+        Given::give(flowhub_message::show(&message, &mut backing), (message, backing))
     }
 }
 

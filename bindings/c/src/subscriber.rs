@@ -10,7 +10,7 @@ use crate::boundary::{
     Backed, Backing, boxed, guard, guard_or, optional_text, produce, release, required, text,
 };
 use crate::client::{client_of, flowhub_client};
-use crate::message::{LastFlow, flowhub_flow, flowhub_gap, flowhub_message};
+use crate::message::{flowhub_flow, flowhub_gap, flowhub_message};
 use crate::qos::{CLASSES, RELIABILITIES, flowhub_minimum, optional_rate, optional_time};
 use crate::status::{Outcome, flowhub_status};
 use crate::waiting::{Pollable, finish};
@@ -18,15 +18,11 @@ use crate::waiting::{Pollable, finish};
 /// Gets the messages of every flow that matches its pattern, now or later.
 pub struct flowhub_subscriber {
     pub(crate) inner: Pollable<Subscriber>,
-    last_flow: LastFlow,
 }
 
 impl flowhub_subscriber {
     pub(crate) fn give(subscriber: Subscriber) -> *mut flowhub_subscriber {
-        boxed(flowhub_subscriber {
-            inner: Pollable::new(subscriber),
-            last_flow: LastFlow::default(),
-        })
+        boxed(flowhub_subscriber { inner: Pollable::new(subscriber) })
     }
 }
 
@@ -81,8 +77,7 @@ fn give_notice(received: Received) -> Option<*mut flowhub_notice> {
     let (mut messages, mut gaps) = (Vec::new(), Vec::new());
     let (kind, flow, text) = match &received {
         Received::Message(message) => {
-            let flow = flowhub_flow::show(&message.flow, &mut backing);
-            messages.push(flowhub_message::show(message, flow, &mut backing));
+            messages.push(flowhub_message::show(message, &mut backing));
             (FLOWHUB_NOTICE_MESSAGE, Some(&message.flow), None)
         }
         Received::Gap(gap) => {
@@ -97,10 +92,9 @@ fn give_notice(received: Received) -> Option<*mut flowhub_notice> {
         Received::Refused(refusal) => (FLOWHUB_NOTICE_REFUSED, None, Some(refusal.to_string())),
         _ => return None,
     };
-    let flows = flow.iter().map(|flow| flowhub_flow::show(flow, &mut backing)).collect();
     let notice = flowhub_notice {
         kind,
-        flow: backing.array(flows),
+        flow: flow.map_or(std::ptr::null(), |flow| flowhub_flow::of(flow)),
         message: backing.array(messages),
         gap: backing.array(gaps),
         text: text.map_or(std::ptr::null(), |text| backing.text(&text)),
@@ -183,8 +177,7 @@ pub extern "C" fn flowhub_subscriber_recv(
     message: Option<&mut MaybeUninit<*mut flowhub_message>>,
 ) -> flowhub_status {
     produce(message, || {
-        let flowhub_subscriber { inner, last_flow } = required(subscriber, "the subscriber")?;
-        Ok(flowhub_message::give(inner.wait(timeout_ms, Subscriber::recv_async)?, last_flow))
+        Ok(flowhub_message::give(inner(subscriber)?.wait(timeout_ms, Subscriber::recv_async)?))
     })
 }
 
