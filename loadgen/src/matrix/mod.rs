@@ -54,7 +54,8 @@ impl Matrix<'_> {
             Kind::Search => (&self.bench.behind(true, None)?, 1, 1),
             Kind::Alone => (self.bench, 1, 1),
         };
-        let [duration, warm_up] = [self.duration, self.warm_up].map(|it| Span(it * times));
+        let [duration, warm_up] =
+            [self.duration, self.warm_up.max(row.least_warm_up())].map(|it| Span(it * times));
         let scenario = Scenario { duration, warm_up, ..row.scenario.clone() };
         let (standing, section) = if row.kind == Kind::Search {
             let search = Search {

@@ -1,5 +1,7 @@
 //! The matrix's workloads, and what each must achieve.
 
+use std::time::Duration;
+
 use anyhow::ensure;
 use flowhub::config::suggest;
 
@@ -28,6 +30,8 @@ const STREAMS: [(&str, Option<f64>, Option<f64>); 14] = [
     ("4MiB", None, None),
     ("16MiB", None, None),
 ];
+/// What each robot sends before a paced row is measured. Until then, it shows the cost of joining.
+const WARM_UP_MESSAGES: f64 = 3.0;
 const RANDOM_FLEETS: usize = 4;
 /// A random fleet stays within what one core of load can play to any peer.
 const RANDOM_DELIVERIES_PER_SECOND: f64 = 50_000.0;
@@ -116,6 +120,13 @@ impl Row {
             Server::MosquittoNodelay | Server::ZenohLowlatency => self.kind != Kind::Stream,
             _ => matches!(self.kind, Kind::Paced | Kind::Stream) || server.is_plain_peer(),
         }
+    }
+
+    pub fn least_warm_up(&self) -> Duration {
+        let flows = self.scenario.robots.iter().flat_map(|robot| &robot.flows);
+        let fastest = flows.filter_map(|flow| flow.rate.hertz()).reduce(f64::max);
+        let fastest = fastest.filter(|_| self.kind == Kind::Paced);
+        fastest.map_or(Duration::ZERO, |hertz| Duration::from_secs_f64(WARM_UP_MESSAGES / hertz))
     }
 
     pub fn need(&self) -> Option<Need> {
@@ -285,6 +296,14 @@ mod tests {
         assert_eq!(names("stream,lossy", None).unwrap().len(), STREAMS.len() + 2);
         assert!(names("flet", None).unwrap_err().to_string().contains("fleet"));
         assert!(names("random", None).unwrap_err().to_string().contains("--seed"));
+    }
+
+    #[test]
+    fn only_a_row_of_slow_robots_needs_a_long_warm_up() {
+        for row in named(&[], None).unwrap() {
+            let expected = if row.name() == "slow" { 3000..3001 } else { 0..101 };
+            assert!(expected.contains(&row.least_warm_up().as_millis()), "{}", row.name());
+        }
     }
 
     #[test]
