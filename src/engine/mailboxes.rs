@@ -25,6 +25,9 @@ use crate::r2r::node::{ShardCommand, ShardEvent};
 use crate::r2r::{Function, Id, Token};
 use crate::wire::control::{Refusal, RefusalCode};
 
+/// So many are worth a wake-up, even of a shard that is letting traffic gather.
+const MANY_INPUTS: usize = 16;
+
 /// Packets of at most 60 KiB that may wait for NATS.
 const OUTLET_PACKETS: usize = 1024;
 
@@ -151,7 +154,12 @@ impl Mailboxes {
             to_wake |= 1 << shard;
         }
         let woken = self.shards.iter().enumerate().filter(|(index, _)| to_wake >> index & 1 == 1);
-        woken.for_each(|(_, shard)| shard.waker.wake());
+        for (_, shard) in woken {
+            match shard.inputs.len() < MANY_INPUTS {
+                true => shard.waker.wake(),
+                false => shard.waker.wake_for_command(),
+            }
+        }
     }
 
     /// A node that is off or has stopped drops the input, and with it any [`Reply`].

@@ -3,7 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use super::{Field, Protection};
-use crate::r2r::profile::{MAX_MESSAGE_BYTES, MAX_MESSAGE_FIELDS, SEGMENT_BYTES, SEGMENT_SPAN};
+use crate::r2r::profile::{
+    MAX_MESSAGE_BYTES, MAX_MESSAGE_FIELDS, MAX_WIRE_BYTES, SEGMENT_BYTES, SEGMENT_SPAN,
+};
 use crate::r2r::wire::{Header, Message, TLV_HEAD_BYTES, Writer};
 use crate::r2r::{Reason, Tag, tag};
 
@@ -72,7 +74,10 @@ impl Split {
             Protection::Partial { clear_fields } => Some((clear_fields, tag::PARTLY_ENCRYPTED)),
             Protection::Full => Some((0, tag::FULLY_ENCRYPTED)),
         };
-        let mut writer = Writer::new(&header);
+        let mut writer = match self.later_starts.is_empty() {
+            true => Writer::new(&header),
+            false => Writer::reusing(Vec::with_capacity(MAX_WIRE_BYTES), &header),
+        };
         for (field, piece) in pieces(&self.fields, &mut position) {
             if let Some((_, tag)) = envelope.take_if(|(first, _)| field >= *first) {
                 writer = writer.envelope(tag);
