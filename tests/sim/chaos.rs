@@ -175,9 +175,14 @@ impl Fleet {
             self.faulty.iter_mut().for_each(|faulty| faulty.misbehave(&mut self.world));
             self.disturb();
         }
+        let dead_ones_gone = self.world.now + ms(self.world.settings.timers.closed_after_ms.into());
         self.heal();
         self.demand_progress();
         self.demand_rates();
+        // Until then, the start of a rebooted robot's last message may fill a small store.
+        if self.is_cramped() {
+            self.world.run(dead_ones_gone.since(self.world.now));
+        }
         self.demand_bulk();
         self.wind_down();
         self.faulty.iter().for_each(|faulty| faulty.judge(&self.world));
