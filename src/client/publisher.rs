@@ -162,7 +162,7 @@ impl Publisher {
         if let Some(outbox) = &self.outbox {
             outbox.flush(give_up).await?;
         }
-        let flushed = |core: &mut Core, _| Ok(core.is_flushed(self.handle)?.then_some(()));
+        let flushed = |core: &mut Core, now| Ok(core.is_flushed(now, self.handle)?.then_some(()));
         self.client.wait_for(self.handle, give_up, flushed).await
     }
 

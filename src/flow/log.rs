@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::parts::{Body, Parts};
 use super::spool::Spool;
 use super::{Messages, Payload, Run, cost};
+use crate::cache::prefetch_next;
 use crate::net::MAX_DATAGRAM_BYTES;
 use crate::time::Time;
 use crate::wire::packed::{self, LENGTH_BYTES, Packed};
@@ -80,6 +81,14 @@ impl Log {
             None => return self.push_small(origin, arrived, run.messages()),
         };
         self.push(origin, arrived, content, run.head.cost.into());
+    }
+
+    /// Gives `prefetch` what the next append writes.
+    #[inline]
+    pub fn prefetch_end(&self, prefetch: impl Fn(*const u8) + Copy) {
+        prefetch_next(&self.entries, prefetch);
+        prefetch_next(&self.costs, prefetch);
+        self.packed.prefetch_end(prefetch);
     }
 
     /// Adds to the last message. A part whose start this log has not had is of no use.

@@ -60,6 +60,11 @@ impl Spool {
         self.bytes.capacity() - self.bytes.len() >= bytes || self.make_room(bytes)
     }
 
+    #[inline]
+    pub fn prefetch_end(&self, prefetch: impl Fn(*const u8)) {
+        prefetch(self.bytes.as_ptr_range().end);
+    }
+
     /// The buffer, to append what was reserved to.
     #[inline(always)]
     pub fn tail(&mut self) -> &mut Vec<u8> {

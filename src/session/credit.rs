@@ -48,8 +48,9 @@ impl Credits {
             return false;
         };
         let gain = credit.gain(most_ahead);
-        let is_short = credit.limit.saturating_sub(credit.received) < credit.window() / 2;
-        if gain >= PROMPT_GAIN && is_short {
+        let is_short = credit.told.saturating_sub(credit.received) < credit.window() / 2;
+        if credit.limit + gain >= credit.told + PROMPT_GAIN && is_short {
+            credit.told = credit.limit + gain;
             self.due.push(id);
         } else if gain >= PROMPT_GAIN || (gain > 0 && credit.is_spent()) {
             self.delayed.push(id);
@@ -130,4 +131,26 @@ impl Credits {
 pub struct Retry {
     left: usize,
     failures: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::datagram::ConnectionId;
+
+    #[test]
+    fn credit_that_waits_for_an_ack_goes_by_itself_before_its_sender_runs_out() {
+        let (now, mut credits) = (Time::default(), Credits::default());
+        let mut flow = Inbound::control(FlowId::CONTROL, ConnectionId::NONE, 100);
+        let mut known = WINDOW_BYTES;
+        for _ in 0..200 {
+            let credit = flow.credit().unwrap();
+            credit.received += WINDOW_BYTES / 20;
+            assert!(credit.received + WINDOW_BYTES / 4 < known);
+            credits.update(now, &mut flow, u64::MAX);
+            if credits.take_due(now, false).count() > 0 {
+                known = flow.credit().unwrap().limit;
+            }
+        }
+    }
 }

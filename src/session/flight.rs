@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::ack_requests::{AckRequests, Content, SLOW_PROBE};
+use super::ack_requests::{AckRequests, Content, SLOW_PROBE, Savings};
 use super::congestion::{Congestion, Departure, Sample};
 use super::mtu::Mtu;
 use crate::flow::{FlowKind, Span};
@@ -20,6 +20,9 @@ const MAX_ACK_DELAY: Duration = Duration::from_millis(100);
 /// How long a link counts as lossy after a loss, and for how many datagrams a new one does.
 const LOSS_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_DATAGRAMS: u64 = 64;
+/// On a link that loses nothing, a smaller message is not worth an ACK of its own. If it is
+/// best-effort, it is not repaired either.
+pub const LARGE_BYTES: u32 = 16 << 10;
 /// Where nothing gets lost, a quicker probe would only make the sender wake for its timer.
 const CLEAN_PROBE: Duration = Duration::from_millis(10);
 
@@ -34,7 +37,8 @@ impl SentFrame {
     fn content(self) -> Content {
         match self {
             SentFrame::Data(FlowKind::Control, _) => Content::Pressing,
-            SentFrame::Data(..) => Content::Data,
+            SentFrame::Data(_, span) if span.end_offset() >= LARGE_BYTES => Content::Bulk,
+            SentFrame::Data(..) => Content::Messages,
             SentFrame::Credit => Content::Credit,
         }
     }
@@ -97,7 +101,7 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn new(congestion: Congestion, mtu: Mtu, takes_lazy_acks: bool) -> Flight {
+    pub fn new(congestion: Congestion, mtu: Mtu, savings: Savings) -> Flight {
         Flight {
             congestion,
             mtu,
@@ -106,7 +110,7 @@ impl Flight {
             frames: VecDeque::new(),
             frames_start: 0,
             frames_sealed: 0,
-            requests: AckRequests::new(takes_lazy_acks),
+            requests: AckRequests::new(savings),
             acknowledged_end: 0,
             sent_datagrams: 0,
             lost_datagrams: 0,
@@ -128,8 +132,7 @@ impl Flight {
     #[inline]
     pub fn prefetch(&self, prefetch: impl Fn(*const u8) + Copy) {
         crate::cache::prefetch_value(self.datagrams.front(), prefetch);
-        let last = self.datagrams.back().map(std::ptr::from_ref);
-        last.into_iter().for_each(|last| prefetch(last.wrapping_add(1).cast()));
+        crate::cache::prefetch_next(&self.datagrams, prefetch);
     }
 
     pub fn is_full(&self) -> bool {

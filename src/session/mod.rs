@@ -41,6 +41,7 @@ use crate::wire::frame::{FlowId, MAX_MESSAGE_BYTES};
 use crate::wire::hello::{Farewell, Timers};
 use crate::wire::packer::Packer;
 use crate::wire::signal::PathToken;
+use ack_requests::Savings;
 use acks::Acks;
 use congestion::Congestion;
 use credit::Credits;
@@ -174,7 +175,11 @@ impl Session {
             false => ReceiveStreams::new(id, max_call_bytes, None),
         };
         let mtu = Mtu::new(!features.has(Feature::AnySize));
-        let takes_lazy_acks = features.has(Feature::Lazy) && !faces_hub(&side, &route);
+        let savings = match features.has(Feature::Lazy) {
+            true if faces_hub(&side, &route) => Savings::FewerAcks,
+            true => Savings::LazyAcks,
+            false => Savings::None,
+        };
         Session {
             id,
             needs_flush: hub_clock.is_some(),
@@ -197,7 +202,7 @@ impl Session {
             paced: Packer::default(),
             held_back: false,
             scheduler: Scheduler::new(id),
-            flight: Flight::new(Congestion::new(now, round_trip), mtu, takes_lazy_acks),
+            flight: Flight::new(Congestion::new(now, round_trip), mtu, savings),
             sealer: Sealer::new(secrets),
             streams,
             credits: Credits::default(),
@@ -396,9 +401,15 @@ impl Session {
         self.scheduler.note_progress(now, flow, endpoint);
     }
 
+    /// Has the other end acknowledge data at once, for an owner that waits for that.
+    pub fn hurry_acks(&mut self, now: Time) {
+        self.needs_flush |= self.flight.requests.hurry(now);
+    }
+
     /// Closes a flow after all that it holds has gone. [`Notice::Finished`] follows.
     pub fn finish(&mut self, now: Time, flow: FlowId, close: FlowClose, endpoint: &mut Endpoint) {
         self.needs_flush = true;
+        self.hurry_acks(now);
         self.scheduler.finish(now, flow, close, endpoint);
     }
 

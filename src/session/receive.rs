@@ -23,7 +23,8 @@ use crate::wire::packed::LENGTH_BYTES;
 use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
 
 const MOST_MESSAGES: u64 = (MAX_DATAGRAM_BYTES / LENGTH_BYTES) as u64;
-/// For so long after a loss no ACK is lazy, since the sender may have a repair to make.
+/// For so long after a loss no ACK is lazy, since the sender may have a repair to make. It then asks
+/// for each ACK itself, so only the first loss is reported unasked.
 const REPAIR_TIME: Duration = Duration::from_millis(500);
 
 /// An authentic datagram, part of the way through its frames.
@@ -80,6 +81,10 @@ impl Session {
         let frames = self.opener.open(counter, datagram).ok_or(DropReason::Unauthentic)?;
         let is_newest = counter >= self.replay.end();
         if counter > self.replay.end() {
+            if self.has(Feature::Lazy) && now >= self.last_loss + REPAIR_TIME {
+                self.acks.handle_gap();
+                self.needs_flush = true;
+            }
             self.last_loss = now;
             if self.has(Feature::Runs) {
                 self.last_gap = (counter - self.replay.end()).try_into().unwrap_or(u16::MAX);
@@ -89,7 +94,7 @@ impl Session {
         self.liveness.handle_heard(now);
         if header.asks_for(Ask::Ack) {
             let is_lazy = header.asks_for(Ask::LazyAck) && now >= self.last_loss + REPAIR_TIME;
-            self.acks.handle_ask(now, counter, length, is_lazy);
+            self.acks.handle_ask(now, counter, is_lazy);
             self.needs_flush = true;
         }
         if !self.is_connected() || (route != self.route && is_newest) {

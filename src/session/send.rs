@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::flight::{SentFrame, Tail};
+use super::acks::Owed;
+use super::flight::{LARGE_BYTES, SentFrame, Tail};
 use super::heartbeat::{Activity, HeartbeatTimer};
 use super::scheduler::Lane;
 use super::{ConnectionState, Endpoint, MtuReading, Session, Side, faces_hub, next_sweep, receive};
@@ -19,9 +20,6 @@ use crate::wire::frame::{FlowId, Header, Kind};
 use crate::wire::hello::ConnectionClose;
 use crate::wire::signal::{AckRun, Credit, Heartbeat, HeartbeatReply};
 
-/// On a link that loses nothing, a smaller best-effort message is not worth the ACKs that its
-/// repair would need.
-const LEAST_REPAIRED_BYTES: u32 = 16 << 10;
 /// From here on, a frame of a hundred fragments too often loses both copies of a repair.
 const HEAVY_LOSS: f64 = 0.025;
 /// How far the prompt control streams may go beyond what congestion control allows.
@@ -213,9 +211,6 @@ impl Session {
         if let Some(timer) = self.side.heartbeat() {
             deadline = deadline.min(timer.deadline(&self.liveness));
         }
-        if self.state() != ConnectionState::Closing {
-            deadline = deadline.min(self.acks.deadline());
-        }
         if !self.is_connected() {
             return deadline;
         }
@@ -298,9 +293,10 @@ impl Session {
             }
         }
         self.resume_waiting(now, endpoint);
-        for id in self.credits.take_due(now, self.acks.is_due(now)) {
+        for id in self.credits.take_due(now, self.acks.owed() > Owed::Nothing) {
             let flow = receive::find(self.id, &mut self.streams, &mut endpoint.inbound, id);
             if let Some(credit) = flow.and_then(|flow| flow.credit()) {
+                credit.told = credit.limit;
                 let limit = Credit::new(credit.limit);
                 self.paced.signal(&mut endpoint.outbox, Kind::FlowCredit, id, limit.as_bytes());
                 self.flight.record_frame(self.paced.datagram_index(), id, SentFrame::Credit);
@@ -318,7 +314,7 @@ impl Session {
         let link = Link {
             is_any_size: self.has(Feature::AnySize),
             takes_runs: self.has(Feature::Runs),
-            least_repaired_bytes: if self.may_be_lossy(now) { 0 } else { LEAST_REPAIRED_BYTES },
+            least_repaired_bytes: if self.may_be_lossy(now) { 0 } else { LARGE_BYTES },
             is_very_lossy: self.flight.congestion.usual_loss() > HEAVY_LOSS
                 && !self.route.is_stream(),
             speed: self.flight.congestion.speed(now),
@@ -356,11 +352,11 @@ impl Session {
             && self.flight.congestion.is_clear()
             && !self.side.heartbeat().is_some_and(is_probe);
         let has_company = shares || !self.urgent.is_empty();
-        let has_ack = self.acks.is_due(now);
+        let has_ack = self.acks.owed() > Owed::Nothing;
         let is_quiet = || now >= self.flight.congestion.last_sent() + QUIET_TIME;
         let mut is_lazy = self.urgent.is_empty()
             && self.paced.is_empty()
-            && (!has_ack || (self.acks.is_lazy() && is_quiet()))
+            && (!has_ack || (self.acks.owed() == Owed::Lazy && is_quiet()))
             && self.challenge_to_answer.is_none()
             && self.is_connected()
             && matches!(self.route, Route::Udp(_));

@@ -20,8 +20,6 @@ pub const FLAGS_OFFSET: usize = std::mem::offset_of!(Header, flags);
 
 /// How long a hub may leave a datagram with [`Ask::Lazy`] unread.
 pub const LONGEST_LAZY_WAIT: Duration = Duration::from_millis(20);
-/// How long after its last ACK a client may put off the answer to [`Ask::LazyAck`].
-pub const LAZY_ACK_SPACING: Duration = Duration::from_millis(10);
 
 const KIND_MASK: u8 = 0x0f;
 const KEY_PHASE: u8 = 0x80;

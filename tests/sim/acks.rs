@@ -11,6 +11,7 @@ use crate::world::World;
 /// A robot sends to a console on a LAN, and both have measured their links.
 struct Lan {
     world: World,
+    robot: usize,
     console: usize,
     writer: usize,
     reader: usize,
@@ -19,29 +20,47 @@ struct Lan {
 impl Lan {
     fn new(qos: Qos, shape: (f64, usize)) -> Lan {
         let (mut world, robot, console) = World::with_robot_and_console(1);
+        world.hub().steers_truly = true;
         for node in [robot, console] {
             world.set_faults(node, |faults| faults.delay = Duration::from_micros(100));
         }
         let reader = world.read(console, "/*/data");
         let writer = world.write(robot, "/amr/data", qos, shape);
         world.run(ms(3000));
-        Lan { world, console, writer, reader }
+        Lan { world, robot, console, writer, reader }
     }
 
-    /// How many of the console's datagrams in the next two seconds are lazy, and how many are not.
-    fn count_datagrams(&mut self) -> (usize, usize) {
-        self.world.nodes[self.console].tapped = Some(Vec::new());
+    /// A node's datagrams in the next two seconds.
+    fn tap(&mut self, node: usize) -> Vec<Vec<u8>> {
+        self.world.nodes[node].tapped = Some(Vec::new());
         self.world.reader(self.reader).messages.clear();
         self.world.run(ms(2000));
-        let sent = self.world.nodes[self.console].tapped.take().unwrap();
-        let lazy = sent.iter().filter(|it| Header::parse(it).unwrap().1.asks_for(Ask::Lazy));
-        let lazy = lazy.count();
+        self.world.nodes[node].tapped.take().unwrap()
+    }
+
+    /// How many of the console's are lazy, and how many are not.
+    fn count_datagrams(&mut self) -> (usize, usize) {
+        let sent = self.tap(self.console);
+        let lazy = sent.iter().filter(|it| asks_for(it, Ask::Lazy)).count();
         (lazy, sent.len() - lazy)
+    }
+
+    /// Runs until one more message has been published, and gives its number.
+    fn publish_next(&mut self) -> u64 {
+        let next = self.world.writer(self.writer).published + 1;
+        while self.world.writer(self.writer).published < next {
+            self.world.run(Duration::from_micros(50));
+        }
+        next
     }
 
     fn longest_delay(&mut self) -> Duration {
         *self.world.reader(self.reader).latencies().last().unwrap()
     }
+}
+
+fn asks_for(datagram: &[u8], ask: Ask) -> bool {
+    Header::parse(datagram).unwrap().1.asks_for(ask)
 }
 
 #[test]
@@ -56,11 +75,55 @@ fn a_camera_on_a_clean_link_is_acknowledged_lazily_and_no_frame_waits_for_that()
 }
 
 #[test]
-fn small_reliable_messages_share_their_acks() {
-    let mut lan = Lan::new(Qos::reliable(), (1000.0, 50));
-    let (lazy, prompt) = lan.count_datagrams();
-    assert!((100..220).contains(&(lazy + prompt)), "{lazy}, {prompt}");
-    assert!(lan.longest_delay() < ms(1), "{:?}", lan.longest_delay());
+fn small_reliable_messages_share_their_acks_on_both_hops() {
+    for shape in [(1000.0, 50), (50.0, 200), (100.0, 3000)] {
+        let mut lan = Lan::new(Qos::reliable(), shape);
+        let (lazy, prompt) = lan.count_datagrams();
+        assert!((8..30).contains(&(lazy + prompt)), "{shape:?}: {lazy}, {prompt}");
+        assert!(lan.longest_delay() < ms(1), "{shape:?}: {:?}", lan.longest_delay());
+        let asks = lan.tap(lan.robot).iter().filter(|it| asks_for(it, Ask::Ack)).count();
+        let datagrams_each = shape.1.div_ceil(1400);
+        assert!((8..=24.max(12 * datagrams_each)).contains(&asks), "{shape:?}: {asks}");
+    }
+}
+
+#[test]
+fn a_small_message_that_asked_for_no_ack_is_repaired_by_the_next_or_by_a_probe() {
+    for (is_up, is_last, skipped) in (0..20).map(|it| (it % 2 == 0, it % 4 < 2, it / 4)) {
+        let mut lan = Lan::new(Qos::reliable(), (100.0, 200));
+        (0..=skipped).for_each(|_| _ = lan.publish_next());
+        let Lan { world, robot, console, .. } = &mut lan;
+        let link =
+            if is_up { &mut world.nodes[*robot].up } else { &mut world.nodes[*console].down };
+        link.faults.dark_until = world.now + ms(13);
+        let lost = lan.publish_next();
+        if is_last {
+            lan.world.writer(lan.writer).limit = lost;
+        }
+        lan.world.run(if is_last { ms(145) } else { ms(15) });
+        let numbers = lan.world.reader(lan.reader).numbers();
+        assert!(numbers.contains(&lost), "{is_up} {is_last} {skipped}");
+        assert!(lan.longest_delay() > ms(3), "nothing was lost");
+    }
+}
+
+#[test]
+fn a_flush_or_a_close_waits_for_no_later_ack() {
+    for (closes, skipped) in (0..10).map(|it| (it % 2 == 0, it / 2)) {
+        let mut lan = Lan::new(Qos::reliable(), (100.0, 200));
+        (0..=skipped).for_each(|_| _ = lan.publish_next());
+        let Lan { world, robot, writer, reader, .. } = &mut lan;
+        let flow = world.writer(*writer).handle;
+        if closes {
+            world.close_writer(*writer);
+            world.run(ms(25));
+            assert!(matches!(world.reader(*reader).others.last(), Some((_, Received::Closed(..)))));
+        } else {
+            world.act(*robot, |core, now| core.is_flushed(now, flow)).unwrap();
+            world.run(ms(1));
+            assert!(world.act(*robot, |core, now| core.is_flushed(now, flow)).unwrap());
+        }
+    }
 }
 
 #[test]
@@ -70,11 +133,8 @@ fn a_clean_link_that_loses_a_last_message_repairs_it_and_then_asks_promptly() {
         lan.world.run(ms(2000));
         let (lazy, prompt) = lan.count_datagrams();
         assert!(lazy > prompt, "{lazy}, {prompt}");
-        let Lan { world, console, writer, reader } = &mut lan;
-        let next = world.writer(*writer).published + 1;
-        while world.writer(*writer).published < next {
-            world.run(Duration::from_micros(50));
-        }
+        let next = lan.publish_next();
+        let Lan { world, console, reader, .. } = &mut lan;
         world.nodes[*console].down.faults.dark_until = world.now + ms(3);
         world.run(ms(65));
         assert_eq!(world.reader(*reader).numbers().last(), Some(&next));

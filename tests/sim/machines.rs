@@ -218,7 +218,7 @@ fn a_publication_on_standby_says_so_and_closes_without_waiting() {
     let second = site.start(0, 2);
     site.world.run(ms(2000));
     let handle = site.world.writer(second.odometry).handle;
-    let flushed = site.world.act(second.node, |core, _| core.is_flushed(handle));
+    let flushed = site.world.act(second.node, |core, now| core.is_flushed(now, handle));
     assert_eq!(flushed.unwrap_err().code(), Some(RefusalCode::NameHeld));
     site.world.close_writer(second.odometry);
     assert!(site.world.core(second.node).publication(handle).is_none());

@@ -290,11 +290,10 @@ fn a_client_whose_own_address_changes_starts_afresh_too() {
     site.world.run(ms(1000));
     site.world.stop_writing(writer);
     site.world.run(ms(200));
-    let mtu = |site: &Site| site.world.core(site.robot).link().unwrap().mtu;
-    assert_eq!(mtu(&site), 1500);
+    let mtu = |world: &World| world.core(site.robot).link().unwrap().mtu;
+    assert_eq!(mtu(&site.world), 1500);
     site.world.readdress(site.robot);
-    site.world.run(ms(100));
-    assert_eq!(mtu(&site), 1260);
+    site.world.run_until(ms(100), "the first MTU", |world| mtu(world) == 1260);
 }
 
 #[test]

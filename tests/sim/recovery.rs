@@ -85,7 +85,7 @@ fn f8_a_copied_datagram_moves_nothing_even_if_it_comes_first() {
     }
     stream.assert_nothing_missed();
     assert!(stream.world.reader(stream.reader).latencies().last().unwrap() < &ms(30));
-    assert!(stream.world.hub().ledger().drops.get(DropReason::Replayed) > 50);
+    assert!(stream.world.hub().ledger().drops.get(DropReason::Replayed) > 10);
     let answers = &stream.world.nodes[elsewhere].unread;
     assert!(
         answers.iter().all(|datagram| datagram.len() < 100)

@@ -173,7 +173,7 @@ impl Trial {
         let world = &mut self.world;
         self.storage.run(world, ms(if is_publishing { 4 } else { 10 }));
         for robot in &mut self.robots {
-            if world.act(robot.node, |core, _| core.is_flushed(robot.handle)).unwrap() {
+            if world.act(robot.node, |core, now| core.is_flushed(now, robot.handle)).unwrap() {
                 let numbers =
                     std::mem::replace(&mut robot.confirmed, robot.published)..robot.published;
                 self.confirmed.extend(numbers.map(|number| (robot.node, robot.run, number)));
@@ -267,7 +267,7 @@ impl Scene {
     }
 
     fn is_flushed(&mut self) -> bool {
-        self.world.act(self.robot, |core, _| core.is_flushed(self.flow)).unwrap()
+        self.world.act(self.robot, |core, now| core.is_flushed(now, self.flow)).unwrap()
     }
 
     /// Takes up to `most` messages or gaps, which must account for the numbers from `next` on. Says

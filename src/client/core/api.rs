@@ -207,8 +207,8 @@ impl Core {
         self.publications.get(handle).map_or(now, |publication| publication.retry_at(now))
     }
 
-    pub fn is_flushed(&mut self, handle: Handle) -> Result<bool> {
-        self.publications.get_mut(handle)?.is_flushed(handle, &self.connection)
+    pub fn is_flushed(&mut self, now: Time, handle: Handle) -> Result<bool> {
+        self.publications.get_mut(handle)?.is_flushed(now, handle, &mut self.connection)
     }
 
     /// That of the last message that was published.

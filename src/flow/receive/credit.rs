@@ -15,6 +15,8 @@ const LOCAL_DELAY: Duration = Duration::from_millis(10);
 pub struct Credit {
     pub received: u64,
     pub limit: u64,
+    /// The limit that the sender knows, or is about to.
+    pub told: u64,
     /// What had been received and not consumed, when the owner last said.
     pub backlog: u64,
     /// The length of the next message, if there was no memory for it.
@@ -35,6 +37,7 @@ impl Credit {
         Credit {
             received: 0,
             limit: WINDOW_BYTES,
+            told: WINDOW_BYTES,
             backlog: 0,
             wanted_bytes: None,
             wants_reassembly: false,

@@ -193,6 +193,12 @@ impl Inbound {
         self.store.credit.as_deref_mut()
     }
 
+    /// Gives `prefetch` what a reliable flow points to.
+    #[inline]
+    pub fn prefetch(&self, prefetch: impl Fn(*const u8)) {
+        crate::cache::prefetch_value(self.store.credit.as_deref(), prefetch);
+    }
+
     /// Says how much of a reliable flow has not been consumed.
     pub fn set_backlog(&mut self, backlog: u64, round_trip: Duration, intake: &mut Intake) {
         self.store.set_backlog(self.kind, backlog, round_trip, intake);

@@ -7,6 +7,7 @@ use super::backlog::Backlog;
 use super::sequencer::{Progress, Sequencer};
 use super::unconfirmed::{Extent, Span};
 use super::{Tail, Writer};
+use crate::cache::prefetch_value;
 use crate::flow::rate::Downsampler;
 use crate::flow::{Body, FlowDrops, FlowKind, Latched, Logs, MOST_WINDOW_BYTES, Run, cost};
 use crate::ledger::{DropReason, Ledger};
@@ -179,6 +180,13 @@ impl Cursor {
         let count = self.sequencer.send_whole(index, runs, out);
         self.next += u64::from(count);
         count == run.head.count
+    }
+
+    /// Gives `prefetch` what a reliable flow's cursor points to.
+    #[inline]
+    pub fn prefetch(&self, prefetch: impl Fn(*const u8) + Copy) {
+        prefetch_value(self.sequencer.reliable.as_deref(), prefetch);
+        prefetch_value(self.sequencer.unconfirmed.as_deref(), prefetch);
     }
 
     /// Writes what was lost, and then what is new.

@@ -40,6 +40,12 @@ pub struct Unconfirmed {
 }
 
 impl Span {
+    /// How far into its message a fragment reaches, or 0 for whole messages.
+    #[inline]
+    pub fn end_offset(&self) -> u32 {
+        if let Extent::Fragment { offset, length } = self.extent { offset + length } else { 0 }
+    }
+
     fn position(&self) -> (u64, u32) {
         (self.sequence, if let Extent::Fragment { offset, .. } = self.extent { offset } else { 0 })
     }

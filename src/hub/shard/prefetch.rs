@@ -6,7 +6,7 @@ use crate::cache::prefetch_value;
 use crate::wire::datagram::{ConnectionId, Header};
 
 /// Each stage reads only what the one before has asked for, a datagram earlier.
-const STAGES: usize = 3;
+const STAGES: usize = 4;
 
 #[derive(Default)]
 pub struct Lookahead {
@@ -50,10 +50,32 @@ impl Lookahead {
             prefetch_value(flows.relays.table.place(flow), prefetch);
             prefetch_value(connection.meter.and_then(|it| context.meters.meter(it)), prefetch);
         }
-        if let Some(connection) = at(2).and_then(|&(id, _)| context.connections.get(id))
-            && let Some(first) = flows.relays.table.subscribers(connection.last_flow).first()
+        let flow_at = |stage| Some(context.connections.get(at(stage)?.0)?.last_flow);
+        let relay_of = |flow| flows.relays.table.place(flow)?.as_ref();
+        // A reliable flow's messages go through its log, and its state is in boxes of its own.
+        let pacing_of = |flow| flows.sources.at(flow)?.pacing();
+        if let Some(flow) = flow_at(2)
+            && let Some(relay) = relay_of(flow)
+            && let Some(first) = relay.subscribers.first()
         {
             prefetch_value(context.endpoint.outbound.place(first.flow.channel.slot()), prefetch);
+            if let Some(pacing) = pacing_of(flow) {
+                prefetch_value(Some(pacing), prefetch);
+                first.prefetch(prefetch);
+                context
+                    .endpoint
+                    .inbound
+                    .get(flow.channel.slot())
+                    .inspect(|it| it.prefetch(prefetch));
+                prefetch_value(context.endpoint.logs.get(relay.log as usize), prefetch);
+            }
+        }
+        if let Some(relay) = flow_at(3).filter(|&flow| pacing_of(flow).is_some()).and_then(relay_of)
+            && let Some(first) = relay.subscribers.first()
+        {
+            context.endpoint.logs[relay.log as usize].prefetch_end(prefetch);
+            let hop = context.endpoint.outbound.get(first.flow.channel.slot());
+            hop.inspect(|it| it.cursor.prefetch(prefetch));
         }
         self.steps += 1;
     }

@@ -77,6 +77,11 @@ impl Subscriber {
         Some(lateness)
     }
 
+    #[inline]
+    pub fn prefetch(&self, prefetch: impl Fn(*const u8)) {
+        crate::cache::prefetch_value(self.watch.as_deref(), prefetch);
+    }
+
     /// A TTL that would do, while its commands keep expiring on the way.
     pub fn ttl_needed(&self) -> Option<Duration> {
         let Watch::Commands(lateness) = self.watch.as_deref()? else { return None };

@@ -119,6 +119,11 @@ impl Source {
         pacing.position
     }
 
+    #[inline]
+    pub fn pacing(&self) -> Option<&Pacing> {
+        self.pacing.as_deref()
+    }
+
     /// The position of its next message, if its messages have any.
     pub fn next(&self) -> Option<Start> {
         self.pacing.as_ref()?.next
@@ -389,7 +394,7 @@ impl Sources {
         }
         let shard = attachment.flow.channel.shard();
         let is_borrowing = matches!(attachment.beginning, Beginning::Borrowing(_));
-        let source = match self.get_mut(id) {
+        let source = match find(&mut self.all, id) {
             Some(source) => source,
             None if is_borrowing => {
                 return to.send(now, shard, id, Downstream::Rejoin(attachment), &Payload::EMPTY);
@@ -419,6 +424,7 @@ impl Sources {
             pacing.receipts.iter_mut().for_each(|receipts| receipts.forget(shard));
             request = pacing.receipts.as_ref().map(|receipts| Downstream::Ask(receipts.request));
         }
+        source.advance((0, 0), &mut self.changed);
         let joining = Joining { attachment: *attachment, position, next, latched };
         for message in [Downstream::Attach(joining.into())].into_iter().chain(request) {
             to.send(now, shard, id, message, &Payload::EMPTY);
@@ -447,6 +453,12 @@ impl Sources {
         debug_assert!(route.is_some(), "a relay speaks only between an attach and its detach");
         let Some(route) = route else { return };
         match message {
+            // Most ACKs change nothing that it says.
+            Upstream::Report(report)
+                if source.pacing().is_some_and(|it| it.reports[route] == report) =>
+            {
+                return;
+            }
             Upstream::Report(report) => {
                 source.pacing.iter_mut().for_each(|it| it.reports[route] = report)
             }

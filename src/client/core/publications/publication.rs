@@ -262,9 +262,15 @@ impl Publication {
     }
 
     /// Whether all that was published has been sent and, if reliable, confirmed by the hub.
-    pub fn is_flushed(&mut self, handle: Handle, connection: &Connection) -> Result<bool, Error> {
+    pub fn is_flushed(
+        &mut self,
+        now: Time,
+        handle: Handle,
+        connection: &mut Connection,
+    ) -> Result<bool, Error> {
         self.error().map_or(Ok(()), Err)?;
         if self.backlog(&connection.endpoint) > 0 {
+            connection.session.iter_mut().for_each(|session| session.hurry_acks(now));
             let standby = connection.unanswered.standby(handle);
             return standby.map_or(Ok(false), |refusal| Err(refusal.clone().into()));
         }
