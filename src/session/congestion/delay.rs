@@ -13,6 +13,8 @@ const BATCH_SAMPLES: u32 = 8;
 /// One sample counts as no more jitter than this, unless the path has shown more. It may be a
 /// hiccup of either machine.
 const MOST_ZIGZAG: f64 = 0.016;
+/// For about so long the jitter of a slower rate is remembered.
+const WIDEST_MEMORY: f64 = 60.0;
 /// A queue has time to rise and fall between samples that are further apart.
 const SPARSE_GAP: f64 = 0.2;
 /// The level and the base are averaged over so many times the jitter.
@@ -30,6 +32,8 @@ pub struct Delay {
     least: f64,
     /// How far samples go up and straight down again. A queue rises for a while, and then falls.
     zigzag: f64,
+    /// The most that this has been of late.
+    widest_zigzag: f64,
     last_samples: [f64; 2],
     samples: u32,
     /// The quickest full datagram in each of the last two batches, and the size of the latest batch.
@@ -45,6 +49,7 @@ impl Delay {
             base: guess,
             least: guess,
             zigzag: 0.0,
+            widest_zigzag: 0.0,
             last_samples: [guess; 2],
             samples: 0,
             recent: ([f64::MAX; 2], 0),
@@ -64,6 +69,9 @@ impl Delay {
             self.recent = ([before, latest.min(sample)], count.saturating_add(1));
         }
         self.add_to_jitter(sample, is_held && gap > SPARSE_GAP);
+        if self.is_jitter_known() {
+            self.widest_zigzag = self.zigzag.max(self.widest_zigzag * (1.0 - gap / WIDEST_MEMORY));
+        }
         let jitter = self.jitter();
         let span = gap.max(sample - self.level - jitter * 8.0);
         let step = (sample - self.level) * span / (span + jitter * LEVEL_SPAN + LEAST_LEVEL_SPAN);
@@ -85,8 +93,8 @@ impl Delay {
     /// Takes the round trip that was left when all senders had slowed down.
     pub fn rebase(&mut self, left: f64) {
         // A difference that jitter may have made counts only in part.
-        let doubt = self.jitter() * 2.0;
-        self.base = left - (left - self.base).clamp(-doubt, doubt) / 2.0;
+        let doubted = (left - self.base).clamp(-self.lull_jitter() * 2.0, self.jitter() * 2.0);
+        self.base = left - doubted / 2.0;
         self.first = None;
     }
 
@@ -134,6 +142,11 @@ impl Delay {
     /// About the standard deviation of samples that follow each other.
     pub fn jitter(&self) -> f64 {
         self.zigzag * 2.0
+    }
+
+    /// The same in a lull. Where jitter keeps datagrams in order, it shows more the fewer are sent.
+    pub fn lull_jitter(&self) -> f64 {
+        self.widest_zigzag.max(self.zigzag) * 2.0
     }
 
     fn add_to_jitter(&mut self, sample: f64, is_sparse: bool) {

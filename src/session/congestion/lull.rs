@@ -86,7 +86,7 @@ impl Lull {
         };
         let (is_harmless, is_ahead) = (suspect < HARMLESS_QUEUE, now < self.start);
         self.is_needless |= is_harmless && is_held && is_ahead && self.start < now + PERIOD / 2;
-        let is_deep = delay.level() - delay.least() > DEEP_QUEUE + delay.jitter() * 2.0;
+        let is_deep = delay.level() - delay.least() > DEEP_QUEUE + delay.lull_jitter() * 2.0;
         let pace = (rate / SPARSE_RATE).min(1.0) / if is_deep || is_wanted { 8.0 } else { 2.0 };
         let takes_part = (is_wanted && is_held) || !(self.is_needless || is_harmless);
         // One with little to send only looks on.

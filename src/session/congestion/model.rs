@@ -134,7 +134,7 @@ impl Model {
         }
         if let Some(fall) = self.lull.add(sent, hub_now - now.since(sent), round_trip, &self.delay)
         {
-            self.handle_fall(now, &fall);
+            self.handle_fall(now, &fall, is_held);
         }
         let burst_bytes = departure.burst_bytes();
         // On a slow link a probe is quicker than the full datagrams that the rate is for.
@@ -183,7 +183,7 @@ impl Model {
         self.rate.burst(&self.delay).map_or(TICKS, Duration::from_secs_f64).max(TICKS)
     }
 
-    fn handle_fall(&mut self, now: Time, fall: &Fall) {
+    fn handle_fall(&mut self, now: Time, fall: &Fall, is_held: bool) {
         let delay = &mut self.delay;
         let (rate, present) = (self.rate.at_target(), self.rate.present(delay));
         // A sparse sender measures by probes, and on a slow link its full datagrams take longer.
@@ -201,7 +201,10 @@ impl Model {
             return;
         }
         if has_drained || !fall.is_still_draining() {
-            delay.rebase(left);
+            // One that sped up right through the lull may have made a rise itself.
+            let is_suspect = is_held && fall.depth == 0.0;
+            let most = if is_suspect { delay.base() + delay.jitter() * 2.0 } else { f64::MAX };
+            delay.rebase(left.min(most));
         } else if rise < -delay.jitter() * 6.0 {
             let fallen = fall.slopes[1] * lull::LENGTH.as_secs_f64();
             delay.undercut(left, (left - fallen * 3.0).max(left / 2.0));

@@ -64,7 +64,7 @@ impl Rival {
             return false;
         }
         let foreign = left - delay.least();
-        let has_queue = foreign > LEAST_QUEUE.max(target * 0.7) + delay.jitter() * 2.0;
+        let has_queue = foreign > LEAST_QUEUE.max(target * 0.7) + delay.lull_jitter() * 2.0;
         let is_shared = self.is_there() && second > doubt * 2.0;
         if depth == 0.0 || fall.has_drained() || fall.is_own() || !(has_queue || is_shared) {
             return self.retreat(fall);
@@ -86,7 +86,7 @@ impl Rival {
                 return false;
             }
             Rival::Suspected { left: before, steady_lulls }
-                if (left - *before).abs() < LEAST_CHANGE + delay.jitter() * 3.0 =>
+                if (left - *before).abs() < LEAST_CHANGE + delay.lull_jitter() * 3.0 =>
             {
                 (*before, *steady_lulls) = (left, *steady_lulls + 1);
                 let is_path = *steady_lulls > STEADY_LULLS;
