@@ -11,7 +11,9 @@ pub const BASE_DATAGRAM_BYTES: usize = 1232;
 /// What an IPv4 path of 576 bytes carries.
 pub const MIN_DATAGRAM_BYTES: usize = 548;
 /// What a jumbo frame of 9,000 bytes carries.
-pub const MAX_DATAGRAM_BYTES: usize = 8972;
+pub const JUMBO_DATAGRAM_BYTES: usize = 8972;
+/// What loopback carries, by IPv6 too. Only UDP takes more than a jumbo frame.
+pub const MAX_DATAGRAM_BYTES: usize = 65_488;
 
 /// The most that one GSO send holds, and so one [`Transmit`].
 pub const MAX_RUN_DATAGRAMS: usize = 64;

@@ -9,13 +9,13 @@ use super::parts::{Body, Parts};
 use super::spool::Spool;
 use super::{Messages, Payload, Run, cost};
 use crate::cache::prefetch_next;
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::JUMBO_DATAGRAM_BYTES;
 use crate::time::Time;
 use crate::wire::packed::{self, LENGTH_BYTES, Packed};
 use crate::wire::signal::GapReason;
 
 /// Enough for a message that is not large, and is still going out in fragments.
-const EXCERPT_BYTES: u64 = 2 * MAX_DATAGRAM_BYTES as u64;
+const EXCERPT_BYTES: u64 = 2 * JUMBO_DATAGRAM_BYTES as u64;
 
 /// The logs that several cursors may share.
 pub type Logs = slab::Slab<Log>;

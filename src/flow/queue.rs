@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::spool::Spool;
 use super::{buffers, cost};
-use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES};
+use crate::net::{BASE_DATAGRAM_BYTES, JUMBO_DATAGRAM_BYTES};
 
 /// A message's bytes: still in the buffer that they came in, or reassembled and shareable.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ impl Payload<'_> {
     #[inline]
     pub(crate) fn is_large(&self) -> bool {
         match self {
-            Payload::Borrowed(bytes) => bytes.len() > MAX_DATAGRAM_BYTES,
+            Payload::Borrowed(bytes) => bytes.len() > JUMBO_DATAGRAM_BYTES,
             Payload::Shared(bytes) => bytes.len() > BASE_DATAGRAM_BYTES,
         }
     }

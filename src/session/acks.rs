@@ -18,11 +18,13 @@ pub struct Acks {
     /// The counter after the newest that an ACK has covered.
     acknowledged_end: u64,
     owed: Owed,
+    /// Whether a datagram has gone missing since the last reliable frame.
+    has_gap: bool,
 }
 
 impl Acks {
     pub fn new(now: Time) -> Acks {
-        Acks { asked_by: (u64::MAX, now), acknowledged_end: 0, owed: Owed::Nothing }
+        Acks { asked_by: (u64::MAX, now), acknowledged_end: 0, owed: Owed::Nothing, has_gap: false }
     }
 
     #[inline]
@@ -31,9 +33,19 @@ impl Acks {
         self.owed = self.owed.max(if is_lazy { Owed::Lazy } else { Owed::Prompt });
     }
 
-    /// A datagram is missing, which its sender may not find out for a while.
     pub fn handle_gap(&mut self) {
-        self.owed = Owed::Prompt;
+        self.has_gap = true;
+    }
+
+    /// Its sender may not have asked, and takes a datagram for lost only once a later one like this
+    /// is acknowledged. True if an ACK is owed for that.
+    #[inline]
+    pub fn handle_reliable_frame(&mut self) -> bool {
+        let has_gap = std::mem::take(&mut self.has_gap);
+        if has_gap {
+            self.owed = Owed::Prompt;
+        }
+        has_gap
     }
 
     #[inline]

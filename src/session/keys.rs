@@ -177,8 +177,8 @@ impl Opener {
     /// Decrypts in place, and returns the frames.
     #[inline]
     pub fn open<'a>(&mut self, counter: u64, datagram: &'a mut [u8]) -> Option<&'a [u8]> {
-        let is_long_burst = self.burst_bytes >= LONG_BURST_BYTES;
         self.burst_bytes = self.burst_bytes.saturating_add(datagram.len() as u32);
+        let is_long_burst = self.burst_bytes >= LONG_BURST_BYTES;
         let generation = counter >> self.rekey_bits;
         if generation == self.key.generation {
             return self.key.open(self.cipher, counter, datagram, is_long_burst);

@@ -296,10 +296,7 @@ impl Session {
             path,
             last_heard: self.last_heard(),
             round_trip: self.round_trip(),
-            mtu: mtu::packet_bytes(
-                self.flight.mtu.bytes(self.flight.congestion.link_rate()),
-                &path,
-            ),
+            mtu: mtu::packet_bytes(self.flight.mtu.bytes(self.size_limits()), &path),
             clock_offset_micros,
             sent_datagrams: self.flight.sent_datagrams,
             lost_datagrams: self.flight.lost_datagrams + self.flight.overdue_datagrams(),

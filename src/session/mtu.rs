@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use crate::net::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES, Path};
+use crate::net::{
+    BASE_DATAGRAM_BYTES, JUMBO_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES, Path,
+};
 use crate::time::Time;
 
-/// What common paths leave for a UDP payload: tunnels, then Ethernet, then jumbo frames.
-const SIZES: [u16; 13] = [
+/// What common paths leave for a UDP payload: tunnels, Ethernet, jumbo frames and loopback.
+const SIZES: [u16; 14] = [
     MIN_DATAGRAM_BYTES as u16,
     972,
     1096,
@@ -19,14 +21,17 @@ const SIZES: [u16; 13] = [
     ETHERNET_BYTES,
     4022,
     8952,
+    JUMBO_DATAGRAM_BYTES as u16,
     MAX_DATAGRAM_BYTES as u16,
 ];
 const ETHERNET_BYTES: u16 = 1472;
 const BASE: u8 = 4;
 const ETHERNET: u8 = 9;
+const JUMBO: u8 = 12;
 const NO_CEILING: u8 = SIZES.len() as u8;
 const _: () = assert!(SIZES[BASE as usize] as usize == BASE_DATAGRAM_BYTES);
 const _: () = assert!(SIZES[ETHERNET as usize] == ETHERNET_BYTES);
+const _: () = assert!(SIZES[JUMBO as usize] as usize == JUMBO_DATAGRAM_BYTES);
 
 const PROBE_TRIES: u8 = 3;
 /// So many large datagrams lost in a row show that the path has narrowed. If it was chance, the
@@ -51,6 +56,26 @@ pub struct MtuReading {
     pub lost: Option<u32>,
     /// Whether no size between them is left to try.
     pub is_final: bool,
+}
+
+/// What keeps a sender's datagrams smaller than its path would.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The bytes a second that it may send, and that its link is known to carry.
+    pub pace: f64,
+    pub link_rate: f64,
+    /// What it may have in flight, or zero if its route takes no more than a jumbo frame.
+    pub window_bytes: u32,
+}
+
+impl Limits {
+    /// Beyond a jumbo frame. The last datagram may overdraw the window, and the receiver's socket
+    /// holds only two windows.
+    #[inline]
+    fn most_bytes(self) -> usize {
+        let as_quick_as_jumbo = self.link_rate / JUMBO_RATE * JUMBO_DATAGRAM_BYTES as f64;
+        (self.window_bytes as usize).min(as_quick_as_jumbo as usize)
+    }
 }
 
 /// Sizes are indexes of [`SIZES`].
@@ -87,21 +112,25 @@ impl Mtu {
         }
     }
 
-    /// For a sender at this rate.
     #[inline]
-    pub fn bytes(&self, rate: f64) -> usize {
-        let size = if rate < JUMBO_RATE / 2.0 { self.size.min(ETHERNET) } else { self.size };
-        SIZES[usize::from(size)].into()
+    pub fn bytes(&self, limits: Limits) -> usize {
+        let size =
+            if limits.link_rate < JUMBO_RATE / 2.0 { self.size.min(ETHERNET) } else { self.size };
+        match size {
+            ..=JUMBO => SIZES[usize::from(size)].into(),
+            _ => limits.most_bytes().clamp(JUMBO_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES),
+        }
     }
 
     /// The length of a probe to send now. Ask only while larger datagrams would be of use.
-    pub fn poll_probe(&mut self, now: Time, pace: f64, link_rate: f64) -> Option<usize> {
+    pub fn poll_probe(&mut self, now: Time, limits: Limits) -> Option<usize> {
         if now >= self.ceiling_until {
             self.ceiling = NO_CEILING;
         }
-        let ceiling = self.ceiling.min(match (pace, link_rate) {
+        let ceiling = self.ceiling.min(match (limits.pace, limits.link_rate) {
             (..PROBING_PACE, _) => BASE + 1,
             (_, ..JUMBO_RATE) => ETHERNET + 1,
+            _ if limits.most_bytes() < MAX_DATAGRAM_BYTES / 2 => JUMBO + 1,
             _ => NO_CEILING,
         });
         if self.is_fixed || self.is_probing || self.size + 1 >= ceiling {
@@ -109,7 +138,7 @@ impl Mtu {
         }
         // The likeliest sizes come first.
         let untried = self.size + 1..ceiling;
-        let likely = [ETHERNET, NO_CEILING - 1].into_iter().find(|size| untried.contains(size));
+        let likely = [ETHERNET, JUMBO].into_iter().find(|size| untried.contains(size));
         self.is_probing = true;
         Some(SIZES[usize::from(likely.unwrap_or(self.size.midpoint(ceiling)))].into())
     }
@@ -121,7 +150,7 @@ impl Mtu {
         }
         self.next_check = now + CHECK_INTERVAL;
         if self.size == 0 {
-            return self.poll_probe(now, 0.0, 0.0);
+            return self.poll_probe(now, Limits { pace: 0.0, link_rate: 0.0, window_bytes: 0 });
         }
         self.is_probing = true;
         Some(SIZES[usize::from(self.size.min(BASE))].into())
@@ -132,13 +161,13 @@ impl Mtu {
         if !self.is_fixed && !std::mem::replace(&mut self.is_measuring, true) {
             self.size = 0;
         }
-        self.poll_probe(now, JUMBO_RATE, JUMBO_RATE)
+        self.poll_probe(now, Limits { pace: JUMBO_RATE, link_rate: JUMBO_RATE, window_bytes: 0 })
     }
 
     pub fn reading(&self, path: &Path) -> Option<MtuReading> {
         let packet = |size: u8| Some(packet_bytes((*SIZES.get(usize::from(size))?).into(), path));
         let (carried, lost) = (packet(self.size)?, packet(self.ceiling));
-        let is_final = self.size + 1 >= self.ceiling;
+        let is_final = self.size + 1 >= self.ceiling.min(JUMBO + 1);
         self.is_measuring.then_some(MtuReading { carried, lost, is_final })
     }
 

@@ -23,8 +23,7 @@ use crate::wire::packed::LENGTH_BYTES;
 use crate::wire::signal::{Credit, Heartbeat, HeartbeatReply, PathToken};
 
 const MOST_MESSAGES: u64 = (MAX_DATAGRAM_BYTES / LENGTH_BYTES) as u64;
-/// For so long after a loss no ACK is lazy, since the sender may have a repair to make. It then asks
-/// for each ACK itself, so only the first loss is reported unasked.
+/// For so long after a loss no ACK is lazy, since the sender may have a repair to make.
 const REPAIR_TIME: Duration = Duration::from_millis(500);
 
 /// An authentic datagram, part of the way through its frames.
@@ -81,10 +80,7 @@ impl Session {
         let frames = self.opener.open(counter, datagram).ok_or(DropReason::Unauthentic)?;
         let is_newest = counter >= self.replay.end();
         if counter > self.replay.end() {
-            if self.has(Feature::Lazy) && now >= self.last_loss + REPAIR_TIME {
-                self.acks.handle_gap();
-                self.needs_flush = true;
-            }
+            self.acks.handle_gap();
             self.last_loss = now;
             if self.has(Feature::Runs) {
                 self.last_gap = (counter - self.replay.end()).try_into().unwrap_or(u16::MAX);
@@ -177,6 +173,9 @@ impl Session {
         }
         loop {
             let Ok(frame) = opened.frames.next()? else { return Some(Err(Malformed)) };
+            if frame.body.len() > frame::MAX_WHOLE_BODY_BYTES && !frame.header.is_fragment() {
+                return Some(Err(Malformed));
+            }
             match frame.header.kind() {
                 Some(Kind::FlowRun) if self.has(Feature::Runs) => {
                     let piece = Piece::of_run(frame.header.in_run(0), frame.body);
@@ -203,8 +202,9 @@ impl Session {
         let (id, now) = (piece.header.flow(), opened.clocks.now);
         let is_newest = opened.counter + 1 == self.replay.end();
         let (mut needs_watching, mut has_freed, mut waiting) = (false, false, [false; 2]);
+        let mut is_reliable = false;
         let verdict = self.with_inbound(now, id, endpoint, |flow, intake| {
-            intake.is_newest = is_newest;
+            (intake.is_newest, is_reliable) = (is_newest, flow.kind.is_reliable());
             let (was_waiting, was_holding) = (flow.is_waiting(), flow.is_holding());
             let verdict = flow.handle(piece, opened.clocks, intake);
             opened.draining = flow.is_holding().then_some(id);
@@ -216,6 +216,7 @@ impl Session {
         if needs_watching {
             self.watch(now, id);
         }
+        self.needs_flush |= is_reliable && is_newest && self.acks.handle_reliable_frame();
         self.needs_flush |= has_freed && self.credits.handle_freed(now);
         if waiting != [false; 2] {
             self.handle_waiting(now, id, waiting, endpoint);

@@ -103,7 +103,7 @@ impl Session {
             flight.handle_new_path(now, round_trip, report)
         });
         if self.paced.is_empty() {
-            self.paced.set_size(self.flight.mtu.bytes(self.flight.congestion.link_rate()));
+            self.paced.set_size(self.flight.mtu.bytes(self.size_limits()));
         }
     }
 }

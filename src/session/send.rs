@@ -8,7 +8,9 @@ use super::acks::Owed;
 use super::flight::{LARGE_BYTES, SentFrame, Tail};
 use super::heartbeat::{Activity, HeartbeatTimer};
 use super::scheduler::Lane;
-use super::{ConnectionState, Endpoint, MtuReading, Session, Side, faces_hub, next_sweep, receive};
+use super::{
+    ConnectionState, Endpoint, MtuReading, Session, Side, faces_hub, mtu, next_sweep, receive,
+};
 use crate::cache::prefetch_value;
 use crate::flow::{Cursor, FlowKind, FlowState, Link, Logs, Run, SentSpan, Writer};
 use crate::ledger::Ledger;
@@ -152,11 +154,11 @@ impl Session {
         }
         let has_commands = !self.urgent.is_empty();
         let is_lazy = self.pack_signals(now, endpoint);
-        let (outbox, rate) = (&mut endpoint.outbox, self.flight.congestion.link_rate());
+        let (outbox, limits) = (&mut endpoint.outbox, self.size_limits());
         if (has_filled_one || self.urgent.packed_bytes() > MIN_DATAGRAM_BYTES)
             && self.is_connected()
             && let Some(bytes) = match has_filled_one {
-                true => self.flight.mtu.poll_probe(now, self.flight.congestion.pace(), rate),
+                true => self.flight.mtu.poll_probe(now, limits),
                 false => self.flight.mtu.poll_check(now),
             }
         {
@@ -184,7 +186,7 @@ impl Session {
             endpoint.lazy_acks_until = endpoint.lazy_acks_until.max(until);
         }
         // Nothing shows the loss of an urgent datagram, so none is larger than almost any path carries.
-        let size = self.flight.mtu.bytes(rate);
+        let size = self.flight.mtu.bytes(limits);
         self.paced.set_size(size);
         self.urgent.set_size(size.min(BASE_DATAGRAM_BYTES));
         self.needs_flush = false;
@@ -221,6 +223,14 @@ impl Session {
             .min(self.flight.loss_deadline())
             .min(self.flight.probe_deadline(&self.route))
             .min(self.credits.deadline())
+    }
+
+    #[inline]
+    pub(super) fn size_limits(&self) -> mtu::Limits {
+        let congestion = &self.flight.congestion;
+        let is_udp = matches!(self.route, Route::Udp(path) if !path.is_stream());
+        let window_bytes = if is_udp { congestion.whole_window() } else { 0 };
+        mtu::Limits { pace: congestion.pace(), link_rate: congestion.link_rate(), window_bytes }
     }
 
     #[inline]

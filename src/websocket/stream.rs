@@ -16,7 +16,7 @@ use tungstenite::{Error, Message};
 
 use super::lane::{KEPT_BYTES, Lane};
 use super::layers::{self, Layers, Tls};
-use crate::net::{MAX_DATAGRAM_BYTES, Transmit};
+use crate::net::{JUMBO_DATAGRAM_BYTES, Transmit};
 use crate::time::Time;
 
 /// A good size for the buffer of [`Stream::receive`].
@@ -58,8 +58,8 @@ impl Stream {
             // It is filled from memory and zeroed before each read, so a small one is the quickest.
             .read_buffer_size(512)
             .write_buffer_size(0)
-            .max_frame_size(Some(MAX_DATAGRAM_BYTES))
-            .max_message_size(Some(MAX_DATAGRAM_BYTES));
+            .max_frame_size(Some(JUMBO_DATAGRAM_BYTES))
+            .max_message_size(Some(JUMBO_DATAGRAM_BYTES));
         Ok(Stream {
             socket,
             tls,
@@ -118,7 +118,10 @@ impl Stream {
         for datagram in run.datagrams() {
             // A mask keeps a web page from choosing the bytes that a proxy sees. No one chooses these.
             let mask = (self.role == Role::Client).then(|| fastrand::u32(..).to_ne_bytes());
-            self.dropped += u64::from(!lane.push(now, datagram, mask));
+            // One that was packed just before a move from UDP may be larger, and would end the stream.
+            let is_queued =
+                datagram.len() <= JUMBO_DATAGRAM_BYTES && lane.push(now, datagram, mask);
+            self.dropped += u64::from(!is_queued);
         }
     }
 
@@ -249,7 +252,7 @@ mod tests {
     #[test]
     fn datagrams_of_every_form_of_length_cross_whole_both_ways() {
         let ((mut a, mut b), now) = (pair(), Time::now());
-        let lengths = [1, 2, 3, 4, 125, 126, 127, 1232, MAX_DATAGRAM_BYTES];
+        let lengths = [1, 2, 3, 4, 125, 126, 127, 1232, JUMBO_DATAGRAM_BYTES];
         let sent = lengths.map(|length| Vec::from_iter((0..length).map(|byte| byte as u8)));
         for _ in 0..2 {
             sent.iter().for_each(|datagram| send(&mut a, now, false, datagram));

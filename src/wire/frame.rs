@@ -10,6 +10,11 @@ use super::packed::may_share_origin;
 use crate::time::Time;
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
+/// Only a fragment may be more than a jumbo frame holds, since only fragments have memory set aside.
+pub const MAX_WHOLE_BODY_BYTES: usize = crate::net::JUMBO_DATAGRAM_BYTES
+    - super::datagram::HEADER_BYTES
+    - HEADER_BYTES
+    - super::datagram::TAG_BYTES;
 /// The largest message that travels in one frame to a peer that takes only datagrams of the base size.
 pub const MAX_BODY_BYTES: usize = MAX_FRAMES_BYTES - HEADER_BYTES;
 /// For such a peer, the size of every fragment of a larger message but its last.

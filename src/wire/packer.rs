@@ -67,6 +67,12 @@ impl Packer {
         usize::from(self.size) - HEADER_BYTES - frame::HEADER_BYTES - TAG_BYTES
     }
 
+    /// The same for a frame of whole messages.
+    #[inline]
+    pub fn largest_whole_body(&self) -> usize {
+        self.largest_body().min(frame::MAX_WHOLE_BODY_BYTES)
+    }
+
     /// The longest that the open datagram can still take, or 0.
     #[inline]
     pub fn room_for_body(&self) -> usize {
@@ -122,7 +128,13 @@ impl Packer {
     /// How many bytes of packed messages the last frame can still take.
     #[inline]
     pub fn room_in_run(&self) -> usize {
-        self.room().saturating_sub(if self.last_frame.1 == 1 { LENGTH_BYTES } else { 0 })
+        let start = self.open_at as usize + usize::from(self.last_frame.0) + frame::HEADER_BYTES;
+        let in_frame = (start + frame::MAX_WHOLE_BODY_BYTES).saturating_sub(self.buffer.len());
+        self.room().min(in_frame).saturating_sub(if self.last_frame.1 == 1 {
+            LENGTH_BYTES
+        } else {
+            0
+        })
     }
 
     /// Adds packed messages to the last frame, which must be of whole messages and have room.

@@ -50,7 +50,7 @@ fn bad_datagrams_are_counted_and_change_nothing() {
         let forged = changed(7, 1);
         let cases: [(DropReason, Vec<Vec<u8>>); 9] = [
             (MalformedDatagram, (0..26).map(|length| sealed[0][..length].to_vec()).collect()),
-            (MalformedDatagram, [8973, 9000, 60_000].map(|bytes| noise(&forged, bytes)).into()),
+            (MalformedDatagram, [65_489, 65_507].map(|bytes| noise(&forged, bytes)).into()),
             (MalformedDatagram, vec![changed(0, 2), changed(1, 15), hello[..511].to_vec()]),
             (MalformedDatagram, (1..40).map(|step| noise(&[0xff], step * 30)).collect()),
             (UnknownConnection, vec![changed(2, 200), changed(3, 200)]),

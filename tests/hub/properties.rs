@@ -71,7 +71,7 @@ proptest! {
         let mut bytes = head;
         bytes.resize(length, 0);
         let is_sealed = bytes.get(1).is_some_and(|flags| flags & 15 == 0);
-        let lengths = if is_sealed { 26..=8972 } else { 10..=1232 };
+        let lengths = if is_sealed { 26..=65_488 } else { 10..=1232 };
         let is_valid = lengths.contains(&length) && bytes[0] == 1 && bytes[1] & 15 <= 4;
         prop_assert_eq!(datagram::Header::parse(&bytes).is_some(), is_valid);
         let is_hello = is_valid && bytes[1] & 15 == 1 && length >= 512;

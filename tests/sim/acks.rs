@@ -108,6 +108,31 @@ fn a_small_message_that_asked_for_no_ack_is_repaired_by_the_next_or_by_a_probe()
 }
 
 #[test]
+fn commands_beside_a_stream_do_not_keep_its_loss_from_being_reported() {
+    for skipped in 0..8 {
+        let mut lan = Lan::new(Qos::reliable(), (50.0, 200));
+        let Lan { world, robot, console, writer, reader } = &mut lan;
+        world.read_commands(*robot, "/amr/cmd_vel");
+        world.write(*console, "/amr/cmd_vel", Qos::command(), (1000.0, 48));
+        let goals = world.read(*robot, "/amr/goal");
+        *writer = world.write(*console, "/amr/goal", Qos::reliable(), (50.0, 200));
+        *reader = goals;
+        world.run(ms(3000));
+        // Only commands are lost at first, which leaves the link clean for its sender.
+        lan.publish_next();
+        lan.world.run(ms(5));
+        lan.world.nodes[lan.console].up.faults.dark_until = lan.world.now + ms(3);
+        (0..=skipped).for_each(|_| _ = lan.publish_next());
+        lan.world.run(ms(15));
+        lan.world.nodes[lan.console].up.faults.dark_until = lan.world.now + ms(8);
+        let lost = lan.publish_next();
+        lan.world.run(ms(25));
+        assert!(lan.world.reader(goals).numbers().contains(&lost), "{skipped}");
+        assert!(lan.longest_delay() > ms(3), "nothing was lost");
+    }
+}
+
+#[test]
 fn a_flush_or_a_close_waits_for_no_later_ack() {
     for (closes, skipped) in (0..10).map(|it| (it % 2 == 0, it / 2)) {
         let mut lan = Lan::new(Qos::reliable(), (100.0, 200));

@@ -19,7 +19,7 @@ const DEFAULT_SEEDS: Range<u64> = 0..60;
 /// For each thread.
 const FAILURES_SHOWN: usize = 10;
 /// The largest datagrams that paths carry.
-pub const WIDTHS: [usize; 8] = [548, 1000, 1232, 1472, 1472, 1472, 1472, 8972];
+pub const WIDTHS: [usize; 8] = [548, 1000, 1232, 1472, 1472, 1472, 8972, 65_488];
 /// Messages a second, and their bytes.
 const SHAPES: [(f64, usize); 7] =
     [(40.0, 30), (40.0, 100), (10.0, 1186), (10.0, 1187), (4.0, 9000), (1.0, 40), (1.0, 60_000)];

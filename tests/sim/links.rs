@@ -213,15 +213,6 @@ fn jitter_is_not_taken_for_a_queue() {
     assert!(runs.iter().all(|it| it.meets(0.7)), "{runs:?}");
 }
 
-/// Jitter that keeps datagrams in order delays a full stream more than a lull's few.
-#[test]
-#[ignore = "slow"]
-fn a_lull_under_jitter_leaves_the_rate_as_it_was() {
-    let faults = Faults { ordered_jitter: ms(60), ..link(20.0, 50, 0.0) };
-    let runs = [40, 50].map(|seed| bulk_beside_commands(faults, seed, true, ms(3000)));
-    assert!(runs.iter().all(|it| it.meets(0.7)), "{runs:?}");
-}
-
 /// `FLOWHUB_SEEDS` draws other links. Under jitter a sender speeds up with care, so it gets longer.
 #[test]
 #[ignore = "slow"]

@@ -34,6 +34,7 @@ mod rules;
 mod runs;
 mod scale;
 mod sessions;
+mod sizes;
 mod stored;
 
 use flowhub_sim::*;

@@ -211,6 +211,11 @@ impl Core {
         self.publications.get_mut(handle)?.is_flushed(now, handle, &mut self.connection)
     }
 
+    /// For a caller that is about to wait for the hub to confirm what was published.
+    pub fn hurry_acks(&mut self, now: Time) {
+        self.connection.session.iter_mut().for_each(|session| session.hurry_acks(now));
+    }
+
     /// That of the last message that was published.
     pub fn position(&mut self, handle: Handle) -> Result<u64> {
         Ok(self.publications.get_mut(handle)?.position())

@@ -112,6 +112,7 @@ impl Outbox {
     pub async fn flush(&self, give_up: Time) -> Result<()> {
         let (mut confirmed, end) = self.advance()?;
         while confirmed < end {
+            self.driver.with(Core::hurry_acks);
             self.wait_for_more_than(confirmed, give_up).await?;
             confirmed = self.advance()?.0;
         }

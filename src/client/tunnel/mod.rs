@@ -21,7 +21,7 @@ pub use connect::Connector;
 pub(super) use resolver::Resolver;
 
 use super::embed::lock;
-use crate::net::{MAX_DATAGRAM_BYTES, Transmit};
+use crate::net::{JUMBO_DATAGRAM_BYTES, Transmit};
 use crate::time::Time;
 use crate::websocket::{Stream, Url};
 
@@ -105,7 +105,7 @@ impl Tunnel {
             _ = rustix::io::read(&self.bell, &mut [0; 8]);
             return Some(Change::Opened);
         }
-        let (copy, buffer) = buffer.split_at_mut(MAX_DATAGRAM_BYTES);
+        let (copy, buffer) = buffer.split_at_mut(JUMBO_DATAGRAM_BYTES);
         let received = open.stream.receive(buffer, |now, datagram| {
             let copy = &mut copy[..datagram.len()];
             copy.copy_from_slice(datagram);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::flow::buffers;
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::JUMBO_DATAGRAM_BYTES;
 use crate::time::Time;
 
 /// A message that is passed on as it comes goes in parts of about this size.
@@ -122,7 +122,10 @@ impl Partial {
         if self.filled.capacity() - self.filled.len() < new.len() {
             let missing = self.message_bytes as usize - self.end();
             // The fragment that fills a part must fit too, whatever the sizes of those before it.
-            let part_bytes = self.filled.len().max(PART_BYTES) + part.len().max(MAX_DATAGRAM_BYTES);
+            let part_bytes = match self.filled.len() {
+                0 if new.len() >= PART_BYTES => new.len(),
+                filled => filled.max(PART_BYTES) + part.len().max(JUMBO_DATAGRAM_BYTES),
+            };
             match if self.is_in_parts { part_bytes.min(missing) } else { missing } {
                 bytes if self.filled.is_empty() => self.filled = buffers::take(bytes),
                 bytes => self.filled.reserve_exact(bytes),
@@ -141,7 +144,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let (mut partial, mut now) = (Partial::new(16 << 20, true), Time::default());
         for _ in 0..1000 {
-            let longest = [1, 1400, MAX_DATAGRAM_BYTES][random.usize(..3)];
+            let longest = [1, 1400, JUMBO_DATAGRAM_BYTES, 65_000][random.usize(..4)];
             partial.add(now, partial.end(), &vec![0; random.usize(1..=longest)]);
             now = now + PART_INTERVAL * u32::from(random.usize(..20) == 0);
             if partial.has_part(now) {

@@ -71,7 +71,7 @@ impl Writer<'_> {
     /// Whether a message of this length goes in one frame.
     #[inline]
     pub(super) fn fits(&self, length: usize) -> bool {
-        length <= self.packer.largest_body()
+        length <= self.packer.largest_whole_body()
     }
 
     /// Whether a frame with such a body may be written now. The open datagram is always filled.

@@ -15,7 +15,7 @@ use crate::hub::link::{
 };
 use crate::hub::message::{ConnectionKey, Event};
 use crate::ledger::DropReason;
-use crate::net::{MAX_DATAGRAM_BYTES, Outbox, Route};
+use crate::net::{JUMBO_DATAGRAM_BYTES, Outbox, Route};
 use crate::session::{Opened, Session, Setup};
 use crate::time::Time;
 use crate::wire::control::Control;
@@ -53,7 +53,7 @@ pub fn restamp(message: &mut [u8], session: &Session) {
 /// Gives `handle` a copy of each datagram in a packet, with its sender. `None` if it is malformed.
 pub fn for_each_datagram(packet: &[u8], mut handle: impl FnMut(NodeId, &mut [u8])) -> Option<()> {
     let (PacketKind::Batch, peer, mut rest) = Packet::parse(packet)? else { return None };
-    let mut buffer = [0; MAX_DATAGRAM_BYTES];
+    let mut buffer = [0; JUMBO_DATAGRAM_BYTES];
     while let Some((&length, tail)) = rest.split_first_chunk() {
         let copy = buffer.get_mut(..u16::from_be_bytes(length).into())?;
         let (datagram, tail) = tail.split_at_checked(copy.len())?;

@@ -183,3 +183,22 @@ impl Delay {
         self.least = self.least.min(self.base.max(self.level));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fall_in_a_lull_counts_by_half_on_a_path_that_jittered_at_a_lower_rate() {
+        for (early_jitter, expected) in [(0.0, 0.1), (0.02, 0.11)] {
+            let mut delay = Delay::new(0.12);
+            for index in 0..600 {
+                let jitter = if index < 100 { early_jitter } else { 0.0 };
+                delay.add(0.12 + jitter * f64::from(index % 2), 0.002, true, false);
+            }
+            delay.undercut(0.12, 0.12);
+            delay.rebase(0.1);
+            assert!((delay.base() - expected).abs() < 0.001, "{}", delay.base());
+        }
+    }
+}

@@ -279,7 +279,7 @@ impl Congestion {
     }
 
     #[inline]
-    fn whole_window(&self) -> u32 {
+    pub fn whole_window(&self) -> u32 {
         self.window + self.trickle.extra_bytes
     }
 

@@ -13,7 +13,7 @@ use crate::flow::{
     BEST_EFFORT_BYTES, Cursor, FlowState, Latch, Logs, Outbound, Payload, Run, WINDOW_BYTES,
 };
 use crate::ledger::{DropReason, Ledger};
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::JUMBO_DATAGRAM_BYTES;
 use crate::session::Endpoint;
 use crate::time::Time;
 use crate::wire::control::{
@@ -147,7 +147,7 @@ impl Publication {
         connection: &mut Connection,
     ) -> Result<usize, Error> {
         let may_pack = self.limiter.is_unlimited() && self.sending == Sending::Everything;
-        let run_bytes = if may_pack { MAX_DATAGRAM_BYTES } else { 0 };
+        let run_bytes = if may_pack { JUMBO_DATAGRAM_BYTES } else { 0 };
         let longest = self.terms.max_message_bytes as usize;
         let mut packed = std::mem::take(&mut connection.packed);
         let (mut messages, mut published, mut outcome) = (messages.peekable(), 0, Ok(()));

@@ -11,7 +11,7 @@ use crate::client::batch::RunView;
 use crate::client::types::{FlowInfo, Gap, Received};
 use crate::flow::{Payload, Run};
 use crate::ledger::Ledger;
-use crate::net::MAX_DATAGRAM_BYTES;
+use crate::net::JUMBO_DATAGRAM_BYTES;
 use crate::time::Time;
 use crate::wire::control::FlowOffer;
 use crate::wire::packed::{LENGTH_BYTES, Packed};
@@ -64,7 +64,7 @@ fn front_of(bytes: &Bytes, count: u32, most: u32, origin: Time) -> (Run<'_>, Byt
     let (mut rest, mut taken, mut length) = (Packed(bytes), 0, 0);
     let (front, taken) = rest.split_while(|message_bytes| {
         (taken, length) = (taken + 1, length + LENGTH_BYTES + message_bytes);
-        taken == 1 || (taken <= most && length <= MAX_DATAGRAM_BYTES)
+        taken == 1 || (taken <= most && length <= JUMBO_DATAGRAM_BYTES)
     });
     let lone_length = if count - taken == 1 { LENGTH_BYTES } else { 0 };
     (Run::of_packed(origin, front, taken), bytes.slice(front.len() + lone_length..))

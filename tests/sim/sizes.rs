@@ -1,0 +1,66 @@
+//! Datagrams that are larger than a jumbo frame, as between programs on one machine.
+
+use std::time::Duration;
+
+use flowhub::net::{JUMBO_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES};
+use flowhub::wire::frame::MAX_WHOLE_BODY_BYTES;
+use flowhub::{DropReason, Qos};
+
+use crate::frames::Bench;
+use crate::link::Faults;
+use crate::ms;
+use crate::world::World;
+
+/// The longest datagram that the robot sent in the end. The oracle checks what arrives.
+fn send_over(widths: &[usize], bytes_per_second: f64, shape: (f64, usize)) -> usize {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    world.hub().steers_truly = true;
+    let reader = world.read(console, "/amr/data");
+    world.run(ms(50));
+    let writer = world.write(robot, "/amr/data", Qos::reliable(), shape);
+    for &datagram_bytes in widths {
+        let (delay, bytes_per_second) = (Duration::from_micros(20), Some(bytes_per_second));
+        let faults = Faults { datagram_bytes, delay, bytes_per_second, ..Faults::default() };
+        [robot, console].into_iter().for_each(|node| world.set_faults(node, |it| *it = faults));
+        world.run(ms(150));
+    }
+    world.nodes[robot].tapped = Some(Vec::new());
+    world.run(ms(50));
+    world.expect_all(reader, &[writer], ms(2000));
+    world.nodes[robot].tapped.take().unwrap().iter().map(Vec::len).max().unwrap()
+}
+
+#[test]
+fn a_wide_path_is_filled_only_if_it_is_fast_and_for_as_long_as_it_is_wide() {
+    let (wide, frames) = (MAX_DATAGRAM_BYTES, (50.0, 200_000));
+    assert_eq!(send_over(&[wide], 2e9, frames), wide);
+    assert_eq!(send_over(&[wide], 500e3, (50.0, 8000)), 1472);
+    assert_eq!(send_over(&[wide, 1472, 1472], 2e9, frames), 1472);
+}
+
+#[test]
+fn messages_of_any_size_share_a_wide_datagram() {
+    for bytes in [3000, MAX_WHOLE_BODY_BYTES, MAX_WHOLE_BODY_BYTES + 1, 30_000] {
+        let longest = send_over(&[MAX_DATAGRAM_BYTES], 2e9, (100e6 / bytes as f64, bytes));
+        assert!(
+            longest > JUMBO_DATAGRAM_BYTES || bytes <= MAX_WHOLE_BODY_BYTES,
+            "{bytes}: {longest}"
+        );
+    }
+}
+
+#[test]
+fn only_a_fragment_may_be_longer_than_a_jumbo_frame_holds() {
+    let Bench { mut world, mut raw, flow, reader } = Bench::new(Qos::telemetry());
+    world.close_reader(reader);
+    world.set_faults(raw.node, |it| it.datagram_bytes = MAX_DATAGRAM_BYTES);
+    for (sequence, bytes) in [(1, MAX_WHOLE_BODY_BYTES), (2, MAX_WHOLE_BODY_BYTES + 1)] {
+        raw.send_data(&mut world, flow, sequence, &vec![0; bytes]);
+        world.run(ms(10));
+        let ledger = world.hub().ledger();
+        assert_eq!(
+            (ledger.received, ledger.drops.get(DropReason::MalformedFrame)),
+            (1, sequence - 1)
+        );
+    }
+}
