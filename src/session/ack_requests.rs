@@ -139,6 +139,11 @@ impl AckRequests {
         self.has_unasked_messages
     }
 
+    /// A datagram did not leave. It takes up the window until a probe has shown its loss.
+    pub fn handle_unsent(&mut self) {
+        self.last = Time::LONG_AGO;
+    }
+
     /// A datagram that asked so has been acknowledged, or given up.
     #[inline]
     pub fn handle_outcome(&mut self, ask: Ask) {
@@ -192,5 +197,23 @@ impl AckRequests {
     /// Whether several probes in a row have gone unanswered.
     pub fn is_overdue(&self) -> bool {
         self.probes > 2 * EAGER_PROBES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_datagram_that_did_not_leave_is_probed_for_at_once() {
+        let (now, delay) = (Time::default(), Duration::from_millis(10));
+        let (mut requests, congestion) =
+            (AckRequests::new(Savings::None), Congestion::new(now, delay));
+        requests.handle_sent(now, (Content::Pressing, 9000), true, &congestion);
+        assert_eq!(requests.probe_deadline(|| delay), now + delay);
+        requests.handle_unsent();
+        assert!(requests.probe_deadline(|| delay) <= now);
+        requests.handle_sent(now, (Content::Pressing, 26), true, &congestion);
+        assert_eq!(requests.probe_deadline(|| delay), now + delay);
     }
 }

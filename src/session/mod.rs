@@ -32,7 +32,7 @@ pub use receive::{Arrival, Opened};
 
 use crate::flow::budget::Share;
 use crate::flow::{Ending, FlowKind, Outbound};
-use crate::net::{Path, Route};
+use crate::net::{BASE_DATAGRAM_BYTES, Path, Route};
 use crate::time::Time;
 use crate::wire::control::{Control, FlowClose, MAX_REQUEST_BYTES};
 use crate::wire::datagram::ConnectionId;
@@ -275,6 +275,9 @@ impl Session {
     /// The socket could not send one of its datagrams in one piece.
     pub fn handle_too_large(&mut self, now: Time, bytes: usize) {
         self.flight.mtu.handle_too_large(now, bytes);
+        if bytes > BASE_DATAGRAM_BYTES {
+            self.flight.requests.handle_unsent();
+        }
         self.needs_flush = true;
     }
 

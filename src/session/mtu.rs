@@ -64,16 +64,16 @@ pub struct Limits {
     /// The bytes a second that it may send, and that its link is known to carry.
     pub pace: f64,
     pub link_rate: f64,
-    /// What it may have in flight, or zero if its route takes no more than a jumbo frame.
+    /// What it may send at once, or zero if its route takes no more than a jumbo frame.
     pub window_bytes: u32,
 }
 
 impl Limits {
     /// Beyond a jumbo frame. The last datagram may overdraw the window, and the receiver's socket
-    /// holds only two windows.
+    /// holds only two windows. What follows it waits until the pacer has made up for it.
     #[inline]
     fn most_bytes(self) -> usize {
-        let as_quick_as_jumbo = self.link_rate / JUMBO_RATE * JUMBO_DATAGRAM_BYTES as f64;
+        let as_quick_as_jumbo = self.pace / JUMBO_RATE * JUMBO_DATAGRAM_BYTES as f64;
         (self.window_bytes as usize).min(as_quick_as_jumbo as usize)
     }
 }

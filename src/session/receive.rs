@@ -173,7 +173,10 @@ impl Session {
         }
         loop {
             let Ok(frame) = opened.frames.next()? else { return Some(Err(Malformed)) };
-            if frame.body.len() > frame::MAX_WHOLE_BODY_BYTES && !frame.header.is_fragment() {
+            if frame.body.len() > frame::MAX_WHOLE_BODY_BYTES
+                && !(frame.header.is_fragment() && frame.header.kind() == Some(Kind::FlowData))
+            {
+                self.replay.withhold_ack(opened.counter);
                 return Some(Err(Malformed));
             }
             match frame.header.kind() {

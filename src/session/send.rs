@@ -229,7 +229,7 @@ impl Session {
     pub(super) fn size_limits(&self) -> mtu::Limits {
         let congestion = &self.flight.congestion;
         let is_udp = matches!(self.route, Route::Udp(path) if !path.is_stream());
-        let window_bytes = if is_udp { congestion.whole_window() } else { 0 };
+        let window_bytes = if is_udp { congestion.safe_burst() } else { 0 };
         mtu::Limits { pace: congestion.pace(), link_rate: congestion.link_rate(), window_bytes }
     }
 

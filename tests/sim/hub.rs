@@ -279,6 +279,10 @@ impl Hub {
         self.cores.iter().map(|core| core.shard.readings().sizes()).collect()
     }
 
+    pub fn set_socket_bytes(&mut self, bytes: usize) {
+        self.cores.iter_mut().for_each(|core| core.shard.set_socket_bytes(bytes));
+    }
+
     pub fn assert_empty(&self) {
         assert_eq!(
             self.directory.sizes(),

@@ -24,10 +24,15 @@ fn send_over(widths: &[usize], bytes_per_second: f64, shape: (f64, usize)) -> us
         [robot, console].into_iter().for_each(|node| world.set_faults(node, |it| *it = faults));
         world.run(ms(150));
     }
-    world.nodes[robot].tapped = Some(Vec::new());
-    world.run(ms(50));
+    let longest = longest_sent(&mut world, robot);
     world.expect_all(reader, &[writer], ms(2000));
-    world.nodes[robot].tapped.take().unwrap().iter().map(Vec::len).max().unwrap()
+    longest
+}
+
+fn longest_sent(world: &mut World, node: usize) -> usize {
+    world.nodes[node].tapped = Some(Vec::new());
+    world.run(ms(50));
+    world.nodes[node].tapped.take().unwrap().iter().map(Vec::len).max().unwrap()
 }
 
 #[test]
@@ -36,6 +41,44 @@ fn a_wide_path_is_filled_only_if_it_is_fast_and_for_as_long_as_it_is_wide() {
     assert_eq!(send_over(&[wide], 2e9, frames), wide);
     assert_eq!(send_over(&[wide], 500e3, (50.0, 8000)), 1472);
     assert_eq!(send_over(&[wide, 1472, 1472], 2e9, frames), 1472);
+}
+
+/// A console whose connection has found a fast and wide path both ways.
+fn with_wide_console() -> (World, usize, usize) {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    world.hub().steers_truly = true;
+    let (delay, datagram_bytes) = (Duration::from_micros(20), MAX_DATAGRAM_BYTES);
+    world.set_faults(console, |it| *it = Faults { datagram_bytes, delay, ..Faults::default() });
+    let reader = world.read(console, "/desk/echo");
+    world.run(ms(50));
+    let writer = world.write(console, "/desk/echo", Qos::reliable(), (50.0, 200_000));
+    world.run(ms(150));
+    assert_eq!(longest_sent(&mut world, console), MAX_DATAGRAM_BYTES);
+    world.expect_all(reader, &[writer], ms(2000));
+    (world, robot, console)
+}
+
+#[test]
+fn a_slow_robots_image_reaches_a_subscriber_on_a_wide_path() {
+    let (mut world, robot, console) = with_wide_console();
+    let uplink = &mut world.nodes[robot].up.faults;
+    (uplink.bytes_per_second, uplink.queue) = (Some(15e3), ms(2000));
+    let reader = world.read(console, "/amr/photo");
+    world.run(ms(100));
+    let mut qos = Qos::telemetry();
+    qos.ttl = None;
+    let writer = world.write(robot, "/amr/photo", qos, (1.0, 200_000));
+    world.writer(writer).limit = 1;
+    world.run_until(ms(30_000), "the image", |world| !world.reader(reader).messages.is_empty());
+}
+
+#[test]
+fn a_datagram_fits_the_room_in_its_receivers_socket() {
+    let (mut world, _, console) = with_wide_console();
+    world.hub().set_socket_bytes(40_000);
+    world.write(console, "/desk/scan", Qos::reliable(), (50.0, 30_000));
+    world.run(ms(300));
+    assert_eq!(longest_sent(&mut world, console), 20_000);
 }
 
 #[test]

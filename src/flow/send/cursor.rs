@@ -12,6 +12,7 @@ use crate::flow::rate::Downsampler;
 use crate::flow::{Body, FlowDrops, FlowKind, Latched, Logs, MOST_WINDOW_BYTES, Run, cost};
 use crate::ledger::{DropReason, Ledger};
 use crate::time::Time;
+use crate::wire::frame::FRAGMENT_BYTES;
 use crate::wire::qos::Qos;
 use crate::wire::signal::{GapReason, Skip};
 
@@ -536,9 +537,12 @@ impl Cursor {
         while offset < total {
             self.open = Some((index, offset));
             let Some(length) = out.fragment_length(total - offset) else { return Stop::Full };
-            if offset + length > body.filled_bytes() {
+            // A slow publisher takes longer to fill a wide datagram than the receiver would wait.
+            let filled = body.filled_bytes().saturating_sub(offset);
+            if filled < length.min(FRAGMENT_BYTES as u32) {
                 return Stop::Idle;
             }
+            let length = length.min(filled);
             out.fragment(sequence, entry.origin, body, offset..offset + length);
             if is_repaired {
                 out.track(Span {

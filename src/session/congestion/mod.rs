@@ -278,8 +278,14 @@ impl Congestion {
         self.round_trip.probe_delay()
     }
 
+    /// What may reach the receiver in one piece.
     #[inline]
-    pub fn whole_window(&self) -> u32 {
+    pub fn safe_burst(&self) -> u32 {
+        self.whole_window().min(self.receiver_room)
+    }
+
+    #[inline]
+    fn whole_window(&self) -> u32 {
         self.window + self.trickle.extra_bytes
     }
 
