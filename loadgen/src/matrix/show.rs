@@ -12,8 +12,7 @@ pub fn table(standings: &[Standing]) -> Vec<Vec<String>> {
     let heading = "Row|Measure|flowhub|Best peer|Its figure|Lead|Target|Over TLS|Over sealed floor|\
                    p99|Peer's p99|Result";
     let rows = worst_first(standings).into_iter().map(|row| {
-        let p99 = row.p99.map(|it| [it.flowhub, it.other].map(|p99| it.measure.write(p99.value)));
-        let [p99, their_p99] = p99.unwrap_or([NONE; 2].map(String::from));
+        let [p99, their_p99] = tails(row).unwrap_or([NONE; 2].map(String::from));
         let [ours, peer, theirs, over_peer] = figures(row);
         vec![
             row.name.clone(),
@@ -42,17 +41,26 @@ pub fn worst_first(standings: &[Standing]) -> Vec<&Standing> {
 
 /// The rows that a peer ran, in the order given.
 pub fn markdown(standings: &[Standing]) -> String {
-    let mut text = "| Workload | Measure | flowhub | Best peer | Lead | Lead over TLS |\n\
-                    |---|---|--:|--:|--:|--:|\n"
+    let mut text = "| Workload | Measure | flowhub | Best peer | Lead | Target | Over TLS \
+                    | Over the sealed floor | p99, and the peer's | Result |\n\
+                    |---|---|--:|--:|--:|--:|--:|--:|--:|---|\n"
         .to_owned();
     for row in standings.iter().filter(|row| row.over_best_peer.is_some()) {
-        let ([ours, peer, theirs, over_peer], measure) = (figures(row), row.measure.title());
-        let escaped = row.description.replace(['|', '<', '[', '\n'], " ");
-        let (name, over_tls) =
-            (flowhub::cli::terminal::safe(&escaped), lead(row.over_best_tls_peer));
-        text += &format!(
-            "| {name} | {measure} | {ours} | {theirs}, {peer} | {over_peer} | {over_tls} |\n"
-        );
+        let [ours, peer, theirs, over_peer] = figures(row);
+        let cells = [
+            row.description.clone(),
+            row.measure.title().into(),
+            ours,
+            format!("{theirs}, {peer}"),
+            over_peer,
+            target(row),
+            lead(row.over_best_tls_peer),
+            lead(row.over_sealed_floor),
+            tails(row).map_or(NONE.into(), |tails| tails.join(", ")),
+            row.verdict.describe().into(),
+        ];
+        let cells = cells.map(|cell| cell.replace(['|', '<', '[', '\n'], " "));
+        text += &format!("| {} |\n", flowhub::cli::terminal::safe(&cells.join(" | ")));
     }
     text
 }
@@ -84,6 +92,11 @@ fn figures(row: &Standing) -> [String; 4] {
     let [ours, theirs] = [row.flowhub, peer]
         .map(|score| score.map_or(NONE.into(), |score| score.write_with_loss(row.measure)));
     [ours, peer.map_or(NONE, |peer| peer.server.name()).into(), theirs, lead(row.over_best_peer)]
+}
+
+/// flowhub's p99 and the peer's.
+fn tails(row: &Standing) -> Option<[String; 2]> {
+    row.p99.map(|it| [it.flowhub, it.other].map(|p99| it.measure.write(p99.value)))
 }
 
 fn lead(ratio: Option<Ratio>) -> String {

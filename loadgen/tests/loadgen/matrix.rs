@@ -71,4 +71,5 @@ fn the_worst_lead_comes_first_and_the_chart_is_drawn_from_the_json() {
     assert_eq!(String::from_utf8(drawn).unwrap(), sandbox.read("o/leads.svg"));
     let table = String::from_utf8(sandbox.run("chart --markdown o/report.json").stdout).unwrap();
     assert!(table.lines().count() == 6 && table.contains("| Stream of 1,200 B |"), "{table}");
+    assert!(table.lines().all(|line| line.matches('|').count() == 11), "{table}");
 }
