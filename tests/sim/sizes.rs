@@ -107,3 +107,18 @@ fn only_a_fragment_may_be_longer_than_a_jumbo_frame_holds() {
         );
     }
 }
+
+#[test]
+fn a_large_message_whose_subscriber_leaves_halfway_holds_up_no_other() {
+    let (mut world, robot, console) = World::with_robot_and_console(1);
+    let uplink = &mut world.nodes[robot].up.faults;
+    (uplink.bytes_per_second, uplink.queue) = (Some(2e6), ms(200));
+    world.read(console, "/amr/map");
+    world.run(ms(100));
+    let writer = world.write(robot, "/amr/map", Qos::reliable(), (10.0, 1_200_000));
+    world.writer(writer).limit = 3;
+    world.run(ms(300));
+    world.act(console, |core, now| core.close(now));
+    let unwanted = |world: &mut World| world.hub().ledger().drops.get(DropReason::NoSubscriber);
+    world.run_until(ms(30_000), "the later maps", |world| unwanted(world) == 2);
+}

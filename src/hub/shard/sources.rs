@@ -247,6 +247,8 @@ impl Sources {
         let Some(source) = find(&mut self.all, id) else { return };
         let part = Payload::Shared(part);
         source.last_data = now;
+        // The last part spends credit, and no report follows if no subscriber takes the message.
+        source.advance((0, 0), &mut self.changed);
         for route in source.routes.iter_mut().filter(|route| route.has_start) {
             let shard = usize::from(route.shard);
             if shard == to.context.index {
